@@ -1,0 +1,1 @@
+"""Acting: exploration, the builders of transitions and sequences, and evaluation."""

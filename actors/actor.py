@@ -1,0 +1,94 @@
+"""The actor role: steps a batch of environments and ships what happens to replay."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from ..configs.schema import Config
+from ..core import seeds
+from ..core.experience import Chunk
+from ..envs.batched import BatchedEnvs
+from ..protocol.clients import ReplayWriter, WeightsReader
+from .builder import ChunkBuilder
+from .exploration import ladder
+from .items import choose_items
+from .players import BatchPolicy, Players
+
+
+class Actor:
+    """`claim` turns the steps taken so far into the total that the step budget allows."""
+
+    def __init__(
+        self,
+        config: Config,
+        slot: int,
+        lease: int,
+        envs: BatchedEnvs,
+        policy: BatchPolicy,
+        replay: ReplayWriter,
+        weights: WeightsReader,
+        claim: Callable[[int], int] | None = None,
+    ) -> None:
+        self._envs, self._policy, self._replay, self._weights = envs, policy, replay, weights
+        self._claim = claim
+        rng = seeds.generator(config.seed, "exploration", lease)
+        self._players = Players(policy, ladder(config.actors, slot), rng)
+        items = choose_items(config, policy.blueprint)
+        self._builder = ChunkBuilder(items, config.agent, policy.blueprint, envs.count)
+        self._step = envs.reset(seeds.training_seed(config.seed, lease, envs.count))
+        self._unsent: Chunk | None = None
+        self._returns = np.zeros(envs.count)
+        self._env_steps = self._allowed_steps = self._episodes = 0
+        self._return_sum = self._waited = 0.0
+
+    def step(self, timeout: float) -> None:
+        """Steps each environment once, or waits up to `timeout` for whatever holds it back."""
+        started = time.monotonic()
+        if self._unsent is not None:
+            sent = self._replay.offer(self._unsent, timeout)
+            self._waited += time.monotonic() - started
+            if not sent:
+                return
+            self._unsent = None
+            self._weights.ask()
+        if self._has_weights(timeout) and self._has_budget(timeout):
+            self._act()
+
+    def counters(self) -> dict[str, float]:
+        version = self._weights.version
+        return {
+            "env_steps": self._env_steps,
+            "episodes": self._episodes,
+            "return_sum": self._return_sum,
+            "waited_seconds": self._waited,
+            "weights_updates": version.updates if version else 0,
+        }
+
+    def _has_weights(self, timeout: float) -> bool:
+        lacking = self._weights.version is None
+        if lacking:
+            self._weights.ask()
+        if weights := self._weights.collect(timeout if lacking else 0):
+            self._policy.load(weights.arrays)
+        return self._weights.version is not None
+
+    def _has_budget(self, timeout: float) -> bool:
+        if self._claim and self._env_steps >= self._allowed_steps:
+            self._allowed_steps = self._claim(self._env_steps)
+            if self._env_steps >= self._allowed_steps:
+                time.sleep(timeout)
+                return False
+        return True
+
+    def _act(self) -> None:
+        move = self._players.move(self._step)
+        self._unsent = self._builder.add(self._step, move)
+        self._step = step = self._envs.step(self._step.envs, move.actions)
+        self._env_steps += len(step.envs) - int(np.count_nonzero(step.first))
+        self._returns[step.envs] += step.reward.mean(1)
+        if step.last.any():
+            ended = step.envs[step.last]
+            self._return_sum += float(self._returns[ended].sum())
+            self._episodes += len(ended)
+            self._returns[ended] = 0

@@ -1,0 +1,98 @@
+"""The evaluator role: plays the newest weights and reports each score with their version."""
+
+import time
+
+from ..configs.schema import Config
+from ..core import seeds
+from ..core.experience import Weights
+from ..envs.batched import BatchedEnvs
+from ..protocol.clients import WeightsReader
+from ..protocol.membership import Membership
+from ..protocol.messages import Score
+from .episodes import Episodes, Work, play_episodes
+from .players import BatchPolicy
+
+CONFIRMATION_EPISODES = 100
+
+
+class Scorer:
+    def __init__(self, config: Config, envs: BatchedEnvs, policy: BatchPolicy) -> None:
+        self._config, self._envs, self._policy = config, envs, policy
+        self._seed = seeds.evaluation_seed(config.seed)
+        self._fresh_seed = self._seed + config.evaluation.episodes + envs.count
+
+    def score(self, weights: Weights, incarnation: str, final: bool) -> Work[Score]:
+        """A score that reaches `stop.eval_return` gives way to one on episodes never seen before."""
+        self._policy.load(weights.arrays)
+        goal = self._config.stop.eval_return
+        episodes = yield from self._play(self._config.evaluation.episodes, self._seed)
+        confirmed = False
+        if goal is not None and episodes.mean_return >= goal:
+            seed = self._fresh_seed
+            self._fresh_seed += CONFIRMATION_EPISODES + self._envs.count
+            episodes = yield from self._play(CONFIRMATION_EPISODES, seed)
+            confirmed = episodes.mean_return >= goal
+        return Score(
+            incarnation=incarnation,
+            weights=weights,
+            mean_return=episodes.mean_return,
+            episodes=len(episodes.returns),
+            cut=int(episodes.cut.sum()),
+            confirmed=confirmed,
+            final=final,
+        )
+
+    def _play(self, count: int, seed: int) -> Work[Episodes]:
+        options = self._config.evaluation
+        return play_episodes(
+            self._envs, self._policy, count, seed, options.epsilon, options.max_steps
+        )
+
+
+class Evaluator:
+    """Scores the learner's weights while the run goes, and then the last ones, which the
+    coordinator holds."""
+
+    def __init__(
+        self,
+        config: Config,
+        scorer: Scorer,
+        membership: Membership,
+        learner: WeightsReader,
+        coordinator: WeightsReader,
+    ) -> None:
+        self._every = config.evaluation.every
+        self._scorer, self._membership = scorer, membership
+        self._source, self._coordinator = learner, coordinator
+        self._work: Work[Score] | None = None
+        self._due = self._every
+        self._played = self._played_before = 0
+
+    def step(self, timeout: float) -> None:
+        """Plays one move, or waits up to `timeout` for weights to be due."""
+        if self._membership.orders.phase == "stopping" and self._source is not self._coordinator:
+            self._source, self._work = self._coordinator, None
+        if self._work is None:
+            self._start(timeout)
+            return
+        try:
+            self._played += next(self._work)
+        except StopIteration as done:
+            score: Score = done.value
+            # Resting for as many steps as it played keeps it from starving the actors of CPU.
+            rest = max(self._every, self._played - self._played_before)
+            self._due, self._work = score.weights.env_steps + rest, None
+            self._membership.report(score)
+
+    def counters(self) -> dict[str, float]:
+        return {"played_steps": self._played}
+
+    def _start(self, timeout: float) -> None:
+        final = self._source is self._coordinator
+        self._source.ask(0 if final else self._due)
+        weights = self._source.collect(timeout)
+        if weights is None:
+            time.sleep(timeout)
+            return
+        self._played_before = self._played
+        self._work = self._scorer.score(weights, self._membership.incarnation, final)

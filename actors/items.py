@@ -1,0 +1,74 @@
+"""The two kinds of record: Ape-X's n-step transitions and R2D2's sequences."""
+
+import numpy as np
+
+from ..agents.blueprint import Blueprint
+from ..configs.schema import Config
+from ..core.experience import (
+    ACTION,
+    DISCOUNT,
+    RETURN,
+    STATE,
+    TERMINATED,
+    Arrays,
+    Column,
+    Layout,
+    observation_columns,
+)
+from .builder import Items, Outcome
+from .history import History, Windows, input_columns
+
+
+class Transitions:
+    """One for every step: its action, the discounted reward of up to n steps, and what follows."""
+
+    def __init__(self, config: Config, blueprint: Blueprint) -> None:
+        players = (blueprint.spec.players,)
+        self.stride = 1
+        self.layout = Layout(
+            rows=observation_columns(blueprint.spec),
+            records={
+                ACTION: Column(players, "int64"),
+                RETURN: Column(players, "float32"),
+                DISCOUNT: Column((1,), "float32"),
+            },
+            offsets=(0, config.agent.n_step),
+            block_length=config.replay.block_length,
+            trained_steps=1,
+        )
+
+    def records(self, history: History, windows: Windows, outcome: Outcome) -> Arrays:
+        return {
+            ACTION: outcome.actions[0],
+            RETURN: outcome.n_step.returns[0],
+            DISCOUNT: outcome.n_step.discounts[0],
+        }
+
+
+class Sequences:
+    """One for every `stride` steps of an episode, with the state from where its burn-in begins."""
+
+    def __init__(self, config: Config, blueprint: Blueprint) -> None:
+        agent = config.agent
+        self.stride = agent.sequence_stride
+        self.layout = Layout(
+            rows=input_columns(blueprint),
+            records={
+                STATE: Column(blueprint.state_shape, "float32"),
+                TERMINATED: Column((), "bool"),
+            },
+            offsets=tuple(range(-agent.burn_in, agent.sequence_length + agent.n_step)),
+            block_length=config.replay.block_length,
+            trained_steps=agent.sequence_length,
+        )
+
+    def records(self, history: History, windows: Windows, outcome: Outcome) -> Arrays:
+        burn_in_start = windows.anchor - np.minimum(windows.age, self.layout.max_before)
+        return {
+            STATE: history.read(STATE, windows.env, burn_in_start),
+            TERMINATED: outcome.terminated,
+        }
+
+
+def choose_items(config: Config, blueprint: Blueprint) -> Items:
+    return (Sequences if config.recurrent else Transitions)(config, blueprint)

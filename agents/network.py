@@ -1,0 +1,83 @@
+"""The Q-network: an encoder for each leaf, fully connected layers, an optional LSTM, a dueling head."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core.experience import PREVIOUS_ACTION, REWARD, Arrays
+from .blueprint import Blueprint
+from .encoders import build_encoder
+
+Tensors = dict[str, Tensor]
+
+
+def to_tensor(array: np.ndarray, device: torch.device) -> Tensor:
+    # A frame from the wire may start at any address, and torch assumes alignment.
+    if not (array.flags.aligned and array.flags.writeable):
+        array = array.copy()
+    return torch.from_numpy(array).to(device)
+
+
+def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:
+    return {name: to_tensor(array, device) for name, array in arrays.items()}
+
+
+class QNetwork(nn.Module):
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.blueprint = blueprint
+        spec = blueprint.spec
+        encoders = list(map(build_encoder, spec.leaves, blueprint.encoders))
+        self.encoders = nn.ModuleList(encoders)
+        width = sum(encoder.features for encoder in encoders)
+        self.torso = nn.Sequential()
+        for hidden in blueprint.hidden:
+            self.torso.append(nn.Linear(width, hidden))
+            if blueprint.layer_norm:
+                self.torso.append(nn.LayerNorm(hidden))
+            self.torso.append(nn.ReLU(inplace=True))
+            width = hidden
+        if blueprint.lstm:
+            self.core = nn.LSTM(width + spec.actions + 1, blueprint.lstm)
+            width = blueprint.lstm
+        self.head = nn.Linear(width, 1 + spec.actions)
+
+    def forward(self, rows: Tensors) -> Tensor:
+        """Without memory: `[..., player, *shape]` rows to `[..., player, action]` Q-values."""
+        return self._duel(self._encode(rows))
+
+    def unroll(self, rows: Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        """With memory: Q-values for `[time, batch, player, *shape]` rows, and the state after them.
+
+        state: `[batch, player, 2, lstm]`, from before the first row.
+        """
+        actions = torch.arange(self.blueprint.spec.actions, device=state.device)
+        previous = rows[PREVIOUS_ACTION][..., None] == actions  # all False at an episode's start
+        inputs = torch.cat([self._encode(rows), previous.float(), rows[REWARD][..., None]], -1)
+        hidden, cell = state.flatten(0, 1).movedim(1, 0)[:, None].contiguous()
+        outputs, after = self.core(inputs.flatten(1, 2), (hidden, cell))
+        q = self._duel(outputs).unflatten(1, state.shape[:2])
+        return q, torch.stack(after, 2).reshape(state.shape)
+
+    def export_weights(self) -> Arrays:
+        return {
+            name: value.to("cpu", copy=True).numpy() for name, value in self.state_dict().items()
+        }
+
+    def import_weights(self, arrays: Arrays) -> None:
+        self.load_state_dict(to_tensors(arrays, torch.device("cpu")))
+
+    def _encode(self, rows: Tensors) -> Tensor:
+        leaves = self.blueprint.spec.leaves
+        first = rows[leaves[0].name]
+        leading = first.shape[: first.dim() - len(leaves[0].shape)]
+        parts = [
+            encoder(rows[leaf.name].reshape(-1, *leaf.shape))
+            for leaf, encoder in zip(leaves, self.encoders, strict=True)
+        ]
+        return self.torso(torch.cat(parts, 1) if len(parts) > 1 else parts[0]).unflatten(0, leading)
+
+    def _duel(self, features: Tensor) -> Tensor:
+        """Q = V + A − mean(A) (Wang et al. 2016)."""
+        value, advantages = self.head(features).split([1, self.blueprint.spec.actions], -1)
+        return advantages + (value - advantages.mean(-1, keepdim=True))

@@ -1,0 +1,100 @@
+"""A network behind NumPy: in batches for actors, and one step at a time for users."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..core.errors import ConfigError
+from ..core.experience import NO_ACTION, PREVIOUS_ACTION, REWARD, Arrays
+from ..core.spec import MASK, BadValueError, check_finite
+from . import td
+from .blueprint import Blueprint
+from .network import QNetwork, to_tensor, to_tensors
+from .policy_file import read_policy
+
+_CPU = torch.device("cpu")
+
+
+class NetworkPolicy:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
+            self._network = QNetwork(blueprint)
+
+    def load(self, arrays: Arrays) -> None:
+        self._network.import_weights(arrays)
+
+    @torch.inference_mode()
+    def __call__(self, rows: Arrays, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Q-values for `[batch, player, ...]` rows, in the network's units, and the next state."""
+        if not self.blueprint.lstm:
+            return self._network(to_tensors(rows, _CPU)).numpy(), state
+        timed = to_tensors({name: column[None] for name, column in rows.items()}, _CPU)
+        q, after = self._network.unroll(timed, to_tensor(state, _CPU))
+        return q.numpy()[0], after.numpy()
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: int
+    """The best legal action, ready for `env.step`."""
+    q_values: np.ndarray
+    """One for each action, in units of return. Those of illegal actions mean nothing."""
+
+
+class Policy:
+    """A trained agent that plays one episode at a time. Made by `load_policy`."""
+
+    def __init__(self, network: NetworkPolicy) -> None:
+        self._network = network
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets the episode so far. Call it at each episode's start."""
+        self._state = np.zeros((1, *self._network.blueprint.state_shape), np.float32)
+        self._previous_action = NO_ACTION
+
+    def step(self, obs: Any, reward: float = 0.0, action_mask: Any = None) -> Decision:
+        """Chooses greedily. `reward` is what the previous action earned.
+
+        A mask within the observation is used by itself; pass one from `info` as `action_mask`.
+        """
+        blueprint = self._network.blueprint
+        spec = blueprint.spec
+        rows = {leaf.name: leaf.read(obs)[None, None].copy() for leaf in spec.leaves}
+        for leaf in spec.leaves:
+            leaf.check(rows[leaf.name])
+        if action_mask is None and spec.mask_source == "observation":
+            action_mask = obs[MASK]
+        mask = spec.read_mask(action_mask)
+        if not mask.any():
+            raise BadValueError(f"{MASK} allows no action")
+        first = self._previous_action == NO_ACTION
+        rows[PREVIOUS_ACTION] = np.full((1, 1), self._previous_action)
+        rows[REWARD] = np.full((1, 1), 0.0 if first else reward, np.float32)
+        check_finite(REWARD, rows[REWARD])
+
+        q, self._state = self._network(rows, self._state)
+        q = q[0, 0]
+        self._previous_action = int(td.greedy(q, mask))
+        values = td.unrescale(q) if blueprint.value_rescaling else q
+        return Decision(spec.action_start + self._previous_action, values)
+
+
+def load_network(path: Path) -> NetworkPolicy:
+    blueprint, arrays = read_policy(path)
+    network = NetworkPolicy(blueprint)
+    try:
+        network.load(arrays)
+    except RuntimeError as error:
+        raise ConfigError(f"{path} is damaged: {error}") from None
+    return network
+
+
+def load_policy(path: str | os.PathLike[str]) -> Policy:
+    """Opens a policy file, or a run folder's best policy. Needs no environment and runs no code."""
+    return Policy(load_network(Path(path).expanduser()))

@@ -1,0 +1,175 @@
+"""From a preset, a file or a mapping, plus overrides, to a checked `Config`."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from ..core.errors import ConfigError
+from .schema import R2D2_DEFAULTS, Config, is_section, schema_fields
+from .yaml_text import MAX_BYTES, dump_yaml, parse_yaml
+
+Source = str | Path | Mapping[str, Any]
+Overrides = Mapping[str, Any] | Iterable[str] | str
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+_FIELDS = schema_fields()
+_SECTIONS = {key for key, field in _FIELDS.items() if is_section(field)}
+_KWARG = "env.kwargs."
+
+
+def load_config(source: Source, overrides: Overrides = ()) -> Config:
+    settings = _settings(_read(source))
+    for key, value in _read_overrides(overrides):
+        _override(settings, key, value)
+    return _validate(settings)
+
+
+def parse_config(text: str) -> Config:
+    return _validate(_settings(parse_yaml(text, "config")))
+
+
+def dump_config(config: Config) -> str:
+    return dump_yaml(config.model_dump(), "config")
+
+
+def dotted_values(config: Config) -> dict[str, Any]:
+    return dict(_flatten(config.model_dump()))
+
+
+def _read(source: Source) -> Mapping[str, Any]:
+    if isinstance(source, Mapping):
+        # Through YAML, so that this process sees just what the others will read from the run folder.
+        return parse_yaml(dump_yaml(dict(source), "config"), "config")
+    path = Path(source).expanduser()
+    if str(source) in PRESETS and not path.is_file():
+        path = PRESETS[str(source)]
+    try:
+        with path.open("rb") as file:
+            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise ConfigError(
+            f"{source} is no preset, and cannot be read as a file: {error.strerror}."
+            f"{_suggest(str(source), PRESETS)} The presets are {', '.join(PRESETS)}."
+        ) from None
+    if tree is not None and not isinstance(tree, dict):
+        raise ConfigError(f"{path}: expected keys and values, such as `env: {{id: CartPole-v1}}`")
+    return tree or {}
+
+
+def _read_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+    if isinstance(overrides, Mapping):
+        yield from _read(overrides).items()
+        return
+    for override in [overrides] if isinstance(overrides, str) else overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise ConfigError(f"{override!r} should be key=value, such as learner.lr=1e-3")
+        yield key.strip(), parse_yaml(text, key)
+
+
+def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if key in _SECTIONS and isinstance(value, dict):
+            yield from _flatten(value, f"{key}.")
+        else:
+            yield key, value
+
+
+def _settings(tree: Mapping[str, Any]) -> dict[str, Any]:
+    """By dotted key, which is also a way to write a key in a file."""
+    settings: dict[str, Any] = {}
+    seen = set()
+    for key, value in _flatten(tree):
+        if key in seen:
+            raise ConfigError(f"{key}: repeated key")
+        seen.add(key)
+        if key not in _SECTIONS or value is not None:
+            _override(settings, key, value)
+    return settings
+
+
+def _override(settings: dict[str, Any], key: str, value: Any) -> None:
+    if key.startswith(_KWARG):
+        _set_kwarg(settings, key, value)
+    elif key not in _FIELDS:
+        raise ConfigError(f"{key}: unknown key.{_suggest_key(key)}")
+    elif key in _SECTIONS and value is None:
+        for inner in [name for name in settings if name.startswith(f"{key}.")]:
+            del settings[inner]
+    elif key in _SECTIONS and isinstance(value, dict):
+        for inner, inner_value in _flatten(value, f"{key}."):
+            _override(settings, inner, inner_value)
+    elif key in _SECTIONS:
+        example = next(name for name in _FIELDS if name.startswith(f"{key}."))
+        raise ConfigError(f"{key}: should hold keys such as {example}, not {reprlib.repr(value)}")
+    elif value is None and type(None) not in get_args(_FIELDS[key].annotation):
+        settings.pop(key, None)  # it cannot be switched off, so clearing it restores the default
+    else:
+        settings[key] = value
+
+
+def _set_kwarg(settings: dict[str, Any], key: str, value: Any) -> None:
+    *parents, name = ["env.kwargs", *key.removeprefix(_KWARG).split(".")]
+    holder = settings
+    for parent in parents:
+        inner = holder.get(parent, {})
+        if not isinstance(inner, dict):
+            raise ConfigError(f"{key}: {parent} holds no keys")
+        holder[parent] = dict(inner)  # a copy, as a YAML alias may share it
+        holder = holder[parent]
+    if value is None:
+        holder.pop(name, None)
+    else:
+        holder[name] = value
+
+
+def _validate(settings: dict[str, Any]) -> Config:
+    if settings.get("algorithm") == "r2d2":
+        settings = R2D2_DEFAULTS | settings
+    tree: dict[str, Any] = {"env": {}}
+    for key, value in settings.items():
+        *sections, name = key.split(".")
+        holder = tree
+        for section in sections:
+            holder = holder.setdefault(section, {})
+        holder[name] = value
+    try:
+        config = Config.model_validate(tree)
+    except ValidationError as error:
+        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+    # A saved config states the stride, so that it does not depend on a later default.
+    agent = config.agent.model_copy(update={"stride": config.agent.sequence_stride})
+    return config.model_copy(update={"agent": agent}) if config.recurrent else config
+
+
+def _explain(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not key:
+        return text
+    if problem["type"] == "missing":
+        return f"{key}: this is required"
+    if problem["type"] == "string_pattern_mismatch":
+        text = f"should be {_FIELDS[key].description.split('. ')[0]}"
+    return (
+        f"{key}: {text.replace('a valid tuple', 'a list')} (got {reprlib.repr(problem['input'])})"
+    )
+
+
+def _suggest(word: str, choices: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def _suggest_key(key: str) -> str:
+    name = key.rpartition(".")[2]
+    initials = "".join(word[:1] for word in name.split("_"))
+    elsewhere = [known for known in _FIELDS if known.rpartition(".")[2] in (name, initials)]
+    if elsewhere:
+        return f" Did you mean {' or '.join(elsewhere)}?"
+    return _suggest(key, _FIELDS)

@@ -1,0 +1,225 @@
+"""Every configuration key, with its type, range, default and description."""
+
+import ipaddress
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+
+def _whole(value: Any) -> Any:
+    """YAML reads `2e6` as a float, but people write it for a count."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_whole)]
+Positive = Annotated[Count, Field(ge=1)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+Fraction = Annotated[Number, Field(ge=0, le=1)]
+
+# Where R2D2's defaults differ from Ape-X's.
+R2D2_DEFAULTS: dict[str, Any] = {"learner.batch_size": 32, "learner.target_every": 50}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class EnvConfig(Section):
+    id: Annotated[str, Field(min_length=1)]
+    """A Gymnasium id. `my_module:MyEnv-v0` imports `my_module` first."""
+    kwargs: dict[str, Any] = {}
+    """Arguments for the environment's constructor."""
+    max_episode_steps: Positive | None = None
+    """Truncates episodes at this length. `null` keeps the environment's own limit."""
+    native: bool = True
+    """Use the environment's own vector implementation where it has one."""
+
+
+class NetworkConfig(Section):
+    hidden: Annotated[tuple[Annotated[Positive, Field(le=65536)], ...], Field(max_length=64)] = (
+        128,
+        128,
+    )
+    """Widths of the fully connected layers that follow the encoders."""
+    conv: tuple[tuple[Positive, Positive, Positive], ...] | None = None
+    """`[channels, kernel, stride]` of each convolution over images. `null` chooses by image size,
+    and `[]` flattens images instead."""
+    lstm: Annotated[Positive, Field(le=65536)] = 64
+    """Size of the recurrent core (R2D2)."""
+    layer_norm: bool = True
+    """Normalise each fully connected layer."""
+
+
+class AgentConfig(Section):
+    gamma: Fraction = 0.99
+    """Discount per step."""
+    n_step: Annotated[Positive, Field(le=1000)] = 3
+    """Rewards in each target before it bootstraps."""
+    value_rescaling: bool = False
+    """Learn h(Q), with h(x) = sign(x)(√(|x|+1) − 1) + 0.001x. Helps with large returns."""
+    loss: Literal["huber", "squared"] = "huber"
+    """Loss on the TD error. Huber is linear beyond an error of 1."""
+    sequence_length: Annotated[Positive, Field(le=10_000)] = 16
+    """Trained steps in a sequence, without the burn-in (R2D2)."""
+    burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 4
+    """Steps before a sequence that only warm up the recurrent state (R2D2)."""
+    stride: Positive | None = None
+    """Steps between the starts of sequences. `null` is half of `sequence_length` (R2D2)."""
+    priority_eta: Fraction = 0.9
+    """A sequence's priority is η·max + (1−η)·mean of its errors (R2D2)."""
+    network: NetworkConfig = NetworkConfig()
+
+    @property
+    def sequence_stride(self) -> int:
+        return self.stride or max(1, self.sequence_length // 2)
+
+
+class ActorsConfig(Section):
+    count: Annotated[Positive, Field(le=10_000)] = 1
+    """Actor processes."""
+    envs: Annotated[Positive, Field(le=16_384)] = 16
+    """Environments that each actor steps with one forward pass."""
+    epsilon: Fraction = 0.4
+    """Environment i of the run's N explores with probability epsilon^(1 + spread·i/(N−1))."""
+    epsilon_spread: Annotated[Number, Field(ge=0)] = 7.0
+    """The ladder's spread. 0 gives every environment `epsilon`."""
+
+
+class ReplayConfig(Section):
+    capacity: Annotated[Positive, Field(le=2_000_000_000)] = 200_000
+    """Environment steps kept, for both algorithms. The oldest leave first."""
+    warmup: Positive = 1000
+    """Environment steps collected before the first update."""
+    ratio: Annotated[Number, Field(gt=0)] | None = 8.0
+    """Steps trained on per step collected. `null` lets both sides run freely."""
+    alpha: Fraction = 0.6
+    """Items are drawn in proportion to priority^alpha. 0 is uniform sampling."""
+    beta: Fraction = 0.4
+    """Exponent of the importance weights. 1 undoes the bias of prioritized sampling."""
+    block_length: Annotated[Positive, Field(le=10_000)] = 16
+    """Consecutive observations of one environment that are shipped together."""
+    shards: Annotated[Positive, Field(le=1)] = 1
+    """Replay servers. This release runs one."""
+
+
+class LearnerConfig(Section):
+    batch_size: Annotated[Positive, Field(le=1_000_000)] = 128
+    """Transitions (Ape-X) or sequences (R2D2) in an update."""
+    lr: Annotated[Number, Field(ge=0)] = 1e-3
+    """Adam's learning rate."""
+    adam_eps: Annotated[Number, Field(gt=0)] = 1e-8
+    """Adam's ε."""
+    max_grad_norm: Annotated[Number, Field(gt=0)] | None = 10.0
+    """Gradients are scaled down to this norm. `null` leaves them alone."""
+    target_every: Positive = 100
+    """Updates between copies to the target network."""
+    publish_every: Positive = 10
+    """Updates between versions of the weights that actors get."""
+    prefetch: Annotated[Positive, Field(le=64)] = 4
+    """Batches in each request to replay. The next request is under way while these are used."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
+    """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA where there is one."""
+    threads: Annotated[Positive, Field(le=1024)] | None = None
+    """CPU threads. `null` takes the CPUs that the other roles leave, if the network can use them."""
+
+
+class EvaluationConfig(Section):
+    episodes: Annotated[Positive, Field(le=1_000_000)] = 32
+    """Episodes in an evaluation. Each evaluation uses the same seeds, so scores compare fairly."""
+    envs: Annotated[Positive, Field(le=16_384)] = 32
+    """Episodes played at once."""
+    every: Positive = 5000
+    """Least environment steps between evaluations. The evaluator also waits until the actors have
+    taken as many steps as it last played."""
+    epsilon: Fraction = 0.0
+    """Probability of a random action in evaluation."""
+    max_steps: Positive = 10_000
+    """Where an episode is cut in an environment that has no time limit."""
+
+
+class StopConfig(Section):
+    env_steps: Positive | None = None
+    """Stop after this many environment steps, counted over all actors."""
+    seconds: Annotated[Number, Field(gt=0)] | None = None
+    """Stop after this long, counted from when the roles are ready."""
+    eval_return: Number | None = None
+    """Stop when an evaluation reaches this mean return, and 100 fresh episodes confirm it."""
+
+
+class ClusterConfig(Section):
+    coordinator: str = "tcp://127.0.0.1:7700"
+    """Where roles that are started one by one meet: `tcp://` on loopback, or `ipc://PATH`.
+    `qtroupe train` uses a private socket instead."""
+    timeout: Annotated[Number, Field(gt=0)] = 600.0
+    """Seconds that a role waits for the coordinator, and the coordinator for a missing role."""
+
+    @field_validator("coordinator")
+    @classmethod
+    def _is_local(cls, address: str) -> str:
+        scheme, _, place = address.partition("://")
+        if scheme == "ipc" and place:
+            return address
+        host, _, port = place.rpartition(":")
+        if scheme != "tcp" or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError("should look like tcp://127.0.0.1:7700 or ipc:///tmp/my-run")
+        host = "127.0.0.1" if host == "localhost" else host
+        if not ipaddress.IPv4Address(host).is_loopback:
+            raise ValueError("should be a loopback address, because connections are not encrypted")
+        return f"tcp://{host}:{port}"
+
+
+class Config(Section):
+    algorithm: Literal["apex", "r2d2"] = "apex"
+    """`apex`, or `r2d2` where the agent needs memory."""
+    seed: Annotated[Count, Field(ge=0)] = 0
+    """Seeds the network, the environments, exploration and sampling."""
+    env: EnvConfig
+    agent: AgentConfig = AgentConfig()
+    actors: ActorsConfig = ActorsConfig()
+    replay: ReplayConfig = ReplayConfig()
+    learner: LearnerConfig = LearnerConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+    stop: StopConfig = StopConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def recurrent(self) -> bool:
+        return self.algorithm == "r2d2"
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> Self:
+        agent, replay, batch = self.agent, self.replay, self.learner.batch_size
+        problems = []
+        if self.recurrent and agent.sequence_stride > agent.sequence_length:
+            problems.append(
+                f"agent.stride ({agent.stride}) is above agent.sequence_length "
+                f"({agent.sequence_length}), so some steps would never be trained on"
+            )
+        if replay.capacity < batch * (agent.sequence_length if self.recurrent else 1):
+            each = f" × agent.sequence_length ({agent.sequence_length})" if self.recurrent else ""
+            problems.append(
+                f"replay.capacity ({replay.capacity} steps) is too small for one batch, "
+                f"learner.batch_size ({batch}){each}"
+            )
+        if replay.capacity < replay.warmup:
+            problems.append(
+                f"replay.capacity ({replay.capacity} steps) is too small for the warm-up, "
+                f"replay.warmup ({replay.warmup})"
+            )
+        if problems:
+            raise ValueError("\n".join(problems))
+        return self
+
+
+def schema_fields(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
+    """Pydantic's field for every dotted key, sections included."""
+    fields = {}
+    for name, field in section.model_fields.items():
+        fields[prefix + name] = field
+        if is_section(field):
+            fields |= schema_fields(field.annotation, f"{prefix}{name}.")  # pyright: ignore
+    return fields
+
+
+def is_section(field: Any) -> bool:
+    return isinstance(field.annotation, type) and issubclass(field.annotation, Section)

@@ -1,0 +1,1 @@
+"""Types that every role shares. Needs NumPy alone."""

@@ -1,0 +1,9 @@
+"""The two ways in which a run goes wrong. Each message is complete enough to show as it is."""
+
+
+class ConfigError(ValueError):
+    """Bad usage or configuration, found before training starts. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """The run failed. Exit status 1."""

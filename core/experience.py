@@ -1,0 +1,132 @@
+"""Experience as it travels from actors through replay to the learner, and weights going back.
+
+Each environment makes a stream of *rows*. Row t holds observation t, with the action and the reward
+that led to it. An episode of L steps has L + 1 rows: the last is its final observation.
+
+Rows are shipped and stored once, in *blocks*. A transition or a sequence is a *record* that names
+an *anchor* row and says how many rows before and after it belong to it.
+
+Axes always come in the order `[time, batch, player, ...]`.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .spec import MASK, EnvSpec
+
+Arrays = dict[str, np.ndarray]
+
+# Columns of rows, beside the observation's.
+PREVIOUS_ACTION = "previous_action"
+REWARD = "reward"
+NO_ACTION = -1  # the previous action of an episode's first row
+
+# Columns of records: a transition has the first three, and a sequence the others.
+ACTION = "action"
+RETURN = "return"
+DISCOUNT = "discount"
+STATE = "state"
+TERMINATED = "terminated"
+
+
+class Column(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def observation_columns(spec: EnvSpec) -> dict[str, Column]:
+    columns = {leaf.name: Column((spec.players, *leaf.shape), leaf.dtype) for leaf in spec.leaves}
+    if spec.mask_source:
+        columns[MASK] = Column((spec.players, spec.actions), "bool")
+    return columns
+
+
+def allocate(columns: dict[str, Column], *leading: int) -> Arrays:
+    return {name: np.zeros((*leading, *shape), dtype) for name, (shape, dtype) in columns.items()}
+
+
+def count_bytes(columns: dict[str, Column]) -> int:
+    return sum(int(np.prod(shape)) * np.dtype(dtype).itemsize for shape, dtype in columns.values())
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that replay knows about an algorithm's items.
+
+    A sampled item has the rows at `anchor + offsets`. Offsets that reach past the record's own rows
+    repeat its first or last row, so padding never shows another episode.
+    """
+
+    rows: dict[str, Column]
+    records: dict[str, Column]
+    offsets: tuple[int, ...]
+    block_length: int
+    trained_steps: int  # at most, in one item
+
+    @property
+    def max_before(self) -> int:
+        return -self.offsets[0]
+
+    @property
+    def max_after(self) -> int:
+        return self.offsets[-1]
+
+
+class Span:
+    """Rows of `Chunk.spans`, which say where each record lies."""
+
+    BLOCK = 0  # which of the chunk's blocks holds the record's last row
+    ANCHOR = 1  # counted from that block's first row, so it is negative in an earlier block
+    BEFORE = 2
+    AFTER = 3
+    NEW_STEPS = 4  # environment steps that this record alone accounts for
+    FIELDS = 5
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One shipment of an actor: at most one block per environment, and the records they end."""
+
+    streams: np.ndarray  # [block] int64, the environment's index within its actor
+    block_numbers: np.ndarray  # [block] int64, counted within each stream
+    rows: Arrays  # [block, block_length, player, ...]
+    spans: np.ndarray  # [Span.FIELDS, record] int64
+    priorities: np.ndarray  # [record] float32
+    records: Arrays  # [record, ...]
+
+
+@dataclass(frozen=True)
+class Batch:
+    keys: np.ndarray  # [batch] int64
+    weights: np.ndarray  # [batch] float32 importance weights, the largest being 1
+    before: np.ndarray  # [batch] real rows before the anchor
+    after: np.ndarray  # [batch] real rows after the anchor
+    rows: Arrays  # [time, batch, player, ...]
+    records: Arrays  # [batch, ...]
+
+    def at(self, index: int) -> "Batch":
+        """One of several batches that are stacked on a leading axis."""
+        return Batch(
+            self.keys[index],
+            self.weights[index],
+            self.before[index],
+            self.after[index],
+            {name: column[index] for name, column in self.rows.items()},
+            {name: column[index] for name, column in self.records.items()},
+        )
+
+
+class Version(NamedTuple):
+    """A learner that restarts counts some updates again, but never under the same incarnation."""
+
+    incarnation: str
+    updates: int
+
+
+@dataclass(frozen=True)
+class Weights:
+    version: Version
+    env_steps: int  # that replay had received when these weights were made
+    arrays: Arrays

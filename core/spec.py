@@ -1,0 +1,104 @@
+"""What an environment shows and accepts, with its observation tree flattened into leaves."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+MASK = "action_mask"
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class BadValueError(ValueError):
+    """An observation, reward or mask that cannot be learned from. The message names the field."""
+
+
+def check_finite(name: str, values: np.ndarray) -> None:
+    """Networks compute in float32, so a larger double is as bad as an infinite one."""
+    fits = np.abs(values) <= np.float64(FLOAT32_MAX)
+    if not fits.all():
+        bad = np.asarray(values)[~fits].flat[0]
+        raise BadValueError(f"{name} is {'NaN' if np.isnan(bad) else bad}, not a finite float32")
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """One array of an observation. Categorical leaves have a start and a size for each element."""
+
+    path: tuple[str | int, ...]
+    shape: tuple[int, ...]
+    dtype: str
+    starts: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+    @cached_property
+    def name(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    @cached_property
+    def numpy_dtype(self) -> np.dtype:
+        return np.dtype(self.dtype)
+
+    def read(self, observation: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """This leaf of an observation, in its declared shape and dtype. May share its memory."""
+        try:
+            for key in self.path:
+                observation = observation[key]
+            value = np.asarray(observation)
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadValueError(f"{self.name} is missing or is no array: {error!r}") from None
+        shape = batch + self.shape
+        if value.shape != shape:
+            if value.squeeze().shape != tuple(side for side in shape if side != 1):
+                raise BadValueError(f"{self.name} has shape {value.shape}; its space says {shape}")
+            value = value.reshape(shape)
+        return value if value.dtype == self.numpy_dtype else self._cast(value)
+
+    def _cast(self, value: np.ndarray) -> np.ndarray:
+        if value.dtype.kind not in "biuf":
+            raise BadValueError(f"{self.name} holds {value.dtype} values, not numbers")
+        check_finite(self.name, value)
+        with np.errstate(invalid="ignore", over="ignore"):
+            cast = value.astype(self.numpy_dtype)
+        if cast.dtype.kind != "f" and (np.abs(cast - value.astype(np.float64)) >= 1).any():
+            raise BadValueError(f"{self.name} holds values that do not fit its dtype, {self.dtype}")
+        return cast
+
+    def check(self, values: np.ndarray) -> None:
+        """Checks `[..., *shape]` values for what would poison or crash a network."""
+        if self.sizes:
+            low, high = self._bounds
+            outside = (values < low) | (values >= high)
+            if outside.any():
+                raise BadValueError(f"{self.name} is {values[outside].flat[0]}, outside its space")
+        elif values.dtype.kind == "f":
+            check_finite(self.name, values)
+
+    @cached_property
+    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        low = np.reshape(self.starts, self.shape)
+        return low, low + np.reshape(self.sizes, self.shape)
+
+
+@dataclass(frozen=True)
+class EnvSpec:
+    """Index i of a mask or of Q-values means the environment's action `action_start + i`."""
+
+    leaves: tuple[Leaf, ...]
+    actions: int
+    action_start: int = 0
+    mask_source: Literal["observation", "info"] | None = None
+    players: int = 1
+
+    def read_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """The mask as booleans. Without one, every action is legal."""
+        shape = (*batch, self.actions)
+        if mask is None:
+            return np.ones(shape, bool)
+        mask = np.asarray(mask)
+        if mask.shape != shape:
+            raise BadValueError(f"{MASK} has shape {mask.shape}, not {shape}: one flag per action")
+        if mask.dtype.kind == "f":
+            check_finite(MASK, mask)
+        return mask.astype(bool)

@@ -1,0 +1,82 @@
+"""The interface behind which actors step environments."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ..core.errors import ConfigError, RunError
+from ..core.experience import Arrays
+from ..core.spec import MASK, BadValueError, EnvSpec, check_finite
+
+
+@dataclass(frozen=True)
+class Step:
+    """One new row for each of some environments. Its arrays belong to the caller.
+
+    An episode's final observation is a row of its own, whatever the autoreset mode. The action
+    given for it is ignored, and that environment's next row starts a new episode.
+    """
+
+    envs: np.ndarray  # [batch] indices
+    observation: Arrays  # [batch, player, ...], with the action mask if there is one
+    reward: np.ndarray  # [batch, player] float64, for the action that led here
+    first: np.ndarray  # [batch]
+    last: np.ndarray  # [batch], terminated or truncated
+    terminated: np.ndarray  # [batch]
+
+    def select(self, which: np.ndarray) -> "Step":
+        return Step(
+            self.envs[which],
+            {name: column[which] for name, column in self.observation.items()},
+            self.reward[which],
+            self.first[which],
+            self.last[which],
+            self.terminated[which],
+        )
+
+
+class BatchedEnvs(Protocol):
+    count: int
+    time_limit: int | None
+
+    def reset(self, seed: int) -> Step:
+        """Starts an episode in every environment. Environment i is seeded with `seed + i`."""
+        ...
+
+    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+        """Takes `[batch, player]` action indices for environments of the last `Step`.
+
+        An environment that is left out is of no more interest until the next `reset`.
+        """
+        ...
+
+    def close(self) -> None: ...
+
+
+def check_step(step: Step, spec: EnvSpec) -> Step:
+    for leaf in spec.leaves:
+        leaf.check(step.observation[leaf.name])
+    check_finite("reward", step.reward)
+    if spec.mask_source and not (step.observation[MASK].any(-1) | step.last[:, None]).all():
+        raise BadValueError(f"{MASK} allows no action, but the episode has not ended")
+    return step
+
+
+@contextlib.contextmanager
+def blame_environment(env_id: str) -> Iterator[None]:
+    """Turns what goes wrong inside an environment into an error that says so."""
+    try:
+        yield
+    except (ConfigError, RunError):
+        raise
+    except BadValueError as error:
+        raise RunError(f"environment {env_id} gave a bad value: {error}") from error
+    except (Exception, SystemExit) as error:
+        trace = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # pyright: ignore
+        raise RunError(
+            f"environment {env_id} raised an error:\n{''.join(trace).rstrip()}"
+        ) from error

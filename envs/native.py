@@ -1,0 +1,94 @@
+"""An environment's own vector implementation, in either autoreset mode."""
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from ..core.experience import Arrays
+from ..core.spec import MASK, EnvSpec
+from .batched import Step, blame_environment, check_step
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    return AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+class NativeEnvs:
+    def __init__(self, env_id: str, env: VectorEnv, spec: EnvSpec, time_limit: int | None) -> None:
+        self.count = env.num_envs
+        self.time_limit = time_limit
+        self._id, self._env, self._spec = env_id, env, spec
+        self._same_step = autoreset_mode(env) == AutoresetMode.SAME_STEP
+        self._all = np.arange(self.count)
+        self._none = np.zeros(self.count, bool)
+        self._ended = self._none
+        self._held: Step | None = None
+        self._fallback = np.zeros(self.count, np.int64)
+
+    def reset(self, seed: int) -> Step:
+        self._ended, self._held = self._none, None
+        with blame_environment(self._id):
+            observation = self._read(*self._env.reset(seed=seed))
+            rewards = np.zeros((self.count, 1))
+            step = Step(self._all, observation, rewards, ~self._none, self._none, self._none)
+            return check_step(step, self._spec)
+
+    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+        if self._held:
+            step, self._held = self._held, None
+            return step
+        moves = self._fallback.copy()  # a vector steps all, so those left out get a legal action
+        moves[envs] = actions[:, 0]
+        with blame_environment(self._id):
+            raw, reward, terminated, truncated, info = self._env.step(
+                moves + self._spec.action_start
+            )
+            observation = self._read(raw, info)
+            reward = np.array(reward, np.float64).reshape(self.count, 1)
+            terminated = np.array(terminated, bool)
+            last = terminated | np.asarray(truncated, bool)
+            if not self._same_step:
+                first, self._ended = self._ended, last
+                reward[first] = 0
+                step = Step(self._all, observation, reward, first, last, terminated)
+                return check_step(step, self._spec)
+
+            # The final observations go out as a step of their own, ahead of what came with them.
+            going = np.where(last[:, None], 0, reward)
+            step = Step(self._all, observation, going, last, self._none, self._none)
+            check_step(step, self._spec)
+            if not last.any():
+                return step
+            self._held, ended = step, np.flatnonzero(last)
+            final = self._read_final(info, ended)
+            step = Step(ended, final, reward[last], self._none[last], last[last], terminated[last])
+            return check_step(step, self._spec)
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
+        spec, batch = self._spec, (self.count,)
+        columns = {leaf.name: leaf.read(observation, batch)[:, None].copy() for leaf in spec.leaves}
+        if spec.mask_source:
+            mask = self._read_masks(info if spec.mask_source == "info" else observation)
+            columns[MASK], self._fallback = mask[:, None], mask.argmax(1)
+        return columns
+
+    def _read_masks(self, holder: dict[str, Any]) -> np.ndarray:
+        """`[env, action]`. A vector's `info` marks which environments gave a value."""
+        masks, given = holder.get(MASK), np.asarray(holder.get(f"_{MASK}", ~self._none))
+        if isinstance(masks, np.ndarray) and masks.dtype == object:  # the masks were lists
+            return np.stack([self._spec.read_mask(mask) for mask in masks])
+        return self._spec.read_mask(masks, (self.count,)) | ~given[:, None]
+
+    def _read_final(self, info: dict[str, Any], ended: np.ndarray) -> Arrays:
+        spec = self._spec
+        finals = [info["final_obs"][index] for index in ended]
+        columns = {leaf.name: np.stack([leaf.read(one) for one in finals]) for leaf in spec.leaves}
+        if spec.mask_source == "info":
+            columns[MASK] = self._read_masks(info.get("final_info", {}))[ended]
+        elif spec.mask_source:
+            columns[MASK] = np.stack([spec.read_mask(one[MASK]) for one in finals])
+        return {name: column[:, None] for name, column in columns.items()}

@@ -1,0 +1,106 @@
+"""Builds the configured environment: once to learn its spec, and in batches to step it."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from ..configs.schema import EnvConfig
+from ..core.errors import ConfigError
+from ..core.spec import MASK, EnvSpec
+from .batched import BatchedEnvs, blame_environment
+from .native import NativeEnvs, autoreset_mode
+from .registry import find_registration
+from .serial import SerialEnvs
+from .spaces import describe_spaces
+
+_log = logging.getLogger(__name__)
+
+
+def probe_env(config: EnvConfig, seed: int) -> EnvSpec:
+    """Resets one environment and takes one step, since only that shows a mask in `info`."""
+    with blame_environment(config.id):
+        registration = find_registration(config.id)
+        single = registration.entry_point is not None
+        env: Any = _make(config, registration) if single else _make_vector(config, registration, 1)
+        with contextlib.closing(env):
+            if single:
+                spec = describe_spaces(config.id, env.observation_space, env.action_space)
+            else:
+                spec = _describe_vector(config, env)
+            if spec.mask_source:
+                return spec
+            action = spec.action_start if single else np.array([spec.action_start])
+            masked = MASK in env.reset(seed=seed)[1] or MASK in env.step(action)[4]
+            return dataclasses.replace(spec, mask_source="info") if masked else spec
+
+
+def open_envs(config: EnvConfig, spec: EnvSpec, count: int) -> BatchedEnvs:
+    with blame_environment(config.id):
+        registration = find_registration(config.id)
+        wanted = config.native and registration.vector_entry_point is not None
+        if wanted or registration.entry_point is None:
+            try:
+                return _open_native(config, registration, spec, count)
+            except ConfigError as error:
+                if registration.entry_point is None:
+                    raise
+                _log.info("stepping environments one by one: %s", error)
+        return SerialEnvs(config.id, [_make(config, registration) for _ in range(count)], spec)
+
+
+def _open_native(
+    config: EnvConfig, registration: Registration, spec: EnvSpec, count: int
+) -> NativeEnvs:
+    """Only if it is the same task as `gym.make` gives, on which users will run the policy."""
+    if registration.additional_wrappers:
+        raise ConfigError(f"env.id: the wrappers of {config.id} do not apply to its vector form")
+    env = _make_vector(config, registration, count)
+    with contextlib.ExitStack() as on_failure:
+        on_failure.callback(env.close)
+        found = _describe_vector(config, env)
+        if dataclasses.replace(found, mask_source=spec.mask_source) != spec:
+            raise ConfigError(f"env.id: the vector form of {config.id} has other spaces")
+        if autoreset_mode(env) == AutoresetMode.DISABLED:
+            raise ConfigError(f"env.id: the vector form of {config.id} does not reset by itself")
+        on_failure.pop_all()
+    limit = config.max_episode_steps or registration.max_episode_steps
+    return NativeEnvs(config.id, env, spec, limit)
+
+
+def _describe_vector(config: EnvConfig, env: VectorEnv) -> EnvSpec:
+    return describe_spaces(config.id, env.single_observation_space, env.single_action_space)
+
+
+def _arguments(config: EnvConfig) -> dict[str, Any]:
+    limit = {"max_episode_steps": config.max_episode_steps} if config.max_episode_steps else {}
+    return config.model_copy(deep=True).kwargs | limit  # each environment may change its own
+
+
+def _make(config: EnvConfig, registration: Registration) -> gym.Env:
+    with _construction(config):
+        return gym.make(registration, **{"disable_env_checker": True} | _arguments(config))
+
+
+def _make_vector(config: EnvConfig, registration: Registration, count: int) -> VectorEnv:
+    with _construction(config):
+        return gym.make_vec(registration, count, "vector_entry_point", **_arguments(config))
+
+
+@contextlib.contextmanager
+def _construction(config: EnvConfig) -> Iterator[None]:
+    """Tells a mistake in the configuration from a fault of the environment."""
+    try:
+        yield
+    except (gym.error.DependencyNotInstalled, ImportError) as error:
+        raise ConfigError(f"env.id: {config.id} needs a package to be installed: {error}") from None
+    except TypeError as error:
+        if not any(sign in str(error) for sign in ("keyword", "required positional argument")):
+            raise
+        raise ConfigError(f"env.kwargs do not suit {config.id}: {error}") from None

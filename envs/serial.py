@@ -1,0 +1,72 @@
+"""Ordinary Gymnasium environments, stepped one after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ..core.experience import allocate, observation_columns
+from ..core.spec import MASK, EnvSpec
+from .batched import Step, blame_environment, check_step
+
+
+class SerialEnvs:
+    def __init__(self, env_id: str, envs: Sequence[gym.Env], spec: EnvSpec) -> None:
+        self.count = len(envs)
+        self.time_limit = envs[0].spec.max_episode_steps if envs[0].spec else None
+        self._id, self._envs, self._spec = env_id, envs, spec
+        self._columns = observation_columns(spec)
+        self._ended = np.zeros(self.count, bool)
+
+    def reset(self, seed: int) -> Step:
+        step = self._blank(np.arange(self.count), np.ones(self.count, bool))
+        with blame_environment(self._id):
+            for index, env in enumerate(self._envs):
+                self._write(step, index, *env.reset(seed=seed + index))
+            self._ended[:] = False
+            return check_step(step, self._spec)
+
+    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+        step = self._blank(envs, self._ended[envs])
+        moves = (actions[:, 0] + self._spec.action_start).tolist()
+        with blame_environment(self._id):
+            for row, (index, first) in enumerate(
+                zip(envs.tolist(), step.first.tolist(), strict=True)
+            ):
+                if first:
+                    observation, info = self._envs[index].reset()
+                else:
+                    observation, reward, terminated, truncated, info = self._envs[index].step(
+                        moves[row]
+                    )
+                    step.reward[row] = reward
+                    if terminated or truncated:
+                        step.last[row], step.terminated[row] = True, bool(terminated)
+                self._write(step, row, observation, info)
+            self._ended[envs] = step.last
+            return check_step(step, self._spec)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _blank(self, envs: np.ndarray, first: np.ndarray) -> Step:
+        count = len(envs)
+        return Step(
+            envs,
+            allocate(self._columns, count),
+            np.zeros((count, 1)),
+            first,
+            np.zeros(count, bool),
+            np.zeros(count, bool),
+        )
+
+    def _write(self, step: Step, row: int, observation: Any, info: dict[str, Any]) -> None:
+        """Copies at once: an environment may reuse its array, or share it with the others."""
+        spec = self._spec
+        for leaf in spec.leaves:
+            step.observation[leaf.name][row] = leaf.read(observation)
+        if spec.mask_source:
+            holder = info if spec.mask_source == "info" else observation
+            step.observation[MASK][row] = spec.read_mask(holder.get(MASK))

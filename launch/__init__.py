@@ -1,0 +1,19 @@
+"""The command line, the Python entry point, the coordinator and the run folder."""
+
+from typing import TYPE_CHECKING, Any
+
+from ..core.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from .training import Summary, train
+
+__all__ = ["ConfigError", "RunError", "Summary", "train"]
+
+
+def __getattr__(name: str) -> Any:
+    """Late, so that a role can budget its threads before NumPy starts them."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from . import training
+
+    return getattr(training, name)

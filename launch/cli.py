@@ -1,0 +1,106 @@
+"""The `qtroupe` command. Each command imports what it needs, so that help and errors are quick."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..core.errors import ConfigError, RunError
+from .threads import start_with_one_thread
+
+app = typer.Typer(
+    help="Train Ape-X and R2D2 agents with separate actor, replay and learner processes.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+ConfigName = Annotated[
+    str, typer.Argument(metavar="CONFIG", help="A preset's name or a YAML path.")
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as learner.lr=1e-3.")
+]
+RunDir = Annotated[Path | None, typer.Option(help="The run's folder. Default: a new one in runs/.")]
+
+
+@app.command()
+def train(
+    config: ConfigName,
+    overrides: Overrides = None,
+    run_dir: RunDir = None,
+    inline: Annotated[
+        bool, typer.Option("--inline", help="Step all roles in this process, repeatably.")
+    ] = False,
+) -> None:
+    """Train on this machine, with a process for each role."""
+    from . import training
+
+    training.train(config, overrides or [], run_dir=run_dir, inline=inline)
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: Annotated[Path, typer.Argument(help="A run folder, or a policy file in one.")],
+    episodes: Annotated[int, typer.Option(min=1, max=10**6)] = 100,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32 - 2 * 10**6, help="Episode i gets seed + i.")
+    ] = 0,
+    epsilon: Annotated[float, typer.Option(min=0, max=1, help="Chance of a random action.")] = 0.0,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
+) -> None:
+    """Play a run's best policy and print its mean return."""
+    from .evaluation import evaluate_run
+
+    report = evaluate_run(run_dir, episodes, seed, epsilon)
+    if report["cut_episodes"]:
+        cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
+        print(cut, file=sys.stderr)
+    text = "mean return {mean_return:.4g} over {episodes} episodes, standard deviation {std_return:.3g}"
+    print(json.dumps(report) if as_json else text.format(**report))
+
+
+@app.command()
+def coordinator(config: ConfigName, overrides: Overrides = None, run_dir: RunDir = None) -> None:
+    """Own a run whose other roles are started one by one, and meet at cluster.coordinator."""
+    from .training import coordinate
+
+    coordinate(config, overrides or [], run_dir, "by hand")
+
+
+def _add_role(role: Any, description: str) -> None:
+    @app.command(role, help=description)
+    def command(
+        config: ConfigName,
+        overrides: Overrides = None,
+        run_dir: Annotated[Path | None, typer.Option(help="A folder for this role's log.")] = None,
+        index: Annotated[int | None, typer.Option(hidden=True, min=0)] = None,
+        lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
+    ) -> None:
+        from ..configs.loading import load_config
+        from .role_process import run_role
+        from .run_folder import RunFolder
+        from .user_modules import find_user_modules
+
+        find_user_modules()
+        folder = RunFolder(run_dir) if run_dir else None
+        run_role(role, load_config(config, overrides or []), folder, index, lifeline)
+
+
+_add_role("replay", "Run the replay server of a coordinator's run.")
+_add_role("learner", "Run the learner of a coordinator's run.")
+_add_role("actor", "Run one actor of a coordinator's run.")
+_add_role("evaluator", "Run the evaluator of a coordinator's run.")
+
+
+def main() -> None:
+    """Exit status: 0 finished, 1 the run failed, 2 bad usage or config, 130 interrupted."""
+    start_with_one_thread()
+    try:
+        app(prog_name="qtroupe")
+    except (ConfigError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,32 @@
+"""Ctrl-C and SIGTERM as a flag that loops check, so that nothing stops half-way."""
+
+import signal
+import threading
+from collections.abc import Callable
+from typing import Any, Self
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupts:
+    """The first signal sets `caught`. The second raises KeyboardInterrupt wherever the program is."""
+
+    def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
+        self.caught = False
+        self._on_first = on_first
+        self._former: dict[signal.Signals, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():  # no other gets signals
+            self._former = {number: signal.signal(number, self._catch) for number in _SIGNALS}
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._former.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+    def _catch(self, *_: object) -> None:
+        if self.caught:
+            raise KeyboardInterrupt
+        self.caught = True
+        self._on_first()

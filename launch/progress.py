@@ -1,0 +1,114 @@
+"""What the user sees of a run: a live panel on a terminal, and plain lines anywhere else."""
+
+import contextlib
+import datetime
+import logging
+import sys
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from .coordinator import Coordinator
+
+_PANEL_SECONDS = 0.25
+_LINE_SECONDS = 5.0
+_WAITING_SHARE = 0.1
+
+
+def describe(coordinator: Coordinator) -> dict[str, str]:
+    if coordinator.phase == "starting":
+        return {"starting": f"waiting for {', '.join(coordinator.roster.missing()) or 'nobody'}"}
+    if coordinator.phase != "running":
+        return {"stopping": f"{coordinator.stop_reason}; saving and scoring the final weights"}
+    row, results = coordinator.progress, coordinator.results
+    facts = {
+        "time": _duration(coordinator.seconds),
+        "steps": f"{row.get('env_steps', 0):,} ({row.get('env_steps_per_second', 0):,.0f}/s)",
+        "updates": f"{row.get('updates', 0):,} ({row.get('updates_per_second', 0):,.0f}/s)",
+        "train return": f"{row['train_return']:.4g}" if "train_return" in row else "-",
+        "eval return": "-",
+        "waiting": _waiting(coordinator),
+        "time left": _time_left(coordinator),
+    }
+    if results.latest_return is not None:
+        facts["eval return"] = f"{results.latest_return:.4g} (best {results.best_return:.4g})"
+    return facts
+
+
+def _waiting(coordinator: Coordinator) -> str:
+    row = coordinator.progress
+    if not row.get("updates"):
+        return "learner for the warm-up"
+    actors, learner = row["actors_waiting"], row["learner_waiting"]
+    if max(actors, learner) < _WAITING_SHARE:
+        return "nobody"
+    if actors > learner:
+        return f"actors for the learner ({actors:.0%})"
+    return f"learner for the actors ({learner:.0%})"
+
+
+def _time_left(coordinator: Coordinator) -> str:
+    stop, row = coordinator.config.stop, coordinator.progress
+    estimates = [stop.seconds - coordinator.seconds] if stop.seconds else []
+    if stop.env_steps and row.get("env_steps"):
+        estimates.append((stop.env_steps - row["env_steps"]) * row["seconds"] / row["env_steps"])
+    if estimates:
+        return ("at most " if stop.eval_return is not None else "") + _duration(min(estimates))
+    if stop.eval_return is not None:
+        return f"until a return of {stop.eval_return:g}"
+    return "-" if stop.env_steps else "until Ctrl-C"
+
+
+def _duration(seconds: float) -> str:
+    return str(datetime.timedelta(seconds=round(min(max(0, seconds), 1e10))))
+
+
+class Progress(logging.Handler):
+    """Also shows the coordinator's log, above the panel."""
+
+    def __init__(self, quiet: bool) -> None:
+        super().__init__(logging.INFO)
+        self._quiet = quiet
+        self._shown_at, self._shown_phase = 0.0, ""
+        self._live = None
+        if not quiet and sys.stdout.isatty():
+            console = Console()
+            if not console.is_dumb_terminal:
+                self._live = Live(console=console, auto_refresh=False, transient=True)
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(record.getMessage())
+
+    def say(self, line: str) -> None:
+        if self._live:
+            self._live.console.print(Text(line), soft_wrap=True)
+        elif not self._quiet:
+            with contextlib.suppress(BrokenPipeError):  # the run is worth more than its reader
+                print(line, flush=True)
+
+    def show(self, coordinator: Coordinator) -> None:
+        due = time.monotonic() - self._shown_at > (_PANEL_SECONDS if self._live else _LINE_SECONDS)
+        if coordinator.phase == "ended" or not (due or coordinator.phase != self._shown_phase):
+            return
+        self._shown_at, self._shown_phase = time.monotonic(), coordinator.phase
+        facts = describe(coordinator)
+        if self._live:
+            panel = Table.grid(padding=(0, 2))
+            for name, fact in facts.items():
+                panel.add_row(Text(name, "bold"), Text(fact))
+            self._live.update(panel, refresh=True)
+        else:
+            self.say(" | ".join(f"{name}: {fact}" for name, fact in facts.items()))

@@ -1,0 +1,1 @@
+"""Messages, their codec, sockets, and the clients with which roles reach one another."""

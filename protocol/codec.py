@@ -1,0 +1,101 @@
+"""Messages as frames: a fixed prefix with a msgpack header, then each array's raw bytes."""
+
+import dataclasses
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import msgpack
+import numpy as np
+from pydantic import ValidationError
+
+from .messages import KINDS, Message
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 2**30
+MAX_HEADER_BYTES = 2**22
+
+_MAGIC = b"QT"
+_PREFIX = struct.Struct("<2sHQ")  # magic, version, request id: the same in every version
+_ARRAY = 1  # msgpack extension type
+_DTYPES = {
+    dtype.str: dtype for dtype in (np.dtype(code).newbyteorder("<") for code in "?bBhHiIlLefd")
+}
+
+Frame = bytes | memoryview | np.ndarray
+
+
+class ProtocolError(ValueError):
+    """Bytes that are no valid message, or a request that its server refuses."""
+
+
+def encode(message: Message, request_id: int) -> list[Frame]:
+    """Contiguous arrays are not copied, so they must not change until they have been sent."""
+    arrays: list[np.ndarray] = []
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
+            described = msgpack.packb([len(arrays) - 1, value.dtype.str, value.shape])
+            return msgpack.ExtType(_ARRAY, described)
+        if isinstance(value, Message):
+            return value.__dict__
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+    body: Any = msgpack.packb(
+        [type(message).__name__, message], default=plain, unicode_errors="backslashreplace"
+    )
+    header = _PREFIX.pack(_MAGIC, VERSION, request_id) + body
+    _check_size(len(header), len(header) + sum(map(len, arrays)), MAX_MESSAGE_BYTES)
+    return [header, *arrays]
+
+
+def request_id_of(header: Frame) -> int:
+    """Read apart from the rest, so that a refusal reaches the request that it refuses."""
+    return _PREFIX.unpack_from(header)[2] if len(header) >= _PREFIX.size else 0  # pyright: ignore
+
+
+def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Message:
+    """Arrays in the result are views of the frames."""
+    if not frames:
+        raise ProtocolError("malformed message: no header")
+    header, *payloads = [memoryview(frame) for frame in frames]  # pyright: ignore
+    _check_size(header.nbytes, header.nbytes + sum(frame.nbytes for frame in payloads), max_bytes)
+    if header.nbytes < _PREFIX.size or header[: len(_MAGIC)] != _MAGIC:
+        raise ProtocolError("malformed message: this is not the qtroupe protocol")
+    if (version := _PREFIX.unpack_from(header)[1]) != VERSION:
+        raise ProtocolError(f"protocol version {version} was sent to a role that speaks {VERSION}")
+    unread = dict(enumerate(payloads))
+
+    def array(code: int, described: bytes) -> np.ndarray:
+        index, dtype, shape = msgpack.unpackb(described)
+        if code != _ARRAY or dtype not in _DTYPES or index not in unread:
+            raise ValueError(f"array {index!r} has no frame of its own, or is not numeric")
+        frame = unread.pop(index)
+        if min(shape, default=0) < 0 or any(type(side) is not int for side in shape):
+            raise ValueError(f"array {index} has no valid shape")
+        if math.prod(shape) * _DTYPES[dtype].itemsize != frame.nbytes:
+            raise ValueError(f"array {index} has {frame.nbytes} bytes for shape {shape} of {dtype}")
+        return np.frombuffer(frame, _DTYPES[dtype]).reshape(shape)
+
+    try:
+        kind, fields = msgpack.unpackb(header[_PREFIX.size :], ext_hook=array)
+        if kind not in KINDS:
+            raise ValueError(f"unknown kind {kind!r}")
+        if unread:
+            raise ValueError(f"{len(unread)} frames belong to no array")
+        return KINDS[kind].model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise ProtocolError(f"malformed {error.title}: {field:.200}: {first['msg']}") from None
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ProtocolError(f"malformed message: {str(error) or repr(error):.200}") from None
+
+
+def _check_size(header: int, total: int, max_bytes: int) -> None:
+    if header > MAX_HEADER_BYTES:
+        raise ProtocolError(f"oversized header: {header:,} bytes, above {MAX_HEADER_BYTES:,}")
+    if total > max_bytes:
+        raise ProtocolError(f"oversized message: {total:,} bytes, above {max_bytes:,}")

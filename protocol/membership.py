@@ -1,0 +1,134 @@
+"""A role's line to the coordinator: registration, heartbeats, its share of the budget, leaving."""
+
+import logging
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from ..core.errors import ConfigError, RunError
+from ..core.experience import Weights
+from .messages import Claim, Done, Grant, Heartbeat, Leave, Orders, Register, Role, Score, Welcome
+from .sockets import Client, RefusedError, Transport
+
+HEARTBEAT_SECONDS = 0.2
+_LEAVE_SECONDS = 3.0
+_log = logging.getLogger(__name__)
+
+
+def new_incarnation() -> str:
+    return uuid.uuid4().hex[:16]
+
+
+class Membership:
+    def __init__(self, transport: Transport, coordinator: str, role: Role, patience: float) -> None:
+        self.transport = transport
+        self.coordinator = coordinator
+        self.role: Role = role
+        self.incarnation = new_incarnation()
+        self.orders = Orders(phase="starting", addresses={})
+        # What heartbeats tell the coordinator. The role fills these in as it comes up.
+        self.ready = False
+        self.address: str | None = None
+        self.counters: Callable[[], dict[str, float]] = dict
+        self._patience = patience
+        self._calls = Client(transport, coordinator, "the coordinator")
+        self._beats = Client(transport, coordinator, "the coordinator")  # a socket to a thread
+        self._heard_at = time.monotonic()
+        self._leaving = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def dismissed(self) -> bool:
+        """The evaluator alone stays on while the run stops, to score the final weights."""
+        phase = self.orders.phase
+        return phase == "ended" or (phase == "stopping" and self.role != "evaluator")
+
+    def register(
+        self, config: str, index: int | None, cancelled: Callable[[], bool]
+    ) -> Welcome | None:
+        """Waits for the coordinator and a free slot. None if cancelled, or if the run is over."""
+        request = Register(
+            role=self.role,
+            incarnation=self.incarnation,
+            pid=os.getpid(),
+            config=config,
+            index=index,
+        )
+        told = None
+        while not cancelled():
+            try:
+                reply = self._calls.call(request, (Welcome, Orders), 0.5)
+            except RefusedError as error:
+                raise ConfigError(str(error)) from None
+            if reply is not None or self._calls.wait_reason:
+                self._heard_at = time.monotonic()
+            if isinstance(reply, Orders):
+                self.orders = reply
+                return None
+            if reply is not None:
+                return reply
+            self._check_patience()
+            reason = self._calls.wait_reason or f"no coordinator at {self.coordinator} yet"
+            if reason != told:
+                _log.info("waiting: %s", told := reason)
+        return None
+
+    def beat(self, timeout: float = 1.0) -> None:
+        heartbeat = Heartbeat(
+            incarnation=self.incarnation,
+            ready=self.ready,
+            address=self.address,
+            counters=self.counters(),
+        )
+        if not self._beats.busy:
+            self._beats.send(heartbeat)
+        if orders := self._beats.receive(Orders, timeout):
+            self.orders, self._heard_at = orders, time.monotonic()
+        self._check_patience()
+
+    def beat_in_background(self) -> None:
+        """From a thread, so that a slow environment or update does not look like a dead process."""
+        self._thread = threading.Thread(target=self._keep_beating, daemon=True)
+        self._thread.start()
+
+    def claim(self, env_steps: int) -> int:
+        """The total of steps that this actor may reach, given that it has taken `env_steps`."""
+        grant = self._calls.call(Claim(incarnation=self.incarnation, env_steps=env_steps), Grant, 1)
+        return grant.env_steps if grant else env_steps
+
+    def report(self, score: Score) -> None:
+        self._calls.send(score)
+        while not self.dismissed and self._calls.receive(Done, 0.2) is None:
+            self._check_patience()
+
+    def leave(self, outcome: Any, error: str | None = None, weights: Weights | None = None) -> None:
+        self._leaving.set()
+        if self._thread:
+            self._thread.join(2)
+        message = Leave(
+            incarnation=self.incarnation,
+            counters=self.counters(),
+            outcome=outcome,
+            error=error,
+            weights=weights,
+        )
+        self._calls.call(message, Done, _LEAVE_SECONDS)
+
+    def _keep_beating(self) -> None:
+        try:
+            while not self._leaving.is_set() and self.orders.phase != "ended":
+                self.beat(HEARTBEAT_SECONDS)
+                starting = self.orders.phase == "starting"
+                self._leaving.wait(HEARTBEAT_SECONDS / 4 if starting else HEARTBEAT_SECONDS)
+        except Exception as error:  # the role's own thread reports it
+            self.orders = Orders(phase="ended", addresses={}, error=str(error))
+
+    def _check_patience(self) -> None:
+        if time.monotonic() - self._heard_at > self._patience:
+            raise RunError(
+                f"no answer from the coordinator at {self.coordinator} "
+                f"for {self._patience:g} s (cluster.timeout)"
+            )

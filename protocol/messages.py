@@ -1,0 +1,143 @@
+"""Every message that roles exchange. A message's kind on the wire is its class name."""
+
+from typing import Annotated, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field
+
+from ..core.experience import Batch, Chunk, Version, Weights
+from ..core.spec import EnvSpec
+
+Role = Literal["replay", "learner", "actor", "evaluator"]
+Phase = Literal["starting", "running", "stopping", "ended"]
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Incarnation = Annotated[str, Field(max_length=64)]
+Counters = Annotated[dict[str, float], Field(max_length=64)]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        arbitrary_types_allowed=True,
+        allow_inf_nan=False,
+        defer_build=True,
+    )
+
+
+class Done(Message):
+    """The request was carried out, or there is nothing new to send."""
+
+
+class Wait(Message):
+    """The sender is ahead. The real answer follows, or the sender asks again."""
+
+    reason: str
+
+
+class Refused(Message):
+    reason: str
+
+
+# To and from the coordinator
+
+
+class Register(Message):
+    role: Role
+    incarnation: Incarnation
+    pid: Natural
+    config: str
+    index: Natural | None = None  # the actor slot that it would like
+
+
+class Welcome(Message):
+    index: Natural
+    lease: Natural  # never given out twice in a run; it fixes the actor's seeds
+    spec: EnvSpec
+    stop: dict[str, int | float | None]  # the run's stop rules, whatever the role's own config says
+
+
+class Heartbeat(Message):
+    incarnation: Incarnation
+    ready: bool
+    address: str | None  # where this role serves
+    counters: Counters  # totals since the process started, so a lost heartbeat loses nothing
+
+
+class Orders(Message):
+    phase: Phase
+    addresses: dict[str, str]
+    error: str | None = None
+
+
+class Claim(Message):
+    """An actor asks for more of the run's step budget."""
+
+    incarnation: Incarnation
+    env_steps: Natural
+
+
+class Grant(Message):
+    env_steps: Natural  # the total that this actor may reach
+
+
+class Score(Message):
+    incarnation: Incarnation
+    weights: Weights
+    mean_return: float
+    episodes: Natural
+    cut: Natural
+    confirmed: bool  # it reached `stop.eval_return` on fresh episodes
+    final: bool
+
+
+class Leave(Message):
+    incarnation: Incarnation
+    counters: Counters
+    outcome: Literal["finished", "interrupted", "failed", "misconfigured"]
+    error: str | None = None
+    weights: Weights | None = None  # the learner's last
+
+
+# To and from the learner. Once it has left, the coordinator answers with its last weights.
+
+
+class GetWeights(Message):
+    have: Version | None
+    min_env_steps: Natural = 0
+
+
+class NewWeights(Message):
+    weights: Weights
+
+
+# To and from replay
+
+
+class Insert(Message):
+    slot: Natural
+    incarnation: Incarnation
+    number: Natural
+    chunk: Chunk
+
+
+class Priorities(Message):
+    incarnation: Incarnation  # of the replay process that gave out the keys
+    keys: np.ndarray
+    values: np.ndarray
+
+
+class Sample(Message):
+    incarnation: Incarnation
+    batches: Annotated[int, Field(ge=1)]
+    batch_size: Annotated[int, Field(ge=1)]
+    priorities: Priorities | None = None
+
+
+class Batches(Message):
+    incarnation: Incarnation
+    env_steps: Natural
+    stacked: Batch  # every array has a leading axis of `Sample.batches`
+
+
+KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in Message.__subclasses__()}

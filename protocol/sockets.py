@@ -1,0 +1,192 @@
+"""Requests and replies over ZeroMQ. Nothing here blocks without a deadline or queues without bound."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import zmq
+
+from ..core.errors import ConfigError, RunError
+from . import codec
+from .codec import ProtocolError
+from .messages import Message, Refused, Wait
+
+QUEUE_LIMIT = 8  # messages for each peer, in each direction
+RESEND_SECONDS = 5.0
+_REQUESTS_PER_TURN = 64  # so that a flood cannot keep a server from its other duties
+
+Reply = TypeVar("Reply", bound=Message)
+_log = logging.getLogger(__name__)
+
+
+class RefusedError(RunError):
+    """A server refused a request."""
+
+
+class Transport:
+    """A process's sockets.
+
+    An inline run has all roles in one thread, where waiting would be for ever. It sets
+    `run_servers`, and each wait becomes one turn for the servers.
+    """
+
+    def __init__(self) -> None:
+        self.run_servers: Callable[[], None] | None = None
+        self._context = zmq.Context()
+
+    def socket(self, kind: int) -> zmq.Socket:
+        socket = self._context.socket(kind)
+        socket.sndhwm = socket.rcvhwm = QUEUE_LIMIT
+        socket.linger = 0
+        # Far above the codec's limit, which can still say why; ZeroMQ just drops the connection.
+        socket.maxmsgsize = 2 * codec.MAX_MESSAGE_BYTES
+        return socket
+
+    def pause(self, seconds: float) -> None:
+        if not self.run_servers:
+            time.sleep(seconds)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._context.destroy(linger=200)  # time for the last replies to leave
+
+
+def address_beside(coordinator: str, name: str) -> str:
+    """Where a role serves: on the same kind of transport as its coordinator."""
+    if coordinator.startswith("tcp://"):
+        return coordinator.rpartition(":")[0] + ":*"
+    return f"{coordinator}.{name}"
+
+
+def _send(socket: zmq.Socket, frames: list[codec.Frame]) -> None:
+    with contextlib.suppress(zmq.Again):  # a full queue is a lost message, which clients resend
+        socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
+
+
+def _receive(socket: zmq.Socket, timeout: float) -> list[memoryview] | None:
+    if not zmq.zmq_poll([(socket, zmq.POLLIN)], round(timeout * 1000)):
+        return None
+    return [frame.buffer for frame in socket.recv_multipart(copy=False)]
+
+
+@dataclass(frozen=True)
+class Request:
+    peer: bytes
+    id: int
+
+
+class Server:
+    def __init__(
+        self, transport: Transport, address: str, max_bytes: int = codec.MAX_MESSAGE_BYTES
+    ) -> None:
+        self.refused = 0
+        self._max_bytes = max_bytes
+        self._socket = transport.socket(zmq.ROUTER)
+        try:
+            self._socket.bind(address)
+        except zmq.ZMQError as error:
+            self._socket.close()
+            raise ConfigError(f"cluster.coordinator: cannot listen on {address}: {error}") from None
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    def serve(self, handle: Callable[[Message, Request], Message | None], timeout: float) -> None:
+        """Answers waiting requests. `handle` returns None to answer later, by `reply`."""
+        for turn in range(_REQUESTS_PER_TURN):
+            frames = _receive(self._socket, 0 if turn else timeout)
+            if frames is None:
+                return
+            peer, *frames = frames
+            request = Request(bytes(peer), codec.request_id_of(frames[0]) if frames else 0)
+            try:
+                reply = handle(codec.decode(frames, self._max_bytes), request)
+                if reply is not None:
+                    self.reply(request, reply)
+            except ProtocolError as error:
+                self.refuse(request, str(error))
+
+    def reply(self, request: Request, message: Message) -> None:
+        _send(self._socket, [request.peer, *codec.encode(message, request.id)])
+
+    def refuse(self, request: Request, reason: str) -> None:
+        self.refused += 1
+        if self.refused.bit_count() == 1:  # ever more rarely, so a flood cannot fill the log
+            _log.warning("refused request %d: %s", self.refused, reason)
+        self.reply(request, Refused(reason=reason))
+
+
+def unexpected(message: Message, server: str) -> ProtocolError:
+    return ProtocolError(f"{type(message).__name__} is no request for {server}")
+
+
+class Client:
+    """Has one request under way at a time, and sends it again until it is answered."""
+
+    def __init__(self, transport: Transport, address: str, server: str) -> None:
+        self.wait_reason: str | None = None
+        self._transport = transport
+        self._server = server
+        self._socket = transport.socket(zmq.DEALER)
+        self._socket.connect(address)
+        self._request_id = 0
+        self._frames: list[codec.Frame] | None = None
+        self._sent_at = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self._frames is not None
+
+    def send(self, message: Message) -> None:
+        """Starts a request. The reply to an earlier one will be ignored."""
+        self._request_id += 1
+        self.wait_reason = None
+        self._frames = codec.encode(message, self._request_id)
+        self._transmit()
+
+    def receive(
+        self, expected: type[Reply] | tuple[type[Reply], ...], timeout: float
+    ) -> Reply | None:
+        """The reply to the request under way, or None if it does not come in time."""
+        if self._transport.run_servers:
+            self._transport.run_servers()
+            timeout = 0
+        deadline = time.monotonic() + timeout
+        while frames := _receive(self._socket, max(0, deadline - time.monotonic())):
+            if not self.busy or codec.request_id_of(frames[0]) != self._request_id:
+                continue
+            try:
+                reply = codec.decode(frames)
+            except ProtocolError as error:
+                raise RunError(f"bad reply from {self._server}: {error}") from None
+            if isinstance(reply, Wait):
+                self.wait_reason = reply.reason
+                continue
+            self._frames = None
+            if isinstance(reply, Refused):
+                raise RefusedError(f"{self._server} refused: {reply.reason}")
+            if not isinstance(reply, expected):
+                raise RunError(f"bad reply from {self._server}: {type(reply).__name__}")
+            return reply
+        if time.monotonic() - self._sent_at > RESEND_SECONDS:
+            self._transmit()
+        return None
+
+    def call(
+        self, message: Message, expected: type[Reply] | tuple[type[Reply], ...], timeout: float
+    ) -> Reply | None:
+        self.send(message)
+        deadline = time.monotonic() + timeout
+        while True:
+            left = deadline - time.monotonic()
+            reply = self.receive(expected, min(max(left, 0), 1))
+            if reply is not None or left <= 0:
+                return reply
+
+    def _transmit(self) -> None:
+        if self._frames is not None:
+            _send(self._socket, self._frames)
+            self._sent_at = time.monotonic()

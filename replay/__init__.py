@@ -1,0 +1,1 @@
+"""The prioritized replay server. It knows no algorithm and never imports torch."""

@@ -1,0 +1,62 @@
+"""What replay verifies before a request may touch the table."""
+
+import numpy as np
+
+from ..core.experience import Arrays, Chunk, Column, Layout, Span
+from ..core.spec import BadValueError, check_finite
+from ..protocol.codec import ProtocolError
+
+
+def check_chunk(chunk: Chunk, layout: Layout, envs: int, source: str) -> None:
+    blocks, records = chunk.streams.size, chunk.priorities.size
+    try:
+        _check_array("streams", chunk.streams, (blocks,), "int64")
+        _check_array("block_numbers", chunk.block_numbers, (blocks,), "int64")
+        _check_array("spans", chunk.spans, (Span.FIELDS, records), "int64")
+        _check_priorities(chunk.priorities, records)
+        _check_columns(chunk.rows, layout.rows, blocks, layout.block_length)
+        _check_columns(chunk.records, layout.records, records)
+        _check_range("streams", chunk.streams, 0, envs - 1)
+        if len(np.unique(chunk.streams)) != blocks:
+            raise BadValueError("streams holds one environment twice")
+        block, anchor, before, after, new_steps = chunk.spans
+        _check_range("a record's block", block, 0, blocks - 1)
+        _check_range("a record's rows before", before, 0, layout.max_before)
+        _check_range("a record's rows after", after, 1, layout.max_after)
+        _check_range("a record's last row", anchor + after, 0, layout.block_length - 1)
+        _check_range("a record's new steps", new_steps, 1, layout.trained_steps)
+    except BadValueError as error:
+        raise ProtocolError(f"chunk from {source}: {error}") from None
+
+
+def check_new_priorities(keys: np.ndarray, priorities: np.ndarray) -> None:
+    try:
+        _check_array("keys", keys, (keys.size,), "int64")
+        _check_priorities(priorities, keys.size)
+    except BadValueError as error:
+        raise ProtocolError(f"priorities from the learner: {error}") from None
+
+
+def _check_priorities(priorities: np.ndarray, count: int) -> None:
+    _check_array("priority", priorities, (count,), "float32")
+    if (priorities < 0).any():
+        raise BadValueError("priority is negative")
+
+
+def _check_columns(arrays: Arrays, columns: dict[str, Column], *leading: int) -> None:
+    if arrays.keys() != columns.keys():
+        raise BadValueError(f"columns are {str(sorted(arrays)):.200}, not {sorted(columns)}")
+    for name, (shape, dtype) in columns.items():
+        _check_array(name, arrays[name], (*leading, *shape), dtype)
+
+
+def _check_array(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: str) -> None:
+    if array.shape != shape or array.dtype != dtype:
+        raise BadValueError(f"{name} is {array.dtype}{array.shape}, not {dtype}{shape}")
+    if array.dtype.kind == "f":
+        check_finite(name, array)
+
+
+def _check_range(name: str, values: np.ndarray, low: int, high: int) -> None:
+    if values.size and (values.min() < low or values.max() > high):
+        raise BadValueError(f"{name} is outside {low} to {high}")

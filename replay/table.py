@@ -1,0 +1,123 @@
+"""Proportional prioritized replay (Schaul et al. 2016) over records that point into blocks."""
+
+import numpy as np
+
+from ..core.experience import Batch, Chunk, Column, Layout, Span
+from .blocks import GONE, BlockStore, Streams
+from .slab import Slab
+from .tree import SumTree
+
+MIN_PRIORITY = 1e-6  # so that an item with no error can still be drawn
+
+# A key is its slot and how often that slot has been emptied, so it never names a later item.
+_SLOT_BITS = 32
+_SLOT_MASK = 2**_SLOT_BITS - 1
+
+
+class Table:
+    """Holds the newest records, up to `capacity` environment steps. Trusts the chunks it is given."""
+
+    def __init__(
+        self, layout: Layout, capacity: int, alpha: float, beta: float, rng: np.random.Generator
+    ) -> None:
+        self.steps = 0
+        self.dropped_records = 0
+        self.late_priorities = 0
+        self.blocks = BlockStore(layout)
+        self._layout = layout
+        self._offsets = np.array(layout.offsets)[:, None]
+        self._capacity, self._alpha, self._beta, self._rng = capacity, alpha, beta, rng
+        self._tree = SumTree(capacity)  # every record has at least one step
+        self._queue = np.zeros(capacity, np.int32)  # a ring of slots, oldest first
+        self._added = self._evicted = 0
+        index = dict.fromkeys(("#anchor", "#before", "#after", "#steps"), Column((), "int32"))
+        index |= {"#blocks": Column((self.blocks.depth,), "int32"), "#emptied": Column((), "int32")}
+        self._slab = Slab(layout.records | index, limit=capacity)
+
+    def __len__(self) -> int:
+        return self._added - self._evicted
+
+    def insert(self, streams: Streams, chunk: Chunk) -> int:
+        """Returns the environment steps that arrived whole."""
+        length, depth = self._layout.block_length, self.blocks.depth
+        spans = chunk.spans
+        recent = self.blocks.append(streams, chunk)
+        # From here on, an anchor counts from the oldest of its record's `depth` blocks.
+        anchor = spans[Span.ANCHOR] + (depth - 1) * length
+        oldest = (anchor - spans[Span.BEFORE]) // length
+        needed = np.maximum(np.arange(depth), oldest[:, None])
+        blocks = recent[spans[Span.BLOCK][:, None], needed]
+        whole = np.flatnonzero((blocks != GONE).all(1))
+        self.dropped_records += len(blocks) - len(whole)
+
+        # A chunk that is larger than the table evicts its own first records.
+        steps = spans[Span.NEW_STEPS, whole]
+        fits = steps[::-1].cumsum()[::-1] <= self._capacity
+        self._evict(self.steps + int(steps.sum()) - self._capacity)
+        kept = whole[fits]
+
+        slots = self._slab.acquire(len(kept))
+        values = chunk.records | {
+            "#anchor": anchor,
+            "#before": spans[Span.BEFORE],
+            "#after": spans[Span.AFTER],
+            "#steps": spans[Span.NEW_STEPS],
+            "#blocks": blocks,
+        }
+        for name, column in values.items():
+            self._slab.columns[name][slots] = column[kept]
+        self.blocks.hold(blocks[kept])
+        self._set_priorities(slots, chunk.priorities[kept])
+        self._queue[(self._added + np.arange(len(slots))) % self._capacity] = slots
+        self._added += len(slots)
+        self.steps += int(steps[fits].sum())
+        return int(steps.sum())
+
+    def sample(self, batches: int, batch_size: int) -> Batch:
+        """Batches stacked on a leading axis. Each draws once from each equal share of the total."""
+        shares = (np.arange(batch_size) + self._rng.random((batches, batch_size))) / batch_size
+        slots = self._tree.find(shares.ravel() * self._tree.total).reshape(shares.shape)
+        mass = self._tree.get(slots)
+        # (N·P(i))^-β over its largest value in the batch, in which N and the total cancel.
+        weights = (mass.min(1, keepdims=True) / mass) ** self._beta
+
+        columns, length = self._slab.columns, self._layout.block_length
+        before, after = columns["#before"][slots], columns["#after"][slots]
+        offsets = np.minimum(np.maximum(self._offsets, -before[:, None]), after[:, None])
+        block, position = np.divmod(columns["#anchor"][slots][:, None] + offsets, length)
+        rows = columns["#blocks"][slots[:, None], block].astype(np.int64) * length + position
+        return Batch(
+            keys=columns["#emptied"][slots].astype(np.int64) << _SLOT_BITS | slots,
+            weights=weights.astype(np.float32),
+            before=before,
+            after=after,
+            rows=self.blocks.gather(rows),
+            records={name: columns[name].take(slots, 0) for name in self._layout.records},
+        )
+
+    def reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        """Priorities for items that have been evicted are dropped and counted."""
+        slots = keys & _SLOT_MASK
+        live = np.flatnonzero(slots < self._slab.size)
+        live = live[self._slab.columns["#emptied"][slots[live]] == keys[live] >> _SLOT_BITS]
+        live = live[self._tree.get(slots[live]) > 0]
+        self.late_priorities += len(keys) - len(live)
+        self._set_priorities(slots[live], priorities[live])
+
+    def _set_priorities(self, slots: np.ndarray, priorities: np.ndarray) -> None:
+        self._tree.set(slots, np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self._alpha)
+
+    def _evict(self, steps: int) -> None:
+        """Removes the fewest of the oldest records that free this many steps."""
+        if steps <= 0 or not len(self):
+            return
+        columns = self._slab.columns
+        oldest = self._queue[(self._evicted + np.arange(min(steps, len(self)))) % self._capacity]
+        freed = columns["#steps"][oldest].cumsum()
+        slots = oldest[: np.searchsorted(freed, steps) + 1]
+        self._tree.set(slots, 0.0)
+        self.blocks.drop(columns["#blocks"][slots])
+        columns["#emptied"][slots] += 1
+        self._slab.release(slots)
+        self._evicted += len(slots)
+        self.steps -= int(freed[len(slots) - 1])
