@@ -22,7 +22,7 @@ class Scorer:
         self._fresh_seed = self._seed + config.evaluation.episodes + envs.count
 
     def score(self, weights: Weights, incarnation: str, final: bool) -> Work[Score]:
-        """A score that reaches `stop.eval_return` gives way to one on episodes never seen before."""
+        """A score that reaches `stop.eval_return` gives way to one on fresh episodes."""
         self._policy.load(weights.arrays)
         goal = self._config.stop.eval_return
         episodes = yield from self._play(self._config.evaluation.episodes, self._seed)

@@ -9,7 +9,7 @@ from ..configs.schema import ActorsConfig
 def ladder(config: ActorsConfig, slot: int) -> np.ndarray:
     """ε^(1 + spread·i/(N−1)) for one actor's environments, of the run's N (Horgan et al. 2018).
 
-    The rungs are dealt out in turn, so a slow or missing actor takes away no whole end of the ladder.
+    The rungs are dealt out in turn, so a slow or missing actor leaves no end of the ladder bare.
     """
     rungs = slot + config.count * np.arange(config.envs)
     return config.epsilon ** (

@@ -80,7 +80,7 @@ class History:
         return self._columns[name].take(self._places(envs, rows), 0)
 
     def take_blocks(self) -> tuple[np.ndarray, np.ndarray, Arrays]:
-        """The next block of each environment that has filled one: environments, first rows, rows."""
+        """Each environment's next block, if it is full: environments, first rows, rows."""
         length = self._layout.block_length
         envs = np.flatnonzero(self._written - self._shipped >= length)
         starts = self._shipped[envs]
@@ -106,7 +106,7 @@ class History:
         episode_end = np.minimum.accumulate(ahead[:, ::-1], 1)[:, ::-1]
         end = np.minimum(offsets + reach, episode_end)
         opens = (rows >= 0) & ~last & (age % stride == 0)
-        # In the order of their ends, so that replay's oldest records are the oldest in every stream.
+        # In the order of their ends, so that replay evicts from all streams evenly.
         place, block = np.nonzero((opens & (end >= 0) & (end < length)).T)
         after = end[block, place] - offsets[place]
         return Windows(block, envs[block], rows[block, place], age[block, place], after)

@@ -36,7 +36,7 @@ class Players:
         self._previous = np.full((len(epsilons), policy.blueprint.spec.players), NO_ACTION)
 
     def move(self, step: Step) -> Move:
-        """One forward pass. Final observations get one too: truncated episodes bootstrap from it."""
+        """One forward pass, final observations included: truncated episodes bootstrap there."""
         envs = step.envs
         state, previous = self._state[envs], self._previous[envs]
         if step.first.any():

@@ -1,4 +1,4 @@
-"""The Q-network: an encoder for each leaf, fully connected layers, an optional LSTM, a dueling head."""
+"""The Q-network: an encoder for each leaf, dense layers, an optional LSTM and a dueling head."""
 
 import numpy as np
 import torch
@@ -41,6 +41,12 @@ class QNetwork(nn.Module):
             self.core = nn.LSTM(width + spec.actions + 1, blueprint.lstm)
             width = blueprint.lstm
         self.head = nn.Linear(width, 1 + spec.actions)
+        # Random biases drown small observations, and random first Q-values drown small rewards.
+        with torch.no_grad():
+            for layer in (*self.torso, self.head):
+                if isinstance(layer, nn.Linear):
+                    layer.bias.zero_()
+            self.head.weight.mul_(0.1)
 
     def forward(self, rows: Tensors) -> Tensor:
         """Without memory: `[..., player, *shape]` rows to `[..., player, action]` Q-values."""

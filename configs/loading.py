@@ -42,7 +42,7 @@ def dotted_values(config: Config) -> dict[str, Any]:
 
 def _read(source: Source) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
-        # Through YAML, so that this process sees just what the others will read from the run folder.
+        # Through YAML, so that this process sees what the others will read from the run folder.
         return parse_yaml(dump_yaml(dict(source), "config"), "config")
     path = Path(source).expanduser()
     if str(source) in PRESETS and not path.is_file():

@@ -17,7 +17,7 @@ Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 
 # Where R2D2's defaults differ from Ape-X's.
-R2D2_DEFAULTS: dict[str, Any] = {"learner.batch_size": 32, "learner.target_every": 50}
+R2D2_DEFAULTS: dict[str, Any] = {"learner.batch_size": 32}
 
 
 class Section(BaseModel):
@@ -77,7 +77,7 @@ class AgentConfig(Section):
 class ActorsConfig(Section):
     count: Annotated[Positive, Field(le=10_000)] = 1
     """Actor processes."""
-    envs: Annotated[Positive, Field(le=16_384)] = 16
+    envs: Annotated[Positive, Field(le=16_384)] = 32
     """Environments that each actor steps with one forward pass."""
     epsilon: Fraction = 0.4
     """Environment i of the run's N explores with probability epsilon^(1 + spread·i/(N−1))."""
@@ -103,7 +103,7 @@ class ReplayConfig(Section):
 
 
 class LearnerConfig(Section):
-    batch_size: Annotated[Positive, Field(le=1_000_000)] = 128
+    batch_size: Annotated[Positive, Field(le=1_000_000)] = 256
     """Transitions (Ape-X) or sequences (R2D2) in an update."""
     lr: Annotated[Number, Field(ge=0)] = 1e-3
     """Adam's learning rate."""
@@ -111,7 +111,7 @@ class LearnerConfig(Section):
     """Adam's ε."""
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = 10.0
     """Gradients are scaled down to this norm. `null` leaves them alone."""
-    target_every: Positive = 100
+    target_every: Positive = 50
     """Updates between copies to the target network."""
     publish_every: Positive = 10
     """Updates between versions of the weights that actors get."""
@@ -120,7 +120,7 @@ class LearnerConfig(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
     """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA where there is one."""
     threads: Annotated[Positive, Field(le=1024)] | None = None
-    """CPU threads. `null` takes the CPUs that the other roles leave, if the network can use them."""
+    """CPU threads. `null` takes what the other roles leave, if the network can use them."""
 
 
 class EvaluationConfig(Section):

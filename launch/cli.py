@@ -59,7 +59,7 @@ def evaluate(
     if report["cut_episodes"]:
         cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
         print(cut, file=sys.stderr)
-    text = "mean return {mean_return:.4g} over {episodes} episodes, standard deviation {std_return:.3g}"
+    text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
     print(json.dumps(report) if as_json else text.format(**report))
 
 

@@ -9,7 +9,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Interrupts:
-    """The first signal sets `caught`. The second raises KeyboardInterrupt wherever the program is."""
+    """The first signal sets `caught`. The second raises KeyboardInterrupt at once."""
 
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.caught = False

@@ -3,7 +3,7 @@
 import json
 import time
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from ..protocol.messages import Role

@@ -8,7 +8,7 @@ from ..configs.schema import Config
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Register, Role
 
-# An actor that is silent for this long may lose its slot to a newcomer, and its share of the budget.
+# An actor silent for this long may lose its slot to a newcomer, and its share of the budget.
 LEASE_SECONDS = 5.0
 _MAX_GRANT_PER_ENV = 256
 

@@ -60,7 +60,7 @@ class RunFolder:
             write_atomic(self.config, dump_config(config).encode())
 
     def abandon(self) -> None:
-        """Frees the folder of a run that never started, so that the corrected command can use it."""
+        """Frees the folder of a run that never started, for the corrected command to use."""
         for file in (self.marker, *self._files()):
             file.unlink(missing_ok=True)
 

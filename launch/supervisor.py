@@ -79,7 +79,7 @@ class Supervisor:
                 stderr=output,
                 env=os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"},
                 pass_fds=[self._lifeline],
-                start_new_session=True,  # Ctrl-C goes to the coordinator alone, which stops them in order
+                start_new_session=True,  # so Ctrl-C reaches the coordinator alone
             )
         self._children.append(_Child(f"actor {index}" if role == "actor" else role, process, log))
         self._coordinator.note_process(role, index, process.pid)

@@ -1,6 +1,7 @@
 """One gradient update: loss, clipping, Adam and the target network."""
 
 import copy
+import math
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Batch
+from .adam import Adam
 
 ALGORITHMS: dict[str, Algorithm] = {"apex": apex_targets, "r2d2": r2d2_targets}
 
@@ -46,9 +48,7 @@ class Trainer:
         self._config = config
         self._algorithm = ALGORITHMS[config.algorithm]
         self._parameters = list(self.online.parameters())
-        self._optimizer = torch.optim.Adam(
-            self._parameters, config.learner.lr, eps=config.learner.adam_eps, fused=True
-        )
+        self._optimizer = Adam(self._parameters, config.learner.lr, config.learner.adam_eps)
 
     def update(self, batch: Batch) -> np.ndarray:
         """Returns the batch's new priorities."""
@@ -63,19 +63,18 @@ class Trainer:
         shares = real * batch.weights[:, None] / np.float32(real.sum() * q.shape[2])
         loss = (losses * to_tensor(shares, self.device)).sum()
 
-        for parameter in self._parameters:
-            parameter.grad = None
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(
-            self._parameters, learner.max_grad_norm or np.inf, foreach=True
+        # The fused kernel pairs elements by their place in memory, so layouts must be the same.
+        gradients = [part.contiguous() for part in torch.autograd.grad(loss, self._parameters)]
+        loss_value, norm = (
+            loss.item(),
+            torch.nn.utils.get_total_norm(gradients, foreach=True).item(),
         )
-        loss_value = loss.item()
-        if not np.isfinite(loss_value + norm.item()):  # before the step, so the weights stay clean
+        if not math.isfinite(loss_value + norm):  # before the step, so the weights stay clean
             raise RunError(
                 f"the loss or its gradient is not finite at update {self.updates + 1}. Lower "
                 "learner.lr, or set agent.value_rescaling if returns are large."
             )
-        self._optimizer.step()
+        self._optimizer.step(gradients, max(1.0, norm / (learner.max_grad_norm or math.inf)))
 
         self.updates += 1
         self.loss_sum += loss_value

@@ -32,7 +32,7 @@ class ReplayWriter:
 
 
 class ReplaySampler:
-    """Prefetches batches. Each request carries the priorities that have been computed since the last."""
+    """Prefetches batches. Each request carries the priorities computed since the last."""
 
     def __init__(
         self, transport: Transport, address: str, incarnation: str, batch_size: int, prefetch: int

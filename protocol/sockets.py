@@ -1,11 +1,11 @@
-"""Requests and replies over ZeroMQ. Nothing here blocks without a deadline or queues without bound."""
+"""Requests and replies over ZeroMQ. Every wait has a deadline and every queue a bound."""
 
 import contextlib
 import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import zmq
 
@@ -63,7 +63,7 @@ def address_beside(coordinator: str, name: str) -> str:
     return f"{coordinator}.{name}"
 
 
-def _send(socket: zmq.Socket, frames: list[codec.Frame]) -> None:
+def _send(socket: zmq.Socket, frames: list[Any]) -> None:
     with contextlib.suppress(zmq.Again):  # a full queue is a lost message, which clients resend
         socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
 

@@ -10,7 +10,7 @@ _USERS = "#users"
 
 
 class Streams:
-    """The newest blocks of each of one actor's environments. Its next records may point into them."""
+    """The newest blocks of each of an actor's environments, into which its next records point."""
 
     def __init__(self, envs: int, depth: int) -> None:
         self.recent = np.full((envs, depth), GONE, np.int64)
@@ -32,7 +32,7 @@ class BlockStore:
         return self._slab.used
 
     def append(self, streams: Streams, chunk: Chunk) -> np.ndarray:
-        """Stores the chunk's blocks. Returns `[block, depth]` slots: each after its predecessors."""
+        """Stores the blocks. Returns `[block, depth]` slots: each after its predecessors."""
         slots = self._slab.acquire(len(chunk.streams))
         for name, rows in chunk.rows.items():
             self._slab.columns[name][slots] = rows

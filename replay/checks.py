@@ -45,7 +45,7 @@ def _check_priorities(priorities: np.ndarray, count: int) -> None:
 
 def _check_columns(arrays: Arrays, columns: dict[str, Column], *leading: int) -> None:
     if arrays.keys() != columns.keys():
-        raise BadValueError(f"columns are {str(sorted(arrays)):.200}, not {sorted(columns)}")
+        raise BadValueError(f"columns are {sorted(arrays)!s:.200}, not {sorted(columns)}")
     for name, (shape, dtype) in columns.items():
         _check_array(name, arrays[name], (*leading, *shape), dtype)
 

@@ -4,8 +4,8 @@
 class RateLimiter:
     """Each side looks only at the balance so far, never at the size of its next move.
 
-    The learner may go while it is not ahead, and actors until they are `slack` ahead. These overlap,
-    so one side can always go, whatever the sizes of batches, blocks and the warm-up.
+    The learner may go while it is not ahead, and actors until they are `slack` ahead. These
+    overlap, so one side can always go, whatever the sizes of batches, blocks and the warm-up.
     """
 
     def __init__(self, ratio: float | None, warmup: int, slack: float) -> None:

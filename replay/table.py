@@ -15,7 +15,7 @@ _SLOT_MASK = 2**_SLOT_BITS - 1
 
 
 class Table:
-    """Holds the newest records, up to `capacity` environment steps. Trusts the chunks it is given."""
+    """Holds the newest records, up to `capacity` environment steps. Trusts its chunks."""
 
     def __init__(
         self, layout: Layout, capacity: int, alpha: float, beta: float, rng: np.random.Generator

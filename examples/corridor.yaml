@@ -1,0 +1,2 @@
+env: {id: corridor:Corridor-v0}
+stop: {eval_return: -7}

@@ -1,0 +1,39 @@
+"""Adam with gradient clipping, in one fused kernel."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+
+class Adam:
+    """torch's functional form. `torch.optim.Adam` spends seconds on importing the compiler."""
+
+    def __init__(self, parameters: Sequence[Tensor], lr: float, eps: float) -> None:
+        self._parameters = list(parameters)
+        self._lr, self._eps = lr, eps
+        self._means = [torch.zeros_like(parameter) for parameter in parameters]
+        self._squares = [torch.zeros_like(parameter) for parameter in parameters]
+        self._steps = [torch.zeros((), device=parameter.device) for parameter in parameters]
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor], divisor: float) -> None:
+        """One step along `gradients / divisor`."""
+        adam(
+            self._parameters,
+            list(gradients),
+            self._means,
+            self._squares,
+            [],
+            self._steps,
+            fused=True,
+            grad_scale=self._steps[0].new_tensor(divisor) if divisor != 1 else None,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self._lr,
+            weight_decay=0.0,
+            eps=self._eps,
+            maximize=False,
+        )

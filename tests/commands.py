@@ -1,0 +1,66 @@
+"""Runs `qtroupe` as a user would, and ends what it started."""
+
+import json
+import subprocess
+import sys
+import time
+
+import psutil
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.05)
+    return result
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Commands:
+    def __init__(self, folder):
+        self.folder, self.run_dir = folder, folder / "run"
+        self._started = []
+
+    def config(self, tree):
+        (self.folder / "config.yaml").write_text(json.dumps(tree))
+        return "config.yaml"
+
+    def start(self, *arguments, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+        command = [sys.executable, "-P", "-m", "qtroupe.launch", *map(str, arguments)]
+        self._started.append(subprocess.Popen(command, cwd=self.folder, **options))
+        return self._started[-1]
+
+    def run(self, *arguments):
+        process = self.start(*arguments)
+        output = process.communicate(timeout=200)
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+    def read(self, name):
+        return json.loads((self.run_dir / name).read_text())
+
+    def metrics(self, kind):
+        path = self.run_dir / "metrics.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [row for row in map(json.loads, lines) if row["kind"] == kind]
+
+    def wait_for_updates(self):
+        until(lambda: any(row["updates"] for row in self.metrics("progress")))
+
+    def pids(self):
+        return {(row["role"], row["index"]): row["pid"] for row in self.read("processes.json")}
+
+    def survivors(self):
+        return [role for role, pid in self.pids().items() if alive(pid)]
+
+    def end_all(self):
+        for process in self._started:
+            process.kill()
+            process.communicate()

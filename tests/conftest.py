@@ -1,0 +1,47 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+from qtroupe.launch.threads import start_with_one_thread
+
+start_with_one_thread()
+# So that the processes which tests start find `known_envs`.
+os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    phases=[Phase.explicit, Phase.generate],  # shrinking a whole run would take minutes
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def address():
+    """An ipc address of our own. Not under `tmp_path`, which can be too long for a socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield f"ipc://{folder}/socket"
+
+
+@pytest.fixture
+def transport():
+    from qtroupe.protocol.sockets import Transport
+
+    with Transport() as transport:
+        yield transport
+
+
+@pytest.fixture
+def commands(tmp_path):
+    from commands import Commands
+
+    commands = Commands(tmp_path)
+    yield commands
+    commands.end_all()

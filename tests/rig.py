@@ -1,0 +1,107 @@
+"""Real actors and a real replay server on real sockets, stepped by the test."""
+
+import known_envs
+import numpy as np
+
+from qtroupe.actors.actor import Actor
+from qtroupe.configs.loading import load_config
+from qtroupe.core.experience import Version, Weights
+from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.launch.plan import make_plan
+from qtroupe.protocol.clients import ReplaySampler, ReplayWriter, WeightsReader
+from qtroupe.protocol.messages import Done, NewWeights
+from qtroupe.protocol.sockets import Server
+from qtroupe.replay.server import ReplayServer
+
+OBSERVATION = "observation"
+
+
+def plan_for(env, kwargs=None, **settings):
+    """`agent__n_step=3` stands for `agent.n_step=3`."""
+    overrides = {key.replace("__", "."): value for key, value in settings.items()}
+    config = load_config({"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}, overrides)
+    return make_plan(config, probe_env(config.env, 0))
+
+
+def scripted_q(observation):
+    return np.sin(np.asarray(observation) @ np.arange(1.0, 10).reshape(3, 3)).astype(np.float32) * 9
+
+
+class ScriptedPolicy:
+    """For Spell. Its state counts the rows that it has seen."""
+
+    def __init__(self, blueprint):
+        self.blueprint = blueprint
+
+    def load(self, arrays):
+        assert not arrays
+
+    def __call__(self, rows, state):
+        return scripted_q(rows[OBSERVATION]), state + 1
+
+
+class Rig:
+    def __init__(self, plan, transport, address="inproc://rig", arrays=None):
+        known_envs.PLAYED.clear()
+        self.plan, self.transport, self.address = plan, transport, address
+        self.replay = ReplayServer(plan.config, plan.layout, Server(transport, address), "replay")
+        self.weights = Weights(Version("learner", 0), 0, arrays or {})
+        self._learner = Server(transport, f"{address}.learner")
+        transport.run_servers = self.run_servers
+
+    def run_servers(self):
+        self.replay.step(0)
+        self._learner.serve(self._give_weights, 0)
+
+    def _give_weights(self, request, _):
+        return Done() if request.have == self.weights.version else NewWeights(weights=self.weights)
+
+    def actor(self, policy=ScriptedPolicy, slot=0, lease=0):
+        config, blueprint = self.plan.config, self.plan.blueprint
+        self.writer = ReplayWriter(self.transport, self.address, slot, f"actor {lease}")
+        return Actor(
+            config,
+            slot,
+            lease,
+            open_envs(config.env, blueprint.spec, config.actors.envs),
+            policy(blueprint),
+            self.writer,
+            WeightsReader(self.transport, f"{self.address}.learner"),
+        )
+
+    def act(self, actor, env_steps):
+        while actor.counters()["env_steps"] < env_steps:
+            actor.step(0)
+        while not self.writer.settled(0):
+            pass
+
+    def everything(self):
+        """Each stored item once, as the learner receives it. Needs `replay.alpha=0`."""
+        sampler = ReplaySampler(self.transport, self.address, "learner", len(self.replay.table), 1)
+        while (batch := sampler.next(0)) is None:
+            pass
+        assert len(set(batch.keys)) == len(self.replay.table)
+        return batch
+
+    def first_priorities(self, chunks, batch):
+        """The priorities with which the batch's items arrived. Nothing may have been evicted."""
+        priorities = np.concatenate([chunk.priorities for chunk in chunks])
+        by_key = dict(zip(self.replay.table._queue[: len(priorities)], priorities, strict=True))
+        return np.array([by_key[key] for key in batch.keys])
+
+
+# Replay as a plain list: uniform, unlimited and always ready.
+LISTING = {
+    "replay__alpha": 0,
+    "replay__ratio": None,
+    "replay__warmup": 1,
+    "learner__prefetch": 64,
+    "learner__batch_size": 100,
+}
+
+
+def record_chunks(rig):
+    """The list to which every chunk that replay stores is added."""
+    chunks, insert = [], rig.replay.table.insert
+    rig.replay.table.insert = lambda streams, chunk: chunks.append(chunk) or insert(streams, chunk)
+    return chunks

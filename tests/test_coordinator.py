@@ -1,0 +1,164 @@
+"""The coordinator's decisions, driven by messages alone."""
+
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rig import plan_for
+
+from qtroupe.agents.policy_file import read_policy
+from qtroupe.configs.loading import dump_config
+from qtroupe.core.errors import RunError
+from qtroupe.core.experience import Version, Weights
+from qtroupe.launch import coordinator as module
+from qtroupe.launch.coordinator import Coordinator
+from qtroupe.launch.roster import LEASE_SECONDS, Roster
+from qtroupe.launch.run_folder import RunFolder
+from qtroupe.launch.threads import cpu_quota, learner_threads
+from qtroupe.protocol.membership import Membership
+from qtroupe.protocol.messages import Register, Score
+from qtroupe.protocol.sockets import Server
+
+
+class Run:
+    def __init__(
+        self, path, transport, roles=("replay", "learner", "actor", "evaluator"), **settings
+    ):
+        plan = plan_for("Cue", **settings)
+        self.folder = RunFolder(path)
+        self.folder.create(plan.config)
+        self.coordinator = Coordinator(plan, self.folder, Server(transport, "inproc://c"), False)
+        transport.run_servers = lambda: self.coordinator.step(0)
+        self.roles = {role: Membership(transport, "inproc://c", role, 60) for role in roles}
+        for member in self.roles.values():
+            member.register(dump_config(plan.config), None, lambda: False)
+            member.ready = True
+            member.beat()
+
+    def score(self, updates, value, final=False):
+        evaluator = self.roles["evaluator"]
+        facts = {"episodes": 1, "cut": 0, "confirmed": False, "final": final}
+        evaluator.report(
+            Score(
+                incarnation=evaluator.incarnation,
+                weights=weights(updates),
+                mean_return=value,
+                **facts,
+            )
+        )
+
+
+def weights(updates):
+    return Weights(Version("l", updates), 0, {"w": np.float32([updates])})
+
+
+def test_the_best_weights_are_kept_and_ties_go_to_the_later(tmp_path, transport):
+    run = Run(tmp_path, transport)
+    for updates, value in enumerate([-5, -2, -3, -2, -4]):
+        run.score(updates, value)
+    run.coordinator.interrupt()
+    run.roles["learner"].leave("finished", weights=weights(9))
+    assert run.coordinator.phase == "stopping"
+    run.score(9, -7, final=True)
+    summary = run.coordinator.conclude()
+    assert (run.coordinator.phase, summary.eval_return, summary.final_eval_return) == (
+        "ended",
+        -2,
+        -7,
+    )
+    assert [read_policy(path)[1]["w"][0] for path in (run.folder.best, run.folder.last)] == [3, 9]
+
+
+def test_weights_that_are_not_finite_never_reach_a_file(tmp_path, transport):
+    run = Run(tmp_path, transport)
+    run.score(1, 0)
+    broken = Weights(Version("l", 2), 0, {"w": np.float32([np.nan])})
+    run.roles["learner"].leave("finished", weights=broken)
+    assert "learner: weight w is NaN" in run.coordinator.conclude().error
+    assert read_policy(run.folder.last)[1]["w"][0] == 1
+
+
+def test_a_run_by_hand_starts_without_its_stragglers_and_its_clock_starts_then(
+    tmp_path, transport, monkeypatch
+):
+    run = Run(tmp_path, transport, roles=("replay", "learner", "actor"), actors__count=2)
+    assert (run.coordinator.phase, run.coordinator.seconds) == ("starting", 0)
+    monkeypatch.setattr(module, "STRAGGLER_SECONDS", 0)
+    run.coordinator.step(0)
+    assert run.coordinator.phase == "running"
+
+
+def test_a_role_that_never_comes_is_named(tmp_path, transport):
+    run = Run(tmp_path, transport, roles=("replay", "actor", "evaluator"), cluster__timeout=0.5)
+    time.sleep(0.5)
+    run.coordinator.step(0)
+    assert run.coordinator.error == "not ready within cluster.timeout: learner"
+
+
+def test_a_silent_learner_is_named_to_everyone(tmp_path, transport, monkeypatch):
+    monkeypatch.setattr(module, "METRICS_SECONDS", 0)
+    run = Run(tmp_path, transport)
+    run.coordinator.roster.of("learner")[0].heard_at -= module.SILENCE_SECONDS
+    run.coordinator.step(0)
+    run.roles["actor"].beat()
+    assert run.roles["actor"].dismissed and "no learner" in run.roles["actor"].orders.error
+    assert run.coordinator.conclude().stop_reason == "failed"
+
+
+def test_a_role_gives_up_on_a_coordinator_that_never_comes(transport, address):
+    with pytest.raises(RunError, match=r"no answer from the coordinator.*cluster\.timeout"):
+        Membership(transport, address, "actor", 0.1).register("", None, lambda: False)
+
+
+@given(st.integers(1, 5000), st.integers(1, 4), st.randoms(use_true_random=False), st.booleans())
+def test_actors_of_any_speed_use_up_the_budget_and_no_more(budget, count, random, one_dies):
+    roster = Roster(
+        plan_for("Cue", stop__env_steps=budget, actors={"count": count, "envs": 4}).config
+    )
+    actors = [
+        roster.admit(Register(role="actor", incarnation=str(i), pid=1, config=""))
+        for i in range(count)
+    ]
+    if one_dies and count > 1:
+        dead = actors.pop()
+        assert roster.grant(dead, 0) == roster.grant(dead, 0) > 0
+        dead.heard_at -= LEASE_SECONDS
+    steps = [0] * len(actors)
+    for _ in range(200):
+        random.shuffle(order := list(range(len(actors))))
+        for i in order:
+            steps[i] += -(-max(0, roster.grant(actors[i], steps[i]) - steps[i]) // 4) * 4
+    assert budget <= sum(steps) == roster.total("actor", "env_steps") < budget + 4 * count
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        (
+            "0::/job/step",
+            {"job/cpu.max": "250000 100000\n", "job/step/cpu.max": "max 100000\n"},
+            2.5,
+        ),
+        ("0::/", {"cpu.max": "max 100000\n"}, float("inf")),
+        (
+            "3:memory:/\n2:cpu,cpuacct:/docker/abc",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "300000\n",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            },
+            3,
+        ),
+    ],
+)
+def test_a_container_or_job_quota_is_found(tmp_path, membership, files, quota):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path, tmp_path / "membership") == quota
+
+
+def test_the_learner_leaves_the_other_roles_their_cpus():
+    assert [learner_threads(cpus, 3, heavy=True) for cpus in (1, 4, 7, 64)] == [1, 1, 3, 8]
+    assert learner_threads(64, 3, heavy=False) == 1

@@ -1,0 +1,175 @@
+"""What reaches the learner, item for item, against the slow reference."""
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from known_envs import spell_mask
+from reference import Episode, shipped_anchors
+from rig import LISTING, OBSERVATION, Rig, plan_for, record_chunks
+
+from qtroupe.protocol.sockets import Transport
+
+FORMS = ["Spell", "SpellNextStep", "SpellSameStep"]
+
+environments = st.fixed_dictionaries(
+    {
+        "episodes": st.lists(st.tuples(st.integers(1, 25), st.booleans()), min_size=1, max_size=5),
+        "masked": st.booleans(),
+        "start": st.integers(-2, 2),
+    }
+)
+common = {
+    "agent__n_step": st.integers(1, 6),
+    "agent__gamma": st.sampled_from([0, 0.5, 0.99, 1]),
+    "agent__value_rescaling": st.booleans(),
+    "actors__envs": st.integers(1, 3),
+    "replay__block_length": st.integers(1, 12),
+}
+
+
+@st.composite
+def sequence_settings(draw):
+    length = draw(st.integers(1, 10))
+    return draw(st.fixed_dictionaries(common)) | {
+        "agent__sequence_length": length,
+        "agent__stride": draw(st.integers(1, length)),
+        "agent__burn_in": draw(st.integers(0, 12)),
+        "agent__priority_eta": draw(st.sampled_from([0, 0.9, 1])),
+    }
+
+
+def collect(form, kwargs, steps, address="inproc://rig", **settings):
+    plan = plan_for(form, kwargs, **LISTING | {"actors__epsilon_spread": 0} | settings)
+    with Transport() as transport:
+        rig = Rig(plan, transport, address)
+        chunks = record_chunks(rig)
+        rig.act(rig.actor(), steps)
+        return plan.config, chunks, rig.everything(), rig
+
+
+def anchors_of(batch, time):
+    return [tuple(map(int, row)) for row in batch.rows[OBSERVATION][time, :, 0].tolist()]
+
+
+def check_transitions(config, batch, priorities=None):
+    for item, (name, number, t) in enumerate(anchors_of(batch, 0)):
+        episode = Episode(config, name, number)
+        total, end, discount = episode.n_step(t)
+        assert batch.rows[OBSERVATION][1, item, 0].tolist() == episode.observation(end)
+        assert batch.records["action"][item, 0] == episode.actions[t]
+        assert batch.records["return"][item, 0] == pytest.approx(total, abs=1e-4)
+        assert batch.records["discount"][item, 0] == pytest.approx(discount)
+        if episode.masked:
+            assert (batch.rows["action_mask"][1, item, 0] == spell_mask(number, end)).all()
+        if priorities is not None:
+            assert priorities[item] == pytest.approx(episode.error(t), abs=1e-3)
+
+
+def check_sequences(config, batch, priorities=None):
+    agent = config.agent
+    for item, (name, number, anchor) in enumerate(anchors_of(batch, agent.burn_in)):
+        episode = Episode(config, name, number)
+        first = max(0, anchor - agent.burn_in)
+        last = min(episode.length, anchor + agent.sequence_length + agent.n_step - 1)
+        assert (batch.before[item], batch.after[item]) == (anchor - first, last - anchor)
+        assert batch.records["terminated"][item] == (last == episode.length and episode.terminates)
+        assert (batch.records["state"][item] == first).all()  # the script's state counts rows
+
+        wanted = range(anchor - agent.burn_in, anchor + agent.sequence_length + agent.n_step)
+        times = [min(max(t, first), last) for t in wanted]
+        rows = {column: values[:, item, 0].tolist() for column, values in batch.rows.items()}
+        assert rows[OBSERVATION] == [episode.observation(t) for t in times]
+        assert rows["previous_action"] == [episode.actions[t - 1] if t else -1 for t in times]
+        assert rows["reward"] == [episode.reward(t - 1) if t else 0 for t in times]
+        if priorities is not None:
+            trained = range(anchor, min(episode.length, anchor + agent.sequence_length))
+            errors = [episode.error(t) for t in trained]
+            mixed = agent.priority_eta * max(errors) + (1 - agent.priority_eta) * np.mean(errors)
+            assert priorities[item] == pytest.approx(mixed, abs=1e-3)
+
+
+@given(st.sampled_from(FORMS), environments, st.fixed_dictionaries(common))
+def test_transitions_match_the_reference(form, kwargs, settings):
+    config, chunks, batch, rig = collect(form, kwargs, 150, **settings)
+    assert sorted(anchors_of(batch, 0)) == shipped_anchors(config, chunks, 1, config.agent.n_step)
+    assert rig.replay.limiter.collected == len(batch.keys)
+    check_transitions(config, batch, rig.first_priorities(chunks, batch))
+
+
+@given(st.sampled_from(FORMS), environments, sequence_settings())
+@example("Spell", {"episodes": [(40, True)]}, {"agent__burn_in": 0, "actors__envs": 1})
+def test_sequences_match_the_reference(form, kwargs, settings):
+    config, chunks, batch, rig = collect(form, kwargs, 150, algorithm="r2d2", **settings)
+    agent = config.agent
+    reach = agent.sequence_length + agent.n_step - 1
+    wanted = shipped_anchors(config, chunks, agent.stride, reach)
+    assert sorted(anchors_of(batch, agent.burn_in)) == wanted
+    check_sequences(config, batch, rig.first_priorities(chunks, batch))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("terminates", [False, True])
+def test_the_tail_of_an_episode(form, terminates, address):
+    settings = {"agent__n_step": 5, "agent__gamma": 0.5, "actors__envs": 1}
+    _, _, batch, _ = collect(form, {"episodes": [(7, terminates)]}, 40, address, **settings)
+    steps, ends = batch.rows[OBSERVATION][:, :7, 0, 2].tolist()
+    assert (steps, ends) == ([0, 1, 2, 3, 4, 5, 6], [5, 6, 7, 7, 7, 7, 7])
+    tail = [0] * 5 if terminates else [1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2]
+    assert batch.records["discount"][:7, 0].tolist() == [1 / 32, 1 / 32, *tail]
+
+
+def test_a_time_limit_bootstraps_from_the_final_observation(address):
+    settings = {"env__max_episode_steps": 5, "agent__n_step": 1, "actors__envs": 1}
+    _, _, batch, _ = collect("Spell", {"episodes": [(99, True)]}, 40, address, **settings)
+    assert batch.rows[OBSERVATION][:, 4, 0, 1:].tolist() == [[0, 4], [0, 5]]
+    assert batch.records["discount"][4, 0] == pytest.approx(0.99)
+
+
+@pytest.mark.parametrize(
+    ("form", "style"),
+    [(form, "copy") for form in (*FORMS[1:], "SpellDisabled", "SpellVectorOnly")]
+    + [("Spell", style) for style in ("shared", "strided", "list", "float64", "int16")],
+)
+def test_every_form_of_an_environment_gives_the_same_transitions(form, style, address):
+    def first_episodes(form, style):
+        kwargs = {"episodes": [(1, True), (4, False), (9, True)], "style": style, "masked": True}
+        _, _, batch, _ = collect(form, kwargs, 300, address, actors__envs=3, actors__epsilon=0)
+        assert batch.rows[OBSERVATION].dtype == np.float32
+        columns = [*batch.rows[OBSERVATION][:, :, 0], *batch.records.values()]
+        return sorted(row for row in np.hstack(columns).tolist() if row[1] < 6)
+
+    plain = first_episodes("Spell", "copy")
+    assert len(plain) == 3 * 2 * (1 + 4 + 9)
+    assert first_episodes(form, style) == plain
+
+
+def test_short_episodes_in_long_sequences_lose_no_step(address):
+    settings = {"agent__sequence_length": 80, "agent__burn_in": 40, "actors__envs": 2}
+    config, _, batch, rig = collect(
+        "Spell", {"episodes": [(3, True)]}, 200, address, algorithm="r2d2", **settings
+    )
+    check_sequences(config, batch)
+    assert (batch.before == 0).all() and (batch.after == 3).all()
+    assert not batch.records["state"].any()
+    assert rig.replay.limiter.collected == 3 * len(batch.keys) == 192
+    # Burn-in and padding are not counted as trained. The sampler has asked for two batches.
+    assert rig.replay.limiter.trained in (192, 2 * 192)
+
+
+@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+@pytest.mark.parametrize("length", [1, 999])
+def test_windows_stay_whole_while_the_table_turns_over(algorithm, length, address):
+    settings = {"replay__capacity": 1000, "learner__batch_size": 50, "actors__envs": 3}
+    config, _, batch, rig = collect(
+        "SpellSameStep",
+        {"episodes": [(length, False)]},
+        7000,
+        address,
+        algorithm=algorithm,
+        **settings,
+    )
+    (check_sequences if config.recurrent else check_transitions)(config, batch)
+    assert 1000 - (config.agent.stride or 1) < rig.replay.table.steps <= 1000
+    rows = 1000 * (length + 1) / length
+    assert len(rig.replay.table.blocks) <= rows / 16 + 3 * (rig.replay.table.blocks.depth + 1)

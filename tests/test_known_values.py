@@ -1,0 +1,64 @@
+"""Through the real processes, both algorithms learn Q-values that are known, within 5%."""
+
+import gymnasium as gym
+import known_envs  # noqa: F401
+import pytest
+
+from qtroupe.agents import load_policy
+from qtroupe.launch import train
+
+SETTINGS = {
+    "agent": {
+        "gamma": 0.9,
+        "sequence_length": 4,
+        "burn_in": 2,
+        "network": {"hidden": [32], "lstm": 16},
+    },
+    "actors": {"epsilon": 0.8, "epsilon_spread": 0},
+    "replay": {"ratio": 4, "warmup": 200},
+    "learner": {"batch_size": 64, "target_every": 20, "lr": 3e-3},
+    "evaluation": {"episodes": 4, "every": 10**9},
+}
+algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+
+
+def learn(folder, algorithm, env, **overrides):
+    config = SETTINGS | {"algorithm": algorithm, "env": env}
+    steps = {"apex": 12_000, "r2d2": 30_000}[algorithm]
+    summary = train(config, {"stop.env_steps": steps} | overrides, run_dir=folder / "run")
+    assert summary.stop_reason == "env_steps"
+    return load_policy(summary.run_dir / "last.safetensors")
+
+
+@algorithms
+def test_a_time_limit_does_not_end_the_return(tmp_path, algorithm):
+    # Taking the limit for an end would give about 2.6, not 10.
+    env = {"id": "known_envs:Forever-v0", "max_episode_steps": 5}
+    policy = learn(tmp_path, algorithm, env, **{"agent.value_rescaling": algorithm == "r2d2"})
+    for step in range(5):
+        decision = policy.step([1.0], reward=1.0)
+        assert decision.q_values == pytest.approx([10, 10], rel=0.05), step
+
+
+@algorithms
+def test_values_of_a_masked_corridor_whose_spaces_start_elsewhere(tmp_path, algorithm):
+    overrides = {"agent.n_step": 1, "agent.value_rescaling": algorithm == "apex"}
+    policy = learn(tmp_path, algorithm, {"id": "known_envs:Corridor-v0"}, **overrides)
+    for cell, going_on in enumerate([3.24, 3.6, 4]):
+        decision = policy.step(10 + cell, action_mask=[1, 1, 0])
+        assert decision.q_values[:2] == pytest.approx([1, going_on], rel=0.05)
+        assert decision.action == 6
+
+
+def test_values_that_need_memory(tmp_path):
+    policy = learn(tmp_path, "r2d2", {"id": "known_envs:Cue-v0"}, **{"agent.n_step": 1})
+    env, cues = gym.make("Cue-v0"), set()
+    for seed in range(4):
+        policy.reset()
+        cue = observation = env.reset(seed=seed)[0]
+        cues.add(cue)
+        for values in ([1.62, 1.62], [1.8, 1.8], [2 - cue, 1 + cue]):
+            decision = policy.step(observation)
+            assert decision.q_values == pytest.approx(values, rel=0.05)
+            observation = env.step(decision.action)[0]
+    assert cues == {0, 1}
