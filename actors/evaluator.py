@@ -13,6 +13,7 @@ from .episodes import Episodes, Work, play_episodes
 from .players import BatchPolicy
 
 CONFIRMATION_EPISODES = 100
+_MAX_MOVES = 16  # in one step
 
 
 class Scorer:
@@ -69,14 +70,19 @@ class Evaluator:
         self._played = self._played_before = 0
 
     def step(self, timeout: float) -> None:
-        """Plays one move, or waits up to `timeout` for weights to be due."""
+        """Plays some moves, or waits up to `timeout` for weights to be due."""
         if self._membership.orders.phase == "stopping" and self._source is not self._coordinator:
             self._source, self._work = self._coordinator, None
         if self._work is None:
             self._start(timeout)
             return
         try:
-            self._played += next(self._work)
+            # An inline run gives no timeout, and must not depend on the clock.
+            deadline = time.monotonic() + timeout
+            for _ in range(_MAX_MOVES):
+                self._played += next(self._work)
+                if timeout and time.monotonic() > deadline:
+                    break
         except StopIteration as done:
             score: Score = done.value
             # Resting for as many steps as it played keeps it from starving the actors of CPU.

@@ -36,6 +36,7 @@ class Blueprint:
     hidden: tuple[int, ...]
     layer_norm: bool
     lstm: int  # 0 without memory
+    output_scale: float
     value_rescaling: bool
 
     @property
@@ -54,6 +55,7 @@ def draw_blueprint(config: Config, spec: EnvSpec) -> Blueprint:
         hidden=network.hidden,
         layer_norm=network.layer_norm,
         lstm=network.lstm if config.recurrent else 0,
+        output_scale=network.output_scale,
         value_rescaling=config.agent.value_rescaling,
     )
 

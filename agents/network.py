@@ -86,4 +86,5 @@ class QNetwork(nn.Module):
     def _duel(self, features: Tensor) -> Tensor:
         """Q = V + A − mean(A) (Wang et al. 2016)."""
         value, advantages = self.head(features).split([1, self.blueprint.spec.actions], -1)
-        return advantages + (value - advantages.mean(-1, keepdim=True))
+        q = advantages + (value - advantages.mean(-1, keepdim=True))
+        return q if self.blueprint.output_scale == 1 else q * self.blueprint.output_scale

@@ -10,6 +10,7 @@ import torch
 
 from ..core.errors import ConfigError
 from ..core.experience import NO_ACTION, PREVIOUS_ACTION, REWARD, Arrays
+from ..core.files import user_path
 from ..core.spec import MASK, BadValueError, check_finite
 from . import td
 from .blueprint import Blueprint
@@ -97,4 +98,4 @@ def load_network(path: Path) -> NetworkPolicy:
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:
     """Opens a policy file, or a run folder's best policy. Needs no environment and runs no code."""
-    return Policy(load_network(Path(path).expanduser()))
+    return Policy(load_network(user_path(path)))

@@ -1,16 +1,19 @@
 """From a preset, a file or a mapping, plus overrides, to a checked `Config`."""
 
 import difflib
+import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 from pydantic import ValidationError
 
 from ..core.errors import ConfigError
+from ..core.files import user_path
 from .schema import R2D2_DEFAULTS, Config, is_section, schema_fields
-from .yaml_text import MAX_BYTES, dump_yaml, parse_yaml
+from .yaml_text import MAX_BYTES, MAX_DEPTH, dump_yaml, parse_yaml
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str] | str
@@ -25,7 +28,9 @@ def load_config(source: Source, overrides: Overrides = ()) -> Config:
     settings = _settings(_read(source))
     for key, value in _read_overrides(overrides):
         _override(settings, key, value)
-    return _validate(settings)
+    config = _validate(settings)
+    parse_yaml(dump_config(config), "the config, with its aliases expanded")  # as roles will
+    return config
 
 
 def parse_config(text: str) -> Config:
@@ -43,8 +48,8 @@ def dotted_values(config: Config) -> dict[str, Any]:
 def _read(source: Source) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         # Through YAML, so that this process sees what the others will read from the run folder.
-        return parse_yaml(dump_yaml(dict(source), "config"), "config")
-    path = Path(source).expanduser()
+        return parse_yaml(dump_yaml(_plain(source), "config"), "config")
+    path = user_path(source)
     if str(source) in PRESETS and not path.is_file():
         path = PRESETS[str(source)]
     try:
@@ -60,14 +65,34 @@ def _read(source: Source) -> Mapping[str, Any]:
     return tree or {}
 
 
+def _plain(value: Any, keys: tuple[Any, ...] = ()) -> Any:
+    """A Python value as YAML can hold it."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if len(keys) > MAX_DEPTH:
+        raise ConfigError(f"{keys[0]}: nesting is past the limit of {MAX_DEPTH} levels")
+    if isinstance(value, Mapping):
+        return {key: _plain(inner, (*keys, key)) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(inner, (*keys, index)) for index, inner in enumerate(value)]
+    if value is None or type(value) in (str, bool, int, float):
+        return value
+    key = ".".join(map(str, keys))
+    raise ConfigError(f"{key}: should be text, a number or a list, not {reprlib.repr(value)}")
+
+
 def _read_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from _read(overrides).items()
         return
     for override in [overrides] if isinstance(overrides, str) else overrides:
         key, equals, text = override.partition("=")
-        if not equals:
-            raise ConfigError(f"{override!r} should be key=value, such as learner.lr=1e-3")
+        if not (equals and text.strip()):
+            raise ConfigError(
+                f"{override!r} should be key=value, such as learner.lr=1e-3 or stop=null"
+            )
         yield key.strip(), parse_yaml(text, key)
 
 

@@ -1,6 +1,13 @@
-# R2D2 on POPGym's PositionOnlyCartPoleEasy, which hides the velocities. The best is 1.
+# R2D2 on POPGym's PositionOnlyCartPoleEasy, which hides the velocities. The best return is 1.
 algorithm: r2d2
 env: {id: popgym-PositionOnlyCartPoleEasy-v0}
-agent: {n_step: 5, network: {hidden: [64]}}
-learner: {lr: 2e-3}
-stop: {eval_return: 0.99, seconds: 300}
+agent:
+  gamma: 0.97
+  n_step: 5
+  sequence_length: 8
+  stride: 8
+  burn_in: 2
+  network: {hidden: [32], lstm: 32, output_scale: 0.1}  # a step earns only 1/200
+actors: {epsilon_spread: 2}
+learner: {batch_size: 64, lr: 4e-3, target_every: 20}
+stop: {eval_return: 0.985, seconds: 300}

@@ -16,6 +16,8 @@ Positive = Annotated[Count, Field(ge=1)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 
+_MAX_SOCKET_PATH = 90  # the system allows 103 or more, and other roles add their names to it
+
 # Where R2D2's defaults differ from Ape-X's.
 R2D2_DEFAULTS: dict[str, Any] = {"learner.batch_size": 32}
 
@@ -48,6 +50,9 @@ class NetworkConfig(Section):
     """Size of the recurrent core (R2D2)."""
     layer_norm: bool = True
     """Normalise each fully connected layer."""
+    output_scale: Annotated[Number, Field(gt=0)] = 1.0
+    """Multiplies the network's output. Where Q-values are far below 1, a scale near them keeps
+    Adam's steps from drowning the differences between actions."""
 
 
 class AgentConfig(Section):
@@ -151,13 +156,16 @@ class ClusterConfig(Section):
     """Where roles that are started one by one meet: `tcp://` on loopback, or `ipc://PATH`.
     `qtroupe train` uses a private socket instead."""
     timeout: Annotated[Number, Field(gt=0)] = 600.0
-    """Seconds that a role waits for the coordinator, and the coordinator for a missing role."""
+    """Seconds that a role waits for the coordinator, and the coordinator for roles to start
+    or for the next step or update."""
 
     @field_validator("coordinator")
     @classmethod
     def _is_local(cls, address: str) -> str:
         scheme, _, place = address.partition("://")
         if scheme == "ipc" and place:
+            if len(place.encode()) > _MAX_SOCKET_PATH:
+                raise ValueError(f"should have a path of at most {_MAX_SOCKET_PATH} bytes")
             return address
         host, _, port = place.rpartition(":")
         if scheme != "tcp" or not port.isdecimal() or not 0 < int(port) < 65536:

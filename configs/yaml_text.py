@@ -70,7 +70,7 @@ def parse_yaml(text: bytes | str, source: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         kind = "repeated key" if isinstance(error, DuplicateKeyError) else "not valid YAML"
         raise ConfigError(f"{source}{line}: {kind}: {error.problem}") from None
-    except (YAMLError, ValueError, TypeError, LookupError) as error:
+    except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
         raise ConfigError(f"{source}: not valid YAML: {error}") from None
 
 

@@ -8,6 +8,11 @@ from typing import Any
 from .errors import ConfigError
 
 
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expands `~` as a shell does: where it names no home, it stays."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def write_atomic(path: Path, data: bytes) -> None:
     """A reader, or a crash, sees the old file or the new one and never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")

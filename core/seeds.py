@@ -4,6 +4,7 @@ Environment seeds are consecutive within a range for each purpose. So no two env
 all fit an int32, and the small seeds that people give to `qtroupe eval` are never seen in a run.
 """
 
+import random
 import zlib
 
 import numpy as np
@@ -13,6 +14,12 @@ _RANGE = 2**28
 
 def generator(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), index])
+
+
+def seed_global_generators(seed: int) -> None:
+    """For environments that ignore the seed given to `reset`, and draw from these instead."""
+    random.seed(seed)
+    np.random.seed(seed)  # noqa: NPY002
 
 
 def training_seed(seed: int, lease: int, envs: int) -> int:

@@ -61,7 +61,7 @@ class Leaf:
         check_finite(self.name, value)
         with np.errstate(invalid="ignore", over="ignore"):
             cast = value.astype(self.numpy_dtype)
-        if cast.dtype.kind != "f" and (np.abs(cast - value.astype(np.float64)) >= 1).any():
+        if cast.dtype.kind != "f" and (cast != value).any():
             raise BadValueError(f"{self.name} holds values that do not fit its dtype, {self.dtype}")
         return cast
 

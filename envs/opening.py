@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import logging
+import re
+import reprlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,8 @@ from .registry import find_registration
 from .serial import SerialEnvs
 from .spaces import describe_spaces
 
+_RESET = ("observation", "info")
+_STEP = ("observation", "reward", "terminated", "truncated", "info")
 _log = logging.getLogger(__name__)
 
 
@@ -37,8 +41,24 @@ def probe_env(config: EnvConfig, seed: int) -> EnvSpec:
             if spec.mask_source:
                 return spec
             action = spec.action_start if single else np.array([spec.action_start])
-            masked = MASK in env.reset(seed=seed)[1] or MASK in env.step(action)[4]
+            masked = _has_mask(config, env.reset(seed=seed), _RESET) or _has_mask(
+                config, env.step(action), _STEP
+            )
             return dataclasses.replace(spec, mask_source="info") if masked else spec
+
+
+def _has_mask(config: EnvConfig, returned: Any, names: tuple[str, ...]) -> bool:
+    """Also where an environment that was written for the old Gym is told apart."""
+    if not (
+        isinstance(returned, tuple)
+        and len(returned) == len(names)
+        and isinstance(returned[-1], dict)
+    ):
+        raise ConfigError(
+            f"env.id: {config.id} returned {reprlib.repr(returned)} where Gymnasium expects "
+            f"({', '.join(names)}), with a dict for info"
+        )
+    return MASK in returned[-1]
 
 
 def open_envs(config: EnvConfig, spec: EnvSpec, count: int) -> BatchedEnvs:
@@ -70,7 +90,7 @@ def _open_native(
         if autoreset_mode(env) == AutoresetMode.DISABLED:
             raise ConfigError(f"env.id: the vector form of {config.id} does not reset by itself")
         on_failure.pop_all()
-    limit = config.max_episode_steps or registration.max_episode_steps
+    limit = _arguments(config).get("max_episode_steps", registration.max_episode_steps)
     return NativeEnvs(config.id, env, spec, limit)
 
 
@@ -101,6 +121,10 @@ def _construction(config: EnvConfig) -> Iterator[None]:
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise ConfigError(f"env.id: {config.id} needs a package to be installed: {error}") from None
     except TypeError as error:
-        if not any(sign in str(error) for sign in ("keyword", "required positional argument")):
+        message = str(error).partition(" was raised from the environment creator")[0]
+        given = any(
+            f"keyword argument '{name}'" in message for name in [*_arguments(config), "num_envs"]
+        )
+        if not (given or re.search(r"__init__\(\) missing \d+ required", message)):
             raise
         raise ConfigError(f"env.kwargs do not suit {config.id}: {error}") from None

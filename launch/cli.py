@@ -1,9 +1,10 @@
 """The `qtroupe` command. Each command imports what it needs, so that help and errors are quick."""
 
 import json
+import os
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
@@ -55,12 +56,20 @@ def evaluate(
     """Play a run's best policy and print its mean return."""
     from .evaluation import evaluate_run
 
+    output = _keep_stdout()
     report = evaluate_run(run_dir, episodes, seed, epsilon)
     if report["cut_episodes"]:
         cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
         print(cut, file=sys.stderr)
     text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
-    print(json.dumps(report) if as_json else text.format(**report))
+    print(json.dumps(report) if as_json else text.format(**report), file=output, flush=True)
+
+
+def _keep_stdout() -> TextIO:
+    """For us alone: what environments print, from C too, goes to standard error."""
+    kept = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    return kept
 
 
 @app.command()

@@ -5,20 +5,21 @@ its last weights and the evaluator scores them; `ended`.
 """
 
 import logging
+import math
 import os
 import time
 
-from ..configs.loading import dotted_values, parse_config
-from ..core.errors import ConfigError
 from ..core.files import write_json
 from ..protocol import messages as wire
 from ..protocol.codec import ProtocolError
+from ..protocol.membership import ASK_AGAIN_SECONDS
 from ..protocol.messages import Message, Phase
 from ..protocol.sockets import Request, Server, unexpected
+from .agreement import Agreement
 from .metrics import Meter, Row
 from .plan import Plan
 from .results import Results, Summary
-from .roster import Member, Roster
+from .roster import Clock, Member, Roster
 from .run_folder import RunFolder
 
 METRICS_SECONDS = 1.0
@@ -27,17 +28,25 @@ SILENCE_SECONDS = 60.0  # after which replay or the learner counts as dead
 INTERRUPT_SECONDS = 4.0  # for the final evaluation after an interrupt
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
 
-# Keys that only one role reads, so they need not agree between roles.
-_LOCAL_KEYS = ("stop.", "cluster.", "learner.device", "learner.threads")
 _log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """With `launched`, every role was started along with it, so the run waits for them all."""
+    """With `launched`, every role was started along with it, so the run waits for them all.
 
-    def __init__(self, plan: Plan, folder: RunFolder, server: Server, launched: bool) -> None:
+    `clock` times roles' silences and stalls. An inline run stops it, as a breakpoint is no fault.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        server: Server,
+        launched: bool,
+        clock: Clock = time.monotonic,
+    ) -> None:
         self.config = plan.config
-        self.roster = Roster(plan.config)
+        self.roster = Roster(plan.config, clock)
         self.results = Results(folder, plan.blueprint)
         self.phase: Phase = "starting"
         self.progress: Row = {}
@@ -45,14 +54,17 @@ class Coordinator:
         self.error: str | None = None
         self.misconfigured = False
         self._plan, self._folder, self._server, self._launched = plan, folder, server, launched
+        self._agreement = Agreement(plan.config)
         self._meter = Meter(self.roster)
         self._processes: dict[tuple[str, int], int] = {}
-        self._phase_at = self._active_at = time.monotonic()
+        self._clock = clock
+        self._phase_at, self._active_at = time.monotonic(), clock()
         self._viable_at: float | None = None
         self._started_at: float | None = None
         self._stopped_at: float | None = None
         self._interrupted_at: float | None = None
-        self._played = 0.0
+        self._spare_seen_at = -math.inf
+        self._work_done = 0.0
         self.note_process("coordinator", 0, os.getpid())
 
     @property
@@ -66,7 +78,9 @@ class Coordinator:
         if self.phase != "ended":
             return False
         deserted = not any(member.present for member in self.roster.members.values())
-        return deserted or time.monotonic() - self._phase_at > FAREWELL_SECONDS
+        now = time.monotonic()
+        spares_know = now > self._spare_seen_at + 3 * ASK_AGAIN_SECONDS
+        return (deserted and spares_know) or now - self._phase_at > FAREWELL_SECONDS
 
     def serve(self, timeout: float) -> None:
         self._server.serve(self._handle, timeout)
@@ -94,6 +108,7 @@ class Coordinator:
     def note_process(self, role: str, index: int, pid: int) -> None:
         if self._processes.get((role, index)) != pid:
             self._processes[role, index] = pid
+            _log.debug("%s %d has pid %d", role, index, pid)
             rows = [{"role": r, "index": i, "pid": p} for (r, i), p in self._processes.items()]
             write_json(self._folder.processes, rows)
 
@@ -140,24 +155,14 @@ class Coordinator:
     def _register(self, request: wire.Register) -> Message:
         if self.stop_reason:
             return self._orders()
-        try:
-            theirs = dotted_values(parse_config(request.config))
-        except ConfigError as error:
-            raise ProtocolError(str(error)) from None
-        differences = [
-            f"{key} is {theirs[key]!r} here and {value!r} in the run"
-            for key, value in dotted_values(self.config).items()
-            if repr(theirs[key]) != repr(value) and theirs[key] != value
-            if not key.startswith(_LOCAL_KEYS)
-        ]
-        if differences:
-            raise ProtocolError(f"this config disagrees with the run's: {'; '.join(differences)}")
+        self._agreement.check(request.config)
         member = self.roster.admit(request)
         if member is None:
+            self._spare_seen_at = time.monotonic()
             hint = " (actors.count)" if request.role == "actor" else ""
             return wire.Wait(reason=f"every {request.role} slot is taken{hint}")
         self.note_process(member.role, member.index, member.pid)
-        _log.debug("%s joined, pid %d", member.name, member.pid)
+
         stop = self.config.stop
         return wire.Welcome(
             index=member.index,
@@ -184,7 +189,7 @@ class Coordinator:
     def _enter(self, phase: Phase) -> None:
         _log.debug("%s", phase)
         self.phase, self._phase_at = phase, time.monotonic()
-        self._active_at = self._phase_at
+        self._active_at = self._clock()
         if phase == "running":
             self._started_at = self._phase_at
         else:
@@ -204,7 +209,7 @@ class Coordinator:
         overdue = self._viable_at and now - self._viable_at > STRAGGLER_SECONDS
         if not missing or (overdue and not self._launched):
             self._enter("running")
-        elif now - self._phase_at > self.config.cluster.timeout:
+        elif self._stalled():
             self.fail(f"not ready within cluster.timeout: {', '.join(missing)}")
 
     def _watch(self) -> None:
@@ -218,7 +223,21 @@ class Coordinator:
             self.results.write_metrics("progress", self.progress)
             self._check_alive("replay", SILENCE_SECONDS)
             self._check_alive("learner", SILENCE_SECONDS)
-            self._check_alive("actor", self.config.cluster.timeout)
+            if self._stalled():
+                self.fail(
+                    "no step and no update within cluster.timeout: the actors are gone, "
+                    "or stuck in the environment"
+                )
+
+    def _stalled(self) -> bool:
+        """Heartbeats go on while a role is stuck, so this looks at the work itself."""
+        total = self.roster.total
+        done = total("actor", "env_steps") + total("learner", "updates")
+        if self.phase == "stopping":
+            done += total("evaluator", "played_steps")
+        if done != self._work_done:
+            self._work_done, self._active_at = done, self._clock()
+        return self._clock() - self._active_at > self.config.cluster.timeout
 
     def _check_alive(self, role: wire.Role, seconds: float) -> None:
         if all(member.silence > seconds for member in self.roster.of(role)):
@@ -226,8 +245,6 @@ class Coordinator:
 
     def _end_when_scored(self) -> None:
         now = time.monotonic()
-        if (played := self.roster.total("evaluator", "played_steps")) != self._played:
-            self._played, self._active_at = played, now
         evaluator = any(
             m.silence < SILENCE_SECONDS and not m.left for m in self.roster.of("evaluator")
         )
@@ -235,7 +252,7 @@ class Coordinator:
         hurried = self._interrupted_at and now - self._interrupted_at > INTERRUPT_SECONDS
         if self.results.final_return is not None or hurried or (handed_over and not evaluator):
             self._enter("ended")
-        elif now - self._active_at > self.config.cluster.timeout:
+        elif self._stalled():
             self.fail("the final weights were not evaluated within cluster.timeout")
         elif not handed_over:
             self._check_alive("learner", SILENCE_SECONDS)

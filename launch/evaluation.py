@@ -2,9 +2,6 @@
 
 import contextlib
 import math
-import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +19,19 @@ def evaluate_run(path: Path, episodes: int, seed: int, epsilon: float) -> dict[s
     folder = RunFolder(path.parent if path.is_file() else path)
     config = folder.read_config()
     find_user_modules()
-    with _stdout_to_stderr():
-        from ..agents.policy import load_network
+    from ..agents.policy import load_network  # late, so that a wrong folder is named at once
 
-        file = path if path.is_file() else folder.best
-        policy = load_network(file)
-        spec = probe_env(config.env, seed)
-        if (spec.leaves, spec.actions) != (
-            policy.blueprint.spec.leaves,
-            policy.blueprint.spec.actions,
-        ):
-            raise ConfigError(f"env.id: {config.env.id} no longer has the spaces of {file}")
-        options = config.evaluation
-        with contextlib.closing(open_envs(config.env, spec, min(options.envs, episodes))) as envs:
-            played = finish(play_episodes(envs, policy, episodes, seed, epsilon, options.max_steps))
+    file = path if path.is_file() else folder.best
+    policy = load_network(file)
+    spec = probe_env(config.env, seed)
+    if (spec.leaves, spec.actions) != (
+        policy.blueprint.spec.leaves,
+        policy.blueprint.spec.actions,
+    ):
+        raise ConfigError(f"env.id: {config.env.id} no longer has the spaces of {file}")
+    options = config.evaluation
+    with contextlib.closing(open_envs(config.env, spec, min(options.envs, episodes))) as envs:
+        played = finish(play_episodes(envs, policy, episodes, seed, epsilon, options.max_steps))
     return {
         "mean_return": played.mean_return,
         "std_return": float(played.returns.std()),
@@ -47,17 +43,3 @@ def evaluate_run(path: Path, episodes: int, seed: int, epsilon: float) -> dict[s
         "epsilon": epsilon,
         "policy": str(file),
     }
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """At the level of the descriptor, because environments print from C too."""
-    sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)

@@ -1,10 +1,11 @@
 """What the user sees of a run: a live panel on a terminal, and plain lines anywhere else."""
 
-import contextlib
 import datetime
 import logging
+import os
 import sys
 import time
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
@@ -96,8 +97,11 @@ class Progress(logging.Handler):
         if self._live:
             self._live.console.print(Text(line), soft_wrap=True)
         elif not self._quiet:
-            with contextlib.suppress(BrokenPipeError):  # the run is worth more than its reader
+            try:
                 print(line, flush=True)
+            except BrokenPipeError:  # the run is worth more than its reader
+                with Path(os.devnull).open("w") as nowhere:
+                    os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
     def show(self, coordinator: Coordinator) -> None:
         due = time.monotonic() - self._shown_at > (_PANEL_SECONDS if self._live else _LINE_SECONDS)

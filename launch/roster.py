@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ..configs.schema import Config
@@ -12,6 +13,8 @@ from ..protocol.messages import Register, Role
 LEASE_SECONDS = 5.0
 _MAX_GRANT_PER_ENV = 256
 
+Clock = Callable[[], float]
+
 
 @dataclass
 class Member:
@@ -19,6 +22,7 @@ class Member:
     index: int
     lease: int
     pid: int
+    clock: Clock
     heard_at: float
     ready: bool = False
     left: bool = False
@@ -32,7 +36,7 @@ class Member:
 
     @property
     def silence(self) -> float:
-        return time.monotonic() - self.heard_at
+        return self.clock() - self.heard_at
 
     @property
     def present(self) -> bool:
@@ -44,7 +48,7 @@ class Member:
 
 
 class Roster:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, clock: Clock = time.monotonic) -> None:
         self.members: dict[str, Member] = {}  # by incarnation: each slot's newest process
         self.slots: dict[Role, int] = {
             "replay": 1,
@@ -52,7 +56,7 @@ class Roster:
             "actor": config.actors.count,
             "evaluator": 1,
         }
-        self._config = config
+        self._config, self._clock = config, clock
         self._retired: dict[str, Counter[str]] = {role: Counter() for role in self.slots}
 
     def admit(self, request: Register) -> Member | None:
@@ -75,14 +79,14 @@ class Roster:
             former = self.members.pop(held[index])
             self._retired[former.role].update(former.counters)
             lease = former.lease + slots
-        member = Member(request.role, index, lease, request.pid, time.monotonic())
+        member = Member(request.role, index, lease, request.pid, self._clock, self._clock())
         self.members[request.incarnation] = member
         return member
 
     def hear(self, incarnation: str) -> Member:
         if incarnation not in self.members:
             raise ProtocolError("this process is not registered, or its slot has gone to another")
-        self.members[incarnation].heard_at = time.monotonic()
+        self.members[incarnation].heard_at = self._clock()
         return self.members[incarnation]
 
     def of(self, role: Role) -> list[Member]:

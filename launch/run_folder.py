@@ -12,14 +12,14 @@ from ..agents.policy_file import BEST, LAST
 from ..configs.loading import dump_config, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from ..core.files import check_format, write_atomic
+from ..core.files import check_format, user_path, write_atomic
 
 FORMAT = 1
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path = path.expanduser().absolute()
+        self.path = path = user_path(path).absolute()
         self.marker = path / "run.json"
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
@@ -41,7 +41,9 @@ class RunFolder:
         raise AssertionError
 
     def check_unused(self) -> None:
-        if self.marker.exists():
+        with self._writing():
+            used = self.marker.exists()
+        if used:
             raise ConfigError(f"--run-dir: {self.path} already holds a run. Choose another folder.")
         for file in self._files():
             if file.exists():

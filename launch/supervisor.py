@@ -38,21 +38,21 @@ class Supervisor:
     def step(self) -> None:
         self._coordinator.step(0.05)
         for child in self._children:
-            # A role that fails in an orderly way has told the coordinator why, which comes first.
             status = child.process.poll()
-            if status and self._coordinator.phase != "ended":
-                if status == 130:
-                    self._coordinator.interrupt()
-                else:
-                    self._coordinator.fail(_describe_death(child, status))
+            # A role that ends in an orderly way has told the coordinator why.
+            if status is None or self._coordinator.phase == "ended" or self._has_left(child):
+                continue
+            if status == 130:
+                self._coordinator.interrupt()
+            else:
+                self._coordinator.fail(_describe_death(child, status))
 
     def close(self) -> None:
         # Only a role that has left is tidying up. Any other is stuck, or still starting.
-        left = {member.pid for member in self._coordinator.roster.members.values() if member.left}
         deadline = time.monotonic() + _EXIT_SECONDS
         try:
             for child in self._children:
-                if child.process.pid in left:
+                if self._has_left(child):
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         child.process.wait(max(0, deadline - time.monotonic()))
         finally:
@@ -62,6 +62,10 @@ class Supervisor:
                 child.process.wait()
             os.close(self._lifeline)
             os.close(self._our_end)
+
+    def _has_left(self, child: _Child) -> bool:
+        members = self._coordinator.roster.members.values()
+        return any(member.left and member.pid == child.process.pid for member in members)
 
     def _start(self, role: str, index: int) -> None:
         # -P keeps the working directory from shadowing the standard library; the CLI adds it last.

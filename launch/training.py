@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import tempfile
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, Protocol
@@ -100,7 +101,8 @@ def coordinate(
         folder.create(config)
         cleanup.enter_context(logging_to(stamped(folder.log_of("coordinator", 0))))
         _log.info("%s on %s, in %s", config.algorithm, config.env.id, folder.path)
-        coordinator = Coordinator(plan, folder, server, launched=mode != "by hand")
+        clock = (lambda: 0.0) if mode == "inline" else time.monotonic
+        coordinator = Coordinator(plan, folder, server, mode != "by hand", clock)
         cleanup.callback(coordinator.results.close)
         if mode == "inline":
             roles: Roles = InlineRoles(plan, coordinator, transport, address)
@@ -113,7 +115,9 @@ def coordinate(
             with progress, contextlib.closing(roles):
                 _run(coordinator, roles, interrupts, progress)
             if not interrupts.caught:
+                interrupts.caught = True  # all is saved, so a signal may stop this at once
                 _score_if_nobody_has(plan, coordinator, cleanup)
+                interrupts.caught = False
         except KeyboardInterrupt:
             coordinator.interrupt()
         except Exception as error:  # an inline role's, which a debugger should see as it is

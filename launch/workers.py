@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from ..core import seeds
 from ..core.experience import Weights
 from ..protocol.clients import ReplaySampler, ReplayWriter, WeightsReader
 from ..protocol.membership import Membership
@@ -107,6 +108,7 @@ class Seat:
 
         config, blueprint = self._plan.config, self._plan.blueprint
         me, slot, lease = self.membership, self._welcome.index, self._welcome.lease
+        seeds.seed_global_generators(seeds.training_seed(config.seed, lease, config.actors.envs))
         envs = open_envs(config.env, blueprint.spec, config.actors.envs)
         self._cleanup.callback(envs.close)
         policy = NetworkPolicy(blueprint)

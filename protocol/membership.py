@@ -14,6 +14,7 @@ from .messages import Claim, Done, Grant, Heartbeat, Leave, Orders, Register, Ro
 from .sockets import Client, RefusedError, Transport
 
 HEARTBEAT_SECONDS = 0.2
+ASK_AGAIN_SECONDS = 0.5  # for a slot
 _LEAVE_SECONDS = 3.0
 _log = logging.getLogger(__name__)
 
@@ -58,9 +59,12 @@ class Membership:
             index=index,
         )
         told = None
+        self._calls.send(request)
         while not cancelled():
+            if self._calls.wait_reason:  # only then: a busy coordinator must not be asked twice
+                self._calls.send(request)
             try:
-                reply = self._calls.call(request, (Welcome, Orders), 0.5)
+                reply = self._calls.receive((Welcome, Orders), ASK_AGAIN_SECONDS)
             except RefusedError as error:
                 raise ConfigError(str(error)) from None
             if reply is not None or self._calls.wait_reason:

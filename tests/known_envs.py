@@ -1,6 +1,9 @@
 """Small environments whose right answers are known."""
 
+import ctypes
 import functools
+import os
+import random
 import time
 
 import gymnasium as gym
@@ -77,6 +80,7 @@ class Forever(gym.Env):
         self.seconds = seconds
         if talks:
             print("a banner")
+            ctypes.CDLL(None).puts(b"a banner from C")
 
     def reset(self, *, seed=None, options=None):
         return np.ones(1, np.float32), {}
@@ -124,6 +128,16 @@ class Cue(gym.Env):
         return min(self.t + 1, 3), over * (1.0 + (action == self.cue)), over, False, {}
 
 
+class Global(Forever):
+    def step(self, action):
+        return np.float32([np.random.rand()]), random.random(), False, False, {}  # noqa: NPY002
+
+
+class Old(Forever):
+    def step(self, action):
+        return np.ones(1), 1.0, False, {}
+
+
 class Faulty(gym.Env):
     observation_space = spaces.Dict(speed=spaces.Box(-1, 1, (2,)), gear=spaces.Discrete(3))
     action_space = spaces.Discrete(2)
@@ -159,6 +173,10 @@ class Faulty(gym.Env):
                 reward = None
             case "inf reward":
                 reward = np.inf
+            case "fraction":
+                observation["gear"] = 0.5
+            case "exit":
+                os._exit(0)
             case "hang":
                 time.sleep(600)
         return observation, reward, False, self.steps % 10 == 0, info
@@ -210,7 +228,7 @@ class Noise(gym.Env):
         return observation
 
 
-for env in (Spell, Forever, Corridor, Cue, Faulty, Noise):
+for env in (Spell, Forever, Corridor, Cue, Global, Old, Faulty, Noise):
     gym.register(f"{env.__name__}-v0", env)
 for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED):
     vector = functools.partial(spell_vector, mode=mode)

@@ -1,10 +1,12 @@
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from qtroupe.configs.loading import PRESETS, dump_config, load_config, parse_config
 from qtroupe.configs.reference import reference_page
+from qtroupe.core.errors import ConfigError
 from qtroupe.launch.cli import main
 
 ENV = "env: {id: CartPole-v1}\n"
@@ -57,6 +59,14 @@ def test_overrides_set_and_clear():
         (8,),
     )
     assert config.stop.model_dump() == {"env_steps": 2000, "seconds": None, "eval_return": None}
+
+
+def test_python_values_may_come_from_numpy_and_pathlib():
+    values = {"learner.lr": np.float64(0.25), "seed": np.int64(3), "env.kwargs.file": Path("a")}
+    config = load_config("cartpole", values)
+    assert (config.learner.lr, config.seed, config.env.kwargs) == (0.25, 3, {"file": "a"})
+    with pytest.raises(ConfigError, match=r"env\.kwargs\.hook: should be text"):
+        load_config({"env": {"id": "X", "kwargs": {"hook": print}}})
 
 
 def test_defaults_follow_the_algorithm_and_the_sequence_length():
@@ -119,6 +129,14 @@ def test_a_saved_config_reads_back_the_same(preset):
         pytest.param(ENV + "#" * 300_000, ["size", "256 KiB"], id="size"),
         pytest.param("a: " + "[" * 5000, ["nesting", "32"], id="nesting"),
         pytest.param(BOMB, ["alias limit"], id="aliases"),
+        ("%YAML 1.3\n---\n" + ENV, ["not valid YAML"]),
+        (ENV + f"cluster.coordinator: ipc:///{'x' * 100}", ["cluster.coordinator", "90 bytes"]),
+        ("env: {id: 'known_envs:Old-v0'}", ["env.id", "terminated, truncated"]),
+        pytest.param(
+            f"env: {{id: X, kwargs: {{a: &a {'x' * 2000}, b: [{'*a, ' * 200}]}}}}",
+            ["aliases expanded"],
+            id="expanded",
+        ),
         ("a: &a [*a]", ["alias", "itself"]),
     ],
 )
@@ -137,6 +155,9 @@ def test_bad_input_ends_with_status_2_and_its_cause(tmp_path, monkeypatch, capsy
         (["train", "cartpole", "--run-dir", "."], "already holds config.yaml"),
         (["train", "cartpole", "--run-dir", "config.yaml"], "cannot write"),
         (["actor", "cartpole", "actor.envs=3"], "Did you mean actors.envs"),
+        (["train", "cartpole", "stop.seconds="], "key=value"),
+        (["train", "~nobody-at-all/x.yaml"], "cannot be read"),
+        (["train", "cartpole", "--run-dir", "x" * 300], "cannot write"),
         (["eval", "."], "no run folder"),
         (["eval", ".", "--episodes", "0"], "--episodes"),
     ],

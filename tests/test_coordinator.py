@@ -1,5 +1,6 @@
 """The coordinator's decisions, driven by messages alone."""
 
+import threading
 import time
 
 import numpy as np
@@ -18,7 +19,7 @@ from qtroupe.launch.roster import LEASE_SECONDS, Roster
 from qtroupe.launch.run_folder import RunFolder
 from qtroupe.launch.threads import cpu_quota, learner_threads
 from qtroupe.protocol.membership import Membership
-from qtroupe.protocol.messages import Register, Score
+from qtroupe.protocol.messages import Orders, Register, Score
 from qtroupe.protocol.sockets import Server
 
 
@@ -162,3 +163,28 @@ def test_a_container_or_job_quota_is_found(tmp_path, membership, files, quota):
 def test_the_learner_leaves_the_other_roles_their_cpus():
     assert [learner_threads(cpus, 3, heavy=True) for cpus in (1, 4, 7, 64)] == [1, 1, 3, 8]
     assert learner_threads(64, 3, heavy=False) == 1
+
+
+def test_a_run_that_stands_still_ends_though_its_roles_beat(tmp_path, transport, monkeypatch):
+    monkeypatch.setattr(module, "METRICS_SECONDS", 0)
+    run = Run(tmp_path, transport, cluster__timeout=1)
+    time.sleep(1)
+    run.roles["actor"].beat()
+    run.roles["actor"].beat()
+    assert "stuck in the environment" in run.coordinator.error
+
+
+def test_a_slow_coordinator_is_asked_once(transport, address):
+    server, asked = Server(transport, address), []
+
+    def slowly(message, request):
+        asked.append(request)
+        time.sleep(1.2)
+        return Orders(phase="ended", addresses={})
+
+    thread = threading.Thread(target=server.serve, args=[slowly, 10])
+    thread.start()
+    member = Membership(transport, address, "actor", 5)
+    member.register("", None, lambda: False)
+    thread.join()
+    assert member.orders.phase == "ended" and len(asked) == 1

@@ -37,8 +37,10 @@ def test_a_native_vector_is_used_where_it_can_be(options, kind):
     assert envs.step(envs.reset(0).envs, np.zeros((2, 1), int)).reward.shape == (2, 1)
 
 
-def test_a_time_limit_reaches_a_native_vector():
-    envs = opened(2, id="CartPole-v1", max_episode_steps=3)
+@pytest.mark.parametrize("limit", [{"max_episode_steps": 3}, {"kwargs": {"max_episode_steps": 3}}])
+def test_a_time_limit_reaches_a_native_vector(limit):
+    envs = opened(2, id="CartPole-v1", **limit)
+    assert envs.time_limit == 3
     step = envs.reset(0)
     steps = [envs.step(step.envs, np.zeros((2, 1), int)) for _ in range(4)]
     assert [s.last.all() for s in steps] == [False, False, True, False]
@@ -65,6 +67,7 @@ def test_masks_are_found_with_no_configuration():
         ("huge", r"observation\['speed'\] is 1e\+300"),
         ("nan gear", r"observation\['gear'\] is NaN"),
         ("gear", r"observation\['gear'\] is 3, outside its space"),
+        ("fraction", r"observation\['gear'\] holds values that do not fit"),
         ("shape", r"observation\['speed'\] has shape \(\)"),
         ("missing", r"observation\['gear'\] is missing"),
         ("stuck", "action_mask allows no action"),

@@ -113,10 +113,11 @@ def test_sequences_match_the_reference(form, kwargs, settings):
 def test_the_tail_of_an_episode(form, terminates, address):
     settings = {"agent__n_step": 5, "agent__gamma": 0.5, "actors__envs": 1}
     _, _, batch, _ = collect(form, {"episodes": [(7, terminates)]}, 40, address, **settings)
-    steps, ends = batch.rows[OBSERVATION][:, :7, 0, 2].tolist()
+    first = np.lexsort(batch.rows[OBSERVATION][0, :, 0, ::-1].T)[:7]
+    steps, ends = batch.rows[OBSERVATION][:, first, 0, 2].tolist()
     assert (steps, ends) == ([0, 1, 2, 3, 4, 5, 6], [5, 6, 7, 7, 7, 7, 7])
     tail = [0] * 5 if terminates else [1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2]
-    assert batch.records["discount"][:7, 0].tolist() == [1 / 32, 1 / 32, *tail]
+    assert batch.records["discount"][first, 0].tolist() == [1 / 32, 1 / 32, *tail]
 
 
 def test_a_time_limit_bootstraps_from_the_final_observation(address):

@@ -81,16 +81,17 @@ def test_roles_start_by_hand_in_any_order_and_exit_with_the_run(commands):
     config = commands.config(TEN_STEPS | {"cluster": {"coordinator": address}})
     roles = [
         commands.start(role, config, "--run-dir", "run")
-        for role in ("actor", "evaluator", "learner")
+        for role in ("actor", "actor", "evaluator", "learner")
     ]
     stranger = commands.start("actor", config, "agent.gamma=0.5")
     assert "no coordinator at" in roles[0].stderr.readline()
     roles.append(commands.start("coordinator", config, "stop.env_steps=2000", "--run-dir", "run"))
+    roles[-1].stdout.close()  # as `| head` would
     assert stranger.wait() == 2
     assert "agent.gamma is 0.5 here and 0.99 in the run" in stranger.stderr.read()
     roles.append(commands.start("replay", config, "--run-dir", "run"))
-    assert [role.wait() for role in roles] == [0] * 5
-    assert set(commands.pids().values()) == {role.pid for role in roles}
+    assert [role.wait() for role in roles] == [0] * 6  # the spare actor too
+    assert len(set(commands.pids().values()) & {role.pid for role in roles}) == 5
     summary = commands.read("summary.json")
     assert (summary["env_steps"], summary["final_eval_return"]) == (2000, 10)
     assert len(list((commands.run_dir / "logs").iterdir())) == 5
@@ -152,7 +153,11 @@ def test_a_killed_role_ends_the_run_by_name(commands):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("raise", "ZeroDivisionError: the gearbox fell out"), ("nan", "observation['speed'] is NaN")],
+    [
+        ("raise", "ZeroDivisionError: the gearbox fell out"),
+        ("nan", "observation['speed'] is NaN"),
+        ("exit", "exited with status 0"),
+    ],
 )
 def test_an_environments_fault_reaches_the_terminal(commands, fault, message):
     result = commands.run("train", commands.config(faulty(fault)), "--run-dir", "run")
@@ -187,10 +192,17 @@ def test_a_mistake_that_only_a_role_can_see_frees_the_folder(tmp_path):
     )
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
-def test_inline_runs_repeat_exactly(tmp_path, algorithm):
+@pytest.mark.parametrize(
+    ("algorithm", "env"),
+    [("apex", "CartPole-v1"), ("r2d2", "CartPole-v1"), ("apex", "known_envs:Global-v0")],
+)
+def test_inline_runs_repeat_exactly(tmp_path, algorithm, env):
     def weights(name, seed):
-        config = QUICK | {"algorithm": algorithm, "seed": seed, "env": {"id": "CartPole-v1"}}
+        config = QUICK | {
+            "algorithm": algorithm,
+            "seed": seed,
+            "env": {"id": env, "max_episode_steps": 50},
+        }
         overrides = {"stop.env_steps": 2000, "actors.count": 2, "learner.batch_size": 32}
         assert train(config, overrides, run_dir=tmp_path / name, inline=True).updates > 10
         return [(tmp_path / name / f"{file}.safetensors").read_bytes() for file in ("last", "best")]

@@ -67,11 +67,14 @@ def test_categories_are_one_hot_from_their_start():
 
 
 def test_a_policy_honours_start_and_masks_and_speaks_in_returns(tmp_path):
-    plan = plan_for("Corridor", agent__value_rescaling=True)
+    plan = plan_for("Corridor", agent__value_rescaling=True, agent__network={"output_scale": 0.5})
     arrays = QNetwork(plan.blueprint).export_weights()
     arrays["head.weight"][:] = 0
     rescaled = np.array([1.003, 2.008, 9.099])
-    arrays["head.bias"][:] = [rescaled.mean(), *rescaled + 7]  # the dueling head takes the 7 off
+    arrays["head.bias"][:] = [
+        2 * rescaled.mean(),
+        *2 * rescaled + 7,
+    ]  # the dueling head takes the 7 off
     save(tmp_path / "best.safetensors", plan, arrays)
     policy = load_policy(tmp_path)
     assert policy.step(10).q_values == pytest.approx([3, 8, 99], rel=1e-4)
