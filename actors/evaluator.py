@@ -17,10 +17,11 @@ _MAX_MOVES = 16  # in one step
 
 
 class Scorer:
-    def __init__(self, config: Config, envs: BatchedEnvs, policy: BatchPolicy) -> None:
+    def __init__(self, config: Config, envs: BatchedEnvs, policy: BatchPolicy, lease: int) -> None:
         self._config, self._envs, self._policy = config, envs, policy
         self._seed = seeds.evaluation_seed(config.seed)
-        self._fresh_seed = self._seed + config.evaluation.episodes + envs.count
+        # Past the usual seeds, and past those of an evaluator that went before.
+        self._fresh_seed = self._seed + 2**20 * (1 + lease % 128)
 
     def score(self, weights: Weights, incarnation: str, final: bool) -> Work[Score]:
         """A score that reaches `stop.eval_return` gives way to one on fresh episodes."""

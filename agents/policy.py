@@ -87,7 +87,7 @@ class Policy:
 
 
 def load_network(path: Path) -> NetworkPolicy:
-    blueprint, arrays = read_policy(path)
+    blueprint, arrays, *_ = read_policy(path)
     network = NetworkPolicy(blueprint)
     try:
         network.load(arrays)

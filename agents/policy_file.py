@@ -3,6 +3,7 @@
 import dataclasses
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors.numpy
 from pydantic import TypeAdapter
@@ -19,16 +20,26 @@ LAST = "last.safetensors"
 _KEY = "qtroupe"  # just one, because safetensors writes several in a random order
 
 
-def write_policy(path: Path, blueprint: Blueprint, weights: Weights) -> None:
+class StoredPolicy(NamedTuple):
+    blueprint: Blueprint
+    arrays: Arrays
+    updates: int
+    eval_return: float | None
+
+
+def write_policy(
+    path: Path, blueprint: Blueprint, weights: Weights, score: float | None = None
+) -> None:
     description = {
         "format": FORMAT,
         "blueprint": dataclasses.asdict(blueprint),
         "updates": weights.version.updates,
+        "eval_return": score,
     }
     write_atomic(path, safetensors.numpy.save(weights.arrays, {_KEY: json.dumps(description)}))
 
 
-def read_policy(path: Path) -> tuple[Blueprint, Arrays]:
+def read_policy(path: Path) -> StoredPolicy:
     """From a policy file, or from a run folder's best."""
     if path.is_dir():
         path /= BEST
@@ -39,7 +50,10 @@ def read_policy(path: Path) -> tuple[Blueprint, Arrays]:
             description = json.loads((file.metadata() or {})[_KEY])
             check_format(path, description["format"], FORMAT)
             blueprint = TypeAdapter(Blueprint).validate_python(description["blueprint"])
-            return blueprint, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return StoredPolicy(
+                blueprint, arrays, description["updates"], description["eval_return"]
+            )
     except ConfigError:
         raise
     except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:

@@ -175,7 +175,7 @@ def _validate(settings: dict[str, Any]) -> Config:
 def _explain(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
     text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if not key:
+    if not key or key in _SECTIONS:  # about several keys, which the text names
         return text
     if problem["type"] == "missing":
         return f"{key}: this is required"

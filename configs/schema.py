@@ -1,6 +1,7 @@
 """Every configuration key, with its type, range, default and description."""
 
 import ipaddress
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -16,7 +17,8 @@ Positive = Annotated[Count, Field(ge=1)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
 
-_MAX_SOCKET_PATH = 90  # the system allows 103 or more, and other roles add their names to it
+_HOST = r"[A-Za-z0-9][\w.-]*"
+_MAX_SOCKET_PATH = 90  # the system allows 103 or more, and other roles add a suffix
 
 # Where R2D2's defaults differ from Ape-X's.
 R2D2_DEFAULTS: dict[str, Any] = {"learner.batch_size": 32}
@@ -35,6 +37,8 @@ class EnvConfig(Section):
     """Truncates episodes at this length. `null` keeps the environment's own limit."""
     native: bool = True
     """Use the environment's own vector implementation where it has one."""
+    on_error: Literal["stop", "restart"] = "stop"
+    """When an environment raises or gives a bad value: `stop` the run, or `restart` its process."""
 
 
 class NetworkConfig(Section):
@@ -103,11 +107,17 @@ class ReplayConfig(Section):
     """Exponent of the importance weights. 1 undoes the bias of prioritized sampling."""
     block_length: Annotated[Positive, Field(le=10_000)] = 16
     """Consecutive observations of one environment that are shipped together."""
-    shards: Annotated[Positive, Field(le=1)] = 1
-    """Replay servers. This release runs one."""
+    shards: Annotated[Positive, Field(le=256)] = 1
+    """Replay servers. They share the capacity equally, and actors are dealt out to them in turn."""
+
+    @property
+    def shard_capacity(self) -> int:
+        return -(-self.capacity // self.shards)
 
 
 class LearnerConfig(Section):
+    count: Annotated[Positive, Field(le=256)] = 1
+    """Learner processes. Each takes an equal part of every batch."""
     batch_size: Annotated[Positive, Field(le=1_000_000)] = 256
     """Transitions (Ape-X) or sequences (R2D2) in an update."""
     lr: Annotated[Number, Field(ge=0)] = 1e-3
@@ -142,6 +152,15 @@ class EvaluationConfig(Section):
     """Where an episode is cut in an environment that has no time limit."""
 
 
+class CheckpointConfig(Section):
+    every: Annotated[Number, Field(gt=0)] = 60.0
+    """Seconds between checkpoints, and between replay snapshots. An orderly end writes both too."""
+    keep: Annotated[Positive, Field(le=1000)] = 2
+    """How many of each are kept."""
+    replay: bool = True
+    """Write replay snapshots. Without them, replay fills anew after a restart."""
+
+
 class StopConfig(Section):
     env_steps: Positive | None = None
     """Stop after this many environment steps, counted over all actors."""
@@ -151,29 +170,66 @@ class StopConfig(Section):
     """Stop when an evaluation reaches this mean return, and 100 fresh episodes confirm it."""
 
 
+def is_loopback(host: str) -> bool:
+    return re.fullmatch(r"127(\.\d{1,3}){3}", host) is not None
+
+
 class ClusterConfig(Section):
     coordinator: str = "tcp://127.0.0.1:7700"
-    """Where roles that are started one by one meet: `tcp://` on loopback, or `ipc://PATH`.
-    `qtroupe train` uses a private socket instead."""
+    """Where roles that are started one by one meet: `tcp://HOST:PORT` or `ipc://PATH`.
+    `qtroupe train` uses a private socket instead, and ignores the next five keys."""
+    bind: str | None = None
+    """The IPv4 address on which this process listens. `null` is loopback if the coordinator's
+    address is, and else every interface."""
+    port: Annotated[Positive, Field(le=65535)] | None = None
+    """The port on which this process listens. `null` is any free one, or the coordinator's own."""
+    advertise: Annotated[str, Field(pattern=rf"^{_HOST}(:\d{{1,5}})?$")] | None = None
+    """`HOST` or `HOST:PORT`. Where others reach this process. `null` is the bound address, or the
+    one on the route to the coordinator."""
+    key_file: str | None = None
+    """A file from `qtroupe keygen`, which encrypts all sockets and keeps other peers out."""
+    insecure: bool = False
+    """Allows addresses beyond loopback without keys. Anyone who reaches them can steer the run."""
     timeout: Annotated[Number, Field(gt=0)] = 600.0
-    """Seconds that a role waits for the coordinator, and the coordinator for roles to start
-    or for the next step or update."""
+    """Seconds that a role waits for the coordinator, and the coordinator for a missing role or for
+    the next step or update."""
+
+    @property
+    def host(self) -> str | None:
+        """The coordinator's, if it is reached by TCP."""
+        scheme, _, place = self.coordinator.partition("://")
+        return place.rpartition(":")[0] if scheme == "tcp" else None
+
+    @property
+    def local(self) -> bool:
+        return self.host is None or (is_loopback(self.host) and is_loopback(self.bind or self.host))
 
     @field_validator("coordinator")
     @classmethod
-    def _is_local(cls, address: str) -> str:
+    def _is_an_address(cls, address: str) -> str:
         scheme, _, place = address.partition("://")
         if scheme == "ipc" and place:
             if len(place.encode()) > _MAX_SOCKET_PATH:
                 raise ValueError(f"should have a path of at most {_MAX_SOCKET_PATH} bytes")
             return address
-        host, _, port = place.rpartition(":")
-        if scheme != "tcp" or not port.isdecimal() or not 0 < int(port) < 65536:
+        match = re.fullmatch(rf"tcp://({_HOST}):(\d{{1,5}})", address, re.ASCII)
+        if not match or not 0 < int(match[2]) < 65536:
             raise ValueError("should look like tcp://127.0.0.1:7700 or ipc:///tmp/my-run")
-        host = "127.0.0.1" if host == "localhost" else host
-        if not ipaddress.IPv4Address(host).is_loopback:
-            raise ValueError("should be a loopback address, because connections are not encrypted")
-        return f"tcp://{host}:{port}"
+        return address.replace("://localhost:", "://127.0.0.1:")
+
+    @field_validator("bind")
+    @classmethod
+    def _is_an_interface(cls, address: str | None) -> str | None:
+        return None if address is None else str(ipaddress.IPv4Address(address))
+
+    @model_validator(mode="after")
+    def _is_guarded(self) -> Self:
+        if not (self.local or self.key_file or self.insecure):
+            raise ValueError(
+                "cluster.coordinator or cluster.bind is beyond loopback, so set cluster.key_file "
+                "to a file from `qtroupe keygen`, or opt out with cluster.insecure=true"
+            )
+        return self
 
 
 class Config(Section):
@@ -187,6 +243,7 @@ class Config(Section):
     replay: ReplayConfig = ReplayConfig()
     learner: LearnerConfig = LearnerConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     stop: StopConfig = StopConfig()
     cluster: ClusterConfig = ClusterConfig()
 
@@ -202,6 +259,16 @@ class Config(Section):
             problems.append(
                 f"agent.stride ({agent.stride}) is above agent.sequence_length "
                 f"({agent.sequence_length}), so some steps would never be trained on"
+            )
+        if replay.shards > self.actors.count:
+            problems.append(
+                f"replay.shards ({replay.shards}) is above actors.count ({self.actors.count}), "
+                "so a shard would stay empty"
+            )
+        if batch % self.learner.count or batch < self.learner.count * replay.shards:
+            problems.append(
+                f"learner.batch_size ({batch}) should be a multiple of learner.count "
+                f"({self.learner.count}), with an item for each of replay.shards in each part"
             )
         if replay.capacity < batch * (agent.sequence_length if self.recurrent else 1):
             each = f" × agent.sequence_length ({agent.sequence_length})" if self.recurrent else ""

@@ -1,4 +1,4 @@
-"""The two ways in which a run goes wrong. Each message is complete enough to show as it is."""
+"""The ways in which a run goes wrong. Each message is complete enough to show as it is."""
 
 
 class ConfigError(ValueError):
@@ -7,3 +7,7 @@ class ConfigError(ValueError):
 
 class RunError(RuntimeError):
     """The run failed. Exit status 1."""
+
+
+class CrashError(RunError):
+    """This process cannot go on, but the run can, with a new process in its place."""

@@ -9,7 +9,7 @@ an *anchor* row and says how many rows before and after it belong to it.
 Axes always come in the order `[time, batch, player, ...]`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -105,6 +105,12 @@ class Batch:
     after: np.ndarray  # [batch] real rows after the anchor
     rows: Arrays  # [time, batch, player, ...]
     records: Arrays  # [batch, ...]
+    # What the weights were divided by, which makes those of different batches comparable.
+    weight_scale: np.ndarray = field(default_factory=lambda: np.ones(()))
+
+    def count_trained(self, steps_per_item: int) -> int:
+        """Steps that are neither burn-in nor padding."""
+        return int(np.minimum(self.after, steps_per_item).sum())
 
     def at(self, index: int) -> "Batch":
         """One of several batches that are stacked on a leading axis."""
@@ -115,6 +121,7 @@ class Batch:
             self.after[index],
             {name: column[index] for name, column in self.rows.items()},
             {name: column[index] for name, column in self.records.items()},
+            self.weight_scale[index],
         )
 
 
@@ -128,5 +135,5 @@ class Version(NamedTuple):
 @dataclass(frozen=True)
 class Weights:
     version: Version
-    env_steps: int  # that replay had received when these weights were made
+    env_steps: int  # of the run, when these weights were made
     arrays: Arrays

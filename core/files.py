@@ -1,11 +1,18 @@
-"""Atomic writes and format versions for everything that a run stores."""
+"""Atomic writes, locks and format versions for everything that a run stores."""
 
+import contextlib
+import fcntl
 import json
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from .errors import ConfigError
+
+
+class BusyError(ConfigError):
+    """A live process holds the folder."""
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -13,17 +20,44 @@ def user_path(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def write_atomic(path: Path, data: bytes) -> None:
-    """A reader, or a crash, sees the old file or the new one and never a part."""
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A reader, a crash or a full disk leaves the old file or the new one, and never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+    # The new name must be on disk before the caller removes an older file.
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+def lock_folder(folder: Path) -> BinaryIO:
+    """Holds the folder until the result is closed or the process ends, however it ends."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / ".lock").open("ab")
+    except OSError as error:
+        raise ConfigError(f"--run-dir: cannot write to {folder}: {error}") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise BusyError(f"{folder} is in use by another process") from None
+    return lock
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from ..core.errors import ConfigError, RunError
 
 if TYPE_CHECKING:
-    from .training import Summary, train
+    from .training import Summary, resume, train
 
-__all__ = ["ConfigError", "RunError", "Summary", "train"]
+__all__ = ["ConfigError", "RunError", "Summary", "resume", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,32 +1,60 @@
-"""Whether a role that registers was given the run's config."""
+"""Which differences between two configs matter: for a role that joins, and for a resume."""
+
+import hashlib
 
 from ..configs.loading import dotted_values, parse_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..protocol.codec import ProtocolError
 
-# Keys that only one role reads, so they need not agree between roles.
-_LOCAL_KEYS = ("stop.", "cluster.", "learner.device", "learner.threads")
+# Keys that concern one process alone, so they need not agree between roles.
+_LOCAL_KEYS = ("stop.", "cluster.", "checkpoint.", "learner.device", "learner.threads")
+# Keys on which nothing that a run has stored depends.
+_SAFE_KEYS = (
+    *_LOCAL_KEYS,
+    "actors.count",
+    "env.on_error",
+    "evaluation.every",
+    "learner.count",
+    "learner.lr",
+    "learner.prefetch",
+    "learner.publish_every",
+)
+
+
+def _differences(given: Config, run: Config, ignored: tuple[str, ...]) -> str:
+    theirs = dotted_values(given)
+    return "; ".join(
+        f"{key} is {theirs[key]!r} here and {value!r} in the run"
+        for key, value in dotted_values(run).items()
+        if theirs[key] != value and repr(theirs[key]) != repr(value)  # NaN equals nothing
+        if not key.startswith(ignored)
+    )
+
+
+def check_resumable(given: Config, run: Config) -> None:
+    if differences := _differences(given, run, _SAFE_KEYS):
+        safe = ", ".join(key + "*" * key.endswith(".") for key in _SAFE_KEYS)
+        raise ConfigError(
+            f"a run cannot go on with other settings: {differences}. These may change: {safe}"
+        )
 
 
 class Agreement:
     def __init__(self, config: Config) -> None:
-        self._ours = dotted_values(config)
+        self._config = config
         self._accepted: str | None = None  # most roles send the same text, and parsing is slow
+        # Of all that a role keeps from the moment it joins, which includes the stop rules.
+        kept = config.model_dump(exclude={"cluster", "checkpoint"})
+        self.fingerprint = hashlib.sha256(repr(kept).encode()).hexdigest()
 
     def check(self, config: str) -> None:
         if config == self._accepted:
             return
         try:
-            theirs = dotted_values(parse_config(config))
+            differences = _differences(parse_config(config), self._config, _LOCAL_KEYS)
         except ConfigError as error:
             raise ProtocolError(str(error)) from None
-        differences = [
-            f"{key} is {theirs[key]!r} here and {value!r} in the run"
-            for key, value in self._ours.items()
-            if theirs[key] != value and repr(theirs[key]) != repr(value)  # NaN equals nothing
-            if not key.startswith(_LOCAL_KEYS)
-        ]
         if differences:
-            raise ProtocolError(f"this config disagrees with the run's: {'; '.join(differences)}")
+            raise ProtocolError(f"this config disagrees with the run's: {differences}")
         self._accepted = config

@@ -27,20 +27,60 @@ Overrides = Annotated[
 ]
 RunDir = Annotated[Path | None, typer.Option(help="The run's folder. Default: a new one in runs/.")]
 
+Inline = Annotated[bool, typer.Option("--inline", help="Step all roles in this process.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
+
 
 @app.command()
 def train(
     config: ConfigName,
     overrides: Overrides = None,
     run_dir: RunDir = None,
-    inline: Annotated[
-        bool, typer.Option("--inline", help="Step all roles in this process, repeatably.")
-    ] = False,
+    inline: Inline = False,
 ) -> None:
     """Train on this machine, with a process for each role."""
     from . import training
 
     training.train(config, overrides or [], run_dir=run_dir, inline=inline)
+
+
+@app.command()
+def resume(
+    run_dir: Annotated[Path, typer.Argument(help="A run folder.")],
+    overrides: Overrides = None,
+    inline: Inline = False,
+) -> None:
+    """Go on with a run from its checkpoint and replay snapshot."""
+    from . import training
+
+    training.resume(run_dir, overrides or [], inline=inline)
+
+
+@app.command()
+def status(
+    target: Annotated[str, typer.Argument(metavar="RUN_DIR|ADDRESS")],
+    key_file: Annotated[str | None, typer.Option(help="The run's keys, for an address.")] = None,
+    check: Annotated[
+        str | None, typer.Option(metavar="ROLE", help="Fail unless this host's ROLE is ready.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a run's roles, rates, lag, restarts and bottleneck."""
+    from .status import check_health, fetch_status, format_status
+
+    report = fetch_status(target, key_file)
+    print(json.dumps(report) if as_json else format_status(report))
+    if check:
+        check_health(report, check)
+
+
+@app.command()
+def keygen(file: Annotated[Path, typer.Argument()] = Path("qtroupe.key")) -> None:
+    """Make the key file that all roles of a cluster share."""
+    from ..protocol.keys import write_keys
+
+    write_keys(file)
+    print(f"wrote {file}. Copy it to each host, and set cluster.key_file to its path.")
 
 
 @app.command("eval")
@@ -51,7 +91,7 @@ def evaluate(
         int, typer.Option(min=0, max=2**32 - 2 * 10**6, help="Episode i gets seed + i.")
     ] = 0,
     epsilon: Annotated[float, typer.Option(min=0, max=1, help="Chance of a random action.")] = 0.0,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Play a run's best policy and print its mean return."""
     from .evaluation import evaluate_run
@@ -77,7 +117,7 @@ def coordinator(config: ConfigName, overrides: Overrides = None, run_dir: RunDir
     """Own a run whose other roles are started one by one, and meet at cluster.coordinator."""
     from .training import coordinate
 
-    coordinate(config, overrides or [], run_dir, "by hand")
+    coordinate(config, overrides or [], run_dir)
 
 
 def _add_role(role: Any, description: str) -> None:
@@ -85,8 +125,12 @@ def _add_role(role: Any, description: str) -> None:
     def command(
         config: ConfigName,
         overrides: Overrides = None,
-        run_dir: Annotated[Path | None, typer.Option(help="A folder for this role's log.")] = None,
-        index: Annotated[int | None, typer.Option(hidden=True, min=0)] = None,
+        run_dir: Annotated[
+            Path | None, typer.Option(help="A folder for this role's log and state.")
+        ] = None,
+        index: Annotated[
+            int | None, typer.Option(min=0, help="Its slot. Default: a free one.")
+        ] = None,
         lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
         from ..configs.loading import load_config

@@ -1,33 +1,33 @@
 """The coordinator role: brings the others together, and decides when the run starts and stops.
 
 Phases: `starting` until the roles are ready; `running`; `stopping`, in which the learner hands over
-its last weights and the evaluator scores them; `ended`.
+its last weights and the evaluator scores them; `ended`, until replay and the learner have saved.
 """
 
 import logging
 import math
 import os
 import time
+from typing import Any
 
-from ..core.files import write_json
 from ..protocol import messages as wire
 from ..protocol.codec import ProtocolError
 from ..protocol.membership import ASK_AGAIN_SECONDS
-from ..protocol.messages import Message, Phase
+from ..protocol.messages import Message, Phase, Role
 from ..protocol.sockets import Request, Server, unexpected
 from .agreement import Agreement
 from .metrics import Meter, Row
 from .plan import Plan
 from .results import Results, Summary
 from .roster import Clock, Member, Roster
-from .run_folder import RunFolder
+from .status import status_report
 
 METRICS_SECONDS = 1.0
 STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run could start
-SILENCE_SECONDS = 60.0  # after which replay or the learner counts as dead
+EVALUATOR_SILENCE_SECONDS = 120.0  # after which the coordinator scores the last weights itself
 INTERRUPT_SECONDS = 4.0  # for the final evaluation after an interrupt
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
-
+_BEATS_PER_SECOND = 200  # from all roles together, as far as a lease allows
 _log = logging.getLogger(__name__)
 
 
@@ -40,49 +40,60 @@ class Coordinator:
     def __init__(
         self,
         plan: Plan,
-        folder: RunFolder,
+        results: Results,
         server: Server,
         launched: bool,
         clock: Clock = time.monotonic,
     ) -> None:
         self.config = plan.config
         self.roster = Roster(plan.config, clock)
-        self.results = Results(folder, plan.blueprint)
+        self.results = results
         self.phase: Phase = "starting"
-        self.progress: Row = {}
         self.stop_reason: str | None = None
         self.error: str | None = None
         self.misconfigured = False
-        self._plan, self._folder, self._server, self._launched = plan, folder, server, launched
+        self._plan, self._server, self._launched, self._clock = plan, server, launched, clock
         self._agreement = Agreement(plan.config)
-        self._meter = Meter(self.roster)
-        self._processes: dict[tuple[str, int], int] = {}
-        self._clock = clock
         self._phase_at, self._active_at = time.monotonic(), clock()
         self._viable_at: float | None = None
         self._started_at: float | None = None
         self._stopped_at: float | None = None
         self._interrupted_at: float | None = None
         self._spare_seen_at = -math.inf
-        self._work_done = 0.0
-        self.note_process("coordinator", 0, os.getpid())
+        self._work_done = self._earlier_seconds = 0.0
+        self._orders: wire.Orders | None = None
+        if stored := results.load_state():
+            self._continue(stored)
+        self.meter = Meter(self.roster, self.seconds)
+        self.progress: Row = self.meter.read(self.seconds)
+        results.note_process("coordinator", 0, os.getpid())
 
     @property
     def seconds(self) -> float:
         if self._started_at is None:
-            return 0.0
-        return (self._stopped_at or time.monotonic()) - self._started_at
+            return self._earlier_seconds
+        return self._earlier_seconds + (self._stopped_at or time.monotonic()) - self._started_at
 
     @property
     def finished(self) -> bool:
         if self.phase != "ended":
             return False
-        deserted = not any(member.present for member in self.roster.members.values())
         now = time.monotonic()
+        present = [member for member in self.roster.members.values() if member.present]
+        if any(member.ready and member.role in ("replay", "learner") for member in present):
+            return self._clock() - self._active_at > self.config.cluster.timeout  # it is saving
         spares_know = now > self._spare_seen_at + 3 * ASK_AGAIN_SECONDS
-        return (deserted and spares_know) or now - self._phase_at > FAREWELL_SECONDS
+        return (not present and spares_know) or now - self._phase_at > FAREWELL_SECONDS
+
+    def needs(self, role: Role, index: int) -> bool:
+        """Whether a new process in this slot would be of use."""
+        if self.phase == "stopping":  # only to hand over the weights of its checkpoint
+            lacking = self.results.final_weights is None and not self._interrupted_at
+            return lacking and (role, index) == ("learner", 0)
+        return self.phase != "ended"
 
     def serve(self, timeout: float) -> None:
+        self._orders = None
         self._server.serve(self._handle, timeout)
 
     def step(self, timeout: float) -> None:
@@ -105,31 +116,50 @@ class Coordinator:
             self.misconfigured = misconfigured and self._started_at is None
             self._enter("ended")
 
-    def note_process(self, role: str, index: int, pid: int) -> None:
-        if self._processes.get((role, index)) != pid:
-            self._processes[role, index] = pid
-            _log.debug("%s %d has pid %d", role, index, pid)
-            rows = [{"role": r, "index": i, "pid": p} for (r, i), p in self._processes.items()]
-            write_json(self._folder.processes, rows)
-
     def conclude(self) -> Summary:
-        progress = self._meter.read(self.seconds)
+        self._save_state()
+        progress = self.meter.read(self.seconds)
         return self.results.conclude(progress, self.stop_reason or "failed", self.error)
+
+    def _continue(self, stored: dict[str, Any]) -> None:
+        # Roles that hold an earlier config must start anew.
+        same = not self._launched and stored["config"] == self._agreement.fingerprint
+        self.roster.restore(stored["roster"], keep_members=same)
+        self._earlier_seconds = stored["seconds"]
+        for member in self.roster.members.values():
+            self.results.note_process(member.role, member.index, member.pid)
+        goal, best = self.config.stop.eval_return, self.results.best_return
+        reached = goal is not None and best is not None and best >= goal
+        confirmed = reached and stored["stop_reason"] == "eval_return"
+        if reason := "eval_return" if confirmed else self._spent():
+            self.stop_reason, self.phase = reason, "ended"
+            self.results.recall_final_weights()
+            if not self._launched:  # stay a moment, for roles that are started along with it
+                self._spare_seen_at = time.monotonic() + FAREWELL_SECONDS
+
+    def _save_state(self) -> None:
+        state = {
+            "config": self._agreement.fingerprint,
+            "seconds": self.seconds,
+            "stop_reason": self.stop_reason,
+            "roster": self.roster.export(),
+        }
+        self.results.save_state(state)
 
     def _handle(self, message: Message, request: Request) -> Message:
         match message:
             case wire.Register():
                 return self._register(message)
             case wire.Heartbeat():
-                member = self.roster.hear(message.incarnation)
+                member = self._hear(message.incarnation, message.notices)
                 if not member.left:
-                    member.ready, member.address = message.ready, message.address
+                    if member.addresses != message.addresses:
+                        self._orders = None
+                    member.ready, member.addresses = message.ready, message.addresses
                     # A claim may have overtaken this heartbeat.
-                    steps = {
-                        "env_steps": max(member.env_steps, message.counters.get("env_steps", 0))
-                    }
-                    member.counters = message.counters | steps
-                return self._orders()
+                    steps = max(member.env_steps, message.counters.get("env_steps", 0))
+                    member.counters = message.counters | {"env_steps": steps}
+                return self._current_orders()
             case wire.Claim():
                 actor = self.roster.hear(message.incarnation)
                 return wire.Grant(env_steps=self.roster.grant(actor, message.env_steps))
@@ -145,50 +175,76 @@ class Coordinator:
                     return wire.Done()
                 return wire.NewWeights(weights=weights)
             case wire.Leave():
-                self._part(self.roster.hear(message.incarnation), message)
+                self._part(self._hear(message.incarnation, message.notices), message)
                 return wire.Done()
+            case wire.GetStatus():
+                return wire.Status(report=status_report(self, self._server.refused))
         raise unexpected(message, "the coordinator")
 
-    def _orders(self) -> wire.Orders:
-        return wire.Orders(phase=self.phase, addresses=self.roster.addresses(), error=self.error)
+    def _hear(self, incarnation: str, notices: list[tuple[int, str]]) -> Member:
+        member = self.roster.hear(incarnation)
+        for number, notice in notices:
+            if number > member.notices_shown:
+                member.notices_shown = number
+                _log.warning("%s: %s", self.roster.name(member), notice)
+        return member
+
+    def _current_orders(self) -> wire.Orders:
+        """Made once for a burst of heartbeats, since it takes a pass over all members."""
+        if self._orders is None:
+            calm = min(1.5, max(0.2, len(self.roster.members) / _BEATS_PER_SECOND))
+            self._orders = wire.Orders(
+                phase=self.phase,
+                addresses=self.roster.addresses(),
+                env_steps=int(self.roster.total("actor", "env_steps")),
+                beat_seconds=calm / 2 if self.phase == "starting" else calm,
+                interrupted=self.stop_reason == "interrupted",
+                error=self.error,
+            )
+        return self._orders
 
     def _register(self, request: wire.Register) -> Message:
-        if self.stop_reason:
-            return self._orders()
+        known = request.incarnation in self.roster.members
+        if not (known or self.needs(request.role, request.index or 0)):
+            return self._current_orders()
         self._agreement.check(request.config)
         member = self.roster.admit(request)
         if member is None:
             self._spare_seen_at = time.monotonic()
-            hint = " (actors.count)" if request.role == "actor" else ""
-            return wire.Wait(reason=f"every {request.role} slot is taken{hint}")
-        self.note_process(member.role, member.index, member.pid)
-
-        stop = self.config.stop
+            return wire.Wait(reason=f"every {request.role} slot of the run is taken")
+        if not known:
+            self._orders = None
+            if member.role == "learner":  # its predecessor's weights were not the last after all
+                self.results.final_weights = None
+            self._save_state()  # before the lease is given out, so that it never is again
+            self.results.note_process(member.role, member.index, member.pid)
         return wire.Welcome(
+            run_id=self.results.run_id,
             index=member.index,
             lease=member.lease,
             spec=self._plan.blueprint.spec,
-            stop=stop.model_dump(),
+            stop=self.config.stop.model_dump(),
         )
 
     def _part(self, member: Member, leave: wire.Leave) -> None:
         if member.left:
             return
-        _log.debug("%s left: %s", member.name, leave.outcome)
+        name = self.roster.name(member)
+        _log.debug("%s left: %s", name, leave.outcome)
         member.left, member.counters = True, leave.counters
-        if leave.error:
-            self.fail(f"{member.name}: {leave.error}", leave.outcome == "misconfigured")
-        elif leave.outcome == "interrupted" and member.role in ("replay", "learner"):
-            self.interrupt()
+        if leave.outcome == "crashed":
+            _log.warning("%s: %s", name, leave.error)
+        elif leave.error:
+            self.fail(f"{name}: {leave.error}", leave.outcome == "misconfigured")
         if leave.weights:
             try:
                 self.results.add_final_weights(leave.weights)
             except ProtocolError as error:
-                self.fail(f"{member.name}: {error}")
+                self.fail(f"{name}: {error}")
 
     def _enter(self, phase: Phase) -> None:
         _log.debug("%s", phase)
-        self.phase, self._phase_at = phase, time.monotonic()
+        self.phase, self._phase_at, self._orders = phase, time.monotonic(), None
         self._active_at = self._clock()
         if phase == "running":
             self._started_at = self._phase_at
@@ -199,12 +255,18 @@ class Coordinator:
         if self.stop_reason is None:
             self.stop_reason = reason
             self._enter("stopping" if self.phase == "running" else "ended")
+            self._save_state()
+
+    def _spent(self) -> str | None:
+        stop = self.config.stop
+        if stop.env_steps and self.roster.total("actor", "env_steps") >= stop.env_steps:
+            return "env_steps"
+        return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
 
     def _start_when_ready(self) -> None:
         missing, now = self.roster.missing(), time.monotonic()
-        viable = all(
-            missing.get(r, 0) < self.roster.slots[r] for r in ("replay", "learner", "actor")
-        )
+        viable = missing.keys() <= {"actor", "evaluator"}
+        viable &= missing.get("actor", 0) < self.roster.slots["actor"]
         self._viable_at = (self._viable_at or now) if viable else None
         overdue = self._viable_at and now - self._viable_at > STRAGGLER_SECONDS
         if not missing or (overdue and not self._launched):
@@ -213,16 +275,15 @@ class Coordinator:
             self.fail(f"not ready within cluster.timeout: {', '.join(missing)}")
 
     def _watch(self) -> None:
-        stop, seconds = self.config.stop, self.seconds
-        if stop.env_steps and self.roster.total("actor", "env_steps") >= stop.env_steps:
-            self._stop("env_steps")
-        elif stop.seconds and seconds >= stop.seconds:
-            self._stop("seconds")
-        elif seconds >= self.progress.get("seconds", 0) + METRICS_SECONDS:
-            self.progress = self._meter.read(seconds)
+        if reason := self._spent():
+            self._stop(reason)
+        elif self.seconds >= self.progress["seconds"] + METRICS_SECONDS:
+            self.progress = self.meter.read(self.seconds)
+            self._save_state()  # first, so that no restart can take the curves back
             self.results.write_metrics("progress", self.progress)
-            self._check_alive("replay", SILENCE_SECONDS)
-            self._check_alive("learner", SILENCE_SECONDS)
+            for member in (*self.roster.of("replay"), *self.roster.of("learner")):
+                if member.silence > self.config.cluster.timeout:
+                    self.fail(f"{self.roster.name(member)} did not return within cluster.timeout")
             if self._stalled():
                 self.fail(
                     "no step and no update within cluster.timeout: the actors are gone, "
@@ -239,20 +300,12 @@ class Coordinator:
             self._work_done, self._active_at = done, self._clock()
         return self._clock() - self._active_at > self.config.cluster.timeout
 
-    def _check_alive(self, role: wire.Role, seconds: float) -> None:
-        if all(member.silence > seconds for member in self.roster.of(role)):
-            self.fail(f"no {role} has been heard from for {seconds:g} s")
-
     def _end_when_scored(self) -> None:
-        now = time.monotonic()
-        evaluator = any(
-            m.silence < SILENCE_SECONDS and not m.left for m in self.roster.of("evaluator")
-        )
-        handed_over = all(member.left for member in self.roster.of("learner"))
-        hurried = self._interrupted_at and now - self._interrupted_at > INTERRUPT_SECONDS
-        if self.results.final_return is not None or hurried or (handed_over and not evaluator):
+        evaluators = [member for member in self.roster.of("evaluator") if not member.left]
+        unscorable = not any(m.silence < EVALUATOR_SILENCE_SECONDS for m in evaluators)
+        waited = time.monotonic() - self._interrupted_at if self._interrupted_at else 0
+        scored = self.results.final_return is not None
+        if scored or waited > INTERRUPT_SECONDS or (self.results.final_weights and unscorable):
             self._enter("ended")
         elif self._stalled():
-            self.fail("the final weights were not evaluated within cluster.timeout")
-        elif not handed_over:
-            self._check_alive("learner", SILENCE_SECONDS)
+            self.fail("the final weights were not handed over and scored within cluster.timeout")

@@ -24,11 +24,7 @@ def evaluate_run(path: Path, episodes: int, seed: int, epsilon: float) -> dict[s
     file = path if path.is_file() else folder.best
     policy = load_network(file)
     spec = probe_env(config.env, seed)
-    if (spec.leaves, spec.actions) != (
-        policy.blueprint.spec.leaves,
-        policy.blueprint.spec.actions,
-    ):
-        raise ConfigError(f"env.id: {config.env.id} no longer has the spaces of {file}")
+    folder.check_spec(spec)
     options = config.evaluation
     with contextlib.closing(open_envs(config.env, spec, min(options.envs, episodes))) as envs:
         played = finish(play_episodes(envs, policy, episodes, seed, epsilon, options.max_steps))

@@ -4,64 +4,72 @@ Nothing that a role does here depends on the clock, so a seed and a step budget 
 """
 
 import contextlib
+import math
 
 from ..configs.loading import dump_config
+from ..configs.schema import ClusterConfig
 from ..protocol.membership import Membership
 from ..protocol.sockets import Transport
 from .coordinator import Coordinator
 from .plan import Plan
-from .workers import Seat, Worker
+from .role_process import save
+from .run_folder import RunFolder
+from .seats import SEATS, Place, Seat, Worker
 
 _TURNS_PER_STEP = 16
 
 
 class InlineRoles:
     def __init__(
-        self, plan: Plan, coordinator: Coordinator, transport: Transport, address: str
+        self, plan: Plan, coordinator: Coordinator, transport: Transport, folder: RunFolder
     ) -> None:
         self._plan, self._coordinator = plan, coordinator
-        self._transport, self._address = transport, address
+        self._transport, self._folder = transport, folder
         self._cleanup = contextlib.ExitStack()
-        self._seats: list[Seat] = []
         self._workers: dict[Seat, Worker] = {}
-        self._replay: Worker | None = None
+        self._shards: list[Worker] = []
 
     def start(self) -> None:
         self._transport.run_servers = self._run_servers
-        config = dump_config(self._plan.config)
+        address = self._plan.config.cluster.coordinator
+        config = dump_config(self._plan.config.model_copy(update={"cluster": ClusterConfig()}))
         for role, slots in self._coordinator.roster.slots.items():
             for index in range(slots):
-                membership = Membership(self._transport, self._address, role, patience=float("inf"))
-                welcome = membership.register(config, index, cancelled=lambda: False)
+                me = Membership(self._transport, address, role, patience=math.inf)
+                welcome = me.register(config, index, cancelled=lambda: False)
                 assert welcome is not None
-                seat = Seat(self._plan, membership, welcome, self._cleanup)
-                self._seats.append(seat)
-                membership.beat()
+                seat = SEATS[role](Place(self._plan, me, welcome, self._folder, self._cleanup))
+                me.beat()
                 worker = seat.connect()  # its peers come before it in the roster
                 assert worker is not None
                 self._workers[seat] = worker
-                self._replay = self._replay or worker
+                if role == "replay":
+                    self._shards.append(worker)
 
     def step(self) -> None:
-        for seat in self._seats:
+        for seat in self._workers:
             seat.membership.beat()
         self._coordinator.step(0)
-        for seat in [seat for seat in self._seats if seat.membership.dismissed]:
+        for seat in [seat for seat in self._workers if seat.membership.dismissed]:
             self._leave(seat)
         for _ in range(_TURNS_PER_STEP):
-            for seat in self._seats:
-                self._workers[seat].step(0)
+            for worker in self._workers.values():
+                worker.step(0)
 
     def close(self) -> None:
         with self._cleanup:
-            for seat in list(self._seats):
+            for seat in list(self._workers):
                 self._leave(seat)
 
     def _leave(self, seat: Seat) -> None:
-        self._seats.remove(seat)
-        seat.membership.leave("finished", weights=seat.last_weights())
+        worker = self._workers.pop(seat)
+        if worker in self._shards:
+            self._shards.remove(worker)
+        failure = save(seat) if self._coordinator.phase != "starting" else None
+        outcome, error = ("failed", str(failure)) if failure else ("finished", None)
+        seat.membership.leave(outcome, error, seat.last_weights())
 
     def _run_servers(self) -> None:
         self._coordinator.serve(0)
-        if self._replay:
-            self._replay.step(0)
+        for shard in self._shards:
+            shard.step(0)

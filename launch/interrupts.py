@@ -2,10 +2,12 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_ECHO_SECONDS = 0.1
 
 
 class Interrupts:
@@ -13,6 +15,7 @@ class Interrupts:
 
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.caught = False
+        self._caught_at = 0.0
         self._on_first = on_first
         self._former: dict[signal.Signals, Any] = {}
 
@@ -27,6 +30,9 @@ class Interrupts:
 
     def _catch(self, *_: object) -> None:
         if self.caught:
-            raise KeyboardInterrupt
-        self.caught = True
+            # Schedulers signal a process both directly and through its parent or group.
+            if time.monotonic() - self._caught_at > _ECHO_SECONDS:
+                raise KeyboardInterrupt
+            return
+        self.caught, self._caught_at = True, time.monotonic()
         self._on_first()

@@ -1,10 +1,13 @@
 """Rates and means from the roles' running totals, written as JSON lines and TensorBoard events."""
 
+import io
 import json
+import os
 import time
+from typing import BinaryIO
 
 from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore
-from tensorboard.summary.writer.event_file_writer import EventFileWriter
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..protocol.messages import Role
 from .roster import Roster
@@ -12,8 +15,14 @@ from .run_folder import RunFolder
 
 Row = dict[str, float]
 
+_WORK = {
+    "actor": "env_steps",
+    "replay": "collected_steps",
+    "learner": "updates",
+    "evaluator": "played_steps",
+}
+_LONGEST_LINE = 4096
 _REPLAY_COUNTERS = (
-    "stored_steps",
     "duplicate_chunks",
     "dropped_records",
     "late_priorities",
@@ -24,14 +33,18 @@ _REPLAY_COUNTERS = (
 class Meter:
     """Each reading covers the time since the one before."""
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster = roster
-        self._seconds = 0.0
+    def __init__(self, roster: Roster, seconds: float) -> None:
+        self.rates: dict[str, float] = {}  # by incarnation: its role's work per second
+        self._roster, self._seconds = roster, seconds
         self._totals: dict[tuple[Role, str], float] = {}
+        self._work: dict[str, float] = {}
 
     def read(self, seconds: float) -> Row:
         roster = self._roster
         interval, self._seconds = max(seconds - self._seconds, 1e-9), seconds
+        work = {key: m.counters.get(_WORK[m.role], 0) for key, m in roster.members.items()}
+        self.rates = {key: (now - self._work.get(key, now)) / interval for key, now in work.items()}
+        self._work = work
         actors = [actor for actor in roster.of("actor") if actor.ready]
         steps, episodes = self._gain("actor", "env_steps"), self._gain("actor", "episodes")
         updates = self._gain("learner", "updates")
@@ -41,6 +54,8 @@ class Meter:
             "env_steps": int(roster.total("actor", "env_steps")),
             "updates": int(roster.total("learner", "updates")),
             "episodes": int(roster.total("actor", "episodes")),
+            "stored_steps": int(roster.current("replay", "stored_steps")),
+            "restarts": sum(roster.starts.values()) - len(+roster.starts),
             "env_steps_per_second": steps / interval,
             "updates_per_second": updates / interval,
             "actors_waiting": min(1, actor_wait / interval),
@@ -56,24 +71,43 @@ class Meter:
         return row | {name: int(roster.total("replay", name)) for name in _REPLAY_COUNTERS}
 
     def _gain(self, role: Role, counter: str) -> float:
-        before = self._totals.get((role, counter), 0)
-        self._totals[role, counter] = now = self._roster.total(role, counter)
+        now = self._roster.total(role, counter)
+        before, self._totals[role, counter] = self._totals.get((role, counter), now), now
         return now - before
 
 
 class MetricsLog:
     def __init__(self, folder: RunFolder) -> None:
-        self._lines = folder.metrics.open("a", encoding="utf-8", buffering=1)
-        self._events = EventFileWriter(str(folder.tensorboard), flush_secs=5)
+        folder.tensorboard.mkdir(exist_ok=True)
+        self._lines = folder.metrics.open("ab+", buffering=0)
+        # A killed coordinator may have left half a line.
+        start = self._lines.seek(max(0, self._lines.seek(0, os.SEEK_END) - _LONGEST_LINE))
+        self._lines.truncate(start + self._lines.read().rfind(b"\n") + 1)
+        name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
+        self._events = (folder.tensorboard / name).open("ab", buffering=0)
+        self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def write(self, kind: str, row: Row) -> None:
-        self._lines.write(json.dumps({"kind": kind} | row) + "\n")
+        _append_whole(self._lines, json.dumps({"kind": kind} | row).encode() + b"\n")
         event = Event(wall_time=time.time(), step=int(row["env_steps"]))
         for name, value in row.items():
             if name != "env_steps":
                 event.summary.value.add(tag=f"{kind}/{name}", simple_value=value)  # pyright: ignore
-        self._events.add_event(event)
+        self._add_event(event)
 
     def close(self) -> None:
         self._lines.close()
         self._events.close()
+
+    def _add_event(self, event: Event) -> None:
+        record = io.BytesIO()
+        RecordWriter(record).write(event.SerializeToString())
+        _append_whole(self._events, record.getvalue())
+
+
+def _append_whole(file: BinaryIO, data: bytes) -> None:
+    """On a full disk, a part of an entry would spoil the next one too."""
+    end = file.seek(0, os.SEEK_END)
+    if file.write(data) != len(data):
+        file.truncate(end)
+        raise OSError("the disk is full")

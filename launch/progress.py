@@ -14,10 +14,10 @@ from rich.table import Table
 from rich.text import Text
 
 from .coordinator import Coordinator
+from .status import bottleneck
 
 _PANEL_SECONDS = 0.25
 _LINE_SECONDS = 5.0
-_WAITING_SHARE = 0.1
 
 
 def describe(coordinator: Coordinator) -> dict[str, str]:
@@ -42,14 +42,14 @@ def describe(coordinator: Coordinator) -> dict[str, str]:
 
 def _waiting(coordinator: Coordinator) -> str:
     row = coordinator.progress
-    if not row.get("updates"):
+    if not row["updates"]:
         return "learner for the warm-up"
-    actors, learner = row["actors_waiting"], row["learner_waiting"]
-    if max(actors, learner) < _WAITING_SHARE:
-        return "nobody"
-    if actors > learner:
-        return f"actors for the learner ({actors:.0%})"
-    return f"learner for the actors ({learner:.0%})"
+    return {
+        None: "nobody",
+        "replay": "actors and learner for replay",
+        "learner": f"actors for the learner ({row['actors_waiting']:.0%})",
+        "actors": f"learner for the actors ({row['learner_waiting']:.0%})",
+    }[bottleneck(coordinator)]
 
 
 def _time_left(coordinator: Coordinator) -> str:

@@ -1,4 +1,4 @@
-"""The thin process around a role: register, work until dismissed, and say how it ended."""
+"""The thin process around a role: register, work until dismissed, save, and say how it ended."""
 
 import contextlib
 import logging
@@ -7,22 +7,43 @@ import signal
 import threading
 import time
 import traceback
+from pathlib import Path
 
 from ..configs.loading import dump_config
 from ..configs.schema import Config, StopConfig
-from ..core.errors import ConfigError, RunError
+from ..core.errors import ConfigError, CrashError, RunError
+from ..core.files import BusyError
 from ..protocol.membership import Membership
-from ..protocol.messages import Role, Welcome
-from ..protocol.sockets import Transport
+from ..protocol.messages import Outcome, Role, Welcome
 from .interrupts import Interrupts
 from .logs import logging_to, stamped
+from .network import open_transport
 from .plan import make_plan
 from .run_folder import RunFolder
-from .workers import Seat, Worker
+from .seats import SEATS, Place, Seat, torchrun_rank
 
 WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
-_EXIT_SECONDS = 7.0  # after an interrupt, for a role that is stuck in its environment
+_EXIT_SECONDS = 7.0  # for a role that should stop, but is stuck in its environment or a collective
+_ORDERS_SECONDS = 1.0
 _log = logging.getLogger(__name__)
+
+
+class _Deadline:
+    """Ends the process if its main thread does not come back."""
+
+    def __init__(self) -> None:
+        self._lifted = threading.Event()
+
+    def start(self, status: int) -> None:
+        threading.Thread(target=self._enforce, args=[status], daemon=True).start()
+
+    def lift(self) -> None:
+        """Saving takes as long as it takes. A second signal skips it."""
+        self._lifted.set()
+
+    def _enforce(self, status: int) -> None:
+        if not self._lifted.wait(_EXIT_SECONDS):
+            os._exit(status)
 
 
 def run_role(
@@ -31,21 +52,28 @@ def run_role(
     """`lifeline` is a pipe from the supervisor, which also keeps this process's log."""
     if lifeline is not None:
         threading.Thread(target=_exit_with_supervisor, args=[lifeline], daemon=True).start()
+    elif role == "learner" and index is None:
+        index = torchrun_rank(config.learner.count)
+    deadline = _Deadline()
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(logging_to(stamped()))
-        interrupts = cleanup.enter_context(Interrupts(_exit_soon))
-        transport = cleanup.enter_context(Transport())
-        membership = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
-        welcome = membership.register(dump_config(config), index, lambda: interrupts.caught)
+        interrupts = cleanup.enter_context(Interrupts(lambda: deadline.start(130)))
+        transport = cleanup.enter_context(open_transport(config.cluster))
+        me = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
+        cleanup.enter_context(logging_to(me.notices))
+        welcome = me.register(dump_config(config), index, lambda: interrupts.caught)
         if welcome:
-            if folder and lifeline is None:
+            me.beat_in_background(on_cut_off=lambda: deadline.start(1))
+            folder = folder or RunFolder(Path("runs", welcome.run_id))
+            if lifeline is None:
                 cleanup.enter_context(logging_to(stamped(folder.log_of(role, welcome.index))))
-            _log.info("%s %d joined the run at %s", role, welcome.index, membership.coordinator)
-            _take_part(config, membership, welcome, interrupts, cleanup)
-        if interrupts.caught:
+            _log.info("%s %d joined the run at %s", role, welcome.index, me.coordinator)
+            config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
+            _take_part(config, me, welcome, folder, interrupts, deadline, cleanup)
+        if me.orders.error and not interrupts.caught:
+            raise RunError(f"the run cannot go on: {me.orders.error}")
+        if interrupts.caught or me.orders.interrupted:
             raise KeyboardInterrupt
-        if membership.orders.error:
-            raise RunError(f"the run failed: {membership.orders.error}")
         _log.info("the run has ended")
 
 
@@ -58,44 +86,59 @@ def describe_error(error: BaseException) -> str:
 
 def _take_part(
     config: Config,
-    membership: Membership,
+    me: Membership,
     welcome: Welcome,
+    folder: RunFolder,
     interrupts: Interrupts,
+    deadline: _Deadline,
     cleanup: contextlib.ExitStack,
 ) -> None:
-    membership.beat_in_background()
-    seat, worker = None, None
-    outcome, problem = "interrupted", None
+    seat = worker = failure = None
+    worked = False
     try:
-        config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
-        seat = Seat(make_plan(config, welcome.spec), membership, welcome, cleanup)
-        while not (membership.dismissed or interrupts.caught):
+        seat = SEATS[me.role](Place(make_plan(config, welcome.spec), me, welcome, folder, cleanup))
+        while not (me.dismissed or interrupts.caught):
             worker = worker or seat.connect()
-            _work(worker if membership.orders.phase != "starting" else None)
-        outcome = "interrupted" if interrupts.caught else "finished"
+            if worker and me.orders.phase != "starting":
+                worked = True
+                worker.step(WAIT_SECONDS)
+            else:
+                time.sleep(WAIT_SECONDS)
+    except CrashError as error:
+        # At a run's end, another learner may hear of it first.
+        time.sleep(_ORDERS_SECONDS)
+        failure = None if me.dismissed or interrupts.caught else error
     except Exception as error:
-        outcome = "misconfigured" if isinstance(error, ConfigError) else "failed"
-        problem = describe_error(error)
-        raise
-    finally:
-        membership.leave(outcome, problem, seat.last_weights() if seat else None)
+        failure = error
+    deadline.lift()
+    # After a bug, what the role holds may be half changed.
+    if seat and worked and isinstance(failure, RunError | None):
+        failure = save(seat) or failure
+    outcome = _outcome(failure, config, me.role) or (
+        "interrupted" if interrupts.caught else "finished"
+    )
+    me.leave(outcome, failure and describe_error(failure), seat.last_weights() if seat else None)
+    if failure:
+        raise failure
 
 
-def _work(worker: Worker | None) -> None:
-    if worker:
-        worker.step(WAIT_SECONDS)
-    else:
-        time.sleep(WAIT_SECONDS)
+def save(seat: Seat) -> RunError | None:
+    try:
+        seat.save()
+    except OSError as error:
+        return RunError(f"could not save its last state, so a resume starts from before: {error}")
+    return None
 
 
-def _exit_soon() -> None:
-    timer = threading.Timer(_EXIT_SECONDS, os._exit, [130])
-    timer.daemon = True
-    timer.start()
+def _outcome(failure: Exception | None, config: Config, role: Role) -> Outcome | None:
+    if failure is None:
+        return None
+    tolerated = config.env.on_error == "restart" and role in ("actor", "evaluator")
+    if isinstance(failure, CrashError | BusyError) or (tolerated and isinstance(failure, RunError)):
+        return "crashed"
+    return "misconfigured" if isinstance(failure, ConfigError) else "failed"
 
 
 def _exit_with_supervisor(lifeline: int) -> None:
     os.read(lifeline, 1)  # returns when the supervisor's end closes, however it died
-    os.killpg(
-        os.getpid(), signal.SIGKILL
-    )  # our own group, with whatever the environments have started
+    os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with whatever the environments started

@@ -4,16 +4,32 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..configs.schema import Config
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Register, Role
 
-# An actor silent for this long may lose its slot to a newcomer, and its share of the budget.
+# A role silent for this long may lose its slot to a newcomer, and its share of the budget.
 LEASE_SECONDS = 5.0
 _MAX_GRANT_PER_ENV = 256
+_STORED = (
+    "role",
+    "index",
+    "lease",
+    "pid",
+    "host",
+    "left",
+    "addresses",
+    "allowed_steps",
+    "counters",
+)
 
 Clock = Callable[[], float]
+
+
+def role_name(role: Role, index: int, slots: int) -> str:
+    return f"{role} {index}" if role == "actor" or slots > 1 else role
 
 
 @dataclass
@@ -22,17 +38,15 @@ class Member:
     index: int
     lease: int
     pid: int
+    host: str
     clock: Clock
     heard_at: float
     ready: bool = False
     left: bool = False
-    address: str | None = None
+    addresses: dict[str, str] = field(default_factory=dict)
     allowed_steps: int = 0
-    counters: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        return f"actor {self.index}" if self.role == "actor" else self.role
+    counters: dict[str, float] = field(default_factory=dict)  # totals since its process started
+    notices_shown: int = 0
 
     @property
     def silence(self) -> float:
@@ -51,61 +65,71 @@ class Roster:
     def __init__(self, config: Config, clock: Clock = time.monotonic) -> None:
         self.members: dict[str, Member] = {}  # by incarnation: each slot's newest process
         self.slots: dict[Role, int] = {
-            "replay": 1,
-            "learner": 1,
+            "replay": config.replay.shards,
+            "learner": config.learner.count,
             "actor": config.actors.count,
             "evaluator": 1,
         }
+        self.starts: Counter[str] = Counter()  # by `role-index`
         self._config, self._clock = config, clock
         self._retired: dict[str, Counter[str]] = {role: Counter() for role in self.slots}
+        # A slot's first lease is its index, whatever the order of joining. Later ones count on.
+        self._next_lease: dict[str, int] = {role: slots for role, slots in self.slots.items()}  # noqa: C416
+        self._first_leases = dict(self._next_lease)
 
     def admit(self, request: Register) -> Member | None:
         """None if every slot of its role is held."""
         if request.incarnation in self.members:
             return self.members[request.incarnation]
-        slots = self.slots[request.role]
-        held = {m.index: key for key, m in self.members.items() if m.role == request.role}
-        wanted = [index for index in range(slots) if request.index in (None, index)]
+        role, slots = request.role, self.slots[request.role]
+        if request.index is not None and request.index >= slots:
+            raise ProtocolError(f"there is no {role} {request.index}: the run has {slots}")
+        held = {m.index: key for key, m in self.members.items() if m.role == role}
+        wanted = range(slots) if request.index is None else [request.index]
         free = [index for index in wanted if index not in held]
-        if request.role in (
-            "actor",
-            "evaluator",
-        ):  # the others hold state that nobody can take over
-            free += [i for i in wanted if i in held and not self.members[held[i]].present]
+        free += [i for i in wanted if i in held and not self.members[held[i]].present]
         if not free:
             return None
         index = lease = free[0]
         if index in held:
-            former = self.members.pop(held[index])
-            self._retired[former.role].update(former.counters)
-            lease = former.lease + slots
-        member = Member(request.role, index, lease, request.pid, self._clock, self._clock())
+            # A group of learners cannot take a new member, so the others are sent away too.
+            self._retire(list(held.values()) if role == "learner" else [held[index]])
+        if self.starts[f"{role}-{index}"] or index >= self._first_leases[role]:
+            lease = self._next_lease[role]
+            self._next_lease[role] += 1
+        self.starts[f"{role}-{index}"] += 1
+        member = Member(role, index, lease, request.pid, request.host, self._clock, self._clock())
         self.members[request.incarnation] = member
         return member
 
     def hear(self, incarnation: str) -> Member:
         if incarnation not in self.members:
-            raise ProtocolError("this process is not registered, or its slot has gone to another")
+            raise ProtocolError("this process's place has gone to another, so it must start anew")
         self.members[incarnation].heard_at = self._clock()
         return self.members[incarnation]
+
+    def name(self, member: Member) -> str:
+        return role_name(member.role, member.index, self.slots[member.role])
 
     def of(self, role: Role) -> list[Member]:
         return [member for member in self.members.values() if member.role == role]
 
     def total(self, role: Role, counter: str) -> float:
         """Over every process that has had this role in the run."""
-        current = sum(member.counters.get(counter, 0) for member in self.of(role))
-        return self._retired[role][counter] + current
+        return self._retired[role][counter] + self.current(role, counter)
+
+    def current(self, role: Role, counter: str) -> float:
+        return sum(member.counters.get(counter, 0) for member in self.of(role))
 
     def missing(self) -> dict[Role, int]:
         """How many more of each role would have to be ready for a full run."""
-        ready = Counter(m.role for m in self.members.values() if m.ready and not m.left)
+        ready = Counter(m.role for m in self.members.values() if m.ready and m.present)
         return {
             role: slots - ready[role] for role, slots in self.slots.items() if ready[role] < slots
         }
 
     def addresses(self) -> dict[str, str]:
-        return {member.role: member.address for member in self.members.values() if member.address}
+        return {name: at for m in self.members.values() for name, at in m.addresses.items()}
 
     def grant(self, actor: Member, env_steps: int) -> int:
         """Shares shrink toward the budget's end, so that all actors reach it together."""
@@ -118,3 +142,33 @@ class Roster:
         share = min(max(left // (2 * actors.count), actors.envs), _MAX_GRANT_PER_ENV * actors.envs)
         actor.allowed_steps = env_steps + max(0, min(left, share))
         return actor.allowed_steps
+
+    def export(self) -> dict[str, Any]:
+        members = {
+            key: {name: getattr(m, name) for name in _STORED} for key, m in self.members.items()
+        }
+        return {
+            "members": members,
+            "retired": self._retired,
+            "starts": self.starts,
+            "next_lease": self._next_lease,
+        }
+
+    def restore(self, stored: dict[str, Any], keep_members: bool) -> None:
+        """Members that are kept go on as they were, once their heartbeats come through again."""
+        now = self._clock()
+        for key, fields in stored["members"].items():
+            self.members[key] = Member(**fields, clock=self._clock, heard_at=now)
+        self._retired = {role: Counter(totals) for role, totals in stored["retired"].items()}
+        self.starts, self._next_lease = Counter(stored["starts"]), stored["next_lease"]
+        self._first_leases = dict.fromkeys(self.slots, 0)
+        self._retire(
+            [key for key, member in self.members.items() if member.left or not keep_members]
+        )
+        if not keep_members:
+            self.starts.clear()  # a resume is no restart
+
+    def _retire(self, incarnations: list[str]) -> None:
+        for incarnation in incarnations:
+            member = self.members.pop(incarnation)
+            self._retired[member.role].update(member.counters)

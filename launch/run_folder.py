@@ -1,20 +1,27 @@
-"""The folder in which a run keeps its config, metrics, logs and policies."""
+"""The folder in which a run keeps its config, metrics, logs, policies and checkpoints."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
+import shutil
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, BinaryIO, Self
+
+from pydantic import TypeAdapter
 
 from ..agents.policy_file import BEST, LAST
 from ..configs.loading import dump_config, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from ..core.files import check_format, user_path, write_atomic
+from ..core.files import BusyError, check_format, lock_folder, user_path, write_atomic, write_json
+from ..core.spec import EnvSpec
 
 FORMAT = 1
+_LOCK_TRIES = 5
 
 
 class RunFolder:
@@ -24,9 +31,11 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.processes = path / "processes.json"
+        self.contact = path / "coordinator.json"
         self.summary = path / "summary.json"
         self.best = path / BEST
         self.last = path / LAST
+        self.checkpoints = path / "checkpoints"
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 
@@ -40,40 +49,71 @@ class RunFolder:
                 return folder
         raise AssertionError
 
-    def check_unused(self) -> None:
+    def holds_run(self) -> bool:
         with self._writing():
-            used = self.marker.exists()
-        if used:
-            raise ConfigError(f"--run-dir: {self.path} already holds a run. Choose another folder.")
-        for file in self._files():
+            return self.marker.exists()
+
+    def check_unused(self) -> None:
+        if self.holds_run():
+            raise ConfigError(
+                f"--run-dir: {self.path} already holds a run. Go on with `qtroupe resume`, "
+                "or choose another folder."
+            )
+        for file in (*self._files(), self.checkpoints):
             if file.exists():
                 raise ConfigError(
                     f"--run-dir: {self.path} already holds {file.name}, which a run would "
                     "overwrite. Choose another folder."
                 )
 
-    def create(self, config: Config) -> None:
+    def lock(self) -> BinaryIO:
+        for _ in range(_LOCK_TRIES):  # `is_held` takes the lock for an instant
+            with contextlib.suppress(BusyError):
+                return lock_folder(self.path)
+            time.sleep(0.02)
+        raise ConfigError(f"{self.path} is in use by a live run, and two cannot own one folder")
+
+    def is_held(self) -> bool:
+        try:
+            lock_folder(self.path).close()
+        except BusyError:
+            return True
+        return False
+
+    def create(self, config: Config, spec: EnvSpec) -> None:
         self.check_unused()
+        self.write_config(config)
+        marker = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "spec": dataclasses.asdict(spec)}
         with self._writing():
-            self.logs.mkdir(parents=True, exist_ok=True)
-            # Exclusive, so of two runs that start together just one gets the folder.
-            with self.marker.open("x") as marker:
-                json.dump({"format": FORMAT}, marker)
+            write_json(self.marker, marker)
+
+    def write_config(self, config: Config) -> None:
+        with self._writing():
             write_atomic(self.config, dump_config(config).encode())
 
     def abandon(self) -> None:
         """Frees the folder of a run that never started, for the corrected command to use."""
         for file in (self.marker, *self._files()):
             file.unlink(missing_ok=True)
+        shutil.rmtree(self.checkpoints, ignore_errors=True)
 
-    def read_config(self) -> Config:
+    def read_marker(self) -> dict[str, Any]:
         try:
-            check_format(self.marker, json.loads(self.marker.read_bytes())["format"], FORMAT)
+            marker = json.loads(self.marker.read_bytes())
+            check_format(self.marker, marker["format"], FORMAT)
+            return marker | {"spec": TypeAdapter(EnvSpec).validate_python(marker["spec"])}
         except ConfigError:
             raise
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise ConfigError(f"{self.path} is no run folder: {error}") from None
+
+    def read_config(self) -> Config:
+        self.read_marker()
         return load_config(self.config)
+
+    def check_spec(self, spec: EnvSpec) -> None:
+        if spec != self.read_marker()["spec"]:
+            raise ConfigError(f"env.id: the environment no longer has the spaces of {self.path}")
 
     def log_of(self, role: str, index: int) -> Path:
         with self._writing():
@@ -81,7 +121,15 @@ class RunFolder:
         return self.logs / f"{role}-{index}.log"
 
     def _files(self) -> tuple[Path, ...]:
-        return self.config, self.metrics, self.processes, self.summary, self.best, self.last
+        return (
+            self.config,
+            self.metrics,
+            self.processes,
+            self.contact,
+            self.summary,
+            self.best,
+            self.last,
+        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -1,7 +1,8 @@
-"""Starts a run's roles as processes on this machine, and sees to it that none is left."""
+"""Starts a run's roles as processes on this machine, restarts them, and leaves none behind."""
 
 import contextlib
 import json
+import logging
 import os
 import signal
 import subprocess
@@ -10,92 +11,162 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..protocol.messages import Role
 from .coordinator import Coordinator
+from .roster import Member, role_name
 from .run_folder import RunFolder
 
+STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is replaced
+SILENT_SECONDS = 120.0  # the same for one without heartbeats, which native code can hold up
+HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are forgiven
+CRASH_LIMIT = 5  # deaths in a row. A kill counts half, since it mostly comes from outside.
+_FIRST_BACK_OFF = 0.25
+_MAX_BACK_OFF = 4.0
 _EXIT_SECONDS = 2.0
 _LOG_TAIL_BYTES = 2000
+_PRIVATE = ("bind", "port", "advertise", "key_file")
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Child:
+    role: Role
+    index: int
     name: str
-    process: subprocess.Popen
     log: Path
+    process: subprocess.Popen | None = None
+    start_at: float = 0.0
+    ready_at: float | None = None
+    stopped_at: float | None = None
+    deaths: float = 0.0
 
 
 class Supervisor:
     def __init__(self, coordinator: Coordinator, folder: RunFolder, address: str) -> None:
         self._coordinator, self._folder, self._address = coordinator, folder, address
-        self._children: list[_Child] = []
+        self._children = [
+            _Child(role, index, role_name(role, index, slots), folder.log_of(role, index))
+            for role, slots in coordinator.roster.slots.items()
+            for index in range(slots)
+        ]
         self._lifeline, self._our_end = os.pipe()
 
     def start(self) -> None:
-        for role, slots in self._coordinator.roster.slots.items():
-            for index in range(slots):
-                self._start(role, index)
+        for child in self._children:
+            self._start(child)
 
     def step(self) -> None:
         self._coordinator.step(0.05)
+        members = self._members()
         for child in self._children:
-            status = child.process.poll()
-            # A role that ends in an orderly way has told the coordinator why.
-            if status is None or self._coordinator.phase == "ended" or self._has_left(child):
-                continue
-            if status == 130:
-                self._coordinator.interrupt()
-            else:
-                self._coordinator.fail(_describe_death(child, status))
+            if child.process:
+                self._watch(child, child.process, members.get(child.process.pid))
+            elif time.monotonic() >= child.start_at and self._coordinator.needs(
+                child.role, child.index
+            ):
+                self._start(child)
 
     def close(self) -> None:
-        # Only a role that has left is tidying up. Any other is stuck, or still starting.
-        deadline = time.monotonic() + _EXIT_SECONDS
+        members, deadline = self._members(), time.monotonic() + _EXIT_SECONDS
         try:
-            for child in self._children:
-                if self._has_left(child):
+            for process in [child.process for child in self._children if child.process]:
+                # Only a role that has left is tidying up. Any other is stuck, or still starting.
+                if process.pid in members and members[process.pid].left:
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        child.process.wait(max(0, deadline - time.monotonic()))
+                        process.wait(max(0, deadline - time.monotonic()))
         finally:
             for child in self._children:
-                with contextlib.suppress(ProcessLookupError, PermissionError):
-                    os.killpg(child.process.pid, signal.SIGKILL)
-                child.process.wait()
+                self._end(child)
             os.close(self._lifeline)
             os.close(self._our_end)
 
-    def _has_left(self, child: _Child) -> bool:
-        members = self._coordinator.roster.members.values()
-        return any(member.left and member.pid == child.process.pid for member in members)
+    def _members(self) -> dict[int, Member]:
+        return {member.pid: member for member in self._coordinator.roster.members.values()}
 
-    def _start(self, role: str, index: int) -> None:
+    def _watch(self, child: _Child, process: subprocess.Popen, member: Member | None) -> None:
+        now, status = time.monotonic(), process.poll()
+        if member and member.ready:
+            child.ready_at = child.ready_at or now
+        if status is not None:
+            how = f"exited with status {status}"
+            how = f"was killed ({signal.strsignal(-status)})" if status < 0 else how
+            self._bury(child, how, from_outside=status in (-signal.SIGKILL, -signal.SIGTERM, 130))
+            return
+        child.stopped_at = (child.stopped_at or now) if _is_stopped(process.pid) else None
+        silent = member and member.silence > SILENT_SECONDS
+        if silent or (child.stopped_at and now - child.stopped_at > STOPPED_SECONDS):
+            self._bury(child, "was frozen", from_outside=True)
+
+    def _bury(self, child: _Child, how: str, from_outside: bool) -> None:
+        self._end(child)
+        if not self._coordinator.needs(child.role, child.index):
+            return
+        now = time.monotonic()
+        if child.ready_at and now - child.ready_at > HEALTHY_SECONDS:
+            child.deaths = 0
+        child.deaths += 0.5 if from_outside else 1
+        if child.deaths >= CRASH_LIMIT:
+            self._coordinator.fail(
+                f"{child.name} {how}, and keeps dying. The end of {child.log}:\n{_tail(child.log)}"
+            )
+            return
+        _log.warning("%s %s; restarting it", child.name, how)
+        child.start_at = now + min(_FIRST_BACK_OFF * 2 ** (child.deaths - 1), _MAX_BACK_OFF)
+        if child.role == "learner":  # a group cannot take a new member, so all start again
+            for other in self._children:
+                if other.role == "learner":
+                    self._end(other)
+                    other.start_at = child.start_at
+
+    def _end(self, child: _Child) -> None:
+        if child.process:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.process.pid, signal.SIGKILL)
+            child.process.wait()
+            if member := self._members().get(child.process.pid):
+                member.left = True
+            child.process = child.ready_at = child.stopped_at = None
+
+    def _start(self, child: _Child) -> None:
         # -P keeps the working directory from shadowing the standard library; the CLI adds it last.
-        command = [sys.executable, "-P", "-m", "qtroupe.launch", role, str(self._folder.config)]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "qtroupe.launch",
+            child.role,
+            str(self._folder.config),
+        ]
         command += [f"cluster.coordinator={json.dumps(self._address, ensure_ascii=False)}"]
-        command += [f"--index={index}", f"--lifeline={self._lifeline}"]
+        command += [f"cluster.{key}=null" for key in _PRIVATE]
+        command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
         # Roles find the modules that this process finds, such as those beside a user's script.
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        log = self._folder.log_of(role, index)
-        with log.open("ab") as output:
-            process = subprocess.Popen(
-                command,
+        with child.log.open("ab") as output:
+            child.process = subprocess.Popen(
+                [*command, f"--lifeline={self._lifeline}"],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 env=os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"},
                 pass_fds=[self._lifeline],
-                start_new_session=True,  # so Ctrl-C reaches the coordinator alone
+                # Ctrl-C then reaches the coordinator alone. And if this process dies, the system
+                # wakes a child that is stopped, which a new session would prevent.
+                process_group=0,
             )
-        self._children.append(_Child(f"actor {index}" if role == "actor" else role, process, log))
-        self._coordinator.note_process(role, index, process.pid)
+        self._coordinator.results.note_process(child.role, child.index, child.process.pid)
 
 
-def _describe_death(child: _Child, status: int) -> str:
-    how = (
-        f"was killed ({signal.strsignal(-status)})"
-        if status < 0
-        else f"exited with status {status}"
-    )
-    with child.log.open("rb") as log:
-        log.seek(max(0, child.log.stat().st_size - _LOG_TAIL_BYTES))
-        tail = log.read().decode(errors="replace").strip()
-    return f"{child.name} {how}. The end of {child.log}:\n{tail}"
+def _is_stopped(pid: int) -> bool:
+    if not hasattr(os, "waitid"):  # then its silence tells, later
+        return False
+    try:
+        return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:  # it has just exited
+        return False
+
+
+def _tail(path: Path) -> str:
+    with path.open("rb") as log:
+        log.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
+        return log.read().decode(errors="replace").strip()

@@ -37,9 +37,9 @@ def cpu_quota(root: Path, membership: Path) -> float:
     return quota
 
 
-def learner_threads(cpus: int, actors: int, heavy: bool) -> int:
-    """Leaves a CPU to each actor, and one to replay and the evaluator together.
+def learner_threads(cpus: int, neighbours: int, learners: int, heavy: bool) -> int:
+    """Leaves a CPU to each actor and replay process of this host, and shares out the rest.
 
     A small network gets one thread, since its operations are shorter than the handover to another.
     """
-    return max(1, min(cpus - actors - 1, _MAX_LEARNER_THREADS)) if heavy else 1
+    return max(1, min((cpus - neighbours) // learners, _MAX_LEARNER_THREADS)) if heavy else 1

@@ -12,29 +12,80 @@ from typing import Literal, Protocol
 
 from ..actors.episodes import finish
 from ..configs.loading import Overrides, Source, load_config
-from ..configs.schema import Config
+from ..configs.schema import ClusterConfig, Config
 from ..core import seeds
 from ..core.errors import ConfigError, RunError
+from ..core.files import user_path, write_json
 from ..envs.opening import probe_env
-from ..protocol.sockets import Server, Transport
+from ..protocol.sockets import Server
+from .agreement import check_resumable
 from .coordinator import Coordinator
 from .inline import InlineRoles
 from .interrupts import Interrupts
 from .logs import logging_to, stamped
+from .network import coordinator_endpoint, open_transport
 from .plan import Plan, make_plan
 from .progress import Progress
-from .results import Summary
+from .results import Results, Summary
 from .role_process import describe_error
 from .run_folder import RunFolder
+from .seats import open_scorer
 from .supervisor import Supervisor
 from .user_modules import find_user_modules
-from .workers import open_scorer
 
 Mode = Literal["processes", "inline", "by hand"]
+RunDir = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
 
-class Roles(Protocol):
+def train(
+    config: Source,
+    overrides: Overrides = (),
+    *,
+    run_dir: RunDir | None = None,
+    inline: bool = False,
+    quiet: bool = False,
+) -> Summary:
+    """The same run as `qtroupe train`. Works from a notebook, and from a script with no main guard.
+
+    config: a preset's name, the path of a YAML file, or the same keys as a mapping.
+    overrides: `["learner.lr=1e-3"]` or `{"learner.lr": 1e-3}`.
+
+    Raises ConfigError for bad input and RunError if the run fails. After Ctrl-C it saves the run
+    and then raises KeyboardInterrupt.
+    """
+    loaded = load_config(config, overrides)
+    folder = None if run_dir is None else RunFolder(Path(run_dir))
+    if folder:
+        folder.check_unused()
+    mode = "inline" if inline else "processes"
+    return _Session(loaded, mode, quiet).run(folder or _run_name(config, loaded), resuming=False)
+
+
+def resume(
+    run_dir: RunDir, overrides: Overrides = (), *, inline: bool = False, quiet: bool = False
+) -> Summary:
+    """The same as `qtroupe resume`: goes on with a run. Returns and raises as `train` does."""
+    folder = RunFolder(Path(run_dir))
+    folder.read_marker()
+    config = load_config(folder.config, overrides)
+    return _Session(config, "inline" if inline else "processes", quiet).run(folder, resuming=True)
+
+
+def coordinate(source: Source, overrides: Overrides, run_dir: RunDir | None) -> Summary:
+    """`qtroupe coordinator`, which starts a run or picks up the one that its folder holds."""
+    config = load_config(source, overrides)
+    folder = None if run_dir is None else RunFolder(Path(run_dir))
+    resuming = folder is not None and folder.holds_run()
+    return _Session(config, "by hand", False).run(folder or _run_name(source, config), resuming)
+
+
+def _run_name(source: Source, config: Config) -> str:
+    name = config.env.id if isinstance(source, Mapping) else Path(source).stem
+    return re.sub(r"[^\w.-]+", "-", name)
+
+
+class _Roles(Protocol):
     def start(self) -> None: ...
 
     def step(self) -> None:
@@ -44,11 +95,13 @@ class Roles(Protocol):
 
 
 class _RolesByHand:
-    def __init__(self, coordinator: Coordinator, address: str) -> None:
-        self._coordinator, self._address = coordinator, address
+    """Also stands for no roles at all, where the run is over already."""
+
+    def __init__(self, coordinator: Coordinator) -> None:
+        self._coordinator = coordinator
 
     def start(self) -> None:
-        _log.info("listening on %s", self._address)
+        """Someone else does."""
 
     def step(self) -> None:
         self._coordinator.step(0.05)
@@ -57,136 +110,145 @@ class _RolesByHand:
         """They leave by themselves, when they hear that the run has ended."""
 
 
-def train(
-    config: Source,
-    overrides: Overrides = (),
-    *,
-    run_dir: str | os.PathLike[str] | None = None,
-    inline: bool = False,
-    quiet: bool = False,
-) -> Summary:
-    """The same run as `qtroupe train`. Works from a notebook, and from a script with no main guard.
+class _Session:
+    """One process's time as a run's coordinator."""
 
-    config: a preset's name, the path of a YAML file, or the same keys as a mapping.
-    overrides: `["learner.lr=1e-3"]` or `{"learner.lr": 1e-3}`.
+    def __init__(self, config: Config, mode: Mode, quiet: bool) -> None:
+        if mode == "inline" and config.learner.count > 1:
+            raise ConfigError("learner.count: an inline run has one process, so it must be 1")
+        self._config, self._mode = config, mode
+        self._progress = Progress(quiet)
+        self._interrupts = Interrupts()
+        self._cleanup = contextlib.ExitStack()
+        self._former_config: Config | None = None
 
-    Raises ConfigError for bad input and RunError if the run fails. After Ctrl-C it saves the policy
-    and then raises KeyboardInterrupt.
-    """
-    return coordinate(config, overrides, run_dir, "inline" if inline else "processes", quiet)
+    def run(self, place: RunFolder | str, resuming: bool) -> Summary:
+        """`place` is the run's folder, or the name for a new one."""
+        config, cleanup = self._config, self._cleanup
+        find_user_modules()
+        with cleanup:
+            cleanup.enter_context(logging_to(self._progress))
+            if resuming and isinstance(place, RunFolder):
+                cleanup.enter_context(place.lock())
+                self._former_config = place.read_config()
+                check_resumable(config, self._former_config)
+            spec = probe_env(config.env, seeds.evaluation_seed(config.seed) - 1)
+            cluster = self._cluster()
+            plan = make_plan(config.model_copy(update={"cluster": cluster}), spec)
+            transport = cleanup.enter_context(open_transport(cluster))
+            server = Server(transport, coordinator_endpoint(cluster))
 
+            cleanup.enter_context(self._interrupts)
+            folder = RunFolder.fresh(place) if isinstance(place, str) else place
+            if resuming:
+                folder.check_spec(spec)
+            else:
+                cleanup.enter_context(folder.lock())
+                folder.create(config, spec)
+            cleanup.enter_context(logging_to(stamped(folder.log_of("coordinator", 0))))
+            results = cleanup.enter_context(contextlib.closing(Results(folder, plan.blueprint)))
+            clock = (lambda: 0.0) if self._mode == "inline" else time.monotonic
+            coordinator = Coordinator(plan, results, server, self._mode != "by hand", clock)
+            self._announce(coordinator, folder, cluster)
 
-def coordinate(
-    source: Source,
-    overrides: Overrides,
-    run_dir: str | os.PathLike[str] | None,
-    mode: Mode,
-    quiet: bool = False,
-) -> Summary:
-    config = load_config(source, overrides)
-    folder = RunFolder(Path(run_dir)) if run_dir is not None else None
-    if folder:
-        folder.check_unused()
-    find_user_modules()
-    with contextlib.ExitStack() as cleanup:
-        progress = Progress(quiet)
-        cleanup.enter_context(logging_to(progress))
-        plan = make_plan(config, probe_env(config.env, seeds.evaluation_seed(config.seed) - 1))
-        address = _address(config, mode, cleanup)
-        transport = cleanup.enter_context(Transport())
-        server = Server(transport, address)
+            roles: _Roles = _RolesByHand(coordinator)
+            if self._mode == "inline" and coordinator.phase != "ended":
+                roles = InlineRoles(plan, coordinator, transport, folder)
+            elif self._mode == "processes" and coordinator.phase != "ended":
+                roles = Supervisor(coordinator, folder, cluster.coordinator)
+            return self._see_through(plan, coordinator, roles, folder)
 
-        interrupts = cleanup.enter_context(Interrupts())
-        folder = folder or RunFolder.fresh(_run_name(source, config))
-        folder.create(config)
-        cleanup.enter_context(logging_to(stamped(folder.log_of("coordinator", 0))))
+    def _cluster(self) -> ClusterConfig:
+        if self._mode == "by hand":
+            return self._config.cluster
+        address = "inproc://coordinator"
+        if self._mode == "processes":
+            # Not under TMPDIR, which on clusters can be longer than a socket's path may be.
+            private = tempfile.TemporaryDirectory(prefix="qtroupe-", dir="/tmp")
+            address = f"ipc://{self._cleanup.enter_context(private)}/run"
+        return ClusterConfig.model_construct(
+            coordinator=address, timeout=self._config.cluster.timeout
+        )
+
+    def _announce(
+        self, coordinator: Coordinator, folder: RunFolder, cluster: ClusterConfig
+    ) -> None:
+        config = self._config
+        if coordinator.phase == "ended":
+            reason = coordinator.stop_reason
+            _log.info("the run has met stop.%s already. Raise or clear that to go on.", reason)
+            return
+        if self._former_config:
+            if config != self._former_config:
+                folder.write_config(config)
+            folder.summary.unlink(missing_ok=True)  # it would say that the run is over
+            _log.info("going on from step %s", f"{coordinator.progress['env_steps']:,}")
         _log.info("%s on %s, in %s", config.algorithm, config.env.id, folder.path)
-        clock = (lambda: 0.0) if mode == "inline" else time.monotonic
-        coordinator = Coordinator(plan, folder, server, mode != "by hand", clock)
-        cleanup.callback(coordinator.results.close)
-        if mode == "inline":
-            roles: Roles = InlineRoles(plan, coordinator, transport, address)
-        elif mode == "processes":
-            roles = Supervisor(coordinator, folder, address)
-        else:
-            roles = _RolesByHand(coordinator, address)
+        self._cleanup.callback(folder.contact.unlink, missing_ok=True)
+        if self._mode == "by hand":
+            _log.info("listening on %s", coordinator_endpoint(cluster))
+        if self._mode != "inline":
+            keys = cluster.key_file and str(user_path(cluster.key_file).absolute())
+            with contextlib.suppress(OSError):  # only `qtroupe status` needs it
+                write_json(folder.contact, {"address": cluster.coordinator, "key_file": keys})
 
+    def _see_through(
+        self, plan: Plan, coordinator: Coordinator, roles: _Roles, folder: RunFolder
+    ) -> Summary:
+        interrupts = self._interrupts
         try:
-            with progress, contextlib.closing(roles):
-                _run(coordinator, roles, interrupts, progress)
+            with self._progress, contextlib.closing(roles):
+                roles.start()
+                while not coordinator.finished:
+                    if interrupts.caught:
+                        coordinator.interrupt()
+                    roles.step()
+                    self._progress.show(coordinator)
             if not interrupts.caught:
                 interrupts.caught = True  # all is saved, so a signal may stop this at once
-                _score_if_nobody_has(plan, coordinator, cleanup)
+                self._score_if_nobody_has(plan, coordinator)
                 interrupts.caught = False
         except KeyboardInterrupt:
             coordinator.interrupt()
         except Exception as error:  # an inline role's, which a debugger should see as it is
             coordinator.fail(describe_error(error), isinstance(error, ConfigError))
-            _conclude(coordinator, folder)
+            self._conclude(coordinator, folder)
             raise
-        summary = _conclude(coordinator, folder)
+        summary = self._conclude(coordinator, folder)
         if summary is None or summary.error:
             raise (RunError if summary else ConfigError)(coordinator.error)
         if summary.stop_reason == "interrupted" or interrupts.caught:
             raise KeyboardInterrupt
         return summary
 
+    def _score_if_nobody_has(self, plan: Plan, coordinator: Coordinator) -> None:
+        """The evaluator may have died at the end, or may never have been started."""
+        results, weights = coordinator.results, coordinator.results.final_weights
+        if weights and results.final_return is None and not coordinator.error:
+            lease = coordinator.roster.starts["evaluator-0"] + 1
+            scorer = open_scorer(plan, lease, self._cleanup)
+            results.add_score(finish(scorer.score(weights, "", final=True)), coordinator.seconds)
 
-def _run(
-    coordinator: Coordinator, roles: Roles, interrupts: Interrupts, progress: Progress
-) -> None:
-    roles.start()
-    while not coordinator.finished:
-        if interrupts.caught:
-            coordinator.interrupt()
-        roles.step()
-        progress.show(coordinator)
-
-
-def _score_if_nobody_has(
-    plan: Plan, coordinator: Coordinator, cleanup: contextlib.ExitStack
-) -> None:
-    """A run that was started by hand may have no evaluator."""
-    results, weights = coordinator.results, coordinator.results.final_weights
-    if (
-        weights
-        and results.final_return is None
-        and coordinator.stop_reason not in ("failed", "interrupted")
-    ):
-        score = finish(open_scorer(plan, cleanup).score(weights, "", final=True))
-        results.add_score(score, coordinator.seconds)
-
-
-def _conclude(coordinator: Coordinator, folder: RunFolder) -> Summary | None:
-    if coordinator.misconfigured:
-        folder.abandon()
-        return None
-    summary = coordinator.conclude()
-    if summary.error:
-        _log.debug("%s", summary.error)
-    score = "none" if summary.eval_return is None else f"{summary.eval_return:.4g}"
-    _log.info(
-        "stopped (%s) after %s steps, %s updates and %.1f s. Best evaluation: %s. The run is in %s",
-        summary.stop_reason,
-        f"{summary.env_steps:,}",
-        f"{summary.updates:,}",
-        summary.seconds,
-        score,
-        folder.path,
-    )
-    return summary
-
-
-def _address(config: Config, mode: Mode, cleanup: contextlib.ExitStack) -> str:
-    if mode == "by hand":
-        return config.cluster.coordinator
-    if mode == "inline":
-        return "inproc://coordinator"
-    # Not under TMPDIR, which on clusters can be longer than the 107 bytes of a socket's path.
-    private = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="qtroupe-", dir="/tmp"))
-    return f"ipc://{private}/run"
-
-
-def _run_name(source: Source, config: Config) -> str:
-    name = config.env.id if isinstance(source, Mapping) else Path(source).stem
-    return re.sub(r"[^\w.-]+", "-", name)
+    def _conclude(self, coordinator: Coordinator, folder: RunFolder) -> Summary | None:
+        if coordinator.misconfigured:
+            if self._former_config:
+                folder.write_config(self._former_config)
+                coordinator.conclude()
+            else:
+                folder.abandon()
+            return None
+        summary = coordinator.conclude()
+        if summary.error:
+            _log.debug("%s", summary.error)
+        score = "none" if summary.eval_return is None else f"{summary.eval_return:.4g}"
+        _log.info(
+            "stopped (%s) after %s steps, %s updates and %.1f s. Best evaluation: %s. "
+            "The run is in %s",
+            summary.stop_reason,
+            f"{summary.env_steps:,}",
+            f"{summary.updates:,}",
+            summary.seconds,
+            score,
+            folder.path,
+        )
+        return summary

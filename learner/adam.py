@@ -17,6 +17,11 @@ class Adam:
         self._squares = [torch.zeros_like(parameter) for parameter in parameters]
         self._steps = [torch.zeros((), device=parameter.device) for parameter in parameters]
 
+    def state(self) -> dict[str, Tensor]:
+        """The tensors themselves, by kind and by the index of their parameter."""
+        kinds = {"mean": self._means, "square": self._squares, "step": self._steps}
+        return {f"{kind}/{i}": one for kind, many in kinds.items() for i, one in enumerate(many)}
+
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], divisor: float) -> None:
         """One step along `gradients / divisor`."""

@@ -2,16 +2,17 @@
 works."""
 
 from collections import deque
+from typing import Protocol
 
 import numpy as np
 
 from ..core.experience import Batch, Chunk, Version, Weights
 from .messages import Batches, Done, GetWeights, Insert, NewWeights, Priorities, Sample
-from .sockets import Client, Transport
+from .sockets import Address, Client, Transport
 
 
 class ReplayWriter:
-    def __init__(self, transport: Transport, address: str, slot: int, incarnation: str) -> None:
+    def __init__(self, transport: Transport, address: Address, slot: int, incarnation: str) -> None:
         self._client = Client(transport, address, "replay")
         self._slot = slot
         self._incarnation = incarnation
@@ -31,53 +32,66 @@ class ReplayWriter:
         return not self._client.busy or self._client.receive(Done, timeout) is not None
 
 
-class ReplaySampler:
-    """Prefetches batches. Each request carries the priorities computed since the last."""
+class Sampler(Protocol):
+    def next(self, timeout: float) -> Batch | None: ...
 
-    def __init__(
-        self, transport: Transport, address: str, incarnation: str, batch_size: int, prefetch: int
-    ) -> None:
-        self.env_steps = 0
+    def reprioritize(self, batch: Batch, priorities: np.ndarray) -> None:
+        """For the batch that `next` gave last."""
+
+
+class PriorityOutbox:
+    """New priorities wait here for the next request to their shard."""
+
+    def __init__(self) -> None:
+        self._issuer = ""
+        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def add(self, issuer: str, keys: np.ndarray, priorities: np.ndarray) -> None:
+        if issuer != self._issuer:  # the others' keys ended with their process
+            self._issuer, self._waiting = issuer, []
+        self._waiting.append((keys, priorities))
+
+    def take(self) -> Priorities | None:
+        if not self._waiting:
+            return None
+        keys, values = map(np.concatenate, zip(*self._waiting, strict=True))
+        self._waiting = []
+        return Priorities(incarnation=self._issuer, keys=keys, values=values)
+
+
+class ReplaySampler:
+    """Prefetches from one shard: the next request is under way while these batches are used."""
+
+    def __init__(self, transport: Transport, address: Address, request: Sample) -> None:
         self._client = Client(transport, address, "replay")
-        self._request = Sample(incarnation=incarnation, batches=prefetch, batch_size=batch_size)
+        self._request = request
         self._ready: deque[Batch] = deque()
         self._issuer = ""
-        self._keys: list[np.ndarray] = []
-        self._priorities: list[np.ndarray] = []
+        self._outbox = PriorityOutbox()
 
     def next(self, timeout: float) -> Batch | None:
         if not self._ready:
             if not self._client.busy:
                 self._ask()
             reply = self._client.receive(Batches, timeout)
-            if reply is None:
+            if reply is None or reply.stacked is None:
                 return None
             self._ask()
-            self._issuer, self.env_steps = reply.incarnation, reply.env_steps
+            self._issuer = reply.incarnation
             self._ready.extend(map(reply.stacked.at, range(self._request.batches)))
         return self._ready.popleft()
 
     def reprioritize(self, batch: Batch, priorities: np.ndarray) -> None:
-        """For the batch that `next` gave last."""
-        self._keys.append(batch.keys)
-        self._priorities.append(priorities)
+        self._outbox.add(self._issuer, batch.keys, priorities)
 
     def _ask(self) -> None:
-        priorities = None
-        if self._keys:
-            priorities = Priorities(
-                incarnation=self._issuer,
-                keys=np.concatenate(self._keys),
-                values=np.concatenate(self._priorities),
-            )
-            self._keys, self._priorities = [], []
-        self._client.send(self._request.model_copy(update={"priorities": priorities}))
+        self._client.send(self._request.model_copy(update={"priorities": self._outbox.take()}))
 
 
 class WeightsReader:
     """Pulls the newest weights, so a slow reader skips versions and a late one waits for none."""
 
-    def __init__(self, transport: Transport, address: str, server: str = "the learner") -> None:
+    def __init__(self, transport: Transport, address: Address, server: str = "the learner") -> None:
         self.version: Version | None = None
         self._client = Client(transport, address, server)
 

@@ -1,26 +1,52 @@
 """A role's line to the coordinator: registration, heartbeats, its share of the budget, leaving."""
 
+import contextlib
 import logging
 import os
+import socket
 import threading
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
 
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Weights
-from .messages import Claim, Done, Grant, Heartbeat, Leave, Orders, Register, Role, Score, Welcome
+from .messages import (
+    Claim,
+    Done,
+    Grant,
+    Heartbeat,
+    Leave,
+    Orders,
+    Outcome,
+    Register,
+    Role,
+    Score,
+    Welcome,
+)
 from .sockets import Client, RefusedError, Transport
 
-HEARTBEAT_SECONDS = 0.2
+_RESEND_SECONDS = 0.5  # for heartbeats, so that a restarted coordinator soon hears from everyone
 ASK_AGAIN_SECONDS = 0.5  # for a slot
 _LEAVE_SECONDS = 3.0
+_KEPT_NOTICES = 16
 _log = logging.getLogger(__name__)
 
 
 def new_incarnation() -> str:
     return uuid.uuid4().hex[:16]
+
+
+class Notices(logging.Handler):
+    """A role's warnings. Heartbeats carry them to the coordinator, where the user is looking."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.newest: list[tuple[int, str]] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        number = self.newest[-1][0] + 1 if self.newest else 1
+        self.newest = [*self.newest, (number, record.getMessage()[:2000])][-_KEPT_NOTICES:]
 
 
 class Membership:
@@ -32,11 +58,13 @@ class Membership:
         self.orders = Orders(phase="starting", addresses={})
         # What heartbeats tell the coordinator. The role fills these in as it comes up.
         self.ready = False
-        self.address: str | None = None
+        self.addresses: dict[str, str] = {}
+        self.notices = Notices()
         self.counters: Callable[[], dict[str, float]] = dict
         self._patience = patience
         self._calls = Client(transport, coordinator, "the coordinator")
-        self._beats = Client(transport, coordinator, "the coordinator")  # a socket to a thread
+        # Its own, because a socket belongs to one thread.
+        self._beats = Client(transport, coordinator, "the coordinator", _RESEND_SECONDS)
         self._heard_at = time.monotonic()
         self._leaving = threading.Event()
         self._thread: threading.Thread | None = None
@@ -47,6 +75,11 @@ class Membership:
         phase = self.orders.phase
         return phase == "ended" or (phase == "stopping" and self.role != "evaluator")
 
+    def locate(self, name: str) -> Callable[[], str]:
+        """A server's address, which follows it when it restarts. It must be known by now."""
+        first = self.orders.addresses[name]
+        return lambda: self.orders.addresses.get(name, first)
+
     def register(
         self, config: str, index: int | None, cancelled: Callable[[], bool]
     ) -> Welcome | None:
@@ -55,6 +88,7 @@ class Membership:
             role=self.role,
             incarnation=self.incarnation,
             pid=os.getpid(),
+            host=socket.gethostname(),
             config=config,
             index=index,
         )
@@ -84,7 +118,8 @@ class Membership:
         heartbeat = Heartbeat(
             incarnation=self.incarnation,
             ready=self.ready,
-            address=self.address,
+            addresses=self.addresses,
+            notices=self.notices.newest,
             counters=self.counters(),
         )
         if not self._beats.busy:
@@ -93,14 +128,14 @@ class Membership:
             self.orders, self._heard_at = orders, time.monotonic()
         self._check_patience()
 
-    def beat_in_background(self) -> None:
+    def beat_in_background(self, on_cut_off: Callable[[], None]) -> None:
         """From a thread, so that a slow environment or update does not look like a dead process."""
-        self._thread = threading.Thread(target=self._keep_beating, daemon=True)
+        self._thread = threading.Thread(target=self._keep_beating, args=[on_cut_off], daemon=True)
         self._thread.start()
 
     def claim(self, env_steps: int) -> int:
         """The total of steps that this actor may reach, given that it has taken `env_steps`."""
-        grant = self._calls.call(Claim(incarnation=self.incarnation, env_steps=env_steps), Grant, 1)
+        grant = self._calls.call(Claim(incarnation=self.incarnation, env_steps=env_steps), Grant, 2)
         return grant.env_steps if grant else env_steps
 
     def report(self, score: Score) -> None:
@@ -108,7 +143,9 @@ class Membership:
         while not self.dismissed and self._calls.receive(Done, 0.2) is None:
             self._check_patience()
 
-    def leave(self, outcome: Any, error: str | None = None, weights: Weights | None = None) -> None:
+    def leave(
+        self, outcome: Outcome, error: str | None = None, weights: Weights | None = None
+    ) -> None:
         self._leaving.set()
         if self._thread:
             self._thread.join(2)
@@ -116,19 +153,23 @@ class Membership:
             incarnation=self.incarnation,
             counters=self.counters(),
             outcome=outcome,
+            notices=self.notices.newest,
             error=error,
             weights=weights,
         )
-        self._calls.call(message, Done, _LEAVE_SECONDS)
+        with contextlib.suppress(RefusedError):  # it has been replaced, so nobody waits for it
+            self._calls.call(message, Done, _LEAVE_SECONDS)
 
-    def _keep_beating(self) -> None:
+    def _keep_beating(self, on_cut_off: Callable[[], None]) -> None:
         try:
-            while not self._leaving.is_set() and self.orders.phase != "ended":
-                self.beat(HEARTBEAT_SECONDS)
-                starting = self.orders.phase == "starting"
-                self._leaving.wait(HEARTBEAT_SECONDS / 4 if starting else HEARTBEAT_SECONDS)
+            while not self._leaving.is_set():
+                self.beat(0.2)
+                if not self._beats.busy:
+                    self._leaving.wait(self.orders.beat_seconds)
         except Exception as error:  # the role's own thread reports it
-            self.orders = Orders(phase="ended", addresses={}, error=str(error))
+            if self.orders.phase != "ended":
+                self.orders = self.orders.model_copy(update={"phase": "ended", "error": str(error)})
+                on_cut_off()
 
     def _check_patience(self) -> None:
         if time.monotonic() - self._heard_at > self._patience:

@@ -1,6 +1,6 @@
 """Every message that roles exchange. A message's kind on the wire is its class name."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
@@ -10,6 +10,8 @@ from ..core.spec import EnvSpec
 
 Role = Literal["replay", "learner", "actor", "evaluator"]
 Phase = Literal["starting", "running", "stopping", "ended"]
+Outcome = Literal["finished", "interrupted", "crashed", "failed", "misconfigured"]
+Notices = Annotated[list[tuple[int, str]], Field(max_length=16)]  # its newest warnings, numbered
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Incarnation = Annotated[str, Field(max_length=64)]
 Counters = Annotated[dict[str, float], Field(max_length=64)]
@@ -46,11 +48,13 @@ class Register(Message):
     role: Role
     incarnation: Incarnation
     pid: Natural
+    host: Annotated[str, Field(max_length=255)] = ""
     config: str
-    index: Natural | None = None  # the actor slot that it would like
+    index: Natural | None = None  # the slot that it was started for
 
 
 class Welcome(Message):
+    run_id: str
     index: Natural
     lease: Natural  # never given out twice in a run; it fixes the actor's seeds
     spec: EnvSpec
@@ -60,14 +64,26 @@ class Welcome(Message):
 class Heartbeat(Message):
     incarnation: Incarnation
     ready: bool
-    address: str | None  # where this role serves
+    addresses: Annotated[dict[str, str], Field(max_length=2)]  # of its servers, by name
+    notices: Notices = []
     counters: Counters  # totals since the process started, so a lost heartbeat loses nothing
 
 
 class Orders(Message):
     phase: Phase
     addresses: dict[str, str]
+    env_steps: Natural = 0  # of the whole run
+    beat_seconds: float = 0.2
+    interrupted: bool = False
     error: str | None = None
+
+
+class GetStatus(Message):
+    pass
+
+
+class Status(Message):
+    report: dict[str, Any]
 
 
 class Claim(Message):
@@ -94,7 +110,8 @@ class Score(Message):
 class Leave(Message):
     incarnation: Incarnation
     counters: Counters
-    outcome: Literal["finished", "interrupted", "failed", "misconfigured"]
+    outcome: Outcome
+    notices: Notices = []
     error: str | None = None
     weights: Weights | None = None  # the learner's last
 
@@ -128,16 +145,21 @@ class Priorities(Message):
 
 
 class Sample(Message):
-    incarnation: Incarnation
-    batches: Annotated[int, Field(ge=1)]
-    batch_size: Annotated[int, Field(ge=1)]
+    slot: Natural = 0  # of the learner
+    batches: Annotated[int, Field(ge=1, le=1024)]
+    batch_size: Natural
     priorities: Priorities | None = None
+    # With several shards, the request is answered at once. It gives the learner's incarnation, and
+    # its running total of the trained steps that it credits to this shard.
+    credit: tuple[Incarnation, Natural] | None = None
 
 
 class Batches(Message):
     incarnation: Incarnation
-    env_steps: Natural
-    stacked: Batch  # every array has a leading axis of `Sample.batches`
+    collected_steps: Natural
+    owed_steps: float  # that the replay ratio still allows
+    mass: float  # the sum of priority^α
+    stacked: Batch | None  # every array has a leading axis of `Sample.batches`
 
 
 KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in Message.__subclasses__()}

@@ -12,12 +12,16 @@ import zmq
 from ..core.errors import ConfigError, RunError
 from . import codec
 from .codec import ProtocolError
+from .keys import Keys
 from .messages import Message, Refused, Wait
 
 QUEUE_LIMIT = 8  # messages for each peer, in each direction
-RESEND_SECONDS = 5.0
+RESEND_SECONDS = 3.0
+_RESENDS_PER_CONNECTION = 3
+_MAX_BACK_OFF = 8
 _REQUESTS_PER_TURN = 64  # so that a flood cannot keep a server from its other duties
 
+Address = str | Callable[[], str]  # a function, for a server that may restart elsewhere
 Reply = TypeVar("Reply", bound=Message)
 _log = logging.getLogger(__name__)
 
@@ -33,9 +37,11 @@ class Transport:
     `run_servers`, and each wait becomes one turn for the servers.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, keys: Keys | None = None) -> None:
         self.run_servers: Callable[[], None] | None = None
         self._context = zmq.Context()
+        self._keys = keys
+        self._authenticator = None
 
     def socket(self, kind: int) -> zmq.Socket:
         socket = self._context.socket(kind)
@@ -43,6 +49,13 @@ class Transport:
         socket.linger = 0
         # Far above the codec's limit, which can still say why; ZeroMQ just drops the connection.
         socket.maxmsgsize = 2 * codec.MAX_MESSAGE_BYTES
+        if self._keys:
+            socket.curve_publickey, socket.curve_secretkey = self._keys
+            if kind == zmq.ROUTER:
+                self._admit_only(self._keys)
+                socket.curve_server = True
+            else:
+                socket.curve_serverkey = self._keys.public
         return socket
 
     def pause(self, seconds: float) -> None:
@@ -53,14 +66,17 @@ class Transport:
         return self
 
     def __exit__(self, *_: object) -> None:
+        if self._authenticator:
+            self._authenticator.stop()
         self._context.destroy(linger=200)  # time for the last replies to leave
 
+    def _admit_only(self, keys: Keys) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # late, since it brings asyncio
 
-def address_beside(coordinator: str, name: str) -> str:
-    """Where a role serves: on the same kind of transport as its coordinator."""
-    if coordinator.startswith("tcp://"):
-        return coordinator.rpartition(":")[0] + ":*"
-    return f"{coordinator}.{name}"
+        if self._authenticator is None:
+            self._authenticator = ThreadAuthenticator(self._context)
+            self._authenticator.start()
+            self._authenticator.configure_curve_callback("*", keys)
 
 
 def _send(socket: zmq.Socket, frames: list[Any]) -> None:
@@ -91,7 +107,7 @@ class Server:
             self._socket.bind(address)
         except zmq.ZMQError as error:
             self._socket.close()
-            raise ConfigError(f"cluster.coordinator: cannot listen on {address}: {error}") from None
+            raise ConfigError(f"cluster: cannot listen on {address}: {error}") from None
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def serve(self, handle: Callable[[Message, Request], Message | None], timeout: float) -> None:
@@ -126,12 +142,14 @@ def unexpected(message: Message, server: str) -> ProtocolError:
 class Client:
     """Has one request under way at a time, and sends it again until it is answered."""
 
-    def __init__(self, transport: Transport, address: str, server: str) -> None:
+    def __init__(
+        self, transport: Transport, address: Address, server: str, resend: float | None = None
+    ) -> None:
         self.wait_reason: str | None = None
-        self._transport = transport
-        self._server = server
-        self._socket = transport.socket(zmq.DEALER)
-        self._socket.connect(address)
+        self._transport, self._server, self._resend = transport, server, resend
+        self._locate = address if callable(address) else lambda: address
+        self._connect()
+        self._unanswered = 0
         self._request_id = 0
         self._frames: list[codec.Frame] | None = None
         self._sent_at = 0.0
@@ -158,6 +176,7 @@ class Client:
         while frames := _receive(self._socket, max(0, deadline - time.monotonic())):
             if not self.busy or codec.request_id_of(frames[0]) != self._request_id:
                 continue
+            self._unanswered = 0
             try:
                 reply = codec.decode(frames)
             except ProtocolError as error:
@@ -171,8 +190,7 @@ class Client:
             if not isinstance(reply, expected):
                 raise RunError(f"bad reply from {self._server}: {type(reply).__name__}")
             return reply
-        if time.monotonic() - self._sent_at > RESEND_SECONDS:
-            self._transmit()
+        self._keep_trying()
         return None
 
     def call(
@@ -185,6 +203,25 @@ class Client:
             reply = self.receive(expected, min(max(left, 0), 1))
             if reply is not None or left <= 0:
                 return reply
+
+    def _connect(self) -> None:
+        self._address = self._locate()
+        self._socket = self._transport.socket(zmq.DEALER)
+        self._socket.connect(self._address)
+
+    def _keep_trying(self) -> None:
+        """A new connection replaces one whose server has moved, or that a network has left dead."""
+        moved = self._locate() != self._address
+        # Each connection gets more time than the last, so that a large, slow reply comes through.
+        back_off = min(2 ** (self._unanswered // _RESENDS_PER_CONNECTION), _MAX_BACK_OFF)
+        due = time.monotonic() - self._sent_at > (self._resend or RESEND_SECONDS) * back_off
+        if not self.busy or not (moved or due):
+            return
+        self._unanswered = 0 if moved else self._unanswered + 1
+        if self._unanswered % _RESENDS_PER_CONNECTION == 0:
+            self._socket.close()
+            self._connect()
+        self._transmit()
 
     def _transmit(self) -> None:
         if self._frames is not None:

@@ -1,5 +1,7 @@
 """Keeps steps trained on and steps collected in a fixed ratio."""
 
+_PLENTY = 1e15
+
 
 class RateLimiter:
     """Each side looks only at the balance so far, never at the size of its next move.
@@ -18,11 +20,16 @@ class RateLimiter:
         return self.collected >= self._warmup
 
     @property
+    def owed(self) -> float:
+        """Steps that the learner has yet to train on. With no ratio, it is never done."""
+        return _PLENTY if self._ratio is None else self._ratio * self.collected - self.trained
+
+    @property
     def may_insert(self) -> bool:
-        if not self.warm or self._ratio is None:
-            return True
-        return self._ratio * self.collected - self.trained <= self._slack
+        # One of several shards is trained on before it has filled the whole warm-up by itself.
+        filling = not self.warm and not self.trained
+        return self._ratio is None or filling or self.owed <= self._slack
 
     @property
     def may_sample(self) -> bool:
-        return self.warm and (self._ratio is None or self.trained <= self._ratio * self.collected)
+        return self.warm and self.owed >= 0

@@ -1,66 +1,62 @@
-"""The replay role: takes chunks from actors and gives batches to the learner, in the set ratio."""
-
-from collections import deque
-
-import numpy as np
+"""The replay role: takes chunks from actors and gives batches to learners, in the set ratio."""
 
 from ..configs.schema import Config
-from ..core import seeds
 from ..core.experience import Layout
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Batches, Done, Insert, Message, Sample, Wait
 from ..protocol.sockets import Request, Server, unexpected
-from .blocks import Streams
 from .checks import check_chunk, check_new_priorities
-from .limiter import RateLimiter
-from .table import Table
-
-
-class _Sender:
-    """The actor that holds a slot."""
-
-    def __init__(self, incarnation: str, streams: Streams, predecessors: deque[str]) -> None:
-        self.incarnation = incarnation
-        self.streams = streams
-        self.predecessors = predecessors
-        self.stored = -1  # the number of its newest stored chunk
+from .shard import Shard
+from .snapshots import Snapshots
 
 
 class ReplayServer:
     """A request that the limiter holds back is told to wait, and is answered when its turn comes.
 
-    At most one request waits for each actor slot and one for the learner.
+    At most one request waits for each actor and each learner.
     """
 
-    def __init__(self, config: Config, layout: Layout, server: Server, incarnation: str) -> None:
-        replay, learner = config.replay, config.learner
-        rng = seeds.generator(config.seed, "replay")
-        self.table = Table(layout, replay.capacity, replay.alpha, replay.beta, rng)
-        # Room for a chunk or a request, so that both sides can work at once.
-        slack = max(
-            (replay.ratio or 0) * config.actors.envs * layout.block_length,
-            learner.prefetch * learner.batch_size * layout.trained_steps,
-        )
-        self.limiter = RateLimiter(replay.ratio, replay.warmup, slack)
-        self._config, self._layout = config, layout
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        server: Server,
+        incarnation: str,
+        index: int = 0,
+        snapshots: Snapshots | None = None,
+    ) -> None:
+        def empty() -> Shard:
+            return Shard(config, layout, index)
+
+        self.shard = snapshots.restore(empty) if snapshots else empty()
+        self.table, self.limiter = self.shard.table, self.shard.limiter
+        self._config, self._layout, self._snapshots = config, layout, snapshots
         self._server, self._incarnation = server, incarnation
-        self._senders: dict[int, _Sender] = {}
-        self._inserts: dict[int, tuple[Insert, Request]] = {}  # by slot, longest waiting first
-        self._sample: tuple[Sample, Request] | None = None
-        self._duplicates = 0
+        # By slot, longest waiting first.
+        self._inserts: dict[int, tuple[Insert, Request]] = {}
+        self._samples: dict[int, tuple[Sample, Request]] = {}
+        self._credits: dict[int, tuple[str, int]] = {}
+        self._collected = self._trained = self._duplicates = 0
 
     def step(self, timeout: float) -> None:
         self._server.serve(self._handle, timeout)
+        if self._snapshots:
+            self._snapshots.step(self.shard)
+
+    def save(self) -> None:
+        if self._snapshots:
+            self._snapshots.save(self.shard)
 
     def counters(self) -> dict[str, float]:
         return {
-            "collected_steps": self.limiter.collected,
-            "trained_steps": self.limiter.trained,
+            "collected_steps": self._collected,
+            "trained_steps": self._trained,
             "stored_steps": self.table.steps,
             "duplicate_chunks": self._duplicates,
             "dropped_records": self.table.dropped_records,
             "late_priorities": self.table.late_priorities,
             "refused_requests": self._server.refused,
+            "snapshots": self._snapshots.written if self._snapshots else 0,
         }
 
     def _handle(self, message: Message, request: Request) -> Message | None:
@@ -75,7 +71,7 @@ class ReplayServer:
         if insert.slot >= actors.count:
             raise ProtocolError(f"actor slot {insert.slot} is past actors.count ({actors.count})")
         check_chunk(insert.chunk, self._layout, actors.envs, f"actor {insert.slot}")
-        if insert.number <= self._sender(insert).stored:
+        if insert.number <= self.shard.senders.find(insert.slot, insert.incarnation).stored:
             self._duplicates += 1
             return Done()
         self._inserts[insert.slot] = insert, request
@@ -84,6 +80,8 @@ class ReplayServer:
 
     def _handle_sample(self, sample: Sample, request: Request) -> Message | None:
         learner = self._config.learner
+        if sample.slot >= learner.count:
+            raise ProtocolError(f"learner {sample.slot} is past learner.count ({learner.count})")
         if sample.batches * sample.batch_size > learner.prefetch * learner.batch_size:
             raise ProtocolError("oversized request: above learner.prefetch × learner.batch_size")
         if new := sample.priorities:
@@ -92,43 +90,50 @@ class ReplayServer:
                 self.table.reprioritize(new.keys, new.values)
             else:
                 self.table.late_priorities += len(new.keys)
-        self._sample = sample, request
+        if sample.credit:  # one of several shards, so the learner keeps the ratio
+            # Totals, so a resent request counts once. A learner's first total is only its start.
+            name, total = sample.credit
+            known, counted = self._credits.get(sample.slot, ("", 0))
+            counted = counted if known == name else total
+            self._count_trained(max(0, total - counted))
+            self._credits[sample.slot] = name, max(total, counted)
+            self._advance()
+            return self._draw(sample)
+        self._samples[sample.slot] = sample, request
         self._advance()
         reason = "the actors are behind" if self.limiter.warm else "replay is warming up"
-        return Wait(reason=reason) if self._sample else None
-
-    def _sender(self, insert: Insert) -> _Sender:
-        sender = self._senders.get(insert.slot)
-        if sender and sender.incarnation == insert.incarnation:
-            return sender
-        predecessors = sender.predecessors if sender else deque(maxlen=16)
-        if insert.incarnation in predecessors:
-            raise ProtocolError(f"actor slot {insert.slot} has gone to a newer process")
-        if sender:
-            predecessors.append(sender.incarnation)
-            self.table.blocks.drop(sender.streams.recent)
-        streams = Streams(self._config.actors.envs, self.table.blocks.depth)
-        self._senders[insert.slot] = _Sender(insert.incarnation, streams, predecessors)
-        return self._senders[insert.slot]
+        return Wait(reason=reason) if sample.slot in self._samples else None
 
     def _advance(self) -> None:
         """Serves the waiting requests that the limiter now allows."""
         while True:
-            if self._sample and self.limiter.may_sample:
-                (sample, request), self._sample = self._sample, None
-                self._server.reply(request, self._draw(sample))
+            if self._samples and self.limiter.may_sample:
+                sample, request = self._samples.pop(next(iter(self._samples)))
+                reply = self._draw(sample)
+                if reply.stacked:
+                    self._count_trained(reply.stacked.count_trained(self._layout.trained_steps))
+                self._server.reply(request, reply)
             elif self._inserts and self.limiter.may_insert:
                 insert, request = self._inserts.pop(next(iter(self._inserts)))
-                sender = self._senders[insert.slot]
-                self.limiter.collected += self.table.insert(sender.streams, insert.chunk)
+                sender = self.shard.senders.by_slot[insert.slot]
+                steps = self.table.insert(sender.streams, insert.chunk)
+                self.limiter.collected += steps
+                self._collected += steps
                 sender.stored = insert.number
                 self._server.reply(request, Done())
             else:
                 return
 
+    def _count_trained(self, steps: int) -> None:
+        self.limiter.trained += steps
+        self._trained += steps
+
     def _draw(self, sample: Sample) -> Batches:
-        stacked = self.table.sample(sample.batches, sample.batch_size)
-        self.limiter.trained += int(np.minimum(stacked.after, self._layout.trained_steps).sum())
+        wanted = sample.batch_size and len(self.table)
         return Batches(
-            incarnation=self._incarnation, env_steps=self.limiter.collected, stacked=stacked
+            incarnation=self._incarnation,
+            collected_steps=self.limiter.collected,
+            owed_steps=self.limiter.owed,
+            mass=self.table.mass,
+            stacked=self.table.sample(sample.batches, sample.batch_size) if wanted else None,
         )

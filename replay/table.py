@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..core.experience import Batch, Chunk, Column, Layout, Span
+from ..core.experience import Arrays, Batch, Chunk, Column, Layout, Span, count_bytes
 from .blocks import GONE, BlockStore, Streams
 from .slab import Slab
 from .tree import SumTree
@@ -29,13 +29,19 @@ class Table:
         self._capacity, self._alpha, self._beta, self._rng = capacity, alpha, beta, rng
         self._tree = SumTree(capacity)  # every record has at least one step
         self._queue = np.zeros(capacity, np.int32)  # a ring of slots, oldest first
-        self._added = self._evicted = 0
+        self.added = self.evicted = 0
         index = dict.fromkeys(("#anchor", "#before", "#after", "#steps"), Column((), "int32"))
         index |= {"#blocks": Column((self.blocks.depth,), "int32"), "#emptied": Column((), "int32")}
         self._slab = Slab(layout.records | index, limit=capacity)
+        self._record_bytes = count_bytes(layout.records | index)
 
     def __len__(self) -> int:
-        return self._added - self._evicted
+        return self.added - self.evicted
+
+    @property
+    def mass(self) -> float:
+        """The sum of priority^α."""
+        return self._tree.total
 
     def insert(self, streams: Streams, chunk: Chunk) -> int:
         """Returns the environment steps that arrived whole."""
@@ -68,8 +74,8 @@ class Table:
             self._slab.columns[name][slots] = column[kept]
         self.blocks.hold(blocks[kept])
         self._set_priorities(slots, chunk.priorities[kept])
-        self._queue[(self._added + np.arange(len(slots))) % self._capacity] = slots
-        self._added += len(slots)
+        self._queue[(self.added + np.arange(len(slots))) % self._capacity] = slots
+        self.added += len(slots)
         self.steps += int(steps[fits].sum())
         return int(steps.sum())
 
@@ -79,7 +85,8 @@ class Table:
         slots = self._tree.find(shares.ravel() * self._tree.total).reshape(shares.shape)
         mass = self._tree.get(slots)
         # (N·P(i))^-β over its largest value in the batch, in which N and the total cancel.
-        weights = (mass.min(1, keepdims=True) / mass) ** self._beta
+        least = mass.min(1)
+        weights = (least[:, None] / mass) ** self._beta
 
         columns, length = self._slab.columns, self._layout.block_length
         before, after = columns["#before"][slots], columns["#after"][slots]
@@ -93,6 +100,7 @@ class Table:
             after=after,
             rows=self.blocks.gather(rows),
             records={name: columns[name].take(slots, 0) for name in self._layout.records},
+            weight_scale=least**-self._beta,
         )
 
     def reprioritize(self, keys: np.ndarray, priorities: np.ndarray) -> None:
@@ -104,6 +112,37 @@ class Table:
         self.late_priorities += len(keys) - len(live)
         self._set_priorities(slots[live], priorities[live])
 
+    def masses(self) -> np.ndarray:
+        """Each record's priority^α, oldest first."""
+        return self._tree.get(self._slots(self.evicted, len(self)))
+
+    def export(self, first: int, max_bytes: int) -> Arrays:
+        """Copies of records from the `first` that was added: as many as fit, and at least one."""
+        slots = self._slots(first, max(1, max_bytes // self._record_bytes))
+        columns = {name: column[slots] for name, column in self._slab.columns.items()}
+        del columns["#emptied"]  # keys do not outlive their process
+        return columns | {"#blocks": self.blocks.serials_of(columns["#blocks"])}
+
+    def reserve(self, evicted: int, masses: np.ndarray) -> None:
+        """Starts restoring an empty table."""
+        self.evicted, self.added = evicted, evicted + len(masses)
+        slots = self._slab.acquire(len(masses))
+        self._queue[np.arange(self.evicted, self.added) % self._capacity] = slots
+        self._tree.set(slots, masses)
+
+    def restore(self, live_blocks: np.ndarray, first: int, exported: Arrays) -> None:
+        gone = max(0, self.evicted - first)
+        columns = {name: column[gone:] for name, column in exported.items()}
+        columns["#blocks"] = self.blocks.reserved_slots(live_blocks, columns["#blocks"])
+        slots = self._slots(first + gone, len(columns["#steps"]))
+        for name, column in columns.items():
+            self._slab.columns[name][slots] = column
+        self.blocks.hold(columns["#blocks"])
+        self.steps += int(columns["#steps"].sum())
+
+    def _slots(self, first: int, at_most: int) -> np.ndarray:
+        return self._queue[np.arange(first, min(first + at_most, self.added)) % self._capacity]
+
     def _set_priorities(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         self._tree.set(slots, np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self._alpha)
 
@@ -112,12 +151,12 @@ class Table:
         if steps <= 0 or not len(self):
             return
         columns = self._slab.columns
-        oldest = self._queue[(self._evicted + np.arange(min(steps, len(self)))) % self._capacity]
+        oldest = self._slots(self.evicted, steps)
         freed = columns["#steps"][oldest].cumsum()
         slots = oldest[: np.searchsorted(freed, steps) + 1]
         self._tree.set(slots, 0.0)
         self.blocks.drop(columns["#blocks"][slots])
         columns["#emptied"][slots] += 1
         self._slab.release(slots)
-        self._evicted += len(slots)
+        self.evicted += len(slots)
         self.steps -= int(freed[len(slots) - 1])

@@ -9,7 +9,7 @@ from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch.plan import make_plan
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter, WeightsReader
-from qtroupe.protocol.messages import Done, NewWeights
+from qtroupe.protocol.messages import Done, NewWeights, Sample
 from qtroupe.protocol.sockets import Server
 from qtroupe.replay.server import ReplayServer
 
@@ -77,7 +77,9 @@ class Rig:
 
     def everything(self):
         """Each stored item once, as the learner receives it. Needs `replay.alpha=0`."""
-        sampler = ReplaySampler(self.transport, self.address, "learner", len(self.replay.table), 1)
+        sampler = ReplaySampler(
+            self.transport, self.address, Sample(batches=1, batch_size=len(self.replay.table))
+        )
         while (batch := sampler.next(0)) is None:
             pass
         assert len(set(batch.keys)) == len(self.replay.table)

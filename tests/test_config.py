@@ -103,7 +103,10 @@ def test_a_saved_config_reads_back_the_same(preset):
         (ENV + "learner: {lr: .nan}", ["learner.lr", "finite"]),
         (ENV + "learner: {device: gpu}", ["learner.device", "cuda"]),
         (ENV + "algorithm: dqn", ["algorithm", "apex", "r2d2"]),
-        (ENV + "cluster: {coordinator: 'tcp://0.0.0.0:7700'}", ["cluster.coordinator", "loopback"]),
+        (
+            ENV + "cluster: {coordinator: 'tcp://0.0.0.0:7700'}",
+            ["cluster.coordinator", "loopback", "keygen"],
+        ),
         (ENV + "replay: {capacity: 20, warmup: 10}", ["replay.capacity", "learner.batch_size"]),
         (ENV + "replay: {capacity: 900}", ["replay.capacity", "replay.warmup"]),
         (ENV + "algorithm: r2d2\nagent: {stride: 17}", ["agent.stride", "agent.sequence_length"]),

@@ -15,6 +15,7 @@ from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.launch import coordinator as module
 from qtroupe.launch.coordinator import Coordinator
+from qtroupe.launch.results import Results
 from qtroupe.launch.roster import LEASE_SECONDS, Roster
 from qtroupe.launch.run_folder import RunFolder
 from qtroupe.launch.threads import cpu_quota, learner_threads
@@ -29,8 +30,10 @@ class Run:
     ):
         plan = plan_for("Cue", **settings)
         self.folder = RunFolder(path)
-        self.folder.create(plan.config)
-        self.coordinator = Coordinator(plan, self.folder, Server(transport, "inproc://c"), False)
+        self.folder.create(plan.config, plan.blueprint.spec)
+        self.coordinator = Coordinator(
+            plan, Results(self.folder, plan.blueprint), Server(transport, "inproc://c"), False
+        )
         transport.run_servers = lambda: self.coordinator.step(0)
         self.roles = {role: Membership(transport, "inproc://c", role, 60) for role in roles}
         for member in self.roles.values():
@@ -101,10 +104,12 @@ def test_a_role_that_never_comes_is_named(tmp_path, transport):
 def test_a_silent_learner_is_named_to_everyone(tmp_path, transport, monkeypatch):
     monkeypatch.setattr(module, "METRICS_SECONDS", 0)
     run = Run(tmp_path, transport)
-    run.coordinator.roster.of("learner")[0].heard_at -= module.SILENCE_SECONDS
+    run.coordinator.roster.of("learner")[0].heard_at -= 601
     run.coordinator.step(0)
     run.roles["actor"].beat()
-    assert run.roles["actor"].dismissed and "no learner" in run.roles["actor"].orders.error
+    assert (
+        run.roles["actor"].dismissed and "learner did not return" in run.roles["actor"].orders.error
+    )
     assert run.coordinator.conclude().stop_reason == "failed"
 
 
@@ -161,8 +166,9 @@ def test_a_container_or_job_quota_is_found(tmp_path, membership, files, quota):
 
 
 def test_the_learner_leaves_the_other_roles_their_cpus():
-    assert [learner_threads(cpus, 3, heavy=True) for cpus in (1, 4, 7, 64)] == [1, 1, 3, 8]
-    assert learner_threads(64, 3, heavy=False) == 1
+    assert [learner_threads(cpus, 4, 1, heavy=True) for cpus in (1, 4, 7, 64)] == [1, 1, 3, 8]
+    assert learner_threads(64, 4, 1, heavy=False) == 1
+    assert learner_threads(10, 4, 2, heavy=True) == 3
 
 
 def test_a_run_that_stands_still_ends_though_its_roles_beat(tmp_path, transport, monkeypatch):

@@ -143,14 +143,6 @@ def test_no_process_outlives_a_killed_supervisor(commands):
     assert until(lambda: not commands.survivors(), seconds=20)
 
 
-def test_a_killed_role_ends_the_run_by_name(commands):
-    process = commands.start("train", commands.config(TEN_STEPS), "--run-dir", "run")
-    commands.wait_for_updates()
-    os.kill(commands.pids()["replay", 0], signal.SIGKILL)
-    assert process.wait() == 1 and "replay was killed" in process.stderr.read()
-    assert commands.survivors() == [] and (commands.run_dir / "last.safetensors").exists()
-
-
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

@@ -12,9 +12,10 @@ from rig import LISTING, OBSERVATION, Rig, plan_for, record_chunks
 
 from qtroupe.agents.policy import NetworkPolicy
 from qtroupe.core.errors import ConfigError, RunError
-from qtroupe.learner.learner import Learner
+from qtroupe.learner.learner import Learner, Publisher
 from qtroupe.learner.trainer import ALGORITHMS, Trainer, choose_device
 from qtroupe.protocol.clients import ReplaySampler, WeightsReader
+from qtroupe.protocol.messages import Sample
 from qtroupe.protocol.sockets import Server
 
 EPISODES = {"episodes": [(3, True), (23, False), (1, False), (14, True)], "masked": True}
@@ -222,8 +223,9 @@ def test_a_loss_that_overflows_leaves_the_weights_clean(transport):
 
 def test_the_learner_returns_priorities_and_publishes_only_the_newest_weights(transport):
     frozen = Frozen(transport, learner__lr=0.1)
-    sampler = ReplaySampler(transport, frozen.rig.address, "learner", 8, 2)
-    learner = Learner(frozen.trainer, sampler, Server(transport, "inproc://weights"), "first", 10)
+    sampler = ReplaySampler(transport, frozen.rig.address, Sample(batches=2, batch_size=8))
+    publisher = Publisher(frozen.trainer, Server(transport, "inproc://weights"), "first", 10, int)
+    learner = Learner(frozen.trainer, sampler, publisher)
     returned = []
     frozen.rig.replay.table.reprioritize = lambda keys, values: returned.extend(values)
     reader = WeightsReader(transport, "inproc://weights")

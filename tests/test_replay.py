@@ -121,7 +121,7 @@ class Served:
         return self.clients[slot % 3].call(message, Done, 0)
 
     def sample(self, priorities=None, batch_size=4):
-        message = Sample(incarnation="l", batches=1, batch_size=batch_size, priorities=priorities)
+        message = Sample(batches=1, batch_size=batch_size, priorities=priorities)
         return self.clients[3].call(message, Batches, 0)
 
 
@@ -216,7 +216,7 @@ def test_no_sizes_make_both_sides_wait(ratio, warmup, batch, block, algorithm):
         for _ in range(20_000):
             actor.step(0)
             if not learner.busy:
-                learner.send(Sample(incarnation="l", batches=4, batch_size=batch))
+                learner.send(Sample(batches=4, batch_size=batch))
             learner.receive(Batches, 0)
             if limiter.collected > 200 and limiter.trained:
                 break

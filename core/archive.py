@@ -1,0 +1,101 @@
+"""Checkpoints and snapshots on disk: atomic, checksummed, versioned, and kept in numbered series.
+
+An archive is an uncompressed `.npz`, so each array has a CRC-32 and nothing is pickled. Its member
+`header` is JSON with the format's version, the run's id, the arrays' names and other facts.
+"""
+
+import json
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .errors import ConfigError
+from .experience import Arrays
+from .files import atomic_file, check_format, lock_folder
+
+Loaded = TypeVar("Loaded")
+_log = logging.getLogger(__name__)
+
+
+class DamagedError(Exception):
+    """A stored file cannot be read back as it was written."""
+
+
+class Archive(NamedTuple):
+    facts: dict[str, Any]
+    arrays: Arrays
+
+
+class Series:
+    """The archives of one role of one run, in a folder that this process holds until `close`."""
+
+    def __init__(self, folder: Path, stem: str, version: int, run_id: str, keep: int) -> None:
+        self.folder = folder
+        self._stem, self._version, self._run_id, self._keep = stem, version, run_id, keep
+        self._lock = lock_folder(folder)
+        for draft in folder.glob(".*.tmp"):  # of a process that was killed while it wrote
+            draft.unlink()
+
+    def paths(self) -> list[Path]:
+        """Newest first."""
+        return sorted(self.folder.glob(f"{self._stem}-{'[0-9]' * 9}.npz"), reverse=True)
+
+    def add(self, archive: Archive) -> None:
+        """Older archives go only once the new one is whole on disk."""
+        older = self.paths()
+        number = int(older[0].stem[-9:]) + 1 if older else 1
+        self.write(self.folder / f"{self._stem}-{number:09}.npz", archive)
+        for path in older[self._keep - 1 :]:
+            path.unlink()
+
+    def newest(self, load: Callable[[Archive], Loaded]) -> Loaded | None:
+        """From the newest archive that is whole. None if there is no archive at all."""
+        damaged: dict[Path, DamagedError] = {}
+        for path in self.paths():
+            try:
+                loaded = load(self.read(path))
+            except DamagedError as error:
+                damaged[path] = error
+                continue
+            for newer, error in damaged.items():
+                _log.warning("%s. Falling back to %s.", error, path.name)
+                newer.rename(newer.with_suffix(".damaged"))  # so it does not count as kept
+            return loaded
+        if damaged:
+            raise DamagedError("; ".join(map(str, damaged.values())))
+        return None
+
+    def write(self, path: Path, archive: Archive) -> None:
+        header = {"format": self._version, "run_id": self._run_id, "arrays": list(archive.arrays)}
+        text = json.dumps(header | {"facts": archive.facts}).encode()
+        with atomic_file(path) as file:
+            np.savez(file, *archive.arrays.values(), header=np.frombuffer(text, np.uint8))
+
+    def read(self, path: Path, arrays: bool = True) -> Archive:
+        try:
+            with path.open("rb") as file, np.load(file) as members:
+                header = json.loads(members["header"].tobytes())
+                check_format(path, header["format"], self._version)
+                if header["run_id"] != self._run_id:
+                    raise ConfigError(f"--run-dir: {path} belongs to another run")
+                names = enumerate(header["arrays"] if arrays else [])
+                return Archive(header["facts"], {name: members[f"arr_{i}"] for i, name in names})
+        except (ConfigError, PermissionError, MemoryError):
+            raise
+        except Exception as error:  # zipfile and NumPy raise many kinds for bad bytes
+            raise DamagedError(f"{path} is damaged ({error})") from None
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+def prefixed(prefix: str, arrays: Arrays) -> Arrays:
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def under(prefix: str, arrays: Arrays) -> Arrays:
+    start = f"{prefix}/"
+    return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}

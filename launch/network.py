@@ -1,0 +1,44 @@
+"""Where a role listens, what it tells the others, and with which keys."""
+
+import socket
+
+from ..configs.schema import ClusterConfig, is_loopback
+from ..core.files import user_path
+from ..protocol.keys import read_keys
+from ..protocol.sockets import Server, Transport
+
+
+def open_transport(cluster: ClusterConfig) -> Transport:
+    return Transport(read_keys(user_path(cluster.key_file)) if cluster.key_file else None)
+
+
+def coordinator_endpoint(cluster: ClusterConfig) -> str:
+    if cluster.host is None:
+        return cluster.coordinator
+    return f"tcp://{_interface(cluster)}:{cluster.port or cluster.coordinator.rpartition(':')[2]}"
+
+
+def listen(transport: Transport, cluster: ClusterConfig, incarnation: str) -> tuple[Server, str]:
+    """A role's server, on its coordinator's kind of transport, and the address to advertise."""
+    if cluster.host is None:
+        # A new path for each process, so that clients see the change and ask again at once.
+        server = Server(transport, f"{cluster.coordinator}.{incarnation[:8]}")
+        return server, server.address
+    server = Server(transport, f"tcp://{_interface(cluster)}:{cluster.port or '*'}")
+    port = (cluster.advertise or "").partition(":")[2] or server.address.rpartition(":")[2]
+    return server, f"tcp://{advertised_host(cluster)}:{port}"
+
+
+def advertised_host(cluster: ClusterConfig) -> str:
+    if cluster.advertise:
+        return cluster.advertise.partition(":")[0]
+    if (interface := _interface(cluster)) != "0.0.0.0":
+        return interface
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        probe.connect((cluster.host, 1))  # sends nothing: it only picks the route
+        return probe.getsockname()[0]
+
+
+def _interface(cluster: ClusterConfig) -> str:
+    host = cluster.host or ""
+    return cluster.bind or (host if is_loopback(host) else "0.0.0.0")

@@ -1,0 +1,45 @@
+"""The learner's checkpoints: both networks, the optimiser and the count of updates."""
+
+import logging
+import time
+
+from ..core.archive import DamagedError, Series
+from ..core.errors import ConfigError
+from .trainer import Trainer
+
+FORMAT = 1
+_log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    def __init__(self, series: Series, every: float, trainer: Trainer) -> None:
+        self._series, self._every, self._trainer = series, every, trainer
+        self._due_at = time.monotonic() + every
+        self._saved_updates: int | None = None
+
+    def restore(self) -> None:
+        try:
+            saved = self._series.newest(lambda archive: archive)
+        except DamagedError as error:
+            # Starting afresh unasked would throw days of training away.
+            raise ConfigError(
+                f"{error}. No checkpoint is whole. Remove {self._series.folder} to train anew."
+            ) from None
+        if saved:
+            self._trainer.import_state(saved)
+            self._saved_updates = self._trainer.updates
+            _log.info("restored the checkpoint of update %d", self._trainer.updates)
+
+    def step(self) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        try:
+            self.save()
+        except OSError as error:
+            _log.warning("could not write a checkpoint; the earlier ones stand: %s", error)
+        self._due_at = time.monotonic() + self._every
+
+    def save(self) -> None:
+        if self._saved_updates != self._trainer.updates:
+            self._series.add(self._trainer.export_state())
+            self._saved_updates = self._trainer.updates

@@ -1,0 +1,115 @@
+"""Several learners as one, through `torch.distributed`.
+
+Each computes the gradient of its part of a batch, scaled so that the sum is the gradient of the
+whole. All apply that sum, so their weights stay equal.
+"""
+
+import contextlib
+import datetime
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from ..core.archive import Archive
+from ..core.errors import CrashError
+
+_POLL_SECONDS = 0.0002
+
+
+@contextlib.contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CrashError(f"lost touch with another learner: {error}") from None
+
+
+class Rendezvous:
+    """Where learners find one another: a file on one host, or else a TCP store of the first."""
+
+    def __init__(self, address: str, first: bool, patience: float) -> None:
+        self.patience = datetime.timedelta(seconds=patience)
+        scheme, _, place = address.partition("://")
+        if scheme == "file":
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+            self.store: Any = distributed.FileStore(place, -1)  # pyright: ignore
+            self.address = address
+            return
+        host, _, port = place.rpartition(":")
+        with _together():
+            self.store = distributed.TCPStore(  # pyright: ignore
+                host, int(port), is_master=first, timeout=self.patience, wait_for_workers=False
+            )
+        self.address = f"tcp://{host}:{self.store.port}"
+
+
+class Group:
+    def __init__(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> None:
+        self._size = size
+        self._proposal: tuple[Any, list[Tensor]] | None = None
+        self._gradients = None  # the default group, which is gloo
+        with _together():
+            distributed.init_process_group(
+                "gloo",
+                store=rendezvous.store,
+                rank=rank,
+                world_size=size,
+                timeout=rendezvous.patience,
+            )
+            # NCCL needs a GPU for each learner; gloo also serves CPUs and a shared GPU.
+            cuda = device.type == "cuda"
+            gpu = str(torch.cuda.get_device_properties(device).uuid) if cuda else ""
+            gpus = self._gather_bytes(f"{socket.gethostname()}{gpu}" if cuda else "")
+            if all(gpus) and len(set(gpus)) == size:
+                torch.cuda.set_device(device)
+                self._gradients = distributed.new_group(backend="nccl", timeout=rendezvous.patience)
+
+    def first_learners(self, state: Archive) -> Archive:
+        """The first learner's state, since it alone keeps checkpoints."""
+        tensors = {name: torch.from_numpy(array) for name, array in state.arrays.items()}
+        updates = torch.tensor(state.facts["updates"])
+        with _together():
+            for tensor in (updates, *tensors.values()):
+                distributed.broadcast(tensor, 0)
+        return Archive({"updates": int(updates)}, {name: t.numpy() for name, t in tensors.items()})
+
+    def agree(self, weight_scale: float, steps: int, timeout: float) -> float | None:
+        """This learner's factor on its loss, or None while another has no batch yet.
+
+        It does not block, because the first learner must go on serving weights to the actors.
+        """
+        with _together():
+            if self._proposal is None:
+                ours = torch.tensor([weight_scale, steps], dtype=torch.float64)
+                parts = [torch.empty_like(ours) for _ in range(self._size)]
+                self._proposal = distributed.all_gather(parts, ours, async_op=True), parts
+            work, parts = self._proposal
+            deadline = time.monotonic() + timeout
+            while not work.is_completed():
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(_POLL_SECONDS)
+            work.wait()
+        self._proposal = None
+        scales, counts = torch.stack(parts).T
+        return weight_scale / float(scales.max()) * steps / float(counts.sum())
+
+    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
+        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        with _together():
+            distributed.all_reduce(flat, group=self._gradients)
+        parts = flat.split([tensor.numel() for tensor in tensors])
+        return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+    def _gather_bytes(self, text: str) -> list[bytes]:
+        """`all_gather_object` would pickle."""
+        ours = torch.tensor(list(text.encode()[-128:].ljust(128, b"\0")), dtype=torch.uint8)
+        parts = [torch.empty_like(ours) for _ in range(self._size)]
+        distributed.all_gather(parts, ours)
+        return [part.numpy().tobytes().rstrip(b"\0") for part in parts]

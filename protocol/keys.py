@@ -1,0 +1,46 @@
+"""The one CURVE key pair that all roles of a cluster share."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from ..core.errors import ConfigError
+
+_LABEL = "qtroupe-curve-secret-1"
+
+
+class Keys(NamedTuple):
+    public: bytes
+    secret: bytes
+
+    def __repr__(self) -> str:
+        return "Keys(…)"  # so that no log or traceback can show them
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """ZeroMQ's authenticator asks this. Knowing the public key is not enough to get in."""
+        return key == self.public
+
+
+def write_keys(path: Path) -> None:
+    """Readable by its owner alone, and never over an existing file."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(f"{_LABEL} {zmq.curve_keypair()[1].decode()}\n")
+    except OSError as error:
+        raise ConfigError(f"cannot write a key file at {path}: {error.strerror}") from None
+
+
+def read_keys(path: Path) -> Keys:
+    try:
+        label, secret = path.read_text("utf-8-sig").split()
+        if label != _LABEL or len(z85.decode(secret.encode())) != 32:
+            raise ValueError
+        return Keys(zmq.curve_public(secret.encode()), secret.encode())
+    except OSError as error:
+        raise ConfigError(f"cluster.key_file: cannot read {path}: {error.strerror}") from None
+    except Exception:  # whatever it is, its text could show part of a key
+        raise ConfigError(f"cluster.key_file: {path} was not made by `qtroupe keygen`") from None

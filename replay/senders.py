@@ -1,0 +1,35 @@
+"""What replay remembers of the actor in each slot."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from ..protocol.codec import ProtocolError
+from .blocks import BlockStore, Streams
+
+
+@dataclass
+class Sender:
+    incarnation: str
+    streams: Streams
+    stored: int = -1  # the number of its newest stored chunk
+    predecessors: deque[str] = field(default_factory=lambda: deque(maxlen=16))
+
+
+class Senders:
+    def __init__(self, blocks: BlockStore, envs: int) -> None:
+        self.by_slot: dict[int, Sender] = {}
+        self._blocks, self._envs = blocks, envs
+
+    def find(self, slot: int, incarnation: str) -> Sender:
+        """An incarnation that has not been seen takes the slot over."""
+        former = self.by_slot.get(slot)
+        if former and former.incarnation == incarnation:
+            return former
+        sender = Sender(incarnation, Streams(self._envs, self._blocks.depth))
+        if former:
+            if incarnation in former.predecessors:
+                raise ProtocolError(f"actor slot {slot} has gone to a newer process")
+            sender.predecessors.extend([*former.predecessors, former.incarnation])
+            self._blocks.drop(former.streams.recent)
+        self.by_slot[slot] = sender
+        return sender

@@ -1,0 +1,22 @@
+"""All that one replay process holds, which is also all that a snapshot holds."""
+
+from ..configs.schema import Config
+from ..core import seeds
+from ..core.experience import Layout
+from .limiter import RateLimiter
+from .senders import Senders
+from .table import Table
+
+
+class Shard:
+    def __init__(self, config: Config, layout: Layout, index: int = 0) -> None:
+        replay, learner = config.replay, config.learner
+        self.rng = seeds.generator(config.seed, "replay", index)
+        self.table = Table(layout, replay.shard_capacity, replay.alpha, replay.beta, self.rng)
+        self.senders = Senders(self.table.blocks, config.actors.envs)
+        # Room for a chunk or a request, so that both sides can work at once.
+        slack = max(
+            (replay.ratio or 0) * config.actors.envs * layout.block_length,
+            learner.prefetch * learner.batch_size * layout.trained_steps,
+        )
+        self.limiter = RateLimiter(replay.ratio, replay.warmup, slack)

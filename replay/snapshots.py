@@ -1,0 +1,182 @@
+"""Incremental snapshots of a shard.
+
+Blocks and records never change, so each is written once, in a *piece*. A snapshot is a small
+archive that names its pieces and holds what does change: priorities, the limiter and the senders.
+
+The server's thread copies one piece at a time, and another thread writes it. So serving goes on,
+and memory grows by one piece at most.
+"""
+
+import contextlib
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from ..core.archive import Archive, DamagedError, Series, prefixed, under
+from ..core.experience import Arrays
+from .blocks import SERIAL
+from .shard import Shard
+
+FORMAT = 1
+PIECE_BYTES = 2**24
+_log = logging.getLogger(__name__)
+
+
+class Piece(NamedTuple):
+    """Blocks and records are numbered in the order of their arrival. The ranges are half-open."""
+
+    name: str
+    first_block: int
+    end_block: int
+    first_record: int
+    end_record: int
+
+
+class Snapshots:
+    def __init__(self, series: Series, every: float) -> None:
+        self.written = 0
+        self._series, self._every = series, every
+        self._due_at = time.monotonic() + every
+        self._pieces: list[Piece] = []
+        self._saved_blocks = self._saved_records = 0
+        self._writer = ThreadPoolExecutor(1)
+        self._writing: tuple[Future[None], Piece | None, bool] | None = None
+
+    def restore(self, make_shard: Callable[[], Shard]) -> Shard:
+        try:
+            return (
+                self._series.newest(lambda saved: self._load(saved, make_shard())) or make_shard()
+            )
+        except DamagedError as error:
+            _log.warning("%s. No snapshot is whole, so replay fills anew.", error)
+            return make_shard()
+
+    def step(self, shard: Shard) -> None:
+        """Moves a snapshot that is due one piece on. Never waits for the disk."""
+        if self._writing and not self._writing[0].done():
+            return
+        try:
+            self._finish_write()
+        except OSError as error:
+            _log.warning("could not write a snapshot; the earlier ones stand: %s", error)
+        if time.monotonic() >= self._due_at:
+            self._start_write(shard)
+
+    def save(self, shard: Shard) -> None:
+        """Writes a snapshot of this very moment, and waits for it."""
+        with contextlib.suppress(OSError):  # what failed is tried again below
+            self._finish_write()
+        before = self.written
+        while self.written == before:
+            self._start_write(shard)
+            self._finish_write()
+
+    def close(self) -> None:
+        self._writer.shutdown()
+        self._series.close()
+
+    def _start_write(self, shard: Shard) -> None:
+        table = shard.table
+        live = table.blocks.serials()
+        unsaved = live[np.searchsorted(live, self._saved_blocks) :]
+        blocks = table.blocks.export(unsaved, PIECE_BYTES // 2)
+        first_record = max(self._saved_records, table.evicted)
+        records = table.export(first_record, PIECE_BYTES // 2)
+        serials, end_record = blocks[SERIAL], first_record + len(next(iter(records.values())))
+
+        piece = None
+        if len(serials) or end_record > first_record:
+            end_block = int(serials[-1]) + 1 if len(serials) else self._saved_blocks
+            name = f"piece-{uuid.uuid4().hex}.npz"
+            piece = Piece(name, self._saved_blocks, end_block, first_record, end_record)
+        self._pieces = [old for old in self._pieces if _is_needed(old, live, table.evicted)]
+        pieces = self._pieces + ([piece] if piece else [])
+        caught_up = len(serials) == len(unsaved) and end_record == table.added
+        snapshot = _describe(shard, pieces, live) if caught_up else None
+        arrays = prefixed("blocks", blocks) | prefixed("records", records)
+        future = self._writer.submit(self._write, piece, arrays, snapshot, pieces)
+        self._writing = future, piece, caught_up
+
+    def _write(
+        self, piece: Piece | None, arrays: Arrays, snapshot: Archive | None, pieces: list[Piece]
+    ) -> None:
+        if piece:
+            self._series.write(self._series.folder / piece.name, Archive({}, arrays))
+        if snapshot:
+            self._series.add(snapshot)
+            self._remove_unused(pieces)
+
+    def _finish_write(self) -> None:
+        if self._writing is None:
+            return
+        (future, piece, last), self._writing = self._writing, None
+        if last or future.exception():
+            self._due_at = time.monotonic() + self._every
+        future.result()
+        self.written += last
+        if piece:
+            self._pieces.append(piece)
+            self._saved_blocks, self._saved_records = piece.end_block, piece.end_record
+
+    def _remove_unused(self, pieces: list[Piece]) -> None:
+        used = {piece.name for piece in pieces}
+        for path in self._series.paths()[1:]:
+            with contextlib.suppress(DamagedError):
+                used |= {name for name, *_ in self._series.read(path, arrays=False).facts["pieces"]}
+        for path in self._series.folder.glob("piece-*.npz"):
+            if path.name not in used:
+                path.unlink()
+
+    def _load(self, snapshot: Archive, shard: Shard) -> Shard:
+        (facts, arrays), table = snapshot, shard.table
+        pieces = [Piece(*piece) for piece in facts["pieces"]]
+        live = arrays["live_blocks"]
+        table.blocks.reserve(live, facts["added_blocks"])
+        table.reserve(facts["evicted_records"], arrays["masses"])
+        for piece in pieces:
+            stored = self._series.read(self._series.folder / piece.name).arrays
+            table.blocks.restore(live, under("blocks", stored))
+            table.restore(live, piece.first_record, under("records", stored))
+        for slot, incarnation, stored_chunk in facts["senders"]:
+            sender = shard.senders.find(slot, incarnation)
+            sender.stored = stored_chunk
+            sender.streams.next_number[:] = arrays[f"next_number/{slot}"]
+            sender.streams.recent[:] = table.blocks.reserved_slots(live, arrays[f"recent/{slot}"])
+            table.blocks.hold(sender.streams.recent)
+        shard.limiter.collected, shard.limiter.trained = facts["collected"], facts["trained"]
+        shard.rng.bit_generator.state = facts["rng"]
+        self._pieces, self._saved_blocks, self._saved_records = (
+            pieces,
+            table.blocks.added,
+            table.added,
+        )
+        _log.info("restored %d items, which hold %d steps", len(table), table.steps)
+        return shard
+
+
+def _is_needed(piece: Piece, live_blocks: np.ndarray, evicted_records: int) -> bool:
+    first, end = np.searchsorted(live_blocks, [piece.first_block, piece.end_block])
+    return bool(end > first) or piece.end_record > max(piece.first_record, evicted_records)
+
+
+def _describe(shard: Shard, pieces: list[Piece], live_blocks: np.ndarray) -> Archive:
+    table, senders = shard.table, shard.senders.by_slot
+    facts = {
+        "pieces": pieces,
+        "added_blocks": table.blocks.added,
+        "evicted_records": table.evicted,
+        "senders": [[slot, sender.incarnation, sender.stored] for slot, sender in senders.items()],
+        "collected": shard.limiter.collected,
+        "trained": shard.limiter.trained,
+        "rng": shard.rng.bit_generator.state,
+    }
+    arrays = {"live_blocks": live_blocks, "masses": table.masses()}
+    for slot, sender in senders.items():
+        arrays[f"recent/{slot}"] = table.blocks.serials_of(sender.streams.recent)
+        arrays[f"next_number/{slot}"] = sender.streams.next_number.copy()
+    return Archive(facts, arrays)
