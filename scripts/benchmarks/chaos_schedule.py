@@ -1,0 +1,71 @@
+"""Which faults come in which order. The seed fixes all of it."""
+
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+from chaos_cluster import ACTORS, ROLES
+
+Kind = Literal["kill", "freeze", "freeze, then kill"]
+
+_KINDS: tuple[Kind, ...] = ("kill", "freeze", "kill", "freeze, then kill", "freeze")
+_WRITERS = ("coordinator", "replay", "learner")
+_IN_WRITE_SHARE = 0.6
+_FROZEN_SECONDS = (1.0, 7.0)  # either side of the silence after which a slot is free
+_BURST = (2, 4)
+
+
+@dataclass(frozen=True)
+class Fault:
+    role: str
+    index: int
+    kind: Kind
+    in_write: bool
+
+
+@dataclass(frozen=True)
+class Round:
+    """Faults that overlap. The run must recover before the next round."""
+
+    faults: tuple[Fault, ...]
+    frozen_seconds: float
+
+
+@dataclass(frozen=True)
+class NetworkFault:
+    kind: Literal["partition", "loss", "delay", "cuts"]
+    seconds: float
+    role: str = ""  # that a partition cuts off
+    amount: float = 0  # the share of packets lost, the seconds of delay, or the chance of a cut
+
+
+NETWORK_FAULTS = (
+    NetworkFault("partition", 7, role="replay"),
+    NetworkFault("partition", 7, role="coordinator"),
+    NetworkFault("loss", 6, amount=0.1),
+    NetworkFault("delay", 4, amount=2),  # a round trip outlasts a client's wait, so it resends
+    NetworkFault("cuts", 8, amount=0.05),
+)
+
+
+def draw_schedule(count: int, seed: int) -> list[Round | NetworkFault]:
+    """Half of the faults come alone, which times each role's recovery, and half in bursts."""
+    rng = random.Random(seed)
+
+    def fault(role: str, kind: Kind) -> Fault:
+        index = rng.randrange(ACTORS) if role == "actor" else 0
+        return Fault(role, index, kind, role in _WRITERS and rng.random() < _IN_WRITE_SHARE)
+
+    groups = []
+    for number in range(count - count // 2):
+        turn, place = divmod(number, len(ROLES))
+        groups.append([fault(ROLES[place], _KINDS[turn % len(_KINDS)])])
+    left = count // 2
+    while left:
+        roles = rng.sample(ROLES, min(left, rng.randint(*_BURST)))
+        groups.append([fault(role, rng.choice(_KINDS)) for role in roles])
+        left -= len(roles)
+    schedule = [Round(tuple(group), rng.uniform(*_FROZEN_SECONDS)) for group in groups]
+    schedule += NETWORK_FAULTS
+    rng.shuffle(schedule)
+    return schedule

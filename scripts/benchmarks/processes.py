@@ -1,0 +1,43 @@
+"""Starting `qtroupe` commands, and reading what Linux says about a process."""
+
+import os
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+
+def command(*arguments: object) -> list[str]:
+    return [sys.executable, "-P", "-m", "qtroupe.launch", *map(str, arguments)]
+
+
+def end(process: subprocess.Popen[Any], patience: float = 0) -> None:
+    """Asks first if there is time to, and kills what is left."""
+    if patience and process.poll() is None:
+        process.terminate()
+        try:
+            process.wait(patience)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    process.kill()
+    process.wait()
+
+
+def resident_mib(pid: int) -> float | None:
+    """None if the process has gone."""
+    try:
+        pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
+    except OSError:
+        return None
+    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20 or None
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, in user and kernel mode."""
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def machine() -> dict[str, Any]:
+    return {"cpus": os.cpu_count(), "platform": platform.platform(), "load": os.getloadavg()}

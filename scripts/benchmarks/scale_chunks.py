@@ -1,0 +1,78 @@
+"""Chunks as an actor builds them, for observations of three sizes."""
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from qtroupe.actors.builder import ChunkBuilder
+from qtroupe.actors.items import choose_items
+from qtroupe.actors.players import Players
+from qtroupe.agents.blueprint import Blueprint
+from qtroupe.core.experience import REWARD, Arrays, Chunk
+from qtroupe.envs.opening import open_envs
+from qtroupe.launch.plan import Plan
+
+_NOISE = "scale_chunks:Noise-v0"
+
+# Settings that differ from the defaults. Capacities are small, so that replay is soon evicting.
+SIZES: dict[str, dict[str, Any]] = {
+    "cartpole": {"env": {"id": "CartPole-v1"}, "replay": {"capacity": 200_000}},
+    "minatar": {
+        "env": {"id": _NOISE, "kwargs": {"shape": [10, 10, 4], "dtype": "bool"}},
+        "replay": {"capacity": 100_000},
+    },
+    "4x84x84": {
+        "env": {"id": _NOISE, "kwargs": {"shape": [4, 84, 84], "dtype": "uint8"}},
+        "replay": {"capacity": 2000},
+        "actors": {"envs": 8},
+        "learner": {"batch_size": 64},
+    },
+}
+
+
+class Noise(gymnasium.Env):
+    """Random screens, so the figures hold for observations that do not compress."""
+
+    def __init__(self, shape: list[int], dtype: str) -> None:
+        high = 1 if dtype == "bool" else 255
+        self.observation_space = gymnasium.spaces.Box(0, high, tuple(shape), np.dtype(dtype).type)
+        self.action_space = gymnasium.spaces.Discrete(6)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, ...]:
+        super().reset(seed=seed)
+        return self.observation_space.sample(), {}
+
+    def step(self, action: int) -> tuple[Any, ...]:
+        return self.observation_space.sample(), self.np_random.random(), False, False, {}
+
+
+gymnasium.register("Noise-v0", Noise, max_episode_steps=500)
+
+
+class RandomValues:
+    def __init__(self, blueprint: Blueprint, rng: np.random.Generator) -> None:
+        self.blueprint, self._rng = blueprint, rng
+
+    def load(self, arrays: Arrays) -> None:
+        """It has no weights."""
+
+    def __call__(self, rows: Arrays, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        shape = (*rows[REWARD].shape, self.blueprint.spec.actions)
+        return self._rng.random(shape, np.float32), state
+
+
+def record_chunks(plan: Plan, count: int) -> list[Chunk]:
+    """An actor's first chunks."""
+    config, blueprint, rng = plan.config, plan.blueprint, np.random.default_rng(0)
+    envs = open_envs(config.env, blueprint.spec, config.actors.envs)
+    players = Players(RandomValues(blueprint, rng), np.zeros(envs.count), rng)
+    builder = ChunkBuilder(choose_items(config, blueprint), config.agent, blueprint, envs.count)
+    step, chunks = envs.reset(0), []
+    while len(chunks) < count:
+        move = players.move(step)
+        if chunk := builder.add(step, move):
+            chunks.append(chunk)
+        step = envs.step(step.envs, move.actions)
+    envs.close()
+    return chunks

@@ -1,0 +1,184 @@
+"""One shard over loopback TCP: many actor connections against one, and the cost of each item."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from scale_chunks import SIZES, record_chunks
+from scale_shard import PATIENCE_SECONDS, Drawer, Fleet, ShardProcess
+from tcp_proxy import Proxy
+
+from qtroupe.configs.loading import load_config
+from qtroupe.core.experience import count_bytes
+from qtroupe.envs.opening import probe_env
+from qtroupe.launch.plan import Plan, make_plan
+from qtroupe.protocol.keys import Keys
+from qtroupe.protocol.sockets import Transport
+
+CONNECTIONS = 256
+ROUNDS = 5
+ROUND_SECONDS = 1.0
+LIMITED_SECONDS = 6.0
+LIMITED_RATIO = 4  # low, so that each connection has enough turns to compare
+COST_SECONDS = 1.5
+FAIR_SHARE = 0.5  # of the mean: a connection that is served less than this is starved
+_RECORDED_CHUNKS = 8
+_WIRE_REQUESTS = 8
+
+
+def _plan(size: str, actors: int, ratio: float | None = None) -> Plan:
+    config = load_config(SIZES[size], {"actors.count": actors, "replay.ratio": ratio})
+    return make_plan(config, probe_env(config.env, 0))
+
+
+@contextlib.contextmanager
+def _shard(plan: Plan, keys: Keys | None) -> Iterator[tuple[ShardProcess, Transport]]:
+    with contextlib.closing(ShardProcess(plan, keys)) as shard, Transport(keys) as transport:
+        yield shard, transport
+        counters = shard.counters()
+    if counters["dropped_records"] or counters["refused_requests"]:
+        raise SystemExit(f"replay did not take all that it was sent: {counters}")
+
+
+def _fill(shard: ShardProcess, fleet: Fleet, plan: Plan) -> None:
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while shard.counters()["collected_steps"] < plan.config.replay.capacity:
+        if time.monotonic() > deadline:
+            raise SystemExit(f"replay was not full after {PATIENCE_SECONDS} s")
+        fleet.run(0.2)
+
+
+def _shares(chunks: np.ndarray) -> dict[str, Any]:
+    return {
+        "least_chunks": int(chunks.min()),
+        "mean_chunks": round(float(chunks.mean()), 1),
+        "most_chunks": int(chunks.max()),
+        "starved": int(((chunks == 0) | (chunks < FAIR_SHARE * chunks.mean())).sum()),
+    }
+
+
+def compare_connections(keys: Keys) -> dict[str, Any]:
+    """Two full shards with no limiter take turns, so that a change in load meets both."""
+    plan = _plan("cartpole", CONNECTIONS)
+    chunks = record_chunks(plan, _RECORDED_CHUNKS)
+    with contextlib.ExitStack() as cleanup:
+        sides = {}
+        for count in (1, CONNECTIONS):
+            shard, transport = cleanup.enter_context(_shard(plan, keys))
+            sides[count] = shard, Fleet(transport, shard.address, plan, chunks, range(count))
+            _fill(*sides[count], plan)
+        sent = {count: fleet.sent() for count, (_, fleet) in sides.items()}
+        rounds = {count: [] for count in sides}
+        for _ in range(ROUNDS):
+            for count, (shard, fleet) in sides.items():
+                before = shard.counters()
+                fleet.run(ROUND_SECONDS)
+                rounds[count].append(shard.since(before))
+    results = {}
+    for count, gains in rounds.items():
+        rates = [round(gain["collected_steps"] / gain["seconds"]) for gain in gains]
+        costs = [1e6 * gain["cpu_seconds"] / gain["collected_steps"] for gain in gains]
+        results[str(count)] = {
+            "steps_per_second": statistics.median(rates),
+            "rounds": rates,
+            "cpu_us_per_step": round(statistics.median(costs), 3),
+        } | _shares(sides[count][1].sent() - sent[count])
+    return results
+
+
+def share_under_limiter(keys: Keys) -> dict[str, Any]:
+    """The learner is the slower side, so every connection waits in the server's queue."""
+    plan = _plan("cartpole", CONNECTIONS, LIMITED_RATIO)
+    chunks = record_chunks(plan, _RECORDED_CHUNKS)
+    with _shard(plan, keys) as (shard, transport):
+        fleet = Fleet(transport, shard.address, plan, chunks, range(CONNECTIONS))
+        drawer = Drawer(transport, shard.address, plan)
+
+        def run(seconds: float) -> None:
+            deadline = time.monotonic() + seconds
+            while time.monotonic() < deadline:
+                fleet.sweep(idle=0)
+                for _ in range(8 * plan.config.learner.prefetch):
+                    drawer.draw(0.01)
+
+        run(1)  # for the handshakes and the warm-up
+        before, sent = shard.counters(), fleet.sent()
+        run(LIMITED_SECONDS)
+        gain = shard.since(before)
+    return {
+        "set_ratio": LIMITED_RATIO,
+        "measured_ratio": round(gain["trained_steps"] / max(1, gain["collected_steps"]), 3),
+        "steps_per_second": round(gain["collected_steps"] / gain["seconds"]),
+        "resent_chunks": gain["duplicate_chunks"],
+    } | _shares(fleet.sent() - sent)
+
+
+def measure_costs(size: str, keys: Keys | None) -> dict[str, Any]:
+    """CPU is the whole server's, ZeroMQ's threads included. Bytes are TCP payload, both ways."""
+    plan = _plan(size, actors=5)
+    config, chunks = plan.config, record_chunks(plan, _RECORDED_CHUNKS)
+    with _shard(plan, keys) as (shard, transport):
+        fleet = Fleet(transport, shard.address, plan, chunks, range(4))
+        _fill(shard, fleet, plan)
+        before = shard.counters()
+        fleet.run(COST_SECONDS)
+        inserting = shard.since(before)
+
+        drawer, before = Drawer(transport, shard.address, plan), shard.counters()
+        while time.monotonic() < before["seconds"] + COST_SECONDS:
+            drawer.draw(0.1)
+        _draw(drawer, config.learner.prefetch)
+        sampling = shard.since(before)
+
+        # Apart from the timings, which the proxy would slow.
+        host, port = shard.address.removeprefix("tcp://").split(":")
+        with contextlib.closing(Proxy(host, (host, int(port)))) as proxy:
+            address = f"tcp://{proxy.endpoint}"
+            fleet = Fleet(transport, address, plan, chunks, range(4, 5))
+            drawer = Drawer(transport, address, plan)
+
+            def insert() -> None:
+                fleet.senders[0].offer(0)
+                fleet.settle()
+
+            def sample() -> None:
+                _draw(drawer, config.learner.prefetch)
+
+            wire = {}
+            for counter, request in (("collected_steps", insert), ("trained_steps", sample)):
+                for _ in range(2):  # the handshake, and a first request that is unlike the rest
+                    request()
+                sent, before = _quiet_total(proxy), shard.counters()
+                for _ in range(_WIRE_REQUESTS):
+                    request()
+                wire[counter] = (_quiet_total(proxy) - sent) / shard.since(before)[counter]
+    return {
+        "observation_bytes": count_bytes(plan.layout.rows),
+        "rows_per_chunk": config.actors.envs * config.replay.block_length,
+        "items_per_request": config.learner.prefetch * config.learner.batch_size,
+        "insert_cpu_us_per_step": round(
+            1e6 * inserting["cpu_seconds"] / inserting["collected_steps"], 3
+        ),
+        "sample_cpu_us_per_item": round(
+            1e6 * sampling["cpu_seconds"] / sampling["trained_steps"], 3
+        ),
+        "insert_bytes_per_step": round(wire["collected_steps"], 1),
+        "sample_bytes_per_item": round(wire["trained_steps"], 1),
+    }
+
+
+def _draw(drawer: Drawer, batches: int) -> None:
+    for _ in range(batches):
+        if not drawer.draw(PATIENCE_SECONDS):
+            raise SystemExit(f"replay gave no batch for {PATIENCE_SECONDS} s")
+
+
+def _quiet_total(proxy: Proxy) -> int:
+    """Bytes so far, once a prefetched reply has come through."""
+    total = -1
+    while total != (total := sum(proxy.bytes.values())):
+        time.sleep(0.25)
+    return total
