@@ -8,6 +8,6 @@ agent:
   stride: 8
   burn_in: 2
   network: {hidden: [32], lstm: 32, output_scale: 0.1}  # a step earns only 1/200
-actors: {epsilon_spread: 2}
-learner: {batch_size: 64, lr: 4e-3, target_every: 20}
+actors: {epsilon: 0.6, epsilon_spread: 1}
+learner: {batch_size: 128, lr: 4e-3, target_every: 10}
 stop: {eval_return: 0.985, seconds: 300}

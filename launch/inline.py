@@ -8,6 +8,7 @@ import math
 
 from ..configs.loading import dump_config
 from ..configs.schema import ClusterConfig
+from ..core.errors import RunError
 from ..protocol.membership import Membership
 from ..protocol.sockets import Transport
 from .coordinator import Coordinator
@@ -28,6 +29,7 @@ class InlineRoles:
         self._cleanup = contextlib.ExitStack()
         self._workers: dict[Seat, Worker] = {}
         self._shards: list[Worker] = []
+        self._cut_short = False
 
     def start(self) -> None:
         self._transport.run_servers = self._run_servers
@@ -52,12 +54,18 @@ class InlineRoles:
         self._coordinator.step(0)
         for seat in [seat for seat in self._workers if seat.membership.dismissed]:
             self._leave(seat)
-        for _ in range(_TURNS_PER_STEP):
-            for worker in self._workers.values():
-                worker.step(0)
+        try:
+            for _ in range(_TURNS_PER_STEP):
+                for worker in self._workers.values():
+                    worker.step(0)
+        except BaseException as error:
+            # After a bug or a second Ctrl-C, what the roles hold may be half changed.
+            self._cut_short = not isinstance(error, RunError)
+            raise
 
     def close(self) -> None:
         with self._cleanup:
+            self._shards.clear()  # so that no wait for the coordinator steps them again
             for seat in list(self._workers):
                 self._leave(seat)
 
@@ -65,7 +73,7 @@ class InlineRoles:
         worker = self._workers.pop(seat)
         if worker in self._shards:
             self._shards.remove(worker)
-        failure = save(seat) if self._coordinator.phase != "starting" else None
+        failure = None if self._cut_short or self._coordinator.phase == "starting" else save(seat)
         outcome, error = ("failed", str(failure)) if failure else ("finished", None)
         seat.membership.leave(outcome, error, seat.last_weights())
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import struct
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ MAX_HEADER_BYTES = 2**22
 _MAGIC = b"QT"
 _PREFIX = struct.Struct("<2sHQ")  # magic, version, request id: the same in every version
 _ARRAY = 1  # msgpack extension type
+_FINGERPRINT_BYTES = 256
 _DTYPES = {
     dtype.str: dtype for dtype in (np.dtype(code).newbyteorder("<") for code in "?bBhHiIlLefd")
 }
@@ -37,7 +39,9 @@ def encode(message: Message, request_id: int) -> list[Frame]:
     def plain(value: Any) -> Any:
         if isinstance(value, np.ndarray):
             arrays.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8))
-            described = msgpack.packb([len(arrays) - 1, value.dtype.str, value.shape])
+            described = msgpack.packb(
+                [len(arrays) - 1, value.dtype.str, value.shape, _fingerprint(arrays[-1])]
+            )
             return msgpack.ExtType(_ARRAY, described)
         if isinstance(value, Message):
             return value.__dict__
@@ -69,7 +73,7 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
     unread = dict(enumerate(payloads))
 
     def array(code: int, described: bytes) -> np.ndarray:
-        index, dtype, shape = msgpack.unpackb(described)
+        index, dtype, shape, fingerprint = msgpack.unpackb(described)
         if code != _ARRAY or dtype not in _DTYPES or index not in unread:
             raise ValueError(f"array {index!r} has no frame of its own, or is not numeric")
         frame = unread.pop(index)
@@ -77,6 +81,8 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
             raise ValueError(f"array {index} has no valid shape")
         if math.prod(shape) * _DTYPES[dtype].itemsize != frame.nbytes:
             raise ValueError(f"array {index} has {frame.nbytes} bytes for shape {shape} of {dtype}")
+        if fingerprint != _fingerprint(np.frombuffer(frame, np.uint8)):
+            raise ValueError(f"array {index} came with the bytes of another")
         return np.frombuffer(frame, _DTYPES[dtype]).reshape(shape)
 
     try:
@@ -92,6 +98,11 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
         raise ProtocolError(f"malformed {error.title}: {field:.200}: {first['msg']}") from None
     except (ValueError, TypeError, OverflowError) as error:
         raise ProtocolError(f"malformed message: {str(error) or repr(error):.200}") from None
+
+
+def _fingerprint(data: np.ndarray) -> int:
+    """Tells frames of equal size apart, at a cost that does not grow with them."""
+    return zlib.crc32(data[:: len(data) // _FINGERPRINT_BYTES | 1].tobytes())
 
 
 def _check_size(header: int, total: int, max_bytes: int) -> None:

@@ -1,11 +1,19 @@
 """Runs `qtroupe` as a user would, and ends what it started."""
 
+import contextlib
 import json
+import socket
 import subprocess
 import sys
 import time
 
 import psutil
+
+from qtroupe.core.archive import Series
+from qtroupe.launch.plan import make_plan
+from qtroupe.launch.run_folder import RunFolder
+from qtroupe.replay.shard import Shard
+from qtroupe.replay.snapshots import FORMAT, Snapshots
 
 
 def until(condition, seconds=90):
@@ -14,6 +22,22 @@ def until(condition, seconds=90):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.05)
     return result
+
+
+def free_address():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{free.getsockname()[1]}"
+
+
+def restore_shard(run_dir):
+    """Replay as the run's newest snapshot has it."""
+    folder = RunFolder(run_dir)
+    marker = folder.read_marker()
+    plan = make_plan(folder.read_config(), marker["spec"])
+    series = Series(folder.checkpoints / "replay-0", "snapshot", FORMAT, marker["id"], 2)
+    with contextlib.closing(Snapshots(series, 60)) as snapshots:
+        return snapshots.restore(lambda: Shard(plan.config, plan.layout))
 
 
 def alive(pid):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 import random
+import sys
 import time
 
 import gymnasium as gym
@@ -76,8 +77,10 @@ class Forever(gym.Env):
     observation_space = spaces.Box(0, 1, (1,), np.float32)
     action_space = spaces.Discrete(2)
 
-    def __init__(self, seconds=0.0, talks=False):
+    def __init__(self, seconds=0.0, talks=False, reports_threads=False):
         self.seconds = seconds
+        if reports_threads and "torch" in sys.modules:
+            print("torch threads:", sys.modules["torch"].get_num_threads())
         if talks:
             print("a banner")
             ctypes.CDLL(None).puts(b"a banner from C")
@@ -133,6 +136,11 @@ class Global(Forever):
         return np.float32([np.random.rand()]), random.random(), False, False, {}  # noqa: NPY002
 
 
+class Fading(Forever):
+    def step(self, action):
+        return np.ones(1, np.float32), float(os.environ.get("FADING_REWARD", 1)), False, False, {}
+
+
 class Old(Forever):
     def step(self, action):
         return np.ones(1), 1.0, False, {}
@@ -175,8 +183,8 @@ class Faulty(gym.Env):
                 reward = np.inf
             case "fraction":
                 observation["gear"] = 0.5
-            case "exit":
-                os._exit(0)
+            case "native":
+                ctypes.PyDLL(None).sleep(6)  # holds the interpreter's lock, as a C simulator may
             case "hang":
                 time.sleep(600)
         return observation, reward, False, self.steps % 10 == 0, info
@@ -228,7 +236,7 @@ class Noise(gym.Env):
         return observation
 
 
-for env in (Spell, Forever, Corridor, Cue, Global, Old, Faulty, Noise):
+for env in (Spell, Forever, Corridor, Cue, Global, Fading, Old, Faulty, Noise):
     gym.register(f"{env.__name__}-v0", env)
 for mode in (AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED):
     vector = functools.partial(spell_vector, mode=mode)

@@ -1,5 +1,7 @@
 """Real actors and a real replay server on real sockets, stepped by the test."""
 
+import copy
+
 import known_envs
 import numpy as np
 
@@ -107,3 +109,21 @@ def record_chunks(rig):
     chunks, insert = [], rig.replay.table.insert
     rig.replay.table.insert = lambda streams, chunk: chunks.append(chunk) or insert(streams, chunk)
     return chunks
+
+
+def contents(shard):
+    """All that a shard holds, oldest item first, read back by sampling and free of slot numbers."""
+    shard = copy.deepcopy(shard)
+    table, items = shard.table, []
+    facts = [shard.limiter.collected, shard.limiter.trained, shard.rng.bit_generator.state]
+    facts += [table.steps, len(table.blocks), table.masses().tolist()]
+    facts += [{slot: sender.stored for slot, sender in shard.senders.by_slot.items()}]
+    if len(table):
+        slots = table._slots(table.evicted, len(table))
+        table._tree.set(slots, 1.0)
+        batch = table.sample(1, len(table)).at(0)
+        place = {key & 0xFFFFFFFF: index for index, key in enumerate(batch.keys.tolist())}
+        order = [place[slot] for slot in slots.tolist()]
+        items = [column[:, order].tobytes() for column in batch.rows.values()]
+        items += [c[order].tobytes() for c in (batch.before, batch.after, *batch.records.values())]
+    return facts, items

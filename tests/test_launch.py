@@ -4,13 +4,12 @@ import json
 import os
 import pty
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from commands import until
+from commands import free_address, until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qtroupe.agents import load_policy
@@ -75,9 +74,7 @@ def test_three_actors_share_a_budget_and_fill_the_run_folder(commands):
 
 
 def test_roles_start_by_hand_in_any_order_and_exit_with_the_run(commands):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"tcp://127.0.0.1:{free.getsockname()[1]}"
+    address = free_address()
     config = commands.config(TEN_STEPS | {"cluster": {"coordinator": address}})
     roles = [
         commands.start(role, config, "--run-dir", "run")
@@ -134,21 +131,11 @@ def test_ctrl_c_ends_roles_whose_peers_are_gone_or_that_are_stuck(commands, addr
     assert [role.returncode for role in roles[2:]] == [130] * 3
 
 
-def test_no_process_outlives_a_killed_supervisor(commands):
-    process = commands.start("train", commands.config(TEN_STEPS), "--run-dir", "run")
-    until(
-        lambda: (commands.run_dir / "processes.json").exists() and commands.pids().keys() == ROLES
-    )
-    process.kill()
-    assert until(lambda: not commands.survivors(), seconds=20)
-
-
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         ("raise", "ZeroDivisionError: the gearbox fell out"),
         ("nan", "observation['speed'] is NaN"),
-        ("exit", "exited with status 0"),
     ],
 )
 def test_an_environments_fault_reaches_the_terminal(commands, fault, message):

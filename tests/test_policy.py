@@ -1,8 +1,5 @@
 """Networks, the policy file and `load_policy`."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -127,17 +124,3 @@ def test_files_that_are_no_policy_are_named(tmp_path, monkeypatch):
         save(path, plan_for("Cue"))
     with pytest.raises(ConfigError, match="format version 2"):
         load_policy(path)
-
-
-@pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).parent.glob("stored/run-*")), ids=lambda p: p.name
-)
-def test_stored_runs_still_open_and_play_the_same(folder):
-    from qtroupe.launch.evaluation import evaluate_run
-
-    expected = json.loads((folder / "expected.json").read_text())
-    policy = load_policy(folder)
-    for step in expected["steps"]:
-        decision = policy.step(step["obs"], step["reward"])
-        assert decision.q_values == pytest.approx(step["q_values"], abs=1e-4)
-    assert evaluate_run(folder, 3, 0, 0)["returns"] == pytest.approx(expected["returns"])

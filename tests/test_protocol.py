@@ -30,7 +30,7 @@ def header(kind, fields, version=1):
 
 
 def with_array(description):
-    array = msgpack.ExtType(1, msgpack.packb(description))
+    array = msgpack.ExtType(1, msgpack.packb([*description, 0]))
     return header(
         "NewWeights", {"weights": {"version": ["a", 1], "env_steps": 0, "arrays": {"w": array}}}
     )
@@ -71,6 +71,9 @@ BAD = {
     "has no frame of its own": [with_array([1, "<f4", [1]]), bytes(4)],
     "is not numeric": [with_array([0, "|O", [1]]), bytes(8)],
     "has 4 bytes for shape": [with_array([0, "<f4", [10**12]]), bytes(4)],
+    "came with the bytes of another": [
+        wire(carrying(np.ones(2), np.zeros(2)))[i] for i in (0, 2, 1)
+    ],
     "no valid shape": [with_array([0, "<f4", [-1, -1]]), bytes(4)],
     "oversized message: 10,": wire(carrying(np.zeros(10_000, np.uint8))),
     "oversized header": [bytes(codec.MAX_HEADER_BYTES + 1)],
