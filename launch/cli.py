@@ -83,6 +83,48 @@ def keygen(file: Annotated[Path, typer.Argument()] = Path("qtroupe.key")) -> Non
     print(f"wrote {file}. Copy it to each host, and set cluster.key_file to its path.")
 
 
+def _for_sbatch(description: str) -> Any:
+    return typer.Option(help=f"For sbatch: {description}.")
+
+
+@app.command()
+def slurm(
+    config: ConfigName,
+    overrides: Overrides = None,
+    run_dir: RunDir = None,
+    partition: Annotated[str | None, _for_sbatch("the partition")] = None,
+    account: Annotated[str | None, _for_sbatch("the account to charge")] = None,
+    time: Annotated[str | None, _for_sbatch("the time limit between requeues")] = None,
+    nodes: Annotated[str | None, _for_sbatch("how many nodes")] = None,
+    gpus_per_node: Annotated[str | None, _for_sbatch("GPUs on each node, for learners")] = None,
+    cpus_per_task: Annotated[str | None, _for_sbatch("CPUs for each role")] = None,
+    job_name: Annotated[str | None, _for_sbatch("the job's name")] = None,
+    sbatch: Annotated[
+        list[str] | None, _for_sbatch("any other option, as in --sbatch=--mem=32G. Repeatable")
+    ] = None,
+    save_seconds: Annotated[
+        int, typer.Option(min=1, max=65535, help="Save this long before the time limit.")
+    ] = 120,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Write the job, but do not submit it.")
+    ] = False,
+) -> None:
+    """Submit a run as a Slurm job, which saves and requeues at pre-emption or its time limit."""
+    from .slurm import submit
+
+    named = {
+        "partition": partition,
+        "account": account,
+        "time": time,
+        "nodes": nodes,
+        "gpus-per-node": gpus_per_node,
+        "cpus-per-task": cpus_per_task,
+        "job-name": job_name,
+    }
+    options = [f"--{name}={value}" for name, value in named.items() if value is not None]
+    submit(config, overrides or [], run_dir, options + (sbatch or []), save_seconds, dry_run)
+
+
 @app.command("eval")
 def evaluate(
     run_dir: Annotated[Path, typer.Argument(help="A run folder, or a policy file in one.")],

@@ -1,0 +1,146 @@
+"""`qtroupe slurm`: checks a config, writes a job for it into the run folder, and submits that."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from ..configs.loading import Overrides, dump_config, load_config
+from ..configs.schema import ClusterConfig, Config
+from ..core import seeds
+from ..core.errors import ConfigError, RunError
+from ..core.files import write_atomic
+from ..envs.opening import probe_env
+from ..protocol.keys import read_keys, write_keys
+from .agreement import check_resumable
+from .plan import make_plan
+from .run_folder import RunFolder
+from .slurm_job import JobFiles, job_field, tasks_of
+from .user_modules import find_user_modules
+
+# The job's layout and its signals depend on these.
+_RESERVED = ("array", "chdir", "export", "ntasks", "signal", "wrap")
+
+
+def submit(
+    source: str,
+    overrides: Overrides,
+    run_dir: Path | None,
+    options: list[str],
+    save_seconds: int,
+    dry_run: bool,
+) -> None:
+    """`options` are sbatch's, as `--name=value`. A folder that holds a run is continued."""
+    config = load_config(source, overrides)
+    # Addresses are known only once the job has its nodes.
+    config = config.model_copy(update={"cluster": ClusterConfig(timeout=config.cluster.timeout)})
+    for option in options:
+        _check_option(option)
+    if not dry_run and not shutil.which("sbatch"):
+        raise ConfigError("sbatch is not on PATH. Submit from a login node, or use --dry-run.")
+    name = re.sub(r"[^\w.-]+", "-", Path(source).stem)
+    folder = _prepare_folder(config, run_dir, name)
+
+    files = JobFiles(folder.path)
+    own = [
+        f"--job-name=qtroupe-{name}",
+        f"--ntasks={len(tasks_of(config))}",
+        "--requeue",
+        f"--signal=B:USR1@{save_seconds}",
+        f"--output={_slurms_own_output(files.log)}",
+        "--open-mode=append",
+    ]
+    try:
+        files.folder.mkdir(parents=True, exist_ok=True)
+        write_atomic(files.config, dump_config(config).encode())
+        script = job_script([*own, *options], files)
+        write_atomic(files.script, script.encode(errors="surrogateescape"))
+    except OSError as error:
+        raise ConfigError(f"--run-dir: cannot write to {files.folder}: {error}") from None
+    if files.keys.exists():
+        read_keys(files.keys)
+    else:
+        write_keys(files.keys)
+
+    if dry_run:
+        print(f"wrote the job. Submit it with: sbatch {shlex.quote(str(files.script))}")
+        return
+    job = _sbatch(files)
+    print(f"submitted job {job}. The run is in {folder.path}, and the job's log is {files.log}")
+
+
+def job_script(options: list[str], files: JobFiles) -> str:
+    command = [sys.executable, "-P", "-m", "qtroupe.launch.slurm_job", "batch", str(files.run_dir)]
+    lines = [
+        "#!/bin/sh",
+        *(f"#SBATCH {_quote_for_sbatch(option)}" for option in options),
+        f"exec >>{shlex.quote(str(files.log))} 2>&1",
+        f"cd {shlex.quote(str(Path.cwd()))} || exit 1",
+        f"exec {shlex.join(command)}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _slurms_own_output(log: Path) -> str:
+    """Slurm reads a path as a pattern, and cannot spell them all. The script opens its log too."""
+    path = str(log)
+    return path if path.isprintable() and not re.search(r"[%\\]", path) else os.devnull
+
+
+def _quote_for_sbatch(option: str) -> str:
+    """No shell reads these lines: sbatch does, and it knows only quotes and backslashes."""
+    name, equals, value = option.partition("=")
+    if re.fullmatch(r"[\w@:,./=+-]*", value):
+        return option
+    return name + equals + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
+
+
+def _check_option(option: str) -> None:
+    match = re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
+    if not (match and option.isprintable()):
+        raise ConfigError(
+            f"{option!r} should be one of sbatch's long options on one line, such as --mem=32G"
+        )
+    if any(name.startswith(match[1]) for name in _RESERVED):  # sbatch takes abbreviations
+        raise ConfigError(f"--sbatch: the job would not work with another --{match[1]}")
+
+
+def _prepare_folder(config: Config, run_dir: Path | None, name: str) -> RunFolder:
+    """Makes the coordinator's checks now, so that no mistake waits in the queue."""
+    folder = RunFolder(run_dir) if run_dir else None
+    resuming = folder is not None and folder.holds_run()
+    if folder:
+        _check_idle(folder)
+        if resuming:
+            check_resumable(config, folder.read_config())
+        else:
+            folder.check_unused()
+    find_user_modules()
+    spec = probe_env(config.env, seeds.evaluation_seed(config.seed) - 1)
+    make_plan(config, spec)
+    if folder and resuming:
+        folder.check_spec(spec)
+    return folder or RunFolder.fresh(name)
+
+
+def _check_idle(folder: RunFolder) -> None:
+    record = JobFiles(folder.path).job_id
+    if record.exists() and shutil.which("squeue"):
+        job = record.read_text().strip()
+        if job_field(job, "%T"):
+            raise ConfigError(f"{folder.path} belongs to job {job}, which is still in the queue")
+    if folder.holds_run() and folder.is_held():
+        raise ConfigError(f"{folder.path} is in use by a live run, and two cannot own one folder")
+
+
+def _sbatch(files: JobFiles) -> str:
+    command = ["sbatch", "--parsable", str(files.script)]
+    result = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if result.returncode:
+        raise RunError(f"sbatch did not take {files.script}")  # it has said why
+    job = result.stdout.strip().partition(";")[0]
+    files.job_id.write_text(f"{job}\n")
+    return job
