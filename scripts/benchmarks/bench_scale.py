@@ -20,9 +20,9 @@ LEAST_RATIO = 0.7
 
 
 def measure_connections() -> dict[str, Any]:
-    # Late, since each shard's process imports this module again.
+    # Late, so that NumPy loads after the thread count is set.
     from scale_chunks import SIZES
-    from scale_connections import compare_connections, measure_costs, share_under_limiter
+    from scale_connections import LIMITED_RATIO, compare_connections, measure_costs, measure_shares
     from scale_heartbeats import measure_heartbeats
 
     from qtroupe.protocol.keys import read_keys, write_keys
@@ -34,7 +34,10 @@ def measure_connections() -> dict[str, Any]:
         keys = read_keys(key_file)
         return {
             "inserts": compare_connections(keys),
-            "limited": share_under_limiter(keys),
+            "shares": {
+                "free": measure_shares(keys, None),
+                "limited": measure_shares(keys, LIMITED_RATIO),
+            },
             "costs": {
                 size: {"curve": measure_costs(size, keys), "plain": measure_costs(size, None)}
                 for size in SIZES
@@ -44,11 +47,14 @@ def measure_connections() -> dict[str, Any]:
 
 
 def show_connections(result: dict[str, Any]) -> None:
-    shares = "{least_chunks} chunks at least, {mean_chunks} on average, {starved} starved"
     for count, side in result["inserts"].items():
-        print(f"{count} connected: {side['steps_per_second']:,} steps/s; {shares.format(**side)}")
-    limited = result["limited"]
-    print(f"limited to ratio {limited['measured_ratio']}: {shares.format(**limited)}")
+        print(f"{count} connected: {side['steps_per_second']:,} steps/s")
+    for name, shares in result["shares"].items():
+        print(
+            f"{name}:",
+            "each connection had {least_chunks} to {most_chunks} chunks stored, {mean_chunks} on "
+            "average; {starved} starved".format(**shares),
+        )
     for size, modes in result["costs"].items():
         for mode, cost in modes.items():
             print(
@@ -94,7 +100,7 @@ def main() -> None:
         one, many = result["inserts"]["1"], result["inserts"]["256"]
         ratios["256_vs_1"] = round(many["steps_per_second"] / one["steps_per_second"], 3)
         checks["keeps_rate"] = ratios["256_vs_1"] >= LEAST_RATIO
-        checks["starves_none"] = not many["starved"] and not result["limited"]["starved"]
+        checks["starves_none"] = not any(one["starved"] for one in result["shares"].values())
         if not options.json:
             show_connections(result)
             print(f"256 against 1: {ratios['256_vs_1']} of the insert rate", flush=True)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from scale_chunks import SIZES, record_chunks
 from scale_shard import PATIENCE_SECONDS, Drawer, Fleet, ShardProcess
 from tcp_proxy import Proxy
@@ -21,9 +20,9 @@ from qtroupe.protocol.sockets import Transport
 CONNECTIONS = 256
 ROUNDS = 5
 ROUND_SECONDS = 1.0
-LIMITED_SECONDS = 6.0
-LIMITED_RATIO = 4  # low, so that each connection has enough turns to compare
-COST_SECONDS = 1.5
+TURNS = 5  # chunks for each connection on average, over which their shares are compared
+LIMITED_RATIO = 1  # low, so that those turns take little time
+COST_SECONDS = 1.0
 FAIR_SHARE = 0.5  # of the mean: a connection that is served less than this is starved
 _RECORDED_CHUNKS = 8
 _WIRE_REQUESTS = 8
@@ -51,15 +50,6 @@ def _fill(shard: ShardProcess, fleet: Fleet, plan: Plan) -> None:
         fleet.run(0.2)
 
 
-def _shares(chunks: np.ndarray) -> dict[str, Any]:
-    return {
-        "least_chunks": int(chunks.min()),
-        "mean_chunks": round(float(chunks.mean()), 1),
-        "most_chunks": int(chunks.max()),
-        "starved": int(((chunks == 0) | (chunks < FAIR_SHARE * chunks.mean())).sum()),
-    }
-
-
 def compare_connections(keys: Keys) -> dict[str, Any]:
     """Two full shards with no limiter take turns, so that a change in load meets both."""
     plan = _plan("cartpole", CONNECTIONS)
@@ -70,7 +60,6 @@ def compare_connections(keys: Keys) -> dict[str, Any]:
             shard, transport = cleanup.enter_context(_shard(plan, keys))
             sides[count] = shard, Fleet(transport, shard.address, plan, chunks, range(count))
             _fill(*sides[count], plan)
-        sent = {count: fleet.sent() for count, (_, fleet) in sides.items()}
         rounds = {count: [] for count in sides}
         for _ in range(ROUNDS):
             for count, (shard, fleet) in sides.items():
@@ -85,35 +74,39 @@ def compare_connections(keys: Keys) -> dict[str, Any]:
             "steps_per_second": statistics.median(rates),
             "rounds": rates,
             "cpu_us_per_step": round(statistics.median(costs), 3),
-        } | _shares(sides[count][1].sent() - sent[count])
+        }
     return results
 
 
-def share_under_limiter(keys: Keys) -> dict[str, Any]:
-    """The learner is the slower side, so every connection waits in the server's queue."""
-    plan = _plan("cartpole", CONNECTIONS, LIMITED_RATIO)
+def measure_shares(keys: Keys, ratio: float | None) -> dict[str, Any]:
+    """One unbroken stretch, since a pause lets a starved connection through.
+
+    With a ratio, the learner is the slower side, so the connections wait in the server's queue.
+    """
+    plan = _plan("cartpole", CONNECTIONS, ratio)
     chunks = record_chunks(plan, _RECORDED_CHUNKS)
     with _shard(plan, keys) as (shard, transport):
         fleet = Fleet(transport, shard.address, plan, chunks, range(CONNECTIONS))
         drawer = Drawer(transport, shard.address, plan)
-
-        def run(seconds: float) -> None:
-            deadline = time.monotonic() + seconds
-            while time.monotonic() < deadline:
-                fleet.sweep(idle=0)
-                for _ in range(8 * plan.config.learner.prefetch):
-                    drawer.draw(0.01)
-
-        run(1)  # for the handshakes and the warm-up
-        before, sent = shard.counters(), fleet.sent()
-        run(LIMITED_SECONDS)
+        before, deadline = shard.counters(), time.monotonic() + 5 * PATIENCE_SECONDS
+        # A connection sends its next chunk once the one before is stored.
+        while (served := fleet.sent() - 1).mean() < TURNS:
+            if time.monotonic() > deadline:
+                raise SystemExit(f"replay took only {served.sum()} chunks")
+            fleet.sweep()
+            if ratio:
+                _draw(drawer, 4 * plan.config.learner.prefetch)
         gain = shard.since(before)
     return {
-        "set_ratio": LIMITED_RATIO,
-        "measured_ratio": round(gain["trained_steps"] / max(1, gain["collected_steps"]), 3),
+        "set_ratio": ratio,
+        "measured_ratio": round(gain["trained_steps"] / gain["collected_steps"], 3),
         "steps_per_second": round(gain["collected_steps"] / gain["seconds"]),
         "resent_chunks": gain["duplicate_chunks"],
-    } | _shares(fleet.sent() - sent)
+        "least_chunks": int(served.min()),
+        "mean_chunks": round(float(served.mean()), 1),
+        "most_chunks": int(served.max()),
+        "starved": int((served < FAIR_SHARE * served.mean()).sum()),
+    }
 
 
 def measure_costs(size: str, keys: Keys | None) -> dict[str, Any]:

@@ -91,10 +91,10 @@ class Fleet:
             for slot in slots
         ]
 
-    def sweep(self, idle: float = _IDLE_SECONDS) -> None:
+    def sweep(self) -> None:
         """Never waits for a connection's turn, so only the server decides who is served."""
         if not sum(sender.offer(0) for sender in self.senders):
-            self.senders[0].offer(idle)
+            self.senders[0].offer(_IDLE_SECONDS)
 
     def run(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
