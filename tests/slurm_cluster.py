@@ -30,7 +30,7 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=2
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=4
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.2 Port=7002 CPUs=2
 PartitionName=main Nodes=ALL Default=YES State=UP PriorityTier=1
 PartitionName=urgent Nodes=ALL State=UP PriorityTier=2 PreemptMode=OFF

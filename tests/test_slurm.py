@@ -107,7 +107,7 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
     commands.wait_for_updates()
 
     # No periodic save is due yet, so whatever is stored was saved at the pre-emption.
-    slurm.run("sbatch", "--partition=urgent", "--ntasks=4", "--wrap=true")
+    slurm.run("sbatch", "--partition=urgent", "--ntasks=6", "--wrap=true")
     assert job.wait() == ("PENDING", 1)
     first = commands.read("summary.json")
     assert first["stop_reason"] == "interrupted" and first["updates"] > 0
@@ -143,8 +143,9 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
 
 
 def test_a_cancelled_job_is_not_requeued(slurm, commands):
-    job = Job(slurm, commands, commands.config(TEN_STEPS))
+    job = Job(slurm, commands, commands.config(TEN_STEPS), "--nodes=1")
     until(lambda: "joined the run" in job.log())
+    assert "listening on tcp://127.0.0.1:" in job.log()
     slurm.run("scancel", job.id)
     assert job.wait() == ("CANCELLED", 0) and "CANCELLED AT" in job.log()
     assert commands.read("summary.json")["stop_reason"] == "interrupted"
