@@ -62,6 +62,7 @@ class Coordinator:
         self._spare_seen_at = -math.inf
         self._work_done = self._earlier_seconds = 0.0
         self._orders: wire.Orders | None = None
+        self._unsaved = True
         if stored := results.load_state():
             self._continue(stored)
         self.meter = Meter(self.roster, self.seconds)
@@ -95,6 +96,9 @@ class Coordinator:
     def serve(self, timeout: float) -> None:
         self._orders = None
         self._server.serve(self._handle, timeout)
+        self.results.write_processes()
+        if self._unsaved:  # once for a burst, or a thousand actors would each wait for the disk
+            self._save_state()
 
     def step(self, timeout: float) -> None:
         self.serve(timeout)
@@ -117,6 +121,11 @@ class Coordinator:
             self._enter("ended")
 
     def conclude(self) -> Summary:
+        for member in self.roster.members.values():
+            keeps_state = member.role == "replay" or (member.role, member.index) == ("learner", 0)
+            if keeps_state and member.ready and self._started_at:  # it never said that it had saved
+                name = self.roster.name(member)
+                _log.warning("%s was not seen to save, so a resume may start from before", name)
         self._save_state()
         progress = self.meter.read(self.seconds)
         return self.results.conclude(progress, self.stop_reason or "failed", self.error)
@@ -132,16 +141,21 @@ class Coordinator:
         reached = goal is not None and best is not None and best >= goal
         confirmed = reached and stored["stop_reason"] == "eval_return"
         if reason := "eval_return" if confirmed else self._spent():
-            self.stop_reason, self.phase = reason, "ended"
+            self.stop_reason, self.phase = reason, "stopping"
+            if not stored["handed_over"]:
+                return
+            self.phase = "ended"
             self.results.recall_final_weights()
             if not self._launched:  # stay a moment, for roles that are started along with it
                 self._spare_seen_at = time.monotonic() + FAREWELL_SECONDS
 
     def _save_state(self) -> None:
+        self._unsaved = False
         state = {
             "config": self._agreement.fingerprint,
             "seconds": self.seconds,
             "stop_reason": self.stop_reason,
+            "handed_over": self.results.final_weights is not None,
             "roster": self.roster.export(),
         }
         self.results.save_state(state)
@@ -158,6 +172,8 @@ class Coordinator:
                     member.ready, member.addresses = message.ready, message.addresses
                     # A claim may have overtaken this heartbeat.
                     steps = max(member.env_steps, message.counters.get("env_steps", 0))
+                    if steps > member.env_steps:
+                        member.moved_at = member.heard_at
                     member.counters = message.counters | {"env_steps": steps}
                 return self._current_orders()
             case wire.Claim():
@@ -216,12 +232,13 @@ class Coordinator:
             self._orders = None
             if member.role == "learner":  # its predecessor's weights were not the last after all
                 self.results.final_weights = None
-            self._save_state()  # before the lease is given out, so that it never is again
+            self._unsaved = True
             self.results.note_process(member.role, member.index, member.pid)
         return wire.Welcome(
             run_id=self.results.run_id,
             index=member.index,
             lease=member.lease,
+            has_trained=self.roster.total("learner", "updates") > 0,
             spec=self._plan.blueprint.spec,
             stop=self.config.stop.model_dump(),
         )
@@ -231,8 +248,11 @@ class Coordinator:
             return
         name = self.roster.name(member)
         _log.debug("%s left: %s", name, leave.outcome)
-        member.left, member.counters = True, leave.counters
-        if leave.outcome == "crashed":
+        member.left, member.ready, member.counters = True, False, leave.counters
+        self._unsaved = True
+        # A latecomer on a host that is not set up for the run must not end it for the others.
+        alone = leave.outcome == "misconfigured" and self._started_at and not self._launched
+        if alone or leave.outcome == "crashed":
             _log.warning("%s: %s", name, leave.error)
         elif leave.error:
             self.fail(f"{name}: {leave.error}", leave.outcome == "misconfigured")

@@ -36,12 +36,15 @@ class InlineRoles:
         address = self._plan.config.cluster.coordinator
         config = dump_config(self._plan.config.model_copy(update={"cluster": ClusterConfig()}))
         for role, slots in self._coordinator.roster.slots.items():
-            for index in range(slots):
+            for index in [i for i in range(slots) if self._coordinator.needs(role, i)]:
                 me = Membership(self._transport, address, role, patience=math.inf)
                 welcome = me.register(config, index, cancelled=lambda: False)
                 assert welcome is not None
                 seat = SEATS[role](Place(self._plan, me, welcome, self._folder, self._cleanup))
                 me.beat()
+                if me.dismissed:  # the run had stopped, and lacks only the learner's last weights
+                    me.leave("finished", weights=seat.last_weights())
+                    continue
                 worker = seat.connect()  # its peers come before it in the roster
                 assert worker is not None
                 self._workers[seat] = worker

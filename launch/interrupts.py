@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_ECHO_SECONDS = 0.1
+_ECHO_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
 
 
 class Interrupts:
@@ -28,10 +28,10 @@ class Interrupts:
         for number, handler in self._former.items():
             signal.signal(number, handler or signal.SIG_DFL)
 
-    def _catch(self, *_: object) -> None:
+    def _catch(self, number: int, _: object) -> None:
         if self.caught:
             # Schedulers signal a process both directly and through its parent or group.
-            if time.monotonic() - self._caught_at > _ECHO_SECONDS:
+            if time.monotonic() - self._caught_at > _ECHO_SECONDS[signal.Signals(number)]:
                 raise KeyboardInterrupt
             return
         self.caught, self._caught_at = True, time.monotonic()

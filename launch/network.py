@@ -1,5 +1,7 @@
 """Where a role listens, what it tells the others, and with which keys."""
 
+import contextlib
+import resource
 import socket
 
 from ..configs.schema import ClusterConfig, is_loopback
@@ -9,6 +11,10 @@ from ..protocol.sockets import Server, Transport
 
 
 def open_transport(cluster: ClusterConfig) -> Transport:
+    # The usual limit of 1,024 files would stop a coordinator at some 500 actors.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports no limit, but has one
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return Transport(read_keys(user_path(cluster.key_file)) if cluster.key_file else None)
 
 

@@ -60,7 +60,9 @@ class Results:
         )
         self._metrics: MetricsLog | None = None
         self._processes: dict[tuple[str, int], int] = {}
+        self._processes_changed = False
         self._unsaved_best: Weights | None = None
+        self._newest_scored: Weights | None = None
         self._scored: tuple[Version, bool] | None = None
         self._warned: set[str] = set()
 
@@ -77,9 +79,14 @@ class Results:
             self._states.add(Archive(state, {}))
 
     def note_process(self, role: str, index: int, pid: int) -> None:
+        """For `write_processes`, which writes a burst of them at once."""
         if self._processes.get((role, index)) != pid:
-            self._processes[role, index] = pid
+            self._processes[role, index], self._processes_changed = pid, True
             _log.debug("%s %d has pid %d", role, index, pid)
+
+    def write_processes(self) -> None:
+        if self._processes_changed:
+            self._processes_changed = False
             rows = [{"role": r, "index": i, "pid": p} for (r, i), p in self._processes.items()]
             with self._passing_over("the process list"):
                 write_json(self._folder.processes, rows)
@@ -94,6 +101,7 @@ class Results:
         if self._scored == (weights.version, score.final):  # sent again
             return
         self._scored, self.latest_return = (weights.version, score.final), score.mean_return
+        self._newest_scored = weights
         if score.final:
             self.final_return = score.mean_return
         if self.best_return is None or score.mean_return >= self.best_return:
@@ -119,6 +127,9 @@ class Results:
         self.write_metrics("evaluation", row)
 
     def add_final_weights(self, weights: Weights) -> None:
+        scored = self._newest_scored
+        if scored and scored.version.updates > weights.version.updates:
+            weights = scored  # the learner has come back from an older checkpoint
         self.final_weights, self.final_return = _checked(weights), None
         with self._passing_over("a policy"):
             write_policy(self._folder.last, self._blueprint, weights)

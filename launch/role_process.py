@@ -14,7 +14,7 @@ from ..configs.schema import Config, StopConfig
 from ..core.errors import ConfigError, CrashError, RunError
 from ..core.files import BusyError
 from ..protocol.membership import Membership
-from ..protocol.messages import Outcome, Role, Welcome
+from ..protocol.messages import Orders, Outcome, Role, Welcome
 from .interrupts import Interrupts
 from .logs import logging_to, stamped
 from .network import open_transport
@@ -63,7 +63,7 @@ def run_role(
         cleanup.enter_context(logging_to(me.notices))
         welcome = me.register(dump_config(config), index, lambda: interrupts.caught)
         if welcome:
-            me.beat_in_background(on_cut_off=lambda: deadline.start(1))
+            me.beat_in_background(on_end=lambda: deadline.start(_status(me.orders)))
             folder = folder or RunFolder(Path("runs", welcome.run_id))
             if lifeline is None:
                 cleanup.enter_context(logging_to(stamped(folder.log_of(role, welcome.index))))
@@ -128,6 +128,10 @@ def save(seat: Seat) -> RunError | None:
     except OSError as error:
         return RunError(f"could not save its last state, so a resume starts from before: {error}")
     return None
+
+
+def _status(orders: Orders) -> int:
+    return 1 if orders.error else 130 if orders.interrupted else 0
 
 
 def _outcome(failure: Exception | None, config: Config, role: Role) -> Outcome | None:

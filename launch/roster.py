@@ -47,6 +47,7 @@ class Member:
     allowed_steps: int = 0
     counters: dict[str, float] = field(default_factory=dict)  # totals since its process started
     notices_shown: int = 0
+    moved_at: float = 0.0  # when an actor last took a step or got a grant
 
     @property
     def silence(self) -> float:
@@ -137,7 +138,11 @@ class Roster:
         if env_steps < actor.allowed_steps:  # the last grant did not reach it
             return actor.allowed_steps
         actors = self._config.actors
-        promised = sum(max(0, m.allowed_steps - m.env_steps) for m in self.of("actor") if m.present)
+        actor.moved_at = now = self._clock()
+        # One that is stuck in its environment still beats, but must not hold the run's end.
+        since = now - self._config.cluster.timeout / 2
+        working = [m for m in self.of("actor") if m.present and m.moved_at >= since]
+        promised = sum(max(0, m.allowed_steps - m.env_steps) for m in working)
         left = (self._config.stop.env_steps or 0) - int(self.total("actor", "env_steps")) - promised
         share = min(max(left // (2 * actors.count), actors.envs), _MAX_GRANT_PER_ENV * actors.envs)
         actor.allowed_steps = env_steps + max(0, min(left, share))
@@ -158,7 +163,7 @@ class Roster:
         """Members that are kept go on as they were, once their heartbeats come through again."""
         now = self._clock()
         for key, fields in stored["members"].items():
-            self.members[key] = Member(**fields, clock=self._clock, heard_at=now)
+            self.members[key] = Member(**fields, clock=self._clock, heard_at=now, moved_at=now)
         self._retired = {role: Counter(totals) for role, totals in stored["retired"].items()}
         self.starts, self._next_lease = Counter(stored["starts"]), stored["next_lease"]
         self._first_leases = dict.fromkeys(self.slots, 0)

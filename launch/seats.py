@@ -70,9 +70,10 @@ class Seat:
 
     def connect(self) -> Worker | None:
         """None until the coordinator has told it where its peers are."""
-        if not self._peers <= self.membership.orders.addresses.keys():
+        known = self._peers <= self.membership.orders.addresses.keys()
+        worker = self._build() if known else None
+        if worker is None:
             return None
-        worker = self._build()
         self.membership.counters, self.membership.ready = worker.counters, True
         return worker
 
@@ -82,7 +83,7 @@ class Seat:
     def last_weights(self) -> Weights | None:
         return None
 
-    def _build(self) -> Worker:
+    def _build(self) -> Worker | None:
         raise NotImplementedError
 
 
@@ -105,6 +106,8 @@ class ReplaySeat(Seat):
             self._index,
             snapshots,
         )
+        if place.welcome.has_trained and not len(self._server.table):
+            _log.warning("no snapshot in %s, so it fills anew", place.folder.checkpoints)
 
     def save(self) -> None:
         self._server.save()
@@ -132,6 +135,8 @@ class LearnerSeat(Seat):
         series = place.open_series("learner", "checkpoint", checkpoints.FORMAT)
         self._checkpoints = checkpoints.Checkpoints(series, config.checkpoint.every, trainer)
         self._checkpoints.restore()
+        if place.welcome.has_trained and not trainer.updates:
+            _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
         every = config.learner.publish_every
         self._publisher = Publisher(
             trainer, place.listen(), me.incarnation, every, lambda: me.orders.env_steps
@@ -177,7 +182,7 @@ class LearnerSeat(Seat):
         me = self.membership
         me.addresses = me.addresses | {_RENDEZVOUS: self._rendezvous.address}
 
-    def _build(self) -> Worker:
+    def _build(self) -> Worker | None:
         from ..learner.group import Group, Rendezvous
         from ..learner.learner import Learner
 
@@ -185,6 +190,9 @@ class LearnerSeat(Seat):
         if config.learner.count > 1:
             address = self.membership.orders.addresses[_RENDEZVOUS]
             rendezvous = self._rendezvous or Rendezvous(address, False, config.cluster.timeout)
+            self._rendezvous = rendezvous
+            if not rendezvous.all_present(self._index, config.learner.count):
+                return None
             group = Group(rendezvous, self._index, config.learner.count, trainer.device)
             trainer.import_state(group.first_learners(trainer.export_state()))
         return Learner(trainer, self._sampler(), self._publisher, self._checkpoints, group)

@@ -21,7 +21,6 @@ SILENT_SECONDS = 120.0  # the same for one without heartbeats, which native code
 HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are forgiven
 CRASH_LIMIT = 5  # deaths in a row. A kill counts half, since it mostly comes from outside.
 _FIRST_BACK_OFF = 0.25
-_MAX_BACK_OFF = 4.0
 _EXIT_SECONDS = 2.0
 _LOG_TAIL_BYTES = 2000
 _PRIVATE = ("bind", "port", "advertise", "key_file")
@@ -53,7 +52,8 @@ class Supervisor:
 
     def start(self) -> None:
         for child in self._children:
-            self._start(child)
+            if self._coordinator.needs(child.role, child.index):
+                self._start(child)
 
     def step(self) -> None:
         self._coordinator.step(0.05)
@@ -98,12 +98,12 @@ class Supervisor:
             self._bury(child, "was frozen", from_outside=True)
 
     def _bury(self, child: _Child, how: str, from_outside: bool) -> None:
-        self._end(child)
-        if not self._coordinator.needs(child.role, child.index):
-            return
         now = time.monotonic()
         if child.ready_at and now - child.ready_at > HEALTHY_SECONDS:
             child.deaths = 0
+        self._end(child)
+        if not self._coordinator.needs(child.role, child.index):
+            return
         child.deaths += 0.5 if from_outside else 1
         if child.deaths >= CRASH_LIMIT:
             self._coordinator.fail(
@@ -111,7 +111,7 @@ class Supervisor:
             )
             return
         _log.warning("%s %s; restarting it", child.name, how)
-        child.start_at = now + min(_FIRST_BACK_OFF * 2 ** (child.deaths - 1), _MAX_BACK_OFF)
+        child.start_at = now + _FIRST_BACK_OFF * 2 ** (child.deaths - 1)
         if child.role == "learner":  # a group cannot take a new member, so all start again
             for other in self._children:
                 if other.role == "learner":

@@ -48,6 +48,12 @@ class Rendezvous:
             )
         self.address = f"tcp://{host}:{self.store.port}"
 
+    def all_present(self, rank: int, size: int) -> bool:
+        """Does not block, as forming the group does, so a learner can still follow its orders."""
+        with _together():
+            self.store.set(f"present-{rank}", "yes")
+            return self.store.check([f"present-{other}" for other in range(size)])
+
 
 class Group:
     def __init__(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> None:

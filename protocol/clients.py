@@ -6,9 +6,10 @@ from typing import Protocol
 
 import numpy as np
 
+from ..core.errors import CrashError
 from ..core.experience import Batch, Chunk, Version, Weights
-from .messages import Batches, Done, GetWeights, Insert, NewWeights, Priorities, Sample
-from .sockets import Address, Client, Transport
+from .messages import SUPERSEDED, Batches, Done, GetWeights, Insert, NewWeights, Priorities, Sample
+from .sockets import Address, Client, RefusedError, Transport
 
 
 class ReplayWriter:
@@ -29,7 +30,12 @@ class ReplayWriter:
         return True
 
     def settled(self, timeout: float) -> bool:
-        return not self._client.busy or self._client.receive(Done, timeout) is not None
+        try:
+            return not self._client.busy or self._client.receive(Done, timeout) is not None
+        except RefusedError as error:
+            if SUPERSEDED in str(error):  # perhaps by a late message of its own predecessor
+                raise CrashError(str(error)) from None
+            raise
 
 
 class Sampler(Protocol):

@@ -128,9 +128,9 @@ class Membership:
             self.orders, self._heard_at = orders, time.monotonic()
         self._check_patience()
 
-    def beat_in_background(self, on_cut_off: Callable[[], None]) -> None:
+    def beat_in_background(self, on_end: Callable[[], None]) -> None:
         """From a thread, so that a slow environment or update does not look like a dead process."""
-        self._thread = threading.Thread(target=self._keep_beating, args=[on_cut_off], daemon=True)
+        self._thread = threading.Thread(target=self._keep_beating, args=[on_end], daemon=True)
         self._thread.start()
 
     def claim(self, env_steps: int) -> int:
@@ -157,19 +157,27 @@ class Membership:
             error=error,
             weights=weights,
         )
+        # The run cannot end without its last weights. After an interrupt, it must.
+        awaited = weights and outcome == "finished" and self.orders.phase == "stopping"
+        patient = awaited and not self.orders.interrupted
         with contextlib.suppress(RefusedError):  # it has been replaced, so nobody waits for it
-            self._calls.call(message, Done, _LEAVE_SECONDS)
+            self._calls.call(message, Done, self._patience if patient else _LEAVE_SECONDS)
 
-    def _keep_beating(self, on_cut_off: Callable[[], None]) -> None:
-        try:
-            while not self._leaving.is_set():
+    def _keep_beating(self, on_end: Callable[[], None]) -> None:
+        while not self._leaving.is_set():
+            ended = self.orders.phase == "ended"
+            try:
                 self.beat(0.2)
-                if not self._beats.busy:
-                    self._leaving.wait(self.orders.beat_seconds)
-        except Exception as error:  # the role's own thread reports it
-            if self.orders.phase != "ended":
-                self.orders = self.orders.model_copy(update={"phase": "ended", "error": str(error)})
-                on_cut_off()
+            except Exception as error:  # the role's own thread reports it
+                if not ended:
+                    update = {"phase": "ended", "error": str(error)}
+                    self.orders = self.orders.model_copy(update=update)
+                    on_end()
+                return
+            if self.orders.phase == "ended" and not ended:
+                on_end()
+            if not self._beats.busy:
+                self._leaving.wait(self.orders.beat_seconds)
 
     def _check_patience(self) -> None:
         if time.monotonic() - self._heard_at > self._patience:

@@ -16,6 +16,8 @@ Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Incarnation = Annotated[str, Field(max_length=64)]
 Counters = Annotated[dict[str, float], Field(max_length=64)]
 
+SUPERSEDED = "has gone to a newer process"  # in the refusal of an actor whose slot is taken
+
 
 class Message(BaseModel):
     model_config = ConfigDict(
@@ -57,6 +59,7 @@ class Welcome(Message):
     run_id: str
     index: Natural
     lease: Natural  # never given out twice in a run; it fixes the actor's seeds
+    has_trained: bool  # so that a role which finds no state of its own can say so
     spec: EnvSpec
     stop: dict[str, int | float | None]  # the run's stop rules, whatever the role's own config says
 

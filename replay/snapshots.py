@@ -24,6 +24,7 @@ from .shard import Shard
 
 FORMAT = 1
 PIECE_BYTES = 2**24
+_SLOW_SECONDS = 60.0
 _log = logging.getLogger(__name__)
 
 
@@ -43,6 +44,7 @@ class Snapshots:
         self._series, self._every = series, every
         self._due_at = time.monotonic() + every
         self._pieces: list[Piece] = []
+        self._warned_of_delay = False
         self._saved_blocks = self._saved_records = 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: tuple[Future[None], Piece | None, bool] | None = None
@@ -64,7 +66,11 @@ class Snapshots:
             self._finish_write()
         except OSError as error:
             _log.warning("could not write a snapshot; the earlier ones stand: %s", error)
-        if time.monotonic() >= self._due_at:
+        late = time.monotonic() - self._due_at
+        if late > max(self._every, _SLOW_SECONDS) and not self._warned_of_delay:
+            self._warned_of_delay = True
+            _log.warning("a snapshot has taken %.0f s so far: the disk may be too slow", late)
+        if late >= 0:
             self._start_write(shard)
 
     def save(self, shard: Shard) -> None:
@@ -105,10 +111,12 @@ class Snapshots:
     def _write(
         self, piece: Piece | None, arrays: Arrays, snapshot: Archive | None, pieces: list[Piece]
     ) -> None:
-        if piece:
-            self._series.write(self._series.folder / piece.name, Archive({}, arrays))
-        if snapshot:
-            self._series.add(snapshot)
+        try:
+            if piece:
+                self._series.write(self._series.folder / piece.name, Archive({}, arrays))
+            if snapshot:
+                self._series.add(snapshot)
+        finally:  # also on a full disk, or pieces of a snapshot that never ends would pile up
             self._remove_unused(pieces)
 
     def _finish_write(self) -> None:
@@ -125,7 +133,7 @@ class Snapshots:
 
     def _remove_unused(self, pieces: list[Piece]) -> None:
         used = {piece.name for piece in pieces}
-        for path in self._series.paths()[1:]:
+        for path in self._series.paths():
             with contextlib.suppress(DamagedError):
                 used |= {name for name, *_ in self._series.read(path, arrays=False).facts["pieces"]}
         for path in self._series.folder.glob("piece-*.npz"):

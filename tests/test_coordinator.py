@@ -1,5 +1,6 @@
 """The coordinator's decisions, driven by messages alone."""
 
+import subprocess
 import threading
 import time
 
@@ -14,6 +15,7 @@ from qtroupe.configs.loading import dump_config
 from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.launch import coordinator as module
+from qtroupe.launch import supervisor
 from qtroupe.launch.coordinator import Coordinator
 from qtroupe.launch.results import Results
 from qtroupe.launch.roster import LEASE_SECONDS, Roster
@@ -31,8 +33,9 @@ class Run:
         plan = plan_for("Cue", **settings)
         self.folder = RunFolder(path)
         self.folder.create(plan.config, plan.blueprint.spec)
+        self.plan, self.now, self.server = plan, 0.0, Server(transport, "inproc://c")
         self.coordinator = Coordinator(
-            plan, Results(self.folder, plan.blueprint), Server(transport, "inproc://c"), False
+            plan, Results(self.folder, plan.blueprint), self.server, False, lambda: self.now
         )
         transport.run_servers = lambda: self.coordinator.step(0)
         self.roles = {role: Membership(transport, "inproc://c", role, 60) for role in roles}
@@ -40,6 +43,11 @@ class Run:
             member.register(dump_config(plan.config), None, lambda: False)
             member.ready = True
             member.beat()
+
+    def restart(self):
+        self.coordinator.results.close()
+        results = Results(self.folder, self.plan.blueprint)
+        self.coordinator = Coordinator(self.plan, results, self.server, False, lambda: self.now)
 
     def score(self, updates, value, final=False):
         evaluator = self.roles["evaluator"]
@@ -95,8 +103,8 @@ def test_a_run_by_hand_starts_without_its_stragglers_and_its_clock_starts_then(
 
 
 def test_a_role_that_never_comes_is_named(tmp_path, transport):
-    run = Run(tmp_path, transport, roles=("replay", "actor", "evaluator"), cluster__timeout=0.5)
-    time.sleep(0.5)
+    run = Run(tmp_path, transport, roles=("replay", "actor", "evaluator"), cluster__timeout=3)
+    run.now += 4
     run.coordinator.step(0)
     assert run.coordinator.error == "not ready within cluster.timeout: learner"
 
@@ -173,10 +181,11 @@ def test_the_learner_leaves_the_other_roles_their_cpus():
 
 def test_a_run_that_stands_still_ends_though_its_roles_beat(tmp_path, transport, monkeypatch):
     monkeypatch.setattr(module, "METRICS_SECONDS", 0)
-    run = Run(tmp_path, transport, cluster__timeout=1)
-    time.sleep(1)
-    run.roles["actor"].beat()
-    run.roles["actor"].beat()
+    run = Run(tmp_path, transport)
+    for _ in range(7):
+        run.now += 100
+        for member in run.roles.values():
+            member.beat()
     assert "stuck in the environment" in run.coordinator.error
 
 
@@ -194,3 +203,76 @@ def test_a_slow_coordinator_is_asked_once(transport, address):
     member.register("", None, lambda: False)
     thread.join()
     assert member.orders.phase == "ended" and len(asked) == 1
+
+
+def test_a_coordinator_that_dies_while_stopping_still_gets_the_last_weights(tmp_path, transport):
+    run = Run(tmp_path, transport, stop__env_steps=10)
+    run.score(3, 1)
+    run.roles["actor"].claim(10)
+    run.restart()
+    assert run.coordinator.phase == "stopping" and run.coordinator.needs("learner", 0)
+    run.roles["learner"].leave("finished", weights=weights(9))
+    run.restart()
+    results = run.coordinator.results
+    assert (run.coordinator.phase, results.final_return) == ("ended", None)
+    assert results.final_weights.arrays["w"][0] == 9
+
+
+def test_weights_from_an_older_checkpoint_do_not_replace_newer_ones(tmp_path, transport, caplog):
+    run = Run(tmp_path, transport)
+    run.score(7, 1)
+    run.coordinator.interrupt()
+    run.roles["learner"].leave("finished", weights=weights(0))
+    run.coordinator.conclude()
+    assert read_policy(run.folder.last).updates == 7
+    assert "replay was not seen to save" in caplog.text and "learner was not" not in caplog.text
+
+
+def test_a_latecomer_that_cannot_start_ends_only_itself(tmp_path, transport, caplog):
+    run = Run(tmp_path, transport)
+    run.roles["actor"].leave("misconfigured", "env.id: cannot import mine")
+    assert run.coordinator.phase == "running" and "cannot import mine" in caplog.text
+
+
+def test_a_stuck_actor_loses_its_share_of_the_budget():
+    now = [0]
+    config = plan_for("Cue", stop__env_steps=8, actors={"count": 2, "envs": 4}).config
+    roster = Roster(config, lambda: now[0])
+    stuck, busy = (
+        roster.admit(Register(role="actor", incarnation=n, pid=1, config="")) for n in "ab"
+    )
+    assert (roster.grant(stuck, 0), roster.grant(busy, 0), roster.grant(busy, 4)) == (4, 4, 4)
+    now[0] = 301
+    roster.hear("a")
+    assert roster.grant(busy, 4) == 8
+
+
+def test_a_role_is_told_once_that_the_run_has_ended_even_if_it_is_stuck(transport, address):
+    server, member, told = (
+        Server(transport, address),
+        Membership(transport, address, "actor", 60),
+        [],
+    )
+    member.beat_in_background(on_end=lambda: told.append(member.orders.phase))
+    for _ in range(3):
+        server.serve(lambda *_: Orders(phase="ended", addresses={}, beat_seconds=0.01), 10)
+    member._leaving.set()
+    member._thread.join()
+    assert told == ["ended"]
+
+
+@pytest.mark.parametrize(
+    ("ready_seconds", "fails"), [(1, True), (supervisor.HEALTHY_SECONDS + 1, False)]
+)
+def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, transport, ready_seconds, fails):
+    run = Run(tmp_path, transport)
+    watcher = supervisor.Supervisor(run.coordinator, run.folder, "unused")
+    child = watcher._children[2]
+    child.log.write_text("its last words")
+    for _ in range(supervisor.CRASH_LIMIT):
+        child.process = subprocess.Popen(["false"], process_group=0)
+        child.process.wait()
+        child.ready_at = time.monotonic() - ready_seconds
+        watcher.step()
+    watcher.close()
+    assert ("its last words" in (run.coordinator.error or "")) == fails

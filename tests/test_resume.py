@@ -157,3 +157,17 @@ def test_a_second_interrupt_saves_nothing_that_may_be_half_changed(moved, monkey
     with pytest.raises(KeyboardInterrupt):
         resume(moved, ["stop.env_steps=2000"], inline=True)
     assert files(moved / "checkpoints/replay-0") == before
+
+
+def test_a_run_that_died_while_stopping_is_finished_from_its_checkpoint(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("qtroupe.launch.results.Results.add_final_weights", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            train(TEN_STEPS, ["stop.env_steps=400"], run_dir=tmp_path, inline=True)
+    assert not (tmp_path / "last.safetensors").exists()
+    summary = resume(tmp_path, inline=True)
+    assert (summary.stop_reason, summary.env_steps, summary.final_eval_return) == (
+        "env_steps",
+        400,
+        10,
+    )

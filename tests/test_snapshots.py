@@ -269,3 +269,13 @@ def test_a_damaged_checkpoint_falls_back_and_all_damaged_is_refused(tmp_path, tr
     flip(files.paths()[0])
     with pytest.raises(ConfigError, match="No checkpoint is whole"):
         Checkpoints(files, 60, fresh).restore()
+
+
+def test_pieces_of_a_snapshot_that_never_catches_up_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "PIECE_BYTES", 1)
+    stored = Stored(tmp_path)
+    for _ in range(60):
+        stored.insert(blocks=3)
+        stored.snapshots.step(stored.shard)
+        stored.snapshots._writing[0].result()
+    assert stored.snapshots.written == 0 and len(stored.pieces()) <= 12
