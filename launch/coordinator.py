@@ -27,6 +27,7 @@ STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run c
 EVALUATOR_SILENCE_SECONDS = 120.0  # after which the coordinator scores the last weights itself
 INTERRUPT_SECONDS = 4.0  # for the final evaluation after an interrupt
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
+_MEMBERS_PER_TURN = 20  # larger runs renew their orders less often
 _BEATS_PER_SECOND = 200  # from all roles together, as far as a lease allows
 _log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class Coordinator:
         self._spare_seen_at = -math.inf
         self._work_done = self._earlier_seconds = 0.0
         self._orders: wire.Orders | None = None
+        self._turns = 0
         self._unsaved = True
         if stored := results.load_state():
             self._continue(stored)
@@ -94,7 +96,9 @@ class Coordinator:
         return self.phase != "ended"
 
     def serve(self, timeout: float) -> None:
-        self._orders = None
+        self._turns += 1
+        if self._turns % (1 + len(self.roster.members) // _MEMBERS_PER_TURN) == 0:
+            self._orders = None
         self._server.serve(self._handle, timeout)
         self.results.write_processes()
         if self._unsaved:  # once for a burst, or a thousand actors would each wait for the disk
@@ -206,7 +210,7 @@ class Coordinator:
         return member
 
     def _current_orders(self) -> wire.Orders:
-        """Made once for a burst of heartbeats, since it takes a pass over all members."""
+        """Made once for many heartbeats, since it takes a pass over all members."""
         if self._orders is None:
             calm = min(1.5, max(0.2, len(self.roster.members) / _BEATS_PER_SECOND))
             self._orders = wire.Orders(

@@ -20,6 +20,7 @@ from pathlib import Path
 
 from ..configs.loading import load_config
 from ..configs.schema import Config
+from .children import describe_exit, is_stopped
 from .threads import start_with_one_thread
 
 DEATH_LIMIT = 5  # in a row
@@ -85,8 +86,7 @@ class Keeper:
             if self.stopping:
                 break
             deaths = 1 if time.monotonic() - started_at > HEALTHY_SECONDS else deaths + 1
-            how = f"exited with status {status}"
-            how = f"was killed ({signal.strsignal(-status)})" if status < 0 else how
+            how = describe_exit(status)
             if deaths >= DEATH_LIMIT:
                 _log.error("%s %s, and keeps dying", self._name, how)
                 return 1
@@ -102,20 +102,13 @@ class Keeper:
             process.terminate()
         stopped = 0
         while process.poll() is None:
-            stopped = stopped + 1 if _is_stopped(process.pid) else 0
+            stopped = stopped + 1 if is_stopped(process.pid) else 0
             if stopped > _STOPPED_POLLS:
                 process.kill()
             time.sleep(_POLL_SECONDS)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # whatever its environments started
         return process.returncode
-
-
-def _is_stopped(pid: int) -> bool:
-    try:
-        return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-    except ChildProcessError:  # it has just exited
-        return False
 
 
 class Batch:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..protocol.messages import Role
+from .children import describe_exit, is_stopped
 from .coordinator import Coordinator
 from .roster import Member, role_name
 from .run_folder import RunFolder
@@ -88,11 +89,10 @@ class Supervisor:
         if member and member.ready:
             child.ready_at = child.ready_at or now
         if status is not None:
-            how = f"exited with status {status}"
-            how = f"was killed ({signal.strsignal(-status)})" if status < 0 else how
+            how = describe_exit(status)
             self._bury(child, how, from_outside=status in (-signal.SIGKILL, -signal.SIGTERM, 130))
             return
-        child.stopped_at = (child.stopped_at or now) if _is_stopped(process.pid) else None
+        child.stopped_at = (child.stopped_at or now) if is_stopped(process.pid) else None
         silent = member and member.silence > SILENT_SECONDS
         if silent or (child.stopped_at and now - child.stopped_at > STOPPED_SECONDS):
             self._bury(child, "was frozen", from_outside=True)
@@ -155,15 +155,6 @@ class Supervisor:
                 process_group=0,
             )
         self._coordinator.results.note_process(child.role, child.index, child.process.pid)
-
-
-def _is_stopped(pid: int) -> bool:
-    if not hasattr(os, "waitid"):  # then its silence tells, later
-        return False
-    try:
-        return os.waitid(os.P_PID, pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-    except ChildProcessError:  # it has just exited
-        return False
 
 
 def _tail(path: Path) -> str:
