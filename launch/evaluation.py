@@ -9,6 +9,7 @@ from ..actors.episodes import finish, play_episodes
 from ..core.errors import ConfigError
 from ..envs.opening import open_envs, probe_env
 from .run_folder import RunFolder
+from .startup import importing
 from .user_modules import find_user_modules
 
 
@@ -19,7 +20,8 @@ def evaluate_run(path: Path, episodes: int, seed: int, epsilon: float) -> dict[s
     folder = RunFolder(path.parent if path.is_file() else path)
     config = folder.read_config()
     find_user_modules()
-    from ..agents.policy import load_network  # late, so that a wrong folder is named at once
+    with importing():  # late, so that a wrong folder is named at once
+        from ..agents.policy import load_network
 
     file = path if path.is_file() else folder.best
     policy = load_network(file)

@@ -21,6 +21,7 @@ from .network import open_transport
 from .plan import make_plan
 from .run_folder import RunFolder
 from .seats import SEATS, Place, Seat, torchrun_rank
+from .startup import importing
 
 WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
 _EXIT_SECONDS = 7.0  # for a role that should stop, but is stuck in its environment or a collective
@@ -96,7 +97,10 @@ def _take_part(
     seat = worker = failure = None
     worked = False
     try:
-        seat = SEATS[me.role](Place(make_plan(config, welcome.spec), me, welcome, folder, cleanup))
+        with importing():
+            seat = SEATS[me.role](
+                Place(make_plan(config, welcome.spec), me, welcome, folder, cleanup)
+            )
         while not (me.dismissed or interrupts.caught):
             worker = worker or seat.connect()
             if worker and me.orders.phase != "starting":

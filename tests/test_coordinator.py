@@ -126,7 +126,7 @@ def test_a_role_gives_up_on_a_coordinator_that_never_comes(transport, address):
         Membership(transport, address, "actor", 0.1).register("", None, lambda: False)
 
 
-@given(st.integers(1, 5000), st.integers(1, 4), st.randoms(use_true_random=False), st.booleans())
+@given(st.integers(1, 5000), st.integers(1, 4), st.randoms(use_true_random=True), st.booleans())
 def test_actors_of_any_speed_use_up_the_budget_and_no_more(budget, count, random, one_dies):
     roster = Roster(
         plan_for("Cue", stop__env_steps=budget, actors={"count": count, "envs": 4}).config

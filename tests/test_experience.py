@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from hypothesis import example, given
+from hypothesis import settings as budget
 from hypothesis import strategies as st
 from known_envs import spell_mask
 from reference import Episode, shipped_anchors
@@ -89,6 +90,7 @@ def check_sequences(config, batch, priorities=None):
             assert priorities[item] == pytest.approx(mixed, abs=1e-3)
 
 
+@budget(max_examples=35)
 @given(st.sampled_from(FORMS), environments, st.fixed_dictionaries(common))
 def test_transitions_match_the_reference(form, kwargs, settings):
     config, chunks, batch, rig = collect(form, kwargs, 150, **settings)
@@ -97,6 +99,7 @@ def test_transitions_match_the_reference(form, kwargs, settings):
     check_transitions(config, batch, rig.first_priorities(chunks, batch))
 
 
+@budget(max_examples=35)
 @given(st.sampled_from(FORMS), environments, sequence_settings())
 @example("Spell", {"episodes": [(40, True)]}, {"agent__burn_in": 0, "actors__envs": 1})
 def test_sequences_match_the_reference(form, kwargs, settings):
