@@ -27,7 +27,7 @@ STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run c
 EVALUATOR_SILENCE_SECONDS = 120.0  # after which the coordinator scores the last weights itself
 INTERRUPT_SECONDS = 4.0  # for the final evaluation after an interrupt
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
-_MEMBERS_PER_TURN = 20  # larger runs renew their orders less often
+_MEMBERS_PER_TURN = 20  # larger runs renew their orders and files less often
 _BEATS_PER_SECOND = 200  # from all roles together, as far as a lease allows
 _log = logging.getLogger(__name__)
 
@@ -96,13 +96,16 @@ class Coordinator:
         return self.phase != "ended"
 
     def serve(self, timeout: float) -> None:
+        # Renewing the orders and the files takes a pass over all members.
         self._turns += 1
-        if self._turns % (1 + len(self.roster.members) // _MEMBERS_PER_TURN) == 0:
+        renew = self._turns % (1 + len(self.roster.members) // _MEMBERS_PER_TURN) == 0
+        if renew:
             self._orders = None
         self._server.serve(self._handle, timeout)
-        self.results.write_processes()
-        if self._unsaved:  # once for a burst, or a thousand actors would each wait for the disk
-            self._save_state()
+        if renew:
+            self.results.write_processes()
+            if self._unsaved:
+                self._save_state()
 
     def step(self, timeout: float) -> None:
         self.serve(timeout)
@@ -210,7 +213,6 @@ class Coordinator:
         return member
 
     def _current_orders(self) -> wire.Orders:
-        """Made once for many heartbeats, since it takes a pass over all members."""
         if self._orders is None:
             calm = min(1.5, max(0.2, len(self.roster.members) / _BEATS_PER_SECOND))
             self._orders = wire.Orders(
