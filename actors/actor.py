@@ -15,7 +15,7 @@ from ..envs.batched import BatchedEnvs
 from ..envs.teams import TeamEnvs
 from ..protocol.clients import ReplayWriter
 from .builder import ChunkBuilder
-from .exploration import ladder
+from .exploration import epsilon_floor, ladder
 from .inference import Inference
 from .items import choose_items
 from .players import Players
@@ -36,10 +36,11 @@ class Actor:
     ) -> None:
         self._envs, self._inference, self._replay = envs, inference, replay
         blueprint = inference.blueprint
-        self._claim = claim
+        self._options, self._claim = config.actors, claim
         rng = seeds.generator(config.seed, "exploration", lease)
         rungs = ladder(config.actors) if config.actors.redraw_epsilon else None
-        self._players = Players(blueprint, ladder(config.actors, slot), rng, rungs)
+        epsilons = ladder(config.actors, slot)
+        self._players = Players(blueprint, epsilons, rng, rungs, config.actors.hold)
         items = choose_items(config, blueprint)
         self._builder = ChunkBuilder(items, config.agent, blueprint, envs.count)
         self._step = envs.reset(seeds.training_seed(config.seed, lease, envs.count))
@@ -85,7 +86,9 @@ class Actor:
         return True
 
     def _act(self, q: np.ndarray, state: np.ndarray) -> None:
-        move = self._players.move(self._step, self._question, q, state)
+        assert self._inference.version
+        floor = epsilon_floor(self._options, self._inference.version.updates)
+        move = self._players.move(self._step, self._question, q, state, floor)
         self._watch.lap("policy")
         self._unsent = self._builder.add(self._step, move)
         self._watch.lap("building")

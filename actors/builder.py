@@ -61,17 +61,21 @@ class ChunkBuilder:
         # The Q-values that chose the actions stand in for both of the learner's networks.
         q = history.read(Q, windows.env, times)
         mask = history.read(MASK, windows.env, times) if self._masked else None
-        value = td.pick(td.double_q_value(q, q, mask), n_step.bootstrap, 0)
-        mask = None if mask is None else mask[: layout.trained_steps]
+        if config.munchausen:
+            values = td.soft_value(q, mask, config.munchausen_temperature)
+        else:
+            values = td.double_q_value(q, q, mask)
+        q, mask = q[: layout.trained_steps], None if mask is None else mask[: layout.trained_steps]
         taken, goal = td.value_and_target(
-            td.q_of(q[: layout.trained_steps], actions),
+            td.q_of(q, actions),
             mask,
             n_step.returns,
             n_step.discounts,
-            value,
+            td.pick(values, n_step.bootstrap, 0),
             config.value_rescaling,
             self._vdn,
         )
+        goal = td.add_munchausen(goal, q, actions, mask, config, self._vdn)
         real = td.trained_steps(n_step.real, mask, self._vdn)
 
         spans = [

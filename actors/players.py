@@ -10,7 +10,7 @@ from ..core.errors import RunError
 from ..core.experience import NO_ACTION, OWN_CARDS, PREVIOUS_ACTION, REWARD, Arrays
 from ..core.spec import MASK
 from ..envs.batched import Step
-from .exploration import epsilon_greedy
+from .exploration import Holds, epsilon_greedy
 
 
 class BatchPolicy(Protocol):
@@ -49,12 +49,14 @@ class Players:
         epsilons: np.ndarray,
         rng: np.random.Generator,
         rungs: np.ndarray | None = None,
+        hold: int = 1,
     ) -> None:
         self._blueprint, self._rng, self._rungs = blueprint, rng, rungs
         self._epsilons = epsilons[:, None].repeat(blueprint.spec.players, 1)
         self._state = np.zeros((len(epsilons), *blueprint.state_shape), np.float32)
         self._previous = np.full((len(epsilons), blueprint.spec.players), NO_ACTION)
         self._stacks = FrameStacks(blueprint)
+        self._holds = Holds(hold, self._previous.shape, rng) if hold > 1 else None
         self._absent = np.zeros(self._previous.shape, bool)
 
     def ask(self, step: Step) -> Question:
@@ -72,11 +74,18 @@ class Players:
         stacked.pop(OWN_CARDS, None)
         return Question(rows, stacked, state)
 
-    def move(self, step: Step, question: Question, q: np.ndarray, state: np.ndarray) -> Move:
+    def move(
+        self, step: Step, question: Question, q: np.ndarray, state: np.ndarray, floor: float = 0
+    ) -> Move:
+        """`floor` is the least epsilon."""
         if not np.isfinite(q).all():
             raise RunError("the network's Q-values are not finite: are the observations huge?")
-        envs = step.envs
-        actions = epsilon_greedy(q, question.rows.get(MASK), self._epsilons[envs], self._rng)
+        envs, mask = step.envs, question.rows.get(MASK)
+        epsilons = np.maximum(self._epsilons[envs], floor)
+        if self._holds:
+            actions = self._holds.choose(step, q, mask, epsilons, self._previous[envs])
+        else:
+            actions = epsilon_greedy(q, mask, epsilons, self._rng)
         self._state[envs], self._previous[envs] = state, actions
         return Move(question.rows, question.state, q, actions)
 

@@ -37,26 +37,31 @@ class ApeX:
     def targets(
         self, online: QNetwork, target: QNetwork, rows: Tensors, extras: Tensors
     ) -> Targets:
-        start, end = at(rows, 0), at(rows, 1)
-        if self._one_pass:
+        config, start, end = self._config, at(rows, 0), at(rows, 1)
+        if self._one_pass and not config.munchausen:
             features = online.encode(rows)
             features, (start_q, end_q) = features[0], online.duel(features)
         else:
-            with torch.no_grad():
-                end_q = online(end)
             features = online.encode(start)
-            start_q = online.duel(features)
+            start_q, end_q = online.duel(features), None
 
         with torch.no_grad():
-            value = bootstrap_value(online.agent, end_q, target(end), end.get(MASK))
+            if config.munchausen:
+                value = td.soft_value(target(end), end.get(MASK), config.munchausen_temperature)
+            else:
+                end_q = online(end) if end_q is None else end_q
+                value = bootstrap_value(online.agent, end_q, target(end), end.get(MASK))
         q, goal = td.value_and_target(
             td.q_of(start_q, extras[ACTION]),
             start.get(MASK),
             extras[RETURN],
             extras[DISCOUNT],
             value,
-            self._config.value_rescaling,
+            config.value_rescaling,
             self._vdn,
+        )
+        goal = td.add_munchausen(
+            goal, start_q.detach(), extras[ACTION], start.get(MASK), config, self._vdn
         )
         return Targets(
             q[None], goal[None], online.guessing_loss(features[None], at(rows, slice(1)))

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.spec import Leaf
-from .blueprint import EMBEDDING_SIZE, EncoderPlan, convolved_side
+from .blueprint import EMBEDDING_SIZE, EncoderPlan, convolved_side, focus_features, image_shape
+from .scales import Standardizer
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
 
@@ -18,6 +19,9 @@ class Encoder(nn.Module):
 
     features: int
 
+    def observe(self, values: Tensor) -> None:
+        """Adds `[n, *seen_shape]` values to any statistics that it keeps."""
+
     def arrange(self, values: Tensor) -> Tensor:
         """The same `[..., *seen_shape]` values, laid out as `forward` wants them."""
         return values
@@ -26,12 +30,62 @@ class Encoder(nn.Module):
 class Flat(Encoder):
     def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
         super().__init__()
-        self.features = math.prod(leaf.seen_shape)
+        self.features = self._count(leaf, plan)
+        self.standardizer = Standardizer(self.features) if plan.normalize else None
         self._scale = plan.scale
 
+    def observe(self, values: Tensor) -> None:
+        if self.standardizer:
+            self.standardizer.observe(self._flatten(values))
+
     def forward(self, values: Tensor) -> Tensor:
-        values = values.reshape(-1, self.features).float()
+        values = _as_bytes(self._flatten(values)).float()
+        if self.standardizer:
+            return self.standardizer(values)
         return values if self._scale == 1 else values * self._scale
+
+    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
+        return math.prod(leaf.seen_shape)
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, self.features)
+
+
+class Focus(Flat):
+    """A window around one channel's first maximum, and then the whole grid. What is learned about
+    the window holds wherever the agent stands. Beyond the grid, it shows zeros."""
+
+    cells: Tensor
+
+    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+        super().__init__(leaf, plan)
+        axis = plan.height_axis - len(leaf.shape)
+        self._axes, self._channel = (axis, axis + 1), plan.focus_channel
+        height, width, self._channels = image_shape(leaf, plan.height_axis)
+        # For each centre, the cells that are shown. One more cell stands for all that is outside.
+        self._area, radius = height * width, plan.focus_radius
+        grid = torch.arange(self._area).view(height, width)
+        padded = functional.pad(grid, (radius,) * 4, value=self._area)
+        windows = padded.unfold(0, 2 * radius + 1, 1).unfold(1, 2 * radius + 1, 1)
+        self.register_buffer("cells", windows.reshape(self._area, -1), persistent=False)
+
+    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
+        return focus_features(leaf, plan)
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        grids = _as_bytes(values).movedim(self._axes, (1, 2))
+        grids = grids.reshape(-1, self._area, self._channels)
+        cells = self.cells[grids[..., self._channel].float().argmax(1)]
+        padded = functional.pad(grids, (0, 0, 0, 1))
+        windows = padded.gather(1, cells[..., None].expand(-1, -1, self._channels))
+        return torch.cat([windows.flatten(1), grids.flatten(1)], 1)
+
+
+def _as_bytes(values: Tensor) -> Tensor:
+    """Bytes become floats several times faster than booleans do."""
+    if values.dtype != torch.bool:
+        return values
+    return values.byte() if torch.compiler.is_exporting() else values.view(torch.uint8)
 
 
 class Categorical(Encoder):
@@ -68,9 +122,8 @@ class Image(Encoder):
         axis = plan.height_axis - len(leaf.shape)
         self._axes, self._seen = (axis, axis + 1), len(leaf.seen_shape)
         self._scale = plan.scale
-        height, width = (leaf.shape[axis] for axis in self._axes)
-        channels = math.prod(leaf.seen_shape) // (height * width)
-        self._shape = (height, width, channels)
+        height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
+        self.standardizer = Standardizer(channels) if plan.normalize else None
         background = torch.zeros(self._shape) if plan.subtract_background else None
         self.register_buffer("background", background)
         self.layers = nn.Sequential()
@@ -92,19 +145,24 @@ class Image(Encoder):
             pixels = torch.stack(pixels.unbind(-1), -1)
         return pixels.contiguous().movedim((first, first + 1), self._axes)
 
+    def observe(self, values: Tensor) -> None:
+        if self.standardizer:
+            for part in self._pixels(values).split(self._slice_length()):
+                self.standardizer.observe(part)
+
     def median(self, values: Tensor) -> Tensor:
         return self._pixels(values).float().median(0).values
 
     def forward(self, values: Tensor) -> Tensor:
-        pixels = self._pixels(values)
+        pixels = _as_bytes(self._pixels(values))
         device = pixels.device.type
         mixed = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else torch.float32
         layers = self._convolutions
-        # Scaling the first weights spares a pass over the images, and keeps their bytes exact.
-        weights = [layers[0].weight * self._scale, *(layer.weight for layer in layers[1:])]
+        weight, bias = self._first_layer()
+        weights = [weight, *(layer.weight for layer in layers[1:])]
         weights = [weight.to(dtype, memory_format=torch.channels_last) for weight in weights]
-        biases = [layer.bias.to(dtype) for layer in layers]
+        biases = [one.to(dtype) for one in (bias, *(layer.bias for layer in layers[1:]))]
         background = None if self.background is None else self.background.to(dtype)
 
         def convolve(pixels: Tensor) -> Tensor:
@@ -114,10 +172,23 @@ class Image(Encoder):
                 images = functional.conv2d(images, weight, bias, layer.stride).relu_()
             return images.flatten(1)
 
-        size = max(1, SLICE_VALUES // math.prod(self._shape))
+        size = self._slice_length()
         if device != "cpu" or torch.compiler.is_exporting() or len(pixels) <= size:
             return convolve(pixels)
         return torch.cat([convolve(part) for part in pixels.split(size)])
+
+    def _slice_length(self) -> int:
+        return max(1, SLICE_VALUES // math.prod(self._shape))
+
+    def _first_layer(self) -> tuple[Tensor, Tensor]:
+        """Scaling its weights spares a pass over the images, and keeps their bytes exact."""
+        layer, standardizer = self._convolutions[0], self.standardizer
+        if standardizer is None:
+            return layer.weight * self._scale, layer.bias
+        weight = layer.weight * standardizer.gain[:, None, None]
+        if self.background is not None:
+            return weight, layer.bias
+        return weight, layer.bias - (weight * standardizer.shift[:, None, None]).sum((1, 2, 3))
 
     def _pixels(self, values: Tensor) -> Tensor:
         return self.arrange(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)

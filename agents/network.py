@@ -13,7 +13,8 @@ from ..core.spec import Leaf, Team
 from .beliefs import CardBeliefs
 from .blueprint import Blueprint, EncoderPlan
 from .custom import OwnEncoder, make_agent, shaped
-from .encoders import Categorical, Encoder, Flat, Image
+from .encoders import Categorical, Encoder, Flat, Focus, Image
+from .scales import Standardizer, ValueUnit
 
 Tensors = dict[str, Tensor]
 
@@ -33,8 +34,9 @@ def build_encoder(leaf: Leaf, plan: EncoderPlan, team: Team | None = None) -> En
     if plan.kind == "beliefs":
         assert team and team.hanabi
         return CardBeliefs(team.hanabi)
-    kinds = {"flat": Flat, "one_hot": Categorical, "embedding": Categorical, "image": Image}
-    return kinds[plan.kind](leaf, plan)
+    if plan.kind in ("one_hot", "embedding"):
+        return Categorical(leaf, plan)
+    return {"flat": Flat, "focus": Focus, "image": Image}[plan.kind](leaf, plan)
 
 
 class QNetwork(nn.Module):
@@ -61,6 +63,8 @@ class QNetwork(nn.Module):
         if blueprint.lstm:
             self.core = nn.LSTM(width + spec.actions + 1, blueprint.lstm, blueprint.lstm_layers)
             width = blueprint.lstm
+        self.rewards = Standardizer(1) if blueprint.normalize_rewards else None
+        self.unit = ValueUnit() if blueprint.output_scale is None else None
         own_head = self.agent.head(width, spec.actions) if self.agent else None
         self._duels = own_head is None
         self.head = nn.Linear(width, 1 + spec.actions) if own_head is None else own_head
@@ -91,7 +95,9 @@ class QNetwork(nn.Module):
         """Like `unroll`, but up to the features that the heads read."""
         actions = torch.arange(self.blueprint.spec.actions, device=state.device)
         previous = rows[PREVIOUS_ACTION][..., None] == actions  # all False at an episode's start
-        inputs = torch.cat([self.encode(rows), previous.float(), rows[REWARD][..., None]], -1)
+        reward = rows[REWARD][..., None]
+        reward = self.rewards(reward) if self.rewards else reward
+        inputs = torch.cat([self.encode(rows), previous.float(), reward], -1)
         hidden, cell = state.flatten(0, 1).movedim(1, 0).contiguous().chunk(2)
         outputs, after = self.core(inputs.flatten(1, 2), (hidden, cell))
         after = torch.cat(after).movedim(0, 1).reshape(state.shape)
@@ -115,13 +121,26 @@ class QNetwork(nn.Module):
             leaf.name: encoder.arrange(rows[leaf.name]) for leaf, encoder in self._leaves
         }
 
-    def find_backgrounds(self, rows: Tensors) -> list[Tensor]:
-        """Sets them from `[batch, player, ...]` rows, and returns them."""
-        return [
-            encoder.background.copy_(encoder.median(rows[leaf.name].flatten(0, 1)))
-            for leaf, encoder in self._leaves
-            if isinstance(encoder, Image) and encoder.background is not None
-        ]
+    def find_backgrounds(self, rows: Tensors) -> None:
+        """From `[batch, player, ...]` rows."""
+        for leaf, encoder in self._leaves:
+            if isinstance(encoder, Image) and encoder.background is not None:
+                encoder.background.copy_(encoder.median(rows[leaf.name].flatten(0, 1)))
+
+    def observe(self, rows: Tensors) -> None:
+        """Adds `[time, batch, player, ...]` rows to the statistics of the inputs."""
+        for leaf, encoder in self._leaves:
+            for values in rows[leaf.name]:
+                encoder.observe(values.flatten(0, 1))
+        if self.rewards:
+            self.rewards.observe(rows[REWARD])
+
+    def statistics(self) -> list[Tensor]:
+        """All that is set from batches, and not by gradients."""
+        parts = [part for part in (self.encoders, self.rewards, self.unit) if part is not None]
+        learned = set(self.parameters())
+        stored = [one for part in parts for one in part.state_dict(keep_vars=True).values()]
+        return [one for one in stored if one not in learned]
 
     def export_weights(self) -> Arrays:
         return {
@@ -157,4 +176,7 @@ class QNetwork(nn.Module):
             q = advantages + (value - advantages.mean(-1, keepdim=True))
         else:
             q = shaped("agent.custom: the head", q, (*features.shape[:-1], actions))
-        return q if self.blueprint.output_scale == 1 else q * self.blueprint.output_scale
+        if self.unit:
+            return q * self.unit.size
+        scale = self.blueprint.output_scale or 1
+        return q if scale == 1 else q * scale

@@ -14,7 +14,7 @@ from ..core.experience import Arrays, Weights
 from ..core.files import check_format, write_atomic
 from .blueprint import Blueprint
 
-FORMAT = 2
+FORMAT = 3
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 _KEY = "qtroupe"  # just one, because safetensors writes several in a random order

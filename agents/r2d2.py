@@ -76,16 +76,21 @@ class R2D2:
         online_q = online.duel(features)
         with torch.no_grad():
             target_q, _ = target.unroll(sequence, self._burn(target, rows, extras))
-            values = bootstrap_value(online.agent, online_q, target_q, sequence.get(MASK))
+            if config.munchausen:
+                values = td.soft_value(target_q, sequence.get(MASK), config.munchausen_temperature)
+            else:
+                values = bootstrap_value(online.agent, online_q, target_q, sequence.get(MASK))
+        actions, mask = sequence[PREVIOUS_ACTION][1 : length + 1], trained.get(MASK)
         q, goal = td.value_and_target(
-            td.q_of(online_q[:length], sequence[PREVIOUS_ACTION][1 : length + 1]),
-            trained.get(MASK),
+            td.q_of(online_q[:length], actions),
+            mask,
             extras[RETURN],
             extras[DISCOUNT],
             td.pick(values, extras[_BOOTSTRAP], 0),
             config.value_rescaling,
             self._vdn,
         )
+        goal = td.add_munchausen(goal, online_q[:length].detach(), actions, mask, config, self._vdn)
         return Targets(q, goal, online.guessing_loss(features[:length], trained))
 
     @torch.no_grad()

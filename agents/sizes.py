@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from ..core.hanabi import NO_CARD
-from .blueprint import EMBEDDING_SIZE, Blueprint, convolved_side
+from .blueprint import EMBEDDING_SIZE, Blueprint, convolved_side, focus_features
 
 _LSTM_VALUES = 16  # for each unit and row: gates, cell and output, with their gradients
 
@@ -26,6 +26,8 @@ def network_size(blueprint: Blueprint) -> NetworkSize:
             parameters += EMBEDDING_SIZE * sum(leaf.sizes)
         elif plan.kind == "beliefs" and spec.team and spec.team.hanabi:
             features += spec.team.hanabi.belief_size
+        elif plan.kind == "focus":
+            features = focus_features(leaf, plan)
         elif plan.kind == "image":
             sides = leaf.shape[plan.height_axis : plan.height_axis + 2]
             channels = features // math.prod(sides)

@@ -1,8 +1,11 @@
 """The temporal-difference equations. Actors call them on NumPy arrays, the learner on tensors."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ..configs.schema import AgentConfig
 
 Array = Any  # a NumPy array or a torch tensor; naming the second would import torch
 
@@ -47,6 +50,26 @@ def double_q_value(online_q: Array, target_q: Array, mask: Array | None) -> Arra
     """
     value = q_of(target_q, greedy(online_q, mask))
     return value if mask is None else value * mask.any(-1)
+
+
+def soft_value(q: Array, mask: Array | None, temperature: float) -> Array:
+    """τ·log Σ exp(Q/τ) over legal actions. A state with none is worth 0."""
+    best = q_of(q, greedy(q, mask))
+    weights = math.e ** ((q - best[..., None]) / temperature).clip(-50, 0)
+    total = (weights if mask is None else weights * mask).sum(-1).clip(1, None)
+    value = best + temperature * (np.log(total) if isinstance(total, np.ndarray) else total.log())
+    return value if mask is None else value * mask.any(-1)
+
+
+def add_munchausen(
+    target: Array, q: Array, actions: Array, mask: Array | None, config: AgentConfig, vdn: bool
+) -> Array:
+    """Adds α·τ·log π(action), at least −α, with π the softmax of Q/τ (Vieillard et al. 2020)."""
+    if not config.munchausen:
+        return target
+    gap = (q_of(q, actions) - soft_value(q, mask, config.munchausen_temperature)).clip(-1, 0)
+    gap = gap if mask is None else gap * mask.any(-1)
+    return target + config.munchausen * (gap.sum(-1)[..., None] if vdn else gap)
 
 
 def td_target(returns: Array, discounts: Array, value: Array, rescaling: bool) -> Array:

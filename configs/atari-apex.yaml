@@ -13,10 +13,16 @@ agent:
   n_step: 3
   loss: huber
   reward_clip: 1
-  network: {hidden: [512], layer_norm: false}
-actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7}
+  network: {hidden: [512], layer_norm: false, normalize_inputs: false, output_scale: 1}
+actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7, hold: 1, epsilon_decay_updates: 0}
 replay: {capacity: 2e6, warmup: 80_000, ratio: null, alpha: 0.6, beta: 0.4, block_length: 8}
-learner: {batch_size: 512, lr: 6.25e-5, adam_eps: 1.5e-7, max_grad_norm: 40, target_every: 2500}
+learner:
+  batch_size: 512
+  lr: 6.25e-5
+  adam_eps: 1.5e-7
+  max_grad_norm: 40
+  target_every: 2500
+  soft_target: false
 evaluation: {episodes: 10, every: 1e6, epsilon: 0.001}
 checkpoint: {every: 600}
 stop: {env_steps: 2.5e8}

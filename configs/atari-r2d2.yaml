@@ -23,8 +23,8 @@ agent:
   sequence_length: 80
   stride: 80
   priority_eta: 0.9
-  network: {hidden: [512], lstm: 512, layer_norm: false}
-actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7}
+  network: {hidden: [512], lstm: 512, layer_norm: false, normalize_inputs: false, output_scale: 1}
+actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7, hold: 1, epsilon_decay_updates: 0}
 replay:
   capacity: 8e6  # 100,000 sequences
   warmup: 400_000  # 5,000 sequences
@@ -32,7 +32,14 @@ replay:
   alpha: 0.9
   beta: 0.6
   block_length: 40
-learner: {batch_size: 64, lr: 1e-4, adam_eps: 1e-3, max_grad_norm: 80, target_every: 2500, prefetch: 2}
+learner:
+  batch_size: 64
+  lr: 1e-4
+  adam_eps: 1e-3
+  max_grad_norm: 80
+  target_every: 2500
+  prefetch: 2
+  soft_target: false
 evaluation: {episodes: 10, every: 1e6, epsilon: 0.001}
 checkpoint: {every: 600}
 stop: {env_steps: 2.5e9}

@@ -19,14 +19,33 @@ agent:
   sequence_length: 80
   stride: 80
   priority_eta: 0.9
-  network: {hidden: [512], lstm: 512, lstm_layers: 2, layer_norm: false}
-actors: {count: 16, envs: 400, epsilon: 0.1, epsilon_spread: 7, redraw_epsilon: true}
+  network:
+    hidden: [512]
+    lstm: 512
+    lstm_layers: 2
+    layer_norm: false
+    normalize_inputs: false
+    output_scale: 1
+actors:
+  count: 16
+  envs: 400
+  epsilon: 0.1
+  epsilon_spread: 7
+  redraw_epsilon: true
+  hold: 1
+  epsilon_decay_updates: 0
 replay:
   capacity: 4_600_000  # 65,536 games of 70 turns
   warmup: 50_000
   ratio: null
   alpha: 0.9
   beta: 0.6
-learner: {batch_size: 64, lr: 6.25e-5, adam_eps: 1.5e-5, max_grad_norm: 5, target_every: 2500}
+learner:
+  batch_size: 64
+  lr: 6.25e-5
+  adam_eps: 1.5e-5
+  max_grad_norm: 5
+  target_every: 2500
+  soft_target: false
 evaluation: {episodes: 1000, envs: 250, every: 1e6}
 checkpoint: {every: 600}

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from ..core.errors import ConfigError, suggest
 from ..core.files import user_path
 from ..core.parts import path_of
-from .schema import R2D2_DEFAULTS, Config, is_section, schema_fields
+from .schema import FORMER_DEFAULTS, R2D2_DEFAULTS, Config, is_section, schema_fields
 from .yaml_text import MAX_BYTES, MAX_DEPTH, dump_yaml, parse_yaml
 
 Source = str | Path | Mapping[str, Any]
@@ -26,7 +26,14 @@ _NAMING_KEYS = ("env.id", "env.wrappers", "agent.custom", "agent.network.encoder
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
-    settings = _settings(_read(source))
+    return _load(_settings(_read(source)), overrides)
+
+
+def load_stored_config(path: Path, overrides: Overrides = ()) -> Config:
+    return _load(FORMER_DEFAULTS | _settings(_read(path)), overrides)
+
+
+def _load(settings: dict[str, Any], overrides: Overrides) -> Config:
     for key, value in _read_overrides(overrides):
         _override(settings, key, value)
     config = _validate(settings)

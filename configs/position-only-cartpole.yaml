@@ -7,7 +7,7 @@ agent:
   sequence_length: 8
   stride: 8
   burn_in: 2
-  network: {hidden: [32], lstm: 32, output_scale: 0.1}  # a step earns only 1/200
-actors: {epsilon: 0.6, epsilon_spread: 1}
+  network: {hidden: [32], lstm: 32}
+actors: {epsilon: 0.6, epsilon_spread: 1, hold: 1, epsilon_decay_updates: 0}
 learner: {batch_size: 128, lr: 4e-3, target_every: 10}
 stop: {eval_return: 0.985, seconds: 300}

@@ -12,7 +12,14 @@ from .cluster import ClusterConfig
 from .fields import Bytes, Count, Device, Fraction, Number, OwnPart, Positive, Section
 
 # Where R2D2's defaults differ from Ape-X's.
-R2D2_DEFAULTS: dict[str, Any] = {"learner.batch_size": 32}
+R2D2_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "learner.batch_size": 32, "learner.lr": 1e-3}
+# A run's config states every key. One that lacks these is older than they are, and ran this way.
+FORMER_DEFAULTS: dict[str, Any] = {
+    "agent.network.normalize_inputs": False,
+    "actors.hold": 1,
+    "actors.epsilon_decay_updates": 0,
+    "learner.soft_target": False,
+}
 
 
 class EnvConfig(Section):
@@ -59,27 +66,41 @@ class NetworkConfig(Section):
     """Size of the recurrent core (R2D2)."""
     lstm_layers: Annotated[Positive, Field(le=16)] = 1
     """Layers of the recurrent core (R2D2)."""
+    normalize_inputs: bool = True
+    """[Standardise](algorithms.md#scales) numeric observations with running statistics, which are
+    part of the weights."""
+    focus_channel: Annotated[Count, Field(ge=0)] | None = None
+    """For grids on which one channel marks the agent: the network also gets [a window around
+    it](algorithms.md#networks), and no convolutions."""
+    focus_radius: Annotated[Positive, Field(le=64)] = 4
+    """Cells from the centre of that window to its edge."""
     layer_norm: bool = True
     """Normalise each fully connected layer."""
     subtract_background: bool = False
     """Subtract from each image the median of the first batch, pixel by pixel. Helps where small
     objects move on a fixed screen."""
-    output_scale: Annotated[Number, Field(gt=0)] = 1.0
-    """Multiplies the network's output. Where Q-values are far below 1, a scale near them keeps
-    Adam's steps from drowning the differences between actions."""
+    output_scale: Annotated[Number, Field(gt=0)] | None = None
+    """Multiplies the network's output, and should be near the size of the Q-values. `null`
+    [follows the rewards](algorithms.md#scales), and measures the loss in that unit too."""
 
 
 class AgentConfig(Section):
     gamma: Fraction = 0.99
     """Discount per step."""
-    n_step: Annotated[Positive, Field(le=1000)] = 3
+    n_step: Annotated[Positive, Field(le=1000)] = 5
     """Rewards in each target before it bootstraps."""
     reward_clip: Annotated[Number, Field(gt=0)] | None = None
     """The agent learns from rewards that are clipped to ± this. Scores are never clipped."""
     value_rescaling: bool = False
     """Learn h(Q), with h(x) = sign(x)(√(|x|+1) − 1) + 0.001x. Helps with large returns."""
     loss: Literal["huber", "squared"] = "huber"
-    """Loss on the TD error. Huber is linear beyond an error of 1."""
+    """Loss on the TD error. Huber is linear beyond an error of 1, or of the automatic
+    `agent.network.output_scale`."""
+    munchausen: Annotated[Fraction, Field(lt=1)] = 0.0
+    """α of [Munchausen targets](algorithms.md#options), usually 0.9. They widen the gaps between
+    actions, so Q-values are no longer expected returns."""
+    munchausen_temperature: Annotated[Number, Field(gt=0)] = 0.03
+    """Their τ, in units of reward."""
     sequence_length: Annotated[Positive, Field(le=10_000)] = 16
     """Trained steps in a sequence, without the burn-in (R2D2)."""
     burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 4
@@ -131,6 +152,11 @@ class ActorsConfig(Section):
     """Environment i of the run's N explores with probability epsilon^(1 + spread·i/(N−1))."""
     epsilon_spread: Annotated[Number, Field(ge=0)] = 7.0
     """The ladder's spread. 0 gives every environment `epsilon`."""
+    epsilon_decay_updates: Annotated[Count, Field(ge=0)] = 600
+    """Updates over which a floor under the ladder falls from 1 to 0. 0 is no floor."""
+    hold: Annotated[Positive, Field(le=10_000)] = 100
+    """An exploring action is [held](algorithms.md#options) for k steps, up to this many, with
+    probability ∝ 1/k². 1 is plain epsilon-greedy."""
     redraw_epsilon: bool = False
     """Each player draws a rung of the ladder for each episode. Otherwise an environment keeps
     its own."""
@@ -180,7 +206,7 @@ class LearnerConfig(Section):
     """Learner processes. Each takes an equal part of every batch."""
     batch_size: Annotated[Positive, Field(le=1_000_000)] = 256
     """Transitions (Ape-X) or sequences (R2D2) in an update."""
-    lr: Annotated[Number, Field(ge=0)] = 1e-3
+    lr: Annotated[Number, Field(ge=0)] = 6e-4
     """Adam's learning rate."""
     lr_decay_updates: Annotated[Positive, Field(le=2**24)] | None = None
     """Updates over which the rate falls linearly to `lr_final`. `null` keeps it constant."""
@@ -190,8 +216,10 @@ class LearnerConfig(Section):
     """Adam's ε."""
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = 10.0
     """Gradients are scaled down to this norm. `null` leaves them alone."""
-    target_every: Positive = 50
+    target_every: Positive = 15
     """Updates between copies to the target network."""
+    soft_target: bool = True
+    """In place of those copies, each update moves the target 1/`target_every` of the way."""
     publish_every: Positive = 10
     """Updates between versions of the weights that actors get."""
     prefetch: Annotated[Positive, Field(le=64)] = 4
@@ -298,6 +326,8 @@ class Config(Section):
                 f"agent.stride ({agent.stride}) is above agent.sequence_length "
                 f"({agent.sequence_length}), so some steps would never be trained on"
             )
+        if agent.munchausen and (agent.value_rescaling or agent.custom):
+            problems.append("agent.munchausen goes with neither agent.value_rescaling nor custom")
         if replay.shards > self.actors.count:
             problems.append(
                 f"replay.shards ({replay.shards}) is above actors.count ({self.actors.count}), "

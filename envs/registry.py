@@ -16,6 +16,7 @@ from ..core.errors import ConfigError
 _FAMILIES = (
     ("MinAtar/", "minatar.gym", "minatar"),
     ("popgym-", "popgym", "popgym"),
+    ("MiniGrid-", "minigrid", "minigrid"),
     ("ALE/", "ale_py", "atari"),
 )
 

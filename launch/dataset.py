@@ -19,6 +19,7 @@ from ..envs import trees
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
 from .evaluation import Playing
+from .outputs import require_extra
 
 _DATASET_ID = r"([-\w]{2,}/)*[-\w]+-v\d+"
 _WIDTH = 8  # episodes that are in memory at once
@@ -27,12 +28,10 @@ _WIDTH = 8  # episodes that are in memory at once
 def collect_dataset(asked: Playing, dataset_id: str | None) -> dict[str, Any]:
     config = asked.read_config()
     asked.folder.read_marker()["spec"].require_one_player("collect, like Minari,")
-    try:
-        import h5py  # noqa: F401
-        from minari.data_collector import EpisodeBuffer
-        from minari.storage import get_dataset_path
-    except ImportError as error:
-        raise ConfigError(f"collect needs the extra qtroupe[minari]: {error}") from None
+    require_extra("collect", "minari", "minari", "h5py", "PIL")
+    from minari.data_collector import EpisodeBuffer
+    from minari.storage import get_dataset_path
+
     if dataset_id is None:
         name = re.sub(r"[^-\w]+", "-", asked.folder.path.resolve().name)
         ids: Iterable[str] = (f"qtroupe/{name}-v{version}" for version in itertools.count())

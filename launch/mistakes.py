@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..agents.blueprint import fixed_output_scale
 from ..configs.loading import dotted_values, load_config
 from ..configs.schema import Config
 from ..core.spec import EnvSpec
@@ -98,12 +99,13 @@ def _in_observations(config: Config, seen: Sighting) -> Iterator[str]:
     for leaf in seen.spec.game_leaves:
         largest = max(map(abs, seen.ranges[leaf.name]))
         scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
+        network = config.agent.network
         if leaf.name not in seen.varied:
             yield f"{leaf.name} never changed, so the agent can learn nothing from it."
-        elif largest > _LARGE_INPUT and not scaled and not config.agent.network.encoder:
+        elif largest > _LARGE_INPUT and not (scaled or network.normalize_inputs or network.encoder):
             yield (
-                f"{leaf.name} reaches {largest:.4g}, and the network takes it unscaled. Divide it "
-                "by a fixed number in env.wrappers."
+                f"{leaf.name} reaches {largest:.4g}, and the network takes it unscaled. Set "
+                "agent.network.normalize_inputs=true."
             )
 
 
@@ -119,9 +121,10 @@ def _in_rewards(config: Config, seen: Sighting) -> Iterator[str]:
     rewarded = len(seen.waits) / seen.steps
     horizon = min(1 / max(1 - agent.gamma, 1e-9), seen.steps / max(1, len(seen.returns)))
     value = largest * max(1, rewarded * horizon)
-    if value > _LARGE_RETURN and not agent.value_rescaling:
+    scale = fixed_output_scale(config)
+    if scale and value > _LARGE_RETURN * scale and not agent.value_rescaling:
         yield f"Q-values may reach {value:.3g}. Set agent.value_rescaling=true."
-    if value < _SMALL_RETURN * agent.network.output_scale:
+    if scale and value < _SMALL_RETURN * scale:
         yield f"Q-values may stay below {value:.2g}. Set agent.network.output_scale to about that."
     if agent.gamma ** ((wait := min(seen.waits)) - 1) < _FAINT:
         yield f"Rewards came at least {wait} steps apart, too far for this agent.gamma."

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..core.files import atomic_file
+from ..core.files import write_atomic
 
 
 def record_start(path: Path) -> None:
@@ -29,8 +29,7 @@ def record_start(path: Path) -> None:
         "packages": dict(sorted(packages.items())),
     }
     before = path.read_bytes() if path.exists() else b""
-    with atomic_file(path) as file:
-        file.write(before + json.dumps(start).encode() + b"\n")
+    write_atomic(path, before + json.dumps(start).encode() + b"\n")
 
 
 def _git_state() -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Self
 from pydantic import TypeAdapter
 
 from ..agents.policy_file import BEST, LAST
-from ..configs.loading import dump_config, load_config
+from ..configs.loading import Overrides, dump_config, load_stored_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.files import BusyError, check_format, lock_folder, user_path, write_atomic, write_json
@@ -109,9 +109,9 @@ class RunFolder:
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise ConfigError(f"{self.path} is no run folder: {error}") from None
 
-    def read_config(self) -> Config:
+    def read_config(self, overrides: Overrides = ()) -> Config:
         self.read_marker()
-        return load_config(self.config)
+        return load_stored_config(self.config, overrides)
 
     def check_spec(self, spec: EnvSpec) -> None:
         if spec != self.read_marker()["spec"]:

@@ -69,8 +69,7 @@ def resume(
 ) -> Summary:
     """The same as `qtroupe resume`: goes on with a run. Returns and raises as `train` does."""
     folder = RunFolder(Path(run_dir))
-    folder.read_marker()
-    config = load_config(folder.config, overrides)
+    config = folder.read_config(overrides)
     return _Session(config, "inline" if inline else "processes", quiet).run(folder, resuming=True)
 
 

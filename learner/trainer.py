@@ -3,7 +3,6 @@
 import copy
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +21,11 @@ from ..configs.schema import Config
 from ..core import seeds
 from ..core.archive import Archive, prefixed, under
 from ..core.errors import RunError
-from ..core.experience import Batch, at
+from ..core.experience import Batch
 from .adam import Adam
+from .calibration import Combine, calibrate, calibration_is_due
 from .devices import CpuRunner, CudaRunner, Delivery, Result, Runner
 
-Combine = Callable[[list[Tensor]], list[Tensor]]
 _ONE_PASS_PRODUCTS = 2**19  # parameters × items, up to which calls cost more than arithmetic
 
 
@@ -66,6 +65,10 @@ class Trainer:
         self.online = network.to(device)
         self._config = config
         self._parameters = [one for one in self.online.parameters() if one.requires_grad]
+        self._followers: tuple[list[Tensor], list[Tensor]] = (
+            list(self.target.parameters()),
+            list(self.online.parameters()),
+        )
         self._optimizer = Adam(self._parameters, learner)
         size = sum(parameter.numel() for parameter in self._parameters)
         one_pass = size * learner.batch_size <= _ONE_PASS_PRODUCTS and not blueprint.convolves
@@ -92,15 +95,14 @@ class Trainer:
     def start(self, staged: Staged, share: float = 1.0, combine: Combine | None = None) -> Started:
         """In a group, `share` scales this learner's loss and `combine` adds up over all."""
         tensors = self._runner.receive(staged.delivery)
-        if not self.updates:
-            self._find_backgrounds(under("rows", tensors), combine)
+        if calibration_is_due(self.updates):
+            calibrate(self.online, self.target, tensors, not self.updates, combine)
         update = functools.partial(self.descend, share=share, combine=combine)
         # A batch is smaller while a shard is late.
         usual = combine is None and len(staged.batch.keys) == self._config.learner.batch_size
         result = self._runner.run(update, tensors, repeatable=usual and share == 1)
         self.updates += 1
-        if self.updates % self._config.learner.target_every == 0:
-            self.target.load_state_dict(self.online.state_dict())
+        self._move_target()
         return Started(staged.batch, staged.real, self.updates, result)
 
     def finish(self, started: Started) -> np.ndarray:
@@ -124,7 +126,9 @@ class Trainer:
         shares = tensors["shares"] if share == 1 else tensors["shares"] * share
         assert q.shape == goal.shape == shares.shape
         assert q.dtype == goal.dtype == torch.float32
-        losses = td_losses(self.online.agent, self._config.agent.loss, q, goal)
+        unit = self.online.unit
+        sides = (q / unit.size, goal / unit.size) if unit else (q, goal)
+        losses = td_losses(self.online.agent, self._config.agent.loss, *sides)
         if guessing is not None:
             guessing = guessing.mean(-1, keepdim=True) if q.shape != guessing.shape else guessing
             losses = losses + self._config.team.auxiliary_weight * guessing
@@ -143,14 +147,16 @@ class Trainer:
             self._optimizer.step(gradients, divisor, skip=(~(loss + norm).isfinite()).float())
             return torch.cat([loss[None], norm[None], (goal - q).flatten()])
 
-    def _find_backgrounds(self, rows: Tensors, combine: Combine | None) -> None:
-        backgrounds = self.online.find_backgrounds(at(rows, -1))
-        if combine and backgrounds:  # learners must hold the same weights
-            *sums, count = combine([*backgrounds, backgrounds[0].new_ones(())])
-            for background, total in zip(backgrounds, sums, strict=True):
-                background.copy_(total / count)
-        for ours, theirs in zip(self.online.buffers(), self.target.buffers(), strict=True):
-            theirs.copy_(ours)
+    @torch.no_grad()
+    def _move_target(self) -> None:
+        every, soft = self._config.learner.target_every, self._config.learner.soft_target
+        if soft:
+            torch._foreach_lerp_(*self._followers, 1 / every)
+        if self.updates % every == 0:
+            if not soft:
+                torch._foreach_copy_(*self._followers)
+            for ours, theirs in zip(self.online.buffers(), self.target.buffers(), strict=True):
+                theirs.copy_(ours)
 
     def export_state(self) -> Archive:
         arrays = {name: value.to("cpu", copy=True).numpy() for name, value in self._state().items()}

@@ -7,7 +7,8 @@ import sys
 
 import numpy as np
 import torch
-from test_learner import Frozen
+from rig import SCALED, plan_for
+from test_learner import EPISODES, SMALL, Frozen
 
 from qtroupe.learner.group import Group, Rendezvous
 from qtroupe.learner.trainer import Trainer
@@ -16,6 +17,17 @@ from qtroupe.protocol.sockets import Transport
 
 def flat(trainer):
     return np.concatenate([value.ravel() for value in trainer.online.export_weights().values()])
+
+
+def calibrated(frozen, batch, group):
+    """Each learner sees other statistics, and both must end with the same."""
+    plan = plan_for("Spell", EPISODES, algorithm="r2d2", **SMALL | SCALED)
+    config = plan.config.model_copy(update={"learner": frozen.config.learner})
+    trainer = Trainer(config, plan.blueprint)
+    start = flat(trainer)
+    for _ in range(2):
+        trainer.update(batch, 0.5, group.sum)
+    return start, flat(trainer)
 
 
 def main(store, rank, device="cpu"):
@@ -48,7 +60,10 @@ def main(store, rank, device="cpu"):
         share = group.agree(float(ours.weight_scale), ours.count_trained(16), 60)
         trainer.update(ours, share, group.sum)
         alone.update(whole)
+    start_of_scaled, scaled = calibrated(frozen, ours, group)
     result = {
+        "scaled": scaled.tolist(),
+        "scaled_moved": float(abs(scaled - start_of_scaled).max()),
         "weights": flat(trainer).tolist(),
         "moved": float(abs(flat(trainer) - start).max()),
         "difference": float(abs(flat(trainer) - flat(alone)).max()),

@@ -19,12 +19,25 @@ from qtroupe.replay.server import ReplayServer
 
 OBSERVATION = "observation"
 SPELL = "observation['spell']"
+# The papers' algorithms, in which an update changes the weights by its gradient alone.
+PLAIN = {
+    "agent.n_step": 3,
+    "agent.network.normalize_inputs": False,
+    "agent.network.output_scale": 1,
+    "actors.hold": 1,
+    "actors.epsilon_decay_updates": 0,
+    "learner.lr": 1e-3,
+    "learner.target_every": 50,
+    "learner.soft_target": False,
+}
+SCALED = {"agent__network__normalize_inputs": True, "agent__network__output_scale": None}
 
 
 def plan_for(env, kwargs=None, **settings):
     """`agent__n_step=3` stands for `agent.n_step=3`."""
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
-    config = load_config({"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}, overrides)
+    source = PLAIN | {"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}
+    config = load_config(source, overrides)
     return make_plan(config, probe_env(config.env, 0, config.team))
 
 

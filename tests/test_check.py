@@ -14,6 +14,7 @@ from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.launch.check import check
 
 SCHEMA = jsonschema.Draft202012Validator(json_schema())
+FIXED_SCALE = {"agent.network.output_scale": 1}
 AWKWARD = {
     "env": {"id": "a:b", "kwargs": {"x": "it's\n# é: [1]", "y": {3: None}}, "wrappers": ["m:W"]}
 }
@@ -86,12 +87,14 @@ class Flawed(gym.Env):
     ("kwargs", "settings", "warning"),
     [
         ({}, {}, None),
-        ({"scale": 1e4}, {}, "takes it unscaled"),
+        ({"scale": 1e4, "reward": 1e4}, {}, None),
+        ({"reward": 1e-3}, {}, None),
+        ({"scale": 1e4}, {"agent.network.normalize_inputs": False}, "takes it unscaled"),
         ({"scale": 0}, {}, "never changed"),
         ({"reward": 0}, {}, "No reward came"),
-        ({"reward": 1e4}, {}, "Q-values may reach 1e+04"),
-        ({"reward": 1e4}, {"agent.reward_clip": 1}, None),
-        ({"reward": 1e-3}, {}, "output_scale"),
+        ({"reward": 1e4}, FIXED_SCALE, "Q-values may reach 1e+04"),
+        ({"reward": 1e4}, FIXED_SCALE | {"agent.reward_clip": 1}, None),
+        ({"reward": 1e-3}, FIXED_SCALE, "output_scale"),
         ({"length": None}, {}, "no time limit"),
         ({"length": 100}, {"agent.gamma": 0.9}, "100 steps apart"),
         ({"seeded": False}, {}, "Two resets"),

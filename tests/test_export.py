@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from rig import plan_for
+from rig import SCALED, plan_for
 from test_sweep import TINY
 
 from qtroupe.agents.export import export_onnx, input_name
@@ -22,6 +22,7 @@ from qtroupe.launch.video import record_video
 
 SPELL = {"episodes": [(9, True), (14, False)], "masked": True, "start": 5}
 LSTMS = {"lstm": 8, "lstm_layers": 2}
+RECURRENT = SCALED | {"algorithm": "r2d2"}
 
 
 def exported(plan, path):
@@ -29,6 +30,8 @@ def exported(plan, path):
     network = NetworkPolicy(plan.blueprint)
     for parameter in network.module.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
+    for statistic in network.module.statistics():
+        statistic.uniform_(0.01, 0.1)
     export_onnx(network.module, path)
     return network, onnxruntime.InferenceSession(path)
 
@@ -37,9 +40,10 @@ def exported(plan, path):
     ("env", "kwargs", "settings"),
     [
         ("Spell", SPELL, {"agent__value_rescaling": True}),
-        ("Spell", SPELL, {"algorithm": "r2d2", "agent__reward_clip": 1, "agent__network": LSTMS}),
-        ("Film", {"shapes": [(12, 12, 3), (8, 8)]}, {"algorithm": "r2d2", "env__frame_stack": 2}),
-        ("Corridor", {}, {}),
+        ("Spell", SPELL, RECURRENT | {"agent__reward_clip": 1, "agent__network": LSTMS}),
+        ("Film", {"shapes": [(12, 12, 3), (8, 8)]}, RECURRENT | {"env__frame_stack": 2}),
+        ("Noise", {"space": "board"}, {"agent__network__focus_channel": 1}),
+        ("Corridor", {}, SCALED),
     ],
 )
 def test_onnx_runtime_plays_whole_episodes_as_the_policy_does(tmp_path, env, kwargs, settings):

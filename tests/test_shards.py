@@ -121,5 +121,6 @@ def test_two_learners_on_half_a_batch_each_make_the_update_of_one(tmp_path):
         for rank in ranks:
             rank.kill()
     assert results[0]["weights"] == results[1]["weights"]
+    assert results[0]["scaled"] == results[1]["scaled"] and results[0]["scaled_moved"] > 1
     for result in results:
         assert result["moved"] > 1e-3 and result["difference"] < 2e-6

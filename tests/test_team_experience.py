@@ -166,8 +166,9 @@ def test_values_and_targets_follow_from_the_actors_q_values(form, algorithm, met
 @forms
 @algorithms
 @methods
-def test_first_priorities_equal_the_learners(form, algorithm, method):
-    played = Played(form, algorithm, method, **{"agent.value_rescaling": True})
+@pytest.mark.parametrize("option", [{"agent.value_rescaling": True}, {"agent.munchausen": 0.9}])
+def test_first_priorities_equal_the_learners(form, algorithm, method, option):
+    played = Played(form, algorithm, method, **option)
     assert played.first_priorities.std() > 0.1
     assert played.trainer.update(played.batch) == pytest.approx(played.first_priorities, abs=1e-4)
 

@@ -11,6 +11,14 @@ _REQUIREMENTS = {
     "reverb": ["dm-reverb[tensorflow]==0.14.0", "tensorflow==2.15.1", "numpy<2"],  # Python 3.11
     "cpprb": ["cpprb==11.0.0"],
     "envpool": ["envpool==1.2.5"],
+    "sb3": [
+        "stable-baselines3==2.9.0",
+        "sb3-contrib==2.9.0",
+        "torch==2.13.0",
+        "gymnasium[box2d]==1.4.0",
+        "minigrid==3.3.0",
+        "popgym==1.0.7",
+    ],
 }
 
 

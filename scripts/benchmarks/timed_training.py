@@ -13,8 +13,6 @@ from typing import Any
 
 from processes import command
 
-START_AND_EXIT_SECONDS = 15  # kept out of `stop.seconds`, so that the whole command fits the limit
-
 
 @dataclass(frozen=True)
 class Task:
@@ -26,6 +24,8 @@ class Task:
     should_reach: bool = True
     episodes: int = 100
     beside_random: bool = False
+    margin: float = 15  # for start and exit, so that the whole command fits `seconds`
+    epsilon: float = 0
 
 
 def qtroupe(*arguments: object) -> str:
@@ -38,7 +38,7 @@ def measure(task: Task, seed: int) -> dict[str, Any]:
         if isinstance(config, dict):
             config = Path(folder, "config.yaml")
             config.write_text(json.dumps(task.config))
-        settings = [f"seed={seed}", f"stop.seconds={task.seconds - START_AND_EXIT_SECONDS}"]
+        settings = [f"seed={seed}", f"stop.seconds={task.seconds - task.margin}"]
         started = time.monotonic()
         qtroupe("train", config, *task.overrides, *settings, "--run-dir", run_dir)
         seconds = time.monotonic() - started
@@ -49,7 +49,7 @@ def measure(task: Task, seed: int) -> dict[str, Any]:
             options = ["--episodes", task.episodes, "--seed", 1000 * seed, "--epsilon", epsilon]
             return json.loads(qtroupe("eval", run_dir, *options, "--json"))
 
-        played, by_chance = play(0), play(1) if task.beside_random else None
+        played, by_chance = play(task.epsilon), play(1) if task.beside_random else None
     score = played["mean_return"]
     return {
         "seed": seed,
@@ -60,6 +60,7 @@ def measure(task: Task, seed: int) -> dict[str, Any]:
         "updates": summary["updates"],
         "reached": score >= task.mark and seconds <= task.seconds,
         "random_score": by_chance and by_chance["mean_return"],
+        "random_standard_error": by_chance and by_chance["standard_error"],
         "curve": [(row["seconds"], row["eval_return"]) for row in rows if "eval_return" in row],
     } | {
         key: played[key]

@@ -1,0 +1,151 @@
+"""Stable-Baselines3 under our evaluation rule. Takes a job as JSON, and prints the result as JSON.
+
+It is evaluated now and then on fixed seeds, and stops at its goal once fresh episodes confirm that.
+The best weights are then scored on unseen episodes, off the clock.
+"""
+
+import copy
+import json
+import math
+import sys
+import time
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import DQN, PPO
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+
+EPISODES, CONFIRMATION_EPISODES, UNSEEN_EPISODES = 32, 100, 100
+MAX_STEPS = 10_000  # where there is no time limit
+EVALUATION_SHARE = 0.1  # of its time, at most
+LEAST_INTERVAL = 1.0  # seconds between evaluations
+JOB = json.loads(sys.argv[1])
+
+
+def make_env() -> gym.Env:
+    family = JOB["env"].partition("-")[0].lower()
+    env = gym.make(f"{family}:{JOB['env']}" if family in ("popgym", "minigrid") else JOB["env"])
+    if family == "minigrid":  # SB3 takes no text, and its CNN no 7×7 image
+        env = gym.wrappers.FilterObservation(env, ["image", "direction"])
+        env = gym.wrappers.FlattenObservation(env)
+        box = gym.spaces.Box(0, 255, env.observation_space.shape, np.float32)
+        env = gym.wrappers.TransformObservation(env, np.float32, box)
+    return env
+
+
+def make_model() -> BaseAlgorithm:
+    common = {"seed": JOB["seed"], "device": "cpu"}
+    if JOB["model"] == "DQN, RL Zoo":  # its CartPole settings, which explore for 8,000 steps
+        return DQN(
+            "MlpPolicy",
+            make_env(),
+            learning_rate=2.3e-3,
+            buffer_size=100_000,
+            learning_starts=1000,
+            batch_size=64,
+            target_update_interval=10,
+            train_freq=256,
+            gradient_steps=128,
+            exploration_fraction=0.008,
+            exploration_final_eps=0.04,
+            policy_kwargs={"net_arch": [256, 256]},
+            **common,
+        )
+    if JOB["model"] == "RecurrentPPO, set up":
+        return RecurrentPPO(
+            "MlpLstmPolicy",
+            make_vec_env(make_env, 16),
+            learning_rate=1e-3,
+            n_steps=64,
+            batch_size=256,
+            n_epochs=4,
+            gamma=0.9,
+            policy_kwargs={"lstm_hidden_size": 64},
+            **common,
+        )
+    kind = {"DQN": DQN, "PPO": PPO, "RecurrentPPO": RecurrentPPO}[JOB["model"]]
+    model = kind("MlpLstmPolicy" if kind is RecurrentPPO else "MlpPolicy", make_env(), **common)
+
+    def follow_the_clock(*_: int) -> None:
+        """DQN's exploration falls over a share of the run, whose length is given in seconds."""
+        model._current_progress_remaining = 1 - elapsed() / JOB["seconds"]
+
+    model._update_current_progress_remaining = follow_the_clock
+    return model
+
+
+def elapsed() -> float:
+    return time.monotonic() - JOB["started"]  # one clock for all processes, on Linux
+
+
+def play(model: BaseAlgorithm, episodes: int, seed: int, max_steps: int) -> np.ndarray:
+    envs = [make_env() for _ in range(episodes)]
+    seen = np.stack([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])
+    returns, playing, state = np.zeros(episodes), list(range(episodes)), None
+    for _ in range(max_steps):
+        actions, state = model.predict(seen, state, np.zeros(episodes), deterministic=True)
+        for i in list(playing):
+            seen[i], reward, terminated, truncated, _ = envs[i].step(int(actions[i]))
+            returns[i] += reward
+            if terminated or truncated:
+                playing.remove(i)
+        if not playing:
+            break
+    return returns
+
+
+class Evaluations(BaseCallback):
+    def __init__(self) -> None:
+        super().__init__()
+        self.best, self.weights = -math.inf, None
+        self.seconds, self.reached = 0.0, False
+        self._due, self._fresh_seed = 0.0, 2 * 10**6
+
+    def _on_step(self) -> bool:
+        if elapsed() >= JOB["seconds"]:
+            return False
+        if elapsed() >= self._due and self.model._n_updates:
+            self.evaluate()
+        return not self.reached
+
+    def evaluate(self) -> None:
+        start, goal = elapsed(), JOB["goal"]
+        # Cut short, so that an episode without end does not eat its time.
+        score = play(self.model, EPISODES, 10**6, MAX_STEPS // 10).mean()
+        if goal is not None and score >= goal:
+            self._fresh_seed += CONFIRMATION_EPISODES
+            score = play(self.model, CONFIRMATION_EPISODES, self._fresh_seed, MAX_STEPS).mean()
+            self.reached = bool(score >= goal)
+        if score >= self.best or self.reached:
+            self.best, self.weights = score, copy.deepcopy(self.model.policy.state_dict())
+        spent = elapsed() - start
+        self.seconds += spent
+        self._due = elapsed() + max(LEAST_INTERVAL, spent / EVALUATION_SHARE - spent)
+
+
+def run() -> dict[str, Any]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(JOB["threads"])
+    model, evaluations = make_model(), Evaluations()
+    model.learn(10**6 if isinstance(model, DQN) else 10**9, evaluations)
+    result = {"seconds": round(elapsed(), 1), "evaluating_seconds": round(evaluations.seconds, 1)}
+    if JOB["scored"]:
+        if not evaluations.reached:
+            evaluations.evaluate()
+        model.policy.load_state_dict(evaluations.weights)
+        returns = play(model, UNSEEN_EPISODES, 1000 * JOB["seed"], MAX_STEPS)
+        result |= {
+            "score": returns.mean(),
+            "standard_error": returns.std(ddof=1) / len(returns) ** 0.5,
+        }
+    return result | {"env_steps": model.num_timesteps, "reached": evaluations.reached}
+
+
+if __name__ == "__main__":
+    print(json.dumps(run()))
