@@ -159,11 +159,11 @@ class Image(Encoder):
         mixed = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else torch.float32
         layers = self._convolutions
-        weight, bias = self._first_layer()
+        weight, bias, background = self._first_layer(pixels.is_floating_point())
         weights = [weight, *(layer.weight for layer in layers[1:])]
         weights = [weight.to(dtype, memory_format=torch.channels_last) for weight in weights]
         biases = [one.to(dtype) for one in (bias, *(layer.bias for layer in layers[1:]))]
-        background = None if self.background is None else self.background.to(dtype)
+        background = None if background is None else background.to(dtype)
 
         def convolve(pixels: Tensor) -> Tensor:
             images = pixels.to(dtype, copy=background is not None)
@@ -180,15 +180,17 @@ class Image(Encoder):
     def _slice_length(self) -> int:
         return max(1, SLICE_VALUES // math.prod(self._shape))
 
-    def _first_layer(self) -> tuple[Tensor, Tensor]:
-        """Scaling its weights spares a pass over the images, and keeps their bytes exact."""
+    def _first_layer(self, floats: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Its weight and bias, and what to subtract from the pixels. Scaling the weights spares a
+        pass over the images, and subtracting whole numbers keeps their bytes exact."""
         layer, standardizer = self._convolutions[0], self.standardizer
         if standardizer is None:
-            return layer.weight * self._scale, layer.bias
-        weight = layer.weight * standardizer.gain[:, None, None]
+            return layer.weight * self._scale, layer.bias, self.background
+        weight, shift = layer.weight * standardizer.gain[:, None, None], standardizer.shift
         if self.background is not None:
-            return weight, layer.bias
-        return weight, layer.bias - (weight * standardizer.shift[:, None, None]).sum((1, 2, 3))
+            return weight, layer.bias, self.background
+        whole = shift if floats else shift.round()
+        return weight, layer.bias - (weight * (shift - whole)[:, None, None]).sum((1, 2, 3)), whole
 
     def _pixels(self, values: Tensor) -> Tensor:
         return self.arrange(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)

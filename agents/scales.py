@@ -31,8 +31,11 @@ class Standardizer(nn.Module):
         return ((values - self.shift) * self.gain).clamp_(-_LIMIT, _LIMIT)
 
     def observe(self, values: Tensor) -> None:
-        """Every batch so far weighs the same."""
+        """Every batch so far weighs the same. Values count only as far as `forward` would let them
+        through, or one outlier could silence its feature for good."""
+        reach = _LIMIT / (self.gain.double() * (self.batches > 0))
         values = values.reshape(-1, len(self.gain)).double()
+        values = values.clamp(self.shift - reach, self.shift + reach)
         mean, variance, low, high = self.moments
         first, weight = self.batches == 0, 1 / (self.batches.double() + 1)
         self.batches += 1

@@ -19,6 +19,7 @@ Source = str | Path | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str] | str
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+RUN_CONFIG, RUN_MARKER = "config.yaml", "run.json"
 _FIELDS = schema_fields()
 _SECTIONS = {key for key, field in _FIELDS.items() if is_section(field)}
 FREE_KEYS = ("env.kwargs.", "agent.custom.kwargs.", "agent.network.encoder.kwargs.")
@@ -26,14 +27,9 @@ _NAMING_KEYS = ("env.id", "env.wrappers", "agent.custom", "agent.network.encoder
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
-    return _load(_settings(_read(source)), overrides)
-
-
-def load_stored_config(path: Path, overrides: Overrides = ()) -> Config:
-    return _load(FORMER_DEFAULTS | _settings(_read(path)), overrides)
-
-
-def _load(settings: dict[str, Any], overrides: Overrides) -> Config:
+    settings = _settings(_read(source))
+    if _is_a_runs_own(source):
+        settings = FORMER_DEFAULTS | settings
     for key, value in _read_overrides(overrides):
         _override(settings, key, value)
     config = _validate(settings)
@@ -59,6 +55,13 @@ def dump_config(config: Config) -> str:
 
 def dotted_values(config: Config) -> dict[str, Any]:
     return dict(_flatten(config.model_dump()))
+
+
+def _is_a_runs_own(source: Source) -> bool:
+    if isinstance(source, Mapping):
+        return False
+    path = user_path(source)
+    return path.name == RUN_CONFIG and path.with_name(RUN_MARKER).exists()
 
 
 def _read(source: Source) -> Mapping[str, Any]:

@@ -27,7 +27,7 @@ def find_registration(env_id: str) -> Registration:
     module, _, name = env_id.rpartition(":")
     # The module's own `Taxi` comes before one that is registered.
     if module and callable(getattr(import_for(env_id, module), name, None)):
-        return Registration("Custom", parts.find(env_id, "env.id"))
+        return _of_factory(env_id)
     for prefix, family, extra in _FAMILIES:
         if name.startswith(prefix) and not any(known.startswith(prefix) for known in gym.registry):
             package = family.partition(".")[0].replace("_", "-")
@@ -44,13 +44,17 @@ def find_registration(env_id: str) -> Registration:
         return gym.spec(name)
     except gym.error.Error as error:
         if parts.is_import_path(env_id):
-            return Registration("Custom", parts.find(env_id, "env.id"))
+            return _of_factory(env_id)
         raise ConfigError(
             f"env.id: unknown environment {env_id}. {error}\n"
             "If a module registers it, name both: my_module:MyEnv-v0. One that is registered in "
             "a script or notebook exists only there, so it needs an inline run. A game for "
             "several players needs env.library."
         ) from None
+
+
+def _of_factory(env_id: str) -> Registration:
+    return Registration("Custom", parts.find(env_id, "env.id"))
 
 
 @contextlib.contextmanager

@@ -72,11 +72,7 @@ class Meter:
         if updates:
             row["loss"] = loss / updates
         if row["updates"] and actors:
-            newest = max(
-                (m.counters.get("weights_updates", 0) for m in roster.of("learner")), default=0
-            )
-            held = sum(actor.counters.get("weights_updates", 0) for actor in actors) / len(actors)
-            row["weight_lag"] = max(0, newest - held)
+            row["weight_lag"] = sum(map(roster.weight_lag, actors)) / len(actors)
             row["sample_age"] = roster.current("replay", "sample_age")
         if collected := roster.total("replay", "collected_steps"):
             row["replay_ratio"] = roster.total("replay", "trained_steps") / collected

@@ -73,6 +73,11 @@ class Roster:
         self._next_lease: dict[str, int] = {role: slots for role, slots in self.slots.items()}  # noqa: C416
         self._first_leases = dict(self._next_lease)
 
+    def weight_lag(self, actor: Member) -> int:
+        """Updates by which its weights are behind the learner's."""
+        learned = (one.counters.get("weights_updates", 0) for one in self.of("learner"))
+        return max(0, int(max(learned, default=0) - actor.counters.get("weights_updates", 0)))
+
     def admit(self, request: Register) -> Member | None:
         """None if every slot of its role is held."""
         if request.incarnation in self.members:

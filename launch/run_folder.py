@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, Self
 from pydantic import TypeAdapter
 
 from ..agents.policy_file import BEST, LAST
-from ..configs.loading import Overrides, dump_config, load_stored_config
+from ..configs.loading import RUN_CONFIG, RUN_MARKER, Overrides, dump_config, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.files import BusyError, check_format, lock_folder, user_path, write_atomic, write_json
@@ -28,8 +28,8 @@ _LOCK_TRIES = 5
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path = user_path(path).absolute()
-        self.marker = path / "run.json"
-        self.config = path / "config.yaml"
+        self.marker = path / RUN_MARKER
+        self.config = path / RUN_CONFIG
         self.metrics = path / "metrics.jsonl"
         self.provenance = path / "provenance.jsonl"
         self.processes = path / "processes.json"
@@ -111,7 +111,7 @@ class RunFolder:
 
     def read_config(self, overrides: Overrides = ()) -> Config:
         self.read_marker()
-        return load_stored_config(self.config, overrides)
+        return load_config(self.config, overrides)
 
     def check_spec(self, spec: EnvSpec) -> None:
         if spec != self.read_marker()["spec"]:

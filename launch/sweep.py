@@ -110,9 +110,10 @@ def prepare(trials: list[Trial], inline: bool) -> float:
                 raise ConfigError(f"{folder.path}: {error}") from None
         else:
             folder.check_unused()
-        if (unseeded := repr(trial.config.model_copy(update={"seed": 0}))) not in needs:
+        unseeded = repr(trial.config.model_copy(update={"seed": 0}))
+        if unseeded not in needs and not trial.is_finished:
             needs[unseeded] = sum(run_bytes(preflight(trial.config), inline).values())
-    return max(needs.values())
+    return max(needs.values(), default=0)
 
 
 @contextlib.contextmanager

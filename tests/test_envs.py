@@ -91,6 +91,7 @@ def test_a_fault_names_its_environment_and_field(fault, message):
     [
         ("MinAtar/Breakout-v1", "minatar.gym", "minatar"),
         ("popgym-RepeatPreviousEasy-v0", "popgym", "popgym"),
+        ("MiniGrid-Empty-5x5-v0", "minigrid", "minigrid"),
         ("ALE/Pong-v5", "ale_py", "atari"),
     ],
 )

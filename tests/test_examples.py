@@ -30,13 +30,19 @@ def test_the_users_own_parts_train_and_play(commands):
     assert json.loads(commands.run("eval", "run", "--json").stdout)["mean_return"] == -5
 
 
-def test_the_tutorial_works_word_for_word(tmp_path):
-    """All but its first block, which installs."""
-    _, *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-    env = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "PYTHONPATH": "",
-    }
+@pytest.mark.timeout(900)
+def test_the_tutorial_works_word_for_word(tmp_path, tmp_path_factory):
+    """Its first block downloads every dependency, so that runs only with FRESH_INSTALL=1."""
+    tutorial = (ROOT / "docs/tutorial.md").read_text()
+    (_, install), *blocks = re.findall(r"```(\w+)\n(.*?)```", tutorial, re.S)
+    fresh = tmp_path_factory.mktemp("fresh") if os.environ.get("FRESH_INSTALL") else None
+    programs = fresh / "venv/bin" if fresh else Path(sys.executable).parent
+    env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": ""}
+    if fresh:
+        subprocess.check_call([sys.executable, "-m", "venv", fresh / "venv"])
+        subprocess.check_call(["git", "clone", "-q", ROOT, fresh / "clone"])
+        subprocess.check_call(["sh", "-ec", install], cwd=fresh / "clone", env=env)
+        shutil.rmtree(fresh / "clone")
     output = ""
     for language, text in blocks:
         if language == "sh":

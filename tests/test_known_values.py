@@ -16,7 +16,7 @@ SETTINGS = {
     },
     "actors": {"epsilon": 0.8, "epsilon_spread": 0},
     "replay": {"ratio": 4, "warmup": 200},
-    "learner": {"batch_size": 64, "target_every": 20, "lr": 3e-3},
+    "learner": {"batch_size": 64, "lr": 3e-3, "lr_decay_updates": 650, "lr_final": 3e-4},
     "evaluation": {"episodes": 4, "every": 10**9},
 }
 algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])

@@ -50,8 +50,10 @@ def test_channel_first_and_last_images_give_the_same_features():
     one, other = (build_encoder(leaf, encoder_plan(leaf)) for leaf in (first, last))
     other.load_state_dict(one.state_dict())
     images = torch.randint(256, (2, 3, 9, 11), dtype=torch.uint8)
-    assert torch.allclose(one(images), one.layers(images / 255).flatten(1), atol=1e-6)
-    assert torch.allclose(one(images), other(images.permute(0, 2, 3, 1)), atol=1e-6)
+    one.observe(images)
+    other.observe(images.permute(0, 2, 3, 1))
+    assert 0.1 < one(images).std() < 1
+    assert torch.allclose(one(images), other(images.permute(0, 2, 3, 1)), atol=1e-5)
 
 
 def test_categories_are_one_hot_from_their_start():

@@ -13,6 +13,7 @@ from rig import contents
 from test_launch import TEN_STEPS
 
 from qtroupe.agents import load_policy
+from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.launch.evaluation import Playing, evaluate_run
 from qtroupe.launch.status import fetch_status
@@ -146,6 +147,13 @@ def test_runs_stored_by_earlier_releases_open_whole(stored, tmp_path):
     summary = resume(folder, {"stop.env_steps": expected["env_steps"] + 200}, inline=True)
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-2])
     assert last["updates"] == summary.updates > expected["updates"] > 0
+
+
+def test_a_run_from_before_an_option_goes_on_without_it_in_every_role(tmp_path):
+    folder = shutil.copytree(STORED[0], tmp_path / "run")
+    config = load_config(folder / "config.yaml")  # as roles and the coordinator read it
+    assert config.actors.hold == 1 and not config.actors.epsilon_decay_updates
+    assert not (config.learner.soft_target or config.agent.network.normalize_inputs)
 
 
 def test_a_second_interrupt_saves_nothing_that_may_be_half_changed(moved, monkeypatch):

@@ -64,7 +64,7 @@ def test_a_whole_run_is_the_same_in_other_units(tmp_path, algorithm):
 
 def test_statistics_equal_those_of_all_batches_at_once():
     rng, standardizer = np.random.default_rng(0), Standardizer(4)
-    batches = np.float32([rng.uniform(step, 3 * step + 1, (50, 4)) for step in range(6)])
+    batches = np.float32([rng.uniform(step, 2 * step + 4, (50, 4)) for step in range(6)])
     batches[..., 0] += 1e4
     batches[..., 1] *= 1e-20
     batches[..., 2] = 7.3
@@ -78,6 +78,30 @@ def test_statistics_equal_those_of_all_batches_at_once():
     assert not ours[:, 2].any()
     assert ours[:, 3].max() == pytest.approx(6, abs=0.03)  # and not its 17 deviations
     assert standardizer(torch.full((4,), 1e30)).tolist() == [10, 10, 0, 10]
+
+
+def test_an_outlier_does_not_silence_its_feature_but_a_lasting_change_is_followed():
+    torch.manual_seed(0)
+    standardizer = Standardizer(1)
+    for batch in [torch.randn(500), torch.randn(500).index_fill(0, torch.tensor(0), 1e6)]:
+        standardizer.observe(batch)
+    assert 0.3 < standardizer.gain < 1
+    for _ in range(12):
+        standardizer.observe(1000 * torch.randn(500))
+    assert 1 / 1500 < standardizer.gain < 1 / 500
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [("uint8", 250), ("float32", 1e6)])
+def test_faint_images_lose_no_precision(dtype, offset):
+    plan = plan_for("Film", {"shapes": [(12, 9, 3)], "dtype": dtype}, **SCALED)
+    encoder = build_encoder(plan.blueprint.spec.leaves[0], plan.blueprint.encoders[0])
+    twin, bits = copy.deepcopy(encoder), np.random.default_rng(0).integers(2, size=(7, 12, 9, 3))
+    faint, plain = (torch.from_numpy(one.astype(dtype)) for one in (bits + offset, bits))
+    encoder.observe(faint)
+    twin.observe(plain)
+    with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "uint8"):
+        features = encoder(faint).float()
+    assert torch.allclose(features, twin(plain), atol=0.1)
 
 
 @pytest.mark.parametrize("background", [False, True])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from known_games import LOG, legal
-from rig import LISTING, SPELL, Rig, record_chunks
+from rig import LISTING, PLAIN, SPELL, Rig, record_chunks
 
 from qtroupe.agents.network import to_tensors
 from qtroupe.agents.policy import NetworkPolicy
@@ -36,7 +36,7 @@ class Played:
         kwargs = {"leaver": 0, "shared": method == "vdn"} | (kwargs or {})
         env = {"library": "pettingzoo", "id": f"known_games:{form}", "kwargs": kwargs}
         tree = {"algorithm": algorithm, "env": env, "team": {"method": method}}
-        self.config = config = load_config(tree, SETTINGS | settings)
+        self.config = config = load_config(PLAIN | tree, SETTINGS | settings)
         self.plan = make_plan(config, probe_env(config.env, 0, config.team))
         self.trainer = Trainer(config, self.plan.blueprint)
         self.players, self.turns = self.plan.blueprint.spec.players, form == "SpellInTurn"

@@ -53,6 +53,7 @@ STUDIES = {
             "as shipped": [],
             "no munchausen": ["agent.munchausen=0"],
             "convolution, no focus": ["agent.network.focus_channel=null"],
+            "no layer_norm": ["agent.network.layer_norm=false"],
             "constant lr": ["learner.lr_decay_updates=null"],
             "ratio 8": ["replay.ratio=8"],
             "batch 64": ["learner.batch_size=64", "learner.lr_decay_updates=6000"],

@@ -26,7 +26,7 @@ _ERRORS = 2  # standard errors that make a difference
 class Race(NamedTuple):
     preset: str
     env: str
-    model: str
+    models: tuple[str, ...]
     mark: float
     seeds: int
 
@@ -34,27 +34,29 @@ class Race(NamedTuple):
 class Chore(NamedTuple):
     env: str
     held_out: bool
-    memory: bool = False
+    models: tuple[str, ...] = ("PPO", "DQN")
     ceiling: float | None = None  # ends either side's run, since no policy can score more
 
 
+_MEMORY = ("RecurrentPPO",)
+_DISCOUNTS = ("RecurrentPPO, γ 0.5", "RecurrentPPO, γ 0.9")
 RACES = {
-    "cartpole_vs_dqn": Race("cartpole", "CartPole-v1", "DQN, RL Zoo", 475, 5),
+    "cartpole_vs_dqn": Race("cartpole", "CartPole-v1", ("DQN, RL Zoo",), 475, 5),
     "repeat_previous_vs_recurrent_ppo": Race(
-        "repeat-previous", "popgym-RepeatPreviousEasy-v0", "RecurrentPPO, set up", 0.95, 3
+        "repeat-previous", "popgym-RepeatPreviousEasy-v0", _DISCOUNTS, 0.95, 3
     ),
 }
 CHORES = [
     Chore("CartPole-v1", False, ceiling=500),
     Chore("Acrobot-v1", False),
     Chore("MountainCar-v0", False),
-    Chore("Taxi-v4", False),
+    Chore("Taxi-v4", False, ("MaskablePPO", "DQN")),
     Chore("MiniGrid-DoorKey-5x5-v0", False),
-    Chore("popgym-RepeatPreviousEasy-v0", False, True, 0.9999),
+    Chore("popgym-RepeatPreviousEasy-v0", False, _MEMORY, 0.9999),
     Chore("LunarLander-v3", True),
     Chore("CliffWalking-v1", True, ceiling=-13),
     Chore("MiniGrid-Empty-8x8-v0", True, ceiling=0.9613),
-    Chore("popgym-RepeatFirstEasy-v0", True, True, 0.9999),
+    Chore("popgym-RepeatFirstEasy-v0", True, _MEMORY, 0.9999),
 ]
 
 
@@ -93,20 +95,29 @@ def steps_in_a_trial(env: str, model: str, threads: int) -> int:
 
 
 def race(one: Race, seeds: Sequence[int]) -> dict[str, Any]:
-    """Both stop at the mark itself. Our time includes the exit, and the peer's does not."""
-    trials = {threads: steps_in_a_trial(one.env, one.model, threads) for threads in (1, 2)}
+    """Both stop at the mark itself. Our time includes the exit, and the peer's does not.
+
+    Each of the peer's settings gets the first seed, and the fastest gets the others.
+    """
+    trials = {threads: steps_in_a_trial(one.env, one.models[0], threads) for threads in (1, 2)}
     threads = max(trials, key=lambda count: trials[count])
     task = Task(one.preset, one.mark, _RACE_SECONDS, 0, (f"stop.eval_return={one.mark}",))
-    pairs = [
-        (
-            ours(one.preset, task, seed),
-            sb3(one.env, one.model, seed, _RACE_SECONDS, one.mark, threads),
-        )
-        for seed in seeds
-    ]
-    own, peer = zip(*pairs, strict=True)
-    ratio = median(peer, "seconds") / median(own, "seconds")
-    return {"ratio": ratio, "trials": trials, "ours": own, "peer": peer}
+    own, peer = [ours(one.preset, task, seeds[0])], []
+    for model in one.models:
+        limit = peer[0]["seconds"] if peer else _RACE_SECONDS
+        run = sb3(one.env, model, seeds[0], limit, one.mark, threads)
+        peer = [run] if run["reached"] or not peer else peer
+    for seed in seeds[1:]:
+        own.append(ours(one.preset, task, seed))
+        peer.append(sb3(one.env, peer[0]["model"], seed, _RACE_SECONDS, one.mark, threads))
+    training = statistics.median(run["seconds"] - run["evaluating_seconds"] for run in peer)
+    return {
+        "ratio": median(peer, "seconds") / median(own, "seconds"),
+        "ratio_without_the_peers_evaluations": training / median(own, "seconds"),
+        "trials": trials,
+        "ours": own,
+        "peer": peer,
+    }
 
 
 def both(work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
@@ -116,14 +127,14 @@ def both(work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
 
 
 def peer_defaults(chores: Sequence[Chore], seeds: Sequence[int]) -> dict[str, list[Run]]:
-    """DQN and PPO both get the first seed, and the better one gets the others."""
+    """Each of its algorithms gets the first seed, and the best one gets the others."""
 
     def run(job: tuple[Chore, str, int]) -> Run:
         chore, model, seed = job
         return sb3(chore.env, model, seed, _DEFAULTS_SECONDS, chore.ceiling)
 
-    models = {one: ["RecurrentPPO"] if one.memory else ["PPO", "DQN"] for one in chores}
-    first = both(run, [(one, model, seeds[0]) for one in chores for model in models[one]])
+    python_with("sb3")  # installs it once, and not in both threads
+    first = both(run, [(one, model, seeds[0]) for one in chores for model in one.models])
     best = {
         one: max((r for r in first if r["env"] == one.env), key=lambda r: r["score"])
         for one in chores
@@ -133,7 +144,7 @@ def peer_defaults(chores: Sequence[Chore], seeds: Sequence[int]) -> dict[str, li
 
 
 def own_defaults(chore: Chore, seeds: Sequence[int]) -> list[Run]:
-    config = {"algorithm": "r2d2" if chore.memory else "apex", "env": {"id": chore.env}}
+    config = {"algorithm": "r2d2" if chore.models == _MEMORY else "apex", "env": {"id": chore.env}}
     goal = (f"stop.eval_return={json.dumps(chore.ceiling)}",)
     task = Task(config, 0, _DEFAULTS_SECONDS, 0, goal, margin=_START_AND_EXIT_SECONDS)
     first = dataclasses.replace(task, beside_random=True)
@@ -144,6 +155,8 @@ def verdict(own: Sequence[Run], peer: Sequence[Run]) -> str:
     """Of the runs with the median score."""
     mine, theirs = (sorted(runs, key=lambda r: r["score"])[len(runs) // 2] for runs in (own, peer))
     chance, chance_error = own[0]["random_score"], own[0]["random_standard_error"]
+    if median(own, "seconds") > _DEFAULTS_SECONDS:
+        return "over time"
     if mine["score"] - chance <= 2 * _ERRORS * math.hypot(mine["standard_error"], chance_error):
         return "not above random play"
     noise = _ERRORS * math.hypot(mine["standard_error"], theirs["standard_error"])
@@ -166,8 +179,11 @@ def defaults(chores: Sequence[Chore], seeds: Sequence[int]) -> dict[str, Any]:
 
 
 def describe_race(name: str, result: dict[str, Any]) -> str:
-    own, peer = (", ".join(f"{run['seconds']:.0f}" for run in result[s]) for s in ("ours", "peer"))
-    return f"{name}: {result['ratio']:.2f} times as fast. Seconds: {own} against {peer}"
+    own, peer = (
+        ", ".join(f"{run['score']:.4g} in {run['seconds']:.0f} s" for run in result[side])
+        for side in ("ours", "peer")
+    )
+    return f"{name}: {result['ratio']:.2f} times as fast. {own} against {peer}"
 
 
 def describe_chore(env: str, result: dict[str, Any]) -> str:

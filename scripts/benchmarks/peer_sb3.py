@@ -15,7 +15,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from sb3_contrib import RecurrentPPO
+from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
@@ -23,9 +23,24 @@ from stable_baselines3.common.env_util import make_vec_env
 
 EPISODES, CONFIRMATION_EPISODES, UNSEEN_EPISODES = 32, 100, 100
 MAX_STEPS = 10_000  # where there is no time limit
-EVALUATION_SHARE = 0.1  # of its time, at most
+EVALUATION_SHARE = 0.1  # of its time, besides confirmations
 LEAST_INTERVAL = 1.0  # seconds between evaluations
 JOB = json.loads(sys.argv[1])
+
+
+class Masked(gym.Wrapper):
+    """Offers the mask in `info`, which we use too, as MaskablePPO wants it."""
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, self._info = self.env.reset(**options)
+        return observation, self._info
+
+    def step(self, action: int) -> tuple[Any, ...]:
+        *rest, self._info = self.env.step(action)
+        return *rest, self._info
+
+    def action_masks(self) -> np.ndarray:
+        return self._info["action_mask"].astype(bool)
 
 
 def make_env() -> gym.Env:
@@ -36,7 +51,7 @@ def make_env() -> gym.Env:
         env = gym.wrappers.FlattenObservation(env)
         box = gym.spaces.Box(0, 255, env.observation_space.shape, np.float32)
         env = gym.wrappers.TransformObservation(env, np.float32, box)
-    return env
+    return Masked(env) if JOB["model"] == "MaskablePPO" else env
 
 
 def make_model() -> BaseAlgorithm:
@@ -57,7 +72,7 @@ def make_model() -> BaseAlgorithm:
             policy_kwargs={"net_arch": [256, 256]},
             **common,
         )
-    if JOB["model"] == "RecurrentPPO, set up":
+    if JOB["model"].startswith("RecurrentPPO, γ"):
         return RecurrentPPO(
             "MlpLstmPolicy",
             make_vec_env(make_env, 16),
@@ -65,16 +80,17 @@ def make_model() -> BaseAlgorithm:
             n_steps=64,
             batch_size=256,
             n_epochs=4,
-            gamma=0.9,
+            gamma=float(JOB["model"].split()[-1]),
             policy_kwargs={"lstm_hidden_size": 64},
             **common,
         )
-    kind = {"DQN": DQN, "PPO": PPO, "RecurrentPPO": RecurrentPPO}[JOB["model"]]
+    kind = {one.__name__: one for one in (DQN, PPO, MaskablePPO, RecurrentPPO)}[JOB["model"]]
     model = kind("MlpLstmPolicy" if kind is RecurrentPPO else "MlpPolicy", make_env(), **common)
+    begun = elapsed()
 
     def follow_the_clock(*_: int) -> None:
         """DQN's exploration falls over a share of the run, whose length is given in seconds."""
-        model._current_progress_remaining = 1 - elapsed() / JOB["seconds"]
+        model._current_progress_remaining = 1 - (elapsed() - begun) / (JOB["seconds"] - begun)
 
     model._update_current_progress_remaining = follow_the_clock
     return model
@@ -89,7 +105,9 @@ def play(model: BaseAlgorithm, episodes: int, seed: int, max_steps: int) -> np.n
     seen = np.stack([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])
     returns, playing, state = np.zeros(episodes), list(range(episodes)), None
     for _ in range(max_steps):
-        actions, state = model.predict(seen, state, np.zeros(episodes), deterministic=True)
+        masked = isinstance(model, MaskablePPO)
+        masks = {"action_masks": np.stack([env.action_masks() for env in envs])} if masked else {}
+        actions, state = model.predict(seen, state, np.zeros(episodes), True, **masks)
         for i in list(playing):
             seen[i], reward, terminated, truncated, _ = envs[i].step(int(actions[i]))
             returns[i] += reward
@@ -118,15 +136,15 @@ class Evaluations(BaseCallback):
         start, goal = elapsed(), JOB["goal"]
         # Cut short, so that an episode without end does not eat its time.
         score = play(self.model, EPISODES, 10**6, MAX_STEPS // 10).mean()
+        rest = max(LEAST_INTERVAL, (elapsed() - start) * (1 / EVALUATION_SHARE - 1))
         if goal is not None and score >= goal:
             self._fresh_seed += CONFIRMATION_EPISODES
             score = play(self.model, CONFIRMATION_EPISODES, self._fresh_seed, MAX_STEPS).mean()
             self.reached = bool(score >= goal)
         if score >= self.best or self.reached:
             self.best, self.weights = score, copy.deepcopy(self.model.policy.state_dict())
-        spent = elapsed() - start
-        self.seconds += spent
-        self._due = elapsed() + max(LEAST_INTERVAL, spent / EVALUATION_SHARE - spent)
+        self.seconds += elapsed() - start
+        self._due = elapsed() + rest
 
 
 def run() -> dict[str, Any]:
