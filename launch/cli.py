@@ -10,6 +10,7 @@ import typer
 from ..core.errors import ConfigError, RunError
 from . import result_commands
 from .arguments import AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
+from .startup import importing
 from .threads import start_with_one_thread
 
 app = typer.Typer(
@@ -30,7 +31,8 @@ def train(
     inline: Inline = False,
 ) -> None:
     """Train on this machine, with a process for each role."""
-    from . import training
+    with importing():
+        from . import training
 
     training.train(config, overrides or [], run_dir=run_dir, inline=inline)
 
@@ -240,10 +242,11 @@ def _add_role(role: Any, description: str) -> None:
         ] = None,
         lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
-        from ..configs.loading import load_config
-        from .role_process import run_role
-        from .run_folder import RunFolder
-        from .user_modules import find_user_modules
+        with importing():
+            from ..configs.loading import load_config
+            from .role_process import run_role
+            from .run_folder import RunFolder
+            from .user_modules import find_user_modules
 
         find_user_modules()
         folder = RunFolder(run_dir) if run_dir else None

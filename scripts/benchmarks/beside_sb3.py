@@ -39,7 +39,7 @@ class Chore(NamedTuple):
 
 
 _MEMORY = ("RecurrentPPO",)
-_DISCOUNTS = ("RecurrentPPO, γ 0.5", "RecurrentPPO, γ 0.9")
+_DISCOUNTS = ("RecurrentPPO, γ 0.2", "RecurrentPPO, γ 0.5")
 RACES = {
     "cartpole_vs_dqn": Race("cartpole", "CartPole-v1", ("DQN, RL Zoo",), 475, 5),
     "repeat_previous_vs_recurrent_ppo": Race(
