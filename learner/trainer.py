@@ -151,10 +151,10 @@ class Trainer:
     def _move_target(self) -> None:
         every, soft = self._config.learner.target_every, self._config.learner.soft_target
         if soft:
-            torch._foreach_lerp_(*self._followers, 1 / every)
+            torch._foreach_lerp_(*self._followers, 1 / every)  # pyright: ignore
         if self.updates % every == 0:
             if not soft:
-                torch._foreach_copy_(*self._followers)
+                torch._foreach_copy_(*self._followers)  # pyright: ignore
             for ours, theirs in zip(self.online.buffers(), self.target.buffers(), strict=True):
                 theirs.copy_(ours)
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ale_py import AtariVectorEnv
-from rig import LISTING, Rig
+from rig import LISTING, PLAIN, Rig
 
 from qtroupe.actors.rounds import finish
 from qtroupe.actors.scoring import play_episodes
@@ -19,7 +19,7 @@ FIRE = 1
 
 def plan_for(game="ALE/SpaceInvaders-v5", **settings):
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
-    config = load_config({"env.id": game, "actors": {"envs": 1, "epsilon": 0}}, overrides)
+    config = load_config(PLAIN | {"env.id": game, "actors": {"envs": 1, "epsilon": 0}}, overrides)
     return make_plan(config, probe_env(config.env, 0))
 
 
