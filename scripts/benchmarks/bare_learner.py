@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from processes import workload
 from torch import Tensor, nn
 
 from qtroupe.configs.loading import load_config
@@ -17,7 +18,7 @@ Update = Callable[[], int]
 
 
 def plan_of(preset: str, *overrides: str) -> Plan:
-    config = load_config(preset, overrides)
+    config = load_config(workload(preset), overrides)
     return make_plan(config, probe_env(config.env, 0, config.team))
 
 

@@ -15,7 +15,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from bare_learner import plan_of
-from processes import command, end, machine, proportional_mib, wait_for_seconds
+from processes import command, end, machine, proportional_mib, wait_for_seconds, workload
 from rounds import interleave, rate_of, show, show_ratios, spread
 from shard_process import ShardProcess
 
@@ -110,7 +110,7 @@ def fleet(inference: str) -> tuple[float, float]:
     settings = [f"actors.count={ACTORS}", f"actors.inference={inference}", "evaluation.every=1e9"]
     settings += ["replay.warmup=2e6", "replay.capacity=2e6", "checkpoint.replay=false"]
     with tempfile.TemporaryDirectory() as folder:
-        arguments = command("train", "minatar", *settings, "--run-dir", folder)
+        arguments = command("train", workload("minatar"), *settings, "--run-dir", folder)
         run = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
         try:
             first = wait_for_seconds(run, folder, 2)

@@ -14,14 +14,14 @@ from typing import Any
 
 import torch
 from bare_learner import Update, eager_nature, ours, plan_of
-from processes import command, end, machine, wait_for_seconds
+from processes import command, end, machine, wait_for_seconds, workload
 from rounds import interleave, rate_of, show, show_ratios
 
 from qtroupe.agents.devices import has_bfloat16
 from qtroupe.core.machine import usable_cpus
 from qtroupe.launch.status import fetch_status
 
-LIVE = {"minatar": "minatar", "r2d2": "repeat-previous"}
+LIVE = {"minatar": "minatar", "r2d2": "r2d2"}
 ROUND_SECONDS = 1.5  # short of what the supervisor takes for a frozen role
 HEARTBEAT_SECONDS = 0.25
 
@@ -32,7 +32,7 @@ class LiveRun:
     def __init__(self, preset: str, folder: str) -> None:
         self.threads = 1
         self._folder = folder
-        arguments = command("train", preset, "stop=null", "--run-dir", folder)
+        arguments = command("train", workload(preset), "stop=null", "--run-dir", folder)
         self._process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL)
         self._pids: list[int] = []
 

@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from processes import command, end, machine
+from processes import command, end, machine, workload
 
 from qtroupe.configs.loading import load_config
 from qtroupe.launch.memory import process_bytes
@@ -37,12 +37,14 @@ def peak_mib(pid: int) -> float:
 def measure(preset: str) -> dict[str, Any]:
     overrides = [*RUNS[preset], "evaluation.episodes=2", "env.max_episode_steps=3000"]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:  # as a run would be
-        predicted = process_bytes(fresh.submit(preflight, load_config(preset, overrides)).result())
+        predicted = process_bytes(
+            fresh.submit(preflight, load_config(workload(preset), overrides)).result()
+        )
     del predicted["inference"]
     peaks = dict.fromkeys(predicted, 0.0)
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "processes.json")
-        arguments = command("train", preset, *overrides, "--run-dir", folder)
+        arguments = command("train", workload(preset), *overrides, "--run-dir", folder)
         run = subprocess.Popen(arguments, stdout=sys.stderr)
         try:
             while run.poll() is None:

@@ -16,7 +16,7 @@ from qtroupe.agents.apex import ApeX
 from qtroupe.learner.trainer import Trainer
 
 ROUND_SECONDS = 0.6
-PRESETS = ["cartpole", "repeat-previous", "minatar", "pong", "atari-apex"]
+PRESETS = ["cartpole", "r2d2", "minatar", "pong", "atari-apex"]
 
 
 def unsliced(update: Update) -> Update:

@@ -14,6 +14,12 @@ def command(*arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", "qtroupe.launch", *map(str, arguments)]
 
 
+def workload(name: str) -> str:
+    """A file in `workloads/`, or else a preset."""
+    file = Path(__file__).with_name("workloads") / f"{name}.yaml"
+    return str(file) if file.exists() else name
+
+
 def end(process: subprocess.Popen[Any], patience: float = 0) -> None:
     """Asks first if there is time to, and kills what is left."""
     if patience and process.poll() is None:
