@@ -20,6 +20,7 @@ _RACE_SECONDS = 300
 _TRIAL_SECONDS = 12
 _DEFAULTS_SECONDS = 60
 _START_AND_EXIT_SECONDS = 7
+_FINAL_SCORING_SECONDS = 2  # and the exit, which are on our clock and not on the peer's
 _ERRORS = 2  # standard errors that make a difference
 
 
@@ -155,7 +156,7 @@ def verdict(own: Sequence[Run], peer: Sequence[Run]) -> str:
     """Of the runs with the median score."""
     mine, theirs = (sorted(runs, key=lambda r: r["score"])[len(runs) // 2] for runs in (own, peer))
     chance, chance_error = own[0]["random_score"], own[0]["random_standard_error"]
-    if median(own, "seconds") > _DEFAULTS_SECONDS:
+    if median(own, "seconds") > _DEFAULTS_SECONDS + _FINAL_SCORING_SECONDS:
         return "over time"
     if mine["score"] - chance <= 2 * _ERRORS * math.hypot(mine["standard_error"], chance_error):
         return "not above random play"
