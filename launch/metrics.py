@@ -72,7 +72,8 @@ class Meter:
         if updates:
             row["loss"] = loss / updates
         if row["updates"] and actors:
-            row["weight_lag"] = sum(map(roster.weight_lag, actors)) / len(actors)
+            newest = roster.newest_weights()
+            row["weight_lag"] = sum(actor.lag_behind(newest) for actor in actors) / len(actors)
             row["sample_age"] = roster.current("replay", "sample_age")
         if collected := roster.total("replay", "collected_steps"):
             row["replay_ratio"] = roster.total("replay", "trained_steps") / collected

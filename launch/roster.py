@@ -61,6 +61,13 @@ class Member:
     def env_steps(self) -> int:
         return int(self.counters.get("env_steps", 0))
 
+    @property
+    def weights_updates(self) -> int:
+        return int(self.counters.get("weights_updates", 0))
+
+    def lag_behind(self, newest: int) -> int:
+        return max(0, newest - self.weights_updates)
+
 
 class Roster:
     def __init__(self, config: Config, clock: Clock = time.monotonic) -> None:
@@ -73,10 +80,8 @@ class Roster:
         self._next_lease: dict[str, int] = {role: slots for role, slots in self.slots.items()}  # noqa: C416
         self._first_leases = dict(self._next_lease)
 
-    def weight_lag(self, actor: Member) -> int:
-        """Updates by which its weights are behind the learner's."""
-        learned = (one.counters.get("weights_updates", 0) for one in self.of("learner"))
-        return max(0, int(max(learned, default=0) - actor.counters.get("weights_updates", 0)))
+    def newest_weights(self) -> int:
+        return max((one.weights_updates for one in self.of("learner")), default=0)
 
     def admit(self, request: Register) -> Member | None:
         """None if every slot of its role is held."""

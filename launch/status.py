@@ -10,7 +10,7 @@ from ..core.errors import ConfigError, RunError
 from ..protocol.messages import GetStatus, Status
 from ..protocol.sockets import Client
 from .network import open_transport
-from .roster import Member, Roster
+from .roster import Member
 from .run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ def waited_for(actors: float, learner: float) -> str | None:
 
 def status_report(coordinator: "Coordinator", refused: int) -> Report:
     roster = coordinator.roster
-    order = list(roster.slots)
+    newest, order = roster.newest_weights(), list(roster.slots)
     roles = [
         {
             "role": member.role,
@@ -59,7 +59,7 @@ def status_report(coordinator: "Coordinator", refused: int) -> Report:
             "state": _state(member),
             "silent_seconds": round(member.silence, 1),
             "rate": coordinator.meter.rates.get(incarnation, 0.0),
-            "lag_updates": _lag(member, roster),
+            "lag_updates": _lag(member, newest),
             "restarts": max(0, roster.starts[f"{member.role}-{member.index}"] - 1),
             "counters": member.counters,
         }
@@ -81,8 +81,8 @@ def _state(member: Member) -> str:
     return "ready" if member.ready else "starting"
 
 
-def _lag(member: Member, roster: Roster) -> int | None:
-    return roster.weight_lag(member) if member.role == "actor" and member.ready else None
+def _lag(member: Member, newest: int) -> int | None:
+    return member.lag_behind(newest) if member.role == "actor" and member.ready else None
 
 
 def fetch_status(target: str, key_file: str | None) -> Report:

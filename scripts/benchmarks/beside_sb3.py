@@ -122,7 +122,7 @@ def race(one: Race, seeds: Sequence[int]) -> dict[str, Any]:
 
 
 def both(work: Callable[[Any], Any], jobs: Sequence[Any]) -> list[Any]:
-    """The peer's defaults are fastest on one thread, so two of its runs take a core each."""
+    """Two of the peer's runs at once, with one thread and one core each."""
     with ThreadPoolExecutor(2) as pool:
         return list(pool.map(work, jobs))
 
