@@ -1,7 +1,6 @@
 """A pool's worker process: `python -m qtroupe.envs.worker CHANNEL MEMORY LIFELINE`."""
 
 import contextlib
-import fcntl
 import operator
 import os
 import pickle
@@ -146,15 +145,7 @@ def _writer(screen: Screen) -> Callable[[int, Any, dict[str, Any]], None]:
     return show
 
 
-def _die_with_parent(lifeline: int) -> None:
-    """Linux sends SIGIO when the pipe's other end closes, which kills even inside native code."""
-    signal.signal(signal.SIGIO, signal.SIG_DFL)
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-
 def main(connection: int, memory: int, lifeline: int) -> None:
-    _die_with_parent(lifeline)
     for descriptor in (connection, memory, lifeline):
         os.set_inheritable(descriptor, False)  # or a simulator's own process would hide our death
     for number in (signal.SIGINT, signal.SIGTERM):  # to a whole group. The pool's owner decides.

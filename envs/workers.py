@@ -16,6 +16,7 @@ import cloudpickle
 import numpy as np
 
 from ..core.errors import ConfigError, RunError
+from ..core.lifeline import Lifeline
 from .channel import Channel, encode
 
 _CLOSE_SECONDS = 2.0  # for environments to close in order
@@ -73,7 +74,7 @@ class Workers:
         self.busy_with: np.ndarray | None = None
         self._memory, self._timeout = memory, timeout
         self._processes: list[subprocess.Popen] = []
-        self._lifelines: list[int] = []
+        self._lifelines: list[Lifeline] = []
         self._envs: list[list[int]] = []
         self._done: list[set[int]] = []
         self._owner = os.getpid()
@@ -173,18 +174,17 @@ class Workers:
             for channel in self.channels:
                 channel.close()
             while self._lifelines:
-                os.close(self._lifelines.pop())
+                self._lifelines.pop().cut()
 
     def _spawn(self) -> None:
         """A new interpreter, which needs no main guard and inherits no thread's locks."""
         ours, theirs = socket.socketpair()
-        lifeline, our_end = os.pipe()
-        self._lifelines.append(our_end)
+        self._lifelines.append(lifeline := Lifeline())
         self.channels.append(Channel(ours))
         self._done.append(set())
-        descriptors = [theirs.fileno(), self._memory, lifeline]
+        descriptors = [theirs.fileno(), self._memory, lifeline.child_end]
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-        with theirs, os.fdopen(lifeline):
+        with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "qtroupe.envs.worker", *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -192,6 +192,7 @@ class Workers:
                 pass_fds=descriptors,
             )
         self._processes.append(process)
+        lifeline.attach(process.pid)
 
     def _hear(self, number: int, timeout: float | None) -> Any:
         with self._waiting:

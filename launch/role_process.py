@@ -154,5 +154,6 @@ def _outcome(failure: Exception | None, config: Config, role: Role) -> Outcome |
 
 
 def _exit_with_supervisor(lifeline: int) -> None:
+    """For systems other than Linux, and for a supervisor that died before it armed the pipe."""
     os.read(lifeline, 1)  # returns when the supervisor's end closes, however it died
     os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with whatever the environments started

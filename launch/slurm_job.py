@@ -20,6 +20,7 @@ from pathlib import Path
 
 from ..configs.loading import load_config
 from ..configs.schema import Config
+from ..core.lifeline import Lifeline
 from .children import describe_exit, is_stopped
 from .threads import start_with_one_thread
 
@@ -91,8 +92,11 @@ class Keeper:
         return INTERRUPTED
 
     def _run_once(self) -> int:
-        process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, process_group=0)
-        self._process = process
+        lifeline = Lifeline()
+        self._process = process = subprocess.Popen(
+            self._command, stdin=subprocess.DEVNULL, process_group=0, pass_fds=[lifeline.child_end]
+        )
+        lifeline.attach(process.pid, whole_group=True)
         if self.stopping:  # the signal came while it was being started
             process.terminate()
         stopped = 0
@@ -103,6 +107,7 @@ class Keeper:
             time.sleep(_POLL_SECONDS)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # whatever its environments started
+        lifeline.cut()
         return process.returncode
 
 

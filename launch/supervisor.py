@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..core.lifeline import Lifeline
 from ..protocol.messages import Role
 from .children import describe_exit, is_stopped
 from .coordinator import Coordinator
@@ -35,6 +36,7 @@ class _Child:
     name: str
     log: Path
     process: subprocess.Popen | None = None
+    lifeline: Lifeline | None = None
     start_at: float = 0.0
     ready_at: float | None = None
     stopped_at: float | None = None
@@ -49,7 +51,6 @@ class Supervisor:
             for role, slots in coordinator.roster.slots.items()
             for index in range(slots)
         ]
-        self._lifeline, self._our_end = os.pipe()
 
     def start(self) -> None:
         for child in self._children:
@@ -78,8 +79,6 @@ class Supervisor:
         finally:
             for child in self._children:
                 self._end(child)
-            os.close(self._lifeline)
-            os.close(self._our_end)
 
     def _members(self) -> dict[int, Member]:
         return {member.pid: member for member in self._coordinator.roster.members.values()}
@@ -125,7 +124,9 @@ class Supervisor:
             child.process.wait()
             if member := self._members().get(child.process.pid):
                 member.left = True
-            child.process = child.ready_at = child.stopped_at = None
+        if child.lifeline:
+            child.lifeline.cut()
+        child.process = child.lifeline = child.ready_at = child.stopped_at = None
 
     def _start(self, child: _Child) -> None:
         # -P keeps the working directory from shadowing the standard library; the CLI adds it last.
@@ -142,18 +143,18 @@ class Supervisor:
         command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
         # Roles find the modules that this process finds, such as those beside a user's script.
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        child.lifeline = lifeline = Lifeline()
         with child.log.open("ab") as output:
             child.process = subprocess.Popen(
-                [*command, f"--lifeline={self._lifeline}"],
+                [*command, f"--lifeline={lifeline.child_end}"],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 env=os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"},
-                pass_fds=[self._lifeline],
-                # Ctrl-C then reaches the coordinator alone. And if this process dies, the system
-                # wakes a child that is stopped, which a new session would prevent.
-                process_group=0,
+                pass_fds=[lifeline.child_end],
+                process_group=0,  # so that Ctrl-C reaches the coordinator alone
             )
+        lifeline.attach(child.process.pid, whole_group=True)
         self._coordinator.results.note_process(child.role, child.index, child.process.pid)
 
 
