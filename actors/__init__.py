@@ -1,9 +1,9 @@
 """Acting: exploration, builders, whole episodes, evaluation and batched inference."""
 
-from .collector import EpisodeCollector
-from .episodes import Choice, Episodes, Turn
-from .greedy import EpsilonGreedy
-from .serving import Answer, InferenceClient, InferenceServer
+from .evaluation.collector import EpisodeCollector
+from .evaluation.episodes import Choice, Episodes, Turn
+from .evaluation.greedy import EpsilonGreedy
+from .inference.serving import Answer, InferenceClient, InferenceServer
 
 __all__ = [
     "Answer",

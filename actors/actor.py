@@ -12,12 +12,12 @@ from ..core.experience import Chunk
 from ..core.spec import MASK
 from ..core.stopwatch import WAITING, Stopwatch
 from ..envs.batched import BatchedEnvs
-from ..envs.teams import TeamEnvs
+from ..envs.multiagent.teams import TeamEnvs
 from ..protocol.clients import ReplayWriter
-from .builder import ChunkBuilder
+from .experience.builder import ChunkBuilder
+from .experience.items import choose_items
 from .exploration import epsilon_floor, ladder
-from .inference import Inference
-from .items import choose_items
+from .inference.sources import Inference
 from .players import Players
 
 

@@ -4,8 +4,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..agents.blueprint import Blueprint
 from ..agents.inputs import FrameStacks, clip_rewards
+from ..agents.networks.spec import Blueprint
 from ..core.errors import RunError
 from ..core.experience import NO_ACTION, OWN_CARDS, PREVIOUS_ACTION, REWARD, Arrays
 from ..core.spec import MASK

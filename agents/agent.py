@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from ..core.experience import Arrays, Batch
-from .network import QNetwork, Tensors
+from .networks.network import QNetwork, Tensors
 
 
 class Prepared(NamedTuple):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.errors import ConfigError
-from ..core.parts import Part
+from ..core.import_paths import Part
 from ..core.spec import EnvSpec, Leaf, nest
 from . import td
 

@@ -4,7 +4,7 @@ import torch
 
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from .blueprint import Blueprint
+from .networks.spec import Blueprint
 
 
 def choose_device(key: str, name: str, place: int = 0) -> torch.device:

@@ -14,7 +14,7 @@ from ..core.experience import PREVIOUS_ACTION, REWARD, STATE
 from ..core.spec import MASK, Leaf
 from . import td
 from .custom import example_of
-from .network import QNetwork
+from .networks.network import QNetwork
 
 _EXAMPLES = 2  # the exporter would take a batch of one for a constant
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.experience import PREVIOUS_ACTION, REWARD, Arrays
 from ..core.spec import GREEDY_MOVE, SEAT, BadValueError, EnvSpec, check_finite
-from .blueprint import Blueprint
+from .networks.spec import Blueprint
 
 
 def clip_rewards(rewards: np.ndarray, blueprint: Blueprint) -> np.ndarray:

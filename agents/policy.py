@@ -12,12 +12,12 @@ import torch
 from ..core.errors import ConfigError
 from ..core.experience import NO_ACTION, PREVIOUS_ACTION, REWARD, Arrays
 from ..core.files import user_path
-from ..core.parts import Part
+from ..core.import_paths import Part
 from ..core.spec import MASK, BadValueError, check_finite
 from . import td
-from .blueprint import Blueprint
 from .inputs import FrameStacks, Seat, clip_rewards
-from .network import QNetwork, to_tensor, to_tensors
+from .networks.network import QNetwork, to_tensor, to_tensors
+from .networks.spec import Blueprint
 from .policy_file import read_policy
 
 _CPU = torch.device("cpu")

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from ..core.errors import ConfigError
 from ..core.experience import Arrays, Weights
 from ..core.files import check_format, write_atomic
-from .blueprint import Blueprint
+from .networks.spec import Blueprint
 
 FORMAT = 3
 BEST = "best.safetensors"

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 
-from ..core.parts import Part, is_import_path
+from ..core.import_paths import Part, is_import_path
 
 
 def _whole(value: Any) -> Any:

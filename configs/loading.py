@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ..core.errors import ConfigError, suggest
 from ..core.files import user_path
-from ..core.parts import path_of
+from ..core.import_paths import path_of
 from .schema import FORMER_DEFAULTS, R2D2_DEFAULTS, Config, is_section, schema_fields
 from .yaml_text import MAX_BYTES, MAX_DEPTH, dump_yaml, parse_yaml
 

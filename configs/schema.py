@@ -7,7 +7,7 @@ from pydantic import (
     model_validator,
 )
 
-from ..core.parts import Part
+from ..core.import_paths import Part
 from .cluster import ClusterConfig
 from .fields import Bytes, Count, Device, Fraction, Number, OwnPart, Positive, Section
 

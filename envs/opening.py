@@ -18,15 +18,15 @@ from ..core.errors import ConfigError
 from ..core.spec import MASK, EnvSpec
 from . import atari
 from .batched import BatchedEnvs, blame_environment
-from .game import carrier_spec
-from .games import make_game, probe_game, refuse_team_settings
+from .multiagent.game import carrier_spec
+from .multiagent.games import make_game, probe_game, refuse_team_settings
+from .multiagent.teams import TeamEnvs
 from .native import NativeEnvs, autoreset_mode
-from .pool import EnvPool
-from .pooled import PooledEnvs
+from .pool.env_pool import EnvPool
+from .pool.pooled import PooledEnvs
 from .registry import construction, find_registration
 from .serial import SerialEnvs
 from .spaces import describe_spaces
-from .teams import TeamEnvs
 from .wrapping import Wrap, refuse_wrapping, wrapping
 
 _RESET = ("observation", "info")

@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
-from ..core import parts
+from ..core import import_paths as parts
 from ..core.errors import ConfigError
 
 # Families that one of our extras installs: the id's prefix, the module and the extra.

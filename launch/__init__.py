@@ -1,4 +1,4 @@
-"""The command line, the Python entry point, the coordinator and the run folder."""
+"""Starting and restarting runs: `train`, `resume`, inline, role processes, Slurm and sweeps."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -8,15 +8,15 @@ import math
 
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import dump_config
+from ..coordinator.coordinator import Coordinator
 from ..core.errors import RunError
 from ..protocol.membership import Membership
 from ..protocol.sockets import Transport
-from .coordinator import Coordinator
+from ..tracking.run_folder import RunFolder
 from .plan import Plan
-from .role_process import save
-from .run_folder import RunFolder
-from .seat import Place, Seat, Worker
-from .seats import SEATS
+from .roles.process import save
+from .roles.runner import Place, Seat, Worker
+from .roles.runners import SEATS
 
 _TURNS_PER_STEP = 16
 

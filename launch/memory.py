@@ -4,8 +4,8 @@ import dataclasses
 import logging
 import math
 
-from ..actors.history import history_bytes
-from ..agents.sizes import network_size
+from ..actors.experience.history import history_bytes
+from ..agents.networks.sizes import network_size
 from ..core.errors import ConfigError
 from ..core.experience import count_bytes
 from ..core.machine import usable_memory

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 
-from ..actors.items import choose_items
-from ..agents.blueprint import Blueprint, draw_blueprint
+from ..actors.experience.items import choose_items
+from ..agents.networks.spec import Blueprint, draw_blueprint
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
 from ..core.spec import EnvSpec, Outlook
 from ..protocol.codec import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES
+from ..protocol.messages import RunFacts
 from ..protocol.packing import largest_packed
 from ..replay.footprint import least_bytes
 
@@ -25,6 +26,10 @@ class Plan:
     layout: Layout
     outlook: Outlook
     prefetch: int  # batches in a request: `learner.prefetch`, or fewer of large images
+
+    @property
+    def facts(self) -> RunFacts:
+        return RunFacts(self.blueprint.spec, self.outlook)
 
     @property
     def batch_bytes(self) -> float:

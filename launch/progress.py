@@ -13,8 +13,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from .coordinator import Coordinator
-from .status import bottleneck
+from ..coordinator.coordinator import Coordinator
+from ..coordinator.status import bottleneck
 
 _PANEL_SECONDS = 0.25
 _LINE_SECONDS = 5.0
@@ -52,7 +52,7 @@ def _waiting(coordinator: Coordinator) -> str:
         "inference": "actors for an inference server",
         "learner": f"actors for the learner ({row['actors_waiting']:.0%})",
         "actors": f"learner for the actors ({row['learner_waiting']:.0%})",
-    }[bottleneck(coordinator)]
+    }[bottleneck(coordinator.roster, row)]
 
 
 def _time_left(coordinator: Coordinator) -> str:

@@ -11,12 +11,12 @@ from pathlib import Path
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import Overrides, dump_config, load_config
 from ..configs.schema import Config
+from ..coordinator.agreement import check_resumable
 from ..core.errors import ConfigError, RunError
 from ..core.files import write_atomic
 from ..protocol.keys import read_keys, write_keys
-from .agreement import check_resumable
+from ..tracking.run_folder import RunFolder
 from .preflight import preflight
-from .run_folder import RunFolder
 from .slurm_job import JobFiles, job_field, tasks_of
 from .training import run_name
 from .user_modules import find_user_modules

@@ -21,7 +21,7 @@ from pathlib import Path
 from ..configs.loading import load_config
 from ..configs.schema import Config
 from ..core.lifeline import Lifeline
-from .children import describe_exit, is_stopped
+from .restarts import describe_exit, is_stopped
 from .threads import start_with_one_thread
 
 DEATH_LIMIT = 5  # in a row

@@ -11,12 +11,12 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..coordinator.coordinator import Coordinator
+from ..coordinator.roster import Member, role_name
 from ..core.lifeline import Lifeline
 from ..protocol.messages import Role
-from .children import describe_exit, is_stopped
-from .coordinator import Coordinator
-from .roster import Member, role_name
-from .run_folder import RunFolder
+from ..tracking.run_folder import RunFolder
+from .restarts import describe_exit, is_stopped
 
 STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is replaced
 SILENT_SECONDS = 120.0  # the same for one without heartbeats, which native code can hold up

@@ -15,12 +15,12 @@ from typing import Any
 from ..configs.loading import dump_config, load_config
 from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
+from ..coordinator.agreement import check_same_experiment
 from ..core.errors import ConfigError
 from ..core.files import lock_folder, user_path, write_atomic
-from .agreement import check_same_experiment
+from ..tracking.run_folder import RunFolder
 from .memory import run_bytes
 from .preflight import preflight
-from .run_folder import RunFolder
 from .slurm import call_sbatch, check_not_queued, sbatch_lines
 from .user_modules import find_user_modules
 

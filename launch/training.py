@@ -10,28 +10,28 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Literal, Protocol
 
-from ..actors.rounds import finish
+from ..actors.evaluation.rounds import finish
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config
+from ..coordinator.agreement import check_resumable
+from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, RunError
 from ..core.files import user_path, write_json
-from ..core.parts import MAIN, only_inline
+from ..core.import_paths import MAIN, only_inline
 from ..protocol.sockets import Server
-from .agreement import check_resumable
-from .coordinator import Coordinator
+from ..tracking.results import Results, Summary
+from ..tracking.run_folder import RunFolder
+from .addresses import coordinator_endpoint, open_transport
 from .inline import InlineRoles
 from .interrupts import Interrupts
 from .logs import logging_to, stamped
 from .memory import check_fits, describe_memory, run_bytes
-from .network import coordinator_endpoint, open_transport
 from .plan import Plan
 from .preflight import preflight
 from .progress import Progress
-from .results import Results, Summary
-from .role_process import describe_error
-from .run_folder import RunFolder
-from .seats import open_scorer
+from .roles.process import describe_error
+from .roles.runners import open_scorer
 from .supervisor import Supervisor
 from .user_modules import find_user_modules
 
@@ -88,7 +88,7 @@ def coordinate(source: Source, overrides: Overrides, run_dir: RunDir | None) -> 
     return _Session(config, "by hand", False).run(folder or run_name(source, config), resuming)
 
 
-def watch(config: Config, run_dir: Path, seen_enough: Callable[[Coordinator], bool]) -> None:
+def watch(config: Config, run_dir: Path, seen_enough: Callable[[Plan, Coordinator], bool]) -> None:
     """A run for the sake of its roles' counters, which ends with no evaluation."""
     _Session(config, "processes", True, seen_enough).run(RunFolder(run_dir), resuming=False)
 
@@ -131,7 +131,7 @@ class _Session:
         config: Config,
         mode: Mode,
         quiet: bool,
-        seen_enough: Callable[[Coordinator], bool] | None = None,
+        seen_enough: Callable[[Plan, Coordinator], bool] | None = None,
     ) -> None:
         if mode == "inline" and config.learner.count > 1:
             raise ConfigError("learner.count: an inline run has one process, so it must be 1")
@@ -172,7 +172,9 @@ class _Session:
             cleanup.enter_context(logging_to(stamped(folder.log_of("coordinator", 0))))
             results = cleanup.enter_context(contextlib.closing(Results(folder, plan.blueprint)))
             clock = (lambda: 0.0) if self._mode == "inline" else time.monotonic
-            coordinator = Coordinator(plan, results, server, self._mode != "by hand", clock)
+            coordinator = Coordinator(
+                plan.config, plan.facts, results, server, self._mode != "by hand", clock
+            )
             self._announce(coordinator, folder, cluster)
             if coordinator.phase != "ended":
                 _log.info("%s", describe_memory(plan, memory))
@@ -231,7 +233,7 @@ class _Session:
                         coordinator.interrupt()
                     roles.step()
                     self._progress.show(coordinator)
-                    if self._seen_enough and self._seen_enough(coordinator):
+                    if self._seen_enough and self._seen_enough(plan, coordinator):
                         coordinator.dismiss()
             if not (interrupts.caught or self._seen_enough):
                 with interrupts.at_once():  # all is saved

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ..agents import td
-from ..agents.network import QNetwork, Tensors
-from ..agents.scales import guess_value_size
+from ..agents.networks.network import QNetwork, Tensors
+from ..agents.networks.scales import guess_value_size
 from ..core.archive import under
 from ..core.experience import RETURN, at
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents.network import Tensors, to_tensors
+from ..agents.networks.network import Tensors, to_tensors
 from ..core.experience import Arrays
 
 Update = Callable[[Tensors], Tensor]

@@ -11,8 +11,8 @@ from ..core.stopwatch import WAITING, Stopwatch
 from ..protocol.messages import Done, GetWeights, Message, NewWeights
 from ..protocol.sockets import Request, Server, unexpected
 from .checkpoints import Checkpoints
-from .cores import ThreadTuner
 from .prefetch import Prefetcher
+from .threads import ThreadTuner
 from .trainer import Staged, Started, Trainer
 
 if TYPE_CHECKING:

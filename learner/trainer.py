@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ..agents import td
 from ..agents.agent import Algorithm
-from ..agents.apex import ApeX
-from ..agents.blueprint import Blueprint
+from ..agents.algorithms.apex import ApeX
+from ..agents.algorithms.r2d2 import R2D2
 from ..agents.custom import td_losses
 from ..agents.devices import choose_device, mixes_precision
-from ..agents.network import QNetwork, Tensors
-from ..agents.r2d2 import R2D2
+from ..agents.networks.network import QNetwork, Tensors
+from ..agents.networks.spec import Blueprint
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.archive import Archive, prefixed, under

@@ -1,5 +1,6 @@
 """Every message that roles exchange. A message's kind on the wire is its class name."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -55,14 +56,21 @@ class Register(Message):
     index: Natural | None = None  # the slot that it was started for
 
 
+@dataclass(frozen=True)
+class RunFacts:
+    """What was found out before the run started. With the config, it gives each role its plan."""
+
+    spec: EnvSpec
+    outlook: Outlook
+
+
 class Welcome(Message):
     run_id: str
     index: Natural
     lease: Natural  # never given out twice in a run; it fixes the actor's seeds
     has_trained: bool  # so that a role which finds no state of its own can say so
     resumed: bool = False  # so that its settings are fixed
-    spec: EnvSpec
-    outlook: Outlook = Outlook()
+    facts: RunFacts
     stop: dict[str, int | float | None]  # the run's stop rules, whatever the role's own config says
 
 

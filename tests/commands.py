@@ -11,9 +11,9 @@ import psutil
 
 from qtroupe.core.archive import Series
 from qtroupe.launch.plan import make_plan
-from qtroupe.launch.run_folder import RunFolder
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import FORMAT, Snapshots
+from qtroupe.tracking.run_folder import RunFolder
 
 
 def until(condition, seconds=90):

@@ -9,8 +9,12 @@ from hypothesis import HealthCheck, Phase, settings
 from qtroupe.launch.threads import start_with_one_thread
 
 start_with_one_thread()
-# So that the processes which tests start find `known_envs`.
-os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+# So that the processes which tests start find `known_envs`, and parts that a test module defines.
+_TESTS = Path(__file__).parent
+_FOLDERS = sorted({_TESTS, *(test.parent for test in _TESTS.glob("*/test_*.py"))})
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.getenv("PYTHONPATH"), *map(str, _FOLDERS)])
+)
 
 settings.register_profile(
     "seeded",

@@ -6,7 +6,7 @@ import known_envs
 import numpy as np
 
 from qtroupe.actors.actor import Actor
-from qtroupe.actors.inference import LocalInference
+from qtroupe.actors.inference.sources import LocalInference
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.opening import open_envs, probe_env

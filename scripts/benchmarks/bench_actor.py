@@ -20,15 +20,15 @@ from rounds import interleave, rate_of, show, show_ratios, spread
 from shard_process import ShardProcess
 
 from qtroupe.actors.actor import Actor
-from qtroupe.actors.inference import LocalInference
+from qtroupe.actors.inference.sources import LocalInference
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.plan import Plan
-from qtroupe.launch.seats import acting_policy
-from qtroupe.launch.status import fetch_status
+from qtroupe.launch.roles.runners import acting_policy
 from qtroupe.protocol.clients import ReplayWriter, WeightsReader
 from qtroupe.protocol.messages import Done, GetWeights, NewWeights
 from qtroupe.protocol.sockets import Server, Transport
+from qtroupe.tools.status import fetch_status
 
 ROUND_SECONDS = 1.5
 FLEET_SECONDS = 6

@@ -19,7 +19,7 @@ from rounds import interleave, rate_of, show, show_ratios
 
 from qtroupe.agents.devices import has_bfloat16
 from qtroupe.core.machine import usable_cpus
-from qtroupe.launch.status import fetch_status
+from qtroupe.tools.status import fetch_status
 
 LIVE = {"minatar": "minatar", "r2d2": "r2d2"}
 ROUND_SECONDS = 1.5  # short of what the supervisor takes for a frozen role

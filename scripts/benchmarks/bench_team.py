@@ -67,7 +67,7 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    from qtroupe.launch.crossplay import format_crossplay
+    from qtroupe.cli.formatting import format_crossplay
 
     results = {}
     for name in options.part or parts:

@@ -11,8 +11,8 @@ from bare_learner import Update, ours, plan_of
 from processes import machine
 from rounds import interleave, rate_of, show
 
-from qtroupe.agents import encoders
-from qtroupe.agents.apex import ApeX
+from qtroupe.agents.algorithms.apex import ApeX
+from qtroupe.agents.networks import encoders
 from qtroupe.learner.trainer import Trainer
 
 ROUND_SECONDS = 0.6

@@ -16,10 +16,10 @@ from qtroupe.agents.policy_file import read_policy
 from qtroupe.core.archive import DamagedError, Series
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch.plan import make_plan
-from qtroupe.launch.run_folder import RunFolder
 from qtroupe.replay.blocks import SERIAL
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
+from qtroupe.tracking.run_folder import RunFolder
 
 _STEMS = {"coordinator": "state", "replay": "snapshot", "learner": "checkpoint"}
 _ANY_FORMAT = 2**31

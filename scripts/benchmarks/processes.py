@@ -60,7 +60,7 @@ def machine() -> dict[str, Any]:
 def wait_for_seconds(run: subprocess.Popen[Any], folder: str, seconds: float) -> dict[str, Any]:
     """A run's status, once it has been going for this long."""
     from qtroupe.launch import ConfigError, RunError  # late, since peers import this module
-    from qtroupe.launch.status import fetch_status
+    from qtroupe.tools.status import fetch_status
 
     while run.poll() is None:
         time.sleep(0.5)

@@ -11,8 +11,8 @@ from rounds import LEAD_IN_SECONDS, rate_of
 from scale_chunks import RandomPlayers
 from shard_process import PATIENCE_SECONDS, ShardProcess
 
-from qtroupe.actors.builder import ChunkBuilder
-from qtroupe.actors.items import choose_items
+from qtroupe.actors.experience.builder import ChunkBuilder
+from qtroupe.actors.experience.items import choose_items
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import RETURN, REWARD, Batch
 from qtroupe.core.machine import usable_cpus

@@ -5,10 +5,10 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from qtroupe.actors.builder import ChunkBuilder
-from qtroupe.actors.items import choose_items
+from qtroupe.actors.experience.builder import ChunkBuilder
+from qtroupe.actors.experience.items import choose_items
 from qtroupe.actors.players import Move, Players
-from qtroupe.agents.blueprint import Blueprint
+from qtroupe.agents.networks.spec import Blueprint
 from qtroupe.core.experience import Chunk
 from qtroupe.envs.batched import Step
 from qtroupe.envs.opening import open_envs

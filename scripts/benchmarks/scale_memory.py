@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from processes import command, end, resident_mib
 
 from qtroupe.core.errors import ConfigError, RunError
-from qtroupe.launch.status import fetch_status
+from qtroupe.tools.status import fetch_status
 
 ACTORS = 3
 CAPACITY = 100_000

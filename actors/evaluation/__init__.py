@@ -1,0 +1,1 @@
+"""Whole episodes, played for their score or to be recorded."""

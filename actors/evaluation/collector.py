@@ -1,0 +1,149 @@
+"""Whole episodes from the user's environments and policy."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+
+from ...core.errors import ConfigError, RunError
+from ...envs.batched import Options, Seeds, one_each
+from ...envs.pool.env_pool import EnvPool
+from ...envs.pool.pooled import PooledEnvs
+from ...envs.serial import SerialEnvs
+from ...envs.spaces import describe_spaces
+from .episodes import EpisodePolicy, Episodes
+from .rounds import Orders, PolicyRound
+
+_NAME = "the collector"
+_DEFAULT_MAX_STEPS = 100_000
+
+
+class EpisodeCollector:
+    """Collects one whole episode from each environment. Closing it closes them.
+
+    envs: an `EnvPool`, or a list of Gymnasium environments to step in this process.
+    policy: takes a `Turn` and returns a `Choice`.
+    max_steps: where episodes are cut. The default is their time limit, or else 100,000.
+    """
+
+    def __init__(
+        self, envs: EnvPool | Sequence[gym.Env], policy: EpisodePolicy, max_steps: int | None = None
+    ) -> None:
+        if isinstance(envs, EnvPool):
+            spaces = envs.plan.observation_space, envs.plan.action_space
+        elif isinstance(envs, Sequence) and envs and all(isinstance(e, gym.Env) for e in envs):
+            spaces = envs[0].observation_space, envs[0].action_space
+            if len(set(map(id, envs))) < len(envs):
+                raise ConfigError("envs: the list holds one environment twice")
+        else:
+            raise ConfigError("envs: should be an EnvPool or a list of Gymnasium environments")
+        if not callable(policy):
+            raise ConfigError("policy: should be callable. Wrap a trained one in EpsilonGreedy.")
+        if max_steps is not None and max_steps < 1:
+            raise ConfigError("max_steps: should be 1 or more")
+        if not isinstance(spaces[1], gym.spaces.Discrete):
+            raise ConfigError(f"envs: the collector needs Discrete actions, not {spaces[1]}")
+        spec = describe_spaces(_NAME, *spaces)
+        self._spec = spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
+        self._envs = (
+            PooledEnvs(_NAME, envs, spec)
+            if isinstance(envs, EnvPool)
+            else SerialEnvs(_NAME, envs, spec)
+        )
+        self._policy = policy
+        self._max_steps = max_steps or self._envs.time_limit or _DEFAULT_MAX_STEPS
+        self._background = ThreadPoolExecutor(1, "collector")
+        self._started: Future[Episodes] | None = None
+        self._closing = threading.Event()
+
+    def collect(
+        self,
+        seeds: Seeds = None,
+        options: Options = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> Episodes:
+        """Each argument has one value for each episode, or one for all. One seed counts up.
+
+        A list of seeds may be shorter than the environments, for fewer episodes.
+        """
+        return self._play(self._round(seeds, options, settings))
+
+    def start(
+        self,
+        seeds: Seeds = None,
+        options: Options = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        """The same, in a thread. The policy is that thread's until `fetch` has returned."""
+        self._started = self._background.submit(
+            self._play, self._round(seeds, options, settings), threading.main_thread()
+        )
+
+    def fetch(self, timeout: float | None = None) -> Episodes | None:
+        """What `start` collected, or None if it takes longer than `timeout`. Raises its errors."""
+        started = self._started
+        if started is None:
+            raise RuntimeError("no collection is under way: call start first")
+        try:
+            started.exception(timeout)
+        except TimeoutError:
+            return None
+        self._started = None
+        return started.result()
+
+    def load(self, weights: Any) -> None:
+        """Passes them to the policy's `load`. Between collections only, so no episode has two."""
+        self._check_idle()
+        self._policy.load(weights)  # pyright: ignore[reportAttributeAccessIssue]
+
+    def close(self) -> None:
+        self._closing.set()
+        if isinstance(self._envs, SerialEnvs):  # not under a step. A pool interrupts its own.
+            self._background.shutdown()
+        self._envs.close()
+        self._background.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_idle(self) -> None:
+        if self._closing.is_set():
+            raise RunError("the collector is closed")
+        if self._started:
+            raise RuntimeError("a collection is under way: call fetch first")
+
+    def _round(
+        self, seeds: Any, options: Options, settings: Mapping[str, Any] | None
+    ) -> PolicyRound:
+        self._check_idle()
+        count = len(seeds) if np.ndim(seeds) else self._envs.count
+        if not 1 <= count <= self._envs.count:
+            raise ValueError(f"got {count} seeds for {self._envs.count} environments")
+        each = {name: np.array(value) for name, value in (settings or {}).items()}
+        each = {name: one if one.ndim else np.full(count, one) for name, one in each.items()}
+        for name, values in each.items():
+            if len(values) != count:
+                raise ValueError(
+                    f"settings[{name!r}] has {len(values)} values for {count} episodes"
+                )
+        orders = Orders(*one_each(seeds, options, count), each)
+        return PolicyRound(
+            self._envs, self._spec, self._policy, orders, self._max_steps, record=True
+        )
+
+    def _play(self, one: PolicyRound, owner: threading.Thread | None = None) -> Episodes:
+        work = one.play()
+        try:
+            # An interpreter that exits waits for our thread.
+            while not self._closing.is_set() and (owner is None or owner.is_alive()):
+                next(work)
+        except StopIteration as done:
+            return done.value
+        raise RunError("the collector is closed")

@@ -1,0 +1,84 @@
+"""What a policy is asked and answers while episodes are collected, and what comes of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...core.experience import Arrays
+
+Tree = Any  # an array, or dicts and tuples of arrays
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The episodes that need an action now. Every array has one row for each of them."""
+
+    episodes: np.ndarray
+    """Their indices in the collection."""
+    time: np.ndarray
+    """Steps that each has taken."""
+    observation: Tree
+    action_mask: np.ndarray
+    """`[episode, action]`, all True where the environment has no mask."""
+    previous_action: np.ndarray
+    """One less than the first action at an episode's start."""
+    reward: np.ndarray
+    """That the previous action earned."""
+    state: Tree
+    """As the policy returned it a step ago, or its initial state."""
+    settings: Arrays
+    """Each episode's own, such as `epsilon`."""
+    seeds: list[int | None]
+    """With which they were reset."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    action: np.ndarray
+    """Ready for `env.step`."""
+    state: Tree = None
+    outputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Whatever else should be recorded, such as log-probabilities."""
+
+
+class EpisodePolicy(Protocol):
+    """It may also have an `initial_state` for one episode, and a method `load(weights)`."""
+
+    def __call__(self, turn: Turn, /) -> Choice: ...
+
+
+@dataclass(frozen=True)
+class Scores:
+    """All arrays are `[episode]`."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    cut: np.ndarray
+    """Stopped at `max_steps`, because it did not end."""
+
+    @property
+    def mean_return(self) -> float:
+        return float(self.returns.mean())
+
+
+@dataclass(frozen=True)
+class Episodes(Scores):
+    """The further arrays are `[time, episode, ...]`, with zeros past each episode's end."""
+
+    mask: np.ndarray
+    """True for real steps."""
+    observation: Tree
+    next_observation: Tree
+    action_mask: np.ndarray
+    next_action_mask: np.ndarray
+    action: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    """Also True at the last step of an episode that was cut."""
+    outputs: Arrays
+    state: Tree
+    """From which the action was chosen. None if the policy has no state."""
+    next_state: Tree

@@ -1,0 +1,120 @@
+"""The evaluator role: plays the newest weights and reports each score with their version."""
+
+import time
+
+from ...configs.schema import Config
+from ...core import seeds
+from ...core.experience import Weights
+from ...core.stopwatch import WAITING, Stopwatch
+from ...envs.batched import BatchedEnvs
+from ...protocol.clients import WeightsReader
+from ...protocol.membership import Membership
+from ...protocol.messages import Score
+from ..players import BatchPolicy
+from .episodes import Scores
+from .rounds import Work
+from .scoring import play_episodes
+from .value_estimates import Promises
+
+_MAX_MOVES = 16  # in one step
+
+
+class Scorer:
+    def __init__(self, config: Config, envs: BatchedEnvs, policy: BatchPolicy, lease: int) -> None:
+        self._config, self._envs, self._policy = config, envs, policy
+        self._seed = seeds.evaluation_seed(config.seed)
+        # Past the usual seeds, and past those of an evaluator that went before.
+        self._fresh_seed = self._seed + 2**20 * (1 + lease % 128)
+
+    def score(self, weights: Weights, incarnation: str, final: bool) -> Work[Score]:
+        """A score that reaches `stop.eval_return` gives way to one on fresh episodes."""
+        self._policy.load(weights.arrays)
+        goal = self._config.stop.eval_return
+        promises = Promises(self._policy.blueprint, self._config.agent.gamma)
+        episodes = yield from self._play(self._config.evaluation.episodes, self._seed, promises)
+        confirmed = False
+        if goal is not None and episodes.mean_return >= goal:
+            seed, count = self._fresh_seed, self._config.evaluation.confirmation_episodes
+            self._fresh_seed += count + self._envs.count
+            episodes = yield from self._play(count, seed, promises)
+            confirmed = episodes.mean_return >= goal
+        return Score(
+            incarnation=incarnation,
+            weights=weights,
+            mean_return=episodes.mean_return,
+            episodes=len(episodes.returns),
+            cut=int(episodes.cut.sum()),
+            confirmed=confirmed,
+            final=final,
+            **promises.means(),
+        )
+
+    def _play(self, count: int, seed: int, promises: Promises) -> Work[Scores]:
+        options = self._config.evaluation
+        return play_episodes(
+            self._envs,
+            self._policy,
+            count,
+            seed,
+            options.epsilon,
+            options.max_steps,
+            options.time_limit,
+            promises=promises,
+        )
+
+
+class Evaluator:
+    """Scores the learner's weights while the run goes, and then the last ones, which the
+    coordinator holds."""
+
+    def __init__(
+        self,
+        config: Config,
+        scorer: Scorer,
+        membership: Membership,
+        learner: WeightsReader,
+        coordinator: WeightsReader,
+    ) -> None:
+        self._every = config.evaluation.every
+        self._scorer, self._membership = scorer, membership
+        self._source, self._coordinator = learner, coordinator
+        self._work: Work[Score] | None = None
+        self._due = self._every
+        self._played = self._played_before = 0
+        self._watch = Stopwatch("playing")
+
+    def step(self, timeout: float) -> None:
+        """Plays some moves, or waits up to `timeout` for weights to be due."""
+        if self._membership.orders.phase == "stopping" and self._source is not self._coordinator:
+            self._source, self._work = self._coordinator, None
+        if self._work is None:
+            self._start(timeout)
+            self._watch.lap(WAITING)
+            return
+        try:
+            # An inline run gives no timeout, and must not depend on the clock.
+            deadline = time.monotonic() + timeout
+            for _ in range(_MAX_MOVES):
+                self._played += next(self._work)
+                if timeout and time.monotonic() > deadline:
+                    break
+        except StopIteration as done:
+            score: Score = done.value
+            # Resting for as many steps as it played keeps it from starving the actors of CPU.
+            rest = max(self._every, self._played - self._played_before)
+            self._due, self._work = score.weights.env_steps + rest, None
+            self._membership.report(score)
+        self._watch.lap("playing")
+
+    def counters(self) -> dict[str, float]:
+        return self._watch.counters() | {"played_steps": self._played}
+
+    def _start(self, timeout: float) -> None:
+        final = self._source is self._coordinator
+        self._source.ask(0 if final else self._due)
+        weights = self._source.collect(timeout)
+        if weights is None:
+            time.sleep(timeout)
+            return
+        self._played_before = self._played
+        self._work = self._scorer.score(weights, self._membership.incarnation, final)

@@ -1,0 +1,128 @@
+"""An actor's recent rows, and the windows of them that become records."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...agents.networks.spec import Blueprint
+from ...core.experience import (
+    PREVIOUS_ACTION,
+    REWARD,
+    STATE,
+    TERMINATED,
+    Arrays,
+    Column,
+    Layout,
+    allocate,
+    count_bytes,
+    observation_columns,
+)
+from ...envs.batched import Step
+from ..players import Move
+
+Q = "q"
+_AGE = "age"  # steps since the episode's start
+_LAST = "last"
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Stretches of one episode each. All arrays are `[record]`."""
+
+    block: np.ndarray  # which of the shipped blocks holds its last row
+    env: np.ndarray
+    anchor: np.ndarray  # the row's number in its stream
+    age: np.ndarray  # steps of the episode before the anchor
+    after: np.ndarray  # steps from the anchor to the window's end
+
+
+def input_columns(blueprint: Blueprint) -> dict[str, Column]:
+    players = (blueprint.spec.players,)
+    memory = {PREVIOUS_ACTION: Column(players, "int64"), REWARD: Column(players, "float32")}
+    return observation_columns(blueprint.spec) | memory
+
+
+def history_bytes(blueprint: Blueprint, layout: Layout) -> int:
+    """For each environment."""
+    return _ring_size(layout) * count_bytes(_columns(blueprint))
+
+
+def _ring_size(layout: Layout) -> int:
+    """Up to two blocks wait to be shipped, and their records reach back from there."""
+    return 2 * layout.block_length + layout.max_before + layout.max_after
+
+
+def _columns(blueprint: Blueprint) -> dict[str, Column]:
+    spec = blueprint.spec
+    return input_columns(blueprint) | {
+        Q: Column((spec.players, spec.actions), "float32"),
+        STATE: Column(blueprint.state_shape, "float32"),
+        _AGE: Column((), "int64"),
+        _LAST: Column((), "bool"),
+        TERMINATED: Column((), "bool"),
+    }
+
+
+class History:
+    """A ring of rows for each environment. Each has its own count, since a `Step` may cover few."""
+
+    def __init__(self, blueprint: Blueprint, layout: Layout, envs: int) -> None:
+        self._layout = layout
+        self._size = _ring_size(layout)
+        self._written = np.zeros(envs, np.int64)
+        self._shipped = np.zeros(envs, np.int64)
+        self._age = np.zeros(envs, np.int64)
+        self._columns = allocate(_columns(blueprint), envs * self._size)
+
+    def append(self, step: Step, move: Move) -> None:
+        envs = step.envs
+        self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
+        extras = {
+            Q: move.q,
+            STATE: move.state,
+            _AGE: age,
+            _LAST: step.last,
+            TERMINATED: step.terminated,
+        }
+        places = self._places(envs, self._written[envs])
+        for name, values in (move.rows | extras).items():
+            self._columns[name][places] = values
+        self._written[envs] += 1
+
+    def read(self, name: str, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self._columns[name].take(self._places(envs, rows), 0)
+
+    def take_blocks(self) -> tuple[np.ndarray, np.ndarray, Arrays]:
+        """Each environment's next block, if it is full: environments, first rows, rows."""
+        length = self._layout.block_length
+        envs = np.flatnonzero(self._written - self._shipped >= length)
+        starts = self._shipped[envs]
+        self._shipped[envs] += length
+        rows = starts[:, None] + np.arange(length)
+        return (
+            envs,
+            starts,
+            {name: self.read(name, envs[:, None], rows) for name in self._layout.rows},
+        )
+
+    def windows(self, envs: np.ndarray, starts: np.ndarray, stride: int) -> Windows:
+        """The windows whose last row is in one of these blocks, so each is found exactly once.
+
+        A window opens at every `stride`-th step of an episode, and closes after the layout's
+        `max_after` steps or at the episode's final observation.
+        """
+        reach, length = self._layout.max_after, self._layout.block_length
+        offsets = np.arange(-reach, length)
+        rows = starts[:, None] + offsets
+        last, age = self.read(_LAST, envs[:, None], rows), self.read(_AGE, envs[:, None], rows)
+        ahead = np.where(last, offsets, length)
+        episode_end = np.minimum.accumulate(ahead[:, ::-1], 1)[:, ::-1]
+        end = np.minimum(offsets + reach, episode_end)
+        opens = (rows >= 0) & ~last & (age % stride == 0)
+        # In the order of their ends, so that replay evicts from all streams evenly.
+        place, block = np.nonzero((opens & (end >= 0) & (end < length)).T)
+        after = end[block, place] - offsets[place]
+        return Windows(block, envs[block], rows[block, place], age[block, place], after)
+
+    def _places(self, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return envs * self._size + rows % self._size

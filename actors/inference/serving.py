@@ -1,0 +1,187 @@
+"""Batched inference for a trained policy, apart from any run."""
+
+import contextlib
+import os
+import re
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from ...agents import td
+from ...agents.inputs import read_batch
+from ...agents.networks.spec import Blueprint
+from ...configs.cluster import is_loopback
+from ...configs.loading import load_config
+from ...core.errors import ConfigError, RunError
+from ...core.experience import Version, Weights
+from ...core.files import user_path
+from ...core.spec import MASK, BadValueError
+from ...protocol.keys import read_keys
+from ...protocol.messages import Described, GetBlueprint, Infer, Inferred, Message
+from ...protocol.sockets import Client, Server, Transport
+from .batcher import Batcher
+
+if TYPE_CHECKING:
+    from ...agents.policy import Policy
+
+File = str | os.PathLike[str]
+Reply = TypeVar("Reply", bound=Message)
+_WAIT_SECONDS = 0.05
+
+
+def _transport(address: str, key_file: File | None) -> Transport:
+    match = re.fullmatch(r"ipc://.+|tcp://([\w.-]+):(\d+|\*)", address)
+    if not match:
+        raise ConfigError(
+            f"address: {address!r} should look like tcp://127.0.0.1:7800 or ipc://PATH"
+        )
+    if match[1] and not is_loopback(match[1]) and not key_file:
+        raise ConfigError("address: beyond 127.0.0.1, give a key_file from `qtroupe keygen`")
+    return Transport(read_keys(user_path(key_file)) if key_file else None)
+
+
+class InferenceServer:
+    """Serves from a thread until it is closed.
+
+    policy: what `load_policy` returned.
+    address: where it listens. The attribute of this name then has the port that `*` stood for.
+    batch_size, max_wait, device: as the `inference` keys of a config.
+    """
+
+    def __init__(
+        self,
+        policy: "Policy",
+        address: str = "tcp://127.0.0.1:*",
+        *,
+        batch_size: int | None = None,
+        max_wait: float | None = None,
+        device: str | None = None,
+        key_file: File | None = None,
+    ) -> None:
+        from ...agents.devices import choose_device
+        from ...agents.policy import NetworkPolicy
+
+        given = {"batch_size": batch_size, "max_wait": max_wait, "device": device}
+        options = load_config({"env.id": "any", "inference": given}).inference
+        self._blueprint, self._loaded = policy.network.blueprint, 0
+        self._blueprint.spec.require_one_player("InferenceServer")
+        network = NetworkPolicy(self._blueprint, device=choose_device("device", options.device))
+        with contextlib.ExitStack() as cleanup:
+            server = Server(cleanup.enter_context(_transport(address, key_file)), address)
+            self.address = server.address
+            self._batcher = Batcher(network, server, options)
+            self.load(policy)
+            self._cleanup = cleanup.pop_all()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._serve, name="inference", daemon=True)
+        self._thread.start()
+
+    def load(self, policy: "Policy") -> int:
+        """Swaps the weights between two batches. Returns the version that answers will carry."""
+        if policy.network.blueprint != self._blueprint:
+            raise ConfigError("policy: its network differs from the one that is served")
+        version, self._loaded = self._loaded, self._loaded + 1
+        self._batcher.load(Weights(Version("", version), 0, policy.network.export()))
+        return version
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _serve(self) -> None:
+        while not self._closing.is_set():
+            try:
+                self._batcher.step(_WAIT_SECONDS)
+            except Exception as error:  # such as a GPU's lack of memory, which may pass
+                self._batcher.refuse_waiting(f"the forward pass failed: {error!r}")
+
+
+class Answer(NamedTuple):
+    action: np.ndarray
+    """`[batch]` best legal actions, ready for `env.step`."""
+    q_values: np.ndarray
+    """`[batch, action]`, in units of return."""
+    state: np.ndarray
+    """To give with these episodes' next observations. Set a row to 0 where an episode starts."""
+    version: int
+    """Of the weights."""
+
+
+class InferenceClient:
+    """Needs no torch. Use one in each thread. It waits up to `timeout` for each answer."""
+
+    def __init__(
+        self, address: str, *, key_file: File | None = None, timeout: float = 60.0
+    ) -> None:
+        self._address, self._timeout = address, timeout
+        with contextlib.ExitStack() as cleanup:
+            transport = cleanup.enter_context(_transport(address, key_file))
+            self._client = Client(transport, address, "the inference server")
+            described = self._call(GetBlueprint(), Described).blueprint
+            self._blueprint = TypeAdapter(Blueprint).validate_python(described)
+            self._blueprint.spec.require_one_player("InferenceClient")
+            self._cleanup = cleanup.pop_all()
+
+    def step(
+        self,
+        observation: Any,
+        state: np.ndarray | None = None,
+        previous_action: Any = None,
+        reward: Any = 0.0,
+        action_mask: Any = None,
+    ) -> Answer:
+        """All arguments are `[batch, ...]`. Only R2D2 reads the state, action and reward.
+
+        At an episode's start, the previous action is one less than the first action.
+        Where the agent stacks frames, give whole stacks.
+        """
+        blueprint, spec = self._blueprint, self._blueprint.spec
+        first = observation
+        for key in spec.leaves[0].path:
+            first = first[key]
+        batch = np.shape(first)[:1]
+        previous = spec.action_start - 1 if previous_action is None else previous_action
+        earned = np.broadcast_to(reward, batch).astype(np.float64)
+        rows, stacks = read_batch(blueprint, observation, np.broadcast_to(previous, batch), earned)
+        for leaf in spec.leaves:
+            if leaf.stack > 1 and leaf.name not in stacks:
+                raise BadValueError(f"{leaf.name} should have stacks of {leaf.stack} frames")
+        if action_mask is None and spec.mask_source == "observation":
+            action_mask = observation[MASK]
+        rows[MASK] = spec.read_mask(action_mask, batch)[:, None]
+        if not rows[MASK].any(-1).all():
+            raise BadValueError(f"{MASK} allows no action")
+        if state is None:
+            state = np.zeros((*batch, *blueprint.state_shape[1:]))
+        request = Infer(rows=rows | stacks, state=np.asarray(state, np.float32)[:, None])
+        reply = self._call(request, Inferred)
+        q = reply.q[:, 0].copy()
+        values = td.unrescale(q) if blueprint.value_rescaling else q
+        actions = reply.actions[:, 0] + spec.action_start
+        return Answer(actions, values, reply.state[:, 0].copy(), reply.version.updates)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, request: Message, expected: type[Reply]) -> Reply:
+        reply = self._client.call(request, expected, self._timeout)
+        if reply is None:
+            raise RunError(
+                f"no answer from an inference server at {self._address} for {self._timeout:g} s"
+            )
+        return reply

@@ -1,0 +1,196 @@
+"""From one leaf of an observation, in its own dtype, to float features."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...core.spec import Leaf
+from .scales import Standardizer
+from .spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, focus_features, image_shape
+
+SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
+
+
+class Encoder(nn.Module):
+    """`[n, *leaf.seen_shape]` to `[n, features]`."""
+
+    features: int
+
+    def observe(self, values: Tensor) -> None:
+        """Adds `[n, *seen_shape]` values to any statistics that it keeps."""
+
+    def arrange(self, values: Tensor) -> Tensor:
+        """The same `[..., *seen_shape]` values, laid out as `forward` wants them."""
+        return values
+
+
+class Flat(Encoder):
+    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+        super().__init__()
+        self.features = self._count(leaf, plan)
+        self.standardizer = Standardizer(self.features) if plan.normalize else None
+        self._scale = plan.scale
+
+    def observe(self, values: Tensor) -> None:
+        if self.standardizer:
+            self.standardizer.observe(self._flatten(values))
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = _as_bytes(self._flatten(values)).float()
+        if self.standardizer:
+            return self.standardizer(values)
+        return values if self._scale == 1 else values * self._scale
+
+    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
+        return math.prod(leaf.seen_shape)
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, self.features)
+
+
+class Focus(Flat):
+    """A window around one channel's first maximum, and then the whole grid. What is learned about
+    the window holds wherever the agent stands. Beyond the grid, it shows zeros."""
+
+    cells: Tensor
+
+    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+        super().__init__(leaf, plan)
+        axis = plan.height_axis - len(leaf.shape)
+        self._axes, self._channel = (axis, axis + 1), plan.focus_channel
+        height, width, self._channels = image_shape(leaf, plan.height_axis)
+        # For each centre, the cells that are shown. One more cell stands for all that is outside.
+        self._area, radius = height * width, plan.focus_radius
+        grid = torch.arange(self._area).view(height, width)
+        padded = functional.pad(grid, (radius,) * 4, value=self._area)
+        windows = padded.unfold(0, 2 * radius + 1, 1).unfold(1, 2 * radius + 1, 1)
+        self.register_buffer("cells", windows.reshape(self._area, -1), persistent=False)
+
+    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
+        return focus_features(leaf, plan)
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        grids = _as_bytes(values).movedim(self._axes, (1, 2))
+        grids = grids.reshape(-1, self._area, self._channels)
+        cells = self.cells[grids[..., self._channel].float().argmax(1)]
+        padded = functional.pad(grids, (0, 0, 0, 1))
+        windows = padded.gather(1, cells[..., None].expand(-1, -1, self._channels))
+        return torch.cat([windows.flatten(1), grids.flatten(1)], 1)
+
+
+def _as_bytes(values: Tensor) -> Tensor:
+    """Bytes become floats several times faster than booleans do."""
+    if values.dtype != torch.bool:
+        return values
+    return values.byte() if torch.compiler.is_exporting() else values.view(torch.uint8)
+
+
+class Categorical(Encoder):
+    shift: Tensor
+
+    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+        super().__init__()
+        sizes = torch.tensor(leaf.sizes)
+        # Moves each element's values to a range of categories of its own.
+        shift = sizes.cumsum(0) - sizes - torch.tensor(leaf.starts)
+        self.register_buffer("shift", shift, persistent=False)
+        self.features = sum(leaf.sizes)
+        self.embedding = None
+        if plan.kind == "embedding":
+            self.embedding = nn.Embedding(self.features, EMBEDDING_SIZE)
+            self.features = EMBEDDING_SIZE * len(leaf.sizes)
+
+    def forward(self, values: Tensor) -> Tensor:
+        categories = values.reshape(values.shape[0], -1).long() + self.shift
+        if self.embedding is not None:
+            return self.embedding(categories).flatten(1)
+        return torch.zeros(values.shape[0], self.features, device=values.device).scatter_(
+            1, categories, 1
+        )
+
+
+class Image(Encoder):
+    """Works with the channels innermost, which convolutions are fastest on."""
+
+    background: Tensor | None
+
+    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+        super().__init__()
+        axis = plan.height_axis - len(leaf.shape)
+        self._axes, self._seen = (axis, axis + 1), len(leaf.seen_shape)
+        self._scale = plan.scale
+        height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
+        self.standardizer = Standardizer(channels) if plan.normalize else None
+        background = torch.zeros(self._shape) if plan.subtract_background else None
+        self.register_buffer("background", background)
+        self.layers = nn.Sequential()
+        for out, kernel, stride in plan.convolutions:
+            self.layers.extend([nn.Conv2d(channels, out, kernel, stride), nn.ReLU(inplace=True)])
+            channels = out
+        self._convolutions: list[Any] = list(self.layers)[::2]
+        if plan.subtract_background:  # so that the empty screen gives no features at first
+            for layer in self._convolutions:
+                nn.init.zeros_(layer.bias)
+        sides = [convolved_side(side, plan.convolutions) for side in (height, width)]
+        self.features = channels * math.prod(sides)
+
+    def arrange(self, values: Tensor) -> Tensor:
+        first = values.dim() - self._seen
+        pixels = values.movedim(self._axes, (first, first + 1))
+        if pixels.dim() > first + 2 and pixels.stride(-1) != 1:
+            # Several times faster than `contiguous`, which goes byte by byte.
+            pixels = torch.stack(pixels.unbind(-1), -1)
+        return pixels.contiguous().movedim((first, first + 1), self._axes)
+
+    def observe(self, values: Tensor) -> None:
+        if self.standardizer:
+            for part in self._pixels(values).split(self._slice_length()):
+                self.standardizer.observe(part)
+
+    def median(self, values: Tensor) -> Tensor:
+        return self._pixels(values).float().median(0).values
+
+    def forward(self, values: Tensor) -> Tensor:
+        pixels = _as_bytes(self._pixels(values))
+        device = pixels.device.type
+        mixed = device != "meta" and torch.is_autocast_enabled(device)
+        dtype = torch.get_autocast_dtype(device) if mixed else torch.float32
+        layers = self._convolutions
+        weight, bias, background = self._first_layer(pixels.is_floating_point())
+        weights = [weight, *(layer.weight for layer in layers[1:])]
+        weights = [weight.to(dtype, memory_format=torch.channels_last) for weight in weights]
+        biases = [one.to(dtype) for one in (bias, *(layer.bias for layer in layers[1:]))]
+        background = None if background is None else background.to(dtype)
+
+        def convolve(pixels: Tensor) -> Tensor:
+            images = pixels.to(dtype, copy=background is not None)
+            images = (images if background is None else images.sub_(background)).movedim(-1, 1)
+            for layer, weight, bias in zip(layers, weights, biases, strict=True):
+                images = functional.conv2d(images, weight, bias, layer.stride).relu_()
+            return images.flatten(1)
+
+        size = self._slice_length()
+        if device != "cpu" or torch.compiler.is_exporting() or len(pixels) <= size:
+            return convolve(pixels)
+        return torch.cat([convolve(part) for part in pixels.split(size)])
+
+    def _slice_length(self) -> int:
+        return max(1, SLICE_VALUES // math.prod(self._shape))
+
+    def _first_layer(self, floats: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Its weight and bias, and what to subtract from the pixels. Scaling the weights spares a
+        pass over the images, and subtracting whole numbers keeps their bytes exact."""
+        layer, standardizer = self._convolutions[0], self.standardizer
+        if standardizer is None:
+            return layer.weight * self._scale, layer.bias, self.background
+        weight, shift = layer.weight * standardizer.gain[:, None, None], standardizer.shift
+        if self.background is not None:
+            return weight, layer.bias, self.background
+        whole = shift if floats else shift.round()
+        return weight, layer.bias - (weight * (shift - whole)[:, None, None]).sum((1, 2, 3)), whole
+
+    def _pixels(self, values: Tensor) -> Tensor:
+        return self.arrange(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)

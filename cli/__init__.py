@@ -1,0 +1,1 @@
+"""The `qtroupe` command: its arguments and its terminal output."""

@@ -1,0 +1,119 @@
+"""The tools' results as text for a terminal."""
+
+from typing import Any
+
+from ..core.stopwatch import WAITING
+
+_UNITS = {
+    "actor": "steps",
+    "replay": "steps",
+    "learner": "updates",
+    "inference": "steps",
+    "evaluator": "steps",
+}
+
+
+def format_status(report: dict[str, Any]) -> str:
+    if report["phase"] == "dead":
+        return "not running, and it did not end in order. `qtroupe resume` goes on with it."
+    score = "none" if report["eval_return"] is None else f"{report['eval_return']:.4g}"
+    reason = f" ({report['stop_reason']})" if "stop_reason" in report else ""
+    lines = [
+        f"{report['phase']}{reason}: {report['env_steps']:,} steps, {report['updates']:,} updates, "
+        f"{report['seconds']:.0f} s, best evaluation {score}"
+    ]
+    if "bottleneck" not in report:
+        return "\n".join([*lines, report["error"]] if report["error"] else lines)
+    lines.append(
+        f"bottleneck: {report['bottleneck'] or 'none'} (actors wait {report['actors_waiting']:.0%} "
+        f"of the time, the learner {report['learner_waiting']:.0%})"
+    )
+    if report["missing"]:
+        lines.append(
+            "missing: " + ", ".join(f"{n} {role}" for role, n in report["missing"].items())
+        )
+    table = [("role", "host", "pid", "state", "rate", "lag (updates)", "restarts")] + [
+        (
+            f"{row['role']} {row['index']}",
+            row["host"],
+            str(row["pid"]),
+            row["state"],
+            f"{row['rate']:,.0f} {_UNITS[row['role']]}/s",
+            "-" if row["lag_updates"] is None else str(row["lag_updates"]),
+            str(row["restarts"]),
+        )
+        for row in report["roles"]
+    ]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return "\n".join(lines)
+
+
+def format_check(report: dict[str, Any]) -> str:
+    lines = ["{algorithm} on {env}".format(**report), ""]
+    for leaf in report["observation"]:
+        low, high = leaf["seen"]
+        lines.append(
+            f"{leaf['name']}: {leaf['dtype']}{list(leaf['shape'])}, "
+            f"seen from {low:.4g} to {high:.4g}"
+        )
+    masked = ", with a mask" * report["masked"]
+    team = f", for each of {report['players']} players" * (report["players"] > 1)
+    low, high = report["rewards"]
+    ended = (
+        "{episodes:,} episodes with a mean return of {random_return:.4g}"
+        if report["episodes"]
+        else "no episode ended"
+    )
+    lines += [
+        f"actions: {report['actions']}{masked}{team}",
+        f"random play: {report['steps']:,} steps, rewards from {low:.4g} to {high:.4g}, "
+        + ended.format(**report),
+        "",
+        report["network"],
+        "{parameters:,} parameters. One update on {device} gave a loss of {loss:.3g}.".format(
+            **report
+        ),
+        report["memory"],
+        "",
+    ]
+    return "\n".join(
+        lines
+        + ([f"warning: {one}" for one in report["warnings"]] or ["no likely mistake was found"])
+    )
+
+
+def format_profile(report: dict[str, Any]) -> str:
+    used = sum(role["cpus"] for role in report["roles"].values())
+    lines = [
+        f"{report['env_steps_per_second']:,.0f} steps/s and {report['updates_per_second']:,.1f} "
+        f"updates/s, on {used:.1f} of {report['cpus']} CPUs",
+        "",
+    ]
+    for name, role in report["roles"].items():
+        parts = sorted(role["time"].items(), key=lambda part: (part[0] == WAITING, -part[1]))
+        shares = ", ".join(f"{part} {share:.0%}" for part, share in parts if share >= 0.005)
+        lines.append(f"{role['processes']} × {name:<10}{role['cpus']:5.2f} CPUs  {shares}")
+    lines += ["", f"bottleneck: {report['bottleneck'] or 'none, as nobody waits'}"]
+    lines += [f"  {one['setting']}: {one['reason']}" for one in report["suggestions"]]
+    return "\n".join(lines)
+
+
+def format_crossplay(report: dict[str, Any]) -> str:
+    from ..tools.crossplay import cell_texts, table_labels
+
+    names, rows, columns = table_labels(report)
+    table = [["", *names]]
+    table += [[name, *row] for name, row in zip(names, cell_texts(report, " "), strict=True)]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    return "\n".join(
+        [
+            f"Mean return ± standard error over {report['episodes']:,} games.",
+            f"Rows: {rows}. Columns: {columns}.",
+            "",
+            *lines,
+            "",
+            "self-play {self_play:.4g}, cross-play {cross_play:.4g}".format(**report),
+        ]
+    )

@@ -1,0 +1,172 @@
+"""The commands that work on finished runs."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..core.errors import ConfigError
+from ..tools.outputs import check_output, require_extra, writing
+from .arguments import AsJson, keep_stdout
+from .formatting import format_crossplay
+
+app = typer.Typer()
+
+Played = Annotated[Path, typer.Argument(help="A run folder, or a policy file in one.")]
+EpisodeCount = Annotated[int, typer.Option(min=1, max=10**6)]
+Seed = Annotated[int, typer.Option(min=0, max=2**32 - 2 * 10**6, help="Episode i gets seed + i.")]
+Epsilon = Annotated[float, typer.Option(min=0, max=1, help="Chance of a random action.")]
+PoolWorkers = Annotated[int, typer.Option(min=0, max=1024, help="Step environments in a pool.")]
+
+
+@app.command()
+def collect(
+    run_dir: Played,
+    dataset: Annotated[
+        str | None, typer.Option(help="Its id. Default: qtroupe/RUN-vN, with the first free N.")
+    ] = None,
+    episodes: EpisodeCount = 100,
+    seed: Seed = 0,
+    epsilon: Epsilon = 0.0,
+    workers: PoolWorkers = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Write episodes of a run's best policy as a Minari dataset, for offline RL."""
+    from ..tools.dataset import collect_dataset
+    from ..tools.evaluation import Playing
+
+    output = keep_stdout()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it removes its half
+    report = collect_dataset(Playing(run_dir, episodes, seed, epsilon, workers), dataset)
+    text = (
+        "wrote {episodes} episodes ({steps:,} steps, mean return {mean_return:.4g}) to {path}. "
+        "Read them with minari.load_dataset({dataset!r})."
+    )
+    print(json.dumps(report) if as_json else text.format(**report), file=output, flush=True)
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: Played,
+    episodes: EpisodeCount = 100,
+    seed: Seed = 0,
+    epsilon: Epsilon = 0.0,
+    workers: PoolWorkers = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Play a run's best policy and print its mean return."""
+    from ..tools.evaluation import Playing, evaluate_run
+
+    output = keep_stdout()
+    report = evaluate_run(Playing(run_dir, episodes, seed, epsilon, workers))
+    if report["cut_episodes"]:
+        cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
+        print(cut, file=sys.stderr)
+    text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
+    if "lost_share" in report:
+        text += ", {perfect_share:.1%} perfect and {lost_share:.1%} lost"
+    print(json.dumps(report) if as_json else text.format(**report), file=output, flush=True)
+
+
+@app.command()
+def crossplay(
+    run_dirs: Annotated[
+        list[Path],
+        typer.Argument(metavar="RUN_DIR...", help="Run folders, or policy files in them."),
+    ],
+    episodes: EpisodeCount = 1000,
+    seed: Seed = 0,
+    heat_map: Annotated[Path, typer.Option(help="A .png, .svg or .pdf.")] = Path("crossplay.png"),
+    workers: PoolWorkers = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Pair separately trained policies of one game in every seat, for a table and a heat map."""
+    from ..tools import crossplay as pairs
+    from ..tools.evaluation import Playing
+
+    if len(run_dirs) < 2:
+        raise ConfigError("crossplay needs two runs or more. For one, use `qtroupe eval`.")
+    require_extra("crossplay", "multiplayer", "matplotlib")
+    output, heat_map = keep_stdout(), check_output("--heat-map", heat_map, ".png", ".svg", ".pdf")
+    report = pairs.crossplay([Playing(path, episodes, seed, 0, workers) for path in run_dirs])
+    text = json.dumps(report) if as_json else format_crossplay(report)
+    print(text, file=output, flush=True)
+    pairs.draw_heat_map(report, heat_map)
+    print(f"wrote {heat_map}", file=sys.stderr)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[
+        list[Path], typer.Argument(metavar="RUN_DIR...", help="Runs, or folders of runs.")
+    ],
+    output: Annotated[Path, typer.Option(help="The page.")] = Path("report.html"),
+    csv: Annotated[Path | None, typer.Option(help="Also write every metric here.")] = None,
+    pdf: Annotated[
+        Path | None, typer.Option(help="Also write the figures here, one a page.")
+    ] = None,
+) -> None:
+    """Compare runs on one HTML page: curves, groups over seeds, settings and health."""
+    require_extra("report", "report", "matplotlib")
+    from ..tools.report.page import write_report
+
+    output = check_output("--output", output, ".html")
+    csv, pdf = (
+        csv and check_output("--csv", csv, ".csv"),
+        pdf and check_output("--pdf", pdf, ".pdf"),
+    )
+    write_report(run_dirs, output, csv, pdf)
+    print("wrote", ", ".join(str(path) for path in (output, csv, pdf) if path))
+
+
+@app.command()
+def video(
+    run_dir: Played,
+    output: Annotated[
+        Path | None, typer.Option(help="An .mp4 or .gif. Default: video.mp4 in the run.")
+    ] = None,
+    episodes: EpisodeCount = 1,
+    seed: Seed = 0,
+    epsilon: Epsilon = 0.0,
+    fps: Annotated[
+        int | None, typer.Option(min=1, max=1000, help="Default: the environment's.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Film a run's best policy."""
+    require_extra("video", "report", "imageio_ffmpeg")
+    from ..tools.evaluation import Playing
+    from ..tools.video import record_video
+
+    asked, stdout = Playing(run_dir, episodes, seed, epsilon), keep_stdout()
+    asked.folder.read_marker()
+    path = check_output("--output", output or asked.folder.path / "video.mp4", ".mp4", ".gif")
+    film = record_video(asked, path, fps)
+    text = "wrote {frames:,} frames to {path}. The returns were {returns}."
+    print(json.dumps(film) if as_json else text.format(**film), file=stdout, flush=True)
+
+
+@app.command()
+def export(
+    run_dir: Played,
+    output: Annotated[Path | None, typer.Option(help="Default: policy.onnx in the run.")] = None,
+) -> None:
+    """Write a run's best policy as ONNX, with its recurrent state and action mask."""
+    require_extra("export", "onnx", "onnx", "onnxscript")
+    from ..tools.evaluation import Playing
+
+    asked = Playing(run_dir, 1, 0, 0)
+    config = asked.read_config()
+    path = check_output("--output", output or asked.folder.path / "policy.onnx", ".onnx")
+    network = asked.load(config).module
+    from ..agents.export import export_onnx
+
+    with writing(path) as draft:
+        graph = export_onnx(network, draft)
+    print(f"wrote {path}")
+    for name, form in graph["inputs"].items():
+        print(f"input {name}: {form}")
+    print("outputs", ", ".join(graph["outputs"]))

@@ -1,0 +1,1 @@
+"""The coordinator role: membership, the step budget, scores, and when to stop."""

@@ -1,0 +1,356 @@
+"""The coordinator role: brings the others together, and decides when the run starts and stops.
+
+Phases: `starting` until the roles are ready; `running`; `stopping`, in which the learner hands over
+its last weights and the evaluator scores them; `ended`, until replay and the learner have saved.
+"""
+
+import logging
+import math
+import os
+import time
+from typing import Any
+
+from ..configs.schema import Config
+from ..protocol import messages as wire
+from ..protocol.codec import ProtocolError
+from ..protocol.membership import ASK_AGAIN_SECONDS
+from ..protocol.messages import Message, Phase, Role
+from ..protocol.sockets import Request, Server, unexpected
+from ..tracking.metrics import Row
+from ..tracking.results import Results, Summary
+from .agreement import Agreement
+from .meter import Meter
+from .roster import Clock, Member, Roster
+from .status import status_report
+
+METRICS_SECONDS = 1.0
+STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run could start
+EVALUATOR_SILENCE_SECONDS = 120.0  # after which the coordinator scores the last weights itself
+INTERRUPT_SECONDS = 4.0  # for the final evaluation after an interrupt
+FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
+_MEMBERS_PER_TURN = 20  # larger runs renew their orders and files less often
+_BEATS_PER_SECOND = 200  # from all roles together, as far as a lease allows
+_NEEDED: tuple[Role, ...] = ("replay", "learner", "inference")
+_log = logging.getLogger(__name__)
+
+
+class Coordinator:
+    """With `launched`, every role was started along with it, so the run waits for them all.
+
+    `clock` times roles' silences and stalls. An inline run stops it, as a breakpoint is no fault.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        facts: wire.RunFacts,
+        results: Results,
+        server: Server,
+        launched: bool,
+        clock: Clock = time.monotonic,
+    ) -> None:
+        self.config = config
+        self.roster = Roster(config, clock)
+        self.results = results
+        self.phase: Phase = "starting"
+        self.stop_reason: str | None = None
+        self.error: str | None = None
+        self.misconfigured = False
+        self._facts, self._server, self._launched, self._clock = facts, server, launched, clock
+        self._agreement = Agreement(config)
+        self._phase_at, self._active_at = time.monotonic(), clock()
+        self._viable_at: float | None = None
+        self._started_at: float | None = None
+        self._stopped_at: float | None = None
+        self._interrupted_at: float | None = None
+        self._spare_seen_at = -math.inf
+        self._work_done = self._earlier_seconds = 0.0
+        self._orders: wire.Orders | None = None
+        self._turns = 0
+        self._unsaved = True
+        stored = results.load_state()
+        self._resumed = bool(stored)
+        if stored:
+            self._continue(stored)
+        self.meter = Meter(self.roster, self.seconds, facts.spec.frames_per_step)
+        self.progress: Row = self.meter.read(self.seconds)
+        results.note_process("coordinator", 0, os.getpid())
+
+    @property
+    def seconds(self) -> float:
+        if self._started_at is None:
+            return self._earlier_seconds
+        return self._earlier_seconds + (self._stopped_at or time.monotonic()) - self._started_at
+
+    @property
+    def finished(self) -> bool:
+        if self.phase != "ended":
+            return False
+        now = time.monotonic()
+        present = [member for member in self.roster.members.values() if member.present]
+        if any(member.ready and member.role in ("replay", "learner") for member in present):
+            return self._clock() - self._active_at > self.config.cluster.timeout  # it is saving
+        spares_know = now > self._spare_seen_at + 3 * ASK_AGAIN_SECONDS
+        return (not present and spares_know) or now - self._phase_at > FAREWELL_SECONDS
+
+    def needs(self, role: Role, index: int) -> bool:
+        """Whether a new process in this slot would be of use."""
+        if self.phase == "stopping":  # only to hand over the weights of its checkpoint
+            lacking = self.results.final_weights is None and not self._interrupted_at
+            return lacking and (role, index) == ("learner", 0)
+        return self.phase != "ended"
+
+    def serve(self, timeout: float) -> None:
+        # Renewing the orders and the files takes a pass over all members.
+        self._turns += 1
+        renew = self._turns % (1 + len(self.roster.members) // _MEMBERS_PER_TURN) == 0
+        if renew:
+            self._orders = None
+        self._server.serve(self._handle, timeout)
+        if renew:
+            self.results.write_processes()
+            if self._unsaved:
+                self._save_state()
+
+    def step(self, timeout: float) -> None:
+        self.serve(timeout)
+        if self.phase == "starting":
+            self._start_when_ready()
+        elif self.phase == "running":
+            self._watch()
+        elif self.phase == "stopping":
+            self._end_when_scored()
+
+    def interrupt(self) -> None:
+        self._interrupted_at = self._interrupted_at or time.monotonic()
+        self._stop("interrupted")
+
+    def dismiss(self) -> None:
+        """Ends the run now, with no last evaluation."""
+        if self.phase == "running":
+            self.stop_reason = "seconds"
+            self._enter("ended")
+
+    def fail(self, error: str, misconfigured: bool = False) -> None:
+        """The first error is the cause; later ones follow from it."""
+        if self.error is None:
+            self.error, self.stop_reason = error, "failed"
+            self.misconfigured = misconfigured and self._started_at is None
+            self._enter("ended")
+
+    def conclude(self) -> Summary:
+        for member in self.roster.members.values():
+            keeps_state = member.role == "replay" or (member.role, member.index) == ("learner", 0)
+            if keeps_state and member.ready and self._started_at:  # it never said that it had saved
+                name = self.roster.name(member)
+                _log.warning("%s was not seen to save, so a resume may start from before", name)
+        self._save_state()
+        progress = self.meter.read(self.seconds)
+        return self.results.conclude(progress, self.stop_reason or "failed", self.error)
+
+    def _continue(self, stored: dict[str, Any]) -> None:
+        # Roles that hold an earlier config must start anew.
+        same = not self._launched and stored["config"] == self._agreement.fingerprint
+        self.roster.restore(stored["roster"], keep_members=same)
+        self._earlier_seconds = stored["seconds"]
+        for member in self.roster.members.values():
+            self.results.note_process(member.role, member.index, member.pid)
+        goal, best = self.config.stop.eval_return, self.results.best_return
+        reached = goal is not None and best is not None and best >= goal
+        confirmed = reached and stored["stop_reason"] == "eval_return"
+        if reason := "eval_return" if confirmed else self._spent():
+            self.stop_reason, self.phase = reason, "stopping"
+            if not stored["handed_over"]:
+                return
+            self.phase = "ended"
+            self.results.recall_final_weights()
+            if not self._launched:  # stay a moment, for roles that are started along with it
+                self._spare_seen_at = time.monotonic() + FAREWELL_SECONDS
+
+    def _save_state(self) -> None:
+        self._unsaved = False
+        state = {
+            "config": self._agreement.fingerprint,
+            "seconds": self.seconds,
+            "stop_reason": self.stop_reason,
+            "handed_over": self.results.final_weights is not None,
+            "roster": self.roster.export(),
+        }
+        self.results.save_state(state)
+
+    def _handle(self, message: Message, request: Request) -> Message:
+        match message:
+            case wire.Register():
+                return self._register(message)
+            case wire.Heartbeat():
+                member = self._hear(message.incarnation, message.notices)
+                if not member.left:
+                    if member.addresses != message.addresses:
+                        self._orders = None
+                    member.ready, member.addresses = message.ready, message.addresses
+                    # A claim may have overtaken this heartbeat.
+                    steps = max(member.env_steps, message.counters.get("env_steps", 0))
+                    if steps > member.env_steps:
+                        member.moved_at = member.heard_at
+                    member.counters = message.counters | {"env_steps": steps}
+                return self._current_orders()
+            case wire.Claim():
+                actor = self.roster.hear(message.incarnation)
+                return wire.Grant(env_steps=self.roster.grant(actor, message.env_steps))
+            case wire.Score():
+                self.roster.hear(message.incarnation)
+                self.results.add_score(message, self.seconds)
+                if message.confirmed:
+                    self._stop("eval_return")
+                return wire.Done()
+            case wire.GetWeights():
+                weights = self.results.final_weights
+                if weights is None or weights.version == message.have:
+                    return wire.Done()
+                return wire.NewWeights(weights=weights)
+            case wire.Leave():
+                self._part(self._hear(message.incarnation, message.notices), message)
+                return wire.Done()
+            case wire.GetStatus():
+                own = {
+                    "phase": self.phase,
+                    "eval_return": self.results.best_return,
+                    "coordinator_refused": self._server.refused,
+                }
+                return wire.Status(
+                    report=status_report(self.roster, self.progress, self.meter.rates) | own
+                )
+        raise unexpected(message, "the coordinator")
+
+    def _hear(self, incarnation: str, notices: list[tuple[int, str]]) -> Member:
+        member = self.roster.hear(incarnation)
+        for number, notice in notices:
+            if number > member.notices_shown:
+                member.notices_shown = number
+                _log.warning("%s: %s", self.roster.name(member), notice)
+        return member
+
+    def _current_orders(self) -> wire.Orders:
+        if self._orders is None:
+            calm = min(1.5, max(0.2, len(self.roster.members) / _BEATS_PER_SECOND))
+            self._orders = wire.Orders(
+                phase=self.phase,
+                addresses=self.roster.addresses(),
+                env_steps=int(self.roster.total("actor", "env_steps")),
+                beat_seconds=calm / 2 if self.phase == "starting" else calm,
+                interrupted=self.stop_reason == "interrupted",
+                error=self.error,
+            )
+        return self._orders
+
+    def _register(self, request: wire.Register) -> Message:
+        known = request.incarnation in self.roster.members
+        if not (known or self.needs(request.role, request.index or 0)):
+            return self._current_orders()
+        self._agreement.check(request.config)
+        member = self.roster.admit(request)
+        if member is None:
+            self._spare_seen_at = time.monotonic()
+            return wire.Wait(reason=f"every {request.role} slot of the run is taken")
+        if not known:
+            self._orders = None
+            if member.role == "learner":  # its predecessor's weights were not the last after all
+                self.results.final_weights = None
+            self._unsaved = True
+            self.results.note_process(member.role, member.index, member.pid)
+        return wire.Welcome(
+            run_id=self.results.run_id,
+            index=member.index,
+            lease=member.lease,
+            has_trained=self.roster.total("learner", "updates") > 0,
+            resumed=self._resumed,
+            facts=self._facts,
+            stop=self.config.stop.model_dump(),
+        )
+
+    def _part(self, member: Member, leave: wire.Leave) -> None:
+        if member.left:
+            return
+        name = self.roster.name(member)
+        _log.debug("%s left: %s", name, leave.outcome)
+        member.left, member.ready, member.counters = True, False, leave.counters
+        self._unsaved = True
+        # A latecomer on a host that is not set up for the run must not end it for the others.
+        alone = leave.outcome == "misconfigured" and self._started_at and not self._launched
+        if alone or leave.outcome == "crashed":
+            _log.warning("%s: %s", name, leave.error)
+        elif leave.error:
+            self.fail(f"{name}: {leave.error}", leave.outcome == "misconfigured")
+        if leave.weights:
+            try:
+                self.results.add_final_weights(leave.weights)
+            except ProtocolError as error:
+                self.fail(f"{name}: {error}")
+
+    def _enter(self, phase: Phase) -> None:
+        _log.debug("%s", phase)
+        self.phase, self._phase_at, self._orders = phase, time.monotonic(), None
+        self._active_at = self._clock()
+        if phase == "running":
+            self._started_at = self._phase_at
+        else:
+            self._stopped_at = self._stopped_at or self._phase_at
+
+    def _stop(self, reason: str) -> None:
+        if self.stop_reason is None:
+            self.stop_reason = reason
+            self._enter("stopping" if self.phase == "running" else "ended")
+            self._save_state()
+
+    def _spent(self) -> str | None:
+        stop = self.config.stop
+        if stop.env_steps and self.roster.total("actor", "env_steps") >= stop.env_steps:
+            return "env_steps"
+        return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
+
+    def _start_when_ready(self) -> None:
+        missing, now = self.roster.missing(), time.monotonic()
+        viable = missing.keys() <= {"actor", "evaluator"}
+        viable &= missing.get("actor", 0) < self.roster.slots["actor"]
+        self._viable_at = (self._viable_at or now) if viable else None
+        overdue = self._viable_at and now - self._viable_at > STRAGGLER_SECONDS
+        if not missing or (overdue and not self._launched):
+            self._enter("running")
+        elif self._stalled():
+            self.fail(f"not ready within cluster.timeout: {', '.join(missing)}")
+
+    def _watch(self) -> None:
+        if reason := self._spent():
+            self._stop(reason)
+        elif self.seconds >= self.progress["seconds"] + METRICS_SECONDS:
+            self.progress = self.meter.read(self.seconds)
+            self._save_state()  # first, so that no restart can take the curves back
+            self.results.write_metrics("progress", self.progress)
+            for member in [m for role in _NEEDED for m in self.roster.of(role)]:
+                if member.silence > self.config.cluster.timeout:
+                    self.fail(f"{self.roster.name(member)} did not return within cluster.timeout")
+            if self._stalled():
+                self.fail(
+                    "no step and no update within cluster.timeout: the actors are gone, "
+                    "or stuck in the environment"
+                )
+
+    def _stalled(self) -> bool:
+        """Heartbeats go on while a role is stuck, so this looks at the work itself."""
+        total = self.roster.total
+        done = total("actor", "env_steps") + total("learner", "updates")
+        if self.phase == "stopping":
+            done += total("evaluator", "played_steps")
+        if done != self._work_done:
+            self._work_done, self._active_at = done, self._clock()
+        return self._clock() - self._active_at > self.config.cluster.timeout
+
+    def _end_when_scored(self) -> None:
+        evaluators = [member for member in self.roster.of("evaluator") if not member.left]
+        unscorable = not any(m.silence < EVALUATOR_SILENCE_SECONDS for m in evaluators)
+        waited = time.monotonic() - self._interrupted_at if self._interrupted_at else 0
+        scored = self.results.final_return is not None
+        if scored or waited > INTERRUPT_SECONDS or (self.results.final_weights and unscorable):
+            self._enter("ended")
+        elif self._stalled():
+            self.fail("the final weights were not handed over and scored within cluster.timeout")

@@ -1,0 +1,73 @@
+"""Rates and means from the roles' running totals."""
+
+from ..protocol.messages import Role
+from ..tracking.metrics import Row
+from .roster import Roster
+
+_WORK = {
+    "actor": "env_steps",
+    "replay": "collected_steps",
+    "learner": "updates",
+    "inference": "answered_steps",
+    "evaluator": "played_steps",
+}
+_REPLAY_COUNTERS = (
+    "duplicate_chunks",
+    "dropped_records",
+    "late_priorities",
+    "refused_requests",
+)
+
+
+class Meter:
+    """Each reading covers the time since the one before."""
+
+    def __init__(self, roster: Roster, seconds: float, frames_per_step: int = 1) -> None:
+        self.rates: dict[str, float] = {}  # by incarnation: its role's work per second
+        self._roster, self._seconds, self._frames_per_step = roster, seconds, frames_per_step
+        self._totals: dict[tuple[Role, str], float] = {}
+        self._work: dict[str, float] = {}
+
+    def read(self, seconds: float) -> Row:
+        roster = self._roster
+        interval, self._seconds = max(seconds - self._seconds, 1e-9), seconds
+        work = {key: m.counters.get(_WORK[m.role], 0) for key, m in roster.members.items()}
+        self.rates = {key: (now - self._work.get(key, now)) / interval for key, now in work.items()}
+        self._work = work
+        actors = [actor for actor in roster.of("actor") if actor.ready]
+        steps, episodes = self._gain("actor", "env_steps"), self._gain("actor", "episodes")
+        updates = self._gain("learner", "updates")
+        actor_wait = self._gain("actor", "waited_seconds") / max(1, len(actors))
+        row: Row = {
+            "seconds": round(seconds, 3),
+            "env_steps": int(roster.total("actor", "env_steps")),
+            "updates": int(roster.total("learner", "updates")),
+            "episodes": int(roster.total("actor", "episodes")),
+            "stored_steps": int(roster.current("replay", "stored_steps")),
+            "stored_bytes": int(roster.current("replay", "stored_bytes")),
+            "learner_threads": int(roster.current("learner", "threads")),
+            "restarts": sum(roster.starts.values()) - len(+roster.starts),
+            "env_steps_per_second": steps / interval,
+            "updates_per_second": updates / interval,
+            "actors_waiting": min(1, actor_wait / interval),
+            "learner_waiting": min(1, self._gain("learner", "waited_seconds") / interval),
+        }
+        returns, loss = self._gain("actor", "return_sum"), self._gain("learner", "loss_sum")
+        if self._frames_per_step > 1:
+            row["frames"] = row["env_steps"] * self._frames_per_step
+        if episodes:
+            row["train_return"] = returns / episodes
+        if updates:
+            row["loss"] = loss / updates
+        if row["updates"] and actors:
+            newest = roster.newest_weights()
+            row["weight_lag"] = sum(actor.lag_behind(newest) for actor in actors) / len(actors)
+            row["sample_age"] = roster.current("replay", "sample_age")
+        if collected := roster.total("replay", "collected_steps"):
+            row["replay_ratio"] = roster.total("replay", "trained_steps") / collected
+        return row | {name: int(roster.total("replay", name)) for name in _REPLAY_COUNTERS}
+
+    def _gain(self, role: Role, counter: str) -> float:
+        now = self._roster.total(role, counter)
+        before, self._totals[role, counter] = self._totals.get((role, counter), now), now
+        return now - before

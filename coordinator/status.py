@@ -1,0 +1,63 @@
+"""A live run's state, as the coordinator reports it."""
+
+from typing import Any
+
+from ..tracking.metrics import Row
+from .roster import Member, Roster
+
+Report = dict[str, Any]
+
+_WAITING_SHARE = 0.1
+
+
+def bottleneck(roster: Roster, row: Row) -> str | None:
+    """The role for which the others wait."""
+    missing = roster.missing()
+    for role in ("replay", "learner", "inference"):
+        if role in missing:
+            return role
+    return waited_for(row["actors_waiting"], row["learner_waiting"])
+
+
+def waited_for(actors: float, learner: float) -> str | None:
+    """From the shares of their time that each side waits."""
+    if min(actors, learner) > 0.5:  # the ratio holds back one side at most
+        return "replay"
+    if max(actors, learner) < _WAITING_SHARE:
+        return None
+    return "learner" if actors > learner else "actors"
+
+
+def status_report(roster: Roster, progress: Row, rates: dict[str, float]) -> Report:
+    """The latest progress, the bottleneck, and a row for each role. `rates` are by incarnation."""
+    newest, order = roster.newest_weights(), list(roster.slots)
+    roles = [
+        {
+            "role": member.role,
+            "index": member.index,
+            "host": member.host,
+            "pid": member.pid,
+            "state": _state(member),
+            "silent_seconds": round(member.silence, 1),
+            "rate": rates.get(incarnation, 0.0),
+            "lag_updates": _lag(member, newest),
+            "restarts": max(0, roster.starts[f"{member.role}-{member.index}"] - 1),
+            "counters": member.counters,
+        }
+        for incarnation, member in roster.members.items()
+    ]
+    return progress | {
+        "bottleneck": bottleneck(roster, progress),
+        "missing": roster.missing(),
+        "roles": sorted(roles, key=lambda row: (order.index(row["role"]), row["index"])),
+    }
+
+
+def _state(member: Member) -> str:
+    if not member.present:
+        return "left" if member.left else "silent"
+    return "ready" if member.ready else "starting"
+
+
+def _lag(member: Member, newest: int) -> int | None:
+    return member.lag_behind(newest) if member.role == "actor" and member.ready else None

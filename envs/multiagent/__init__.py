@@ -1,0 +1,1 @@
+"""Cooperative PettingZoo and OpenSpiel games, as environments for a team of players."""

@@ -1,0 +1,56 @@
+"""A game for several players as one Gymnasium environment, which a loop or a pool can step."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ...core.spec import MASK, EnvSpec, Leaf
+
+REWARDS = "rewards"
+
+
+def carrier_spec(spec: EnvSpec) -> EnvSpec:
+    """A `Game`'s observation: its leaves, masks and rewards, each with a player axis in front."""
+    leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
+    leaves += [(MASK, (spec.actions,), "bool"), (REWARDS, (), "float64")]
+    return EnvSpec(
+        tuple(Leaf((key,), (spec.players, *shape), dtype) for key, shape, dtype in leaves),
+        spec.actions,
+    )
+
+
+class Game(gym.Env):
+    """Takes an action index for each player. Subclasses fill `leaves`, `masks` and `rewards`."""
+
+    def __init__(self, view: EnvSpec) -> None:
+        self.view = view
+        """What one player sees and may do."""
+        carried = carrier_spec(view).leaves
+        self._shown = {str(one.path[0]): np.zeros(one.shape, one.dtype) for one in carried}
+        *self.leaves, self.masks, self.rewards = self._shown.values()
+        # Only for their shapes and dtypes. Nothing reads these bounds.
+        boxes = {
+            key: gym.spaces.Box(0, 1, one.shape, one.dtype) for key, one in self._shown.items()
+        }  # pyright: ignore
+        self.observation_space = gym.spaces.Dict(dict(boxes))
+        self.action_space = gym.spaces.MultiDiscrete([view.actions] * view.players)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self.rewards[:] = 0
+        self._begin(seed, options)
+        return self._shown, {}
+
+    def step(self, action: Sequence[int]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        terminated, truncated = self._play(action)
+        return self._shown, 0.0, terminated, truncated, {}
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        raise NotImplementedError
+
+    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
+        """Returns whether the episode terminated, and whether it was truncated."""
+        raise NotImplementedError

@@ -1,0 +1,81 @@
+"""Makes a team's game, and checks that the chosen methods suit it."""
+
+import contextlib
+import dataclasses
+
+import gymnasium as gym
+
+from ...configs.schema import EnvConfig, TeamConfig
+from ...core.errors import ConfigError
+from ...core.spec import GREEDY_MOVE, SEAT, EnvSpec
+from ..batched import blame_environment
+from ..registry import construction
+from ..wrapping import refuse_wrapping
+from .game import Game
+from .random_play import hidden_moves, sample_rewards
+from .spiel import SpielGame
+from .teams import UNEQUAL_REWARDS, are_equal
+from .zoo import open_zoo_game
+
+_FOR_HANABI = ("auxiliary_weight", "card_beliefs", "other_play")
+
+
+def make_game(config: EnvConfig) -> gym.Env:
+    game = _open(config)
+    limit = config.max_episode_steps
+    return gym.wrappers.TimeLimit(game, limit) if limit else game
+
+
+def _open(config: EnvConfig) -> Game:
+    refuse_wrapping(config, "only for Gymnasium. Wrap a game in the function that env.id names.")
+    with construction(config.id, config.kwargs):
+        return SpielGame(config) if config.library == "openspiel" else open_zoo_game(config)
+
+
+def refuse_team_settings(team: TeamConfig) -> None:
+    """For a Gymnasium environment. A team of one is fine with either method."""
+    for key in ("sad", *_FOR_HANABI):
+        if getattr(team, key):
+            raise ConfigError(f"team.{key}: needs a game for several players (env.library)")
+
+
+def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
+    """The game's own view, with all that `team` adds to it."""
+    with blame_environment(config.id), contextlib.closing(_open(config)) as game:
+        spec = _extend(config.id, game, team)
+        if team.sad and (reason := hidden_moves(game, seed)):
+            raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
+        sample = sample_rewards(game, seed)
+    if sample.is_competitive:
+        raise ConfigError(
+            f"env.id: {config.id} is competitive: in random play, one player's gain is another's "
+            "loss. Teams need a cooperative game."
+        )
+    if spec.vdn and not team.average_rewards and not are_equal(sample.rewards, sample.playing):
+        raise ConfigError(f"team.method: in {config.id}, {UNEQUAL_REWARDS}")
+    return spec
+
+
+def with_extras(view: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
+    extras = [(SEAT, view.players)] * seat + [(GREEDY_MOVE, view.actions)] * greedy_move
+    leaves = [dataclasses.replace(leaf, starts=(0,), sizes=(size,)) for leaf, size in extras]
+    return dataclasses.replace(view, leaves=(*view.game_leaves, *leaves))
+
+
+def _extend(env_id: str, game: Game, settings: TeamConfig) -> EnvSpec:
+    view, team = game.view, game.view.team
+    assert team is not None
+    for key in _FOR_HANABI:
+        if getattr(settings, key) and not team.hanabi:
+            raise ConfigError(
+                f"team.{key}: needs the cards and colours of OpenSpiel's hanabi, with its usual "
+                f"observation, and {env_id} has none that are known"
+            )
+    team = dataclasses.replace(
+        team,
+        vdn=settings.method == "vdn",
+        averages_rewards=settings.average_rewards,
+        other_play=settings.other_play,
+        guessed_cards=team.hanabi.hand_size if team.hanabi and settings.auxiliary_weight else 0,
+    )
+    return dataclasses.replace(with_extras(view, settings.show_seat, settings.sad), team=team)

@@ -1,0 +1,142 @@
+"""OpenSpiel's games."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+from ...configs.schema import EnvConfig
+from ...core.errors import ConfigError, suggest
+from ...core.hanabi import Hanabi
+from ...core.spec import BadValueError, EnvSpec, Leaf, Team
+from ..registry import import_for
+from .game import Game
+
+
+class SpielGame(Game):
+    """One step is a turn, or a simultaneous move, with the chance events that follow it."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        spiel: Any = import_for(config.id, "pyspiel", "Install the extra qtroupe[multiplayer].")
+        from open_spiel.python.observation import make_observation
+
+        self._game = game = _load(spiel, config)
+        kind, players, actions = game.get_type(), game.num_players(), game.num_distinct_actions()
+        if reason := _unsuitable(kind, players):
+            raise ConfigError(f"env.id: {config.id} {reason}")
+        recall = spiel.IIGObservationType(perfect_recall=True)
+        self._observer: Any = make_observation(
+            game, None if kind.provides_observation_tensor else recall
+        )
+        size = self._observer.tensor.size
+        hanabi = _rules(game.get_parameters()) if kind.short_name == "hanabi" else None
+        self._turns = kind.dynamics.name == "SEQUENTIAL"
+        team = Team(
+            (actions,) * players,
+            self._turns,
+            hanabi=hanabi if hanabi and hanabi.size == size else None,
+        )
+        leaf = Leaf((), (size,), "bool" if hanabi else "float32")
+        super().__init__(EnvSpec((leaf,), actions + self._turns, 0, "info", players, team=team))
+        self._chance = random.Random()
+        self._state: Any = None
+        self._returns = [0.0] * players
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        if seed is not None:
+            self._chance.seed(seed)
+        self._state = self._game.new_initial_state()
+        self._returns = [0.0] * len(self._returns)
+        if self._settle():
+            raise BadValueError("the game ended before anyone had moved")
+
+    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
+        state = self._state
+        if state.is_simultaneous_node():
+            state.apply_actions(list(actions))
+        else:
+            state.apply_action(actions[state.current_player()])
+        over = self._settle()
+        # From the returns, so that what a chance event earns is not lost.
+        before, self._returns = self._returns, state.returns()
+        self.rewards[:] = [now - then for now, then in zip(self._returns, before, strict=True)]
+        return over, False
+
+    def _settle(self) -> bool:
+        """Lets chance move, shows the state, and returns whether it is the last."""
+        state, observer, masks = self._state, self._observer, self.masks
+        while state.is_chance_node():
+            outcomes, odds = zip(*state.chance_outcomes(), strict=True)
+            state.apply_action(self._chance.choices(outcomes, odds)[0])
+        over = state.is_terminal()
+        masks.fill(False)
+        for player, (seen, mask) in enumerate(zip(self.leaves[0], masks, strict=True)):
+            observer.set_from(state, player)
+            seen[:] = observer.tensor
+            if over:
+                continue
+            if legal := state.legal_actions(player):
+                mask[legal] = True
+            elif self._turns:
+                mask[-1] = True
+            else:
+                raise BadValueError(f"player {player} has no legal action in a simultaneous game")
+        return over
+
+
+def _load(spiel: Any, config: EnvConfig) -> Any:
+    module, _, name = config.id.rpartition(":")
+    if module:
+        import_for(config.id, module)
+    if name not in spiel.registered_names():
+        raise ConfigError(
+            f"env.id: OpenSpiel has no game {name}.{suggest(name, spiel.registered_names())} "
+            "Parameters go in env.kwargs."
+        )
+    if name == "hanabi":
+        _check_hanabi(config.kwargs)
+    try:
+        return spiel.load_game(name, config.kwargs)
+    except (spiel.SpielError, TypeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise ConfigError(f"env.kwargs do not suit {name}: {reason:.300}") from None
+
+
+def _check_hanabi(parameters: dict[str, Any]) -> None:
+    """Beyond these, its C++ aborts the process."""
+    ranges = {"players": (2, 5), "colors": (1, 5), "ranks": (1, 5), "hand_size": (1, 8)}
+    ranges |= {"max_information_tokens": (0, 1000), "max_life_tokens": (1, 1000)}
+    for name, (low, high) in ranges.items():
+        value = parameters.get(name, low)
+        if type(value) is not int or not low <= value <= high:
+            raise ConfigError(f"env.kwargs.{name}: should be from {low} to {high}, not {value!r}")
+    if parameters.get("random_start_player"):
+        raise ConfigError(
+            "env.kwargs.random_start_player: its draw cannot be seeded. Seats are alike."
+        )
+    rules = _rules(parameters)
+    if rules.players * rules.hand_size > rules.colours * sum(rules.copies):
+        raise ConfigError("env.kwargs: the deck has too few cards for these hands")
+
+
+def _rules(given: dict[str, Any]) -> Hanabi:
+    players = given.get("players", 2)
+    return Hanabi(
+        players,
+        given.get("colors", 5),
+        given.get("ranks", 5),
+        given.get("hand_size", 5 if players < 4 else 4),
+        given.get("max_information_tokens", 8),
+        given.get("max_life_tokens", 3),
+    )
+
+
+def _unsuitable(kind: Any, players: int) -> str | None:
+    if players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM"):
+        return "is competitive: one player's gain is another's loss. Teams need a cooperative game."
+    if kind.dynamics.name == "MEAN_FIELD":
+        return "is a mean-field game, which has no fixed team of players."
+    if kind.chance_mode.name == "SAMPLED_STOCHASTIC":
+        return "draws its own chance events, so its episodes cannot be seeded."
+    if not (kind.provides_observation_tensor or kind.provides_information_state_tensor):
+        return "gives its observations only as text, which no network can read."
+    return None

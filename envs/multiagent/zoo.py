@@ -1,0 +1,207 @@
+"""PettingZoo's parallel and turn-based environments."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...configs.schema import EnvConfig
+from ...core.errors import ConfigError, suggest
+from ...core.spec import MASK, BadValueError, EnvSpec, Leaf, Team, check_finite
+from ..registry import import_for
+from ..spaces import describe_spaces
+from .game import Game
+
+_EXTRA = "Install the extra qtroupe[multiplayer]."
+
+
+class ZooGame(Game):
+    def __init__(self, env_id: str, env: Any, takes_turns: bool) -> None:
+        self._env, self._agents = env, list(getattr(env, "possible_agents", ()))
+        self._seats = [
+            describe_spaces(env_id, env.observation_space(agent), env.action_space(agent))
+            for agent in self._agents
+        ]
+        super().__init__(_common_view(env_id, self._seats, takes_turns))
+        self._playing: dict[Any, int] = {}  # each one's seat
+        self.metadata = dict(getattr(env, "metadata", {}))
+
+    def render(self) -> Any:
+        return self._env.render()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _show(self, observe: Callable[[Any], Any], infos: Any, agents: Any, moving: Any) -> None:
+        """Of `agents`, those that are not `moving` may only pass. All others see zeros."""
+        self._playing = {one: seat for seat, one in enumerate(self._agents) if one in agents}
+        for column in (*self.leaves, self.masks):
+            column.fill(0)
+        for leaf, column in zip(self.view.leaves, self.leaves, strict=True):
+            if leaf.sizes:
+                column[:] = np.reshape(leaf.starts, leaf.shape)
+        for agent, seat in self._playing.items():
+            own, observation = self._seats[seat], observe(agent)
+            for leaf, column in zip(own.leaves, self.leaves, strict=True):
+                column[(seat, *map(slice, leaf.shape))] = leaf.read(observation)
+            if agent in moving:
+                holder = observation if own.mask_source else infos.get(agent) or {}
+                self.masks[seat, : own.actions] = own.read_mask(holder.get(MASK))
+            else:
+                self.masks[seat, -1] = True
+
+    def _check_can_move(self) -> None:
+        for agent, seat in self._playing.items():
+            if not self.masks[seat].any():
+                raise BadValueError(
+                    f"{MASK} allows {agent} no action, but it is still playing. "
+                    "If players take turns, give the game's turn-based (AEC) form."
+                )
+
+    def _earn(self, rewards: Any) -> None:
+        self.rewards.fill(0)
+        for agent, seat in self._playing.items():
+            self.rewards[seat : seat + 1] = rewards.get(agent, 0)
+        check_finite("reward", self.rewards)
+
+
+class ParallelGame(ZooGame):
+    def __init__(self, env_id: str, env: Any) -> None:
+        super().__init__(env_id, env, takes_turns=False)
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        observations, infos = self._env.reset(seed=seed, options=options)
+        self._show(observations.__getitem__, infos, self._env.agents, self._env.agents)
+        self._check_can_move()
+
+    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
+        start = self.view.action_start
+        moves = {agent: start + int(actions[seat]) for agent, seat in self._playing.items()}
+        if len(returned := self._env.step(moves)) != 5:
+            raise BadValueError(
+                "step should return (observations, rewards, terminations, truncations, infos)"
+            )
+        observations, rewards, terminated, truncated, infos = returned
+        self._earn(rewards)
+        going = [one for one in self._env.agents if not (terminated.get(one) or truncated.get(one))]
+        cut = [one for one in observations if truncated.get(one) and not terminated.get(one)]
+        self._show(observations.__getitem__, infos, going or cut, going or cut)
+        if going:
+            self._check_can_move()
+        return not (going or cut), bool(cut and not going)
+
+
+class TurnGame(ZooGame):
+    """One step is one player's turn."""
+
+    def __init__(self, env_id: str, env: Any) -> None:
+        super().__init__(env_id, env, takes_turns=True)
+
+    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        self._env.reset(seed=seed, options=options)
+        if any(self._settle()):
+            raise BadValueError("the game ended before anyone had moved")
+
+    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
+        env = self._env
+        env.step(self.view.action_start + int(actions[self._playing[env.agent_selection]]))
+        self._earn(env.rewards)
+        return self._settle()
+
+    def _settle(self) -> tuple[bool, bool]:
+        env = self._env
+        while going := [one for one in env.agents if not self._is_done(one)]:
+            if not self._is_done(env.agent_selection):
+                self._show(env.observe, env.infos, going, [env.agent_selection])
+                self._check_can_move()
+                return False, False
+            env.step(None)  # the turn with which a player leaves
+        cut = [one for one in env.agents if not env.terminations[one]]
+        # Values bootstrap from the turn that was due, which `_deads_step_first` puts aside.
+        due = getattr(env.unwrapped, "_skip_agent_selection", None)
+        self._show(env.observe, env.infos, cut, [env.agent_selection if due is None else due])
+        for _ in range(len(env.agents)):  # as in any loop over it, so that it ends cleanly
+            env.step(None)
+        return not cut, bool(cut)
+
+    def _is_done(self, agent: Any) -> bool:
+        return self._env.terminations[agent] or self._env.truncations[agent]
+
+
+def open_zoo_game(config: EnvConfig) -> ZooGame:
+    zoo: Any = import_for(config.id, "pettingzoo", _EXTRA)
+    from pettingzoo.env_registry.exceptions import FailedToImport
+    from pettingzoo.utils import aec_to_parallel
+
+    try:
+        env = _find_maker(zoo, config.id)(**config.model_copy(deep=True).kwargs)
+    except FailedToImport as error:
+        raise ImportError(error.__cause__) from None
+    if isinstance(env, zoo.AECEnv) and getattr(env, "metadata", {}).get("is_parallelizable"):
+        env = aec_to_parallel(env)  # its turns are only the parts of a simultaneous move
+    if isinstance(env, zoo.ParallelEnv):
+        return ParallelGame(config.id, env)
+    if isinstance(env, zoo.AECEnv):
+        return TurnGame(config.id, env)
+    raise ConfigError(f"env.id: {config.id} made a {type(env).__name__}, not a PettingZoo game")
+
+
+def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
+    """A module's function or class, or a registered game, in its parallel form if it has one."""
+    from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+
+    module, _, name = env_id.rpartition(":")
+    if module and callable(maker := getattr(import_for(env_id, module), name, None)):
+        return maker
+    if name.startswith("mpe/"):
+        import_for(env_id, "mpe2", _EXTRA)
+    for kind in ("parallel", "aec"):
+        try:
+            registration = zoo.spec(kind, name)
+        except PettingZooRegistryError:
+            continue
+        return functools.partial(zoo.make, kind, registration)
+    raise ConfigError(
+        f"env.id: PettingZoo has no game {env_id}.{suggest(name, zoo.aec_registry)} "
+        "For your own, name a function or class that makes it: my_module:parallel_env."
+    )
+
+
+def _common_view(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
+    """One network plays every seat, so shorter vectors and fewer actions are padded."""
+    if not seats:
+        raise ConfigError(f"env.id: {env_id} has no possible_agents")
+    if len({(seat.action_start, seat.mask_source) for seat in seats}) > 1:
+        raise ConfigError(
+            f"env.id: the players of {env_id} should share one first action and one kind of mask"
+        )
+    leaves = tuple(
+        _widest(env_id, alike) for alike in itertools.zip_longest(*(one.leaves for one in seats))
+    )
+    widths = tuple(tuple(int(np.prod(leaf.shape)) for leaf in seat.leaves) for seat in seats)
+    actions = tuple(seat.actions for seat in seats)
+    return EnvSpec(
+        leaves,
+        max(actions) + takes_turns,
+        seats[0].action_start,
+        seats[0].mask_source or "info",
+        len(seats),
+        team=Team(actions, takes_turns, widths if len(set(widths)) > 1 else ()),
+    )
+
+
+def _widest(env_id: str, alike: tuple[Leaf | None, ...]) -> Leaf:
+    first = alike[0]
+    if first and len(set(alike)) == 1:
+        return first
+    vectors = [one for one in alike if one and len(one.shape) == 1 and not one.sizes]
+    kinds = {dataclasses.replace(one, shape=()) for one in vectors}
+    if len(vectors) < len(alike) or len(kinds) > 1:
+        raise ConfigError(
+            f"env.id: the players of {env_id} share one network, so their observation spaces "
+            "may differ only in the lengths of Box vectors"
+        )
+    return max(vectors, key=lambda one: one.shape)

@@ -1,0 +1,1 @@
+"""The pool: environments in worker processes that share memory with their owner."""

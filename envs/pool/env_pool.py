@@ -1,0 +1,293 @@
+"""Environments in worker processes, which write straight into a batch in shared memory."""
+
+import functools
+import itertools
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from ...core.errors import ConfigError
+from ...core.machine import usable_cpus
+from .. import trees
+from ..batched import Options, Seeds, longest_limit, one_each
+from ..registry import find_registration
+from . import shared_arrays as board
+from .channel import MESSAGE, encode
+from .shared_arrays import Board, BoardPlan, Screen
+from .workers import Call, EnvPoolError, Ready, Reset, Workers
+
+Maker = Callable[[], gym.Env]
+Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+
+class EnvPool(VectorEnv):
+    """A Gymnasium `VectorEnv`, whose buffers can also be stepped apart by `send` and `recv`.
+
+    env: a Gymnasium id, a function that makes an environment, or one function for each.
+    num_envs: how many to make from an id or a single function.
+    workers: processes. The default is one for each CPU, as far as a buffer has environments.
+    buffers: equal groups of environments. One can step while the policy works on another.
+    info: the fields of `info` to keep, each with its NumPy dtype, or `(dtype, shape)`.
+        An `action_mask` is always kept.
+    autoreset_mode: as in Gymnasium, next-step or same-step.
+    timeout: seconds that a worker may take for a step or a reset. None is for ever.
+    global_seed: seeds each worker's `random` and `numpy.random`, for environments that use them.
+    pin: where there is a worker for every CPU, keep each on its own.
+    """
+
+    def __init__(
+        self,
+        env: str | Maker | Sequence[Maker],
+        num_envs: int | None = None,
+        *,
+        workers: int | None = None,
+        buffers: int = 1,
+        info: Mapping[str, Any] | None = None,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        timeout: float | None = 60.0,
+        global_seed: int | None = None,
+        pin: bool = True,
+    ) -> None:
+        makers = _makers(env, num_envs)
+        self.num_envs = count = len(makers)
+        if not 1 <= buffers <= min(count, MESSAGE):
+            raise ConfigError(f"buffers: should be from 1 to {min(count, MESSAGE)}, not {buffers}")
+        if workers is None:
+            workers = min(usable_cpus(), count // buffers)
+        if not 1 <= workers <= count // buffers:
+            raise ConfigError(
+                f"workers: should be from 1 to a buffer's {count // buffers} environments"
+            )
+        mode = AutoresetMode(autoreset_mode)
+        if mode == AutoresetMode.DISABLED:
+            raise ConfigError("autoreset_mode: a pool always resets by itself")
+        if timeout is not None and not 0 < timeout < 1e6:
+            raise ConfigError("timeout: should be between 0 and 1e6 seconds, or None")
+        fields = _fields(info or {})
+
+        groups = _split(range(count), buffers)
+        self.buffers = [slice(group.start, group.stop) for group in groups]
+        """Which environments each buffer has."""
+        shares = [_split(group, workers) for group in groups]
+        self._parts = [[share[worker] for share in shares] for worker in range(workers)]
+        self._was_reset = False
+        with tempfile.TemporaryFile(dir=board.SHARED_FOLDER) as memory:
+            self._workers = Workers(memory.fileno(), timeout)
+            self._pending = self._workers.pending
+            self._finalize = weakref.finalize(self, self._workers.close)
+            try:
+                ready = self._workers.start(makers, self._parts, global_seed)
+                if pin:
+                    self._workers.pin()
+                observations, actions = _common_spaces(ready)
+                plan = BoardPlan(
+                    observations, actions, fields, count, workers, mode == AutoresetMode.SAME_STEP
+                )
+                self.board = Board(plan, memory.fileno(), allocate=True)
+            except BaseException:
+                self._workers.close(0)
+                raise
+        self._workers.busy_with = self.board.busy_with
+        self.board.busy_with[:] = [parts[0].start for parts in self._parts]
+        for worker in range(workers):
+            self._workers.send(worker, encode(plan))
+
+        self.plan, self.render_mode = plan, ready[0].render_mode
+        self.time_limit = longest_limit([one.time_limit for one in ready])
+        self.metadata = ready[0].metadata | {"autoreset_mode": mode}
+        self.single_observation_space = trees.without_text(observations)
+        self.single_action_space = actions
+        self.observation_space = batch_space(self.single_observation_space, count)
+        self.action_space = batch_space(actions, count)
+        self._observations = self._tree(self.board.screen)
+
+    @property
+    def pids(self) -> list[int]:
+        """Of the workers."""
+        return self._workers.pids
+
+    def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
+        """Environment i gets `seed + i`. Seeds and options may also be lists with one for each."""
+        chosen = self.begin_reset(seed, options)
+        self._settle()
+        return self._observation(slice(None)), _info(self.board.screen, slice(None), chosen)
+
+    def step(self, actions: Any) -> Result:
+        """Steps all buffers."""
+        self._check_idle()
+        self._write(actions, slice(0, self.num_envs))
+        for buffer in range(len(self.buffers)):
+            self.begin_step(buffer)
+        self._settle()
+        return self._result(slice(None))
+
+    def send(self, actions: Any, buffer: int = 0) -> None:
+        """Starts a step of one buffer, with an action for each of its environments."""
+        if buffer not in range(len(self.buffers)):
+            raise ValueError(f"there is no buffer {buffer}: the pool has {len(self.buffers)}")
+        if buffer in self._pending:
+            raise EnvPoolError(f"buffer {buffer} is still under way: call recv first")
+        self._write(actions, self.buffers[buffer])
+        self.begin_step(int(buffer))
+
+    def recv(self, buffer: int = 0) -> Result:
+        """Waits for a buffer's step, and returns what `step` would for its environments."""
+        self.finish(buffer)
+        return self._result(self.buffers[buffer])
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Calls a method of each environment, or reads an attribute. This is pickled."""
+        self._check_idle()
+        results = self._workers.ask_all(encode(Call(name, args, kwargs)))
+        return tuple(results[index] for index in range(self.num_envs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self.call(name)
+
+    def render(self) -> tuple[Any, ...]:
+        return self.call("render")
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self._workers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    # The three below leave reading and writing the board to the caller.
+
+    def begin_reset(self, seed: Seeds, options: Options) -> np.ndarray:
+        """Returns which environments it resets. Steps that are under way are dropped."""
+        chosen = np.ones(self.num_envs, bool)
+        if isinstance(options, dict) and "reset_mask" in options:
+            options = dict(options)
+            chosen = np.asarray(options.pop("reset_mask"))
+            if chosen.shape != (self.num_envs,) or chosen.dtype != bool or not self._was_reset:
+                raise ValueError(
+                    "reset_mask: needs one bool for each environment, and a full reset before"
+                )
+        seeds, each = one_each(seed, options, self.num_envs)
+        commands = [
+            [
+                encode(Reset(buffer, {i: (seeds[i], each[i]) for i in parts[buffer] if chosen[i]}))
+                for parts in self._parts
+            ]
+            for buffer in range(len(self.buffers))
+        ]
+        self._settle()
+        self._was_reset = True
+        for buffer, own in enumerate(commands):
+            self._workers.begin(buffer, own)
+        return chosen
+
+    def begin_step(self, buffer: int) -> None:
+        if not self._was_reset:
+            raise gym.error.ResetNeeded("call reset before the first step")
+        self._workers.begin(buffer, [bytes([buffer])] * len(self._parts))
+
+    def finish(self, buffer: int) -> None:
+        if buffer not in self._pending and not self._workers.closed:
+            raise EnvPoolError(f"buffer {buffer} has no step under way: call send first")
+        self._workers.finish(buffer)
+
+    def _check_idle(self) -> None:
+        if self._pending:
+            raise EnvPoolError(f"buffer {self._pending[0]} is still under way: call recv first")
+
+    def _settle(self) -> None:
+        while self._pending:
+            self.finish(self._pending[0])
+
+    def _tree(self, screen: Screen) -> Any:
+        arrays = {leaf.path: array for leaf, array in screen.observation}
+        return trees.build(self.plan.observation_space, lambda path, _: arrays[path])
+
+    def _single(self, screen: Screen, index: int) -> Any:
+        """One environment's observation, in the types that its space's samples have."""
+        arrays = {leaf.path: array[index, ...].copy() for leaf, array in screen.observation}
+
+        def leaf(path: trees.Path, space: gym.Space) -> Any:
+            return arrays[path][()] if isinstance(space, gym.spaces.Discrete) else arrays[path]
+
+        return trees.build(self.plan.observation_space, leaf)
+
+    def _write(self, actions: Any, envs: slice) -> None:
+        for leaf, array in self.board.actions:
+            array[envs] = leaf.read(actions, (envs.stop - envs.start,))
+        self.board.skipped[envs] = False
+
+    def _observation(self, envs: slice) -> Any:
+        return trees.map_tree(lambda array: array[envs].copy(), self._observations)
+
+    def _result(self, envs: slice) -> Result:
+        shared = self.board
+        terminated, truncated = shared.terminated[envs].copy(), shared.truncated[envs].copy()
+        info = _info(shared.screen, envs)
+        if shared.final and (ended := terminated | truncated).any():
+            finals = np.full(len(ended), None, object)
+            for index in np.flatnonzero(ended).tolist():
+                finals[index] = self._single(shared.final, (envs.start or 0) + index)
+            info |= {"final_obs": finals, "_final_obs": ended, "_final_info": ended.copy()}
+            info["final_info"] = _info(shared.final, envs, ended)
+        return self._observation(envs), shared.rewards[envs].copy(), terminated, truncated, info
+
+
+def _info(screen: Screen, envs: slice, among: Any = True) -> dict[str, Any]:
+    """As Gymnasium has it: zeros where a field was not given, and `_name` to say where it was."""
+    info = {}
+    for leaf, array, given in screen.info:
+        if np.count_nonzero(given) and (present := given[envs] & among).any():
+            values = array[envs].copy()
+            values[~present] = 0
+            info |= {leaf.path[0]: values, f"_{leaf.path[0]}": present}
+    return info
+
+
+def _makers(env: str | Maker | Sequence[Maker], count: int | None) -> list[Maker]:
+    if isinstance(env, str):
+        env = functools.partial(gym.make, find_registration(env))
+    if callable(env):
+        if count is None or count < 1:
+            raise ConfigError("num_envs: should be 1 or more")
+        return [env] * count
+    makers = list(env) if isinstance(env, Sequence) else []
+    if not makers or not all(map(callable, makers)):
+        raise ConfigError(
+            "env: should be an id, a function that makes an environment, or a list of such"
+        )
+    if count not in (None, len(makers)):
+        raise ConfigError(f"num_envs is {count}, but there are {len(makers)} functions")
+    return makers
+
+
+def _fields(info: Mapping[str, Any]) -> dict[str, np.dtype]:
+    try:
+        fields = {name: np.dtype(dtype) for name, dtype in info.items()}
+    except (TypeError, ValueError, AttributeError):
+        fields = None
+    if fields is None or any(dtype.base.kind not in "biuf" for dtype in fields.values()):
+        raise ConfigError("info: should give each field a numeric dtype, as in {'lives': int}")
+    return fields
+
+
+def _split(envs: range, parts: int) -> list[range]:
+    ends = [envs.start + len(envs) * part // parts for part in range(parts + 1)]
+    return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+
+def _common_spaces(workers: list[Ready]) -> tuple[gym.Space, gym.Space]:
+    spaces = {index: pair for ready in workers for index, pair in ready.spaces.items()}
+    for index, pair in spaces.items():
+        if pair != spaces[0]:
+            raise ConfigError(
+                f"environment {index} has the spaces {pair}, and environment 0 {spaces[0]}"
+            )
+    return spaces[0]

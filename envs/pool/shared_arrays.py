@@ -1,0 +1,127 @@
+"""The shared memory of a pool: every array that the caller and the workers exchange."""
+
+import math
+import mmap
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from ...core.errors import ConfigError
+from ...core.spec import MASK, Leaf
+from .. import trees
+
+SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
+_ALIGNMENT = 64  # a cache line
+_ARRAY_SPACES = spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary
+
+
+@dataclass(frozen=True)
+class Field(Leaf):
+    """A leaf of an observation, an action or an `info`."""
+
+    root: str = ""
+
+    @cached_property
+    def name(self) -> str:
+        return self.root + "".join(f"[{key!r}]" for key in self.path)
+
+
+def _leaves(space: spaces.Space, root: str) -> list[Leaf]:
+    leaves: list[Leaf] = []
+
+    def add(path: trees.Path, one: Any) -> None:
+        if not isinstance(one, _ARRAY_SPACES):
+            raise ConfigError(
+                f"the {root} has a {type(one).__name__} space. A pool takes Box, Discrete, "
+                "MultiDiscrete and MultiBinary, alone or in a Tuple or Dict."
+            )
+        leaves.append(Field(path, tuple(one.shape or ()), np.dtype(one.dtype).name, root=root))
+
+    trees.build(space, add)
+    return leaves
+
+
+@dataclass(frozen=True)
+class BoardPlan:
+    """From which both sides lay the arrays out alike."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    info: dict[str, np.dtype]
+    envs: int
+    workers: int
+    same_step: bool
+
+
+@dataclass(frozen=True)
+class Screen:
+    """What each environment showed last: `[env, ...]` arrays."""
+
+    observation: list[tuple[Leaf, np.ndarray]]
+    info: list[tuple[Leaf, np.ndarray, np.ndarray]]  # with whether it was given
+
+
+class Board:
+    """The file has no name, so the memory goes with the last process that holds it."""
+
+    def __init__(self, plan: BoardPlan, descriptor: int, allocate: bool) -> None:
+        self._plan, self._memory, self._size = plan, None, 0
+        self._lay_out()  # only to measure
+        if allocate:
+            _reserve(descriptor, self._size)
+        self._memory, self._size = mmap.mmap(descriptor, self._size), 0
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        plan = self._plan
+        self.actions = [(leaf, self._each(leaf)) for leaf in _leaves(plan.action_space, "action")]
+        self.skipped = self._array((plan.envs,), bool)
+        self.rewards = self._array((plan.envs,), np.float64)
+        self.terminated = self._array((plan.envs,), bool)
+        self.truncated = self._array((plan.envs,), bool)
+        self.screen = self._screen()
+        self.final = self._screen() if plan.same_step else None
+        # The environment that each worker is in, so that a fault can be named.
+        self.busy_with = self._array((plan.workers, _ALIGNMENT // 8), np.int64)[:, 0]
+        self.cpu_seconds = self._array((plan.workers, _ALIGNMENT // 8), np.float64)[:, 0]
+
+    def _screen(self) -> Screen:
+        plan, info = self._plan, dict(self._plan.info)
+        if isinstance(plan.action_space, spaces.Discrete):
+            info.setdefault(MASK, np.dtype((np.int8, (int(plan.action_space.n),))))
+        fields = [Field((name,), t.shape, t.base.name, root="info") for name, t in info.items()]
+        return Screen(
+            [(leaf, self._each(leaf)) for leaf in _leaves(plan.observation_space, "observation")],
+            [(leaf, self._each(leaf), self._array((plan.envs,), bool)) for leaf in fields],
+        )
+
+    def _each(self, leaf: Leaf) -> np.ndarray:
+        return self._array((self._plan.envs, *leaf.shape), leaf.dtype)
+
+    def _array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        start, size = self._size, math.prod(shape) * np.dtype(dtype).itemsize
+        self._size += -(-size // _ALIGNMENT) * _ALIGNMENT
+        if self._memory is None:
+            return np.broadcast_to(np.zeros((), dtype), shape)
+        return np.ndarray(shape, dtype, self._memory, start)
+
+
+def _reserve(descriptor: int, size: int) -> None:
+    """Now, because a page that turns out to be missing later kills the process with SIGBUS."""
+    try:
+        os.ftruncate(descriptor, size)
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, size)
+    except OSError as error:
+        room = os.fstatvfs(descriptor)
+        raise ConfigError(
+            f"the pool needs {size / 2**20:.1f} MiB of shared memory, and /dev/shm has "
+            f"{room.f_bavail * room.f_frsize / 2**20:.1f} MiB free ({error.strerror}). Give a "
+            "container more with `docker run --shm-size` or Compose's `shm_size`, or use fewer "
+            "environments."
+        ) from None

@@ -1,0 +1,238 @@
+"""Starts a pool's workers, hears from them, names their faults, and leaves none behind."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import cloudpickle
+import numpy as np
+
+from ...core.errors import ConfigError, RunError
+from ...core.lifeline import Lifeline
+from .channel import Channel, encode
+
+_CLOSE_SECONDS = 2.0  # for environments to close in order
+_START_SECONDS = 60.0  # at least, whatever a step may take
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+
+
+class EnvPoolError(RunError):
+    """An environment raised, died or hung, or the pool was closed. It cannot be used further."""
+
+    def __init__(self, message: str, env: int | None = None, killed: bool = False) -> None:
+        super().__init__(message)
+        self.env = env
+        """The index of the environment at fault."""
+        self.killed = killed
+        """Whether its worker was ended by a signal."""
+
+
+class Start(NamedTuple):
+    number: int
+    makers: bytes  # pickled apart, so that the worker can report what it fails to import
+    buffers: list[range]  # its environments in each
+    seed: int | None
+
+
+class Ready(NamedTuple):
+    spaces: dict[int, tuple[Any, Any]]
+    metadata: dict[str, Any]
+    time_limit: int | None
+    render_mode: str | None
+
+
+class Reset(NamedTuple):
+    buffer: int
+    envs: dict[int, tuple[int | None, dict[str, Any] | None]]  # seed and options
+
+
+class Call(NamedTuple):
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Failure(NamedTuple):
+    env: int
+    traceback: str
+    bad_config: str | None
+
+
+class Workers:
+    def __init__(self, memory: int, timeout: float | None) -> None:
+        self.closed = False
+        self.pending: list[int] = []  # buffers that are under way
+        self.channels: list[Channel] = []
+        self.busy_with: np.ndarray | None = None
+        self._memory, self._timeout = memory, timeout
+        self._processes: list[subprocess.Popen] = []
+        self._lifelines: list[Lifeline] = []
+        self._envs: list[list[int]] = []
+        self._done: list[set[int]] = []
+        self._owner = os.getpid()
+        self._waiting = threading.RLock()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def start(
+        self, makers: Sequence[Callable[[], Any]], parts: list[list[range]], seed: int | None
+    ) -> list[Ready]:
+        """`parts` are each worker's environments in each buffer."""
+        self._envs = [[index for part in buffers for index in part] for buffers in parts]
+        try:
+            pickles = [cloudpickle.dumps({i: makers[i] for i in envs}) for envs in self._envs]
+        except Exception as error:
+            raise ConfigError(
+                f"an environment's function cannot be sent to a worker: {error}"
+            ) from None
+        timeout = self._timeout and max(self._timeout, _START_SECONDS)
+        for _ in parts:
+            self._spawn()
+        for number, buffers in enumerate(parts):
+            own_seed = None if seed is None else seed + buffers[0].start
+            self.send(number, encode(Start(number, pickles[number], buffers, own_seed)), timeout)
+        return [self._hear(number, timeout) for number in range(len(parts))]
+
+    def pin(self) -> None:
+        """With a worker for every CPU, the system is as content with two of them on one CPU and
+        their spinning owner on another, which halves the speed."""
+        cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
+        if len(cpus) == len(self._processes):
+            for pid, cpu in zip(self.pids, sorted(cpus), strict=True):
+                os.sched_setaffinity(pid, [cpu])
+
+    def send(self, worker: int, command: bytes, timeout: float | None = None) -> None:
+        timeout = timeout or self._timeout
+        try:
+            self.channels[worker].send(command, timeout)
+        except TimeoutError:
+            self._fail(worker, f"did not listen within {timeout:g} s")
+        except EOFError:
+            pass  # a worker that has gone is named by the wait for its answer
+
+    # Whatever cuts a hand-over short, Ctrl-C too, closes the pool. It could be out of step.
+
+    def begin(self, buffer: int, commands: list[bytes]) -> None:
+        try:
+            if self.closed:
+                raise EnvPoolError("the pool is closed")
+            for worker, command in enumerate(commands):
+                self.send(worker, command)
+            self.pending.append(buffer)
+        except BaseException:
+            self.close()
+            raise
+
+    def finish(self, buffer: int) -> None:
+        try:
+            for number, done in enumerate(self._done):
+                while buffer not in done:
+                    done.add(self._hear(number, self._timeout))
+                done.remove(buffer)
+            self.pending[:] = [other for other in self.pending if other != buffer]
+        except BaseException:
+            self.close()
+            raise
+
+    def ask_all(self, command: bytes) -> dict[int, Any]:
+        """Each environment's answer."""
+        workers = range(len(self.channels))
+        try:
+            for worker in workers:
+                self.send(worker, command)
+            answers = [self._hear(worker, self._timeout) for worker in workers]
+        except BaseException:
+            self.close()
+            raise
+        return {index: value for answer in answers for index, value in answer.items()}
+
+    def close(self, patience: float = _CLOSE_SECONDS) -> None:
+        """From any thread."""
+        if os.getpid() != self._owner:  # a forked child must not end its parent's workers
+            return
+        self.closed = True
+        self.pending.clear()
+        for channel in self.channels:
+            channel.hang_up()
+        with self._waiting:
+            deadline = time.monotonic() + patience
+            for process in self._processes:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0, deadline - time.monotonic()))
+                process.kill()
+                process.wait()
+            for channel in self.channels:
+                channel.close()
+            while self._lifelines:
+                self._lifelines.pop().cut()
+
+    def _spawn(self) -> None:
+        """A new interpreter, which needs no main guard and inherits no thread's locks."""
+        ours, theirs = socket.socketpair()
+        self._lifelines.append(lifeline := Lifeline())
+        self.channels.append(Channel(ours))
+        self._done.append(set())
+        descriptors = [theirs.fileno(), self._memory, lifeline.child_end]
+        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "qtroupe.envs.pool.worker", *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
+                pass_fds=descriptors,
+            )
+        self._processes.append(process)
+        lifeline.attach(process.pid)
+
+    def _hear(self, number: int, timeout: float | None) -> Any:
+        with self._waiting:
+            try:
+                if self.closed:
+                    raise EOFError
+                if not self.channels[number].wait(timeout):
+                    self._fail(number, f"did not answer within {timeout:g} s")
+                answer = self.channels[number].receive()
+            except EOFError:
+                if self.closed:
+                    raise EnvPoolError("the pool is closed") from None
+                self._bury(number)
+            if not isinstance(answer, Failure):
+                return answer
+            self.close()
+            if answer.bad_config:
+                raise ConfigError(answer.bad_config)
+            env = answer.env if answer.env >= 0 else self._envs[number][0]
+            raise EnvPoolError(
+                f"environment {env} raised an error:\n{answer.traceback.rstrip()}", env
+            )
+
+    def _bury(self, number: int) -> NoReturn:
+        process = self._processes[number]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(_CLOSE_SECONDS)
+        status = process.returncode or 0
+        how = (
+            f"by {signal.strsignal(-status)} (signal {-status})"
+            if status < 0
+            else f"with status {status}"
+        )
+        self._fail(number, f"lost its worker, which ended {how}", killed=status < 0)
+
+    def _fail(self, number: int, what: str, killed: bool = False) -> NoReturn:
+        envs = self._envs[number]
+        env = envs[0] if self.busy_with is None else int(self.busy_with[number])
+        self._processes[number].kill()
+        self.close()
+        raise EnvPoolError(
+            f"environment {env} {what}. That worker had {len(envs)} of them.", env, killed
+        )

@@ -1,0 +1,1 @@
+"""Builds each role from a run's plan, and runs it in a process."""

@@ -1,0 +1,82 @@
+"""What every role has in a run, and the steps by which it comes up."""
+
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+from ...core.archive import Series
+from ...core.experience import Weights
+from ...protocol.membership import Membership
+from ...protocol.messages import Welcome
+from ...protocol.sockets import Server
+from ...tracking.run_folder import RunFolder
+from ..addresses import listen
+from ..plan import Plan
+
+WEIGHTS = "learner-0"
+
+
+class Worker(Protocol):
+    def step(self, timeout: float) -> None: ...
+
+    def counters(self) -> dict[str, float]: ...
+
+
+@dataclass(frozen=True)
+class Place:
+    """What a role has once the coordinator has welcomed it."""
+
+    plan: Plan
+    membership: Membership
+    welcome: Welcome
+    folder: RunFolder
+    cleanup: contextlib.ExitStack
+
+    def listen(self) -> Server:
+        me = self.membership
+        server, address = listen(me.transport, self.plan.config.cluster, me.incarnation)
+        me.addresses = me.addresses | {f"{me.role}-{self.welcome.index}": address}
+        return server
+
+    def open_series(self, name: str, stem: str, version: int) -> Series:
+        keep = self.plan.config.checkpoint.keep
+        series = Series(self.folder.checkpoints / name, stem, version, self.welcome.run_id, keep)
+        self.cleanup.callback(series.close)
+        return series
+
+
+class Seat:
+    """One role's part in a run. It is built in two stages, so that slow imports and environments
+    start in all roles at once, before any needs another's address."""
+
+    def __init__(self, place: Place) -> None:
+        self.membership = place.membership
+        self._place, self._config, self._index = place, place.plan.config, place.welcome.index
+        self._peers: set[str] = set()
+
+    def connect(self) -> Worker | None:
+        """None until the coordinator has told it where its peers are."""
+        known = self._peers <= self.membership.orders.addresses.keys()
+        worker = self._build() if known else None
+        if worker is None:
+            return None
+        ready_at = time.monotonic()
+        self.membership.counters = lambda: (
+            worker.counters()
+            | {"cpu_seconds": self._cpu_seconds(), "clock": time.monotonic() - ready_at}
+        )
+        self.membership.ready = True
+        return worker
+
+    def save(self) -> None:
+        """Stores whatever a successor needs."""
+
+    def last_weights(self) -> Weights | None:
+        return None
+
+    def _cpu_seconds(self) -> float:
+        return time.process_time()
+
+    def _build(self) -> Worker | None:
+        raise NotImplementedError

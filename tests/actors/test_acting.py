@@ -1,0 +1,110 @@
+"""Exploration, seeds, weights and masks, as actors apply them."""
+
+import known_envs
+import numpy as np
+import pytest
+from rig import LISTING, Rig, plan_for
+
+from qtroupe.actors.exploration import epsilon_greedy, ladder
+from qtroupe.agents.networks.network import QNetwork
+from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.configs.schema import ActorsConfig
+from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
+from qtroupe.core import seeds
+from qtroupe.core.experience import Version, Weights
+from qtroupe.protocol.messages import Register
+
+
+def forcing(plan, action):
+    arrays = QNetwork(plan.blueprint).export_weights()
+    arrays["head.weight"][:] = arrays["head.bias"][:] = 0
+    arrays["head.bias"][1 + action] = 1e6
+    return arrays
+
+
+def actions_played():
+    played = [action for actions in known_envs.PLAYED.values() for action in actions]
+    for actions in known_envs.PLAYED.values():
+        actions.clear()
+    return played
+
+
+@pytest.mark.parametrize("count", [1, 2, 8])
+def test_the_ladder_spans_the_run_and_no_seed_repeats_after_a_restart(count):
+    config = plan_for("Spell", actors={"count": count, "envs": 4}).config
+    roster = Roster(config)
+
+    def join(name):
+        return roster.admit(Register(role="actor", incarnation=name, pid=1, config=""))
+
+    actors = [join(str(index)) for index in range(count)]
+    assert join("one too many") is None and join("0") is actors[0]
+    actors[-1].heard_at -= LEASE_SECONDS
+    restarted = join("restarted")
+    assert restarted.index == actors[-1].index
+
+    rates = np.concatenate(
+        [ladder(config.actors, actor.index) for actor in [*actors[:-1], restarted]]
+    )
+    wanted = [0.4 ** (1 + 7 * i / (4 * count - 1)) for i in range(4 * count)]
+    assert sorted(rates, reverse=True) == pytest.approx(wanted)
+    used = {
+        seeds.training_seed(0, a.lease, 4) + env for a in [*actors, restarted] for env in range(4)
+    }
+    assert len(used) == 4 * (count + 1)
+    assert 10**8 < min(used) <= max(used) < seeds.evaluation_seed(0) < 2**31
+
+
+def test_a_single_environment_takes_the_ladders_top():
+    assert ladder(ActorsConfig(envs=1), 0).tolist() == [0.4]
+
+
+def test_each_environment_explores_at_its_own_rate(transport):
+    plan = plan_for("Spell", actors={"envs": 3, "epsilon": 0.6, "epsilon_spread": 2}, **LISTING)
+    rig = Rig(plan, transport, arrays=forcing(plan, 0))
+    rig.act(rig.actor(NetworkPolicy), 9000)
+    for env, rate in enumerate([0.6, 0.36, 0.216]):
+        name = (seeds.training_seed(0, 0, 3) + env) % 64
+        played = np.concatenate([a for key, a in known_envs.PLAYED.items() if key[0] == name])
+        assert np.mean(played != 0) == pytest.approx(rate * 2 / 3, abs=0.025)
+
+
+def test_exploration_is_uniform_over_the_legal_actions():
+    q = np.tile([1e6, 0, 1, 2], (6000, 1, 1))
+    mask = np.tile([False, True, True, True], (6000, 1, 1))
+    actions = epsilon_greedy(q, mask, np.full(6000, 0.6), np.random.default_rng(0))
+    shares = np.bincount(actions.ravel()) / 6000
+    assert shares[0] == 0 and shares[1:] == pytest.approx([0.2, 0.2, 0.6], abs=0.02)
+
+
+@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+def test_an_illegal_action_worth_a_million_is_never_taken_or_bootstrapped_from(
+    transport, algorithm
+):
+    plan = plan_for("Corridor", algorithm=algorithm, agent={"n_step": 1, "gamma": 0.5}, **LISTING)
+    arrays = forcing(plan, 2)
+    arrays["head.bias"][0] = 1e6 / 3  # which leaves the legal actions at 0
+    rig = Rig(plan, transport, arrays=arrays)
+    priorities = []
+    rig.replay.table.insert = lambda _, chunk: priorities.extend(chunk.priorities) or 1
+    rig.act(rig.actor(NetworkPolicy), 1000)  # the environment asserts that each action is legal
+    assert len(priorities) > 500 and max(priorities) < 4.2
+
+
+def test_every_actor_follows_new_weights_late_joiners_too(transport, address):
+    plan = plan_for("Spell", actors={"count": 3, "envs": 2, "epsilon": 0}, **LISTING)
+    rig = Rig(plan, transport, address, forcing(plan, 0))
+    early = [rig.actor(NetworkPolicy, slot, slot) for slot in (0, 1)]
+    for actor in early:
+        rig.act(actor, 100)
+    assert set(actions_played()) == {0}
+
+    # A restarted learner: the same count of updates is not the same version.
+    rig.weights = Weights(Version("restarted", 0), 0, forcing(plan, 1))
+    for actor in early:
+        rig.act(actor, 400)
+    actions_played()
+    for actor in [*early, rig.actor(NetworkPolicy, 2, 2)]:
+        rig.act(actor, 500)
+    played = actions_played()
+    assert set(played) == {1} and len(played) > 600

@@ -1,0 +1,275 @@
+"""Remote inference against local, and the server among slow, dead and wrong clients."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+from commands import alive, until
+from rig import LISTING, Rig, ScriptedPolicy, plan_for, record_chunks
+from test_policy import save
+
+from qtroupe.actors import InferenceClient, InferenceServer
+from qtroupe.actors.inference.batcher import Batcher
+from qtroupe.actors.inference.sources import RemoteInference
+from qtroupe.agents import load_policy
+from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.core.errors import ConfigError, RunError
+from qtroupe.core.experience import Version, Weights
+from qtroupe.launch import train
+from qtroupe.protocol.keys import write_keys
+from qtroupe.protocol.messages import Infer, Inferred
+from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
+from qtroupe.tools.status import fetch_status
+
+FILM = {"episodes": [(3, True), (23, False), (1, False)], "masked": True}
+
+
+@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+def test_remote_experience_equals_local_across_restarts_of_the_server(algorithm):
+    options = {"actors": {"count": 2, "envs": 3, "epsilon_spread": 0}, "env__frame_stack": 2}
+    plan = plan_for("Film", FILM, algorithm=algorithm, **LISTING | options)
+    arrays, shipped = NetworkPolicy(plan.blueprint).export(), []
+    for remote in (False, True):
+        with Transport() as transport:
+            rig = Rig(plan, transport, arrays=arrays)
+            chunks, servers = record_chunks(rig), []
+
+            def restart(rig=rig, servers=servers):
+                server = Server(rig.transport, f"inproc://inference-{len(servers)}")
+                policy = NetworkPolicy(plan.blueprint)
+                servers.append(
+                    (server.address, Batcher(policy, server, plan.config.inference, rig.reader()))
+                )
+
+            restart()
+            actors = []
+            for slot in (0, 1):
+                client = RemoteInference(plan.blueprint, transport, lambda s=servers: s[-1][0])
+                actors.append(rig.actor(NetworkPolicy, slot, slot, client if remote else None))
+            for turn in range(1000):
+                for actor in actors:
+                    actor.step(0)
+                if turn % 37 == 36:  # with requests that it has not answered
+                    restart()
+                servers[-1][1].step(0)
+                if len(chunks) >= 8:
+                    break
+            counters = servers[0][1].counters()
+            assert not remote or (
+                len(servers) > 2 and counters["requests"] == 2 * counters["batches"] > 0
+            )
+        shipped.append(
+            sorted(
+                chunks[:8], key=lambda chunk: chunk.packed["observation['image0']"].data.tobytes()
+            )
+        )
+    for local, remote in zip(*shipped, strict=True):
+        assert local.checksum == remote.checksum and (local.spans == remote.spans).all()
+        assert remote.priorities == pytest.approx(local.priorities, abs=1e-4)
+        for name, column in (local.rows | local.records).items():
+            assert np.allclose((remote.rows | remote.records)[name], column, atol=1e-5)
+
+
+class Served:
+    def __init__(self, transport, **options):
+        plan = plan_for("Spell", inference=options)
+        self.sizes, policy = [], ScriptedPolicy(plan.blueprint)
+        sizes = self.sizes
+
+        class Counting(ScriptedPolicy):
+            def __call__(self, rows, state):
+                sizes.append(len(state))
+                return policy(rows, state)
+
+        server = Server(transport, "inproc://inference")
+        self.batcher = Batcher(Counting(plan.blueprint), server, plan.config.inference)
+        self.batcher.load(Weights(Version("learner", 1), 0, {}))
+        self.clients = [Client(transport, server.address, "inference") for _ in range(3)]
+
+    def ask(self, client, count, **changes):
+        rows = {
+            "observation": np.full((count, 1, 3), client, "f"),
+            "previous_action": np.zeros((count, 1), int),
+            "reward": np.zeros((count, 1), "f"),
+        }
+        self.clients[client].send(Infer(rows=rows | changes, state=np.zeros((count, 1, 2, 0), "f")))
+
+    def answer(self, client):
+        return self.clients[client].receive(Inferred, 0)
+
+
+def test_batches_are_bounded_and_weights_change_between_them(transport):
+    served = Served(transport, batch_size=5)
+    for client, count in enumerate([2, 3, 9]):
+        served.ask(client, count)
+    served.batcher.step(0)
+    served.batcher.load(Weights(Version("learner", 2), 0, {}))
+    served.batcher.step(0)
+    answers = [served.answer(client) for client in range(3)]
+    assert served.sizes == [5, 9] and [answer.version.updates for answer in answers] == [1, 1, 2]
+    assert all((answer.actions == answer.q.argmax(-1)).all() for answer in answers)
+
+
+def test_a_silent_actor_is_waited_for_once_and_only_until_the_deadline(transport):
+    served = Served(transport, max_wait=0.3)
+
+    def seconds_for(*clients):
+        started = time.monotonic()
+        for client in clients:
+            served.ask(client, 1)
+        served.batcher.step(5)
+        assert all(served.answer(client) for client in clients)
+        return time.monotonic() - started
+
+    waits, wait = [], served.batcher._server.wait
+    served.batcher._server.wait = lambda timeout: waits.append(timeout) or wait(timeout)
+    seconds_for(0, 1), seconds_for(0, 1)
+    assert waits == [5, 5]
+    assert seconds_for(0) >= 0.3 and max(waits[3:]) <= 0.3
+    waits.clear()
+    for clients in ([0], [0, 1], [0]):  # the second has shown itself to be slow
+        seconds_for(*clients)
+    assert waits == [5] * 3
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"observation": np.full((2, 1, 3), np.nan, "f")}, "observation is NaN"),
+        ({"observation": np.zeros((2, 1, 4), "f")}, r"observation is float32\(2, 1, 4\)"),
+        ({"action_mask": np.ones((2, 1, 9), bool)}, "action_mask is bool"),
+        ({"other": np.zeros(2)}, "columns are"),
+    ],
+)
+def test_a_bad_request_fails_alone(transport, changes, reason):
+    served = Served(transport)
+    served.ask(0, 2, **changes)
+    served.ask(1, 2)
+    served.batcher.step(0)
+    with pytest.raises(RefusedError, match=reason):
+        served.answer(0)
+    assert served.answer(1) and served.sizes == [2]
+
+
+def test_the_server_alone_answers_threads_as_load_policy_would(tmp_path):
+    options = {"algorithm": "r2d2", "agent__value_rescaling": True}
+    kwargs = FILM | {"start": 2, "episodes": [(12, True)]}
+    save(tmp_path / "policy", plan_for("Spell", kwargs, **options))
+    write_keys(keys := tmp_path / "keys")
+
+    def play(seed):
+        policy, env = load_policy(tmp_path / "policy"), gym.make("Spell-v0", **kwargs)
+        (observation, info), reward, answer = env.reset(seed=seed), 0.0, None
+        with InferenceClient(server.address, key_file=keys) as client:
+            for _ in range(12):
+                memory = (answer.state, answer.action, [reward]) if answer else ()
+                answer = client.step(observation[None], *memory, action_mask=[info["action_mask"]])
+                decision = policy.step(observation, reward, info["action_mask"])
+                assert answer.q_values[0] == pytest.approx(decision.q_values, abs=1e-4)
+                assert answer.action[0] == decision.action
+                observation, reward, *_, info = env.step(decision.action)
+        return answer.version
+
+    with InferenceServer(load_policy(tmp_path / "policy"), key_file=keys) as server:
+        with ThreadPoolExecutor(3) as threads:
+            assert list(threads.map(play, range(3))) == [0] * 3
+        save(tmp_path / "policy", plan_for("Spell", kwargs, **options))
+        assert server.load(load_policy(tmp_path / "policy")) == play(0) == 1
+        network, server._batcher._policy = (
+            server._batcher._policy,
+            ScriptedPolicy(server._blueprint),
+        )
+        with InferenceClient(server.address, key_file=keys) as client:
+            with (
+                pytest.MonkeyPatch.context() as patch,
+                pytest.raises(RunError, match="pass failed"),
+            ):
+                patch.setattr(ScriptedPolicy, "__call__", None)
+                client.step(np.zeros((1, 3)))
+            server._batcher._policy = network
+            assert client.step(np.zeros((1, 3))).version == 1
+        with pytest.raises(RunError, match="no answer"):
+            InferenceClient(server.address, timeout=0.2)  # without the keys
+    with pytest.raises(ConfigError, match="key_file"):
+        InferenceServer(load_policy(tmp_path / "policy"), "tcp://0.0.0.0:*")
+
+
+def test_the_client_the_pool_and_the_collector_import_no_torch():
+    code = "import sys, qtroupe.actors, qtroupe.envs; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-Pc", code]).returncode == 0
+
+
+def test_a_run_with_pools_and_two_servers_survives_a_kill_and_actors_load_no_torch(commands):
+    tree = {
+        "algorithm": "r2d2",
+        "env.id": "known_envs:Cue-v0",
+        "agent": {
+            "gamma": 0.9,
+            "sequence_length": 3,
+            "burn_in": 0,
+            "network": {"hidden": [16], "lstm": 16},
+        },
+        "actors": {"count": 2, "envs": 8, "workers": 1, "inference": "remote"},
+        "inference.count": 2,
+        "learner.lr": 5e-3,
+        "evaluation.every": 1000,
+    }
+    run = commands.start("train", commands.config(tree), "--run-dir", "run")
+    commands.wait_for_updates()
+    pids = commands.pids()
+
+    def has_torch(role):
+        return any("libtorch" in one.path for one in psutil.Process(pids[role, 0]).memory_maps())
+
+    assert has_torch("inference") and not has_torch("actor")
+    workers = [
+        child.pid for index in (0, 1) for child in psutil.Process(pids["actor", index]).children()
+    ]
+    os.kill(pids["inference", 1], signal.SIGKILL)
+
+    def recovered():
+        rows = {
+            (row["role"], row["index"]): row
+            for row in fetch_status(str(commands.run_dir), None)["roles"]
+        }
+        server = rows["inference", 1]
+        return server["restarts"] == 1 and server["counters"].get("answered_steps", 0) > 100
+
+    def actors_weights():
+        rows = fetch_status(str(commands.run_dir), None)["roles"]
+        return min(row["counters"]["weights_updates"] for row in rows if row["role"] == "actor")
+
+    until(recovered)
+    for _ in range(2):
+        until(lambda old=actors_weights(): actors_weights() > old)  # noqa: B008
+    until(lambda: any(row["eval_return"] == 2 for row in commands.metrics("evaluation")))
+    assert [commands.pids()["actor", index] for index in (0, 1)] == [
+        pids["actor", index] for index in (0, 1)
+    ]
+    run.send_signal(signal.SIGINT)
+    assert run.wait(60) == 130 and not commands.survivors()
+    assert len(workers) == 2
+    until(lambda: not any(map(alive, workers)), 10)
+
+
+def test_an_inline_run_with_remote_inference_repeats_itself(tmp_path):
+    config = {
+        "env.id": "known_envs:Cue-v0",
+        "actors": {"count": 2, "envs": 4, "inference": "remote"},
+    }
+    config |= {
+        "replay.warmup": 50,
+        "learner.batch_size": 16,
+        "replay.ratio": 1,
+        "stop.env_steps": 500,
+    }
+    runs = [train(config, run_dir=tmp_path / name, inline=True, quiet=True) for name in "ab"]
+    first, second = ((run.run_dir / "last.safetensors").read_bytes() for run in runs)
+    assert runs[0].updates > 10 and first == second

@@ -1,0 +1,255 @@
+"""A team's experience on its way to the learner, against what the game itself wrote down."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+from known_games import LOG, legal
+from rig import LISTING, PLAIN, SPELL, Rig, record_chunks
+
+from qtroupe.agents.networks.network import to_tensors
+from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.configs.loading import load_config
+from qtroupe.core.spec import GREEDY_MOVE, SEAT
+from qtroupe.envs.opening import probe_env
+from qtroupe.launch.plan import make_plan
+from qtroupe.learner.trainer import Trainer
+from qtroupe.protocol.sockets import Transport
+
+SETTINGS = {key.replace("__", "."): value for key, value in LISTING.items()} | {
+    "agent": {"gamma": 0.9, "n_step": 2, "sequence_length": 4, "stride": 3, "burn_in": 2},
+    "agent.network": {"hidden": [16], "lstm": 8, "lstm_layers": 2},
+    "actors": {"envs": 3, "epsilon_spread": 0},
+    "learner.device": "cpu",
+}
+PASS = 3
+forms = pytest.mark.parametrize("form", ["SpellTogether", "SpellInTurn"])
+algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+methods = pytest.mark.parametrize("method", ["independent", "vdn"])
+
+
+class Played:
+    """Experience from one fixed network, with all that it was asked and answered."""
+
+    def __init__(self, form, algorithm, method, steps=150, kwargs=None, **settings):
+        kwargs = {"leaver": 0, "shared": method == "vdn"} | (kwargs or {})
+        env = {"library": "pettingzoo", "id": f"known_games:{form}", "kwargs": kwargs}
+        tree = {"algorithm": algorithm, "env": env, "team": {"method": method}}
+        self.config = config = load_config(PLAIN | tree, SETTINGS | settings)
+        self.plan = make_plan(config, probe_env(config.env, 0, config.team))
+        self.trainer = Trainer(config, self.plan.blueprint)
+        self.players, self.turns = self.plan.blueprint.spec.players, form == "SpellInTurn"
+        self.q, self.states, self.calls = {}, {}, []
+        outer = self
+        LOG.clear()
+
+        class Spy(NetworkPolicy):
+            def __call__(self, rows, state):
+                q, after = super().__call__(rows, state)
+                outer.calls.append(rows[SPELL].shape[:2])
+                for spells, values, states in zip(rows[SPELL], q, state, strict=True):
+                    key = tuple(spells.max(0)[:3].astype(int).tolist())
+                    outer.q[key], outer.states[key] = values, states
+                return q, after
+
+        with Transport() as transport:
+            rig = Rig(self.plan, transport, arrays=self.trainer.online.export_weights())
+            chunks, actor = record_chunks(rig), rig.actor(Spy)
+            with contextlib.closing(rig.envs):
+                rig.act(actor, steps)
+            self.counters, self.batch = actor.counters(), rig.everything()
+            self.first_priorities = rig.first_priorities(chunks, self.batch)
+
+    def anchors(self):
+        spells = self.batch.rows[SPELL][self.plan.layout.max_before]
+        return enumerate(map(tuple, spells.max(1)[:, :3].astype(int).tolist()))
+
+    def trained_steps(self):
+        for item, (game, episode, anchor) in self.anchors():
+            left = LOG[game, episode].length - anchor
+            for time in range(min(self.plan.layout.trained_steps, left)):
+                yield time, item, (game, episode, anchor + time)
+
+    def present(self, game, episode, step):
+        record = LOG[game, episode]
+        if step == record.length and record.terminates:
+            return []
+        gone = self.config.env.kwargs["leaver"] if step >= 3 and episode % 2 else None
+        return [seat for seat in range(self.players) if seat != gone]
+
+    def action(self, game, episode, step, seat):
+        return LOG[game, episode].moves[step].actions.get(seat, PASS)
+
+    def reward(self, game, episode, step, seat):
+        rewards = LOG[game, episode].moves[step].rewards
+        return max(rewards.values()) if self.config.team.method == "vdn" else rewards.get(seat, 0)
+
+    def targets(self):
+        trainer = self.trainer
+        *parts, real = trainer.algorithm.prepare(self.batch)
+        tensors = [to_tensors(arrays, trainer.device) for arrays in parts]
+        q, goal, _ = trainer.algorithm.targets(trainer.online, trainer.target, *tensors)
+        return q.detach().numpy(), goal.numpy(), real
+
+
+@forms
+@algorithms
+@methods
+def test_every_players_rows_arrive_intact(form, algorithm, method):
+    played = Played(form, algorithm, method)
+    rows, checked, absences = played.batch.rows, 0, 0
+    for item, (game, episode, anchor) in played.anchors():
+        record = LOG[game, episode]
+        for time, offset in enumerate(played.plan.layout.offsets):
+            step = min(max(anchor + offset, 0), record.length)
+            for seat in range(3):
+                here, spell = (time, item, seat), [game, episode, step, seat + 1]
+                mask = rows["action_mask"][here].tolist()
+                assert rows[SEAT.name][here] == seat
+                if seat not in played.present(game, episode, step):
+                    assert not rows[SPELL][here].any() and not any(mask)
+                    absences += step < record.length
+                    continue
+                assert rows[SPELL][here].tolist() == spell
+                if step < len(record.moves):
+                    moves = played.action(game, episode, step, seat) != PASS
+                    own = (legal(episode, step, seat) & moves).tolist()
+                    assert mask == own + [not moves] * played.turns
+                if algorithm == "r2d2" and step:
+                    before = (game, episode, step - 1, seat)
+                    assert rows["previous_action"][here] == played.action(*before)
+                    assert rows["reward"][here] == played.reward(*before)
+                checked += 1
+    assert checked > 400 and absences > 20
+
+
+@forms
+@algorithms
+@methods
+def test_values_and_targets_follow_from_the_actors_q_values(form, algorithm, method):
+    played = Played(form, algorithm, method)
+    q, goal, real = played.targets()
+    counted = np.zeros_like(real)
+
+    def value(game, episode, step, seat):
+        if seat not in played.present(game, episode, step):
+            return 0
+        values, moves = played.q[game, episode, step][seat], LOG[game, episode].moves
+        if step < len(moves):
+            movers = moves[step].actions
+        elif played.turns:  # the game would have gone on with the next player
+            seats = sorted(moves[-1].rewards)
+            movers = [seats[(seats.index(*moves[-1].actions) + 1) % len(seats)]]
+        else:
+            movers = range(3)
+        return values[:3][legal(episode, step, seat)].max() if seat in movers else values[PASS]
+
+    for time, item, (game, episode, step) in played.trained_steps():
+        end = min(step + 2, LOG[game, episode].length)
+        present = played.present(game, episode, step)
+        for column, seats in [(0, present)] if method == "vdn" else [(s, [s]) for s in present]:
+            acted_on = sum(
+                played.q[game, episode, step][seat, played.action(game, episode, step, seat)]
+                for seat in seats
+            )
+            wanted = 0.9 ** (end - step) * sum(value(game, episode, end, seat) for seat in seats)
+            for later in range(step, end):
+                wanted += 0.9 ** (later - step) * played.reward(game, episode, later, seats[0])
+            assert q[time, item, column] == pytest.approx(acted_on, abs=1e-5)
+            assert goal[time, item, column] == pytest.approx(wanted, abs=1e-4)
+            counted[time, item, column] = True
+    assert (counted == real).all() and real.sum() > 90
+    assert real.shape[-1] == (1 if method == "vdn" else 3)
+
+
+@forms
+@algorithms
+@methods
+@pytest.mark.parametrize("option", [{"agent.value_rescaling": True}, {"agent.munchausen": 0.9}])
+def test_first_priorities_equal_the_learners(form, algorithm, method, option):
+    played = Played(form, algorithm, method, **option)
+    assert played.first_priorities.std() > 0.1
+    assert played.trainer.update(played.batch) == pytest.approx(played.first_priorities, abs=1e-4)
+
+
+@algorithms
+def test_with_one_player_the_vdn_update_is_the_plain_one(algorithm):
+    kwargs = {"players": 1, "leaver": None}
+    plain, vdn = (
+        Played("SpellTogether", algorithm, m, 150, kwargs) for m in ("independent", "vdn")
+    )
+    assert vdn.plan.blueprint.spec.vdn and not plain.plan.blueprint.spec.vdn
+    start = plain.trainer.online.head.weight.clone()
+    for _ in range(3):
+        assert (plain.trainer.update(plain.batch) == vdn.trainer.update(vdn.batch)).all()
+    assert all(map(torch.equal, plain.trainer.online.parameters(), vdn.trainer.online.parameters()))
+    assert not torch.equal(start, plain.trainer.online.head.weight)
+
+
+@forms
+def test_states_start_anew_for_an_ended_game_alone_and_one_pass_serves_all(form):
+    played = Played(form, "r2d2", "independent")
+    assert set(played.calls) == {(3, 3)}
+    states = {key: state for key, state in played.states.items() if any(key)}
+    assert len(states) > 120
+    for (_, _, step), state in states.items():
+        assert state.reshape(3, 4, -1).any(-1).tolist() == [[step > 0] * 4] * 3
+        assert not step or len({seat.tobytes() for seat in state}) == 3
+
+
+@forms
+def test_a_shared_reward_counts_once(form):
+    played = Played(form, "apex", "independent", kwargs={"shared": True})
+    games = {game for game, _, _ in played.q if game}
+    ended = [one for key, one in LOG.items() if key[0] in games and len(one.moves) == one.length]
+    total = sum(max(move.rewards.values()) for one in ended for move in one.moves)
+    assert (played.counters["episodes"], played.counters["return_sum"]) == (len(ended), total)
+
+
+def test_averaged_rewards_are_the_mean_of_those_who_played():
+    played = Played("SpellTogether", "apex", "independent", **{"team.average_rewards": True})
+    for item, (game, episode, step) in played.anchors():
+        moves = LOG[game, episode].moves[step : step + 2]
+        means = [np.mean(list(move.rewards.values())) for move in moves]
+        wanted = [
+            sum(0.9**k * means[k] for k, move in enumerate(moves) if seat in move.rewards)
+            for seat in range(3)
+        ]
+        assert played.batch.records["return"][item] == pytest.approx(wanted, abs=1e-5)
+
+
+def test_whole_episodes_can_be_sequences():
+    whole = {"agent": {"sequence_length": 12, "stride": 12, "burn_in": 0}}
+    played = Played("SpellInTurn", "r2d2", "vdn", **whole)
+    anchors = [anchor for _, anchor in played.anchors()]
+    assert {step for _, _, step in anchors} == {0} and len(set(anchors)) == len(anchors) > 10
+    assert played.batch.after.tolist() == [LOG[key[:2]].length for key in anchors]
+    assert not played.batch.records["state"].any()
+
+
+@methods
+def test_leaving_out_rows_of_padding_changes_no_update(method):
+    played = Played("SpellInTurn", "r2d2", method, **{"agent.sequence_length": 20})
+    twin = Trainer(played.config, played.plan.blueprint)
+    twin.algorithm._trims = False
+    assert [len(one.stage(played.batch).real) for one in (played.trainer, twin)] == [11, 20]
+    for _ in range(2):
+        wanted = twin.update(played.batch)
+        assert played.trainer.update(played.batch) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_with_sad_all_see_the_greedy_move_and_the_game_gets_the_real_one():
+    played = Played("SpellInTurn", "apex", "vdn", **{"team.sad": True, "actors.epsilon": 0.8})
+    explored = 0
+    for item, (game, episode, step) in played.anchors():
+        shown = PASS
+        if step:
+            ((seat, action),) = LOG[game, episode].moves[step - 1].actions.items()
+            values = played.q[game, episode, step - 1][seat, :3]
+            shown = np.where(legal(episode, step - 1, seat), values, -np.inf).argmax()
+            explored += shown != action
+            heard = played.batch.rows["observation['heard']"][0, item]
+            assert heard[played.present(game, episode, step)[0]] == action
+        assert played.batch.rows[GREEDY_MOVE.name][0, item].tolist() == [shown] * 3
+    assert explored > 20

@@ -1,0 +1,138 @@
+"""Policies as ONNX, and as films."""
+
+import json
+
+import gymnasium as gym
+import imageio_ffmpeg
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from rig import SCALED, plan_for
+from test_sweep import TINY
+
+from qtroupe.agents.export import export_onnx, input_name
+from qtroupe.agents.policy import NetworkPolicy, Policy
+from qtroupe.configs.loading import load_config
+from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.launch import ConfigError, train
+from qtroupe.launch.plan import make_plan
+from qtroupe.tools.evaluation import Playing
+from qtroupe.tools.video import record_video
+
+SPELL = {"episodes": [(9, True), (14, False)], "masked": True, "start": 5}
+LSTMS = {"lstm": 8, "lstm_layers": 2}
+RECURRENT = SCALED | {"algorithm": "r2d2"}
+
+
+def exported(plan, path):
+    torch.manual_seed(0)
+    network = NetworkPolicy(plan.blueprint)
+    for parameter in network.module.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    for statistic in network.module.statistics():
+        statistic.uniform_(0.01, 0.1)
+    export_onnx(network.module, path)
+    return network, onnxruntime.InferenceSession(path)
+
+
+@pytest.mark.parametrize(
+    ("env", "kwargs", "settings"),
+    [
+        ("Spell", SPELL, {"agent__value_rescaling": True}),
+        ("Spell", SPELL, RECURRENT | {"agent__reward_clip": 1, "agent__network": LSTMS}),
+        ("Film", {"shapes": [(12, 12, 3), (8, 8)]}, RECURRENT | {"env__frame_stack": 2}),
+        ("Noise", {"space": "board"}, {"agent__network__focus_channel": 1}),
+        ("Corridor", {}, SCALED),
+    ],
+)
+def test_onnx_runtime_plays_whole_episodes_as_the_policy_does(tmp_path, env, kwargs, settings):
+    plan = plan_for(env, kwargs, **settings)
+    network, session = exported(plan, tmp_path / "policy.onnx")
+    policy, env, spec = Policy(network), gym.make(f"{env}-v0", **kwargs), plan.blueprint.spec
+    wanted = {one.name for one in session.get_inputs()}
+    observation, info = env.reset(seed=0)
+    for _ in range(4):
+        policy.reset()
+        state = np.zeros((1, *plan.blueprint.state_shape[1:]), np.float32)
+        action, reward, ends = spec.action_start - 1, 0, ()
+        stacks = {leaf: np.zeros((leaf.stack, *leaf.shape), leaf.dtype) for leaf in spec.leaves}
+        while not any(ends):
+            feed = {
+                "state": state,
+                "previous_action": np.int64([action]),
+                "reward": np.float32([reward]),
+            }
+            feed["action_mask"] = np.array([info.get("action_mask")], bool)
+            for leaf, stack in stacks.items():
+                stack[:] = [*stack[1:], leaf.read(observation)]
+                feed[input_name(leaf)] = stack.reshape(1, *leaf.seen_shape)
+            (action,), (values,), *after = session.run(None, {name: feed[name] for name in wanted})
+            decision = policy.step(observation, reward, info.get("action_mask"))
+            assert action == decision.action
+            assert values == pytest.approx(decision.q_values, rel=1e-4, abs=1e-4)
+            state = after[0] if after else state
+            observation, reward, *ends, info = env.step(action)
+        observation, info = env.reset()
+
+
+def test_a_teams_graph_takes_a_batch_of_players(tmp_path):
+    config = load_config("hanabi-small", {"team.sad": True})
+    plan = make_plan(config, probe_env(config.env, 0, config.team))
+    network, session = exported(plan, tmp_path / "policy.onnx")
+    rows = open_envs(config.env, plan.blueprint.spec, 5).reset(0).observation
+    names = {input_name(leaf): leaf.name for leaf in plan.blueprint.spec.leaves}
+    names["action_mask"] = "action_mask"
+    actions, values = session.run(
+        None, {name: np.concatenate(rows[own]) for name, own in names.items()}
+    )
+    assert values == pytest.approx(np.concatenate(network(rows, None)[0]), abs=1e-3)
+    assert (actions[1::2] == 11).all() and (actions[::2] < 11).all()
+
+
+def test_a_run_is_filmed_and_exported(commands):
+    train(
+        TINY,
+        {"env": {"id": "CartPole-v1", "max_episode_steps": 20}},
+        run_dir=commands.run_dir,
+        inline=True,
+    )
+    film = json.loads(commands.run("video", "run", "--episodes=2", "--json").stdout)
+    reader = imageio_ffmpeg.read_frames(str(commands.run_dir / "video.mp4"))
+    facts, *frames = reader
+    assert (facts["size"], facts["fps"]) == ((600, 400), 50)
+    assert len(frames) == film["frames"] == sum(film["returns"]) + 2
+    first = gym.make("CartPole-v1", render_mode="rgb_array")
+    first.reset(seed=0)
+    shown = np.frombuffer(frames[0], np.uint8).astype(float)
+    assert abs(shown - first.render().ravel()).mean() < 1.5 and frames[0] != frames[5]
+
+    assert "input observation: float32[batch, 4]" in commands.run("export", "run").stdout
+    session = onnxruntime.InferenceSession(commands.run_dir / "policy.onnx")
+    assert session.run(["q_values"], {"observation": np.zeros((7, 4), np.float32)})[0].shape == (
+        7,
+        2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("env", "size"),
+    [
+        ({"id": "MinAtar/Breakout-v1"}, (320, 320)),
+        ({"id": "ALE/Pong-v5"}, (336, 336)),
+        ({"id": "mpe/simple_spread-v4", "library": "pettingzoo"}, (700, 700)),
+        ({"id": "known_envs:Forever-v0"}, "render_mode"),
+        ({"id": "tiny_hanabi", "library": "openspiel"}, "draws no pictures"),
+    ],
+)
+def test_other_kinds_of_environment_are_filmed_or_refused(tmp_path, env, size):
+    train(TINY, {"env": env, "stop.env_steps": 8}, run_dir=tmp_path, inline=True)
+    asked, path = Playing(tmp_path, 1, 0, 0), tmp_path / "it's a.gif"
+    if isinstance(size, str):
+        with pytest.raises(ConfigError, match=size):
+            record_video(asked, path, None)
+        assert not list(tmp_path.glob("*.gif"))
+    else:
+        assert record_video(asked, path, None)["frames"] == 6
+        facts, first, *_ = imageio_ffmpeg.read_frames(str(path))
+        assert facts["size"] == size and np.frombuffer(first, np.uint8).max() > 100

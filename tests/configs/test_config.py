@@ -1,0 +1,191 @@
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qtroupe.cli.main import main
+from qtroupe.configs.loading import PRESETS, dump_config, load_config, parse_config
+from qtroupe.configs.reference import reference_page
+from qtroupe.core.errors import ConfigError
+
+ENV = "env: {id: CartPole-v1}\n"
+CLEAN = ENV + "learner:\n  lr: 0.002\nreplay:\n  capacity: 2000000\n"
+BOMB = "a: &a [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"{name}: &{name} [{', '.join([f'*{inner}'] * 9)}]\n"
+    for inner, name in zip("abcdefgh", "bcdefghi", strict=True)
+)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n").encode(),
+        CLEAN.replace("0.002", "2e-3").replace("2000000", "2e6").encode(),
+        CLEAN.replace("2000000", "2_000_000").strip().encode(),
+        f"---\n# größe\n{CLEAN}stop:\nseed: null\n...\n".encode(),
+        b"env.id: CartPole-v1\nlearner.lr: 2e-3\nreplay: {capacity: 2e+6}",
+    ],
+)
+def test_a_file_as_people_save_it_equals_the_clean_one(tmp_path, data):
+    (tmp_path / "saved.yaml").write_bytes(data)
+    config = load_config(tmp_path / "saved.yaml")
+    assert config == parse_config(CLEAN)
+    assert (config.learner.lr, repr(config.replay.capacity)) == (0.002, "2000000")
+
+
+def test_overrides_set_and_clear():
+    config = load_config(
+        {
+            "env": {"id": "X", "kwargs": {"a": 1, "b": {"c": 2}}},
+            "agent": {"gamma": 0.5},
+            "stop": {"seconds": 9},
+        },
+        [
+            *("env.id=my_module:MyEnv-v0", "env.kwargs.a=null", "env.kwargs.b.d=[1e-3, x=y]"),
+            *("agent.gamma=null", "replay.ratio=null", "stop=null", "stop.env_steps=2_000"),
+            "agent.network={hidden: [8]}",
+        ],
+    )
+    assert (config.env.id, config.env.kwargs) == (
+        "my_module:MyEnv-v0",
+        {"b": {"c": 2, "d": [0.001, "x=y"]}},
+    )
+    assert (config.agent.gamma, config.replay.ratio, config.agent.network.hidden) == (
+        0.99,
+        None,
+        (8,),
+    )
+    assert config.stop.model_dump() == {"env_steps": 2000, "seconds": None, "eval_return": None}
+
+
+def test_python_values_may_come_from_numpy_and_pathlib():
+    values = {"learner.lr": np.float64(0.25), "seed": np.int64(3), "env.kwargs.file": Path("a")}
+    config = load_config("cartpole", values)
+    assert (config.learner.lr, config.seed, config.env.kwargs) == (0.25, 3, {"file": "a"})
+    with pytest.raises(ConfigError, match=r"env\.kwargs\.hook: should be text"):
+        load_config({"env": {"id": "X", "kwargs": {"hook": print}}})
+
+
+def test_defaults_follow_the_algorithm_and_the_sequence_length():
+    config = load_config({"env.id": "X"}, ["algorithm=r2d2", "agent.sequence_length=80"])
+    assert (config.learner.batch_size, config.agent.stride) == (32, 40)
+
+
+@pytest.mark.parametrize(
+    "preset", ["cartpole", "repeat-previous", "position-only-cartpole", "minatar"]
+)
+def test_a_saved_config_reads_back_the_same(preset):
+    config = load_config(
+        PRESETS[preset], {"env.kwargs": {"text": "1e3", "no": "no", "size": (2, 3)}}
+    )
+    assert parse_config(dump_config(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (
+            ENV + "learner: {batchsize: 4}",
+            ["learner.batchsize", "Did you mean learner.batch_size?"],
+        ),
+        (ENV + "learner: {learning_rate: 1}", ["Did you mean learner.lr?"]),
+        (ENV + "gamma: 0.9", ["Did you mean agent.gamma?"]),
+        (ENV + "lerner: {lr: 1}", ["lerner", "Did you mean learner?"]),
+        (ENV + "seed: 1\nseed: 2", ["line 3", "repeated key", "seed"]),
+        (ENV + "env.id: Taxi-v4", ["env.id: repeated key"]),
+        (ENV + "actors: {count: many}", ["actors.count", "integer", "many"]),
+        (ENV + "actors: {count: true}", ["actors.count", "integer"]),
+        (ENV + "actors: {count: 1.5}", ["actors.count", "integer"]),
+        (ENV + "agent: {gamma: 1.5}", ["agent.gamma", "less than or equal to 1"]),
+        (ENV + "learner: {lr: .nan}", ["learner.lr", "finite"]),
+        (ENV + "learner: {device: gpu}", ["learner.device", "cuda"]),
+        (ENV + "algorithm: dqn", ["algorithm", "apex", "r2d2"]),
+        (
+            ENV + "cluster: {coordinator: 'tcp://0.0.0.0:7700'}",
+            ["cluster.coordinator", "loopback", "keygen"],
+        ),
+        (ENV + "replay: {capacity: 20, warmup: 10}", ["replay.capacity", "learner.batch_size"]),
+        (ENV + "replay: {capacity: 900}", ["replay.capacity", "replay.warmup"]),
+        (ENV + "algorithm: r2d2\nagent: {stride: 17}", ["agent.stride", "agent.sequence_length"]),
+        (
+            ENV + "learner: {batch_size: 1e6, prefetch: 64}\nreplay: {capacity: 1e6}",
+            ["GiB", "learner.batch_size"],
+        ),
+        ("", ["env.id", "required"]),
+        ("env: CartPole-v1", ["env", "env.id"]),
+        ("- 1\n- 2", ["keys and values"]),
+        ("env:\n\tid: X", ["line 2", "not valid YAML"]),
+        ("env: !!python/object/apply:os.getcwd []", ["not valid YAML"]),
+        ("env: {id: CartPol-v1}", ["env.id", "unknown environment", "CartPole"]),
+        ("env: {id: 'nowhere:Env-v0'}", ["env.id", "cannot import nowhere"]),
+        ("env: {id: Pendulum-v1}", ["env.id", "continuous", "discrete"]),
+        ("env: {id: CartPole-v1, kwargs: {wind: 1}}", ["env.kwargs", "wind"]),
+        ("env: {id: 'known_envs:Noise-v0', kwargs: {space: sequence}}", ["env.id", "Sequence"]),
+        (
+            "env: {id: 'known_envs:Noise-v0', kwargs: {space: gray}}\n"
+            "agent.network.conv: [[4, 10, 1]]",
+            ["agent.network.conv"],
+        ),
+        pytest.param(ENV + "#" * 300_000, ["size", "256 KiB"], id="size"),
+        pytest.param("a: " + "[" * 5000, ["nesting", "32"], id="nesting"),
+        pytest.param(BOMB, ["alias limit"], id="aliases"),
+        ("%YAML 1.3\n---\n" + ENV, ["not valid YAML"]),
+        (ENV + f"cluster.coordinator: ipc:///{'x' * 100}", ["cluster.coordinator", "90 bytes"]),
+        ("env: {id: 'known_envs:Old-v0'}", ["env.id", "terminated, truncated"]),
+        pytest.param(
+            f"env: {{id: X, kwargs: {{a: &a {'x' * 2000}, b: [{'*a, ' * 200}]}}}}",
+            ["aliases expanded"],
+            id="expanded",
+        ),
+        ("a: &a [*a]", ["alias", "itself"]),
+    ],
+)
+def test_bad_input_ends_with_status_2_and_its_cause(tmp_path, monkeypatch, capsys, text, words):
+    (tmp_path / "bad.yaml").write_text(text)
+    message = refused(tmp_path, monkeypatch, capsys, "train", "bad.yaml")
+    assert all(word in message for word in words), message
+    assert [path.name for path in tmp_path.iterdir()] == ["bad.yaml"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["train", "cartpol"], "Did you mean cartpole?"),
+        (["train", "cartpole", "seed"], "key=value"),
+        (["train", "cartpole", "--run-dir", "."], "already holds config.yaml"),
+        (["train", "cartpole", "--run-dir", "config.yaml"], "cannot write"),
+        (["actor", "cartpole", "actor.envs=3"], "Did you mean actors.envs"),
+        (["train", "cartpole", "stop.seconds="], "key=value"),
+        (["train", "~nobody-at-all/x.yaml"], "cannot be read"),
+        (["train", "cartpole", "--run-dir", "x" * 300], "cannot write"),
+        (["eval", "."], "no run folder"),
+        (["eval", ".", "--episodes", "0"], "--episodes"),
+    ],
+)
+def test_bad_usage_ends_with_status_2_and_loses_nothing(
+    tmp_path, monkeypatch, capsys, arguments, words
+):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert words in refused(tmp_path, monkeypatch, capsys, *arguments)
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+def refused(folder, monkeypatch, capsys, *arguments):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "argv", ["qtroupe", *arguments])
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    with pytest.raises(SystemExit) as caught:
+        main()
+    message = capsys.readouterr().err
+    assert caught.value.code == 2 and "Traceback" not in message
+    return message
+
+
+def test_the_reference_page_is_the_schemas():
+    page = Path(__file__).parents[2] / "docs/configuration.md"
+    assert page.read_text(encoding="utf-8") == reference_page(), (
+        "run: python -m qtroupe.configs.reference > docs/configuration.md"
+    )

@@ -1,0 +1,286 @@
+"""The coordinator's decisions, driven by messages alone."""
+
+import subprocess
+import threading
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from rig import plan_for
+
+from qtroupe.agents.policy_file import read_policy
+from qtroupe.configs.loading import dump_config
+from qtroupe.coordinator import coordinator as module
+from qtroupe.coordinator.coordinator import Coordinator
+from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
+from qtroupe.core.errors import RunError
+from qtroupe.core.experience import Version, Weights
+from qtroupe.core.machine import cpu_quota
+from qtroupe.launch import supervisor
+from qtroupe.launch.threads import learner_threads
+from qtroupe.protocol.membership import Membership
+from qtroupe.protocol.messages import Orders, Register, Score
+from qtroupe.protocol.sockets import Server
+from qtroupe.tracking.results import Results
+from qtroupe.tracking.run_folder import RunFolder
+
+
+class Run:
+    def __init__(
+        self, path, transport, roles=("replay", "learner", "actor", "evaluator"), **settings
+    ):
+        plan = plan_for("Cue", **settings)
+        self.folder = RunFolder(path)
+        self.folder.create(plan.config, plan.blueprint.spec)
+        self.plan, self.now, self.server = plan, 0.0, Server(transport, "inproc://c")
+        self.coordinator = Coordinator(
+            plan.config,
+            plan.facts,
+            Results(self.folder, plan.blueprint),
+            self.server,
+            False,
+            lambda: self.now,
+        )
+        transport.run_servers = lambda: self.coordinator.step(0)
+        self.roles = {role: Membership(transport, "inproc://c", role, 60) for role in roles}
+        for member in self.roles.values():
+            member.register(dump_config(plan.config), None, lambda: False)
+            member.ready = True
+            member.beat()
+
+    def restart(self):
+        self.coordinator.results.close()
+        results = Results(self.folder, self.plan.blueprint)
+        self.coordinator = Coordinator(
+            self.plan.config, self.plan.facts, results, self.server, False, lambda: self.now
+        )
+
+    def score(self, updates, value, final=False):
+        evaluator = self.roles["evaluator"]
+        facts = {"episodes": 1, "cut": 0, "confirmed": False, "final": final}
+        evaluator.report(
+            Score(
+                incarnation=evaluator.incarnation,
+                weights=weights(updates),
+                mean_return=value,
+                **facts,
+            )
+        )
+
+
+def weights(updates):
+    return Weights(Version("l", updates), 0, {"w": np.float32([updates])})
+
+
+def test_the_best_weights_are_kept_and_ties_go_to_the_later(tmp_path, transport):
+    run = Run(tmp_path, transport)
+    for updates, value in enumerate([-5, -2, -3, -2, -4]):
+        run.score(updates, value)
+    run.coordinator.interrupt()
+    run.roles["learner"].leave("finished", weights=weights(9))
+    assert run.coordinator.phase == "stopping"
+    run.score(9, -7, final=True)
+    summary = run.coordinator.conclude()
+    assert (run.coordinator.phase, summary.eval_return, summary.final_eval_return) == (
+        "ended",
+        -2,
+        -7,
+    )
+    assert [read_policy(path)[1]["w"][0] for path in (run.folder.best, run.folder.last)] == [3, 9]
+
+
+def test_weights_that_are_not_finite_never_reach_a_file(tmp_path, transport):
+    run = Run(tmp_path, transport)
+    run.score(1, 0)
+    broken = Weights(Version("l", 2), 0, {"w": np.float32([np.nan])})
+    run.roles["learner"].leave("finished", weights=broken)
+    assert "learner: weight w is NaN" in run.coordinator.conclude().error
+    assert read_policy(run.folder.last)[1]["w"][0] == 1
+
+
+def test_a_run_by_hand_starts_without_its_stragglers_and_its_clock_starts_then(
+    tmp_path, transport, monkeypatch
+):
+    run = Run(tmp_path, transport, roles=("replay", "learner", "actor"), actors__count=2)
+    assert (run.coordinator.phase, run.coordinator.seconds) == ("starting", 0)
+    monkeypatch.setattr(module, "STRAGGLER_SECONDS", 0)
+    run.coordinator.step(0)
+    assert run.coordinator.phase == "running"
+
+
+def test_a_role_that_never_comes_is_named(tmp_path, transport):
+    run = Run(tmp_path, transport, roles=("replay", "actor", "evaluator"), cluster__timeout=3)
+    run.now += 4
+    run.coordinator.step(0)
+    assert run.coordinator.error == "not ready within cluster.timeout: learner"
+
+
+def test_a_silent_learner_is_named_to_everyone(tmp_path, transport, monkeypatch):
+    monkeypatch.setattr(module, "METRICS_SECONDS", 0)
+    run = Run(tmp_path, transport)
+    run.coordinator.roster.of("learner")[0].heard_at -= 601
+    run.coordinator.step(0)
+    run.roles["actor"].beat()
+    assert (
+        run.roles["actor"].dismissed and "learner did not return" in run.roles["actor"].orders.error
+    )
+    assert run.coordinator.conclude().stop_reason == "failed"
+
+
+def test_a_role_gives_up_on_a_coordinator_that_never_comes(transport, address):
+    with pytest.raises(RunError, match=r"no answer from the coordinator.*cluster\.timeout"):
+        Membership(transport, address, "actor", 0.1).register("", None, lambda: False)
+
+
+@given(st.integers(1, 5000), st.integers(1, 4), st.randoms(use_true_random=True), st.booleans())
+def test_actors_of_any_speed_use_up_the_budget_and_no_more(budget, count, random, one_dies):
+    roster = Roster(
+        plan_for("Cue", stop__env_steps=budget, actors={"count": count, "envs": 4}).config
+    )
+    actors = [
+        roster.admit(Register(role="actor", incarnation=str(i), pid=1, config=""))
+        for i in range(count)
+    ]
+    if one_dies and count > 1:
+        dead = actors.pop()
+        assert roster.grant(dead, 0) == roster.grant(dead, 0) > 0
+        dead.heard_at -= LEASE_SECONDS
+    steps = [0] * len(actors)
+    for _ in range(200):
+        random.shuffle(order := list(range(len(actors))))
+        for i in order:
+            steps[i] += -(-max(0, roster.grant(actors[i], steps[i]) - steps[i]) // 4) * 4
+    assert budget <= sum(steps) == roster.total("actor", "env_steps") < budget + 4 * count
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        (
+            "0::/job/step",
+            {"job/cpu.max": "250000 100000\n", "job/step/cpu.max": "max 100000\n"},
+            2.5,
+        ),
+        ("0::/", {"cpu.max": "max 100000\n"}, float("inf")),
+        (
+            "3:memory:/\n2:cpu,cpuacct:/docker/abc",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "300000\n",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+            },
+            3,
+        ),
+    ],
+)
+def test_a_container_or_job_quota_is_found(tmp_path, membership, files, quota):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert cpu_quota(tmp_path, tmp_path / "membership") == quota
+
+
+def test_the_learner_leaves_the_other_roles_their_cpus():
+    assert [learner_threads(cpus, 4, 1, heavy=True) for cpus in (1, 4, 7, 64)] == [1, 1, 3, 8]
+    assert learner_threads(64, 4, 1, heavy=False) == 1
+    assert learner_threads(10, 4, 2, heavy=True) == 3
+
+
+def test_a_run_that_stands_still_ends_though_its_roles_beat(tmp_path, transport, monkeypatch):
+    monkeypatch.setattr(module, "METRICS_SECONDS", 0)
+    run = Run(tmp_path, transport)
+    for _ in range(7):
+        run.now += 100
+        for member in run.roles.values():
+            member.beat()
+    assert "stuck in the environment" in run.coordinator.error
+
+
+def test_a_slow_coordinator_is_asked_once(transport, address):
+    server, asked = Server(transport, address), []
+
+    def slowly(message, request):
+        asked.append(request)
+        time.sleep(1.2)
+        return Orders(phase="ended", addresses={})
+
+    thread = threading.Thread(target=server.serve, args=[slowly, 10])
+    thread.start()
+    member = Membership(transport, address, "actor", 5)
+    member.register("", None, lambda: False)
+    thread.join()
+    assert member.orders.phase == "ended" and len(asked) == 1
+
+
+def test_a_coordinator_that_dies_while_stopping_still_gets_the_last_weights(tmp_path, transport):
+    run = Run(tmp_path, transport, stop__env_steps=10)
+    run.score(3, 1)
+    run.roles["actor"].claim(10)
+    run.restart()
+    assert run.coordinator.phase == "stopping" and run.coordinator.needs("learner", 0)
+    run.roles["learner"].leave("finished", weights=weights(9))
+    run.restart()
+    results = run.coordinator.results
+    assert (run.coordinator.phase, results.final_return) == ("ended", None)
+    assert results.final_weights.arrays["w"][0] == 9
+
+
+def test_weights_from_an_older_checkpoint_do_not_replace_newer_ones(tmp_path, transport, caplog):
+    run = Run(tmp_path, transport)
+    run.score(7, 1)
+    run.coordinator.interrupt()
+    run.roles["learner"].leave("finished", weights=weights(0))
+    run.coordinator.conclude()
+    assert read_policy(run.folder.last).updates == 7
+    assert "replay was not seen to save" in caplog.text and "learner was not" not in caplog.text
+
+
+def test_a_latecomer_that_cannot_start_ends_only_itself(tmp_path, transport, caplog):
+    run = Run(tmp_path, transport)
+    run.roles["actor"].leave("misconfigured", "env.id: cannot import mine")
+    assert run.coordinator.phase == "running" and "cannot import mine" in caplog.text
+
+
+def test_a_stuck_actor_loses_its_share_of_the_budget():
+    now = [0]
+    config = plan_for("Cue", stop__env_steps=8, actors={"count": 2, "envs": 4}).config
+    roster = Roster(config, lambda: now[0])
+    stuck, busy = (
+        roster.admit(Register(role="actor", incarnation=n, pid=1, config="")) for n in "ab"
+    )
+    assert (roster.grant(stuck, 0), roster.grant(busy, 0), roster.grant(busy, 4)) == (4, 4, 4)
+    now[0] = 301
+    roster.hear("a")
+    assert roster.grant(busy, 4) == 8
+
+
+def test_a_role_is_told_once_that_the_run_has_ended_even_if_it_is_stuck(transport, address):
+    server, member, told = (
+        Server(transport, address),
+        Membership(transport, address, "actor", 60),
+        [],
+    )
+    member.beat_in_background(on_end=lambda: told.append(member.orders.phase))
+    for _ in range(3):
+        server.serve(lambda *_: Orders(phase="ended", addresses={}, beat_seconds=0.01), 10)
+    member._leaving.set()
+    member._thread.join()
+    assert told == ["ended"]
+
+
+@pytest.mark.parametrize(
+    ("ready_seconds", "fails"), [(1, True), (supervisor.HEALTHY_SECONDS + 1, False)]
+)
+def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, transport, ready_seconds, fails):
+    run = Run(tmp_path, transport)
+    watcher = supervisor.Supervisor(run.coordinator, run.folder, "unused")
+    child = watcher._children[2]
+    child.log.write_text("its last words")
+    for _ in range(supervisor.CRASH_LIMIT):
+        child.process = subprocess.Popen(["false"], process_group=0)
+        child.process.wait()
+        child.ready_at = time.monotonic() - ready_seconds
+        watcher.step()
+    watcher.close()
+    assert ("its last words" in (run.coordinator.error or "")) == fails

@@ -1,0 +1,307 @@
+"""Teams as users meet them: refusals, known values, policies, the commands and the presets."""
+
+import itertools
+import json
+from unittest import mock
+
+import numpy as np
+import pyspiel
+import pytest
+from known_games import Matrix
+from rig import OBSERVATION, Rig
+
+from qtroupe.actors import EpsilonGreedy, InferenceServer
+from qtroupe.actors.evaluation.rounds import finish
+from qtroupe.actors.evaluation.scoring import play_episodes
+from qtroupe.actors.exploration import ladder
+from qtroupe.agents import load_policy
+from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.configs.loading import load_config
+from qtroupe.core.spec import MASK
+from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.launch import ConfigError, RunError, resume, train
+from qtroupe.launch.plan import make_plan
+from qtroupe.tools.crossplay import crossplay
+from qtroupe.tools.evaluation import Playing, evaluate_run
+
+BRIEF = {
+    "actors": {"count": 1, "envs": 8},
+    "replay": {"warmup": 100, "capacity": 5000, "ratio": 2},
+    "learner.batch_size": 16,
+    "agent.network": {"hidden": [16], "lstm": 8},
+    "evaluation": {"episodes": 4, "every": 10**9},
+    "stop": {"env_steps": 600, "eval_return": None},
+}
+
+
+def game(library, name, kwargs=None, **team):
+    return {"env": {"library": library, "id": name, "kwargs": kwargs or {}}, "team": team}
+
+
+def planned(tree, overrides=()):
+    config = load_config(tree, overrides)
+    return make_plan(config, probe_env(config.env, 0, config.team))
+
+
+@pytest.mark.parametrize(
+    ("tree", "reason"),
+    [
+        (game("openspiel", "tic_tac_toe"), "is competitive"),
+        (game("pettingzoo", "known_games:Matrix", {"rival": 0}), "is competitive"),
+        (game("pettingzoo", "known_games:Matrix", {"rival": 7}), "is competitive"),
+        (game("pettingzoo", "known_games:Unseeded", sad=True), "does not repeat a game"),
+        (game("pettingzoo", "known_games:simultaneous_turns", sad=True), "move at once"),
+        (game("openspiel", "hanabi", {"random_start_player": True}), "cannot be seeded"),
+        (game("pettingzoo", "known_games:SpellTogether", method="vdn"), "rewards differ"),
+        (game("pettingzoo", "known_games:SpellTogether", sad=True), "team.sad: .* move at once"),
+        (game("openspiel", "coop_box_pushing", sad=True), "team.sad: .* move at once"),
+        (game("openspiel", "trade_comm", sad=True), "look the same to a partner"),
+        (game("pettingzoo", "known_games:SpellInTurn", {"loud": False}, sad=True), "look the same"),
+        (game("openspiel", "tiny_hanabi", other_play=True), "team.other_play: needs the cards"),
+        (game("openspiel", "tiny_hanabi", auxiliary_weight=1), "team.auxiliary_weight: needs"),
+        (game("gymnasium", "CartPole-v1", sad=True), "team.sad: needs a game for several"),
+        (game("pettingzoo", "known_games:Matrix", {"alike": False}), "share one network"),
+        (game("openspiel", "hanabbi"), "no game hanabbi. Did you mean hanabi"),
+        (game("openspiel", "hanabi", {"players": 6}), "players: should be from 2 to 5"),
+        (game("openspiel", "hanabi", {"colours": 2}), "env.kwargs do not suit hanabi"),
+        (game("pettingzoo", "mpe/simple_spraed-v4"), "Did you mean mpe/simple_spread-v4"),
+        (game("pettingzoo", "mpe/simple_spread-v4", {"continuous_actions": True}), "Discrete"),
+        (game("pettingzoo", "mpe/simple_spread-v4", {"size": 3}), "env.kwargs do not suit"),
+        (game("gymnasium", "hanabi"), "needs env.library"),
+    ],
+)
+def test_a_game_that_does_not_suit_is_refused_with_the_reason(tree, reason):
+    with pytest.raises(ConfigError, match=reason):
+        planned(tree)
+
+
+def test_rewards_that_come_to_differ_end_a_vdn_run():
+    plan = planned(game("pettingzoo", "known_games:SpellTogether", {"shared": True}, method="vdn"))
+    envs = open_envs(plan.config.env, plan.blueprint.spec, 1)
+    step = envs.reset(0)
+    envs._games._envs[0]._env.shared = False
+    with pytest.raises(RunError, match="rewards differ"):
+        envs.step(step.envs, step.observation[MASK].argmax(-1))
+
+
+@pytest.mark.parametrize("name", ["coop_box_pushing", "tiny_bridge_2p", "trade_comm", "catch"])
+def test_openspiel_players_get_their_own_view_moves_and_rewards(name):
+    plan = planned(game("openspiel", name))
+    envs, rng = open_envs(plan.config.env, plan.blueprint.spec, 1), np.random.default_rng(0)
+    step, total, ends = envs.reset(0), 0, 0
+    for _ in range(220):
+        state, masks = envs._games._envs[0]._state, step.observation[MASK][0]
+        total = 0 if step.first[0] else total + step.score[0]
+        assert total == pytest.approx(np.mean(state.returns()))
+        for player, mask in enumerate(masks):
+            assert step.observation[OBSERVATION][0, player].tolist() == state.observation_tensor(
+                player
+            )
+            passing = [] if state.is_terminal() else [len(mask) - 1]
+            assert np.flatnonzero(mask).tolist() == (state.legal_actions(player) or passing)
+        ends += step.last[0]
+        step = envs.step(step.envs, (masks * (1 + rng.random(masks.shape))).argmax(-1)[None])
+    assert ends >= 2
+
+
+@pytest.mark.parametrize("redraw", [True, False])
+def test_each_player_draws_a_rung_for_each_episode(transport, redraw):
+    plan = planned(
+        "tiny-hanabi", {"actors": {"envs": 3, "redraw_epsilon": redraw}, "replay.ratio": None}
+    )
+    weights = NetworkPolicy(plan.blueprint).export()
+    actor, drawn = Rig(plan, transport, arrays=weights).actor(NetworkPolicy), set()
+    while actor.counters()["episodes"] < 300:
+        before = actor._players._epsilons.copy()
+        actor.step(0)
+        assert actor._step.first.any() or (actor._players._epsilons == before).all()
+        drawn.add(tuple(actor._players._epsilons[0]))
+    rungs = ladder(plan.config.actors)
+    assert drawn == (set(itertools.product(rungs, rungs)) if redraw else {(0.5, 0.5)})
+
+
+@pytest.mark.parametrize("method", ["independent", "vdn"])
+def test_a_team_with_unlike_seats_learns_the_known_values(tmp_path, method):
+    settings = {
+        "agent": {"gamma": 0.5, "n_step": 1, "loss": "squared", "network": {"hidden": [32]}},
+        "actors": {"epsilon": 1},
+        "replay": {"ratio": 4, "warmup": 200, "alpha": 0},
+        "learner": {"batch_size": 64, "target_every": 20, "lr": 0.01, "lr_decay_updates": 600},
+        "evaluation": {"episodes": 2, "every": 10**9},
+        "stop.env_steps": 10_000,
+    }
+    tree = game("pettingzoo", "known_games:Matrix", method=method)
+    assert train(tree, settings, run_dir=tmp_path, inline=True).eval_return == 7
+    policies, env, values = [load_policy(tmp_path) for _ in "ab"], Matrix(), []
+    for seat, policy in enumerate(policies):
+        policy.reset(seat)
+    seen = env.reset()[0]
+    for _ in range(2):
+        left, right = (
+            policy.step(own) for policy, own in zip(policies, seen.values(), strict=True)
+        )
+        values.append((left.q_values, right.q_values))
+        seen = env.step({"left": left.action, "right": right.action})[0]
+    (left_first, right_first), (left, right) = values
+    if method == "vdn":  # only the sums are fixed
+        assert np.add.outer(left, right) == pytest.approx(np.add.outer([1, 2], [3, 0, 5]), abs=0.2)
+        assert np.add.outer(left_first, right_first) == pytest.approx(3.5, rel=0.05)
+    else:  # beside a partner that plays at random
+        assert left == pytest.approx(np.array([1, 2]) + 8 / 3, rel=0.05)
+        assert right == pytest.approx(np.array([3, 0, 5]) + 1.5, abs=0.2)
+        assert right_first == pytest.approx(3.25, rel=0.05)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Barely trained, so that they differ. The second has no SAD, seat or memory."""
+    folder = tmp_path_factory.mktemp("runs")
+    plain = {"algorithm": "apex", "team": {"sad": False, "show_seat": False}}
+    for name, own in {"a": {"seed": 1}, "$b_{": plain, "c": {"seed": 3}}.items():
+        train(
+            "tiny-hanabi", BRIEF | {"algorithm": "r2d2"} | own, run_dir=folder / name, inline=True
+        )
+    return [folder / name for name in ("a", "$b_{", "c")]
+
+
+def play_by_hand(folders, deal):
+    state, policies = pyspiel.load_game("tiny_hanabi").new_initial_state(), []
+    for seat, (folder, card) in enumerate(zip(folders, deal, strict=True)):
+        state.apply_action(card)
+        policies.append(load_policy(folder))
+        policies[-1].reset(seat)
+    move = None
+    while not state.is_terminal():
+        mover = state.current_player()
+        policies[1 - mover].watch(state.observation_tensor(1 - mover), last_move=move)
+        seen, mask = state.observation_tensor(mover), state.legal_actions_mask()
+        move = policies[mover].step(seen, action_mask=mask, last_move=move).action
+        state.apply_action(move)
+    return state.returns()[0]
+
+
+def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
+    result = commands.run("crossplay", *runs, "--episodes", 300, "--seed", 7, "--json")
+    report, plan = json.loads(result.stdout), planned("tiny-hanabi")
+    envs = open_envs(plan.config.env, plan.blueprint.spec, 300)
+    envs.reset(7)
+    deals = [tuple(one._state.history()) for one in envs._games._envs]
+    for row, column in itertools.product(range(3), repeat=2):
+        scores = {deal: play_by_hand([runs[row], runs[column]], deal) for deal in set(deals)}
+        returns = np.array([scores[deal] for deal in deals])
+        assert report["mean_return"][row][column] == pytest.approx(returns.mean())
+        assert report["standard_error"][row][column] == pytest.approx(
+            returns.std(ddof=1) / 300**0.5
+        )
+    means = np.array(report["mean_return"])
+    assert (means != means.T).any()
+    assert report["cross_play"] == pytest.approx((means.sum() - means.trace()) / 6)
+    assert evaluate_run(Playing(runs[0], 300, 7, 0))["mean_return"] == pytest.approx(means[0, 0])
+    assert (commands.folder / "crossplay.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_crossplay_gives_each_policy_the_rewards_that_it_was_trained_on(tmp_path):
+    tree, runs = game("pettingzoo", "known_games:SpellTogether") | {"algorithm": "r2d2"}, []
+    for average in (True, False):
+        settings = BRIEF | {"team.average_rewards": average}
+        run_dir = train(tree, settings, run_dir=tmp_path / str(average), inline=True).run_dir
+        runs.append(Playing(run_dir, 4, 0, 0))
+    given, call = {True: set(), False: set()}, NetworkPolicy.__call__
+
+    def spy(self, rows, state):
+        given[self.blueprint.spec.team.averages_rewards].update(np.ptp(rows["reward"], axis=1))
+        return call(self, rows, state)
+
+    with mock.patch.object(NetworkPolicy, "__call__", spy):
+        crossplay(runs)
+    assert given == {True: {0}, False: {0, 2}}
+
+
+def test_a_player_who_joins_late_needs_an_agent_without_memory(tmp_path):
+    tree = game("pettingzoo", "known_games:Latecomer")
+    assert train(tree, BRIEF, run_dir=tmp_path / "apex", inline=True).updates
+    with pytest.raises(RunError, match=r"a player joined .* use algorithm=apex"):
+        train(tree | {"algorithm": "r2d2"}, BRIEF, run_dir=tmp_path / "r2d2", inline=True)
+
+
+def test_among_three_the_stranger_takes_each_seat_in_turn():
+    kwargs = {"players": 3, "shared": True, "endings": [(1, True)]}
+    plan = planned(game("pettingzoo", "known_games:SpellTogether", kwargs))
+
+    class Fixed:
+        def __init__(self, sign):
+            self.blueprint, self.sign = plan.blueprint, sign
+
+        def __call__(self, rows, state):
+            return np.broadcast_to(self.sign * np.arange(3.0), (len(state), 3, 3)), state
+
+    envs = open_envs(plan.config.env, plan.blueprint.spec, 4)
+    scores = finish(play_episodes(envs, Fixed(1), 6, 0, 0, 9, partner=Fixed(-1)))
+    # Seat s may not play (1 + s) % 3, so its highest actions are 2, 1, 2 and its lowest 0, 0, 1.
+    assert scores.returns.tolist() == [0.25 * total - 1 for total in [3, 2, 2] * 2]
+
+
+def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
+    other = train(
+        "tiny-hanabi", BRIEF | {"env.max_episode_steps": 1}, run_dir=tmp_path / "other", inline=True
+    )
+    with pytest.raises(ConfigError, match=r"played .*max_episode_steps"):
+        crossplay([Playing(path, 5, 0, 0) for path in (runs[0], other.run_dir)])
+    for arguments, reason in [
+        (["crossplay", runs[0]], "two runs or more"),
+        (["crossplay", *runs, "--heat-map", "map.doc"], "--heat-map"),
+        (["collect", runs[0]], "plays a team"),
+    ]:
+        result = commands.run(*arguments)
+        assert result.returncode == 2 and reason in result.stderr
+    policy = load_policy(runs[0])
+    for single in (EpsilonGreedy, lambda one: InferenceServer(one, f"ipc://{tmp_path}/s")):
+        with pytest.raises(ConfigError, match="plays a team"):
+            single(policy)
+    with pytest.raises(ValueError, match="seat should be from 0 to 1"):
+        policy.reset(2)
+    policy.watch([0] * 8)
+    with pytest.raises(ValueError, match="last_move"):
+        policy.step([0] * 8)
+
+
+def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
+    rules = {"players": 2, "colors": 1, "ranks": 2, "hand_size": 1, "max_life_tokens": 1}
+    train(game("openspiel", "hanabi", rules), BRIEF, run_dir=tmp_path, inline=True)
+    report = evaluate_run(Playing(tmp_path, 200, 0, 1))
+    plan = planned(tmp_path / "config.yaml")
+    envs = open_envs(plan.config.env, plan.blueprint.spec, 200, True)
+    scores = finish(play_episodes(envs, load_policy(tmp_path).network, 200, 0, 1, 99))
+    states = [one._state for one in envs._games._envs]
+    assert scores.lost.tolist() == ["Life tokens: 0" in str(state) for state in states]
+    assert report["perfect_share"] == report["returns"].count(2) / 200 > 0
+    assert 0.2 < report["lost_share"] < report["returns"].count(0) / 200
+
+
+@pytest.mark.parametrize("preset", ["tiny-hanabi", "hanabi-small", "hanabi", "simple-spread"])
+def test_a_preset_resumes_with_the_pool_and_remote_inference(tmp_path, preset):
+    first = train(preset, BRIEF, run_dir=tmp_path, inline=True)
+    elsewhere = {"actors": {"workers": 2, "inference": "remote"}, "stop.env_steps": 1500}
+    second = resume(tmp_path, elsewhere)
+    assert second.env_steps >= 1500 and second.updates > first.updates > 0
+    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    last = [row for row in rows if row["kind"] == "progress"][-1]
+    assert last["restarts"] <= 4 and 1000 < last["stored_steps"] <= second.env_steps
+    assert (tmp_path / "logs/inference-0.log").exists()
+
+
+@pytest.mark.parametrize("preset", ["hanabi-small", "simple-spread"])
+def test_the_pool_plays_the_same_games(preset):
+    plan = planned(preset)
+    steps = []
+    for workers in (0, 2):
+        envs = open_envs(plan.config.env, plan.blueprint.spec, 3, workers=workers)
+        step, own = envs.reset(3), []
+        for _ in range(60):
+            own.append(
+                [one.tobytes() for one in (*step.observation.values(), step.reward, step.last)]
+            )
+            step = envs.step(step.envs, step.observation[MASK].cumsum(-1).argmax(-1))
+        envs.close()
+        steps.append(own)
+    assert steps[0] == steps[1]

@@ -1,0 +1,273 @@
+"""The learner's arithmetic on real experience, against the actor and against plain loops."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from known_envs import SPACES
+from reference import Episode, h, h_inverse
+from rig import LISTING, OBSERVATION, Rig, plan_for, record_chunks
+
+from qtroupe.agents.devices import choose_device
+from qtroupe.agents.networks.network import to_tensors
+from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.configs.schema import LearnerConfig
+from qtroupe.core.errors import ConfigError, RunError
+from qtroupe.learner.adam import Adam
+from qtroupe.learner.learner import Learner, Publisher
+from qtroupe.learner.prefetch import Prefetcher
+from qtroupe.learner.trainer import Trainer
+from qtroupe.protocol.clients import ReplaySampler, WeightsReader
+from qtroupe.protocol.messages import Sample
+from qtroupe.protocol.sockets import Server
+
+EPISODES = {"episodes": [(3, True), (23, False), (1, False), (14, True)], "masked": True}
+SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
+SMALL["learner__precision"] = "float32"
+algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+
+
+class Frozen:
+    """Experience from one fixed network, with every Q-value that the actor computed."""
+
+    def __init__(self, transport, env="Spell", kwargs=EPISODES, **settings):
+        self.plan = plan_for(
+            env, kwargs, **LISTING | SMALL | {"actors__epsilon_spread": 0} | settings
+        )
+        self.config = self.plan.config
+        self.trainer = Trainer(self.config, self.plan.blueprint)
+        self.seen = seen = {}
+
+        class Spy(NetworkPolicy):
+            def __call__(self, rows, state):
+                q, state = super().__call__(rows, state)
+                if env.startswith("Spell"):
+                    seen.update(
+                        zip(map(tuple, rows[OBSERVATION][:, 0].tolist()), q[:, 0], strict=True)
+                    )
+                return q, state
+
+        self.rig = Rig(self.plan, transport, arrays=self.trainer.online.export_weights())
+        chunks = record_chunks(self.rig)
+        self.rig.act(self.rig.actor(Spy), 200)
+        self.batch = self.rig.everything()
+        self.first_priorities = self.rig.first_priorities(chunks, self.batch)
+
+    def targets(self, batch=None):
+        trainer, batch = self.trainer, batch or self.batch
+        *parts, real = trainer.algorithm.prepare(batch)
+        tensors = [to_tensors(arrays, trainer.device) for arrays in parts]
+        return *trainer.algorithm.targets(trainer.online, trainer.target, *tensors)[:2], real
+
+    def trained_steps(self):
+        """(time, item, episode, step) of every step that is no padding."""
+        layout = self.plan.layout
+        anchors = self.batch.rows[OBSERVATION][layout.max_before, :, 0].astype(int).tolist()
+        for item, (name, number, anchor) in enumerate(anchors):
+            episode = Episode(self.config, name, number)
+            for time in range(min(layout.trained_steps, episode.length - anchor)):
+                yield time, item, episode, anchor + time
+
+
+@pytest.mark.parametrize("form", ["Spell", "SpellSameStep"])
+@pytest.mark.parametrize("burn_in", [0, 2, 4, 11])
+def test_the_learners_q_values_equal_the_actors(transport, form, burn_in):
+    sequences = {"agent__burn_in": burn_in, "agent__sequence_length": 6, "agent__stride": 4}
+    frozen = Frozen(transport, form, algorithm="r2d2", **sequences)
+    q, _, real = frozen.targets()
+    steps = list(frozen.trained_steps())
+    assert len(steps) == real.sum() > 150
+    for time, item, episode, t in steps:
+        acted_on = frozen.seen[tuple(episode.observation(t))][episode.actions[t]]
+        assert q[time, item, 0].item() == pytest.approx(acted_on, abs=1e-5)
+
+
+@algorithms
+@pytest.mark.parametrize("rescaling", [False, True])
+def test_first_priorities_equal_the_learners(transport, algorithm, rescaling):
+    frozen = Frozen(transport, algorithm=algorithm, agent__value_rescaling=rescaling)
+    assert frozen.first_priorities.std() > 0.1
+    assert frozen.trainer.update(frozen.batch) == pytest.approx(frozen.first_priorities, abs=1e-4)
+
+
+@algorithms
+@pytest.mark.parametrize("space", sorted(SPACES.keys() - {"sequence"}))
+def test_every_space_goes_from_actor_to_update(transport, algorithm, space):
+    frozen = Frozen(transport, "Noise", {"space": space}, algorithm=algorithm, learner__prefetch=3)
+    for leaf in frozen.plan.blueprint.spec.leaves:
+        assert frozen.batch.rows[leaf.name].dtype == leaf.dtype
+    before = frozen.trainer.online.export_weights()
+    assert frozen.trainer.update(frozen.batch) == pytest.approx(frozen.first_priorities, abs=1e-4)
+    after = frozen.trainer.online.export_weights()
+    assert all((before[name] != after[name]).any() for name in before)
+
+
+@algorithms
+@pytest.mark.parametrize("rescaling", [False, True])
+def test_targets_with_two_different_networks(transport, algorithm, rescaling):
+    # The burn-in covers whole episodes, so the target's state does not start from the actor's.
+    frozen = Frozen(
+        transport, algorithm=algorithm, agent__value_rescaling=rescaling, agent__burn_in=24
+    )
+    other = Trainer(frozen.config.model_copy(update={"seed": 1}), frozen.plan.blueprint).online
+    frozen.trainer.target.load_state_dict(other.state_dict())
+    target = NetworkPolicy(frozen.plan.blueprint)
+    target.load(other.export_weights())
+
+    def target_q(episode, end):
+        state = np.zeros((1, *frozen.plan.blueprint.state_shape), np.float32)
+        for t in range(end + 1):
+            rows = {
+                OBSERVATION: np.float32([[episode.observation(t)]]),
+                "previous_action": np.array([[episode.actions[t - 1] if t else -1]]),
+                "reward": np.float32([[episode.reward(t - 1) if t else 0]]),
+            }
+            q, state = target(rows, state)
+        return q[0, 0]
+
+    goal = frozen.targets()[1]
+    for time, item, episode, t in list(frozen.trained_steps())[::5]:
+        total, end, discount = episode.n_step(t)
+        online_q = frozen.seen[tuple(episode.observation(end))]
+        legal = [action for action in range(3) if action != (episode.number + end) % 3]
+        value = float(target_q(episode, end)[max(legal, key=lambda action: online_q[action])])
+        wanted = h(total + discount * h_inverse(value)) if rescaling else total + discount * value
+        assert goal[time, item, 0].item() == pytest.approx(wanted, abs=1e-4)
+
+
+def test_one_episode_does_not_change_another(transport):
+    def q_values(first_length):
+        kwargs = {"episodes": [(first_length, True), (9, False)]}
+        with type(transport)() as own:
+            frozen = Frozen(own, kwargs=kwargs, algorithm="r2d2", actors__epsilon=0)
+        return {
+            key: q.tolist()
+            for key, q in frozen.seen.items()
+            if (key[0] + key[1]) % 2 and key[1] < 4
+        }
+
+    short, long = q_values(2), q_values(5)
+    assert len(short) == 3 * 2 * 10
+    assert short == long
+
+
+def test_padding_changes_nothing(transport):
+    frozen = Frozen(transport, algorithm="r2d2", agent__burn_in=6, agent__sequence_length=8)
+    batch, twin = frozen.batch, copy.deepcopy(frozen.trainer)
+    offsets = np.array(frozen.plan.layout.offsets)[:, None]
+    padding = (offsets < -batch.before) | (offsets > batch.after)
+    rows = copy.deepcopy(batch.rows)
+    rows[OBSERVATION][padding], rows["reward"][padding], rows["previous_action"][padding] = (
+        77,
+        -50,
+        2,
+    )
+    assert padding[:6].any() and padding[6:].any()
+    assert (
+        frozen.trainer.update(batch) == twin.update(dataclasses.replace(batch, rows=rows))
+    ).all()
+    for ours, theirs in zip(
+        frozen.trainer.online.parameters(), twin.online.parameters(), strict=True
+    ):
+        assert torch.allclose(ours, theirs, atol=1e-7)
+
+
+def test_the_burn_in_gets_no_gradient(transport):
+    frozen = Frozen(transport, algorithm="r2d2", agent__burn_in=4)
+    calls = []
+    frozen.trainer.online.core.register_forward_hook(
+        lambda _, inputs, outputs: calls.append((len(inputs[0]), outputs[0].requires_grad))
+    )
+    frozen.targets()
+    assert calls == [(4, False), (16 + 3, True)]
+
+
+@algorithms
+@pytest.mark.parametrize(("loss", "clip"), [("huber", None), ("squared", 0.5)])
+def test_updates_equal_plain_torch(transport, algorithm, loss, clip):
+    options = {"agent__loss": loss, "learner__max_grad_norm": clip, "learner__adam_eps": 1e-2}
+    frozen = Frozen(transport, algorithm=algorithm, learner__target_every=2, **options)
+    ours, plain = copy.deepcopy(frozen.trainer), frozen.trainer
+    weights = np.linspace(0.1, 1, len(frozen.batch.keys), dtype=np.float32)
+    batch = dataclasses.replace(frozen.batch, weights=weights)
+    optimizer = torch.optim.Adam(plain.online.parameters(), frozen.config.learner.lr, eps=1e-2)
+    for update in range(1, 6):
+        q, goal, _ = frozen.targets(batch)
+        times, items = np.array([step[:2] for step in frozen.trained_steps()]).T
+        errors = (goal - q)[times, items, 0].abs()
+        losses = (
+            errors**2 / 2
+            if loss == "squared"
+            else torch.where(errors < 1, errors**2 / 2, errors - 0.5)
+        )
+        optimizer.zero_grad()
+        (losses * torch.from_numpy(weights[items])).mean().backward()
+        if clip:
+            assert torch.nn.utils.clip_grad_norm_(plain.online.parameters(), clip) > clip
+        optimizer.step()
+        if update % 2 == 0:
+            plain.target.load_state_dict(plain.online.state_dict())
+        ours.update(batch)
+    for network in ("online", "target"):
+        theirs = getattr(plain, network).state_dict()
+        for name, value in getattr(ours, network).state_dict().items():
+            assert torch.allclose(value, theirs[name], atol=2e-6), name
+
+
+def test_a_loss_that_overflows_leaves_the_weights_clean(transport):
+    frozen = Frozen(transport, agent__loss="squared")
+    before = frozen.trainer.online.export_weights()
+    records = frozen.batch.records | {"return": frozen.batch.records["return"] * 1e30}
+    with pytest.raises(RunError, match="not finite at update 1"):
+        frozen.trainer.update(dataclasses.replace(frozen.batch, records=records))
+    after = frozen.trainer.online.export_weights()
+    assert all((before[name] == after[name]).all() for name in before)
+
+
+def test_the_learner_returns_priorities_and_publishes_only_the_newest_weights(transport):
+    frozen = Frozen(transport, learner__lr=0.1)
+    sampler = ReplaySampler(transport, frozen.rig.address, Sample(batches=2, batch_size=8))
+    publisher = Publisher(frozen.trainer, Server(transport, "inproc://weights"), "first", 10, int)
+    learner = Learner(
+        frozen.trainer, Prefetcher(sampler, frozen.plan.layout, frozen.trainer.stage, 0), publisher
+    )
+    returned = []
+    frozen.rig.replay.table.reprioritize = lambda keys, values: returned.extend(values)
+    reader = WeightsReader(transport, "inproc://weights")
+
+    def fetch():
+        reader.ask()
+        learner.step(0)
+        return reader.collect(0)
+
+    first = fetch()
+    kept = copy.deepcopy(first.arrays)
+    assert first.version == ("first", 0) and fetch() is None
+    while frozen.trainer.updates < 35:
+        learner.step(0)
+    assert fetch().version == ("first", 35)
+    assert all((first.arrays[name] == kept[name]).all() for name in kept)
+    assert len(returned) >= 8 * 32
+
+
+def test_a_missing_gpu_is_named():
+    assert choose_device("learner.device", "auto").type == (
+        "cuda" if torch.cuda.is_available() else "cpu"
+    )
+    with pytest.raises(ConfigError, match=r"learner\.device: cuda:99"):
+        choose_device("learner.device", "cuda:99")
+
+
+def test_the_learning_rate_falls_as_torchs_linear_schedule_does():
+    options = LearnerConfig(lr=0.1, lr_final=0.02, lr_decay_updates=4)
+    ours, theirs = torch.ones(3), torch.ones(3, requires_grad=True)
+    adam, plain = Adam([ours], options), torch.optim.Adam([theirs], 0.1)
+    schedule = torch.optim.lr_scheduler.LinearLR(plain, 1, 0.2, 4)
+    for step in range(7):
+        theirs.grad = torch.tensor([1.0, -step, 0.1])
+        adam.step([theirs.grad], None, torch.zeros(()))
+        plain.step()
+        schedule.step()
+        assert torch.allclose(ours, theirs, atol=1e-6)

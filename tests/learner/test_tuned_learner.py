@@ -1,0 +1,274 @@
+"""Each of the learner's fast paths, against the plain one."""
+
+import copy
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from known_envs import SPACES
+from rig import plan_for
+from test_learner import Frozen, algorithms
+
+from qtroupe.agents import devices
+from qtroupe.agents.algorithms.apex import ApeX
+from qtroupe.agents.networks import encoders
+from qtroupe.agents.networks.network import QNetwork, build_encoder, to_tensors
+from qtroupe.agents.networks.sizes import network_size
+from qtroupe.core.errors import RunError
+from qtroupe.learner.devices import CpuRunner, Result, moved, span
+from qtroupe.learner.learner import Learner
+from qtroupe.learner.prefetch import Prefetcher
+from qtroupe.learner.threads import ThreadTuner
+from qtroupe.learner.trainer import Trainer
+from qtroupe.protocol.clients import ReplaySampler
+from qtroupe.protocol.messages import Sample
+
+CPU = torch.device("cpu")
+FILM = {"episodes": [(3, True), (23, False), (1, False)], "shapes": [[12, 9, 3]], "masked": True}
+SHORT = {"agent__sequence_length": 4, "agent__burn_in": 3, "agent__stride": 2}
+
+
+def filmed(transport, **settings):
+    return Frozen(transport, "Film", FILM, **SHORT | {"env__frame_stack": 3} | settings)
+
+
+def twin(frozen, **changes):
+    learner = frozen.config.learner.model_copy(update=changes)
+    return Trainer(frozen.config.model_copy(update={"learner": learner}), frozen.plan.blueprint)
+
+
+def flat(trainer):
+    return np.concatenate([value.ravel() for value in trainer.online.export_weights().values()])
+
+
+@pytest.mark.parametrize("stack", [1, 3])
+@pytest.mark.parametrize("shape", [(12, 9), (12, 9, 3), (2, 12, 9), (2, 12, 9, 3)])
+@pytest.mark.parametrize("background", [False, True])
+def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, background):
+    monkeypatch.setattr(encoders, "SLICE_VALUES", 250 * stack)
+    network = {"conv": [[5, 3, 2], [4, 2, 1]], "subtract_background": background}
+    plan = plan_for("Film", {"shapes": [shape]}, env__frame_stack=stack, agent__network=network)
+    leaf = plan.blueprint.spec.leaves[0]
+    encoder = build_encoder(leaf, plan.blueprint.encoders[0])
+    frames = np.random.default_rng(0).integers(256, size=(7, *leaf.seen_shape), dtype=np.uint8)
+    axis = frames.shape.index(12)
+    images = np.moveaxis(frames, (axis, axis + 1), (-2, -1)).reshape(7, -1, 12, 9).astype("f")
+    if background:
+        encoder.background.copy_(encoder.median(torch.from_numpy(frames)))
+        images -= np.median(images, 0)
+    plain = encoder.layers(torch.from_numpy(images / 255)).flatten(1)
+    for given in (torch.from_numpy(frames), encoder.arrange(torch.from_numpy(frames))):
+        ours = encoder(given)
+        assert (given.numpy() == frames).all() and torch.allclose(ours, plain, atol=1e-5)
+    gradients = [
+        torch.autograd.grad(y.square().sum(), [*encoder.parameters()]) for y in (ours, plain)
+    ]
+    assert all(torch.allclose(a, b, atol=1e-4) for a, b in zip(*gradients, strict=True))
+
+
+def test_float_images_are_not_changed_by_subtracting_their_background(transport):
+    options = {"agent__network__subtract_background": True}
+    frozen = Frozen(transport, "Film", FILM | {"dtype": "float32"}, **options)
+    rows = copy.deepcopy(frozen.batch.rows)
+    frozen.trainer.update(frozen.batch)
+    assert all((rows[name] == frozen.batch.rows[name]).all() for name in rows)
+
+
+def test_the_background_is_found_once_and_goes_with_the_weights(transport):
+    frozen = filmed(transport, agent__network__subtract_background=True)
+    frozen.trainer.update(frozen.batch)
+    name, image = "encoders.0.background", "observation['image0']"
+    found = frozen.trainer.online.export_weights()[name]
+    last = frozen.batch.rows[image][-1, :, 0]
+    wanted = np.quantile(last, 0.5, 0, method="lower").transpose(1, 2, 0, 3).reshape(12, 9, 9)
+    assert (found == wanted).all() and (frozen.trainer.target.export_weights()[name] == found).all()
+    restored = twin(frozen)
+    restored.import_state(frozen.trainer.export_state())
+    restored.update(
+        dataclasses.replace(
+            frozen.batch, rows=frozen.batch.rows | {image: frozen.batch.rows[image] // 2}
+        )
+    )
+    assert (restored.online.export_weights()[name] == found).all()
+
+
+@algorithms
+def test_bfloat16_follows_float32_and_keeps_values_in_float32(transport, algorithm):
+    frozen = filmed(transport, algorithm=algorithm, learner__adam_eps=1.0, learner__lr=0.1)
+    plain, mixed = frozen.trainer, twin(frozen, precision="bfloat16")
+    start, seen = flat(plain), {}
+    for name in ("torso.0", "head"):
+        mixed.online.get_submodule(name).register_forward_hook(
+            lambda _, inputs, output, name=name: seen.update({name: output.dtype})
+        )
+    assert mixed.update(frozen.batch) == pytest.approx(plain.update(frozen.batch), abs=0.01)
+    assert seen == {"torso.0": torch.bfloat16, "head": torch.float32}
+    ours, wanted = flat(mixed) - start, flat(plain) - start
+    assert 0 < np.linalg.norm(ours - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(
+    ("space", "hardware", "mixed"),
+    [
+        ("pixels", True, True),
+        ("pixels", False, False),
+        ("vector", True, False),
+        ("tree", True, False),
+    ],
+)
+def test_bfloat16_is_chosen_only_where_it_is_exact_and_fast(monkeypatch, space, hardware, mixed):
+    monkeypatch.setattr(devices, "has_bfloat16", lambda _: hardware)
+    plan = plan_for("Noise", {"space": space})
+    assert devices.mixes_precision(plan.config, plan.blueprint, CPU) == mixed
+
+
+def test_one_pass_equals_two(transport):
+    frozen = Frozen(transport, learner__adam_eps=1e-2, learner__target_every=2)
+    trainers = twin(frozen), twin(frozen)
+    for trainer, one_pass in zip(trainers, (False, True), strict=True):
+        trainer.algorithm = ApeX(frozen.config.agent, False, one_pass)
+    for _ in range(3):
+        two, one = (trainer.update(frozen.batch) for trainer in trainers)
+        assert one == pytest.approx(two, abs=1e-4)
+    assert flat(trainers[1]) == pytest.approx(flat(trainers[0]), abs=2e-6)
+
+
+@algorithms
+def test_an_update_never_reads_a_value_on_the_host(transport, algorithm):
+    """Tensors on the meta device have no values, so whatever would wait for a GPU raises."""
+    frozen = filmed(transport, algorithm=algorithm, agent__value_rescaling=True)
+    trainer, meta = frozen.trainer, torch.device("meta")
+    tensors = trainer.stage(frozen.batch).delivery.tensors
+    wanted = trainer.descend(tensors, 1.0, None)
+    for network in (trainer.online, trainer.target):
+        network.to(meta)
+    trainer._parameters = list(trainer.online.parameters())
+    steps = []
+    trainer._optimizer.step = lambda gradients, divisor, skip: steps.extend([divisor, skip])
+    result = trainer.descend({name: one.to(meta) for name, one in tensors.items()}, 1.0, None)
+    assert result.shape == wanted.shape and all(one.is_meta for one in (result, *steps))
+    with pytest.raises(RuntimeError, match="meta"):
+        result[0].item()
+
+
+def test_overlapping_stacks_move_as_single_frames(transport):
+    frozen = filmed(transport, algorithm="r2d2")
+    for tensor in to_tensors(frozen.batch.rows, CPU).values():
+        assert torch.equal(moved(tensor, torch.clone), tensor)
+    stacks = torch.from_numpy(frozen.batch.rows["observation['image0']"])
+    time, items = stacks.shape[:2]
+    assert span(stacks).numel() == (time + 2) * items * 12 * 9 * 3
+
+
+class SlowDevice(CpuRunner):
+    """Is never done until the host waits for it."""
+
+    query = staticmethod(lambda: False)
+    synchronize = staticmethod(lambda: None)
+
+    def run(self, update, tensors, repeatable):
+        return Result(update(tensors), self)
+
+
+@pytest.mark.parametrize(("threads", "runner"), [(1, CpuRunner), (3, SlowDevice)])
+def test_prefetched_and_overlapped_updates_equal_plain_ones(transport, threads, runner):
+    frozen = filmed(transport, algorithm="r2d2")
+    sampler = ReplaySampler(transport, frozen.rig.address, Sample(batches=2, batch_size=5))
+    drawn, returned, draw = [], [], sampler.next
+    sampler.next = lambda timeout: (batch := draw(timeout)) and (drawn.append(batch) or batch)
+    sampler.reprioritize = lambda batch, values: returned.append((batch.keys, values))
+    ours = twin(frozen)
+    ours._runner = runner()
+    batches = Prefetcher(sampler, frozen.plan.layout, ours.stage, threads)
+    learner = Learner(ours, batches, None)
+    while ours.updates < 9:
+        learner.step(0)
+    batches.close()
+    assert len(returned) == (9 if runner is CpuRunner else 7)
+    for batch, (keys, values) in zip(drawn, returned, strict=False):
+        alone = type(batches._unpackers[0])(frozen.plan.layout).unpack(batch)
+        assert (keys == batch.keys).all() and (values == frozen.trainer.update(alone)).all()
+
+
+def test_a_bad_update_is_skipped_before_the_host_hears_of_it(transport):
+    frozen = Frozen(transport, agent__loss="squared")
+    ours, plain = twin(frozen), frozen.trainer
+    records = frozen.batch.records | {"return": frozen.batch.records["return"] * 1e30}
+    bad = ours.start(ours.stage(dataclasses.replace(frozen.batch, records=records)))
+    assert (ours.update(frozen.batch) == plain.update(frozen.batch)).all()
+    assert (flat(ours) == flat(plain)).all()
+    with pytest.raises(RunError, match="not finite at update 1"):
+        ours.finish(bad)
+
+
+@pytest.mark.parametrize(
+    ("rates", "best"),
+    [
+        ({1: 10, 2: 18, 4: 30, 8: 25}, 4),
+        ({1: 10, 2: 10.2, 4: 6, 8: 3}, 1),
+        ({1: 1, 2: 2, 4: 4, 8: 7}, 8),
+    ],
+)
+def test_the_tuner_settles_on_the_fastest_threads_and_follows_a_change(rates, best):
+    now, applied = 0.0, [1]
+    tuner = ThreadTuner(1, 8, applied.append, lambda: now)
+
+    def share_at(threads, rates):
+        nonlocal now
+        start, spent = now, 0.0
+        while now < start + 2000:
+            now += 1 / rates[applied[-1]]
+            spent += (applied[-1] == threads) / rates[applied[-1]]
+            tuner.count_update()
+        return spent / 2000
+
+    assert share_at(best, rates) > 0.9
+    assert share_at(2, {1: 10, 2: 15, 4: 9, 8: 5}) > 0.8
+
+
+@algorithms
+@pytest.mark.parametrize("space", sorted(SPACES.keys() - {"sequence"}))
+def test_parameters_are_counted_without_torch(algorithm, space):
+    blueprint = plan_for("Noise", {"space": space}, algorithm=algorithm).blueprint
+    parameters = QNetwork(blueprint).parameters()
+    assert network_size(blueprint).parameters == sum(one.numel() for one in parameters)
+
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+
+@needs_cuda
+@algorithms
+@pytest.mark.parametrize("graphs", [False, True])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 5e-3), ("bfloat16", 5e-2)])
+def test_cuda_updates_equal_the_cpus(transport, algorithm, graphs, dtype, tolerance):
+    frozen = filmed(transport, algorithm=algorithm, learner__target_every=2, learner__adam_eps=1e-2)
+    cuda = twin(
+        frozen,
+        device="cuda",
+        cuda_graphs=graphs,
+        precision=dtype,
+        batch_size=len(frozen.batch.keys),
+    )
+    for update in range(8):
+        weights = frozen.batch.weights / (1 + update)  # so that a stale input would show
+        batch = dataclasses.replace(frozen.batch, weights=weights)
+        assert cuda.update(batch) == pytest.approx(frozen.trainer.update(batch), abs=tolerance)
+    assert (cuda._runner._graph is not None) == graphs
+    assert cuda.loss_sum == pytest.approx(frozen.trainer.loss_sum, rel=tolerance)
+
+
+@needs_cuda
+@algorithms
+def test_cuda_updates_start_without_waiting_for_the_gpu(transport, algorithm):
+    frozen = filmed(transport, algorithm=algorithm)
+    cuda = twin(frozen, device="cuda", batch_size=len(frozen.batch.keys))
+    for _ in range(5):
+        cuda.update(frozen.batch)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        started = [cuda.start(cuda.stage(frozen.batch)) for _ in range(3)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(np.isfinite(cuda.finish(one)).all() for one in started)

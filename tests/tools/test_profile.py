@@ -1,0 +1,96 @@
+"""`qtroupe profile`: on a run whose bottleneck is known, and on given figures."""
+
+import json
+
+import pytest
+from rig import plan_for
+
+from qtroupe.cli.formatting import format_profile
+from qtroupe.configs.loading import load_config
+from qtroupe.tools.advice import Profile, RoleProfile, advise
+from qtroupe.tools.profile import _all_moved, summarize
+
+
+def test_a_slow_environment_is_named_and_nothing_is_left_behind(commands):
+    env = {"id": "known_envs:Forever-v0", "kwargs": {"seconds": 0.004, "talks": True}}
+    tree = {"env": env, "actors.envs": 4, "learner.batch_size": 32, "replay.ratio": 1}
+    config = commands.config(tree | {"replay.warmup": 1e5, "stop.env_steps": 10})
+    result = commands.run("profile", config, "--seconds", 1, "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    actor = report["roles"]["actor"]
+    assert report["bottleneck"] == "actors" and actor["time"]["environment"] > 0.6
+    assert 50 < report["env_steps_per_second"] < 260 and actor["cpus"] < 0.5
+    assert report["suggestions"][0]["setting"] == "actors.workers=4"
+    assert "bottleneck: actors" in format_profile(report)
+    assert [path.name for path in commands.folder.iterdir()] == [config]
+
+
+def test_shares_are_means_and_rates_are_sums_over_processes():
+    def actor(clock, steps, environment):
+        parts = {"seconds/environment": environment, "seconds/waiting": clock - environment}
+        return "actor", parts | {"clock": clock, "env_steps": steps, "cpu_seconds": environment}
+
+    first = {"a": actor(1, 100, 1), "b": actor(3, 0, 0)}
+    profile = summarize(first, {"a": actor(5, 500, 5), "b": actor(5, 20, 1)}, 4)
+    assert profile.steps_per_second == 110
+    assert profile.roles["actor"] == (2, 1, 1.5, {"environment": 0.75, "waiting": 0.25})
+
+
+def profile_with(cpus, actor, learner, replay=None, updates=50):
+    def role(busy, *parts):
+        time = dict.fromkeys(parts, 0) | busy | {"waiting": 1 - sum(busy.values())}
+        return RoleProfile(1, 1, sum(busy.values()), time)
+
+    roles = {
+        "actor": role(actor, "environment", "policy", "building"),
+        "learner": role(learner, "updating", "unpacking", "weights"),
+        "replay": role(replay or {"sampling": 0.05}, "inserting"),
+    }
+    return Profile(cpus, 1000, updates, roles)
+
+
+@pytest.mark.parametrize(
+    ("profile", "bottleneck", "first"),
+    [
+        (profile_with(2, {"policy": 0.5}, {"updating": 1}), "learner", "replay.ratio=4"),
+        (profile_with(2, {}, {"updating": 1}, updates=900), "learner", "learner.batch_size=512"),
+        (
+            profile_with(2, {}, {"updating": 0.5, "unpacking": 0.5}),
+            "learner",
+            "replay.block_length=8",
+        ),
+        (
+            profile_with(2, {}, {"updating": 0.6, "weights": 0.4}),
+            "learner",
+            "learner.publish_every=40",
+        ),
+        (profile_with(8, {"policy": 1}, {"updating": 0.25}), "actors", "actors.count=4"),
+        (profile_with(4, {"environment": 1}, {"updating": 0.5}), "actors", "actors.workers=3"),
+        (profile_with(2, {"policy": 1}, {"updating": 0.5}), "actors", "actors.envs=64"),
+        (profile_with(8, {}, {"updating": 0.3}, {"sampling": 0.9}), "replay", "learner.prefetch=8"),
+        (profile_with(4, {"policy": 1}, {"updating": 1}), None, "actors.count=3"),
+    ],
+)
+def test_each_bottleneck_gets_settings_that_load(profile, bottleneck, first):
+    named, suggestions = advise(plan_for("Spell"), profile)
+    assert (named, suggestions[0].setting) == (bottleneck, first)
+    for suggestion in suggestions:
+        assert load_config({"env.id": "any"}, suggestion.setting) != load_config({"env.id": "any"})
+
+
+def test_a_setting_that_would_be_refused_is_not_suggested():
+    profile = profile_with(2, {}, {"updating": 1}, updates=900)
+    _, suggestions = advise(plan_for("Spell", algorithm="r2d2", replay__capacity=1000), profile)
+    assert [suggestion.setting for suggestion in suggestions] == ["replay.ratio=2"]
+
+
+def test_a_measurement_goes_on_until_a_slow_actor_has_taken_a_step():
+    def reading(clock, steps):
+        counters = {"clock": clock, "seconds/waiting": clock}
+        actor = {"clock": clock, "seconds/environment": steps, "env_steps": steps}
+        return {"r": ("replay", counters), "l": ("learner", counters), "a": ("actor", actor)}
+
+    assert not _all_moved(reading(1, 5), reading(11, 5)) and _all_moved(
+        reading(1, 5), reading(20, 6)
+    )

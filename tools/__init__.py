@@ -1,0 +1,1 @@
+"""What works on a config or on a finished run: check, profile, eval, report, export and more."""

@@ -1,0 +1,111 @@
+"""`qtroupe crossplay`: how well separately trained policies play together."""
+
+import contextlib
+import itertools
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..actors.evaluation.rounds import finish
+from ..actors.evaluation.scoring import play_episodes
+from ..configs.schema import EnvConfig, TeamConfig
+from ..core.errors import ConfigError
+from ..core.spec import GREEDY_MOVE, SEAT
+from ..envs.multiagent.games import with_extras
+from ..envs.opening import open_envs, probe_env
+from ..tracking.run_folder import short_names
+from .evaluation import Playing, summarise
+from .outputs import writing
+
+_WIDTH = 256  # games at once
+
+
+def crossplay(runs: Sequence[Playing]) -> dict[str, Any]:
+    """Every pair plays the same games."""
+    asked, configs = runs[0], [run.read_config() for run in runs]
+    env = configs[0].env
+    if env.library == "gymnasium":
+        raise ConfigError(f"{asked.path} plays alone, and crossplay needs a game for several")
+    games = [_game(run, config.env) for run, config in zip(runs, configs, strict=True)]
+    for run, game in zip(runs, games, strict=True):
+        if game != games[0]:
+            raise ConfigError(f"{run.path} played {game}, and {asked.path} played {games[0]}")
+    policies = [run.load(config) for run, config in zip(runs, configs, strict=True)]
+    spec = probe_env(env, asked.seed, TeamConfig())
+    if spec.players < 2:
+        raise ConfigError(f"{env.id} has one player, and crossplay needs several")
+    for run, policy in zip(runs, policies, strict=True):
+        own = policy.blueprint.spec
+        if (own.game_leaves, own.actions) != (spec.game_leaves, spec.actions):
+            raise ConfigError(f"env.id: the environment no longer has the spaces of {run.file}")
+    # Each network reads the extras that it was trained with.
+    seat, move = (any(p.blueprint.spec.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
+    spec = with_extras(spec, seat, move)
+    envs = open_envs(env, spec, min(_WIDTH, asked.episodes), True, asked.workers, asked.seed)
+
+    def pair(first: Any, second: Any) -> dict[str, Any]:
+        partner = None if first is second else second
+        limit = configs[0].evaluation.max_steps
+        work = play_episodes(envs, first, asked.episodes, asked.seed, 0, limit, partner=partner)
+        return summarise(finish(work), spec)
+
+    with contextlib.closing(envs):
+        cells = [[pair(first, second) for second in policies] for first in policies]
+    tables = {key: [[cell[key] for cell in row] for row in cells] for key in cells[0][0]}
+    means = tables["mean_return"]
+    strangers = [means[i][j] for i, j in itertools.permutations(range(len(runs)), 2)]
+    return {
+        "runs": [str(run.path) for run in runs],
+        "players": spec.players,
+        "episodes": asked.episodes,
+        "seed": asked.seed,
+        "self_play": statistics.fmean(np.diagonal(means)),
+        "cross_play": statistics.fmean(strangers),
+    } | tables
+
+
+def _game(run: Playing, env: EnvConfig) -> dict[str, Any]:
+    """Hanabi goes by its rules, whether they were spelled out or left to their defaults."""
+    game = env.model_dump(exclude={"on_error", "native"}, exclude_defaults=True)
+    team = run.folder.read_marker()["spec"].team
+    return game | {"kwargs": team.hanabi} if team and team.hanabi else game
+
+
+def table_labels(report: dict[str, Any]) -> tuple[list[str], str, str]:
+    """The runs' names, and what rows and columns are."""
+    names = short_names([Path(run) for run in report["runs"]])
+    if report["players"] == 2:
+        return names, "first player", "second player"
+    return names, "one player, in each seat in turn", "all other players"
+
+
+def cell_texts(report: dict[str, Any], between: str) -> list[list[str]]:
+    return [
+        [f"{mean:.4g}{between}± {error:.2g}" for mean, error in zip(*row, strict=True)]
+        for row in zip(report["mean_return"], report["standard_error"], strict=True)
+    ]
+
+
+def draw_heat_map(report: dict[str, Any], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    names, rows, columns = table_labels(report)
+    side = 2.5 + 0.8 * len(names) + 0.06 * max(map(len, names))
+    figure = Figure((side + 1, side), layout="constrained")
+    axes = figure.subplots()
+    means = np.array(report["mean_return"])
+    image = axes.imshow(means, cmap="viridis", vmin=min(0, means.min()))
+    light = np.asarray(image.norm(means)) > 0.6
+    for (row, column), text in np.ndenumerate(cell_texts(report, "\n")):
+        colour = "black" if light[row, column] else "white"
+        axes.text(column, row, str(text), ha="center", va="center", color=colour)
+    places = range(len(names))
+    axes.set_xticks(places, names, rotation=30, ha="right", parse_math=False)
+    axes.set_yticks(places, names, parse_math=False)
+    axes.set(xlabel=columns, ylabel=rows, title=f"Mean return over {report['episodes']:,} games")
+    figure.colorbar(image, shrink=0.8)
+    with writing(path) as draft:
+        figure.savefig(draft, dpi=150)

@@ -1,0 +1,130 @@
+"""From a config and some random play to the mistakes that most often keep a run from learning."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..agents.networks.spec import fixed_output_scale
+from ..configs.loading import dotted_values, load_config
+from ..configs.schema import Config
+from ..core.spec import EnvSpec
+from ..envs.batched import Step
+
+_LARGE_INPUT = 100
+_LARGE_RETURN = 1000
+_SMALL_RETURN = 0.05
+_FAINT = 0.01  # of a reward, after discounting
+_R2D2_KEYS = (
+    "agent.sequence_length",
+    "agent.burn_in",
+    "agent.stride",
+    "agent.priority_eta",
+    "agent.network.lstm",
+)
+
+
+class Sighting:
+    """What random play has shown."""
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec = spec
+        self.steps = 0
+        self.repeats = True
+        self.time_limit: int | None = None
+        self.ranges = {leaf.name: (math.inf, -math.inf) for leaf in spec.leaves}
+        self.varied: set[str] = set()
+        self.rewards = (math.inf, -math.inf)
+        self.returns: list[float] = []
+        self.waits: list[int] = []  # steps from an episode's start or a reward to the next reward
+        self._first: dict[str, np.ndarray] = {}
+        self._totals: Counter[int] = Counter()
+        self._waited: Counter[int] = Counter()
+
+    def add(self, step: Step) -> None:
+        for name, seen in self.ranges.items():
+            values = step.observation[name]
+            self.ranges[name] = _widened(seen, values)
+            if (values != self._first.setdefault(name, values[0])).any():
+                self.varied.add(name)
+        moved = step.select(~step.first)
+        self.steps += len(moved.envs)
+        self.rewards = _widened(self.rewards, moved.score)
+        for env, reward, last in zip(
+            moved.envs.tolist(), moved.score.tolist(), moved.last, strict=True
+        ):
+            self._totals[env] += reward
+            self._waited[env] += 1
+            if reward:
+                self.waits.append(self._waited.pop(env))
+            if last and not step.goes_on:
+                self.returns.append(self._totals.pop(env))
+                self._waited[env] = 0
+
+
+def _widened(seen: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
+    if not values.size:
+        return seen
+    return min(seen[0], float(values.min())), max(seen[1], float(values.max()))
+
+
+def likely_mistakes(config: Config, seen: Sighting) -> Iterator[str]:
+    yield from _in_observations(config, seen)
+    yield from _in_rewards(config, seen)
+    if not seen.returns and not seen.time_limit:
+        yield (
+            f"No episode ended in {seen.steps:,} steps, and there is no time limit. Set "
+            "env.max_episode_steps, or an agent that is stuck stays stuck."
+        )
+    if not seen.repeats:
+        yield (
+            "Two resets with one seed differ. Draw only from self.np_random, and use no wrapper "
+            "that keeps running statistics."
+        )
+    if not config.recurrent:
+        given, plain = (dotted_values(one) for one in (config, load_config({"env.id": "?"})))
+        if keys := [
+            key for key in given if key.startswith(_R2D2_KEYS) and given[key] != plain[key]
+        ]:
+            yield f"{', '.join(keys)} would need algorithm=r2d2, and Ape-X ignores that."
+    stop = config.stop
+    if stop.env_steps and stop.env_steps <= config.replay.warmup:
+        yield "stop.env_steps is within replay.warmup, so nothing will be learned."
+    if not (stop.env_steps or stop.seconds or stop.eval_return is not None):
+        yield "There is no stop rule, so the run goes on until Ctrl-C."
+
+
+def _in_observations(config: Config, seen: Sighting) -> Iterator[str]:
+    for leaf in seen.spec.game_leaves:
+        largest = max(map(abs, seen.ranges[leaf.name]))
+        scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
+        network = config.agent.network
+        if leaf.name not in seen.varied:
+            yield f"{leaf.name} never changed, so the agent can learn nothing from it."
+        elif largest > _LARGE_INPUT and not (scaled or network.normalize_inputs or network.encoder):
+            yield (
+                f"{leaf.name} reaches {largest:.4g}, and the network takes it unscaled. Set "
+                "agent.network.normalize_inputs=true."
+            )
+
+
+def _in_rewards(config: Config, seen: Sighting) -> Iterator[str]:
+    agent = config.agent
+    if not seen.waits:
+        yield (
+            f"No reward came in {seen.steps:,} random steps. If exploration finds none either, "
+            "there is nothing to learn from."
+        )
+        return
+    largest = min(max(map(abs, seen.rewards)), agent.reward_clip or math.inf)
+    rewarded = len(seen.waits) / seen.steps
+    horizon = min(1 / max(1 - agent.gamma, 1e-9), seen.steps / max(1, len(seen.returns)))
+    value = largest * max(1, rewarded * horizon)
+    scale = fixed_output_scale(config)
+    if scale and value > _LARGE_RETURN * scale and not agent.value_rescaling:
+        yield f"Q-values may reach {value:.3g}. Set agent.value_rescaling=true."
+    if scale and value < _SMALL_RETURN * scale:
+        yield f"Q-values may stay below {value:.2g}. Set agent.network.output_scale to about that."
+    if agent.gamma ** ((wait := min(seen.waits)) - 1) < _FAINT:
+        yield f"Rewards came at least {wait} steps apart, too far for this agent.gamma."

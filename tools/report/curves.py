@@ -1,0 +1,140 @@
+"""Runs as they are read back: their curves, their groups over seeds, and statistics of those."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...configs.loading import dotted_values
+from ...configs.yaml_text import flow_yaml
+from ...core.errors import ConfigError
+from ...tracking.run_folder import RunFolder, short_names
+
+Row = dict[str, Any]
+_RESAMPLES = 2000
+_POINTS = 200
+_NO_DIFFERENCE = ("seed", "cluster.", "checkpoint.")
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    settings: dict[str, Any]
+    rows: list[Row]
+    summary: Row
+    starts: list[Row]
+
+    def curve(self, metric: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
+        points = np.array([(row[axis], row[metric]) for row in self.rows if metric in row], float)
+        points = points.reshape(-1, 2)
+        return np.maximum.accumulate(points[:, 0]), points[:, 1]
+
+    @property
+    def last_return(self) -> float | None:
+        returns = self.curve("eval_return", "env_steps")[1]
+        return float(returns[-1]) if len(returns) else None
+
+
+class Estimate(NamedTuple):
+    middle: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only in their seed."""
+
+    label: str
+    runs: list[Run]
+
+    @property
+    def counted(self) -> list[Run]:
+        """Without those that failed or have no score yet, unless that is all of them."""
+        scored = [run for run in self.runs if run.last_return is not None]
+        return [run for run in scored if not run.summary.get("error")] or self.runs
+
+    def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate] | None:
+        """Over the stretch that all runs cover. One that met its goal keeps its last score."""
+        curves = [(run, *run.curve(metric, axis)) for run in self.counted]
+        curves = [one for one in curves if len(one[1])]
+        if not curves:
+            return None
+        cut = [
+            x[-1]
+            for run, x, _ in curves
+            if metric != "eval_return" or run.summary.get("stop_reason") != "eval_return"
+        ]
+        start, end = (
+            max(x[0] for _, x, _ in curves),
+            min(cut, default=max(x[-1] for _, x, _ in curves)),
+        )
+        grid = np.unique(np.linspace(min(start, end), end, _POINTS))
+        return grid, estimate(np.stack([np.interp(grid, x, y) for _, x, y in curves]))
+
+
+def interquartile_mean(values: np.ndarray) -> np.ndarray:
+    """Along the first axis, without its lowest and highest quarter (Agarwal et al. 2021)."""
+    quarter = len(values) // 4
+    return np.sort(values, 0)[quarter : len(values) - quarter].mean(0)
+
+
+def estimate(values: np.ndarray) -> Estimate:
+    """The interquartile mean of `[run, ...]` values, and its 95% percentile bootstrap interval."""
+    draws = np.random.default_rng(0).integers(len(values), size=(_RESAMPLES, len(values)))
+    means = [interquartile_mean(values[draw]) for draw in draws[: 1 if len(values) == 1 else None]]
+    return Estimate(interquartile_mean(values), *np.percentile(means, [2.5, 97.5], axis=0))
+
+
+def read_runs(paths: Sequence[Path]) -> list[Run]:
+    """A folder of runs, such as a sweep's, stands for all in it."""
+    folders: dict[Path, RunFolder] = {}
+    for given in map(RunFolder, paths):
+        inside = [] if given.marker.exists() else sorted(given.path.glob(f"*/{given.marker.name}"))
+        if not (inside or given.marker.exists()):
+            raise ConfigError(f"{given.path} is no run folder, and holds none")
+        for folder in [RunFolder(marker.parent) for marker in inside] or [given]:
+            folders.setdefault(folder.path.resolve(), folder)
+    names = short_names([folder.path for folder in folders.values()])
+    return [_read(name, folder) for name, folder in zip(names, folders.values(), strict=True)]
+
+
+def differing_keys(runs: Sequence[Run]) -> list[str]:
+    return [
+        key
+        for key in runs[0].settings
+        if not key.startswith(_NO_DIFFERENCE) and len({repr(run.settings[key]) for run in runs}) > 1
+    ]
+
+
+def group_runs(runs: Sequence[Run]) -> list[Group]:
+    keys, groups = differing_keys(runs), {}
+    for run in runs:
+        groups.setdefault(
+            tuple(f"{key}={flow_yaml(run.settings[key])}" for key in keys), []
+        ).append(run)
+    # Many differences would not fit a legend. The page has a table of them.
+    brief = 0 < len(keys) <= 2
+    return [
+        Group(", ".join(own) if brief else alike[0].name + ", …" * (len(alike) > 1), alike)
+        for own, alike in groups.items()
+    ]
+
+
+def _read(name: str, folder: RunFolder) -> Run:
+    settings = dotted_values(folder.read_config())
+    try:
+        summary = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
+        return Run(name, settings, _lines(folder.metrics), summary, _lines(folder.provenance))
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{folder.path} has a damaged file: {error}") from None
+
+
+def _lines(path: Path) -> list[Row]:
+    """A live run may be in the middle of its last."""
+    return (
+        [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+    )

@@ -1,0 +1,151 @@
+"""`qtroupe report`: runs as one page that needs no other file, as CSV and as PDF."""
+
+import csv
+import html
+import io
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.backends.backend_pdf import PdfPages
+from matplotlib.figure import Figure
+
+from ...configs.yaml_text import flow_yaml
+from ..outputs import writing
+from . import figures
+from .curves import Group, Run, differing_keys, estimate, group_runs, read_runs
+
+_HEAD = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>qtroupe report</title>
+<style>
+body { font: 15px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 2em auto; padding: 0 1em;
+       color: #1c1c1c; background: #fff }
+h2 { margin-top: 1.8em; font-size: 1.2em }
+svg { width: 100%; min-width: 640px; height: auto }
+div { overflow-x: auto }
+table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
+th, td { text-align: left; vertical-align: top; padding: .3em .7em; border-bottom: 1px solid #ddd }
+div:last-of-type td { white-space: nowrap }
+p { color: #555 }
+</style>
+<h1>qtroupe report</h1>"""
+_METHOD = (
+    "Runs that differ only in their seed are a group. Lines and figures are interquartile means, "
+    "and bands and brackets their 95% bootstrap intervals, which are too narrow with few seeds."
+)
+
+
+def write_report(paths: Sequence[Path], page: Path, table: Path | None, pdf: Path | None) -> None:
+    groups = group_runs(read_runs(paths))
+    with mpl.rc_context(figures.STYLE):
+        drawn = list(figures.draw(groups))
+        with writing(page) as draft:
+            draft.write_text(_page(groups, drawn), "utf-8", errors="replace")
+        if pdf:
+            with writing(pdf) as draft, PdfPages(draft) as pages:
+                for _, figure in drawn:
+                    pages.savefig(figure)
+    if table:
+        with writing(table) as draft:
+            _write_csv(groups, draft)
+
+
+def _page(groups: Sequence[Group], drawn: Sequence[tuple[str, Figure]]) -> str:
+    runs = [run for group in groups for run in group.runs]
+    parts = [_HEAD, f"<p>{_METHOD}</p>"]
+    heads = ["group", "runs", "last return", "best return", "steps", "seconds"]
+    parts.append(_table(heads, map(_group_row, groups)))
+    for title, figure in drawn:
+        svg = io.StringIO()
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+        parts += [
+            f"<h2>{html.escape(title)}</h2>",
+            f"<div><svg{svg.getvalue().partition('<svg')[2]}</div>",
+        ]
+    if keys := differing_keys(runs):
+        rows = (
+            [key, *(flow_yaml(group.runs[0].settings[key]) for group in groups)] for key in keys
+        )
+        parts += [
+            "<h2>Settings that differ</h2>",
+            _table(["key", *(group.label for group in groups)], rows),
+        ]
+    heads = ["run", "seed", "last return", "stopped by", "git commit", "first command"]
+    parts += ["<h2>Runs</h2>", _table(heads, map(_run_row, runs))]
+    return "\n".join(parts) + "\n</html>\n"
+
+
+def _group_row(group: Group) -> list[str]:
+    def over_seeds(values: Iterable[float | None], form: str) -> str:
+        if not (known := [value for value in values if value is not None]):
+            return "-"
+        middle, low, high = (format(float(one), form) for one in estimate(np.array(known)))
+        return f"{middle} [{low}, {high}]" if len(known) > 1 else middle
+
+    def most(metric: str) -> list[float | None]:
+        return [max(run.curve(metric, "seconds")[1], default=None) for run in group.counted]
+
+    counted = len(group.counted)
+    left_out = len(group.runs) - counted
+    return [
+        group.label,
+        str(counted) + f" (and {left_out} failed or unscored)" * bool(left_out),
+        over_seeds((run.last_return for run in group.counted), ".4g"),
+        over_seeds(most("eval_return"), ".4g"),
+        over_seeds(most("env_steps"), ",.0f"),
+        over_seeds(most("seconds"), ",.0f"),
+    ]
+
+
+def _run_row(run: Run) -> list[str]:
+    start = run.starts[0] if run.starts else {}
+    git = start.get("git")
+    return [
+        run.name,
+        str(run.settings["seed"]),
+        "-" if run.last_return is None else f"{run.last_return:.4g}",
+        run.summary.get("stop_reason", "not ended"),
+        git["commit"][:10] + ", changed" * git["changed"] if git else "-",
+        shlex.join(start.get("command", ["-"])),
+    ]
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(tag: str, cells: Sequence[str]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    return "\n".join(
+        ["<div><table>", line("th", heads), *(line("td", row) for row in rows), "</table></div>"]
+    )
+
+
+def _write_csv(groups: Sequence[Group], path: Path) -> None:
+    rows = [
+        {
+            "run": _no_formula(run.name),
+            "group": _no_formula(group.label),
+            "seed": run.settings["seed"],
+        }
+        | row
+        for group in groups
+        for run in group.runs
+        for row in run.rows
+    ]
+    columns = dict.fromkeys(["run", "group", "seed", *(name for row in rows for name in row)])
+    with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        writer = csv.DictWriter(file, list(columns))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def _no_formula(name: str) -> str:
+    """A spreadsheet would evaluate such a folder's name."""
+    return f"./{name}" if name.startswith(("=", "+", "-", "@", "\t", "\r")) else name

@@ -1,0 +1,51 @@
+"""`qtroupe status`: asks a run's coordinator for its state, or reads an ended run's summary."""
+
+import json
+import socket
+from pathlib import Path
+from typing import get_args
+
+from ..configs.loading import load_config
+from ..coordinator.status import Report
+from ..core.errors import ConfigError, RunError
+from ..launch.addresses import open_transport
+from ..protocol.messages import GetStatus, Role, Status
+from ..protocol.sockets import Client
+from ..tracking.run_folder import RunFolder
+
+_ANSWER_SECONDS = 5.0
+
+
+def fetch_status(target: str, key_file: str | None) -> Report:
+    """`target` is a coordinator's address or a run folder. An ended run gives its summary."""
+    address = target
+    if "://" not in target:
+        folder = RunFolder(Path(target))
+        folder.read_marker()
+        if not folder.is_held():
+            ended = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
+            return ended | {"phase": "ended" if ended else "dead", "roles": []}
+        try:
+            contact = json.loads(folder.contact.read_bytes())
+        except FileNotFoundError:
+            raise RunError("the run is inline, or its coordinator is not listening yet") from None
+        address, key_file = contact["address"], key_file or contact["key_file"]
+    settings = {"coordinator": address, "key_file": key_file, "insecure": True}
+    cluster = load_config({"env": {"id": "any"}, "cluster": settings}).cluster
+    with open_transport(cluster) as transport:
+        client = Client(transport, cluster.coordinator, "the coordinator")
+        status = client.call(GetStatus(), Status, _ANSWER_SECONDS)
+    if status is None:
+        hint = "" if key_file else " If the run has keys, give --key-file."
+        raise RunError(f"no answer from a coordinator at {address}.{hint}")
+    return status.report
+
+
+def check_health(report: Report, role: str) -> None:
+    """For a container's health check: is this host's process of a role ready and heard from?"""
+    if role not in (*get_args(Role), "coordinator"):
+        raise ConfigError(f"--check: should be coordinator or one of {', '.join(get_args(Role))}")
+    host = socket.gethostname()
+    ready = [row for row in report["roles"] if (row["host"], row["state"]) == (host, "ready")]
+    if role != "coordinator" and not any(row["role"] == role for row in ready):
+        raise RunError(f"no {role} of {host} is ready")

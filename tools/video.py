@@ -1,0 +1,137 @@
+"""`qtroupe video`: films a run's policy."""
+
+import contextlib
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..actors.evaluation.rounds import finish
+from ..actors.evaluation.scoring import play_episodes
+from ..core.errors import ConfigError, RunError
+from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
+from .evaluation import Playing
+from .outputs import writing
+
+_LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
+_ATARI_FPS = 60
+_FPS = 30
+
+
+class _Filmed:
+    """One environment, with a frame for each of its rows."""
+
+    def __init__(self, envs: BatchedEnvs, shoot: Callable[[Step], None]) -> None:
+        self.count, self.time_limit = envs.count, envs.time_limit
+        self._envs, self._shoot = envs, shoot
+
+    def reset(self, seed: Seeds, options: Options = None) -> Step:
+        self._shoot(step := self._envs.reset(seed, options))
+        return step
+
+    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+        self._shoot(step := self._envs.step(envs, actions))
+        return step
+
+    def close(self) -> None:
+        """The environment is its opener's to close."""
+
+
+class _Encoder:
+    """Frames go straight to ffmpeg, so a long film takes no memory."""
+
+    def __init__(self, path: Path, fps: float) -> None:
+        self.frames = 0
+        self._path, self._fps = path, fps
+        self._process: Any = None
+
+    def add(self, frame: np.ndarray) -> None:
+        if not self._process:
+            self._start(frame.shape)
+        if frame.shape != self._shape:
+            raise RunError(f"the frames changed their shape, from {self._shape} to {frame.shape}")
+        self._process.stdin.write(frame.tobytes())
+        self.frames += 1
+
+    def close(self) -> None:
+        if self._process:
+            self._process.communicate()
+            if self._process.returncode:
+                raise RunError("ffmpeg could not write the video")  # it has said why
+
+    def _start(self, shape: tuple[int, ...]) -> None:
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        self._shape, zoom = shape, -(-_LEAST_SIDE // max(shape[:2]))
+        source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {self._fps} -i -"
+        filters = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor"
+        if self._path.suffix == ".mp4":  # as browsers want it
+            filters += ",pad=ceil(iw/2)*2:ceil(ih/2)*2,format=yuv420p"
+        else:
+            filters += ",split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
+        command = [
+            get_ffmpeg_exe(),
+            "-v",
+            "error",
+            "-y",
+            *source.split(),
+            "-vf",
+            filters,
+            self._path,
+        ]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
+
+
+def record_video(asked: Playing, path: Path, fps: float | None) -> dict[str, Any]:
+    config = asked.read_config()
+    spec, env = asked.folder.read_marker()["spec"], config.env
+    if env.library == "openspiel":
+        raise ConfigError(f"video: OpenSpiel draws no pictures of {env.id}")
+    atari = spec.frames_per_step > 1  # its vector does not render, so we film what the agent sees
+    if not atari:
+        env = env.model_copy(update={"kwargs": env.kwargs | {"render_mode": "rgb_array"}})
+    with contextlib.ExitStack() as cleanup:
+        opened = asked.opened(config.model_copy(update={"env": env}), 1, singly=True)
+        try:
+            envs, policy = cleanup.enter_context(opened)
+        except ConfigError as error:
+            if "render_mode" not in str(error):
+                raise
+            raise ConfigError(f"video: {env.id} should take render_mode='rgb_array'") from None
+        single: Any = getattr(envs, "rendered", None)
+        if not (atari or single):
+            raise ConfigError(f"video: {env.id} has only a vector form")
+        usual = _ATARI_FPS / spec.frames_per_step if atari else single.metadata.get("render_fps")
+        draft = cleanup.enter_context(writing(path))
+        encoder = cleanup.enter_context(contextlib.closing(_Encoder(draft, fps or usual or _FPS)))
+
+        def shoot(step: Step) -> None:
+            with blame_environment(env.id):
+                frame = step.observation[spec.leaves[0].name][0, 0] if atari else single.render()
+            encoder.add(_as_rgb(env.id, frame))
+
+        options = config.evaluation
+        played = finish(
+            play_episodes(
+                _Filmed(envs, shoot),
+                policy,
+                asked.episodes,
+                asked.seed,
+                asked.epsilon,
+                options.max_steps,
+            )
+        )
+    return {"path": str(path), "frames": encoder.frames, "returns": played.returns.tolist()}
+
+
+def _as_rgb(env_id: str, rendered: Any) -> np.ndarray:
+    frame = np.asarray(rendered)
+    if frame.ndim == 2:
+        frame = frame[..., None].repeat(3, 2)
+    if frame.ndim != 3 or frame.shape[2] not in (3, 4):
+        raise ConfigError(f"video: {env_id} renders no picture with render_mode='rgb_array'")
+    if frame.dtype.kind == "f" and frame.max() <= 1:  # as MinAtar's
+        frame = frame * 255
+    return frame[..., :3].astype(np.uint8)
