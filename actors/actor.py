@@ -16,9 +16,9 @@ from ..envs.multiagent.teams import TeamEnvs
 from ..protocol.clients import ReplayWriter
 from .experience.builder import ChunkBuilder
 from .experience.items import choose_items
-from .exploration import epsilon_floor, ladder
+from .exploration import epsilon_floor, epsilon_schedule
 from .inference.sources import Inference
-from .players import Players
+from .players import ActorState
 
 
 class Actor:
@@ -38,9 +38,9 @@ class Actor:
         blueprint = inference.blueprint
         self._options, self._claim = config.actors, claim
         rng = seeds.generator(config.seed, "exploration", lease)
-        rungs = ladder(config.actors) if config.actors.redraw_epsilon else None
-        epsilons = ladder(config.actors, slot)
-        self._players = Players(blueprint, epsilons, rng, rungs, config.actors.hold)
+        rungs = epsilon_schedule(config.actors) if config.actors.redraw_epsilon else None
+        epsilons = epsilon_schedule(config.actors, slot)
+        self._players = ActorState(blueprint, epsilons, rng, rungs, config.actors.hold)
         items = choose_items(config, blueprint)
         self._builder = ChunkBuilder(items, config.agent, blueprint, envs.count)
         self._step = envs.reset(seeds.training_seed(config.seed, lease, envs.count))

@@ -7,7 +7,7 @@ from ..configs.schema import ActorsConfig
 from ..envs.batched import Step
 
 
-def ladder(config: ActorsConfig, slot: int | None = None) -> np.ndarray:
+def epsilon_schedule(config: ActorsConfig, slot: int | None = None) -> np.ndarray:
     """ε^(1 + spread·i/(N−1)) for the run's N environments (Horgan et al. 2018), or one actor's.
 
     The rungs are dealt out in turn, so a slow or missing actor leaves no end of the ladder bare.
@@ -31,7 +31,7 @@ def epsilon_floor(config: ActorsConfig, updates: int) -> float:
     return 1 - updates / span if updates < span else 0.0
 
 
-class Holds:
+class EzGreedy:
     """εz-greedy (Dabney et al. 2021): an exploring action lasts k steps, with probability ∝ 1/k².
 
     It ends early with its episode, or when it is no longer legal.

@@ -10,7 +10,7 @@ from ..core.errors import RunError
 from ..core.experience import NO_ACTION, OWN_CARDS, PREVIOUS_ACTION, REWARD, Arrays
 from ..core.spec import MASK
 from ..envs.batched import Step
-from .exploration import Holds, epsilon_greedy
+from .exploration import EzGreedy, epsilon_greedy
 
 
 class BatchPolicy(Protocol):
@@ -23,20 +23,20 @@ class BatchPolicy(Protocol):
     def __call__(self, rows: Arrays, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]: ...
 
 
-class Move(NamedTuple):
+class PolicyStep(NamedTuple):
     rows: Arrays  # the network's input, but with single frames
     state: np.ndarray  # from before these rows
     q: np.ndarray
     actions: np.ndarray
 
 
-class Question(NamedTuple):
+class PolicyInput(NamedTuple):
     rows: Arrays  # with single frames
     stacked: Arrays  # the network's input
     state: np.ndarray
 
 
-class Players:
+class ActorState:
     """A move has two halves, and the network's answer may take its time between them.
 
     Final observations are asked about too, since truncated episodes bootstrap there. With
@@ -56,10 +56,10 @@ class Players:
         self._state = np.zeros((len(epsilons), *blueprint.state_shape), np.float32)
         self._previous = np.full((len(epsilons), blueprint.spec.players), NO_ACTION)
         self._stacks = FrameStacks(blueprint)
-        self._holds = Holds(hold, self._previous.shape, rng) if hold > 1 else None
+        self._holds = EzGreedy(hold, self._previous.shape, rng) if hold > 1 else None
         self._absent = np.zeros(self._previous.shape, bool)
 
-    def ask(self, step: Step) -> Question:
+    def ask(self, step: Step) -> PolicyInput:
         state, previous = self._state[step.envs], self._previous[step.envs]
         if step.first.any():
             state[step.first], previous[step.first] = 0, NO_ACTION
@@ -72,11 +72,11 @@ class Players:
         rows = step.observation | {PREVIOUS_ACTION: previous, REWARD: reward}
         stacked = self._stacks.push(step.envs, step.first, rows)
         stacked.pop(OWN_CARDS, None)
-        return Question(rows, stacked, state)
+        return PolicyInput(rows, stacked, state)
 
     def move(
-        self, step: Step, question: Question, q: np.ndarray, state: np.ndarray, floor: float = 0
-    ) -> Move:
+        self, step: Step, question: PolicyInput, q: np.ndarray, state: np.ndarray, floor: float = 0
+    ) -> PolicyStep:
         """`floor` is the least epsilon."""
         if not np.isfinite(q).all():
             raise RunError("the network's Q-values are not finite: are the observations huge?")
@@ -87,7 +87,7 @@ class Players:
         else:
             actions = epsilon_greedy(q, mask, epsilons, self._rng)
         self._state[envs], self._previous[envs] = state, actions
-        return Move(question.rows, question.state, q, actions)
+        return PolicyStep(question.rows, question.state, q, actions)
 
     def _refuse_newcomers(self, step: Step) -> None:
         """Their memory would have run on empty rows, which a trained policy never gets."""

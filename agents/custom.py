@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..core.errors import ConfigError
-from ..core.import_paths import Part
+from ..core.import_paths import ImportPath
 from ..core.spec import EnvSpec, Leaf, nest
 from . import td
 
@@ -30,7 +30,7 @@ class Agent:
         return None
 
 
-def make_agent(part: Part | None) -> Agent | None:
+def make_agent(part: ImportPath | None) -> Agent | None:
     if part is None:
         return None
     with blaming("agent.custom", part):
@@ -62,10 +62,10 @@ def td_losses(agent: Agent | None, kind: str, q: Tensor, target: Tensor) -> Tens
     return functional.mse_loss(q, target, reduction="none") / 2
 
 
-class OwnEncoder(nn.Module):
+class CustomEncoder(nn.Module):
     """Gives the user's module the observation's tree, as `[n, ...]` tensors in their own dtypes."""
 
-    def __init__(self, part: Part, spec: EnvSpec) -> None:
+    def __init__(self, part: ImportPath, spec: EnvSpec) -> None:
         super().__init__()
         self._paths = [leaf.path for leaf in spec.leaves]
         example = [example_of(leaf, 2) for leaf in spec.leaves]
@@ -100,7 +100,7 @@ def shaped(what: str, result: object, shape: tuple[int, ...]) -> Tensor:
 
 
 @contextlib.contextmanager
-def blaming(key: str, part: Part) -> Iterator[None]:
+def blaming(key: str, part: ImportPath) -> Iterator[None]:
     try:
         yield
     except ConfigError:

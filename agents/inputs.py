@@ -34,7 +34,7 @@ def read_batch(
     return rows | {REWARD: clip_rewards(reward[:, None], blueprint)}, whole_stacks
 
 
-class Seat:
+class PlayerView:
     """One player's observations, as a user has them. An agent that plays alone has seat 0."""
 
     def __init__(self, spec: EnvSpec, seat: int) -> None:

@@ -12,10 +12,10 @@ import torch
 from ..core.errors import ConfigError
 from ..core.experience import NO_ACTION, PREVIOUS_ACTION, REWARD, Arrays
 from ..core.files import user_path
-from ..core.import_paths import Part
+from ..core.import_paths import ImportPath
 from ..core.spec import MASK, BadValueError, check_finite
 from . import td
-from .inputs import FrameStacks, Seat, clip_rewards
+from .inputs import FrameStacks, PlayerView, clip_rewards
 from .networks.network import QNetwork, to_tensor, to_tensors
 from .networks.spec import Blueprint
 from .policy_file import read_policy
@@ -64,7 +64,7 @@ class Policy:
     def __init__(self, network: NetworkPolicy) -> None:
         self.network = network
         self._stacks = FrameStacks(network.blueprint)
-        self._seat = Seat(network.blueprint.spec, 0)
+        self._seat = PlayerView(network.blueprint.spec, 0)
         self.reset()
 
     def reset(self, seat: int | None = None) -> None:
@@ -73,7 +73,7 @@ class Policy:
         `seat` is the player's index in a team's game. It stays as it was, which is 0 at first.
         """
         if seat is not None:
-            self._seat = Seat(self.network.blueprint.spec, seat)
+            self._seat = PlayerView(self.network.blueprint.spec, seat)
         self._state = np.zeros((1, 1, *self.network.blueprint.state_shape[1:]), np.float32)
         self._previous_action = NO_ACTION
 
@@ -119,7 +119,7 @@ class Policy:
 
 
 def load_network(
-    path: Path, allow: Collection[str] = (), trusted: Collection[Part] = ()
+    path: Path, allow: Collection[str] = (), trusted: Collection[ImportPath] = ()
 ) -> NetworkPolicy:
     blueprint, arrays, *_ = read_policy(path)
     named = [part for part in (blueprint.own_encoder, blueprint.own_agent) if part]

@@ -36,11 +36,11 @@ def collect(
 ) -> None:
     """Write episodes of a run's best policy as a Minari dataset, for offline RL."""
     from ..tools.dataset import collect_dataset
-    from ..tools.evaluation import Playing
+    from ..tools.evaluation import PlayRequest
 
     output = keep_stdout()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it removes its half
-    report = collect_dataset(Playing(run_dir, episodes, seed, epsilon, workers), dataset)
+    report = collect_dataset(PlayRequest(run_dir, episodes, seed, epsilon, workers), dataset)
     text = (
         "wrote {episodes} episodes ({steps:,} steps, mean return {mean_return:.4g}) to {path}. "
         "Read them with minari.load_dataset({dataset!r})."
@@ -58,10 +58,10 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Play a run's best policy and print its mean return."""
-    from ..tools.evaluation import Playing, evaluate_run
+    from ..tools.evaluation import PlayRequest, evaluate_run
 
     output = keep_stdout()
-    report = evaluate_run(Playing(run_dir, episodes, seed, epsilon, workers))
+    report = evaluate_run(PlayRequest(run_dir, episodes, seed, epsilon, workers))
     if report["cut_episodes"]:
         cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
         print(cut, file=sys.stderr)
@@ -85,13 +85,13 @@ def crossplay(
 ) -> None:
     """Pair separately trained policies of one game in every seat, for a table and a heat map."""
     from ..tools import crossplay as pairs
-    from ..tools.evaluation import Playing
+    from ..tools.evaluation import PlayRequest
 
     if len(run_dirs) < 2:
         raise ConfigError("crossplay needs two runs or more. For one, use `qtroupe eval`.")
     require_extra("crossplay", "multiplayer", "matplotlib")
     output, heat_map = keep_stdout(), check_output("--heat-map", heat_map, ".png", ".svg", ".pdf")
-    report = pairs.crossplay([Playing(path, episodes, seed, 0, workers) for path in run_dirs])
+    report = pairs.crossplay([PlayRequest(path, episodes, seed, 0, workers) for path in run_dirs])
     text = json.dumps(report) if as_json else format_crossplay(report)
     print(text, file=output, flush=True)
     pairs.draw_heat_map(report, heat_map)
@@ -138,13 +138,13 @@ def video(
 ) -> None:
     """Film a run's best policy."""
     require_extra("video", "report", "imageio_ffmpeg")
-    from ..tools.evaluation import Playing
+    from ..tools.evaluation import PlayRequest
     from ..tools.video import record_video
 
-    asked, stdout = Playing(run_dir, episodes, seed, epsilon), keep_stdout()
-    asked.folder.read_marker()
-    path = check_output("--output", output or asked.folder.path / "video.mp4", ".mp4", ".gif")
-    film = record_video(asked, path, fps)
+    request, stdout = PlayRequest(run_dir, episodes, seed, epsilon), keep_stdout()
+    request.folder.read_marker()
+    path = check_output("--output", output or request.folder.path / "video.mp4", ".mp4", ".gif")
+    film = record_video(request, path, fps)
     text = "wrote {frames:,} frames to {path}. The returns were {returns}."
     print(json.dumps(film) if as_json else text.format(**film), file=stdout, flush=True)
 
@@ -156,12 +156,12 @@ def export(
 ) -> None:
     """Write a run's best policy as ONNX, with its recurrent state and action mask."""
     require_extra("export", "onnx", "onnx", "onnxscript")
-    from ..tools.evaluation import Playing
+    from ..tools.evaluation import PlayRequest
 
-    asked = Playing(run_dir, 1, 0, 0)
-    config = asked.read_config()
-    path = check_output("--output", output or asked.folder.path / "policy.onnx", ".onnx")
-    network = asked.load(config).module
+    request = PlayRequest(run_dir, 1, 0, 0)
+    config = request.read_config()
+    path = check_output("--output", output or request.folder.path / "policy.onnx", ".onnx")
+    network = request.load(config).module
     from ..agents.export import export_onnx
 
     with writing(path) as draft:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
 
-from ..core.import_paths import Part, is_import_path
+from ..core.import_paths import ImportPath, is_import_path
 
 
 def _whole(value: Any) -> Any:
@@ -30,7 +30,7 @@ def _part(value: Any) -> Any:
     raise ValueError("should be my_module:name, or {id: my_module:name, kwargs: {…}}")
 
 
-OwnPart = Annotated[Part, BeforeValidator(_part)]
+ImportPathField = Annotated[ImportPath, BeforeValidator(_part)]
 Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[Count, Field(ge=1)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]

@@ -7,9 +7,9 @@ from pydantic import (
     model_validator,
 )
 
-from ..core.import_paths import Part
+from ..core.import_paths import ImportPath
 from .cluster import ClusterConfig
-from .fields import Bytes, Count, Device, Fraction, Number, OwnPart, Positive, Section
+from .fields import Bytes, Count, Device, Fraction, ImportPathField, Number, Positive, Section
 
 # Where R2D2's defaults differ from Ape-X's.
 R2D2_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "learner.batch_size": 32, "learner.lr": 1e-3}
@@ -30,7 +30,7 @@ class EnvConfig(Section):
     """`gymnasium`, or `pettingzoo` or `openspiel` for [a team of players](teams.md)."""
     kwargs: dict[str, Any] = Field(default={})
     """Arguments for the environment's constructor."""
-    wrappers: tuple[OwnPart, ...] = ()
+    wrappers: tuple[ImportPathField, ...] = ()
     """[Classes or functions](custom.md) that wrap the environment, innermost first."""
     fields: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The keys of a `Dict` observation that the agent sees. `null` is all."""
@@ -57,7 +57,7 @@ class NetworkConfig(Section):
         128,
     )
     """Widths of the fully connected layers that follow the encoders."""
-    encoder: OwnPart | None = None
+    encoder: ImportPathField | None = None
     """[Your own module](custom.md#encoders), in place of the built-in encoders."""
     conv: tuple[tuple[Positive, Positive, Positive], ...] | None = None
     """`[channels, kernel, stride]` of each convolution over images. `null` chooses by image size,
@@ -109,7 +109,7 @@ class AgentConfig(Section):
     """Steps between the starts of sequences. `null` is half of `sequence_length` (R2D2)."""
     priority_eta: Fraction = 0.9
     """A sequence's priority is η·max + (1−η)·mean of its errors (R2D2)."""
-    custom: OwnPart | None = None
+    custom: ImportPathField | None = None
     """[Your own agent](custom.md#agents), with its own head, targets or loss."""
     network: NetworkConfig = NetworkConfig()
 
@@ -296,10 +296,10 @@ class Config(Section):
         return self.algorithm == "r2d2"
 
     @property
-    def own_parts(self) -> list[tuple[str, Part]]:
+    def import_paths(self) -> list[tuple[str, ImportPath]]:
         """All that is imported by name, each with its key."""
         found = [("env.wrappers", one) for one in self.env.wrappers]
-        found += [("env.id", Part(self.env.id))] * (":" in self.env.id)
+        found += [("env.id", ImportPath(self.env.id))] * (":" in self.env.id)
         named = {
             "agent.custom": self.agent.custom,
             "agent.network.encoder": self.agent.network.encoder,

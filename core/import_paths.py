@@ -14,7 +14,7 @@ MAIN = "__main__"
 
 
 @dataclass(frozen=True)
-class Part:
+class ImportPath:
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
 

@@ -123,7 +123,7 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Outlook:
+class MemoryHints:
     """What a little random play says about the memory that a run will need."""
 
     compression: float | None = None  # packed ÷ raw bytes of its images

@@ -15,8 +15,8 @@ from ..protocol.sockets import Transport
 from ..tracking.run_folder import RunFolder
 from .plan import Plan
 from .roles.process import save
-from .roles.runner import Place, Seat, Worker
-from .roles.runners import SEATS
+from .roles.runner import RoleContext, RoleLoop, RoleRunner
+from .roles.runners import RUNNERS
 
 _TURNS_PER_STEP = 16
 
@@ -28,8 +28,8 @@ class InlineRoles:
         self._plan, self._coordinator = plan, coordinator
         self._transport, self._folder = transport, folder
         self._cleanup = contextlib.ExitStack()
-        self._workers: dict[Seat, Worker] = {}
-        self._shards: list[Worker] = []
+        self._loops: dict[RoleRunner, RoleLoop] = {}
+        self._shards: list[RoleLoop] = []
         self._cut_short = False
 
     def start(self) -> None:
@@ -38,30 +38,34 @@ class InlineRoles:
         config = dump_config(self._plan.config.model_copy(update={"cluster": ClusterConfig()}))
         for role, slots in self._coordinator.roster.slots.items():
             for index in [i for i in range(slots) if self._coordinator.needs(role, i)]:
-                me = Membership(self._transport, address, role, patience=math.inf)
-                welcome = me.register(config, index, cancelled=lambda: False)
+                member = Membership(self._transport, address, role, patience=math.inf)
+                welcome = member.register(config, index, cancelled=lambda: False)
                 assert welcome is not None
-                seat = SEATS[role](Place(self._plan, me, welcome, self._folder, self._cleanup))
-                me.beat()
-                if me.dismissed:  # the run had stopped, and lacks only the learner's last weights
-                    me.leave("finished", weights=seat.last_weights())
+                runner = RUNNERS[role](
+                    RoleContext(self._plan, member, welcome, self._folder, self._cleanup)
+                )
+                member.beat()
+                if (
+                    member.dismissed
+                ):  # the run had stopped, and lacks only the learner's last weights
+                    member.leave("finished", weights=runner.last_weights())
                     continue
-                worker = seat.connect()  # its peers come before it in the roster
-                assert worker is not None
-                self._workers[seat] = worker
+                loop = runner.connect()  # its peers come before it in the roster
+                assert loop is not None
+                self._loops[runner] = loop
                 if role == "replay":
-                    self._shards.append(worker)
+                    self._shards.append(loop)
 
     def step(self) -> None:
-        for seat in self._workers:
-            seat.membership.beat()
+        for runner in self._loops:
+            runner.membership.beat()
         self._coordinator.step(0)
-        for seat in [seat for seat in self._workers if seat.membership.dismissed]:
-            self._leave(seat)
+        for runner in [runner for runner in self._loops if runner.membership.dismissed]:
+            self._leave(runner)
         try:
             for _ in range(_TURNS_PER_STEP):
-                for worker in self._workers.values():
-                    worker.step(0)
+                for loop in self._loops.values():
+                    loop.step(0)
         except BaseException as error:
             # After a bug or a second Ctrl-C, what the roles hold may be half changed.
             self._cut_short = not isinstance(error, RunError)
@@ -70,16 +74,16 @@ class InlineRoles:
     def close(self) -> None:
         with self._cleanup:
             self._shards.clear()  # so that no wait for the coordinator steps them again
-            for seat in list(self._workers):
-                self._leave(seat)
+            for runner in list(self._loops):
+                self._leave(runner)
 
-    def _leave(self, seat: Seat) -> None:
-        worker = self._workers.pop(seat)
-        if worker in self._shards:
-            self._shards.remove(worker)
-        failure = None if self._cut_short or self._coordinator.phase == "starting" else save(seat)
+    def _leave(self, runner: RoleRunner) -> None:
+        loop = self._loops.pop(runner)
+        if loop in self._shards:
+            self._shards.remove(loop)
+        failure = None if self._cut_short or self._coordinator.phase == "starting" else save(runner)
         outcome, error = ("failed", str(failure)) if failure else ("finished", None)
-        seat.membership.leave(outcome, error, seat.last_weights())
+        runner.membership.leave(outcome, error, runner.last_weights())
 
     def _run_servers(self) -> None:
         self._coordinator.serve(0)

@@ -9,7 +9,7 @@ from ..agents.networks.sizes import network_size
 from ..core.errors import ConfigError
 from ..core.experience import count_bytes
 from ..core.machine import usable_memory
-from ..core.spec import Outlook
+from ..core.spec import MemoryHints
 from ..replay.footprint import bytes_per_step, reserve_bytes
 from ..replay.snapshots import PIECE_BYTES
 from .plan import Plan
@@ -39,12 +39,12 @@ def format_bytes(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 999.5 * _MIB else f"{size / _MIB:.3g} MiB"
 
 
-def stored_bytes(plan: Plan, outlook: Outlook) -> float:
+def stored_bytes(plan: Plan, hints: MemoryHints) -> float:
     """By all shards, when they are as full as this run can make them."""
     config = plan.config
     steps = min(config.replay.capacity, config.stop.env_steps or math.inf)
-    size = steps * bytes_per_step(config, plan.layout, outlook)
-    size += config.replay.shards * (outlook.compression or 1) * reserve_bytes(config, plan.layout)
+    size = steps * bytes_per_step(config, plan.layout, hints)
+    size += config.replay.shards * (hints.compression or 1) * reserve_bytes(config, plan.layout)
     return min(size, config.replay.max_bytes or math.inf)
 
 
@@ -53,13 +53,13 @@ def steps_within_max_bytes(plan: Plan) -> int:
     if replay.max_bytes is None:
         return replay.capacity
     room = replay.max_bytes - replay.shards * reserve_bytes(plan.config, layout)
-    return min(replay.capacity, int(room / bytes_per_step(plan.config, layout, plan.outlook)))
+    return min(replay.capacity, int(room / bytes_per_step(plan.config, layout, plan.hints)))
 
 
 def process_bytes(plan: Plan) -> dict[str, float]:
     """Of one process of each role."""
     config, blueprint, layout = plan.config, plan.blueprint, plan.layout
-    actors, library = config.actors, plan.outlook.library_bytes
+    actors, library = config.actors, plan.hints.library_bytes
     parameters, activations = network_size(blueprint)
     weights, row = 4 * parameters, count_bytes(layout.rows)
     torch = _TORCH + _KERNELS * blueprint.convolves
@@ -71,7 +71,7 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     asked = min(actors.count * actors.envs, max(actors.envs, config.inference.batch_size))
     scored = min(config.evaluation.envs, config.evaluation.episodes)
     requests = 3 * plan.prefetch * plan.batch_bytes
-    stored = stored_bytes(plan, plan.outlook) / config.replay.shards
+    stored = stored_bytes(plan, plan.hints) / config.replay.shards
     learning = (
         _LEARNER_COPIES * weights
         + requests / config.learner.count
@@ -131,9 +131,9 @@ def describe_memory(plan: Plan, sizes: dict[str, float]) -> str:
     if plan.config.replay.max_bytes:
         return f"{text}. replay.max_bytes holds some {steps_within_max_bytes(plan):,} steps"
     if plan.layout.packed:
-        worst = stored_bytes(plan, dataclasses.replace(plan.outlook, compression=1))
+        worst = stored_bytes(plan, dataclasses.replace(plan.hints, compression=1))
         text += (
-            f". Images compress to {plan.outlook.compression or 1:.1%}; if they ceased to, replay "
+            f". Images compress to {plan.hints.compression or 1:.1%}; if they ceased to, replay "
             f"would grow to {format_bytes(worst)}, unless replay.max_bytes is set"
         )
     return text

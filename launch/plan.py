@@ -7,7 +7,7 @@ from ..agents.networks.spec import Blueprint, draw_blueprint
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
-from ..core.spec import EnvSpec, Outlook
+from ..core.spec import EnvSpec, MemoryHints
 from ..protocol.codec import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES
 from ..protocol.messages import RunFacts
 from ..protocol.packing import largest_packed
@@ -16,7 +16,7 @@ from ..replay.footprint import least_bytes
 _MAX_BYTES = MAX_MESSAGE_BYTES - MAX_HEADER_BYTES
 _IMAGE_REQUEST_BYTES = 2**26  # both sides hold a few requests
 _RECORD_OVERHEAD = 64  # its span, key and priority
-_UNKNOWN = Outlook()
+_UNKNOWN = MemoryHints()
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,24 @@ class Plan:
     config: Config
     blueprint: Blueprint
     layout: Layout
-    outlook: Outlook
+    hints: MemoryHints
     prefetch: int  # batches in a request: `learner.prefetch`, or fewer of large images
 
     @property
+    def spec(self) -> EnvSpec:
+        return self.blueprint.spec
+
+    @property
     def facts(self) -> RunFacts:
-        return RunFacts(self.blueprint.spec, self.outlook)
+        return RunFacts(self.blueprint.spec, self.hints)
 
     @property
     def batch_bytes(self) -> float:
         """Of one whole batch on the wire, as expected."""
-        return _batch_bytes(self.config, self.layout, self.outlook.compression or 0)
+        return _batch_bytes(self.config, self.layout, self.hints.compression or 0)
 
 
-def make_plan(config: Config, spec: EnvSpec, outlook: Outlook = _UNKNOWN) -> Plan:
+def make_plan(config: Config, spec: EnvSpec, hints: MemoryHints = _UNKNOWN) -> Plan:
     """Until images have been sampled, their size refuses no batch."""
     blueprint = draw_blueprint(config, spec)
     layout = choose_items(config, blueprint).layout
@@ -48,7 +52,7 @@ def make_plan(config: Config, spec: EnvSpec, outlook: Outlook = _UNKNOWN) -> Pla
 
     prefetch, expected = (
         config.learner.prefetch,
-        _batch_bytes(config, layout, outlook.compression or 0),
+        _batch_bytes(config, layout, hints.compression or 0),
     )
     if layout.packed:
         # Twice the mean is more than any item's blocks.
@@ -63,7 +67,7 @@ def make_plan(config: Config, spec: EnvSpec, outlook: Outlook = _UNKNOWN) -> Pla
             f"replay.max_bytes: should be at least {least:,}, to hold the blocks that are under "
             "way. Or lower actors.envs or replay.block_length."
         )
-    return Plan(config, blueprint, layout, outlook, prefetch)
+    return Plan(config, blueprint, layout, hints, prefetch)
 
 
 def _batch_bytes(config: Config, layout: Layout, compression: float) -> float:

@@ -11,7 +11,7 @@ from ..core import seeds
 from ..core.errors import RunError
 from ..core.experience import Arrays
 from ..core.machine import peak_memory
-from ..core.spec import MASK, Outlook
+from ..core.spec import MASK, MemoryHints
 from ..envs.opening import open_envs, probe_env
 from ..protocol.packing import pack
 from .plan import Plan, make_plan
@@ -24,13 +24,13 @@ _MARGIN = 1.25  # a trained agent sees more than a random one does
 def preflight(config: Config) -> Plan:
     seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
     plan = make_plan(config, probe_env(config.env, seed, config.team))
-    outlook = Outlook(library_bytes=peak_memory() - peak)
+    hints = MemoryHints(library_bytes=peak_memory() - peak)
     if plan.layout.packed or config.recurrent:  # whose records are large
         sample = _Sample(plan)
         with contextlib.suppress(RunError):  # an actor will meet it too, under `env.on_error`
             sample.play(seed)
-        outlook = Outlook(sample.compression, sample.episode_steps, outlook.library_bytes)
-    return make_plan(config, plan.blueprint.spec, outlook)
+        hints = MemoryHints(sample.compression, sample.episode_steps, hints.library_bytes)
+    return make_plan(config, plan.spec, hints)
 
 
 class _Sample:
@@ -49,7 +49,7 @@ class _Sample:
         return self._steps / self._episodes if self._episodes else None
 
     def play(self, seed: int) -> None:
-        spec, layout = self._plan.blueprint.spec, self._plan.layout
+        spec, layout = self._plan.spec, self._plan.layout
         rng, alike = np.random.default_rng(seed), np.zeros((1, spec.players, spec.actions))
         with contextlib.closing(open_envs(self._plan.config.env, spec, 1)) as envs:
             step, block = envs.reset(seed), []

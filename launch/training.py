@@ -135,7 +135,7 @@ class _Session:
     ) -> None:
         if mode == "inline" and config.learner.count > 1:
             raise ConfigError("learner.count: an inline run has one process, so it must be 1")
-        for key, part in config.own_parts:
+        for key, part in config.import_paths:
             if part.module == MAIN and mode != "inline":
                 raise ConfigError(only_inline(key, part.id))
         self._config, self._mode, self._seen_enough = config, mode, seen_enough
@@ -156,7 +156,7 @@ class _Session:
                 check_resumable(config, self._former_config)
             cluster = self._cluster()
             plan = preflight(config.model_copy(update={"cluster": cluster}))
-            spec, memory = plan.blueprint.spec, run_bytes(plan, self._mode == "inline")
+            spec, memory = plan.spec, run_bytes(plan, self._mode == "inline")
             if self._mode != "by hand":  # where each role checks its own machine
                 check_fits(plan, memory, resuming)
             transport = cleanup.enter_context(open_transport(cluster))

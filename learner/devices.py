@@ -36,7 +36,7 @@ class Result(NamedTuple):
         return self.tensor.numpy()
 
 
-class Runner(Protocol):
+class Backend(Protocol):
     def upload(self, arrays: Arrays) -> Delivery:
         """May be called from any thread."""
         ...
@@ -48,7 +48,7 @@ class Runner(Protocol):
         ...
 
 
-class CpuRunner:
+class CpuBackend:
     def upload(self, arrays: Arrays) -> Delivery:
         return Delivery(to_tensors(arrays, _CPU))
 
@@ -70,7 +70,7 @@ def moved(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
     return move(span(tensor)).as_strided(tensor.shape, tensor.stride())
 
 
-class CudaRunner:
+class CudaBackend:
     """Uploads go through pinned memory on a side stream, in their own dtype. Nothing here makes
     the host wait for the GPU."""
 

@@ -24,7 +24,7 @@ from ..core.errors import RunError
 from ..core.experience import Batch
 from .adam import Adam
 from .calibration import Combine, calibrate, calibration_is_due
-from .devices import CpuRunner, CudaRunner, Delivery, Result, Runner
+from .devices import Backend, CpuBackend, CudaBackend, Delivery, Result
 
 _ONE_PASS_PRODUCTS = 2**19  # parameters × items, up to which calls cost more than arithmetic
 
@@ -53,8 +53,8 @@ class Trainer:
         self.loss_sum = 0.0
         self.device = device = choose_device("learner.device", learner.device, place)
         self.steps_per_item = config.agent.sequence_length if config.recurrent else 1
-        self._runner: Runner = (
-            CudaRunner(device, learner.cuda_graphs) if device.type == "cuda" else CpuRunner()
+        self._backend: Backend = (
+            CudaBackend(device, learner.cuda_graphs) if device.type == "cuda" else CpuBackend()
         )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(
@@ -90,17 +90,17 @@ class Trainer:
         # The importance-weighted mean over real steps, so padding changes nothing.
         arrays = prefixed("rows", rows) | prefixed("extras", extras)
         arrays["shares"] = real * batch.weights[:, None] / np.float32(real.sum())
-        return Staged(batch, real, self._runner.upload(arrays))
+        return Staged(batch, real, self._backend.upload(arrays))
 
     def start(self, staged: Staged, share: float = 1.0, combine: Combine | None = None) -> Started:
         """In a group, `share` scales this learner's loss and `combine` adds up over all."""
-        tensors = self._runner.receive(staged.delivery)
+        tensors = self._backend.receive(staged.delivery)
         if calibration_is_due(self.updates):
             calibrate(self.online, self.target, tensors, not self.updates, combine)
-        update = functools.partial(self.descend, share=share, combine=combine)
+        update = functools.partial(self.gradient_step, share=share, combine=combine)
         # A batch is smaller while a shard is late.
         usual = combine is None and len(staged.batch.keys) == self._config.learner.batch_size
-        result = self._runner.run(update, tensors, repeatable=usual and share == 1)
+        result = self._backend.run(update, tensors, repeatable=usual and share == 1)
         self.updates += 1
         self._move_target()
         return Started(staged.batch, staged.real, self.updates, result)
@@ -118,7 +118,7 @@ class Trainer:
         errors = values[2:].reshape(started.real.shape)
         return td.item_priority(errors, started.real, self._config.agent.priority_eta)
 
-    def descend(self, tensors: Tensors, share: float, combine: Combine | None) -> Tensor:
+    def gradient_step(self, tensors: Tensors, share: float, combine: Combine | None) -> Tensor:
         """All that the device does. Returns the loss, the gradient's norm and the errors."""
         rows = self.online.arrange(under("rows", tensors))
         extras = under("extras", tensors)

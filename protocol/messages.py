@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..core.experience import Batch, Chunk, Version, Weights
-from ..core.spec import EnvSpec, Outlook
+from ..core.spec import EnvSpec, MemoryHints
 
 Role = Literal["replay", "learner", "inference", "actor", "evaluator"]
 Phase = Literal["starting", "running", "stopping", "ended"]
@@ -61,7 +61,7 @@ class RunFacts:
     """What was found out before the run started. With the config, it gives each role its plan."""
 
     spec: EnvSpec
-    outlook: Outlook
+    hints: MemoryHints
 
 
 class Welcome(Message):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..configs.schema import Config
 from ..core.experience import Column, Layout
-from ..core.spec import Outlook
+from ..core.spec import MemoryHints
 from ..protocol.packing import largest_packed
 from .blocks import BLOB_OVERHEAD, block_columns
 from .slab import GROWTH, slot_bytes
@@ -60,11 +60,11 @@ def byte_limit(config: Config, layout: Layout) -> ByteLimit | None:
     )
 
 
-def bytes_per_step(config: Config, layout: Layout, outlook: Outlook) -> float:
+def bytes_per_step(config: Config, layout: Layout, hints: MemoryHints) -> float:
     """Each episode adds a row, and a record that is not full."""
-    episode = min(outlook.episode_steps or 1e9, config.env.max_episode_steps or 1e9)
+    episode = min(hints.episode_steps or 1e9, config.env.max_episode_steps or 1e9)
     stride = config.agent.sequence_stride if config.recurrent else 1
-    row = block_bytes(layout, outlook.compression or 1) / layout.block_length
+    row = block_bytes(layout, hints.compression or 1) / layout.block_length
     record = GROWTH * slot_bytes(record_columns(layout))
     return (
         INDEX_BYTES

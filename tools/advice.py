@@ -73,7 +73,7 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
 def _would_start(plan: Plan, setting: str) -> bool:
     try:
         config = load_config(plan.config.model_dump(exclude={"cluster"}), setting)
-        changed = make_plan(config, plan.blueprint.spec, plan.outlook)
+        changed = make_plan(config, plan.spec, plan.hints)
         check_fits(changed, run_bytes(changed))
     except ConfigError:
         return False

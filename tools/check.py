@@ -8,7 +8,7 @@ import numpy as np
 
 from ..actors.experience.builder import ChunkBuilder
 from ..actors.experience.items import choose_items
-from ..actors.players import Players
+from ..actors.players import ActorState
 from ..configs.loading import Overrides, Source, load_config
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Batch
@@ -21,7 +21,7 @@ from ..launch.startup import importing
 from ..launch.user_modules import find_user_modules
 from ..protocol.packing import Unpacker
 from ..replay.shard import Shard
-from .mistakes import Sighting, likely_mistakes
+from .mistakes import RandomPlayStats, likely_mistakes
 
 _ENVS = 4
 _STEPS = 10_000
@@ -33,15 +33,15 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     config = load_config(source, overrides)
     find_user_modules()
     plan = preflight(config)
-    spec, memory = plan.blueprint.spec, run_bytes(plan)
+    spec, memory = plan.spec, run_bytes(plan)
     with importing():
         from ..learner.trainer import Trainer
 
-    trainer, sighting = Trainer(config, plan.blueprint), Sighting(spec)
+    trainer, stats = Trainer(config, plan.blueprint), RandomPlayStats(spec)
     with contextlib.closing(open_envs(config.env, spec, min(_ENVS, config.actors.envs))) as envs:
-        sighting.repeats = _repeats(envs)
-        sighting.time_limit = envs.time_limit
-        batch = _play(plan, envs, sighting)
+        stats.repeats = _repeats(envs)
+        stats.time_limit = envs.time_limit
+        batch = _play(plan, envs, stats)
     trainer.update(batch)
     return {
         "env": config.env.id,
@@ -51,23 +51,23 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
                 "name": leaf.name,
                 "dtype": leaf.dtype,
                 "shape": leaf.seen_shape,
-                "seen": sighting.ranges[leaf.name],
+                "seen": stats.ranges[leaf.name],
             }
             for leaf in spec.leaves
         ],
         "actions": spec.actions,
         "masked": spec.mask_source is not None,
         "players": spec.players,
-        "steps": sighting.steps,
-        "episodes": len(sighting.returns),
-        "random_return": float(np.mean(sighting.returns)) if sighting.returns else None,
-        "rewards": sighting.rewards,
+        "steps": stats.steps,
+        "episodes": len(stats.returns),
+        "random_return": float(np.mean(stats.returns)) if stats.returns else None,
+        "rewards": stats.rewards,
         "network": str(trainer.online),
         "parameters": sum(parameter.numel() for parameter in trainer.online.parameters()),
         "device": str(trainer.device),
         "loss": trainer.loss_sum,
         "memory": describe_memory(plan, memory),
-        "warnings": [*_memory_warnings(plan, memory), *likely_mistakes(config, sighting)],
+        "warnings": [*_memory_warnings(plan, memory), *likely_mistakes(config, stats)],
     }
 
 
@@ -85,20 +85,18 @@ def _repeats(envs: BatchedEnvs) -> bool:
     return all(np.array_equal(first[name], second[name]) for name in first)
 
 
-def _play(plan: Plan, envs: BatchedEnvs, sighting: Sighting) -> Batch:
+def _play(plan: Plan, envs: BatchedEnvs, stats: RandomPlayStats) -> Batch:
     """Through the builders and the table that a run uses."""
     config, blueprint = plan.config, plan.blueprint
-    players = Players(blueprint, np.ones(envs.count), np.random.default_rng(config.seed))
+    players = ActorState(blueprint, np.ones(envs.count), np.random.default_rng(config.seed))
     builder = ChunkBuilder(choose_items(config, blueprint), config.agent, blueprint, envs.count)
     shard = Shard(config, plan.layout)
     streams = shard.senders.find(0, "check").streams
     step, started = envs.reset(config.seed), time.monotonic()
-    while not len(shard.table) or (
-        sighting.steps < _STEPS and time.monotonic() < started + _SECONDS
-    ):
+    while not len(shard.table) or (stats.steps < _STEPS and time.monotonic() < started + _SECONDS):
         if time.monotonic() > started + config.cluster.timeout:
             raise RunError("the environment gave no whole item within cluster.timeout")
-        sighting.add(step)
+        stats.add(step)
         question = players.ask(step)
         q = np.zeros((len(step.envs), blueprint.spec.players, blueprint.spec.actions), np.float32)
         move = players.move(step, question, q, question.state)

@@ -17,24 +17,24 @@ from ..core.spec import GREEDY_MOVE, SEAT
 from ..envs.multiagent.games import with_extras
 from ..envs.opening import open_envs, probe_env
 from ..tracking.run_folder import short_names
-from .evaluation import Playing, summarise
+from .evaluation import PlayRequest, summarise
 from .outputs import writing
 
 _WIDTH = 256  # games at once
 
 
-def crossplay(runs: Sequence[Playing]) -> dict[str, Any]:
+def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
     """Every pair plays the same games."""
-    asked, configs = runs[0], [run.read_config() for run in runs]
+    request, configs = runs[0], [run.read_config() for run in runs]
     env = configs[0].env
     if env.library == "gymnasium":
-        raise ConfigError(f"{asked.path} plays alone, and crossplay needs a game for several")
+        raise ConfigError(f"{request.path} plays alone, and crossplay needs a game for several")
     games = [_game(run, config.env) for run, config in zip(runs, configs, strict=True)]
     for run, game in zip(runs, games, strict=True):
         if game != games[0]:
-            raise ConfigError(f"{run.path} played {game}, and {asked.path} played {games[0]}")
+            raise ConfigError(f"{run.path} played {game}, and {request.path} played {games[0]}")
     policies = [run.load(config) for run, config in zip(runs, configs, strict=True)]
-    spec = probe_env(env, asked.seed, TeamConfig())
+    spec = probe_env(env, request.seed, TeamConfig())
     if spec.players < 2:
         raise ConfigError(f"{env.id} has one player, and crossplay needs several")
     for run, policy in zip(runs, policies, strict=True):
@@ -44,12 +44,12 @@ def crossplay(runs: Sequence[Playing]) -> dict[str, Any]:
     # Each network reads the extras that it was trained with.
     seat, move = (any(p.blueprint.spec.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
     spec = with_extras(spec, seat, move)
-    envs = open_envs(env, spec, min(_WIDTH, asked.episodes), True, asked.workers, asked.seed)
+    envs = open_envs(env, spec, min(_WIDTH, request.episodes), True, request.workers, request.seed)
 
     def pair(first: Any, second: Any) -> dict[str, Any]:
         partner = None if first is second else second
         limit = configs[0].evaluation.max_steps
-        work = play_episodes(envs, first, asked.episodes, asked.seed, 0, limit, partner=partner)
+        work = play_episodes(envs, first, request.episodes, request.seed, 0, limit, partner=partner)
         return summarise(finish(work), spec)
 
     with contextlib.closing(envs):
@@ -60,14 +60,14 @@ def crossplay(runs: Sequence[Playing]) -> dict[str, Any]:
     return {
         "runs": [str(run.path) for run in runs],
         "players": spec.players,
-        "episodes": asked.episodes,
-        "seed": asked.seed,
+        "episodes": request.episodes,
+        "seed": request.seed,
         "self_play": statistics.fmean(np.diagonal(means)),
         "cross_play": statistics.fmean(strangers),
     } | tables
 
 
-def _game(run: Playing, env: EnvConfig) -> dict[str, Any]:
+def _game(run: PlayRequest, env: EnvConfig) -> dict[str, Any]:
     """Hanabi goes by its rules, whether they were spelled out or left to their defaults."""
     game = env.model_dump(exclude={"on_error", "native"}, exclude_defaults=True)
     team = run.folder.read_marker()["spec"].team

@@ -18,22 +18,22 @@ from ..core.spec import MASK, EnvSpec
 from ..envs import trees
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
-from .evaluation import Playing
+from .evaluation import PlayRequest
 from .outputs import require_extra
 
 _DATASET_ID = r"([-\w]{2,}/)*[-\w]+-v\d+"
 _WIDTH = 8  # episodes that are in memory at once
 
 
-def collect_dataset(asked: Playing, dataset_id: str | None) -> dict[str, Any]:
-    config = asked.read_config()
-    asked.folder.read_marker()["spec"].require_one_player("collect, like Minari,")
+def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, Any]:
+    config = request.read_config()
+    request.folder.read_marker()["spec"].require_one_player("collect, like Minari,")
     require_extra("collect", "minari", "minari", "h5py", "PIL")
     from minari.data_collector import EpisodeBuffer
     from minari.storage import get_dataset_path
 
     if dataset_id is None:
-        name = re.sub(r"[^-\w]+", "-", asked.folder.path.resolve().name)
+        name = re.sub(r"[^-\w]+", "-", request.folder.path.resolve().name)
         ids: Iterable[str] = (f"qtroupe/{name}-v{version}" for version in itertools.count())
     elif re.fullmatch(_DATASET_ID, dataset_id):
         ids = [dataset_id]
@@ -41,19 +41,19 @@ def collect_dataset(asked: Playing, dataset_id: str | None) -> dict[str, Any]:
         raise ConfigError(f"--dataset: {dataset_id!r} should look like my-lab/cartpole-v0")
 
     returns: list[float] = []
-    with asked.opened(config, max(_WIDTH, asked.workers), singly=True) as (envs, policy):
-        spec, player = policy.blueprint.spec, EpsilonGreedy(policy, asked.epsilon)
+    with request.opened(config, max(_WIDTH, request.workers), singly=True) as (envs, policy):
+        spec, player = policy.blueprint.spec, EpsilonGreedy(policy, request.epsilon)
         space, registration = single_spaces(config.env, spec)
         limit = envs.time_limit or config.evaluation.max_steps
         own_seeds = not isinstance(envs, NativeEnvs)
 
         def buffers() -> Iterator[Any]:
-            for orders in rounds_of(asked.episodes, envs.count, asked.seed):
+            for starts in rounds_of(request.episodes, envs.count, request.seed):
                 episodes = finish(
-                    PolicyRound(envs, spec, player, orders, limit, record=True).play()
+                    PolicyRound(envs, spec, player, starts, limit, record=True).play()
                 )
                 returns.extend(episodes.returns.tolist())
-                for index, seed in enumerate(orders.seeds):
+                for index, seed in enumerate(starts.seeds):
                     columns = _episode(episodes, index, spec, space)
                     yield EpisodeBuffer(seed=seed if own_seeds else None, **columns)
 
@@ -63,7 +63,7 @@ def collect_dataset(asked: Playing, dataset_id: str | None) -> dict[str, Any]:
             observation_space=trees.without_text(space),
             action_space=gym.spaces.Discrete(spec.actions, start=spec.action_start),
             algorithm_name=f"qtroupe {config.algorithm}",
-            description=f"{config.env.id}, played with epsilon {asked.epsilon:g}",
+            description=f"{config.env.id}, played with epsilon {request.epsilon:g}",
             jpeg_encoding=False,
         )
         place = get_dataset_path(dataset.id)

@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from ..agents.policy import NetworkPolicy
 
 
-class Playing(NamedTuple):
-    """What `eval` and `collect` are asked. `path` is a run folder, or a policy file in one."""
+class PlayRequest(NamedTuple):
+    """What `eval` and `collect` are asked to play. `path` is a run folder, or a policy file in one."""
 
     path: Path
     episodes: int
@@ -51,7 +51,7 @@ class Playing(NamedTuple):
         with importing():  # late, so that a wrong folder is named at once
             from ..agents.policy import load_network
 
-        return load_network(self.file, trusted=[part for _, part in config.own_parts])
+        return load_network(self.file, trusted=[part for _, part in config.import_paths])
 
     @contextlib.contextmanager
     def opened(
@@ -70,22 +70,22 @@ class Playing(NamedTuple):
             yield envs, policy
 
 
-def evaluate_run(asked: Playing) -> dict[str, Any]:
-    config = asked.read_config()
+def evaluate_run(request: PlayRequest) -> dict[str, Any]:
+    config = request.read_config()
     options = config.evaluation
-    with asked.opened(config, options.envs) as (envs, policy):
+    with request.opened(config, options.envs) as (envs, policy):
         work = play_episodes(
-            envs, policy, asked.episodes, asked.seed, asked.epsilon, options.max_steps
+            envs, policy, request.episodes, request.seed, request.epsilon, options.max_steps
         )
         played = finish(work)
     return summarise(played, policy.blueprint.spec) | {
         "returns": played.returns.tolist(),
         "lengths": played.lengths.tolist(),
-        "episodes": asked.episodes,
+        "episodes": request.episodes,
         "cut_episodes": int(played.cut.sum()),
-        "seed": asked.seed,
-        "epsilon": asked.epsilon,
-        "policy": str(asked.file),
+        "seed": request.seed,
+        "epsilon": request.epsilon,
+        "policy": str(request.file),
     }
 
 

@@ -25,7 +25,7 @@ _R2D2_KEYS = (
 )
 
 
-class Sighting:
+class RandomPlayStats:
     """What random play has shown."""
 
     def __init__(self, spec: EnvSpec) -> None:
@@ -69,7 +69,7 @@ def _widened(seen: tuple[float, float], values: np.ndarray) -> tuple[float, floa
     return min(seen[0], float(values.min())), max(seen[1], float(values.max()))
 
 
-def likely_mistakes(config: Config, seen: Sighting) -> Iterator[str]:
+def likely_mistakes(config: Config, seen: RandomPlayStats) -> Iterator[str]:
     yield from _in_observations(config, seen)
     yield from _in_rewards(config, seen)
     if not seen.returns and not seen.time_limit:
@@ -95,7 +95,7 @@ def likely_mistakes(config: Config, seen: Sighting) -> Iterator[str]:
         yield "There is no stop rule, so the run goes on until Ctrl-C."
 
 
-def _in_observations(config: Config, seen: Sighting) -> Iterator[str]:
+def _in_observations(config: Config, seen: RandomPlayStats) -> Iterator[str]:
     for leaf in seen.spec.game_leaves:
         largest = max(map(abs, seen.ranges[leaf.name]))
         scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
@@ -109,7 +109,7 @@ def _in_observations(config: Config, seen: Sighting) -> Iterator[str]:
             )
 
 
-def _in_rewards(config: Config, seen: Sighting) -> Iterator[str]:
+def _in_rewards(config: Config, seen: RandomPlayStats) -> Iterator[str]:
     agent = config.agent
     if not seen.waits:
         yield (

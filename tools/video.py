@@ -12,7 +12,7 @@ from ..actors.evaluation.rounds import finish
 from ..actors.evaluation.scoring import play_episodes
 from ..core.errors import ConfigError, RunError
 from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
-from .evaluation import Playing
+from .evaluation import PlayRequest
 from .outputs import writing
 
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
@@ -84,16 +84,16 @@ class _Encoder:
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
 
 
-def record_video(asked: Playing, path: Path, fps: float | None) -> dict[str, Any]:
-    config = asked.read_config()
-    spec, env = asked.folder.read_marker()["spec"], config.env
+def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[str, Any]:
+    config = request.read_config()
+    spec, env = request.folder.read_marker()["spec"], config.env
     if env.library == "openspiel":
         raise ConfigError(f"video: OpenSpiel draws no pictures of {env.id}")
     atari = spec.frames_per_step > 1  # its vector does not render, so we film what the agent sees
     if not atari:
         env = env.model_copy(update={"kwargs": env.kwargs | {"render_mode": "rgb_array"}})
     with contextlib.ExitStack() as cleanup:
-        opened = asked.opened(config.model_copy(update={"env": env}), 1, singly=True)
+        opened = request.opened(config.model_copy(update={"env": env}), 1, singly=True)
         try:
             envs, policy = cleanup.enter_context(opened)
         except ConfigError as error:
@@ -117,9 +117,9 @@ def record_video(asked: Playing, path: Path, fps: float | None) -> dict[str, Any
             play_episodes(
                 _Filmed(envs, shoot),
                 policy,
-                asked.episodes,
-                asked.seed,
-                asked.epsilon,
+                request.episodes,
+                request.seed,
+                request.epsilon,
                 options.max_steps,
             )
         )

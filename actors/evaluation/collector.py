@@ -16,7 +16,7 @@ from ...envs.pool.pooled import PooledEnvs
 from ...envs.serial import SerialEnvs
 from ...envs.spaces import describe_spaces
 from .episodes import EpisodePolicy, Episodes
-from .rounds import Orders, PolicyRound
+from .rounds import EpisodeStarts, PolicyRound
 
 _NAME = "the collector"
 _DEFAULT_MAX_STEPS = 100_000
@@ -133,9 +133,9 @@ class EpisodeCollector:
                 raise ValueError(
                     f"settings[{name!r}] has {len(values)} values for {count} episodes"
                 )
-        orders = Orders(*one_each(seeds, options, count), each)
+        starts = EpisodeStarts(*one_each(seeds, options, count), each)
         return PolicyRound(
-            self._envs, self._spec, self._policy, orders, self._max_steps, record=True
+            self._envs, self._spec, self._policy, starts, self._max_steps, record=True
         )
 
     def _play(self, one: PolicyRound, owner: threading.Thread | None = None) -> Episodes:

@@ -12,9 +12,9 @@ from ...protocol.membership import Membership
 from ...protocol.messages import Score
 from ..players import BatchPolicy
 from .episodes import Scores
-from .rounds import Work
+from .rounds import Stepwise
 from .scoring import play_episodes
-from .value_estimates import Promises
+from .value_estimates import ValueEstimates
 
 _MAX_MOVES = 16  # in one step
 
@@ -26,17 +26,17 @@ class Scorer:
         # Past the usual seeds, and past those of an evaluator that went before.
         self._fresh_seed = self._seed + 2**20 * (1 + lease % 128)
 
-    def score(self, weights: Weights, incarnation: str, final: bool) -> Work[Score]:
+    def score(self, weights: Weights, incarnation: str, final: bool) -> Stepwise[Score]:
         """A score that reaches `stop.eval_return` gives way to one on fresh episodes."""
         self._policy.load(weights.arrays)
         goal = self._config.stop.eval_return
-        promises = Promises(self._policy.blueprint, self._config.agent.gamma)
-        episodes = yield from self._play(self._config.evaluation.episodes, self._seed, promises)
+        estimates = ValueEstimates(self._policy.blueprint, self._config.agent.gamma)
+        episodes = yield from self._play(self._config.evaluation.episodes, self._seed, estimates)
         confirmed = False
         if goal is not None and episodes.mean_return >= goal:
             seed, count = self._fresh_seed, self._config.evaluation.confirmation_episodes
             self._fresh_seed += count + self._envs.count
-            episodes = yield from self._play(count, seed, promises)
+            episodes = yield from self._play(count, seed, estimates)
             confirmed = episodes.mean_return >= goal
         return Score(
             incarnation=incarnation,
@@ -46,10 +46,10 @@ class Scorer:
             cut=int(episodes.cut.sum()),
             confirmed=confirmed,
             final=final,
-            **promises.means(),
+            **estimates.means(),
         )
 
-    def _play(self, count: int, seed: int, promises: Promises) -> Work[Scores]:
+    def _play(self, count: int, seed: int, estimates: ValueEstimates) -> Stepwise[Scores]:
         options = self._config.evaluation
         return play_episodes(
             self._envs,
@@ -59,7 +59,7 @@ class Scorer:
             options.epsilon,
             options.max_steps,
             options.time_limit,
-            promises=promises,
+            estimates=estimates,
         )
 
 
@@ -78,7 +78,7 @@ class Evaluator:
         self._every = config.evaluation.every
         self._scorer, self._membership = scorer, membership
         self._source, self._coordinator = learner, coordinator
-        self._work: Work[Score] | None = None
+        self._work: Stepwise[Score] | None = None
         self._due = self._every
         self._played = self._played_before = 0
         self._watch = Stopwatch("playing")

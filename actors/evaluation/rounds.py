@@ -13,14 +13,14 @@ from ...envs import trees
 from ...envs.batched import BatchedEnvs, Step
 from .episodes import Choice, EpisodePolicy, Scores, Turn
 from .recorder import Recorder
-from .value_estimates import Promises
+from .value_estimates import ValueEstimates
 
 Result = TypeVar("Result")
-Work = Generator[int, None, Result]  # yields the steps of each move, so its owner can stop it
+Stepwise = Generator[int, None, Result]  # yields the steps of each move, so its owner can stop it
 
 
 @dataclass(frozen=True)
-class Orders:
+class EpisodeStarts:
     """One of each for each episode. There may be fewer episodes than environments."""
 
     seeds: list[int | None]
@@ -31,17 +31,17 @@ class Orders:
 class Round:
     """`max_steps` is where episodes are cut. Subclasses choose the actions."""
 
-    def __init__(self, envs: BatchedEnvs, orders: Orders, max_steps: int) -> None:
-        self._envs, self._orders, self._max_steps = envs, orders, max_steps
-        self.promises: Promises | None = None
-        count = len(orders.seeds)
+    def __init__(self, envs: BatchedEnvs, starts: EpisodeStarts, max_steps: int) -> None:
+        self._envs, self._starts, self._max_steps = envs, starts, max_steps
+        self.estimates: ValueEstimates | None = None
+        count = len(starts.seeds)
         self._scores = Scores(np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
 
-    def play(self) -> Work[Any]:
-        envs, orders, scores = self._envs, self._orders, self._scores
-        spare = envs.count - len(orders.seeds)  # they start as the first does, and never step
-        going = np.arange(envs.count) < len(orders.seeds)
-        seeds, options = orders.seeds, orders.options
+    def play(self) -> Stepwise[Any]:
+        envs, starts, scores = self._envs, self._starts, self._scores
+        spare = envs.count - len(starts.seeds)  # they start as the first does, and never step
+        going = np.arange(envs.count) < len(starts.seeds)
+        seeds, options = starts.seeds, starts.options
         step = envs.reset(seeds + seeds[:1] * spare, options + options[:1] * spare)
         players = step.reward.shape[1]
         while True:
@@ -51,8 +51,8 @@ class Round:
             scores.lengths[step.envs] += ~step.first
             times = scores.lengths[step.envs]
             self._see(step, times)
-            if self.promises:
-                self.promises.earn(step, times)
+            if self.estimates:
+                self.estimates.earn(step, times)
             scores.cut[step.envs] = cut = (times >= self._max_steps) & ~step.last
             if (over := step.last | cut).any():
                 going[step.envs[over]] = False
@@ -83,14 +83,14 @@ class PolicyRound(Round):
         envs: BatchedEnvs,
         spec: EnvSpec,
         policy: EpisodePolicy,
-        orders: Orders,
+        starts: EpisodeStarts,
         max_steps: int,
         record: bool,
     ) -> None:
-        super().__init__(envs, orders, max_steps)
+        super().__init__(envs, starts, max_steps)
         self._spec, self._policy = spec, policy
         self._recorder = Recorder(spec) if record else None
-        count = len(orders.seeds)
+        count = len(starts.seeds)
         self._previous = np.full(count, spec.action_start - 1)
         self._state = self._initial = getattr(policy, "initial_state", None)
         if self._initial is not None:
@@ -115,13 +115,13 @@ class PolicyRound(Round):
             previous_action=self._previous[envs],
             reward=step.reward[:, 0],
             state=None if state is None else trees.map_tree(lambda array: array[envs], state),
-            settings={name: values[envs] for name, values in self._orders.settings.items()},
-            seeds=[self._orders.seeds[index] for index in envs.tolist()],
+            settings={name: values[envs] for name, values in self._starts.settings.items()},
+            seeds=[self._starts.seeds[index] for index in envs.tolist()],
         )
         choice = self._policy(turn)
         indices = self._checked(turn, choice)
-        if self.promises and step.first.any():
-            self.promises.expect(choice.outputs["q_values"][step.first, indices[step.first]])
+        if self.estimates and step.first.any():
+            self.estimates.expect(choice.outputs["q_values"][step.first, indices[step.first]])
         self._previous[envs] = choice.action
         if state is not None:
             trees.map_tree(functools.partial(_keep, envs), state, choice.state)
@@ -163,14 +163,14 @@ def _keep(envs: np.ndarray, states: np.ndarray, new: Any) -> None:
     states[envs] = new
 
 
-def rounds_of(count: int, width: int, seed: int) -> Iterator[Orders]:
+def rounds_of(count: int, width: int, seed: int) -> Iterator[EpisodeStarts]:
     """Episode i is seeded with `seed + i`."""
     for first in range(0, count, width):
         size = min(width, count - first)
-        yield Orders(list(range(seed + first, seed + first + size)), [None] * size)
+        yield EpisodeStarts(list(range(seed + first, seed + first + size)), [None] * size)
 
 
-def finish(work: Work[Result]) -> Result:
+def finish(work: Stepwise[Result]) -> Result:
     while True:
         try:
             next(work)

@@ -11,11 +11,11 @@ from ...agents.networks.spec import Blueprint
 from ...core import seeds
 from ...core.spec import MASK
 from ...envs.batched import BatchedEnvs, Step
-from ..players import BatchPolicy, Players
+from ..players import ActorState, BatchPolicy
 from .episodes import Scores
 from .greedy import EpsilonGreedy
-from .rounds import Orders, PolicyRound, Round, Work, rounds_of
-from .value_estimates import Promises
+from .rounds import EpisodeStarts, PolicyRound, Round, Stepwise, rounds_of
+from .value_estimates import ValueEstimates
 
 
 @dataclass(frozen=True)
@@ -31,15 +31,15 @@ class TeamRound(Round):
         envs: BatchedEnvs,
         policies: Sequence[BatchPolicy],
         seating: np.ndarray,
-        orders: Orders,
+        starts: EpisodeStarts,
         max_steps: int,
         epsilon: float,
     ) -> None:
-        super().__init__(envs, orders, max_steps)
+        super().__init__(envs, starts, max_steps)
         self._spec, self._seating = policies[0].blueprint.spec, seating
-        rng = seeds.generator(orders.seeds[0] or 0, "moves")
+        rng = seeds.generator(starts.seeds[0] or 0, "moves")
         epsilons = np.full(len(seating), epsilon)
-        self._sides = [(one, Players(one.blueprint, epsilons, rng)) for one in policies]
+        self._sides = [(one, ActorState(one.blueprint, epsilons, rng)) for one in policies]
         self._lost = np.zeros(len(seating), bool)
 
     def _see(self, step: Step, times: np.ndarray) -> None:
@@ -57,8 +57,8 @@ class TeamRound(Round):
             question = players.ask(averaged if team and team.averages_rewards else step)
             q, state = policy(question.stacked, question.state)
             actions.append(players.move(step, question, q, state).actions)
-            if self.promises and step.first.any():
-                self.promises.expect(
+            if self.estimates and step.first.any():
+                self.estimates.expect(
                     _team_value(policy.blueprint, step, q, actions[-1])[step.first]
                 )
         return np.choose(self._seating[step.envs], actions)
@@ -84,8 +84,8 @@ def play_episodes(
     max_steps: int,
     time_limit: int | None = None,
     partner: BatchPolicy | None = None,
-    promises: Promises | None = None,
-) -> Work[Scores]:
+    estimates: ValueEstimates | None = None,
+) -> Stepwise[Scores]:
     """Episode i is seeded with `seed + i`. `max_steps` applies where the environment has no time
     limit, and `time_limit` always.
 
@@ -96,13 +96,13 @@ def play_episodes(
     own_seats = np.arange(count) % spec.players * (spec.players > 2)
     seating = (np.arange(spec.players) != own_seats[:, None]) * int(partner is not None)
     policies = [policy, partner] if partner else [policy]
-    for number, orders in enumerate(rounds_of(count, envs.count, seed)):
+    for number, starts in enumerate(rounds_of(count, envs.count, seed)):
         if spec.team:
             seats = seating[number * envs.count :][: envs.count]
-            one = TeamRound(envs, policies, seats, orders, limit, epsilon)
+            one = TeamRound(envs, policies, seats, starts, limit, epsilon)
         else:
-            one = PolicyRound(envs, spec, EpsilonGreedy(policy, epsilon), orders, limit, False)
-        one.promises = promises
+            one = PolicyRound(envs, spec, EpsilonGreedy(policy, epsilon), starts, limit, False)
+        one.estimates = estimates
         rounds.append((yield from one.play()))
     columns = {
         name: np.concatenate([vars(one)[name] for one in rounds]) for name in vars(rounds[0])

@@ -7,7 +7,7 @@ from ...agents.networks.spec import Blueprint
 from ...envs.batched import Step
 
 
-class Promises:
+class ValueEstimates:
     """Both are in the units that are learned: discounted, and clipped if rewards are."""
 
     def __init__(self, blueprint: Blueprint, gamma: float) -> None:

@@ -11,7 +11,7 @@ from ...core.experience import PREVIOUS_ACTION, REWARD, TERMINATED, Arrays, Chun
 from ...core.spec import MASK
 from ...envs.batched import Step
 from ...protocol import packing
-from ..players import Move
+from ..players import PolicyStep
 from .history import History, Q, Windows
 
 
@@ -39,7 +39,7 @@ class ChunkBuilder:
         self._history = History(blueprint, items.layout, envs)
         self._moves = 0
 
-    def add(self, step: Step, move: Move) -> Chunk | None:
+    def add(self, step: Step, move: PolicyStep) -> Chunk | None:
         self._history.append(step, move)
         self._moves += 1
         if self._moves % self._items.layout.block_length:

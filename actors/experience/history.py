@@ -18,7 +18,7 @@ from ...core.experience import (
     observation_columns,
 )
 from ...envs.batched import Step
-from ..players import Move
+from ..players import PolicyStep
 
 Q = "q"
 _AGE = "age"  # steps since the episode's start
@@ -74,7 +74,7 @@ class History:
         self._age = np.zeros(envs, np.int64)
         self._columns = allocate(_columns(blueprint), envs * self._size)
 
-    def append(self, step: Step, move: Move) -> None:
+    def append(self, step: Step, move: PolicyStep) -> None:
         envs = step.envs
         self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
         extras = {

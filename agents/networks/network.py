@@ -10,7 +10,7 @@ from torch.nn import functional
 from ...core.experience import OWN_CARDS, PREVIOUS_ACTION, REWARD, Arrays
 from ...core.hanabi import NO_CARD
 from ...core.spec import Leaf, Team
-from ..custom import OwnEncoder, make_agent, shaped
+from ..custom import CustomEncoder, make_agent, shaped
 from .encoders import Categorical, Encoder, Flat, Focus, Image
 from .hanabi import CardBeliefs
 from .scales import Standardizer, ValueUnit
@@ -47,7 +47,7 @@ class QNetwork(nn.Module):
         self.blueprint, self.mixed = blueprint, mixed
         spec = blueprint.spec
         self.agent, own = make_agent(blueprint.own_agent), blueprint.own_encoder
-        self.own_encoder = OwnEncoder(own, spec) if own else None
+        self.own_encoder = CustomEncoder(own, spec) if own else None
         plans = [] if own else zip(spec.leaves, blueprint.encoders, strict=True)
         self._leaves = [(leaf, build_encoder(leaf, plan, spec.team)) for leaf, plan in plans]
         self.encoders = nn.ModuleList(encoder for _, encoder in self._leaves)

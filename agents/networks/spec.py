@@ -9,7 +9,7 @@ from typing import Literal
 
 from ...configs.schema import Config, NetworkConfig
 from ...core.errors import ConfigError
-from ...core.import_paths import Part
+from ...core.import_paths import ImportPath
 from ...core.spec import EnvSpec, Leaf
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride
@@ -47,8 +47,8 @@ class Blueprint:
     value_rescaling: bool
     reward_clip: float | None = None
     lstm_layers: int = 1
-    own_encoder: Part | None = None  # in place of `encoders`
-    own_agent: Part | None = None
+    own_encoder: ImportPath | None = None  # in place of `encoders`
+    own_agent: ImportPath | None = None
     normalize_rewards: bool = False  # those that the LSTM takes in
 
     @property

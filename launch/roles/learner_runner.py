@@ -12,37 +12,37 @@ from ...protocol.clients import ReplaySampler, Sampler
 from ...protocol.messages import Sample
 from ..addresses import advertised_host
 from ..threads import learner_threads, prefetch_threads
-from .runner import Place, Seat, Worker
+from .runner import RoleContext, RoleLoop, RoleRunner
 
 _RENDEZVOUS = "learners"
 _HEAVY_PARAMETERS = 1_000_000
 _log = logging.getLogger(__name__)
 
 
-class LearnerSeat(Seat):
-    def __init__(self, place: Place) -> None:
+class LearnerRunner(RoleRunner):
+    def __init__(self, context: RoleContext) -> None:
         from ...learner import checkpoints
         from ...learner.learner import Publisher
         from ...learner.trainer import Trainer
 
-        super().__init__(place)
-        config, me = self._config, self.membership
+        super().__init__(context)
+        config, member = self._config, self.membership
         on_this_host = int(os.environ.get("LOCAL_RANK", self._index))
-        self._trainer = trainer = Trainer(config, place.plan.blueprint, on_this_host)
+        self._trainer = trainer = Trainer(config, context.plan.blueprint, on_this_host)
         self._budget_threads()
         self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
         self._peers = set(self._shards) | ({_RENDEZVOUS} if config.learner.count > 1 else set())
         self._publisher = self._checkpoints = self._rendezvous = None
         if self._index:
             return
-        series = place.open_series("learner", "checkpoint", checkpoints.FORMAT)
+        series = context.open_series("learner", "checkpoint", checkpoints.FORMAT)
         self._checkpoints = checkpoints.Checkpoints(series, config.checkpoint.every, trainer)
         self._checkpoints.restore()
-        if place.welcome.has_trained and not trainer.updates:
+        if context.welcome.has_trained and not trainer.updates:
             _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
         every = config.learner.publish_every
         self._publisher = Publisher(
-            trainer, place.listen(), me.incarnation, every, lambda: me.orders.env_steps
+            trainer, context.listen(), member.incarnation, every, lambda: member.orders.env_steps
         )
         if config.learner.count > 1:
             self._open_rendezvous()
@@ -61,7 +61,7 @@ class LearnerSeat(Seat):
 
         config, trainer = self._config, self._trainer
         size = sum(parameter.numel() for parameter in trainer.online.parameters())
-        blueprint = self._place.plan.blueprint
+        blueprint = self._context.plan.blueprint
         large = size > _HEAVY_PARAMETERS or blueprint.has_large_images
         heavy = (large or blueprint.convolves) and trainer.device.type == "cpu"
         # Beyond loopback, the other roles are taken to have hosts or CPUs of their own.
@@ -84,7 +84,7 @@ class LearnerSeat(Seat):
         self._tuner = (
             None if fixed or most == threads else ThreadTuner(threads, most, torch.set_num_threads)
         )
-        self._place.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        self._context.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
         _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
 
@@ -94,14 +94,14 @@ class LearnerSeat(Seat):
         cluster = self._config.cluster
         if cluster.local:
             private = tempfile.TemporaryDirectory(prefix="qtroupe-", ignore_cleanup_errors=True)
-            address = f"file://{self._place.cleanup.enter_context(private)}/store"
+            address = f"file://{self._context.cleanup.enter_context(private)}/store"
         else:
             address = f"tcp://{advertised_host(cluster)}:0"
         self._rendezvous = Rendezvous(address, True, cluster.timeout)
-        me = self.membership
-        me.addresses = me.addresses | {_RENDEZVOUS: self._rendezvous.address}
+        member = self.membership
+        member.addresses = member.addresses | {_RENDEZVOUS: self._rendezvous.address}
 
-    def _build(self) -> Worker | None:
+    def _build(self) -> RoleLoop | None:
         from ...learner.group import Group, Rendezvous
         from ...learner.learner import Learner
         from ...learner.prefetch import Prefetcher
@@ -115,27 +115,27 @@ class LearnerSeat(Seat):
                 return None
             group = Group(rendezvous, self._index, config.learner.count, trainer.device)
             trainer.import_state(group.first_learners(trainer.export_state()))
-        layout = self._place.plan.layout
+        layout = self._context.plan.layout
         threads = prefetch_threads(
             usable_cpus(), bool(layout.packed), trainer.device.type == "cuda"
         )
         batches = Prefetcher(self._sampler(), layout, trainer.stage, threads)
-        self._place.cleanup.callback(batches.close)
+        self._context.cleanup.callback(batches.close)
         return Learner(trainer, batches, self._publisher, self._checkpoints, group, self._tuner)
 
     def _sampler(self) -> Sampler:
-        config, me = self._config, self.membership
+        config, member = self._config, self.membership
         part = config.learner.batch_size // config.learner.count
-        request = Sample(slot=self._index, batches=self._place.plan.prefetch, batch_size=part)
+        request = Sample(slot=self._index, batches=self._context.plan.prefetch, batch_size=part)
         if config.replay.shards == 1:
-            return ReplaySampler(me.transport, me.locate(self._shards[0]), request)
+            return ReplaySampler(member.transport, member.locate(self._shards[0]), request)
         return ShardedSampler(
-            me.transport,
-            [me.locate(shard) for shard in self._shards],
+            member.transport,
+            [member.locate(shard) for shard in self._shards],
             request,
-            me.incarnation,
+            member.incarnation,
             config.replay.warmup,
-            self._place.plan.layout.trained_steps,
+            self._context.plan.layout.trained_steps,
         )
 
 

@@ -23,8 +23,8 @@ from ..memory import check_fits, process_bytes
 from ..plan import make_plan
 from ..startup import importing
 from .learner_runner import torchrun_rank
-from .runner import Place, Seat
-from .runners import SEATS
+from .runner import RoleContext, RoleRunner
+from .runners import RUNNERS
 
 WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
 _EXIT_SECONDS = 7.0  # for a role that should stop, but is stuck in its environment or a collective
@@ -66,20 +66,20 @@ def run_role(
         cleanup.enter_context(logging_to(stamped()))
         interrupts = cleanup.enter_context(Interrupts(lambda: deadline.start(130)))
         transport = cleanup.enter_context(open_transport(config.cluster))
-        me = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
-        cleanup.enter_context(logging_to(me.notices))
-        welcome = me.register(dump_config(config), index, lambda: interrupts.caught)
+        member = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
+        cleanup.enter_context(logging_to(member.notices))
+        welcome = member.register(dump_config(config), index, lambda: interrupts.caught)
         if welcome:
-            me.beat_in_background(on_end=lambda: deadline.start(_status(me.orders)))
+            member.beat_in_background(on_end=lambda: deadline.start(_status(member.orders)))
             folder = folder or RunFolder(Path("runs", welcome.run_id))
             if lifeline is None:
                 cleanup.enter_context(logging_to(stamped(folder.log_of(role, welcome.index))))
-            _log.info("%s %d joined the run at %s", role, welcome.index, me.coordinator)
+            _log.info("%s %d joined the run at %s", role, welcome.index, member.coordinator)
             config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
-            _take_part(config, me, welcome, folder, interrupts, deadline, cleanup)
-        if me.orders.error and not interrupts.caught:
-            raise RunError(f"the run cannot go on: {me.orders.error}")
-        if interrupts.caught or me.orders.interrupted:
+            _take_part(config, member, welcome, folder, interrupts, deadline, cleanup)
+        if member.orders.error and not interrupts.caught:
+            raise RunError(f"the run cannot go on: {member.orders.error}")
+        if interrupts.caught or member.orders.interrupted:
             raise KeyboardInterrupt
         _log.info("the run has ended")
 
@@ -93,48 +93,50 @@ def describe_error(error: BaseException) -> str:
 
 def _take_part(
     config: Config,
-    me: Membership,
+    member: Membership,
     welcome: Welcome,
     folder: RunFolder,
     interrupts: Interrupts,
     deadline: _Deadline,
     cleanup: contextlib.ExitStack,
 ) -> None:
-    seat = worker = failure = None
+    runner = loop = failure = None
     worked = False
     try:
-        plan = make_plan(config, welcome.facts.spec, welcome.facts.outlook)
-        check_fits(plan, {me.role: process_bytes(plan)[me.role]}, welcome.resumed)
+        plan = make_plan(config, welcome.facts.spec, welcome.facts.hints)
+        check_fits(plan, {member.role: process_bytes(plan)[member.role]}, welcome.resumed)
         with importing():
-            seat = SEATS[me.role](Place(plan, me, welcome, folder, cleanup))
-        while not (me.dismissed or interrupts.caught):
-            worker = worker or seat.connect()
-            if worker and me.orders.phase != "starting":
+            runner = RUNNERS[member.role](RoleContext(plan, member, welcome, folder, cleanup))
+        while not (member.dismissed or interrupts.caught):
+            loop = loop or runner.connect()
+            if loop and member.orders.phase != "starting":
                 worked = True
-                worker.step(WAIT_SECONDS)
+                loop.step(WAIT_SECONDS)
             else:
                 time.sleep(WAIT_SECONDS)
     except CrashError as error:
         # At a run's end, another learner may hear of it first.
         time.sleep(_ORDERS_SECONDS)
-        failure = None if me.dismissed or interrupts.caught else error
+        failure = None if member.dismissed or interrupts.caught else error
     except Exception as error:
         failure = error
     deadline.lift()
     # After a bug, what the role holds may be half changed.
-    if seat and worked and isinstance(failure, RunError | None):
-        failure = save(seat) or failure
-    outcome = _outcome(failure, config, me.role) or (
+    if runner and worked and isinstance(failure, RunError | None):
+        failure = save(runner) or failure
+    outcome = _outcome(failure, config, member.role) or (
         "interrupted" if interrupts.caught else "finished"
     )
-    me.leave(outcome, failure and describe_error(failure), seat.last_weights() if seat else None)
+    member.leave(
+        outcome, failure and describe_error(failure), runner.last_weights() if runner else None
+    )
     if failure:
         raise failure
 
 
-def save(seat: Seat) -> RunError | None:
+def save(runner: RoleRunner) -> RunError | None:
     try:
-        seat.save()
+        runner.save()
     except OSError as error:
         return RunError(f"could not save its last state, so a resume starts from before: {error}")
     return None

@@ -17,14 +17,14 @@ from ..plan import Plan
 WEIGHTS = "learner-0"
 
 
-class Worker(Protocol):
+class RoleLoop(Protocol):
     def step(self, timeout: float) -> None: ...
 
     def counters(self) -> dict[str, float]: ...
 
 
 @dataclass(frozen=True)
-class Place:
+class RoleContext:
     """What a role has once the coordinator has welcomed it."""
 
     plan: Plan
@@ -34,9 +34,9 @@ class Place:
     cleanup: contextlib.ExitStack
 
     def listen(self) -> Server:
-        me = self.membership
-        server, address = listen(me.transport, self.plan.config.cluster, me.incarnation)
-        me.addresses = me.addresses | {f"{me.role}-{self.welcome.index}": address}
+        member = self.membership
+        server, address = listen(member.transport, self.plan.config.cluster, member.incarnation)
+        member.addresses = member.addresses | {f"{member.role}-{self.welcome.index}": address}
         return server
 
     def open_series(self, name: str, stem: str, version: int) -> Series:
@@ -46,28 +46,32 @@ class Place:
         return series
 
 
-class Seat:
+class RoleRunner:
     """One role's part in a run. It is built in two stages, so that slow imports and environments
     start in all roles at once, before any needs another's address."""
 
-    def __init__(self, place: Place) -> None:
-        self.membership = place.membership
-        self._place, self._config, self._index = place, place.plan.config, place.welcome.index
+    def __init__(self, context: RoleContext) -> None:
+        self.membership = context.membership
+        self._context, self._config, self._index = (
+            context,
+            context.plan.config,
+            context.welcome.index,
+        )
         self._peers: set[str] = set()
 
-    def connect(self) -> Worker | None:
+    def connect(self) -> RoleLoop | None:
         """None until the coordinator has told it where its peers are."""
         known = self._peers <= self.membership.orders.addresses.keys()
-        worker = self._build() if known else None
-        if worker is None:
+        loop = self._build() if known else None
+        if loop is None:
             return None
         ready_at = time.monotonic()
         self.membership.counters = lambda: (
-            worker.counters()
+            loop.counters()
             | {"cpu_seconds": self._cpu_seconds(), "clock": time.monotonic() - ready_at}
         )
         self.membership.ready = True
-        return worker
+        return loop
 
     def save(self) -> None:
         """Stores whatever a successor needs."""
@@ -78,5 +82,5 @@ class Seat:
     def _cpu_seconds(self) -> float:
         return time.process_time()
 
-    def _build(self) -> Worker | None:
+    def _build(self) -> RoleLoop | None:
         raise NotImplementedError

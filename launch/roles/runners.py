@@ -10,8 +10,8 @@ from ...core import seeds
 from ...protocol.clients import ReplayWriter, WeightsReader
 from ...protocol.messages import Role
 from ..plan import Plan
-from .learner_runner import LearnerSeat
-from .runner import WEIGHTS, Place, Seat, Worker
+from .learner_runner import LearnerRunner
+from .runner import WEIGHTS, RoleContext, RoleLoop, RoleRunner
 
 if TYPE_CHECKING:
     from ...actors.evaluation.evaluator import Scorer
@@ -20,74 +20,74 @@ if TYPE_CHECKING:
 _log = logging.getLogger(__name__)
 
 
-class ReplaySeat(Seat):
-    def __init__(self, place: Place) -> None:
+class ReplayRunner(RoleRunner):
+    def __init__(self, context: RoleContext) -> None:
         from ...replay import snapshots as module
         from ...replay.server import ReplayServer
 
-        super().__init__(place)
+        super().__init__(context)
         snapshots = None
         if self._config.checkpoint.replay:
-            series = place.open_series(f"replay-{self._index}", "snapshot", module.FORMAT)
+            series = context.open_series(f"replay-{self._index}", "snapshot", module.FORMAT)
             snapshots = module.Snapshots(series, self._config.checkpoint.every)
-            place.cleanup.callback(snapshots.close)
+            context.cleanup.callback(snapshots.close)
         self._server = ReplayServer(
             self._config,
-            place.plan.layout,
-            place.listen(),
+            context.plan.layout,
+            context.listen(),
             self.membership.incarnation,
             self._index,
             snapshots,
         )
-        if place.welcome.has_trained and not len(self._server.table):
-            _log.warning("no snapshot in %s, so it fills anew", place.folder.checkpoints)
+        if context.welcome.has_trained and not len(self._server.table):
+            _log.warning("no snapshot in %s, so it fills anew", context.folder.checkpoints)
 
     def save(self) -> None:
         self._server.save()
 
-    def _build(self) -> Worker:
+    def _build(self) -> RoleLoop:
         return self._server
 
 
-class InferenceSeat(Seat):
-    def __init__(self, place: Place) -> None:
+class InferenceRunner(RoleRunner):
+    def __init__(self, context: RoleContext) -> None:
         import torch
 
-        super().__init__(place)
+        super().__init__(context)
         options = self._config.inference
         if self.membership.transport.run_servers is None:  # inline, the threads are the learner's
             torch.set_num_threads(options.threads)
         on_this_host = int(os.environ.get("LOCAL_RANK", self._index))
-        self._policy = acting_policy(place.plan, options.device, on_this_host)
-        self._server = place.listen()
+        self._policy = acting_policy(context.plan, options.device, on_this_host)
+        self._server = context.listen()
         self._peers = {WEIGHTS}
 
-    def _build(self) -> Worker:
+    def _build(self) -> RoleLoop:
         from ...actors.inference.batcher import Batcher
 
         learner = WeightsReader(self.membership.transport, self.membership.locate(WEIGHTS))
         return Batcher(self._policy, self._server, self._config.inference, learner)
 
 
-class ActorSeat(Seat):
-    def __init__(self, place: Place) -> None:
+class ActorRunner(RoleRunner):
+    def __init__(self, context: RoleContext) -> None:
         from ...envs.opening import open_envs
 
-        super().__init__(place)
+        super().__init__(context)
         config, actors = self._config, self._config.actors
         remote = actors.inference == "remote"
-        self._policy = None if remote else acting_policy(place.plan, "cpu")
-        seed = seeds.training_seed(config.seed, place.welcome.lease, actors.envs)
+        self._policy = None if remote else acting_policy(context.plan, "cpu")
+        seed = seeds.training_seed(config.seed, context.welcome.lease, actors.envs)
         seeds.seed_global_generators(seed)
         self._envs = open_envs(
             config.env,
-            place.plan.blueprint.spec,
+            context.plan.spec,
             actors.envs,
             workers=actors.workers,
             seed=seed,
             timeout=config.cluster.timeout / 2,  # before the coordinator's, which names no culprit
         )
-        place.cleanup.callback(self._envs.close)
+        context.cleanup.callback(self._envs.close)
         self._source = f"inference-{self._index % config.inference.count}" if remote else WEIGHTS
         self._shard = f"replay-{self._index % config.replay.shards}"
         self._peers = {self._shard, self._source}
@@ -95,51 +95,53 @@ class ActorSeat(Seat):
     def _cpu_seconds(self) -> float:
         return time.process_time() + getattr(self._envs, "cpu_seconds", 0)
 
-    def _build(self) -> Worker:
+    def _build(self) -> RoleLoop:
         from ...actors.actor import Actor
         from ...actors.inference.sources import LocalInference, RemoteInference
 
-        me, source = self.membership, self.membership.locate(self._source)
+        member, source = self.membership, self.membership.locate(self._source)
         if self._policy:
-            inference = LocalInference(self._policy, WeightsReader(me.transport, source))
+            inference = LocalInference(self._policy, WeightsReader(member.transport, source))
         else:
-            inference = RemoteInference(self._place.plan.blueprint, me.transport, source)
+            inference = RemoteInference(self._context.plan.blueprint, member.transport, source)
         return Actor(
             self._config,
             self._index,
-            self._place.welcome.lease,
+            self._context.welcome.lease,
             self._envs,
             inference,
-            ReplayWriter(me.transport, me.locate(self._shard), self._index, me.incarnation),
-            me.claim if self._config.stop.env_steps else None,
+            ReplayWriter(
+                member.transport, member.locate(self._shard), self._index, member.incarnation
+            ),
+            member.claim if self._config.stop.env_steps else None,
         )
 
 
-class EvaluatorSeat(Seat):
-    def __init__(self, place: Place) -> None:
-        super().__init__(place)
-        self._scorer = open_scorer(place.plan, place.welcome.lease, place.cleanup)
+class EvaluatorRunner(RoleRunner):
+    def __init__(self, context: RoleContext) -> None:
+        super().__init__(context)
+        self._scorer = open_scorer(context.plan, context.welcome.lease, context.cleanup)
         self._peers = {WEIGHTS}
 
-    def _build(self) -> Worker:
+    def _build(self) -> RoleLoop:
         from ...actors.evaluation.evaluator import Evaluator
 
-        me = self.membership
+        member = self.membership
         return Evaluator(
             self._config,
             self._scorer,
-            me,
-            WeightsReader(me.transport, me.locate(WEIGHTS)),
-            WeightsReader(me.transport, me.coordinator, "the coordinator"),
+            member,
+            WeightsReader(member.transport, member.locate(WEIGHTS)),
+            WeightsReader(member.transport, member.coordinator, "the coordinator"),
         )
 
 
-SEATS: dict[Role, type[Seat]] = {
-    "replay": ReplaySeat,
-    "learner": LearnerSeat,
-    "inference": InferenceSeat,
-    "actor": ActorSeat,
-    "evaluator": EvaluatorSeat,
+RUNNERS: dict[Role, type[RoleRunner]] = {
+    "replay": ReplayRunner,
+    "learner": LearnerRunner,
+    "inference": InferenceRunner,
+    "actor": ActorRunner,
+    "evaluator": EvaluatorRunner,
 }
 
 
@@ -160,6 +162,6 @@ def open_scorer(plan: Plan, lease: int, cleanup: contextlib.ExitStack) -> "Score
 
     options = plan.config.evaluation
     count = min(options.envs, options.episodes)
-    envs = open_envs(plan.config.env, plan.blueprint.spec, count, scoring=True)
+    envs = open_envs(plan.config.env, plan.spec, count, scoring=True)
     cleanup.callback(envs.close)
     return Scorer(plan.config, envs, NetworkPolicy(plan.blueprint), lease)

@@ -28,7 +28,7 @@ def random_batch(plan: Plan) -> Batch:
     records = allocate(layout.records, size)
     for column in (*rows.values(), *records.values()):
         column[:] = rng.integers(2, size=column.shape)
-    for leaf in plan.blueprint.spec.leaves:
+    for leaf in plan.spec.leaves:
         if leaf.name in layout.packed:  # item by item in memory, as unpacking leaves them
             shape = (size, len(layout.offsets), 1, *leaf.seen_shape)
             rows[leaf.name] = rng.integers(256, size=shape, dtype=np.uint8).swapaxes(0, 1)
@@ -50,7 +50,7 @@ def ours(plan: Plan, change: Callable[[Trainer], object] = lambda _: None) -> Up
 
 def eager_nature(plan: Plan) -> Update:
     """Dueling double DQN on the Nature network, as one would first write it."""
-    learner, batch, actions = plan.config.learner, random_batch(plan), plan.blueprint.spec.actions
+    learner, batch, actions = plan.config.learner, random_batch(plan), plan.spec.actions
     online = nn.Sequential(
         *(nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU()),
         *(nn.Conv2d(64, 64, 3, 1), nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU()),

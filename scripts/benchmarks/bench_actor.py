@@ -40,7 +40,7 @@ def bare_loop(plan: Plan) -> Callable[[], int]:
     """The same network, on environments with nothing of ours around them."""
     count, policy = plan.config.actors.envs, acting_policy(plan, "cpu")
     state = np.zeros((count, *plan.blueprint.state_shape), np.float32)
-    if plan.blueprint.spec.frames_per_step > 1:
+    if plan.spec.frames_per_step > 1:
         from ale_py import AtariVectorEnv
 
         games = AtariVectorEnv("pong", count, num_threads=1)
@@ -73,7 +73,7 @@ def whole_actor(plan: Plan, cleanup: contextlib.ExitStack) -> Callable[[], float
     transport = cleanup.enter_context(Transport())
     policy, learner = acting_policy(plan, "cpu"), Server(transport, "tcp://127.0.0.1:*")
     arrays = policy.export()
-    envs = open_envs(plan.config.env, plan.blueprint.spec, plan.config.actors.envs)
+    envs = open_envs(plan.config.env, plan.spec, plan.config.actors.envs)
     inference = LocalInference(policy, WeightsReader(transport, learner.address))
     actor = Actor(
         plan.config, 0, 0, envs, inference, ReplayWriter(transport, shard.address, 0, "a")

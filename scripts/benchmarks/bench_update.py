@@ -44,7 +44,7 @@ def variants(preset: str, compiled: bool) -> dict[str, Update]:
         )
     if not plan.config.recurrent:
         for name, one_pass in (("one pass", True), ("two passes", False)):
-            algorithm = ApeX(plan.config.agent, plan.blueprint.spec.vdn, one_pass)
+            algorithm = ApeX(plan.config.agent, plan.spec.vdn, one_pass)
             found[name] = ours(plan, lambda trainer, a=algorithm: setattr(trainer, "algorithm", a))
     if plan.layout.packed:
         found["whole batch at once"] = unsliced(ours(plan))

@@ -7,7 +7,7 @@ import numpy as np
 
 from qtroupe.actors.experience.builder import ChunkBuilder
 from qtroupe.actors.experience.items import choose_items
-from qtroupe.actors.players import Move, Players
+from qtroupe.actors.players import ActorState, PolicyStep
 from qtroupe.agents.networks.spec import Blueprint
 from qtroupe.core.experience import Chunk
 from qtroupe.envs.batched import Step
@@ -51,13 +51,13 @@ class Noise(gymnasium.Env):
 gymnasium.register("Noise-v0", Noise, max_episode_steps=500)
 
 
-class RandomPlayers(Players):
+class RandomPlayers(ActorState):
     """With random Q-values in place of a network."""
 
     def __init__(self, blueprint: Blueprint, envs: int, rng: np.random.Generator) -> None:
         super().__init__(blueprint, np.zeros(envs), rng)
 
-    def play(self, step: Step) -> Move:
+    def play(self, step: Step) -> PolicyStep:
         question = self.ask(step)
         q = self._rng.random((*step.reward.shape, self._blueprint.spec.actions), np.float32)
         return self.move(step, question, q, question.state)

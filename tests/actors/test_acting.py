@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from rig import LISTING, Rig, plan_for
 
-from qtroupe.actors.exploration import epsilon_greedy, ladder
+from qtroupe.actors.exploration import epsilon_greedy, epsilon_schedule
 from qtroupe.agents.networks.network import QNetwork
 from qtroupe.agents.policy import NetworkPolicy
 from qtroupe.configs.schema import ActorsConfig
@@ -44,7 +44,7 @@ def test_the_ladder_spans_the_run_and_no_seed_repeats_after_a_restart(count):
     assert restarted.index == actors[-1].index
 
     rates = np.concatenate(
-        [ladder(config.actors, actor.index) for actor in [*actors[:-1], restarted]]
+        [epsilon_schedule(config.actors, actor.index) for actor in [*actors[:-1], restarted]]
     )
     wanted = [0.4 ** (1 + 7 * i / (4 * count - 1)) for i in range(4 * count)]
     assert sorted(rates, reverse=True) == pytest.approx(wanted)
@@ -56,7 +56,7 @@ def test_the_ladder_spans_the_run_and_no_seed_repeats_after_a_restart(count):
 
 
 def test_a_single_environment_takes_the_ladders_top():
-    assert ladder(ActorsConfig(envs=1), 0).tolist() == [0.4]
+    assert epsilon_schedule(ActorsConfig(envs=1), 0).tolist() == [0.4]
 
 
 def test_each_environment_explores_at_its_own_rate(transport):

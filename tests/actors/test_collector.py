@@ -18,7 +18,7 @@ from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.envs import EnvPool
 from qtroupe.launch import train
 from qtroupe.tools.dataset import collect_dataset
-from qtroupe.tools.evaluation import Playing, evaluate_run
+from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 TREE = spaces.Dict(pair=spaces.Tuple([spaces.Discrete(3), spaces.Box(-1, 1, (2,))]))
 make_echo = functools.partial(Echo, TREE, spaces.Discrete(4, start=-1))
@@ -199,7 +199,7 @@ def test_minari_reads_back_episodes_that_the_environment_repeats(
         inline=True,
         quiet=True,
     )
-    asked = Playing(tmp_path / "my run", episodes=11, seed=5, epsilon=0.5)
+    asked = PlayRequest(tmp_path / "my run", episodes=11, seed=5, epsilon=0.5)
     report = collect_dataset(asked, None)
     assert report["dataset"] == "qtroupe/my-run-v0"
     assert collect_dataset(asked._replace(episodes=1), None)["dataset"] == "qtroupe/my-run-v1"

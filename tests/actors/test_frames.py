@@ -16,7 +16,7 @@ from test_snapshots import series
 from qtroupe.agents import load_policy
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Packed
-from qtroupe.core.spec import Outlook
+from qtroupe.core.spec import MemoryHints
 from qtroupe.launch import train
 from qtroupe.learner.shards import merge
 from qtroupe.protocol import packing
@@ -206,7 +206,7 @@ def test_counted_and_predicted_bytes_are_those_that_are_allocated(transport, noi
     tracemalloc.stop()
     assert shard.table.bytes == pytest.approx(allocated, rel=0.03)
     compression = chunk.packed[IMAGE].data.size / (20 * 16 * 2250)
-    predicted = 10_000 * bytes_per_step(rig.plan.config, rig.plan.layout, Outlook(compression))
+    predicted = 10_000 * bytes_per_step(rig.plan.config, rig.plan.layout, MemoryHints(compression))
     assert predicted == pytest.approx(allocated, rel=0.07)
 
 

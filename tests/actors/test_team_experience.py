@@ -39,7 +39,7 @@ class Played:
         self.config = config = load_config(PLAIN | tree, SETTINGS | settings)
         self.plan = make_plan(config, probe_env(config.env, 0, config.team))
         self.trainer = Trainer(config, self.plan.blueprint)
-        self.players, self.turns = self.plan.blueprint.spec.players, form == "SpellInTurn"
+        self.players, self.turns = self.plan.spec.players, form == "SpellInTurn"
         self.q, self.states, self.calls = {}, {}, []
         outer = self
         LOG.clear()
@@ -179,7 +179,7 @@ def test_with_one_player_the_vdn_update_is_the_plain_one(algorithm):
     plain, vdn = (
         Played("SpellTogether", algorithm, m, 150, kwargs) for m in ("independent", "vdn")
     )
-    assert vdn.plan.blueprint.spec.vdn and not plain.plan.blueprint.spec.vdn
+    assert vdn.plan.spec.vdn and not plain.plan.spec.vdn
     start = plain.trainer.online.head.weight.clone()
     for _ in range(3):
         assert (plain.trainer.update(plain.batch) == vdn.trainer.update(vdn.batch)).all()

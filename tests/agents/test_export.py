@@ -17,7 +17,7 @@ from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, train
 from qtroupe.launch.plan import make_plan
-from qtroupe.tools.evaluation import Playing
+from qtroupe.tools.evaluation import PlayRequest
 from qtroupe.tools.video import record_video
 
 SPELL = {"episodes": [(9, True), (14, False)], "masked": True, "start": 5}
@@ -49,7 +49,7 @@ def exported(plan, path):
 def test_onnx_runtime_plays_whole_episodes_as_the_policy_does(tmp_path, env, kwargs, settings):
     plan = plan_for(env, kwargs, **settings)
     network, session = exported(plan, tmp_path / "policy.onnx")
-    policy, env, spec = Policy(network), gym.make(f"{env}-v0", **kwargs), plan.blueprint.spec
+    policy, env, spec = Policy(network), gym.make(f"{env}-v0", **kwargs), plan.spec
     wanted = {one.name for one in session.get_inputs()}
     observation, info = env.reset(seed=0)
     for _ in range(4):
@@ -80,8 +80,8 @@ def test_a_teams_graph_takes_a_batch_of_players(tmp_path):
     config = load_config("hanabi-small", {"team.sad": True})
     plan = make_plan(config, probe_env(config.env, 0, config.team))
     network, session = exported(plan, tmp_path / "policy.onnx")
-    rows = open_envs(config.env, plan.blueprint.spec, 5).reset(0).observation
-    names = {input_name(leaf): leaf.name for leaf in plan.blueprint.spec.leaves}
+    rows = open_envs(config.env, plan.spec, 5).reset(0).observation
+    names = {input_name(leaf): leaf.name for leaf in plan.spec.leaves}
     names["action_mask"] = "action_mask"
     actions, values = session.run(
         None, {name: np.concatenate(rows[own]) for name, own in names.items()}
@@ -127,7 +127,7 @@ def test_a_run_is_filmed_and_exported(commands):
 )
 def test_other_kinds_of_environment_are_filmed_or_refused(tmp_path, env, size):
     train(TINY, {"env": env, "stop.env_steps": 8}, run_dir=tmp_path, inline=True)
-    asked, path = Playing(tmp_path, 1, 0, 0), tmp_path / "it's a.gif"
+    asked, path = PlayRequest(tmp_path, 1, 0, 0), tmp_path / "it's a.gif"
     if isinstance(size, str):
         with pytest.raises(ConfigError, match=size):
             record_video(asked, path, None)

@@ -10,7 +10,7 @@ from test_acting import actions_played, forcing
 from test_learner import Frozen, algorithms
 from test_td import both
 
-from qtroupe.actors.exploration import Holds
+from qtroupe.actors.exploration import EzGreedy
 from qtroupe.agents import td
 from qtroupe.agents.networks.network import QNetwork, build_encoder
 from qtroupe.agents.networks.sizes import network_size
@@ -32,7 +32,7 @@ class At:
 
 def after_exploring(longest):
     """Only action 1 is legal at first. Action 0 is the greedy one."""
-    holds = Holds(longest, (ENVS, 1), np.random.default_rng(0))
+    holds = EzGreedy(longest, (ENVS, 1), np.random.default_rng(0))
     q, ones = np.tile([1.0, 0], (ENVS, 1, 1)), np.ones((ENVS, 1))
     assert holds.choose(At(True), q, q == 0, ones, np.full((ENVS, 1), -1)).all()
     return lambda first, mask, previous: holds.choose(At(first), q, mask, 0 * ones, previous)

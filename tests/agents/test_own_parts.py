@@ -18,7 +18,7 @@ from qtroupe.agents import Agent, load_policy
 from qtroupe.agents.policy_file import write_policy
 from qtroupe.configs.loading import dump_config, load_config, parse_config
 from qtroupe.core.experience import Version, Weights
-from qtroupe.core.import_paths import Part
+from qtroupe.core.import_paths import ImportPath
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.tools.check import check
@@ -124,7 +124,7 @@ def test_each_use_of_a_part_gets_its_own_copy_of_the_arguments():
 @pytest.mark.parametrize("name", ["subprocess.run", "train"])
 def test_what_an_allowed_module_has_only_imported_is_not_run(tmp_path, name):
     blueprint = plan_for("Forever").blueprint
-    part = Part(f"test_own_parts:{name}", {"args": ["touch", str(tmp_path / "ran")]})
+    part = ImportPath(f"test_own_parts:{name}", {"args": ["touch", str(tmp_path / "ran")]})
     weights = Weights(Version("", 0), 0, {})
     write_policy(tmp_path / "policy", dataclasses.replace(blueprint, own_agent=part), weights)
     with pytest.raises(ConfigError, match="would run"):

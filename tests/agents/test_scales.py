@@ -94,7 +94,7 @@ def test_an_outlier_does_not_silence_its_feature_but_a_lasting_change_is_followe
 @pytest.mark.parametrize(("dtype", "offset"), [("uint8", 250), ("float32", 1e6)])
 def test_faint_images_lose_no_precision(dtype, offset):
     plan = plan_for("Film", {"shapes": [(12, 9, 3)], "dtype": dtype}, **SCALED)
-    encoder = build_encoder(plan.blueprint.spec.leaves[0], plan.blueprint.encoders[0])
+    encoder = build_encoder(plan.spec.leaves[0], plan.blueprint.encoders[0])
     twin, bits = copy.deepcopy(encoder), np.random.default_rng(0).integers(2, size=(7, 12, 9, 3))
     faint, plain = (torch.from_numpy(one.astype(dtype)) for one in (bits + offset, bits))
     encoder.observe(faint)
@@ -108,7 +108,7 @@ def test_faint_images_lose_no_precision(dtype, offset):
 def test_images_are_standardised_channel_by_channel(background):
     options = SCALED | {"agent__network__subtract_background": background}
     plan = plan_for("Film", {"shapes": [(12, 9, 3)]}, **options)
-    encoder = build_encoder(plan.blueprint.spec.leaves[0], plan.blueprint.encoders[0])
+    encoder = build_encoder(plan.spec.leaves[0], plan.blueprint.encoders[0])
     frames = np.random.default_rng(0).integers([0, 200, 0], [3, 256, 99], (7, 12, 9, 3), np.uint8)
     encoder.observe(torch.from_numpy(frames))
     centre = 0 if background else frames.mean((0, 1, 2))

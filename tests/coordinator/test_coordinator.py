@@ -33,7 +33,7 @@ class Run:
     ):
         plan = plan_for("Cue", **settings)
         self.folder = RunFolder(path)
-        self.folder.create(plan.config, plan.blueprint.spec)
+        self.folder.create(plan.config, plan.spec)
         self.plan, self.now, self.server = plan, 0.0, Server(transport, "inproc://c")
         self.coordinator = Coordinator(
             plan.config,

@@ -78,7 +78,7 @@ def test_three_lives_clipped_rewards_and_a_time_out_log_the_games_own_score(tran
 
 def test_scores_are_whole_unclipped_games_with_their_own_seeds():
     plan = plan_for(env__life_loss="terminal", agent__reward_clip=1)
-    envs = open_envs(plan.config.env, plan.blueprint.spec, 2, scoring=True)
+    envs = open_envs(plan.config.env, plan.spec, 2, scoring=True)
     played = finish(play_episodes(envs, Firing(plan.blueprint), 2, 5, 0, 10))
     games = [by_hand(seed) for seed in (5, 6)]
     assert all(terminated for *_, terminated in games) and not played.cut.any()
@@ -97,7 +97,7 @@ def test_scores_are_whole_unclipped_games_with_their_own_seeds():
 )
 def test_sticky_actions_follow_the_id_unless_they_are_set(game, setting, sticky):
     plan = plan_for(game, env__sticky_actions=setting, env__kwargs={"noop_max": 0})
-    spec = plan.blueprint.spec
+    spec = plan.spec
     assert (spec.leaves[0].seen_shape, spec.frames_per_step, spec.actions) == ((4, 84, 84), 4, 6)
     envs = open_envs(plan.config.env, spec, 2)
     step, differed = envs.reset(2**32 - 10**7), False
@@ -130,8 +130,8 @@ def test_settings_that_would_be_ignored_or_spoil_scores_are_refused(settings, re
 
 
 def test_the_ram_and_the_raw_screen_come_as_gym_make_gives_them():
-    assert plan_for(env__kwargs={"obs_type": "ram"}).blueprint.spec.leaves[0].seen_shape == (128,)
-    assert plan_for(env__native=False).blueprint.spec.leaves[0].seen_shape == (210, 160, 3)
+    assert plan_for(env__kwargs={"obs_type": "ram"}).spec.leaves[0].seen_shape == (128,)
+    assert plan_for(env__native=False).spec.leaves[0].seen_shape == (210, 160, 3)
 
 
 def test_the_pong_preset_trains_and_tells_frames_from_steps(commands):

@@ -53,7 +53,7 @@ def test_a_time_limit_reaches_a_native_vector(limit):
 def test_masks_are_found_with_no_configuration():
     assert probe_env(EnvConfig(id="Taxi-v4"), 0).mask_source == "info"
     assert probe_env(EnvConfig(id="CartPole-v1"), 0).mask_source is None
-    tree = plan_for("Noise", {"space": "tree"}).blueprint.spec
+    tree = plan_for("Noise", {"space": "tree"}).spec
     assert tree.mask_source == "observation"
     assert [leaf.path for leaf in tree.leaves] == [
         ("pair", 0),
@@ -108,7 +108,7 @@ def test_evaluation_equals_a_loop_over_single_episodes(form, width):
     kwargs = {"episodes": [(1, True), (30, False), (2, True)], "masked": True, "start": 4}
     plan = plan_for(form, kwargs)
     policy = ScriptedPolicy(plan.blueprint)
-    envs = open_envs(plan.config.env, plan.blueprint.spec, width)
+    envs = open_envs(plan.config.env, plan.spec, width)
     played = finish(play_episodes(envs, policy, 10, seed=3, epsilon=0, max_steps=100))
 
     returns, env = [], gym.make("Spell-v0", **kwargs)
@@ -127,7 +127,7 @@ def test_evaluation_equals_a_loop_over_single_episodes(form, width):
 @pytest.mark.parametrize(("limit", "length", "cut"), [(None, 25, True), (40, 40, False)])
 def test_an_episode_is_cut_only_where_nothing_else_ends_it(limit, length, cut):
     plan = plan_for("Forever", env__max_episode_steps=limit)
-    envs = open_envs(plan.config.env, plan.blueprint.spec, 2)
+    envs = open_envs(plan.config.env, plan.spec, 2)
     played = finish(play_episodes(envs, NetworkPolicy(plan.blueprint), 3, 0, 0, max_steps=25))
     assert played.returns.tolist() == [length] * 3 and played.cut.tolist() == [cut] * 3
 
@@ -136,7 +136,7 @@ def test_a_runs_own_evaluations_can_be_cut_below_the_time_limit():
     plan = plan_for(
         "Forever", env__max_episode_steps=40, evaluation={"time_limit": 7, "episodes": 2}
     )
-    policy, envs = NetworkPolicy(plan.blueprint), open_envs(plan.config.env, plan.blueprint.spec, 2)
+    policy, envs = NetworkPolicy(plan.blueprint), open_envs(plan.config.env, plan.spec, 2)
     weights = Weights(Version("learner", 0), 0, policy.export())
     score = finish(Scorer(plan.config, envs, policy, 0).score(weights, "evaluator", final=False))
     assert (score.mean_return, score.cut) == (7, 2)

@@ -274,8 +274,8 @@ def test_an_actor_ships_the_same_experience_through_a_pool(transport, algorithm)
 
 def test_a_killed_worker_restarts_its_actor_and_text_is_left_out():
     plan = plan_for("Noise", {"space": "tree"})
-    envs = open_envs(plan.config.env, plan.blueprint.spec, 1, workers=1)
-    step, wanted = envs.reset(4), open_envs(plan.config.env, plan.blueprint.spec, 1).reset(4)
+    envs = open_envs(plan.config.env, plan.spec, 1, workers=1)
+    step, wanted = envs.reset(4), open_envs(plan.config.env, plan.spec, 1).reset(4)
     assert_same(step.observation, wanted.observation)
     until(lambda: envs.cpu_seconds > 0)
     os.kill(envs._pool.pids[0], signal.SIGKILL)
@@ -295,5 +295,5 @@ def test_an_empty_info_clears_the_last_and_a_reward_may_be_an_array_of_one():
         pool.reset()
         steps = [pool.step([0]) for _ in range(3)]
     assert [(step[1][0], "count" in step[-1]) for step in steps] == [(2, 1), (2, 0), (2, 1)]
-    serial = SerialEnvs("Sparse", [Sparse()], plan_for("Forever").blueprint.spec)
+    serial = SerialEnvs("Sparse", [Sparse()], plan_for("Forever").spec)
     assert serial.step(serial.reset(0).envs, np.zeros((1, 1), int)).reward == 2

@@ -13,7 +13,7 @@ from rig import OBSERVATION, Rig
 from qtroupe.actors import EpsilonGreedy, InferenceServer
 from qtroupe.actors.evaluation.rounds import finish
 from qtroupe.actors.evaluation.scoring import play_episodes
-from qtroupe.actors.exploration import ladder
+from qtroupe.actors.exploration import epsilon_schedule
 from qtroupe.agents import load_policy
 from qtroupe.agents.policy import NetworkPolicy
 from qtroupe.configs.loading import load_config
@@ -22,7 +22,7 @@ from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.launch.plan import make_plan
 from qtroupe.tools.crossplay import crossplay
-from qtroupe.tools.evaluation import Playing, evaluate_run
+from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 BRIEF = {
     "actors": {"count": 1, "envs": 8},
@@ -77,7 +77,7 @@ def test_a_game_that_does_not_suit_is_refused_with_the_reason(tree, reason):
 
 def test_rewards_that_come_to_differ_end_a_vdn_run():
     plan = planned(game("pettingzoo", "known_games:SpellTogether", {"shared": True}, method="vdn"))
-    envs = open_envs(plan.config.env, plan.blueprint.spec, 1)
+    envs = open_envs(plan.config.env, plan.spec, 1)
     step = envs.reset(0)
     envs._games._envs[0]._env.shared = False
     with pytest.raises(RunError, match="rewards differ"):
@@ -87,7 +87,7 @@ def test_rewards_that_come_to_differ_end_a_vdn_run():
 @pytest.mark.parametrize("name", ["coop_box_pushing", "tiny_bridge_2p", "trade_comm", "catch"])
 def test_openspiel_players_get_their_own_view_moves_and_rewards(name):
     plan = planned(game("openspiel", name))
-    envs, rng = open_envs(plan.config.env, plan.blueprint.spec, 1), np.random.default_rng(0)
+    envs, rng = open_envs(plan.config.env, plan.spec, 1), np.random.default_rng(0)
     step, total, ends = envs.reset(0), 0, 0
     for _ in range(220):
         state, masks = envs._games._envs[0]._state, step.observation[MASK][0]
@@ -116,7 +116,7 @@ def test_each_player_draws_a_rung_for_each_episode(transport, redraw):
         actor.step(0)
         assert actor._step.first.any() or (actor._players._epsilons == before).all()
         drawn.add(tuple(actor._players._epsilons[0]))
-    rungs = ladder(plan.config.actors)
+    rungs = epsilon_schedule(plan.config.actors)
     assert drawn == (set(itertools.product(rungs, rungs)) if redraw else {(0.5, 0.5)})
 
 
@@ -183,7 +183,7 @@ def play_by_hand(folders, deal):
 def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
     result = commands.run("crossplay", *runs, "--episodes", 300, "--seed", 7, "--json")
     report, plan = json.loads(result.stdout), planned("tiny-hanabi")
-    envs = open_envs(plan.config.env, plan.blueprint.spec, 300)
+    envs = open_envs(plan.config.env, plan.spec, 300)
     envs.reset(7)
     deals = [tuple(one._state.history()) for one in envs._games._envs]
     for row, column in itertools.product(range(3), repeat=2):
@@ -196,7 +196,9 @@ def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
     means = np.array(report["mean_return"])
     assert (means != means.T).any()
     assert report["cross_play"] == pytest.approx((means.sum() - means.trace()) / 6)
-    assert evaluate_run(Playing(runs[0], 300, 7, 0))["mean_return"] == pytest.approx(means[0, 0])
+    assert evaluate_run(PlayRequest(runs[0], 300, 7, 0))["mean_return"] == pytest.approx(
+        means[0, 0]
+    )
     assert (commands.folder / "crossplay.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -205,7 +207,7 @@ def test_crossplay_gives_each_policy_the_rewards_that_it_was_trained_on(tmp_path
     for average in (True, False):
         settings = BRIEF | {"team.average_rewards": average}
         run_dir = train(tree, settings, run_dir=tmp_path / str(average), inline=True).run_dir
-        runs.append(Playing(run_dir, 4, 0, 0))
+        runs.append(PlayRequest(run_dir, 4, 0, 0))
     given, call = {True: set(), False: set()}, NetworkPolicy.__call__
 
     def spy(self, rows, state):
@@ -235,7 +237,7 @@ def test_among_three_the_stranger_takes_each_seat_in_turn():
         def __call__(self, rows, state):
             return np.broadcast_to(self.sign * np.arange(3.0), (len(state), 3, 3)), state
 
-    envs = open_envs(plan.config.env, plan.blueprint.spec, 4)
+    envs = open_envs(plan.config.env, plan.spec, 4)
     scores = finish(play_episodes(envs, Fixed(1), 6, 0, 0, 9, partner=Fixed(-1)))
     # Seat s may not play (1 + s) % 3, so its highest actions are 2, 1, 2 and its lowest 0, 0, 1.
     assert scores.returns.tolist() == [0.25 * total - 1 for total in [3, 2, 2] * 2]
@@ -246,7 +248,7 @@ def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
         "tiny-hanabi", BRIEF | {"env.max_episode_steps": 1}, run_dir=tmp_path / "other", inline=True
     )
     with pytest.raises(ConfigError, match=r"played .*max_episode_steps"):
-        crossplay([Playing(path, 5, 0, 0) for path in (runs[0], other.run_dir)])
+        crossplay([PlayRequest(path, 5, 0, 0) for path in (runs[0], other.run_dir)])
     for arguments, reason in [
         (["crossplay", runs[0]], "two runs or more"),
         (["crossplay", *runs, "--heat-map", "map.doc"], "--heat-map"),
@@ -268,9 +270,9 @@ def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
 def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
     rules = {"players": 2, "colors": 1, "ranks": 2, "hand_size": 1, "max_life_tokens": 1}
     train(game("openspiel", "hanabi", rules), BRIEF, run_dir=tmp_path, inline=True)
-    report = evaluate_run(Playing(tmp_path, 200, 0, 1))
+    report = evaluate_run(PlayRequest(tmp_path, 200, 0, 1))
     plan = planned(tmp_path / "config.yaml")
-    envs = open_envs(plan.config.env, plan.blueprint.spec, 200, True)
+    envs = open_envs(plan.config.env, plan.spec, 200, True)
     scores = finish(play_episodes(envs, load_policy(tmp_path).network, 200, 0, 1, 99))
     states = [one._state for one in envs._games._envs]
     assert scores.lost.tolist() == ["Life tokens: 0" in str(state) for state in states]
@@ -295,7 +297,7 @@ def test_the_pool_plays_the_same_games(preset):
     plan = planned(preset)
     steps = []
     for workers in (0, 2):
-        envs = open_envs(plan.config.env, plan.blueprint.spec, 3, workers=workers)
+        envs = open_envs(plan.config.env, plan.spec, 3, workers=workers)
         step, own = envs.reset(3), []
         for _ in range(60):
             own.append(

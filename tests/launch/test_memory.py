@@ -7,7 +7,7 @@ from rig import Rig, plan_for
 
 from qtroupe.configs.loading import load_config
 from qtroupe.core import machine
-from qtroupe.core.spec import Outlook
+from qtroupe.core.spec import MemoryHints
 from qtroupe.launch import ConfigError, memory, train
 from qtroupe.launch.plan import make_plan
 from qtroupe.launch.preflight import preflight
@@ -80,20 +80,20 @@ def test_short_episodes_are_predicted_too(transport, length):
     plan = preflight(plan_for("Spell", {"episodes": [(length, True)]}, **options).config)
     rig = Rig(plan, transport)
     rig.act(rig.actor(), 9000)
-    predicted = 6000 * bytes_per_step(plan.config, plan.layout, plan.outlook)
+    predicted = 6000 * bytes_per_step(plan.config, plan.layout, plan.hints)
     assert 0.85 < predicted / rig.replay.table.bytes < 1.25
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((224, 224, 3), "uint8"), ((3, 128, 128), "float32")])
 def test_large_images_that_do_not_compress_run_on_the_defaults(shape, dtype):
     plan = plan_for("Film", {"shapes": [shape], "dtype": dtype})
-    plan = make_plan(plan.config, plan.blueprint.spec, Outlook(compression=1))
+    plan = make_plan(plan.config, plan.spec, MemoryHints(compression=1))
     assert plan.prefetch * plan.batch_bytes < 2**28
 
 
 def test_a_fault_in_the_sample_is_left_to_the_actors():
     config = plan_for("Faulty", {"fault": "raise", "at": 25}, algorithm="r2d2").config
-    assert preflight(config).outlook.episode_steps == 12
+    assert preflight(config).hints.episode_steps == 12
 
 
 def test_sizes_just_below_a_gibibyte_have_no_exponent():

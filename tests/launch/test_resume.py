@@ -16,7 +16,7 @@ from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.replay.server import ReplayServer
-from qtroupe.tools.evaluation import Playing, evaluate_run
+from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.status import fetch_status
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/run-*"))
@@ -139,7 +139,7 @@ def test_runs_stored_by_earlier_releases_open_whole(stored, tmp_path):
     for step in expected["steps"]:
         decision = policy.step(step["obs"], step["reward"])
         assert decision.q_values == pytest.approx(step["q_values"], abs=1e-4)
-    assert evaluate_run(Playing(folder, 3, 0, 0))["returns"] == expected["returns"]
+    assert evaluate_run(PlayRequest(folder, 3, 0, 0))["returns"] == expected["returns"]
 
     table = restore_shard(folder).table
     assert (len(table), table.steps) == (expected["items"], expected["stored_steps"])

@@ -96,7 +96,7 @@ def test_first_priorities_equal_the_learners(transport, algorithm, rescaling):
 @pytest.mark.parametrize("space", sorted(SPACES.keys() - {"sequence"}))
 def test_every_space_goes_from_actor_to_update(transport, algorithm, space):
     frozen = Frozen(transport, "Noise", {"space": space}, algorithm=algorithm, learner__prefetch=3)
-    for leaf in frozen.plan.blueprint.spec.leaves:
+    for leaf in frozen.plan.spec.leaves:
         assert frozen.batch.rows[leaf.name].dtype == leaf.dtype
     before = frozen.trainer.online.export_weights()
     assert frozen.trainer.update(frozen.batch) == pytest.approx(frozen.first_priorities, abs=1e-4)

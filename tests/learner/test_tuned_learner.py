@@ -16,7 +16,7 @@ from qtroupe.agents.networks import encoders
 from qtroupe.agents.networks.network import QNetwork, build_encoder, to_tensors
 from qtroupe.agents.networks.sizes import network_size
 from qtroupe.core.errors import RunError
-from qtroupe.learner.devices import CpuRunner, Result, moved, span
+from qtroupe.learner.devices import CpuBackend, Result, moved, span
 from qtroupe.learner.learner import Learner
 from qtroupe.learner.prefetch import Prefetcher
 from qtroupe.learner.threads import ThreadTuner
@@ -49,7 +49,7 @@ def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, 
     monkeypatch.setattr(encoders, "SLICE_VALUES", 250 * stack)
     network = {"conv": [[5, 3, 2], [4, 2, 1]], "subtract_background": background}
     plan = plan_for("Film", {"shapes": [shape]}, env__frame_stack=stack, agent__network=network)
-    leaf = plan.blueprint.spec.leaves[0]
+    leaf = plan.spec.leaves[0]
     encoder = build_encoder(leaf, plan.blueprint.encoders[0])
     frames = np.random.default_rng(0).integers(256, size=(7, *leaf.seen_shape), dtype=np.uint8)
     axis = frames.shape.index(12)
@@ -140,13 +140,13 @@ def test_an_update_never_reads_a_value_on_the_host(transport, algorithm):
     frozen = filmed(transport, algorithm=algorithm, agent__value_rescaling=True)
     trainer, meta = frozen.trainer, torch.device("meta")
     tensors = trainer.stage(frozen.batch).delivery.tensors
-    wanted = trainer.descend(tensors, 1.0, None)
+    wanted = trainer.gradient_step(tensors, 1.0, None)
     for network in (trainer.online, trainer.target):
         network.to(meta)
     trainer._parameters = list(trainer.online.parameters())
     steps = []
     trainer._optimizer.step = lambda gradients, divisor, skip: steps.extend([divisor, skip])
-    result = trainer.descend({name: one.to(meta) for name, one in tensors.items()}, 1.0, None)
+    result = trainer.gradient_step({name: one.to(meta) for name, one in tensors.items()}, 1.0, None)
     assert result.shape == wanted.shape and all(one.is_meta for one in (result, *steps))
     with pytest.raises(RuntimeError, match="meta"):
         result[0].item()
@@ -161,7 +161,7 @@ def test_overlapping_stacks_move_as_single_frames(transport):
     assert span(stacks).numel() == (time + 2) * items * 12 * 9 * 3
 
 
-class SlowDevice(CpuRunner):
+class SlowDevice(CpuBackend):
     """Is never done until the host waits for it."""
 
     query = staticmethod(lambda: False)
@@ -171,21 +171,21 @@ class SlowDevice(CpuRunner):
         return Result(update(tensors), self)
 
 
-@pytest.mark.parametrize(("threads", "runner"), [(1, CpuRunner), (3, SlowDevice)])
-def test_prefetched_and_overlapped_updates_equal_plain_ones(transport, threads, runner):
+@pytest.mark.parametrize(("threads", "backend"), [(1, CpuBackend), (3, SlowDevice)])
+def test_prefetched_and_overlapped_updates_equal_plain_ones(transport, threads, backend):
     frozen = filmed(transport, algorithm="r2d2")
     sampler = ReplaySampler(transport, frozen.rig.address, Sample(batches=2, batch_size=5))
     drawn, returned, draw = [], [], sampler.next
     sampler.next = lambda timeout: (batch := draw(timeout)) and (drawn.append(batch) or batch)
     sampler.reprioritize = lambda batch, values: returned.append((batch.keys, values))
     ours = twin(frozen)
-    ours._runner = runner()
+    ours._backend = backend()
     batches = Prefetcher(sampler, frozen.plan.layout, ours.stage, threads)
     learner = Learner(ours, batches, None)
     while ours.updates < 9:
         learner.step(0)
     batches.close()
-    assert len(returned) == (9 if runner is CpuRunner else 7)
+    assert len(returned) == (9 if backend is CpuBackend else 7)
     for batch, (keys, values) in zip(drawn, returned, strict=False):
         alone = type(batches._unpackers[0])(frozen.plan.layout).unpack(batch)
         assert (keys == batch.keys).all() and (values == frozen.trainer.update(alone)).all()
@@ -255,7 +255,7 @@ def test_cuda_updates_equal_the_cpus(transport, algorithm, graphs, dtype, tolera
         weights = frozen.batch.weights / (1 + update)  # so that a stale input would show
         batch = dataclasses.replace(frozen.batch, weights=weights)
         assert cuda.update(batch) == pytest.approx(frozen.trainer.update(batch), abs=tolerance)
-    assert (cuda._runner._graph is not None) == graphs
+    assert (cuda._backend._graph is not None) == graphs
     assert cuda.loss_sum == pytest.approx(frozen.trainer.loss_sum, rel=tolerance)
 
 
