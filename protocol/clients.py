@@ -8,7 +8,7 @@ import numpy as np
 
 from ..core.errors import CrashError
 from ..core.experience import Batch, Chunk, Version, Weights
-from .messages import SUPERSEDED, Batches, Done, GetWeights, Insert, NewWeights, Priorities, Sample
+from .messages import Batches, Done, GetWeights, Insert, NewWeights, Priorities, Sample
 from .sockets import Address, Client, RefusedError, Transport
 
 _TWO_LANES_BATCHES = 8
@@ -35,7 +35,7 @@ class ReplayWriter:
         try:
             return not self._client.busy or self._client.receive(Done, timeout) is not None
         except RefusedError as error:
-            if SUPERSEDED in str(error):  # perhaps by a late message of its own predecessor
+            if error.superseded:  # perhaps by a late message of its own predecessor
                 raise CrashError(str(error)) from None
             raise
 

@@ -32,6 +32,10 @@ class ProtocolError(ValueError):
     """Bytes that are no valid message, or a request that its server refuses."""
 
 
+class SupersededError(ProtocolError):
+    """A request from a process whose slot has gone to a newer one."""
+
+
 def encode(message: Message, request_id: int) -> list[Frame]:
     """Contiguous arrays are not copied, so they must not change until they have been sent."""
     arrays: list[np.ndarray] = []

@@ -17,8 +17,6 @@ Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Incarnation = Annotated[str, Field(max_length=64)]
 Counters = Annotated[dict[str, float], Field(max_length=64)]
 
-SUPERSEDED = "has gone to a newer process"  # in the refusal of an actor whose slot is taken
-
 
 class Message(BaseModel):
     model_config = ConfigDict(
@@ -42,6 +40,7 @@ class Wait(Message):
 
 class Refused(Message):
     reason: str
+    superseded: bool = False  # the sender's slot has gone to a newer process
 
 
 # To and from the coordinator

@@ -11,7 +11,7 @@ import zmq
 
 from ..core.errors import ConfigError, RunError
 from . import codec
-from .codec import ProtocolError
+from .codec import ProtocolError, SupersededError
 from .keys import Keys
 from .messages import Message, Refused, Wait
 
@@ -27,7 +27,11 @@ _log = logging.getLogger(__name__)
 
 
 class RefusedError(RunError):
-    """A server refused a request."""
+    """A server refused a request. With `superseded`, a newer process has the sender's slot."""
+
+    def __init__(self, message: str, superseded: bool = False) -> None:
+        super().__init__(message)
+        self.superseded = superseded
 
 
 class Transport:
@@ -127,16 +131,16 @@ class Server:
                 if reply is not None:
                     self.reply(request, reply)
             except ProtocolError as error:
-                self.refuse(request, str(error))
+                self.refuse(request, str(error), isinstance(error, SupersededError))
 
     def reply(self, request: Request, message: Message) -> None:
         _send(self._socket, [request.peer, *codec.encode(message, request.id)])
 
-    def refuse(self, request: Request, reason: str) -> None:
+    def refuse(self, request: Request, reason: str, superseded: bool = False) -> None:
         self.refused += 1
         if self.refused.bit_count() == 1:  # ever more rarely, so a flood cannot fill the log
             _log.warning("refused request %d: %s", self.refused, reason)
-        self.reply(request, Refused(reason=reason))
+        self.reply(request, Refused(reason=reason, superseded=superseded))
 
 
 def unexpected(message: Message, server: str) -> ProtocolError:
@@ -190,7 +194,7 @@ class Client:
                 continue
             self._frames = None
             if isinstance(reply, Refused):
-                raise RefusedError(f"{self._server} refused: {reply.reason}")
+                raise RefusedError(f"{self._server} refused: {reply.reason}", reply.superseded)
             if not isinstance(reply, expected):
                 raise RunError(f"bad reply from {self._server}: {type(reply).__name__}")
             return reply

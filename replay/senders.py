@@ -3,8 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from ..protocol.codec import ProtocolError
-from ..protocol.messages import SUPERSEDED
+from ..protocol.codec import SupersededError
 from .blocks import BlockStore, Streams
 
 
@@ -29,7 +28,7 @@ class Senders:
         sender = Sender(incarnation, Streams(self._envs, self._blocks.depth))
         if former:
             if incarnation in former.predecessors:
-                raise ProtocolError(f"actor slot {slot} {SUPERSEDED}")
+                raise SupersededError(f"actor slot {slot} has gone to a newer process")
             sender.predecessors.extend([*former.predecessors, former.incarnation])
             self._blocks.drop(former.streams.recent)
         self.by_slot[slot] = sender

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from rig import Rig, plan_for
 
 from qtroupe.configs.loading import load_config
+from qtroupe.core.errors import CrashError
 from qtroupe.core.experience import Chunk, Column, Layout
-from qtroupe.protocol.clients import ReplaySampler
+from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
+from qtroupe.protocol.codec import ProtocolError, SupersededError
 from qtroupe.protocol.messages import Batches, Done, Insert, Priorities, Sample
 from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
 from qtroupe.replay.blocks import Streams
@@ -131,9 +133,28 @@ def test_a_resent_chunk_is_stored_once_and_a_restarted_actor_is_no_duplicate(tra
     assert served.insert(0) and served.insert(1) and served.insert(1) and served.insert(0)
     assert (len(served.server.table), served.server.counters()["duplicate_chunks"]) == (7, 2)
     assert served.insert(0, incarnation="b")
-    with pytest.raises(RefusedError, match="newer process"):
+    with pytest.raises(RefusedError, match="newer process") as refusal:
         served.insert(1, incarnation="a")
-    assert len(served.server.table) == 10
+    assert refusal.value.superseded and len(served.server.table) == 10
+
+
+@pytest.mark.parametrize(
+    ("error", "raised"),
+    [
+        (SupersededError("in any words"), CrashError),
+        (ProtocolError("the column `has gone to a newer process` is NaN"), RefusedError),
+    ],
+)
+def test_only_a_superseded_actor_restarts_whatever_the_refusal_says(transport, error, raised):
+    def refuse(*_):
+        raise error
+
+    server = Server(transport, "inproc://refusing")
+    transport.run_servers = lambda: server.serve(refuse, 0)
+    writer = ReplayWriter(transport, "inproc://refusing", 0, "a")
+    writer.offer(chunk(0), 0)
+    with pytest.raises(raised):
+        writer.settled(0)
 
 
 @pytest.mark.parametrize(
