@@ -1,7 +1,25 @@
-"""What a parent can tell about a child process."""
+"""When a child process is started again, and what its parent can tell about it."""
 
 import os
 import signal
+
+DEATH_LIMIT = 5  # in a row
+
+
+class BackOff:
+    """Counts one role's deaths in a row, and doubles the wait before each restart.
+
+    A life of `healthy_seconds` forgives the deaths before it.
+    """
+
+    def __init__(self, first_delay: float, healthy_seconds: float) -> None:
+        self._first_delay, self._healthy_seconds = first_delay, healthy_seconds
+        self._deaths = 0.0
+
+    def after_death(self, lived_seconds: float, weight: float = 1.0) -> float | None:
+        """Seconds to wait before the restart, or None if the role keeps dying."""
+        self._deaths = weight + (0 if lived_seconds > self._healthy_seconds else self._deaths)
+        return None if self._deaths >= DEATH_LIMIT else self._first_delay * 2 ** (self._deaths - 1)
 
 
 def is_stopped(pid: int) -> bool:

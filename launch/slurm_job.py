@@ -21,10 +21,9 @@ from pathlib import Path
 from ..configs.loading import load_config
 from ..configs.schema import Config
 from ..core.lifeline import Lifeline
-from .restarts import describe_exit, is_stopped
+from .restarts import BackOff, describe_exit, is_stopped
 from .threads import start_with_one_thread
 
-DEATH_LIMIT = 5  # in a row
 HEALTHY_SECONDS = 120.0  # of life, after which a role's earlier deaths are forgiven
 INTERRUPTED = 130
 _FIRST_BACK_OFF = 0.5
@@ -73,7 +72,7 @@ class Keeper:
 
     def run(self, is_final: Callable[[int], bool]) -> int:
         """The role's last exit status, or 1 if it keeps dying."""
-        deaths = 0
+        back_off = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS)
         while not self.stopping:
             started_at = time.monotonic()
             status = self._run_once()
@@ -81,12 +80,12 @@ class Keeper:
                 return status
             if self.stopping:
                 break
-            deaths = 1 if time.monotonic() - started_at > HEALTHY_SECONDS else deaths + 1
+            delay = back_off.after_death(time.monotonic() - started_at)
             how = describe_exit(status)
-            if deaths >= DEATH_LIMIT:
+            if delay is None:
                 _log.error("%s %s, and keeps dying", self._name, how)
                 return 1
-            time.sleep(_FIRST_BACK_OFF * 2 ** (deaths - 1))
+            time.sleep(delay)
             if not self.stopping:
                 _log.warning("%s %s; restarting it", self._name, how)
         return INTERRUPTED

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..coordinator.coordinator import Coordinator
@@ -16,12 +16,11 @@ from ..coordinator.roster import Member, role_name
 from ..core.lifeline import Lifeline
 from ..protocol.messages import Role
 from ..tracking.run_folder import RunFolder
-from .restarts import describe_exit, is_stopped
+from .restarts import BackOff, describe_exit, is_stopped
 
 STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is replaced
 SILENT_SECONDS = 120.0  # the same for one without heartbeats, which native code can hold up
 HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are forgiven
-CRASH_LIMIT = 5  # deaths in a row. A kill counts half, since it mostly comes from outside.
 _FIRST_BACK_OFF = 0.25
 _EXIT_SECONDS = 2.0
 _LOG_TAIL_BYTES = 2000
@@ -40,7 +39,7 @@ class _Child:
     start_at: float = 0.0
     ready_at: float | None = None
     stopped_at: float | None = None
-    deaths: float = 0.0
+    back_off: BackOff = field(default_factory=lambda: BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS))
 
 
 class Supervisor:
@@ -89,28 +88,30 @@ class Supervisor:
             child.ready_at = child.ready_at or now
         if status is not None:
             how = describe_exit(status)
-            self._bury(child, how, from_outside=status in (-signal.SIGKILL, -signal.SIGTERM, 130))
+            self._handle_death(
+                child, how, from_outside=status in (-signal.SIGKILL, -signal.SIGTERM, 130)
+            )
             return
         child.stopped_at = (child.stopped_at or now) if is_stopped(process.pid) else None
         silent = member and member.silence > SILENT_SECONDS
         if silent or (child.stopped_at and now - child.stopped_at > STOPPED_SECONDS):
-            self._bury(child, "was frozen", from_outside=True)
+            self._handle_death(child, "was frozen", from_outside=True)
 
-    def _bury(self, child: _Child, how: str, from_outside: bool) -> None:
+    def _handle_death(self, child: _Child, how: str, from_outside: bool) -> None:
         now = time.monotonic()
-        if child.ready_at and now - child.ready_at > HEALTHY_SECONDS:
-            child.deaths = 0
+        lived = now - child.ready_at if child.ready_at else 0
         self._end(child)
         if not self._coordinator.needs(child.role, child.index):
             return
-        child.deaths += 0.5 if from_outside else 1
-        if child.deaths >= CRASH_LIMIT:
+        # A kill counts half, since it mostly comes from outside.
+        delay = child.back_off.after_death(lived, 0.5 if from_outside else 1)
+        if delay is None:
             self._coordinator.fail(
                 f"{child.name} {how}, and keeps dying. The end of {child.log}:\n{_tail(child.log)}"
             )
             return
         _log.warning("%s %s; restarting it", child.name, how)
-        child.start_at = now + _FIRST_BACK_OFF * 2 ** (child.deaths - 1)
+        child.start_at = now + delay
         if child.role == "learner":  # a group cannot take a new member, so all start again
             for other in self._children:
                 if other.role == "learner":

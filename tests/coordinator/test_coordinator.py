@@ -18,7 +18,7 @@ from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.machine import cpu_quota
-from qtroupe.launch import supervisor
+from qtroupe.launch import restarts, supervisor
 from qtroupe.launch.threads import learner_threads
 from qtroupe.protocol.membership import Membership
 from qtroupe.protocol.messages import Orders, Register, Score
@@ -277,7 +277,7 @@ def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, transport, ready_second
     watcher = supervisor.Supervisor(run.coordinator, run.folder, "unused")
     child = watcher._children[2]
     child.log.write_text("its last words")
-    for _ in range(supervisor.CRASH_LIMIT):
+    for _ in range(restarts.DEATH_LIMIT):
         child.process = subprocess.Popen(["false"], process_group=0)
         child.process.wait()
         child.ready_at = time.monotonic() - ready_seconds

@@ -12,7 +12,7 @@ import pytest
 from commands import free_address, restore_shard, until
 from test_launch import ROLES, TEN_STEPS, faulty
 
-from qtroupe.launch import ConfigError, RunError, resume, supervisor, train
+from qtroupe.launch import ConfigError, RunError, restarts, resume, supervisor, train
 from qtroupe.tools.status import fetch_status
 
 
@@ -77,7 +77,7 @@ def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):
 
 
 def test_a_crash_loop_ends_with_the_roles_own_error(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(supervisor, "CRASH_LIMIT", 2)
+    monkeypatch.setattr(restarts, "DEATH_LIMIT", 2)
     config = faulty("raise", at=5) | {"evaluation": {"every": 10**9}}
     with pytest.raises(RunError, match=r"(?s)actor 0 exited .* keeps dying.*the gearbox fell out"):
         train(config, ["env.on_error=restart"], run_dir=tmp_path)
