@@ -13,11 +13,10 @@ from ..registry import construction
 from ..wrapping import refuse_wrapping
 from .game import Game
 from .random_play import hidden_moves, sample_rewards
+from .rules import SPECIAL_SETTINGS, game_rules
 from .spiel import SpielGame
 from .teams import UNEQUAL_REWARDS, are_equal
 from .zoo import open_zoo_game
-
-_FOR_HANABI = ("auxiliary_weight", "card_beliefs", "other_play")
 
 
 def make_game(config: EnvConfig) -> gym.Env:
@@ -34,7 +33,7 @@ def _open(config: EnvConfig) -> Game:
 
 def refuse_team_settings(team: TeamConfig) -> None:
     """For a Gymnasium environment. A team of one is fine with either method."""
-    for key in ("sad", *_FOR_HANABI):
+    for key in ("sad", *SPECIAL_SETTINGS):
         if getattr(team, key):
             raise ConfigError(f"team.{key}: needs a game for several players (env.library)")
 
@@ -65,17 +64,13 @@ def with_extras(view: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
 def _extend(env_id: str, game: Game, settings: TeamConfig) -> EnvSpec:
     view, team = game.view, game.view.team
     assert team is not None
-    for key in _FOR_HANABI:
-        if getattr(settings, key) and not team.hanabi:
-            raise ConfigError(
-                f"team.{key}: needs the cards and colours of OpenSpiel's hanabi, with its usual "
-                f"observation, and {env_id} has none that are known"
-            )
+    rules = game_rules(view)
+    for key, need in SPECIAL_SETTINGS.items():
+        if getattr(settings, key) and key not in rules.settings:
+            raise ConfigError(f"team.{key}: needs {need}, and {env_id} has none that are known")
     team = dataclasses.replace(
-        team,
+        rules.configure(team, settings),
         vdn=settings.method == "vdn",
         averages_rewards=settings.average_rewards,
-        other_play=settings.other_play,
-        guessed_cards=team.hanabi.hand_size if team.hanabi and settings.auxiliary_weight else 0,
     )
     return dataclasses.replace(with_extras(view, settings.show_seat, settings.sad), team=team)

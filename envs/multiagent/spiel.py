@@ -6,10 +6,10 @@ from typing import Any
 
 from ...configs.schema import EnvConfig
 from ...core.errors import ConfigError, suggest
-from ...core.hanabi import Hanabi
 from ...core.spec import BadValueError, EnvSpec, Leaf, Team
 from ..registry import import_for
 from .game import Game
+from .rules import openspiel_rules
 
 
 class SpielGame(Game):
@@ -28,14 +28,10 @@ class SpielGame(Game):
             game, None if kind.provides_observation_tensor else recall
         )
         size = self._observer.tensor.size
-        hanabi = _rules(game.get_parameters()) if kind.short_name == "hanabi" else None
         self._turns = kind.dynamics.name == "SEQUENTIAL"
-        team = Team(
-            (actions,) * players,
-            self._turns,
-            hanabi=hanabi if hanabi and hanabi.size == size else None,
-        )
-        leaf = Leaf((), (size,), "bool" if hanabi else "float32")
+        rules = openspiel_rules(kind.short_name)
+        team = rules.describe(Team((actions,) * players, self._turns), game.get_parameters(), size)
+        leaf = Leaf((), (size,), rules.observation_dtype)
         super().__init__(EnvSpec((leaf,), actions + self._turns, 0, "info", players, team=team))
         self._chance = random.Random()
         self._state: Any = None
@@ -92,42 +88,12 @@ def _load(spiel: Any, config: EnvConfig) -> Any:
             f"env.id: OpenSpiel has no game {name}.{suggest(name, spiel.registered_names())} "
             "Parameters go in env.kwargs."
         )
-    if name == "hanabi":
-        _check_hanabi(config.kwargs)
+    openspiel_rules(name).check_kwargs(config.kwargs)
     try:
         return spiel.load_game(name, config.kwargs)
     except (spiel.SpielError, TypeError) as error:
         reason = str(error).partition("\n")[0]
         raise ConfigError(f"env.kwargs do not suit {name}: {reason:.300}") from None
-
-
-def _check_hanabi(parameters: dict[str, Any]) -> None:
-    """Beyond these, its C++ aborts the process."""
-    ranges = {"players": (2, 5), "colors": (1, 5), "ranks": (1, 5), "hand_size": (1, 8)}
-    ranges |= {"max_information_tokens": (0, 1000), "max_life_tokens": (1, 1000)}
-    for name, (low, high) in ranges.items():
-        value = parameters.get(name, low)
-        if type(value) is not int or not low <= value <= high:
-            raise ConfigError(f"env.kwargs.{name}: should be from {low} to {high}, not {value!r}")
-    if parameters.get("random_start_player"):
-        raise ConfigError(
-            "env.kwargs.random_start_player: its draw cannot be seeded. Seats are alike."
-        )
-    rules = _rules(parameters)
-    if rules.players * rules.hand_size > rules.colours * sum(rules.copies):
-        raise ConfigError("env.kwargs: the deck has too few cards for these hands")
-
-
-def _rules(given: dict[str, Any]) -> Hanabi:
-    players = given.get("players", 2)
-    return Hanabi(
-        players,
-        given.get("colors", 5),
-        given.get("ranks", 5),
-        given.get("hand_size", 5 if players < 4 else 4),
-        given.get("max_information_tokens", 8),
-        given.get("max_life_tokens", 3),
-    )
 
 
 def _unsuitable(kind: Any, players: int) -> str | None:

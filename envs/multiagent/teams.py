@@ -1,17 +1,14 @@
 """Games behind the batched interface, with what the team's methods add to each observation."""
 
-import itertools
 from typing import Any
 
 import numpy as np
 
 from ...configs.schema import EnvConfig
-from ...core import seeds
-from ...core.experience import OWN_CARDS
-from ...core.hanabi import Hanabi
 from ...core.spec import GREEDY_MOVE, MASK, SEAT, BadValueError, EnvSpec
 from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, one_each
 from .game import carrier_spec
+from .rules import game_rules
 
 UNEQUAL_REWARDS = (
     "the players' rewards differ, and vdn needs one for the whole team. Use "
@@ -25,36 +22,8 @@ def are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
     return not (playing & (abs(rewards - first) > 1e-6 * abs(first) + 1e-12)).any()
 
 
-class Colours:
-    """Other-Play (Hu et al. 2020): each player of each game sees the colours in its own order."""
-
-    def __init__(self, hanabi: Hanabi, games: int) -> None:
-        orders = itertools.permutations(range(hanabi.colours))
-        bits, moves = zip(*(hanabi.recolouring(np.array(one)) for one in orders), strict=True)
-        self._bits = np.stack(bits)
-        self._true_moves = np.pad(moves, [(0, 0), (0, 1)], constant_values=len(moves[0]))  # a pass
-        self._seen_moves = self._true_moves.argsort(1)
-        self.orders = np.zeros((games, hanabi.players), np.int64)
-        self.rng = np.random.default_rng()
-
-    def draw(self, games: np.ndarray) -> None:
-        self.orders[games] = self.rng.integers(len(self._bits), size=self.orders[games].shape)
-
-    def to_game(self, games: np.ndarray, moves: np.ndarray) -> np.ndarray:
-        return self._true_moves[self.orders[games], moves]
-
-    def show(self, games: np.ndarray, observation: dict[str, np.ndarray], bits: str) -> None:
-        orders = self.orders[games]
-        observation[bits] = np.take_along_axis(observation[bits], self._bits[orders], -1)
-        observation[MASK] = np.take_along_axis(observation[MASK], self._true_moves[orders], -1)
-        if GREEDY_MOVE.name in observation:
-            observation[GREEDY_MOVE.name][:] = self._seen_moves[
-                orders, observation[GREEDY_MOVE.name]
-            ]
-
-
 class TeamEnvs:
-    """`games` steps `Game`s. For `scoring`, everyone sees the true colours."""
+    """`games` steps `Game`s. For `scoring`, no symmetry relabels them."""
 
     def __init__(self, config: EnvConfig, games: BatchedEnvs, spec: EnvSpec, scoring: bool) -> None:
         assert spec.team is not None
@@ -63,8 +32,8 @@ class TeamEnvs:
         self._carried = [leaf.name for leaf in carrier_spec(spec).leaves]
         self._names = [leaf.name for leaf in spec.game_leaves]
         self._shows_seat, self._shows_move = spec.has(SEAT), spec.has(GREEDY_MOVE)
-        hanabi, permutes = spec.team.hanabi, spec.team.other_play and not scoring
-        self.colours = Colours(hanabi, self.count) if hanabi and permutes else None
+        self._rules = game_rules(spec)
+        self.symmetry = None if scoring else self._rules.symmetry(self.count)
         self._masks = np.zeros((self.count, spec.players, spec.actions), bool)
         self._pass = spec.actions - 1  # which is also shown before the first move
         self._shown_moves = np.full(self.count, self._pass)
@@ -79,18 +48,18 @@ class TeamEnvs:
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         first = one_each(seed, options, self.count)[0][0]
-        if self.colours and first is not None:
-            self.colours.rng = seeds.generator(first, "colours")
+        if self.symmetry and first is not None:
+            self.symmetry.seed(first)
         return self._for_players(self._games.reset(seed, options))
 
     def step(self, envs: np.ndarray, actions: np.ndarray, greedy: np.ndarray | None = None) -> Step:
         """With SAD (Hu and Foerster 2019), players are shown the `greedy` move."""
         if self._shows_move:
             shown = actions if greedy is None else greedy
-            shown = self.colours.to_game(envs, shown) if self.colours else shown
+            shown = self.symmetry.to_game(envs, shown) if self.symmetry else shown
             on_turn = self._masks[envs, :, : self._pass].any(-1)
             self._shown_moves[envs] = np.where(on_turn, shown, self._pass).min(1)
-        actions = self.colours.to_game(envs, actions) if self.colours else actions
+        actions = self.symmetry.to_game(envs, actions) if self.symmetry else actions
         return self._for_players(self._games.step(envs, actions[:, None]))
 
     def close(self) -> None:
@@ -111,11 +80,10 @@ class TeamEnvs:
             observation[GREEDY_MOVE.name] = moves.astype(GREEDY_MOVE.dtype)[:, None].repeat(
                 players, 1
             )
-        if team.hanabi and team.guessed_cards:
-            observation[OWN_CARDS] = team.hanabi.own_cards(leaves[0])
-        if self.colours:
-            self.colours.draw(envs[step.first])
-            self.colours.show(envs, observation, self._names[0])
+        observation |= self._rules.labels(observation)
+        if self.symmetry:
+            self.symmetry.draw(envs[step.first])
+            self.symmetry.show(envs, observation)
 
         with blame_environment(self._id):
             if team.vdn and not team.averages_rewards and not are_equal(rewards, playing):
