@@ -13,7 +13,7 @@ from ..protocol.messages import Register, Role
 # A role silent for this long may lose its slot to a newcomer, and its share of the budget.
 LEASE_SECONDS = 5.0
 _MAX_GRANT_PER_ENV = 256
-_STORED = (
+_STORED_FIELDS = (
     "role",
     "index",
     "lease",
@@ -157,7 +157,8 @@ class Roster:
 
     def export(self) -> dict[str, Any]:
         members = {
-            key: {name: getattr(m, name) for name in _STORED} for key, m in self.members.items()
+            key: {name: getattr(m, name) for name in _STORED_FIELDS}
+            for key, m in self.members.items()
         }
         return {
             "members": members,

@@ -13,10 +13,10 @@ from ..core.spec import EnvSpec, Leaf
 from .batched import Options, Seeds, Step, blame_environment, one_each
 
 FRAME_STACK = 4
-_STICKY = 0.25  # Machado et al. 2018
+_STICKY_PROBABILITY = 0.25  # Machado et al. 2018
 _ENTRY_POINT = "ale_py.env:AtariEnv"
 # Arguments that would change scores or episodes behind our back, and what to set instead.
-_OURS = {
+_RESERVED_ARGUMENTS = {
     "reward_clipping": "agent.reward_clip",
     "episodic_life": "env.life_loss",
     "life_loss_info": "env.life_loss",
@@ -40,8 +40,10 @@ def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
 
     known = inspect.signature(AtariVectorEnv).parameters
     for name in config.kwargs:
-        if name in _OURS:
-            instead = f". Set {_OURS[name]} instead" if _OURS[name] else ""
+        if name in _RESERVED_ARGUMENTS:
+            instead = (
+                f". Set {_RESERVED_ARGUMENTS[name]} instead" if _RESERVED_ARGUMENTS[name] else ""
+            )
             raise ConfigError(f"env.kwargs.{name}: cannot be set for Atari{instead}")
         if name not in known:
             raise ConfigError(
@@ -58,7 +60,7 @@ def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
             raise ConfigError(
                 "env.kwargs.repeat_action_probability: set either this or env.sticky_actions"
             )
-        arguments["repeat_action_probability"] = _STICKY * config.sticky_actions
+        arguments["repeat_action_probability"] = _STICKY_PROBABILITY * config.sticky_actions
     if config.max_episode_steps:
         arguments["max_num_frames_per_episode"] = config.max_episode_steps * arguments["frameskip"]
     return arguments | {"stack_num": 1, "reward_clipping": False}
@@ -71,15 +73,20 @@ class AtariEnvs:
     """
 
     def __init__(
-        self, config: EnvConfig, registration: Registration, count: int, apart: bool, threads: int
+        self,
+        config: EnvConfig,
+        registration: Registration,
+        count: int,
+        separate: bool,
+        threads: int,
     ) -> None:
         from ale_py import AtariVectorEnv
 
         arguments = {"num_threads": threads} | _arguments(config, registration)
-        self.count, self._id, self._apart = count, config.id, apart
+        self.count, self._id, self._separate = count, config.id, separate
         skip = arguments["frameskip"]
         self.time_limit: int | None = -(-arguments["max_num_frames_per_episode"] // skip)
-        sizes = [1] * count if apart else [count]
+        sizes = [1] * count if separate else [count]
         self._vectors: list[Any] = [AtariVectorEnv(num_envs=size, **arguments) for size in sizes]
         first = self._vectors[0]
         screen = Leaf((), first.single_observation_space.shape[1:], "uint8")
@@ -101,7 +108,7 @@ class AtariEnvs:
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
         with blame_environment(self._id):
-            if self._apart:
+            if self._separate:
                 results = [self._vectors[i].step(a) for i, a in zip(envs, actions, strict=True)]
                 return self._combine(envs, results)
             moves = np.zeros(self.count, np.int64)
@@ -122,21 +129,21 @@ class AtariEnvs:
         return Step(envs, observation, reward[:, None].astype(np.float64), first, last, terminated)
 
 
-class Lives:
+class EpisodicLife:
     """Makes an episode of each life. Its final frame is also the first of the next."""
 
     def __init__(self, games: AtariEnvs) -> None:
         self.count, self.time_limit = games.count, games.time_limit
         self._games = games
-        self._held: Step | None = None
+        self._next_step: Step | None = None
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        self._held = None
+        self._next_step = None
         return self._games.reset(seed)
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
-        if self._held:
-            step, self._held = self._held, None
+        if self._next_step:
+            step, self._next_step = self._next_step, None
             return step
         before = self._games.lives.copy()
         step = self._games.step(envs, actions)
@@ -146,7 +153,7 @@ class Lives:
         if not lost.any():
             return step
         reward = np.where(lost[:, None], 0, step.reward)
-        self._held = dataclasses.replace(step, reward=reward, first=step.first | lost)
+        self._next_step = dataclasses.replace(step, reward=reward, first=step.first | lost)
         ended = dataclasses.replace(step, last=lost, terminated=lost, goes_on=True)
         return ended.select(lost)
 

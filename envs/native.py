@@ -23,13 +23,13 @@ class NativeEnvs:
         self._all = np.arange(self.count)
         self._none = np.zeros(self.count, bool)
         self._ended = self._none
-        self._held: Step | None = None
-        self._fallback = np.zeros(self.count, np.int64)
+        self._next_step: Step | None = None
+        self._legal_actions = np.zeros(self.count, np.int64)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         """A vector takes one seed for all, so only the first counts."""
         seeds, each = one_each(seed, options, self.count)
-        self._ended, self._held = self._none, None
+        self._ended, self._next_step = self._none, None
         with blame_environment(self._id):
             observation = self._read(*self._env.reset(seed=seeds[0], options=each[0]))
             rewards = np.zeros((self.count, 1))
@@ -37,10 +37,12 @@ class NativeEnvs:
             return check_step(step, self._spec)
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
-        if self._held:
-            step, self._held = self._held, None
+        if self._next_step:
+            step, self._next_step = self._next_step, None
             return step
-        moves = self._fallback.copy()  # a vector steps all, so those left out get a legal action
+        moves = (
+            self._legal_actions.copy()
+        )  # a vector steps all, so those left out get a legal action
         moves[envs] = actions[:, 0]
         with blame_environment(self._id):
             raw, reward, terminated, truncated, info = self._env.step(
@@ -62,7 +64,7 @@ class NativeEnvs:
             check_step(step, self._spec)
             if not last.any():
                 return step
-            self._held, ended = step, np.flatnonzero(last)
+            self._next_step, ended = step, np.flatnonzero(last)
             final = self._read_final(info, ended)
             step = Step(ended, final, reward[last], self._none[last], last[last], terminated[last])
             return check_step(step, self._spec)
@@ -75,7 +77,7 @@ class NativeEnvs:
         columns = {leaf.name: leaf.read(observation, batch)[:, None].copy() for leaf in spec.leaves}
         if spec.mask_source:
             mask = self._read_masks(info if spec.mask_source == "info" else observation)
-            columns[MASK], self._fallback = mask[:, None], mask.argmax(1)
+            columns[MASK], self._legal_actions = mask[:, None], mask.argmax(1)
         return columns
 
     def _read_masks(self, holder: dict[str, Any]) -> np.ndarray:

@@ -18,13 +18,13 @@ from ..core.errors import ConfigError
 from ..core.spec import MASK, EnvSpec
 from . import atari
 from .batched import BatchedEnvs, blame_environment
-from .multiagent.game import carrier_spec
+from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
 from .multiagent.teams import TeamEnvs
 from .native import NativeEnvs, autoreset_mode
 from .pool.env_pool import EnvPool
 from .pool.pooled import PooledEnvs
-from .registry import construction, find_registration
+from .registry import blame_config, find_registration
 from .serial import SerialEnvs
 from .spaces import describe_spaces
 from .wrapping import Wrap, refuse_wrapping, wrapping
@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 def probe_env(config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM) -> EnvSpec:
     if config.library != "gymnasium":
         _refuse_atari_settings(config)
-        return _stacked(probe_game(config, team, seed), config.frame_stack or 1)
+        return _with_frame_stack(probe_game(config, team, seed), config.frame_stack or 1)
     refuse_team_settings(team)
     with blame_environment(config.id):
         registration = find_registration(config.id)
@@ -47,9 +47,9 @@ def probe_env(config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM) -> E
         if atari.is_atari(config, registration):
             refuse_wrapping(config, "ale-py's vector takes none. Set env.native=false.")
             with contextlib.closing(_open_atari(config, registration, 1, False)) as game:
-                return _stacked(game.spec, config.frame_stack or atari.FRAME_STACK)
+                return _with_frame_stack(game.spec, config.frame_stack or atari.FRAME_STACK)
     _refuse_atari_settings(config)
-    return _stacked(_probe(config, registration, seed), config.frame_stack or 1)
+    return _with_frame_stack(_probe(config, registration, seed), config.frame_stack or 1)
 
 
 def _refuse_atari_settings(config: EnvConfig) -> None:
@@ -58,7 +58,7 @@ def _refuse_atari_settings(config: EnvConfig) -> None:
         raise ConfigError(f"env.{key}: only for Atari games with their preprocessing (env.native)")
 
 
-def _stacked(spec: EnvSpec, frames: int) -> EnvSpec:
+def _with_frame_stack(spec: EnvSpec, frames: int) -> EnvSpec:
     if frames > 1 and all(leaf.height_axis is None for leaf in spec.leaves):
         raise ConfigError("env.frame_stack: the observation has no image to stack")
     leaves = [
@@ -127,11 +127,11 @@ def open_envs(
 
     with blame_environment(config.id):
         if spec.team:
-            make, carrier = functools.partial(make_game, config), carrier_spec(spec)
+            make, joint = functools.partial(make_game, config), joint_spec(spec)
             games = (
-                pooled(make, carrier)
+                pooled(make, joint)
                 if workers
-                else SerialEnvs(config.id, [make() for _ in range(count)], carrier)
+                else SerialEnvs(config.id, [make() for _ in range(count)], joint)
             )
             return TeamEnvs(config, games, spec, scoring)
         registration = find_registration(config.id)
@@ -139,12 +139,16 @@ def open_envs(
             games = _open_atari(
                 config, registration, count, scoring, 1 if scoring else workers or 1
             )
-            return atari.Lives(games) if config.life_loss == "terminal" and not scoring else games
+            return (
+                atari.EpisodicLife(games)
+                if config.life_loss == "terminal" and not scoring
+                else games
+            )
         if workers:
             if registration.entry_point is None:
                 raise ConfigError(f"actors.workers: {config.id} has only a vector form")
             return pooled(
-                functools.partial(_make_anew, config, registration, wrapping(config)), spec
+                functools.partial(_make_in_worker, config, registration, wrapping(config)), spec
             )
         singly = singly or bool(config.wrappers or config.fields)
         wanted = config.native and not singly and registration.vector_entry_point is not None
@@ -159,10 +163,10 @@ def open_envs(
 
 
 def _open_atari(
-    config: EnvConfig, registration: Registration, count: int, apart: bool, threads: int = 1
+    config: EnvConfig, registration: Registration, count: int, separate: bool, threads: int = 1
 ) -> atari.AtariEnvs:
     try:
-        return atari.AtariEnvs(config, registration, count, apart, threads)
+        return atari.AtariEnvs(config, registration, count, separate, threads)
     except TypeError as error:  # its message lists every signature of the binding
         reason = str(error).partition("\n")[0]
         raise ConfigError(f"env.kwargs do not suit {config.id}: {reason:.200}") from None
@@ -177,7 +181,7 @@ def _open_native(
     env = _make_vector(config, registration, count)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(env.close)
-        found = _stacked(_describe_vector(config, env), config.frame_stack or 1)
+        found = _with_frame_stack(_describe_vector(config, env), config.frame_stack or 1)
         if dataclasses.replace(found, mask_source=spec.mask_source) != spec:
             raise ConfigError(f"env.id: the vector form of {config.id} has other spaces")
         if autoreset_mode(env) == AutoresetMode.DISABLED:
@@ -197,12 +201,12 @@ def _arguments(config: EnvConfig) -> dict[str, Any]:
 
 
 def _make(config: EnvConfig, registration: Registration, wrap: Wrap | None = None) -> gym.Env:
-    with construction(config.id, _arguments(config)):
+    with blame_config(config.id, _arguments(config)):
         env = gym.make(registration, **{"disable_env_checker": True} | _arguments(config))
     return (wrap or wrapping(config))(env)
 
 
-def _make_anew(config: EnvConfig, registration: Registration, wrap: Wrap) -> gym.Env:
+def _make_in_worker(config: EnvConfig, registration: Registration, wrap: Wrap) -> gym.Env:
     """In a worker. It imports the module that registers the id, unless that is a script."""
     with contextlib.suppress(ConfigError):
         find_registration(config.id)
@@ -210,7 +214,7 @@ def _make_anew(config: EnvConfig, registration: Registration, wrap: Wrap) -> gym
 
 
 def _make_vector(config: EnvConfig, registration: Registration, count: int) -> VectorEnv:
-    with construction(config.id, _arguments(config)):
+    with blame_config(config.id, _arguments(config)):
         return gym.make_vec(registration, count, "vector_entry_point", **_arguments(config))
 
 

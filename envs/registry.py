@@ -58,7 +58,7 @@ def _of_factory(env_id: str) -> Registration:
 
 
 @contextlib.contextmanager
-def construction(env_id: str, arguments: Iterable[str], key: str = "env.kwargs") -> Iterator[None]:
+def blame_config(env_id: str, arguments: Iterable[str], key: str = "env.kwargs") -> Iterator[None]:
     """Tells a mistake in the configuration from a fault of the environment."""
     try:
         yield

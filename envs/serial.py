@@ -21,7 +21,7 @@ class SerialEnvs:
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         seeds, each = one_each(seed, options, self.count)
-        step = self._blank(np.arange(self.count), np.ones(self.count, bool))
+        step = self._empty_step(np.arange(self.count), np.ones(self.count, bool))
         write = self._writer(step)
         with blame_environment(self._id):
             for index, env in enumerate(self._envs):
@@ -30,7 +30,7 @@ class SerialEnvs:
             return check_step(step, self._spec)
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
-        step = self._blank(envs, self._ended[envs])
+        step = self._empty_step(envs, self._ended[envs])
         moves = (actions[:, 0] + self._spec.action_start).tolist()
         write, rewards, all_envs = self._writer(step), step.reward[:, 0], self._envs
         with blame_environment(self._id):
@@ -59,7 +59,7 @@ class SerialEnvs:
         for env in self._envs:
             env.close()
 
-    def _blank(self, envs: np.ndarray, first: np.ndarray) -> Step:
+    def _empty_step(self, envs: np.ndarray, first: np.ndarray) -> Step:
         count = len(envs)
         return Step(
             envs,

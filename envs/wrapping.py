@@ -9,7 +9,7 @@ import gymnasium as gym
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError, suggest
 from ..core.spec import MASK
-from .registry import construction
+from .registry import blame_config
 
 Wrap = Callable[[Any], Any]
 
@@ -27,7 +27,7 @@ def refuse_wrapping(config: EnvConfig, reason: str) -> None:
 
 def _wrap(config: EnvConfig, wrappers: list[Wrap], env: Any) -> Any:
     for part, wrapper in zip(config.wrappers, wrappers, strict=True):
-        with construction(part.id, part.kwargs, "the kwargs in env.wrappers"):
+        with blame_config(part.id, part.kwargs, "the kwargs in env.wrappers"):
             env = wrapper(env)
         if not hasattr(env, "step"):
             raise ConfigError(f"env.wrappers: {part.id} should return an environment")

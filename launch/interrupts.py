@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_ECHO_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
+_DUPLICATE_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
 
 
 class Interrupts:
@@ -32,7 +32,7 @@ class Interrupts:
     def _catch(self, number: int, _: object) -> None:
         if self.caught:
             # Schedulers signal a process both directly and through its parent or group.
-            if time.monotonic() - self._caught_at > _ECHO_SECONDS[signal.Signals(number)]:
+            if time.monotonic() - self._caught_at > _DUPLICATE_SECONDS[signal.Signals(number)]:
                 raise KeyboardInterrupt
             return
         self.caught, self._caught_at = True, time.monotonic()

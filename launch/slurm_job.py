@@ -110,14 +110,14 @@ class Keeper:
         return process.returncode
 
 
-class Batch:
+class BatchStep:
     """One life of the job, from its start to its end or its return to the queue."""
 
     def __init__(self, files: JobFiles) -> None:
         self._files, self._job = files, os.environ["SLURM_JOB_ID"]
         self._address = f"tcp://{_node_address()}:{_free_port()}"
         self._keeper = Keeper("coordinator", _role_command("coordinator", files, self._address))
-        self._warned = self._failed = self._tasks_told = False
+        self._near_time_limit = self._failed = self._tasks_signalled = False
 
     def run(self) -> int:
         signal.signal(signal.SIGTERM, self._keeper.stop)  # Slurm tells the tasks itself
@@ -140,7 +140,7 @@ class Batch:
         # After scancel, and when Slurm requeues the job itself, it no longer counts as running.
         if job_field(self._job, "%T") != "RUNNING":
             return INTERRUPTED
-        if self._warned and self._summary().get("env_steps", 0) <= steps_before:
+        if self._near_time_limit and self._summary().get("env_steps", 0) <= steps_before:
             _log.error("the time limit came before any step, so a requeue would gain nothing")
             return 1
         _log.info("requeueing job %s", self._job)
@@ -158,7 +158,7 @@ class Batch:
 
     def _on_warning(self, *_: object) -> None:
         _log.info("the time limit is near: saving")
-        self._warned = True
+        self._near_time_limit = True
         self._keeper.stop()
         self._stop_tasks()
 
@@ -168,8 +168,8 @@ class Batch:
         self._stop_tasks()
 
     def _stop_tasks(self) -> None:
-        if not self._tasks_told:
-            self._tasks_told = True
+        if not self._tasks_signalled:
+            self._tasks_signalled = True
             subprocess.run(["scancel", "--quiet", "--signal=TERM", self._job])  # steps only
 
     def _run_tasks(self) -> None:
@@ -185,7 +185,7 @@ class Batch:
         detached = ["sh", "-c", '("$@" >&2; echo $?) &', "sh", *srun]
         result = subprocess.run(detached, stdout=subprocess.PIPE, text=True, start_new_session=True)
         status = result.stdout.strip()
-        if status != "0" and not self._tasks_told:
+        if status != "0" and not self._tasks_signalled:
             # A pre-emption with a grace time signals the tasks alone.
             self._failed |= status not in (str(INTERRUPTED), str(128 + signal.SIGTERM))
             self._keeper.stop()
@@ -235,7 +235,7 @@ def main(part: str, run_dir: str, *address: str) -> int:
     start_with_one_thread()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     files = JobFiles(Path(run_dir))
-    return Batch(files).run() if part == "batch" else run_task(files, *address)
+    return BatchStep(files).run() if part == "batch" else run_task(files, *address)
 
 
 if __name__ == "__main__":

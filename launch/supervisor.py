@@ -24,7 +24,7 @@ HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are for
 _FIRST_BACK_OFF = 0.25
 _EXIT_SECONDS = 2.0
 _LOG_TAIL_BYTES = 2000
-_PRIVATE = ("bind", "port", "advertise", "key_file")
+_COORDINATOR_ONLY_KEYS = ("bind", "port", "advertise", "key_file")
 _log = logging.getLogger(__name__)
 
 
@@ -140,7 +140,7 @@ class Supervisor:
             str(self._folder.config),
         ]
         command += [f"cluster.coordinator={json.dumps(self._address, ensure_ascii=False)}"]
-        command += [f"cluster.{key}=null" for key in _PRIVATE]
+        command += [f"cluster.{key}=null" for key in _COORDINATOR_ONLY_KEYS]
         command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
         # Roles find the modules that this process finds, such as those beside a user's script.
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)

@@ -37,7 +37,7 @@ def new_incarnation() -> str:
     return uuid.uuid4().hex[:16]
 
 
-class Notices(logging.Handler):
+class WarningCollector(logging.Handler):
     """A role's warnings. Heartbeats carry them to the coordinator, where the user is looking."""
 
     def __init__(self) -> None:
@@ -59,12 +59,12 @@ class Membership:
         # What heartbeats tell the coordinator. The role fills these in as it comes up.
         self.ready = False
         self.addresses: dict[str, str] = {}
-        self.notices = Notices()
+        self.notices = WarningCollector()
         self.counters: Callable[[], dict[str, float]] = dict
         self._patience = patience
-        self._calls = Client(transport, coordinator, "the coordinator")
+        self._client = Client(transport, coordinator, "the coordinator")
         # Its own, because a socket belongs to one thread.
-        self._beats = Client(transport, coordinator, "the coordinator", _RESEND_SECONDS)
+        self._heartbeat_client = Client(transport, coordinator, "the coordinator", _RESEND_SECONDS)
         self._heard_at = time.monotonic()
         self._leaving = threading.Event()
         self._thread: threading.Thread | None = None
@@ -93,23 +93,23 @@ class Membership:
             index=index,
         )
         told = None
-        self._calls.send(request)
+        self._client.send(request)
         while not cancelled():
-            if self._calls.wait_reason:  # only then: a busy coordinator must not be asked twice
-                self._calls.send(request)
+            if self._client.wait_reason:  # only then: a busy coordinator must not be asked twice
+                self._client.send(request)
             try:
-                reply = self._calls.receive((Welcome, Orders), ASK_AGAIN_SECONDS)
+                reply = self._client.receive((Welcome, Orders), ASK_AGAIN_SECONDS)
             except RefusedError as error:
                 raise ConfigError(str(error)) from None
-            if reply is not None or self._calls.wait_reason:
+            if reply is not None or self._client.wait_reason:
                 self._heard_at = time.monotonic()
             if isinstance(reply, Orders):
                 self.orders = reply
                 return None
             if reply is not None:
                 return reply
-            self._check_patience()
-            reason = self._calls.wait_reason or f"no coordinator at {self.coordinator} yet"
+            self._check_timeout()
+            reason = self._client.wait_reason or f"no coordinator at {self.coordinator} yet"
             if reason != told:
                 _log.info("waiting: %s", told := reason)
         return None
@@ -122,11 +122,11 @@ class Membership:
             notices=self.notices.newest,
             counters=self.counters(),
         )
-        if not self._beats.busy:
-            self._beats.send(heartbeat)
-        if orders := self._beats.receive(Orders, timeout):
+        if not self._heartbeat_client.busy:
+            self._heartbeat_client.send(heartbeat)
+        if orders := self._heartbeat_client.receive(Orders, timeout):
             self.orders, self._heard_at = orders, time.monotonic()
-        self._check_patience()
+        self._check_timeout()
 
     def beat_in_background(self, on_end: Callable[[], None]) -> None:
         """From a thread, so that a slow environment or update does not look like a dead process."""
@@ -135,13 +135,15 @@ class Membership:
 
     def claim(self, env_steps: int) -> int:
         """The total of steps that this actor may reach, given that it has taken `env_steps`."""
-        grant = self._calls.call(Claim(incarnation=self.incarnation, env_steps=env_steps), Grant, 2)
+        grant = self._client.call(
+            Claim(incarnation=self.incarnation, env_steps=env_steps), Grant, 2
+        )
         return grant.env_steps if grant else env_steps
 
     def report(self, score: Score) -> None:
-        self._calls.send(score)
-        while not self.dismissed and self._calls.receive(Done, 0.2) is None:
-            self._check_patience()
+        self._client.send(score)
+        while not self.dismissed and self._client.receive(Done, 0.2) is None:
+            self._check_timeout()
 
     def leave(
         self, outcome: Outcome, error: str | None = None, weights: Weights | None = None
@@ -161,7 +163,7 @@ class Membership:
         awaited = weights and outcome == "finished" and self.orders.phase == "stopping"
         patient = awaited and not self.orders.interrupted
         with contextlib.suppress(RefusedError):  # it has been replaced, so nobody waits for it
-            self._calls.call(message, Done, self._patience if patient else _LEAVE_SECONDS)
+            self._client.call(message, Done, self._patience if patient else _LEAVE_SECONDS)
 
     def _keep_beating(self, on_end: Callable[[], None]) -> None:
         while not self._leaving.is_set():
@@ -176,10 +178,10 @@ class Membership:
                 return
             if self.orders.phase == "ended" and not ended:
                 on_end()
-            if not self._beats.busy:
+            if not self._heartbeat_client.busy:
                 self._leaving.wait(self.orders.beat_seconds)
 
-    def _check_patience(self) -> None:
+    def _check_timeout(self) -> None:
         if time.monotonic() - self._heard_at > self._patience:
             raise RunError(
                 f"no answer from the coordinator at {self.coordinator} "

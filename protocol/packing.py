@@ -15,14 +15,17 @@ from ..core.spec import BadValueError
 
 _QUICK_LEVEL = 1
 _THOROUGH_LEVEL = 7  # decodes an eighth faster, but is slow to encode all but simple screens
-_SIMPLE = 0.1  # packed ÷ raw bytes
+_SIMPLE_SCREEN_RATIO = 0.1  # packed ÷ raw bytes
 _GROUP_BYTES = 2**20  # decoded at once, so that they are still in the cache when they are copied
 
 
 def pack(blocks: np.ndarray) -> Packed:
     """`[block, row, ...]`, each block on its own."""
     blocks, compressor = np.ascontiguousarray(blocks), zstandard.ZstdCompressor(_QUICK_LEVEL)
-    if len(blocks) and len(compressor.compress(blocks[0].data)) < _SIMPLE * blocks[0].nbytes:
+    if (
+        len(blocks)
+        and len(compressor.compress(blocks[0].data)) < _SIMPLE_SCREEN_RATIO * blocks[0].nbytes
+    ):
         compressor = zstandard.ZstdCompressor(_THOROUGH_LEVEL)
     return join([compressor.compress(block.data) for block in blocks])
 

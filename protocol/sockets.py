@@ -198,7 +198,7 @@ class Client:
             if not isinstance(reply, expected):
                 raise RunError(f"bad reply from {self._server}: {type(reply).__name__}")
             return reply
-        self._keep_trying()
+        self._resend_if_due()
         return None
 
     def call(
@@ -217,7 +217,7 @@ class Client:
         self._socket = self._transport.socket(zmq.DEALER)
         self._socket.connect(self._address)
 
-    def _keep_trying(self) -> None:
+    def _resend_if_due(self) -> None:
         """A new connection replaces one whose server has moved, or that a network has left dead."""
         moved = self._locate() != self._address
         # Each connection gets more time than the last, so that a large, slow reply comes through.

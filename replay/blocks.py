@@ -11,7 +11,7 @@ from .slab import Slab
 GONE = -1
 SERIAL = "#serial"  # blocks are numbered in the order of their arrival
 BLOB_OVERHEAD = 56  # of a `bytes` object, with its allocator's
-_USERS = "#users"
+_REFERENCES = "#users"
 _PACKED_BYTES = "#packed"
 _SIZES = "#sizes/"
 
@@ -20,7 +20,7 @@ def block_columns(layout: Layout) -> dict[str, Column]:
     """Packed blocks differ in size, so their slots hold `bytes` objects."""
     length = layout.block_length
     rows = {name: Column((length, *c.shape), c.dtype) for name, c in layout.plain_rows.items()}
-    counts = (_USERS, SERIAL, _PACKED_BYTES) if layout.packed else (_USERS, SERIAL)
+    counts = (_REFERENCES, SERIAL, _PACKED_BYTES) if layout.packed else (_REFERENCES, SERIAL)
     blobs = dict.fromkeys(layout.packed, Column((), "object"))
     return rows | blobs | dict.fromkeys(counts, Column((), "int64"))
 
@@ -66,13 +66,13 @@ class BlockStore:
         return recent
 
     def hold(self, slots: np.ndarray) -> None:
-        np.add.at(self._slab.columns[_USERS], slots[slots != GONE], 1)
+        np.add.at(self._slab.columns[_REFERENCES], slots[slots != GONE], 1)
 
     def drop(self, slots: np.ndarray) -> None:
         slots, times = np.unique(slots[slots != GONE], return_counts=True)
-        users = self._slab.columns[_USERS]
-        users[slots] -= times
-        unused = slots[users[slots] == 0]
+        references = self._slab.columns[_REFERENCES]
+        references[slots] -= times
+        unused = slots[references[slots] == 0]
         self._slab.release(unused)
         if self._layout.packed:
             columns = self._slab.columns
@@ -107,7 +107,7 @@ class BlockStore:
 
     def serials(self) -> np.ndarray:
         """Of every stored block, in order."""
-        return np.sort(self._slab.columns[SERIAL][self._slab.columns[_USERS] > 0])
+        return np.sort(self._slab.columns[SERIAL][self._slab.columns[_REFERENCES] > 0])
 
     def serials_of(self, slots: np.ndarray) -> np.ndarray:
         serials = np.full(slots.shape, GONE, np.int64)
@@ -118,7 +118,7 @@ class BlockStore:
         """Copies of the first of these blocks: as many as fit, and at least one."""
         columns = self._slab.columns
         serials = serials[: max(1, max_bytes // self._slab.slot_bytes)]
-        slots = np.flatnonzero(np.isin(columns[SERIAL], serials) & (columns[_USERS] > 0))
+        slots = np.flatnonzero(np.isin(columns[SERIAL], serials) & (columns[_REFERENCES] > 0))
         slots = slots[np.argsort(columns[SERIAL][slots])]
         if self._layout.packed:
             sizes = columns[_PACKED_BYTES][slots] + self._slab.slot_bytes

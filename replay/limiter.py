@@ -1,6 +1,6 @@
 """Keeps steps trained on and steps collected in a fixed ratio."""
 
-_PLENTY = 1e15
+_UNLIMITED = 1e15
 
 
 class RateLimiter:
@@ -22,7 +22,7 @@ class RateLimiter:
     @property
     def owed(self) -> float:
         """Steps that the learner has yet to train on. With no ratio, it is never done."""
-        return _PLENTY if self._ratio is None else self._ratio * self.collected - self.trained
+        return _UNLIMITED if self._ratio is None else self._ratio * self.collected - self.trained
 
     @property
     def may_insert(self) -> bool:

@@ -89,7 +89,7 @@ class ReplayServer:
             self._duplicates += 1
             return Done()
         self._inserts[insert.slot] = insert, request
-        self._advance()
+        self._serve_waiting()
         return Wait(reason="the learner is behind") if insert.slot in self._inserts else None
 
     def _handle_sample(self, sample: Sample, request: Request) -> Message | None:
@@ -112,15 +112,15 @@ class ReplayServer:
             counted = counted if known == name else total
             self._count_trained(max(0, total - counted))
             self._credits[sample.slot] = name, max(total, counted)
-            self._advance()
+            self._serve_waiting()
             return self._draw(sample)
         lane = sample.slot, sample.lane
         self._samples[lane] = sample, request
-        self._advance()
+        self._serve_waiting()
         reason = "the actors are behind" if self.limiter.warm else "replay is warming up"
         return Wait(reason=reason) if lane in self._samples else None
 
-    def _advance(self) -> None:
+    def _serve_waiting(self) -> None:
         """Serves the waiting requests that the limiter now allows."""
         while True:
             if self._samples and self.limiter.may_sample:

@@ -11,7 +11,7 @@ from ...core.spec import MASK, EnvSpec, Leaf
 REWARDS = "rewards"
 
 
-def carrier_spec(spec: EnvSpec) -> EnvSpec:
+def joint_spec(spec: EnvSpec) -> EnvSpec:
     """A `Game`'s observation: its leaves, masks and rewards, each with a player axis in front."""
     leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
     leaves += [(MASK, (spec.actions,), "bool"), (REWARDS, (), "float64")]
@@ -24,31 +24,34 @@ def carrier_spec(spec: EnvSpec) -> EnvSpec:
 class Game(gym.Env):
     """Takes an action index for each player. Subclasses fill `leaves`, `masks` and `rewards`."""
 
-    def __init__(self, view: EnvSpec) -> None:
-        self.view = view
+    def __init__(self, player_spec: EnvSpec) -> None:
+        self.player_spec = player_spec
         """What one player sees and may do."""
-        carried = carrier_spec(view).leaves
-        self._shown = {str(one.path[0]): np.zeros(one.shape, one.dtype) for one in carried}
-        *self.leaves, self.masks, self.rewards = self._shown.values()
+        joint_leaves = joint_spec(player_spec).leaves
+        self._observation = {
+            str(one.path[0]): np.zeros(one.shape, one.dtype) for one in joint_leaves
+        }
+        *self.leaves, self.masks, self.rewards = self._observation.values()
         # Only for their shapes and dtypes. Nothing reads these bounds.
         boxes = {
-            key: gym.spaces.Box(0, 1, one.shape, one.dtype) for key, one in self._shown.items()
+            key: gym.spaces.Box(0, 1, one.shape, one.dtype)
+            for key, one in self._observation.items()
         }  # pyright: ignore
         self.observation_space = gym.spaces.Dict(dict(boxes))
-        self.action_space = gym.spaces.MultiDiscrete([view.actions] * view.players)
+        self.action_space = gym.spaces.MultiDiscrete([player_spec.actions] * player_spec.players)
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         self.rewards[:] = 0
-        self._begin(seed, options)
-        return self._shown, {}
+        self._start_episode(seed, options)
+        return self._observation, {}
 
     def step(self, action: Sequence[int]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         terminated, truncated = self._play(action)
-        return self._shown, 0.0, terminated, truncated, {}
+        return self._observation, 0.0, terminated, truncated, {}
 
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         raise NotImplementedError
 
     def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:

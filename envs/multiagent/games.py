@@ -9,13 +9,13 @@ from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
 from ...core.spec import GREEDY_MOVE, SEAT, EnvSpec
 from ..batched import blame_environment
-from ..registry import construction
+from ..registry import blame_config
 from ..wrapping import refuse_wrapping
 from .game import Game
-from .random_play import hidden_moves, sample_rewards
+from .random_play import sample_rewards, why_moves_are_hidden
 from .rules import SPECIAL_SETTINGS, game_rules
 from .spiel import SpielGame
-from .teams import UNEQUAL_REWARDS, are_equal
+from .teams import UNEQUAL_REWARDS, rewards_are_equal
 from .zoo import open_zoo_game
 
 
@@ -27,7 +27,7 @@ def make_game(config: EnvConfig) -> gym.Env:
 
 def _open(config: EnvConfig) -> Game:
     refuse_wrapping(config, "only for Gymnasium. Wrap a game in the function that env.id names.")
-    with construction(config.id, config.kwargs):
+    with blame_config(config.id, config.kwargs):
         return SpielGame(config) if config.library == "openspiel" else open_zoo_game(config)
 
 
@@ -41,8 +41,8 @@ def refuse_team_settings(team: TeamConfig) -> None:
 def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
     """The game's own view, with all that `team` adds to it."""
     with blame_environment(config.id), contextlib.closing(_open(config)) as game:
-        spec = _extend(config.id, game, team)
-        if team.sad and (reason := hidden_moves(game, seed)):
+        spec = _apply_team_settings(config.id, game, team)
+        if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
         sample = sample_rewards(game, seed)
     if sample.is_competitive:
@@ -50,21 +50,22 @@ def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
             f"env.id: {config.id} is competitive: in random play, one player's gain is another's "
             "loss. Teams need a cooperative game."
         )
-    if spec.vdn and not team.average_rewards and not are_equal(sample.rewards, sample.playing):
+    needs_equal = spec.vdn and not team.average_rewards
+    if needs_equal and not rewards_are_equal(sample.rewards, sample.playing):
         raise ConfigError(f"team.method: in {config.id}, {UNEQUAL_REWARDS}")
     return spec
 
 
-def with_extras(view: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
-    extras = [(SEAT, view.players)] * seat + [(GREEDY_MOVE, view.actions)] * greedy_move
+def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
+    extras = [(SEAT, spec.players)] * seat + [(GREEDY_MOVE, spec.actions)] * greedy_move
     leaves = [dataclasses.replace(leaf, starts=(0,), sizes=(size,)) for leaf, size in extras]
-    return dataclasses.replace(view, leaves=(*view.game_leaves, *leaves))
+    return dataclasses.replace(spec, leaves=(*spec.game_leaves, *leaves))
 
 
-def _extend(env_id: str, game: Game, settings: TeamConfig) -> EnvSpec:
-    view, team = game.view, game.view.team
+def _apply_team_settings(env_id: str, game: Game, settings: TeamConfig) -> EnvSpec:
+    spec, team = game.player_spec, game.player_spec.team
     assert team is not None
-    rules = game_rules(view)
+    rules = game_rules(spec)
     for key, need in SPECIAL_SETTINGS.items():
         if getattr(settings, key) and key not in rules.settings:
             raise ConfigError(f"team.{key}: needs {need}, and {env_id} has none that are known")
@@ -73,4 +74,4 @@ def _extend(env_id: str, game: Game, settings: TeamConfig) -> EnvSpec:
         vdn=settings.method == "vdn",
         averages_rewards=settings.average_rewards,
     )
-    return dataclasses.replace(with_extras(view, settings.show_seat, settings.sad), team=team)
+    return dataclasses.replace(with_extras(spec, settings.show_seat, settings.sad), team=team)

@@ -45,9 +45,9 @@ def sample_rewards(game: Game, seed: int) -> RewardSample:
     return RewardSample(np.array(rewards), np.array(playing), np.array(returns))
 
 
-def hidden_moves(game: Game, seed: int) -> str | None:
+def why_moves_are_hidden(game: Game, seed: int) -> str | None:
     """Why showing a player's move to its partners might show them what the game hides."""
-    if not (game.view.team and game.view.team.takes_turns):
+    if not (game.player_spec.team and game.player_spec.team.takes_turns):
         return "has its players move at once"
     rng, played = np.random.default_rng(seed), []
 

@@ -21,7 +21,7 @@ class SpielGame(Game):
 
         self._game = game = _load(spiel, config)
         kind, players, actions = game.get_type(), game.num_players(), game.num_distinct_actions()
-        if reason := _unsuitable(kind, players):
+        if reason := _why_unsuitable(kind, players):
             raise ConfigError(f"env.id: {config.id} {reason}")
         recall = spiel.IIGObservationType(perfect_recall=True)
         self._observer: Any = make_observation(
@@ -37,12 +37,12 @@ class SpielGame(Game):
         self._state: Any = None
         self._returns = [0.0] * players
 
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         if seed is not None:
             self._chance.seed(seed)
         self._state = self._game.new_initial_state()
         self._returns = [0.0] * len(self._returns)
-        if self._settle():
+        if self._advance_to_decision():
             raise BadValueError("the game ended before anyone had moved")
 
     def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
@@ -51,13 +51,13 @@ class SpielGame(Game):
             state.apply_actions(list(actions))
         else:
             state.apply_action(actions[state.current_player()])
-        over = self._settle()
+        over = self._advance_to_decision()
         # From the returns, so that what a chance event earns is not lost.
         before, self._returns = self._returns, state.returns()
         self.rewards[:] = [now - then for now, then in zip(self._returns, before, strict=True)]
         return over, False
 
-    def _settle(self) -> bool:
+    def _advance_to_decision(self) -> bool:
         """Lets chance move, shows the state, and returns whether it is the last."""
         state, observer, masks = self._state, self._observer, self.masks
         while state.is_chance_node():
@@ -96,7 +96,7 @@ def _load(spiel: Any, config: EnvConfig) -> Any:
         raise ConfigError(f"env.kwargs do not suit {name}: {reason:.300}") from None
 
 
-def _unsuitable(kind: Any, players: int) -> str | None:
+def _why_unsuitable(kind: Any, players: int) -> str | None:
     if players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM"):
         return "is competitive: one player's gain is another's loss. Teams need a cooperative game."
     if kind.dynamics.name == "MEAN_FIELD":

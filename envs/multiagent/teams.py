@@ -7,7 +7,7 @@ import numpy as np
 from ...configs.schema import EnvConfig
 from ...core.spec import GREEDY_MOVE, MASK, SEAT, BadValueError, EnvSpec
 from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, one_each
-from .game import carrier_spec
+from .game import joint_spec
 from .rules import game_rules
 
 UNEQUAL_REWARDS = (
@@ -16,7 +16,7 @@ UNEQUAL_REWARDS = (
 )
 
 
-def are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
+def rewards_are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
     """Whether at each step, all of the `[step, player]` who were playing got the same."""
     first = np.take_along_axis(rewards, playing.argmax(1)[:, None], 1)
     return not (playing & (abs(rewards - first) > 1e-6 * abs(first) + 1e-12)).any()
@@ -29,7 +29,7 @@ class TeamEnvs:
         assert spec.team is not None
         self.count, self.time_limit = games.count, config.max_episode_steps
         self._id, self._games, self._spec, self._team = config.id, games, spec, spec.team
-        self._carried = [leaf.name for leaf in carrier_spec(spec).leaves]
+        self._joint_names = [leaf.name for leaf in joint_spec(spec).leaves]
         self._names = [leaf.name for leaf in spec.game_leaves]
         self._shows_seat, self._shows_move = spec.has(SEAT), spec.has(GREEDY_MOVE)
         self._rules = game_rules(spec)
@@ -67,7 +67,7 @@ class TeamEnvs:
 
     def _for_players(self, step: Step) -> Step:
         envs, team, players = step.envs, self._team, self._spec.players
-        *leaves, masks, rewards = (step.observation[name][:, 0] for name in self._carried)
+        *leaves, masks, rewards = (step.observation[name][:, 0] for name in self._joint_names)
         playing = self._masks[envs].any(-1) | step.first[:, None]
         self._masks[envs] = masks
         team_reward = rewards.sum(1) / playing.sum(1)
@@ -86,7 +86,7 @@ class TeamEnvs:
             self.symmetry.show(envs, observation)
 
         with blame_environment(self._id):
-            if team.vdn and not team.averages_rewards and not are_equal(rewards, playing):
+            if team.vdn and not team.averages_rewards and not rewards_are_equal(rewards, playing):
                 raise BadValueError(UNEQUAL_REWARDS)
             if team.vdn or team.averages_rewards:
                 # A team's return goes on after a player has left, and the player's own does not.

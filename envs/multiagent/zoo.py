@@ -25,7 +25,7 @@ class ZooGame(Game):
             describe_spaces(env_id, env.observation_space(agent), env.action_space(agent))
             for agent in self._agents
         ]
-        super().__init__(_common_view(env_id, self._seats, takes_turns))
+        super().__init__(_common_spec(env_id, self._seats, takes_turns))
         self._playing: dict[Any, int] = {}  # each one's seat
         self.metadata = dict(getattr(env, "metadata", {}))
 
@@ -35,12 +35,14 @@ class ZooGame(Game):
     def close(self) -> None:
         self._env.close()
 
-    def _show(self, observe: Callable[[Any], Any], infos: Any, agents: Any, moving: Any) -> None:
+    def _write_observations(
+        self, observe: Callable[[Any], Any], infos: Any, agents: Any, moving: Any
+    ) -> None:
         """Of `agents`, those that are not `moving` may only pass. All others see zeros."""
         self._playing = {one: seat for seat, one in enumerate(self._agents) if one in agents}
         for column in (*self.leaves, self.masks):
             column.fill(0)
-        for leaf, column in zip(self.view.leaves, self.leaves, strict=True):
+        for leaf, column in zip(self.player_spec.leaves, self.leaves, strict=True):
             if leaf.sizes:
                 column[:] = np.reshape(leaf.starts, leaf.shape)
         for agent, seat in self._playing.items():
@@ -61,7 +63,7 @@ class ZooGame(Game):
                     "If players take turns, give the game's turn-based (AEC) form."
                 )
 
-    def _earn(self, rewards: Any) -> None:
+    def _write_rewards(self, rewards: Any) -> None:
         self.rewards.fill(0)
         for agent, seat in self._playing.items():
             self.rewards[seat : seat + 1] = rewards.get(agent, 0)
@@ -72,23 +74,25 @@ class ParallelGame(ZooGame):
     def __init__(self, env_id: str, env: Any) -> None:
         super().__init__(env_id, env, takes_turns=False)
 
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         observations, infos = self._env.reset(seed=seed, options=options)
-        self._show(observations.__getitem__, infos, self._env.agents, self._env.agents)
+        self._write_observations(
+            observations.__getitem__, infos, self._env.agents, self._env.agents
+        )
         self._check_can_move()
 
     def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
-        start = self.view.action_start
+        start = self.player_spec.action_start
         moves = {agent: start + int(actions[seat]) for agent, seat in self._playing.items()}
         if len(returned := self._env.step(moves)) != 5:
             raise BadValueError(
                 "step should return (observations, rewards, terminations, truncations, infos)"
             )
         observations, rewards, terminated, truncated, infos = returned
-        self._earn(rewards)
+        self._write_rewards(rewards)
         going = [one for one in self._env.agents if not (terminated.get(one) or truncated.get(one))]
         cut = [one for one in observations if truncated.get(one) and not terminated.get(one)]
-        self._show(observations.__getitem__, infos, going or cut, going or cut)
+        self._write_observations(observations.__getitem__, infos, going or cut, going or cut)
         if going:
             self._check_can_move()
         return not (going or cut), bool(cut and not going)
@@ -100,29 +104,31 @@ class TurnGame(ZooGame):
     def __init__(self, env_id: str, env: Any) -> None:
         super().__init__(env_id, env, takes_turns=True)
 
-    def _begin(self, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self._env.reset(seed=seed, options=options)
-        if any(self._settle()):
+        if any(self._advance_to_decision()):
             raise BadValueError("the game ended before anyone had moved")
 
     def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
         env = self._env
-        env.step(self.view.action_start + int(actions[self._playing[env.agent_selection]]))
-        self._earn(env.rewards)
-        return self._settle()
+        env.step(self.player_spec.action_start + int(actions[self._playing[env.agent_selection]]))
+        self._write_rewards(env.rewards)
+        return self._advance_to_decision()
 
-    def _settle(self) -> tuple[bool, bool]:
+    def _advance_to_decision(self) -> tuple[bool, bool]:
         env = self._env
         while going := [one for one in env.agents if not self._is_done(one)]:
             if not self._is_done(env.agent_selection):
-                self._show(env.observe, env.infos, going, [env.agent_selection])
+                self._write_observations(env.observe, env.infos, going, [env.agent_selection])
                 self._check_can_move()
                 return False, False
             env.step(None)  # the turn with which a player leaves
         cut = [one for one in env.agents if not env.terminations[one]]
         # Values bootstrap from the turn that was due, which `_deads_step_first` puts aside.
         due = getattr(env.unwrapped, "_skip_agent_selection", None)
-        self._show(env.observe, env.infos, cut, [env.agent_selection if due is None else due])
+        self._write_observations(
+            env.observe, env.infos, cut, [env.agent_selection if due is None else due]
+        )
         for _ in range(len(env.agents)):  # as in any loop over it, so that it ends cleanly
             env.step(None)
         return not cut, bool(cut)
@@ -170,7 +176,7 @@ def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
     )
 
 
-def _common_view(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
+def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
     """One network plays every seat, so shorter vectors and fewer actions are padded."""
     if not seats:
         raise ConfigError(f"env.id: {env_id} has no possible_agents")

@@ -17,12 +17,11 @@ from ...core.machine import usable_cpus
 from .. import trees
 from ..batched import Options, Seeds, longest_limit, one_each
 from ..registry import find_registration
-from . import shared_arrays as board
 from .channel import MESSAGE, encode
-from .shared_arrays import Board, BoardPlan, Screen
-from .workers import Call, EnvPoolError, Ready, Reset, Workers
+from .shared_arrays import SHARED_FOLDER, ObservationArrays, SharedArrays, SharedLayout
+from .workers import CallCommand, EnvPoolError, ResetCommand, WorkerGroup, WorkerReady
 
-Maker = Callable[[], gym.Env]
+EnvFactory = Callable[[], gym.Env]
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
@@ -43,7 +42,7 @@ class EnvPool(VectorEnv):
 
     def __init__(
         self,
-        env: str | Maker | Sequence[Maker],
+        env: str | EnvFactory | Sequence[EnvFactory],
         num_envs: int | None = None,
         *,
         workers: int | None = None,
@@ -77,8 +76,8 @@ class EnvPool(VectorEnv):
         shares = [_split(group, workers) for group in groups]
         self._parts = [[share[worker] for share in shares] for worker in range(workers)]
         self._was_reset = False
-        with tempfile.TemporaryFile(dir=board.SHARED_FOLDER) as memory:
-            self._workers = Workers(memory.fileno(), timeout)
+        with tempfile.TemporaryFile(dir=SHARED_FOLDER) as memory:
+            self._workers = WorkerGroup(memory.fileno(), timeout)
             self._pending = self._workers.pending
             self._finalize = weakref.finalize(self, self._workers.close)
             try:
@@ -86,26 +85,26 @@ class EnvPool(VectorEnv):
                 if pin:
                     self._workers.pin()
                 observations, actions = _common_spaces(ready)
-                plan = BoardPlan(
+                layout = SharedLayout(
                     observations, actions, fields, count, workers, mode == AutoresetMode.SAME_STEP
                 )
-                self.board = Board(plan, memory.fileno(), allocate=True)
+                self.shared = SharedArrays(layout, memory.fileno(), allocate=True)
             except BaseException:
                 self._workers.close(0)
                 raise
-        self._workers.busy_with = self.board.busy_with
-        self.board.busy_with[:] = [parts[0].start for parts in self._parts]
+        self._workers.current_env = self.shared.current_env
+        self.shared.current_env[:] = [parts[0].start for parts in self._parts]
         for worker in range(workers):
-            self._workers.send(worker, encode(plan))
+            self._workers.send(worker, encode(layout))
 
-        self.plan, self.render_mode = plan, ready[0].render_mode
+        self.plan, self.render_mode = layout, ready[0].render_mode
         self.time_limit = longest_limit([one.time_limit for one in ready])
         self.metadata = ready[0].metadata | {"autoreset_mode": mode}
         self.single_observation_space = trees.without_text(observations)
         self.single_action_space = actions
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(actions, count)
-        self._observations = self._tree(self.board.screen)
+        self._observations = self._tree(self.shared.latest)
 
     @property
     def pids(self) -> list[int]:
@@ -115,8 +114,8 @@ class EnvPool(VectorEnv):
     def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
         """Environment i gets `seed + i`. Seeds and options may also be lists with one for each."""
         chosen = self.begin_reset(seed, options)
-        self._settle()
-        return self._observation(slice(None)), _info(self.board.screen, slice(None), chosen)
+        self._finish_pending()
+        return self._observation(slice(None)), _info(self.shared.latest, slice(None), chosen)
 
     def step(self, actions: Any) -> Result:
         """Steps all buffers."""
@@ -124,7 +123,7 @@ class EnvPool(VectorEnv):
         self._write(actions, slice(0, self.num_envs))
         for buffer in range(len(self.buffers)):
             self.begin_step(buffer)
-        self._settle()
+        self._finish_pending()
         return self._result(slice(None))
 
     def send(self, actions: Any, buffer: int = 0) -> None:
@@ -144,7 +143,7 @@ class EnvPool(VectorEnv):
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of each environment, or reads an attribute. This is pickled."""
         self._check_idle()
-        results = self._workers.ask_all(encode(Call(name, args, kwargs)))
+        results = self._workers.ask_all(encode(CallCommand(name, args, kwargs)))
         return tuple(results[index] for index in range(self.num_envs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -162,7 +161,7 @@ class EnvPool(VectorEnv):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The three below leave reading and writing the board to the caller.
+    # The three below leave reading and writing the shared arrays to the caller.
 
     def begin_reset(self, seed: Seeds, options: Options) -> np.ndarray:
         """Returns which environments it resets. Steps that are under way are dropped."""
@@ -177,12 +176,16 @@ class EnvPool(VectorEnv):
         seeds, each = one_each(seed, options, self.num_envs)
         commands = [
             [
-                encode(Reset(buffer, {i: (seeds[i], each[i]) for i in parts[buffer] if chosen[i]}))
+                encode(
+                    ResetCommand(
+                        buffer, {i: (seeds[i], each[i]) for i in parts[buffer] if chosen[i]}
+                    )
+                )
                 for parts in self._parts
             ]
             for buffer in range(len(self.buffers))
         ]
-        self._settle()
+        self._finish_pending()
         self._was_reset = True
         for buffer, own in enumerate(commands):
             self._workers.begin(buffer, own)
@@ -202,17 +205,17 @@ class EnvPool(VectorEnv):
         if self._pending:
             raise EnvPoolError(f"buffer {self._pending[0]} is still under way: call recv first")
 
-    def _settle(self) -> None:
+    def _finish_pending(self) -> None:
         while self._pending:
             self.finish(self._pending[0])
 
-    def _tree(self, screen: Screen) -> Any:
-        arrays = {leaf.path: array for leaf, array in screen.observation}
+    def _tree(self, observed: ObservationArrays) -> Any:
+        arrays = {leaf.path: array for leaf, array in observed.observation}
         return trees.build(self.plan.observation_space, lambda path, _: arrays[path])
 
-    def _single(self, screen: Screen, index: int) -> Any:
+    def _single_observation(self, observed: ObservationArrays, index: int) -> Any:
         """One environment's observation, in the types that its space's samples have."""
-        arrays = {leaf.path: array[index, ...].copy() for leaf, array in screen.observation}
+        arrays = {leaf.path: array[index, ...].copy() for leaf, array in observed.observation}
 
         def leaf(path: trees.Path, space: gym.Space) -> Any:
             return arrays[path][()] if isinstance(space, gym.spaces.Discrete) else arrays[path]
@@ -220,30 +223,30 @@ class EnvPool(VectorEnv):
         return trees.build(self.plan.observation_space, leaf)
 
     def _write(self, actions: Any, envs: slice) -> None:
-        for leaf, array in self.board.actions:
+        for leaf, array in self.shared.actions:
             array[envs] = leaf.read(actions, (envs.stop - envs.start,))
-        self.board.skipped[envs] = False
+        self.shared.skipped[envs] = False
 
     def _observation(self, envs: slice) -> Any:
         return trees.map_tree(lambda array: array[envs].copy(), self._observations)
 
     def _result(self, envs: slice) -> Result:
-        shared = self.board
+        shared = self.shared
         terminated, truncated = shared.terminated[envs].copy(), shared.truncated[envs].copy()
-        info = _info(shared.screen, envs)
+        info = _info(shared.latest, envs)
         if shared.final and (ended := terminated | truncated).any():
             finals = np.full(len(ended), None, object)
             for index in np.flatnonzero(ended).tolist():
-                finals[index] = self._single(shared.final, (envs.start or 0) + index)
+                finals[index] = self._single_observation(shared.final, (envs.start or 0) + index)
             info |= {"final_obs": finals, "_final_obs": ended, "_final_info": ended.copy()}
             info["final_info"] = _info(shared.final, envs, ended)
         return self._observation(envs), shared.rewards[envs].copy(), terminated, truncated, info
 
 
-def _info(screen: Screen, envs: slice, among: Any = True) -> dict[str, Any]:
+def _info(observed: ObservationArrays, envs: slice, among: Any = True) -> dict[str, Any]:
     """As Gymnasium has it: zeros where a field was not given, and `_name` to say where it was."""
     info = {}
-    for leaf, array, given in screen.info:
+    for leaf, array, given in observed.info:
         if np.count_nonzero(given) and (present := given[envs] & among).any():
             values = array[envs].copy()
             values[~present] = 0
@@ -251,7 +254,7 @@ def _info(screen: Screen, envs: slice, among: Any = True) -> dict[str, Any]:
     return info
 
 
-def _makers(env: str | Maker | Sequence[Maker], count: int | None) -> list[Maker]:
+def _makers(env: str | EnvFactory | Sequence[EnvFactory], count: int | None) -> list[EnvFactory]:
     if isinstance(env, str):
         env = functools.partial(gym.make, find_registration(env))
     if callable(env):
@@ -283,7 +286,7 @@ def _split(envs: range, parts: int) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
-def _common_spaces(workers: list[Ready]) -> tuple[gym.Space, gym.Space]:
+def _common_spaces(workers: list[WorkerReady]) -> tuple[gym.Space, gym.Space]:
     spaces = {index: pair for ready in workers for index, pair in ready.spaces.items()}
     for index, pair in spaces.items():
         if pair != spaces[0]:

@@ -15,62 +15,62 @@ from .workers import EnvPoolError
 
 class PooledEnvs:
     def __init__(self, env_id: str, pool: EnvPool, spec: EnvSpec) -> None:
-        if pool.board.final:
+        if pool.shared.final:
             raise ConfigError("the pool should reset in next-step mode, which is its default")
         self.count, self.time_limit = pool.num_envs, pool.time_limit
         self._id, self._pool, self._spec = env_id, pool, spec
-        screen = pool.board.screen
-        self._arrays = {leaf.path: array for leaf, array in screen.observation}
-        self._info = {leaf.path: (array, given) for leaf, array, given in screen.info}
+        observed = pool.shared.latest
+        self._arrays = {leaf.path: array for leaf, array in observed.observation}
+        self._info = {leaf.path: (array, given) for leaf, array, given in observed.info}
         self._ended = np.zeros(self.count, bool)
-        self._coming: deque[tuple[int, np.ndarray]] = deque()
+        self._pending: deque[tuple[int, np.ndarray]] = deque()
         self._buffer = 0
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        with self._naming_faults():
+        with self._translating_errors():
             self._pool.begin_reset(seed, options)
             self._ended[:] = True
             everyone = np.arange(self.count)
-            self._coming = deque(enumerate(everyone[envs] for envs in self._pool.buffers))
+            self._pending = deque(enumerate(everyone[envs] for envs in self._pool.buffers))
             return self._next()
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
-        with self._naming_faults():
+        with self._translating_errors():
             if len(envs):
-                board = self._pool.board
-                board.skipped[self._pool.buffers[self._buffer]] = True
-                board.skipped[envs] = False
-                board.actions[0][1][envs] = actions[:, 0] + self._spec.action_start
+                shared = self._pool.shared
+                shared.skipped[self._pool.buffers[self._buffer]] = True
+                shared.skipped[envs] = False
+                shared.actions[0][1][envs] = actions[:, 0] + self._spec.action_start
                 self._pool.begin_step(self._buffer)
-                self._coming.append((self._buffer, envs))
+                self._pending.append((self._buffer, envs))
             return self._next()
 
     @property
     def cpu_seconds(self) -> float:
         """Of the workers."""
-        return float(self._pool.board.cpu_seconds.sum())
+        return float(self._pool.shared.cpu_seconds.sum())
 
     def close(self) -> None:
         self._pool.close()
 
     def _next(self) -> Step:
-        self._buffer, envs = self._coming.popleft()
+        self._buffer, envs = self._pending.popleft()
         self._pool.finish(self._buffer)
-        board, spec = self._pool.board, self._spec
+        shared, spec = self._pool.shared, self._spec
         observation = {leaf.name: self._arrays[leaf.path][envs, None] for leaf in spec.leaves}
         if spec.mask_source == "info":
             masks, given = self._info[MASK,]
             observation[MASK] = (masks[envs].astype(bool) | ~given[envs, None])[:, None]
         elif spec.mask_source:
             observation[MASK] = spec.read_mask(self._arrays[MASK,][envs], (len(envs),))[:, None]
-        terminated, first = board.terminated[envs], self._ended[envs]
-        self._ended[envs] = last = terminated | board.truncated[envs]
+        terminated, first = shared.terminated[envs], self._ended[envs]
+        self._ended[envs] = last = terminated | shared.truncated[envs]
         return check_step(
-            Step(envs, observation, board.rewards[envs, None], first, last, terminated), spec
+            Step(envs, observation, shared.rewards[envs, None], first, last, terminated), spec
         )
 
     @contextlib.contextmanager
-    def _naming_faults(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             with blame_environment(self._id):
                 yield

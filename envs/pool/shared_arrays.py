@@ -47,7 +47,7 @@ def _leaves(space: spaces.Space, root: str) -> list[Leaf]:
 
 
 @dataclass(frozen=True)
-class BoardPlan:
+class SharedLayout:
     """From which both sides lay the arrays out alike."""
 
     observation_space: spaces.Space
@@ -59,18 +59,18 @@ class BoardPlan:
 
 
 @dataclass(frozen=True)
-class Screen:
+class ObservationArrays:
     """What each environment showed last: `[env, ...]` arrays."""
 
     observation: list[tuple[Leaf, np.ndarray]]
     info: list[tuple[Leaf, np.ndarray, np.ndarray]]  # with whether it was given
 
 
-class Board:
+class SharedArrays:
     """The file has no name, so the memory goes with the last process that holds it."""
 
-    def __init__(self, plan: BoardPlan, descriptor: int, allocate: bool) -> None:
-        self._plan, self._memory, self._size = plan, None, 0
+    def __init__(self, layout: SharedLayout, descriptor: int, allocate: bool) -> None:
+        self._layout, self._memory, self._size = layout, None, 0
         self._lay_out()  # only to measure
         if allocate:
             _reserve(descriptor, self._size)
@@ -78,30 +78,35 @@ class Board:
         self._lay_out()
 
     def _lay_out(self) -> None:
-        plan = self._plan
-        self.actions = [(leaf, self._each(leaf)) for leaf in _leaves(plan.action_space, "action")]
-        self.skipped = self._array((plan.envs,), bool)
-        self.rewards = self._array((plan.envs,), np.float64)
-        self.terminated = self._array((plan.envs,), bool)
-        self.truncated = self._array((plan.envs,), bool)
-        self.screen = self._screen()
-        self.final = self._screen() if plan.same_step else None
+        layout = self._layout
+        self.actions = [
+            (leaf, self._per_env(leaf)) for leaf in _leaves(layout.action_space, "action")
+        ]
+        self.skipped = self._array((layout.envs,), bool)
+        self.rewards = self._array((layout.envs,), np.float64)
+        self.terminated = self._array((layout.envs,), bool)
+        self.truncated = self._array((layout.envs,), bool)
+        self.latest = self._observation_arrays()
+        self.final = self._observation_arrays() if layout.same_step else None
         # The environment that each worker is in, so that a fault can be named.
-        self.busy_with = self._array((plan.workers, _ALIGNMENT // 8), np.int64)[:, 0]
-        self.cpu_seconds = self._array((plan.workers, _ALIGNMENT // 8), np.float64)[:, 0]
+        self.current_env = self._array((layout.workers, _ALIGNMENT // 8), np.int64)[:, 0]
+        self.cpu_seconds = self._array((layout.workers, _ALIGNMENT // 8), np.float64)[:, 0]
 
-    def _screen(self) -> Screen:
-        plan, info = self._plan, dict(self._plan.info)
-        if isinstance(plan.action_space, spaces.Discrete):
-            info.setdefault(MASK, np.dtype((np.int8, (int(plan.action_space.n),))))
+    def _observation_arrays(self) -> ObservationArrays:
+        layout, info = self._layout, dict(self._layout.info)
+        if isinstance(layout.action_space, spaces.Discrete):
+            info.setdefault(MASK, np.dtype((np.int8, (int(layout.action_space.n),))))
         fields = [Field((name,), t.shape, t.base.name, root="info") for name, t in info.items()]
-        return Screen(
-            [(leaf, self._each(leaf)) for leaf in _leaves(plan.observation_space, "observation")],
-            [(leaf, self._each(leaf), self._array((plan.envs,), bool)) for leaf in fields],
+        return ObservationArrays(
+            [
+                (leaf, self._per_env(leaf))
+                for leaf in _leaves(layout.observation_space, "observation")
+            ],
+            [(leaf, self._per_env(leaf), self._array((layout.envs,), bool)) for leaf in fields],
         )
 
-    def _each(self, leaf: Leaf) -> np.ndarray:
-        return self._array((self._plan.envs, *leaf.shape), leaf.dtype)
+    def _per_env(self, leaf: Leaf) -> np.ndarray:
+        return self._array((self._layout.envs, *leaf.shape), leaf.dtype)
 
     def _array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         start, size = self._size, math.prod(shape) * np.dtype(dtype).itemsize

@@ -20,8 +20,8 @@ from ...core.seeds import seed_global_generators
 from .. import trees
 from ..batched import time_limit_of
 from .channel import Channel, encode
-from .shared_arrays import Board, Screen
-from .workers import Call, Failure, Ready, Reset, Start
+from .shared_arrays import ObservationArrays, SharedArrays
+from .workers import CallCommand, ResetCommand, StartCommand, WorkerFailure, WorkerReady
 
 
 class Worker:
@@ -29,7 +29,7 @@ class Worker:
         self._channel, self._memory = channel, memory
         self._envs: dict[int, gym.Env] = {}
         self._ended: set[int] = set()
-        self._busy_with = np.full(1, -1).data  # until there is a board
+        self._current_env = np.full(1, -1).data  # until the shared arrays exist
 
     def run(self) -> None:
         try:
@@ -38,78 +38,81 @@ class Worker:
             with contextlib.suppress(EOFError):  # the pool has closed, and that is what this is
                 bad_config = str(error) if isinstance(error, ConfigError) else None
                 self._channel.send(
-                    encode(Failure(self._busy_with[0], traceback.format_exc(), bad_config))
+                    encode(WorkerFailure(self._current_env[0], traceback.format_exc(), bad_config))
                 )
         for env in self._envs.values():
             env.close()
 
-    def _serve(self, start: Start) -> None:
+    def _serve(self, start: StartCommand) -> None:
         if start.seed is not None:
             seed_global_generators(start.seed)
         makers: dict[int, Callable[[], gym.Env]] = pickle.loads(start.makers)
         for index, make in makers.items():
-            self._busy_with[0] = index
+            self._current_env[0] = index
             self._envs[index] = make()
         first = next(iter(self._envs.values()))
         spaces = {i: (env.observation_space, env.action_space) for i, env in self._envs.items()}
         limit = time_limit_of(self._envs.values())
-        self._channel.send(encode(Ready(spaces, dict(first.metadata), limit, first.render_mode)))
+        self._channel.send(
+            encode(WorkerReady(spaces, dict(first.metadata), limit, first.render_mode))
+        )
 
-        plan = self._channel.receive()
-        self._board = board = Board(plan, self._memory, allocate=False)
-        self._busy_with = board.busy_with[start.number :].data
-        self._show, self._show_final = _writer(board.screen), board.final and _writer(board.final)
-        arrays = {leaf.path: array for leaf, array in board.actions}
-        self._actions = trees.build(plan.action_space, lambda path, _: arrays[path])
+        layout = self._channel.receive()
+        self._shared = shared = SharedArrays(layout, self._memory, allocate=False)
+        self._current_env = shared.current_env[start.number :].data
+        self._write = _writer(shared.latest)
+        self._write_final = shared.final and _writer(shared.final)
+        arrays = {leaf.path: array for leaf, array in shared.actions}
+        self._actions = trees.build(layout.action_space, lambda path, _: arrays[path])
         while True:
             self._channel.wait(None)
             command = self._channel.receive()
-            if isinstance(command, Reset):
+            if isinstance(command, ResetCommand):
                 self._reset(command)
                 self._channel.send(bytes([command.buffer]))
-            elif isinstance(command, Call):
+            elif isinstance(command, CallCommand):
                 self._channel.send(encode(dict(self._call(command))))
             else:
                 self._step(start.buffers[command])
                 self._channel.send(bytes([command]))
-            board.cpu_seconds[start.number] = time.process_time()
+            shared.cpu_seconds[start.number] = time.process_time()
 
-    def _call(self, call: Call) -> Iterator[tuple[int, Any]]:
+    def _call(self, call: CallCommand) -> Iterator[tuple[int, Any]]:
         for index, env in self._envs.items():
-            self._busy_with[0] = index
+            self._current_env[0] = index
             found = env.get_wrapper_attr(call.name)
             yield index, found(*call.args, **call.kwargs) if callable(found) else found
 
-    def _reset(self, command: Reset) -> None:
+    def _reset(self, command: ResetCommand) -> None:
         for index, (seed, options) in command.envs.items():
-            self._busy_with[0] = index
+            self._current_env[0] = index
             self._restart(index, seed=seed, options=options)
 
     def _restart(self, index: int, **arguments: Any) -> None:
-        board = self._board
-        self._show(index, *self._envs[index].reset(**arguments))
-        board.rewards[index] = board.terminated[index] = board.truncated[index] = 0
+        shared = self._shared
+        self._write(index, *self._envs[index].reset(**arguments))
+        shared.rewards[index] = shared.terminated[index] = shared.truncated[index] = 0
         self._ended.discard(index)
 
     def _step(self, part: range) -> None:
-        board, envs, ended, show, busy_with = (
-            self._board,
+        shared, envs, ended, write, current_env = (
+            self._shared,
             self._envs,
             self._ended,
-            self._show,
-            self._busy_with,
+            self._write,
+            self._current_env,
         )
         own = slice(part.start, part.stop)
         # Copies, since an environment may keep its action.
         actions = trees.map_tree(lambda array: array[own].copy(), self._actions)
         if not isinstance(actions, np.ndarray):
             actions = [trees.map_tree(operator.itemgetter(i), actions) for i in range(len(part))]
-        board.terminated[own] = board.truncated[own] = False
-        rewards = board.rewards
-        for index, skip, action in zip(part, board.skipped[own].tolist(), actions, strict=True):
+        shared.terminated[own] = shared.truncated[own] = False
+        rewards = shared.rewards
+        for index, skip, action in zip(part, shared.skipped[own].tolist(), actions, strict=True):
             if skip:
                 continue
-            busy_with[0] = index
+            current_env[0] = index
             if index in ended:
                 self._restart(index)
                 continue
@@ -119,30 +122,30 @@ class Worker:
             except ValueError:  # an array of one
                 rewards[index : index + 1] = reward
             if terminated or truncated:
-                board.terminated[index], board.truncated[index] = terminated, truncated
-                if self._show_final:
-                    self._show_final(index, observation, info)
+                shared.terminated[index], shared.truncated[index] = terminated, truncated
+                if self._write_final:
+                    self._write_final(index, observation, info)
                     observation, info = envs[index].reset()
                 else:
                     ended.add(index)
-            show(index, observation, info)
+            write(index, observation, info)
 
 
-def _writer(screen: Screen) -> Callable[[int, Any, dict[str, Any]], None]:
-    arrays = [(leaf.read, array) for leaf, array in screen.observation]
+def _writer(observed: ObservationArrays) -> Callable[[int, Any, dict[str, Any]], None]:
+    arrays = [(leaf.read, array) for leaf, array in observed.observation]
     informed: set[int] = set()  # those whose last `info` was not empty
 
-    def show(index: int, observation: Any, info: dict[str, Any]) -> None:
+    def write(index: int, observation: Any, info: dict[str, Any]) -> None:
         for read, array in arrays:
             array[index] = read(observation)
         if info or index in informed:
             (informed.add if info else informed.discard)(index)
-            for leaf, array, given in screen.info:
+            for leaf, array, given in observed.info:
                 given[index] = present = info.get(leaf.path[0]) is not None  # pyright: ignore
                 if present:
                     array[index] = leaf.read(info)
 
-    return show
+    return write
 
 
 def main(connection: int, memory: int, lifeline: int) -> None:

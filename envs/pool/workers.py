@@ -35,43 +35,43 @@ class EnvPoolError(RunError):
         """Whether its worker was ended by a signal."""
 
 
-class Start(NamedTuple):
+class StartCommand(NamedTuple):
     number: int
     makers: bytes  # pickled apart, so that the worker can report what it fails to import
     buffers: list[range]  # its environments in each
     seed: int | None
 
 
-class Ready(NamedTuple):
+class WorkerReady(NamedTuple):
     spaces: dict[int, tuple[Any, Any]]
     metadata: dict[str, Any]
     time_limit: int | None
     render_mode: str | None
 
 
-class Reset(NamedTuple):
+class ResetCommand(NamedTuple):
     buffer: int
     envs: dict[int, tuple[int | None, dict[str, Any] | None]]  # seed and options
 
 
-class Call(NamedTuple):
+class CallCommand(NamedTuple):
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
-class Failure(NamedTuple):
+class WorkerFailure(NamedTuple):
     env: int
     traceback: str
     bad_config: str | None
 
 
-class Workers:
+class WorkerGroup:
     def __init__(self, memory: int, timeout: float | None) -> None:
         self.closed = False
         self.pending: list[int] = []  # buffers that are under way
         self.channels: list[Channel] = []
-        self.busy_with: np.ndarray | None = None
+        self.current_env: np.ndarray | None = None
         self._memory, self._timeout = memory, timeout
         self._processes: list[subprocess.Popen] = []
         self._lifelines: list[Lifeline] = []
@@ -86,7 +86,7 @@ class Workers:
 
     def start(
         self, makers: Sequence[Callable[[], Any]], parts: list[list[range]], seed: int | None
-    ) -> list[Ready]:
+    ) -> list[WorkerReady]:
         """`parts` are each worker's environments in each buffer."""
         self._envs = [[index for part in buffers for index in part] for buffers in parts]
         try:
@@ -100,8 +100,10 @@ class Workers:
             self._spawn()
         for number, buffers in enumerate(parts):
             own_seed = None if seed is None else seed + buffers[0].start
-            self.send(number, encode(Start(number, pickles[number], buffers, own_seed)), timeout)
-        return [self._hear(number, timeout) for number in range(len(parts))]
+            self.send(
+                number, encode(StartCommand(number, pickles[number], buffers, own_seed)), timeout
+            )
+        return [self._receive(number, timeout) for number in range(len(parts))]
 
     def pin(self) -> None:
         """With a worker for every CPU, the system is as content with two of them on one CPU and
@@ -137,7 +139,7 @@ class Workers:
         try:
             for number, done in enumerate(self._done):
                 while buffer not in done:
-                    done.add(self._hear(number, self._timeout))
+                    done.add(self._receive(number, self._timeout))
                 done.remove(buffer)
             self.pending[:] = [other for other in self.pending if other != buffer]
         except BaseException:
@@ -150,7 +152,7 @@ class Workers:
         try:
             for worker in workers:
                 self.send(worker, command)
-            answers = [self._hear(worker, self._timeout) for worker in workers]
+            answers = [self._receive(worker, self._timeout) for worker in workers]
         except BaseException:
             self.close()
             raise
@@ -194,7 +196,7 @@ class Workers:
         self._processes.append(process)
         lifeline.attach(process.pid)
 
-    def _hear(self, number: int, timeout: float | None) -> Any:
+    def _receive(self, number: int, timeout: float | None) -> Any:
         with self._waiting:
             try:
                 if self.closed:
@@ -205,8 +207,8 @@ class Workers:
             except EOFError:
                 if self.closed:
                     raise EnvPoolError("the pool is closed") from None
-                self._bury(number)
-            if not isinstance(answer, Failure):
+                self._fail_on_exit(number)
+            if not isinstance(answer, WorkerFailure):
                 return answer
             self.close()
             if answer.bad_config:
@@ -216,7 +218,7 @@ class Workers:
                 f"environment {env} raised an error:\n{answer.traceback.rstrip()}", env
             )
 
-    def _bury(self, number: int) -> NoReturn:
+    def _fail_on_exit(self, number: int) -> NoReturn:
         process = self._processes[number]
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_CLOSE_SECONDS)
@@ -230,7 +232,7 @@ class Workers:
 
     def _fail(self, number: int, what: str, killed: bool = False) -> NoReturn:
         envs = self._envs[number]
-        env = envs[0] if self.busy_with is None else int(self.busy_with[number])
+        env = envs[0] if self.current_env is None else int(self.current_env[number])
         self._processes[number].kill()
         self.close()
         raise EnvPoolError(

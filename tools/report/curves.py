@@ -16,7 +16,7 @@ from ...tracking.run_folder import RunFolder, short_names
 Row = dict[str, Any]
 _RESAMPLES = 2000
 _POINTS = 200
-_NO_DIFFERENCE = ("seed", "cluster.", "checkpoint.")
+_IGNORED_KEYS = ("seed", "cluster.", "checkpoint.")
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
     return [
         key
         for key in runs[0].settings
-        if not key.startswith(_NO_DIFFERENCE) and len({repr(run.settings[key]) for run in runs}) > 1
+        if not key.startswith(_IGNORED_KEYS) and len({repr(run.settings[key]) for run in runs}) > 1
     ]
 
 
@@ -128,12 +128,18 @@ def _read(name: str, folder: RunFolder) -> Run:
     settings = dotted_values(folder.read_config())
     try:
         summary = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
-        return Run(name, settings, _lines(folder.metrics), summary, _lines(folder.provenance))
+        return Run(
+            name,
+            settings,
+            _read_json_lines(folder.metrics),
+            summary,
+            _read_json_lines(folder.provenance),
+        )
     except (OSError, ValueError) as error:
         raise ConfigError(f"{folder.path} has a damaged file: {error}") from None
 
 
-def _lines(path: Path) -> list[Row]:
+def _read_json_lines(path: Path) -> list[Row]:
     """A live run may be in the middle of its last."""
     return (
         [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
