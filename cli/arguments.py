@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""The arguments and options that several commands share, and a guard for their output."""
 
 import os
 from pathlib import Path
@@ -19,7 +19,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]
 
 
 def keep_stdout() -> TextIO:
-    """For us alone: what environments print, from C too, goes to standard error."""
+    """Returns a private handle to standard output, and sends all else to standard error.
+
+    So what environments print, from C too, cannot get into a command's own output.
+    """
     kept = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     return kept

@@ -29,11 +29,18 @@ Clock = Callable[[], float]
 
 
 def role_name(role: Role, index: int, slots: int) -> str:
+    """A process's name in messages, such as "learner" or "actor 3"."""
     return f"{role} {index}" if role == "actor" or slots > 1 else role
 
 
 @dataclass
 class Member:
+    """What the coordinator knows of one process that has registered.
+
+    `index` is its slot within its role. `lease` is new for each process of a role, and fixes its
+    seeds. `allowed_steps` is the total of environment steps that an actor has been granted.
+    """
+
     role: Role
     index: int
     lease: int
@@ -51,10 +58,12 @@ class Member:
 
     @property
     def silence(self) -> float:
+        """Seconds since it was last heard from."""
         return self.clock() - self.heard_at
 
     @property
     def present(self) -> bool:
+        """Whether it still holds its slot: it has not left, and was heard from lately."""
         return not self.left and self.silence < LEASE_SECONDS
 
     @property
@@ -63,13 +72,20 @@ class Member:
 
     @property
     def weights_updates(self) -> int:
+        """How many updates its current weights have had."""
         return int(self.counters.get("weights_updates", 0))
 
     def lag_behind(self, newest: int) -> int:
+        """By how many updates its weights are older than the `newest`."""
         return max(0, newest - self.weights_updates)
 
 
 class Roster:
+    """The coordinator's list of members. It gives out slots, leases and shares of the step budget.
+
+    A member that has been replaced is *retired*: only its counters remain, in the run's totals.
+    """
+
     def __init__(self, config: Config, clock: Clock = time.monotonic) -> None:
         self.members: dict[str, Member] = {}  # by incarnation: each slot's newest process
         self.slots = cast("dict[Role, int]", config.processes)
@@ -81,10 +97,14 @@ class Roster:
         self._first_leases = dict(self._next_lease)
 
     def newest_weights(self) -> int:
+        """The update count of the newest weights that a learner has reported."""
         return max((one.weights_updates for one in self.of("learner")), default=0)
 
     def admit(self, request: Register) -> Member | None:
-        """None if every slot of its role is held."""
+        """Gives a registering process a slot and a lease, or returns None if no slot is free.
+
+        An unused slot comes first, and then one whose holder has left or fallen silent.
+        """
         if request.incarnation in self.members:
             return self.members[request.incarnation]
         role, slots = request.role, self.slots[request.role]
@@ -111,6 +131,7 @@ class Roster:
         return member
 
     def hear(self, incarnation: str) -> Member:
+        """Notes that a member has spoken, and returns it. One that was replaced is refused."""
         if incarnation not in self.members:
             raise ProtocolError("this process's place has gone to another, so it must start anew")
         self.members[incarnation].heard_at = self._clock()
@@ -123,10 +144,11 @@ class Roster:
         return [member for member in self.members.values() if member.role == role]
 
     def total(self, role: Role, counter: str) -> float:
-        """Over every process that has had this role in the run."""
+        """A counter's sum over every process that has had this role in the run."""
         return self._retired[role][counter] + self.current(role, counter)
 
     def current(self, role: Role, counter: str) -> float:
+        """A counter's sum over the newest process of each of a role's slots."""
         return sum(member.counters.get(counter, 0) for member in self.of(role))
 
     def missing(self) -> dict[Role, int]:
@@ -137,10 +159,14 @@ class Roster:
         }
 
     def addresses(self) -> dict[str, str]:
+        """The address of every member's server, by a name such as `replay-0`."""
         return {name: at for m in self.members.values() for name, at in m.addresses.items()}
 
     def grant(self, actor: Member, env_steps: int) -> int:
-        """Shares shrink toward the budget's end, so that all actors reach it together."""
+        """Gives an actor more of the step budget, and returns the total that it may reach.
+
+        Shares shrink toward the budget's end, so that all actors reach it together.
+        """
         actor.counters["env_steps"] = max(env_steps, actor.env_steps)
         if env_steps < actor.allowed_steps:  # the last grant did not reach it
             return actor.allowed_steps
@@ -156,6 +182,7 @@ class Roster:
         return actor.allowed_steps
 
     def export(self) -> dict[str, Any]:
+        """The roster as JSON values, for `restore` in a later coordinator."""
         members = {
             key: {name: getattr(m, name) for name in _STORED_FIELDS}
             for key, m in self.members.items()
@@ -168,7 +195,10 @@ class Roster:
         }
 
     def restore(self, stored: dict[str, Any], keep_members: bool) -> None:
-        """Members that are kept go on as they were, once their heartbeats come through again."""
+        """Loads what `export` gave, retiring all members unless `keep_members`.
+
+        Members that are kept go on as they were, once their heartbeats come through again.
+        """
         now = self._clock()
         for key, fields in stored["members"].items():
             self.members[key] = Member(**fields, clock=self._clock, heard_at=now, moved_at=now)

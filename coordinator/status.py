@@ -11,7 +11,7 @@ _WAITING_SHARE = 0.1
 
 
 def bottleneck(roster: Roster, row: Row) -> str | None:
-    """The role for which the others wait."""
+    """The role for which the others wait, if any. A server that is missing comes first."""
     missing = roster.missing()
     for role in ("replay", "learner", "inference"):
         if role in missing:
@@ -20,7 +20,7 @@ def bottleneck(roster: Roster, row: Row) -> str | None:
 
 
 def waited_for(actors: float, learner: float) -> str | None:
-    """From the shares of their time that each side waits."""
+    """Names the bottleneck, from the shares of their time that actors and learner wait."""
     if min(actors, learner) > 0.5:  # the ratio holds back one side at most
         return "replay"
     if max(actors, learner) < _WAITING_SHARE:
@@ -60,4 +60,5 @@ def _state(member: Member) -> str:
 
 
 def _lag(member: Member, newest: int) -> int | None:
+    """By how many updates a ready actor's weights are behind. None for any other member."""
     return member.lag_behind(newest) if member.role == "actor" and member.ready else None

@@ -26,12 +26,17 @@ class DamagedError(Exception):
 
 
 class Archive(NamedTuple):
+    """The contents of one archive: JSON values (`facts`) and named arrays."""
+
     facts: dict[str, Any]
     arrays: Arrays
 
 
 class Series:
-    """The archives of one role of one run, in a folder that this process holds until `close`."""
+    """A numbered series of archives, such as one role's checkpoints, of which `keep` are kept.
+
+    This process holds a lock on the folder until `close`.
+    """
 
     def __init__(self, folder: Path, stem: str, version: int, run_id: str, keep: int) -> None:
         self.folder = folder
@@ -41,11 +46,11 @@ class Series:
             draft.unlink()
 
     def paths(self) -> list[Path]:
-        """Newest first."""
+        """The series' files, newest first."""
         return sorted(self.folder.glob(f"{self._stem}-{'[0-9]' * 9}.npz"), reverse=True)
 
     def add(self, archive: Archive) -> None:
-        """Older archives go only once the new one is whole on disk."""
+        """Writes the next archive, and deletes the oldest only once it is whole on disk."""
         older = self.paths()
         number = int(older[0].stem[-9:]) + 1 if older else 1
         self.write(self.folder / f"{self._stem}-{number:09}.npz", archive)
@@ -53,7 +58,10 @@ class Series:
             path.unlink()
 
     def newest(self, load: Callable[[Archive], Loaded]) -> Loaded | None:
-        """From the newest archive that is whole. None if there is no archive at all."""
+        """Loads the newest archive that is whole, or returns None if there is none at all.
+
+        Damaged newer ones are set aside. If all are damaged, it raises DamagedError.
+        """
         damaged: dict[Path, DamagedError] = {}
         for path in self.paths():
             try:
@@ -70,12 +78,14 @@ class Series:
         return None
 
     def write(self, path: Path, archive: Archive) -> None:
+        """Writes one archive atomically, at any path. It is `add` that numbers and prunes."""
         header = {"format": self._version, "run_id": self._run_id, "arrays": list(archive.arrays)}
         text = json.dumps(header | {"facts": archive.facts}).encode()
         with atomic_file(path) as file:
             np.savez(file, *archive.arrays.values(), header=np.frombuffer(text, np.uint8))
 
     def read(self, path: Path, arrays: bool = True) -> Archive:
+        """Reads one archive, checking its format and run. `arrays=False` reads only the facts."""
         try:
             with path.open("rb") as file, np.load(file) as members:
                 header = json.loads(members["header"].tobytes())
@@ -94,9 +104,11 @@ class Series:
 
 
 def prefixed(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
+    """Puts `prefix/` before each name, so that several groups of arrays fit in one archive."""
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
 def under(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
+    """Selects the names that start with `prefix/`, and strips it: the inverse of `prefixed`."""
     start = f"{prefix}/"
     return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}

@@ -17,6 +17,6 @@ class CrashError(RunError):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
+    """A "Did you mean …?" to end a message about an unknown name, or "" if no choice is close."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -12,7 +12,7 @@ from .errors import ConfigError
 
 
 class BusyError(ConfigError):
-    """A live process holds the folder."""
+    """A folder cannot be locked, because a live process holds it."""
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -22,7 +22,10 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 @contextlib.contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A reader, a crash or a full disk leaves the old file or the new one, and never a part."""
+    """Opens a temporary file, which replaces `path` once the block has ended without error.
+
+    A reader, a crash or a full disk leaves the old file or the new one, and never a part.
+    """
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
@@ -46,7 +49,10 @@ def write_atomic(path: Path, data: bytes) -> None:
 
 
 def lock_folder(folder: Path) -> BinaryIO:
-    """Holds the folder until the result is closed or the process ends, however it ends."""
+    """Creates and locks a folder, or raises BusyError.
+
+    The lock holds until the result is closed or the process ends, however it ends.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / ".lock").open("ab")
@@ -61,10 +67,12 @@ def lock_folder(folder: Path) -> BinaryIO:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes indented JSON atomically. NaN and infinity are refused."""
     write_atomic(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
 
 
 def check_format(path: Path, found: object, newest: int) -> None:
+    """Raises ConfigError unless a file's format version is one that this release can read."""
     if not isinstance(found, int) or not 1 <= found <= newest:
         raise ConfigError(
             f"{path} has format version {found}, and this qtroupe reads up to {newest}. "

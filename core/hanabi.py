@@ -22,6 +22,11 @@ _COLOUR_AXES = {
 
 @dataclass(frozen=True)
 class Hanabi:
+    """The parameters of a Hanabi game, and the layout of the observation that follows from them.
+
+    `hints` and `lives` are the numbers of information and life tokens at the start.
+    """
+
     players: int
     colours: int
     ranks: int
@@ -35,12 +40,15 @@ class Hanabi:
 
     @property
     def copies(self) -> list[int]:
-        """Of each rank, in one colour."""
+        """How many cards of each rank one colour has."""
         return [3 if rank == 0 else 2 - (rank == self.ranks - 1) for rank in range(self.ranks)]
 
     @cached_property
     def parts(self) -> dict[str, np.ndarray]:
-        """Where each part lies in an observation. Players are counted from the observer."""
+        """The indices of each named part's bits in an observation, in that part's shape.
+
+        Players are counted from the observer.
+        """
         players, colours, ranks, hand = self.players, self.colours, self.ranks, self.hand_size
         shapes = {
             "hands": (players - 1, hand, colours, ranks),
@@ -72,17 +80,21 @@ class Hanabi:
 
     @property
     def size(self) -> int:
+        """The number of bits in one player's observation."""
         return sum(part.size for part in self.parts.values())
 
     @property
     def belief_size(self) -> int:
-        """Features that counting cards adds to the bits."""
+        """The number of features that card counting (`team.card_beliefs`) adds to the bits."""
         cards = (2 * self.players - 1) * self.hand_size + 1
         return self.hand_size * self.colours * self.ranks + 3 * cards
 
     def recolouring(self, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For someone who sees colour `order[c]` as c: the true place of each bit that it sees,
-        and the true move for each of its own."""
+        """Index tables for a player who sees the true colour `order[c]` as colour c.
+
+        Returns `[bit]`, the true place of each bit that it sees, and `[move]`, the true move for
+        each of its own.
+        """
         bits = np.arange(self.size)
         for name, axis in _COLOUR_AXES.items():
             bits[self.parts[name]] = self.parts[name].take(order, axis)
@@ -94,7 +106,11 @@ class Hanabi:
         return bits, moves
 
     def own_cards(self, observations: np.ndarray) -> np.ndarray:
-        """`[batch, player, slot]` kinds of card, from all players' `[batch, player, bit]`."""
+        """Labels each player's own cards as PLAYABLE, USELESS, NEEDED_LATER or NO_CARD.
+
+        Maps all players' `[batch, player, bit]` observations to `[batch, player, slot]`. A player
+        cannot see its own hand, so that is read from a partner's observation.
+        """
         seen_by_the_one_before = np.roll(observations[..., self.parts["hands"][0]], 1, 1)
         heights = observations[:, 0, self.parts["fireworks"]] @ np.arange(1, self.ranks + 1)
         gaps = (np.arange(self.ranks) - heights[..., None]).reshape(len(heights), -1)
@@ -104,5 +120,5 @@ class Hanabi:
         return np.where(cards.any(-1), held, NO_CARD).astype(np.int8)
 
     def is_lost(self, observations: np.ndarray) -> np.ndarray:
-        """Whether no life is left."""
+        """Whether no life is left, for `[..., bit]` observations."""
         return observations[..., self.parts["lives"]].sum(-1) == 0

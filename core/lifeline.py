@@ -17,7 +17,7 @@ class Lifeline:
         self.child_end, self._own_end = os.pipe()
 
     def attach(self, pid: int, whole_group: bool = False) -> None:
-        """Arms it for the child that now holds `child_end`, or for the group that it leads."""
+        """Arms the pipe for the child that now holds `child_end`, or the group that it leads."""
         try:
             fcntl.fcntl(self.child_end, fcntl.F_SETOWN, -pid if whole_group else pid)
             if hasattr(fcntl, "F_SETSIG"):  # Linux
@@ -27,4 +27,5 @@ class Lifeline:
             os.close(self.child_end)
 
     def cut(self) -> None:
+        """Closes the parent's end, which ends the child if it is still alive."""
         os.close(self._own_end)

@@ -12,36 +12,38 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
-    """The least of the affinity mask and any container or job quota."""
+    """The number of CPUs to plan for: the least of the affinity mask and any cgroup quota."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, int(min(cpus, cpu_quota(_CGROUPS, _MEMBERSHIP))))
 
 
 def usable_memory() -> tuple[float, str]:
-    """Bytes, and whose limit that is."""
+    """The memory limit in bytes, and words for whose limit it is, to use in messages."""
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     quota = memory_quota(_CGROUPS, _MEMBERSHIP)
     return (quota, "this container or job") if quota < installed else (installed, "this machine")
 
 
 def peak_memory() -> int:
-    """Bytes, of this process."""
+    """The most resident memory that this process has had, in bytes."""
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def cpu_quota(root: Path, membership: Path) -> float:
+    """The tightest cgroup limit on CPU time, in CPUs, or infinity."""
     limits = _limits(root, membership, "cpu", ["cfs_quota_us", "cfs_period_us"])
     return min((time / period for time, period in limits), default=math.inf)
 
 
 def memory_quota(root: Path, membership: Path) -> float:
+    """The tightest cgroup limit on memory, in bytes, or infinity."""
     limits = _limits(root, membership, "memory", ["limit_in_bytes"])
     return min((size for (size,) in limits), default=math.inf)
 
 
 def _limits(root: Path, membership: Path, controller: str, v1: list[str]) -> Iterator[list[int]]:
-    """Those that are set on this process's control group and its parents, in version 1 or 2."""
+    """Yields a controller's limits on this process's cgroup and its parents, in version 1 or 2."""
     for line in membership.read_text().splitlines() if membership.exists() else []:
         _, controllers, group = line.split(":", 2)
         if controllers and controller not in controllers.split(","):

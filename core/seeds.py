@@ -13,11 +13,12 @@ _RANGE = 2**28
 
 
 def generator(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
+    """An independent random stream for each `purpose` and `index` of one seed."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), index])
 
 
 def seed_global_generators(seed: int) -> None:
-    """For environments that ignore the seed given to `reset`, and draw from these instead."""
+    """Seeds `random` and `numpy.random`, for environments that ignore the seed given to `reset`."""
     random.seed(seed)
     np.random.seed(seed)  # noqa: NPY002
 
@@ -28,4 +29,5 @@ def training_seed(seed: int, lease: int, envs: int) -> int:
 
 
 def evaluation_seed(seed: int) -> int:
+    """The first seed of a run's evaluation episodes, in a range apart from training's."""
     return 6 * _RANGE + int(generator(seed, "evaluation").integers(_RANGE))

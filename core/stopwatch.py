@@ -7,7 +7,10 @@ WAITING = "waiting"
 
 
 class Stopwatch:
-    """Cheap enough to be always on. Each lap is given the time since the one before."""
+    """Adds up the seconds that a role spends in each part of its loop.
+
+    It is cheap enough to be always on.
+    """
 
     def __init__(self, *parts: str) -> None:
         # All parts exist from the start, since the heartbeat's thread reads them.
@@ -15,6 +18,7 @@ class Stopwatch:
         self._mark: float | None = None
 
     def lap(self, part: str) -> None:
+        """Charges the time since the previous lap to `part`."""
         now = time.perf_counter()
         self.seconds[part] += now - (self._mark or now)
         self._mark = now

@@ -30,12 +30,16 @@ _RESERVED_ARGUMENTS = {
 
 
 def is_atari(config: EnvConfig, registration: Registration) -> bool:
-    """With `obs_type`, users ask for the RAM or the raw screen, which `gym.make` gives."""
+    """Whether the environment is an Atari game that ale-py's vector environment should step.
+
+    With `obs_type`, users ask for the RAM or the raw screen, which `gym.make` gives.
+    """
     game = registration.entry_point == _ENTRY_POINT and not registration.additional_wrappers
     return game and config.native and "obs_type" not in config.kwargs
 
 
 def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
+    """The arguments of `AtariVectorEnv`: the id's own, overridden by the checked `env.*` keys."""
     from ale_py import AtariVectorEnv
 
     known = inspect.signature(AtariVectorEnv).parameters
@@ -67,9 +71,10 @@ def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
 
 
 class AtariEnvs:
-    """Single frames and the games' own rewards. An episode is a whole game.
+    """Atari games as `BatchedEnvs`, with single frames and the games' own unclipped rewards.
 
-    A vector steps all of its games. So where some will be left out, each is a vector `apart`.
+    An episode is a whole game. A vector always steps all of its games, so where some will be left
+    out, as in evaluation, `separate` gives each game a vector of its own.
     """
 
     def __init__(
@@ -119,6 +124,7 @@ class AtariEnvs:
         self._vectors.clear()  # their threads end with them
 
     def _combine(self, envs: np.ndarray, results: list[Any]) -> Step:
+        """Joins the vectors' results into one `Step`, and notes lives and ended games."""
         *columns, infos = zip(*results, strict=True)
         screens, reward, terminated, truncated = map(np.concatenate, columns)
         self.lives[envs] = np.concatenate([info["lives"] for info in infos])
@@ -130,7 +136,11 @@ class AtariEnvs:
 
 
 class EpisodicLife:
-    """Makes an episode of each life. Its final frame is also the first of the next."""
+    """Wraps `AtariEnvs` so that each life is an episode (`env.life_loss=terminal`).
+
+    The frame at which a life is lost is shown twice: as the final row of one episode, and in the
+    next `Step` as the first row of another.
+    """
 
     def __init__(self, games: AtariEnvs) -> None:
         self.count, self.time_limit = games.count, games.time_limit

@@ -18,7 +18,10 @@ Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
 def one_each(seed: Any, options: Options, count: int) -> tuple[list[int | None], list[Any]]:
-    """Seeds and reset options for each environment. One seed counts up from the first."""
+    """Expands a seed and reset options to one of each per environment.
+
+    A single seed gives environment i the seed `seed + i`.
+    """
     if np.ndim(seed) == 0:
         seed = [None] * count if seed is None else range(seed, seed + count)
     seeds = [None if one is None else operator.index(one) for one in seed]
@@ -47,10 +50,11 @@ class Step:
 
     @property
     def score(self) -> np.ndarray:
-        """`[batch]`: what the episode's return grows by."""
+        """`[batch]` rewards that count towards the episode's return: a team's mean, if any."""
         return self.reward[:, 0] if self.team_reward is None else self.team_reward
 
     def select(self, which: np.ndarray) -> "Step":
+        """The rows that a `[batch]` mask or an array of positions picks."""
         return Step(
             self.envs[which],
             {name: column[which] for name, column in self.observation.items()},
@@ -64,6 +68,11 @@ class Step:
 
 
 class BatchedEnvs(Protocol):
+    """`count` environments that are stepped together and reset by themselves.
+
+    `time_limit` is the most steps that an episode can have, or None if there is no known limit.
+    """
+
     count: int
     time_limit: int | None
 
@@ -82,6 +91,11 @@ class BatchedEnvs(Protocol):
 
 
 def check_step(step: Step, spec: EnvSpec) -> Step:
+    """Returns the step, or raises BadValueError if it cannot be learned from.
+
+    That is a value which is not finite, a category outside its space, or a mask with no legal
+    action before the episode's end.
+    """
     for leaf in spec.leaves:
         leaf.check(step.observation[leaf.name])
     check_finite("reward", step.reward)
@@ -107,8 +121,10 @@ def blame_environment(env_id: str) -> Iterator[None]:
 
 
 def longest_limit(limits: list[int | None]) -> int | None:
+    """The longest of some time limits, where None means unlimited."""
     return None if None in limits else max(limit or 0 for limit in limits)
 
 
 def time_limit_of(envs: Iterable[Any]) -> int | None:
+    """The longest time limit among Gymnasium environments, or None if one has none."""
     return longest_limit([env.spec.max_episode_steps if env.spec else None for env in envs])

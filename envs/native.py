@@ -15,6 +15,12 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 
 class NativeEnvs:
+    """A Gymnasium `VectorEnv` as `BatchedEnvs`.
+
+    In same-step autoreset mode, one step of the vector may give two `Step`s: first the final
+    observations, and at the next call the rest.
+    """
+
     def __init__(self, env_id: str, env: VectorEnv, spec: EnvSpec, time_limit: int | None) -> None:
         self.count = env.num_envs
         self.time_limit = time_limit
@@ -27,7 +33,7 @@ class NativeEnvs:
         self._legal_actions = np.zeros(self.count, np.int64)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        """A vector takes one seed for all, so only the first counts."""
+        """Resets all environments. A vector takes one seed for all, so only the first counts."""
         seeds, each = one_each(seed, options, self.count)
         self._ended, self._next_step = self._none, None
         with blame_environment(self._id):
@@ -73,6 +79,7 @@ class NativeEnvs:
         self._env.close()
 
     def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
+        """Copies a vector's observation and masks into `[env, 1, ...]` columns."""
         spec, batch = self._spec, (self.count,)
         columns = {leaf.name: leaf.read(observation, batch)[:, None].copy() for leaf in spec.leaves}
         if spec.mask_source:
@@ -81,13 +88,17 @@ class NativeEnvs:
         return columns
 
     def _read_masks(self, holder: dict[str, Any]) -> np.ndarray:
-        """`[env, action]`. A vector's `info` marks which environments gave a value."""
+        """Reads `[env, action]` masks from an observation or an `info`.
+
+        A vector's `info` marks which environments gave a value. The others may take any action.
+        """
         masks, given = holder.get(MASK), np.asarray(holder.get(f"_{MASK}", ~self._none))
         if isinstance(masks, np.ndarray) and masks.dtype == object:  # the masks were lists
             return np.stack([self._spec.read_mask(mask) for mask in masks])
         return self._spec.read_mask(masks, (self.count,)) | ~given[:, None]
 
     def _read_final(self, info: dict[str, Any], ended: np.ndarray) -> Arrays:
+        """Reads the final observations of the `ended` environments from a same-step `info`."""
         spec = self._spec
         finals = [info["final_obs"][index] for index in ended]
         columns = {leaf.name: np.stack([leaf.read(one) for one in finals]) for leaf in spec.leaves}

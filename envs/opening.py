@@ -36,6 +36,7 @@ _log = logging.getLogger(__name__)
 
 
 def probe_env(config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM) -> EnvSpec:
+    """Builds the environment once, checks the settings against it, and returns its spec."""
     if config.library != "gymnasium":
         _refuse_atari_settings(config)
         return _with_frame_stack(probe_game(config, team, seed), config.frame_stack or 1)
@@ -59,6 +60,7 @@ def _refuse_atari_settings(config: EnvConfig) -> None:
 
 
 def _with_frame_stack(spec: EnvSpec, frames: int) -> EnvSpec:
+    """The spec in which the network sees this many frames of each image."""
     if frames > 1 and all(leaf.height_axis is None for leaf in spec.leaves):
         raise ConfigError("env.frame_stack: the observation has no image to stack")
     leaves = [
@@ -69,7 +71,10 @@ def _with_frame_stack(spec: EnvSpec, frames: int) -> EnvSpec:
 
 
 def _probe(config: EnvConfig, registration: Registration, seed: int) -> EnvSpec:
-    """Resets one environment and takes one step, since only that shows a mask in `info`."""
+    """The spec of a Gymnasium environment.
+
+    It resets one and takes one step, since only that shows a mask in `info`.
+    """
     with blame_environment(config.id):
         single = registration.entry_point is not None
         env: Any = _make(config, registration) if single else _make_vector(config, registration, 1)
@@ -88,7 +93,10 @@ def _probe(config: EnvConfig, registration: Registration, seed: int) -> EnvSpec:
 
 
 def _has_mask(config: EnvConfig, returned: Any, names: tuple[str, ...]) -> bool:
-    """Also where an environment that was written for the old Gym is told apart."""
+    """Whether the `info` that `reset` or `step` returned has an action mask.
+
+    It also refuses an environment that was written for the old Gym, by the form of what it returns.
+    """
     if not (
         isinstance(returned, tuple)
         and len(returned) == len(names)
@@ -111,7 +119,9 @@ def open_envs(
     timeout: float | None = None,
     singly: bool = False,
 ) -> BatchedEnvs:
-    """For `scoring`, episodes are whole games, and those that have ended will be left out.
+    """Opens `count` environments behind the batched interface: pooled, native or in a loop.
+
+    For `scoring`, episodes are whole games, and those that have ended will be left out.
 
     With `workers`, they step in a pool, which `seed` and `timeout` are for. Atari has its own.
     `singly` gives each its own seed, which most native vectors cannot.
@@ -175,7 +185,10 @@ def _open_atari(
 def _open_native(
     config: EnvConfig, registration: Registration, spec: EnvSpec, count: int
 ) -> NativeEnvs:
-    """Only if it is the same task as `gym.make` gives, on which users will run the policy."""
+    """Opens the environment's own vector form, or raises ConfigError if that is another task.
+
+    It must match what `gym.make` gives, on which users will run the policy.
+    """
     if registration.additional_wrappers:
         raise ConfigError(f"env.id: the wrappers of {config.id} do not apply to its vector form")
     env = _make_vector(config, registration, count)
@@ -207,7 +220,10 @@ def _make(config: EnvConfig, registration: Registration, wrap: Wrap | None = Non
 
 
 def _make_in_worker(config: EnvConfig, registration: Registration, wrap: Wrap) -> gym.Env:
-    """In a worker. It imports the module that registers the id, unless that is a script."""
+    """Makes an environment in a pool's worker.
+
+    It first imports the module that registers the id, unless that is a script.
+    """
     with contextlib.suppress(ConfigError):
         find_registration(config.id)
     return _make(config, registration, wrap)

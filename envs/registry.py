@@ -24,6 +24,10 @@ import_for = functools.partial(parts.import_for, "env.id")
 
 
 def find_registration(env_id: str) -> Registration:
+    """Gymnasium's registration for `env.id`, after importing whatever registers it.
+
+    The id may also be `module:Id-v0`, or `module:factory` for a function or class that makes one.
+    """
     module, _, name = env_id.rpartition(":")
     # The module's own `Taxi` comes before one that is registered.
     if module and callable(getattr(import_for(env_id, module), name, None)):
@@ -59,7 +63,10 @@ def _of_factory(env_id: str) -> Registration:
 
 @contextlib.contextmanager
 def blame_config(env_id: str, arguments: Iterable[str], key: str = "env.kwargs") -> Iterator[None]:
-    """Tells a mistake in the configuration from a fault of the environment."""
+    """Turns a missing package or a wrong argument of a constructor into a ConfigError.
+
+    Other errors are faults of the environment, and pass through.
+    """
     try:
         yield
     except (gym.error.DependencyNotInstalled, ImportError) as error:

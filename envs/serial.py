@@ -12,6 +12,8 @@ from .batched import Options, Seeds, Step, blame_environment, check_step, one_ea
 
 
 class SerialEnvs:
+    """A list of Gymnasium environments as `BatchedEnvs`, stepped in a loop in this process."""
+
     def __init__(self, env_id: str, envs: Sequence[gym.Env], spec: EnvSpec) -> None:
         self.count = len(envs)
         self.time_limit = time_limit_of(envs)
@@ -71,7 +73,10 @@ class SerialEnvs:
         )
 
     def _writer(self, step: Step) -> Callable[[int, Any, dict[str, Any]], None]:
-        """It copies at once: an environment may reuse its array, or share it with the others."""
+        """Returns a function that copies one environment's observation and mask into `step`.
+
+        It copies at once: an environment may reuse its array, or share it with the others.
+        """
         spec, source = self._spec, self._spec.mask_source
         columns = [(leaf.read, step.observation[leaf.name][:, 0]) for leaf in spec.leaves]
 

@@ -13,7 +13,10 @@ _log = logging.getLogger(__name__)
 
 
 def describe_spaces(env_id: str, observations: spaces.Space, actions: spaces.Space) -> EnvSpec:
-    """A mask in `info` does not show in the spaces, so the caller looks for that."""
+    """The `EnvSpec` for an observation and an action space, or a ConfigError if unsupported.
+
+    A mask in `info` does not show in the spaces, so the caller looks for that.
+    """
     if not isinstance(actions, spaces.Discrete):
         kind = "continuous actions" if isinstance(actions, spaces.Box) else "compound actions"
         raise ConfigError(
@@ -34,6 +37,7 @@ def describe_spaces(env_id: str, observations: spaces.Space, actions: spaces.Spa
 
 
 def _leaves(env_id: str, space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
+    """Yields a `Leaf` for each array of an observation space. Text and empty ones are skipped."""
     if isinstance(space, spaces.Dict):
         for key, inner in space.spaces.items():
             yield from _leaves(env_id, inner, (*path, key))

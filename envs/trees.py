@@ -14,6 +14,7 @@ def is_text(space: spaces.Space) -> bool:
 
 
 def without_text(space: Any) -> Any:
+    """The space with its text parts removed, at any depth."""
     if isinstance(space, spaces.Dict):
         return spaces.Dict([(k, without_text(one)) for k, one in space.items() if not is_text(one)])
     if isinstance(space, spaces.Tuple):
@@ -22,7 +23,10 @@ def without_text(space: Any) -> Any:
 
 
 def build(space: Any, leaf: Callable[[Path, Any], Any], path: Path = ()) -> Any:
-    """A tree like `without_text(space)`. `leaf` gets each array's path and space."""
+    """Builds nested dicts and tuples in the form of `without_text(space)`.
+
+    Each value is `leaf(path, space)`, for the array at that place.
+    """
     if isinstance(space, spaces.Dict):
         return {k: build(one, leaf, (*path, k)) for k, one in space.items() if not is_text(one)}
     if isinstance(space, spaces.Tuple):

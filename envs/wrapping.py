@@ -15,11 +15,15 @@ Wrap = Callable[[Any], Any]
 
 
 def wrapping(config: EnvConfig) -> Wrap:
-    """Imported here and now, so that a pool's workers get even those of a notebook."""
+    """Returns a function that applies `env.wrappers` and then `env.fields` to an environment.
+
+    The wrappers are imported here and now, so that a pool's workers get even those of a notebook.
+    """
     return functools.partial(_wrap, config, [one.bind("env.wrappers") for one in config.wrappers])
 
 
 def refuse_wrapping(config: EnvConfig, reason: str) -> None:
+    """Raises ConfigError with this reason if `env.wrappers` or `env.fields` is set."""
     for key in ("wrappers", "fields"):
         if getattr(config, key):
             raise ConfigError(f"env.{key}: {reason}")

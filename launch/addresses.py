@@ -11,6 +11,7 @@ from ..protocol.sockets import Server, Transport
 
 
 def open_transport(cluster: ClusterConfig) -> Transport:
+    """Makes a process's `Transport` with the cluster's keys, and lifts its limit on open files."""
     # The usual limit of 1,024 files would stop a coordinator at some 500 actors.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports no limit, but has one
@@ -19,13 +20,17 @@ def open_transport(cluster: ClusterConfig) -> Transport:
 
 
 def coordinator_endpoint(cluster: ClusterConfig) -> str:
+    """The address to which the coordinator binds, which may differ from the one that roles dial."""
     if cluster.host is None:
         return cluster.coordinator
     return f"tcp://{_interface(cluster)}:{cluster.port or cluster.coordinator.rpartition(':')[2]}"
 
 
 def listen(transport: Transport, cluster: ClusterConfig, incarnation: str) -> tuple[Server, str]:
-    """A role's server, on its coordinator's kind of transport, and the address to advertise."""
+    """Opens a role's server, and returns it with the address to advertise.
+
+    It uses the same kind of transport as the coordinator.
+    """
     if cluster.host is None:
         # A new path for each process, so that clients see the change and ask again at once.
         server = Server(transport, f"{cluster.coordinator}.{incarnation[:8]}")
@@ -36,6 +41,7 @@ def listen(transport: Transport, cluster: ClusterConfig, incarnation: str) -> tu
 
 
 def advertised_host(cluster: ClusterConfig) -> str:
+    """The host name or IP address at which other roles can reach this machine."""
     if cluster.advertise:
         return cluster.advertise.partition(":")[0]
     if (interface := _interface(cluster)) != "0.0.0.0":
@@ -46,5 +52,6 @@ def advertised_host(cluster: ClusterConfig) -> str:
 
 
 def _interface(cluster: ClusterConfig) -> str:
+    """The address to bind: `cluster.bind`, else loopback for a local coordinator, else all."""
     host = cluster.host or ""
     return cluster.bind or (host if is_loopback(host) else "0.0.0.0")

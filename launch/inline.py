@@ -22,6 +22,8 @@ _TURNS_PER_STEP = 16
 
 
 class InlineRoles:
+    """Runs every role in this thread: the inline counterpart of `Supervisor`."""
+
     def __init__(
         self, plan: Plan, coordinator: Coordinator, transport: Transport, folder: RunFolder
     ) -> None:
@@ -33,6 +35,7 @@ class InlineRoles:
         self._cut_short = False
 
     def start(self) -> None:
+        """Registers and builds each role that the run needs, in the roster's order."""
         self._transport.run_servers = self._run_servers
         address = self._plan.config.cluster.coordinator
         config = dump_config(self._plan.config.model_copy(update={"cluster": ClusterConfig()}))
@@ -57,6 +60,7 @@ class InlineRoles:
                     self._shards.append(loop)
 
     def step(self) -> None:
+        """Exchanges heartbeats, lets dismissed roles leave, and gives the others some turns."""
         for runner in self._loops:
             runner.membership.beat()
         self._coordinator.step(0)
@@ -78,6 +82,7 @@ class InlineRoles:
                 self._leave(runner)
 
     def _leave(self, runner: RoleRunner) -> None:
+        """Saves a role's state, if that is sound, and tells the coordinator that it has left."""
         loop = self._loops.pop(runner)
         if loop in self._shards:
             self._shards.remove(loop)
@@ -86,6 +91,7 @@ class InlineRoles:
         runner.membership.leave(outcome, error, runner.last_weights())
 
     def _run_servers(self) -> None:
+        """Gives the coordinator and replay a turn. A client calls this in place of waiting."""
         self._coordinator.serve(0)
         for shard in self._shards:
             shard.step(0)

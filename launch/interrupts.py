@@ -12,7 +12,10 @@ _DUPLICATE_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
 
 
 class Interrupts:
-    """The first signal sets `caught`. The second raises KeyboardInterrupt at once."""
+    """A context manager that catches SIGINT and SIGTERM.
+
+    The first signal sets `caught`. The second raises KeyboardInterrupt at once.
+    """
 
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.caught = False
@@ -40,7 +43,7 @@ class Interrupts:
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """Within this, the first signal acts as the second does."""
+        """Makes even the first signal raise KeyboardInterrupt, within this block."""
         self.caught = True
         yield
         self.caught = False

@@ -10,6 +10,7 @@ _FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
 
 @contextlib.contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Sends qtroupe's log to `handler` within this block, and closes the handler afterwards."""
     logger = logging.getLogger("qtroupe")
     former = logger.level, logger.propagate
     logger.setLevel(logging.DEBUG)
@@ -25,7 +26,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
 
 
 def stamped(path: Path | None = None, level: int = logging.DEBUG) -> logging.Handler:
-    """Lines with the time, to a file or else to standard error."""
+    """A log handler that writes lines with the time, to a file or else to standard error."""
     handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler()
     handler.setFormatter(_FORMAT)
     handler.setLevel(level)

@@ -21,6 +21,7 @@ _LINE_SECONDS = 5.0
 
 
 def describe(coordinator: Coordinator) -> dict[str, str]:
+    """The facts to show about a run right now, as text by label."""
     if coordinator.phase == "starting":
         return {"starting": f"waiting for {', '.join(coordinator.roster.missing()) or 'nobody'}"}
     if coordinator.phase != "running":
@@ -43,6 +44,7 @@ def describe(coordinator: Coordinator) -> dict[str, str]:
 
 
 def _waiting(coordinator: Coordinator) -> str:
+    """Says who waits for whom."""
     row = coordinator.progress
     if not row["updates"]:
         return "learner for the warm-up"
@@ -56,6 +58,7 @@ def _waiting(coordinator: Coordinator) -> str:
 
 
 def _time_left(coordinator: Coordinator) -> str:
+    """Estimates the time until the first stop rule is met, or says what the run waits for."""
     stop, row = coordinator.config.stop, coordinator.progress
     estimates = [stop.seconds - coordinator.seconds] if stop.seconds else []
     if stop.env_steps and row.get("env_steps"):
@@ -72,7 +75,7 @@ def _duration(seconds: float) -> str:
 
 
 class Progress(logging.Handler):
-    """Also shows the coordinator's log, above the panel."""
+    """Shows a run's progress. As a log handler, it also shows the coordinator's log above that."""
 
     def __init__(self, quiet: bool) -> None:
         super().__init__(logging.INFO)
@@ -97,6 +100,7 @@ class Progress(logging.Handler):
         self.say(record.getMessage())
 
     def say(self, line: str) -> None:
+        """Prints a line, above the panel if there is one."""
         if self._live:
             self._live.console.print(Text(line), soft_wrap=True)
         elif not self._quiet:
@@ -107,6 +111,7 @@ class Progress(logging.Handler):
                     os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
     def show(self, coordinator: Coordinator) -> None:
+        """Redraws the panel or prints a progress line, if one is due or the phase has changed."""
         due = time.monotonic() - self._shown_at > (_PANEL_SECONDS if self._live else _LINE_SECONDS)
         if coordinator.phase == "ended" or not (due or coordinator.phase != self._shown_phase):
             return

@@ -17,13 +17,16 @@ class BackOff:
         self._deaths = 0.0
 
     def after_death(self, lived_seconds: float, weight: float = 1.0) -> float | None:
-        """Seconds to wait before the restart, or None if the role keeps dying."""
+        """Counts a death, and returns the seconds to wait, or None if the role keeps dying.
+
+        A death with a `weight` below 1 counts for less.
+        """
         self._deaths = weight + (0 if lived_seconds > self._healthy_seconds else self._deaths)
         return None if self._deaths >= DEATH_LIMIT else self._first_delay * 2 ** (self._deaths - 1)
 
 
 def is_stopped(pid: int) -> bool:
-    """By a signal such as SIGSTOP."""
+    """Whether a child process has been stopped by a signal such as SIGSTOP."""
     if not hasattr(os, "waitid"):  # macOS before Python 3.13
         return False
     try:
@@ -33,6 +36,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def describe_exit(status: int) -> str:
+    """Words for a `Popen.returncode`, to follow the process's name."""
     if status < 0:
         return f"was killed ({signal.strsignal(-status)})"
     return f"exited with status {status}"

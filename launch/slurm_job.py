@@ -34,6 +34,8 @@ _log = logging.getLogger(__name__)
 
 
 class JobFiles:
+    """The paths of a Slurm job's files, in the run folder's `slurm/`."""
+
     def __init__(self, run_dir: Path) -> None:
         self.run_dir = run_dir
         self.folder = folder = run_dir / "slurm"
@@ -45,13 +47,19 @@ class JobFiles:
 
 
 def tasks_of(config: Config) -> list[tuple[str, int]]:
-    """Role and index by task number. Those that use GPUs come first, to spread over the nodes."""
+    """The role and index of each Slurm task, by task number.
+
+    Those that use GPUs come first, to spread over the nodes.
+    """
     counts = {"learner": 0, "inference": 0, "replay": 0, "evaluator": 0} | config.processes
     return [(role, index) for role, count in counts.items() for index in range(count)]
 
 
 def job_field(job: str, field: str) -> str:
-    """Empty if the job has left the queue."""
+    """Asks `squeue` for one field of a job, such as `%T`.
+
+    It is empty if the job has left the queue.
+    """
     command = ["squeue", "--noheader", f"--jobs={job}", f"--format={field}"]
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
@@ -65,13 +73,19 @@ class Keeper:
         self._process: subprocess.Popen | None = None
 
     def stop(self, *_: object) -> None:
-        """Only once, since a second signal would make the role skip its saving."""
+        """Tells the role to save and leave. It also serves as a signal handler.
+
+        It signals only once, since a second signal would make the role skip its saving.
+        """
         first, self.stopping = not self.stopping, True
         if first and self._process:
             self._process.terminate()
 
     def run(self, is_final: Callable[[int], bool]) -> int:
-        """The role's last exit status, or 1 if it keeps dying."""
+        """Runs and restarts the role until `is_final` accepts its exit status, and returns that.
+
+        Returns 1 if the role keeps dying, and INTERRUPTED if `stop` ended it in another way.
+        """
         back_off = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS)
         while not self.stopping:
             started_at = time.monotonic()
@@ -91,6 +105,7 @@ class Keeper:
         return INTERRUPTED
 
     def _run_once(self) -> int:
+        """Runs the role until it exits, killing it if it stays stopped. Returns its status."""
         lifeline = Lifeline()
         self._process = process = subprocess.Popen(
             self._command, stdin=subprocess.DEVNULL, process_group=0, pass_fds=[lifeline.child_end]
@@ -111,7 +126,10 @@ class Keeper:
 
 
 class BatchStep:
-    """One life of the job, from its start to its end or its return to the queue."""
+    """The job's batch step: runs the coordinator, starts the tasks, and requeues the job.
+
+    It lasts for one life of the job, from its start to its end or its return to the queue.
+    """
 
     def __init__(self, files: JobFiles) -> None:
         self._files, self._job = files, os.environ["SLURM_JOB_ID"]
@@ -120,6 +138,7 @@ class BatchStep:
         self._near_time_limit = self._failed = self._tasks_signalled = False
 
     def run(self) -> int:
+        """Runs until the coordinator ends, requeues an interrupted run, and returns a status."""
         signal.signal(signal.SIGTERM, self._keeper.stop)  # Slurm tells the tasks itself
         signal.signal(signal.SIGUSR1, self._on_warning)
         signal.signal(signal.SIGUSR2, self._on_failure)
@@ -147,7 +166,10 @@ class BatchStep:
         return 1 if subprocess.run(["scontrol", "requeue", self._job]).returncode else INTERRUPTED
 
     def _is_final(self, status: int) -> bool:
-        """Status 1 is a failed run if the summary says so, and else a crash."""
+        """Whether the coordinator's exit status ends the job, with no restart.
+
+        Status 1 is a failed run if the summary says so, and else a crash.
+        """
         return status in (0, 2, INTERRUPTED) or (status == 1 and bool(self._summary().get("error")))
 
     def _summary(self) -> dict:
@@ -173,6 +195,7 @@ class BatchStep:
             subprocess.run(["scancel", "--quiet", "--signal=TERM", self._job])  # steps only
 
     def _run_tasks(self) -> None:
+        """Runs `srun` with a task for each role, and stops the coordinator if that fails."""
         count = len(tasks_of(load_config(self._files.config)))
         srun = ["srun", f"--ntasks={count}", "--distribution=cyclic", "--export=ALL", "--label"]
         srun += ["--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--quiet"]
@@ -192,6 +215,7 @@ class BatchStep:
 
 
 def run_task(files: JobFiles, address: str) -> int:
+    """Runs this Slurm task's role under a `Keeper`, and tells the batch step if it fails."""
     role, index = tasks_of(load_config(files.config))[int(os.environ["SLURM_PROCID"])]
     os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]  # picks a learner's GPU
     keeper = Keeper(f"{role} {index}", [*_role_command(role, files, address), f"--index={index}"])
@@ -203,6 +227,7 @@ def run_task(files: JobFiles, address: str) -> int:
 
 
 def _role_command(role: str, files: JobFiles, address: str) -> list[str]:
+    """The command line that starts a role, given the coordinator's address."""
     cluster = {"coordinator": address, "key_file": str(files.keys)}
     if _spans_nodes() and role in ("coordinator", "replay", "learner", "inference"):
         cluster |= {"bind": "0.0.0.0", "advertise": _node_address()}
@@ -216,7 +241,7 @@ def _spans_nodes() -> bool:
 
 
 def _node_address() -> str:
-    """Where Slurm itself reaches this node. A job on one node stays on loopback."""
+    """The address at which Slurm itself reaches this node. A job on one node uses loopback."""
     if not _spans_nodes():
         return "127.0.0.1"
     node = os.environ["SLURMD_NODENAME"]

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """What is imported lives for ever, so collecting it, now or at exit, only costs time."""
+    """Pauses the garbage collector within this block, and exempts what exists at its end.
+
+    What is imported lives for ever, so collecting it, now or at exit, only costs time.
+    """
     gc.disable()
     try:
         yield

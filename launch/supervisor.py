@@ -30,6 +30,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass
 class _Child:
+    """One slot of a role, with its current process, if any, and its restart state."""
+
     role: Role
     index: int
     name: str
@@ -43,6 +45,8 @@ class _Child:
 
 
 class Supervisor:
+    """Steps the coordinator, and keeps a process alive for each role that the run needs."""
+
     def __init__(self, coordinator: Coordinator, folder: RunFolder, address: str) -> None:
         self._coordinator, self._folder, self._address = coordinator, folder, address
         self._children = [
@@ -57,6 +61,7 @@ class Supervisor:
                 self._start(child)
 
     def step(self) -> None:
+        """Gives the coordinator a turn, checks on each child, and starts those that are due."""
         self._coordinator.step(0.05)
         members = self._members()
         for child in self._children:
@@ -68,6 +73,7 @@ class Supervisor:
                 self._start(child)
 
     def close(self) -> None:
+        """Kills all children, after a short wait for those that are already exiting."""
         members, deadline = self._members(), time.monotonic() + _EXIT_SECONDS
         try:
             for process in [child.process for child in self._children if child.process]:
@@ -80,9 +86,11 @@ class Supervisor:
                 self._end(child)
 
     def _members(self) -> dict[int, Member]:
+        """The roster's members, by process id."""
         return {member.pid: member for member in self._coordinator.roster.members.values()}
 
     def _watch(self, child: _Child, process: subprocess.Popen, member: Member | None) -> None:
+        """Checks whether a child has exited or is frozen, and handles either as a death."""
         now, status = time.monotonic(), process.poll()
         if member and member.ready:
             child.ready_at = child.ready_at or now
@@ -98,6 +106,7 @@ class Supervisor:
             self._handle_death(child, "was frozen", from_outside=True)
 
     def _handle_death(self, child: _Child, how: str, from_outside: bool) -> None:
+        """Schedules a dead child's restart, or fails the run if it keeps dying."""
         now = time.monotonic()
         lived = now - child.ready_at if child.ready_at else 0
         self._end(child)
@@ -119,6 +128,7 @@ class Supervisor:
                     other.start_at = child.start_at
 
     def _end(self, child: _Child) -> None:
+        """Kills a child's whole process group, and frees its slot in the roster."""
         if child.process:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.process.pid, signal.SIGKILL)
@@ -160,6 +170,7 @@ class Supervisor:
 
 
 def _tail(path: Path) -> str:
+    """The end of a log file, for an error message."""
     with path.open("rb") as log:
         log.seek(max(0, path.stat().st_size - _LOG_TAIL_BYTES))
         return log.read().decode(errors="replace").strip()

@@ -13,7 +13,10 @@ from .sweep import Trial, cpus_of, trial_command
 
 
 def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: float) -> None:
-    """A run that fails does not stop the others. After an interrupt, all save and end."""
+    """Runs the trials, `jobs` at once, or by default as many as the CPUs and memory allow.
+
+    A run that fails does not stop the others. After an interrupt, all save and end.
+    """
     cpus = max(cpus_of(trial.config, inline) for trial in trials)
     jobs = jobs or max(1, min(usable_cpus() // cpus, int(usable_memory()[0] // bytes_each)))
     jobs = min(jobs, len(trials))
@@ -49,6 +52,7 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
 
 
 def _start(trial: Trial, inline: bool, place: int, jobs: int) -> subprocess.Popen:
+    """Starts a trial's process, on the share of the CPUs that belongs to its `place` of `jobs`."""
     command = [*trial_command(inline), trial.file, trial.folder.path]
     with trial.file.with_suffix(".log").open("ab") as log:
         # In a group of its own, so that Ctrl-C reaches it once, from here.
@@ -63,6 +67,7 @@ def _start(trial: Trial, inline: bool, place: int, jobs: int) -> subprocess.Pope
 
 
 def _outcome(trial: Trial, status: int) -> str:
+    """The line to print for a trial that has ended."""
     if status:
         return f"{trial.name}: failed with status {status}. See {trial.file.with_suffix('.log')}"
     text = "best evaluation {eval_return:.4g}, after {env_steps:,} steps and {seconds:.0f} s"

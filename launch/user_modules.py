@@ -5,6 +5,9 @@ from pathlib import Path
 
 
 def find_user_modules() -> None:
-    """The working directory comes last, so that a user's `random.py` shadows nothing."""
+    """Makes modules in the working directory importable.
+
+    It comes last on the path, so that a user's `random.py` shadows nothing.
+    """
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

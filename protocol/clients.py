@@ -1,5 +1,7 @@
-"""How roles reach replay and the learner. Each client keeps a request under way while its role
-works."""
+"""The clients with which roles reach replay and the learner.
+
+Each keeps a request under way while its role works.
+"""
 
 from collections import deque
 from typing import Protocol
@@ -15,6 +17,11 @@ _TWO_LANES_BATCHES = 8
 
 
 class ReplayWriter:
+    """An actor's client for sending chunks to replay, one at a time.
+
+    Chunks are numbered, so that replay stores one that was sent twice only once.
+    """
+
     def __init__(self, transport: Transport, address: Address, slot: int, incarnation: str) -> None:
         self._client = Client(transport, address, "replay")
         self._slot = slot
@@ -22,7 +29,7 @@ class ReplayWriter:
         self._sent = 0
 
     def offer(self, chunk: Chunk, timeout: float) -> bool:
-        """Sends the chunk if replay has taken the one before."""
+        """Sends the chunk if replay takes the one before in time. Returns whether it was sent."""
         if not self.settled(timeout):
             return False
         self._client.send(
@@ -32,6 +39,7 @@ class ReplayWriter:
         return True
 
     def settled(self, timeout: float) -> bool:
+        """Whether replay has taken the last chunk, waiting up to `timeout` seconds for that."""
         try:
             return not self._client.busy or self._client.receive(Done, timeout) is not None
         except RefusedError as error:
@@ -41,25 +49,32 @@ class ReplayWriter:
 
 
 class Sampler(Protocol):
+    """A learner's source of batches, from one replay shard or from several."""
+
     def next(self, timeout: float) -> Batch | None: ...
 
     def reprioritize(self, batch: Batch, priorities: np.ndarray) -> None:
-        """For any batch that `next` has given, in the order in which it gave them."""
+        """Queues new `[batch]` priorities for a batch's items.
+
+        It may be called for any batch that `next` has given, in the order in which it gave them.
+        """
 
 
 class PriorityOutbox:
-    """New priorities wait here for the next request to their shard."""
+    """Holds new priorities until the next request to their shard carries them along."""
 
     def __init__(self) -> None:
         self._issuer = ""
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
 
     def add(self, issuer: str, keys: np.ndarray, priorities: np.ndarray) -> None:
+        """Queues priorities. `issuer` is the incarnation of the replay that gave out the keys."""
         if issuer != self._issuer:  # the others' keys ended with their process
             self._issuer, self._waiting = issuer, []
         self._waiting.append((keys, priorities))
 
     def take(self) -> Priorities | None:
+        """Empties the outbox into one message, or returns None if it is empty."""
         if not self._waiting:
             return None
         keys, values = map(np.concatenate, zip(*self._waiting, strict=True))
@@ -68,9 +83,10 @@ class PriorityOutbox:
 
 
 class ReplaySampler:
-    """Prefetches from one shard: the next request is under way while these batches are used.
+    """A `Sampler` for one shard. It prefetches: a request travels while batches are used.
 
-    Many batches are asked for in two lanes, so that replay draws one half while the other travels.
+    Many batches are asked for on two connections (*lanes*), so that replay draws one half while the
+    other travels.
     """
 
     def __init__(self, transport: Transport, address: Address, request: Sample) -> None:
@@ -87,6 +103,7 @@ class ReplaySampler:
         self._outbox = PriorityOutbox()
 
     def next(self, timeout: float) -> Batch | None:
+        """The next batch, or None if replay has given none within the timeout."""
         if not self._ready:
             self._ask()
             client, request = self._lanes[0]
@@ -108,18 +125,25 @@ class ReplaySampler:
 
 
 class WeightsReader:
-    """Pulls the newest weights, so a slow reader skips versions and a late one waits for none."""
+    """A client that pulls the newest weights from the learner.
+
+    Pulls the newest weights, so a slow reader skips versions and a late one waits for none.
+    """
 
     def __init__(self, transport: Transport, address: Address, server: str = "the learner") -> None:
         self.version: Version | None = None
         self._client = Client(transport, address, server)
 
     def ask(self, min_env_steps: int = 0) -> None:
+        """Requests newer weights, unless a request is under way.
+
+        None come before the run has taken `min_env_steps` steps.
+        """
         if not self._client.busy:
             self._client.send(GetWeights(have=self.version, min_env_steps=min_env_steps))
 
     def collect(self, timeout: float) -> Weights | None:
-        """What `ask` brought, if it is new."""
+        """Returns the weights that `ask` requested, or None if no new ones have come."""
         reply = self._client.receive((NewWeights, Done), timeout) if self._client.busy else None
         if not isinstance(reply, NewWeights):
             return None

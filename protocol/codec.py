@@ -37,7 +37,10 @@ class SupersededError(ProtocolError):
 
 
 def encode(message: Message, request_id: int) -> list[Frame]:
-    """Contiguous arrays are not copied, so they must not change until they have been sent."""
+    """Turns a message into a header frame, and one frame for each of its arrays.
+
+    Contiguous arrays are not copied, so they must not change until they have been sent.
+    """
     arrays: list[np.ndarray] = []
 
     def plain(value: Any) -> Any:
@@ -60,12 +63,18 @@ def encode(message: Message, request_id: int) -> list[Frame]:
 
 
 def request_id_of(header: Frame) -> int:
-    """Read apart from the rest, so that a refusal reaches the request that it refuses."""
+    """The request id in a header frame, or 0 if the frame is too short.
+
+    It is read apart from the rest, so that a refusal reaches the request that it refuses.
+    """
     return _PREFIX.unpack_from(header)[2] if len(header) >= _PREFIX.size else 0  # pyright: ignore
 
 
 def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Message:
-    """Arrays in the result are views of the frames."""
+    """Turns frames into a validated message, or raises ProtocolError.
+
+    Arrays in the result are views of the frames.
+    """
     if not frames:
         raise ProtocolError("malformed message: no header")
     header, *payloads = [memoryview(frame) for frame in frames]  # pyright: ignore
@@ -105,7 +114,10 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
 
 
 def _fingerprint(data: np.ndarray) -> int:
-    """Tells frames of equal size apart, at a cost that does not grow with them."""
+    """A CRC of a sample of an array's bytes.
+
+    It tells frames of equal size apart, at a cost that does not grow with them.
+    """
     return zlib.crc32(data[:: len(data) // _FINGERPRINT_BYTES | 1].tobytes())
 
 

@@ -13,6 +13,8 @@ _LABEL = "qtroupe-curve-secret-1"
 
 
 class Keys(NamedTuple):
+    """A CURVE key pair, in Z85 text. Servers and clients use the same one."""
+
     public: bytes
     secret: bytes
 
@@ -20,12 +22,16 @@ class Keys(NamedTuple):
         return "Keys(…)"  # so that no log or traceback can show them
 
     def callback(self, domain: str, key: bytes) -> bool:
-        """ZeroMQ's authenticator asks this. Knowing the public key is not enough to get in."""
+        """Tells ZeroMQ's authenticator whether to admit a client with this public key.
+
+        A client must prove that it has the secret, so knowing the public key is not enough to get
+        in.
+        """
         return key == self.public
 
 
 def write_keys(path: Path) -> None:
-    """Readable by its owner alone, and never over an existing file."""
+    """Writes a new key file that only its owner can read, and never over an existing file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
@@ -35,6 +41,7 @@ def write_keys(path: Path) -> None:
 
 
 def read_keys(path: Path) -> Keys:
+    """Reads a file that `write_keys` made. No error message shows any of its contents."""
     try:
         label, secret = path.read_text("utf-8-sig").split()
         if label != _LABEL or len(z85.decode(secret.encode())) != 32:

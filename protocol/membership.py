@@ -1,4 +1,4 @@
-"""A role's line to the coordinator: registration, heartbeats, its share of the budget, leaving."""
+"""A role's client of the coordinator: registration, heartbeats, the step budget and leaving."""
 
 import contextlib
 import logging
@@ -34,11 +34,15 @@ _log = logging.getLogger(__name__)
 
 
 def new_incarnation() -> str:
+    """A random id for one life of a role's process. A restarted role gets a new one."""
     return uuid.uuid4().hex[:16]
 
 
 class WarningCollector(logging.Handler):
-    """A role's warnings. Heartbeats carry them to the coordinator, where the user is looking."""
+    """A log handler that keeps a role's newest warnings, numbered.
+
+    Heartbeats carry them to the coordinator, where the user is looking.
+    """
 
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
@@ -50,6 +54,13 @@ class WarningCollector(logging.Handler):
 
 
 class Membership:
+    """One process's part in a run, from registering with the coordinator to leaving.
+
+    Heartbeats tell the coordinator the role's counters and addresses, and bring back `orders`: the
+    run's phase and the other roles' addresses. After `patience` seconds without an answer, it gives
+    up with a RunError.
+    """
+
     def __init__(self, transport: Transport, coordinator: str, role: Role, patience: float) -> None:
         self.transport = transport
         self.coordinator = coordinator
@@ -71,19 +82,28 @@ class Membership:
 
     @property
     def dismissed(self) -> bool:
-        """The evaluator alone stays on while the run stops, to score the final weights."""
+        """Whether this role should stop working and leave.
+
+        The evaluator alone stays on while the run stops, to score the final weights.
+        """
         phase = self.orders.phase
         return phase == "ended" or (phase == "stopping" and self.role != "evaluator")
 
     def locate(self, name: str) -> Callable[[], str]:
-        """A server's address, which follows it when it restarts. It must be known by now."""
+        """Returns a function that gives a server's current address, also after a restart.
+
+        The server must be known by now.
+        """
         first = self.orders.addresses[name]
         return lambda: self.orders.addresses.get(name, first)
 
     def register(
         self, config: str, index: int | None, cancelled: Callable[[], bool]
     ) -> Welcome | None:
-        """Waits for the coordinator and a free slot. None if cancelled, or if the run is over."""
+        """Joins the run, waiting for the coordinator and for a free slot.
+
+        Returns None if cancelled, or if the run is over.
+        """
         request = Register(
             role=self.role,
             incarnation=self.incarnation,
@@ -115,6 +135,7 @@ class Membership:
         return None
 
     def beat(self, timeout: float = 1.0) -> None:
+        """Sends a heartbeat unless one is under way, and takes any new `orders` from the reply."""
         heartbeat = Heartbeat(
             incarnation=self.incarnation,
             ready=self.ready,
@@ -129,18 +150,25 @@ class Membership:
         self._check_timeout()
 
     def beat_in_background(self, on_end: Callable[[], None]) -> None:
-        """From a thread, so that a slow environment or update does not look like a dead process."""
+        """Starts a thread that sends the heartbeats, and calls `on_end` when the run ends.
+
+        So a slow environment or update does not look like a dead process.
+        """
         self._thread = threading.Thread(target=self._keep_beating, args=[on_end], daemon=True)
         self._thread.start()
 
     def claim(self, env_steps: int) -> int:
-        """The total of steps that this actor may reach, given that it has taken `env_steps`."""
+        """Asks for more of the step budget, for an actor that has taken `env_steps` steps.
+
+        Returns the total that it may now reach.
+        """
         grant = self._client.call(
             Claim(incarnation=self.incarnation, env_steps=env_steps), Grant, 2
         )
         return grant.env_steps if grant else env_steps
 
     def report(self, score: Score) -> None:
+        """Sends an evaluation's score, and waits until it is taken or this role is dismissed."""
         self._client.send(score)
         while not self.dismissed and self._client.receive(Done, 0.2) is None:
             self._check_timeout()
@@ -148,6 +176,10 @@ class Membership:
     def leave(
         self, outcome: Outcome, error: str | None = None, weights: Weights | None = None
     ) -> None:
+        """Stops the heartbeats, and tells the coordinator how this role has ended.
+
+        A learner hands over its last `weights` with it.
+        """
         self._leaving.set()
         if self._thread:
             self._thread.join(2)

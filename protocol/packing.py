@@ -20,7 +20,7 @@ _GROUP_BYTES = 2**20  # decoded at once, so that they are still in the cache whe
 
 
 def pack(blocks: np.ndarray) -> Packed:
-    """`[block, row, ...]`, each block on its own."""
+    """Compresses `[block, row, ...]` images, each block as a zstd frame of its own."""
     blocks, compressor = np.ascontiguousarray(blocks), zstandard.ZstdCompressor(_QUICK_LEVEL)
     if (
         len(blocks)
@@ -31,22 +31,25 @@ def pack(blocks: np.ndarray) -> Packed:
 
 
 def join(blobs: list[bytes]) -> Packed:
+    """Concatenates compressed blocks, and keeps their sizes."""
     sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))
     return Packed(np.frombuffer(b"".join(blobs), np.uint8), sizes)
 
 
 def split(packed: Packed) -> list[bytes]:
+    """The compressed blocks, one by one: the inverse of `join`."""
     data = packed.data.data
     ends = itertools.accumulate(packed.sizes.tolist(), initial=0)
     return [bytes(data[start:end]) for start, end in itertools.pairwise(ends)]
 
 
 def largest_packed(size: int) -> int:
-    """What zstd makes of `size` bytes that do not compress, at most."""
+    """An upper bound on the compressed size of `size` bytes, even if they do not compress."""
     return size + size // 256 + 64
 
 
 def checksum(columns: Iterable[Packed]) -> int:
+    """The CRC-32 of some columns' compressed data."""
     total = 0
     for packed in columns:
         total = zlib.crc32(packed.data.data, total)
@@ -54,7 +57,10 @@ def checksum(columns: Iterable[Packed]) -> int:
 
 
 def check_packed(name: str, packed: Packed, size: int) -> None:
-    """Reads only the blocks' headers, each of which must declare `size` bytes."""
+    """Raises BadValueError unless every block is zstd and declares `size` raw bytes.
+
+    It reads only the blocks' headers.
+    """
     sizes = packed.sizes
     if (sizes < 1).any() or (sizes > largest_packed(size)).any() or sizes.sum() != packed.data.size:
         raise BadValueError(f"the sizes of {name}'s blocks do not fit its data")
@@ -68,7 +74,10 @@ def check_packed(name: str, packed: Packed, size: int) -> None:
 
 
 class Unpacker:
-    """Decodes into arrays of its own, which the next call overwrites."""
+    """Decompresses a batch's images, and arranges them as frame stacks.
+
+    It decodes into arrays of its own, which the next call overwrites.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -85,12 +94,18 @@ class Unpacker:
             self._lags = np.tile(np.arange(stack)[::-1], len(offsets))
 
     def unpack(self, batch: Batch) -> Batch:
-        """With its packed columns among the rows. Stacks are views, and cost no copy."""
+        """Returns the batch with its packed columns decoded, among its `rows`.
+
+        Stacks are views, and cost no copy.
+        """
         rows = {name: self.stack(self.decode(batch, name)) for name in batch.packed}
         return dataclasses.replace(batch, rows=batch.rows | rows, packed={}, anchors=None)
 
     def stack(self, frames: np.ndarray) -> np.ndarray:
-        """`[batch, frame, player, ...]` to `[time, batch, player, stack, ...]`."""
+        """Views `[batch, frame, player, ...]` as `[time, batch, player, stack, ...]`.
+
+        Without frame stacking, there is no stack axis.
+        """
         stack = self._layout.stack
         if stack > 1:
             windows = sliding_window_view(frames, stack, 1, writeable=True)  # for torch's sake
@@ -98,7 +113,10 @@ class Unpacker:
         return frames.swapaxes(0, 1)
 
     def decode(self, batch: Batch, name: str) -> np.ndarray:
-        """`[batch, frame, player, ...]`. Frames from before an episode's start are zeros."""
+        """Decodes one packed column to `[batch, frame, player, ...]`.
+
+        Frames from before an episode's start are zeros.
+        """
         layout, items = self._layout, len(batch.keys)
         shape, dtype = layout.rows[name]
         group = max(1, _GROUP_BYTES // (layout.depth * layout.block_bytes(name)))
@@ -117,7 +135,10 @@ class Unpacker:
         return frames
 
     def _decode_in_place(self, batch: Batch, name: str, frames: np.ndarray) -> None:
-        """For long sequences, which a copy would slow down by half."""
+        """Decodes each item straight into `frames`.
+
+        A copy would slow long sequences down by half.
+        """
         assert batch.anchors is not None
         packed, anchor = batch.packed[name], self._layout.max_before
         parts = np.split(packed.data, packed.sizes.cumsum()[:-1])
@@ -130,6 +151,7 @@ class Unpacker:
             own[:first], own[end:] = 0, own[end - 1]
 
     def _decode_in_groups(self, batch: Batch, name: str, frames: np.ndarray, group: int) -> None:
+        """Decodes `group` items at a time into scratch memory, and copies their frames out."""
         assert batch.anchors is not None
         packed, scratch, length = batch.packed[name], self._scratch[name], self._layout.block_length
         # The scratch's row 0 stays zero, and each group's blocks follow it.
@@ -147,7 +169,7 @@ class Unpacker:
             scratch.take(rows[start:end], 0, frames[start:end], "clip")  # "raise" would copy twice
 
     def _read(self, data: np.ndarray, *places: np.ndarray) -> None:
-        """Fills one place after the other."""
+        """Decompresses `data` into the arrays, filling one after the other."""
         reader = self._decompressor.stream_reader(data.data, read_across_frames=True)
         for place in places:
             room = place.reshape(-1).view(np.uint8).data

@@ -35,7 +35,7 @@ class RefusedError(RunError):
 
 
 class Transport:
-    """A process's sockets.
+    """Makes a process's ZeroMQ sockets, with CURVE keys if given, and closes them on exit.
 
     An inline run has all roles in one thread, where waiting would be for ever. It sets
     `run_servers`, and each wait becomes one turn for the servers.
@@ -48,6 +48,7 @@ class Transport:
         self._authenticator = None
 
     def socket(self, kind: int) -> zmq.Socket:
+        """A new socket with bounded queues and, given keys, encryption."""
         socket = self._context.socket(kind)
         socket.sndhwm = socket.rcvhwm = QUEUE_LIMIT
         socket.linger = 0
@@ -63,6 +64,7 @@ class Transport:
         return socket
 
     def pause(self, seconds: float) -> None:
+        """Sleeps, except in an inline run, where no other role could work meanwhile."""
         if not self.run_servers:
             time.sleep(seconds)
 
@@ -75,6 +77,7 @@ class Transport:
         self._context.destroy(linger=200)  # time for the last replies to leave
 
     def _admit_only(self, keys: Keys) -> None:
+        """Starts the authenticator that refuses clients without these keys, once."""
         from zmq.auth.thread import ThreadAuthenticator  # late, since it brings asyncio
 
         if self._authenticator is None:
@@ -96,11 +99,15 @@ def _receive(socket: zmq.Socket, timeout: float) -> list[memoryview] | None:
 
 @dataclass(frozen=True)
 class Request:
+    """Where a reply must go: the client's socket, and its number for the request."""
+
     peer: bytes
     id: int
 
 
 class Server:
+    """A listening socket that decodes requests, passes them to a handler and sends the replies."""
+
     def __init__(
         self, transport: Transport, address: str, max_bytes: int = codec.MAX_MESSAGE_BYTES
     ) -> None:
@@ -115,7 +122,7 @@ class Server:
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def wait(self, timeout: float) -> bool:
-        """Whether a request has come."""
+        """Waits up to `timeout` seconds for a request, and returns whether one has come."""
         return bool(zmq.zmq_poll([(self._socket, zmq.POLLIN)], round(timeout * 1000)))
 
     def serve(self, handle: Callable[[Message, Request], Message | None], timeout: float) -> None:
@@ -137,6 +144,7 @@ class Server:
         _send(self._socket, [request.peer, *codec.encode(message, request.id)])
 
     def refuse(self, request: Request, reason: str, superseded: bool = False) -> None:
+        """Answers with `Refused`, which the client raises as a RefusedError."""
         self.refused += 1
         if self.refused.bit_count() == 1:  # ever more rarely, so a flood cannot fill the log
             _log.warning("refused request %d: %s", self.refused, reason)
@@ -144,11 +152,16 @@ class Server:
 
 
 def unexpected(message: Message, server: str) -> ProtocolError:
+    """The error for a valid message that went to the wrong kind of server."""
     return ProtocolError(f"{type(message).__name__} is no request for {server}")
 
 
 class Client:
-    """Has one request under way at a time, and sends it again until it is answered."""
+    """A connection to one server, with one request under way at a time.
+
+    While it is polled by `receive`, it sends the request again until it is answered. `wait_reason`
+    says why, if the server has told it to wait.
+    """
 
     def __init__(
         self, transport: Transport, address: Address, server: str, resend: float | None = None
@@ -164,6 +177,7 @@ class Client:
 
     @property
     def busy(self) -> bool:
+        """Whether a request is still unanswered."""
         return self._frames is not None
 
     def send(self, message: Message) -> None:
@@ -204,6 +218,7 @@ class Client:
     def call(
         self, message: Message, expected: type[Reply] | tuple[type[Reply], ...], timeout: float
     ) -> Reply | None:
+        """Sends a request and waits for its reply. Returns None if that does not come in time."""
         self.send(message)
         deadline = time.monotonic() + timeout
         while True:
@@ -218,7 +233,10 @@ class Client:
         self._socket.connect(self._address)
 
     def _resend_if_due(self) -> None:
-        """A new connection replaces one whose server has moved, or that a network has left dead."""
+        """Sends the request again if its reply is overdue, or if the server has moved.
+
+        A new connection replaces one whose server has moved, or that a network has left dead.
+        """
         moved = self._locate() != self._address
         # Each connection gets more time than the last, so that a large, slow reply comes through.
         back_off = min(2 ** (self._unanswered // _RESENDS_PER_CONNECTION), _MAX_BACK_OFF)

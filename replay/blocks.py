@@ -17,7 +17,10 @@ _SIZES = "#sizes/"
 
 
 def block_columns(layout: Layout) -> dict[str, Column]:
-    """Packed blocks differ in size, so their slots hold `bytes` objects."""
+    """The slab columns that hold one block: its rows, reference count and serial number.
+
+    Packed blocks differ in size, so their slots hold `bytes` objects.
+    """
     length = layout.block_length
     rows = {name: Column((length, *c.shape), c.dtype) for name, c in layout.plain_rows.items()}
     counts = (_REFERENCES, SERIAL, _PACKED_BYTES) if layout.packed else (_REFERENCES, SERIAL)
@@ -26,7 +29,11 @@ def block_columns(layout: Layout) -> dict[str, Column]:
 
 
 class Streams:
-    """The newest blocks of each of an actor's environments, into which its next records point."""
+    """The newest blocks of each of an actor's environments, into which its next records point.
+
+    `recent` is `[env, depth]` slots, oldest first, and `next_number` is the block number that each
+    `[env]` should send next.
+    """
 
     def __init__(self, envs: int, depth: int) -> None:
         self.recent = np.full((envs, depth), GONE, np.int64)
@@ -34,6 +41,8 @@ class Streams:
 
 
 class BlockStore:
+    """Reference-counted storage for blocks of rows. A *slot* is a block's place in it."""
+
     def __init__(self, layout: Layout) -> None:
         self.depth = layout.depth
         self._layout, self._plain = layout, layout.plain_rows
@@ -45,10 +54,15 @@ class BlockStore:
         return self._slab.used
 
     def slab_bytes_with(self, blocks: int) -> int:
+        """The bytes allocated once this many more blocks are stored, without packed data."""
         return self._slab.bytes_with(blocks)
 
     def append(self, streams: Streams, chunk: Chunk) -> np.ndarray:
-        """Stores the blocks. Returns `[block, depth]` slots: each after its predecessors."""
+        """Stores a chunk's blocks, and moves its actor's `streams` on.
+
+        Returns `[block, depth]` slots: each new block last, after its predecessors in its stream. A
+        predecessor that was never stored is GONE.
+        """
         slots = self._slab.acquire(len(chunk.streams))
         for name, rows in chunk.rows.items():
             self._slab.columns[name][slots] = rows
@@ -66,9 +80,11 @@ class BlockStore:
         return recent
 
     def hold(self, slots: np.ndarray) -> None:
+        """Adds a reference to each slot, as often as it occurs. GONE is skipped."""
         np.add.at(self._slab.columns[_REFERENCES], slots[slots != GONE], 1)
 
     def drop(self, slots: np.ndarray) -> None:
+        """Undoes `hold`, and frees the blocks to which nothing refers any more."""
         slots, times = np.unique(slots[slots != GONE], return_counts=True)
         references = self._slab.columns[_REFERENCES]
         references[slots] -= times
@@ -81,14 +97,17 @@ class BlockStore:
                 columns[name][unused] = 0
 
     def gather(self, rows: np.ndarray) -> Arrays:
-        """Rows are numbered `slot * block_length + position`."""
+        """Copies rows of the uncompressed columns, numbered `slot * block_length + position`."""
         return {
             name: self._slab.columns[name].reshape(-1, *column.shape).take(rows, 0)
             for name, column in self._plain.items()
         }
 
     def gather_packed(self, slots: np.ndarray, needed: np.ndarray) -> dict[str, Packed]:
-        """Of `[..., depth]` slots those that are needed, with one size for all of an item's."""
+        """Joins the compressed blocks of the `[..., depth]` slots that are `needed`.
+
+        The result has one size for each item, which covers all of that item's blocks.
+        """
         gathered = {}
         for name in self._layout.packed:
             blocks = packing.join(self._slab.columns[name][slots[needed]].tolist())
@@ -106,16 +125,17 @@ class BlockStore:
     # Slots mean nothing outside this process, so snapshots speak of serial numbers.
 
     def serials(self) -> np.ndarray:
-        """Of every stored block, in order."""
+        """The serial numbers of all stored blocks, in ascending order."""
         return np.sort(self._slab.columns[SERIAL][self._slab.columns[_REFERENCES] > 0])
 
     def serials_of(self, slots: np.ndarray) -> np.ndarray:
+        """The serial numbers of the blocks in these slots. GONE stays GONE."""
         serials = np.full(slots.shape, GONE, np.int64)
         serials[slots != GONE] = self._slab.columns[SERIAL][slots[slots != GONE]]
         return serials
 
     def export(self, serials: np.ndarray, max_bytes: int) -> Arrays:
-        """Copies of the first of these blocks: as many as fit, and at least one."""
+        """Copies the first of these blocks for a snapshot: as many as fit, and at least one."""
         columns = self._slab.columns
         serials = serials[: max(1, max_bytes // self._slab.slot_bytes)]
         slots = np.flatnonzero(np.isin(columns[SERIAL], serials) & (columns[_REFERENCES] > 0))
@@ -136,9 +156,11 @@ class BlockStore:
         self.added = added
 
     def reserved_slots(self, live: np.ndarray, serials: np.ndarray) -> np.ndarray:
+        """The slots that `reserve(live, ...)` gave to these serial numbers. GONE stays GONE."""
         return np.where(serials == GONE, GONE, np.searchsorted(live, serials))
 
     def restore(self, live: np.ndarray, exported: Arrays) -> None:
+        """Fills reserved slots from what `export` gave, skipping blocks that are not `live`."""
         wanted = np.isin(exported[SERIAL], live)
         slots = self.reserved_slots(live, exported[SERIAL][wanted])
         for name in self._plain:

@@ -4,10 +4,11 @@ _UNLIMITED = 1e15
 
 
 class RateLimiter:
-    """Each side looks only at the balance so far, never at the size of its next move.
+    """Says when actors may insert and the learner may sample, to hold the replay ratio.
 
-    The learner may go while it is not ahead, and actors until they are `slack` ahead. These
-    overlap, so one side can always go, whatever the sizes of batches, blocks and the warm-up.
+    Each side looks only at the balance so far, never at the size of its next move. The learner may
+    go while it is not ahead, and actors until they are `slack` ahead. These overlap, so one side
+    can always go, whatever the sizes of batches, blocks and the warm-up.
     """
 
     def __init__(self, ratio: float | None, warmup: int, slack: float) -> None:
@@ -17,6 +18,7 @@ class RateLimiter:
 
     @property
     def warm(self) -> bool:
+        """Whether the warm-up's steps have been collected."""
         return self.collected >= self._warmup
 
     @property

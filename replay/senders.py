@@ -9,6 +9,8 @@ from .blocks import BlockStore, Streams
 
 @dataclass
 class Sender:
+    """The actor process that now holds a slot, with the incarnations that held it before."""
+
     incarnation: str
     streams: Streams
     stored: int = -1  # the number of its newest stored chunk
@@ -16,12 +18,17 @@ class Sender:
 
 
 class Senders:
+    """The `Sender` of each actor slot, with which to detect resent chunks and replaced actors."""
+
     def __init__(self, blocks: BlockStore, envs: int) -> None:
         self.by_slot: dict[int, Sender] = {}
         self._blocks, self._envs = blocks, envs
 
     def find(self, slot: int, incarnation: str) -> Sender:
-        """An incarnation that has not been seen takes the slot over."""
+        """Returns a process's `Sender`. An incarnation that has not been seen takes the slot over.
+
+        One that has been replaced gets a SupersededError.
+        """
         former = self.by_slot.get(slot)
         if former and former.incarnation == incarnation:
             return former

@@ -14,9 +14,10 @@ from .snapshots import Snapshots
 
 
 class ReplayServer:
-    """A request that the limiter holds back is told to wait, and is answered when its turn comes.
+    """Answers `Insert` and `Sample` requests for one shard, and takes its snapshots.
 
-    At most one request waits for each actor, and for each of a learner's two lanes.
+    A request that the limiter holds back is told to wait, and is answered when its turn comes. At
+    most one request waits for each actor, and for each of a learner's two lanes.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class ReplayServer:
         self._collected = self._trained = self._duplicates = 0
 
     def step(self, timeout: float) -> None:
+        """Serves the requests that come within `timeout`, and moves a due snapshot on."""
         asked = self._server.wait(timeout)
         self._watch.lap(WAITING)
         if asked:
@@ -80,6 +82,7 @@ class ReplayServer:
         raise unexpected(message, "replay")
 
     def _handle_insert(self, insert: Insert, request: Request) -> Message | None:
+        """Checks a chunk and queues it. Returns None if it was stored and answered at once."""
         actors = self._config.actors
         if insert.slot >= actors.count:
             raise ProtocolError(f"actor slot {insert.slot} is past actors.count ({actors.count})")
@@ -93,6 +96,7 @@ class ReplayServer:
         return Wait(reason="the learner is behind") if insert.slot in self._inserts else None
 
     def _handle_sample(self, sample: Sample, request: Request) -> Message | None:
+        """Applies the priorities that came with a request, and then serves or queues it."""
         learner = self._config.learner
         if sample.slot >= learner.count:
             raise ProtocolError(f"learner {sample.slot} is past learner.count ({learner.count})")
@@ -147,6 +151,7 @@ class ReplayServer:
         self._trained += steps
 
     def _draw(self, sample: Sample) -> Batches:
+        """Samples a request's batches, if there are items, and adds the balance and the mass."""
         stacked = None
         if sample.batch_size and len(self.table):
             source = Source(self._index, self._incarnation, sample.batch_size)

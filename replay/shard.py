@@ -10,6 +10,8 @@ from .table import Table
 
 
 class Shard:
+    """One replay process's state: its table, senders, rate limiter and random stream."""
+
     def __init__(self, config: Config, layout: Layout, index: int = 0) -> None:
         replay, learner = config.replay, config.learner
         self.rng = seeds.generator(config.seed, "replay", index)

@@ -8,11 +8,15 @@ GROWTH = 1.0625
 
 
 def slot_bytes(columns: dict[str, Column]) -> int:
+    """The memory that one slot of a `Slab` with these columns takes."""
     return count_bytes(columns) + 8  # with its place in the list of free slots
 
 
 class Slab:
-    """Keep no view of a column: growing may move it."""
+    """Growable `[slot, ...]` arrays, with a list of the slots that are free.
+
+    Keep no view of a column: growing may move it.
+    """
 
     def __init__(self, columns: dict[str, Column], limit: int = 2**31 - 1) -> None:
         self.columns = allocate(columns, 0)
@@ -27,10 +31,11 @@ class Slab:
         return self.size - self._free_count
 
     def bytes_with(self, count: int) -> int:
-        """Allocated, once this many more slots are in use."""
+        """The bytes that will be allocated once this many more slots are in use."""
         return self._size_with(count) * self.slot_bytes
 
     def acquire(self, count: int) -> np.ndarray:
+        """Takes `count` free slots, growing if there are too few. They may hold old values."""
         if count > self._free_count:
             self._grow(self._size_with(count))
         self._free_count -= count

@@ -29,7 +29,10 @@ _log = logging.getLogger(__name__)
 
 
 class Piece(NamedTuple):
-    """Blocks and records are numbered in the order of their arrival. The ranges are half-open."""
+    """The name of one piece's file, and which blocks and records it holds.
+
+    Blocks and records are numbered in the order of their arrival. The ranges are half-open.
+    """
 
     name: str
     first_block: int
@@ -39,6 +42,8 @@ class Piece(NamedTuple):
 
 
 class Snapshots:
+    """Writes a snapshot of a shard `every` so many seconds, and restores the newest one."""
+
     def __init__(self, series: Series, every: float) -> None:
         self.written = 0
         self._series, self._every = series, every
@@ -50,6 +55,7 @@ class Snapshots:
         self._writing: tuple[Future[None], Piece | None, bool] | None = None
 
     def restore(self, make_shard: Callable[[], Shard]) -> Shard:
+        """The shard of the newest whole snapshot, or an empty one if there is none."""
         try:
             return (
                 self._series.newest(lambda saved: self._load(saved, make_shard())) or make_shard()
@@ -87,6 +93,7 @@ class Snapshots:
         self._series.close()
 
     def _start_write(self, shard: Shard) -> None:
+        """Hands the next piece to the writing thread, with the snapshot if it is the last."""
         table = shard.table
         live = table.blocks.serials()
         unsaved = live[np.searchsorted(live, self._saved_blocks) :]
@@ -120,6 +127,7 @@ class Snapshots:
             self._remove_unused(pieces)
 
     def _finish_write(self) -> None:
+        """Waits for the write under way, if any, and notes what it saved or raises its error."""
         if self._writing is None:
             return
         (future, piece, last), self._writing = self._writing, None
@@ -132,6 +140,7 @@ class Snapshots:
             self._saved_blocks, self._saved_records = piece.end_block, piece.end_record
 
     def _remove_unused(self, pieces: list[Piece]) -> None:
+        """Deletes the piece files that are neither in `pieces` nor in a kept snapshot."""
         used = {piece.name for piece in pieces}
         for path in self._series.paths():
             with contextlib.suppress(DamagedError):
@@ -141,6 +150,7 @@ class Snapshots:
                 path.unlink()
 
     def _load(self, snapshot: Archive, shard: Shard) -> Shard:
+        """Fills an empty shard from a snapshot and its pieces."""
         (facts, arrays), table = snapshot, shard.table
         pieces = [Piece(*piece) for piece in facts["pieces"]]
         live = arrays["live_blocks"]
@@ -168,11 +178,13 @@ class Snapshots:
 
 
 def _is_needed(piece: Piece, live_blocks: np.ndarray, evicted_records: int) -> bool:
+    """Whether a piece still holds a live block, or a record that has not been evicted."""
     first, end = np.searchsorted(live_blocks, [piece.first_block, piece.end_block])
     return bool(end > first) or piece.end_record > max(piece.first_record, evicted_records)
 
 
 def _describe(shard: Shard, pieces: list[Piece], live_blocks: np.ndarray) -> Archive:
+    """The snapshot's own archive: the list of its pieces, and all of the state that changes."""
     table, senders = shard.table, shard.senders.by_slot
     facts = {
         "pieces": pieces,

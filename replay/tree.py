@@ -6,6 +6,8 @@ FANOUT = 32  # few levels, because each costs several NumPy calls
 
 
 class SumTree:
+    """Non-negative masses in `size` slots, for sampling a slot in proportion to its mass."""
+
     def __init__(self, size: int) -> None:
         # Each level is [node, child]; the first holds the leaves and the last has one node.
         self._levels: list[np.ndarray] = []
@@ -21,7 +23,10 @@ class SumTree:
         return self._levels[0].reshape(-1)[slots]
 
     def set(self, slots: np.ndarray, values: np.ndarray | float) -> None:
-        """Parents are summed afresh, never adjusted by a difference, so no error builds up."""
+        """Sets the masses of some slots, and updates the sums above them.
+
+        Parents are summed afresh, never adjusted by a difference, so no error builds up.
+        """
         self._levels[0].reshape(-1)[slots] = values
         for children, parents in zip(self._levels, self._levels[1:], strict=False):
             slots = slots // FANOUT

@@ -1,4 +1,4 @@
-"""The files that commands make from finished runs."""
+"""Checks and safe writing for the files that commands make from finished runs."""
 
 import contextlib
 import importlib.util
@@ -11,12 +11,16 @@ from ..core.files import user_path
 
 
 def require_extra(command: str, extra: str, *modules: str) -> None:
+    """Raises a ConfigError that names the extra to install, if one of the modules is missing."""
     if missing := [name for name in modules if not importlib.util.find_spec(name)]:
         raise ConfigError(f"{command} needs {missing[0]}. Install the extra qtroupe[{extra}].")
 
 
 def check_output(option: str, path: Path, *suffixes: str) -> Path:
-    """Before the work, which may take long."""
+    """Checks an output path's suffix and folder, and returns it with `~` expanded.
+
+    Call it before the work, which may take long.
+    """
     path = user_path(path)
     if path.suffix.lower() not in suffixes or not path.parent.is_dir() or path.is_dir():
         raise ConfigError(
@@ -27,7 +31,11 @@ def check_output(option: str, path: Path, *suffixes: str) -> Path:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """For libraries that want a name. An earlier file stands until the new one is whole."""
+    """Yields a temporary path, whose file replaces `path` once the block has ended without error.
+
+    It is `atomic_file` for libraries that want a name: an earlier file stands until the new one is
+    whole.
+    """
     draft = path.absolute().with_name(f".draft-{os.getpid()}{path.suffix.lower()}")
     try:
         yield draft

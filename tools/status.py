@@ -17,7 +17,10 @@ _ANSWER_SECONDS = 5.0
 
 
 def fetch_status(target: str, key_file: str | None) -> Report:
-    """`target` is a coordinator's address or a run folder. An ended run gives its summary."""
+    """Returns a live run's status report, or an ended run's summary.
+
+    `target` is a coordinator's address or a run folder.
+    """
     address = target
     if "://" not in target:
         folder = RunFolder(Path(target))
@@ -42,7 +45,10 @@ def fetch_status(target: str, key_file: str | None) -> Report:
 
 
 def check_health(report: Report, role: str) -> None:
-    """For a container's health check: is this host's process of a role ready and heard from?"""
+    """Raises RunError unless this host has a process of `role` that is ready and heard from.
+
+    It serves as a container's health check.
+    """
     if role not in (*get_args(Role), "coordinator"):
         raise ConfigError(f"--check: should be coordinator or one of {', '.join(get_args(Role))}")
     host = socket.gethostname()

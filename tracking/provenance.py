@@ -15,6 +15,7 @@ from ..core.files import write_atomic
 
 
 def record_start(path: Path) -> None:
+    """Appends a JSON line that describes this start or resume to the file at `path`."""
     packages = {
         one.name: one.version for one in reversed([*importlib.metadata.distributions()]) if one.name
     }
@@ -33,7 +34,10 @@ def record_start(path: Path) -> None:
 
 
 def _git_state() -> dict[str, Any] | None:
-    """Of the working directory, if that is in a repository."""
+    """The working directory's commit, and whether tracked files differ.
+
+    None outside a repository.
+    """
     if not shutil.which("git"):
         return None
     command = [

@@ -26,6 +26,12 @@ _LOCK_TRIES = 5
 
 
 class RunFolder:
+    """The paths in a run's folder, and the operations that create, lock and read it.
+
+    The *marker* is the file that makes a folder a run. It holds the format version, the run's id
+    and the environment's spec.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path = user_path(path).absolute()
         self.marker = path / RUN_MARKER
@@ -43,6 +49,7 @@ class RunFolder:
 
     @classmethod
     def fresh(cls, name: str) -> Self:
+        """Creates a new, empty folder in `runs/`, named after `name` and the time."""
         stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count():
             folder = cls(Path(f"{stem}-{attempt}" if attempt else stem))
@@ -56,6 +63,7 @@ class RunFolder:
             return self.marker.exists()
 
     def check_unused(self) -> None:
+        """Raises ConfigError if the folder holds a run, or any file that one would overwrite."""
         if self.holds_run():
             raise ConfigError(
                 f"--run-dir: {self.path} already holds a run. Go on with `qtroupe resume`, "
@@ -69,6 +77,7 @@ class RunFolder:
                 )
 
     def lock(self) -> BinaryIO:
+        """Takes the folder for this process until the result is closed, or raises ConfigError."""
         for _ in range(_LOCK_TRIES):  # `is_held` takes the lock for an instant
             with contextlib.suppress(BusyError):
                 return lock_folder(self.path)
@@ -76,6 +85,7 @@ class RunFolder:
         raise ConfigError(f"{self.path} is in use by a live run, and two cannot own one folder")
 
     def is_held(self) -> bool:
+        """Whether a live run has the folder locked."""
         try:
             lock_folder(self.path).close()
         except BusyError:
@@ -83,6 +93,7 @@ class RunFolder:
         return False
 
     def create(self, config: Config, spec: EnvSpec) -> None:
+        """Makes an unused folder a new run, by writing its config and its marker."""
         self.check_unused()
         self.write_config(config)
         marker = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "spec": dataclasses.asdict(spec)}
@@ -100,6 +111,7 @@ class RunFolder:
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
     def read_marker(self) -> dict[str, Any]:
+        """The marker's `format`, `id` and `spec`. Raises ConfigError if this is no run folder."""
         try:
             marker = json.loads(self.marker.read_bytes())
             check_format(self.marker, marker["format"], FORMAT)
@@ -114,10 +126,12 @@ class RunFolder:
         return load_config(self.config, overrides)
 
     def check_spec(self, spec: EnvSpec) -> None:
+        """Raises ConfigError unless `spec` is the one with which the run was created."""
         if spec != self.read_marker()["spec"]:
             raise ConfigError(f"env.id: the environment no longer has the spaces of {self.path}")
 
     def log_of(self, role: str, index: int) -> Path:
+        """The path of a role's log file. It creates `logs/` if need be."""
         with self._writing():
             self.logs.mkdir(parents=True, exist_ok=True)
         return self.logs / f"{role}-{index}.log"
@@ -136,6 +150,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Turns an OSError within this block into a ConfigError about `--run-dir`."""
         try:
             yield
         except OSError as error:
@@ -143,7 +158,7 @@ class RunFolder:
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """Each without the folders that all share."""
+    """Names for some paths: each without the leading folders that all share."""
     paths = [path.absolute() for path in paths]
     common = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(common)) for path in paths]

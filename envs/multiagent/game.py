@@ -12,7 +12,11 @@ REWARDS = "rewards"
 
 
 def joint_spec(spec: EnvSpec) -> EnvSpec:
-    """A `Game`'s observation: its leaves, masks and rewards, each with a player axis in front."""
+    """The spec of a `Game` as one Gymnasium environment, given the spec of one player.
+
+    Its observation holds all players' leaves, masks and rewards, each with a player axis in front.
+    So code that knows nothing of teams can carry them to `TeamEnvs`, which takes them apart again.
+    """
     leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
     leaves += [(MASK, (spec.actions,), "bool"), (REWARDS, (), "float64")]
     return EnvSpec(
@@ -22,7 +26,12 @@ def joint_spec(spec: EnvSpec) -> EnvSpec:
 
 
 class Game(gym.Env):
-    """Takes an action index for each player. Subclasses fill `leaves`, `masks` and `rewards`."""
+    """Base class of a game for several players, presented as one Gymnasium environment.
+
+    `step` takes an action index for each player. Subclasses fill `leaves` (each `[player, ...]`),
+    `masks` (`[player, action]`) and `rewards` (`[player]`) in place. These make up the observation,
+    and Gymnasium's own reward is always 0.
+    """
 
     def __init__(self, player_spec: EnvSpec) -> None:
         self.player_spec = player_spec
@@ -52,8 +61,9 @@ class Game(gym.Env):
         return self._observation, 0.0, terminated, truncated, {}
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        """Starts a new game, and fills `leaves` and `masks`."""
         raise NotImplementedError
 
     def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
-        """Returns whether the episode terminated, and whether it was truncated."""
+        """Applies the actions and fills the arrays. Returns `(terminated, truncated)`."""
         raise NotImplementedError

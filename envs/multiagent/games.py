@@ -20,6 +20,7 @@ from .zoo import open_zoo_game
 
 
 def make_game(config: EnvConfig) -> gym.Env:
+    """Builds the configured PettingZoo or OpenSpiel game, with its time limit."""
     game = _open(config)
     limit = config.max_episode_steps
     return gym.wrappers.TimeLimit(game, limit) if limit else game
@@ -32,14 +33,20 @@ def _open(config: EnvConfig) -> Game:
 
 
 def refuse_team_settings(team: TeamConfig) -> None:
-    """For a Gymnasium environment. A team of one is fine with either method."""
+    """Raises ConfigError for `team.*` keys that a Gymnasium environment cannot support.
+
+    A team of one is fine with either `team.method`.
+    """
     for key in ("sad", *SPECIAL_SETTINGS):
         if getattr(team, key):
             raise ConfigError(f"team.{key}: needs a game for several players (env.library)")
 
 
 def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
-    """The game's own view, with all that `team` adds to it."""
+    """Returns one player's spec, with all that the `team` settings add to it.
+
+    It plays a little at random, to refuse a game that is competitive or does not suit the settings.
+    """
     with blame_environment(config.id), contextlib.closing(_open(config)) as game:
         spec = _apply_team_settings(config.id, game, team)
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
@@ -57,12 +64,14 @@ def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
 
 
 def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
+    """The spec with just these extra leaves: the player's seat, and SAD's greedy move."""
     extras = [(SEAT, spec.players)] * seat + [(GREEDY_MOVE, spec.actions)] * greedy_move
     leaves = [dataclasses.replace(leaf, starts=(0,), sizes=(size,)) for leaf, size in extras]
     return dataclasses.replace(spec, leaves=(*spec.game_leaves, *leaves))
 
 
 def _apply_team_settings(env_id: str, game: Game, settings: TeamConfig) -> EnvSpec:
+    """The game's spec under the `team.*` keys. Those that the game cannot support are refused."""
     spec, team = game.player_spec, game.player_spec.team
     assert team is not None
     rules = game_rules(spec)

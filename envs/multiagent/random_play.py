@@ -15,12 +15,15 @@ _TURNS = 12  # whose moves are tried for being public
 
 
 class RewardSample(NamedTuple):
+    """The rewards of some random play, and who was in the game at each step."""
+
     rewards: np.ndarray  # [step, player]
     playing: np.ndarray  # [step, player]
     returns: np.ndarray  # [ended episode, player]
 
     @property
     def is_competitive(self) -> bool:
+        """Whether rewards sum to zero at every step, or varying returns to a constant."""
         earned, returns = np.abs(self.rewards).sum(1), self.returns
         if earned.any() and (abs(self.rewards.sum(1)) <= 1e-6 * earned).all():
             return True
@@ -30,6 +33,7 @@ class RewardSample(NamedTuple):
 
 
 def sample_rewards(game: Game, seed: int) -> RewardSample:
+    """Plays at random for up to 1,000 steps or half a second, or longer until a reward comes."""
     rng, started = np.random.default_rng(seed), time.monotonic()
     rewards, playing, returns, begun, limit = [], [], [], 0, _SECONDS_FOR_A_REWARD
     game.reset(seed=seed)
@@ -46,13 +50,17 @@ def sample_rewards(game: Game, seed: int) -> RewardSample:
 
 
 def why_moves_are_hidden(game: Game, seed: int) -> str | None:
-    """Why showing a player's move to its partners might show them what the game hides."""
+    """The reason why a game's moves are not public, or None if they seem to be.
+
+    SAD shows a player's move to its partners, which must not tell them what the game hides. So this
+    replays a seeded game with different moves, and checks that partners can tell them apart.
+    """
     if not (game.player_spec.team and game.player_spec.team.takes_turns):
         return "has its players move at once"
     rng, played = np.random.default_rng(seed), []
 
     def views_after(moves: list[list[int]]) -> dict[int, bytes]:
-        """Of the players who play on."""
+        """Replays the moves, and returns what each player still in the game sees, by seat."""
         game.reset(seed=seed)
         if any(any(game.step(actions)[2:4]) for actions in moves):
             return {}
@@ -78,4 +86,5 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
 
 
 def _random_actions(game: Game, rng: np.random.Generator) -> list[int]:
+    """A uniformly random legal action for each player."""
     return np.where(game.masks, rng.random(game.masks.shape), -1).argmax(1).tolist()

@@ -13,7 +13,10 @@ from .rules import openspiel_rules
 
 
 class SpielGame(Game):
-    """One step is a turn, or a simultaneous move, with the chance events that follow it."""
+    """An OpenSpiel game as a `Game`.
+
+    One step is a turn, or a simultaneous move, with the chance events that follow it.
+    """
 
     def __init__(self, config: EnvConfig) -> None:
         spiel: Any = import_for(config.id, "pyspiel", "Install the extra qtroupe[multiplayer].")
@@ -58,7 +61,10 @@ class SpielGame(Game):
         return over, False
 
     def _advance_to_decision(self) -> bool:
-        """Lets chance move, shows the state, and returns whether it is the last."""
+        """Plays the chance events, and writes observations and masks.
+
+        Returns whether the game is over.
+        """
         state, observer, masks = self._state, self._observer, self.masks
         while state.is_chance_node():
             outcomes, odds = zip(*state.chance_outcomes(), strict=True)
@@ -80,6 +86,7 @@ class SpielGame(Game):
 
 
 def _load(spiel: Any, config: EnvConfig) -> Any:
+    """Loads the configured game, and turns OpenSpiel's complaints into a ConfigError."""
     module, _, name = config.id.rpartition(":")
     if module:
         import_for(config.id, module)
@@ -97,6 +104,7 @@ def _load(spiel: Any, config: EnvConfig) -> Any:
 
 
 def _why_unsuitable(kind: Any, players: int) -> str | None:
+    """The reason why a team cannot learn this type of game, or None if it can."""
     if players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM"):
         return "is competitive: one player's gain is another's loss. Teams need a cooperative game."
     if kind.dynamics.name == "MEAN_FIELD":

@@ -17,13 +17,21 @@ UNEQUAL_REWARDS = (
 
 
 def rewards_are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
-    """Whether at each step, all of the `[step, player]` who were playing got the same."""
+    """Whether all who were playing got the same reward at each step.
+
+    Both arguments are `[step, player]`.
+    """
     first = np.take_along_axis(rewards, playing.argmax(1)[:, None], 1)
     return not (playing & (abs(rewards - first) > 1e-6 * abs(first) + 1e-12)).any()
 
 
 class TeamEnvs:
-    """`games` steps `Game`s. For `scoring`, no symmetry relabels them."""
+    """Games for several players as `BatchedEnvs`, with a real player axis.
+
+    `games` steps `Game`s, whose joint observations are split here into `[batch, player, ...]`
+    columns. It adds what the team's methods need: the seat, SAD's greedy move, shared rewards, and
+    the game's own labels and symmetry. For `scoring`, no symmetry is applied.
+    """
 
     def __init__(self, config: EnvConfig, games: BatchedEnvs, spec: EnvSpec, scoring: bool) -> None:
         assert spec.team is not None
@@ -53,7 +61,11 @@ class TeamEnvs:
         return self._for_players(self._games.reset(seed, options))
 
     def step(self, envs: np.ndarray, actions: np.ndarray, greedy: np.ndarray | None = None) -> Step:
-        """With SAD (Hu and Foerster 2019), players are shown the `greedy` move."""
+        """Steps the games with `[batch, player]` actions.
+
+        With SAD (Hu and Foerster 2019), players are shown the `greedy` move, of the same shape, or
+        the one that was played if it is None.
+        """
         if self._shows_move:
             shown = actions if greedy is None else greedy
             shown = self.symmetry.to_game(envs, shown) if self.symmetry else shown
@@ -66,6 +78,7 @@ class TeamEnvs:
         self._games.close()
 
     def _for_players(self, step: Step) -> Step:
+        """Turns a step of joint observations into one with a row for each player."""
         envs, team, players = step.envs, self._team, self._spec.players
         *leaves, masks, rewards = (step.observation[name][:, 0] for name in self._joint_names)
         playing = self._masks[envs].any(-1) | step.first[:, None]

@@ -19,6 +19,8 @@ _EXTRA = "Install the extra qtroupe[multiplayer]."
 
 
 class ZooGame(Game):
+    """What PettingZoo's two interfaces share: a seat for each agent, and padding to one spec."""
+
     def __init__(self, env_id: str, env: Any, takes_turns: bool) -> None:
         self._env, self._agents = env, list(getattr(env, "possible_agents", ()))
         self._seats = [
@@ -38,7 +40,10 @@ class ZooGame(Game):
     def _write_observations(
         self, observe: Callable[[Any], Any], infos: Any, agents: Any, moving: Any
     ) -> None:
-        """Of `agents`, those that are not `moving` may only pass. All others see zeros."""
+        """Fills `leaves` and `masks` for the `agents` that are in the game.
+
+        Those of them that are not `moving` may only pass. Agents outside the game see zeros.
+        """
         self._playing = {one: seat for seat, one in enumerate(self._agents) if one in agents}
         for column in (*self.leaves, self.masks):
             column.fill(0)
@@ -71,6 +76,8 @@ class ZooGame(Game):
 
 
 class ParallelGame(ZooGame):
+    """A PettingZoo `ParallelEnv` as a `Game`: all players move at once."""
+
     def __init__(self, env_id: str, env: Any) -> None:
         super().__init__(env_id, env, takes_turns=False)
 
@@ -99,7 +106,7 @@ class ParallelGame(ZooGame):
 
 
 class TurnGame(ZooGame):
-    """One step is one player's turn."""
+    """A PettingZoo `AECEnv` as a `Game`: one step is one player's turn, and the others pass."""
 
     def __init__(self, env_id: str, env: Any) -> None:
         super().__init__(env_id, env, takes_turns=True)
@@ -116,6 +123,10 @@ class TurnGame(ZooGame):
         return self._advance_to_decision()
 
     def _advance_to_decision(self) -> tuple[bool, bool]:
+        """Lets finished players leave until a live one is on turn, and writes the observations.
+
+        Returns `(terminated, truncated)` for the whole game.
+        """
         env = self._env
         while going := [one for one in env.agents if not self._is_done(one)]:
             if not self._is_done(env.agent_selection):
@@ -138,6 +149,7 @@ class TurnGame(ZooGame):
 
 
 def open_zoo_game(config: EnvConfig) -> ZooGame:
+    """Builds the configured PettingZoo game, in its parallel form where it has one."""
     zoo: Any = import_for(config.id, "pettingzoo", _EXTRA)
     from pettingzoo.env_registry.exceptions import FailedToImport
     from pettingzoo.utils import aec_to_parallel
@@ -156,7 +168,10 @@ def open_zoo_game(config: EnvConfig) -> ZooGame:
 
 
 def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
-    """A module's function or class, or a registered game, in its parallel form if it has one."""
+    """Finds the function that makes the game: a module's own, or that of a registered id.
+
+    A registered game comes in its parallel form if it has one.
+    """
     from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
     module, _, name = env_id.rpartition(":")
@@ -177,7 +192,10 @@ def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
 
 
 def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
-    """One network plays every seat, so shorter vectors and fewer actions are padded."""
+    """One spec that fits every seat.
+
+    One network plays every seat, so shorter vectors and fewer actions are padded.
+    """
     if not seats:
         raise ConfigError(f"env.id: {env_id} has no possible_agents")
     if len({(seat.action_start, seat.mask_source) for seat in seats}) > 1:
@@ -200,6 +218,7 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
 
 
 def _widest(env_id: str, alike: tuple[Leaf | None, ...]) -> Leaf:
+    """The longest of the seats' versions of one leaf. Only vectors may differ, in length."""
     first = alike[0]
     if first and len(set(alike)) == 1:
         return first

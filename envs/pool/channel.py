@@ -1,4 +1,4 @@
-"""The line between a pool and one worker.
+"""The socket between a pool and one worker.
 
 A step is one byte each way. The system call that carries it is also the memory fence, on every
 processor: what was written to shared memory before a send is seen after the receive.
@@ -20,13 +20,16 @@ _LENGTH_BYTES = 8
 
 
 def encode(message: Any) -> bytes:
-    """For all but steps. Both ends are our own processes."""
+    """Pickles a message for `Channel.send`. Steps need none.
+
+    Pickle is safe here, since both ends are our own processes.
+    """
     data = cloudpickle.dumps(message)
     return bytes([MESSAGE]) + len(data).to_bytes(_LENGTH_BYTES) + data
 
 
 class Channel:
-    """Raises EOFError once either side has hung up."""
+    """One end of that socket. Sending and receiving raise EOFError once either side has hung up."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -34,7 +37,7 @@ class Channel:
         self._poll.register(connection, select.POLLIN)
 
     def send(self, data: bytes, timeout: float | None = None) -> None:
-        """A buffer's number as a byte, or what `encode` made."""
+        """Sends a buffer's number as one byte, or a message that `encode` made."""
         try:
             if len(data) > 1:  # it may not fit the socket's buffer
                 self._socket.settimeout(timeout)
@@ -47,7 +50,10 @@ class Channel:
             raise EOFError from None
 
     def wait(self, timeout: float | None) -> bool:
-        """Spins briefly, giving way to any process that has work, and then sleeps."""
+        """Returns whether something arrives within the timeout.
+
+        It spins briefly, giving way to any process that has work, and then sleeps.
+        """
         deadline = time.perf_counter() + _SPIN_SECONDS
         while not self._poll.poll(0):
             if time.perf_counter() > deadline:
@@ -56,7 +62,7 @@ class Channel:
         return True
 
     def receive(self) -> Any:
-        """A buffer's number, or a message."""
+        """Blocks until it can return a buffer's number or an unpickled message."""
         try:
             (kind,) = self._socket.recv(1)
         except (OSError, ValueError):  # nothing came, since the other side has hung up
@@ -66,7 +72,7 @@ class Channel:
         return pickle.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES))))
 
     def hang_up(self) -> None:
-        """Wakes whoever waits, at both ends."""
+        """Shuts the connection down, which wakes whoever waits at either end."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

@@ -108,11 +108,14 @@ class EnvPool(VectorEnv):
 
     @property
     def pids(self) -> list[int]:
-        """Of the workers."""
+        """The workers' process ids."""
         return self._workers.pids
 
     def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
-        """Environment i gets `seed + i`. Seeds and options may also be lists with one for each."""
+        """Resets the environments, giving environment i the seed `seed + i`.
+
+        Seeds and options may also be lists with one for each.
+        """
         chosen = self.begin_reset(seed, options)
         self._finish_pending()
         return self._observation(slice(None)), _info(self.shared.latest, slice(None), chosen)
@@ -164,7 +167,10 @@ class EnvPool(VectorEnv):
     # The three below leave reading and writing the shared arrays to the caller.
 
     def begin_reset(self, seed: Seeds, options: Options) -> np.ndarray:
-        """Returns which environments it resets. Steps that are under way are dropped."""
+        """Starts a reset of every buffer, and returns an `[env]` mask of those that it resets.
+
+        The results of steps that are under way are dropped.
+        """
         chosen = np.ones(self.num_envs, bool)
         if isinstance(options, dict) and "reset_mask" in options:
             options = dict(options)
@@ -192,11 +198,13 @@ class EnvPool(VectorEnv):
         return chosen
 
     def begin_step(self, buffer: int) -> None:
+        """Starts a step of one buffer, with the actions that are in the shared arrays."""
         if not self._was_reset:
             raise gym.error.ResetNeeded("call reset before the first step")
         self._workers.begin(buffer, [bytes([buffer])] * len(self._parts))
 
     def finish(self, buffer: int) -> None:
+        """Waits until a buffer's step or reset is in the shared arrays."""
         if buffer not in self._pending and not self._workers.closed:
             raise EnvPoolError(f"buffer {buffer} has no step under way: call send first")
         self._workers.finish(buffer)
@@ -210,6 +218,7 @@ class EnvPool(VectorEnv):
             self.finish(self._pending[0])
 
     def _tree(self, observed: ObservationArrays) -> Any:
+        """The shared observation arrays, uncopied, nested as the observation space is."""
         arrays = {leaf.path: array for leaf, array in observed.observation}
         return trees.build(self.plan.observation_space, lambda path, _: arrays[path])
 
@@ -231,6 +240,7 @@ class EnvPool(VectorEnv):
         return trees.map_tree(lambda array: array[envs].copy(), self._observations)
 
     def _result(self, envs: slice) -> Result:
+        """Copies out what Gymnasium's `step` returns, for some environments."""
         shared = self.shared
         terminated, truncated = shared.terminated[envs].copy(), shared.truncated[envs].copy()
         info = _info(shared.latest, envs)
@@ -244,7 +254,10 @@ class EnvPool(VectorEnv):
 
 
 def _info(observed: ObservationArrays, envs: slice, among: Any = True) -> dict[str, Any]:
-    """As Gymnasium has it: zeros where a field was not given, and `_name` to say where it was."""
+    """Builds a vector `info` for some environments, or only for those `among` them.
+
+    As in Gymnasium, it has zeros where a field was not given, and `_name` to say where it was.
+    """
     info = {}
     for leaf, array, given in observed.info:
         if np.count_nonzero(given) and (present := given[envs] & among).any():
@@ -255,6 +268,7 @@ def _info(observed: ObservationArrays, envs: slice, among: Any = True) -> dict[s
 
 
 def _makers(env: str | EnvFactory | Sequence[EnvFactory], count: int | None) -> list[EnvFactory]:
+    """A function that makes each environment, from any form of `EnvPool`'s first argument."""
     if isinstance(env, str):
         env = functools.partial(gym.make, find_registration(env))
     if callable(env):
@@ -272,6 +286,7 @@ def _makers(env: str | EnvFactory | Sequence[EnvFactory], count: int | None) -> 
 
 
 def _fields(info: Mapping[str, Any]) -> dict[str, np.dtype]:
+    """Checks `EnvPool`'s `info` argument, and returns each field's dtype."""
     try:
         fields = {name: np.dtype(dtype) for name, dtype in info.items()}
     except (TypeError, ValueError, AttributeError):
@@ -282,11 +297,13 @@ def _fields(info: Mapping[str, Any]) -> dict[str, np.dtype]:
 
 
 def _split(envs: range, parts: int) -> list[range]:
+    """Cuts a range into consecutive parts whose lengths differ by one at most."""
     ends = [envs.start + len(envs) * part // parts for part in range(parts + 1)]
     return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
 def _common_spaces(workers: list[WorkerReady]) -> tuple[gym.Space, gym.Space]:
+    """The observation and action spaces, which must be the same for every environment."""
     spaces = {index: pair for ready in workers for index, pair in ready.spaces.items()}
     for index, pair in spaces.items():
         if pair != spaces[0]:

@@ -14,6 +14,8 @@ from .workers import EnvPoolError
 
 
 class PooledEnvs:
+    """An `EnvPool` as `BatchedEnvs`. Each `Step` covers one buffer, and buffers take turns."""
+
     def __init__(self, env_id: str, pool: EnvPool, spec: EnvSpec) -> None:
         if pool.shared.final:
             raise ConfigError("the pool should reset in next-step mode, which is its default")
@@ -35,6 +37,7 @@ class PooledEnvs:
             return self._next()
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+        """Starts a step of the buffer last returned, and waits for the one that is due next."""
         with self._translating_errors():
             if len(envs):
                 shared = self._pool.shared
@@ -47,13 +50,14 @@ class PooledEnvs:
 
     @property
     def cpu_seconds(self) -> float:
-        """Of the workers."""
+        """The CPU time that the workers have used so far."""
         return float(self._pool.shared.cpu_seconds.sum())
 
     def close(self) -> None:
         self._pool.close()
 
     def _next(self) -> Step:
+        """Waits for the oldest buffer under way, and copies its results into a `Step`."""
         self._buffer, envs = self._pending.popleft()
         self._pool.finish(self._buffer)
         shared, spec = self._pool.shared, self._spec
@@ -71,6 +75,7 @@ class PooledEnvs:
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:
+        """Names the environment in errors, and makes a killed worker a restartable CrashError."""
         try:
             with blame_environment(self._id):
                 yield

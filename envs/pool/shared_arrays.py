@@ -32,6 +32,7 @@ class Field(Leaf):
 
 
 def _leaves(space: spaces.Space, root: str) -> list[Leaf]:
+    """The arrays that a space consists of. `root` names the space in error messages."""
     leaves: list[Leaf] = []
 
     def add(path: trees.Path, one: Any) -> None:
@@ -48,7 +49,7 @@ def _leaves(space: spaces.Space, root: str) -> list[Leaf]:
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """From which both sides lay the arrays out alike."""
+    """What a pool and its workers need to know to lay the shared arrays out alike."""
 
     observation_space: spaces.Space
     action_space: spaces.Space
@@ -60,14 +61,21 @@ class SharedLayout:
 
 @dataclass(frozen=True)
 class ObservationArrays:
-    """What each environment showed last: `[env, ...]` arrays."""
+    """An observation and its `info` fields for each environment, as `[env, ...]` arrays."""
 
     observation: list[tuple[Leaf, np.ndarray]]
     info: list[tuple[Leaf, np.ndarray, np.ndarray]]  # with whether it was given
 
 
 class SharedArrays:
-    """The file has no name, so the memory goes with the last process that holds it."""
+    """NumPy views of a pool's shared memory: actions going in, and results coming out.
+
+    Arrays are `[env, ...]`, except `current_env` and `cpu_seconds`, which are `[worker]`. `latest`
+    has what each environment showed last, and in same-step mode `final` has the last observation of
+    an episode that has just ended. Environments marked as `skipped` sit a step out.
+
+    The file has no name, so the memory goes with the last process that holds it.
+    """
 
     def __init__(self, layout: SharedLayout, descriptor: int, allocate: bool) -> None:
         self._layout, self._memory, self._size = layout, None, 0
@@ -109,6 +117,7 @@ class SharedArrays:
         return self._array((self._layout.envs, *leaf.shape), leaf.dtype)
 
     def _array(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """Places the next array, on a cache line. While measuring, it returns a stand-in."""
         start, size = self._size, math.prod(shape) * np.dtype(dtype).itemsize
         self._size += -(-size // _ALIGNMENT) * _ALIGNMENT
         if self._memory is None:
@@ -117,7 +126,10 @@ class SharedArrays:
 
 
 def _reserve(descriptor: int, size: int) -> None:
-    """Now, because a page that turns out to be missing later kills the process with SIGBUS."""
+    """Allocates the file's pages, or says how to get more shared memory.
+
+    It does so now, because a page that turns out to be missing later kills the process with SIGBUS.
+    """
     try:
         os.ftruncate(descriptor, size)
         if hasattr(os, "posix_fallocate"):

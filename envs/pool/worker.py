@@ -25,6 +25,8 @@ from .workers import CallCommand, ResetCommand, StartCommand, WorkerFailure, Wor
 
 
 class Worker:
+    """Owns some of a pool's environments, and resets, steps or calls them on command."""
+
     def __init__(self, channel: Channel, memory: int) -> None:
         self._channel, self._memory = channel, memory
         self._envs: dict[int, gym.Env] = {}
@@ -32,6 +34,7 @@ class Worker:
         self._current_env = np.full(1, -1).data  # until the shared arrays exist
 
     def run(self) -> None:
+        """Serves until the pool hangs up or an environment raises, which it reports."""
         try:
             self._serve(self._channel.receive())
         except (Exception, SystemExit) as error:
@@ -44,6 +47,7 @@ class Worker:
             env.close()
 
     def _serve(self, start: StartCommand) -> None:
+        """Makes the environments, maps the shared arrays, and then answers commands for ever."""
         if start.seed is not None:
             seed_global_generators(start.seed)
         makers: dict[int, Callable[[], gym.Env]] = pickle.loads(start.makers)
@@ -95,6 +99,7 @@ class Worker:
         self._ended.discard(index)
 
     def _step(self, part: range) -> None:
+        """Steps this worker's part of a buffer, and resets environments whose episodes ended."""
         shared, envs, ended, write, current_env = (
             self._shared,
             self._envs,
@@ -132,6 +137,7 @@ class Worker:
 
 
 def _writer(observed: ObservationArrays) -> Callable[[int, Any, dict[str, Any]], None]:
+    """Returns a function that copies one environment's observation and `info` into the arrays."""
     arrays = [(leaf.read, array) for leaf, array in observed.observation]
     informed: set[int] = set()  # those whose last `info` was not empty
 
@@ -149,6 +155,7 @@ def _writer(observed: ObservationArrays) -> Callable[[int, Any, dict[str, Any]],
 
 
 def main(connection: int, memory: int, lifeline: int) -> None:
+    """Runs a worker on the file descriptors that it inherited from its pool."""
     for descriptor in (connection, memory, lifeline):
         os.set_inheritable(descriptor, False)  # or a simulator's own process would hide our death
     for number in (signal.SIGINT, signal.SIGTERM):  # to a whole group. The pool's owner decides.

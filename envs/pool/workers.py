@@ -1,4 +1,4 @@
-"""Starts a pool's workers, hears from them, names their faults, and leaves none behind."""
+"""The pool's side of its worker processes, and the messages that it exchanges with them."""
 
 import contextlib
 import os
@@ -36,6 +36,8 @@ class EnvPoolError(RunError):
 
 
 class StartCommand(NamedTuple):
+    """The pool's first message to a worker: which environments to make."""
+
     number: int
     makers: bytes  # pickled apart, so that the worker can report what it fails to import
     buffers: list[range]  # its environments in each
@@ -43,6 +45,8 @@ class StartCommand(NamedTuple):
 
 
 class WorkerReady(NamedTuple):
+    """A worker's answer to `StartCommand`: what its environments are like, with spaces by index."""
+
     spaces: dict[int, tuple[Any, Any]]
     metadata: dict[str, Any]
     time_limit: int | None
@@ -50,23 +54,35 @@ class WorkerReady(NamedTuple):
 
 
 class ResetCommand(NamedTuple):
+    """Tells a worker to reset these environments of one buffer."""
+
     buffer: int
     envs: dict[int, tuple[int | None, dict[str, Any] | None]]  # seed and options
 
 
 class CallCommand(NamedTuple):
+    """Tells a worker to call a method, or read an attribute, of each of its environments."""
+
     name: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class WorkerFailure(NamedTuple):
+    """A worker's last message: the error that an environment raised. `env` is -1 if unknown."""
+
     env: int
     traceback: str
     bad_config: str | None
 
 
 class WorkerGroup:
+    """Starts a pool's workers, talks to them, and leaves none behind.
+
+    A worker that raises, dies or hangs closes the whole group, with an error that names the
+    environment.
+    """
+
     def __init__(self, memory: int, timeout: float | None) -> None:
         self.closed = False
         self.pending: list[int] = []  # buffers that are under way
@@ -87,7 +103,10 @@ class WorkerGroup:
     def start(
         self, makers: Sequence[Callable[[], Any]], parts: list[list[range]], seed: int | None
     ) -> list[WorkerReady]:
-        """`parts` are each worker's environments in each buffer."""
+        """Starts the workers, and waits until they have made their environments.
+
+        `parts[worker][buffer]` is the range of environments that a worker has in a buffer.
+        """
         self._envs = [[index for part in buffers for index in part] for buffers in parts]
         try:
             pickles = [cloudpickle.dumps({i: makers[i] for i in envs}) for envs in self._envs]
@@ -106,8 +125,11 @@ class WorkerGroup:
         return [self._receive(number, timeout) for number in range(len(parts))]
 
     def pin(self) -> None:
-        """With a worker for every CPU, the system is as content with two of them on one CPU and
-        their spinning owner on another, which halves the speed."""
+        """Pins each worker to a CPU of its own, if there is exactly one worker for every CPU.
+
+        Otherwise the scheduler may put two of them on one CPU and their spinning owner on another,
+        which halves the speed.
+        """
         cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
         if len(cpus) == len(self._processes):
             for pid, cpu in zip(self.pids, sorted(cpus), strict=True):
@@ -125,6 +147,7 @@ class WorkerGroup:
     # Whatever cuts a hand-over short, Ctrl-C too, closes the pool. It could be out of step.
 
     def begin(self, buffer: int, commands: list[bytes]) -> None:
+        """Sends each worker its command for a buffer, and notes the buffer as under way."""
         try:
             if self.closed:
                 raise EnvPoolError("the pool is closed")
@@ -136,6 +159,7 @@ class WorkerGroup:
             raise
 
     def finish(self, buffer: int) -> None:
+        """Waits until every worker has done its part of a buffer."""
         try:
             for number, done in enumerate(self._done):
                 while buffer not in done:
@@ -147,7 +171,7 @@ class WorkerGroup:
             raise
 
     def ask_all(self, command: bytes) -> dict[int, Any]:
-        """Each environment's answer."""
+        """Sends a `CallCommand` to all workers, and returns each environment's answer by index."""
         workers = range(len(self.channels))
         try:
             for worker in workers:
@@ -159,7 +183,10 @@ class WorkerGroup:
         return {index: value for answer in answers for index, value in answer.items()}
 
     def close(self, patience: float = _CLOSE_SECONDS) -> None:
-        """From any thread."""
+        """Ends the workers, and kills those left after `patience` seconds.
+
+        Any thread may call it.
+        """
         if os.getpid() != self._owner:  # a forked child must not end its parent's workers
             return
         self.closed = True
@@ -179,7 +206,11 @@ class WorkerGroup:
                 self._lifelines.pop().cut()
 
     def _spawn(self) -> None:
-        """A new interpreter, which needs no main guard and inherits no thread's locks."""
+        """Starts a worker in a new interpreter.
+
+        Unlike a fork, it inherits no thread's locks, and unlike `multiprocessing`, it needs no main
+        guard.
+        """
         ours, theirs = socket.socketpair()
         self._lifelines.append(lifeline := Lifeline())
         self.channels.append(Channel(ours))
@@ -197,6 +228,7 @@ class WorkerGroup:
         lifeline.attach(process.pid)
 
     def _receive(self, number: int, timeout: float | None) -> Any:
+        """Returns a worker's next answer, or raises if it has failed, died or timed out."""
         with self._waiting:
             try:
                 if self.closed:
@@ -219,6 +251,7 @@ class WorkerGroup:
             )
 
     def _fail_on_exit(self, number: int) -> NoReturn:
+        """Raises the error for a worker that has hung up, saying how its process ended."""
         process = self._processes[number]
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_CLOSE_SECONDS)
@@ -231,6 +264,7 @@ class WorkerGroup:
         self._fail(number, f"lost its worker, which ended {how}", killed=status < 0)
 
     def _fail(self, number: int, what: str, killed: bool = False) -> NoReturn:
+        """Kills a worker, closes the group, and blames the environment that the worker was in."""
         envs = self._envs[number]
         env = envs[0] if self.current_env is None else int(self.current_env[number])
         self._processes[number].kill()

@@ -18,6 +18,8 @@ WEIGHTS = "learner-0"
 
 
 class RoleLoop(Protocol):
+    """A role at work, such as an actor or a replay server: it is stepped until the run ends."""
+
     def step(self, timeout: float) -> None: ...
 
     def counters(self) -> dict[str, float]: ...
@@ -34,12 +36,14 @@ class RoleContext:
     cleanup: contextlib.ExitStack
 
     def listen(self) -> Server:
+        """Opens the role's server, whose address the next heartbeat announces."""
         member = self.membership
         server, address = listen(member.transport, self.plan.config.cluster, member.incarnation)
         member.addresses = member.addresses | {f"{member.role}-{self.welcome.index}": address}
         return server
 
     def open_series(self, name: str, stem: str, version: int) -> Series:
+        """Opens the role's series of archives in `checkpoints/<name>`, until the role ends."""
         keep = self.plan.config.checkpoint.keep
         series = Series(self.folder.checkpoints / name, stem, version, self.welcome.run_id, keep)
         self.cleanup.callback(series.close)
@@ -47,8 +51,12 @@ class RoleContext:
 
 
 class RoleRunner:
-    """One role's part in a run. It is built in two stages, so that slow imports and environments
-    start in all roles at once, before any needs another's address."""
+    """Base class that builds one role's `RoleLoop`, and saves its state at the end.
+
+    It works in two stages, the constructor and `connect`. So slow imports and environments start in
+    all roles at once, before any needs another's address. Subclasses name the servers that they
+    need in `_peers`, and implement `_build`.
+    """
 
     def __init__(self, context: RoleContext) -> None:
         self.membership = context.membership
@@ -60,7 +68,10 @@ class RoleRunner:
         self._peers: set[str] = set()
 
     def connect(self) -> RoleLoop | None:
-        """None until the coordinator has told it where its peers are."""
+        """Builds the role's loop and marks the role as ready.
+
+        Returns None until the coordinator has told it where its peers are, so call it again.
+        """
         known = self._peers <= self.membership.orders.addresses.keys()
         loop = self._build() if known else None
         if loop is None:
@@ -77,10 +88,12 @@ class RoleRunner:
         """Stores whatever a successor needs."""
 
     def last_weights(self) -> Weights | None:
+        """The weights to hand to the coordinator on leaving. Only a learner has any."""
         return None
 
     def _cpu_seconds(self) -> float:
         return time.process_time()
 
     def _build(self) -> RoleLoop | None:
+        """Makes the loop, once the peers' addresses are known. None means "not yet"."""
         raise NotImplementedError

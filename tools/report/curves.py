@@ -21,6 +21,12 @@ _IGNORED_KEYS = ("seed", "cluster.", "checkpoint.")
 
 @dataclass(frozen=True)
 class Run:
+    """What a report reads from one run folder.
+
+    `settings` is its config by dotted key, `rows` are the lines of `metrics.jsonl`, and `starts`
+    those of `provenance.jsonl`.
+    """
+
     name: str
     settings: dict[str, Any]
     rows: list[Row]
@@ -28,17 +34,21 @@ class Run:
     starts: list[Row]
 
     def curve(self, metric: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
+        """A metric's `(x, y)` points against an `axis` such as `env_steps`. x never decreases."""
         points = np.array([(row[axis], row[metric]) for row in self.rows if metric in row], float)
         points = points.reshape(-1, 2)
         return np.maximum.accumulate(points[:, 0]), points[:, 1]
 
     @property
     def last_return(self) -> float | None:
+        """The score of the last evaluation, or None if there was none."""
         returns = self.curve("eval_return", "env_steps")[1]
         return float(returns[-1]) if len(returns) else None
 
 
 class Estimate(NamedTuple):
+    """An interquartile mean over runs, with the ends of its 95% confidence interval."""
+
     middle: np.ndarray
     low: np.ndarray
     high: np.ndarray
@@ -53,12 +63,18 @@ class Group:
 
     @property
     def counted(self) -> list[Run]:
-        """Without those that failed or have no score yet, unless that is all of them."""
+        """The runs that enter the statistics.
+
+        Those that failed or have no score yet are left out, unless that is all of them.
+        """
         scored = [run for run in self.runs if run.last_return is not None]
         return [run for run in scored if not run.summary.get("error")] or self.runs
 
     def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate] | None:
-        """Over the stretch that all runs cover. One that met its goal keeps its last score."""
+        """A grid along `axis`, and the metric's estimate at each point. None if no run has it.
+
+        The grid spans the stretch that all runs cover. One that met its goal keeps its last score.
+        """
         curves = [(run, *run.curve(metric, axis)) for run in self.counted]
         curves = [one for one in curves if len(one[1])]
         if not curves:
@@ -77,7 +93,7 @@ class Group:
 
 
 def interquartile_mean(values: np.ndarray) -> np.ndarray:
-    """Along the first axis, without its lowest and highest quarter (Agarwal et al. 2021)."""
+    """The mean over axis 0, without its lowest and highest quarter (Agarwal et al. 2021)."""
     quarter = len(values) // 4
     return np.sort(values, 0)[quarter : len(values) - quarter].mean(0)
 
@@ -90,7 +106,7 @@ def estimate(values: np.ndarray) -> Estimate:
 
 
 def read_runs(paths: Sequence[Path]) -> list[Run]:
-    """A folder of runs, such as a sweep's, stands for all in it."""
+    """Reads run folders, each once. A folder of runs, such as a sweep's, stands for all in it."""
     folders: dict[Path, RunFolder] = {}
     for given in map(RunFolder, paths):
         inside = [] if given.marker.exists() else sorted(given.path.glob(f"*/{given.marker.name}"))
@@ -103,6 +119,7 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
+    """The config keys on which the runs differ, apart from seed, cluster and checkpoints."""
     return [
         key
         for key in runs[0].settings
@@ -111,6 +128,7 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
+    """Groups runs with the same settings, and labels each group by what sets it apart."""
     keys, groups = differing_keys(runs), {}
     for run in runs:
         groups.setdefault(
@@ -140,7 +158,7 @@ def _read(name: str, folder: RunFolder) -> Run:
 
 
 def _read_json_lines(path: Path) -> list[Row]:
-    """A live run may be in the middle of its last."""
+    """Reads the complete lines of a JSONL file. A live run may be in the middle of its last."""
     return (
         [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
     )
