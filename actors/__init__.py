@@ -1,4 +1,4 @@
-"""Acting: exploration, builders, whole episodes, evaluation and batched inference."""
+"""Acting: the actor role, its items, whole episodes, evaluation and batched inference."""
 
 from .evaluation.collector import EpisodeCollector
 from .evaluation.episodes import Choice, Episodes, Turn

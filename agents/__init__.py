@@ -1,18 +1,64 @@
-"""Networks, TD equations, the two algorithms and the policy file."""
+"""The algorithm interface, the built-in algorithms, their parts, and trained policies."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .custom import Agent
+    from .actions import at_action, greedy, mask_logits
+    from .algorithm import Algorithm, Loss
+    from .algorithms.agent import Agent
+    from .algorithms.q_learning import R2D2, ApeX
+    from .batch import Steps, TrainingBatch
+    from .exploration import Acted, ExplorationContext, EzGreedy
+    from .networks.heads import DuelingHead
+    from .networks.network import Network
+    from .networks.target import TargetNetwork
     from .policy import Decision, Policy, load_policy
+    from .td import double_q_value, rescale, soft_value, unrescale
 
-__all__ = ["Agent", "Decision", "Policy", "load_policy"]
+__all__ = [
+    "R2D2",
+    "Acted",
+    "Agent",
+    "Algorithm",
+    "ApeX",
+    "Decision",
+    "DuelingHead",
+    "ExplorationContext",
+    "EzGreedy",
+    "Loss",
+    "Network",
+    "Policy",
+    "Steps",
+    "TargetNetwork",
+    "TrainingBatch",
+    "at_action",
+    "double_q_value",
+    "greedy",
+    "load_policy",
+    "mask_logits",
+    "rescale",
+    "soft_value",
+    "unrescale",
+]
+_HOMES = (
+    "actions",
+    "td",
+    "exploration",
+    "batch",
+    "algorithm",
+    "policy",
+    "networks.network",
+    "networks.heads",
+    "networks.target",
+    "algorithms.agent",
+    "algorithms.q_learning",
+)
 
 
 def __getattr__(name: str) -> Any:
-    """Late, so that roles which need only the equations or the file format never import torch."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import custom, policy
-
-    return getattr(custom if name == "Agent" else policy, name)
+    """Imports a public name on first use, so that roles without a network never import torch."""
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := importlib.import_module(f".{home}", __name__), name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,11 +4,11 @@ import torch
 
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from .networks.spec import Blueprint
+from .networks.spec import NetworkSpec
 
 
 def choose_device(key: str, name: str, place: int = 0) -> torch.device:
-    """`place` counts a role's processes on this host, which take the GPUs in turn."""
+    """The device that a setting names. A role's processes on one host take its GPUs by `place`."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     found = torch.cuda.device_count()
@@ -18,16 +18,16 @@ def choose_device(key: str, name: str, place: int = 0) -> torch.device:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is slower than float32."""
+    """Whether the hardware has bfloat16. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
 
 
-def mixes_precision(config: Config, blueprint: Blueprint, device: torch.device) -> bool:
-    """bfloat16 keeps 8 bits: all of a byte, but too few of a float or a larger integer."""
+def mixes_precision(config: Config, network: NetworkSpec, device: torch.device) -> bool:
+    """Whether to compute in bfloat16. Its 8 bits hold a byte, but too little of a float."""
     if config.learner.precision != "auto":
         return config.learner.precision == "bfloat16"
-    exact = all(leaf.sizes or leaf.numpy_dtype.itemsize == 1 for leaf in blueprint.spec.leaves)
-    return exact and blueprint.convolves and not blueprint.own_encoder and has_bfloat16(device)
+    exact = all(leaf.sizes or leaf.numpy_dtype.itemsize == 1 for leaf in network.env.leaves)
+    return exact and network.convolves and not network.custom_encoder and has_bfloat16(device)

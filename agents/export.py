@@ -10,11 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..core.errors import RunError
-from ..core.experience import PREVIOUS_ACTION, REWARD, STATE
+from ..core.experience import ACTION, PREVIOUS_ACTION, REWARD, STATE
 from ..core.spec import MASK, Leaf
-from . import td
-from .custom import example_of
-from .networks.network import QNetwork
+from .runner import PolicyRunner, decide
 
 _EXAMPLES = 2  # the exporter would take a batch of one for a constant
 
@@ -24,58 +22,62 @@ def input_name(leaf: Leaf) -> str:
 
 
 class _OneStep(nn.Module):
-    def __init__(self, network: QNetwork, names: list[str]) -> None:
+    """A runner's forward pass and decision, on flat inputs with the environment's own actions."""
+
+    def __init__(self, runner: PolicyRunner, names: list[str]) -> None:
         super().__init__()
-        self.network, self._names = network, names
+        self.algorithm, self._agent, self._names = runner.algorithm, runner.agent, names
 
     def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
-        blueprint, given = self.network.blueprint, dict(zip(self._names, values, strict=True))
-        spec, after = blueprint.spec, []
-        rows = {leaf.name: given[input_name(leaf)][None, :, None] for leaf in spec.leaves}
-        if blueprint.lstm:
-            limit, reward = blueprint.reward_clip, given[REWARD]
-            rows[PREVIOUS_ACTION] = (given[PREVIOUS_ACTION] - spec.action_start)[None, :, None]
-            rows[REWARD] = (reward if limit is None else reward.clamp(-limit, limit))[None, :, None]
-            q, state = self.network.unroll(rows, given[STATE][:, None])
-            after = [state[:, 0]]
-        else:
-            q = self.network(rows)
-        q = q[0, :, 0]
-        action = td.greedy(q, given.get(MASK)) + spec.action_start
-        return action, td.unrescale(q) if blueprint.value_rescaling else q, *after
+        return tuple(self.named_outputs(dict(zip(self._names, values, strict=True))).values())
+
+    def named_outputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        spec, state = self._agent.env, given.get(STATE)
+        rows = {leaf.name: given[input_name(leaf)] for leaf in spec.leaves}
+        if MASK in given:
+            rows[MASK] = given[MASK]
+        if state is not None:
+            limit, reward = self._agent.config.agent.reward_clip, given[REWARD]
+            rows[PREVIOUS_ACTION] = given[PREVIOUS_ACTION] - spec.action_start
+            rows[REWARD] = reward if limit is None else reward.clamp(-limit, limit)
+        rows = {name: column[None, :, None] for name, column in rows.items()}
+        outputs, after = self.algorithm.network(rows, None if state is None else state[:, None])
+        results = decide(self.algorithm, outputs, rows)
+        results[ACTION] = results[ACTION] + spec.action_start
+        results |= {} if state is None else {"next_state": after}
+        return {name: column[:, 0] for name, column in results.items()}
 
 
-def export_onnx(network: QNetwork, path: Path) -> dict[str, Any]:
-    """Returns its inputs and outputs."""
-    blueprint = network.blueprint
-    spec = blueprint.spec
-    inputs = {input_name(leaf): example_of(leaf, _EXAMPLES) for leaf in spec.leaves}
-    outputs = ["action", "q_values"]
+def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
+    """Writes the graph, and returns the forms of its inputs and the names of its outputs."""
+    spec = runner.agent.env
+    inputs = {input_name(one): torch.from_numpy(one.example(_EXAMPLES)) for one in spec.leaves}
     if spec.mask_source:
         inputs[MASK] = torch.ones(_EXAMPLES, spec.actions, dtype=torch.bool)
-    if blueprint.lstm:
-        inputs[PREVIOUS_ACTION] = torch.zeros(_EXAMPLES, dtype=torch.int64)
+    if runner.state_shape:
+        inputs[PREVIOUS_ACTION] = torch.full((_EXAMPLES,), spec.action_start)
         inputs[REWARD] = torch.zeros(_EXAMPLES)
-        inputs[STATE] = torch.zeros(_EXAMPLES, *blueprint.state_shape[1:])
-        outputs.append("next_state")
+        inputs[STATE] = torch.zeros(_EXAMPLES, *runner.state_shape)
+    module = _OneStep(runner, list(inputs)).eval()
+    with torch.no_grad():
+        outputs = list(module.named_outputs(inputs))
     batch = torch.export.Dim("batch")
-    logging.getLogger("torch.onnx").setLevel(
-        logging.ERROR
-    )  # about packages that are of no use here
+    # It warns about packages that are of no use here.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
-                _OneStep(network, list(inputs)).eval(),
+                module,
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=outputs,
                 dynamic_shapes=(tuple({0: batch} for _ in inputs),),
                 verbose=False,
             )
-    except torch.onnx.OnnxExporterError as error:  # as a user's own encoder may cause
+    except torch.onnx.OnnxExporterError as error:  # as a user's own code may cause
         raise RunError(f"torch cannot export this network: {error.__cause__ or error}") from None
     assert program is not None
-    facts = {"env": blueprint.env_id, "action_start": spec.action_start}
+    facts = {"env": runner.agent.config.env.id, "action_start": spec.action_start}
     program.model.metadata_props["qtroupe"] = json.dumps(facts)
     program.save(path, external_data=False)
     shapes = {

@@ -1,58 +1,37 @@
-"""A network behind NumPy: in batches for actors, and one step at a time for users."""
+"""A trained agent for users: `load_policy`, and a `Policy` that plays one step at a time."""
 
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..core.errors import ConfigError
-from ..core.experience import NO_ACTION, PREVIOUS_ACTION, REWARD, Arrays
+from ..core.experience import Q_VALUES, REWARD, Arrays, PolicyStep
 from ..core.files import user_path
 from ..core.import_paths import ImportPath
 from ..core.spec import MASK, BadValueError, check_finite
-from . import td
-from .inputs import FrameStacks, PlayerView, clip_rewards
-from .networks.network import QNetwork, to_tensor, to_tensors
-from .networks.spec import Blueprint
+from .acting import ActorState
+from .inputs import PlayerView
 from .policy_file import read_policy
+from .runner import PolicyRunner
 
-_CPU = torch.device("cpu")
-
-
-class NetworkPolicy:
-    def __init__(
-        self, blueprint: Blueprint, mixed: bool = False, device: torch.device = _CPU
-    ) -> None:
-        self.blueprint, self._device = blueprint, device
-        with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
-            self.module = QNetwork(blueprint, mixed).eval().to(device)
-
-    def load(self, arrays: Arrays) -> None:
-        self.module.import_weights(arrays)
-
-    def export(self) -> Arrays:
-        return self.module.export_weights()
-
-    @torch.inference_mode()
-    def __call__(self, rows: Arrays, state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Q-values for `[batch, player, ...]` rows, in the network's units, and the next state."""
-        if not self.blueprint.lstm:
-            return self.module(to_tensors(rows, self._device)).cpu().numpy(), state
-        timed = to_tensors({name: column[None] for name, column in rows.items()}, self._device)
-        q, after = self.module.unroll(timed, to_tensor(state, self._device))
-        return q.cpu().numpy()[0], after.cpu().numpy()
+_ONLY_ENV = np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True)
 class Decision:
+    """What a `Policy` chose in one step."""
+
     action: int
     """The best legal action, ready for `env.step`."""
-    q_values: np.ndarray
-    """One for each action, in units of return. Those of illegal actions mean nothing."""
+    q_values: np.ndarray | None
+    """One for each action, in units of return, or None if the algorithm has no Q-values. Those of
+    illegal actions mean nothing."""
+    outputs: Arrays = field(default_factory=dict)
+    """All that the algorithm's `decide` gave beside the action."""
 
 
 class Policy:
@@ -61,10 +40,12 @@ class Policy:
     In a team, each player needs a `Policy` of its own.
     """
 
-    def __init__(self, network: NetworkPolicy) -> None:
-        self.network = network
-        self._stacks = FrameStacks(network.blueprint)
-        self._seat = PlayerView(network.blueprint.spec, 0)
+    def __init__(self, runner: PolicyRunner) -> None:
+        self.runner = runner
+        self._spec = runner.agent.env
+        self._view = PlayerView(self._spec, 0)
+        self._state = ActorState(runner.agent, runner.state_shape, players=1)
+        self._state.reserve(1)
         self.reset()
 
     def reset(self, seat: int | None = None) -> None:
@@ -73,68 +54,74 @@ class Policy:
         `seat` is the player's index in a team's game. It stays as it was, which is 0 at first.
         """
         if seat is not None:
-            self._seat = PlayerView(self.network.blueprint.spec, seat)
-        self._state = np.zeros((1, 1, *self.network.blueprint.state_shape[1:]), np.float32)
-        self._previous_action = NO_ACTION
+            self._view = PlayerView(self._spec, seat)
+        self._first = True
 
     def step(
         self, obs: Any, reward: float = 0.0, action_mask: Any = None, last_move: int | None = None
     ) -> Decision:
-        """Chooses greedily. `reward` is what was earned since the call before.
+        """Chooses an action without exploring. `reward` is what was earned since the call before.
 
         A mask within the observation is used by itself; pass one from `info` as `action_mask`.
         Where the agent stacks frames, give the newest one, or a whole stack of your own.
         An agent that was trained with SAD needs the `last_move` that any player has made.
         """
-        blueprint, own = self.network.blueprint, self._seat.own
+        own = self._view.own
         if action_mask is None and own.mask_source == "observation":
             action_mask = obs[MASK]
-        mask = own.read_mask(action_mask)
+        mask = np.zeros(self._spec.actions, bool)
+        mask[: own.actions] = own.read_mask(action_mask)
         if not mask.any():
             raise BadValueError(f"{MASK} allows no action")
-        q = self._observe(obs, reward, last_move)[: own.actions]
-        self._previous_action = int(td.greedy(q, mask))
-        values = td.unrescale(q) if blueprint.value_rescaling else q
-        return Decision(own.action_start + self._previous_action, values)
+        step = self._take_step(obs, reward, last_move, mask)
+        outputs = {name: values[0, 0] for name, values in step.shown.items()}
+        if Q_VALUES in outputs:
+            outputs[Q_VALUES] = outputs[Q_VALUES][: own.actions]
+        return Decision(own.action_start + int(step.action[0, 0]), outputs.get(Q_VALUES), outputs)
 
     def watch(self, obs: Any, reward: float = 0.0, last_move: int | None = None) -> None:
-        """In place of `step`, on another player's turn."""
-        spec = self.network.blueprint.spec
+        """Observes another player's turn. Call it in place of `step`."""
+        spec = self._spec
         if not (spec.team and spec.team.takes_turns):
             raise ConfigError("watch is for games with turns, and this agent was trained on none")
-        self._observe(obs, reward, last_move)
-        self._previous_action = spec.actions - 1
+        only_pass = np.arange(spec.actions) == spec.actions - 1
+        self._take_step(obs, reward, last_move, only_pass)
 
-    def _observe(self, obs: Any, reward: float, last_move: int | None) -> np.ndarray:
-        """Q-values in the network's units."""
-        first = self._previous_action == NO_ACTION
-        rows, whole_stacks = self._seat.read(obs, last_move, first)
-        rows[PREVIOUS_ACTION] = np.full((1, 1), self._previous_action)
-        earned = np.full((1, 1), 0.0 if first else reward, np.float64)
+    def _take_step(
+        self, obs: Any, reward: float, last_move: int | None, mask: np.ndarray
+    ) -> PolicyStep:
+        rows, whole_stacks = self._view.read(obs, last_move, self._first)
+        rows[MASK] = mask[None, None]
+        earned = np.full((1, 1), 0.0 if self._first else reward, np.float64)
         check_finite(REWARD, earned)
-        rows[REWARD] = clip_rewards(earned, self.network.blueprint)
-        rows = self._stacks.push(np.zeros(1, np.int64), np.array([first]), rows) | whole_stacks
-        q, self._state = self.network(rows, self._state)
-        return q[0, 0]
+        inputs = self._state.observe(_ONLY_ENV, np.array([self._first]), rows, earned)
+        inputs.rows.update(whole_stacks)
+        step = self.runner.step(inputs)
+        self._state.advance(_ONLY_ENV, step)
+        self._first = False
+        return step
 
 
-def load_network(
+def load_runner(
     path: Path, allow: Collection[str] = (), trusted: Collection[ImportPath] = ()
-) -> NetworkPolicy:
-    blueprint, arrays, *_ = read_policy(path)
-    named = [part for part in (blueprint.own_encoder, blueprint.own_agent) if part]
+) -> PolicyRunner:
+    """Builds a policy file's agent. Each class that it names must be `trusted`, or be defined in a
+    module of `allow`."""
+    agent, arrays, updates, _ = read_policy(path)
+    named = agent.policy_parts
     if not all(part in trusted or part.comes_from(allow) for part in named):
         raise ConfigError(
             f"{path} would run {' and '.join(part.id for part in named)}. If you trust the file, "
             "allow the modules that define them: "
             f"load_policy(path, allow={sorted({part.module for part in named})})."
         )
-    network = NetworkPolicy(blueprint)
+    runner = PolicyRunner(agent)
     try:
-        network.load(arrays)
+        runner.load(arrays, updates)
     except RuntimeError as error:
-        raise ConfigError(f"{path} is damaged: {error}") from None
-    return network
+        cause = "does not fit the network that its classes build now" if named else "is damaged"
+        raise ConfigError(f"{path} {cause}: {error}") from None
+    return runner
 
 
 def load_policy(path: str | os.PathLike[str], allow: str | Collection[str] = ()) -> Policy:
@@ -142,4 +129,4 @@ def load_policy(path: str | os.PathLike[str], allow: str | Collection[str] = ())
 
     It runs nothing that the file names, except what the modules in `allow` define.
     """
-    return Policy(load_network(user_path(path), [allow] if isinstance(allow, str) else allow))
+    return Policy(load_runner(user_path(path), [allow] if isinstance(allow, str) else allow))

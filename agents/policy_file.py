@@ -1,38 +1,56 @@
-"""The policy file: safetensors weights, with a blueprint of their network in the metadata."""
+"""The policy file: safetensors weights, with what is needed to rebuild their agent as metadata."""
 
 import dataclasses
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import safetensors.numpy
 from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 
+from ..configs.loading import config_from_tree
 from ..core.errors import ConfigError
 from ..core.experience import Arrays, Weights
 from ..core.files import check_format, write_atomic
-from .networks.spec import Blueprint
+from .networks.spec import NetworkSpec
+from .spec import AgentSpec
 
-FORMAT = 3
+FORMAT = 4
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 _KEY = "qtroupe"  # just one, because safetensors writes several in a random order
+_STORED_NAMES = {
+    "env": "spec",
+    "core_size": "lstm",
+    "core_layers": "lstm_layers",
+    "custom_encoder": "own_encoder",
+}
+_SECTIONS = {"algorithm", "agent", "team", "actors", "replay", "learner"}  # that hold no paths
+_TRAINING_PARTS = {"actors": {"exploration"}, "learner": {"optimizer"}}  # which playing never runs
 
 
 class StoredPolicy(NamedTuple):
-    blueprint: Blueprint
+    agent: AgentSpec
     arrays: Arrays
     updates: int
     eval_return: float | None
 
 
 def write_policy(
-    path: Path, blueprint: Blueprint, weights: Weights, score: float | None = None
+    path: Path, agent: AgentSpec, weights: Weights, score: float | None = None
 ) -> None:
+    config, network = agent.config, dataclasses.asdict(agent.network)
+    blueprint = {_STORED_NAMES.get(name, name): value for name, value in network.items()} | {
+        "algorithm": config.algorithm.id,
+        "env_id": config.env.id,
+        "reward_clip": config.agent.reward_clip,
+        "own_agent": config.agent.custom and dataclasses.asdict(config.agent.custom),
+    }
     description = {
         "format": FORMAT,
-        "blueprint": dataclasses.asdict(blueprint),
+        "blueprint": blueprint,
+        "settings": config.model_dump(include=_SECTIONS, exclude=_TRAINING_PARTS),
         "updates": weights.version.updates,
         "eval_return": score,
     }
@@ -40,7 +58,7 @@ def write_policy(
 
 
 def read_policy(path: Path) -> StoredPolicy:
-    """From a policy file, or from a run folder's best."""
+    """Reads a policy file, or a run folder's best. It imports nothing that the file names."""
     if path.is_dir():
         path /= BEST
     if not path.is_file():
@@ -49,12 +67,31 @@ def read_policy(path: Path) -> StoredPolicy:
         with safe_open(path, "numpy") as file:
             description = json.loads((file.metadata() or {})[_KEY])
             check_format(path, description["format"], FORMAT)
-            blueprint = TypeAdapter(Blueprint).validate_python(description["blueprint"])
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            return StoredPolicy(
-                blueprint, arrays, description["updates"], description["eval_return"]
-            )
+            agent = _read_agent(description["blueprint"], description.get("settings"))
+            return StoredPolicy(agent, arrays, description["updates"], description["eval_return"])
     except ConfigError:
         raise
-    except (SafetensorError, OSError, ValueError, LookupError, TypeError) as error:
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConfigError(f"{path} is damaged or is no qtroupe policy: {error}") from None
+
+
+def _read_agent(blueprint: dict[str, Any], settings: dict[str, Any] | None) -> AgentSpec:
+    own_names = {stored: name for name, stored in _STORED_NAMES.items()}
+    network = TypeAdapter(NetworkSpec).validate_python(
+        {own_names.get(name, name): value for name, value in blueprint.items()}
+    )
+    # Formats 1 to 3 have only those settings on which playing Ape-X and R2D2 depends.
+    settings = settings or {
+        "algorithm": blueprint["algorithm"],
+        "agent.value_rescaling": network.value_rescaling,
+        "agent.reward_clip": blueprint.get("reward_clip"),
+        "agent.custom": blueprint.get("own_agent"),
+    }
+    try:
+        config = config_from_tree(settings | {"env.id": blueprint["env_id"]})
+    except ConfigError as error:
+        raise ValueError(error) from None
+    if config.actors.exploration or not config.learner.optimizer.built_in:
+        raise ValueError("it names classes that only training runs")
+    return AgentSpec(config, network)

@@ -50,7 +50,10 @@ def format_status(report: dict[str, Any]) -> str:
 
 
 def format_check(report: dict[str, Any]) -> str:
-    lines = ["{algorithm} on {env}".format(**report), ""]
+    lines = ["{algorithm} on {env}, learning from {items}".format(**report)]
+    for kind, entries in (("options", report["options"]), ("stores", report["extras"])):
+        lines += [f"{kind}: {_pairs(entries)}"] * bool(entries)
+    lines.append("")
     for leaf in report["observation"]:
         low, high = leaf["seen"]
         lines.append(
@@ -74,12 +77,20 @@ def format_check(report: dict[str, Any]) -> str:
         "{parameters:,} parameters. One update on {device} gave a loss of {loss:.3g}.".format(
             **report
         ),
+        *[f"metrics: {_pairs(report['metrics'])}"] * bool(report["metrics"]),
         report["memory"],
         "",
     ]
     return "\n".join(
         lines
         + ([f"warning: {one}" for one in report["warnings"]] or ["no likely mistake was found"])
+    )
+
+
+def _pairs(entries: dict[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in entries.items()
     )
 
 

@@ -15,7 +15,7 @@ from .arguments import AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdou
 from .formatting import format_check, format_profile, format_status
 
 app = typer.Typer(
-    help="Train Ape-X and R2D2 agents with separate actor, replay and learner processes.",
+    help="Train Ape-X, R2D2 or your own algorithm with actor, replay and learner processes.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -66,8 +66,8 @@ def evaluate(
         cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
         print(cut, file=sys.stderr)
     text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
-    if "lost_share" in report:
-        text += ", {perfect_share:.1%} perfect and {lost_share:.1%} lost"
+    if shares := [key for key in report if key.endswith("_share")]:
+        text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
     print(json.dumps(report) if as_json else text.format(**report), file=output, flush=True)
 
 
@@ -161,11 +161,11 @@ def export(
     request = PlayRequest(run_dir, 1, 0, 0)
     config = request.read_config()
     path = check_output("--output", output or request.folder.path / "policy.onnx", ".onnx")
-    network = request.load(config).module
+    runner = request.load(config)
     from ..agents.export import export_onnx
 
     with writing(path) as draft:
-        graph = export_onnx(network, draft)
+        graph = export_onnx(runner, draft)
     print(f"wrote {path}")
     for name, form in graph["inputs"].items():
         print(f"input {name}: {form}")

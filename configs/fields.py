@@ -1,15 +1,24 @@
 """The types of configuration values, and the base of every section."""
 
 import json
+import reprlib
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    TypeAdapter,
+)
 
 from ..core.import_paths import ImportPath, is_import_path
 
 
-def _whole(value: Any) -> Any:
-    """YAML reads `2e6` as a float, but people write it for a count."""
+def whole(value: Any) -> Any:
+    """A float that is a whole number, as an int. YAML reads the count `2e6` as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -17,21 +26,34 @@ def _bytes(value: Any) -> Any:
     return int(TypeAdapter(ByteSize).validate_python(value)) if isinstance(value, str) else value
 
 
-def _part(value: Any) -> Any:
-    value = {"id": value} if isinstance(value, str) else value
-    if (
-        isinstance(value, dict)
-        and value.keys() <= {"id", "kwargs"}
-        and is_import_path(str(value.get("id")))
-    ):
-        if json.loads(json.dumps(value, default=repr)) != value:  # as a policy file keeps it
-            raise ValueError("should have only text as keys, and only plain values")
-        return value
-    raise ValueError("should be my_module:name, or {id: my_module:name, kwargs: {…}}")
+def _import_path_or(*built_in: str) -> BeforeValidator:
+    """Reads `NAME` or `{id: NAME, kwargs: {…}}`. Without an id, it is the first built-in name."""
+
+    def read(value: Any) -> Any:
+        value = {"id": value} if isinstance(value, str) else value
+        if isinstance(value, dict) and value.keys() <= {"id", "kwargs"}:
+            value = {"id": built_in[0] if built_in else None} | value
+            if value["id"] in built_in or is_import_path(str(value["id"])):
+                if json.loads(json.dumps(value, default=repr)) != value:  # as policy files keep it
+                    raise ValueError("should have only text as keys, and only plain values")
+                return value
+        names = "".join(f"{name}, " for name in built_in)
+        raise ValueError(
+            f"should be {names}my_module:name, or {{id: my_module:name, kwargs: {{…}}}}"
+        )
+
+    return BeforeValidator(read)
 
 
-ImportPathField = Annotated[ImportPath, BeforeValidator(_part)]
-Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_whole)]
+_SHORTEST_FORM = PlainSerializer(lambda path: vars(path) if path.kwargs else path.id)
+
+ImportPathField = Annotated[ImportPath, _import_path_or()]
+AlgorithmName = Annotated[ImportPath, _import_path_or("apex", "r2d2"), _SHORTEST_FORM]
+CoreName = Annotated[ImportPath, _import_path_or("lstm", "gru"), _SHORTEST_FORM]
+OptimizerName = Annotated[
+    ImportPath, _import_path_or("adam", "adamw", "rmsprop", "sgd"), _SHORTEST_FORM
+]
+Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(whole)]
 Positive = Annotated[Count, Field(ge=1)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
@@ -41,3 +63,12 @@ Bytes = Annotated[Positive, BeforeValidator(_bytes)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+def explain(key: str, problem: Any) -> str:
+    """One of pydantic's errors, as a line that names the key and the value."""
+    text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "missing":
+        return f"{key}: this is required"
+    text = text.replace("a valid tuple", "a list").replace("a valid array", "a list")
+    return f"{key.removesuffix('.')}: {text} (got {reprlib.repr(problem['input'])})"

@@ -9,10 +9,20 @@ from typing import Any, get_args
 import numpy as np
 from pydantic import ValidationError
 
+from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, suggest
 from ..core.files import user_path
 from ..core.import_paths import path_of
-from .schema import FORMER_DEFAULTS, R2D2_DEFAULTS, Config, is_section, schema_fields
+from .fields import explain
+from .schema import (
+    AGENT_PARTS,
+    FORMER_DEFAULTS,
+    R2D2_DEFAULTS,
+    Config,
+    is_section,
+    schema_fields,
+    sequence_problems,
+)
 from .yaml_text import MAX_BYTES, MAX_DEPTH, dump_yaml, parse_yaml
 
 Source = str | Path | Mapping[str, Any]
@@ -22,11 +32,12 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml
 RUN_CONFIG, RUN_MARKER = "config.yaml", "run.json"
 _FIELDS = schema_fields()
 _SECTIONS = {key for key, field in _FIELDS.items() if is_section(field)}
-FREE_KEYS = ("env.kwargs.", "agent.custom.kwargs.", "agent.network.encoder.kwargs.")
-_NAMING_KEYS = ("env.id", "env.wrappers", "agent.custom", "agent.network.encoder")
+FREE_KEYS = tuple(f"{owner}.kwargs." for owner in ("env", *AGENT_PARTS))
+_NAMING_KEYS = ("env.id", "env.wrappers", *AGENT_PARTS)
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
+    """Reads and checks a config. A user's algorithm is not imported: see `with_defaults`."""
     settings = _settings(_read(source))
     if _is_a_runs_own(source):
         settings = FORMER_DEFAULTS | settings
@@ -37,8 +48,20 @@ def load_config(source: Source, overrides: Overrides = ()) -> Config:
     return config
 
 
+def with_defaults(config: Config, defaults: AlgorithmDefaults) -> Config:
+    """The config with its algorithm's defaults in place of ours, where it sets no value itself."""
+    try:
+        settings = _settings(defaults.settings)
+    except ConfigError as error:
+        raise ConfigError(f"algorithm: in the defaults of {config.algorithm.id}, {error}") from None
+    settings |= dict(_flatten(config.model_dump(exclude_unset=True, exclude={"cluster"})))
+    options = defaults.options | config.algorithm.kwargs
+    settings["algorithm"] = {"id": config.algorithm.id, "kwargs": options}
+    return _validate(settings, defaults.sequences).model_copy(update={"cluster": config.cluster})
+
+
 def describe_presets() -> dict[str, str]:
-    """Each file's first line."""
+    """Each preset's name, with the first line of its file."""
     return {
         name: path.read_text("utf-8").splitlines()[0].removeprefix("# ")
         for name, path in PRESETS.items()
@@ -46,11 +69,17 @@ def describe_presets() -> dict[str, str]:
 
 
 def parse_config(text: str) -> Config:
-    return _validate(_settings(parse_yaml(text, "config")))
+    return config_from_tree(parse_yaml(text, "config"))
 
 
-def dump_config(config: Config) -> str:
-    return dump_yaml(config.model_dump(), "config")
+def config_from_tree(tree: Mapping[str, Any]) -> Config:
+    """From plain values that need no checks of their size."""
+    return _validate(_settings(tree))
+
+
+def dump_config(config: Config, only_given: bool = False) -> str:
+    """As YAML. With `only_given`, whoever reads it can still fill in an algorithm's defaults."""
+    return dump_yaml(config.model_dump(exclude_unset=only_given), "config")
 
 
 def dotted_values(config: Config) -> dict[str, Any]:
@@ -127,10 +156,11 @@ def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def _settings(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """By dotted key, which is also a way to write a key in a file."""
+    """The tree's values by dotted key, which is also a way to write a key in a file."""
     settings: dict[str, Any] = {}
     seen = set()
-    for key, value in _flatten(tree):
+    # Single arguments come last, or the key that they belong to would replace them.
+    for key, value in sorted(_flatten(tree), key=lambda item: item[0].startswith(FREE_KEYS)):
         if key in seen:
             raise ConfigError(f"{key}: repeated key")
         seen.add(key)
@@ -142,6 +172,9 @@ def _settings(tree: Mapping[str, Any]) -> dict[str, Any]:
 def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     if key.startswith(FREE_KEYS):
         _set_kwarg(settings, key, value)
+    elif key.endswith(".id") and (owner := key.removesuffix(".id")) in AGENT_PARTS:
+        before = settings.get(owner)
+        settings[owner] = (before if isinstance(before, dict) else {}) | {"id": value}
     elif key not in _FIELDS:
         raise ConfigError(f"{key}: unknown key.{_suggest_key(key)}")
     elif key in _SECTIONS and value is None:
@@ -178,9 +211,10 @@ def _set_kwarg(settings: dict[str, Any], key: str, value: Any) -> None:
         holder[name] = value
 
 
-def _validate(settings: dict[str, Any]) -> Config:
-    if settings.get("algorithm") == "r2d2":
-        settings = R2D2_DEFAULTS | settings
+def _validate(settings: dict[str, Any], sequences: bool = False) -> Config:
+    name = settings.get("algorithm")
+    if (name.get("id") if isinstance(name, dict) else name) == "r2d2":
+        settings, sequences = R2D2_DEFAULTS | settings, True
     tree: dict[str, Any] = {"env": {}}
     for key, value in settings.items():
         *sections, name = key.split(".")
@@ -192,23 +226,22 @@ def _validate(settings: dict[str, Any]) -> Config:
         config = Config.model_validate(tree)
     except ValidationError as error:
         raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+    if not sequences:
+        return config
+    if problems := "\n".join(sequence_problems(config)):
+        raise ConfigError(problems)
     # A saved config states the stride, so that it does not depend on a later default.
     agent = config.agent.model_copy(update={"stride": config.agent.sequence_stride})
-    return config.model_copy(update={"agent": agent}) if config.recurrent else config
+    return config.model_copy(update={"agent": agent})
 
 
 def _explain(problem: Any) -> str:
     key = ".".join(map(str, problem["loc"]))
-    text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not key or key in _SECTIONS:  # about several keys, which the text names
-        return text
-    if problem["type"] == "missing":
-        return f"{key}: this is required"
+        return problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "string_pattern_mismatch":
-        text = f"should be {_FIELDS[key].description.split('. ')[0]}"
-    return (
-        f"{key}: {text.replace('a valid tuple', 'a list')} (got {reprlib.repr(problem['input'])})"
-    )
+        problem = problem | {"msg": f"should be {_FIELDS[key].description.split('. ')[0]}"}
+    return explain(key, problem)
 
 
 def _suggest_key(key: str) -> str:

@@ -21,6 +21,9 @@ env: {{id: my_module:MyEnv-v0}}
 
 - `key=value` arguments override the file: `learner.lr=3e-4`, `env.kwargs.size=8`,
   `'agent.network.hidden=[256, 256]'`. Dotted keys work in files too.
+- A key that names a class takes `NAME` or `{{id: NAME, kwargs: {{…}}}}`, and one argument can be
+  set alone: `algorithm.kwargs.quantiles=64`. An algorithm may have its own defaults for the keys
+  below. A key that it ignores is reported by `check` and at the start of a run.
 - `key=null` clears a setting. A key that cannot be `null` goes back to the default below.
 - Files are YAML 1.2, in UTF-8 or UTF-16. `1e-3` is a number, a count may be `2e6` or `2_000_000`,
   and a repeated key is an error. In `env.kwargs`, `yes` and `no` are text: write `true`, `false`.

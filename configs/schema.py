@@ -1,5 +1,7 @@
 """The configuration's keys, each with its type, range, default and description."""
 
+import operator
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,8 +11,30 @@ from pydantic import (
 
 from ..core.import_paths import ImportPath
 from .cluster import ClusterConfig
-from .fields import Bytes, Count, Device, Fraction, ImportPathField, Number, Positive, Section
+from .fields import (
+    AlgorithmName,
+    Bytes,
+    CoreName,
+    Count,
+    Device,
+    Fraction,
+    ImportPathField,
+    Number,
+    OptimizerName,
+    Positive,
+    Section,
+)
 
+# The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
+AGENT_PARTS = (
+    "algorithm",
+    "agent.custom",
+    "agent.network.encoder",
+    "agent.network.core",
+    "agent.network.head",
+    "actors.exploration",
+    "learner.optimizer",
+)
 # Where R2D2's defaults differ from Ape-X's.
 R2D2_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "learner.batch_size": 32, "learner.lr": 1e-3}
 # A run's config states every key. One that lacks these is older than they are, and ran this way.
@@ -20,6 +44,10 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "actors.epsilon_decay_updates": 0,
     "learner.soft_target": False,
 }
+
+
+def _built_in(name: str) -> Any:
+    return Field(default=name, validate_default=True)
 
 
 class EnvConfig(Section):
@@ -62,10 +90,15 @@ class NetworkConfig(Section):
     conv: tuple[tuple[Positive, Positive, Positive], ...] | None = None
     """`[channels, kernel, stride]` of each convolution over images. `null` chooses by image size,
     and `[]` flattens images instead."""
+    core: CoreName | None = _built_in("lstm")
+    """The memory of an algorithm that learns from sequences: `lstm`, `gru`, [your own
+    module](custom.md#memory-cores), or `null` for none."""
+    head: ImportPathField | None = None
+    """[Your own module](custom.md#heads), in place of the dueling head."""
     lstm: Annotated[Positive, Field(le=65536)] = 64
-    """Size of the recurrent core (R2D2)."""
+    """Size of the LSTM or GRU."""
     lstm_layers: Annotated[Positive, Field(le=16)] = 1
-    """Layers of the recurrent core (R2D2)."""
+    """Layers of the LSTM or GRU."""
     normalize_inputs: bool = True
     """[Standardise](algorithms.md#scales) numeric observations with running statistics, which are
     part of the weights."""
@@ -102,13 +135,13 @@ class AgentConfig(Section):
     munchausen_temperature: Annotated[Number, Field(gt=0)] = 0.03
     """Their τ, in units of reward."""
     sequence_length: Annotated[Positive, Field(le=10_000)] = 16
-    """Trained steps in a sequence, without the burn-in (R2D2)."""
+    """Trained steps in a sequence, without the burn-in."""
     burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 4
-    """Steps before a sequence that only warm up the recurrent state (R2D2)."""
+    """Steps before a sequence that only warm up the recurrent state."""
     stride: Positive | None = None
-    """Steps between the starts of sequences. `null` is half of `sequence_length` (R2D2)."""
+    """Steps between the starts of sequences. `null` is half of `sequence_length`."""
     priority_eta: Fraction = 0.9
-    """A sequence's priority is η·max + (1−η)·mean of its errors (R2D2)."""
+    """A sequence's priority is η·max + (1−η)·mean of its errors."""
     custom: ImportPathField | None = None
     """[Your own agent](custom.md#agents), with its own head, targets or loss."""
     network: NetworkConfig = NetworkConfig()
@@ -148,17 +181,19 @@ class ActorsConfig(Section):
     environments. 0 steps them in the actor. For Atari, these are the emulator's threads."""
     inference: Literal["local", "remote"] = "local"
     """With `remote`, actors hold no network and ask the inference servers."""
+    exploration: ImportPathField | None = None
+    """[Your own class](custom.md#exploration), in place of epsilon-greedy and its five keys."""
     epsilon: Fraction = 0.4
     """Environment i of the run's N explores with probability epsilon^(1 + spread·i/(N−1))."""
     epsilon_spread: Annotated[Number, Field(ge=0)] = 7.0
-    """The ladder's spread. 0 gives every environment `epsilon`."""
+    """The spread of that schedule. 0 gives every environment `epsilon`."""
     epsilon_decay_updates: Annotated[Count, Field(ge=0)] = 600
-    """Updates over which a floor under the ladder falls from 1 to 0. 0 is no floor."""
+    """Updates over which a floor under all epsilons falls from 1 to 0. 0 is no floor."""
     hold: Annotated[Positive, Field(le=10_000)] = 100
     """An exploring action is [held](algorithms.md#options) for k steps, up to this many, with
     probability ∝ 1/k². 1 is plain epsilon-greedy."""
     redraw_epsilon: bool = False
-    """Each player draws a rung of the ladder for each episode. Otherwise an environment keeps
+    """Each player draws one of those epsilons for each episode. Otherwise an environment keeps
     its own."""
 
 
@@ -177,7 +212,7 @@ class InferenceConfig(Section):
 
 class ReplayConfig(Section):
     capacity: Annotated[Positive, Field(le=2_000_000_000)] = 200_000
-    """Environment steps kept, for both algorithms. The oldest leave first."""
+    """Environment steps kept, for any algorithm. The oldest leave first."""
     max_bytes: Bytes | None = None
     """A hard bound on what all shards store, as a number or like `4 GiB`. The oldest steps leave
     early to keep it."""
@@ -191,8 +226,8 @@ class ReplayConfig(Section):
     """Exponent of the importance weights. 1 undoes the bias of prioritized sampling."""
     block_length: Annotated[Positive, Field(le=10_000)] | None = None
     """Consecutive observations of one environment that are shipped and compressed together. Long
-    blocks of images save memory, and short ones save decoding. `null` is 16, or for Ape-X as many
-    as fit 256 KiB of images if that is fewer."""
+    blocks of images save memory, and short ones save decoding. `null` is 16, or for transitions
+    as many as fit 256 KiB of images if that is fewer."""
     shards: Annotated[Positive, Field(le=256)] = 1
     """Replay servers. They share the capacity equally, and actors are dealt out to them in turn."""
 
@@ -205,17 +240,19 @@ class LearnerConfig(Section):
     count: Annotated[Positive, Field(le=256)] = 1
     """Learner processes. Each takes an equal part of every batch."""
     batch_size: Annotated[Positive, Field(le=1_000_000)] = 256
-    """Transitions (Ape-X) or sequences (R2D2) in an update."""
+    """Transitions or sequences in an update."""
+    optimizer: OptimizerName = _built_in("adam")
+    """`adam`, `adamw`, `rmsprop`, `sgd`, or [any torch optimiser](custom.md#optimisers)."""
     lr: Annotated[Number, Field(ge=0)] = 6e-4
-    """Adam's learning rate."""
+    """The learning rate."""
     lr_decay_updates: Annotated[Positive, Field(le=2**24)] | None = None
     """Updates over which the rate falls linearly to `lr_final`. `null` keeps it constant."""
     lr_final: Annotated[Number, Field(ge=0)] = 1e-5
     """The learning rate after its decay."""
     adam_eps: Annotated[Number, Field(gt=0)] = 1e-8
-    """Adam's ε."""
+    """Adam's ε, and that of any other optimiser with an `eps`."""
     max_grad_norm: Annotated[Number, Field(gt=0)] | None = 10.0
-    """Gradients are scaled down to this norm. `null` leaves them alone."""
+    """Each optimiser's gradients are scaled down to this norm. `null` leaves them alone."""
     target_every: Positive = 15
     """Updates between copies to the target network."""
     soft_target: bool = True
@@ -232,9 +269,9 @@ class LearnerConfig(Section):
     more while the run goes."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the convolutions and the dense layers. `auto` is `bfloat16` for images of bytes or
-    booleans, if the device has it. Weights, the LSTM, Q-values and targets stay `float32`."""
+    booleans, if the device has it. Weights, the core, outputs and targets stay `float32`."""
     cuda_graphs: bool = True
-    """Replay each update as one CUDA graph, if there is one learner."""
+    """Replay each update as one CUDA graph, if there is one learner and the algorithm allows it."""
 
 
 class EvaluationConfig(Section):
@@ -248,7 +285,7 @@ class EvaluationConfig(Section):
     """Least environment steps between evaluations. The evaluator also waits until the actors have
     taken as many steps as it last played."""
     epsilon: Fraction = 0.0
-    """Probability of a random action in evaluation."""
+    """Probability of a random legal action in evaluation."""
     time_limit: Positive | None = None
     """Cuts the episodes of a run's own evaluations at this length, to save time. `qtroupe eval`
     plays them whole."""
@@ -275,8 +312,9 @@ class StopConfig(Section):
 
 
 class Config(Section):
-    algorithm: Literal["apex", "r2d2"] = "apex"
-    """`apex`, or `r2d2` where the agent needs memory."""
+    algorithm: AlgorithmName = _built_in("apex")
+    """`apex`, `r2d2` where the agent needs memory, or [your own class](writing-an-algorithm.md).
+    Its options go in `algorithm.kwargs`."""
     seed: Annotated[Count, Field(ge=0)] = 0
     """Seeds the network, the environments, exploration and sampling."""
     env: EnvConfig
@@ -292,23 +330,21 @@ class Config(Section):
     cluster: ClusterConfig = ClusterConfig()
 
     @property
-    def recurrent(self) -> bool:
-        return self.algorithm == "r2d2"
-
-    @property
     def import_paths(self) -> list[tuple[str, ImportPath]]:
         """All that is imported by name, each with its key."""
         found = [("env.wrappers", one) for one in self.env.wrappers]
         found += [("env.id", ImportPath(self.env.id))] * (":" in self.env.id)
-        named = {
-            "agent.custom": self.agent.custom,
-            "agent.network.encoder": self.agent.network.encoder,
-        }
-        return found + [(key, part) for key, part in named.items() if part]
+        return found + self.agent_import_paths
+
+    @property
+    def agent_import_paths(self) -> list[tuple[str, ImportPath]]:
+        """The user's classes that make up the agent, each with its key."""
+        named = [(key, operator.attrgetter(key)(self)) for key in AGENT_PARTS]
+        return [(key, path) for key, path in named if path and not path.built_in]
 
     @property
     def processes(self) -> dict[str, int]:
-        """Of each role, which come after those that they need."""
+        """How many each role has. Roles come after those that they need."""
         return {
             "replay": self.replay.shards,
             "learner": self.learner.count,
@@ -321,11 +357,6 @@ class Config(Section):
     def _keys_agree(self) -> Self:
         agent, replay, batch = self.agent, self.replay, self.learner.batch_size
         problems = []
-        if self.recurrent and agent.sequence_stride > agent.sequence_length:
-            problems.append(
-                f"agent.stride ({agent.stride}) is above agent.sequence_length "
-                f"({agent.sequence_length}), so some steps would never be trained on"
-            )
         if agent.munchausen and (agent.value_rescaling or agent.custom):
             problems.append("agent.munchausen goes with neither agent.value_rescaling nor custom")
         if replay.shards > self.actors.count:
@@ -348,11 +379,10 @@ class Config(Section):
                 f"learner.batch_size ({batch}) should be a multiple of learner.count "
                 f"({self.learner.count}), with an item for each of replay.shards in each part"
             )
-        if replay.capacity < batch * (agent.sequence_length if self.recurrent else 1):
-            each = f" × agent.sequence_length ({agent.sequence_length})" if self.recurrent else ""
+        if replay.capacity < batch:
             problems.append(
                 f"replay.capacity ({replay.capacity} steps) is too small for one batch, "
-                f"learner.batch_size ({batch}){each}"
+                f"learner.batch_size ({batch})"
             )
         if replay.capacity < replay.warmup:
             problems.append(
@@ -362,6 +392,21 @@ class Config(Section):
         if problems:
             raise ValueError("\n".join(problems))
         return self
+
+
+def sequence_problems(config: Config) -> Iterator[str]:
+    """The disagreements among keys that matter only to an algorithm that learns from sequences."""
+    agent, capacity, batch = config.agent, config.replay.capacity, config.learner.batch_size
+    if agent.sequence_stride > agent.sequence_length:
+        yield (
+            f"agent.stride ({agent.stride}) is above agent.sequence_length "
+            f"({agent.sequence_length}), so some steps would never be trained on"
+        )
+    if capacity < batch * agent.sequence_length:
+        yield (
+            f"replay.capacity ({capacity} steps) is too small for one batch, "
+            f"learner.batch_size ({batch}) × agent.sequence_length ({agent.sequence_length})"
+        )
 
 
 def schema_fields(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:

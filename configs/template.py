@@ -4,40 +4,50 @@ import re
 import textwrap
 from typing import Any
 
-from .loading import FREE_KEYS, dotted_values, load_config
-from .schema import Config, is_section, schema_fields
+from .loading import FREE_KEYS, dotted_values
+from .options import PREFIX, Options
+from .schema import AGENT_PARTS, Config, is_section, schema_fields
 from .yaml_text import flow_yaml
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 _WIDTH = 100
 
 
-def commented(config: Config, schema_name: str) -> str:
-    """Every key, with those that are at their default commented out."""
-    values, plain = (
-        dotted_values(config),
-        load_config({"algorithm": config.algorithm, "env.id": "?"}),
-    )
+def commented(config: Config, plain: Config, options: type[Options], schema_name: str) -> str:
+    """Every key and option with its meaning. Those that are as in `plain`, the algorithm's config
+    with nothing set, are commented out."""
+    values = dotted_values(config) | {"algorithm": config.algorithm.id}
     defaults = dotted_values(plain) | {"algorithm": None}
-    if config.recurrent:  # it follows the sequence's length
-        defaults["agent.stride"] = max(1, config.agent.sequence_length // 2)
+    for prefixed, one in ((values, config), (defaults, plain)):
+        prefixed |= {PREFIX + name: value for name, value in one.algorithm.kwargs.items()}
+    if plain.agent.stride:  # it follows the sequence's length
+        defaults["agent.stride"] = config.agent.model_copy(update={"stride": None}).sequence_stride
+    fields = {PREFIX + name: field for name, field in options.model_fields.items()}
     lines = [f"# yaml-language-server: $schema={schema_name}"]
-    for key, field in schema_fields().items():
-        indent, name = "  " * key.count("."), key.rpartition(".")[2]
-        if is_section(field):
+    for key, field in (
+        {"algorithm": Config.model_fields["algorithm"]} | fields | schema_fields()
+    ).items():
+        indent, name = ("", key) if key in fields else ("  " * key.count("."), key.split(".")[-1])
+        if key not in fields and is_section(field):
             lines += ["", f"{indent}{name}:"]
             continue
         lead = f"{indent}## "
         lines += textwrap.wrap(
-            " ".join(field.description.split()), _WIDTH, initial_indent=lead, subsequent_indent=lead
+            " ".join((field.description or "").split()),
+            _WIDTH,
+            initial_indent=lead,
+            subsequent_indent=lead,
         )
-        unused = "# " * (values[key] == defaults[key])
+        unused = "# " * (values[key] == defaults.get(key, ...))
         lines.append(f"{indent}{unused}{name}: {flow_yaml(values[key])}")
     return "\n".join(lines) + "\n"
 
 
-def json_schema() -> dict[str, Any]:
-    """It admits all that the loader does: dotted keys, `null` for any key, and sizes as text."""
+def json_schema(options: type[Options] = Options) -> dict[str, Any]:
+    """The schema of a config, with an algorithm's options as dotted keys.
+
+    It admits all that the loader does: dotted keys, `null` for any key, and sizes as text.
+    """
     source = Config.model_json_schema()
 
     def section(node: dict[str, Any], prefix: str) -> dict[str, Any]:
@@ -51,9 +61,11 @@ def json_schema() -> dict[str, Any]:
             if is_section(field):
                 properties[name] = section(inner, f"{key}.")
             else:
-                options = [plain(one) for one in inner.get("anyOf", [inner])]
-                options += [{"type": "null"}, *[{"type": "string"}] * (key == "replay.max_bytes")]
-                properties[name] = {"description": field.description, "anyOf": options}
+                forms = [plain(one) for one in inner.get("anyOf", [inner])]
+                forms += [{"type": "null"}, *[{"type": "string"}] * (key == "replay.max_bytes")]
+                properties[name] = {"description": field.description, "anyOf": forms}
+                if key in AGENT_PARTS:
+                    properties[f"{name}.id"] = {"type": "string"}
         free = [re.escape(key.removeprefix(prefix)) for key in FREE_KEYS if key.startswith(prefix)]
         return {
             "type": ["object", "null"],
@@ -71,7 +83,10 @@ def json_schema() -> dict[str, Any]:
         if not isinstance(node, dict):
             return node
         if "$ref" in node:  # one of the user's own parts
-            return {"anyOf": [{"type": "string"}, resolved(node)]}
+            return {"anyOf": [{"type": "string"}, resolved(node) | {"required": []}]}
         return {_BOUNDS.get(word, word): plain(inner) for word, inner in node.items()}
 
-    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | section(source, "")
+    schema, own = section(source, ""), options.model_json_schema()
+    schema["properties"] |= {PREFIX + name: one for name, one in own["properties"].items()}
+    shared = {"$defs": own["$defs"]} if "$defs" in own else {}
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | shared | schema

@@ -2,8 +2,9 @@
 
 import hashlib
 
-from ..configs.loading import dotted_values, parse_config
+from ..configs.loading import dotted_values, parse_config, with_defaults
 from ..configs.schema import Config
+from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError
 from ..protocol.codec import ProtocolError
 
@@ -61,8 +62,10 @@ def check_same_experiment(given: Config, run: Config) -> None:
 
 
 class Agreement:
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    """Checks the config of each role that joins against the run's."""
+
+    def __init__(self, config: Config, defaults: AlgorithmDefaults) -> None:
+        self._config, self._defaults = config, defaults
         self._accepted: str | None = None  # most roles send the same text, and parsing is slow
         # Of all that a role keeps from the moment it joins, which includes the stop rules.
         kept = config.model_dump(exclude={"cluster", "checkpoint"})
@@ -72,7 +75,8 @@ class Agreement:
         if config == self._accepted:
             return
         try:
-            differences = _differences(parse_config(config), self._config, _LOCAL_KEYS)
+            given = with_defaults(parse_config(config), self._defaults)
+            differences = _differences(given, self._config, _LOCAL_KEYS)
         except ConfigError as error:
             raise ProtocolError(str(error)) from None
         if differences:

@@ -35,8 +35,9 @@ _log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """With `launched`, every role was started along with it, so the run waits for them all.
+    """Admits roles, answers their heartbeats with orders, and moves the run through its phases.
 
+    With `launched`, every role was started along with it, so the run waits for them all.
     `clock` times roles' silences and stalls. An inline run stops it, as a breakpoint is no fault.
     """
 
@@ -57,7 +58,7 @@ class Coordinator:
         self.error: str | None = None
         self.misconfigured = False
         self._facts, self._server, self._launched, self._clock = facts, server, launched, clock
-        self._agreement = Agreement(config)
+        self._agreement = Agreement(config, facts.algorithm.defaults)
         self._phase_at, self._active_at = time.monotonic(), clock()
         self._viable_at: float | None = None
         self._started_at: float | None = None
@@ -132,7 +133,7 @@ class Coordinator:
             self._enter("ended")
 
     def fail(self, error: str, misconfigured: bool = False) -> None:
-        """The first error is the cause; later ones follow from it."""
+        """Ends the run with an error. Only the first counts, since later ones follow from it."""
         if self.error is None:
             self.error, self.stop_reason = error, "failed"
             self.misconfigured = misconfigured and self._started_at is None
@@ -336,7 +337,7 @@ class Coordinator:
                 )
 
     def _stalled(self) -> bool:
-        """Heartbeats go on while a role is stuck, so this looks at the work itself."""
+        """Whether no work was done within the timeout. A stuck role still sends heartbeats."""
         total = self.roster.total
         done = total("actor", "env_steps") + total("learner", "updates")
         if self.phase == "stopping":

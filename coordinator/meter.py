@@ -1,7 +1,7 @@
 """Rates and means from the roles' running totals."""
 
-from ..protocol.messages import Role
-from ..tracking.metrics import Row
+from ..protocol.messages import METRIC_COUNT, METRIC_SUM, Role
+from ..tracking.metrics import ALGORITHM_PREFIX, Row
 from .roster import Roster
 
 _WORK = {
@@ -20,12 +20,13 @@ _REPLAY_COUNTERS = (
 
 
 class Meter:
-    """Each reading covers the time since the one before."""
+    """Makes the progress lines. Each reading covers the time since the one before."""
 
     def __init__(self, roster: Roster, seconds: float, frames_per_step: int = 1) -> None:
         self.rates: dict[str, float] = {}  # by incarnation: its role's work per second
         self._roster, self._seconds, self._frames_per_step = roster, seconds, frames_per_step
         self._totals: dict[tuple[Role, str], float] = {}
+        self._has_read = False
         self._work: dict[str, float] = {}
 
     def read(self, seconds: float) -> Row:
@@ -65,9 +66,24 @@ class Meter:
             row["sample_age"] = roster.current("replay", "sample_age")
         if collected := roster.total("replay", "collected_steps"):
             row["replay_ratio"] = roster.total("replay", "trained_steps") / collected
+        row |= self._algorithm_metrics()
+        self._has_read = True
         return row | {name: int(roster.total("replay", name)) for name in _REPLAY_COUNTERS}
 
+    def _algorithm_metrics(self) -> Row:
+        """The mean of each over the updates that gave it."""
+        means = {}
+        for key in sorted(self._roster.counter_names("learner")):
+            if key.startswith(METRIC_COUNT):
+                name = key.removeprefix(METRIC_COUNT)
+                count, total = self._gain("learner", key), self._gain("learner", METRIC_SUM + name)
+                if count > 0:
+                    means[ALGORITHM_PREFIX + name] = total / count
+        return means
+
     def _gain(self, role: Role, counter: str) -> float:
+        """A counter's growth since the reading before. The first reading only sets the start."""
         now = self._roster.total(role, counter)
-        before, self._totals[role, counter] = self._totals.get((role, counter), now), now
+        before = self._totals.get((role, counter), 0 if self._has_read else now)
+        self._totals[role, counter] = now
         return now - before

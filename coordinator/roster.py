@@ -151,6 +151,10 @@ class Roster:
         """A counter's sum over the newest process of each of a role's slots."""
         return sum(member.counters.get(counter, 0) for member in self.of(role))
 
+    def counter_names(self, role: Role) -> set[str]:
+        """The counters that any process of this role has reported in the run."""
+        return set(self._retired[role]).union(*(member.counters for member in self.of(role)))
+
     def missing(self) -> dict[Role, int]:
         """How many more of each role would have to be ready for a full run."""
         ready = Counter(m.role for m in self.members.values() if m.ready and m.present)

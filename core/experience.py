@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .spec import MASK, BadValueError, EnvSpec, check_finite
+from .trees import Tree, column_name
 
 Arrays = dict[str, np.ndarray]
 Values = TypeVar("Values", bound=Any)  # arrays or tensors
@@ -22,8 +23,7 @@ Values = TypeVar("Values", bound=Any)  # arrays or tensors
 # Columns of rows, beside the observation's.
 PREVIOUS_ACTION = "previous_action"
 REWARD = "reward"
-OWN_CARDS = "own_cards"  # labels for the auxiliary task, which no network takes in
-NO_ACTION = -1  # the previous action of an episode's first row
+EXTRAS = "extras"  # the tree that exploration stores with an action: in rows, or in a transition
 
 # Columns of records: a transition has the first three, and a sequence the others.
 ACTION = "action"
@@ -31,6 +31,13 @@ RETURN = "return"
 DISCOUNT = "discount"
 STATE = "state"
 TERMINATED = "terminated"
+
+# Further columns from which first priorities are computed. The last two are prefixes.
+NEXT_MASK = "next_action_mask"
+OUTPUTS = "outputs"
+NEXT_OUTPUTS = "next_outputs"
+
+Q_VALUES = "q_values"  # the entry of a decision that the public results have a field for
 
 
 class Column(NamedTuple):
@@ -42,9 +49,28 @@ def observation_columns(spec: EnvSpec) -> dict[str, Column]:
     columns = {leaf.name: Column((spec.players, *leaf.shape), leaf.dtype) for leaf in spec.leaves}
     if spec.mask_source:
         columns[MASK] = Column((spec.players, spec.actions), "bool")
-    if spec.team and spec.team.guessed_cards:
-        columns[OWN_CARDS] = Column((spec.players, spec.team.guessed_cards), "int8")
+    for name, label in spec.labels.items():
+        columns[name] = Column((spec.players, *label.shape), label.dtype)
     return columns
+
+
+def action_columns(spec: EnvSpec, root: str) -> dict[str, Column]:
+    """The columns of an action tree, as `ACTION` or as `PREVIOUS_ACTION`."""
+    return {
+        column_name(root, leaf.path): Column((spec.players, *leaf.shape), leaf.dtype)
+        for leaf in spec.action_leaves
+    }
+
+
+def input_columns(spec: EnvSpec) -> dict[str, Column]:
+    """The columns of a whole row: the observation, with the action and reward that led to it."""
+    reward = {REWARD: Column((spec.players,), "float32")}
+    return observation_columns(spec) | action_columns(spec, PREVIOUS_ACTION) | reward
+
+
+def no_action(dtype: np.dtype) -> int:
+    """The previous action of an episode's first row: −1 for an index, and else 0."""
+    return -1 if dtype.kind == "i" else 0
 
 
 def allocate(columns: dict[str, Column], *leading: int) -> Arrays:
@@ -52,7 +78,7 @@ def allocate(columns: dict[str, Column], *leading: int) -> Arrays:
 
 
 def at(columns: dict[str, Values], index: int | slice) -> dict[str, Values]:
-    """Along the first axis of each."""
+    """Each column at an index or a slice of its first axis."""
     return {name: column[index] for name, column in columns.items()}
 
 
@@ -89,6 +115,7 @@ class Layout:
     trained_steps: int  # at most, in one item
     packed: tuple[str, ...] = ()  # columns of `rows` whose blocks are compressed
     stack: int = 1  # frames of a packed column that make up one observation
+    stride: int = 1  # steps between the anchors of an episode's records
 
     @property
     def plain_rows(self) -> dict[str, Column]:
@@ -100,7 +127,7 @@ class Layout:
         return -(-(self.max_before + self.max_after) // self.block_length) + 1
 
     def block_bytes(self, name: str) -> int:
-        """Of one column, before compression."""
+        """The bytes of one column of a block, before compression."""
         return self.block_length * count_bytes({name: self.rows[name]})
 
     @property
@@ -151,14 +178,20 @@ class Chunk:
     block_numbers: np.ndarray  # [block] int64, counted within each stream
     rows: Arrays  # [block, block_length, player, ...]
     spans: np.ndarray  # [Span.FIELDS, record] int64
-    priorities: np.ndarray  # [record] float32
+    priorities: np.ndarray | None  # [record] float32, or None to leave them to replay
     records: Arrays  # [record, ...]
     packed: dict[str, Packed] = field(default_factory=dict)  # in place of some of `rows`
     checksum: int = 0  # CRC-32 of all packed data
 
+    @property
+    def record_count(self) -> int:
+        return self.spans.size // Span.FIELDS
+
 
 @dataclass(frozen=True)
 class Batch:
+    """Items as replay has sampled them."""
+
     keys: np.ndarray  # [batch] int64
     weights: np.ndarray  # [batch] float32 importance weights, the largest being 1
     before: np.ndarray  # [batch] real rows before the anchor
@@ -192,8 +225,36 @@ class Batch:
         )
 
 
+class Exploring(NamedTuple):
+    """An actor's own state, with which a policy explores for it."""
+
+    first: np.ndarray  # [batch], True at an episode's first step
+    envs: np.ndarray  # [batch] indices among all environments of the run
+    rng: np.random.Generator
+    carried: Arrays  # [batch, player, ...] that exploration kept from the step before
+
+
+class PolicyStep(NamedTuple):
+    """What a policy answers for one row of some environments, as `[batch, player, ...]` arrays."""
+
+    action: Tree  # indices
+    state: np.ndarray | None  # recurrent, after the row
+    outputs: Arrays  # the network's
+    decision: Arrays  # the evaluation action and what goes with it, if that was computed
+    extras: Arrays  # to store with the action
+    carried: Arrays
+
+    @property
+    def shown(self) -> Arrays:
+        """The decision without its action: what users see beside that."""
+        return {
+            name: one for name, one in self.decision.items() if name.partition("[")[0] != ACTION
+        }
+
+
 class Version(NamedTuple):
-    """A learner that restarts counts some updates again, but never under the same incarnation."""
+    """Names one set of weights. A learner that restarts counts some updates again, but never under
+    the same incarnation."""
 
     incarnation: str
     updates: int

@@ -15,8 +15,14 @@ MAIN = "__main__"
 
 @dataclass(frozen=True)
 class ImportPath:
+    """A class or function by name, with its arguments. A name with no module is a built-in."""
+
     id: str
     kwargs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def built_in(self) -> bool:
+        return ":" not in self.id
 
     @property
     def module(self) -> str:
@@ -30,7 +36,7 @@ class ImportPath:
         return any(f"{home}.".startswith(f"{module}.") for module in modules)
 
     def bind(self, key: str) -> Callable[..., Any]:
-        """Imports it. `key` is the setting that errors are blamed on."""
+        """Imports it, and binds a copy of its arguments. Errors name the setting `key`."""
         return functools.partial(find(self.id, key), **copy.deepcopy(self.kwargs))
 
 

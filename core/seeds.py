@@ -10,11 +10,34 @@ import zlib
 import numpy as np
 
 _RANGE = 2**28
+_STATE_BYTES = 16
 
 
 def generator(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
     """An independent random stream for each `purpose` and `index` of one seed."""
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), index])
+
+
+def torch_seed(seed: int, purpose: str, index: int = 0) -> int:
+    return int(generator(seed, purpose, index).integers(2**63))
+
+
+def dump_generator(rng: np.random.Generator) -> bytes:
+    """The state of one of our generators, with which another process can go on drawing."""
+    state = rng.bit_generator.state
+    numbers = *state["state"].values(), state["has_uint32"], state["uinteger"]
+    return b"".join(number.to_bytes(_STATE_BYTES) for number in numbers)
+
+
+def load_generator(rng: np.random.Generator, dumped: bytes) -> None:
+    starts = range(0, len(dumped), _STATE_BYTES)
+    state, step, has_rest, rest = (int.from_bytes(dumped[at : at + _STATE_BYTES]) for at in starts)
+    rng.bit_generator.state = {
+        "bit_generator": "PCG64",
+        "state": {"state": state, "inc": step},
+        "has_uint32": has_rest,
+        "uinteger": rest,
+    }
 
 
 def seed_global_generators(seed: int) -> None:

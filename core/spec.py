@@ -10,6 +10,7 @@ from .errors import ConfigError
 from .hanabi import Hanabi
 
 MASK = "action_mask"
+OWN_CARDS = "own_cards"  # the labels of the auxiliary task
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _IMAGE_MIN_SIDE = 5
 
@@ -19,7 +20,7 @@ class BadValueError(ValueError):
 
 
 def check_finite(name: str, values: np.ndarray) -> None:
-    """Networks compute in float32, so a larger double is as bad as an infinite one."""
+    """Refuses NaN, and values beyond float32, in which networks compute."""
     fits = np.abs(values) <= np.float64(FLOAT32_MAX)
     if not fits.all():
         bad = np.asarray(values)[~fits].flat[0]
@@ -39,7 +40,7 @@ class Leaf:
 
     @property
     def seen_shape(self) -> tuple[int, ...]:
-        """As the network gets it. A stack has its oldest frame first."""
+        """The shape in which the network gets it. A stack has its oldest frame first."""
         return self.shape if self.stack == 1 else (self.stack, *self.shape)
 
     @cached_property
@@ -67,6 +68,11 @@ class Leaf:
     @cached_property
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(self.dtype)
+
+    def example(self, count: int) -> np.ndarray:
+        """`[count, *seen_shape]` valid values: zeros, or each category's first."""
+        lowest = np.reshape(self.starts, self.shape) if self.starts else 0
+        return np.full((count, *self.seen_shape), lowest, self.dtype)
 
     def read(self, observation: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """This leaf of an observation, in its declared shape and dtype. May share its memory."""
@@ -138,7 +144,7 @@ GREEDY_MOVE = Leaf(("qtroupe", "greedy move"), (), "int32")
 
 @dataclass(frozen=True)
 class Team:
-    """A player with no legal action is out of the game."""
+    """The players of a game, and how they are trained. One with no legal action is out."""
 
     seat_actions: tuple[int, ...]  # how many the game has for each player
     takes_turns: bool  # then the last action is a pass, which is all that the others may do
@@ -152,7 +158,10 @@ class Team:
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """Index i of a mask or of Q-values means the environment's action `action_start + i`."""
+    """What an environment shows and accepts.
+
+    Inside a run, actions are indices from 0. Index i is the environment's `action_start + i`.
+    """
 
     leaves: tuple[Leaf, ...]
     actions: int
@@ -162,8 +171,20 @@ class EnvSpec:
     frames_per_step: int = 1  # of an emulator that repeats each action
     team: Team | None = None
 
+    @cached_property
+    def action_leaves(self) -> tuple[Leaf, ...]:
+        """The arrays that make up one player's action. A `Discrete` space has one."""
+        return (Leaf((), (), "int64", (self.action_start,), (self.actions,)),)
+
+    @cached_property
+    def labels(self) -> dict[str, Leaf]:
+        """Columns that an environment gives for a loss alone. No policy sees them."""
+        cards = self.team.guessed_cards if self.team else 0
+        return {OWN_CARDS: Leaf((), (cards,), "int8")} if cards else {}
+
     @property
     def game_leaves(self) -> tuple[Leaf, ...]:
+        """The leaves of the environment's own observation, without those that teams add."""
         return tuple(one for one in self.leaves if one.path not in (SEAT.path, GREEDY_MOVE.path))
 
     @property
@@ -171,6 +192,7 @@ class EnvSpec:
         return self.team is not None and self.team.vdn
 
     def has(self, leaf: Leaf) -> bool:
+        """Whether the observation has a leaf at this one's path."""
         return any(one.path == leaf.path for one in self.leaves)
 
     def require_one_player(self, user: str) -> None:
@@ -188,14 +210,3 @@ class EnvSpec:
         if mask.dtype.kind == "f":
             check_finite(MASK, mask)
         return mask.astype(bool)
-
-
-def nest(arrays: dict[tuple[str | int, ...], Any]) -> Any:
-    """The tree that has these arrays at these paths. A gap in a tuple is None."""
-    if () in arrays:
-        return arrays[()]
-    keys = dict.fromkeys(path[0] for path in arrays)
-    parts = {key: nest({p[1:]: one for p, one in arrays.items() if p[0] == key}) for key in keys}
-    if any(isinstance(key, str) for key in keys):
-        return parts
-    return tuple(parts.get(index) for index in range(1 + max(map(int, keys))))

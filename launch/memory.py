@@ -5,7 +5,6 @@ import logging
 import math
 
 from ..actors.experience.history import history_bytes
-from ..agents.networks.sizes import network_size
 from ..core.errors import ConfigError
 from ..core.experience import count_bytes
 from ..core.machine import usable_memory
@@ -40,7 +39,7 @@ def format_bytes(size: float) -> str:
 
 
 def stored_bytes(plan: Plan, hints: MemoryHints) -> float:
-    """By all shards, when they are as full as this run can make them."""
+    """The bytes that all shards hold, when they are as full as this run can make them."""
     config = plan.config
     steps = min(config.replay.capacity, config.stop.env_steps or math.inf)
     size = steps * bytes_per_step(config, plan.layout, hints)
@@ -57,23 +56,28 @@ def steps_within_max_bytes(plan: Plan) -> int:
 
 
 def process_bytes(plan: Plan) -> dict[str, float]:
-    """Of one process of each role."""
-    config, blueprint, layout = plan.config, plan.blueprint, plan.layout
+    """The expected memory of one process of each role."""
+    config, facts, layout = plan.config, plan.facts.algorithm, plan.layout
     actors, library = config.actors, plan.hints.library_bytes
-    parameters, activations = network_size(blueprint)
-    weights, row = 4 * parameters, count_bytes(layout.rows)
-    torch = _TORCH + _KERNELS * blueprint.convolves
+    weights, activations, row = (
+        4 * facts.acting_parameters,
+        facts.activations,
+        count_bytes(layout.rows),
+    )
+    torch = _TORCH + _KERNELS * plan.agent.network.convolves
     network = torch + 4 * weights
-    game = _EMULATOR * (blueprint.spec.frames_per_step > 1)
+    game = _EMULATOR * (plan.spec.frames_per_step > 1)
     playing = 4 * activations + 4 * row * layout.stack
-    acting = game + playing + history_bytes(blueprint, layout) + 2 * layout.block_length * row
+    acting = (
+        game + playing + history_bytes(plan.spec, facts, layout) + 2 * layout.block_length * row
+    )
     workers = 0 if game else actors.workers * (_WORKER + library)
     asked = min(actors.count * actors.envs, max(actors.envs, config.inference.batch_size))
     scored = min(config.evaluation.envs, config.evaluation.episodes)
     requests = 3 * plan.prefetch * plan.batch_bytes
     stored = stored_bytes(plan, plan.hints) / config.replay.shards
     learning = (
-        _LEARNER_COPIES * weights
+        _LEARNER_COPIES * max(weights, 4 * facts.trained_parameters)
         + requests / config.learner.count
         + _batch_bytes(plan, activations)
     )
@@ -91,7 +95,7 @@ def process_bytes(plan: Plan) -> dict[str, float]:
 
 
 def _batch_bytes(plan: Plan, activations: int) -> float:
-    """Of a learner's unpacked batches and its update. A device of `auto` counts as a CPU."""
+    """The memory of a learner's unpacked batches and its update. `auto` counts as a CPU."""
     config, layout = plan.config, plan.layout
     items, gpu = (
         config.learner.batch_size // config.learner.count,
@@ -103,12 +107,12 @@ def _batch_bytes(plan: Plan, activations: int) -> float:
     unpacked = frames * (1 + prefetch_threads(math.inf, bool(packed), gpu))
     if gpu:  # each has a pinned copy, whose size is rounded up to a power of two
         return 3 * unpacked
-    trained = rows - items * config.agent.burn_in if config.recurrent else rows
+    trained = rows + items * layout.offsets[0]  # without the burn-in
     return unpacked + 2 * rows * row * layout.stack + 4 * trained * activations
 
 
 def run_bytes(plan: Plan, inline: bool = False) -> dict[str, float]:
-    """Of all processes of each role. An inline run loads its libraries once."""
+    """The expected memory of all processes of each role. An inline run loads libraries once."""
     config = plan.config
     counts = config.processes | {"coordinator": 1}
     actor = _PYTHON if config.actors.inference == "remote" else _TORCH
@@ -140,8 +144,10 @@ def describe_memory(plan: Plan, sizes: dict[str, float]) -> str:
 
 
 def check_fits(plan: Plan, sizes: dict[str, float], resuming: bool = False) -> None:
-    """`sizes` are those of the roles on this machine. A run that exists is only warned, since the
-    settings that would help cannot change any more."""
+    """Refuses a run whose roles on this machine, with these `sizes`, would not fit.
+
+    A run that exists is only warned, since the settings that would help cannot change any more.
+    """
     config, (limit, whose) = plan.config, usable_memory()
     needed = max(config.replay.warmup, config.learner.batch_size * plan.layout.trained_steps)
     if sum(sizes.values()) > limit:

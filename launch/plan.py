@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..actors.experience.items import choose_items
-from ..agents.networks.spec import Blueprint, draw_blueprint
+from ..actors.experience.items import choose_layout
+from ..agents.networks.spec import choose_network
+from ..agents.spec import AgentSpec
+from ..configs.loading import with_defaults
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
@@ -16,35 +18,42 @@ from ..replay.footprint import least_bytes
 _MAX_BYTES = MAX_MESSAGE_BYTES - MAX_HEADER_BYTES
 _IMAGE_REQUEST_BYTES = 2**26  # both sides hold a few requests
 _RECORD_OVERHEAD = 64  # its span, key and priority
-_UNKNOWN = MemoryHints()
 
 
 @dataclass(frozen=True)
 class Plan:
-    config: Config
-    blueprint: Blueprint
+    """All that a role needs to know of its run. It is plain data, and needs no torch."""
+
+    agent: AgentSpec
+    facts: RunFacts
     layout: Layout
-    hints: MemoryHints
     prefetch: int  # batches in a request: `learner.prefetch`, or fewer of large images
 
     @property
-    def spec(self) -> EnvSpec:
-        return self.blueprint.spec
+    def config(self) -> Config:
+        """With the algorithm's defaults filled in."""
+        return self.agent.config
 
     @property
-    def facts(self) -> RunFacts:
-        return RunFacts(self.blueprint.spec, self.hints)
+    def spec(self) -> EnvSpec:
+        return self.facts.spec
+
+    @property
+    def hints(self) -> MemoryHints:
+        return self.facts.hints
 
     @property
     def batch_bytes(self) -> float:
-        """Of one whole batch on the wire, as expected."""
+        """The expected size of one whole batch on the wire."""
         return _batch_bytes(self.config, self.layout, self.hints.compression or 0)
 
 
-def make_plan(config: Config, spec: EnvSpec, hints: MemoryHints = _UNKNOWN) -> Plan:
-    """Until images have been sampled, their size refuses no batch."""
-    blueprint = draw_blueprint(config, spec)
-    layout = choose_items(config, blueprint).layout
+def make_plan(config: Config, facts: RunFacts) -> Plan:
+    """Refuses what no message could carry. Images count only once the hints know their size."""
+    spec, hints, defaults = facts.spec, facts.hints, facts.algorithm.defaults
+    config = with_defaults(config, defaults)
+    agent = AgentSpec(config, choose_network(config, spec, defaults.sequences))
+    layout = choose_layout(config, spec, facts.algorithm)
     row = count_bytes(layout.rows) + count_bytes(layout.records) + _RECORD_OVERHEAD
     _check_fits(
         config.actors.envs * layout.block_length * row, "actors.envs or replay.block_length"
@@ -67,11 +76,11 @@ def make_plan(config: Config, spec: EnvSpec, hints: MemoryHints = _UNKNOWN) -> P
             f"replay.max_bytes: should be at least {least:,}, to hold the blocks that are under "
             "way. Or lower actors.envs or replay.block_length."
         )
-    return Plan(config, blueprint, layout, hints, prefetch)
+    return Plan(agent, facts, layout, prefetch)
 
 
 def _batch_bytes(config: Config, layout: Layout, compression: float) -> float:
-    """Images travel as whole blocks."""
+    """The size of a batch, in which images travel as whole blocks."""
     blocks = 1 + (layout.max_before + layout.max_after) / layout.block_length
     images = blocks * sum(largest_packed(layout.block_bytes(name)) for name in layout.packed)
     plain = count_bytes(layout.plain_rows) * len(layout.offsets) + count_bytes(layout.records)

@@ -1,11 +1,11 @@
-"""Looks at the environment once, for the plan of a run that is about to start."""
+"""Tries the environment and the algorithm once, for the plan of a run that is about to start."""
 
 import contextlib
 import time
 
 import numpy as np
 
-from ..actors.exploration import epsilon_greedy
+from ..agents.actions import random_actions
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import RunError
@@ -13,28 +13,38 @@ from ..core.experience import Arrays
 from ..core.machine import peak_memory
 from ..core.spec import MASK, MemoryHints
 from ..envs.opening import open_envs, probe_env
+from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
 from .plan import Plan, make_plan
+from .trial_process import open_trial
 
 _SAMPLE_STEPS = 512
 _SAMPLE_SECONDS = 1.0
 _MARGIN = 1.25  # a trained agent sees more than a random one does
 
 
-def preflight(config: Config) -> Plan:
-    seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
-    plan = make_plan(config, probe_env(config.env, seed, config.team))
-    hints = MemoryHints(library_bytes=peak_memory() - peak)
-    if plan.layout.packed or config.recurrent:  # whose records are large
-        sample = _Sample(plan)
-        with contextlib.suppress(RunError):  # an actor will meet it too, under `env.on_error`
-            sample.play(seed)
-        hints = MemoryHints(sample.compression, sample.episode_steps, hints.library_bytes)
-    return make_plan(config, plan.spec, hints)
+def preflight(config: Config, imports_algorithm: bool = False) -> Plan:
+    """Unless it `imports_algorithm`, this process stays free of torch and of the user's classes."""
+    with open_trial(config, imports_algorithm) as try_algorithm:
+        seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
+        spec = probe_env(config.env, seed, config.team)
+        hints = MemoryHints(library_bytes=peak_memory() - peak)
+        algorithm = try_algorithm(spec)
+    plan = make_plan(config, RunFacts(spec, hints, algorithm))
+    if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
+        return plan
+    sample = _Sample(plan)
+    with contextlib.suppress(RunError):  # an actor will meet it too, under `env.on_error`
+        sample.play(seed)
+    hints = MemoryHints(sample.compression, sample.episode_steps, hints.library_bytes)
+    return make_plan(config, RunFacts(spec, hints, algorithm))
 
 
 class _Sample:
-    """Random play. A slow environment gives less than a block, which compresses worse."""
+    """Random play, for the length of episodes and the compression of images.
+
+    A slow environment gives less than a block, which compresses worse.
+    """
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -50,7 +60,7 @@ class _Sample:
 
     def play(self, seed: int) -> None:
         spec, layout = self._plan.spec, self._plan.layout
-        rng, alike = np.random.default_rng(seed), np.zeros((1, spec.players, spec.actions))
+        rng, shape = np.random.default_rng(seed), (1, spec.players, spec.actions)
         with contextlib.closing(open_envs(self._plan.config.env, spec, 1)) as envs:
             step, block = envs.reset(seed), []
             deadline = time.monotonic() + _SAMPLE_SECONDS
@@ -59,7 +69,7 @@ class _Sample:
                 if len(block) == layout.block_length:
                     self._add(block)
                     block = []
-                actions = epsilon_greedy(alike, step.observation.get(MASK), np.ones(1), rng)
+                actions = random_actions(step.observation.get(MASK), shape, rng)
                 step = envs.step(step.envs, actions)
                 self._steps += int(not step.first[0])
                 self._episodes += int(step.last[0])

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from ..configs.cluster import ClusterConfig
-from ..configs.loading import Overrides, dump_config, load_config
+from ..configs.loading import Overrides, dump_config, load_config, with_defaults
 from ..configs.schema import Config
 from ..coordinator.agreement import check_resumable
 from ..core.errors import ConfigError, RunError
@@ -39,7 +39,7 @@ def submit(
     config = config.model_copy(update={"cluster": ClusterConfig(timeout=config.cluster.timeout)})
     check_sbatch(options, dry_run)
     name = run_name(source, config)
-    folder = _prepare_folder(config, run_dir, name)
+    config, folder = _prepare_folder(config, run_dir, name)
 
     files = JobFiles(folder.path)
     own = [
@@ -116,21 +116,21 @@ def _check_option(option: str) -> None:
         raise ConfigError(f"--sbatch: the job would not work with another --{match[1]}")
 
 
-def _prepare_folder(config: Config, run_dir: Path | None, name: str) -> RunFolder:
+def _prepare_folder(config: Config, run_dir: Path | None, name: str) -> tuple[Config, RunFolder]:
     """Makes the coordinator's checks now, so that no mistake waits in the queue."""
     folder = RunFolder(run_dir) if run_dir else None
     resuming = folder is not None and folder.holds_run()
     if folder:
         _check_idle(folder)
-        if resuming:
-            check_resumable(config, folder.read_config())
-        else:
+        if not resuming:
             folder.check_unused()
     find_user_modules()
-    spec = preflight(config).blueprint.spec
+    plan = preflight(config)
     if folder and resuming:
-        folder.check_spec(spec)
-    return folder or RunFolder.fresh(name)
+        defaults = plan.facts.algorithm.defaults
+        check_resumable(plan.config, with_defaults(folder.read_config(), defaults))
+        folder.check_spec(plan.spec)
+    return plan.config, folder or RunFolder.fresh(name)
 
 
 def check_not_queued(record: Path, folder: Path) -> None:

@@ -17,6 +17,7 @@ from ..core.lifeline import Lifeline
 from ..protocol.messages import Role
 from ..tracking.run_folder import RunFolder
 from .restarts import BackOff, describe_exit, is_stopped
+from .user_modules import child_environment
 
 STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is replaced
 SILENT_SECONDS = 120.0  # the same for one without heartbeats, which native code can hold up
@@ -152,8 +153,6 @@ class Supervisor:
         command += [f"cluster.coordinator={json.dumps(self._address, ensure_ascii=False)}"]
         command += [f"cluster.{key}=null" for key in _COORDINATOR_ONLY_KEYS]
         command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
-        # Roles find the modules that this process finds, such as those beside a user's script.
-        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         child.lifeline = lifeline = Lifeline()
         with child.log.open("ab") as output:
             child.process = subprocess.Popen(
@@ -161,7 +160,7 @@ class Supervisor:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"},
+                env=child_environment(),
                 pass_fds=[lifeline.child_end],
                 process_group=0,  # so that Ctrl-C reaches the coordinator alone
             )

@@ -31,6 +31,8 @@ _JOB_ID = "job-id"
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of a sweep."""
+
     name: str
     config: Config
     home: Path  # of the sweep
@@ -60,14 +62,14 @@ class Trial:
 
 
 def trial_command(inline: bool) -> list[str]:
-    """To be followed by a config and a run folder."""
+    """The command for one run, to be followed by a config and a run folder."""
     return [sys.executable, "-P", "-m", "qtroupe.launch", "carry-on", *["--inline"] * inline]
 
 
 def plan_sweep(
     source: str, overrides: list[str], grid: list[str], seeds: int, home: Path
 ) -> list[Trial]:
-    """Seeds count up from the config's, and come last, so that a sweep cut short is even."""
+    """The sweep's runs. Seeds count up, and come last so that a sweep cut short is even."""
     axes = [_axis(text) for text in grid]
     keys = [key for key, _ in axes]
     if len(set(keys)) < len(keys) or ("seed" in keys and seeds > 1):
@@ -78,7 +80,7 @@ def plan_sweep(
     points = list(itertools.islice(points, MAX_RUNS + 1))
     if len(points) * seeds > MAX_RUNS:
         raise ConfigError(f"a sweep may have {MAX_RUNS:,} runs")
-    configs = [load_config(source, [*overrides, *point]) for point in points]
+    configs = [_completed(load_config(source, [*overrides, *point])) for point in points]
     home, trials = user_path(home).absolute(), []
     for offset, (point, config) in itertools.product(
         range(seeds), zip(points, configs, strict=True)
@@ -105,14 +107,15 @@ def prepare(trials: list[Trial], inline: bool) -> float:
         folder = trial.folder
         if folder.holds_run():
             try:
-                check_same_experiment(trial.config, folder.read_config())
+                check_same_experiment(trial.config, _completed(folder.read_config()))
             except ConfigError as error:
                 raise ConfigError(f"{folder.path}: {error}") from None
         else:
             folder.check_unused()
         unseeded = repr(trial.config.model_copy(update={"seed": 0}))
         if unseeded not in needs and not trial.is_finished:
-            needs[unseeded] = sum(run_bytes(preflight(trial.config), inline).values())
+            plan = preflight(trial.config, imports_algorithm=True)
+            needs[unseeded] = sum(run_bytes(plan, inline).values())
     return max(needs.values(), default=0)
 
 
@@ -128,7 +131,7 @@ def taking_over(trials: list[Trial]) -> Iterator[None]:
 
 
 def cpus_of(config: Config, inline: bool) -> int:
-    """That a run keeps busy. Replay and the evaluator mostly wait."""
+    """The CPUs that a run keeps busy. Replay and the evaluator mostly wait."""
     actors, learner = config.actors, config.learner
     workers = actors.count * actors.workers
     if inline:
@@ -168,6 +171,16 @@ def submit_array(
         print(f"submitted {len(trials)} runs as job {job}. They are in {home}")
 
 
+def _completed(config: Config) -> Config:
+    """The config as its run will save it, with the defaults of a user's algorithm."""
+    if config.algorithm.built_in:
+        return config
+    from ..agents.loading import complete_config
+
+    find_user_modules()
+    return complete_config(config)
+
+
 def _axis(text: str) -> tuple[str, list[Any]]:
     key, _, listed = text.partition("=")
     values = parse_yaml(f"[{listed}]", f"--grid {key}")
@@ -179,7 +192,7 @@ def _axis(text: str) -> tuple[str, list[Any]]:
 
 
 def _name(settings: list[str]) -> str:
-    """A folder's. Where characters had to go, a digest keeps names apart."""
+    """A run folder's name. Where characters had to go, a digest keeps names apart."""
     whole = ",".join(settings)
     name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", whole.replace(", ", "-"))
     if name == whole and len(name) <= _LONGEST_NAME:

@@ -12,13 +12,14 @@ from typing import Literal, Protocol
 
 from ..actors.evaluation.rounds import finish
 from ..configs.cluster import ClusterConfig
-from ..configs.loading import Overrides, Source, load_config
+from ..configs.loading import Overrides, Source, load_config, with_defaults
 from ..configs.schema import Config
 from ..coordinator.agreement import check_resumable
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, RunError
 from ..core.files import user_path, write_json
 from ..core.import_paths import MAIN, only_inline
+from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
 from ..tracking.results import Results, Summary
 from ..tracking.run_folder import RunFolder
@@ -27,7 +28,7 @@ from .inline import InlineRoles
 from .interrupts import Interrupts
 from .logs import logging_to, stamped
 from .memory import check_fits, describe_memory, run_bytes
-from .plan import Plan
+from .plan import Plan, make_plan
 from .preflight import preflight
 from .progress import Progress
 from .roles.process import describe_error
@@ -88,9 +89,11 @@ def coordinate(source: Source, overrides: Overrides, run_dir: RunDir | None) -> 
     return _Session(config, "by hand", False).run(folder or run_name(source, config), resuming)
 
 
-def watch(config: Config, run_dir: Path, seen_enough: Callable[[Plan, Coordinator], bool]) -> None:
+def watch(
+    config: Config, facts: RunFacts, run_dir: Path, seen_enough: Callable[[Coordinator], bool]
+) -> None:
     """A run for the sake of its roles' counters, which ends with no evaluation."""
-    _Session(config, "processes", True, seen_enough).run(RunFolder(run_dir), resuming=False)
+    _Session(config, "processes", True, seen_enough, facts).run(RunFolder(run_dir), resuming=False)
 
 
 def run_name(source: Source, config: Config) -> str:
@@ -108,7 +111,7 @@ class _Roles(Protocol):
 
 
 class _RolesByHand:
-    """Also stands for no roles at all, where the run is over already."""
+    """Roles that someone else starts, or none at all where the run is over already."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
@@ -131,7 +134,8 @@ class _Session:
         config: Config,
         mode: Mode,
         quiet: bool,
-        seen_enough: Callable[[Plan, Coordinator], bool] | None = None,
+        seen_enough: Callable[[Coordinator], bool] | None = None,
+        facts: RunFacts | None = None,
     ) -> None:
         if mode == "inline" and config.learner.count > 1:
             raise ConfigError("learner.count: an inline run has one process, so it must be 1")
@@ -139,13 +143,14 @@ class _Session:
             if part.module == MAIN and mode != "inline":
                 raise ConfigError(only_inline(key, part.id))
         self._config, self._mode, self._seen_enough = config, mode, seen_enough
+        self._facts = facts  # if the caller has made the preflight already
         self._progress = Progress(quiet)
         self._interrupts = Interrupts()
         self._cleanup = contextlib.ExitStack()
         self._former_config: Config | None = None
 
     def run(self, place: RunFolder | str, resuming: bool) -> Summary:
-        """`place` is the run's folder, or the name for a new one."""
+        """Sees the run through. `place` is its folder, or the name for a new one."""
         config, cleanup = self._config, self._cleanup
         find_user_modules()
         with cleanup:
@@ -153,9 +158,16 @@ class _Session:
             if resuming and isinstance(place, RunFolder):
                 cleanup.enter_context(place.lock())
                 self._former_config = place.read_config()
-                check_resumable(config, self._former_config)
             cluster = self._cluster()
-            plan = preflight(config.model_copy(update={"cluster": cluster}))
+            placed = config.model_copy(update={"cluster": cluster})
+            if self._facts:
+                plan = make_plan(placed, self._facts)
+            else:
+                plan = preflight(placed, imports_algorithm=self._mode == "inline")
+            self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
+            if self._former_config:
+                defaults = plan.facts.algorithm.defaults
+                check_resumable(config, with_defaults(self._former_config, defaults))
             spec, memory = plan.spec, run_bytes(plan, self._mode == "inline")
             if self._mode != "by hand":  # where each role checks its own machine
                 check_fits(plan, memory, resuming)
@@ -170,7 +182,7 @@ class _Session:
                 cleanup.enter_context(folder.lock())
                 folder.create(config, spec)
             cleanup.enter_context(logging_to(stamped(folder.log_of("coordinator", 0))))
-            results = cleanup.enter_context(contextlib.closing(Results(folder, plan.blueprint)))
+            results = cleanup.enter_context(contextlib.closing(Results(folder, plan.agent)))
             clock = (lambda: 0.0) if self._mode == "inline" else time.monotonic
             coordinator = Coordinator(
                 plan.config, plan.facts, results, server, self._mode != "by hand", clock
@@ -178,6 +190,8 @@ class _Session:
             self._announce(coordinator, folder, cluster)
             if coordinator.phase != "ended":
                 _log.info("%s", describe_memory(plan, memory))
+                for warning in plan.facts.algorithm.warnings:
+                    _log.warning("warning: %s", warning)
 
             roles: _Roles = _RolesByHand(coordinator)
             if self._mode == "inline" and coordinator.phase != "ended":
@@ -212,7 +226,7 @@ class _Session:
                 folder.write_config(config)
             folder.summary.unlink(missing_ok=True)  # it would say that the run is over
             _log.info("going on from step %s", f"{coordinator.progress['env_steps']:,}")
-        _log.info("%s on %s, in %s", config.algorithm, config.env.id, folder.path)
+        _log.info("%s on %s, in %s", config.algorithm.id, config.env.id, folder.path)
         self._cleanup.callback(folder.contact.unlink, missing_ok=True)
         if self._mode == "by hand":
             _log.info("listening on %s", coordinator_endpoint(cluster))
@@ -233,7 +247,7 @@ class _Session:
                         coordinator.interrupt()
                     roles.step()
                     self._progress.show(coordinator)
-                    if self._seen_enough and self._seen_enough(plan, coordinator):
+                    if self._seen_enough and self._seen_enough(coordinator):
                         coordinator.dismiss()
             if not (interrupts.caught or self._seen_enough):
                 with interrupts.at_once():  # all is saved
@@ -252,7 +266,7 @@ class _Session:
         return summary
 
     def _score_if_nobody_has(self, plan: Plan, coordinator: Coordinator) -> None:
-        """The evaluator may have died at the end, or may never have been started."""
+        """Scores the final weights, if the evaluator died at the end or was never started."""
         results, weights = coordinator.results, coordinator.results.final_weights
         if weights and results.final_return is None and not coordinator.error:
             lease = coordinator.roster.starts["evaluator-0"] + 1

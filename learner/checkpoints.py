@@ -1,17 +1,36 @@
-"""The learner's checkpoints: both networks, the optimiser and the count of updates."""
+"""The learner's checkpoints: the algorithm's modules, its optimisers and the count of updates."""
 
 import logging
 import time
 
-from ..core.archive import DamagedError, Series
+from ..core.archive import Archive, DamagedError, Series
 from ..core.errors import ConfigError
 from .trainer import Trainer
 
-FORMAT = 1
+FORMAT = 2
+# Format 1 knew only Q-learning's two networks, and Adam.
+_FORMER_PREFIXES = {
+    "online": "modules/network.",
+    "target": "modules/target.network.",
+    "adam": "optimizers/main/",
+}
 _log = logging.getLogger(__name__)
 
 
+def _upgraded(archive: Archive) -> Archive:
+    """A checkpoint of any format, in today's."""
+    if "optimizers" in archive.facts:
+        return archive
+    names = [name.partition("/") for name in archive.arrays]
+    arrays = {
+        _FORMER_PREFIXES[part] + name: archive.arrays[f"{part}/{name}"] for part, _, name in names
+    }
+    return Archive(archive.facts | {"optimizers": {}}, arrays)
+
+
 class Checkpoints:
+    """Restores a trainer from the newest whole checkpoint, and saves it `every` so many seconds."""
+
     def __init__(self, series: Series, every: float, trainer: Trainer) -> None:
         self._series, self._every, self._trainer = series, every, trainer
         self._due_at = time.monotonic() + every
@@ -19,7 +38,7 @@ class Checkpoints:
 
     def restore(self) -> None:
         try:
-            saved = self._series.newest(lambda archive: archive)
+            saved = self._series.newest(_upgraded)
         except DamagedError as error:
             # Starting afresh unasked would throw days of training away.
             raise ConfigError(

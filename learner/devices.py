@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents.networks.network import Tensors, to_tensors
+from ..agents.tensors import CPU, Tensors, to_tensors
 from ..core.experience import Arrays
 
 Update = Callable[[Tensors], Tensor]
-_CPU = torch.device("cpu")
 _EAGER_UPDATES = 3  # before a graph is captured, so that cuDNN has chosen its kernels
 
 
@@ -23,6 +22,8 @@ class Delivery(NamedTuple):
 
 
 class Result(NamedTuple):
+    """An update's output on the host, which is whole once `event` has passed."""
+
     tensor: Tensor
     event: Any = None
 
@@ -37,20 +38,22 @@ class Result(NamedTuple):
 
 
 class Backend(Protocol):
+    """Moves batches to one kind of device, and runs updates there."""
+
     def upload(self, arrays: Arrays) -> Delivery:
-        """May be called from any thread."""
+        """Starts copying arrays to the device. Any thread may call it."""
         ...
 
     def receive(self, delivery: Delivery) -> Tensors: ...
 
     def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
-        """`repeatable` says that `update` does the same whenever its tensors have these shapes."""
+        """Runs `update`. If `repeatable`, it does the same for any tensors of these shapes."""
         ...
 
 
 class CpuBackend:
     def upload(self, arrays: Arrays) -> Delivery:
-        return Delivery(to_tensors(arrays, _CPU))
+        return Delivery(to_tensors(arrays, CPU))
 
     def receive(self, delivery: Delivery) -> Tensors:
         return delivery.tensors
@@ -71,8 +74,10 @@ def moved(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 class CudaBackend:
-    """Uploads go through pinned memory on a side stream, in their own dtype. Nothing here makes
-    the host wait for the GPU."""
+    """A GPU, for which the host never waits. With `graphs`, updates replay as one CUDA graph.
+
+    Uploads go through pinned memory on a side stream, in their own dtype.
+    """
 
     def __init__(self, device: torch.device, graphs: bool) -> None:
         torch.cuda.set_device(device)
@@ -89,7 +94,7 @@ class CudaBackend:
             return flat.pin_memory().to(self._device, non_blocking=True)
 
         with torch.cuda.device(self._device), torch.cuda.stream(self._uploads):
-            tensors = {name: moved(one, send) for name, one in to_tensors(arrays, _CPU).items()}
+            tensors = {name: moved(one, send) for name, one in to_tensors(arrays, CPU).items()}
             return Delivery(tensors, self._uploads.record_event())
 
     def receive(self, delivery: Delivery) -> Tensors:

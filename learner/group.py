@@ -6,6 +6,7 @@ whole. All apply that sum, so their weights stay equal.
 
 import contextlib
 import datetime
+import json
 import os
 import socket
 import sys
@@ -13,6 +14,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, distributed
 
@@ -49,13 +51,15 @@ class Rendezvous:
         self.address = f"tcp://{host}:{self.store.port}"
 
     def all_present(self, rank: int, size: int) -> bool:
-        """Does not block, as forming the group does, so a learner can still follow its orders."""
+        """Whether all have come. Unlike forming the group, it does not block."""
         with _together():
             self.store.set(f"present-{rank}", "yes")
             return self.store.check([f"present-{other}" for other in range(size)])
 
 
 class Group:
+    """One learner's link to the others."""
+
     def __init__(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> None:
         self._size = size
         self._proposal: tuple[Any, list[Tensor]] | None = None
@@ -78,12 +82,22 @@ class Group:
 
     def first_learners(self, state: Archive) -> Archive:
         """The first learner's state, since it alone keeps checkpoints."""
-        tensors = {name: torch.from_numpy(array) for name, array in state.arrays.items()}
-        updates = torch.tensor(state.facts["updates"])
+        # Its form comes first, since an optimiser that has not stepped yet has no state at all.
+        forms = {name: (one.dtype.name, one.shape) for name, one in state.arrays.items()}
+        text = torch.frombuffer(
+            bytearray(json.dumps([state.facts, forms]).encode()), dtype=torch.uint8
+        )
+        length, first = torch.tensor(len(text)), distributed.get_rank() == 0
         with _together():
-            for tensor in (updates, *tensors.values()):
-                distributed.broadcast(tensor, 0)
-        return Archive({"updates": int(updates)}, {name: t.numpy() for name, t in tensors.items()})
+            distributed.broadcast(length, 0)
+            text = text if first else torch.empty(int(length), dtype=torch.uint8)
+            distributed.broadcast(text, 0)
+            facts, forms = json.loads(text.numpy().tobytes())
+            empty = {name: np.empty(shape, dtype) for name, (dtype, shape) in forms.items()}
+            arrays = state.arrays if first else empty
+            for array in arrays.values():
+                distributed.broadcast(torch.from_numpy(array), 0)
+        return Archive(facts, arrays)
 
     def agree(self, weight_scale: float, steps: int, timeout: float) -> float | None:
         """This learner's factor on its loss, or None while another has no batch yet.
@@ -114,7 +128,7 @@ class Group:
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
     def _gather_bytes(self, text: str) -> list[bytes]:
-        """`all_gather_object` would pickle."""
+        """Each learner's short text. `all_gather_object` would pickle."""
         ours = torch.tensor(list(text.encode()[-128:].ljust(128, b"\0")), dtype=torch.uint8)
         parts = [torch.empty_like(ours) for _ in range(self._size)]
         distributed.all_gather(parts, ours)

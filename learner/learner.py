@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from ..agents.tensors import export_weights
 from ..core.experience import Version, Weights
 from ..core.stopwatch import WAITING, Stopwatch
 from ..protocol.messages import Done, GetWeights, Message, NewWeights
@@ -22,7 +23,10 @@ _AHEAD = 2
 
 
 class Publisher:
-    """`env_steps` tells the run's total, with which weights are stamped."""
+    """Answers requests for weights, with a new version `every` so many updates.
+
+    `env_steps` tells the run's total, with which weights are stamped.
+    """
 
     def __init__(
         self,
@@ -42,7 +46,7 @@ class Publisher:
 
     def newest(self) -> Weights:
         version = Version(self._incarnation, self._trainer.updates)
-        return Weights(version, self._env_steps(), self._trainer.online.export_weights())
+        return Weights(version, self._env_steps(), export_weights(self._trainer.algorithm.network))
 
     def _handle(self, message: Message, request: Request) -> Message:
         if not isinstance(message, GetWeights):
@@ -57,7 +61,7 @@ class Publisher:
 
 
 class Learner:
-    """Of several learners, only the first publishes weights and keeps checkpoints."""
+    """The learner's loop. Of several, only the first publishes weights and keeps checkpoints."""
 
     def __init__(
         self,
@@ -110,15 +114,20 @@ class Learner:
         }
         if self._publisher is None:  # the first learner counts for all
             return own
-        return own | {
-            "updates": self._trainer.updates - self._first_update,
-            "loss_sum": self._trainer.loss_sum,
-            "waited_seconds": self._watch.seconds[WAITING],
-            "refused_requests": self._publisher.server.refused,
-        }
+        return (
+            own
+            | self._trainer.metrics.counters
+            | {
+                "updates": self._trainer.updates - self._first_update,
+                "loss_sum": self._trainer.loss_sum,
+                "waited_seconds": self._watch.seconds[WAITING],
+                "refused_requests": self._publisher.server.refused,
+            }
+        )
 
     def _return_priorities(self) -> None:
-        """A GPU is left some updates to work on, so that it never waits for the host."""
+        """Finishes updates, but leaves a GPU some, so that it never waits for the host."""
         while self._started and (self._started[0].result.ready or len(self._started) > _AHEAD):
             started = self._started.popleft()
-            self._batches.sampler.reprioritize(started.batch, self._trainer.finish(started))
+            if (priorities := self._trainer.finish(started)) is not None:
+                self._batches.sampler.reprioritize(started.batch, priorities)

@@ -1,6 +1,5 @@
-"""One gradient update: loss, clipping, Adam and the target network."""
+"""Makes an algorithm's updates on a device, from sampled batches to their new priorities."""
 
-import copy
 import functools
 import math
 from typing import NamedTuple
@@ -9,31 +8,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents import td
-from ..agents.agent import Algorithm
-from ..agents.algorithms.apex import ApeX
-from ..agents.algorithms.r2d2 import R2D2
-from ..agents.custom import td_losses
+from ..agents.algorithm import Algorithm, Loss
+from ..agents.batch import TrainingBatch
 from ..agents.devices import choose_device, mixes_precision
-from ..agents.networks.network import QNetwork, Tensors
-from ..agents.networks.spec import Blueprint
-from ..configs.schema import Config
+from ..agents.loading import build_algorithm
+from ..agents.returns import item_priority, valid_players
+from ..agents.shapes import blaming, check_shape, describe
+from ..agents.spec import AgentSpec
+from ..agents.tensors import Tensors, to_arrays
 from ..core import seeds
 from ..core.archive import Archive, prefixed, under
-from ..core.errors import RunError
-from ..core.experience import Batch
-from .adam import Adam
-from .calibration import Combine, calibrate, calibration_is_due
+from ..core.errors import ConfigError, RunError
+from ..core.experience import RETURN, Batch
+from .batches import Sequences, Transitions
+from .calibration import calibrate, calibration_is_due, find_networks
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, Result
+from .metrics import MetricTotals
+from .optimization import Combine, Optimizers
 
 _ONE_PASS_PRODUCTS = 2**19  # parameters × items, up to which calls cost more than arithmetic
+_PLAYER_WEIGHTS, _TEAM_WEIGHTS = "player_weights", "team_weights"
 
 
 class Staged(NamedTuple):
     """A batch on its way to the device."""
 
     batch: Batch
-    real: np.ndarray
+    valid: dict[int, np.ndarray]  # [time, batch, player] and [time, batch, 1], by that last length
     delivery: Delivery
 
 
@@ -41,136 +42,159 @@ class Started(NamedTuple):
     """An update that the device may still be working on."""
 
     batch: Batch
-    real: np.ndarray
+    valid: np.ndarray | None  # like its errors, if it has any
+    metrics: tuple[str, ...]
     number: int
     result: Result
 
 
 class Trainer:
-    def __init__(self, config: Config, blueprint: Blueprint, place: int = 0) -> None:
-        learner = config.learner
-        self.updates = 0
+    """The learner's instance of the algorithm, with its optimisers.
+
+    An update has three stages, so that they can overlap: `stage`, `start` and `finish`.
+    `place` counts this host's learners, which take the GPUs in turn.
+    """
+
+    def __init__(self, agent: AgentSpec, place: int = 0) -> None:
+        self._config = config = agent.config
+        self._vdn, learner = agent.env.vdn, config.learner
         self.loss_sum = 0.0
         self.device = device = choose_device("learner.device", learner.device, place)
-        self.steps_per_item = config.agent.sequence_length if config.recurrent else 1
-        self._backend: Backend = (
-            CudaBackend(device, learner.cuda_graphs) if device.type == "cuda" else CpuBackend()
-        )
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(
-                int(seeds.generator(config.seed, "network").integers(2**63))
-            )
-            network = QNetwork(blueprint, mixes_precision(config, blueprint, device))
-        self.target = copy.deepcopy(network).requires_grad_(False).eval().to(device)
-        self.online = network.to(device)
-        self._config = config
-        self._parameters = [one for one in self.online.parameters() if one.requires_grad]
-        self._followers: tuple[list[Tensor], list[Tensor]] = (
-            list(self.target.parameters()),
-            list(self.online.parameters()),
-        )
-        self._optimizer = Adam(self._parameters, learner)
-        size = sum(parameter.numel() for parameter in self._parameters)
-        one_pass = size * learner.batch_size <= _ONE_PASS_PRODUCTS and not blueprint.convolves
-        self.algorithm: Algorithm = (
-            R2D2(config.agent, blueprint.spec.vdn, trims=device.type == "cpu")
-            if config.recurrent
-            else ApeX(config.agent, blueprint.spec.vdn, one_pass)
-        )
+            torch.default_generator.manual_seed(seeds.torch_seed(config.seed, "network"))
+            mixed = mixes_precision(config, agent.network, device)
+            self.algorithm = algorithm = build_algorithm(agent, True, mixed).to(device)
+        self._name = name = type(algorithm).__name__
+        with blaming("algorithm", config.algorithm, "could not make its optimisers"):
+            self.optimizers = Optimizers(algorithm.make_optimizers(), learner.max_grad_norm, name)
+        self.metrics = MetricTotals(name)
+        self._networks = find_networks(algorithm)
+        self._reported: tuple[int | None, tuple[str, ...]] = None, ()
+
+        self._backend: Backend = CpuBackend()
+        if device.type == "cuda":
+            capturable = self.optimizers.stay_on_device and allows_cuda_graphs(algorithm)
+            self._backend = CudaBackend(device, learner.cuda_graphs and capturable)
+        if algorithm.items == "sequences":
+            self._items = Sequences(config.agent, trims=device.type == "cpu")
+            self.steps_per_item = config.agent.sequence_length
+        else:
+            size = sum(one.numel() for one in algorithm.network.parameters() if one.requires_grad)
+            small = size * learner.batch_size <= _ONE_PASS_PRODUCTS
+            self._items = Transitions(one_pass=small and not agent.network.convolves)
+            self.steps_per_item = 1
+
+    @property
+    def updates(self) -> int:
+        return self.algorithm.updates
 
     def update(
         self, batch: Batch, share: float = 1.0, combine: Combine | None = None
-    ) -> np.ndarray:
-        """All three stages at once. Returns the batch's new priorities."""
+    ) -> np.ndarray | None:
+        """All three stages at once. Returns the batch's new priorities, if the loss gives any."""
         return self.finish(self.start(self.stage(batch), share, combine))
 
     def stage(self, batch: Batch) -> Staged:
-        """Touches nothing that an update changes, so any thread may call it."""
-        rows, extras, real = self.algorithm.prepare(batch)
-        # The importance-weighted mean over real steps, so padding changes nothing.
-        arrays = prefixed("rows", rows) | prefixed("extras", extras)
-        arrays["shares"] = real * batch.weights[:, None] / np.float32(real.sum())
-        return Staged(batch, real, self._backend.upload(arrays))
+        """Sends a batch to the device. Any thread may call it, also during an update."""
+        rows, records, team, mask = self._items.prepare(batch)
+        players = valid_players(team, mask)
+        arrays = prefixed("rows", rows) | prefixed("records", records)
+        # The importance-weighted mean over valid steps, so padding changes nothing.
+        for name, valid in [(_PLAYER_WEIGHTS, players), (_TEAM_WEIGHTS, team)][: players.shape[2]]:
+            arrays[name] = valid * batch.weights[:, None] / np.float32(valid.sum())
+        return Staged(batch, {1: team, players.shape[2]: players}, self._backend.upload(arrays))
 
     def start(self, staged: Staged, share: float = 1.0, combine: Combine | None = None) -> Started:
-        """In a group, `share` scales this learner's loss and `combine` adds up over all."""
+        """Starts an update. In a group, `share` scales this loss and `combine` adds up."""
         tensors = self._backend.receive(staged.delivery)
         if calibration_is_due(self.updates):
-            calibrate(self.online, self.target, tensors, not self.updates, combine)
+            self._calibrate(tensors, combine)
         update = functools.partial(self.gradient_step, share=share, combine=combine)
         # A batch is smaller while a shard is late.
         usual = combine is None and len(staged.batch.keys) == self._config.learner.batch_size
         result = self._backend.run(update, tensors, repeatable=usual and share == 1)
-        self.updates += 1
-        self._move_target()
-        return Started(staged.batch, staged.real, self.updates, result)
+        self.algorithm.updates += 1
+        with torch.no_grad():
+            self.algorithm.after_update()
+        players, metrics = self._reported
+        valid = staged.valid[players] if players else None
+        return Started(staged.batch, valid, metrics, self.updates, result)
 
-    def finish(self, started: Started) -> np.ndarray:
-        """Returns the batch's new priorities."""
-        values = started.result.read()
-        loss, norm = values[:2].tolist()
+    def finish(self, started: Started) -> np.ndarray | None:
+        """Waits for an update. Returns the batch's new priorities, if the loss gives any."""
+        values, scalars = started.result.read(), 2 + len(started.metrics)
+        loss, norm, *metrics = values[:scalars].tolist()
         if not math.isfinite(loss + norm):
             raise RunError(
                 f"the loss or its gradient is not finite at update {started.number}. Lower "
                 "learner.lr, or set agent.value_rescaling if returns are large."
             )
         self.loss_sum += loss
-        errors = values[2:].reshape(started.real.shape)
-        return td.item_priority(errors, started.real, self._config.agent.priority_eta)
+        if metrics:
+            self.metrics.add(started.metrics, metrics)
+        if started.valid is None:
+            return None
+        errors = values[scalars:].reshape(started.valid.shape)
+        return item_priority(errors, started.valid, self._config.agent.priority_eta)
+
+    def view(self, tensors: Tensors) -> TrainingBatch:
+        """A staged batch as the algorithm sees it."""
+        rows = under("rows", tensors)
+        for network in list(self._networks)[:1]:
+            rows = network.arrange(rows)
+        steps, unroller = self._items.view(rows, under("records", tensors))
+        each = tensors[_PLAYER_WEIGHTS]
+        team = tensors.get(_TEAM_WEIGHTS, each)
+        return TrainingBatch(
+            **vars(steps), _unroller=unroller, _player_weights=each, _team_weights=team
+        )
 
     def gradient_step(self, tensors: Tensors, share: float, combine: Combine | None) -> Tensor:
-        """All that the device does. Returns the loss, the gradient's norm and the errors."""
-        rows = self.online.arrange(under("rows", tensors))
-        extras = under("extras", tensors)
-        q, goal, guessing = self.algorithm.targets(self.online, self.target, rows, extras)
-        shares = tensors["shares"] if share == 1 else tensors["shares"] * share
-        assert q.shape == goal.shape == shares.shape
-        assert q.dtype == goal.dtype == torch.float32
-        unit = self.online.unit
-        sides = (q / unit.size, goal / unit.size) if unit else (q, goal)
-        losses = td_losses(self.online.agent, self._config.agent.loss, *sides)
-        if guessing is not None:
-            guessing = guessing.mean(-1, keepdim=True) if q.shape != guessing.shape else guessing
-            losses = losses + self._config.team.auxiliary_weight * guessing
-        loss = (losses * shares).sum()
-
-        # The fused kernel pairs elements by their place in memory, so layouts must be the same.
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        gradients = [part.contiguous() for part in gradients]
-        with torch.no_grad():
-            if combine:
-                loss, *gradients = combine([loss.detach(), *gradients])
-            norm = torch.nn.utils.get_total_norm(gradients)
-            limit = self._config.learner.max_grad_norm
-            divisor = (norm / limit).clamp_(min=1) if limit else None
-            # Skipping on the device keeps the weights clean until the host hears of it.
-            self._optimizer.step(gradients, divisor, skip=(~(loss + norm).isfinite()).float())
-            return torch.cat([loss[None], norm[None], (goal - q).flatten()])
-
-    @torch.no_grad()
-    def _move_target(self) -> None:
-        every, soft = self._config.learner.target_every, self._config.learner.soft_target
-        if soft:
-            torch._foreach_lerp_(*self._followers, 1 / every)  # pyright: ignore
-        if self.updates % every == 0:
-            if not soft:
-                torch._foreach_copy_(*self._followers)  # pyright: ignore
-            for ours, theirs in zip(self.online.buffers(), self.target.buffers(), strict=True):
-                theirs.copy_(ours)
+        """All that the device does. Returns the loss, the gradient's norm, metrics and errors."""
+        batch = self.view(tensors)
+        loss = self.algorithm.loss(batch)
+        if not isinstance(loss, Loss):
+            raise ConfigError(f"{self._name}.loss should give a Loss, not {describe(loss)}")
+        results, errors = self.metrics.as_tensors(loss.metrics, self.device), loss.errors
+        if errors is not None:
+            shapes = batch.returns.shape, batch.discounts.shape
+            source = f"{self._name}.loss, as its errors,"
+            check_shape(source, errors, *shapes, axes="time, batch, player")
+            results.append(errors.detach().flatten())
+        self._reported = None if errors is None else errors.shape[2], tuple(loss.metrics)
+        total, norm = self.optimizers.step(loss.total, share, combine)
+        return torch.cat([total[None], norm[None], *results])
 
     def export_state(self) -> Archive:
-        arrays = {name: value.to("cpu", copy=True).numpy() for name, value in self._state().items()}
-        return Archive({"updates": self.updates}, arrays)
+        """A checkpoint: every module of the algorithm, and its optimisers."""
+        tensors, values = self.optimizers.export()
+        tensors = prefixed("modules", self.algorithm.state_dict()) | prefixed("optimizers", tensors)
+        return Archive({"updates": self.updates, "optimizers": values}, to_arrays(tensors))
 
     def import_state(self, state: Archive) -> None:
-        for name, value in self._state().items():
-            value.copy_(torch.from_numpy(state.arrays[name]))
-        self.updates = state.facts["updates"]
+        tensors = {name: torch.tensor(array) for name, array in state.arrays.items()}
+        try:
+            self.algorithm.load_state_dict(under("modules", tensors))
+            self.optimizers.load(under("optimizers", tensors) | state.facts["optimizers"])
+        except (RuntimeError, LookupError, ValueError) as error:
+            raise ConfigError(
+                f"the checkpoint does not fit the modules and optimisers that {self._name} has "
+                f"now: {error}"
+            ) from None
+        self.algorithm.updates = state.facts["updates"]
 
-    def _state(self) -> dict[str, Tensor]:
-        parts = {
-            "online": self.online.state_dict(),
-            "target": self.target.state_dict(),
-            "adam": self._optimizer.state(),
-        }
-        return {f"{part}/{name}": one for part, many in parts.items() for name, one in many.items()}
+    def _calibrate(self, tensors: Tensors, combine: Combine | None) -> None:
+        each = tensors[_PLAYER_WEIGHTS]
+        valid = (tensors.get(_TEAM_WEIGHTS, each) if self._vdn else each) > 0
+        rows, returns = under("rows", tensors), tensors[f"records/{RETURN}"]
+        for network, targets in self._networks.items():
+            calibrate(network, targets, rows, returns, valid, not self.updates, combine)
+
+
+def allows_cuda_graphs(algorithm: Algorithm) -> bool:
+    """Whether each class of the user's says so. A graph would freeze Python's state silently."""
+    classes = {type(module) for module in algorithm.modules()}
+    users = [one for one in classes if not one.__module__.startswith(("qtroupe.", "torch."))]
+    return not algorithm.config.agent.custom and all(
+        vars(one).get("cuda_graphs") for one in (type(algorithm), *users)
+    )

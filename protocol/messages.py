@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
+from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import Batch, Chunk, Version, Weights
 from ..core.spec import EnvSpec, MemoryHints
 
@@ -15,7 +16,10 @@ Outcome = Literal["finished", "interrupted", "crashed", "failed", "misconfigured
 Notices = Annotated[list[tuple[int, str]], Field(max_length=16)]  # its newest warnings, numbered
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Incarnation = Annotated[str, Field(max_length=64)]
-Counters = Annotated[dict[str, float], Field(max_length=64)]
+Counters = Annotated[dict[str, float], Field(max_length=256)]
+
+# Prefixes of the learner's counters for each of its algorithm's metrics.
+METRIC_SUM, METRIC_COUNT = "metric_sum/", "metric_count/"
 
 
 class Message(BaseModel):
@@ -61,6 +65,7 @@ class RunFacts:
 
     spec: EnvSpec
     hints: MemoryHints
+    algorithm: AlgorithmFacts
 
 
 class Welcome(Message):
@@ -117,7 +122,7 @@ class Score(Message):
     cut: Natural
     confirmed: bool  # it reached `stop.eval_return` on fresh episodes
     final: bool
-    first_q: float = 0.0  # the mean value of the episodes' first actions
+    first_q: float | None = None  # the mean value estimate at the episodes' starts
     discounted_return: float = 0.0
 
 
@@ -179,24 +184,53 @@ class Batches(Message):
 # To and from an inference server. It keeps nothing of an episode, so a request may go to a new one.
 
 
+@dataclass(frozen=True)
+class Explore:
+    """An actor's own state. Its short arrays are bytes, which spares each a frame."""
+
+    first: bytes  # [batch] bool
+    envs: bytes  # [batch] int64
+    rng: bytes
+    carried: dict[str, np.ndarray]
+
+
 class Infer(Message):
     rows: dict[str, np.ndarray]  # [batch, player, ...], with whole stacks of frames
-    state: np.ndarray
+    state: np.ndarray | None
+    explore: Explore | None = None  # None asks for the evaluation action
 
 
 class Inferred(Message):
-    actions: np.ndarray  # the best legal ones
-    q: np.ndarray
-    state: np.ndarray
+    """A `PolicyStep`, with the action as columns."""
+
+    action: dict[str, np.ndarray]
+    state: np.ndarray | None
+    outputs: dict[str, np.ndarray]
+    decision: dict[str, np.ndarray]
+    extras: dict[str, np.ndarray]
+    carried: dict[str, np.ndarray]
+    rng: bytes  # after the draws of this step
     version: Version
 
 
-class GetBlueprint(Message):
+class GetFirstErrors(Message):
+    columns: dict[str, np.ndarray]  # [time, record, ...], of the items in a new chunk
+
+
+class FirstErrors(Message):
+    errors: np.ndarray | None
+
+
+class GetDescription(Message):
     pass
 
 
 class Described(Message):
-    blueprint: dict[str, Any]
+    """What a client needs to form its requests."""
+
+    spec: EnvSpec
+    state_shape: tuple[int, ...] | None
+    reward_clip: float | None
 
 
 KINDS: dict[str, type[Message]] = {kind.__name__: kind for kind in Message.__subclasses__()}

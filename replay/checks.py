@@ -9,12 +9,13 @@ from ..protocol.codec import ProtocolError
 
 
 def check_chunk(chunk: Chunk, layout: Layout, envs: int, source: str) -> None:
-    blocks, records = chunk.streams.size, chunk.priorities.size
+    blocks, records = chunk.streams.size, chunk.record_count
     try:
         check_array("streams", chunk.streams, (blocks,), "int64")
         check_array("block_numbers", chunk.block_numbers, (blocks,), "int64")
         check_array("spans", chunk.spans, (Span.FIELDS, records), "int64")
-        _check_priorities(chunk.priorities, records)
+        if chunk.priorities is not None:
+            _check_priorities(chunk.priorities, records)
         check_columns(chunk.rows, layout.plain_rows, blocks, layout.block_length)
         _check_packed(chunk, layout)
         check_columns(chunk.records, layout.records, records)

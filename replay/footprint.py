@@ -25,13 +25,13 @@ def record_columns(layout: Layout) -> dict[str, Column]:
 
 
 def most_records(layout: Layout, capacity: int, max_bytes: int | None) -> int:
-    """Every record has at least one step."""
+    """How many records a shard can ever hold. Each has at least one step."""
     each = slot_bytes(record_columns(layout)) + INDEX_BYTES
     return capacity if max_bytes is None else max(1, min(capacity, max_bytes // each))
 
 
 def block_bytes(layout: Layout, compression: float = 1.0) -> float:
-    """`compression` is packed ÷ raw bytes."""
+    """The bytes of one stored block. `compression` is packed ÷ raw bytes."""
     packed = sum(
         compression * largest_packed(layout.block_bytes(name)) + BLOB_OVERHEAD
         for name in layout.packed
@@ -61,9 +61,9 @@ def byte_limit(config: Config, layout: Layout) -> ByteLimit | None:
 
 
 def bytes_per_step(config: Config, layout: Layout, hints: MemoryHints) -> float:
-    """Each episode adds a row, and a record that is not full."""
+    """Stored bytes for each environment step. An episode adds a row, and a part-filled record."""
     episode = min(hints.episode_steps or 1e9, config.env.max_episode_steps or 1e9)
-    stride = config.agent.sequence_stride if config.recurrent else 1
+    stride = layout.stride
     row = block_bytes(layout, hints.compression or 1) / layout.block_length
     record = GROWTH * slot_bytes(record_columns(layout))
     return (

@@ -31,6 +31,7 @@ class Table:
     ) -> None:
         self.steps = 0
         self.dropped_records = 0
+        self._top_priority = 1.0  # of the learner's latest, for items that come without any
         self.late_priorities = 0
         self.blocks = BlockStore(layout)
         self._layout = layout
@@ -88,7 +89,9 @@ class Table:
         for name, column in values.items():
             self._slab.columns[name][slots] = column[kept]
         self.blocks.hold(blocks[kept])
-        self._set_priorities(slots, chunk.priorities[kept])
+        given = chunk.priorities
+        first = np.full(len(kept), self._top_priority) if given is None else given[kept]
+        self._set_priorities(slots, first)
         self._queue[(self.added + np.arange(len(slots))) % self._room] = slots
         self.added += len(slots)
         self.steps += int(steps[fits].sum())
@@ -136,6 +139,8 @@ class Table:
         live = live[self._tree.get(slots[live]) > 0]
         self.late_priorities += len(keys) - len(live)
         self._set_priorities(slots[live], priorities[live])
+        if len(priorities):
+            self._top_priority = float(priorities.max())
 
     def sample_age(self) -> float:
         """Steps that have arrived since a drawn item did, on average. Any thread may ask."""
@@ -184,7 +189,7 @@ class Table:
 
     def _make_room(self, chunk: Chunk, limit: ByteLimit) -> None:
         """Beforehand, so that the limit holds at every moment."""
-        blocks, records = len(chunk.streams), len(chunk.priorities)
+        blocks, records = len(chunk.streams), chunk.record_count
         arriving = sum(
             packed.data.size + blocks * BLOB_OVERHEAD for packed in chunk.packed.values()
         )

@@ -73,7 +73,7 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
 def _would_start(plan: Plan, setting: str) -> bool:
     try:
         config = load_config(plan.config.model_dump(exclude={"cluster"}), setting)
-        changed = make_plan(config, plan.spec, plan.hints)
+        changed = make_plan(config, plan.facts)
         check_fits(changed, run_bytes(changed))
     except ConfigError:
         return False
@@ -87,7 +87,7 @@ def _for_learner(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
     if (
         learner.time["unpacking"] > _NOTABLE
         and plan.layout.block_length > 8
-        and not config.recurrent
+        and not plan.facts.algorithm.defaults.sequences
     ):
         yield Suggestion("replay.block_length=8", "each transition then decodes fewer frames")
     if learner.time["weights"] > _NOTABLE:

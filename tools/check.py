@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..actors.experience.builder import ChunkBuilder
-from ..actors.experience.items import choose_items
-from ..actors.players import ActorState
+from ..agents.actions import random_actions
 from ..configs.loading import Overrides, Source, load_config
-from ..core.errors import ConfigError, RunError
-from ..core.experience import Batch
+from ..core.errors import ConfigError
+from ..core.spec import MASK
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs
 from ..launch.memory import check_fits, describe_memory, run_bytes
@@ -19,33 +17,42 @@ from ..launch.plan import Plan
 from ..launch.preflight import preflight
 from ..launch.startup import importing
 from ..launch.user_modules import find_user_modules
-from ..protocol.packing import Unpacker
-from ..replay.shard import Shard
 from .mistakes import RandomPlayStats, likely_mistakes
 
 _ENVS = 4
 _STEPS = 10_000
 _SECONDS = 2.0
-_ITEMS = 8  # in the update, whose time is not the run's anyway
 
 
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     config = load_config(source, overrides)
     find_user_modules()
-    plan = preflight(config)
-    spec, memory = plan.spec, run_bytes(plan)
     with importing():
-        from ..learner.trainer import Trainer
+        plan = preflight(config, imports_algorithm=True)
+    from ..agents.networks.network import has_values
+    from ..agents.runner import PolicyRunner
+    from ..agents.shapes import blaming
+    from ..agents.tensors import export_weights
+    from ..launch.trial import collect_batch
+    from ..learner.trainer import Trainer
 
-    trainer, stats = Trainer(config, plan.blueprint), RandomPlayStats(spec)
+    config, spec, facts, memory = plan.config, plan.spec, plan.facts.algorithm, run_bytes(plan)
+    trainer, runner, stats = Trainer(plan.agent), PolicyRunner(plan.agent), RandomPlayStats(spec)
+    runner.load(export_weights(trainer.algorithm.network))
     with contextlib.closing(open_envs(config.env, spec, min(_ENVS, config.actors.envs))) as envs:
         stats.repeats = _repeats(envs)
         stats.time_limit = envs.time_limit
-        batch = _play(plan, envs, stats)
-    trainer.update(batch)
+        _play_at_random(plan, envs, stats)
+        with blaming("algorithm", config.algorithm, "failed on the environment's observations"):
+            trainer.update(collect_batch(runner, facts, envs, config.cluster.timeout)[0])
     return {
         "env": config.env.id,
-        "algorithm": config.algorithm,
+        "algorithm": config.algorithm.id,
+        "options": config.algorithm.kwargs,
+        "items": "sequences" if facts.defaults.sequences else "transitions",
+        "extras": {
+            name: f"{dtype}{list(shape[1:])}" for name, (shape, dtype) in facts.extras.items()
+        },
         "observation": [
             {
                 "name": leaf.name,
@@ -62,17 +69,22 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "episodes": len(stats.returns),
         "random_return": float(np.mean(stats.returns)) if stats.returns else None,
         "rewards": stats.rewards,
-        "network": str(trainer.online),
-        "parameters": sum(parameter.numel() for parameter in trainer.online.parameters()),
+        "network": str(runner.network),
+        "parameters": facts.acting_parameters,
         "device": str(trainer.device),
         "loss": trainer.loss_sum,
+        "metrics": trainer.metrics.means(),
         "memory": describe_memory(plan, memory),
-        "warnings": [*_memory_warnings(plan, memory), *likely_mistakes(config, stats)],
+        "warnings": [
+            *_memory_warnings(plan, memory),
+            *facts.warnings,
+            *likely_mistakes(config, stats, has_values(runner.network)),
+        ],
     }
 
 
 def _memory_warnings(plan: Plan, memory: dict[str, float]) -> list[str]:
-    """No error, since the run may be meant for a larger machine."""
+    """A lack of memory as a warning, since the run may be meant for a larger machine."""
     try:
         check_fits(plan, memory)
     except ConfigError as error:
@@ -85,22 +97,11 @@ def _repeats(envs: BatchedEnvs) -> bool:
     return all(np.array_equal(first[name], second[name]) for name in first)
 
 
-def _play(plan: Plan, envs: BatchedEnvs, stats: RandomPlayStats) -> Batch:
-    """Through the builders and the table that a run uses."""
-    config, blueprint = plan.config, plan.blueprint
-    players = ActorState(blueprint, np.ones(envs.count), np.random.default_rng(config.seed))
-    builder = ChunkBuilder(choose_items(config, blueprint), config.agent, blueprint, envs.count)
-    shard = Shard(config, plan.layout)
-    streams = shard.senders.find(0, "check").streams
-    step, started = envs.reset(config.seed), time.monotonic()
-    while not len(shard.table) or (stats.steps < _STEPS and time.monotonic() < started + _SECONDS):
-        if time.monotonic() > started + config.cluster.timeout:
-            raise RunError("the environment gave no whole item within cluster.timeout")
+def _play_at_random(plan: Plan, envs: BatchedEnvs, stats: RandomPlayStats) -> None:
+    spec, rng = plan.spec, np.random.default_rng(plan.config.seed)
+    step, deadline = envs.reset(plan.config.seed), time.monotonic() + _SECONDS
+    stats.add(step)
+    while not stats.steps or (stats.steps < _STEPS and time.monotonic() < deadline):
+        shape = len(step.envs), spec.players, spec.actions
+        step = envs.step(step.envs, random_actions(step.observation.get(MASK), shape, rng))
         stats.add(step)
-        question = players.ask(step)
-        q = np.zeros((len(step.envs), blueprint.spec.players, blueprint.spec.actions), np.float32)
-        move = players.move(step, question, q, question.state)
-        if chunk := builder.add(step, move):
-            shard.table.insert(streams, chunk)
-        step = envs.step(step.envs, move.actions)
-    return Unpacker(plan.layout).unpack(shard.table.sample(1, _ITEMS).at(0))

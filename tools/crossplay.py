@@ -15,6 +15,7 @@ from ..configs.schema import EnvConfig, TeamConfig
 from ..core.errors import ConfigError
 from ..core.spec import GREEDY_MOVE, SEAT
 from ..envs.multiagent.games import with_extras
+from ..envs.multiagent.rules import game_rules
 from ..envs.opening import open_envs, probe_env
 from ..tracking.run_folder import short_names
 from .evaluation import PlayRequest, summarise
@@ -24,7 +25,7 @@ _WIDTH = 256  # games at once
 
 
 def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
-    """Every pair plays the same games."""
+    """Plays every ordered pair of the runs' policies, each on the same games."""
     request, configs = runs[0], [run.read_config() for run in runs]
     env = configs[0].env
     if env.library == "gymnasium":
@@ -38,11 +39,11 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
     if spec.players < 2:
         raise ConfigError(f"{env.id} has one player, and crossplay needs several")
     for run, policy in zip(runs, policies, strict=True):
-        own = policy.blueprint.spec
+        own = policy.agent.env
         if (own.game_leaves, own.actions) != (spec.game_leaves, spec.actions):
             raise ConfigError(f"env.id: the environment no longer has the spaces of {run.file}")
     # Each network reads the extras that it was trained with.
-    seat, move = (any(p.blueprint.spec.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
+    seat, move = (any(p.agent.env.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
     spec = with_extras(spec, seat, move)
     envs = open_envs(env, spec, min(_WIDTH, request.episodes), True, request.workers, request.seed)
 
@@ -50,7 +51,7 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
         partner = None if first is second else second
         limit = configs[0].evaluation.max_steps
         work = play_episodes(envs, first, request.episodes, request.seed, 0, limit, partner=partner)
-        return summarise(finish(work), spec)
+        return summarise(finish(work))
 
     with contextlib.closing(envs):
         cells = [[pair(first, second) for second in policies] for first in policies]
@@ -68,10 +69,10 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
 
 
 def _game(run: PlayRequest, env: EnvConfig) -> dict[str, Any]:
-    """Hanabi goes by its rules, whether they were spelled out or left to their defaults."""
+    """What tells games apart. Known rules count the same, spelled out or left to defaults."""
     game = env.model_dump(exclude={"on_error", "native"}, exclude_defaults=True)
-    team = run.folder.read_marker()["spec"].team
-    return game | {"kwargs": team.hanabi} if team and team.hanabi else game
+    parameters = game_rules(run.folder.read_marker()["spec"]).parameters
+    return game | {"kwargs": parameters} if parameters else game
 
 
 def table_labels(report: dict[str, Any]) -> tuple[list[str], str, str]:

@@ -12,7 +12,8 @@ import numpy as np
 
 from ..actors.evaluation.episodes import Episodes
 from ..actors.evaluation.greedy import EpsilonGreedy
-from ..actors.evaluation.rounds import PolicyRound, finish, rounds_of
+from ..actors.evaluation.recording import RecordingLoop
+from ..actors.evaluation.rounds import finish, rounds_of
 from ..core.errors import ConfigError, RunError
 from ..core.spec import MASK, EnvSpec
 from ..envs import trees
@@ -42,16 +43,16 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
 
     returns: list[float] = []
     with request.opened(config, max(_WIDTH, request.workers), singly=True) as (envs, policy):
-        spec, player = policy.blueprint.spec, EpsilonGreedy(policy, request.epsilon)
+        from ..agents.policy import Policy
+
+        spec, player = policy.agent.env, EpsilonGreedy(Policy(policy), request.epsilon)
         space, registration = single_spaces(config.env, spec)
         limit = envs.time_limit or config.evaluation.max_steps
         own_seeds = not isinstance(envs, NativeEnvs)
 
         def buffers() -> Iterator[Any]:
             for starts in rounds_of(request.episodes, envs.count, request.seed):
-                episodes = finish(
-                    PolicyRound(envs, spec, player, starts, limit, record=True).play()
-                )
+                episodes = finish(RecordingLoop(envs, spec, player, starts, limit).play())
                 returns.extend(episodes.returns.tolist())
                 for index, seed in enumerate(starts.seeds):
                     columns = _episode(episodes, index, spec, space)
@@ -62,7 +63,7 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
             env=_recoverable(registration),
             observation_space=trees.without_text(space),
             action_space=gym.spaces.Discrete(spec.actions, start=spec.action_start),
-            algorithm_name=f"qtroupe {config.algorithm}",
+            algorithm_name=f"qtroupe {config.algorithm.id}",
             description=f"{config.env.id}, played with epsilon {request.epsilon:g}",
             jpeg_encoding=False,
         )

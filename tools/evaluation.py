@@ -6,13 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..actors.evaluation.episodes import Scores
 from ..actors.evaluation.rounds import finish
-from ..actors.evaluation.scoring import TeamScores, play_episodes
-from ..actors.players import BatchPolicy
+from ..actors.evaluation.scoring import GameScores, play_episodes
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from ..core.spec import EnvSpec
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs, probe_env
 from ..launch.startup import importing
@@ -20,11 +17,11 @@ from ..launch.user_modules import find_user_modules
 from ..tracking.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from ..agents.policy import NetworkPolicy
+    from ..agents.runner import PolicyRunner
 
 
 class PlayRequest(NamedTuple):
-    """What `eval` and `collect` are asked to play. `path` is a run folder, or a policy file in one."""
+    """What a command is asked to play. `path` is a run folder, or a policy file in one."""
 
     path: Path
     episodes: int
@@ -45,18 +42,18 @@ class PlayRequest(NamedTuple):
             raise ConfigError("--epsilon: should be between 0 and 1")
         return self.folder.read_config()
 
-    def load(self, config: Config) -> "NetworkPolicy":
-        """Trusts the run's config, as training did."""
+    def load(self, config: Config) -> "PolicyRunner":
+        """Builds the policy. It trusts the classes that the run's config names, as training did."""
         find_user_modules()
         with importing():  # late, so that a wrong folder is named at once
-            from ..agents.policy import load_network
+            from ..agents.policy import load_runner
 
-        return load_network(self.file, trusted=[part for _, part in config.import_paths])
+        return load_runner(self.file, trusted=[part for _, part in config.import_paths])
 
     @contextlib.contextmanager
     def opened(
         self, config: Config, width: int, singly: bool = False
-    ) -> Iterator[tuple[BatchedEnvs, BatchPolicy]]:
+    ) -> Iterator[tuple[BatchedEnvs, "PolicyRunner"]]:
         policy = self.load(config)
         spec = probe_env(config.env, self.seed, config.team)
         self.folder.check_spec(spec)
@@ -78,7 +75,7 @@ def evaluate_run(request: PlayRequest) -> dict[str, Any]:
             envs, policy, request.episodes, request.seed, request.epsilon, options.max_steps
         )
         played = finish(work)
-    return summarise(played, policy.blueprint.spec) | {
+    return summarise(played) | {
         "returns": played.returns.tolist(),
         "lengths": played.lengths.tolist(),
         "episodes": request.episodes,
@@ -89,14 +86,12 @@ def evaluate_run(request: PlayRequest) -> dict[str, Any]:
     }
 
 
-def summarise(played: Scores, spec: EnvSpec) -> dict[str, Any]:
+def summarise(played: GameScores) -> dict[str, Any]:
+    """The statistics of the returns, and the share of games with each known outcome."""
     returns = played.returns
     summary = {
         "mean_return": played.mean_return,
         "std_return": float(returns.std()),
         "standard_error": float(returns.std() / math.sqrt(max(1, len(returns) - 1))),
     }
-    if isinstance(played, TeamScores) and spec.team and (hanabi := spec.team.hanabi):
-        summary["perfect_share"] = float((returns == hanabi.perfect_score).mean())
-        summary["lost_share"] = float(played.lost.mean())
-    return summary
+    return summary | {f"{name}_share": float(one.mean()) for name, one in played.outcomes.items()}

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..agents.networks.spec import fixed_output_scale
-from ..configs.loading import dotted_values, load_config
 from ..configs.schema import Config
 from ..core.spec import EnvSpec
 from ..envs.batched import Step
@@ -16,13 +15,6 @@ _LARGE_INPUT = 100
 _LARGE_RETURN = 1000
 _SMALL_RETURN = 0.05
 _FAINT = 0.01  # of a reward, after discounting
-_R2D2_KEYS = (
-    "agent.sequence_length",
-    "agent.burn_in",
-    "agent.stride",
-    "agent.priority_eta",
-    "agent.network.lstm",
-)
 
 
 class RandomPlayStats:
@@ -69,9 +61,10 @@ def _widened(seen: tuple[float, float], values: np.ndarray) -> tuple[float, floa
     return min(seen[0], float(values.min())), max(seen[1], float(values.max()))
 
 
-def likely_mistakes(config: Config, seen: RandomPlayStats) -> Iterator[str]:
+def likely_mistakes(config: Config, seen: RandomPlayStats, has_values: bool) -> Iterator[str]:
+    """A warning for each. `has_values` says whether the network's outputs have a scale."""
     yield from _in_observations(config, seen)
-    yield from _in_rewards(config, seen)
+    yield from _in_rewards(config, seen, has_values)
     if not seen.returns and not seen.time_limit:
         yield (
             f"No episode ended in {seen.steps:,} steps, and there is no time limit. Set "
@@ -82,12 +75,6 @@ def likely_mistakes(config: Config, seen: RandomPlayStats) -> Iterator[str]:
             "Two resets with one seed differ. Draw only from self.np_random, and use no wrapper "
             "that keeps running statistics."
         )
-    if not config.recurrent:
-        given, plain = (dotted_values(one) for one in (config, load_config({"env.id": "?"})))
-        if keys := [
-            key for key in given if key.startswith(_R2D2_KEYS) and given[key] != plain[key]
-        ]:
-            yield f"{', '.join(keys)} would need algorithm=r2d2, and Ape-X ignores that."
     stop = config.stop
     if stop.env_steps and stop.env_steps <= config.replay.warmup:
         yield "stop.env_steps is within replay.warmup, so nothing will be learned."
@@ -109,7 +96,7 @@ def _in_observations(config: Config, seen: RandomPlayStats) -> Iterator[str]:
             )
 
 
-def _in_rewards(config: Config, seen: RandomPlayStats) -> Iterator[str]:
+def _in_rewards(config: Config, seen: RandomPlayStats, has_values: bool) -> Iterator[str]:
     agent = config.agent
     if not seen.waits:
         yield (
@@ -121,7 +108,7 @@ def _in_rewards(config: Config, seen: RandomPlayStats) -> Iterator[str]:
     rewarded = len(seen.waits) / seen.steps
     horizon = min(1 / max(1 - agent.gamma, 1e-9), seen.steps / max(1, len(seen.returns)))
     value = largest * max(1, rewarded * horizon)
-    scale = fixed_output_scale(config)
+    scale = fixed_output_scale(config) if has_values else None
     if scale and value > _LARGE_RETURN * scale and not agent.value_rescaling:
         yield f"Q-values may reach {value:.3g}. Set agent.value_rescaling=true."
     if scale and value < _SMALL_RETURN * scale:

@@ -1,6 +1,5 @@
 """`qtroupe profile`: runs briefly, and says where each role's time goes."""
 
-import dataclasses
 import math
 import tempfile
 import time
@@ -15,7 +14,9 @@ from ..core.errors import ConfigError
 from ..core.machine import usable_cpus
 from ..core.stopwatch import PREFIX
 from ..launch.plan import Plan
+from ..launch.preflight import preflight
 from ..launch.training import watch
+from ..launch.user_modules import find_user_modules
 from .advice import Profile, RoleProfile, advise
 
 _SETTLE_SECONDS = 2.0  # from the first update, in which kernels are built and queues fill
@@ -25,14 +26,14 @@ Reading = dict[str, tuple[str, dict[str, float]]]  # by incarnation: its role an
 
 
 class _Watcher:
-    plan: Plan
+    """Reads the roles' counters twice: once training has settled, and `seconds` later."""
 
     def __init__(self, seconds: float) -> None:
         self.readings: list[Reading] = []
         self._waits = [_SETTLE_SECONDS, seconds]
         self._since, self._updates = math.inf, 0.0
 
-    def __call__(self, plan: Plan, coordinator: Coordinator) -> bool:
+    def __call__(self, coordinator: Coordinator) -> bool:
         now, updates = time.monotonic(), coordinator.roster.total("learner", "updates")
         if updates:
             self._since = min(self._since, now)
@@ -43,14 +44,13 @@ class _Watcher:
                 updates >= self._updates + _LEAST_UPDATES and _all_moved(self.readings[0], reading)
             ):
                 return False
-            self.plan = plan
             self.readings.append(reading)
             self._since, self._updates, self._waits = now, updates, self._waits[1:]
         return not self._waits
 
 
 def _all_moved(first: Reading, last: Reading) -> bool:
-    """A slow environment's one step can take longer than the whole measurement."""
+    """Whether each role has worked. One slow step can outlast the whole measurement."""
     measured = summarize(first, last, 1)
     return measured.steps_per_second > 0 and {"actor", "learner", "replay"} <= measured.roles.keys()
 
@@ -59,12 +59,13 @@ def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, A
     if not 0 < seconds < math.inf:
         raise ConfigError("--seconds: should be above 0")
     config = load_config(source, overrides)
-    watcher = _Watcher(seconds)
+    find_user_modules()
+    plan, watcher = preflight(config), _Watcher(seconds)
     with tempfile.TemporaryDirectory(prefix="qtroupe-profile-") as folder:
-        watch(_shortened(config), Path(folder), watcher)
+        watch(_shortened(plan), plan.facts, Path(folder), watcher)
     first, last = watcher.readings
     measured = summarize(first, last, usable_cpus())
-    bottleneck, suggestions = advise(dataclasses.replace(watcher.plan, config=config), measured)
+    bottleneck, suggestions = advise(plan, measured)
     return {
         "cpus": measured.cpus,
         "env_steps_per_second": measured.steps_per_second,
@@ -75,9 +76,9 @@ def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, A
     }
 
 
-def _shortened(config: Config) -> Config:
-    """Training starts after one batch, and nothing stops it or is stored."""
-    batch = config.learner.batch_size * (config.agent.sequence_length if config.recurrent else 1)
+def _shortened(plan: Plan) -> Config:
+    """A config in which training starts after one batch, and nothing stops it or is stored."""
+    config, batch = plan.config, plan.config.learner.batch_size * plan.layout.trained_steps
     replay = config.replay.model_copy(update={"warmup": min(config.replay.warmup, batch)})
     checkpoint = config.checkpoint.model_copy(update={"replay": False})
     return config.model_copy(
@@ -86,7 +87,7 @@ def _shortened(config: Config) -> Config:
 
 
 def summarize(first: Reading, last: Reading, cpus: int) -> Profile:
-    """Each process's counters are set against its own clock, since heartbeats come at any time."""
+    """The rates between two readings, each by its process's own clock."""
     rates: dict[str, Counter[str]] = {}
     for key, (role, counters) in last.items():
         before = first[key][1] if key in first else {}

@@ -13,10 +13,13 @@ from .run_folder import RunFolder
 
 Row = dict[str, float]
 
-_LONGEST_LINE = 4096
+ALGORITHM_PREFIX = "algorithm/"  # of the metrics that an algorithm's loss returns
+_LONGEST_LINE = 2**17
 
 
 class MetricsLog:
+    """Appends each line to `metrics.jsonl` and to a TensorBoard file."""
+
     def __init__(self, folder: RunFolder) -> None:
         folder.tensorboard.mkdir(exist_ok=True)
         self._lines = folder.metrics.open("ab+", buffering=0)
@@ -46,7 +49,7 @@ class MetricsLog:
 
 
 def _append_whole(file: BinaryIO, data: bytes) -> None:
-    """On a full disk, a part of an entry would spoil the next one too."""
+    """Appends all of `data` or nothing, since a part would spoil the next entry too."""
     end = file.seek(0, os.SEEK_END)
     if file.write(data) != len(data):
         file.truncate(end)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..agents.networks.spec import Blueprint
 from ..agents.policy_file import StoredPolicy, read_policy, write_policy
+from ..agents.spec import AgentSpec
 from ..core.archive import Archive, DamagedError, Series
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Version, Weights
@@ -49,7 +49,9 @@ class Summary:
 
 
 class Results:
-    def __init__(self, folder: RunFolder, blueprint: Blueprint) -> None:
+    """The coordinator's writer of a run folder. It knows the best and the final weights."""
+
+    def __init__(self, folder: RunFolder, agent: AgentSpec) -> None:
         self.run_id: str = folder.read_marker()["id"]
         # The score is in the file with its weights, so no crash can part them.
         best = _read_if_whole(folder.best)
@@ -57,7 +59,7 @@ class Results:
         self.latest_return: float | None = None
         self.final_return: float | None = None
         self.final_weights: Weights | None = None
-        self._folder, self._blueprint = folder, blueprint
+        self._folder, self._agent = folder, agent
         self._states = Series(
             folder.checkpoints / "coordinator", "state", STATE_FORMAT, self.run_id, _KEPT_STATES
         )
@@ -86,7 +88,7 @@ class Results:
             record_start(self._folder.provenance)
 
     def note_process(self, role: str, index: int, pid: int) -> None:
-        """For `write_processes`, which writes a burst of them at once."""
+        """Notes a role's pid for `write_processes`, which writes a burst of them at once."""
         if self._processes.get((role, index)) != pid:
             self._processes[role, index], self._processes_changed = pid, True
             _log.debug("%s %d has pid %d", role, index, pid)
@@ -116,7 +118,7 @@ class Results:
         with self._passing_over("a policy"):
             self._write_best()
             if score.final or self.final_weights is None:  # so a killed run leaves a recent policy
-                write_policy(self._folder.last, self._blueprint, weights, score.mean_return)
+                write_policy(self._folder.last, self._agent, weights, score.mean_return)
         if score.cut:
             self._warn_once(
                 "cuts",
@@ -133,7 +135,9 @@ class Results:
             "first_q": score.first_q,
             "discounted_return": score.discounted_return,
         }
-        self.write_metrics("evaluation", row)
+        self.write_metrics(
+            "evaluation", {name: one for name, one in row.items() if one is not None}
+        )
 
     def add_final_weights(self, weights: Weights) -> None:
         scored = self._newest_scored
@@ -141,10 +145,10 @@ class Results:
             weights = scored  # the learner has come back from an older checkpoint
         self.final_weights, self.final_return = _checked(weights), None
         with self._passing_over("a policy"):
-            write_policy(self._folder.last, self._blueprint, weights)
+            write_policy(self._folder.last, self._agent, weights)
 
     def recall_final_weights(self) -> None:
-        """Of a run that had already stopped when this process started."""
+        """Reads them back, for a run that had already stopped when this process started."""
         if last := _read_if_whole(self._folder.last):
             self.final_weights = Weights(Version("", last.updates), 0, last.arrays)
             self.final_return = last.eval_return
@@ -169,9 +173,7 @@ class Results:
         try:
             self._write_best()
             if self.final_weights:
-                write_policy(
-                    self._folder.last, self._blueprint, self.final_weights, self.final_return
-                )
+                write_policy(self._folder.last, self._agent, self.final_weights, self.final_return)
             write_json(self._folder.summary, fields)
         except OSError as problem:
             cause = f"{error}\n" if error else ""
@@ -188,7 +190,7 @@ class Results:
 
     def _write_best(self) -> None:
         if self._unsaved_best:
-            write_policy(self._folder.best, self._blueprint, self._unsaved_best, self.best_return)
+            write_policy(self._folder.best, self._agent, self._unsaved_best, self.best_return)
             self._unsaved_best = None
 
     @contextlib.contextmanager

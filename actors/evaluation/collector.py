@@ -16,7 +16,8 @@ from ...envs.pool.pooled import PooledEnvs
 from ...envs.serial import SerialEnvs
 from ...envs.spaces import describe_spaces
 from .episodes import EpisodePolicy, Episodes
-from .rounds import EpisodeStarts, PolicyRound
+from .recording import RecordingLoop
+from .rounds import EpisodeStarts
 
 _NAME = "the collector"
 _DEFAULT_MAX_STEPS = 100_000
@@ -66,9 +67,9 @@ class EpisodeCollector:
         options: Options = None,
         settings: Mapping[str, Any] | None = None,
     ) -> Episodes:
-        """Each argument has one value for each episode, or one for all. One seed counts up.
+        """Plays one round. Each argument has a value for each episode, or one for all.
 
-        A list of seeds may be shorter than the environments, for fewer episodes.
+        One seed counts up. A shorter list of seeds than of environments gives fewer episodes.
         """
         return self._play(self._round(seeds, options, settings))
 
@@ -78,7 +79,7 @@ class EpisodeCollector:
         options: Options = None,
         settings: Mapping[str, Any] | None = None,
     ) -> None:
-        """The same, in a thread. The policy is that thread's until `fetch` has returned."""
+        """Starts `collect` in a thread. The policy is that thread's until `fetch` has returned."""
         self._started = self._background.submit(
             self._play, self._round(seeds, options, settings), threading.main_thread()
         )
@@ -96,7 +97,7 @@ class EpisodeCollector:
         return started.result()
 
     def load(self, weights: Any) -> None:
-        """Passes them to the policy's `load`. Between collections only, so no episode has two."""
+        """Passes weights to the policy's `load`, between collections so that no episode has two."""
         self._check_idle()
         self._policy.load(weights)  # pyright: ignore[reportAttributeAccessIssue]
 
@@ -121,7 +122,7 @@ class EpisodeCollector:
 
     def _round(
         self, seeds: Any, options: Options, settings: Mapping[str, Any] | None
-    ) -> PolicyRound:
+    ) -> RecordingLoop:
         self._check_idle()
         count = len(seeds) if np.ndim(seeds) else self._envs.count
         if not 1 <= count <= self._envs.count:
@@ -134,11 +135,9 @@ class EpisodeCollector:
                     f"settings[{name!r}] has {len(values)} values for {count} episodes"
                 )
         starts = EpisodeStarts(*one_each(seeds, options, count), each)
-        return PolicyRound(
-            self._envs, self._spec, self._policy, starts, self._max_steps, record=True
-        )
+        return RecordingLoop(self._envs, self._spec, self._policy, starts, self._max_steps)
 
-    def _play(self, one: PolicyRound, owner: threading.Thread | None = None) -> Episodes:
+    def _play(self, one: RecordingLoop, owner: threading.Thread | None = None) -> Episodes:
         work = one.play()
         try:
             # An interpreter that exits waits for our thread.

@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from ...core.experience import Arrays
-
-Tree = Any  # an array, or dicts and tuples of arrays
+from ...core.trees import Tree
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Turn:
 
 @dataclass(frozen=True)
 class Choice:
+    """A policy's answer to a `Turn`."""
+
     action: np.ndarray
     """Ready for `env.step`."""
     state: Tree = None
@@ -44,14 +45,14 @@ class Choice:
 
 
 class EpisodePolicy(Protocol):
-    """It may also have an `initial_state` for one episode, and a method `load(weights)`."""
+    """A collector's policy. It may have an `initial_state` for one episode, and `load`."""
 
     def __call__(self, turn: Turn, /) -> Choice: ...
 
 
 @dataclass(frozen=True)
 class Scores:
-    """All arrays are `[episode]`."""
+    """The returns and lengths of whole episodes. All arrays are `[episode]`."""
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -65,7 +66,7 @@ class Scores:
 
 @dataclass(frozen=True)
 class Episodes(Scores):
-    """The further arrays are `[time, episode, ...]`, with zeros past each episode's end."""
+    """Recorded episodes, as `[time, episode, ...]` arrays with zeros past each one's end."""
 
     mask: np.ndarray
     """True for real steps."""

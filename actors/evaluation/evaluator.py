@@ -1,6 +1,7 @@
 """The evaluator role: plays the newest weights and reports each score with their version."""
 
 import time
+from typing import TYPE_CHECKING
 
 from ...configs.schema import Config
 from ...core import seeds
@@ -10,27 +11,33 @@ from ...envs.batched import BatchedEnvs
 from ...protocol.clients import WeightsReader
 from ...protocol.membership import Membership
 from ...protocol.messages import Score
-from ..players import BatchPolicy
 from .episodes import Scores
 from .rounds import Stepwise
 from .scoring import play_episodes
 from .value_estimates import ValueEstimates
 
+if TYPE_CHECKING:
+    from ...agents.runner import PolicyRunner
+
 _MAX_MOVES = 16  # in one step
 
 
 class Scorer:
-    def __init__(self, config: Config, envs: BatchedEnvs, policy: BatchPolicy, lease: int) -> None:
-        self._config, self._envs, self._policy = config, envs, policy
+    """Scores weights on the run's evaluation episodes."""
+
+    def __init__(
+        self, config: Config, envs: BatchedEnvs, runner: "PolicyRunner", lease: int
+    ) -> None:
+        self._config, self._envs, self._runner = config, envs, runner
         self._seed = seeds.evaluation_seed(config.seed)
         # Past the usual seeds, and past those of an evaluator that went before.
         self._fresh_seed = self._seed + 2**20 * (1 + lease % 128)
 
     def score(self, weights: Weights, incarnation: str, final: bool) -> Stepwise[Score]:
-        """A score that reaches `stop.eval_return` gives way to one on fresh episodes."""
-        self._policy.load(weights.arrays)
+        """Plays them. A score that reaches `stop.eval_return` gives way to a fresh one."""
+        self._runner.load(weights.arrays, weights.version.updates)
         goal = self._config.stop.eval_return
-        estimates = ValueEstimates(self._policy.blueprint, self._config.agent.gamma)
+        estimates = ValueEstimates(self._config.agent)
         episodes = yield from self._play(self._config.evaluation.episodes, self._seed, estimates)
         confirmed = False
         if goal is not None and episodes.mean_return >= goal:
@@ -53,7 +60,7 @@ class Scorer:
         options = self._config.evaluation
         return play_episodes(
             self._envs,
-            self._policy,
+            self._runner,
             count,
             seed,
             options.epsilon,

@@ -5,13 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from ...core.spec import MASK, EnvSpec, nest
+from ...core.spec import MASK, EnvSpec
+from ...core.trees import nest
 from ...envs import trees
 from ...envs.batched import Step
 from .episodes import Choice, Episodes, Scores, Turn
 
 
 class Recorder:
+    """Takes the steps and choices of one round, and gives them as `Episodes`."""
+
     def __init__(self, spec: EnvSpec) -> None:
         self._spec = spec
         # By name: the times, the episodes and the values of each call.

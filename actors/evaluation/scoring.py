@@ -1,110 +1,111 @@
-"""Plays trained networks for their score, alone or as a team. Nothing of it goes to replay."""
+"""Plays trained agents for their score, alone or as a team. Nothing of it goes to replay."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...agents import td
-from ...agents.networks.spec import Blueprint
-from ...core import seeds
+from ...agents.acting import ActorState
+from ...core.experience import Arrays, allocate, observation_columns
 from ...core.spec import MASK
 from ...envs.batched import BatchedEnvs, Step
-from ..players import ActorState, BatchPolicy
+from ...envs.multiagent.rules import game_rules
+from ...envs.trees import map_tree
 from .episodes import Scores
-from .greedy import EpsilonGreedy
-from .rounds import EpisodeStarts, PolicyRound, Round, Stepwise, rounds_of
+from .random_actions import RandomActions
+from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, rounds_of
 from .value_estimates import ValueEstimates
+
+if TYPE_CHECKING:
+    from ...agents.runner import PolicyRunner
 
 
 @dataclass(frozen=True)
-class TeamScores(Scores):
-    lost: np.ndarray  # Hanabi's games that ran out of lives
+class GameScores(Scores):
+    outcomes: Arrays  # [episode] booleans by name, where the game's rules know any
 
 
-class TeamRound(Round):
-    """`seating` says which of the policies plays each `[episode, player]`."""
+class ScoringLoop(EpisodeLoop):
+    """One round of trained agents. `seating` says which of them plays each `[episode, player]`."""
 
     def __init__(
         self,
         envs: BatchedEnvs,
-        policies: Sequence[BatchPolicy],
+        runners: Sequence["PolicyRunner"],
         seating: np.ndarray,
         starts: EpisodeStarts,
         max_steps: int,
         epsilon: float,
+        estimates: ValueEstimates | None,
     ) -> None:
         super().__init__(envs, starts, max_steps)
-        self._spec, self._seating = policies[0].blueprint.spec, seating
-        rng = seeds.generator(starts.seeds[0] or 0, "moves")
-        epsilons = np.full(len(seating), epsilon)
-        self._sides = [(one, ActorState(one.blueprint, epsilons, rng)) for one in policies]
-        self._lost = np.zeros(len(seating), bool)
+        self._spec = spec = runners[0].agent.env
+        self._seating, self._epsilon, self._estimates = seating, epsilon, estimates
+        self._sides = [(one, ActorState(one.agent, one.state_shape)) for one in runners]
+        for _, state in self._sides:
+            state.reserve(len(seating))
+        self._random = RandomActions(spec.actions)
+        game = {leaf.name: observation_columns(spec)[leaf.name] for leaf in spec.game_leaves}
+        self._latest = allocate(game if spec.team else {}, len(seating))
 
     def _see(self, step: Step, times: np.ndarray) -> None:
-        if self._spec.team and (hanabi := self._spec.team.hanabi):
-            self._lost[step.envs] = hanabi.is_lost(
-                step.observation[self._spec.leaves[0].name][:, 0]
-            )
+        for name, column in self._latest.items():
+            column[step.envs] = step.observation[name]
+        if self._estimates:
+            self._estimates.add_rewards(step, times)
 
     def _choose(self, step: Step) -> np.ndarray:
-        # Seats share nothing, so a policy may answer for all, and be heard only in its own.
-        actions = []
-        averaged = replace(step, reward=np.broadcast_to(step.score[:, None], step.reward.shape))
-        for policy, players in self._sides:
-            team = policy.blueprint.spec.team
-            question = players.ask(averaged if team and team.averages_rewards else step)
-            q, state = policy(question.stacked, question.state)
-            actions.append(players.move(step, question, q, state).actions)
-            if self.estimates and step.first.any():
-                self.estimates.expect(
-                    _team_value(policy.blueprint, step, q, actions[-1])[step.first]
-                )
-        return np.choose(self._seating[step.envs], actions)
+        # Seats share nothing, so an agent may answer for all, and be heard only in its own.
+        envs, answers = step.envs, []
+        for runner, state in self._sides:
+            team, reward = runner.agent.env.team, step.reward
+            if team and team.averages_rewards:
+                reward = np.broadcast_to(step.score[:, None], reward.shape)
+            inputs = state.observe(envs, step.first, step.observation, reward)
+            answers.append((inputs, runner.step(inputs)))
+        actions = np.choose(self._seating[envs], [answer.action for _, answer in answers])
+        if self._epsilon:
+            epsilons, mask = np.full(len(envs), self._epsilon), step.observation.get(MASK)
+            seeds = [self._starts.seeds[env] for env in envs.tolist()]
+            actions = self._random.apply(actions, mask, epsilons, envs, step.first, seeds)
+        for (runner, state), (inputs, answer) in zip(self._sides, answers, strict=True):
+            state.advance(envs, taken := answer._replace(action=actions))
+            if self._estimates and step.first.any():
+                values = runner.value_estimate(inputs, taken)
+                if values is not None:
+                    self._estimates.add_estimates(values[step.first])
+        return actions
 
-    def _result(self) -> TeamScores:
-        return TeamScores(**vars(self._scores), lost=self._lost)
-
-
-def _team_value(blueprint: Blueprint, step: Step, q: np.ndarray, actions: np.ndarray) -> np.ndarray:
-    playing = step.observation[MASK].any(-1)
-    values = td.q_of(q, actions) * playing
-    values = values.sum(1, keepdims=True) if blueprint.spec.vdn else values
-    values = (td.unrescale(values) if blueprint.value_rescaling else values).sum(1)
-    return values if blueprint.spec.vdn else values / playing.sum(1)
+    def _result(self) -> GameScores:
+        outcomes = game_rules(self._spec).outcomes(self._latest, self._scores.returns)
+        return GameScores(**vars(self._scores), outcomes=outcomes)
 
 
 def play_episodes(
     envs: BatchedEnvs,
-    policy: BatchPolicy,
+    runner: "PolicyRunner",
     count: int,
     seed: int,
     epsilon: float,
     max_steps: int,
     time_limit: int | None = None,
-    partner: BatchPolicy | None = None,
+    partner: "PolicyRunner | None" = None,
     estimates: ValueEstimates | None = None,
-) -> Stepwise[Scores]:
-    """Episode i is seeded with `seed + i`. `max_steps` applies where the environment has no time
-    limit, and `time_limit` always.
+) -> Stepwise[GameScores]:
+    """Plays `count` episodes, the i-th with the seed `seed + i`.
 
+    `max_steps` applies where the environment has no time limit, and `time_limit` always.
     A `partner` takes all seats but one. That is the first of two, and goes round among more.
     """
-    spec, rounds = policy.blueprint.spec, []
+    spec, rounds = runner.agent.env, []
     limit = int(min(envs.time_limit or max_steps, time_limit or math.inf))
     own_seats = np.arange(count) % spec.players * (spec.players > 2)
     seating = (np.arange(spec.players) != own_seats[:, None]) * int(partner is not None)
-    policies = [policy, partner] if partner else [policy]
+    runners = [runner, partner] if partner else [runner]
     for number, starts in enumerate(rounds_of(count, envs.count, seed)):
-        if spec.team:
-            seats = seating[number * envs.count :][: envs.count]
-            one = TeamRound(envs, policies, seats, starts, limit, epsilon)
-        else:
-            one = PolicyRound(envs, spec, EpsilonGreedy(policy, epsilon), starts, limit, False)
-        one.estimates = estimates
-        rounds.append((yield from one.play()))
-    columns = {
-        name: np.concatenate([vars(one)[name] for one in rounds]) for name in vars(rounds[0])
-    }
-    return type(rounds[0])(**columns)
+        seats = seating[number * envs.count :][: envs.count]
+        loop = ScoringLoop(envs, runners, seats, starts, limit, epsilon, estimates)
+        rounds.append((yield from loop.play()))
+    return GameScores(**map_tree(lambda *parts: np.concatenate(parts), *map(vars, rounds)))

@@ -1,98 +1,131 @@
-"""Turns an actor's moves into chunks: blocks of rows, and records with their first priorities."""
+"""Turns an actor's steps into chunks: blocks of rows, and the records that end in them."""
 
-from typing import NamedTuple, Protocol
+import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
-from ...agents import td
-from ...agents.networks.spec import Blueprint
-from ...configs.schema import AgentConfig
-from ...core.experience import PREVIOUS_ACTION, REWARD, TERMINATED, Arrays, Chunk, Layout
-from ...core.spec import MASK
+from ...agents.acting import PolicyInput
+from ...agents.returns import NStep, item_priority, n_step_returns, valid_players
+from ...configs.schema import Config
+from ...core.algorithm_facts import AlgorithmFacts
+from ...core.experience import (
+    ACTION,
+    DISCOUNT,
+    NEXT_MASK,
+    NEXT_OUTPUTS,
+    OUTPUTS,
+    PREVIOUS_ACTION,
+    RETURN,
+    REWARD,
+    STATE,
+    TERMINATED,
+    Arrays,
+    Chunk,
+    PolicyStep,
+    action_columns,
+    at,
+)
+from ...core.spec import MASK, EnvSpec
 from ...envs.batched import Step
 from ...protocol import packing
-from ..players import PolicyStep
-from .history import History, Q, Windows
+from .history import History, Windows
+from .items import choose_layout
 
 
-class Outcome(NamedTuple):
-    """What followed each window's anchor."""
+class ChunkDraft(NamedTuple):
+    """A chunk that lacks only its first priorities."""
 
-    actions: np.ndarray  # [time, record, player]
-    n_step: td.NStep
-    terminated: np.ndarray  # [record]
+    chunk: Chunk
+    columns: Arrays  # [time, record, ...] for `first_errors`; empty if there are none to compute
+    valid: np.ndarray  # [time, record, 1]
+    eta: float
 
-
-class Items(Protocol):
-    """One kind of record: a transition or a sequence."""
-
-    layout: Layout
-    stride: int
-
-    def records(self, history: History, windows: Windows, outcome: Outcome) -> Arrays: ...
+    def finish(self, errors: np.ndarray | None) -> Chunk:
+        if errors is None:
+            return self.chunk
+        valid = self.valid
+        if errors.shape != valid.shape:  # one for each player
+            valid = valid_players(valid, self.columns.get(MASK))
+        return dataclasses.replace(self.chunk, priorities=item_priority(errors, valid, self.eta))
 
 
 class ChunkBuilder:
-    def __init__(self, items: Items, config: AgentConfig, blueprint: Blueprint, envs: int) -> None:
-        self._items, self._config = items, config
-        self._masked, self._vdn = blueprint.spec.mask_source is not None, blueprint.spec.vdn
-        self._history = History(blueprint, items.layout, envs)
-        self._moves = 0
+    """Keeps recent rows, and drafts a chunk each time that their blocks are full."""
 
-    def add(self, step: Step, move: PolicyStep) -> Chunk | None:
-        self._history.append(step, move)
-        self._moves += 1
-        if self._moves % self._items.layout.block_length:
+    def __init__(self, config: Config, spec: EnvSpec, facts: AlgorithmFacts, envs: int) -> None:
+        self._config, self._facts, self._masked = config.agent, facts, bool(spec.mask_source)
+        self._layout = choose_layout(config, spec, facts)
+        self._history = History(spec, facts, self._layout, envs)
+        names = (action_columns(spec, root) for root in (ACTION, PREVIOUS_ACTION))
+        self._action_names = list(zip(*names, strict=True))
+        self._steps = 0
+
+    def add(self, step: Step, inputs: PolicyInput, answer: PolicyStep) -> ChunkDraft | None:
+        self._history.append(step, inputs, answer)
+        self._steps += 1
+        if self._steps % self._layout.block_length:
             return None
         streams, starts, rows = self._history.take_blocks()
-        return self._build(streams, starts, rows) if len(streams) else None
+        return self._draft(streams, starts, rows) if len(streams) else None
 
-    def _build(self, streams: np.ndarray, starts: np.ndarray, rows: Arrays) -> Chunk:
-        history, layout, config = self._history, self._items.layout, self._config
-        windows = history.windows(streams, starts, self._items.stride)
+    def _draft(self, streams: np.ndarray, starts: np.ndarray, rows: Arrays) -> ChunkDraft:
+        history, layout, config = self._history, self._layout, self._config
+        windows = history.windows(streams, starts)
         # [time, record], where times past a window's end repeat its last row.
         times = windows.anchor + np.minimum(np.arange(layout.max_after + 1)[:, None], windows.after)
+        now, following = times[: layout.trained_steps], times[1 : layout.trained_steps + 1]
 
         terminated = history.read(TERMINATED, windows.env, times[-1])
         rewards = history.read(REWARD, windows.env, times[1:])
-        actions = history.read(PREVIOUS_ACTION, windows.env, times[1 : layout.trained_steps + 1])
-        n_step = td.n_step_returns(rewards, windows.after, terminated, config.gamma, config.n_step)
-
-        # The Q-values that chose the actions stand in for both of the learner's networks.
-        q = history.read(Q, windows.env, times)
-        mask = history.read(MASK, windows.env, times) if self._masked else None
-        if config.munchausen:
-            values = td.soft_value(q, mask, config.munchausen_temperature)
-        else:
-            values = td.double_q_value(q, q, mask)
-        q, mask = q[: layout.trained_steps], None if mask is None else mask[: layout.trained_steps]
-        taken, goal = td.value_and_target(
-            td.q_of(q, actions),
-            mask,
-            n_step.returns,
-            n_step.discounts,
-            td.pick(values, n_step.bootstrap, 0),
-            config.value_rescaling,
-            self._vdn,
-        )
-        goal = td.add_munchausen(goal, q, actions, mask, config, self._vdn)
-        real = td.trained_steps(n_step.real, mask, self._vdn)
+        n_step = n_step_returns(rewards, windows.after, terminated, config.gamma, config.n_step)
+        # The action of a row is stored in the row that follows it.
+        steps = {
+            name: history.read(kept, windows.env, following) for name, kept in self._action_names
+        }
+        steps |= {RETURN: n_step.returns, DISCOUNT: n_step.discounts}
+        steps |= {name: history.read(name, windows.env, now) for name in self._facts.extras}
 
         spans = [
             windows.block,
             windows.anchor - starts[windows.block],
             np.minimum(windows.age, layout.max_before),
             windows.after,
-            np.minimum(windows.after, self._items.stride),
+            np.minimum(windows.after, layout.stride),
         ]
         packed = {name: packing.pack(rows.pop(name)) for name in layout.packed}
-        return Chunk(
+        sequences = self._facts.defaults.sequences
+        chunk = Chunk(
             streams=streams,
             block_numbers=starts // layout.block_length,
             rows=rows,
             spans=np.stack(spans),
-            priorities=td.item_priority(goal - taken, real, config.priority_eta),
-            records=self._items.records(history, windows, Outcome(actions, n_step, terminated)),
+            priorities=None,
+            records=self._sequence_records(windows, terminated) if sequences else at(steps, 0),
             packed=packed,
             checksum=packing.checksum(packed.values()),
         )
+        wanted = self._facts.outputs and len(windows.env)
+        columns = steps | self._acted_on(windows, now, n_step) if wanted else {}
+        return ChunkDraft(chunk, columns, n_step.valid, config.priority_eta)
+
+    def _sequence_records(self, windows: Windows, terminated: np.ndarray) -> Arrays:
+        if STATE not in self._layout.records:
+            return {TERMINATED: terminated}
+        burn_in_start = windows.anchor - np.minimum(windows.age, -self._layout.offsets[0])
+        return {
+            STATE: self._history.read(STATE, windows.env, burn_in_start),
+            TERMINATED: terminated,
+        }
+
+    def _acted_on(self, windows: Windows, now: np.ndarray, n_step: NStep) -> Arrays:
+        """The network's outputs and the masks, at each step and where its target bootstraps."""
+        read, envs = self._history.read, windows.env
+        later = windows.anchor + np.minimum(n_step.bootstrap[..., 0], windows.after)
+        columns = {}
+        for name in self._facts.outputs:
+            columns[f"{OUTPUTS}/{name}"] = read(f"{OUTPUTS}/{name}", envs, now)
+            columns[f"{NEXT_OUTPUTS}/{name}"] = read(f"{OUTPUTS}/{name}", envs, later)
+        if self._masked:
+            columns |= {MASK: read(MASK, envs, now), NEXT_MASK: read(MASK, envs, later)}
+        return columns

@@ -4,23 +4,24 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...agents.networks.spec import Blueprint
+from ...agents.acting import PolicyInput
+from ...core.algorithm_facts import AlgorithmFacts
+from ...core.archive import prefixed
 from ...core.experience import (
-    PREVIOUS_ACTION,
-    REWARD,
+    OUTPUTS,
     STATE,
     TERMINATED,
     Arrays,
     Column,
     Layout,
+    PolicyStep,
     allocate,
     count_bytes,
-    observation_columns,
+    input_columns,
 )
+from ...core.spec import EnvSpec
 from ...envs.batched import Step
-from ..players import PolicyStep
 
-Q = "q"
 _AGE = "age"  # steps since the episode's start
 _LAST = "last"
 
@@ -36,27 +37,21 @@ class Windows:
     after: np.ndarray  # steps from the anchor to the window's end
 
 
-def input_columns(blueprint: Blueprint) -> dict[str, Column]:
-    players = (blueprint.spec.players,)
-    memory = {PREVIOUS_ACTION: Column(players, "int64"), REWARD: Column(players, "float32")}
-    return observation_columns(blueprint.spec) | memory
-
-
-def history_bytes(blueprint: Blueprint, layout: Layout) -> int:
-    """For each environment."""
-    return _ring_size(layout) * count_bytes(_columns(blueprint))
+def history_bytes(spec: EnvSpec, facts: AlgorithmFacts, layout: Layout) -> int:
+    """The bytes that a history takes for each environment."""
+    return _ring_size(layout) * count_bytes(_columns(spec, facts))
 
 
 def _ring_size(layout: Layout) -> int:
-    """Up to two blocks wait to be shipped, and their records reach back from there."""
+    """The rows to keep: two blocks that wait to be shipped, and all that their records reach."""
     return 2 * layout.block_length + layout.max_before + layout.max_after
 
 
-def _columns(blueprint: Blueprint) -> dict[str, Column]:
-    spec = blueprint.spec
-    return input_columns(blueprint) | {
-        Q: Column((spec.players, spec.actions), "float32"),
-        STATE: Column(blueprint.state_shape, "float32"),
+def _columns(spec: EnvSpec, facts: AlgorithmFacts) -> dict[str, Column]:
+    columns = input_columns(spec) | facts.extras | prefixed(OUTPUTS, facts.outputs)
+    if facts.state_shape:
+        columns[STATE] = Column((spec.players, *facts.state_shape), "float32")
+    return columns | {
         _AGE: Column((), "int64"),
         _LAST: Column((), "bool"),
         TERMINATED: Column((), "bool"),
@@ -66,27 +61,28 @@ def _columns(blueprint: Blueprint) -> dict[str, Column]:
 class History:
     """A ring of rows for each environment. Each has its own count, since a `Step` may cover few."""
 
-    def __init__(self, blueprint: Blueprint, layout: Layout, envs: int) -> None:
+    def __init__(self, spec: EnvSpec, facts: AlgorithmFacts, layout: Layout, envs: int) -> None:
         self._layout = layout
         self._size = _ring_size(layout)
         self._written = np.zeros(envs, np.int64)
         self._shipped = np.zeros(envs, np.int64)
         self._age = np.zeros(envs, np.int64)
-        self._columns = allocate(_columns(blueprint), envs * self._size)
+        self._columns = allocate(_columns(spec, facts), envs * self._size)
+        self._outputs = [(name, self._columns[f"{OUTPUTS}/{name}"]) for name in facts.outputs]
 
-    def append(self, step: Step, move: PolicyStep) -> None:
+    def append(self, step: Step, inputs: PolicyInput, answer: PolicyStep) -> None:
+        """Adds a row to each of the step's environments, with what the policy made of it."""
+        assert inputs.stored_rows is not None
         envs = step.envs
         self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
-        extras = {
-            Q: move.q,
-            STATE: move.state,
-            _AGE: age,
-            _LAST: step.last,
-            TERMINATED: step.terminated,
-        }
+        row = {_AGE: age, _LAST: step.last, TERMINATED: step.terminated}
+        if inputs.state is not None:
+            row[STATE] = inputs.state
         places = self._places(envs, self._written[envs])
-        for name, values in (move.rows | extras).items():
+        for name, values in (inputs.stored_rows | answer.extras | row).items():
             self._columns[name][places] = values
+        for name, column in self._outputs:
+            column[places] = answer.outputs[name]
         self._written[envs] += 1
 
     def read(self, name: str, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -105,7 +101,7 @@ class History:
             {name: self.read(name, envs[:, None], rows) for name in self._layout.rows},
         )
 
-    def windows(self, envs: np.ndarray, starts: np.ndarray, stride: int) -> Windows:
+    def windows(self, envs: np.ndarray, starts: np.ndarray) -> Windows:
         """The windows whose last row is in one of these blocks, so each is found exactly once.
 
         A window opens at every `stride`-th step of an episode, and closes after the layout's
@@ -118,7 +114,7 @@ class History:
         ahead = np.where(last, offsets, length)
         episode_end = np.minimum.accumulate(ahead[:, ::-1], 1)[:, ::-1]
         end = np.minimum(offsets + reach, episode_end)
-        opens = (rows >= 0) & ~last & (age % stride == 0)
+        opens = (rows >= 0) & ~last & (age % self._layout.stride == 0)
         # In the order of their ends, so that replay evicts from all streams evenly.
         place, block = np.nonzero((opens & (end >= 0) & (end < length)).T)
         after = end[block, place] - offsets[place]

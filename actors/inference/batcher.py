@@ -1,65 +1,97 @@
 """The inference role: answers many actors' requests with one forward pass."""
 
-import dataclasses
+import contextlib
 import math
 import threading
 import time
-from typing import NamedTuple
+import traceback
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ...agents import td
+from ...agents.acting import PolicyInput
 from ...configs.schema import InferenceConfig
-from ...core.experience import OWN_CARDS, Column, Version, Weights, check_array, check_columns
+from ...core.errors import ConfigError, RunError
+from ...core.experience import (
+    ACTION,
+    Arrays,
+    Column,
+    Exploring,
+    Version,
+    Weights,
+    check_array,
+    check_columns,
+    input_columns,
+)
+from ...core.seeds import dump_generator, load_generator
 from ...core.spec import MASK, BadValueError
 from ...core.stopwatch import WAITING, Stopwatch
+from ...core.trees import flatten
 from ...protocol.clients import WeightsReader
 from ...protocol.codec import ProtocolError
-from ...protocol.messages import Described, GetBlueprint, Infer, Inferred, Message
+from ...protocol.messages import (
+    Described,
+    Explore,
+    FirstErrors,
+    GetDescription,
+    GetFirstErrors,
+    Infer,
+    Inferred,
+    Message,
+)
 from ...protocol.sockets import Request, Server, unexpected
-from ..experience.history import input_columns
-from ..players import BatchPolicy
+
+if TYPE_CHECKING:
+    from ...agents.runner import Forward, PolicyRunner
 
 _BATCHES_PER_ASK = 8  # for new weights
 
 
 class _Waiting(NamedTuple):
-    infer: Infer
+    inputs: PolicyInput
+    rng_state: bytes  # of its actor, if it explores
+    size: int  # its rows
     request: Request
     since: float
     prompt: bool  # it came within `max_wait` of its peer's last answer
 
 
 class Batcher:
-    """A batch goes when it is full, when its oldest request has waited `max_wait`, or as soon as
-    the prompt peers of the batch before have asked again. So nobody waits for a slow one."""
+    """Gathers requests into batches, and keeps nothing of them once they are answered.
+
+    A batch goes when it is full, when its oldest request has waited `max_wait`, or as soon as the
+    prompt peers of the batch before have asked again. So nobody waits for a slow one. Only a run's
+    own server, which has a `learner`, explores.
+    """
 
     def __init__(
         self,
-        policy: BatchPolicy,
+        runner: "PolicyRunner",
         server: Server,
         options: InferenceConfig,
         learner: WeightsReader | None = None,
     ) -> None:
         self.version: Version | None = None
-        self._policy, self._server, self._options, self._learner = policy, server, options, learner
-        spec = policy.blueprint.spec
-        self._columns = input_columns(policy.blueprint)
-        self._columns.pop(MASK, None)
-        self._columns.pop(OWN_CARDS, None)
+        self._runner, self._server, self._options, self._learner = runner, server, options, learner
+        spec = runner.agent.env
+        self._columns = input_columns(spec)
+        for name in (MASK, *spec.labels):
+            self._columns.pop(name, None)
         for leaf in spec.leaves:
             self._columns[leaf.name] = Column((spec.players, *leaf.seen_shape), leaf.dtype)
         self._waiting: dict[bytes, _Waiting] = {}  # by peer, longest waiting first
         self._expected: set[bytes] = set()
         self._answered_at: dict[bytes, float] = {}
+        self._rng = np.random.default_rng(0)  # takes on the state of each actor's in turn
         self._between_batches = threading.Lock()
         self._batches = self._requests = self._rows = 0
         self._watch = Stopwatch("policy", "messages", "weights")
 
     def load(self, weights: Weights) -> None:
-        """From any thread."""
+        """Swaps the weights between two batches. Any thread may call it."""
         with self._between_batches:
-            self._policy.load(weights.arrays)
+            self._runner.load(weights.arrays, weights.version.updates)
             self.version = weights.version
 
     def step(self, timeout: float) -> None:
@@ -102,59 +134,73 @@ class Batcher:
             self._watch.lap("messages")
 
     def _is_complete(self) -> bool:
-        rows = sum(len(one.infer.state) for one in self._waiting.values())
+        rows = sum(one.size for one in self._waiting.values())
         return rows >= self._options.batch_size or self._expected <= self._waiting.keys()
 
     def _handle(self, message: Message, request: Request) -> Message | None:
-        if isinstance(message, GetBlueprint):
-            return Described(blueprint=dataclasses.asdict(self._policy.blueprint))
-        if not isinstance(message, Infer):
-            raise unexpected(message, "an inference server")
-        self._check(message)
+        runner = self._runner
+        if isinstance(message, GetDescription):
+            limit = runner.agent.config.agent.reward_clip
+            return Described(
+                spec=runner.agent.env, state_shape=runner.state_shape, reward_clip=limit
+            )
+        if isinstance(message, GetFirstErrors) and self._learner:
+            with _failing_alone():
+                return FirstErrors(errors=runner.first_errors(_own_copies(message.columns)))
+        if not isinstance(message, Infer) or (message.explore and not self._learner):
+            raise unexpected(message, "this inference server")
+        try:
+            count = self._check(message)
+            exploring = message.explore and _read_explore(message.explore, count, self._rng)
+        except ValueError as error:  # a bad request must fail alone, and not its whole batch
+            raise ProtocolError(str(error)) from None
         now = time.monotonic()
         prompt = now - self._answered_at.pop(request.peer, -math.inf) <= self._options.max_wait
-        self._waiting[request.peer] = _Waiting(message, request, now, prompt)
+        inputs = PolicyInput(message.rows, message.state, exploring)
+        rng_state = message.explore.rng if message.explore else b""
+        self._waiting[request.peer] = _Waiting(inputs, rng_state, count, request, now, prompt)
         return None
 
-    def _check(self, infer: Infer) -> None:
-        """A bad request must fail alone, and not its whole batch."""
-        blueprint, rows = self._policy.blueprint, dict(infer.rows)
-        spec, count = blueprint.spec, max(1, len(infer.state) if infer.state.ndim else 0)
-        try:
-            check_array("state", infer.state, (count, *blueprint.state_shape), "float32")
-            if MASK in rows:
-                check_array(MASK, rows.pop(MASK), (count, spec.players, spec.actions), "bool")
-            check_columns(rows, self._columns, count)
-            for leaf in spec.leaves:
-                if leaf.sizes:
-                    leaf.check(rows[leaf.name])
-        except BadValueError as error:
-            raise ProtocolError(str(error)) from None
+    def _check(self, infer: Infer) -> int:
+        """Returns the number of rows in a request that has the right form."""
+        spec, shape, rows = self._runner.agent.env, self._runner.state_shape, dict(infer.rows)
+        count = max([1, *(column.shape[0] for column in rows.values() if column.ndim)])
+        if (infer.state is None) != (shape is None):
+            raise BadValueError(
+                "a request should have a state if, and only if, the agent has memory"
+            )
+        if infer.state is not None and shape:
+            check_array("state", infer.state, (count, spec.players, *shape), "float32")
+        if MASK in rows or spec.mask_source:
+            mask = rows.pop(MASK, np.zeros(0))
+            check_array(MASK, mask, (count, spec.players, spec.actions), "bool")
+        check_columns(rows, self._columns, count)
+        for leaf in spec.leaves:
+            if leaf.sizes:
+                leaf.check(rows[leaf.name])
+        return count
 
     def _answer(self) -> None:
         batch: list[_Waiting] = []
         ends = [0]
         for one in self._waiting.values():
-            if batch and ends[-1] + len(one.infer.state) > self._options.batch_size:
+            if batch and ends[-1] + one.size > self._options.batch_size:
                 break
             batch.append(one)
-            ends.append(ends[-1] + len(one.infer.state))
-        rows = {
-            name: np.concatenate([one.infer.rows[name] for one in batch]) for name in self._columns
-        }
+            ends.append(ends[-1] + one.size)
         with self._between_batches:
-            q, state = self._policy(rows, np.concatenate([one.infer.state for one in batch]))
-            version = self.version
+            forward, version = self._forward(batch), self.version
         assert version is not None
         self._watch.lap("policy")
 
         for one, start, end in zip(batch, ends, ends[1:], strict=False):
-            actions = td.greedy(q[start:end], one.infer.rows.get(MASK))
-            reply = Inferred(
-                actions=actions, q=q[start:end], state=state[start:end], version=version
-            )
-            self._server.reply(one.request, reply)
             del self._waiting[one.request.peer]
+            try:
+                with _failing_alone():
+                    reply = self._choose(one, forward.part(slice(start, end)), version)
+                self._server.reply(one.request, reply)
+            except ProtocolError as error:
+                self._server.refuse(one.request, str(error))
         self._expected = {one.request.peer for one in batch if one.prompt}
         now, recent = time.monotonic(), self._answered_at.items()
         self._answered_at = {peer: at for peer, at in recent if now - at <= self._options.max_wait}
@@ -165,3 +211,57 @@ class Batcher:
         if self._learner and self._batches % _BATCHES_PER_ASK == 0:
             self._learner.ask()
         self._watch.lap("messages")
+
+    def _forward(self, batch: list[_Waiting]) -> "Forward":
+        inputs, spec = [one.inputs for one in batch], self._runner.agent.env
+        rows = {name: np.concatenate([one.rows[name] for one in inputs]) for name in self._columns}
+        if any(MASK in one.rows for one in inputs):
+            masks = [one.rows.get(MASK) for one in inputs]
+            rows[MASK] = np.concatenate(
+                [
+                    np.ones((one.size, spec.players, spec.actions), bool) if mask is None else mask
+                    for one, mask in zip(batch, masks, strict=True)
+                ]
+            )
+        states = [one.state for one in inputs if one.state is not None]
+        decides = any(map(self._runner.decides, inputs))
+        return self._runner.forward(rows, np.concatenate(states) if states else None, decides)
+
+    def _choose(self, waiting: _Waiting, forward: "Forward", version: Version) -> Inferred:
+        inputs = waiting.inputs
+        if inputs.exploring:
+            load_generator(self._rng, waiting.rng_state)
+        step = self._runner.choose(inputs, forward)
+        return Inferred(
+            action=flatten(ACTION, step.action),
+            state=step.state,
+            outputs=step.outputs if inputs.exploring else {},
+            decision=step.decision if self._runner.decides(inputs) else {},
+            extras=step.extras,
+            carried=step.carried,
+            rng=dump_generator(self._rng) if inputs.exploring else b"",
+            version=version,
+        )
+
+
+def _read_explore(explore: Explore, count: int, rng: np.random.Generator) -> Exploring:
+    first, envs = np.frombuffer(explore.first, bool), np.frombuffer(explore.envs, np.int64)
+    if not len(first) == len(envs) == count:
+        raise BadValueError(f"its exploration is not for {count} environments")
+    return Exploring(first, envs, rng, _own_copies(explore.carried))
+
+
+def _own_copies(arrays: Arrays) -> Arrays:
+    """Arrays that an algorithm may change, as it may those of a local actor."""
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+@contextlib.contextmanager
+def _failing_alone() -> Iterator[None]:
+    """Makes a fault in the algorithm's code the refusal of one request, which its actor reports."""
+    try:
+        yield
+    except (ConfigError, RunError) as error:
+        raise ProtocolError(str(error)) from None
+    except Exception as error:
+        raise ProtocolError("".join(traceback.format_exception(error)).rstrip()) from None

@@ -7,19 +7,17 @@ import threading
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
-from pydantic import TypeAdapter
 
-from ...agents import td
 from ...agents.inputs import read_batch
-from ...agents.networks.spec import Blueprint
+from ...agents.spec import clip_rewards
 from ...configs.cluster import is_loopback
 from ...configs.loading import load_config
 from ...core.errors import ConfigError, RunError
-from ...core.experience import Version, Weights
+from ...core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Version, Weights
 from ...core.files import user_path
-from ...core.spec import MASK, BadValueError
+from ...core.spec import MASK, BadValueError, check_finite
 from ...protocol.keys import read_keys
-from ...protocol.messages import Described, GetBlueprint, Infer, Inferred, Message
+from ...protocol.messages import Described, GetDescription, Infer, Inferred, Message
 from ...protocol.sockets import Client, Server, Transport
 from .batcher import Batcher
 
@@ -43,7 +41,7 @@ def _transport(address: str, key_file: File | None) -> Transport:
 
 
 class InferenceServer:
-    """Serves from a thread until it is closed.
+    """Answers `InferenceClient`s in batches, from a thread, until it is closed.
 
     policy: what `load_policy` returned.
     address: where it listens. The attribute of this name then has the port that `*` stood for.
@@ -61,17 +59,17 @@ class InferenceServer:
         key_file: File | None = None,
     ) -> None:
         from ...agents.devices import choose_device
-        from ...agents.policy import NetworkPolicy
+        from ...agents.runner import PolicyRunner
 
         given = {"batch_size": batch_size, "max_wait": max_wait, "device": device}
         options = load_config({"env.id": "any", "inference": given}).inference
-        self._blueprint, self._loaded = policy.network.blueprint, 0
-        self._blueprint.spec.require_one_player("InferenceServer")
-        network = NetworkPolicy(self._blueprint, device=choose_device("device", options.device))
+        self._agent, self._loaded = policy.runner.agent, 0
+        self._agent.env.require_one_player("InferenceServer")
+        runner = PolicyRunner(self._agent, device=choose_device("device", options.device))
         with contextlib.ExitStack() as cleanup:
             server = Server(cleanup.enter_context(_transport(address, key_file)), address)
             self.address = server.address
-            self._batcher = Batcher(network, server, options)
+            self._batcher = Batcher(runner, server, options)
             self.load(policy)
             self._cleanup = cleanup.pop_all()
         self._closing = threading.Event()
@@ -80,10 +78,10 @@ class InferenceServer:
 
     def load(self, policy: "Policy") -> int:
         """Swaps the weights between two batches. Returns the version that answers will carry."""
-        if policy.network.blueprint != self._blueprint:
+        if not policy.runner.agent.has_network_of(self._agent):
             raise ConfigError("policy: its network differs from the one that is served")
         version, self._loaded = self._loaded, self._loaded + 1
-        self._batcher.load(Weights(Version("", version), 0, policy.network.export()))
+        self._batcher.load(Weights(Version("", version), 0, policy.runner.export()))
         return version
 
     def close(self) -> None:
@@ -106,10 +104,12 @@ class InferenceServer:
 
 
 class Answer(NamedTuple):
+    """What an inference server chose for a batch of observations."""
+
     action: np.ndarray
     """`[batch]` best legal actions, ready for `env.step`."""
-    q_values: np.ndarray
-    """`[batch, action]`, in units of return."""
+    q_values: np.ndarray | None
+    """`[batch, action]`, in units of return, or None if the algorithm has no Q-values."""
     state: np.ndarray
     """To give with these episodes' next observations. Set a row to 0 where an episode starts."""
     version: int
@@ -117,7 +117,10 @@ class Answer(NamedTuple):
 
 
 class InferenceClient:
-    """Needs no torch. Use one in each thread. It waits up to `timeout` for each answer."""
+    """Asks an `InferenceServer` for actions, and needs no torch.
+
+    Use one in each thread. It waits up to `timeout` for each answer.
+    """
 
     def __init__(
         self, address: str, *, key_file: File | None = None, timeout: float = 60.0
@@ -126,9 +129,8 @@ class InferenceClient:
         with contextlib.ExitStack() as cleanup:
             transport = cleanup.enter_context(_transport(address, key_file))
             self._client = Client(transport, address, "the inference server")
-            described = self._call(GetBlueprint(), Described).blueprint
-            self._blueprint = TypeAdapter(Blueprint).validate_python(described)
-            self._blueprint.spec.require_one_player("InferenceClient")
+            self._described = self._call(GetDescription(), Described)
+            self._described.spec.require_one_player("InferenceClient")
             self._cleanup = cleanup.pop_all()
 
     def step(
@@ -139,19 +141,24 @@ class InferenceClient:
         reward: Any = 0.0,
         action_mask: Any = None,
     ) -> Answer:
-        """All arguments are `[batch, ...]`. Only R2D2 reads the state, action and reward.
+        """Chooses an action for each row. All arguments are `[batch, ...]`.
 
-        At an episode's start, the previous action is one less than the first action.
-        Where the agent stacks frames, give whole stacks.
+        Only an agent with memory reads the state, action and reward. At an episode's start, the
+        previous action is one less than the first action. Where the agent stacks frames, give whole
+        stacks.
         """
-        blueprint, spec = self._blueprint, self._blueprint.spec
+        spec, shape = self._described.spec, self._described.state_shape
         first = observation
         for key in spec.leaves[0].path:
             first = first[key]
         batch = np.shape(first)[:1]
         previous = spec.action_start - 1 if previous_action is None else previous_action
         earned = np.broadcast_to(reward, batch).astype(np.float64)
-        rows, stacks = read_batch(blueprint, observation, np.broadcast_to(previous, batch), earned)
+        check_finite(REWARD, earned)
+        rows, stacks = read_batch(spec, observation, batch)
+        indices = np.broadcast_to(previous, batch).astype(np.int64) - spec.action_start
+        rows[PREVIOUS_ACTION] = indices[:, None]
+        rows[REWARD] = clip_rewards(earned[:, None], self._described.reward_clip)
         for leaf in spec.leaves:
             if leaf.stack > 1 and leaf.name not in stacks:
                 raise BadValueError(f"{leaf.name} should have stacks of {leaf.stack} frames")
@@ -160,14 +167,20 @@ class InferenceClient:
         rows[MASK] = spec.read_mask(action_mask, batch)[:, None]
         if not rows[MASK].any(-1).all():
             raise BadValueError(f"{MASK} allows no action")
-        if state is None:
-            state = np.zeros((*batch, *blueprint.state_shape[1:]))
-        request = Infer(rows=rows | stacks, state=np.asarray(state, np.float32)[:, None])
-        reply = self._call(request, Inferred)
-        q = reply.q[:, 0].copy()
-        values = td.unrescale(q) if blueprint.value_rescaling else q
-        actions = reply.actions[:, 0] + spec.action_start
-        return Answer(actions, values, reply.state[:, 0].copy(), reply.version.updates)
+        sent = None
+        if shape:
+            state = np.zeros((*batch, *shape)) if state is None else state
+            sent = np.asarray(state, np.float32)[:, None]
+        reply = self._call(Infer(rows=rows | stacks, state=sent), Inferred)
+        values = reply.decision.get(Q_VALUES)
+        return Answer(
+            reply.action[ACTION][:, 0] + spec.action_start,
+            None if values is None else values[:, 0].copy(),
+            np.zeros((*batch, 2, 0), np.float32)
+            if reply.state is None
+            else reply.state[:, 0].copy(),
+            reply.version.updates,
+        )
 
     def close(self) -> None:
         self._cleanup.close()

@@ -1,65 +1,88 @@
-"""Where an actor's Q-values come from: its own network, or an inference server."""
+"""Where an actor's policy steps come from: its own network, or an inference server."""
 
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-
-from ...agents.networks.spec import Blueprint
-from ...core.experience import Arrays, Version
+from ...agents.acting import PolicyInput
+from ...core.experience import ACTION, Arrays, PolicyStep, Version
+from ...core.seeds import dump_generator, load_generator
+from ...core.trees import unflatten
 from ...protocol.clients import WeightsReader
-from ...protocol.messages import Infer, Inferred
+from ...protocol.messages import Explore, FirstErrors, GetFirstErrors, Infer, Inferred
 from ...protocol.sockets import Address, Client, Transport
-from ..players import BatchPolicy
 
-Values = tuple[np.ndarray, np.ndarray]  # Q-values and the next state
+if TYPE_CHECKING:
+    from ...agents.runner import PolicyRunner
 
 
 class Inference(Protocol):
-    blueprint: Blueprint
+    """An algorithm's acting side. A call gives None if it takes longer than `timeout`, and must
+    then be repeated with the same arguments."""
+
     version: Version | None
 
-    def infer(self, rows: Arrays, state: np.ndarray, timeout: float) -> Values | None:
-        """None if it takes longer than `timeout`. Then call it again with the same rows."""
-        ...
+    def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None: ...
+
+    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors | None: ...
 
     def refresh(self) -> None:
         """Asks for newer weights."""
 
 
 class LocalInference:
-    def __init__(self, policy: BatchPolicy, learner: WeightsReader) -> None:
-        self.blueprint = policy.blueprint
-        self.version: Version | None = None
-        self._policy, self._learner = policy, learner
+    """Runs the algorithm in the actor's own process, with weights from the learner."""
 
-    def infer(self, rows: Arrays, state: np.ndarray, timeout: float) -> Values | None:
+    def __init__(self, runner: "PolicyRunner", learner: WeightsReader) -> None:
+        self.version: Version | None = None
+        self._runner, self._learner = runner, learner
+
+    def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
         if self.version is None:
             self._learner.ask()
         if weights := self._learner.collect(0 if self.version else timeout):
-            self._policy.load(weights.arrays)
+            self._runner.load(weights.arrays, weights.version.updates)
             self.version = weights.version
-        return self._policy(rows, state) if self.version else None
+        return self._runner.step(inputs) if self.version else None
+
+    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors:
+        return FirstErrors(errors=self._runner.first_errors(columns))
 
     def refresh(self) -> None:
         self._learner.ask()
 
 
 class RemoteInference:
-    """The recurrent state stays here, so an episode goes on whole across a server's restart."""
+    """Asks a server, so that the actor imports neither torch nor the algorithm.
 
-    def __init__(self, blueprint: Blueprint, transport: Transport, address: Address) -> None:
-        self.blueprint = blueprint
+    All state stays here, the random generator's too. So the actor explores exactly as it would
+    locally, and an episode goes on whole across a server's restart.
+    """
+
+    def __init__(self, transport: Transport, address: Address) -> None:
         self.version: Version | None = None
         self._client = Client(transport, address, "the inference server")
 
-    def infer(self, rows: Arrays, state: np.ndarray, timeout: float) -> Values | None:
+    def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
+        assert inputs.exploring
+        first, envs, rng, carried = inputs.exploring
         if not self._client.busy:
-            self._client.send(Infer(rows=rows, state=state))
+            explore = Explore(
+                first=first.tobytes(), envs=envs.tobytes(), rng=dump_generator(rng), carried=carried
+            )
+            self._client.send(Infer(rows=inputs.rows, state=inputs.state, explore=explore))
         reply = self._client.receive(Inferred, timeout)
         if reply is None:
             return None
         self.version = reply.version
-        return reply.q, reply.state
+        load_generator(rng, reply.rng)
+        action = unflatten(ACTION, reply.action)
+        return PolicyStep(
+            action, reply.state, reply.outputs, reply.decision, reply.extras, reply.carried
+        )
+
+    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors | None:
+        if not self._client.busy:
+            self._client.send(GetFirstErrors(columns=columns))
+        return self._client.receive(FirstErrors, timeout)
 
     def refresh(self) -> None:
-        """The server does."""
+        """The server keeps its own weights fresh."""

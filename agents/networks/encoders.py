@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from ...core.spec import Leaf
 from .scales import Standardizer
-from .spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, focus_features, image_shape
+from .spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, image_shape
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
 
 
 class Encoder(nn.Module):
-    """`[n, *leaf.seen_shape]` to `[n, features]`."""
+    """Maps one leaf's `[n, *leaf.seen_shape]` values to `[n, features]` floats."""
 
     features: int
 
@@ -28,6 +28,8 @@ class Encoder(nn.Module):
 
 
 class Flat(Encoder):
+    """The leaf's numbers in a row, standardised or scaled."""
+
     def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
         super().__init__()
         self.features = self._count(leaf, plan)
@@ -39,7 +41,7 @@ class Flat(Encoder):
             self.standardizer.observe(self._flatten(values))
 
     def forward(self, values: Tensor) -> Tensor:
-        values = _as_bytes(self._flatten(values)).float()
+        values = as_bytes(self._flatten(values)).float()
         if self.standardizer:
             return self.standardizer(values)
         return values if self._scale == 1 else values * self._scale
@@ -51,44 +53,16 @@ class Flat(Encoder):
         return values.reshape(-1, self.features)
 
 
-class Focus(Flat):
-    """A window around one channel's first maximum, and then the whole grid. What is learned about
-    the window holds wherever the agent stands. Beyond the grid, it shows zeros."""
-
-    cells: Tensor
-
-    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
-        super().__init__(leaf, plan)
-        axis = plan.height_axis - len(leaf.shape)
-        self._axes, self._channel = (axis, axis + 1), plan.focus_channel
-        height, width, self._channels = image_shape(leaf, plan.height_axis)
-        # For each centre, the cells that are shown. One more cell stands for all that is outside.
-        self._area, radius = height * width, plan.focus_radius
-        grid = torch.arange(self._area).view(height, width)
-        padded = functional.pad(grid, (radius,) * 4, value=self._area)
-        windows = padded.unfold(0, 2 * radius + 1, 1).unfold(1, 2 * radius + 1, 1)
-        self.register_buffer("cells", windows.reshape(self._area, -1), persistent=False)
-
-    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
-        return focus_features(leaf, plan)
-
-    def _flatten(self, values: Tensor) -> Tensor:
-        grids = _as_bytes(values).movedim(self._axes, (1, 2))
-        grids = grids.reshape(-1, self._area, self._channels)
-        cells = self.cells[grids[..., self._channel].float().argmax(1)]
-        padded = functional.pad(grids, (0, 0, 0, 1))
-        windows = padded.gather(1, cells[..., None].expand(-1, -1, self._channels))
-        return torch.cat([windows.flatten(1), grids.flatten(1)], 1)
-
-
-def _as_bytes(values: Tensor) -> Tensor:
-    """Bytes become floats several times faster than booleans do."""
+def as_bytes(values: Tensor) -> Tensor:
+    """Booleans as bytes, which become floats several times faster."""
     if values.dtype != torch.bool:
         return values
     return values.byte() if torch.compiler.is_exporting() else values.view(torch.uint8)
 
 
 class Categorical(Encoder):
+    """Categories as one-hot vectors, or as embeddings where there are many."""
+
     shift: Tensor
 
     def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
@@ -113,7 +87,7 @@ class Categorical(Encoder):
 
 
 class Image(Encoder):
-    """Works with the channels innermost, which convolutions are fastest on."""
+    """Convolutions over an image. It keeps the channels innermost, where they are fastest."""
 
     background: Tensor | None
 
@@ -154,7 +128,7 @@ class Image(Encoder):
         return self._pixels(values).float().median(0).values
 
     def forward(self, values: Tensor) -> Tensor:
-        pixels = _as_bytes(self._pixels(values))
+        pixels = as_bytes(self._pixels(values))
         device = pixels.device.type
         mixed = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else torch.float32
@@ -181,8 +155,8 @@ class Image(Encoder):
         return max(1, SLICE_VALUES // math.prod(self._shape))
 
     def _first_layer(self, floats: bool) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Its weight and bias, and what to subtract from the pixels. Scaling the weights spares a
-        pass over the images, and subtracting whole numbers keeps their bytes exact."""
+        """The first layer's weight and bias, and what to subtract from the pixels. Scaling the
+        weights spares a pass over the images, and subtracting whole numbers keeps them exact."""
         layer, standardizer = self._convolutions[0], self.standardizer
         if standardizer is None:
             return layer.weight * self._scale, layer.bias, self.background

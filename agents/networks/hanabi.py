@@ -1,15 +1,18 @@
-"""Card counting for Hanabi, from one player's own observation and nothing else."""
+"""Hanabi's parts of a network: an encoder that counts cards, and the auxiliary task's head."""
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from ...core.hanabi import Hanabi
+from ...core.hanabi import NO_CARD
+from ...core.spec import OWN_CARDS, EnvSpec
+from ..tensors import Tensors
 from .encoders import Encoder
 
 
 class CardBeliefs(Encoder):
-    """The observation's bits, and what follows from them by counting:
+    """An encoder that gives a player's own observation, and what follows from it by counting:
 
     - the chance of each card in each of one's own slots (the V0 belief of Foerster et al. 2019,
       which here also counts the partners' hands);
@@ -21,8 +24,10 @@ class CardBeliefs(Encoder):
     counting: Tensor
     offsets: Tensor
 
-    def __init__(self, hanabi: Hanabi) -> None:
+    def __init__(self, env: EnvSpec) -> None:
         super().__init__()
+        assert env.team and env.team.hanabi
+        hanabi = env.team.hanabi
         parts, kinds = hanabi.parts, hanabi.perfect_score
         self.features = hanabi.size + hanabi.belief_size
         self._hand, self._grid = hanabi.hand_size, (hanabi.colours, hanabi.ranks)
@@ -66,3 +71,20 @@ class CardBeliefs(Encoder):
         cards /= cards.sum(2, keepdim=True).clamp_(min=1)
         chances = torch.bmm(cards, traits.mT).float()
         return torch.cat([bits, cards[:, :hand].flatten(1), chances.flatten(1)], 1)
+
+
+class CardGuess(nn.Linear):
+    """The auxiliary task of Hu and Foerster 2019: each player guesses whether each of its own
+    cards is playable, useless or needed later."""
+
+    def __init__(self, features: int, env: EnvSpec) -> None:
+        super().__init__(features, env.labels[OWN_CARDS].shape[0] * NO_CARD)
+
+    def loss(self, features: Tensor, rows: Tensors) -> Tensor:
+        """`[time, batch, player]` cross-entropies, each a mean over the cards that are held."""
+        labels = rows[OWN_CARDS].long()
+        logits = self(features).reshape(-1, NO_CARD)
+        losses = functional.cross_entropy(
+            logits, labels.flatten(), ignore_index=NO_CARD, reduction="none"
+        )
+        return losses.view_as(labels).sum(-1) / (labels != NO_CARD).sum(-1).clamp(min=1)

@@ -13,7 +13,7 @@ _TYPICAL_RETURNS = 10
 
 
 class Standardizer(nn.Module):
-    """Of the last axis. A feature that has been seen with just one value becomes 0."""
+    """Standardises the last axis by running statistics. A feature seen with one value becomes 0."""
 
     shift: Tensor
     gain: Tensor
@@ -31,8 +31,11 @@ class Standardizer(nn.Module):
         return ((values - self.shift) * self.gain).clamp_(-_LIMIT, _LIMIT)
 
     def observe(self, values: Tensor) -> None:
-        """Every batch so far weighs the same. Values count only as far as `forward` would let them
-        through, or one outlier could silence its feature for good."""
+        """Adds a batch to the statistics, in which every batch so far weighs the same.
+
+        Values count only as far as `forward` would let them through, or one outlier could silence
+        its feature for good.
+        """
         reach = _LIMIT / (self.gain.double() * (self.batches > 0))
         values = values.reshape(-1, len(self.gain)).double()
         values = values.clamp(self.shift - reach, self.shift + reach)
@@ -51,7 +54,7 @@ class Standardizer(nn.Module):
 
 
 class ValueUnit(nn.Module):
-    """What an output of 1 stands for: 1 until a reward has been seen."""
+    """The automatic output scale: the return that an output of 1 stands for. It starts at 1."""
 
     size: Tensor
     total: Tensor
@@ -66,7 +69,7 @@ class ValueUnit(nn.Module):
     def observe(self, total: Tensor, batches: Tensor) -> Tensor:
         """Adds the guesses of batches with a reward. Returns the factor for the last layer.
 
-        That keeps Q-values as they are (van Hasselt et al. 2016), but for those from before any
+        That keeps values as they are (van Hasselt et al. 2016), but for those from before any
         reward. They are noise, and must shrink with the unit.
         """
         unset, before = self.batches == 0, self.size.clone()
@@ -77,11 +80,13 @@ class ValueUnit(nn.Module):
         return factor.clamp(max=1).where(unset, factor)
 
 
-def guess_value_size(returns: Tensor, real: Tensor) -> Tensor:
-    """From a batch's n-step returns. Steady rewards add up to values far above their median, and
-    rare ones do not."""
-    sizes, real = torch.broadcast_tensors(returns.abs(), real)
-    # Picking out the real ones would make the host wait for a GPU.
-    falling = sizes.where(real, -1).flatten().sort(descending=True).values
-    median = falling.gather(0, real.sum()[None] // 2)[0]
+def guess_value_size(returns: Tensor, valid: Tensor) -> Tensor:
+    """The likely size of values, from a batch's n-step returns.
+
+    Steady rewards add up to values far above their median, and rare ones do not.
+    """
+    sizes, valid = torch.broadcast_tensors(returns.abs(), valid)
+    # Picking out the valid ones would make the host wait for a GPU.
+    falling = sizes.where(valid, -1).flatten().sort(descending=True).values
+    median = falling.gather(0, valid.sum()[None] // 2)[0]
     return (_TYPICAL_RETURNS * median).maximum(falling[0])

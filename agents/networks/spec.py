@@ -4,8 +4,8 @@ Policy files store the result, so they do not depend on the rules by which it wa
 """
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from ...configs.schema import Config, NetworkConfig
 from ...core.errors import ConfigError
@@ -24,6 +24,8 @@ EMBEDDING_SIZE = 32
 
 @dataclass(frozen=True)
 class EncoderPlan:
+    """Which encoder reads one leaf of the observation, and its settings."""
+
     kind: Literal["flat", "one_hot", "embedding", "image", "focus", "beliefs"]
     scale: float = 1.0
     height_axis: int = 0  # of an image; width follows it, and every other axis is channels
@@ -35,21 +37,24 @@ class EncoderPlan:
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    algorithm: str
-    env_id: str
-    spec: EnvSpec
-    encoders: tuple[EncoderPlan, ...]  # one for each of the spec's leaves
+class NetworkSpec:
+    """All that is needed to build a `Network`, but its head."""
+
+    env: EnvSpec
+    encoders: tuple[EncoderPlan, ...]  # one for each of the environment's leaves
     hidden: tuple[int, ...]
     layer_norm: bool
-    lstm: int  # 0 without memory
+    core_size: int  # 0 without memory
     output_scale: float | None  # None follows the rewards
-    value_rescaling: bool
-    reward_clip: float | None = None
-    lstm_layers: int = 1
-    own_encoder: ImportPath | None = None  # in place of `encoders`
-    own_agent: ImportPath | None = None
-    normalize_rewards: bool = False  # those that the LSTM takes in
+    value_rescaling: bool  # so that the automatic output scale is that of rescaled values
+    core_layers: int = 1
+    core: ImportPath = field(default_factory=lambda: ImportPath("lstm"))
+    custom_encoder: ImportPath | None = None  # in place of `encoders`
+    normalize_rewards: bool = False  # those that the core takes in
+
+    def replace(self, **changes: Any) -> "NetworkSpec":
+        """A copy with other fields, such as `hidden`, or `core_size=0` for no memory."""
+        return replace(self, **changes)
 
     @property
     def convolves(self) -> bool:
@@ -57,20 +62,17 @@ class Blueprint:
 
     @property
     def has_large_images(self) -> bool:
-        """So that a pass is arithmetic, and no longer mostly the cost of calls."""
+        """Whether a pass is mostly arithmetic, and no longer mostly the cost of calls."""
         return any(
             plan.kind == "image" and math.prod(leaf.seen_shape) >= _LARGE_IMAGE
-            for leaf, plan in zip(self.spec.leaves, self.encoders, strict=True)
+            for leaf, plan in zip(self.env.leaves, self.encoders, strict=True)
         )
 
-    @property
-    def state_shape(self) -> tuple[int, int, int]:
-        """`[player, 2 × layers, lstm]`: each layer's hidden state, then each one's cell state."""
-        return self.spec.players, 2 * self.lstm_layers, self.lstm
 
-
-def draw_blueprint(config: Config, spec: EnvSpec) -> Blueprint:
+def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpec:
+    """The network for these settings and spaces. Only sequences can train a memory core."""
     network = config.agent.network
+    core = network.core if sequences else None
     encoders = [_plan(leaf, network) for leaf in spec.leaves]
     if config.team.card_beliefs:
         encoders[0] = EncoderPlan("beliefs")
@@ -78,39 +80,30 @@ def draw_blueprint(config: Config, spec: EnvSpec) -> Blueprint:
         network.encoder or all(plan.kind != "focus" for plan in encoders)
     ):
         raise ConfigError("agent.network.focus_channel: needs an image and the built-in encoders")
-    return Blueprint(
-        algorithm=config.algorithm,
-        env_id=config.env.id,
-        spec=spec,
+    return NetworkSpec(
+        env=spec,
         encoders=tuple(encoders),
         hidden=network.hidden,
         layer_norm=network.layer_norm,
-        lstm=network.lstm if config.recurrent else 0,
+        core_size=network.lstm if core else 0,
         output_scale=fixed_output_scale(config),
         value_rescaling=config.agent.value_rescaling,
-        reward_clip=config.agent.reward_clip,
-        lstm_layers=network.lstm_layers if config.recurrent else 1,
-        own_encoder=network.encoder,
-        own_agent=config.agent.custom,
-        normalize_rewards=network.normalize_inputs and config.recurrent,
+        core_layers=network.lstm_layers if core else 1,
+        core=core or ImportPath("lstm"),
+        custom_encoder=network.encoder,
+        normalize_rewards=network.normalize_inputs and core is not None,
     )
 
 
 def fixed_output_scale(config: Config) -> float | None:
-    """An own agent has one, since nothing says how to rescale its head."""
+    """`agent.network.output_scale`, or None if it is automatic. With `agent.custom` it never is."""
     return config.agent.network.output_scale or (1.0 if config.agent.custom else None)
 
 
 def image_shape(leaf: Leaf, height_axis: int) -> tuple[int, int, int]:
-    """Height, width and channels."""
+    """An image leaf's height, width and channels."""
     height, width = leaf.shape[height_axis : height_axis + 2]
     return height, width, math.prod(leaf.seen_shape) // (height * width)
-
-
-def focus_features(leaf: Leaf, plan: EncoderPlan) -> int:
-    """The window's, and the whole grid's."""
-    height, width, channels = image_shape(leaf, plan.height_axis)
-    return ((2 * plan.focus_radius + 1) ** 2 + height * width) * channels
 
 
 def convolved_side(side: int, convolutions: tuple[Convolution, ...]) -> int:

@@ -12,9 +12,9 @@ import numpy as np
 from ...configs.schema import TeamConfig
 from ...core import seeds
 from ...core.errors import ConfigError
-from ...core.experience import OWN_CARDS, Arrays
+from ...core.experience import Arrays
 from ...core.hanabi import Hanabi
-from ...core.spec import GREEDY_MOVE, MASK, EnvSpec, Team
+from ...core.spec import GREEDY_MOVE, MASK, OWN_CARDS, EnvSpec, Team
 from .base_rules import GameRules, Symmetry
 
 # Beyond these, OpenSpiel's C++ aborts the process.

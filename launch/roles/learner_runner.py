@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 
+from ...core import seeds
 from ...core.errors import ConfigError
 from ...core.experience import Weights
 from ...core.machine import usable_cpus
@@ -20,7 +21,11 @@ _log = logging.getLogger(__name__)
 
 
 class LearnerRunner(RoleRunner):
+    """Builds a learner. The first of a group restores the checkpoint, and serves weights."""
+
     def __init__(self, context: RoleContext) -> None:
+        import torch
+
         from ...learner import checkpoints
         from ...learner.learner import Publisher
         from ...learner.trainer import Trainer
@@ -28,7 +33,9 @@ class LearnerRunner(RoleRunner):
         super().__init__(context)
         config, member = self._config, self.membership
         on_this_host = int(os.environ.get("LOCAL_RANK", self._index))
-        self._trainer = trainer = Trainer(config, context.plan.blueprint, on_this_host)
+        self._trainer = trainer = Trainer(context.plan.agent, on_this_host)
+        # For the random numbers of a loss or of dropout.
+        torch.manual_seed(seeds.torch_seed(config.seed, "learner", context.welcome.lease))
         self._budget_threads()
         self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
         self._peers = set(self._shards) | ({_RENDEZVOUS} if config.learner.count > 1 else set())
@@ -60,10 +67,10 @@ class LearnerRunner(RoleRunner):
         from ...learner.threads import ThreadTuner
 
         config, trainer = self._config, self._trainer
-        size = sum(parameter.numel() for parameter in trainer.online.parameters())
-        blueprint = self._context.plan.blueprint
-        large = size > _HEAVY_PARAMETERS or blueprint.has_large_images
-        heavy = (large or blueprint.convolves) and trainer.device.type == "cpu"
+        size = sum(parameter.numel() for parameter in trainer.algorithm.network.parameters())
+        network = self._context.plan.agent.network
+        large = size > _HEAVY_PARAMETERS or network.has_large_images
+        heavy = (large or network.convolves) and trainer.device.type == "cpu"
         # Beyond loopback, the other roles are taken to have hosts or CPUs of their own.
         neighbours = config.actors.count * (1 + config.actors.workers) + config.replay.shards
         neighbours += config.processes["inference"] * config.inference.threads

@@ -54,7 +54,7 @@ class _Deadline:
 def run_role(
     role: Role, config: Config, folder: RunFolder | None, index: int | None, lifeline: int | None
 ) -> None:
-    """`lifeline` is a pipe from the supervisor, which also keeps this process's log."""
+    """Takes part in a run. `lifeline` is a pipe from a supervisor, which also keeps the log."""
     if lifeline is not None:
         threading.Thread(target=_exit_with_supervisor, args=[lifeline], daemon=True).start()
         if role != "learner":  # so that the others share a CPU with one another, not with it
@@ -68,7 +68,9 @@ def run_role(
         transport = cleanup.enter_context(open_transport(config.cluster))
         member = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
         cleanup.enter_context(logging_to(member.notices))
-        welcome = member.register(dump_config(config), index, lambda: interrupts.caught)
+        welcome = member.register(
+            dump_config(config, only_given=True), index, lambda: interrupts.caught
+        )
         if welcome:
             member.beat_in_background(on_end=lambda: deadline.start(_status(member.orders)))
             folder = folder or RunFolder(Path("runs", welcome.run_id))
@@ -85,7 +87,7 @@ def run_role(
 
 
 def describe_error(error: BaseException) -> str:
-    """Our own errors explain themselves. Any other is a bug, which needs its traceback."""
+    """An error as text: ours explain themselves, and any other gets its traceback."""
     if isinstance(error, ConfigError | RunError):
         return str(error)
     return "".join(traceback.format_exception(error)).rstrip()
@@ -103,7 +105,7 @@ def _take_part(
     runner = loop = failure = None
     worked = False
     try:
-        plan = make_plan(config, welcome.facts.spec, welcome.facts.hints)
+        plan = make_plan(config, welcome.facts)
         check_fits(plan, {member.role: process_bytes(plan)[member.role]}, welcome.resumed)
         with importing():
             runner = RUNNERS[member.role](RoleContext(plan, member, welcome, folder, cleanup))
@@ -156,6 +158,6 @@ def _outcome(failure: Exception | None, config: Config, role: Role) -> Outcome |
 
 
 def _exit_with_supervisor(lifeline: int) -> None:
-    """For systems other than Linux, and for a supervisor that died before it armed the pipe."""
+    """Ends the role with its supervisor, where the kernel does not: see `Lifeline`."""
     os.read(lifeline, 1)  # returns when the supervisor's end closes, however it died
     os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with whatever the environments started

@@ -15,12 +15,14 @@ from .runner import WEIGHTS, RoleContext, RoleLoop, RoleRunner
 
 if TYPE_CHECKING:
     from ...actors.evaluation.evaluator import Scorer
-    from ...actors.players import BatchPolicy
+    from ...agents.runner import PolicyRunner
 
 _log = logging.getLogger(__name__)
 
 
 class ReplayRunner(RoleRunner):
+    """Builds a replay shard, from its snapshot if there is one."""
+
     def __init__(self, context: RoleContext) -> None:
         from ...replay import snapshots as module
         from ...replay.server import ReplayServer
@@ -50,6 +52,8 @@ class ReplayRunner(RoleRunner):
 
 
 class InferenceRunner(RoleRunner):
+    """Builds an inference server."""
+
     def __init__(self, context: RoleContext) -> None:
         import torch
 
@@ -70,6 +74,8 @@ class InferenceRunner(RoleRunner):
 
 
 class ActorRunner(RoleRunner):
+    """Builds an actor, with a network of its own unless inference is remote."""
+
     def __init__(self, context: RoleContext) -> None:
         from ...envs.opening import open_envs
 
@@ -98,17 +104,16 @@ class ActorRunner(RoleRunner):
     def _build(self) -> RoleLoop:
         from ...actors.actor import Actor
         from ...actors.inference.sources import LocalInference, RemoteInference
+        from ...actors.rollout import Rollout
 
         member, source = self.membership, self.membership.locate(self._source)
         if self._policy:
             inference = LocalInference(self._policy, WeightsReader(member.transport, source))
         else:
-            inference = RemoteInference(self._context.plan.blueprint, member.transport, source)
+            inference = RemoteInference(member.transport, source)
+        plan, lease = self._context.plan, self._context.welcome.lease
         return Actor(
-            self._config,
-            self._index,
-            self._context.welcome.lease,
-            self._envs,
+            Rollout(plan.agent, plan.facts.algorithm, self._envs, self._index, lease),
             inference,
             ReplayWriter(
                 member.transport, member.locate(self._shard), self._index, member.incarnation
@@ -118,6 +123,8 @@ class ActorRunner(RoleRunner):
 
 
 class EvaluatorRunner(RoleRunner):
+    """Builds the evaluator."""
+
     def __init__(self, context: RoleContext) -> None:
         super().__init__(context)
         self._scorer = open_scorer(context.plan, context.welcome.lease, context.cleanup)
@@ -145,23 +152,23 @@ RUNNERS: dict[Role, type[RoleRunner]] = {
 }
 
 
-def acting_policy(plan: Plan, device_name: str, place: int = 0) -> "BatchPolicy":
+def acting_policy(plan: Plan, device_name: str, place: int = 0) -> "PolicyRunner":
     from ...agents.devices import choose_device, has_bfloat16, mixes_precision
-    from ...agents.policy import NetworkPolicy
+    from ...agents.runner import PolicyRunner
 
     device = choose_device("inference.device", device_name, place)
-    pays = plan.blueprint.has_large_images and has_bfloat16(device)
-    mixed = pays and mixes_precision(plan.config, plan.blueprint, device)
-    return NetworkPolicy(plan.blueprint, mixed, device)
+    pays = plan.agent.network.has_large_images and has_bfloat16(device)
+    mixed = pays and mixes_precision(plan.config, plan.agent.network, device)
+    return PolicyRunner(plan.agent, mixed, device)
 
 
 def open_scorer(plan: Plan, lease: int, cleanup: contextlib.ExitStack) -> "Scorer":
     from ...actors.evaluation.evaluator import Scorer
-    from ...agents.policy import NetworkPolicy
+    from ...agents.runner import PolicyRunner
     from ...envs.opening import open_envs
 
     options = plan.config.evaluation
     count = min(options.envs, options.episodes)
     envs = open_envs(plan.config.env, plan.spec, count, scoring=True)
     cleanup.callback(envs.close)
-    return Scorer(plan.config, envs, NetworkPolicy(plan.blueprint), lease)
+    return Scorer(plan.config, envs, PolicyRunner(plan.agent), lease)

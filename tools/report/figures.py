@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from ...tracking.metrics import ALGORITHM_PREFIX
 from .curves import Group
 
 STYLE: Any = {
@@ -21,6 +22,7 @@ STYLE: Any = {
     "grid.alpha": 0.25,
 }
 _AXES = {"env_steps": "environment steps", "seconds": "seconds"}
+_COLUMNS = 3
 _HEALTH = {
     "env_steps_per_second": "steps per second",
     "updates_per_second": "updates per second",
@@ -32,7 +34,10 @@ _HEALTH = {
 
 
 def draw(groups: Sequence[Group]) -> Iterator[tuple[str, Figure]]:
-    """Scores for each environment, and then the health of all. Call it within `STYLE`."""
+    """Scores for each environment, the runs' health, and the algorithms' own metrics.
+
+    Call it within `STYLE`.
+    """
     palette = mpl.color_sequences["tab10" if len(groups) <= 10 else "tab20"]
     painted = [(group, palette[index % len(palette)]) for index, group in enumerate(groups)]
     for env in dict.fromkeys(_env(group) for group in groups):
@@ -52,6 +57,15 @@ def draw(groups: Sequence[Group]) -> Iterator[tuple[str, Figure]]:
         elif metric != "train_return":
             axes.set_ylim(bottom=0)
     yield "Health", figure
+    rows = [row for group in groups for run in group.runs for row in run.rows]
+    if names := sorted({name for row in rows for name in row if name.startswith(ALGORITHM_PREFIX)}):
+        lines = -(-len(names) // _COLUMNS)
+        figure = _figure(painted, 2.6 * lines)
+        for place, name in enumerate(names, 1):
+            axes = figure.add_subplot(lines, _COLUMNS, place)
+            axes.set_title(name.removeprefix(ALGORITHM_PREFIX), fontsize=9)
+            _plot(axes, painted, name, "env_steps")
+        yield "Algorithm", figure
 
 
 def _env(group: Group) -> str:

@@ -1,0 +1,96 @@
+"""Plays a user's policy, with `Turn`s and `Choice`s, and records its episodes."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from ...core.spec import MASK, EnvSpec
+from ...core.trees import nest
+from ...envs import trees
+from ...envs.batched import BatchedEnvs, Step
+from .episodes import Choice, EpisodePolicy, Scores, Turn
+from .recorder import Recorder
+from .rounds import EpisodeLoop, EpisodeStarts
+
+
+class RecordingLoop(EpisodeLoop):
+    """One round of a user's policy for one player, whose result is `Episodes`."""
+
+    def __init__(
+        self,
+        envs: BatchedEnvs,
+        spec: EnvSpec,
+        policy: EpisodePolicy,
+        starts: EpisodeStarts,
+        max_steps: int,
+    ) -> None:
+        super().__init__(envs, starts, max_steps)
+        self._spec, self._policy = spec, policy
+        self._recorder = Recorder(spec)
+        count = len(starts.seeds)
+        self._previous = np.full(count, spec.action_start - 1)
+        self._state = self._initial = getattr(policy, "initial_state", None)
+        if self._initial is not None:
+            self._state = trees.map_tree(lambda one: np.stack([one] * count), self._initial)
+
+    def _see(self, step: Step, times: np.ndarray) -> None:
+        self._recorder.add_step(step, times)
+
+    def _result(self) -> Scores:
+        return self._recorder.finish(self._scores, self._initial)
+
+    def _choose(self, step: Step) -> np.ndarray:
+        spec, envs, state = self._spec, step.envs, self._state
+        masks = step.observation.get(MASK)
+        turn = Turn(
+            episodes=envs,
+            time=self._scores.lengths[envs],
+            observation=nest({one.path: step.observation[one.name][:, 0] for one in spec.leaves}),
+            action_mask=np.ones((len(envs), spec.actions), bool) if masks is None else masks[:, 0],
+            previous_action=self._previous[envs],
+            reward=step.reward[:, 0],
+            state=None if state is None else trees.map_tree(lambda array: array[envs], state),
+            settings={name: values[envs] for name, values in self._starts.settings.items()},
+            seeds=[self._starts.seeds[index] for index in envs.tolist()],
+        )
+        choice = self._policy(turn)
+        indices = self._checked(turn, choice)
+        self._previous[envs] = choice.action
+        if state is not None:
+            trees.map_tree(functools.partial(_keep, envs), state, choice.state)
+        self._recorder.add_choice(turn, choice)
+        return indices[:, None]
+
+    def _checked(self, turn: Turn, choice: Choice) -> np.ndarray:
+        """The actions as indices."""
+        if not isinstance(choice, Choice):
+            raise TypeError(f"the policy should return a Choice, not a {type(choice).__name__}")
+        if (choice.state is None) != (self._state is None):
+            raise ValueError(
+                "a policy should return a state if, and only if, it has an initial_state"
+            )
+        actions, count = np.asarray(choice.action), len(turn.episodes)
+        if actions.shape != (count,) or actions.dtype.kind not in "iu":
+            raise ValueError(
+                f"the policy gave {actions.dtype}{actions.shape}, not {count} integer actions"
+            )
+        indices = actions.astype(np.int64) - self._spec.action_start
+        inside = (indices >= 0) & (indices < self._spec.actions)
+        if not (legal := inside & turn.action_mask[np.arange(count), indices * inside]).all():
+            row = legal.argmin()
+            episode = turn.episodes[row]
+            raise ValueError(
+                f"the policy chose the illegal action {actions[row]} in episode {episode}"
+            )
+        return indices
+
+
+def _keep(envs: np.ndarray, states: np.ndarray, new: Any) -> None:
+    new, shape = np.asarray(new), (len(envs), *states.shape[1:])
+    if new.shape != shape or not np.can_cast(new.dtype, states.dtype, "same_kind"):
+        raise ValueError(
+            f"the policy's state is {new.dtype}{new.shape}, "
+            f"and its initial_state asks for {states.dtype}{shape}"
+        )
+    states[envs] = new

@@ -1,0 +1,108 @@
+"""The algorithm interface: the one class that an algorithm's author writes.
+
+Every role with a network makes its own instance. Actors call `explore` and `first_errors`, whatever
+plays a trained policy calls `decide`, and the learner calls the rest.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..configs.options import Options as BaseOptions
+from ..configs.options import validate_options
+from ..core.experience import Arrays
+from ..core.trees import Tree
+from .batch import Steps, TrainingBatch
+from .exploration import Acted, ExplorationContext
+from .optimizers import Optimizer, configured_optimizer
+from .spec import AgentSpec
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What `Algorithm.loss` returns."""
+
+    total: Tensor | dict[str, Tensor]
+    """A scalar for all optimisers, or one for each of those that should step, by their names."""
+    errors: Tensor | None = None
+    """`[time, batch, player]` errors whose sizes become priorities. None leaves those alone."""
+    metrics: dict[str, Tensor | float] = field(default_factory=dict)
+    """Scalars to log, as `algorithm/NAME`."""
+
+
+class Algorithm(nn.Module):
+    """A learning algorithm. Write `make_network`, `explore`, `decide` and `loss`.
+
+    Modules, parameters and buffers that are its attributes are moved to the learner's device and
+    kept in checkpoints. Actors and policy files get `network` alone.
+    """
+
+    Options: ClassVar[type[BaseOptions]] = BaseOptions
+    """The model of `algorithm.kwargs`. Declare a subclass of it under the same name."""
+    items: ClassVar[Literal["transitions", "sequences"]] = "transitions"
+    """What replay stores. A network with memory needs sequences."""
+    defaults: ClassVar[dict[str, Any]] = {}
+    """Its own defaults for config keys, such as `{"agent.n_step": 1}`. Subclasses add to them."""
+    cuda_graphs: ClassVar[bool] = False
+    """Whether `loss` may be captured as a CUDA graph. Each subclass must say so anew."""
+
+    def __init__(self, agent: AgentSpec) -> None:
+        super().__init__()
+        self.config = agent.config
+        self.spec = agent.env
+        self.network_spec = agent.network
+        self.options: Any = validate_options(self.Options, agent.config.algorithm.kwargs)
+        self.updates = 0
+        """How many the learner has made, over all of its restarts."""
+        self.network = self.make_network()
+
+    def make_network(self) -> nn.Module:
+        """The network that acts, from `(rows, state)` to `(outputs, state)` as in `Network`."""
+        raise NotImplementedError
+
+    def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
+        """Chooses actions for training from the network's `[batch, player, ...]` outputs."""
+        raise NotImplementedError
+
+    def decide(self, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tree]:
+        """Chooses `"action"` for evaluation and deployment. Further entries are shown to users.
+
+        It works on tensors, because it is part of the ONNX graph.
+        """
+        raise NotImplementedError
+
+    def loss(self, batch: TrainingBatch) -> Loss:
+        """The loss of one batch. The learner computes its gradients, and steps the optimisers."""
+        raise NotImplementedError
+
+    def setup_learner(self) -> None:
+        """Adds the modules that only the learner needs, such as a target, as attributes."""
+
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        """The optimisers, by name. By default one trains all parameters that need gradients."""
+        return {"main": self.optimizer_for(self.parameters())}
+
+    def after_update(self) -> None:
+        """Runs without gradients after each update, as the place to move a target network."""
+
+    def first_errors(
+        self, steps: Steps, outputs: Arrays, next_outputs: Arrays
+    ) -> np.ndarray | None:
+        """`[time, batch, player]` errors for new items' priorities, from the outputs acted on.
+
+        With None, new items get the highest of the learner's latest priorities.
+        """
+        return None
+
+    def value_estimate(
+        self, outputs: Arrays, action: Tree, mask: np.ndarray | None
+    ) -> np.ndarray | None:
+        """The `[batch]` discounted returns that it expects, for the metric `first_q`."""
+        return None
+
+    def optimizer_for(self, parameters: Iterable[Tensor]) -> Optimizer:
+        """The optimiser that `learner.optimizer` names, with `learner.lr` and its decay."""
+        return configured_optimizer(parameters, self.config.learner, lambda: self.updates)

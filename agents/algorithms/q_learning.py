@@ -1,0 +1,171 @@
+"""Ape-X (Horgan et al. 2018) and R2D2 (Kapturowski et al. 2019): n-step double Q-learning with a
+dueling network, on transitions and on sequences. Teams learn independently, or by VDN.
+
+Departures from the papers:
+- The replay ratio is enforced, and the optimiser is Adam.
+- The value and the advantages share every layer but the last.
+- An episode that is truncated bootstraps from its final observation.
+- Huber's loss is the default. Reward clipping and value rescaling are options.
+- R2D2's burn-in comes before the trained steps and is padded at an episode's start, so the first
+  steps of an episode are trained on too.
+- A sequence carries n − 1 more steps, so that its last targets are as long as the others.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...configs.schema import R2D2_DEFAULTS
+from ...core.experience import Arrays
+from .. import td
+from ..actions import Array, at_action, greedy
+from ..algorithm import Algorithm, Loss
+from ..batch import Steps, TrainingBatch
+from ..exploration import Acted, ExplorationContext, EzGreedy
+from ..networks.hanabi import CardGuess
+from ..networks.heads import DuelingHead
+from ..networks.network import Network
+from ..networks.target import TargetNetwork
+from ..shapes import blaming, check_shape
+from .agent import CustomAgent
+
+
+class ApeX(Algorithm):
+    """Q-learning on transitions. The network's output `q` is `[..., action]` Q-values.
+
+    A variant overrides `make_head`, `explore`, `bootstrap_value` or `td_loss`.
+    """
+
+    cuda_graphs = True
+    network: Any
+
+    def make_network(self) -> nn.Module:
+        guesses = bool(self.spec.labels)
+        network = Network(self.network_spec, self.make_head, values="q", show_features=guesses)
+        if guesses:
+            network.guess = CardGuess(network.features, self.spec)
+        return network
+
+    def make_head(self, features: int) -> nn.Module:
+        """A module from `[..., features]` to `[..., action]` Q-values."""
+        if path := self.config.agent.network.head:
+            with blaming("agent.network.head", path):
+                return path.bind("agent.network.head")(features, self.spec.actions)
+        head = self._custom.head(features, self.spec.actions) if self._custom else None
+        return DuelingHead(features, self.spec.actions) if head is None else head
+
+    def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
+        return self._exploration(outputs, context)
+
+    def decide(self, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tensor]:
+        leading = next(iter(outputs.values())).shape[:2]
+        q = check_shape(
+            f"{type(self).__name__}: the head, as the output q,",
+            outputs.get("q"),
+            (*leading, self.spec.actions),
+            axes="batch, player, action",
+        )
+        return {"action": greedy(q, mask), "q_values": self._as_return(q)}
+
+    def setup_learner(self) -> None:
+        self.target = TargetNetwork(self.network, self.config.learner)
+
+    def loss(self, batch: TrainingBatch) -> Loss:
+        if self.config.agent.munchausen:  # which needs no choice of the online network
+            outputs = batch.current(self.network)
+            next_q = next_target_q = batch.next(self.target)["q"]
+        else:
+            outputs, next_outputs = batch.current_and_next(self.network)
+            next_q, next_target_q = next_outputs["q"], batch.next(self.target)["q"]
+        next_value = self.bootstrap_value(next_q, next_target_q, batch.next_mask)
+        check_shape(f"{type(self).__name__}.bootstrap_value", next_value, batch.returns.shape)
+        q, target = self._q_and_target(batch, outputs["q"], next_value)
+
+        sides = map(self.network.in_units, (q, target)) if self._has_unit else (q, target)
+        losses = check_shape(f"{type(self).__name__}.td_loss", self.td_loss(*sides), q.shape)
+        if self.spec.labels and hasattr(self.network, "guess"):
+            auxiliary = self.network.guess.loss(outputs["features"], batch.rows)
+            auxiliary = (
+                auxiliary if auxiliary.shape == q.shape else auxiliary.mean(-1, keepdim=True)
+            )
+            losses = losses + self.config.team.auxiliary_weight * auxiliary
+        return Loss(batch.mean(losses), errors=target - q.detach())
+
+    def bootstrap_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
+        """The `[...]` values of the next states, from both networks' `[..., action]` Q-values."""
+        if self._custom:
+            return self._custom.value(next_q, next_target_q, mask)
+        return self._standard_value(next_q, next_target_q, mask)
+
+    def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
+        """A loss for each element, before importance weights."""
+        if self._custom and (losses := self._custom.loss(q, target)) is not None:
+            return losses
+        if self.config.agent.loss == "huber":
+            return functional.huber_loss(q, target, reduction="none")
+        return functional.mse_loss(q, target, reduction="none") / 2
+
+    def after_update(self) -> None:
+        self.target.follow(self.updates)
+
+    def first_errors(self, steps: Steps, outputs: Arrays, next_outputs: Arrays) -> np.ndarray:
+        """TD errors, with the Q-values that chose the actions standing in for both networks."""
+        next_value = self._standard_value(next_outputs["q"], next_outputs["q"], steps.next_mask)
+        q, target = self._q_and_target(steps, outputs["q"], next_value)
+        return target - q
+
+    def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
+        playing = np.ones(action.shape, bool) if mask is None else mask.any(-1)
+        q = at_action(outputs["q"], action) * playing
+        if self.spec.vdn:
+            return self._as_return(q.sum(1))
+        return self._as_return(q).sum(1) / playing.sum(1)
+
+    def _q_and_target(self, steps: Steps, q: Array, next_value: Array) -> tuple[Array, Array]:
+        """The two sides of the TD error, for each player or for a VDN team as one."""
+        agent, vdn = self.config.agent, self.spec.vdn
+        taken, returns = at_action(q, steps.action), steps.returns
+        if vdn and steps.mask is not None:  # then each player holds the team's returns
+            taken, next_value = td.team_sum(taken * steps.mask.any(-1)), td.team_sum(next_value)
+            returns = returns[..., :1]
+        target = td.td_target(returns, steps.discounts, next_value, agent.value_rescaling)
+        if agent.munchausen:
+            term = td.munchausen_term(q, steps.action, steps.mask, agent.munchausen_temperature)
+            target = target + agent.munchausen * (td.team_sum(term) if vdn else term)
+        return taken, target
+
+    def _standard_value(self, next_q: Array, next_target_q: Array, mask: Array | None) -> Array:
+        if self.config.agent.munchausen:
+            return td.soft_value(next_target_q, mask, self.config.agent.munchausen_temperature)
+        return td.double_q_value(next_q, next_target_q, mask)
+
+    def _as_return(self, q: Array) -> Array:
+        return td.unrescale(q) if self.config.agent.value_rescaling else q
+
+    @cached_property
+    def _has_unit(self) -> bool:
+        return isinstance(self.network, Network)
+
+    @cached_property
+    def _custom(self) -> CustomAgent | None:
+        path = self.config.agent.custom
+        return CustomAgent(path) if path else None
+
+    @cached_property
+    def _exploration(self) -> Callable[[Arrays, ExplorationContext], Acted]:
+        if path := self.config.actors.exploration:
+            with blaming("actors.exploration", path):
+                return path.bind("actors.exploration")()
+        return EzGreedy(self.config.actors)
+
+
+class R2D2(ApeX):
+    """The same learning rule on sequences, with a memory core in the network."""
+
+    items = "sequences"
+    defaults = R2D2_DEFAULTS
+    cuda_graphs = True

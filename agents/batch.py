@@ -1,0 +1,103 @@
+"""Stored steps as an algorithm sees them, alike for transitions and for sequences.
+
+Shapes begin with `[time, batch, player]`. A transition has one time, and a sequence has one for
+each step after its burn-in. "Next" is where a step's n-step return ends, and its target bootstraps.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, Self
+
+from ..core.trees import Tree
+from .actions import Array
+from .shapes import check_shape
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+Columns = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Actions and what followed them: NumPy arrays in an actor, and tensors in the learner."""
+
+    action: Tree
+    """`[time, batch, player]` indices of the actions taken."""
+    extras: Tree
+    """What `explore` stored with each action."""
+    mask: Array | None
+    """`[time, batch, player, action]` legal actions, or None if the environment has no mask."""
+    next_mask: Array | None
+    returns: Array
+    """`[time, batch, player]` discounted sums of up to `agent.n_step` rewards."""
+    discounts: Array
+    """`[time, batch, 1]` factors on the next value: γᵏ after k steps, or 0 after termination."""
+
+
+class Unroller(Protocol):
+    """Runs networks on one batch's rows. The learner has one for each kind of item."""
+
+    def rows(self) -> Columns: ...
+
+    def next_rows(self) -> Columns: ...
+
+    def current(self, network: "nn.Module") -> Columns: ...
+
+    def next(self, network: "nn.Module") -> Columns: ...
+
+    def current_and_next(self, network: "nn.Module") -> tuple[Columns, Columns]: ...
+
+
+@dataclass(frozen=True)
+class TrainingBatch(Steps):
+    """A batch in the learner. It handles stored states, burn-in, padding and importance weights."""
+
+    _unroller: Unroller
+    _player_weights: "Tensor"  # [time, batch, player] of each step in the loss
+    _team_weights: "Tensor"  # [time, batch, 1]
+
+    @property
+    def valid(self) -> "Tensor":
+        """`[time, batch, player]`: False past an episode's end, and for a player who is out."""
+        return self._player_weights > 0
+
+    @property
+    def rows(self) -> Columns:
+        """A network's inputs where the actions were taken."""
+        return self._unroller.rows()
+
+    @property
+    def next_rows(self) -> Columns:
+        return self._unroller.next_rows()
+
+    def current(self, network: "nn.Module") -> Columns:
+        """The network's outputs where the actions were taken, with gradients."""
+        return self._unroller.current(network)
+
+    def next(self, network: "nn.Module") -> Columns:
+        """The network's outputs where the targets bootstrap, without gradients."""
+        return self._unroller.next(network)
+
+    def current_and_next(self, network: "nn.Module") -> tuple[Columns, Columns]:
+        """Both, from one pass where that is quicker."""
+        return self._unroller.current_and_next(network)
+
+    def mean(self, losses: "Tensor") -> "Tensor":
+        """The importance-weighted mean of `[time, batch, player]` losses over the valid steps.
+
+        A loss for a whole team has a player axis of length 1.
+        """
+        each, team = self._player_weights, self._team_weights
+        if getattr(losses, "shape", None) == each.shape:
+            return (losses * each).sum()
+        source = "the argument of batch.mean"
+        check_shape(source, losses, each.shape, team.shape, axes="time, batch, player")
+        return (losses * team).sum()
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with other fields, such as `returns` with a bonus."""
+        for name, value in changes.items():
+            if hasattr(before := getattr(self, name), "shape"):
+                check_shape(f"batch.replace: {name}", value, before.shape)
+        return dataclasses.replace(self, **changes)

@@ -1,0 +1,64 @@
+"""Memory cores. Each maps `[time, n, features]` inputs and an `[n, *state_shape]` state to
+`[time, n, size]` outputs and the state after them. An episode starts from a state of zeros."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core.errors import ConfigError
+from ..shapes import blaming, check_shape, describe
+from .spec import NetworkSpec
+
+_KEY = "agent.network.core"
+
+
+class LSTMCore(nn.LSTM):
+    """Its state is each layer's hidden state, and then each one's cell state."""
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        return 2 * self.num_layers, self.hidden_size
+
+    def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # pyright: ignore
+        hidden, cell = state.movedim(1, 0).contiguous().chunk(2)
+        outputs, after = super().forward(inputs, (hidden, cell))
+        return outputs, torch.cat(after).movedim(0, 1)
+
+
+class GRUCore(nn.GRU):
+    """Its state is each layer's hidden state."""
+
+    @property
+    def state_shape(self) -> tuple[int, int]:
+        return self.num_layers, self.hidden_size
+
+    def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # pyright: ignore
+        outputs, after = super().forward(inputs, state.movedim(1, 0).contiguous())
+        return outputs, after.movedim(0, 1)
+
+
+_BUILT_IN = {"lstm": LSTMCore, "gru": GRUCore}
+
+
+def build_core(spec: NetworkSpec, features: int) -> tuple[Any, int]:
+    """The core for inputs of this width, and the width of its outputs."""
+    path = spec.core
+    if path.built_in:
+        if path.kwargs:
+            raise ConfigError(f"{_KEY}.kwargs: {path.id} has none. Its size is agent.network.lstm.")
+        return _BUILT_IN[path.id](features, spec.core_size, spec.core_layers), spec.core_size
+    with blaming(_KEY, path), torch.no_grad():
+        core = path.bind(_KEY)(features)
+        shape = getattr(core, "state_shape", None)
+        if not (isinstance(core, nn.Module) and isinstance(shape, tuple) and shape and all(shape)):
+            raise ConfigError(f"{_KEY}: {path.id} should be a module with a tuple as state_shape")
+        result = core.eval()(torch.zeros(3, 2, features), torch.zeros(2, *shape))
+        core.train()
+    source = f"{_KEY}: {path.id}, for 3 steps of 2 episodes,"
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise ConfigError(f"{source} should give (outputs, state), not {describe(result)}")
+    size = getattr(result[0], "shape", (0,))[-1]
+    check_shape(f"{source} as its outputs", result[0], (3, 2, size), axes="time, n, size")
+    check_shape(f"{source} as its state", result[1], (2, *shape), axes="n, *state_shape")
+    return core, size

@@ -1,0 +1,208 @@
+"""An algorithm's acting side behind NumPy: its network, and its hooks that choose actions."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..core.archive import under
+from ..core.errors import ConfigError, RunError
+from ..core.experience import (
+    ACTION,
+    DISCOUNT,
+    EXTRAS,
+    NEXT_MASK,
+    NEXT_OUTPUTS,
+    OUTPUTS,
+    RETURN,
+    Arrays,
+    PolicyStep,
+    action_columns,
+)
+from ..core.spec import GREEDY_MOVE, MASK
+from ..core.trees import Tree, flatten, unflatten
+from .acting import PolicyInput
+from .actions import at_action
+from .algorithm import Algorithm
+from .batch import Steps
+from .exploration import Acted, ExplorationContext
+from .loading import build_algorithm
+from .networks.network import state_shape_of
+from .shapes import check_leading, check_shape, describe
+from .spec import AgentSpec
+from .tensors import CPU, Tensors, export_weights, to_tensor, to_tensors
+
+
+class Forward(NamedTuple):
+    """The results of one forward pass, as `[batch, player, ...]` arrays."""
+
+    outputs: Arrays
+    state: np.ndarray | None
+    decision: Arrays  # what `decide` gave, as columns, if it was asked for
+
+    def part(self, rows: slice) -> "Forward":
+        outputs, decision = (
+            {name: column[rows] for name, column in columns.items()}
+            for columns in (self.outputs, self.decision)
+        )
+        return Forward(outputs, None if self.state is None else self.state[rows], decision)
+
+
+def decide(algorithm: Algorithm, outputs: Tensors, rows: Tensors) -> Tensors:
+    """The evaluation action and what is shown with it, as columns, for one time of a pass."""
+    now, mask = {name: one[0] for name, one in outputs.items()}, rows.get(MASK)
+    decision = algorithm.decide(now, None if mask is None else mask[0])
+    source = f"{type(algorithm).__name__}.decide"
+    if not (isinstance(decision, dict) and ACTION in decision):
+        raise ConfigError(f'{source} should give a dict with an "action", not {describe(decision)}')
+    columns = flatten(ACTION, decision[ACTION])
+    columns |= {name: one for name, one in decision.items() if name != ACTION}
+    check_leading(source, columns, next(iter(now.values())).shape[:2], "batch, player")
+    if not all(isinstance(one, Tensor) for one in columns.values()):
+        raise ConfigError(f"{source} should give tensors, since it is part of the ONNX graph")
+    return columns
+
+
+class PolicyRunner:
+    """Steps an algorithm's network and chooses actions, with NumPy in and NumPy out."""
+
+    def __init__(self, agent: AgentSpec, mixed: bool = False, device: torch.device = CPU) -> None:
+        with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
+            self.algorithm = build_algorithm(agent, mixed=mixed).to(device)
+        self.agent, self.network, self._device = agent, self.algorithm.network, device
+        self.state_shape = state_shape_of(self.network)
+        self.updates = 0
+        config = agent.config
+        self._total_envs = config.actors.count * config.actors.envs
+        self._shows_greedy = agent.env.has(GREEDY_MOVE)
+        self._name = type(self.algorithm).__name__
+        self._explorer = f"{self._name}.explore"
+        # Checking every step costs a few percent, which the built-in algorithms are spared.
+        self._checks = not config.algorithm.built_in or agent.config.actors.exploration is not None
+        self._extras: dict[str, tuple[Any, ...]] | None = None
+
+    def load(self, arrays: Arrays, updates: int = 0) -> None:
+        self.network.load_state_dict(to_tensors(arrays, CPU))
+        self.updates = self.algorithm.updates = updates
+
+    def export(self) -> Arrays:
+        return export_weights(self.network)
+
+    def step(self, inputs: PolicyInput) -> PolicyStep:
+        return self.choose(inputs, self.forward(inputs.rows, inputs.state, self.decides(inputs)))
+
+    def decides(self, inputs: PolicyInput) -> bool:
+        """Whether the step needs the evaluation action. SAD shows it even while exploring."""
+        return inputs.exploring is None or self._shows_greedy
+
+    @torch.inference_mode()
+    def forward(self, rows: Arrays, state: np.ndarray | None, decides: bool) -> Forward:
+        """The first half of a step, which a server makes for many requests at once."""
+        device = self._device
+        tensors = {name: to_tensor(column[None], device) for name, column in rows.items()}
+        result = self.network(tensors, None if state is None else to_tensor(state, device))
+        if self._checks:
+            self._check_network(result, next(iter(tensors.values())).shape[:3], state)
+        outputs, after = result
+        decision = decide(self.algorithm, outputs, tensors) if decides else {}
+        return Forward(
+            {name: one.cpu().numpy()[0] for name, one in outputs.items()},
+            None if state is None else after.cpu().numpy(),
+            {name: one.cpu().numpy() for name, one in decision.items()},
+        )
+
+    def choose(self, inputs: PolicyInput, forward: Forward) -> PolicyStep:
+        """The second half of a step: the actions."""
+        outputs, state, decision = forward
+        for name, values in outputs.items():
+            if not (values < np.inf).all():  # −inf may stand for an illegal action
+                raise RunError(f"the network's {name} is not finite: are the observations huge?")
+        if (exploring := inputs.exploring) is None:
+            action = unflatten(ACTION, decision)
+            if self._checks:
+                action = self._checked_action(f"{self._name}.decide", action, inputs.rows)
+            return PolicyStep(action, state, outputs, decision, {}, {})
+        first, envs, rng, carried = exploring
+        context = ExplorationContext(
+            inputs.rows, first, envs, self._total_envs, self.updates, rng, carried
+        )
+        acted = self.algorithm.explore(outputs, context)
+        if not self._checks:
+            return PolicyStep(acted.action, state, outputs, decision, {}, carried)
+        if not isinstance(acted, Acted):
+            raise ConfigError(f"{self._explorer} should give an Acted, not {describe(acted)}")
+        action = self._checked_action(self._explorer, acted.action, inputs.rows)
+        extras = self._checked_extras(acted.extras, inputs.rows)
+        return PolicyStep(action, state, outputs, decision, extras, carried)
+
+    def first_errors(self, columns: Arrays) -> np.ndarray | None:
+        """The algorithm's errors for new items, from the columns that their builder gathered."""
+        steps = Steps(
+            action=unflatten(ACTION, columns),
+            extras=unflatten(EXTRAS, columns),
+            mask=columns.get(MASK),
+            next_mask=columns.get(NEXT_MASK),
+            returns=(returns := columns[RETURN]),
+            discounts=(discounts := columns[DISCOUNT]),
+        )
+        outputs, next_outputs = under(OUTPUTS, columns), under(NEXT_OUTPUTS, columns)
+        errors = self.algorithm.first_errors(steps, outputs, next_outputs)
+        if errors is None:
+            return None
+        source, axes = f"{self._name}.first_errors", "time, batch, player"
+        return np.asarray(check_shape(source, errors, returns.shape, discounts.shape, axes=axes))
+
+    def value_estimate(self, inputs: PolicyInput, step: PolicyStep) -> np.ndarray | None:
+        values = self.algorithm.value_estimate(step.outputs, step.action, inputs.rows.get(MASK))
+        if values is None:
+            return None
+        batch = next(iter(inputs.rows.values())).shape[:1]
+        return check_shape(f"{self._name}.value_estimate", values, batch, axes="batch")
+
+    def _check_network(self, result: Any, leading: tuple[int, ...], state: Any) -> None:
+        source = f"{self._name}'s network"
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise ConfigError(f"{source} should give (outputs, state), not {describe(result)}")
+        check_leading(source, result[0], leading, "time, batch, player")
+        if not result[0]:
+            raise ConfigError(f"{source} should give at least one output")
+        if state is not None:
+            check_shape(f"{source}, as its state,", result[1], state.shape)
+
+    def _checked_action(self, source: str, action: Tree, rows: Arrays) -> Tree:
+        spec, leading = self.agent.env, next(iter(rows.values())).shape[:2]
+        columns, wanted = flatten(ACTION, action), action_columns(spec, ACTION)
+        for (name, (shape, dtype)), leaf in zip(wanted.items(), spec.action_leaves, strict=True):
+            given = columns.get(name)
+            check_shape(
+                f"{source}, as its {name},", given, leading + shape[1:], axes="batch, player"
+            )
+            if not (isinstance(given, np.ndarray) and np.can_cast(given.dtype, dtype, "same_kind")):
+                raise ConfigError(f"{source} should give its {name} as a NumPy array of {dtype}")
+            columns[name] = given = given.astype(dtype, copy=False)
+            if leaf.sizes and ((given < 0) | (given >= np.reshape(leaf.sizes, leaf.shape))).any():
+                raise ConfigError(f"{source} gave an index outside the action space as its {name}")
+        mask = rows.get(MASK)
+        if mask is not None and (mask.any(-1) & ~at_action(mask, columns[ACTION])).any():
+            raise ConfigError(f"{source} chose an illegal action. It should follow the mask.")
+        return unflatten(ACTION, columns)
+
+    def _checked_extras(self, extras: Tree, rows: Arrays) -> Arrays:
+        columns = {} if extras is None else flatten(EXTRAS, extras)
+        leading = next(iter(rows.values())).shape[:2]
+        check_leading(self._explorer, columns, leading, "batch, player")
+        for name, column in columns.items():
+            if not (isinstance(column, np.ndarray) and column.dtype.kind in "biuf"):
+                raise ConfigError(f"{self._explorer}: {name} should be a NumPy array of numbers")
+            if column.dtype.kind == "f":
+                columns[name] = column = column.astype(np.float32)
+                if not np.isfinite(column).all():
+                    raise ConfigError(f"{self._explorer}: {name} is not finite")
+        forms = {name: (one.dtype.name, *one.shape[2:]) for name, one in columns.items()}
+        self._extras = forms if self._extras is None else self._extras
+        if forms != self._extras:
+            raise ConfigError(
+                f"{self._explorer}: its extras were {self._extras}, and now are {forms}"
+            )
+        return columns

@@ -1,0 +1,43 @@
+"""All that is needed to build a run's agent, as data that needs no torch."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..configs.schema import Config
+from ..core.import_paths import ImportPath
+from ..core.spec import EnvSpec
+from .networks.spec import NetworkSpec
+
+
+@dataclass(frozen=True)
+class AgentSpec:
+    """The settings, and the network that was chosen for them. A policy file holds one."""
+
+    config: Config
+    network: NetworkSpec
+
+    @property
+    def env(self) -> EnvSpec:
+        return self.network.env
+
+    @property
+    def policy_parts(self) -> list[ImportPath]:
+        """The user's classes that playing this agent runs."""
+        agent, network = self.config.agent, self.network
+        named = [self.config.algorithm, network.custom_encoder, network.core]
+        return [
+            one for one in (*named, agent.network.head, agent.custom) if one and not one.built_in
+        ]
+
+    def has_network_of(self, other: "AgentSpec") -> bool:
+        """Whether the other's weights would mean the same here."""
+        ours, theirs = (
+            (one.network, one.policy_parts, one.config.agent.reward_clip) for one in (self, other)
+        )
+        return ours == theirs
+
+
+def clip_rewards(rewards: np.ndarray, limit: float | None) -> np.ndarray:
+    """Rewards as the agent sees and learns them: float32, within `agent.reward_clip`."""
+    return (rewards if limit is None else rewards.clip(-limit, limit)).astype(np.float32)

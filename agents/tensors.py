@@ -1,0 +1,30 @@
+"""NumPy arrays as tensors, and a module's weights as NumPy arrays."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..core.experience import Arrays
+
+Tensors = dict[str, Tensor]
+CPU = torch.device("cpu")
+
+
+def to_tensor(array: np.ndarray, device: torch.device) -> Tensor:
+    # A frame from the wire may start at any address, and torch assumes alignment.
+    if not (array.flags.aligned and array.flags.writeable):
+        array = array.copy()
+    return torch.from_numpy(array).to(device)
+
+
+def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:
+    return {name: to_tensor(array, device) for name, array in arrays.items()}
+
+
+def to_arrays(tensors: Tensors) -> Arrays:
+    """Copies, which later updates leave alone."""
+    return {name: one.detach().to(CPU, copy=True).numpy() for name, one in tensors.items()}
+
+
+def export_weights(module: nn.Module) -> Arrays:
+    return to_arrays(module.state_dict())

@@ -1,0 +1,29 @@
+"""An algorithm as plain data, for the roles that never import it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .experience import Column
+
+
+@dataclass(frozen=True)
+class AlgorithmDefaults:
+    """What an algorithm's class adds to a config."""
+
+    settings: dict[str, Any] = field(default_factory=dict)  # its defaults for config keys
+    options: dict[str, Any] = field(default_factory=dict)  # those of `algorithm.kwargs`
+    sequences: bool = False  # whether its items are sequences, and not transitions
+
+
+@dataclass(frozen=True)
+class AlgorithmFacts:
+    """What a trial of the algorithm showed. Columns have the shape `[player, ...]`."""
+
+    defaults: AlgorithmDefaults
+    state_shape: tuple[int, ...] | None  # of one player's recurrent state, if there is one
+    outputs: dict[str, Column]  # the network's, if first priorities are computed from them
+    extras: dict[str, Column]  # stored with each action
+    acting_parameters: int = 0
+    trained_parameters: int = 0
+    activations: int = 0  # float32 values that an update holds for one row
+    warnings: tuple[str, ...] = ()

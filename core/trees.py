@@ -1,0 +1,49 @@
+"""Trees of arrays (an array, or dicts and tuples of trees), and their flat form as columns."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+Tree = Any
+Path = tuple[str | int, ...]
+
+
+def column_name(root: str, path: Path) -> str:
+    """The name under which one array of a tree is stored, such as `extras["log_prob"]`."""
+    return root + json.dumps(path) if path else root
+
+
+def flatten(root: str, tree: Tree, path: Path = ()) -> dict[str, Any]:
+    """The tree's arrays by column name."""
+    if not isinstance(tree, dict | tuple):
+        return {column_name(root, path): tree}
+    columns = {}
+    for key, inner in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        columns |= flatten(root, inner, (*path, key))
+    return columns
+
+
+def unflatten(root: str, columns: Mapping[str, Any]) -> Tree:
+    """The tree of those columns that `flatten` named with this root. Without any, it is `{}`."""
+    if root in columns:
+        return columns[root]
+    start = f"{root}["
+    arrays = {_path(name[len(root) :]): columns[name] for name in columns if name.startswith(start)}
+    return nest(arrays) if arrays else {}
+
+
+@functools.lru_cache(maxsize=1024)
+def _path(text: str) -> Path:
+    return tuple(json.loads(text))
+
+
+def nest(arrays: dict[Path, Any]) -> Tree:
+    """The tree that has these arrays at these paths. A gap in a tuple is None."""
+    if () in arrays:
+        return arrays[()]
+    keys = dict.fromkeys(path[0] for path in arrays)
+    parts = {key: nest({p[1:]: one for p, one in arrays.items() if p[0] == key}) for key in keys}
+    if any(isinstance(key, str) for key in keys):
+        return parts
+    return tuple(parts.get(index) for index in range(1 + max(map(int, keys))))

@@ -1,0 +1,214 @@
+"""Tries an algorithm on made-up observations, and describes it as data.
+
+The trial takes the path of a run: acting, building items, sampling and one update. So a wrong shape
+shows before any role starts, and sizes come from the modules that were really built.
+"""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..actors.experience.items import choose_layout
+from ..actors.rollout import Rollout
+from ..agents.acting import ActorState
+from ..agents.ignored_keys import KeyReads
+from ..agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
+from ..agents.networks.spec import choose_network
+from ..agents.runner import PolicyRunner
+from ..agents.shapes import blaming
+from ..agents.spec import AgentSpec
+from ..agents.tensors import CPU, to_tensor
+from ..configs.schema import Config
+from ..core.algorithm_facts import AlgorithmDefaults, AlgorithmFacts
+from ..core.errors import ConfigError, RunError
+from ..core.experience import (
+    Arrays,
+    Batch,
+    Column,
+    Exploring,
+    allocate,
+    input_columns,
+    observation_columns,
+)
+from ..core.machine import usable_memory
+from ..core.spec import MASK, EnvSpec
+from ..envs.batched import BatchedEnvs, Options, Seeds, Step
+from ..learner.trainer import Trainer
+from ..protocol.packing import Unpacker
+from ..replay.blocks import Streams
+from ..replay.table import Table
+from .memory import format_bytes
+
+# Unlike one another and most other lengths, so that swapped axes show.
+_ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
+_TABLE_STEPS = 2**16
+_TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
+_ACTIVATION_COPIES = 1.5  # of what the backward pass keeps, with the gradients under way
+
+
+def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
+    """Raises a `ConfigError` that names whatever the algorithm does wrong."""
+    config = complete_config(config)
+    defaults = defaults_of(find_algorithm(config.algorithm))
+    reads = KeyReads(_for_trial(config))
+    agent = AgentSpec(reads.config, choose_network(config, spec, defaults.sequences))
+    with (
+        blaming("algorithm", config.algorithm, "failed in a trial on made-up observations"),
+        torch.random.fork_rng(devices=[]),
+        np.errstate(all="ignore"),
+    ):
+        with _within_memory():
+            runner = PolicyRunner(agent)
+        envs = _MadeUpEnvs(spec)
+        facts = _acting_facts(runner, envs, defaults)
+        batch, has_errors = collect_batch(runner, facts, envs, config.cluster.timeout)
+        trainer = Trainer(agent)
+        trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
+        activations = _count_activations(trainer.algorithm.network, spec, facts)
+    algorithm = trainer.algorithm
+    return dataclasses.replace(
+        facts,
+        outputs=facts.outputs if has_errors else {},
+        acting_parameters=sum(one.numel() for one in runner.network.parameters()),
+        trained_parameters=sum(one.numel() for one in algorithm.parameters() if one.requires_grad),
+        activations=activations,
+        warnings=(
+            *reads.warnings(algorithm, defaults),
+            *unused_methods(config),
+            *_untrained_parameters(trainer),
+        ),
+    )
+
+
+def collect_batch(
+    runner: PolicyRunner, facts: AlgorithmFacts, envs: BatchedEnvs, timeout: float
+) -> tuple[Batch, bool]:
+    """A few items from the algorithm's own acting, through the builder and the table of a run,
+    and whether they got first priorities."""
+    agent, started = runner.agent, time.monotonic()
+    layout = choose_layout(agent.config, agent.env, facts)
+    table = Table(layout, _TABLE_STEPS, 0, 0, np.random.default_rng(0))
+    streams, errors = Streams(envs.count, layout.depth), None
+    rollout = Rollout(agent, facts, envs, slot=0, lease=0)
+    while not len(table):
+        if time.monotonic() > started + timeout:
+            raise RunError("the environment gave no whole item within cluster.timeout")
+        answer = runner.step(rollout.inputs)
+        if draft := rollout.record(answer):
+            errors = runner.first_errors(draft.columns) if draft.columns else None
+            table.insert(streams, draft.chunk)
+        rollout.advance(answer)
+        rollout.observe()
+    return Unpacker(layout).unpack(table.sample(1, _ITEMS).at(0)), errors is not None
+
+
+def _for_trial(config: Config) -> Config:
+    """On the CPU, with blocks that one short episode fills."""
+    learner = config.learner.model_copy(update={"device": "cpu", "precision": "float32"})
+    replay = config.replay.model_copy(update={"block_length": _EPISODE_STEPS + 1})
+    return config.model_copy(update={"learner": learner, "replay": replay})
+
+
+def _acting_facts(
+    runner: PolicyRunner, envs: BatchedEnvs, defaults: AlgorithmDefaults
+) -> AlgorithmFacts:
+    """From one step of evaluation, and one of exploration."""
+    state, step = ActorState(runner.agent, runner.state_shape), envs.reset(0)
+    state.reserve(envs.count)
+    inputs = state.observe(step.envs, step.first, step.observation, step.reward)
+    runner.value_estimate(inputs, runner.step(inputs))
+    exploring = Exploring(step.first, np.zeros_like(step.envs), np.random.default_rng(0), {})
+    answer = runner.step(inputs._replace(exploring=exploring))
+    return AlgorithmFacts(
+        defaults, runner.state_shape, _columns(answer.outputs), _columns(answer.extras)
+    )
+
+
+def _columns(arrays: Arrays) -> dict[str, Column]:
+    return {name: Column(array.shape[1:], array.dtype.name) for name, array in arrays.items()}
+
+
+def _count_activations(network: nn.Module, spec: EnvSpec, facts: AlgorithmFacts) -> int:
+    """The float32 values for one row. Of two passes, the difference leaves out the weights."""
+
+    def kept_bytes(count: int) -> int:
+        step, kept = _MadeUpEnvs(spec, count).reset(0), {}
+        rows = allocate(input_columns(spec), count) | step.observation
+        rows |= {leaf.name: np.stack([leaf.example(spec.players)] * count) for leaf in spec.leaves}
+        state = torch.zeros(count, spec.players, *facts.state_shape) if facts.state_shape else None
+
+        def keep(tensor: Tensor) -> Tensor:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            network({name: to_tensor(column[None], CPU) for name, column in rows.items()}, state)
+        return sum(storage.nbytes() for storage in kept.values())
+
+    return max(0, int(_ACTIVATION_COPIES * (kept_bytes(16) - kept_bytes(8)) / 8 / 4))
+
+
+def _untrained_parameters(trainer: Trainer) -> Iterator[str]:
+    trained = {one for many in trainer.optimizers.parameters.values() for one in many}
+    named = trainer.algorithm.named_parameters()
+    if left := [name for name, one in named if one.requires_grad and one not in trained]:
+        yield (
+            f"No optimiser has {left[0]}{f' and {len(left) - 1} more' * (len(left) > 1)}. Add them "
+            "in make_optimizers, or freeze them with requires_grad_(False)."
+        )
+
+
+@contextlib.contextmanager
+def _within_memory() -> Iterator[None]:
+    """Refuses a network that cannot fit, before its weights are written to and take any room."""
+    (limit, whose), sizes = usable_memory(), []
+
+    def count(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        if parameter is not None and not nn.parameter.is_lazy(parameter):
+            sizes.append(parameter.nbytes)
+        if _TRIAL_COPIES * sum(sizes) > limit:
+            raise ConfigError(
+                f"expected memory: over {format_bytes(_TRIAL_COPIES * sum(sizes))} for the "
+                f"learner, but {whose} has {format_bytes(limit)}. Lower the network's size."
+            )
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
+class _MadeUpEnvs:
+    """Short episodes within an environment's spaces: floats from 0 to 1, and else lowest values."""
+
+    time_limit: int | None = None
+
+    def __init__(self, spec: EnvSpec, count: int = _ENVS) -> None:
+        self.count, self._spec, self._time = count, spec, 0
+        self._rng = np.random.default_rng(0)
+
+    def reset(self, seed: Seeds, options: Options = None) -> Step:
+        self._time = -1
+        return self.step(np.arange(self.count), None)
+
+    def step(self, envs: np.ndarray, actions: Any) -> Step:
+        spec, self._time = self._spec, (self._time + 1) % (_EPISODE_STEPS + 1)
+        observation = allocate(observation_columns(spec), self.count)
+        for leaf in spec.leaves:
+            column = observation[leaf.name]
+            if leaf.sizes:
+                column[:] = leaf.example(1)
+            elif column.dtype.kind == "f":
+                column[:] = self._rng.random(column.shape)
+        if MASK in observation:  # with an illegal action, for which exploration should look out
+            observation[MASK][..., int(spec.actions > 1) :] = True
+        first, last = (np.full(self.count, self._time == end) for end in (0, _EPISODE_STEPS))
+        reward = self._rng.random((self.count, spec.players)) * (self._time > 0)
+        return Step(envs, observation, reward, first, last, last & (envs % 2 == 0))
+
+    def close(self) -> None:
+        """It holds nothing."""

@@ -1,0 +1,97 @@
+"""Runs an algorithm's trial in a process of its own, for a coordinator that must not import it.
+
+The request goes to `python -m qtroupe.launch.trial_process` as JSON, and the facts come back so.
+"""
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+
+from pydantic import TypeAdapter
+
+from ..configs.cluster import ClusterConfig
+from ..configs.loading import dump_config, parse_config
+from ..configs.schema import Config
+from ..core.algorithm_facts import AlgorithmFacts
+from ..core.errors import ConfigError, RunError
+from ..core.lifeline import Lifeline
+from ..core.spec import EnvSpec
+from .restarts import describe_exit
+from .startup import importing
+from .threads import start_with_one_thread
+from .user_modules import child_environment
+
+Trial = Callable[[EnvSpec], AlgorithmFacts]
+
+
+@contextlib.contextmanager
+def open_trial(config: Config, here: bool) -> Iterator[Trial]:
+    """Gives a function that tries the algorithm. A process for it is importing torch meanwhile.
+
+    It runs in this process with `here`, and where that has imported all that it needs anyway.
+    """
+    modules = {"torch", *(path.module for _, path in config.agent_import_paths)}
+    if here or modules <= sys.modules.keys():
+        yield lambda spec: _try_here(config, spec)
+        return
+    lifeline = Lifeline()
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=child_environment(),
+        pass_fds=[lifeline.child_end],
+        process_group=0,  # so that Ctrl-C reaches this process alone
+    ) as process:
+        lifeline.attach(process.pid, whole_group=True)
+        try:
+            yield lambda spec: _ask(process, config, spec)
+        finally:
+            process.kill()
+            lifeline.cut()
+
+
+def _try_here(config: Config, spec: EnvSpec) -> AlgorithmFacts:
+    from .trial import try_algorithm
+
+    return try_algorithm(config, spec)
+
+
+def _ask(process: subprocess.Popen, config: Config, spec: EnvSpec) -> AlgorithmFacts:
+    timeout, name = config.cluster.timeout, config.algorithm.id
+    plain = config.model_copy(update={"cluster": ClusterConfig(timeout=timeout)})
+    request = {"config": dump_config(plain, only_given=True), "spec": dataclasses.asdict(spec)}
+    output, _ = process.communicate(json.dumps(request).encode())
+    if process.returncode or not output:
+        raise RunError(f"the process that tried {name} {describe_exit(process.returncode)}")
+    answer = json.loads(output)
+    if "error" in answer:
+        raise ConfigError(answer["error"])
+    return TypeAdapter(AlgorithmFacts).validate_python(answer["facts"])
+
+
+def main() -> None:
+    start_with_one_thread()
+    answer = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever the algorithm prints is no part of the answer
+    with importing():
+        from .trial import try_algorithm
+
+    request = json.load(sys.stdin)
+    spec = TypeAdapter(EnvSpec).validate_python(request["spec"])
+    try:
+        facts = try_algorithm(parse_config(request["config"]), spec)
+        json.dump({"facts": dataclasses.asdict(facts)}, answer)
+    except ConfigError as error:
+        json.dump({"error": str(error)}, answer)
+    answer.flush()
+    sys.stdout.flush()
+    os._exit(0)  # taking torch down would only keep the run waiting
+
+
+if __name__ == "__main__":
+    main()

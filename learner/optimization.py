@@ -1,0 +1,136 @@
+"""Gradients, their exchange and clipping, and the steps and state of an algorithm's optimisers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..agents.optimizers import FusedAdam, Optimizer
+from ..agents.shapes import check_shape, describe
+from ..agents.tensors import Tensors
+from ..core.archive import prefixed, under
+from ..core.errors import ConfigError, suggest
+
+Combine = Callable[[list[Tensor]], list[Tensor]]  # adds tensors up over a group of learners
+
+
+class Optimizers:
+    """An algorithm's optimisers. `owner` names its class in errors."""
+
+    def __init__(self, named: dict[str, Optimizer], max_norm: float | None, owner: str) -> None:
+        valid = isinstance(named, dict) and all(isinstance(o, Optimizer) for o in named.values())
+        if not (valid and named and all(isinstance(name, str) for name in named)):
+            raise ConfigError(
+                f"{owner}.make_optimizers should give a dict of optimisers by name, "
+                f"not {describe(named)}"
+            )
+        self.named, self._max_norm, self._owner = named, max_norm, owner
+        self.parameters = {name: _parameters_of(one) for name, one in named.items()}
+
+    @property
+    def stay_on_device(self) -> bool:
+        """Whether a step reads nothing on the host, as a CUDA graph needs."""
+        return all(isinstance(one, FusedAdam) for one in self.named.values())
+
+    def step(
+        self, total: Tensor | dict[str, Tensor], share: float, combine: Combine | None
+    ) -> tuple[Tensor, Tensor]:
+        """Steps along the gradients of `total × share`. Returns that loss and their norm.
+
+        Nothing changes unless both are finite, so the weights are clean when the host hears of it.
+        """
+        loss, names, gradients = self._gradients(total, share)
+        with torch.no_grad():
+            if combine:
+                loss, *gradients = combine([loss, *gradients])
+            parts, remaining = [], iter(gradients)
+            for name in names:
+                own = [next(remaining) for _ in self.parameters[name]]
+                parts.append((name, own, torch.nn.utils.get_total_norm(own)))
+            norm = functools.reduce(torch.add, [part[2] for part in parts])
+            skip = (~(loss + norm).isfinite()).float()
+            for name, own, own_norm in parts:
+                divisor = (own_norm / self._max_norm).clamp_(min=1) if self._max_norm else None
+                self._apply(name, own, divisor, skip)
+        return loss, norm
+
+    def export(self) -> tuple[Tensors, dict[str, Any]]:
+        """Their state by `NAME/…`: the tensors, and all other values."""
+        state: dict[str, Any] = {}
+        for name, optimizer in self.named.items():
+            if isinstance(optimizer, FusedAdam):
+                state |= prefixed(name, optimizer.state())
+                continue
+            for index, own in optimizer.state_dict()["state"].items():
+                state |= prefixed(f"{name}/{index}", own)
+        tensors = {name: one for name, one in state.items() if isinstance(one, Tensor)}
+        return tensors, {name: one for name, one in state.items() if name not in tensors}
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Restores what `export` gave. Settings such as the learning rate stay the config's."""
+        for name, optimizer in self.named.items():
+            stored = under(name, state)
+            if isinstance(optimizer, FusedAdam):
+                for key, tensor in optimizer.state().items():
+                    tensor.copy_(stored[key])
+                continue
+            by_index: dict[int, dict[str, Any]] = {}
+            for key, value in stored.items():
+                index, _, kind = key.partition("/")
+                by_index.setdefault(int(index), {})[kind] = value
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
+
+    def _gradients(
+        self, total: Tensor | dict[str, Tensor], share: float
+    ) -> tuple[Tensor, list[str], list[Tensor]]:
+        """The sum of the losses, the optimisers that step, and their gradients in that order."""
+        losses: list[tuple[Any, list[str]]]
+        if isinstance(total, dict) and total:
+            losses = [(loss, [name]) for name, loss in total.items()]
+        else:
+            losses = [(total, list(self.named))]
+        values, gradients = [], []
+        for loss, names in losses:
+            self._check(loss, names)
+            loss = loss if share == 1 else loss * share
+            parameters = [one for name in names for one in self.parameters[name]]
+            gradients += torch.autograd.grad(
+                loss, parameters, materialize_grads=True, retain_graph=len(losses) > 1
+            )
+            values.append(loss.detach())
+        # The fused kernel pairs elements by their place in memory, so layouts must be the same.
+        gradients = [part.contiguous() for part in gradients]
+        return (
+            functools.reduce(torch.add, values),
+            [n for _, names in losses for n in names],
+            gradients,
+        )
+
+    def _check(self, loss: Any, names: list[str]) -> None:
+        source = f"{self._owner}.loss"
+        if names[0] not in self.named:
+            hint = suggest(str(names[0]), self.named) or f" There are {', '.join(self.named)}."
+            raise ConfigError(f"{source} gave a loss for {names[0]}, which is no optimiser.{hint}")
+        check_shape(f"{source}, as its total,", loss, (), axes="a scalar, as from batch.mean")
+        if not getattr(loss, "requires_grad", False):
+            raise ConfigError(f"{source} should depend on the weights, and not be detached")
+
+    def _apply(
+        self, name: str, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor
+    ) -> None:
+        optimizer = self.named[name]
+        if isinstance(optimizer, FusedAdam):
+            optimizer.step(gradients, divisor, skip)
+        elif not skip:
+            for parameter, gradient in zip(self.parameters[name], gradients, strict=True):
+                parameter.grad = gradient if divisor is None else gradient / divisor
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    if isinstance(optimizer, FusedAdam):
+        return optimizer.parameters
+    return [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]
