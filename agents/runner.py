@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.archive import under
+from ..core.archive import strip_prefix
 from ..core.errors import ConfigError, RunError
 from ..core.experience import (
     ACTION,
@@ -146,7 +146,7 @@ class PolicyRunner:
             returns=(returns := columns[RETURN]),
             discounts=(discounts := columns[DISCOUNT]),
         )
-        outputs, next_outputs = under(OUTPUTS, columns), under(NEXT_OUTPUTS, columns)
+        outputs, next_outputs = strip_prefix(OUTPUTS, columns), strip_prefix(NEXT_OUTPUTS, columns)
         errors = self.algorithm.first_errors(steps, outputs, next_outputs)
         if errors is None:
             return None

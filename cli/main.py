@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ..core.errors import ConfigError, RunError
-from ..launch.startup import importing
+from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
 from . import result_commands
 from .arguments import AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
@@ -32,7 +32,7 @@ def train(
     inline: Inline = False,
 ) -> None:
     """Train on this machine, with a process for each role."""
-    with importing():
+    with gc_paused():
         from ..launch import training
 
     training.train(config, overrides or [], run_dir=run_dir, inline=inline)
@@ -241,7 +241,7 @@ def _add_role(role: Any, description: str) -> None:
         ] = None,
         lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
-        with importing():
+        with gc_paused():
             from ..configs.loading import load_config
             from ..launch.roles.process import run_role
             from ..launch.user_modules import find_user_modules

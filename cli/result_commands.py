@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..core.errors import ConfigError
-from ..tools.outputs import check_output, require_extra, writing
+from ..tools.outputs import atomic_path, check_output, require_extra
 from .arguments import AsJson, keep_stdout
 from .formatting import format_crossplay
 
@@ -164,7 +164,7 @@ def export(
     runner = request.load(config)
     from ..agents.export import export_onnx
 
-    with writing(path) as draft:
+    with atomic_path(path) as draft:
         graph = export_onnx(runner, draft)
     print(f"wrote {path}")
     for name, form in graph["inputs"].items():

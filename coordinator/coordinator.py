@@ -196,10 +196,10 @@ class Coordinator:
                     member.counters = message.counters | {"env_steps": steps}
                 return self._current_orders()
             case wire.Claim():
-                actor = self.roster.hear(message.incarnation)
+                actor = self.roster.mark_alive(message.incarnation)
                 return wire.Grant(env_steps=self.roster.grant(actor, message.env_steps))
             case wire.Score():
-                self.roster.hear(message.incarnation)
+                self.roster.mark_alive(message.incarnation)
                 self.results.add_score(message, self.seconds)
                 if message.confirmed:
                     self._stop("eval_return")
@@ -224,7 +224,7 @@ class Coordinator:
         raise unexpected(message, "the coordinator")
 
     def _hear(self, incarnation: str, notices: list[tuple[int, str]]) -> Member:
-        member = self.roster.hear(incarnation)
+        member = self.roster.mark_alive(incarnation)
         for number, notice in notices:
             if number > member.notices_shown:
                 member.notices_shown = number
@@ -327,7 +327,7 @@ class Coordinator:
             self.progress = self.meter.read(self.seconds)
             self._save_state()  # first, so that no restart can take the curves back
             self.results.write_metrics("progress", self.progress)
-            for member in [m for role in _NEEDED for m in self.roster.of(role)]:
+            for member in [m for role in _NEEDED for m in self.roster.members_of(role)]:
                 if member.silence > self.config.cluster.timeout:
                     self.fail(f"{self.roster.name(member)} did not return within cluster.timeout")
             if self._stalled():
@@ -347,7 +347,7 @@ class Coordinator:
         return self._clock() - self._active_at > self.config.cluster.timeout
 
     def _end_when_scored(self) -> None:
-        evaluators = [member for member in self.roster.of("evaluator") if not member.left]
+        evaluators = [member for member in self.roster.members_of("evaluator") if not member.left]
         unscorable = not any(m.silence < EVALUATOR_SILENCE_SECONDS for m in evaluators)
         waited = time.monotonic() - self._interrupted_at if self._interrupted_at else 0
         scored = self.results.final_return is not None

@@ -35,7 +35,7 @@ class Meter:
         work = {key: m.counters.get(_WORK[m.role], 0) for key, m in roster.members.items()}
         self.rates = {key: (now - self._work.get(key, now)) / interval for key, now in work.items()}
         self._work = work
-        actors = [actor for actor in roster.of("actor") if actor.ready]
+        actors = [actor for actor in roster.members_of("actor") if actor.ready]
         steps, episodes = self._gain("actor", "env_steps"), self._gain("actor", "episodes")
         updates = self._gain("learner", "updates")
         actor_wait = self._gain("actor", "waited_seconds") / max(1, len(actors))

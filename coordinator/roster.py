@@ -98,7 +98,7 @@ class Roster:
 
     def newest_weights(self) -> int:
         """The update count of the newest weights that a learner has reported."""
-        return max((one.weights_updates for one in self.of("learner")), default=0)
+        return max((one.weights_updates for one in self.members_of("learner")), default=0)
 
     def admit(self, request: Register) -> Member | None:
         """Gives a registering process a slot and a lease, or returns None if no slot is free.
@@ -130,7 +130,7 @@ class Roster:
         self.members[request.incarnation] = member
         return member
 
-    def hear(self, incarnation: str) -> Member:
+    def mark_alive(self, incarnation: str) -> Member:
         """Notes that a member has spoken, and returns it. One that was replaced is refused."""
         if incarnation not in self.members:
             raise ProtocolError("this process's place has gone to another, so it must start anew")
@@ -140,7 +140,7 @@ class Roster:
     def name(self, member: Member) -> str:
         return role_name(member.role, member.index, self.slots[member.role])
 
-    def of(self, role: Role) -> list[Member]:
+    def members_of(self, role: Role) -> list[Member]:
         return [member for member in self.members.values() if member.role == role]
 
     def total(self, role: Role, counter: str) -> float:
@@ -149,11 +149,13 @@ class Roster:
 
     def current(self, role: Role, counter: str) -> float:
         """A counter's sum over the newest process of each of a role's slots."""
-        return sum(member.counters.get(counter, 0) for member in self.of(role))
+        return sum(member.counters.get(counter, 0) for member in self.members_of(role))
 
     def counter_names(self, role: Role) -> set[str]:
         """The counters that any process of this role has reported in the run."""
-        return set(self._retired[role]).union(*(member.counters for member in self.of(role)))
+        return set(self._retired[role]).union(
+            *(member.counters for member in self.members_of(role))
+        )
 
     def missing(self) -> dict[Role, int]:
         """How many more of each role would have to be ready for a full run."""
@@ -178,7 +180,7 @@ class Roster:
         actor.moved_at = now = self._clock()
         # One that is stuck in its environment still beats, but must not hold the run's end.
         since = now - self._config.cluster.timeout / 2
-        working = [m for m in self.of("actor") if m.present and m.moved_at >= since]
+        working = [m for m in self.members_of("actor") if m.present and m.moved_at >= since]
         promised = sum(max(0, m.allowed_steps - m.env_steps) for m in working)
         left = (self._config.stop.env_steps or 0) - int(self.total("actor", "env_steps")) - promised
         share = min(max(left // (2 * actors.count), actors.envs), _MAX_GRANT_PER_ENV * actors.envs)

@@ -16,10 +16,10 @@ def bottleneck(roster: Roster, row: Row) -> str | None:
     for role in ("replay", "learner", "inference"):
         if role in missing:
             return role
-    return waited_for(row["actors_waiting"], row["learner_waiting"])
+    return bottleneck_from_waits(row["actors_waiting"], row["learner_waiting"])
 
 
-def waited_for(actors: float, learner: float) -> str | None:
+def bottleneck_from_waits(actors: float, learner: float) -> str | None:
     """Names the bottleneck, from the shares of their time that actors and learner wait."""
     if min(actors, learner) > 0.5:  # the ratio holds back one side at most
         return "replay"

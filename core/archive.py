@@ -32,7 +32,7 @@ class Archive(NamedTuple):
     arrays: Arrays
 
 
-class Series:
+class ArchiveSeries:
     """A numbered series of archives, such as one role's checkpoints, of which `keep` are kept.
 
     This process holds a lock on the folder until `close`.
@@ -103,12 +103,12 @@ class Series:
         self._lock.close()
 
 
-def prefixed(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
+def add_prefix(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
     """Puts `prefix/` before each name, so that several groups of arrays fit in one archive."""
     return {f"{prefix}/{name}": array for name, array in arrays.items()}
 
 
-def under(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
+def strip_prefix(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
     """Selects the names that start with `prefix/`, and strips it: the inverse of `prefixed`."""
     start = f"{prefix}/"
     return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}

@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec, Leaf
-from .batched import Options, Seeds, Step, blame_environment, one_each
+from .batched import Options, Seeds, Step, blame_environment, per_env_seeds
 
 FRAME_STACK = 4
 _STICKY_PROBABILITY = 0.25  # Machado et al. 2018
@@ -101,7 +101,9 @@ class AtariEnvs:
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         # ALE takes an int32, and -1 for none.
-        seeds = [-1 if one is None else one % 2**31 for one in one_each(seed, None, self.count)[0]]
+        seeds = [
+            -1 if one is None else one % 2**31 for one in per_env_seeds(seed, None, self.count)[0]
+        ]
         self._ended[:] = True
         results = []
         with blame_environment(self._id):

@@ -17,7 +17,7 @@ Seeds = int | Sequence[int | None] | None
 Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
 
 
-def one_each(seed: Any, options: Options, count: int) -> tuple[list[int | None], list[Any]]:
+def per_env_seeds(seed: Any, options: Options, count: int) -> tuple[list[int | None], list[Any]]:
     """Expands a seed and reset options to one of each per environment.
 
     A single seed gives environment i the seed `seed + i`.

@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ..core.experience import Arrays
 from ..core.spec import MASK, EnvSpec
-from .batched import Options, Seeds, Step, blame_environment, check_step, one_each
+from .batched import Options, Seeds, Step, blame_environment, check_step, per_env_seeds
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -34,7 +34,7 @@ class NativeEnvs:
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         """Resets all environments. A vector takes one seed for all, so only the first counts."""
-        seeds, each = one_each(seed, options, self.count)
+        seeds, each = per_env_seeds(seed, options, self.count)
         self._ended, self._next_step = self._none, None
         with blame_environment(self._id):
             observation = self._read(*self._env.reset(seed=seeds[0], options=each[0]))

@@ -8,7 +8,15 @@ import numpy as np
 
 from ..core.experience import allocate, observation_columns
 from ..core.spec import MASK, EnvSpec
-from .batched import Options, Seeds, Step, blame_environment, check_step, one_each, time_limit_of
+from .batched import (
+    Options,
+    Seeds,
+    Step,
+    blame_environment,
+    check_step,
+    per_env_seeds,
+    time_limit_of,
+)
 
 
 class SerialEnvs:
@@ -22,7 +30,7 @@ class SerialEnvs:
         self._ended = np.zeros(self.count, bool)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        seeds, each = one_each(seed, options, self.count)
+        seeds, each = per_env_seeds(seed, options, self.count)
         step = self._empty_step(np.arange(self.count), np.ones(self.count, bool))
         write = self._writer(step)
         with blame_environment(self._id):

@@ -25,7 +25,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
-def stamped(path: Path | None = None, level: int = logging.DEBUG) -> logging.Handler:
+def timestamped_handler(path: Path | None = None, level: int = logging.DEBUG) -> logging.Handler:
     """A log handler that writes lines with the time, to a file or else to standard error."""
     handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler()
     handler.setFormatter(_FORMAT)

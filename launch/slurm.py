@@ -17,7 +17,7 @@ from ..core.files import write_atomic
 from ..protocol.keys import read_keys, write_keys
 from ..tracking.run_folder import RunFolder
 from .preflight import preflight
-from .slurm_job import JobFiles, job_field, tasks_of
+from .slurm_job import JobFiles, job_field, task_roles
 from .training import run_name
 from .user_modules import find_user_modules
 
@@ -44,7 +44,7 @@ def submit(
     files = JobFiles(folder.path)
     own = [
         f"--job-name=qtroupe-{name}",
-        f"--ntasks={len(tasks_of(config))}",
+        f"--ntasks={len(task_roles(config))}",
         "--requeue",
         f"--signal=B:USR1@{save_seconds}",
         f"--output={_slurms_own_output(files.log)}",

@@ -46,7 +46,7 @@ class JobFiles:
         self.log = folder / "job.log"
 
 
-def tasks_of(config: Config) -> list[tuple[str, int]]:
+def task_roles(config: Config) -> list[tuple[str, int]]:
     """The role and index of each Slurm task, by task number.
 
     Those that use GPUs come first, to spread over the nodes.
@@ -64,7 +64,7 @@ def job_field(job: str, field: str) -> str:
     return subprocess.run(command, capture_output=True, text=True).stdout.strip()
 
 
-class Keeper:
+class RoleRestarter:
     """Runs one role, and starts it again when it dies or is frozen."""
 
     def __init__(self, name: str, command: list[str]) -> None:
@@ -134,12 +134,14 @@ class BatchStep:
     def __init__(self, files: JobFiles) -> None:
         self._files, self._job = files, os.environ["SLURM_JOB_ID"]
         self._address = f"tcp://{_node_address()}:{_free_port()}"
-        self._keeper = Keeper("coordinator", _role_command("coordinator", files, self._address))
+        self._restarter = RoleRestarter(
+            "coordinator", _role_command("coordinator", files, self._address)
+        )
         self._near_time_limit = self._failed = self._tasks_signalled = False
 
     def run(self) -> int:
         """Runs until the coordinator ends, requeues an interrupted run, and returns a status."""
-        signal.signal(signal.SIGTERM, self._keeper.stop)  # Slurm tells the tasks itself
+        signal.signal(signal.SIGTERM, self._restarter.stop)  # Slurm tells the tasks itself
         signal.signal(signal.SIGUSR1, self._on_warning)
         signal.signal(signal.SIGUSR2, self._on_failure)
         requeues = os.environ.get("SLURM_RESTART_COUNT", "0")
@@ -147,7 +149,7 @@ class BatchStep:
         steps_before = self._summary().get("env_steps", 0)
         tasks = threading.Thread(target=self._run_tasks, daemon=True)
         tasks.start()
-        status = self._keeper.run(self._is_final)
+        status = self._restarter.run(self._is_final)
         tasks.join(1)
         if tasks.is_alive() and job_field(self._job, "%T") == "RUNNING":
             self._stop_tasks()
@@ -181,12 +183,12 @@ class BatchStep:
     def _on_warning(self, *_: object) -> None:
         _log.info("the time limit is near: saving")
         self._near_time_limit = True
-        self._keeper.stop()
+        self._restarter.stop()
         self._stop_tasks()
 
     def _on_failure(self, *_: object) -> None:
         self._failed = True
-        self._keeper.stop()
+        self._restarter.stop()
         self._stop_tasks()
 
     def _stop_tasks(self) -> None:
@@ -196,7 +198,7 @@ class BatchStep:
 
     def _run_tasks(self) -> None:
         """Runs `srun` with a task for each role, and stops the coordinator if that fails."""
-        count = len(tasks_of(load_config(self._files.config)))
+        count = len(task_roles(load_config(self._files.config)))
         srun = ["srun", f"--ntasks={count}", "--distribution=cyclic", "--export=ALL", "--label"]
         srun += ["--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--quiet"]
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):  # some versions do not pass it on
@@ -211,16 +213,18 @@ class BatchStep:
         if status != "0" and not self._tasks_signalled:
             # A pre-emption with a grace time signals the tasks alone.
             self._failed |= status not in (str(INTERRUPTED), str(128 + signal.SIGTERM))
-            self._keeper.stop()
+            self._restarter.stop()
 
 
 def run_task(files: JobFiles, address: str) -> int:
-    """Runs this Slurm task's role under a `Keeper`, and tells the batch step if it fails."""
-    role, index = tasks_of(load_config(files.config))[int(os.environ["SLURM_PROCID"])]
+    """Runs this Slurm task's role under a `RoleRestarter`, and tells the batch step if it fails."""
+    role, index = task_roles(load_config(files.config))[int(os.environ["SLURM_PROCID"])]
     os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]  # picks a learner's GPU
-    keeper = Keeper(f"{role} {index}", [*_role_command(role, files, address), f"--index={index}"])
-    signal.signal(signal.SIGTERM, keeper.stop)
-    status = keeper.run(lambda status: status in (0, 2))
+    restarter = RoleRestarter(
+        f"{role} {index}", [*_role_command(role, files, address), f"--index={index}"]
+    )
+    signal.signal(signal.SIGTERM, restarter.stop)
+    status = restarter.run(lambda status: status in (0, 2))
     if status in (1, 2):
         subprocess.run(["scancel", "--batch", "--signal=USR2", os.environ["SLURM_JOB_ID"]])
     return status

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def importing() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Pauses the garbage collector within this block, and exempts what exists at its end.
 
     What is imported lives for ever, so collecting it, now or at exit, only costs time.

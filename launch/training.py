@@ -26,7 +26,7 @@ from ..tracking.run_folder import RunFolder
 from .addresses import coordinator_endpoint, open_transport
 from .inline import InlineRoles
 from .interrupts import Interrupts
-from .logs import logging_to, stamped
+from .logs import logging_to, timestamped_handler
 from .memory import check_fits, describe_memory, run_bytes
 from .plan import Plan, make_plan
 from .preflight import preflight
@@ -181,7 +181,7 @@ class _Session:
             else:
                 cleanup.enter_context(folder.lock())
                 folder.create(config, spec)
-            cleanup.enter_context(logging_to(stamped(folder.log_of("coordinator", 0))))
+            cleanup.enter_context(logging_to(timestamped_handler(folder.log_of("coordinator", 0))))
             results = cleanup.enter_context(contextlib.closing(Results(folder, plan.agent)))
             clock = (lambda: 0.0) if self._mode == "inline" else time.monotonic
             coordinator = Coordinator(

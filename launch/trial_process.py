@@ -21,7 +21,7 @@ from ..core.errors import ConfigError, RunError
 from ..core.lifeline import Lifeline
 from ..core.spec import EnvSpec
 from .restarts import describe_exit
-from .startup import importing
+from .startup import gc_paused
 from .threads import start_with_one_thread
 from .user_modules import child_environment
 
@@ -78,7 +78,7 @@ def main() -> None:
     start_with_one_thread()
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the algorithm prints is no part of the answer
-    with importing():
+    with gc_paused():
         from .trial import try_algorithm
 
     request = json.load(sys.stdin)

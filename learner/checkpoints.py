@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ..core.archive import Archive, DamagedError, Series
+from ..core.archive import Archive, ArchiveSeries, DamagedError
 from ..core.errors import ConfigError
 from .trainer import Trainer
 
@@ -31,7 +31,7 @@ def _upgraded(archive: Archive) -> Archive:
 class Checkpoints:
     """Restores a trainer from the newest whole checkpoint, and saves it `every` so many seconds."""
 
-    def __init__(self, series: Series, every: float, trainer: Trainer) -> None:
+    def __init__(self, series: ArchiveSeries, every: float, trainer: Trainer) -> None:
         self._series, self._every, self._trainer = series, every, trainer
         self._due_at = time.monotonic() + every
         self._saved_updates: int | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..agents.shapes import describe
-from ..core.archive import under
+from ..core.archive import strip_prefix
 from ..core.errors import ConfigError
 from ..protocol.messages import METRIC_COUNT, METRIC_SUM
 
@@ -60,7 +60,7 @@ class MetricTotals:
 
     def means(self) -> dict[str, float]:
         """Over all updates so far."""
-        counts = under(METRIC_COUNT.removesuffix("/"), self.counters)
+        counts = strip_prefix(METRIC_COUNT.removesuffix("/"), self.counters)
         return {name: self.counters[METRIC_SUM + name] / count for name, count in counts.items()}
 
     def _admit(self, name: Any) -> None:

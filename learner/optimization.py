@@ -10,7 +10,7 @@ from torch import Tensor
 from ..agents.optimizers import FusedAdam, Optimizer
 from ..agents.shapes import check_shape, describe
 from ..agents.tensors import Tensors
-from ..core.archive import prefixed, under
+from ..core.archive import add_prefix, strip_prefix
 from ..core.errors import ConfigError, suggest
 
 Combine = Callable[[list[Tensor]], list[Tensor]]  # adds tensors up over a group of learners
@@ -61,17 +61,17 @@ class Optimizers:
         state: dict[str, Any] = {}
         for name, optimizer in self.named.items():
             if isinstance(optimizer, FusedAdam):
-                state |= prefixed(name, optimizer.state())
+                state |= add_prefix(name, optimizer.state())
                 continue
             for index, own in optimizer.state_dict()["state"].items():
-                state |= prefixed(f"{name}/{index}", own)
+                state |= add_prefix(f"{name}/{index}", own)
         tensors = {name: one for name, one in state.items() if isinstance(one, Tensor)}
         return tensors, {name: one for name, one in state.items() if name not in tensors}
 
     def load(self, state: dict[str, Any]) -> None:
         """Restores what `export` gave. Settings such as the learning rate stay the config's."""
         for name, optimizer in self.named.items():
-            stored = under(name, state)
+            stored = strip_prefix(name, state)
             if isinstance(optimizer, FusedAdam):
                 for key, tensor in optimizer.state().items():
                     tensor.copy_(stored[key])

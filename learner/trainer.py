@@ -17,7 +17,7 @@ from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
 from ..agents.tensors import Tensors, to_arrays
 from ..core import seeds
-from ..core.archive import Archive, prefixed, under
+from ..core.archive import Archive, add_prefix, strip_prefix
 from ..core.errors import ConfigError, RunError
 from ..core.experience import RETURN, Batch
 from .batches import Sequences, Transitions
@@ -98,7 +98,7 @@ class Trainer:
         """Sends a batch to the device. Any thread may call it, also during an update."""
         rows, records, team, mask = self._items.prepare(batch)
         players = valid_players(team, mask)
-        arrays = prefixed("rows", rows) | prefixed("records", records)
+        arrays = add_prefix("rows", rows) | add_prefix("records", records)
         # The importance-weighted mean over valid steps, so padding changes nothing.
         for name, valid in [(_PLAYER_WEIGHTS, players), (_TEAM_WEIGHTS, team)][: players.shape[2]]:
             arrays[name] = valid * batch.weights[:, None] / np.float32(valid.sum())
@@ -139,10 +139,10 @@ class Trainer:
 
     def view(self, tensors: Tensors) -> TrainingBatch:
         """A staged batch as the algorithm sees it."""
-        rows = under("rows", tensors)
+        rows = strip_prefix("rows", tensors)
         for network in list(self._networks)[:1]:
             rows = network.arrange(rows)
-        steps, unroller = self._items.view(rows, under("records", tensors))
+        steps, unroller = self._items.view(rows, strip_prefix("records", tensors))
         each = tensors[_PLAYER_WEIGHTS]
         team = tensors.get(_TEAM_WEIGHTS, each)
         return TrainingBatch(
@@ -168,14 +168,16 @@ class Trainer:
     def export_state(self) -> Archive:
         """A checkpoint: every module of the algorithm, and its optimisers."""
         tensors, values = self.optimizers.export()
-        tensors = prefixed("modules", self.algorithm.state_dict()) | prefixed("optimizers", tensors)
+        tensors = add_prefix("modules", self.algorithm.state_dict()) | add_prefix(
+            "optimizers", tensors
+        )
         return Archive({"updates": self.updates, "optimizers": values}, to_arrays(tensors))
 
     def import_state(self, state: Archive) -> None:
         tensors = {name: torch.tensor(array) for name, array in state.arrays.items()}
         try:
-            self.algorithm.load_state_dict(under("modules", tensors))
-            self.optimizers.load(under("optimizers", tensors) | state.facts["optimizers"])
+            self.algorithm.load_state_dict(strip_prefix("modules", tensors))
+            self.optimizers.load(strip_prefix("optimizers", tensors) | state.facts["optimizers"])
         except (RuntimeError, LookupError, ValueError) as error:
             raise ConfigError(
                 f"the checkpoint does not fit the modules and optimisers that {self._name} has "
@@ -186,7 +188,7 @@ class Trainer:
     def _calibrate(self, tensors: Tensors, combine: Combine | None) -> None:
         each = tensors[_PLAYER_WEIGHTS]
         valid = (tensors.get(_TEAM_WEIGHTS, each) if self._vdn else each) > 0
-        rows, returns = under("rows", tensors), tensors[f"records/{RETURN}"]
+        rows, returns = strip_prefix("rows", tensors), tensors[f"records/{RETURN}"]
         for network, targets in self._networks.items():
             calibrate(network, targets, rows, returns, valid, not self.updates, combine)
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.archive import Archive, DamagedError, Series, prefixed, under
+from ..core.archive import Archive, ArchiveSeries, DamagedError, add_prefix, strip_prefix
 from ..core.experience import Arrays
 from .blocks import SERIAL
 from .shard import Shard
@@ -44,7 +44,7 @@ class Piece(NamedTuple):
 class Snapshots:
     """Writes a snapshot of a shard `every` so many seconds, and restores the newest one."""
 
-    def __init__(self, series: Series, every: float) -> None:
+    def __init__(self, series: ArchiveSeries, every: float) -> None:
         self.written = 0
         self._series, self._every = series, every
         self._due_at = time.monotonic() + every
@@ -111,7 +111,7 @@ class Snapshots:
         pieces = self._pieces + ([piece] if piece else [])
         caught_up = len(serials) == len(unsaved) and end_record == table.added
         snapshot = _describe(shard, pieces, live) if caught_up else None
-        arrays = prefixed("blocks", blocks) | prefixed("records", records)
+        arrays = add_prefix("blocks", blocks) | add_prefix("records", records)
         future = self._writer.submit(self._write, piece, arrays, snapshot, pieces)
         self._writing = future, piece, caught_up
 
@@ -158,8 +158,8 @@ class Snapshots:
         table.reserve(facts["evicted_records"], arrays["masses"])
         for piece in pieces:
             stored = self._series.read(self._series.folder / piece.name).arrays
-            table.blocks.restore(live, under("blocks", stored))
-            table.restore(live, piece.first_record, under("records", stored))
+            table.blocks.restore(live, strip_prefix("blocks", stored))
+            table.restore(live, piece.first_record, strip_prefix("records", stored))
         for slot, incarnation, stored_chunk in facts["senders"]:
             sender = shard.senders.find(slot, incarnation)
             sender.stored = stored_chunk

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-from qtroupe.core.archive import Series
+from qtroupe.core.archive import ArchiveSeries
 from qtroupe.launch.plan import make_plan
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import FORMAT, Snapshots
@@ -35,7 +35,7 @@ def restore_shard(run_dir):
     folder = RunFolder(run_dir)
     marker = folder.read_marker()
     plan = make_plan(folder.read_config(), marker["spec"])
-    series = Series(folder.checkpoints / "replay-0", "snapshot", FORMAT, marker["id"], 2)
+    series = ArchiveSeries(folder.checkpoints / "replay-0", "snapshot", FORMAT, marker["id"], 2)
     with contextlib.closing(Snapshots(series, 60)) as snapshots:
         return snapshots.restore(lambda: Shard(plan.config, plan.layout))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..configs.loading import load_config
-from ..coordinator.status import waited_for
+from ..coordinator.status import bottleneck_from_waits
 from ..core.errors import ConfigError
 from ..core.stopwatch import WAITING
 from ..launch.memory import check_fits, run_bytes
@@ -47,7 +47,7 @@ class Suggestion(NamedTuple):
 def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
     """The bottleneck, and what would lift it. Settings that leave learning alone come first."""
     actor, learner, replay = (profile.roles[role] for role in ("actor", "learner", "replay"))
-    bottleneck = waited_for(1 - actor.busy, 1 - learner.busy)
+    bottleneck = bottleneck_from_waits(1 - actor.busy, 1 - learner.busy)
     if bottleneck and replay.busy > _SATURATED:
         bottleneck = "replay"
     server = profile.roles.get("inference")

@@ -15,7 +15,7 @@ from ..envs.opening import open_envs
 from ..launch.memory import check_fits, describe_memory, run_bytes
 from ..launch.plan import Plan
 from ..launch.preflight import preflight
-from ..launch.startup import importing
+from ..launch.startup import gc_paused
 from ..launch.user_modules import find_user_modules
 from .mistakes import RandomPlayStats, likely_mistakes
 
@@ -27,7 +27,7 @@ _SECONDS = 2.0
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     config = load_config(source, overrides)
     find_user_modules()
-    with importing():
+    with gc_paused():
         plan = preflight(config, imports_algorithm=True)
     from ..agents.networks.network import has_values
     from ..agents.runner import PolicyRunner

@@ -19,7 +19,7 @@ from ..envs.multiagent.rules import game_rules
 from ..envs.opening import open_envs, probe_env
 from ..tracking.run_folder import short_names
 from .evaluation import PlayRequest, summarise
-from .outputs import writing
+from .outputs import atomic_path
 
 _WIDTH = 256  # games at once
 
@@ -108,5 +108,5 @@ def draw_heat_map(report: dict[str, Any], path: Path) -> None:
     axes.set_yticks(places, names, parse_math=False)
     axes.set(xlabel=columns, ylabel=rows, title=f"Mean return over {report['episodes']:,} games")
     figure.colorbar(image, shrink=0.8)
-    with writing(path) as draft:
+    with atomic_path(path) as draft:
         figure.savefig(draft, dpi=150)

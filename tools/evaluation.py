@@ -12,7 +12,7 @@ from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs, probe_env
-from ..launch.startup import importing
+from ..launch.startup import gc_paused
 from ..launch.user_modules import find_user_modules
 from ..tracking.run_folder import RunFolder
 
@@ -45,7 +45,7 @@ class PlayRequest(NamedTuple):
     def load(self, config: Config) -> "PolicyRunner":
         """Builds the policy. It trusts the classes that the run's config names, as training did."""
         find_user_modules()
-        with importing():  # late, so that a wrong folder is named at once
+        with gc_paused():  # late, so that a wrong folder is named at once
             from ..agents.policy import load_runner
 
         return load_runner(self.file, trusted=[part for _, part in config.import_paths])

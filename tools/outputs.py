@@ -30,7 +30,7 @@ def check_output(option: str, path: Path, *suffixes: str) -> Path:
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def atomic_path(path: Path) -> Iterator[Path]:
     """Yields a temporary path, whose file replaces `path` once the block has ended without error.
 
     It is `atomic_file` for libraries that want a name: an earlier file stands until the new one is

@@ -13,7 +13,7 @@ from ..actors.evaluation.scoring import play_episodes
 from ..core.errors import ConfigError, RunError
 from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
 from .evaluation import PlayRequest
-from .outputs import writing
+from .outputs import atomic_path
 
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
 _ATARI_FPS = 60
@@ -104,7 +104,7 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
         if not (atari or single):
             raise ConfigError(f"video: {env.id} has only a vector form")
         usual = _ATARI_FPS / spec.frames_per_step if atari else single.metadata.get("render_fps")
-        draft = cleanup.enter_context(writing(path))
+        draft = cleanup.enter_context(atomic_path(path))
         encoder = cleanup.enter_context(contextlib.closing(_Encoder(draft, fps or usual or _FPS)))
 
         def shoot(step: Step) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..agents.policy_file import StoredPolicy, read_policy, write_policy
 from ..agents.spec import AgentSpec
-from ..core.archive import Archive, DamagedError, Series
+from ..core.archive import Archive, ArchiveSeries, DamagedError
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Version, Weights
 from ..core.files import write_json
@@ -60,7 +60,7 @@ class Results:
         self.final_return: float | None = None
         self.final_weights: Weights | None = None
         self._folder, self._agent = folder, agent
-        self._states = Series(
+        self._states = ArchiveSeries(
             folder.checkpoints / "coordinator", "state", STATE_FORMAT, self.run_id, _KEPT_STATES
         )
         self._metrics: MetricsLog | None = None

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 
 from ...core.errors import ConfigError, RunError
-from ...envs.batched import Options, Seeds, one_each
+from ...envs.batched import Options, Seeds, per_env_seeds
 from ...envs.pool.env_pool import EnvPool
 from ...envs.pool.pooled import PooledEnvs
 from ...envs.serial import SerialEnvs
@@ -134,7 +134,7 @@ class EpisodeCollector:
                 raise ValueError(
                     f"settings[{name!r}] has {len(values)} values for {count} episodes"
                 )
-        starts = EpisodeStarts(*one_each(seeds, options, count), each)
+        starts = EpisodeStarts(*per_env_seeds(seeds, options, count), each)
         return RecordingLoop(self._envs, self._spec, self._policy, starts, self._max_steps)
 
     def _play(self, one: RecordingLoop, owner: threading.Thread | None = None) -> Episodes:

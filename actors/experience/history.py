@@ -6,7 +6,7 @@ import numpy as np
 
 from ...agents.acting import PolicyInput
 from ...core.algorithm_facts import AlgorithmFacts
-from ...core.archive import prefixed
+from ...core.archive import add_prefix
 from ...core.experience import (
     OUTPUTS,
     STATE,
@@ -48,7 +48,7 @@ def _ring_size(layout: Layout) -> int:
 
 
 def _columns(spec: EnvSpec, facts: AlgorithmFacts) -> dict[str, Column]:
-    columns = input_columns(spec) | facts.extras | prefixed(OUTPUTS, facts.outputs)
+    columns = input_columns(spec) | facts.extras | add_prefix(OUTPUTS, facts.outputs)
     if facts.state_shape:
         columns[STATE] = Column((spec.players, *facts.state_shape), "float32")
     return columns | {

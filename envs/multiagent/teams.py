@@ -6,7 +6,15 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.spec import GREEDY_MOVE, MASK, SEAT, BadValueError, EnvSpec
-from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, one_each
+from ..batched import (
+    BatchedEnvs,
+    Options,
+    Seeds,
+    Step,
+    blame_environment,
+    check_step,
+    per_env_seeds,
+)
 from .game import joint_spec
 from .rules import game_rules
 
@@ -55,7 +63,7 @@ class TeamEnvs:
         return getattr(self._games, "rendered", None)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        first = one_each(seed, options, self.count)[0][0]
+        first = per_env_seeds(seed, options, self.count)[0][0]
         if self.symmetry and first is not None:
             self.symmetry.seed(first)
         return self._for_players(self._games.reset(seed, options))

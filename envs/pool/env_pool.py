@@ -15,7 +15,7 @@ from gymnasium.vector.utils import batch_space
 from ...core.errors import ConfigError
 from ...core.machine import usable_cpus
 from .. import trees
-from ..batched import Options, Seeds, longest_limit, one_each
+from ..batched import Options, Seeds, longest_limit, per_env_seeds
 from ..registry import find_registration
 from .channel import MESSAGE, encode
 from .shared_arrays import SHARED_FOLDER, ObservationArrays, SharedArrays, SharedLayout
@@ -179,7 +179,7 @@ class EnvPool(VectorEnv):
                 raise ValueError(
                     "reset_mask: needs one bool for each environment, and a full reset before"
                 )
-        seeds, each = one_each(seed, options, self.num_envs)
+        seeds, each = per_env_seeds(seed, options, self.num_envs)
         commands = [
             [
                 encode(

@@ -18,10 +18,10 @@ from ...protocol.messages import Orders, Outcome, Role, Welcome
 from ...tracking.run_folder import RunFolder
 from ..addresses import open_transport
 from ..interrupts import Interrupts
-from ..logs import logging_to, stamped
+from ..logs import logging_to, timestamped_handler
 from ..memory import check_fits, process_bytes
 from ..plan import make_plan
-from ..startup import importing
+from ..startup import gc_paused
 from .learner_runner import torchrun_rank
 from .runner import RoleContext, RoleRunner
 from .runners import RUNNERS
@@ -63,7 +63,7 @@ def run_role(
         index = torchrun_rank(config.learner.count)
     deadline = _Deadline()
     with contextlib.ExitStack() as cleanup:
-        cleanup.enter_context(logging_to(stamped()))
+        cleanup.enter_context(logging_to(timestamped_handler()))
         interrupts = cleanup.enter_context(Interrupts(lambda: deadline.start(130)))
         transport = cleanup.enter_context(open_transport(config.cluster))
         member = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
@@ -75,7 +75,9 @@ def run_role(
             member.beat_in_background(on_end=lambda: deadline.start(_status(member.orders)))
             folder = folder or RunFolder(Path("runs", welcome.run_id))
             if lifeline is None:
-                cleanup.enter_context(logging_to(stamped(folder.log_of(role, welcome.index))))
+                cleanup.enter_context(
+                    logging_to(timestamped_handler(folder.log_of(role, welcome.index)))
+                )
             _log.info("%s %d joined the run at %s", role, welcome.index, member.coordinator)
             config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
             _take_part(config, member, welcome, folder, interrupts, deadline, cleanup)
@@ -107,7 +109,7 @@ def _take_part(
     try:
         plan = make_plan(config, welcome.facts)
         check_fits(plan, {member.role: process_bytes(plan)[member.role]}, welcome.resumed)
-        with importing():
+        with gc_paused():
             runner = RUNNERS[member.role](RoleContext(plan, member, welcome, folder, cleanup))
         while not (member.dismissed or interrupts.caught):
             loop = loop or runner.connect()

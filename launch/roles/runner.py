@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from ...core.archive import Series
+from ...core.archive import ArchiveSeries
 from ...core.experience import Weights
 from ...protocol.membership import Membership
 from ...protocol.messages import Welcome
@@ -42,10 +42,12 @@ class RoleContext:
         member.addresses = member.addresses | {f"{member.role}-{self.welcome.index}": address}
         return server
 
-    def open_series(self, name: str, stem: str, version: int) -> Series:
+    def open_series(self, name: str, stem: str, version: int) -> ArchiveSeries:
         """Opens the role's series of archives in `checkpoints/<name>`, until the role ends."""
         keep = self.plan.config.checkpoint.keep
-        series = Series(self.folder.checkpoints / name, stem, version, self.welcome.run_id, keep)
+        series = ArchiveSeries(
+            self.folder.checkpoints / name, stem, version, self.welcome.run_id, keep
+        )
         self.cleanup.callback(series.close)
         return series
 

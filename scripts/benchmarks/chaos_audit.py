@@ -13,7 +13,7 @@ from pathlib import Path
 from chaos_cluster import Cluster, Service
 
 from qtroupe.agents.policy_file import read_policy
-from qtroupe.core.archive import DamagedError, Series
+from qtroupe.core.archive import ArchiveSeries, DamagedError
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch.plan import make_plan
 from qtroupe.replay.blocks import SERIAL
@@ -74,7 +74,7 @@ class Auditor:
 
     def read(self, copy: Copy) -> Held | None:
         """Copies of replay must be read in the order in which they were taken."""
-        series = Series(copy.folder, _STEMS[copy.role], _ANY_FORMAT, self._run_id, keep=1)
+        series = ArchiveSeries(copy.folder, _STEMS[copy.role], _ANY_FORMAT, self._run_id, keep=1)
         try:
             for path in copy.folder.glob("*.damaged"):
                 self._problems["readable"].append(f"{copy.role} set {path.name} aside")
@@ -105,7 +105,7 @@ class Auditor:
                 self.counts["files_read"] += 1
                 read_policy(path)
 
-    def _restore(self, series: Series, name: str) -> int:
+    def _restore(self, series: ArchiveSeries, name: str) -> int:
         with contextlib.closing(Snapshots(series, every=1)) as snapshots:
             table = snapshots.restore(lambda: Shard(self._plan.config, self._plan.layout)).table
         columns = table.blocks.export(table.blocks.serials(), 2**62)

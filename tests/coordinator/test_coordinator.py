@@ -120,7 +120,7 @@ def test_a_role_that_never_comes_is_named(tmp_path, transport):
 def test_a_silent_learner_is_named_to_everyone(tmp_path, transport, monkeypatch):
     monkeypatch.setattr(module, "METRICS_SECONDS", 0)
     run = Run(tmp_path, transport)
-    run.coordinator.roster.of("learner")[0].heard_at -= 601
+    run.coordinator.roster.members_of("learner")[0].heard_at -= 601
     run.coordinator.step(0)
     run.roles["actor"].beat()
     assert (
@@ -251,7 +251,7 @@ def test_a_stuck_actor_loses_its_share_of_the_budget():
     )
     assert (roster.grant(stuck, 0), roster.grant(busy, 0), roster.grant(busy, 4)) == (4, 4, 4)
     now[0] = 301
-    roster.hear("a")
+    roster.mark_alive("a")
     assert roster.grant(busy, 4) == 8
 
 

@@ -85,9 +85,9 @@ def test_other_play_recolours_for_each_player_and_episode(rules):
     hanabi, rng = spec.team.hanabi, np.random.default_rng(0)
     mixed, plain = (open_envs(config.env, spec, 3, scoring) for scoring in (False, True))
     orders = list(itertools.permutations(range(hanabi.colours)))
-    seen, true, drawn = mixed.reset(5), plain.reset(5), [mixed.colours.orders.copy()]
+    seen, true, drawn = mixed.reset(5), plain.reset(5), [mixed.symmetry.orders.copy()]
     for _ in range(120):
-        now = mixed.colours.orders.copy()
+        now = mixed.symmetry.orders.copy()
         assert (now == drawn[-1])[~seen.first].all()
         drawn.append(now)
         actions, greedy = (careful_moves(seen, hanabi, rng) for _ in "ab")
@@ -105,7 +105,7 @@ def test_other_play_recolours_for_each_player_and_episode(rules):
         assert (seen.reward == true.reward).all() and (seen.last == true.last).all()
     drawn = np.array(drawn)
     assert (drawn[..., 0] != drawn[..., 1]).any() and (drawn[1:] != drawn[:-1]).any()
-    assert plain.colours is None
+    assert plain.symmetry is None
 
 
 @rules

@@ -18,8 +18,8 @@ print(*pool.pids, flush=True)
 time.sleep(100)
 """
 SLURM_TASK = """
-from qtroupe.launch.slurm_job import Keeper
-Keeper("role", ["sh", "-c", "sleep 100 & echo $$ $!; wait"]).run(lambda status: True)
+from qtroupe.launch.slurm_job import RoleRestarter
+RoleRestarter("role", ["sh", "-c", "sleep 100 & echo $$ $!; wait"]).run(lambda status: True)
 """
 
 

@@ -16,7 +16,7 @@ from test_sweep import TINY, summaries
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, slurm_job
 from qtroupe.launch.slurm import submit
-from qtroupe.launch.slurm_job import JobFiles, Keeper, tasks_of
+from qtroupe.launch.slurm_job import JobFiles, RoleRestarter, task_roles
 
 QTROUPE = (sys.executable, "-P", "-m", "qtroupe.launch")
 AWKWARD = """it's "%j" $HOME `id` \\ #1"""
@@ -62,8 +62,10 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, overrides, op
 def test_restarts_are_bounded(tmp_path, monkeypatch, ending, starts, status):
     monkeypatch.setattr(slurm_job, "_FIRST_BACK_OFF", 0)
     monkeypatch.setattr(slurm_job, "_POLL_SECONDS", 0.001)
-    keeper = Keeper("role", ["sh", "-c", f'echo >>"$0"; {ending}', str(tmp_path / "starts")])
-    assert keeper.run(lambda status: status == 0) == status
+    restarter = RoleRestarter(
+        "role", ["sh", "-c", f'echo >>"$0"; {ending}', str(tmp_path / "starts")]
+    )
+    assert restarter.run(lambda status: status == 0) == status
     assert (tmp_path / "starts").read_text() == "\n" * starts
 
 
@@ -156,13 +158,13 @@ def test_inference_servers_get_tasks_right_after_the_learners():
     config = load_config(
         "cartpole", {"actors": {"count": 2, "inference": "remote"}, "inference.count": 2}
     )
-    assert tasks_of(config)[:4] == [
+    assert task_roles(config)[:4] == [
         ("learner", 0),
         ("inference", 0),
         ("inference", 1),
         ("replay", 0),
     ]
-    assert len(tasks_of(config)) == 7
+    assert len(task_roles(config)) == 7
 
 
 def test_a_sweep_runs_as_a_job_array(slurm, commands):

@@ -18,7 +18,7 @@ from test_learner import Frozen
 from test_replay import LAYOUT, chunk
 
 from qtroupe.configs.loading import load_config
-from qtroupe.core.archive import Archive, DamagedError, Series
+from qtroupe.core.archive import Archive, ArchiveSeries, DamagedError
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Column
 from qtroupe.learner.checkpoints import Checkpoints
@@ -31,7 +31,7 @@ from qtroupe.replay.snapshots import Snapshots
 
 
 def series(folder, stem="snapshot", run_id="run", version=1):
-    return Series(Path(folder), stem, version, run_id, keep=2)
+    return ArchiveSeries(Path(folder), stem, version, run_id, keep=2)
 
 
 class Stored:

@@ -13,7 +13,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from ...configs.yaml_text import flow_yaml
-from ..outputs import writing
+from ..outputs import atomic_path
 from . import figures
 from .curves import Group, Run, differing_keys, estimate, group_runs, read_runs
 
@@ -45,14 +45,14 @@ def write_report(paths: Sequence[Path], page: Path, table: Path | None, pdf: Pat
     groups = group_runs(read_runs(paths))
     with mpl.rc_context(figures.STYLE):
         drawn = list(figures.draw(groups))
-        with writing(page) as draft:
+        with atomic_path(page) as draft:
             draft.write_text(_page(groups, drawn), "utf-8", errors="replace")
         if pdf:
-            with writing(pdf) as draft, PdfPages(draft) as pages:
+            with atomic_path(pdf) as draft, PdfPages(draft) as pages:
                 for _, figure in drawn:
                     pages.savefig(figure)
     if table:
-        with writing(table) as draft:
+        with atomic_path(table) as draft:
             _write_csv(groups, draft)
 
 
