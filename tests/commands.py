@@ -8,9 +8,9 @@ import sys
 import time
 
 import psutil
+from rig import plan_of
 
 from qtroupe.core.archive import ArchiveSeries
-from qtroupe.launch.plan import make_plan
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import FORMAT, Snapshots
 from qtroupe.tracking.run_folder import RunFolder
@@ -34,7 +34,7 @@ def restore_shard(run_dir):
     """Replay as the run's newest snapshot has it."""
     folder = RunFolder(run_dir)
     marker = folder.read_marker()
-    plan = make_plan(folder.read_config(), marker["spec"])
+    plan = plan_of(folder.read_config(), marker["spec"])
     series = ArchiveSeries(folder.checkpoints / "replay-0", "snapshot", FORMAT, marker["id"], 2)
     with contextlib.closing(Snapshots(series, 60)) as snapshots:
         return snapshots.restore(lambda: Shard(plan.config, plan.layout))

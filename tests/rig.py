@@ -1,18 +1,25 @@
 """Real actors and a real replay server on real sockets, stepped by the test."""
 
 import copy
+from unittest import mock
 
 import known_envs
 import numpy as np
 
 from qtroupe.actors.actor import Actor
 from qtroupe.actors.inference.sources import LocalInference
+from qtroupe.actors.rollout import Rollout
+from qtroupe.agents import greedy
+from qtroupe.agents.runner import Forward, PolicyRunner
+from qtroupe.agents.tensors import export_weights
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
+from qtroupe.core.spec import MemoryHints
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch.plan import make_plan
+from qtroupe.launch.trial import try_algorithm
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter, WeightsReader
-from qtroupe.protocol.messages import Done, NewWeights, Sample
+from qtroupe.protocol.messages import Done, NewWeights, RunFacts, Sample
 from qtroupe.protocol.packing import Unpacker
 from qtroupe.protocol.sockets import Server
 from qtroupe.replay.server import ReplayServer
@@ -38,24 +45,52 @@ def plan_for(env, kwargs=None, **settings):
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
     source = PLAIN | {"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}
     config = load_config(source, overrides)
-    return make_plan(config, probe_env(config.env, 0, config.team))
+    return plan_of(config)
+
+
+def plan_of(config, spec=None):
+    """Like a run's preflight, without the random play that only its memory figures need."""
+    spec = spec or probe_env(config.env, 0, config.team)
+    return make_plan(config, RunFacts(spec, MemoryHints(), try_algorithm(config, spec)))
+
+
+def weights_of(trainer):
+    return export_weights(trainer.algorithm.network)
+
+
+def q_and_target(trainer, batch):
+    """Both sides of Q-learning's TD errors as its own loss computes them, and which are valid."""
+    algorithm, sides = trainer.algorithm, []
+    staged, compute = trainer.stage(batch), type(algorithm)._q_and_target
+
+    def spy(*arguments):
+        sides.extend(compute(*arguments))
+        return sides
+
+    with mock.patch.object(type(algorithm), "_q_and_target", spy):
+        algorithm.loss(trainer.view(staged.delivery.tensors))
+    return *sides, staged.valid[sides[0].shape[2]]
 
 
 def scripted_q(observation):
     return np.sin(np.asarray(observation) @ np.arange(1.0, 10).reshape(3, 3)).astype(np.float32) * 9
 
 
-class ScriptedPolicy:
-    """For Spell and Film. Its state counts the rows that it has seen."""
+class ScriptedPolicy(PolicyRunner):
+    """Q-learning's acting on scripted values, for Spell and Film. Its state counts its rows."""
 
-    def __init__(self, blueprint):
-        self.blueprint = blueprint
-
-    def load(self, arrays):
+    def load(self, arrays, updates=0):
         assert not arrays
+        self.updates = updates
 
-    def __call__(self, rows, state):
-        return scripted_q(rows[SPELL if SPELL in rows else OBSERVATION]), state + 1
+    def q_values(self, rows):
+        return scripted_q(rows[SPELL if SPELL in rows else OBSERVATION])
+
+    def forward(self, rows, state, decides):
+        q, decision = self.q_values(rows), {}
+        if decides:
+            decision = {"action": greedy(q, rows.get("action_mask")), "q_values": q}
+        return Forward({"q": q}, None if state is None else state + 1, decision)
 
 
 class Rig:
@@ -75,16 +110,12 @@ class Rig:
         return Done() if request.have == self.weights.version else NewWeights(weights=self.weights)
 
     def actor(self, policy=ScriptedPolicy, slot=0, lease=0, inference=None):
-        config, blueprint = self.plan.config, self.plan.blueprint
+        plan, actors = self.plan, self.plan.config.actors
         self.writer = ReplayWriter(self.transport, self.address, slot, f"actor {lease}")
-        actors = config.actors
-        self.envs = open_envs(config.env, blueprint.spec, actors.envs, workers=actors.workers)
+        self.envs = open_envs(plan.config.env, plan.spec, actors.envs, workers=actors.workers)
         return Actor(
-            config,
-            slot,
-            lease,
-            self.envs,
-            inference or LocalInference(policy(blueprint), self.reader()),
+            Rollout(plan.agent, plan.facts.algorithm, self.envs, slot, lease),
+            inference or LocalInference(policy(plan.agent), self.reader()),
             self.writer,
         )
 

@@ -7,7 +7,7 @@ from rig import LISTING, Rig, plan_for
 
 from qtroupe.actors.exploration import epsilon_greedy, epsilon_schedule
 from qtroupe.agents.networks.network import QNetwork
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.schema import ActorsConfig
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.core import seeds
@@ -62,7 +62,7 @@ def test_a_single_environment_takes_the_ladders_top():
 def test_each_environment_explores_at_its_own_rate(transport):
     plan = plan_for("Spell", actors={"envs": 3, "epsilon": 0.6, "epsilon_spread": 2}, **LISTING)
     rig = Rig(plan, transport, arrays=forcing(plan, 0))
-    rig.act(rig.actor(NetworkPolicy), 9000)
+    rig.act(rig.actor(PolicyRunner), 9000)
     for env, rate in enumerate([0.6, 0.36, 0.216]):
         name = (seeds.training_seed(0, 0, 3) + env) % 64
         played = np.concatenate([a for key, a in known_envs.PLAYED.items() if key[0] == name])
@@ -87,14 +87,14 @@ def test_an_illegal_action_worth_a_million_is_never_taken_or_bootstrapped_from(
     rig = Rig(plan, transport, arrays=arrays)
     priorities = []
     rig.replay.table.insert = lambda _, chunk: priorities.extend(chunk.priorities) or 1
-    rig.act(rig.actor(NetworkPolicy), 1000)  # the environment asserts that each action is legal
+    rig.act(rig.actor(PolicyRunner), 1000)  # the environment asserts that each action is legal
     assert len(priorities) > 500 and max(priorities) < 4.2
 
 
 def test_every_actor_follows_new_weights_late_joiners_too(transport, address):
     plan = plan_for("Spell", actors={"count": 3, "envs": 2, "epsilon": 0}, **LISTING)
     rig = Rig(plan, transport, address, forcing(plan, 0))
-    early = [rig.actor(NetworkPolicy, slot, slot) for slot in (0, 1)]
+    early = [rig.actor(PolicyRunner, slot, slot) for slot in (0, 1)]
     for actor in early:
         rig.act(actor, 100)
     assert set(actions_played()) == {0}
@@ -104,7 +104,7 @@ def test_every_actor_follows_new_weights_late_joiners_too(transport, address):
     for actor in early:
         rig.act(actor, 400)
     actions_played()
-    for actor in [*early, rig.actor(NetworkPolicy, 2, 2)]:
+    for actor in [*early, rig.actor(PolicyRunner, 2, 2)]:
         rig.act(actor, 500)
     played = actions_played()
     assert set(played) == {1} and len(played) > 600

@@ -19,7 +19,7 @@ from qtroupe.actors import InferenceClient, InferenceServer
 from qtroupe.actors.inference.batcher import Batcher
 from qtroupe.actors.inference.sources import RemoteInference
 from qtroupe.agents import load_policy
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.launch import train
@@ -35,7 +35,7 @@ FILM = {"episodes": [(3, True), (23, False), (1, False)], "masked": True}
 def test_remote_experience_equals_local_across_restarts_of_the_server(algorithm):
     options = {"actors": {"count": 2, "envs": 3, "epsilon_spread": 0}, "env__frame_stack": 2}
     plan = plan_for("Film", FILM, algorithm=algorithm, **LISTING | options)
-    arrays, shipped = NetworkPolicy(plan.blueprint).export(), []
+    arrays, shipped = PolicyRunner(plan.blueprint).export(), []
     for remote in (False, True):
         with Transport() as transport:
             rig = Rig(plan, transport, arrays=arrays)
@@ -43,7 +43,7 @@ def test_remote_experience_equals_local_across_restarts_of_the_server(algorithm)
 
             def restart(rig=rig, servers=servers):
                 server = Server(rig.transport, f"inproc://inference-{len(servers)}")
-                policy = NetworkPolicy(plan.blueprint)
+                policy = PolicyRunner(plan.blueprint)
                 servers.append(
                     (server.address, Batcher(policy, server, plan.config.inference, rig.reader()))
                 )
@@ -52,7 +52,7 @@ def test_remote_experience_equals_local_across_restarts_of_the_server(algorithm)
             actors = []
             for slot in (0, 1):
                 client = RemoteInference(plan.blueprint, transport, lambda s=servers: s[-1][0])
-                actors.append(rig.actor(NetworkPolicy, slot, slot, client if remote else None))
+                actors.append(rig.actor(PolicyRunner, slot, slot, client if remote else None))
             for turn in range(1000):
                 for actor in actors:
                     actor.step(0)

@@ -8,8 +8,8 @@ import torch
 from known_games import LOG, legal
 from rig import LISTING, PLAIN, SPELL, Rig, record_chunks
 
-from qtroupe.agents.networks.network import to_tensors
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.tensors import to_tensors
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import GREEDY_MOVE, SEAT
 from qtroupe.envs.opening import probe_env
@@ -44,7 +44,7 @@ class Played:
         outer = self
         LOG.clear()
 
-        class Spy(NetworkPolicy):
+        class Spy(PolicyRunner):
             def __call__(self, rows, state):
                 q, after = super().__call__(rows, state)
                 outer.calls.append(rows[SPELL].shape[:2])

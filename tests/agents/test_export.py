@@ -12,7 +12,8 @@ from rig import SCALED, plan_for
 from test_sweep import TINY
 
 from qtroupe.agents.export import export_onnx, input_name
-from qtroupe.agents.policy import NetworkPolicy, Policy
+from qtroupe.agents.policy import Policy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, train
@@ -27,7 +28,7 @@ RECURRENT = SCALED | {"algorithm": "r2d2"}
 
 def exported(plan, path):
     torch.manual_seed(0)
-    network = NetworkPolicy(plan.blueprint)
+    network = PolicyRunner(plan.blueprint)
     for parameter in network.module.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
     for statistic in network.module.statistics():

@@ -14,7 +14,7 @@ from qtroupe.actors.exploration import EzGreedy
 from qtroupe.agents import td
 from qtroupe.agents.networks.network import QNetwork, build_encoder
 from qtroupe.agents.networks.sizes import network_size
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import AgentConfig
 from qtroupe.core.errors import ConfigError
@@ -61,7 +61,7 @@ def test_exploration_falls_with_the_updates_of_the_weights(transport, updates, r
     plan = plan_for("Spell", actors=actors, **LISTING)
     rig = Rig(plan, transport)
     rig.weights = Weights(Version("learner", updates), 0, forcing(plan, 0))
-    rig.act(rig.actor(NetworkPolicy), 4000)
+    rig.act(rig.actor(PolicyRunner), 4000)
     assert np.mean(np.array(actions_played()) != 0) == pytest.approx(rate * 2 / 3, abs=0.025)
 
 

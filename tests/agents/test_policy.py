@@ -9,7 +9,7 @@ from rig import LISTING, Rig, plan_for
 from qtroupe.agents import load_policy, policy_file
 from qtroupe.agents.networks.network import QNetwork, build_encoder
 from qtroupe.agents.networks.spec import draw_blueprint
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Version, Weights
@@ -92,7 +92,7 @@ def test_a_loaded_policy_remembers_as_the_actor_does(tmp_path, transport):
     )
     moves = []
 
-    class Spy(NetworkPolicy):
+    class Spy(PolicyRunner):
         def __call__(self, rows, state):
             q, state = super().__call__(rows, state)
             moves.append(({name: column[0, 0] for name, column in rows.items()}, q[0, 0]))

@@ -8,7 +8,7 @@ from rig import ScriptedPolicy, plan_for
 from qtroupe.actors.evaluation.evaluator import Scorer
 from qtroupe.actors.evaluation.rounds import finish
 from qtroupe.actors.evaluation.scoring import play_episodes
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.schema import EnvConfig
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
@@ -128,7 +128,7 @@ def test_evaluation_equals_a_loop_over_single_episodes(form, width):
 def test_an_episode_is_cut_only_where_nothing_else_ends_it(limit, length, cut):
     plan = plan_for("Forever", env__max_episode_steps=limit)
     envs = open_envs(plan.config.env, plan.spec, 2)
-    played = finish(play_episodes(envs, NetworkPolicy(plan.blueprint), 3, 0, 0, max_steps=25))
+    played = finish(play_episodes(envs, PolicyRunner(plan.blueprint), 3, 0, 0, max_steps=25))
     assert played.returns.tolist() == [length] * 3 and played.cut.tolist() == [cut] * 3
 
 
@@ -136,7 +136,7 @@ def test_a_runs_own_evaluations_can_be_cut_below_the_time_limit():
     plan = plan_for(
         "Forever", env__max_episode_steps=40, evaluation={"time_limit": 7, "episodes": 2}
     )
-    policy, envs = NetworkPolicy(plan.blueprint), open_envs(plan.config.env, plan.spec, 2)
+    policy, envs = PolicyRunner(plan.blueprint), open_envs(plan.config.env, plan.spec, 2)
     weights = Weights(Version("learner", 0), 0, policy.export())
     score = finish(Scorer(plan.config, envs, policy, 0).score(weights, "evaluator", final=False))
     assert (score.mean_return, score.cut) == (7, 2)

@@ -13,7 +13,7 @@ from rig import LISTING, OBSERVATION, Rig
 from qtroupe.actors.exploration import epsilon_greedy
 from qtroupe.agents.networks.hanabi import CardBeliefs
 from qtroupe.agents.networks.network import QNetwork
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import OWN_CARDS
 from qtroupe.core.hanabi import NEEDED_LATER, NO_CARD, PLAYABLE, USELESS
@@ -207,7 +207,7 @@ def test_the_auxiliary_task_is_learned_from_labels_that_no_actor_takes_in(transp
     plan = make_plan(config, probe_env(config.env, 0, config.team))
     trainer = Trainer(config, plan.blueprint)
 
-    class Blind(NetworkPolicy):
+    class Blind(PolicyRunner):
         def __call__(self, rows, state):
             assert OWN_CARDS not in rows
             return super().__call__(rows, state)

@@ -15,7 +15,7 @@ from qtroupe.actors.evaluation.rounds import finish
 from qtroupe.actors.evaluation.scoring import play_episodes
 from qtroupe.actors.exploration import epsilon_schedule
 from qtroupe.agents import load_policy
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import MASK
 from qtroupe.envs.opening import open_envs, probe_env
@@ -109,8 +109,8 @@ def test_each_player_draws_a_rung_for_each_episode(transport, redraw):
     plan = planned(
         "tiny-hanabi", {"actors": {"envs": 3, "redraw_epsilon": redraw}, "replay.ratio": None}
     )
-    weights = NetworkPolicy(plan.blueprint).export()
-    actor, drawn = Rig(plan, transport, arrays=weights).actor(NetworkPolicy), set()
+    weights = PolicyRunner(plan.blueprint).export()
+    actor, drawn = Rig(plan, transport, arrays=weights).actor(PolicyRunner), set()
     while actor.counters()["episodes"] < 300:
         before = actor._players._epsilons.copy()
         actor.step(0)
@@ -208,13 +208,13 @@ def test_crossplay_gives_each_policy_the_rewards_that_it_was_trained_on(tmp_path
         settings = BRIEF | {"team.average_rewards": average}
         run_dir = train(tree, settings, run_dir=tmp_path / str(average), inline=True).run_dir
         runs.append(PlayRequest(run_dir, 4, 0, 0))
-    given, call = {True: set(), False: set()}, NetworkPolicy.__call__
+    given, call = {True: set(), False: set()}, PolicyRunner.__call__
 
     def spy(self, rows, state):
         given[self.blueprint.spec.team.averages_rewards].update(np.ptp(rows["reward"], axis=1))
         return call(self, rows, state)
 
-    with mock.patch.object(NetworkPolicy, "__call__", spy):
+    with mock.patch.object(PolicyRunner, "__call__", spy):
         crossplay(runs)
     assert given == {True: {0}, False: {0, 2}}
 

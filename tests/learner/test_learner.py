@@ -8,14 +8,12 @@ import pytest
 import torch
 from known_envs import SPACES
 from reference import Episode, h, h_inverse
-from rig import LISTING, OBSERVATION, Rig, plan_for, record_chunks
+from rig import LISTING, OBSERVATION, Rig, plan_for, q_and_target, record_chunks, weights_of
 
 from qtroupe.agents.devices import choose_device
-from qtroupe.agents.networks.network import to_tensors
-from qtroupe.agents.policy import NetworkPolicy
+from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.schema import LearnerConfig
 from qtroupe.core.errors import ConfigError, RunError
-from qtroupe.learner.adam import Adam
 from qtroupe.learner.learner import Learner, Publisher
 from qtroupe.learner.prefetch import Prefetcher
 from qtroupe.learner.trainer import Trainer
@@ -37,29 +35,25 @@ class Frozen:
             env, kwargs, **LISTING | SMALL | {"actors__epsilon_spread": 0} | settings
         )
         self.config = self.plan.config
-        self.trainer = Trainer(self.config, self.plan.blueprint)
+        self.trainer = Trainer(self.plan.agent)
         self.seen = seen = {}
 
-        class Spy(NetworkPolicy):
-            def __call__(self, rows, state):
-                q, state = super().__call__(rows, state)
+        class Spy(PolicyRunner):
+            def forward(self, rows, state, decides):
+                forward = super().forward(rows, state, decides)
                 if env.startswith("Spell"):
-                    seen.update(
-                        zip(map(tuple, rows[OBSERVATION][:, 0].tolist()), q[:, 0], strict=True)
-                    )
-                return q, state
+                    observations = map(tuple, rows[OBSERVATION][:, 0].tolist())
+                    seen.update(zip(observations, forward.outputs["q"][:, 0], strict=True))
+                return forward
 
-        self.rig = Rig(self.plan, transport, arrays=self.trainer.online.export_weights())
+        self.rig = Rig(self.plan, transport, arrays=weights_of(self.trainer))
         chunks = record_chunks(self.rig)
         self.rig.act(self.rig.actor(Spy), 200)
         self.batch = self.rig.everything()
         self.first_priorities = self.rig.first_priorities(chunks, self.batch)
 
     def targets(self, batch=None):
-        trainer, batch = self.trainer, batch or self.batch
-        *parts, real = trainer.algorithm.prepare(batch)
-        tensors = [to_tensors(arrays, trainer.device) for arrays in parts]
-        return *trainer.algorithm.targets(trainer.online, trainer.target, *tensors)[:2], real
+        return q_and_target(self.trainer, batch or self.batch)
 
     def trained_steps(self):
         """(time, item, episode, step) of every step that is no padding."""
@@ -113,7 +107,7 @@ def test_targets_with_two_different_networks(transport, algorithm, rescaling):
     )
     other = Trainer(frozen.config.model_copy(update={"seed": 1}), frozen.plan.blueprint).online
     frozen.trainer.target.load_state_dict(other.state_dict())
-    target = NetworkPolicy(frozen.plan.blueprint)
+    target = PolicyRunner(frozen.plan.blueprint)
     target.load(other.export_weights())
 
     def target_q(episode, end):
