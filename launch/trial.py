@@ -109,10 +109,11 @@ def collect_batch(
 
 
 def _for_trial(config: Config) -> Config:
-    """On the CPU, with blocks that one short episode fills."""
+    """The config on the CPU, with enough environments, and blocks that one episode fills."""
     learner = config.learner.model_copy(update={"device": "cpu", "precision": "float32"})
     replay = config.replay.model_copy(update={"block_length": _EPISODE_STEPS + 1})
-    return config.model_copy(update={"learner": learner, "replay": replay})
+    actors = config.actors.model_copy(update={"envs": max(config.actors.envs, _ENVS)})
+    return config.model_copy(update={"actors": actors, "learner": learner, "replay": replay})
 
 
 def _acting_facts(
