@@ -7,8 +7,8 @@ import torch
 from rig import LISTING, Rig, plan_for
 
 from qtroupe.agents import load_policy, policy_file
-from qtroupe.agents.networks.network import QNetwork, build_encoder
-from qtroupe.agents.networks.spec import draw_blueprint
+from qtroupe.agents.networks.network import build_encoder
+from qtroupe.agents.networks.spec import choose_network
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
@@ -17,12 +17,16 @@ from qtroupe.core.spec import EnvSpec, Leaf
 
 
 def encoder_plan(leaf):
-    return draw_blueprint(load_config("cartpole"), EnvSpec((leaf,), 2)).encoders[0]
+    return choose_network(load_config("cartpole"), EnvSpec((leaf,), 2), False).encoders[0]
+
+
+def encoder_for(leaf):
+    return build_encoder(leaf, encoder_plan(leaf), EnvSpec((leaf,), 2))
 
 
 def save(path, plan, arrays=None):
-    arrays = arrays or QNetwork(plan.blueprint).export_weights()
-    policy_file.write_policy(path, plan.blueprint, Weights(Version("a", 0), 0, arrays))
+    arrays = arrays or PolicyRunner(plan.agent).export()
+    policy_file.write_policy(path, plan.agent, Weights(Version("a", 0), 0, arrays))
     return arrays
 
 
@@ -47,7 +51,7 @@ def test_images_are_recognised_by_their_shape(shape, dtype, height_axis, layers)
 
 def test_channel_first_and_last_images_give_the_same_features():
     first, last = Leaf((), (3, 9, 11), "uint8"), Leaf((), (9, 11, 3), "uint8")
-    one, other = (build_encoder(leaf, encoder_plan(leaf)) for leaf in (first, last))
+    one, other = (encoder_for(leaf) for leaf in (first, last))
     other.load_state_dict(one.state_dict())
     images = torch.randint(256, (2, 3, 9, 11), dtype=torch.uint8)
     one.observe(images)
@@ -58,15 +62,13 @@ def test_channel_first_and_last_images_give_the_same_features():
 
 def test_categories_are_one_hot_from_their_start():
     leaf = Leaf((), (2,), "int8", starts=(-1, 5), sizes=(3, 2))
-    features = build_encoder(leaf, encoder_plan(leaf))(
-        torch.tensor([[-1, 6], [1, 5]], dtype=torch.int8)
-    )
+    features = encoder_for(leaf)(torch.tensor([[-1, 6], [1, 5]], dtype=torch.int8))
     assert features.tolist() == [[1, 0, 0, 0, 1], [0, 0, 1, 1, 0]]
 
 
 def test_a_policy_honours_start_and_masks_and_speaks_in_returns(tmp_path):
     plan = plan_for("Corridor", agent__value_rescaling=True, agent__network={"output_scale": 0.5})
-    arrays = QNetwork(plan.blueprint).export_weights()
+    arrays = PolicyRunner(plan.agent).export()
     arrays["head.weight"][:] = 0
     rescaled = np.array([1.003, 2.008, 9.099])
     arrays["head.bias"][:] = [
@@ -93,10 +95,11 @@ def test_a_loaded_policy_remembers_as_the_actor_does(tmp_path, transport):
     moves = []
 
     class Spy(PolicyRunner):
-        def __call__(self, rows, state):
-            q, state = super().__call__(rows, state)
+        def forward(self, rows, state, decides):
+            forward = super().forward(rows, state, decides)
+            q = forward.outputs["q"]
             moves.append(({name: column[0, 0] for name, column in rows.items()}, q[0, 0]))
-            return q, state
+            return forward
 
     rig = Rig(plan, transport, arrays=save(tmp_path / "policy.safetensors", plan))
     rig.act(rig.actor(Spy), 30)

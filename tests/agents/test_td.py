@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from qtroupe.agents import td
+from qtroupe.agents.returns import item_priority, n_step_returns
 
 both = pytest.mark.parametrize("array", [np.array, torch.tensor], ids=["numpy", "torch"])
 
@@ -42,14 +43,14 @@ def test_targets_on_literal_numbers(array):
 
 def test_n_step_returns_on_literal_numbers():
     rewards = np.array([1.0, 2, 4, 1000, 1000])[:, None, None].repeat(2, 1)
-    result = td.n_step_returns(rewards, np.array([3, 3]), np.array([False, True]), 0.5, 2)
+    result = n_step_returns(rewards, np.array([3, 3]), np.array([False, True]), 0.5, 2)
     assert result.returns[:, 0, 0].tolist() == [2, 4, 4, 0]
     assert result.discounts[:3, :, 0].T.tolist() == [[0.25, 0.25, 0.5], [0.25, 0, 0]]
     assert result.bootstrap[:3, 0, 0].tolist() == [2, 3, 3]
-    assert result.real[:, 0, 0].tolist() == [True, True, True, False]
+    assert result.valid[:, 0, 0].tolist() == [True, True, True, False]
 
 
 def test_a_priority_ignores_padding():
     errors, real = np.array([1.0, -3, 1e9]), np.array([True, True, False])
-    priority = td.item_priority(errors[:, None, None], real[:, None, None], 0.9)
+    priority = item_priority(errors[:, None, None], real[:, None, None], 0.9)
     assert priority.tolist() == pytest.approx([0.9 * 3 + 0.1 * 2])

@@ -8,12 +8,15 @@ import pytest
 import torch
 from known_envs import SPACES
 from reference import Episode, h, h_inverse
-from rig import LISTING, OBSERVATION, Rig, plan_for, q_and_target, record_chunks, weights_of
+from rig import LISTING, OBSERVATION, PLAIN, Rig, plan_for, q_and_target, record_chunks, weights_of
 
 from qtroupe.agents.devices import choose_device
+from qtroupe.agents.optimizers import FusedAdam
 from qtroupe.agents.runner import PolicyRunner
+from qtroupe.configs.loading import dotted_values, load_config
 from qtroupe.configs.schema import LearnerConfig
 from qtroupe.core.errors import ConfigError, RunError
+from qtroupe.learner.calibration import calibration_is_due
 from qtroupe.learner.learner import Learner, Publisher
 from qtroupe.learner.prefetch import Prefetcher
 from qtroupe.learner.trainer import Trainer
@@ -25,17 +28,44 @@ EPISODES = {"episodes": [(3, True), (23, False), (1, False), (14, True)], "maske
 SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
 SMALL["learner__precision"] = "float32"
 algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+SHIPPED = dict.fromkeys(key.replace(".", "__") for key in PLAIN) | {"calibrated": True}
+plain_and_shipped = pytest.mark.parametrize("base", [{}, SHIPPED], ids=["plain", "shipped"])
+
+
+def reconfigured(agent, seed=None, **learner):
+    """The same agent with another seed, or other keys of `learner`."""
+    config = agent.config
+    changes = {"learner": config.learner.model_copy(update=learner)}
+    changes["seed"] = config.seed if seed is None else seed
+    return dataclasses.replace(agent, config=config.model_copy(update=changes))
+
+
+def calibrate_on(trainer, batch):
+    """The first update's calibration alone. The next update is then one that has none."""
+    trainer._calibrate(trainer.stage(batch).delivery.tensors, None)
+    trainer.algorithm.updates = 3
+    assert not calibration_is_due(trainer.updates)
 
 
 class Frozen:
-    """Experience from one fixed network, with every Q-value that the actor computed."""
+    """Experience from one fixed network, with every Q-value that the actor computed.
 
-    def __init__(self, transport, env="Spell", kwargs=EPISODES, **settings):
+    With `calibrated`, that network has its statistics from some earlier experience.
+    """
+
+    def __init__(self, transport, env="Spell", kwargs=EPISODES, calibrated=False, **settings):
         self.plan = plan_for(
             env, kwargs, **LISTING | SMALL | {"actors__epsilon_spread": 0} | settings
         )
         self.config = self.plan.config
         self.trainer = Trainer(self.plan.agent)
+        if calibrated:
+            with type(transport)() as own:
+                self._collect(own, env)
+            calibrate_on(self.trainer, self.batch)
+        self._collect(transport, env)
+
+    def _collect(self, transport, env):
         self.seen = seen = {}
 
         class Spy(PolicyRunner):
@@ -65,11 +95,31 @@ class Frozen:
                 yield time, item, episode, anchor + time
 
 
+@algorithms
+def test_the_shipped_settings_are_the_defaults_with_a_calibrated_network(transport, algorithm):
+    frozen = Frozen(transport, algorithm=algorithm, **SHIPPED)
+    ours = dotted_values(frozen.config)
+    defaults = dotted_values(load_config({"env.id": "any", "algorithm": algorithm}))
+    assert all(ours[key] == defaults[key] for key in PLAIN)
+    weights = frozen.rig.weights.arrays
+    assert weights["unit.size"] > 5
+    assert all((one != 1).all() for name, one in weights.items() if name.endswith(".gain"))
+
+
+@plain_and_shipped
+def test_the_learners_q_values_equal_the_actors_on_transitions(transport, base):
+    check_q_values(Frozen(transport, **base))
+
+
+@plain_and_shipped
 @pytest.mark.parametrize("form", ["Spell", "SpellSameStep"])
 @pytest.mark.parametrize("burn_in", [0, 2, 4, 11])
-def test_the_learners_q_values_equal_the_actors(transport, form, burn_in):
+def test_the_learners_q_values_equal_the_actors(transport, form, burn_in, base):
     sequences = {"agent__burn_in": burn_in, "agent__sequence_length": 6, "agent__stride": 4}
-    frozen = Frozen(transport, form, algorithm="r2d2", **sequences)
+    check_q_values(Frozen(transport, form, algorithm="r2d2", **base | sequences))
+
+
+def check_q_values(frozen):
     q, _, real = frozen.targets()
     steps = list(frozen.trained_steps())
     assert len(steps) == real.sum() > 150
@@ -79,9 +129,10 @@ def test_the_learners_q_values_equal_the_actors(transport, form, burn_in):
 
 
 @algorithms
+@plain_and_shipped
 @pytest.mark.parametrize("rescaling", [False, True])
-def test_first_priorities_equal_the_learners(transport, algorithm, rescaling):
-    frozen = Frozen(transport, algorithm=algorithm, agent__value_rescaling=rescaling)
+def test_first_priorities_equal_the_learners(transport, algorithm, rescaling, base):
+    frozen = Frozen(transport, algorithm=algorithm, agent__value_rescaling=rescaling, **base)
     assert frozen.first_priorities.std() > 0.1
     assert frozen.trainer.update(frozen.batch) == pytest.approx(frozen.first_priorities, abs=1e-4)
 
@@ -92,34 +143,37 @@ def test_every_space_goes_from_actor_to_update(transport, algorithm, space):
     frozen = Frozen(transport, "Noise", {"space": space}, algorithm=algorithm, learner__prefetch=3)
     for leaf in frozen.plan.spec.leaves:
         assert frozen.batch.rows[leaf.name].dtype == leaf.dtype
-    before = frozen.trainer.online.export_weights()
+    before = weights_of(frozen.trainer)
     assert frozen.trainer.update(frozen.batch) == pytest.approx(frozen.first_priorities, abs=1e-4)
-    after = frozen.trainer.online.export_weights()
+    after = weights_of(frozen.trainer)
     assert all((before[name] != after[name]).any() for name in before)
 
 
 @algorithms
+@plain_and_shipped
 @pytest.mark.parametrize("rescaling", [False, True])
-def test_targets_with_two_different_networks(transport, algorithm, rescaling):
+def test_targets_with_two_different_networks(transport, algorithm, rescaling, base):
     # The burn-in covers whole episodes, so the target's state does not start from the actor's.
     frozen = Frozen(
-        transport, algorithm=algorithm, agent__value_rescaling=rescaling, agent__burn_in=24
+        transport, algorithm=algorithm, agent__value_rescaling=rescaling, agent__burn_in=24, **base
     )
-    other = Trainer(frozen.config.model_copy(update={"seed": 1}), frozen.plan.blueprint).online
-    frozen.trainer.target.load_state_dict(other.state_dict())
-    target = PolicyRunner(frozen.plan.blueprint)
-    target.load(other.export_weights())
+    other = Trainer(reconfigured(frozen.plan.agent, seed=1))
+    if base:
+        calibrate_on(other, frozen.batch)
+    frozen.trainer.algorithm.target.network.load_state_dict(other.algorithm.network.state_dict())
+    target = PolicyRunner(frozen.plan.agent)
+    target.load(weights_of(other))
 
     def target_q(episode, end):
-        state = np.zeros((1, *frozen.plan.blueprint.state_shape), np.float32)
+        state = target.state_shape and np.zeros((1, 1, *target.state_shape), np.float32)
         for t in range(end + 1):
             rows = {
                 OBSERVATION: np.float32([[episode.observation(t)]]),
                 "previous_action": np.array([[episode.actions[t - 1] if t else -1]]),
                 "reward": np.float32([[episode.reward(t - 1) if t else 0]]),
             }
-            q, state = target(rows, state)
-        return q[0, 0]
+            outputs, state, _ = target.forward(rows, state, False)
+        return outputs["q"][0, 0]
 
     goal = frozen.targets()[1]
     for time, item, episode, t in list(frozen.trained_steps())[::5]:
@@ -132,10 +186,14 @@ def test_targets_with_two_different_networks(transport, algorithm, rescaling):
 
 
 def test_one_episode_does_not_change_another(transport):
+    check_episodes_are_apart(transport)
+
+
+def check_episodes_are_apart(transport, **settings):
     def q_values(first_length):
         kwargs = {"episodes": [(first_length, True), (9, False)]}
         with type(transport)() as own:
-            frozen = Frozen(own, kwargs=kwargs, algorithm="r2d2", actors__epsilon=0)
+            frozen = Frozen(own, kwargs=kwargs, algorithm="r2d2", actors__epsilon=0, **settings)
         return {
             key: q.tolist()
             for key, q in frozen.seen.items()
@@ -163,7 +221,9 @@ def test_padding_changes_nothing(transport):
         frozen.trainer.update(batch) == twin.update(dataclasses.replace(batch, rows=rows))
     ).all()
     for ours, theirs in zip(
-        frozen.trainer.online.parameters(), twin.online.parameters(), strict=True
+        frozen.trainer.algorithm.network.parameters(),
+        twin.algorithm.network.parameters(),
+        strict=True,
     ):
         assert torch.allclose(ours, theirs, atol=1e-7)
 
@@ -171,7 +231,7 @@ def test_padding_changes_nothing(transport):
 def test_the_burn_in_gets_no_gradient(transport):
     frozen = Frozen(transport, algorithm="r2d2", agent__burn_in=4)
     calls = []
-    frozen.trainer.online.core.register_forward_hook(
+    frozen.trainer.algorithm.network.core.register_forward_hook(
         lambda _, inputs, outputs: calls.append((len(inputs[0]), outputs[0].requires_grad))
     )
     frozen.targets()
@@ -186,7 +246,9 @@ def test_updates_equal_plain_torch(transport, algorithm, loss, clip):
     ours, plain = copy.deepcopy(frozen.trainer), frozen.trainer
     weights = np.linspace(0.1, 1, len(frozen.batch.keys), dtype=np.float32)
     batch = dataclasses.replace(frozen.batch, weights=weights)
-    optimizer = torch.optim.Adam(plain.online.parameters(), frozen.config.learner.lr, eps=1e-2)
+    optimizer = torch.optim.Adam(
+        plain.algorithm.network.parameters(), frozen.config.learner.lr, eps=1e-2
+    )
     for update in range(1, 6):
         q, goal, _ = frozen.targets(batch)
         times, items = np.array([step[:2] for step in frozen.trained_steps()]).T
@@ -199,24 +261,24 @@ def test_updates_equal_plain_torch(transport, algorithm, loss, clip):
         optimizer.zero_grad()
         (losses * torch.from_numpy(weights[items])).mean().backward()
         if clip:
-            assert torch.nn.utils.clip_grad_norm_(plain.online.parameters(), clip) > clip
+            assert torch.nn.utils.clip_grad_norm_(plain.algorithm.network.parameters(), clip) > clip
         optimizer.step()
         if update % 2 == 0:
-            plain.target.load_state_dict(plain.online.state_dict())
+            plain.algorithm.target.network.load_state_dict(plain.algorithm.network.state_dict())
         ours.update(batch)
-    for network in ("online", "target"):
-        theirs = getattr(plain, network).state_dict()
-        for name, value in getattr(ours, network).state_dict().items():
+    for network in ("network", "target"):
+        theirs = getattr(plain.algorithm, network).state_dict()
+        for name, value in getattr(ours.algorithm, network).state_dict().items():
             assert torch.allclose(value, theirs[name], atol=2e-6), name
 
 
 def test_a_loss_that_overflows_leaves_the_weights_clean(transport):
     frozen = Frozen(transport, agent__loss="squared")
-    before = frozen.trainer.online.export_weights()
+    before = weights_of(frozen.trainer)
     records = frozen.batch.records | {"return": frozen.batch.records["return"] * 1e30}
     with pytest.raises(RunError, match="not finite at update 1"):
         frozen.trainer.update(dataclasses.replace(frozen.batch, records=records))
-    after = frozen.trainer.online.export_weights()
+    after = weights_of(frozen.trainer)
     assert all((before[name] == after[name]).all() for name in before)
 
 
@@ -257,7 +319,7 @@ def test_a_missing_gpu_is_named():
 def test_the_learning_rate_falls_as_torchs_linear_schedule_does():
     options = LearnerConfig(lr=0.1, lr_final=0.02, lr_decay_updates=4)
     ours, theirs = torch.ones(3), torch.ones(3, requires_grad=True)
-    adam, plain = Adam([ours], options), torch.optim.Adam([theirs], 0.1)
+    adam, plain = FusedAdam([ours], options), torch.optim.Adam([theirs], 0.1)
     schedule = torch.optim.lr_scheduler.LinearLR(plain, 1, 0.2, 4)
     for step in range(7):
         theirs.grad = torch.tensor([1.0, -step, 0.1])

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 from known_envs import SPACES
-from rig import plan_for
-from test_learner import Frozen, algorithms
+from rig import plan_for, weights_of
+from test_learner import Frozen, algorithms, reconfigured
 
 from qtroupe.agents import devices
-from qtroupe.agents.algorithms.apex import ApeX
 from qtroupe.agents.networks import encoders
-from qtroupe.agents.networks.network import QNetwork, build_encoder, to_tensors
-from qtroupe.agents.networks.sizes import network_size
+from qtroupe.agents.networks.network import build_encoder
+from qtroupe.agents.tensors import export_weights, to_tensors
 from qtroupe.core.errors import RunError
+from qtroupe.learner.batches import Transitions
 from qtroupe.learner.devices import CpuBackend, Result, moved, span
 from qtroupe.learner.learner import Learner
 from qtroupe.learner.prefetch import Prefetcher
@@ -34,12 +34,11 @@ def filmed(transport, **settings):
 
 
 def twin(frozen, **changes):
-    learner = frozen.config.learner.model_copy(update=changes)
-    return Trainer(frozen.config.model_copy(update={"learner": learner}), frozen.plan.blueprint)
+    return Trainer(reconfigured(frozen.plan.agent, **changes))
 
 
 def flat(trainer):
-    return np.concatenate([value.ravel() for value in trainer.online.export_weights().values()])
+    return np.concatenate([value.ravel() for value in weights_of(trainer).values()])
 
 
 @pytest.mark.parametrize("stack", [1, 3])
@@ -50,7 +49,7 @@ def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, 
     network = {"conv": [[5, 3, 2], [4, 2, 1]], "subtract_background": background}
     plan = plan_for("Film", {"shapes": [shape]}, env__frame_stack=stack, agent__network=network)
     leaf = plan.spec.leaves[0]
-    encoder = build_encoder(leaf, plan.blueprint.encoders[0])
+    encoder = build_encoder(leaf, plan.agent.network.encoders[0], plan.spec)
     frames = np.random.default_rng(0).integers(256, size=(7, *leaf.seen_shape), dtype=np.uint8)
     axis = frames.shape.index(12)
     images = np.moveaxis(frames, (axis, axis + 1), (-2, -1)).reshape(7, -1, 12, 9).astype("f")
@@ -79,10 +78,12 @@ def test_the_background_is_found_once_and_goes_with_the_weights(transport):
     frozen = filmed(transport, agent__network__subtract_background=True)
     frozen.trainer.update(frozen.batch)
     name, image = "encoders.0.background", "observation['image0']"
-    found = frozen.trainer.online.export_weights()[name]
+    found = weights_of(frozen.trainer)[name]
     last = frozen.batch.rows[image][-1, :, 0]
     wanted = np.quantile(last, 0.5, 0, method="lower").transpose(1, 2, 0, 3).reshape(12, 9, 9)
-    assert (found == wanted).all() and (frozen.trainer.target.export_weights()[name] == found).all()
+    assert (found == wanted).all() and (
+        export_weights(frozen.trainer.algorithm.target.network)[name] == found
+    ).all()
     restored = twin(frozen)
     restored.import_state(frozen.trainer.export_state())
     restored.update(
@@ -90,7 +91,7 @@ def test_the_background_is_found_once_and_goes_with_the_weights(transport):
             frozen.batch, rows=frozen.batch.rows | {image: frozen.batch.rows[image] // 2}
         )
     )
-    assert (restored.online.export_weights()[name] == found).all()
+    assert (weights_of(restored)[name] == found).all()
 
 
 @algorithms
@@ -99,7 +100,7 @@ def test_bfloat16_follows_float32_and_keeps_values_in_float32(transport, algorit
     plain, mixed = frozen.trainer, twin(frozen, precision="bfloat16")
     start, seen = flat(plain), {}
     for name in ("torso.0", "head"):
-        mixed.online.get_submodule(name).register_forward_hook(
+        mixed.algorithm.network.get_submodule(name).register_forward_hook(
             lambda _, inputs, output, name=name: seen.update({name: output.dtype})
         )
     assert mixed.update(frozen.batch) == pytest.approx(plain.update(frozen.batch), abs=0.01)
@@ -120,14 +121,15 @@ def test_bfloat16_follows_float32_and_keeps_values_in_float32(transport, algorit
 def test_bfloat16_is_chosen_only_where_it_is_exact_and_fast(monkeypatch, space, hardware, mixed):
     monkeypatch.setattr(devices, "has_bfloat16", lambda _: hardware)
     plan = plan_for("Noise", {"space": space})
-    assert devices.mixes_precision(plan.config, plan.blueprint, CPU) == mixed
+    assert devices.mixes_precision(plan.config, plan.agent.network, CPU) == mixed
 
 
 def test_one_pass_equals_two(transport):
     frozen = Frozen(transport, learner__adam_eps=1e-2, learner__target_every=2)
     trainers = twin(frozen), twin(frozen)
     for trainer, one_pass in zip(trainers, (False, True), strict=True):
-        trainer.algorithm = ApeX(frozen.config.agent, False, one_pass)
+        assert isinstance(trainer._items, Transitions)
+        trainer._items = Transitions(one_pass)
     for _ in range(3):
         two, one = (trainer.update(frozen.batch) for trainer in trainers)
         assert one == pytest.approx(two, abs=1e-4)
@@ -141,12 +143,12 @@ def test_an_update_never_reads_a_value_on_the_host(transport, algorithm):
     trainer, meta = frozen.trainer, torch.device("meta")
     tensors = trainer.stage(frozen.batch).delivery.tensors
     wanted = trainer.gradient_step(tensors, 1.0, None)
-    for network in (trainer.online, trainer.target):
-        network.to(meta)
-    trainer._parameters = list(trainer.online.parameters())
-    steps = []
-    trainer._optimizer.step = lambda gradients, divisor, skip: steps.extend([divisor, skip])
+    trainer.algorithm.to(meta)
+    trainer.optimizers.parameters["main"] = list(trainer.algorithm.network.parameters())
+    steps, adam = [], trainer.optimizers.named["main"]
+    adam.step = lambda gradients, divisor, skip: steps.extend([divisor, skip])
     result = trainer.gradient_step({name: one.to(meta) for name, one in tensors.items()}, 1.0, None)
+    assert len(steps) == 2
     assert result.shape == wanted.shape and all(one.is_meta for one in (result, *steps))
     with pytest.raises(RuntimeError, match="meta"):
         result[0].item()
@@ -229,10 +231,9 @@ def test_the_tuner_settles_on_the_fastest_threads_and_follows_a_change(rates, be
 
 @algorithms
 @pytest.mark.parametrize("space", sorted(SPACES.keys() - {"sequence"}))
-def test_parameters_are_counted_without_torch(algorithm, space):
-    blueprint = plan_for("Noise", {"space": space}, algorithm=algorithm).blueprint
-    parameters = QNetwork(blueprint).parameters()
-    assert network_size(blueprint).parameters == sum(one.numel() for one in parameters)
+def test_parameters_are_counted(algorithm, space):
+    facts = plan_for("Noise", {"space": space}, algorithm=algorithm).facts.algorithm
+    assert facts.acting_parameters == facts.trained_parameters == PARAMETERS[space][algorithm]
 
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
