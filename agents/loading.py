@@ -1,10 +1,6 @@
 """Finds the algorithm that a config names, checks its class, and builds it."""
 
-import difflib
-import inspect
-import sys
 from collections.abc import Iterator
-from types import CodeType
 from typing import Any
 
 from torch import nn
@@ -18,13 +14,13 @@ from ..core.import_paths import ImportPath, find
 from .algorithm import Algorithm
 from .algorithms.agent import Agent
 from .algorithms.q_learning import R2D2, ApeX
+from .hooks import stray_names
 from .networks.network import Network, state_shape_of
 from .shapes import blaming, describe
 from .spec import AgentSpec
 
 _BUILT_IN: dict[str, type[Algorithm]] = {"apex": ApeX, "r2d2": R2D2}
 _REQUIRED = ("make_network", "explore", "decide", "loss")
-_NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook
 
 
 def find_algorithm(path: ImportPath) -> type[Algorithm]:
@@ -54,23 +50,6 @@ def _problem_of(found: Any) -> str | None:
     return None
 
 
-def stray_names(cls: type) -> Iterator[tuple[str, str | None]]:
-    """The public names that a user's subclass defines and nothing uses, each with the hook that it
-    resembles, if any. Without this check, a misspelt override would silently never run."""
-    users = [one for one in cls.__mro__ if not one.__module__.startswith(("qtroupe.", "torch."))]
-    users.remove(object)
-    ours = [one for one in cls.__mro__ if one.__module__.startswith("qtroupe.")]
-    hooks = {name for one in ours for name in vars(one) if not name.startswith("_")}
-    used = {name for one in users for name in _names_used(sys.modules.get(one.__module__), one)}
-    for name in dict.fromkeys(name for one in users for name in vars(one)):
-        if name.startswith("_") or name in hooks or name in used or hasattr(nn.Module, name):
-            continue
-        free = [hook for hook in hooks if not any(hook in vars(one) for one in users)]
-        near = difflib.get_close_matches(name, free, 1, _NEAR)
-        if near or inspect.isfunction(getattr(cls, name)):
-            yield name, near[0] if near else None
-
-
 def unused_methods(config: Config) -> Iterator[str]:
     """A warning for each method of the user's algorithm or `Agent` that nothing will ever call."""
     for key, path in config.agent_import_paths:
@@ -79,23 +58,6 @@ def unused_methods(config: Config) -> Iterator[str]:
             for name, hook in stray_names(found):
                 hint = f" Did you mean {hook}?" if hook else ""
                 yield f"{path.id} defines {name}, which is no hook, and nothing calls it.{hint}"
-
-
-def _names_used(module: Any, cls: type) -> Iterator[str]:
-    """Every name that the functions and methods of a module, and of one more class, refer to."""
-
-    def in_code(code: CodeType) -> Iterator[str]:
-        yield from code.co_names
-        for inner in code.co_consts:
-            if isinstance(inner, CodeType):
-                yield from in_code(inner)
-
-    things = [cls, *vars(module).values()] if module else [cls]
-    for thing in [one for one in things if getattr(one, "__module__", "") == cls.__module__]:
-        for member in vars(thing).values() if isinstance(thing, type) else [thing]:
-            function = getattr(member, "fget", None) or getattr(member, "func", member)
-            if inspect.isfunction(function := inspect.unwrap(function)):
-                yield from in_code(function.__code__)
 
 
 def defaults_of(cls: type[Algorithm]) -> AlgorithmDefaults:

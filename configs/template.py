@@ -55,13 +55,13 @@ def json_schema(options: type[Options] = Options) -> dict[str, Any]:
         for key, field in schema_fields().items():
             if not key.startswith(prefix):
                 continue
-            name, inner = key.removeprefix(prefix), node
+            name, inner, given = key.removeprefix(prefix), node, node
             for word in name.split("."):
-                inner = resolved(inner["properties"][word])
+                inner = resolved(given := inner["properties"][word])
             if is_section(field):
                 properties[name] = section(inner, f"{key}.")
             else:
-                forms = [plain(one) for one in inner.get("anyOf", [inner])]
+                forms = [plain(one) for one in given.get("anyOf", [given])]
                 forms += [{"type": "null"}, *[{"type": "string"}] * (key == "replay.max_bytes")]
                 properties[name] = {"description": field.description, "anyOf": forms}
                 if key in AGENT_PARTS:

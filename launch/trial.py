@@ -49,7 +49,6 @@ from .memory import format_bytes
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
 _TABLE_STEPS = 2**16
 _TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
-_ACTIVATION_COPIES = 1.5  # of what the backward pass keeps, with the gradients under way
 
 
 def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
@@ -136,7 +135,7 @@ def _columns(arrays: Arrays) -> dict[str, Column]:
 
 
 def _count_activations(network: nn.Module, spec: EnvSpec, facts: AlgorithmFacts) -> int:
-    """The float32 values for one row. Of two passes, the difference leaves out the weights."""
+    """The float32 values that a backward pass needs for each further row."""
 
     def kept_bytes(count: int) -> int:
         step, kept = _MadeUpEnvs(spec, count).reset(0), {}
@@ -152,7 +151,7 @@ def _count_activations(network: nn.Module, spec: EnvSpec, facts: AlgorithmFacts)
             network({name: to_tensor(column[None], CPU) for name, column in rows.items()}, state)
         return sum(storage.nbytes() for storage in kept.values())
 
-    return max(0, int(_ACTIVATION_COPIES * (kept_bytes(16) - kept_bytes(8)) / 8 / 4))
+    return max(0, (kept_bytes(16) - kept_bytes(8)) // (8 * 4))
 
 
 def _untrained_parameters(trainer: Trainer) -> Iterator[str]:

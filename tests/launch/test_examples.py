@@ -30,6 +30,17 @@ def test_the_users_own_parts_train_and_play(commands):
     assert json.loads(commands.run("eval", "run", "--json").stdout)["mean_return"] == -5
 
 
+def run_blocks(blocks, folder, env):
+    """Writes a page's files and runs its commands. Returns what those print."""
+    output = ""
+    for language, text in blocks:
+        if language == "sh":
+            output += subprocess.check_output(["sh", "-ec", text], cwd=folder, env=env, text=True)
+        else:
+            (folder / text.split()[1]).write_text(text)  # its first line names it
+    return output
+
+
 @pytest.mark.timeout(900)
 def test_the_tutorial_works_word_for_word(tmp_path, tmp_path_factory):
     """Its first block downloads every dependency, so that runs only with FRESH_INSTALL=1."""
@@ -43,13 +54,25 @@ def test_the_tutorial_works_word_for_word(tmp_path, tmp_path_factory):
         subprocess.check_call(["git", "clone", "-q", ROOT, fresh / "clone"])
         subprocess.check_call(["sh", "-ec", install], cwd=fresh / "clone", env=env)
         shutil.rmtree(fresh / "clone")
-    output = ""
-    for language, text in blocks:
-        if language == "sh":
-            output += subprocess.check_output(["sh", "-ec", text], cwd=tmp_path, env=env, text=True)
-        else:
-            (tmp_path / text.split()[1]).write_text(text)  # its first line names it
+    output = run_blocks(blocks, tmp_path, env)
     assert "no likely mistake" in output and "mean return 1 over 100" in output
     assert output.split("\n")[-2].startswith("reached the key and the door")
     assert "(n = 3)" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "figures.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_the_guides_algorithm_works_word_for_word(tmp_path):
+    guide = (ROOT / "docs/writing-an-algorithm.md").read_text()
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    output = run_blocks(re.findall(r"```(\w+)\n(.*?)```", guide, re.S), tmp_path, env)
+    assert "no likely mistake" in output and "stopped (eval_return)" in output
+    assert output.endswith("outputs action, q_values\n")
+
+
+def test_the_docs_name_only_files_that_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text()
+        for path in re.findall(r"`((?:\w+/)+\w+\.py)`", text):
+            assert (ROOT / path).exists(), (page.name, path)
+        for path in re.findall(r"\]\((?!http)([^)#]+)", text):
+            assert (page.parent / path).exists(), (page.name, path)

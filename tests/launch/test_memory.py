@@ -1,5 +1,6 @@
 """What start-up predicts, and refuses."""
 
+import dataclasses
 import math
 
 import pytest
@@ -51,6 +52,13 @@ def test_a_run_that_cannot_fit_its_container_is_refused_before_it_starts(tmp_pat
         assert 2**29 < sum(sizes.values()) < 2 * 2**30
 
 
+def test_a_network_that_cannot_fit_is_refused_before_it_takes_the_memory(tmp_path):
+    peak = machine.peak_memory()
+    with pytest.raises(ConfigError, match=r"for the learner, but .* Lower the network's size"):
+        train("cartpole", {"agent.network.hidden": [65536] * 64}, run_dir=tmp_path / "run")
+    assert machine.peak_memory() - peak < 2**30 and not (tmp_path / "run").exists()
+
+
 def test_a_role_that_is_started_by_hand_checks_only_itself(monkeypatch):
     monkeypatch.setattr(memory, "usable_memory", lambda: (2**30, "this machine"))
     plan = plan_for("Spell", actors__count=100, replay__capacity=1e8)
@@ -87,7 +95,7 @@ def test_short_episodes_are_predicted_too(transport, length):
 @pytest.mark.parametrize(("shape", "dtype"), [((224, 224, 3), "uint8"), ((3, 128, 128), "float32")])
 def test_large_images_that_do_not_compress_run_on_the_defaults(shape, dtype):
     plan = plan_for("Film", {"shapes": [shape], "dtype": dtype})
-    plan = make_plan(plan.config, plan.spec, MemoryHints(compression=1))
+    plan = make_plan(plan.config, dataclasses.replace(plan.facts, hints=MemoryHints(compression=1)))
     assert plan.prefetch * plan.batch_bytes < 2**28
 
 

@@ -1,5 +1,6 @@
 """A run that has stopped goes on whole."""
 
+import contextlib
 import errno
 import json
 import os
@@ -9,15 +10,19 @@ from pathlib import Path
 
 import pytest
 from commands import restore_shard
-from rig import contents
+from rig import contents, plan_of
 from test_launch import TEN_STEPS
 
 from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
+from qtroupe.core.archive import ArchiveSeries
 from qtroupe.launch import ConfigError, RunError, resume, train
+from qtroupe.learner.checkpoints import Checkpoints
+from qtroupe.learner.trainer import Trainer
 from qtroupe.replay.server import ReplayServer
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.status import fetch_status
+from qtroupe.tracking.run_folder import RunFolder
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/run-*"))
 
@@ -135,7 +140,7 @@ def test_a_full_disk_fails_the_run_by_name_and_loses_nothing(moved, commands, mo
 def test_runs_stored_by_earlier_releases_open_whole(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     expected = json.loads((folder / "expected.json").read_text())
-    policy = load_policy(folder)
+    policy = load_policy(folder, allow="known_algorithms")
     for step in expected["steps"]:
         decision = policy.step(step["obs"], step["reward"])
         assert decision.q_values == pytest.approx(step["q_values"], abs=1e-4)
@@ -147,6 +152,27 @@ def test_runs_stored_by_earlier_releases_open_whole(stored, tmp_path):
     summary = resume(folder, {"stop.env_steps": expected["env_steps"] + 200}, inline=True)
     last = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-2])
     assert last["updates"] == summary.updates > expected["updates"] > 0
+
+
+@pytest.mark.parametrize("stored", STORED[:2], ids=lambda path: path.name)
+def test_a_checkpoint_of_format_1_gives_back_both_networks_and_adam(stored, tmp_path):
+    folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
+    marker = folder.read_marker()
+    trainer = Trainer(plan_of(folder.read_config(), marker["spec"]).agent)
+    series = ArchiveSeries(folder.checkpoints / "learner", "checkpoint", 2, marker["id"], 2)
+    with contextlib.closing(series):
+        Checkpoints(series, 60, trainer).restore()
+        facts, arrays = series.read(series.paths()[0])
+    algorithm = trainer.algorithm
+    restored = {
+        "online": algorithm.network.state_dict(),
+        "target": algorithm.target.network.state_dict(),
+        "adam": trainer.optimizers.named["main"].state(),
+    }
+    assert trainer.updates == facts["updates"] and len(arrays) == sum(map(len, restored.values()))
+    for name, array in arrays.items():
+        part, _, key = name.partition("/")
+        assert (restored[part][key].numpy() == array).all(), name
 
 
 def test_a_run_from_before_an_option_goes_on_without_it_in_every_role(tmp_path):

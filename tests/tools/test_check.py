@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from qtroupe.configs.loading import PRESETS, load_config, parse_config
+from qtroupe.configs.options import Options
 from qtroupe.configs.template import commented, json_schema
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.tools.check import check
@@ -23,7 +24,8 @@ AWKWARD = {
 @pytest.mark.parametrize("source", [*PRESETS, AWKWARD], ids=str)
 def test_a_written_config_says_the_same_with_or_without_its_comments(source):
     config = load_config(source)
-    text = commented(config, "schema.json")
+    plain = load_config({"algorithm": config.algorithm.id, "env.id": "?"})
+    text = commented(config, plain, Options, "schema.json")
     uncommented = re.sub(r"^( *)# (?!yaml-l)", r"\1", text, flags=re.M)
     assert parse_config(text) == parse_config(uncommented) == config
     assert uncommented.count("# ") < text.count("# ") - 30
@@ -98,7 +100,11 @@ class Flawed(gym.Env):
         ({"length": None}, {}, "no time limit"),
         ({"length": 100}, {"agent.gamma": 0.9}, "100 steps apart"),
         ({"seeded": False}, {}, "Two resets"),
-        ({}, {"agent.burn_in": 9}, "agent.burn_in would need algorithm=r2d2"),
+        (
+            {},
+            {"agent.burn_in": 9},
+            "ignores agent.burn_in. Sequences and memory need algorithm=r2d2",
+        ),
         ({}, {"stop": None}, "no stop rule"),
         ({}, {"stop.env_steps": 10}, "within replay.warmup"),
         ({}, {"actors.count": 10_000}, "would be refused"),
