@@ -10,14 +10,12 @@ from ..core.algorithm_facts import AlgorithmDefaults
 from .algorithm import Algorithm
 from .networks.network import Network
 
+_LOSS_KEYS = ("agent.value_rescaling", "agent.loss", "agent.munchausen", "team.auxiliary_weight")
 # Keys that mean something only if the algorithm, or a part that it uses, reads them.
 _ALGORITHM_KEYS = (
-    "agent.value_rescaling",
-    "agent.loss",
-    "agent.munchausen",
+    *_LOSS_KEYS,
     "agent.custom",
     "agent.network.",
-    "team.auxiliary_weight",
     "team.card_beliefs",
     "actors.exploration",
     "actors.epsilon",
@@ -58,6 +56,10 @@ class KeyReads:
     def __init__(self, config: Config) -> None:
         self._real, self._read = config, set[str]()
         self.config = cast("Config", _Watched(config, "", self._read))
+
+    def start_learning(self) -> None:
+        """Call it before the learner is built. A key of the loss counts only if that reads it."""
+        self._read -= {key for key in self._read if key.startswith(_LOSS_KEYS)}
 
     def warnings(self, algorithm: Algorithm, defaults: AlgorithmDefaults) -> Iterator[str]:
         """One line, if any key that differs from its default had no effect."""

@@ -67,6 +67,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         envs = _MadeUpEnvs(spec)
         facts = _acting_facts(runner, envs, defaults)
         batch, has_errors = collect_batch(runner, facts, envs, config.cluster.timeout)
+        reads.start_learning()
         trainer = Trainer(agent)
         trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
         activations = _count_activations(trainer.algorithm.network, spec, facts)

@@ -42,9 +42,10 @@ class MetricTotals:
                 raise ConfigError(
                     f"{self._source}: the metric {name} should be a scalar, not {describe(value)}"
                 )
-            tensors.append(
-                torch.as_tensor(value, dtype=torch.float32, device=device).detach()[None]
-            )
+            if isinstance(value, Tensor):
+                tensors.append(value.detach().to(device, torch.float32)[None])
+            else:  # filled on the device, since a CUDA graph cannot copy from the host
+                tensors.append(torch.full((1,), float(value), device=device))
         return tensors
 
     def add(self, names: Sequence[str], values: Sequence[float]) -> None:

@@ -120,6 +120,11 @@ def test_qr_dqn_learns_the_quantiles_of_a_reward_with_two_outcomes(tmp_path):
     assert decision.q_values == pytest.approx([4, 3], rel=0.05) and decision.action == 0
 
 
+def test_a_key_that_only_qr_dqns_inherited_acting_reads_is_reported():
+    warnings = check(EXAMPLES / "qr_dqn.yaml", "agent.value_rescaling=true")["warnings"]
+    assert warnings == ["qr_dqn:QRDQN ignores agent.value_rescaling."]
+
+
 def test_the_quantile_loss_on_literal_numbers():
     from qr_dqn import quantile_loss
 

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import jsonschema
@@ -318,6 +319,13 @@ def test_metrics_reach_the_lines_tensorboard_and_the_report(cloned, tmp_path):
     assert "algorithm/width" in (tmp_path / "all.csv").read_text()
     log = (cloned / "logs/coordinator-0.log").read_text()
     assert "Cloning ignores actors.epsilon." in log
+
+
+def test_the_reference_has_every_metric_of_a_run(cloned):
+    rows = [json.loads(line) for line in (cloned / "metrics.jsonl").read_text().splitlines()]
+    names = {re.sub("algorithm/.*", "algorithm/NAME", name) for row in rows for name in row}
+    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    assert len(names) > 20 and not [name for name in names if f"`{name}`" not in page]
 
 
 def test_a_run_keeps_its_options_and_refuses_others(cloned):
