@@ -5,21 +5,20 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from plans import plan_for
 from processes import workload
 from torch import Tensor, nn
 
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Batch, allocate
-from qtroupe.envs.opening import probe_env
-from qtroupe.launch.plan import Plan, make_plan
+from qtroupe.launch.plan import Plan
 from qtroupe.learner.trainer import Trainer
 
 Update = Callable[[], int]
 
 
 def plan_of(preset: str, *overrides: str) -> Plan:
-    config = load_config(workload(preset), overrides)
-    return make_plan(config, probe_env(config.env, 0, config.team))
+    return plan_for(load_config(workload(preset), overrides))
 
 
 def random_batch(plan: Plan) -> Batch:
@@ -38,7 +37,7 @@ def random_batch(plan: Plan) -> Batch:
 
 def ours(plan: Plan, change: Callable[[Trainer], object] = lambda _: None) -> Update:
     """It waits for each update's priorities, so a GPU has finished when it returns."""
-    trainer, batch = Trainer(plan.config, plan.blueprint), random_batch(plan)
+    trainer, batch = Trainer(plan.agent), random_batch(plan)
     change(trainer)
 
     def update() -> int:

@@ -21,6 +21,7 @@ from shard_process import ShardProcess
 
 from qtroupe.actors.actor import Actor
 from qtroupe.actors.inference.sources import LocalInference
+from qtroupe.actors.rollout import Rollout
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.plan import Plan
@@ -39,7 +40,11 @@ VERSIONS_PER_SECOND = 10  # of the weights
 def bare_loop(plan: Plan) -> Callable[[], int]:
     """The same network, on environments with nothing of ours around them."""
     count, policy = plan.config.actors.envs, acting_policy(plan, "cpu")
-    state = np.zeros((count, *plan.blueprint.state_shape), np.float32)
+
+    def choose(observations: np.ndarray) -> np.ndarray:
+        forward = policy.forward({"observation": observations}, None, decides=False)
+        return forward.outputs["q"][:, 0].argmax(-1)
+
     if plan.spec.frames_per_step > 1:
         from ale_py import AtariVectorEnv
 
@@ -48,8 +53,7 @@ def bare_loop(plan: Plan) -> Callable[[], int]:
 
         def play() -> int:
             nonlocal screens
-            q, _ = policy({"observation": screens[:, None]}, state)
-            screens = games.step(q[:, 0].argmax(-1))[0]
+            screens = games.step(choose(screens[:, None]))[0]
             return count
 
         return play
@@ -58,8 +62,7 @@ def bare_loop(plan: Plan) -> Callable[[], int]:
     batch = np.stack([env.reset(seed=seed)[0] for seed, env in enumerate(envs)])[:, None]
 
     def act() -> int:
-        q, _ = policy({"observation": batch}, state)
-        for row, (env, action) in enumerate(zip(envs, q[:, 0].argmax(-1).tolist(), strict=True)):
+        for row, (env, action) in enumerate(zip(envs, choose(batch).tolist(), strict=True)):
             observation, _, terminated, truncated, _ = env.step(action)
             batch[row] = env.reset()[0] if terminated or truncated else observation
         return count
@@ -75,9 +78,8 @@ def whole_actor(plan: Plan, cleanup: contextlib.ExitStack) -> Callable[[], float
     arrays = policy.export()
     envs = open_envs(plan.config.env, plan.spec, plan.config.actors.envs)
     inference = LocalInference(policy, WeightsReader(transport, learner.address))
-    actor = Actor(
-        plan.config, 0, 0, envs, inference, ReplayWriter(transport, shard.address, 0, "a")
-    )
+    rollout = Rollout(plan.agent, plan.facts.algorithm, envs, slot=0, lease=0)
+    actor = Actor(rollout, inference, ReplayWriter(transport, shard.address, 0, "a"))
 
     def give(request: GetWeights, _: object) -> Done | NewWeights:
         version = Version("learner", int(time.monotonic() * VERSIONS_PER_SECOND))

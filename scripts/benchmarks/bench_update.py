@@ -11,8 +11,8 @@ from bare_learner import Update, ours, plan_of
 from processes import machine
 from rounds import interleave, rate_of, show
 
-from qtroupe.agents.algorithms.apex import ApeX
 from qtroupe.agents.networks import encoders
+from qtroupe.learner.batches import Transitions
 from qtroupe.learner.trainer import Trainer
 
 ROUND_SECONDS = 0.6
@@ -30,25 +30,30 @@ def unsliced(update: Update) -> Update:
     return whole
 
 
+def choose_passes(trainer: Trainer, one_pass: bool) -> None:
+    assert isinstance(trainer._items, Transitions)  # or a renamed attribute would go unnoticed
+    trainer._items = Transitions(one_pass)
+
+
 def compile_network(trainer: Trainer) -> None:
-    for network in (trainer.online, trainer.target):
+    for network in (trainer.algorithm.network, trainer.algorithm.target.network):
         network.compile(dynamic=False)
 
 
 def variants(preset: str, compiled: bool) -> dict[str, Update]:
     plan = plan_of(preset, "learner.device=cpu")
+    sequences = plan.facts.algorithm.defaults.sequences
     found = {"as shipped": ours(plan)}
     for precision in ("float32", "bfloat16"):
         found[precision] = ours(
             plan_of(preset, "learner.device=cpu", f"learner.precision={precision}")
         )
-    if not plan.config.recurrent:
+    if not sequences:
         for name, one_pass in (("one pass", True), ("two passes", False)):
-            algorithm = ApeX(plan.config.agent, plan.spec.vdn, one_pass)
-            found[name] = ours(plan, lambda trainer, a=algorithm: setattr(trainer, "algorithm", a))
+            found[name] = ours(plan, functools.partial(choose_passes, one_pass=one_pass))
     if plan.layout.packed:
         found["whole batch at once"] = unsliced(ours(plan))
-    if compiled and not plan.config.recurrent:
+    if compiled and not sequences:
         found["compiled"], started = ours(plan, compile_network), time.monotonic()
         found["compiled"]()
         print(f"{preset}: compiling took {time.monotonic() - started:.0f} s", file=sys.stderr)

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from chaos_cluster import Cluster, Service
+from plans import plan_for
 
 from qtroupe.agents.policy_file import read_policy
 from qtroupe.core.archive import ArchiveSeries, DamagedError
 from qtroupe.core.errors import ConfigError
-from qtroupe.launch.plan import make_plan
 from qtroupe.replay.blocks import SERIAL
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
@@ -50,7 +50,7 @@ class Auditor:
         self._scratch, self._problems = scratch, problems
         self._run = RunFolder(cluster.find("coordinator").folder)
         marker = self._run.read_marker()
-        self._run_id, self._plan = marker["id"], make_plan(self._run.read_config(), marker["spec"])
+        self._run_id, self._plan = marker["id"], plan_for(self._run.read_config(), marker["spec"])
         # Of the snapshot that was restored last.
         self._blocks: dict[int, bytes] = {}
         self._added = self._steps = 0

@@ -6,19 +6,17 @@ import time
 from typing import Any
 
 import numpy as np
+from plans import plan_for
 from processes import resident_mib
 from rounds import LEAD_IN_SECONDS, rate_of
-from scale_chunks import RandomPlayers
+from scale_chunks import RandomActor
 from shard_process import PATIENCE_SECONDS, ShardProcess
 
-from qtroupe.actors.experience.builder import ChunkBuilder
-from qtroupe.actors.experience.items import choose_items
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import RETURN, REWARD, Batch
 from qtroupe.core.machine import usable_cpus
 from qtroupe.core.spec import EnvSpec, Leaf
 from qtroupe.envs.batched import Step
-from qtroupe.launch.plan import make_plan
 from qtroupe.launch.threads import prefetch_threads
 from qtroupe.learner.prefetch import Prefetcher
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
@@ -41,7 +39,7 @@ class Ours:
         common = {"env.id": "any", "agent.gamma": 0, "actors.envs": steps // _STEPS_PER_STREAM}
         common |= {"replay.capacity": steps, "replay.ratio": None, "learner.prefetch": 8}
         leaf = Leaf((), data.shape[1:], data.dtype.name, stack=stack)
-        self._plan = plan = make_plan(load_config(common | settings), EnvSpec((leaf,), actions=9))
+        self._plan = plan = plan_for(load_config(common | settings), EnvSpec((leaf,), actions=9))
         self._data, self._rng = data, np.random.default_rng(0)
         self._cleanup = contextlib.ExitStack()
         self._transport = self._cleanup.enter_context(Transport())
@@ -85,10 +83,8 @@ class Ours:
         return batch
 
     def _fill(self) -> dict[str, float]:
-        config, blueprint = self._plan.config, self._plan.blueprint
-        envs = np.arange(config.actors.envs)
-        players = RandomPlayers(blueprint, len(envs), self._rng)
-        builder = ChunkBuilder(choose_items(config, blueprint), config.agent, blueprint, len(envs))
+        envs = np.arange(self._plan.config.actors.envs)
+        actor = RandomActor(self._plan, len(envs), self._rng)
         writer = ReplayWriter(self._transport, self._shard.address, 0, "actor")
         no = np.zeros(len(envs), bool)
         before, started = resident_mib(self._shard.pid), time.perf_counter()
@@ -96,7 +92,7 @@ class Ours:
             places = envs * _STEPS_PER_STREAM + t
             observation = {_OBSERVATION: self._data[places % len(self._data), None]}
             step = Step(envs, observation, places[:, None].astype(float), no | (t == 0), no, no)
-            chunk = builder.add(step, players.play(step))
+            _, chunk = actor.play(step)
             if chunk and not writer.offer(chunk, PATIENCE_SECONDS):
                 raise SystemExit(f"replay took no chunk for {PATIENCE_SECONDS} s")
         writer.settled(PATIENCE_SECONDS)
@@ -105,7 +101,7 @@ class Ours:
         return {"inserted_per_second": steps / seconds, "bytes_per_step": grown * 2**20 / steps}
 
     def _check(self, batch: Batch) -> None:
-        if self._plan.config.recurrent:
+        if self._plan.facts.algorithm.defaults.sequences:
             places = batch.rows[REWARD][..., 0]
         else:
             places = batch.records[RETURN][:, 0] - 1 + np.array(self._plan.layout.offsets)[:, None]

@@ -6,10 +6,8 @@ import gymnasium
 import numpy as np
 
 from qtroupe.actors.experience.builder import ChunkBuilder
-from qtroupe.actors.experience.items import choose_items
-from qtroupe.actors.players import ActorState, PolicyStep
-from qtroupe.agents.networks.spec import Blueprint
-from qtroupe.core.experience import Chunk
+from qtroupe.agents.acting import ActorState
+from qtroupe.core.experience import Chunk, PolicyStep
 from qtroupe.envs.batched import Step
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.plan import Plan
@@ -51,29 +49,42 @@ class Noise(gymnasium.Env):
 gymnasium.register("Noise-v0", Noise, max_episode_steps=500)
 
 
-class RandomPlayers(ActorState):
-    """With random Q-values in place of a network."""
+class RandomActor:
+    """Builds chunks as an actor does, with random Q-values in place of a network's."""
 
-    def __init__(self, blueprint: Blueprint, envs: int, rng: np.random.Generator) -> None:
-        super().__init__(blueprint, np.zeros(envs), rng)
+    def __init__(self, plan: Plan, envs: int, rng: np.random.Generator) -> None:
+        # Late, since a shard's process imports the benchmark again, and must stay free of torch.
+        from qtroupe.agents.runner import PolicyRunner
 
-    def play(self, step: Step) -> PolicyStep:
-        question = self.ask(step)
-        q = self._rng.random((*step.reward.shape, self._blueprint.spec.actions), np.float32)
-        return self.move(step, question, q, question.state)
+        facts = plan.facts.algorithm
+        self._actions, self._rng = plan.spec.actions, rng
+        self._runner = PolicyRunner(plan.agent)  # for first priorities
+        self._state = ActorState(plan.agent, facts.state_shape)
+        self._state.reserve(envs)
+        self._builder = ChunkBuilder(plan.config, plan.spec, facts, envs)
+
+    def play(self, step: Step) -> tuple[np.ndarray, Chunk | None]:
+        """The actions, and a chunk if this step completes one."""
+        inputs = self._state.observe(step.envs, step.first, step.observation, step.reward)
+        q = self._rng.random((*step.reward.shape, self._actions), np.float32)
+        actions = q.argmax(-1)
+        answer = PolicyStep(actions, inputs.state, {"q": q}, decision={}, extras={}, carried={})
+        self._state.advance(step.envs, answer)
+        if (draft := self._builder.add(step, inputs, answer)) is None:
+            return actions, None
+        errors = self._runner.first_errors(draft.columns) if draft.columns else None
+        return actions, draft.finish(errors)
 
 
 def record_chunks(plan: Plan, count: int) -> list[Chunk]:
     """An actor's first chunks."""
-    config, blueprint, rng = plan.config, plan.blueprint, np.random.default_rng(0)
-    envs = open_envs(config.env, blueprint.spec, config.actors.envs)
-    players = RandomPlayers(blueprint, envs.count, rng)
-    builder = ChunkBuilder(choose_items(config, blueprint), config.agent, blueprint, envs.count)
+    envs = open_envs(plan.config.env, plan.spec, plan.config.actors.envs)
+    actor = RandomActor(plan, envs.count, np.random.default_rng(0))
     step, chunks = envs.reset(0), []
     while len(chunks) < count:
-        move = players.play(step)
-        if chunk := builder.add(step, move):
+        actions, chunk = actor.play(step)
+        if chunk:
             chunks.append(chunk)
-        step = envs.step(step.envs, move.actions)
+        step = envs.step(step.envs, actions)
     envs.close()
     return chunks

@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from plans import plan_for
 from scale_chunks import SIZES, record_chunks
 from shard_process import PATIENCE_SECONDS, Drawer, Fleet, ShardProcess
 from tcp_proxy import Proxy
 
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import count_bytes
-from qtroupe.envs.opening import probe_env
-from qtroupe.launch.plan import Plan, make_plan
+from qtroupe.launch.plan import Plan
 from qtroupe.protocol.keys import Keys
 from qtroupe.protocol.sockets import Transport
 
@@ -29,8 +29,7 @@ _WIRE_REQUESTS = 8
 
 
 def _plan(size: str, actors: int, ratio: float | None = None) -> Plan:
-    config = load_config(SIZES[size], {"actors.count": actors, "replay.ratio": ratio})
-    return make_plan(config, probe_env(config.env, 0))
+    return plan_for(load_config(SIZES[size], {"actors.count": actors, "replay.ratio": ratio}))
 
 
 @contextlib.contextmanager
