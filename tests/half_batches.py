@@ -1,33 +1,53 @@
 """One of two learners: `python -m half_batches STORE RANK`. Compares itself with one alone."""
 
-import copy
 import dataclasses
 import json
 import sys
 
 import numpy as np
 import torch
-from rig import SCALED, plan_for
-from test_learner import EPISODES, SMALL, Frozen
+from rig import SCALED, plan_for, weights_of
+from test_learner import EPISODES, SMALL, Frozen, reconfigured
 
+from qtroupe.core.import_paths import ImportPath
 from qtroupe.learner.group import Group, Rendezvous
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport
 
 
 def flat(trainer):
-    return np.concatenate([value.ravel() for value in trainer.online.export_weights().values()])
+    return np.concatenate([value.ravel() for value in weights_of(trainer).values()])
 
 
 def calibrated(frozen, batch, group):
     """Each learner sees other statistics, and both must end with the same."""
     plan = plan_for("Spell", EPISODES, algorithm="r2d2", **SMALL | SCALED)
     config = plan.config.model_copy(update={"learner": frozen.config.learner})
-    trainer = Trainer(config, plan.blueprint)
+    trainer = Trainer(dataclasses.replace(plan.agent, config=config))
     start = flat(trainer)
     for _ in range(2):
         trainer.update(batch, 0.5, group.sum)
     return start, flat(trainer)
+
+
+def against_one(agent, rank, group, ours, whole, earlier_updates=0):
+    """Three updates together and alone. Only the first learner starts from the other's state."""
+    alone, trainer = Trainer(agent), Trainer(reconfigured(agent, seed=rank))
+    for _ in range(earlier_updates):
+        alone.update(whole)
+    if earlier_updates and rank == 0:
+        trainer.import_state(alone.export_state())
+    start = flat(alone)
+    trainer.import_state(group.first_learners(trainer.export_state()))
+    for _ in range(3):
+        share = group.agree(float(ours.weight_scale), ours.count_trained(16), 60)
+        trainer.update(ours, share, group.sum)
+        alone.update(whole)
+    return {
+        "weights": flat(trainer).tolist(),
+        "moved": float(abs(flat(trainer) - start).max()),
+        "difference": float(abs(flat(trainer) - flat(alone)).max()),
+    }
 
 
 def main(store, rank, device="cpu"):
@@ -36,7 +56,7 @@ def main(store, rank, device="cpu"):
     options = {"learner__adam_eps": 1e-2, "learner__max_grad_norm": 0.5, "learner__device": device}
     with Transport() as transport:
         frozen = Frozen(transport, algorithm="r2d2", **options)
-    alone, whole = frozen.trainer, frozen.batch
+    agent, whole = frozen.plan.agent, frozen.batch
     weights = np.linspace(0.1, 1, len(whole.keys), dtype=np.float32)
     whole = dataclasses.replace(whole, weights=weights)
     # The halves differ in their largest weight and in how much of them is padding.
@@ -52,22 +72,16 @@ def main(store, rank, device="cpu"):
         records={name: column[half] for name, column in whole.records.items()},
     )
 
-    seeded = frozen.config.model_copy(update={"seed": rank})
-    trainer, start = Trainer(seeded, frozen.plan.blueprint), copy.deepcopy(flat(alone))
-    group = Group(Rendezvous(store, rank == 0, 60), rank, 2, trainer.device)
-    trainer.import_state(group.first_learners(trainer.export_state()))
-    for _ in range(3):
-        share = group.agree(float(ours.weight_scale), ours.count_trained(16), 60)
-        trainer.update(ours, share, group.sum)
-        alone.update(whole)
+    group = Group(Rendezvous(store, rank == 0, 60), rank, 2, frozen.trainer.device)
+    adamw = reconfigured(
+        agent, optimizer=ImportPath("adamw", {"weight_decay": 0.1}), lr_decay_updates=8
+    )
+    result = against_one(agent, rank, group, ours, whole)
+    result["adamw"] = against_one(adamw, rank, group, ours, whole)
+    result["restored_adamw"] = against_one(adamw, rank, group, ours, whole, earlier_updates=2)
     start_of_scaled, scaled = calibrated(frozen, ours, group)
-    result = {
-        "scaled": scaled.tolist(),
-        "scaled_moved": float(abs(scaled - start_of_scaled).max()),
-        "weights": flat(trainer).tolist(),
-        "moved": float(abs(flat(trainer) - start).max()),
-        "difference": float(abs(flat(trainer) - flat(alone)).max()),
-    }
+    result["scaled"] = scaled.tolist()
+    result["scaled_moved"] = float(abs(scaled - start_of_scaled).max())
     print(json.dumps(result))
 
 

@@ -8,16 +8,16 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from rig import SCALED, plan_for
+from rig import SCALED, plan_for, plan_of
+from test_policy import save
 from test_sweep import TINY
 
 from qtroupe.agents.export import export_onnx, input_name
-from qtroupe.agents.policy import Policy
+from qtroupe.agents.policy import load_policy
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.envs.opening import open_envs
 from qtroupe.launch import ConfigError, train
-from qtroupe.launch.plan import make_plan
 from qtroupe.tools.evaluation import PlayRequest
 from qtroupe.tools.video import record_video
 
@@ -28,13 +28,13 @@ RECURRENT = SCALED | {"algorithm": "r2d2"}
 
 def exported(plan, path):
     torch.manual_seed(0)
-    network = PolicyRunner(plan.blueprint)
-    for parameter in network.module.parameters():
+    runner = PolicyRunner(plan.agent)
+    for parameter in runner.network.parameters():
         torch.nn.init.normal_(parameter, std=0.3)
-    for statistic in network.module.statistics():
+    for statistic in runner.network.statistics():
         statistic.uniform_(0.01, 0.1)
-    export_onnx(network.module, path)
-    return network, onnxruntime.InferenceSession(path)
+    export_onnx(runner, path)
+    return runner, onnxruntime.InferenceSession(path)
 
 
 @pytest.mark.parametrize(
@@ -48,14 +48,20 @@ def exported(plan, path):
     ],
 )
 def test_onnx_runtime_plays_whole_episodes_as_the_policy_does(tmp_path, env, kwargs, settings):
+    check_onnx_episodes(tmp_path, env, kwargs, **settings)
+
+
+def check_onnx_episodes(tmp_path, env, kwargs, allow=(), **settings):
     plan = plan_for(env, kwargs, **settings)
-    network, session = exported(plan, tmp_path / "policy.onnx")
-    policy, env, spec = Policy(network), gym.make(f"{env}-v0", **kwargs), plan.spec
+    runner, session = exported(plan, tmp_path / "policy.onnx")
+    save(tmp_path / "policy.safetensors", plan, runner.export())
+    policy = load_policy(tmp_path / "policy.safetensors", allow=allow)
+    env, spec = gym.make(f"{env}-v0", **kwargs), plan.spec
     wanted = {one.name for one in session.get_inputs()}
     observation, info = env.reset(seed=0)
     for _ in range(4):
         policy.reset()
-        state = np.zeros((1, *plan.blueprint.state_shape[1:]), np.float32)
+        state = np.zeros((1, *(runner.state_shape or ())), np.float32)
         action, reward, ends = spec.action_start - 1, 0, ()
         stacks = {leaf: np.zeros((leaf.stack, *leaf.shape), leaf.dtype) for leaf in spec.leaves}
         while not any(ends):
@@ -79,15 +85,16 @@ def test_onnx_runtime_plays_whole_episodes_as_the_policy_does(tmp_path, env, kwa
 
 def test_a_teams_graph_takes_a_batch_of_players(tmp_path):
     config = load_config("hanabi-small", {"team.sad": True})
-    plan = make_plan(config, probe_env(config.env, 0, config.team))
-    network, session = exported(plan, tmp_path / "policy.onnx")
+    plan = plan_of(config)
+    runner, session = exported(plan, tmp_path / "policy.onnx")
     rows = open_envs(config.env, plan.spec, 5).reset(0).observation
     names = {input_name(leaf): leaf.name for leaf in plan.spec.leaves}
     names["action_mask"] = "action_mask"
     actions, values = session.run(
         None, {name: np.concatenate(rows[own]) for name, own in names.items()}
     )
-    assert values == pytest.approx(np.concatenate(network(rows, None)[0]), abs=1e-3)
+    q = runner.forward(rows, None, False).outputs["q"]
+    assert values == pytest.approx(np.concatenate(q), abs=1e-3)
     assert (actions[1::2] == 11).all() and (actions[::2] < 11).all()
 
 

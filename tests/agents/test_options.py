@@ -1,58 +1,81 @@
 """The options beyond the papers: held exploration, its decay, Munchausen targets and the focus."""
 
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from rig import LISTING, Rig, plan_for
+from known_envs import PLAYED
+from rig import LISTING, Rig, plan_for, weights_of
 from test_acting import actions_played, forcing
 from test_learner import Frozen, algorithms
 from test_td import both
 
-from qtroupe.actors.exploration import EzGreedy
-from qtroupe.agents import td
-from qtroupe.agents.networks.network import QNetwork, build_encoder
-from qtroupe.agents.networks.sizes import network_size
+from qtroupe.agents import ApeX, ExplorationContext, EzGreedy, Steps, td
+from qtroupe.agents.networks.network import build_encoder
 from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.tensors import export_weights
 from qtroupe.configs.loading import load_config
-from qtroupe.configs.schema import AgentConfig
+from qtroupe.configs.schema import ActorsConfig
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Version, Weights
 
 ENVS = 20_000
 
 
-class At:
-    envs = np.arange(ENVS)
-
-    def __init__(self, first):
-        self.first = np.full(ENVS, first)
-
-
 def after_exploring(longest):
     """Only action 1 is legal at first. Action 0 is the greedy one."""
-    holds = EzGreedy(longest, (ENVS, 1), np.random.default_rng(0))
-    q, ones = np.tile([1.0, 0], (ENVS, 1, 1)), np.ones((ENVS, 1))
-    assert holds.choose(At(True), q, q == 0, ones, np.full((ENVS, 1), -1)).all()
-    return lambda first, mask, previous: holds.choose(At(first), q, mask, 0 * ones, previous)
+    # Epsilon is 1 before the first update, and 0 after it.
+    config = ActorsConfig(envs=1, epsilon=0, epsilon_decay_updates=1, hold=longest)
+    explore, rng, carried = EzGreedy(config), np.random.default_rng(0), {}
+    q, envs = np.tile([1.0, 0], (ENVS, 1, 1)), np.zeros(ENVS, int)
+
+    def choose(mask, previous, updates=1):
+        rows = {"previous_action": previous} | ({} if mask is None else {"action_mask": mask})
+        first = np.full(ENVS, not updates)
+        return explore(
+            {"q": q}, ExplorationContext(rows, first, envs, 1, updates, rng, carried)
+        ).action
+
+    assert choose(q == 0, np.full((ENVS, 1), -1), updates=0).all()
+    return choose
 
 
 def test_a_hold_lasts_k_steps_with_probability_1_over_k_squared():
     choose, actions, lengths = after_exploring(4), np.ones((ENVS, 1), int), 1
     for _ in range(6):
-        actions = choose(False, None, actions)
+        actions = choose(None, actions)
         lengths += actions[:, 0]
     assert np.bincount(lengths) / ENVS == pytest.approx(
         np.array([0, 144, 36, 16, 9]) / 205, abs=0.01
     )
 
 
-@pytest.mark.parametrize(("first", "legal"), [(True, True), (False, False)])
-def test_a_hold_ends_for_good_with_its_episode_or_its_legality(first, legal):
+def test_a_hold_ends_for_good_with_its_legality():
     choose, held = after_exploring(100), np.ones((ENVS, 1), int)
-    assert not choose(first, np.tile([True, legal], (ENVS, 1, 1)), held).any()
-    assert not choose(False, None, held).any()
+    assert not choose(np.tile([True, False], (ENVS, 1, 1)), held).any()
+    assert not choose(None, held).any()
+
+
+def test_a_hold_ends_for_good_with_its_episode(transport):
+    """Through a real actor, since that is what clears the carried state."""
+    actors = {"envs": 64, "epsilon": 0, "epsilon_decay_updates": 1, "hold": 100}
+    plan = plan_for("Spell", {"episodes": [(3, True)]}, actors=actors, **LISTING)
+
+    class ExploresAtFirst(PolicyRunner):
+        def step(self, inputs):
+            self.updates = int(inputs.rows["observation"][0, 0, 1] > 0)
+            return super().step(inputs)
+
+    rig = Rig(plan, transport, arrays=forcing(plan, 0))
+    rig.act(rig.actor(ExploresAtFirst), 64 * 9)
+    first, later = (
+        [a for (_, n), many in PLAYED.items() for a in many if bool(n) == is_later]
+        for is_later in (False, True)
+    )
+    assert np.mean(np.array(first) != 0) > 0.5
+    assert len(later) >= 64 * 6 and not any(later)
 
 
 @pytest.mark.parametrize(("updates", "rate"), [(0, 1), (30, 0.7), (95, 0.1), (1000, 0.1)])
@@ -70,11 +93,17 @@ def test_munchausen_terms_on_literal_numbers(array):
     q = array([[1e6, 2.0, 2.0 + math.log(3) / 2], [5.0, -90.0, 5.0], [1.0, 2.0, 3.0]])
     mask = array([[False, True, True], [True, True, False], [False, False, False]])
     assert td.soft_value(q, mask, 0.5).tolist() == pytest.approx([2 + math.log(2), 5, 0])
-    config = AgentConfig(munchausen=0.9, munchausen_temperature=0.5)
+    config = load_config("cartpole", {"agent": {"munchausen": 0.9, "munchausen_temperature": 0.5}})
     wanted = [0.9 * 0.5 * math.log(1 / 4), -0.9, 0]
-    actions = array([1, 1, 0])
-    assert td.add_munchausen(0, q, actions, mask, config, False).tolist() == pytest.approx(wanted)
-    assert td.add_munchausen(0, q, actions, mask, config, True).item() == pytest.approx(sum(wanted))
+    zeros = array([0.0, 0.0, 0.0])
+    steps = Steps(array([1, 1, 0]), None, mask, None, returns=zeros, discounts=zeros[:1])
+
+    def target(vdn):
+        algorithm = SimpleNamespace(config=config, spec=SimpleNamespace(vdn=vdn))
+        return ApeX._q_and_target(algorithm, steps, q, zeros)[1]
+
+    assert target(vdn=False).tolist() == pytest.approx(wanted)
+    assert target(vdn=True).item() == pytest.approx(sum(wanted))
 
 
 @algorithms
@@ -99,18 +128,18 @@ def test_munchausen_targets_equal_plain_loops_and_the_actors(transport, algorith
 
 def test_a_soft_target_moves_a_share_of_the_way_at_each_update(transport):
     frozen = Frozen(transport, learner__target_every=4, learner__soft_target=True)
-    trainer, start = frozen.trainer, frozen.trainer.target.export_weights()
+    trainer, start = frozen.trainer, export_weights(frozen.trainer.algorithm.target.network)
     trainer.update(frozen.batch)
-    online = trainer.online.export_weights()
-    for name, moved in trainer.target.export_weights().items():
+    online = weights_of(trainer)
+    for name, moved in export_weights(trainer.algorithm.target.network).items():
         assert moved - start[name] == pytest.approx((online[name] - start[name]) / 4, abs=2e-7)
 
 
 @pytest.mark.parametrize("shape", [(7, 6, 3), (3, 7, 6)])
 def test_the_focus_shows_a_window_around_the_marked_cell_and_then_the_grid(shape):
     network = {"focus_channel": 1, "focus_radius": 2}
-    blueprint = plan_for("Film", {"shapes": [shape]}, agent__network=network).blueprint
-    encoder = build_encoder(blueprint.spec.leaves[0], blueprint.encoders[0])
+    plan = plan_for("Film", {"shapes": [shape]}, agent__network=network)
+    encoder = build_encoder(plan.spec.leaves[0], plan.agent.network.encoders[0], plan.spec)
     grids = np.random.default_rng(0).integers(200, size=(42, 7, 6, 3), dtype=np.uint8)
     wanted = []
     for grid, (row, column) in zip(grids, np.ndindex(7, 6), strict=True):
@@ -119,8 +148,7 @@ def test_the_focus_shows_a_window_around_the_marked_cell_and_then_the_grid(shape
         wanted.append([*window.ravel(), *grid.ravel()])
     given = torch.from_numpy(np.moveaxis(grids, -1, 1 + shape.index(3)))
     assert encoder(given).numpy() == pytest.approx(np.array(wanted) / 255)
-    parameters = QNetwork(blueprint).parameters()
-    assert network_size(blueprint).parameters == sum(one.numel() for one in parameters)
+    assert plan.facts.algorithm.acting_parameters == 43_780
 
 
 @pytest.mark.parametrize(

@@ -123,10 +123,12 @@ def test_each_use_of_a_part_gets_its_own_copy_of_the_arguments():
 
 @pytest.mark.parametrize("name", ["subprocess.run", "train"])
 def test_what_an_allowed_module_has_only_imported_is_not_run(tmp_path, name):
-    blueprint = plan_for("Forever").blueprint
+    agent = plan_for("Forever").agent
     part = ImportPath(f"test_own_parts:{name}", {"args": ["touch", str(tmp_path / "ran")]})
     weights = Weights(Version("", 0), 0, {})
-    write_policy(tmp_path / "policy", dataclasses.replace(blueprint, own_agent=part), weights)
+    settings = agent.config.agent.model_copy(update={"custom": part})
+    config = agent.config.model_copy(update={"agent": settings})
+    write_policy(tmp_path / "policy", dataclasses.replace(agent, config=config), weights)
     with pytest.raises(ConfigError, match="would run"):
         load_policy(tmp_path / "policy", allow=["test_own_parts"])
     assert not (tmp_path / "ran").exists()
@@ -143,7 +145,7 @@ def test_wrappers_apply_where_there_is_a_native_vector():
 def test_an_agents_value_and_loss_make_the_update(transport, algorithm):
     own = {"id": Pessimist, "kwargs": {"scale": 3}}
     frozen = Frozen(transport, algorithm=algorithm, agent__custom=own, agent__burn_in=24)
-    assert frozen.trainer.online.head.out_features == 3
+    assert frozen.trainer.algorithm.network.head.out_features == 3
     q, goal, real = frozen.targets()
     for time, item, episode, t in frozen.trained_steps():
         total, end, discount = episode.n_step(t)
@@ -168,7 +170,7 @@ def test_an_encoder_trains_resumes_and_loads_only_when_allowed(tmp_path, algorit
         policy.reset()
         values.append(policy.step([0, 0.1, 0, 0]).q_values.tolist())
     assert values[0] == values[1]  # with no dropout
-    encoder = policy.network.module.own_encoder.module
+    encoder = policy.runner.network.own_encoder.module
     assert encoder.layers[1].running_mean.any() and encoder.frozen == encoder.unused == 1
 
     script = f"""

@@ -14,9 +14,16 @@ from test_tuned_learner import filmed
 from qtroupe.agents import load_policy
 from qtroupe.agents.networks.network import build_encoder
 from qtroupe.agents.networks.scales import Standardizer, ValueUnit, guess_value_size
+from qtroupe.core.archive import strip_prefix
 from qtroupe.launch import train
 from qtroupe.learner.calibration import calibrate
 from qtroupe.learner.trainer import Trainer
+
+
+def calibration_inputs(trainer, batch):
+    """A batch's rows, its returns, and which of those are valid."""
+    tensors = trainer.stage(batch).delivery.tensors
+    return strip_prefix("rows", tensors), tensors["records/return"], tensors["player_weights"] > 0
 
 
 class InOtherUnits(gym.Wrapper):
@@ -94,7 +101,7 @@ def test_an_outlier_does_not_silence_its_feature_but_a_lasting_change_is_followe
 @pytest.mark.parametrize(("dtype", "offset"), [("uint8", 250), ("float32", 1e6)])
 def test_faint_images_lose_no_precision(dtype, offset):
     plan = plan_for("Film", {"shapes": [(12, 9, 3)], "dtype": dtype}, **SCALED)
-    encoder = build_encoder(plan.spec.leaves[0], plan.blueprint.encoders[0])
+    encoder = build_encoder(plan.spec.leaves[0], plan.agent.network.encoders[0], plan.spec)
     twin, bits = copy.deepcopy(encoder), np.random.default_rng(0).integers(2, size=(7, 12, 9, 3))
     faint, plain = (torch.from_numpy(one.astype(dtype)) for one in (bits + offset, bits))
     encoder.observe(faint)
@@ -108,7 +115,7 @@ def test_faint_images_lose_no_precision(dtype, offset):
 def test_images_are_standardised_channel_by_channel(background):
     options = SCALED | {"agent__network__subtract_background": background}
     plan = plan_for("Film", {"shapes": [(12, 9, 3)]}, **options)
-    encoder = build_encoder(plan.spec.leaves[0], plan.blueprint.encoders[0])
+    encoder = build_encoder(plan.spec.leaves[0], plan.agent.network.encoders[0], plan.spec)
     frames = np.random.default_rng(0).integers([0, 200, 0], [3, 256, 99], (7, 12, 9, 3), np.uint8)
     encoder.observe(torch.from_numpy(frames))
     centre = 0 if background else frames.mean((0, 1, 2))
@@ -136,12 +143,12 @@ def test_the_unit_waits_for_a_reward_and_then_averages():
 def test_a_new_unit_changes_no_value_of_either_network(transport, algorithm):
     frozen = Frozen(transport, algorithm=algorithm, agent__network__output_scale=None)
     trainer, before = frozen.trainer, frozen.targets()
-    tensors = trainer.stage(frozen.batch).delivery.tensors
+    rows, returns, valid = calibration_inputs(trainer, frozen.batch)
+    online, target = trainer.algorithm.network, trainer.algorithm.target.network
     for factor in (1, 1000, 0.001):
-        size = trainer.online.unit.size.item()
-        rewarded = tensors | {"extras/return": tensors["extras/return"] * factor}
-        calibrate(trainer.online, trainer.target, rewarded, False, None)
-        assert abs(trainer.online.unit.size.item() / size - 1) > 0.3
+        size = online.unit.size.item()
+        calibrate(online, [target], rows, returns * factor, valid, False, None)
+        assert abs(online.unit.size.item() / size - 1) > 0.3
         for ours, theirs in zip(frozen.targets()[:2], before[:2], strict=True):
             assert torch.allclose(ours, theirs, atol=1e-5)
 
@@ -149,20 +156,22 @@ def test_a_new_unit_changes_no_value_of_either_network(transport, algorithm):
 @algorithms
 def test_statistics_go_into_checkpoints_and_to_the_target(transport, algorithm):
     frozen = filmed(transport, algorithm=algorithm, **SCALED)
-    trainer, restored = frozen.trainer, Trainer(frozen.config, frozen.plan.blueprint)
+    trainer, restored = frozen.trainer, Trainer(frozen.plan.agent)
     trainer.update(frozen.batch)
     restored.import_state(trainer.export_state())
     darker = {name: one // 2 if "image" in name else one for name, one in frozen.batch.rows.items()}
     batch = dataclasses.replace(frozen.batch, rows=darker)
     assert (restored.update(batch) == trainer.update(batch)).all()
-    pairs = list(zip(trainer.online.statistics(), restored.target.statistics(), strict=True))
+    online, target = trainer.algorithm.network, restored.algorithm.target.network
+    pairs = list(zip(online.statistics(), target.statistics(), strict=True))
     assert len(pairs) == 4 * (2 + (algorithm == "r2d2")) + 3
     assert all(torch.equal(*pair) for pair in pairs)
 
 
 def test_calibration_never_reads_a_value_on_the_host(transport):
     frozen, meta = filmed(transport, algorithm="r2d2", **SCALED), torch.device("meta")
-    tensors = frozen.trainer.stage(frozen.batch).delivery.tensors
-    network = copy.deepcopy(frozen.trainer.online).to(meta)
-    calibrate(network, network, {name: one.to(meta) for name, one in tensors.items()}, True, None)
+    rows, returns, valid = calibration_inputs(frozen.trainer, frozen.batch)
+    rows = {name: one.to(meta) for name, one in rows.items()}
+    network = copy.deepcopy(frozen.trainer.algorithm.network).to(meta)
+    calibrate(network, [network], rows, returns.to(meta), valid.to(meta), True, None)
     assert all(one.is_meta for one in network.statistics())

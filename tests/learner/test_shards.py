@@ -112,15 +112,30 @@ def test_training_goes_on_without_a_silent_shard_and_takes_it_back(transport, mo
     assert sources() == (16, {0, 1})
 
 
-def test_two_learners_on_half_a_batch_each_make_the_update_of_one(tmp_path):
-    command = [sys.executable, "-m", "half_batches", f"file://{tmp_path}/store"]
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """What each of two learners reports."""
+    store = tmp_path_factory.mktemp("learners") / "store"
+    command = [sys.executable, "-m", "half_batches", f"file://{store}"]
     ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE) for rank in "01"]
     try:
-        results = [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
+        return [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_two_learners_on_half_a_batch_each_make_the_update_of_one(results):
     assert results[0]["weights"] == results[1]["weights"]
     assert results[0]["scaled"] == results[1]["scaled"] and results[0]["scaled_moved"] > 1
     for result in results:
+        assert result["moved"] > 1e-3 and result["difference"] < 2e-6
+
+
+@pytest.mark.parametrize("case", ["adamw", "restored_adamw"])
+def test_two_learners_equal_one_with_an_optimiser_of_torchs(results, case):
+    """Where the first has restored its optimiser's state, the second's has none yet."""
+    first, second = (result[case] for result in results)
+    assert first["weights"] == second["weights"] != results[0]["weights"]
+    for result in (first, second):
         assert result["moved"] > 1e-3 and result["difference"] < 2e-6

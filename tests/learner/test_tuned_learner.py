@@ -229,6 +229,23 @@ def test_the_tuner_settles_on_the_fastest_threads_and_follows_a_change(rates, be
     assert share_at(2, {1: 10, 2: 15, 4: 9, 8: 5}) > 0.8
 
 
+# Worked out from the layers' widths, without building a network.
+PARAMETERS = {
+    "binary": {"apex": 18_436, "r2d2": 68_868},
+    "board": {"apex": 149_332, "r2d2": 199_764},
+    "depth": {"apex": 18_180, "r2d2": 68_612},
+    "discrete": {"apex": 18_180, "r2d2": 68_612},
+    "film": {"apex": 92_276, "r2d2": 142_708},
+    "gray": {"apex": 161_188, "r2d2": 211_620},
+    "multi": {"apex": 19_460, "r2d2": 69_892},
+    "pixels": {"apex": 109_988, "r2d2": 160_420},
+    "scalar": {"apex": 17_796, "r2d2": 68_228},
+    "tree": {"apex": 69_940, "r2d2": 120_372},
+    "vast": {"apex": 3_221_764, "r2d2": 3_272_196},
+    "vector": {"apex": 18_308, "r2d2": 68_740},
+}
+
+
 @algorithms
 @pytest.mark.parametrize("space", sorted(SPACES.keys() - {"sequence"}))
 def test_parameters_are_counted(algorithm, space):
