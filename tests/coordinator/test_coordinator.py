@@ -38,7 +38,7 @@ class Run:
         self.coordinator = Coordinator(
             plan.config,
             plan.facts,
-            Results(self.folder, plan.blueprint),
+            Results(self.folder, plan.agent),
             self.server,
             False,
             lambda: self.now,
@@ -52,7 +52,7 @@ class Run:
 
     def restart(self):
         self.coordinator.results.close()
-        results = Results(self.folder, self.plan.blueprint)
+        results = Results(self.folder, self.plan.agent)
         self.coordinator = Coordinator(
             self.plan.config, self.plan.facts, results, self.server, False, lambda: self.now
         )

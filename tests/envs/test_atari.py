@@ -3,15 +3,14 @@
 import numpy as np
 import pytest
 from ale_py import AtariVectorEnv
-from rig import LISTING, PLAIN, Rig
+from rig import LISTING, PLAIN, Rig, ScriptedPolicy, plan_of
 
 from qtroupe.actors.evaluation.rounds import finish
 from qtroupe.actors.evaluation.scoring import play_episodes
 from qtroupe.configs.loading import load_config
 from qtroupe.core import seeds
 from qtroupe.core.errors import ConfigError
-from qtroupe.envs.opening import open_envs, probe_env
-from qtroupe.launch.plan import make_plan
+from qtroupe.envs.opening import open_envs
 
 GAME = "space_invaders"  # three lives, and rewards of 5 to 30
 FIRE = 1
@@ -20,19 +19,13 @@ FIRE = 1
 def plan_for(game="ALE/SpaceInvaders-v5", **settings):
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
     config = load_config(PLAIN | {"env.id": game, "actors": {"envs": 1, "epsilon": 0}}, overrides)
-    return make_plan(config, probe_env(config.env, 0))
+    return plan_of(config)
 
 
-class Firing:
-    def __init__(self, blueprint):
-        self.blueprint = blueprint
-
-    def load(self, arrays):
-        assert not arrays
-
-    def __call__(self, rows, state):
-        q = np.arange(self.blueprint.spec.actions) == FIRE
-        return np.tile(q.astype("f"), (len(state), 1, 1)), state
+class Firing(ScriptedPolicy):
+    def q_values(self, rows):
+        q = np.arange(self.agent.env.actions) == FIRE
+        return np.tile(q.astype("f"), (len(rows["observation"]), 1, 1))
 
 
 def by_hand(seed, steps=27_000, sticky=0.25):
@@ -79,7 +72,7 @@ def test_three_lives_clipped_rewards_and_a_time_out_log_the_games_own_score(tran
 def test_scores_are_whole_unclipped_games_with_their_own_seeds():
     plan = plan_for(env__life_loss="terminal", agent__reward_clip=1)
     envs = open_envs(plan.config.env, plan.spec, 2, scoring=True)
-    played = finish(play_episodes(envs, Firing(plan.blueprint), 2, 5, 0, 10))
+    played = finish(play_episodes(envs, Firing(plan.agent), 2, 5, 0, 10))
     games = [by_hand(seed) for seed in (5, 6)]
     assert all(terminated for *_, terminated in games) and not played.cut.any()
     assert played.returns.tolist() == [rewards.sum() for _, rewards, *_ in games]

@@ -3,7 +3,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-from rig import ScriptedPolicy, plan_for
+from rig import ScriptedPolicy, plan_for, scripted_q
 
 from qtroupe.actors.evaluation.evaluator import Scorer
 from qtroupe.actors.evaluation.rounds import finish
@@ -107,7 +107,7 @@ def test_a_missing_extra_says_what_to_install(monkeypatch, env_id, module, extra
 def test_evaluation_equals_a_loop_over_single_episodes(form, width):
     kwargs = {"episodes": [(1, True), (30, False), (2, True)], "masked": True, "start": 4}
     plan = plan_for(form, kwargs)
-    policy = ScriptedPolicy(plan.blueprint)
+    policy = ScriptedPolicy(plan.agent)
     envs = open_envs(plan.config.env, plan.spec, width)
     played = finish(play_episodes(envs, policy, 10, seed=3, epsilon=0, max_steps=100))
 
@@ -115,7 +115,7 @@ def test_evaluation_equals_a_loop_over_single_episodes(form, width):
     for seed in range(3, 13):
         (observation, info), over, total = env.reset(seed=seed), False, 0
         while not over:
-            q = policy({"observation": observation}, 0)[0]
+            q = scripted_q(observation)
             action = 4 + np.where(info["action_mask"], q, -np.inf).argmax()
             observation, reward, terminated, truncated, info = env.step(action)
             over, total = terminated or truncated, total + reward
@@ -128,7 +128,7 @@ def test_evaluation_equals_a_loop_over_single_episodes(form, width):
 def test_an_episode_is_cut_only_where_nothing_else_ends_it(limit, length, cut):
     plan = plan_for("Forever", env__max_episode_steps=limit)
     envs = open_envs(plan.config.env, plan.spec, 2)
-    played = finish(play_episodes(envs, PolicyRunner(plan.blueprint), 3, 0, 0, max_steps=25))
+    played = finish(play_episodes(envs, PolicyRunner(plan.agent), 3, 0, 0, max_steps=25))
     assert played.returns.tolist() == [length] * 3 and played.cut.tolist() == [cut] * 3
 
 
@@ -136,7 +136,7 @@ def test_a_runs_own_evaluations_can_be_cut_below_the_time_limit():
     plan = plan_for(
         "Forever", env__max_episode_steps=40, evaluation={"time_limit": 7, "episodes": 2}
     )
-    policy, envs = PolicyRunner(plan.blueprint), open_envs(plan.config.env, plan.spec, 2)
+    policy, envs = PolicyRunner(plan.agent), open_envs(plan.config.env, plan.spec, 2)
     weights = Weights(Version("learner", 0), 0, policy.export())
     score = finish(Scorer(plan.config, envs, policy, 0).score(weights, "evaluator", final=False))
     assert (score.mean_return, score.cut) == (7, 2)

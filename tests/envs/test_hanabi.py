@@ -8,18 +8,15 @@ import numpy as np
 import pyspiel
 import pytest
 import torch
-from rig import LISTING, OBSERVATION, Rig
+from rig import LISTING, OBSERVATION, Rig, plan_of, weights_of
 
-from qtroupe.actors.exploration import epsilon_greedy
+from qtroupe.agents.actions import greedy as greedy_moves
 from qtroupe.agents.networks.hanabi import CardBeliefs
-from qtroupe.agents.networks.network import QNetwork
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.core.experience import OWN_CARDS
 from qtroupe.core.hanabi import NEEDED_LATER, NO_CARD, PLAYABLE, USELESS
-from qtroupe.core.spec import GREEDY_MOVE, MASK
+from qtroupe.core.spec import GREEDY_MOVE, MASK, OWN_CARDS
 from qtroupe.envs.opening import open_envs, probe_env
-from qtroupe.launch.plan import make_plan
 from qtroupe.learner.trainer import Trainer
 
 SMALL = load_config("hanabi-small").env.kwargs
@@ -38,7 +35,7 @@ def careful_moves(step, hanabi, rng):
     """Random, but with few plays, so that games last."""
     values = rng.random(step.observation[MASK].shape)
     values[..., hanabi.hand_size : 2 * hanabi.hand_size] *= rng.choice([0.8, 1.2])
-    return epsilon_greedy(values, step.observation[MASK], np.zeros(len(values)), rng)
+    return greedy_moves(values, step.observation[MASK])
 
 
 def state_of(envs, index):
@@ -139,7 +136,7 @@ def test_own_cards_lives_and_the_score_are_the_games(rules):
 def test_card_beliefs_equal_a_count_of_the_games_own_cards(rules):
     config, spec = team_of(rules)
     hanabi, rng, envs = spec.team.hanabi, np.random.default_rng(2), open_envs(config.env, spec, 1)
-    encoder, step, met = CardBeliefs(hanabi), envs.reset(0), set()
+    encoder, step, met = CardBeliefs(spec), envs.reset(0), set()
     kinds = [f"{c}{r + 1}" for c in "RYGWB"[: hanabi.colours] for r in range(hanabi.ranks)]
     copies = dict(zip(kinds, hanabi.copies * hanabi.colours, strict=True))
 
@@ -204,26 +201,25 @@ def test_the_auxiliary_task_is_learned_from_labels_that_no_actor_takes_in(transp
     settings |= {"algorithm": algorithm, "actors.envs": 8, "agent.network.hidden": [32]}
     settings |= {"learner": {"device": "cpu", "lr": 0.01}, "team.auxiliary_weight": 0.5}
     config = load_config("hanabi-small", settings)
-    plan = make_plan(config, probe_env(config.env, 0, config.team))
-    trainer = Trainer(config, plan.blueprint)
+    plan = plan_of(config)
+    trainer = Trainer(plan.agent)
 
     class Blind(PolicyRunner):
-        def __call__(self, rows, state):
+        def forward(self, rows, state, decides):
             assert OWN_CARDS not in rows
-            return super().__call__(rows, state)
+            return super().forward(rows, state, decides)
 
-    rig = Rig(plan, transport, arrays=trainer.online.export_weights())
+    rig = Rig(plan, transport, arrays=weights_of(trainer))
     rig.act(rig.actor(Blind), 200)
     batch = rig.everything()
 
     def guessing():
-        tensors = trainer.stage(batch).delivery.tensors
-        rows, extras = (
-            {name.partition("/")[2]: one for name, one in tensors.items() if name.startswith(part)}
-            for part in ("rows", "extras")
+        view, network = (
+            trainer.view(trainer.stage(batch).delivery.tensors),
+            trainer.algorithm.network,
         )
-        losses = trainer.algorithm.targets(trainer.online, trainer.target, rows, extras)[2]
-        return (losses.mean(-1, keepdim=True) * tensors["shares"]).sum().item()
+        losses = network.guess.loss(view.current(network)["features"], view.rows)
+        return view.mean(losses.mean(-1, keepdim=True)).item()
 
     before = guessing()
     for _ in range(40):
@@ -233,12 +229,12 @@ def test_the_auxiliary_task_is_learned_from_labels_that_no_actor_takes_in(transp
 
 def test_the_guessing_loss_is_a_mean_over_the_cards_that_are_held():
     config, spec = team_of(SMALL, auxiliary_weight=1)
-    network = QNetwork(make_plan(config, spec).blueprint)
+    network = PolicyRunner(plan_of(config, spec).agent).network
     with torch.no_grad():
         network.guess.weight.zero_()
         network.guess.bias.copy_(torch.tensor([0.5, 0.25, 0.25, 0.1, 0.1, 0.8]).log())
     labels = torch.tensor([[0, 2], [1, NO_CARD], [NO_CARD, NO_CARD]], dtype=torch.int8)
-    losses = network.guessing_loss(torch.zeros(3, 128), {OWN_CARDS: labels})
+    losses = network.guess.loss(torch.zeros(3, 128), {OWN_CARDS: labels})
     assert losses.tolist() == pytest.approx([-np.log(0.5 * 0.8) / 2, -np.log(0.25), 0])
 
 
@@ -247,6 +243,7 @@ def test_the_guessing_loss_is_a_mean_over_the_cards_that_are_held():
 )
 def test_the_published_preset_has_the_published_sizes(players, bits, moves):
     config = load_config("hanabi", {"env.kwargs.players": players})
-    blueprint = make_plan(config, probe_env(config.env, 0, config.team)).blueprint
-    assert (blueprint.spec.leaves[0].shape, blueprint.spec.actions) == ((bits,), moves + 1)
-    assert (blueprint.hidden, blueprint.state_shape) == ((512,), (players, 4, 512))
+    plan = plan_of(config)
+    assert (plan.spec.leaves[0].shape, plan.spec.actions) == ((bits,), moves + 1)
+    assert plan.agent.network.hidden == (512,)
+    assert (plan.spec.players, *plan.facts.algorithm.state_shape) == (players, 4, 512)

@@ -266,7 +266,7 @@ def test_an_actor_ships_the_same_experience_through_a_pool(transport, algorithm)
             rig.envs.close()
             known_envs.PLAYED.update(played if workers else {})
             batch = rig.everything()
-        (check_sequences if plan.config.recurrent else check_transitions)(plan.config, batch)
+        (check_sequences if algorithm == "r2d2" else check_transitions)(plan.config, batch)
         starts = batch.rows[OBSERVATION][plan.layout.max_before, :, 0].tolist()
         anchors.append(sorted(start for start in starts if start[1] < 6))
     assert anchors[0] == anchors[1] and len(anchors[0]) >= 30

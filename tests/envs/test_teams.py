@@ -8,19 +8,18 @@ import numpy as np
 import pyspiel
 import pytest
 from known_games import Matrix
-from rig import OBSERVATION, Rig
+from rig import OBSERVATION, Rig, ScriptedPolicy, plan_of
 
 from qtroupe.actors import EpsilonGreedy, InferenceServer
 from qtroupe.actors.evaluation.rounds import finish
 from qtroupe.actors.evaluation.scoring import play_episodes
-from qtroupe.actors.exploration import epsilon_schedule
 from qtroupe.agents import load_policy
+from qtroupe.agents.exploration import EzGreedy, epsilon_schedule
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import MASK
-from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.envs.opening import open_envs
 from qtroupe.launch import ConfigError, RunError, resume, train
-from qtroupe.launch.plan import make_plan
 from qtroupe.tools.crossplay import crossplay
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
@@ -39,8 +38,7 @@ def game(library, name, kwargs=None, **team):
 
 
 def planned(tree, overrides=()):
-    config = load_config(tree, overrides)
-    return make_plan(config, probe_env(config.env, 0, config.team))
+    return plan_of(load_config(tree, overrides))
 
 
 @pytest.mark.parametrize(
@@ -105,17 +103,23 @@ def test_openspiel_players_get_their_own_view_moves_and_rewards(name):
 
 
 @pytest.mark.parametrize("redraw", [True, False])
-def test_each_player_draws_a_rung_for_each_episode(transport, redraw):
-    plan = planned(
-        "tiny-hanabi", {"actors": {"envs": 3, "redraw_epsilon": redraw}, "replay.ratio": None}
-    )
-    weights = PolicyRunner(plan.blueprint).export()
+def test_each_player_draws_a_rung_for_each_episode(transport, monkeypatch, redraw):
+    actors = {"envs": 3, "redraw_epsilon": redraw, "epsilon_decay_updates": 0}
+    plan = planned("tiny-hanabi", {"actors": actors, "replay.ratio": None})
+    weights = PolicyRunner(plan.agent).export()
     actor, drawn = Rig(plan, transport, arrays=weights).actor(PolicyRunner), set()
+    before, current = np.zeros((3, 2)), EzGreedy._current_epsilons
+
+    def spy(self, context):
+        epsilons = current(self, context)
+        assert (epsilons == before)[~context.first].all()
+        before[:] = epsilons
+        drawn.add(tuple(before[0]))
+        return epsilons
+
+    monkeypatch.setattr(EzGreedy, "_current_epsilons", spy)
     while actor.counters()["episodes"] < 300:
-        before = actor._players._epsilons.copy()
         actor.step(0)
-        assert actor._step.first.any() or (actor._players._epsilons == before).all()
-        drawn.add(tuple(actor._players._epsilons[0]))
     rungs = epsilon_schedule(plan.config.actors)
     assert drawn == (set(itertools.product(rungs, rungs)) if redraw else {(0.5, 0.5)})
 
@@ -208,13 +212,13 @@ def test_crossplay_gives_each_policy_the_rewards_that_it_was_trained_on(tmp_path
         settings = BRIEF | {"team.average_rewards": average}
         run_dir = train(tree, settings, run_dir=tmp_path / str(average), inline=True).run_dir
         runs.append(PlayRequest(run_dir, 4, 0, 0))
-    given, call = {True: set(), False: set()}, PolicyRunner.__call__
+    given, call = {True: set(), False: set()}, PolicyRunner.forward
 
-    def spy(self, rows, state):
-        given[self.blueprint.spec.team.averages_rewards].update(np.ptp(rows["reward"], axis=1))
-        return call(self, rows, state)
+    def spy(self, rows, state, decides):
+        given[self.agent.env.team.averages_rewards].update(np.ptp(rows["reward"], axis=1))
+        return call(self, rows, state, decides)
 
-    with mock.patch.object(PolicyRunner, "__call__", spy):
+    with mock.patch.object(PolicyRunner, "forward", spy):
         crossplay(runs)
     assert given == {True: {0}, False: {0, 2}}
 
@@ -230,17 +234,19 @@ def test_among_three_the_stranger_takes_each_seat_in_turn():
     kwargs = {"players": 3, "shared": True, "endings": [(1, True)]}
     plan = planned(game("pettingzoo", "known_games:SpellTogether", kwargs))
 
-    class Fixed:
+    class Fixed(ScriptedPolicy):
         def __init__(self, sign):
-            self.blueprint, self.sign = plan.blueprint, sign
+            super().__init__(plan.agent)
+            self.sign = sign
 
-        def __call__(self, rows, state):
-            return np.broadcast_to(self.sign * np.arange(3.0), (len(state), 3, 3)), state
+        def q_values(self, rows):
+            return np.broadcast_to(self.sign * np.arange(3.0), rows[MASK].shape)
 
     envs = open_envs(plan.config.env, plan.spec, 4)
     scores = finish(play_episodes(envs, Fixed(1), 6, 0, 0, 9, partner=Fixed(-1)))
     # Seat s may not play (1 + s) % 3, so its highest actions are 2, 1, 2 and its lowest 0, 0, 1.
     assert scores.returns.tolist() == [0.25 * total - 1 for total in [3, 2, 2] * 2]
+    assert scores.outcomes == {}  # the rules of an unknown game know none
 
 
 def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
@@ -273,9 +279,11 @@ def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
     report = evaluate_run(PlayRequest(tmp_path, 200, 0, 1))
     plan = planned(tmp_path / "config.yaml")
     envs = open_envs(plan.config.env, plan.spec, 200, True)
-    scores = finish(play_episodes(envs, load_policy(tmp_path).network, 200, 0, 1, 99))
+    scores = finish(play_episodes(envs, load_policy(tmp_path).runner, 200, 0, 1, 99))
     states = [one._state for one in envs._games._envs]
-    assert scores.lost.tolist() == ["Life tokens: 0" in str(state) for state in states]
+    assert scores.outcomes.keys() == {"perfect", "lost"}
+    assert scores.outcomes["lost"].tolist() == ["Life tokens: 0" in str(state) for state in states]
+    assert scores.outcomes["perfect"].tolist() == [state.returns()[0] == 2 for state in states]
     assert report["perfect_share"] == report["returns"].count(2) / 200 > 0
     assert 0.2 < report["lost_share"] < report["returns"].count(0) / 200
 

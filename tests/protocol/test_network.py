@@ -110,13 +110,14 @@ def test_a_connection_that_has_gone_dead_is_replaced(transport):
 
 def test_large_weights_do_not_pile_up_for_a_paused_actor(transport, address):
     plan = plan_for("Cue", agent__network={"hidden": [2240, 2240]}, learner__device="cpu")
-    trainer = Trainer(plan.config, plan.blueprint)
+    trainer = Trainer(plan.agent)
     publisher = Publisher(trainer, Server(transport, address), "l", 1, int)
     size = sum(array.nbytes for array in publisher.newest().arrays.values())
     paused, awake = WeightsReader(transport, address), WeightsReader(transport, address)
     paused.ask()
     memory = []
-    for trainer.updates in range(40):
+    for updates in range(40):
+        trainer.algorithm.updates = updates
         awake.ask()
         while awake.collect(0.001) is None:
             publisher.serve()
@@ -137,7 +138,7 @@ def open_server(name, transport, folder):
         return "inproc://replay", good, lambda: served.server.counters()["refused_requests"]
     if name == "learner":
         plan, server = plan_for("Cue"), Server(transport, "inproc://learner")
-        publisher = Publisher(Trainer(plan.config, plan.blueprint), server, "l", 1, int)
+        publisher = Publisher(Trainer(plan.agent), server, "l", 1, int)
         transport.run_servers = publisher.serve
         return "inproc://learner", wire.GetWeights(have=Version("l", 0)), lambda: server.refused
     run = Run(folder, transport)

@@ -89,6 +89,30 @@ def test_late_priorities_leave_the_new_items_alone():
     assert table.late_priorities == 6
 
 
+def test_a_chunk_without_priorities_gets_the_highest_of_the_learners_latest(transport):
+    served = Served(transport, alpha=1)
+    table = served.server.table
+
+    def report(*values):
+        keys = served.sample().stacked.keys[0, : len(values)]
+        assert served.sample(Priorities(incarnation="now", keys=keys, values=np.float32(values)))
+
+    def first_priorities(number):
+        before = len(table)
+        assert served.insert(number, priorities=None)
+        return table.masses()[before:].tolist()
+
+    assert first_priorities(0) == [1] * 3
+    assert served.insert(1, priorities=np.float32([50] * 4))  # an actor's do not count
+    assert first_priorities(2) == [1] * 4
+    report(2, 8, 3)
+    assert first_priorities(3) == [8] * 4
+    report(0.25, 0.5)
+    assert first_priorities(4) == [0.5] * 4
+    report()
+    assert first_priorities(5) == [0.5] * 4
+
+
 def test_a_record_whose_block_never_came_is_dropped_and_counted():
     table, streams = table_of([1, 1, 1])
     assert table.insert(streams, chunk(2)) == 3

@@ -13,10 +13,11 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import contents
+from rig import contents, weights_of
 from test_learner import Frozen
 from test_replay import LAYOUT, chunk
 
+from qtroupe.agents.spec import AgentSpec
 from qtroupe.configs.loading import load_config
 from qtroupe.core.archive import Archive, ArchiveSeries, DamagedError
 from qtroupe.core.errors import ConfigError
@@ -236,7 +237,7 @@ def test_updates_after_a_checkpoint_equal_those_without_the_break(tmp_path, tran
         unbroken.update(frozen.batch)
     files = series(tmp_path, "checkpoint")
     Checkpoints(files, 60, unbroken).save()
-    restored = Trainer(frozen.config, frozen.plan.blueprint)
+    restored = Trainer(frozen.plan.agent)
     Checkpoints(files, 60, restored).restore()
     unbroken.loss_sum = 0.0
     for _ in range(4):
@@ -250,13 +251,12 @@ def test_a_new_learning_rate_applies_after_a_checkpoint(transport):
     frozen = Frozen(transport)
     frozen.trainer.update(frozen.batch)
     learner = frozen.config.learner.model_copy(update={"lr": 0.0})
-    restored = Trainer(frozen.config.model_copy(update={"learner": learner}), frozen.plan.blueprint)
+    config = frozen.config.model_copy(update={"learner": learner})
+    restored = Trainer(AgentSpec(config, frozen.plan.agent.network))
     restored.import_state(frozen.trainer.export_state())
     restored.update(frozen.batch)
-    before = frozen.trainer.online.export_weights()
-    assert all(
-        (value == before[name]).all() for name, value in restored.online.export_weights().items()
-    )
+    before = weights_of(frozen.trainer)
+    assert all((value == before[name]).all() for name, value in weights_of(restored).items())
 
 
 def test_a_damaged_checkpoint_falls_back_and_all_damaged_is_refused(tmp_path, transport, caplog):
