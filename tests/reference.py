@@ -38,15 +38,16 @@ class Episode:
             end += 1
         return total, end, 0.0 if end == self.length and self.terminates else discount
 
-    def error(self, t):
+    def error(self, t, q=scripted_q):
+        """`q` gives the Q-values that the actor had for an observation."""
         total, end, discount = self.n_step(t)
         legal = spell_mask(self.number, end) if self.masked else [True] * 3
-        value = float(max(scripted_q(self.observation(end))[legal]))
+        value = float(max(q(self.observation(end))[legal]))
         if self.agent.value_rescaling:
             target = h(total + discount * h_inverse(value))
         else:
             target = total + discount * value
-        return abs(target - scripted_q(self.observation(t))[self.actions[t]])
+        return abs(target - q(self.observation(t))[self.actions[t]])
 
 
 def shipped_anchors(config, chunks, stride, reach):

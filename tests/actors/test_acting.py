@@ -5,18 +5,20 @@ import numpy as np
 import pytest
 from rig import LISTING, Rig, plan_for
 
-from qtroupe.actors.exploration import epsilon_greedy, epsilon_schedule
-from qtroupe.agents.networks.network import QNetwork
+from qtroupe.actors.rollout import Rollout
+from qtroupe.agents.exploration import ExplorationContext, EzGreedy, epsilon_schedule
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.schema import ActorsConfig
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.core import seeds
 from qtroupe.core.experience import Version, Weights
+from qtroupe.core.spec import MASK
+from qtroupe.envs.opening import open_envs
 from qtroupe.protocol.messages import Register
 
 
 def forcing(plan, action):
-    arrays = QNetwork(plan.blueprint).export_weights()
+    arrays = PolicyRunner(plan.agent).export()
     arrays["head.weight"][:] = arrays["head.bias"][:] = 0
     arrays["head.bias"][1 + action] = 1e6
     return arrays
@@ -31,8 +33,13 @@ def actions_played():
 
 @pytest.mark.parametrize("count", [1, 2, 8])
 def test_the_ladder_spans_the_run_and_no_seed_repeats_after_a_restart(count):
-    config = plan_for("Spell", actors={"count": count, "envs": 4}).config
-    roster = Roster(config)
+    plan = plan_for("Spell", actors={"count": count, "envs": 4})
+    config, roster = plan.config, Roster(plan.config)
+
+    def rates_of(actor):
+        envs = open_envs(config.env, plan.spec, 4)
+        rollout = Rollout(plan.agent, plan.facts.algorithm, envs, actor.index, actor.lease)
+        return epsilon_schedule(config.actors)[rollout.inputs.exploring.envs]
 
     def join(name):
         return roster.admit(Register(role="actor", incarnation=name, pid=1, config=""))
@@ -43,9 +50,7 @@ def test_the_ladder_spans_the_run_and_no_seed_repeats_after_a_restart(count):
     restarted = join("restarted")
     assert restarted.index == actors[-1].index
 
-    rates = np.concatenate(
-        [epsilon_schedule(config.actors, actor.index) for actor in [*actors[:-1], restarted]]
-    )
+    rates = np.concatenate([rates_of(actor) for actor in [*actors[:-1], restarted]])
     wanted = [0.4 ** (1 + 7 * i / (4 * count - 1)) for i in range(4 * count)]
     assert sorted(rates, reverse=True) == pytest.approx(wanted)
     used = {
@@ -56,7 +61,7 @@ def test_the_ladder_spans_the_run_and_no_seed_repeats_after_a_restart(count):
 
 
 def test_a_single_environment_takes_the_ladders_top():
-    assert epsilon_schedule(ActorsConfig(envs=1), 0).tolist() == [0.4]
+    assert epsilon_schedule(ActorsConfig(envs=1)).tolist() == [0.4]
 
 
 def test_each_environment_explores_at_its_own_rate(transport):
@@ -72,7 +77,10 @@ def test_each_environment_explores_at_its_own_rate(transport):
 def test_exploration_is_uniform_over_the_legal_actions():
     q = np.tile([1e6, 0, 1, 2], (6000, 1, 1))
     mask = np.tile([False, True, True, True], (6000, 1, 1))
-    actions = epsilon_greedy(q, mask, np.full(6000, 0.6), np.random.default_rng(0))
+    explore = EzGreedy(ActorsConfig(envs=1, epsilon=0.6, hold=1, epsilon_decay_updates=0))
+    first, envs = np.ones(6000, bool), np.zeros(6000, int)
+    context = ExplorationContext({MASK: mask}, first, envs, 1, 0, np.random.default_rng(0))
+    actions = explore({"q": q}, context).action
     shares = np.bincount(actions.ravel()) / 6000
     assert shares[0] == 0 and shares[1:] == pytest.approx([0.2, 0.2, 0.6], abs=0.02)
 

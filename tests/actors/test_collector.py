@@ -151,13 +151,14 @@ def test_a_policys_mistake_is_named_and_reaches_the_fetcher(choice, reason):
 def test_a_trained_policy_plays_as_load_policy_does_with_each_episodes_epsilon(tmp_path, algorithm):
     kwargs = {"episodes": [(30, True), (21, False), (40, True)], "masked": True, "start": 3}
     options = {"env__frame_stack": 2, "agent__value_rescaling": True, "agent__reward_clip": 2}
-    save(tmp_path / "policy", plan_for("Film", kwargs, algorithm=algorithm, **options))
+    plan = plan_for("Film", kwargs, algorithm=algorithm, **options)
+    arrays = save(tmp_path / "policy", plan)
     policy = load_policy(tmp_path / "policy")
     envs = [gym.make("Film-v0", **kwargs) for _ in range(3)]
     with EpisodeCollector(envs, EpsilonGreedy(policy)) as collector:
         episodes = collector.collect(0, settings={"epsilon": [0, 0, 1]})
         alone = collector.collect([2], settings={"epsilon": 1})
-        save(tmp_path / "other", plan_for("Film", kwargs, algorithm=algorithm, **options))
+        save(tmp_path / "other", plan, {name: -array for name, array in arrays.items()})
         values = []
         for weights in (load_policy(tmp_path / "other"), policy):
             collector.load(weights)

@@ -1,5 +1,7 @@
 """What reaches the learner, item for item, against the slow reference."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from hypothesis import example, given
@@ -7,11 +9,19 @@ from hypothesis import settings as budget
 from hypothesis import strategies as st
 from known_envs import spell_mask
 from reference import Episode, shipped_anchors
-from rig import LISTING, OBSERVATION, Rig, plan_for, record_chunks
+from rig import LISTING, OBSERVATION, PLAIN, Rig, plan_for, record_chunks, scripted_q, weights_of
 
+from qtroupe.agents.runner import PolicyRunner
+from qtroupe.configs.loading import load_config
+from qtroupe.core.experience import Version, Weights
+from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport
 
 FORMS = ["Spell", "SpellNextStep", "SpellSameStep"]
+SHIPPED = dict.fromkeys(key.replace(".", "__") for key in PLAIN)  # None restores each default
+HALF_DECAYED = 300  # updates, at which the shipped epsilon has come half of its way
+defaults = pytest.mark.parametrize("defaults", [{}, SHIPPED], ids=["plain", "shipped"])
+algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
 
 environments = st.fixed_dictionaries(
     {
@@ -44,16 +54,42 @@ def collect(form, kwargs, steps, address="inproc://rig", **settings):
     plan = plan_for(form, kwargs, **LISTING | {"actors__epsilon_spread": 0} | settings)
     with Transport() as transport:
         rig = Rig(plan, transport, address)
+        rig.weights = Weights(Version("learner", HALF_DECAYED), 0, {})
         chunks = record_chunks(rig)
         rig.act(rig.actor(), steps)
         return plan.config, chunks, rig.everything(), rig
+
+
+def calibrated_trainer(plan):
+    """It has set its input statistics and its output scale, and its next update leaves them be.
+
+    Its target equals its network, as first priorities assume.
+    """
+    trainer = Trainer(plan.agent)
+    with Transport() as transport:
+        rig = Rig(plan, transport, arrays=weights_of(trainer))
+        actor = rig.actor(PolicyRunner)
+        with contextlib.closing(rig.envs):
+            rig.act(actor, 100)
+        batch = rig.everything()
+    for _ in range(3):
+        trainer.update(batch)
+    network = trainer.algorithm.network
+    trainer.algorithm.target.network.load_state_dict(network.state_dict())
+    assert network.unit.size != 1
+    return trainer
+
+
+def with_items(chunks):
+    """A chunk in which no item ends has None for its priorities."""
+    return [chunk for chunk in chunks if chunk.record_count]
 
 
 def anchors_of(batch, time):
     return [tuple(map(int, row)) for row in batch.rows[OBSERVATION][time, :, 0].tolist()]
 
 
-def check_transitions(config, batch, priorities=None):
+def check_transitions(config, batch, priorities=None, q=scripted_q):
     for item, (name, number, t) in enumerate(anchors_of(batch, 0)):
         episode = Episode(config, name, number)
         total, end, discount = episode.n_step(t)
@@ -64,10 +100,10 @@ def check_transitions(config, batch, priorities=None):
         if episode.masked:
             assert (batch.rows["action_mask"][1, item, 0] == spell_mask(number, end)).all()
         if priorities is not None:
-            assert priorities[item] == pytest.approx(episode.error(t), abs=1e-3)
+            assert priorities[item] == pytest.approx(episode.error(t, q), abs=1e-3)
 
 
-def check_sequences(config, batch, priorities=None):
+def check_sequences(config, batch, priorities=None, q=scripted_q):
     agent = config.agent
     for item, (name, number, anchor) in enumerate(anchors_of(batch, agent.burn_in)):
         episode = Episode(config, name, number)
@@ -75,7 +111,8 @@ def check_sequences(config, batch, priorities=None):
         last = min(episode.length, anchor + agent.sequence_length + agent.n_step - 1)
         assert (batch.before[item], batch.after[item]) == (anchor - first, last - anchor)
         assert batch.records["terminated"][item] == (last == episode.length and episode.terminates)
-        assert (batch.records["state"][item] == first).all()  # the script's state counts rows
+        if q is scripted_q:
+            assert (batch.records["state"][item] == first).all()  # the script's state counts rows
 
         wanted = range(anchor - agent.burn_in, anchor + agent.sequence_length + agent.n_step)
         times = [min(max(t, first), last) for t in wanted]
@@ -85,36 +122,76 @@ def check_sequences(config, batch, priorities=None):
         assert rows["reward"] == [episode.reward(t - 1) if t else 0 for t in times]
         if priorities is not None:
             trained = range(anchor, min(episode.length, anchor + agent.sequence_length))
-            errors = [episode.error(t) for t in trained]
+            errors = [episode.error(t, q) for t in trained]
             mixed = agent.priority_eta * max(errors) + (1 - agent.priority_eta) * np.mean(errors)
             assert priorities[item] == pytest.approx(mixed, abs=1e-3)
 
 
+@defaults
 @budget(max_examples=35)
-@given(st.sampled_from(FORMS), environments, st.fixed_dictionaries(common))
-def test_transitions_match_the_reference(form, kwargs, settings):
-    config, chunks, batch, rig = collect(form, kwargs, 150, **settings)
+@given(form=st.sampled_from(FORMS), kwargs=environments, settings=st.fixed_dictionaries(common))
+def test_transitions_match_the_reference(defaults, form, kwargs, settings):
+    config, chunks, batch, rig = collect(form, kwargs, 150, **settings | defaults)
     assert sorted(anchors_of(batch, 0)) == shipped_anchors(config, chunks, 1, config.agent.n_step)
     assert rig.replay.limiter.collected == len(batch.keys)
-    check_transitions(config, batch, rig.first_priorities(chunks, batch))
+    check_transitions(config, batch, rig.first_priorities(with_items(chunks), batch))
 
 
+@defaults
 @budget(max_examples=35)
-@given(st.sampled_from(FORMS), environments, sequence_settings())
-@example("Spell", {"episodes": [(40, True)]}, {"agent__burn_in": 0, "actors__envs": 1})
-def test_sequences_match_the_reference(form, kwargs, settings):
-    config, chunks, batch, rig = collect(form, kwargs, 150, algorithm="r2d2", **settings)
+@given(form=st.sampled_from(FORMS), kwargs=environments, settings=sequence_settings())
+@example(
+    form="Spell",
+    kwargs={"episodes": [(40, True)]},
+    settings={"agent__burn_in": 0, "actors__envs": 1},
+)
+def test_sequences_match_the_reference(defaults, form, kwargs, settings):
+    config, chunks, batch, rig = collect(form, kwargs, 150, algorithm="r2d2", **settings | defaults)
     agent = config.agent
     reach = agent.sequence_length + agent.n_step - 1
     wanted = shipped_anchors(config, chunks, agent.stride, reach)
     assert sorted(anchors_of(batch, agent.burn_in)) == wanted
-    check_sequences(config, batch, rig.first_priorities(chunks, batch))
+    check_sequences(config, batch, rig.first_priorities(with_items(chunks), batch))
 
 
+@algorithms
+def test_the_shipped_settings_are_those_of_a_bare_config(algorithm):
+    ours = plan_for("Spell", algorithm=algorithm, **SHIPPED).config
+    assert ours == load_config({"algorithm": algorithm, "env.id": "known_envs:Spell-v0"})
+
+
+@algorithms
+@pytest.mark.parametrize("rescaling", [False, True])
+def test_the_shipped_network_gives_the_references_first_priorities(transport, algorithm, rescaling):
+    kwargs = {"episodes": [(3, True), (31, False), (1, False), (22, True)], "masked": True}
+    settings = {"actors__envs": 3, "agent__value_rescaling": rescaling, "learner__device": "cpu"}
+    plan = plan_for("Spell", kwargs, algorithm=algorithm, **LISTING | SHIPPED | settings)
+    trainer, seen = calibrated_trainer(plan), {}
+
+    class Spy(PolicyRunner):
+        def forward(self, rows, state, decides):
+            forward = super().forward(rows, state, decides)
+            observations = map(tuple, rows[OBSERVATION][:, 0].tolist())
+            seen.update(zip(observations, forward.outputs["q"][:, 0], strict=True))
+            return forward
+
+    rig = Rig(plan, transport)
+    rig.weights = Weights(Version("learner", HALF_DECAYED), 0, weights_of(trainer))
+    chunks = record_chunks(rig)
+    rig.act(rig.actor(Spy), 250)
+    batch = rig.everything()
+    priorities = rig.first_priorities(with_items(chunks), batch)
+    check = check_sequences if algorithm == "r2d2" else check_transitions
+    check(plan.config, batch, priorities, lambda observation: seen[tuple(observation)])
+    assert priorities.std() > 0.1
+    assert trainer.update(batch) == pytest.approx(priorities, abs=1e-4)
+
+
+@defaults
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("terminates", [False, True])
-def test_the_tail_of_an_episode(form, terminates, address):
-    settings = {"agent__n_step": 5, "agent__gamma": 0.5, "actors__envs": 1}
+def test_the_tail_of_an_episode(defaults, form, terminates, address):
+    settings = defaults | {"agent__n_step": 5, "agent__gamma": 0.5, "actors__envs": 1}
     _, _, batch, _ = collect(form, {"episodes": [(7, terminates)]}, 40, address, **settings)
     first = np.lexsort(batch.rows[OBSERVATION][0, :, 0, ::-1].T)[:7]
     steps, ends = batch.rows[OBSERVATION][:, first, 0, 2].tolist()
@@ -148,8 +225,9 @@ def test_every_form_of_an_environment_gives_the_same_transitions(form, style, ad
     assert first_episodes(form, style) == plain
 
 
-def test_short_episodes_in_long_sequences_lose_no_step(address):
-    settings = {"agent__sequence_length": 80, "agent__burn_in": 40, "actors__envs": 2}
+@defaults
+def test_short_episodes_in_long_sequences_lose_no_step(defaults, address):
+    settings = defaults | {"agent__sequence_length": 80, "agent__burn_in": 40, "actors__envs": 2}
     config, _, batch, rig = collect(
         "Spell", {"episodes": [(3, True)]}, 200, address, algorithm="r2d2", **settings
     )
@@ -161,10 +239,11 @@ def test_short_episodes_in_long_sequences_lose_no_step(address):
     assert rig.replay.limiter.trained in (192, 2 * 192)
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+@defaults
+@algorithms
 @pytest.mark.parametrize("length", [1, 999])
-def test_windows_stay_whole_while_the_table_turns_over(algorithm, length, address):
-    settings = {"replay__capacity": 1000, "learner__batch_size": 50, "actors__envs": 3}
+def test_windows_stay_whole_while_the_table_turns_over(defaults, algorithm, length, address):
+    settings = defaults | {"replay__capacity": 1000, "learner__batch_size": 50, "actors__envs": 3}
     config, _, batch, rig = collect(
         "SpellSameStep",
         {"episodes": [(length, False)]},
@@ -173,7 +252,7 @@ def test_windows_stay_whole_while_the_table_turns_over(algorithm, length, addres
         algorithm=algorithm,
         **settings,
     )
-    (check_sequences if config.recurrent else check_transitions)(config, batch)
+    (check_sequences if algorithm == "r2d2" else check_transitions)(config, batch)
     assert 1000 - (config.agent.stride or 1) < rig.replay.table.steps <= 1000
     rows = 1000 * (length + 1) / length
     assert len(rig.replay.table.blocks) <= rows / 16 + 3 * (rig.replay.table.blocks.depth + 1)

@@ -42,8 +42,8 @@ def stack_at(kwargs, shape, stack, name, episode, step):
 def check_stacks(plan, batch):
     """Each real row's images must be those of the step that its three numbers spell."""
     kwargs, stack = plan.config.env.kwargs, plan.layout.stack
-    offsets = np.array(plan.layout.offsets)[:, None]
-    real = (offsets >= -batch.before) & ((offsets <= batch.after) | (not plan.config.recurrent))
+    offsets, sequences = np.array(plan.layout.offsets)[:, None], plan.config.algorithm.id == "r2d2"
+    real = (offsets >= -batch.before) & ((offsets <= batch.after) | (not sequences))
     for time, item in zip(*np.nonzero(real), strict=True):
         place = batch.rows[SPELL][time, item, 0].astype(int).tolist()
         for index, shape in enumerate(kwargs["shapes"]):
@@ -93,9 +93,9 @@ def test_stacks_are_rebuilt_byte_for_byte(kwargs, options, group_bytes):
     seen = []
 
     class Spy(ScriptedPolicy):
-        def __call__(self, rows, state):
+        def q_values(self, rows):
             seen.extend(zip(rows[SPELL][:, 0].astype(int).tolist(), rows[IMAGE][:, 0], strict=True))
-            return super().__call__(rows, state)
+            return super().q_values(rows)
 
     small = {"agent__sequence_length": 3, "learner__batch_size": 10, "learner__prefetch": 20}
     with Transport() as transport, pytest.MonkeyPatch.context() as patch:

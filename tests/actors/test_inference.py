@@ -13,6 +13,7 @@ import psutil
 import pytest
 from commands import alive, until
 from rig import LISTING, Rig, ScriptedPolicy, plan_for, record_chunks
+from test_experience import HALF_DECAYED, algorithms, defaults
 from test_policy import save
 
 from qtroupe.actors import InferenceClient, InferenceServer
@@ -22,28 +23,31 @@ from qtroupe.agents import load_policy
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
+from qtroupe.core.seeds import dump_generator
 from qtroupe.launch import train
+from qtroupe.protocol.clients import WeightsReader
 from qtroupe.protocol.keys import write_keys
-from qtroupe.protocol.messages import Infer, Inferred
+from qtroupe.protocol.messages import Explore, FirstErrors, GetFirstErrors, Infer, Inferred
 from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
 from qtroupe.tools.status import fetch_status
 
 FILM = {"episodes": [(3, True), (23, False), (1, False)], "masked": True}
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
-def test_remote_experience_equals_local_across_restarts_of_the_server(algorithm):
+def check_remote_against_local(**settings):
+    """Returns the chunks that came by way of a server which restarted again and again."""
     options = {"actors": {"count": 2, "envs": 3, "epsilon_spread": 0}, "env__frame_stack": 2}
-    plan = plan_for("Film", FILM, algorithm=algorithm, **LISTING | options)
-    arrays, shipped = PolicyRunner(plan.blueprint).export(), []
+    plan = plan_for("Film", FILM, **LISTING | options | settings)
+    arrays, shipped = PolicyRunner(plan.agent).export(), []
     for remote in (False, True):
         with Transport() as transport:
-            rig = Rig(plan, transport, arrays=arrays)
+            rig = Rig(plan, transport)
+            rig.weights = Weights(Version("learner", HALF_DECAYED), 0, arrays)
             chunks, servers = record_chunks(rig), []
 
             def restart(rig=rig, servers=servers):
                 server = Server(rig.transport, f"inproc://inference-{len(servers)}")
-                policy = PolicyRunner(plan.blueprint)
+                policy = PolicyRunner(plan.agent)
                 servers.append(
                     (server.address, Batcher(policy, server, plan.config.inference, rig.reader()))
                 )
@@ -51,7 +55,7 @@ def test_remote_experience_equals_local_across_restarts_of_the_server(algorithm)
             restart()
             actors = []
             for slot in (0, 1):
-                client = RemoteInference(plan.blueprint, transport, lambda s=servers: s[-1][0])
+                client = RemoteInference(transport, lambda s=servers: s[-1][0])
                 actors.append(rig.actor(PolicyRunner, slot, slot, client if remote else None))
             for turn in range(1000):
                 for actor in actors:
@@ -75,31 +79,60 @@ def test_remote_experience_equals_local_across_restarts_of_the_server(algorithm)
         assert remote.priorities == pytest.approx(local.priorities, abs=1e-4)
         for name, column in (local.rows | local.records).items():
             assert np.allclose((remote.rows | remote.records)[name], column, atol=1e-5)
+    return shipped[1]
+
+
+@defaults
+@algorithms
+def test_remote_experience_equals_local_across_restarts_of_the_server(defaults, algorithm):
+    check_remote_against_local(algorithm=algorithm, **defaults)
+
+
+def rows_of(value, count):
+    return {
+        "observation": np.full((count, 1, 3), value, "f"),
+        "previous_action": np.zeros((count, 1), int),
+        "reward": np.zeros((count, 1), "f"),
+    }
+
+
+def exploring(**changes):
+    """For two environments."""
+    fields = {"first": np.ones(2, bool).tobytes(), "envs": np.arange(2).tobytes(), "carried": {}}
+    return Explore(**fields | {"rng": dump_generator(np.random.default_rng(0))} | changes)
+
+
+def new_items(**changes):
+    """Two transitions, with errors 1 + 0.5 · 5 − 0 and 1 + 0.5 · 11 − 3. None drops a column."""
+    q = np.arange(6, dtype="f").reshape(1, 2, 1, 3)
+    columns = {"action": np.zeros((1, 2, 1), int), "outputs/q": q, "next_outputs/q": 2 * q + 1}
+    columns |= {"return": np.ones((1, 2, 1), "f"), "discount": np.full((1, 2, 1), 0.5, "f")}
+    columns = {name: one for name, one in (columns | changes).items() if one is not None}
+    return GetFirstErrors(columns=columns)
 
 
 class Served:
-    def __init__(self, transport, **options):
-        plan = plan_for("Spell", inference=options)
-        self.sizes, policy = [], ScriptedPolicy(plan.blueprint)
-        sizes = self.sizes
+    """With `in_a_run` it has a learner, which never answers, and explores with held actions."""
+
+    def __init__(self, transport, in_a_run=False, **options):
+        plan = plan_for("Spell", inference=options, actors={"envs": 4, "hold": 5})
+        self.sizes = sizes = []
 
         class Counting(ScriptedPolicy):
-            def __call__(self, rows, state):
-                sizes.append(len(state))
-                return policy(rows, state)
+            def q_values(self, rows):
+                sizes.append(len(rows["observation"]))
+                return super().q_values(rows)
 
         server = Server(transport, "inproc://inference")
-        self.batcher = Batcher(Counting(plan.blueprint), server, plan.config.inference)
+        self.learner = Server(transport, "inproc://learner")
+        learner = WeightsReader(transport, self.learner.address) if in_a_run else None
+        self.batcher = Batcher(Counting(plan.agent), server, plan.config.inference, learner)
         self.batcher.load(Weights(Version("learner", 1), 0, {}))
         self.clients = [Client(transport, server.address, "inference") for _ in range(3)]
 
-    def ask(self, client, count, **changes):
-        rows = {
-            "observation": np.full((count, 1, 3), client, "f"),
-            "previous_action": np.zeros((count, 1), int),
-            "reward": np.zeros((count, 1), "f"),
-        }
-        self.clients[client].send(Infer(rows=rows | changes, state=np.zeros((count, 1, 2, 0), "f")))
+    def ask(self, client, count, explore=None, **changes):
+        rows = rows_of(client, count) | changes
+        self.clients[client].send(Infer(rows=rows, state=None, explore=explore))
 
     def answer(self, client):
         return self.clients[client].receive(Inferred, 0)
@@ -114,7 +147,8 @@ def test_batches_are_bounded_and_weights_change_between_them(transport):
     served.batcher.step(0)
     answers = [served.answer(client) for client in range(3)]
     assert served.sizes == [5, 9] and [answer.version.updates for answer in answers] == [1, 1, 2]
-    assert all((answer.actions == answer.q.argmax(-1)).all() for answer in answers)
+    for answer in answers:
+        assert (answer.action["action"] == answer.decision["q_values"].argmax(-1)).all()
 
 
 def test_a_silent_actor_is_waited_for_once_and_only_until_the_deadline(transport):
@@ -158,10 +192,80 @@ def test_a_bad_request_fails_alone(transport, changes, reason):
     assert served.answer(1) and served.sizes == [2]
 
 
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"first": bytes(3)}, "not for 2 environments"),
+        ({"envs": b""}, "not for 2 environments"),
+        ({"envs": bytes(15)}, "multiple of element size"),
+        ({"envs": np.array([0, 4]).tobytes()}, "out of bounds"),
+        ({"rng": b""}, "ValueError"),
+        ({"rng": bytes(100)}, "ValueError"),
+        ({"rng": b"\xff" * 64}, "OverflowError"),
+        ({"carried": {"steps_left": np.zeros((3, 1), int)}}, r"steps_left was int64\(3, 1\)"),
+        ({"carried": {"steps_left": np.zeros((2, 1), "f")}}, "steps_left was float32"),
+    ],
+)
+def test_a_bad_request_to_explore_fails_alone(transport, changes, reason):
+    served = Served(transport, in_a_run=True)
+
+    def drawn():
+        answer = served.answer(1)
+        return answer.action["action"].tolist(), answer.carried["steps_left"].tolist(), answer.rng
+
+    served.ask(1, 2, exploring())
+    served.batcher.step(0)
+    undisturbed = drawn()
+    served.ask(0, 2, exploring(**changes))
+    served.ask(1, 2, exploring())
+    served.batcher.step(0)
+    with pytest.raises(RefusedError, match=reason):
+        served.answer(0)
+    assert drawn() == undisturbed
+    served.ask(0, 2, exploring())
+    served.batcher.step(0)
+    assert served.answer(0) and served.batcher.counters()["refused_requests"] == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"return": None}, "KeyError: 'return'"),
+        ({"next_outputs/q": None}, "KeyError: 'q'"),
+        ({"action": None}, "refused"),
+        ({"action": np.zeros((1, 2, 1), "f")}, "refused"),
+        ({"action": np.full((1, 2, 1), 99)}, "out of bounds"),
+        ({"discount": np.ones((1, 3, 1), "f")}, "refused"),
+    ],
+)
+def test_a_bad_request_for_first_errors_fails_alone(transport, changes, reason):
+    served = Served(transport, in_a_run=True)
+    served.clients[0].send(new_items(**changes))
+    served.clients[1].send(new_items())
+    served.ask(2, 2, exploring())
+    served.batcher.step(0)
+    with pytest.raises(RefusedError, match=reason):
+        served.clients[0].receive(FirstErrors, 0)
+    assert served.clients[1].receive(FirstErrors, 0).errors.tolist() == [[[3.5], [3.5]]]
+    assert served.answer(2) and served.batcher.counters()["refused_requests"] == 1
+
+
+def test_the_server_alone_neither_explores_nor_computes_first_errors(tmp_path, transport, address):
+    save(tmp_path / "policy", plan_for("Spell"))
+    asking = Infer(rows=rows_of(1, 2), state=None, explore=exploring())
+    with InferenceServer(load_policy(tmp_path / "policy"), address):
+        client = Client(transport, address, "inference")
+        for request in (asking, new_items()):
+            with pytest.raises(RefusedError, match="no request for this inference server"):
+                client.call(request, (Inferred, FirstErrors), 30)
+        assert client.call(Infer(rows=asking.rows, state=None), Inferred, 30)
+
+
 def test_the_server_alone_answers_threads_as_load_policy_would(tmp_path):
     options = {"algorithm": "r2d2", "agent__value_rescaling": True}
     kwargs = FILM | {"start": 2, "episodes": [(12, True)]}
-    save(tmp_path / "policy", plan_for("Spell", kwargs, **options))
+    plan = plan_for("Spell", kwargs, **options)
+    arrays = save(tmp_path / "policy", plan)
     write_keys(keys := tmp_path / "keys")
 
     def play(seed):
@@ -180,20 +284,20 @@ def test_the_server_alone_answers_threads_as_load_policy_would(tmp_path):
     with InferenceServer(load_policy(tmp_path / "policy"), key_file=keys) as server:
         with ThreadPoolExecutor(3) as threads:
             assert list(threads.map(play, range(3))) == [0] * 3
-        save(tmp_path / "policy", plan_for("Spell", kwargs, **options))
+        save(tmp_path / "policy", plan, {name: -array for name, array in arrays.items()})
         assert server.load(load_policy(tmp_path / "policy")) == play(0) == 1
-        network, server._batcher._policy = (
-            server._batcher._policy,
-            ScriptedPolicy(server._blueprint),
+        network, server._batcher._runner = (
+            server._batcher._runner,
+            ScriptedPolicy(server._agent),
         )
         with InferenceClient(server.address, key_file=keys) as client:
             with (
                 pytest.MonkeyPatch.context() as patch,
                 pytest.raises(RunError, match="pass failed"),
             ):
-                patch.setattr(ScriptedPolicy, "__call__", None)
+                patch.setattr(ScriptedPolicy, "forward", None)
                 client.step(np.zeros((1, 3)))
-            server._batcher._policy = network
+            server._batcher._runner = network
             assert client.step(np.zeros((1, 3))).version == 1
         with pytest.raises(RunError, match="no answer"):
             InferenceClient(server.address, timeout=0.2)  # without the keys

@@ -6,14 +6,13 @@ import numpy as np
 import pytest
 import torch
 from known_games import LOG, legal
-from rig import LISTING, PLAIN, SPELL, Rig, record_chunks
+from rig import LISTING, PLAIN, SPELL, Rig, plan_of, q_and_target, record_chunks, weights_of
+from test_experience import HALF_DECAYED, calibrated_trainer
 
-from qtroupe.agents.tensors import to_tensors
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
+from qtroupe.core.experience import Version, Weights
 from qtroupe.core.spec import GREEDY_MOVE, SEAT
-from qtroupe.envs.opening import probe_env
-from qtroupe.launch.plan import make_plan
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport
 
@@ -27,34 +26,38 @@ PASS = 3
 forms = pytest.mark.parametrize("form", ["SpellTogether", "SpellInTurn"])
 algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
 methods = pytest.mark.parametrize("method", ["independent", "vdn"])
+defaults = pytest.mark.parametrize("shipped", [False, True], ids=["plain", "shipped"])
 
 
 class Played:
     """Experience from one fixed network, with all that it was asked and answered."""
 
-    def __init__(self, form, algorithm, method, steps=150, kwargs=None, **settings):
+    def __init__(self, form, algorithm, method, steps=150, kwargs=None, shipped=False, **settings):
         kwargs = {"leaver": 0, "shared": method == "vdn"} | (kwargs or {})
         env = {"library": "pettingzoo", "id": f"known_games:{form}", "kwargs": kwargs}
         tree = {"algorithm": algorithm, "env": env, "team": {"method": method}}
-        self.config = config = load_config(PLAIN | tree, SETTINGS | settings)
-        self.plan = make_plan(config, probe_env(config.env, 0, config.team))
-        self.trainer = Trainer(config, self.plan.blueprint)
+        restored = dict.fromkeys(PLAIN) if shipped else {}
+        self.plan = plan_of(load_config(PLAIN | tree, SETTINGS | restored | settings))
+        self.config = self.plan.config
+        self.trainer = calibrated_trainer(self.plan) if shipped else Trainer(self.plan.agent)
         self.players, self.turns = self.plan.spec.players, form == "SpellInTurn"
         self.q, self.states, self.calls = {}, {}, []
         outer = self
         LOG.clear()
 
         class Spy(PolicyRunner):
-            def __call__(self, rows, state):
-                q, after = super().__call__(rows, state)
+            def forward(self, rows, state, decides):
+                forward = super().forward(rows, state, decides)
                 outer.calls.append(rows[SPELL].shape[:2])
-                for spells, values, states in zip(rows[SPELL], q, state, strict=True):
+                for row, spells in enumerate(rows[SPELL]):
                     key = tuple(spells.max(0)[:3].astype(int).tolist())
-                    outer.q[key], outer.states[key] = values, states
-                return q, after
+                    outer.q[key] = forward.outputs["q"][row]
+                    outer.states[key] = None if state is None else state[row]
+                return forward
 
         with Transport() as transport:
-            rig = Rig(self.plan, transport, arrays=self.trainer.online.export_weights())
+            rig = Rig(self.plan, transport)
+            rig.weights = Weights(Version("learner", HALF_DECAYED), 0, weights_of(self.trainer))
             chunks, actor = record_chunks(rig), rig.actor(Spy)
             with contextlib.closing(rig.envs):
                 rig.act(actor, steps)
@@ -86,18 +89,16 @@ class Played:
         return max(rewards.values()) if self.config.team.method == "vdn" else rewards.get(seat, 0)
 
     def targets(self):
-        trainer = self.trainer
-        *parts, real = trainer.algorithm.prepare(self.batch)
-        tensors = [to_tensors(arrays, trainer.device) for arrays in parts]
-        q, goal, _ = trainer.algorithm.targets(trainer.online, trainer.target, *tensors)
+        q, goal, real = q_and_target(self.trainer, self.batch)
         return q.detach().numpy(), goal.numpy(), real
 
 
 @forms
 @algorithms
 @methods
-def test_every_players_rows_arrive_intact(form, algorithm, method):
-    played = Played(form, algorithm, method)
+@defaults
+def test_every_players_rows_arrive_intact(form, algorithm, method, shipped):
+    played = Played(form, algorithm, method, shipped=shipped)
     rows, checked, absences = played.batch.rows, 0, 0
     for item, (game, episode, anchor) in played.anchors():
         record = LOG[game, episode]
@@ -127,8 +128,9 @@ def test_every_players_rows_arrive_intact(form, algorithm, method):
 @forms
 @algorithms
 @methods
-def test_values_and_targets_follow_from_the_actors_q_values(form, algorithm, method):
-    played = Played(form, algorithm, method)
+@defaults
+def test_values_and_targets_follow_from_the_actors_q_values(form, algorithm, method, shipped):
+    played = Played(form, algorithm, method, shipped=shipped)
     q, goal, real = played.targets()
     counted = np.zeros_like(real)
 
@@ -146,7 +148,7 @@ def test_values_and_targets_follow_from_the_actors_q_values(form, algorithm, met
         return values[:3][legal(episode, step, seat)].max() if seat in movers else values[PASS]
 
     for time, item, (game, episode, step) in played.trained_steps():
-        end = min(step + 2, LOG[game, episode].length)
+        end = min(step + played.config.agent.n_step, LOG[game, episode].length)
         present = played.present(game, episode, step)
         for column, seats in [(0, present)] if method == "vdn" else [(s, [s]) for s in present]:
             acted_on = sum(
@@ -167,8 +169,9 @@ def test_values_and_targets_follow_from_the_actors_q_values(form, algorithm, met
 @algorithms
 @methods
 @pytest.mark.parametrize("option", [{"agent.value_rescaling": True}, {"agent.munchausen": 0.9}])
-def test_first_priorities_equal_the_learners(form, algorithm, method, option):
-    played = Played(form, algorithm, method, **option)
+@defaults
+def test_first_priorities_equal_the_learners(form, algorithm, method, option, shipped):
+    played = Played(form, algorithm, method, shipped=shipped, **option)
     assert played.first_priorities.std() > 0.1
     assert played.trainer.update(played.batch) == pytest.approx(played.first_priorities, abs=1e-4)
 
@@ -180,11 +183,12 @@ def test_with_one_player_the_vdn_update_is_the_plain_one(algorithm):
         Played("SpellTogether", algorithm, m, 150, kwargs) for m in ("independent", "vdn")
     )
     assert vdn.plan.spec.vdn and not plain.plan.spec.vdn
-    start = plain.trainer.online.head.weight.clone()
+    ours, theirs = (one.trainer.algorithm.network for one in (plain, vdn))
+    start = ours.head.weight.clone()
     for _ in range(3):
         assert (plain.trainer.update(plain.batch) == vdn.trainer.update(vdn.batch)).all()
-    assert all(map(torch.equal, plain.trainer.online.parameters(), vdn.trainer.online.parameters()))
-    assert not torch.equal(start, plain.trainer.online.head.weight)
+    assert all(map(torch.equal, ours.parameters(), theirs.parameters()))
+    assert not torch.equal(start, ours.head.weight)
 
 
 @forms
@@ -231,9 +235,9 @@ def test_whole_episodes_can_be_sequences():
 @methods
 def test_leaving_out_rows_of_padding_changes_no_update(method):
     played = Played("SpellInTurn", "r2d2", method, **{"agent.sequence_length": 20})
-    twin = Trainer(played.config, played.plan.blueprint)
-    twin.algorithm._trims = False
-    assert [len(one.stage(played.batch).real) for one in (played.trainer, twin)] == [11, 20]
+    twin = Trainer(played.plan.agent)
+    twin._items._trims = False
+    assert [len(one.stage(played.batch).valid[1]) for one in (played.trainer, twin)] == [11, 20]
     for _ in range(2):
         wanted = twin.update(played.batch)
         assert played.trainer.update(played.batch) == pytest.approx(wanted, abs=1e-4)
