@@ -10,7 +10,7 @@ from torch.optim.adam import adam
 
 from ..configs.schema import LearnerConfig
 from ..core.errors import ConfigError
-from ..core.import_paths import ImportPath
+from ..core.import_paths import ImportPath, find
 from .shapes import blaming
 
 _KEY = "learner.optimizer"
@@ -86,7 +86,7 @@ def configured_optimizer(
     )
     with blaming(_KEY, path):
         make, settings = named.bind(_KEY), {"lr": config.lr}
-        if "eps" not in path.kwargs and "eps" in inspect.signature(make).parameters:
+        if "eps" not in path.kwargs and "eps" in inspect.signature(find(named.id, _KEY)).parameters:
             settings["eps"] = config.adam_eps
         optimizer = make(trained, **settings)
     if not isinstance(optimizer, torch.optim.Optimizer):

@@ -77,9 +77,10 @@ class PolicyRunner:
         self._total_envs = config.actors.count * config.actors.envs
         self._shows_greedy = agent.env.has(GREEDY_MOVE)
         self._name = type(self.algorithm).__name__
-        self._explorer = f"{self._name}.explore"
+        part = config.actors.exploration
+        self._explorer = f"actors.exploration: {part.id}" if part else f"{self._name}.explore"
         # Checking every step costs a few percent, which the built-in algorithms are spared.
-        self._checks = not config.algorithm.built_in or agent.config.actors.exploration is not None
+        self._checks = not config.algorithm.built_in or part is not None
         self._extras: dict[str, tuple[Any, ...]] | None = None
 
     def load(self, arrays: Arrays, updates: int = 0) -> None:

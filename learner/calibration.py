@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from ..agents.networks.heads import rescale_head
 from ..agents.networks.network import Network
 from ..agents.networks.scales import guess_value_size
 from ..agents.networks.target import TargetNetwork
@@ -53,8 +54,7 @@ def calibrate(
         guess, counted = combine([guess, counted]) if combine else (guess, counted)
         factor = network.unit.observe(guess, counted)
         for one in (network, *targets):
-            if rescale_head := getattr(one.head, "rescale", None):
-                rescale_head(factor)
+            rescale_head(one.head, factor)
     statistics = network.statistics()
     if combine and statistics:  # learners must hold the same weights
         ones = statistics[0].new_ones(())

@@ -27,7 +27,7 @@ from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext, EzGreedy
 from ..networks.hanabi import CardGuess
-from ..networks.heads import DuelingHead
+from ..networks.heads import DuelingHead, build_custom_head
 from ..networks.network import Network
 from ..networks.target import TargetNetwork
 from ..shapes import blaming, check_shape
@@ -53,8 +53,7 @@ class ApeX(Algorithm):
     def make_head(self, features: int) -> nn.Module:
         """A module from `[..., features]` to `[..., action]` Q-values."""
         if path := self.config.agent.network.head:
-            with blaming("agent.network.head", path):
-                return path.bind("agent.network.head")(features, self.spec.actions)
+            return build_custom_head(path, features, self.spec.actions)
         head = self._custom.head(features, self.spec.actions) if self._custom else None
         return DuelingHead(features, self.spec.actions) if head is None else head
 

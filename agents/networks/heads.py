@@ -3,6 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from ...core.errors import ConfigError
+from ...core.import_paths import ImportPath
+from ..shapes import blaming, check_shape, describe
+
+_KEY = "agent.network.head"
+
 
 class DuelingHead(nn.Linear):
     """Q = V + A − mean(A) (Wang et al. 2016), from `[..., features]` to `[..., actions]`."""
@@ -18,6 +24,29 @@ class DuelingHead(nn.Linear):
         return advantages + (value - advantages.mean(-1, keepdim=True))
 
     def rescale(self, factor: Tensor) -> None:
-        """Multiplies its outputs by `factor` from now on. `Network` calls it as its unit moves."""
-        self.weight.mul_(factor)
-        self.bias.mul_(factor)
+        """Multiplies its outputs by `factor` from now on."""
+        _rescale_linear(self, factor)
+
+
+def rescale_head(head: nn.Module, factor: Tensor) -> None:
+    """Multiplies a head's values by `factor` from now on, if it is known how."""
+    if rescale := getattr(head, "rescale", None):
+        rescale(factor)
+    elif type(head) is nn.Linear:
+        _rescale_linear(head, factor)
+
+
+def _rescale_linear(layer: nn.Linear, factor: Tensor) -> None:
+    for parameter in layer.parameters():
+        parameter.mul_(factor)
+
+
+def build_custom_head(path: ImportPath, features: int, actions: int) -> nn.Module:
+    """The module that `agent.network.head` names, once it has given Q-values of the right shape."""
+    with blaming(_KEY, path), torch.no_grad():
+        head = path.bind(_KEY)(features, actions)
+        if not isinstance(head, nn.Module):
+            raise ConfigError(f"{_KEY}: {path.id} should be a module, not {describe(head)}")
+        q = head.eval()(torch.zeros(1, 2, 1, features))
+    check_shape(f"{_KEY}: {path.id}", q, (1, 2, 1, actions), axes="time, batch, player, action")
+    return head.train()
