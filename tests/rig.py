@@ -140,7 +140,7 @@ class Rig:
 
     def first_priorities(self, chunks, batch):
         """The priorities with which the batch's items arrived. Nothing may have been evicted."""
-        priorities = np.concatenate([chunk.priorities for chunk in chunks])
+        priorities = np.concatenate([one.priorities for one in chunks if one.record_count])
         by_key = dict(zip(self.replay.table._queue[: len(priorities)], priorities, strict=True))
         return np.array([by_key[key] for key in batch.keys])
 

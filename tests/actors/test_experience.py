@@ -80,11 +80,6 @@ def calibrated_trainer(plan):
     return trainer
 
 
-def with_items(chunks):
-    """A chunk in which no item ends has None for its priorities."""
-    return [chunk for chunk in chunks if chunk.record_count]
-
-
 def anchors_of(batch, time):
     return [tuple(map(int, row)) for row in batch.rows[OBSERVATION][time, :, 0].tolist()]
 
@@ -134,7 +129,7 @@ def test_transitions_match_the_reference(defaults, form, kwargs, settings):
     config, chunks, batch, rig = collect(form, kwargs, 150, **settings | defaults)
     assert sorted(anchors_of(batch, 0)) == shipped_anchors(config, chunks, 1, config.agent.n_step)
     assert rig.replay.limiter.collected == len(batch.keys)
-    check_transitions(config, batch, rig.first_priorities(with_items(chunks), batch))
+    check_transitions(config, batch, rig.first_priorities(chunks, batch))
 
 
 @defaults
@@ -151,7 +146,7 @@ def test_sequences_match_the_reference(defaults, form, kwargs, settings):
     reach = agent.sequence_length + agent.n_step - 1
     wanted = shipped_anchors(config, chunks, agent.stride, reach)
     assert sorted(anchors_of(batch, agent.burn_in)) == wanted
-    check_sequences(config, batch, rig.first_priorities(with_items(chunks), batch))
+    check_sequences(config, batch, rig.first_priorities(chunks, batch))
 
 
 @algorithms
@@ -180,7 +175,7 @@ def test_the_shipped_network_gives_the_references_first_priorities(transport, al
     chunks = record_chunks(rig)
     rig.act(rig.actor(Spy), 250)
     batch = rig.everything()
-    priorities = rig.first_priorities(with_items(chunks), batch)
+    priorities = rig.first_priorities(chunks, batch)
     check = check_sequences if algorithm == "r2d2" else check_transitions
     check(plan.config, batch, priorities, lambda observation: seen[tuple(observation)])
     assert priorities.std() > 0.1
