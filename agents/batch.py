@@ -83,17 +83,20 @@ class TrainingBatch(Steps):
         """Both, from one pass where that is quicker."""
         return self._unroller.current_and_next(network)
 
-    def mean(self, losses: "Tensor") -> "Tensor":
-        """The importance-weighted mean of `[time, batch, player]` losses over the valid steps.
+    def mean(self, values: "Tensor", weighted: bool = True) -> "Tensor":
+        """The mean of `[time, batch, player]` values over the valid steps.
 
-        A loss for a whole team has a player axis of length 1.
+        For a loss it is `weighted` by importance weights, which are at most 1; for a metric it
+        should not be. A value for a whole team has a player axis of length 1.
         """
-        each, team = self._player_weights, self._team_weights
-        if getattr(losses, "shape", None) == each.shape:
-            return (losses * each).sum()
-        source = "the argument of batch.mean"
-        check_shape(source, losses, each.shape, team.shape, axes="time, batch, player")
-        return (losses * team).sum()
+        weights, team = self._player_weights, self._team_weights
+        if getattr(values, "shape", None) != weights.shape:
+            source = "the argument of batch.mean"
+            check_shape(source, values, weights.shape, team.shape, axes="time, batch, player")
+            weights = team
+        if not weighted:
+            weights = (weights > 0) / (weights > 0).sum()
+        return (values * weights).sum()
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields, such as `returns` with a bonus."""

@@ -12,9 +12,10 @@ from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook
+_COMMON_METHODS = {*dir(dict), *dir(Tensor)}  # whose mention says nothing about a namesake
 
 
 def stray_names(cls: type) -> Iterator[tuple[str, str | None]]:
@@ -26,9 +27,15 @@ def stray_names(cls: type) -> Iterator[tuple[str, str | None]]:
     defined = dict.fromkeys(name for one in users for name in vars(one))
     on_self = {name for code in _code_of(users) for name in _read_from_self(code)}
     beside = [one for user in users for one in _defined_beside(user)]
-    mentioned = {name for code in _code_of([*users, *beside]) for name in code.co_names}
+    mentioned = {
+        name
+        for code in _code_of([*users, *beside])
+        for name in code.co_names
+        if name != code.co_name
+    }
+    used = on_self | (mentioned - _COMMON_METHODS)
     for name in defined:
-        if name.startswith("_") or name in hooks or name in on_self or hasattr(nn.Module, name):
+        if name.startswith("_") or name in hooks or name in used or hasattr(nn.Module, name):
             continue
         if near := difflib.get_close_matches(name, sorted(hooks - defined.keys()), 1, _NEAR):
             yield name, near[0]

@@ -10,7 +10,13 @@ from ..core.algorithm_facts import AlgorithmDefaults
 from .algorithm import Algorithm
 from .networks.network import Network
 
-_LOSS_KEYS = ("agent.value_rescaling", "agent.loss", "agent.munchausen", "team.auxiliary_weight")
+_LOSS_KEYS = (
+    "agent.value_rescaling",
+    "agent.loss",
+    "agent.munchausen",
+    "team.method",
+    "team.auxiliary_weight",
+)
 # Keys that mean something only if the algorithm, or a part that it uses, reads them.
 _ALGORITHM_KEYS = (
     *_LOSS_KEYS,

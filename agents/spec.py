@@ -25,9 +25,9 @@ class AgentSpec:
     def policy_parts(self) -> list[ImportPath]:
         """The user's classes that playing this agent runs."""
         agent, network = self.config.agent, self.network
-        named = [self.config.algorithm, network.custom_encoder, network.core]
-        return [
-            one for one in (*named, agent.network.head, agent.custom) if one and not one.built_in
+        named = [one for one in (self.config.algorithm, network.core) if not one.built_in]
+        return named + [
+            one for one in (network.custom_encoder, agent.network.head, agent.custom) if one
         ]
 
     def has_network_of(self, other: "AgentSpec") -> bool:

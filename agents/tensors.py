@@ -22,8 +22,9 @@ def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:
 
 
 def to_arrays(tensors: Tensors) -> Arrays:
-    """Copies, which later updates leave alone."""
-    return {name: one.detach().to(CPU, copy=True).numpy() for name, one in tensors.items()}
+    """Copies in C order, as files and other processes expect them."""
+    plain = {"copy": True, "memory_format": torch.contiguous_format}
+    return {name: one.detach().to(CPU, **plain).numpy() for name, one in tensors.items()}
 
 
 def export_weights(module: nn.Module) -> Arrays:

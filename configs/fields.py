@@ -27,12 +27,13 @@ def _bytes(value: Any) -> Any:
 
 
 def _import_path_or(*built_in: str) -> BeforeValidator:
-    """Reads `NAME` or `{id: NAME, kwargs: {…}}`. Without an id, it is the first built-in name."""
+    """Reads `NAME` or `{id: NAME, kwargs: {…}}`."""
 
     def read(value: Any) -> Any:
         value = {"id": value} if isinstance(value, str) else value
         if isinstance(value, dict) and value.keys() <= {"id", "kwargs"}:
-            value = {"id": built_in[0] if built_in else None} | value
+            if "id" not in value:
+                raise ValueError("has arguments, so set it to the name of what they are for too")
             if value["id"] in built_in or is_import_path(str(value["id"])):
                 if json.loads(json.dumps(value, default=repr)) != value:  # as policy files keep it
                     raise ValueError("should have only text as keys, and only plain values")
@@ -48,10 +49,15 @@ def _import_path_or(*built_in: str) -> BeforeValidator:
 _SHORTEST_FORM = PlainSerializer(lambda path: vars(path) if path.kwargs else path.id)
 
 ImportPathField = Annotated[ImportPath, _import_path_or()]
-AlgorithmName = Annotated[ImportPath, _import_path_or("apex", "r2d2"), _SHORTEST_FORM]
-CoreName = Annotated[ImportPath, _import_path_or("lstm", "gru"), _SHORTEST_FORM]
+_ALGORITHMS = ["apex", "r2d2"]
+_CORES = ["lstm", "gru"]
+_OPTIMIZERS = ["adam", "adamw", "rmsprop", "sgd"]
+AlgorithmName = Annotated[
+    ImportPath, _import_path_or(*_ALGORITHMS), _SHORTEST_FORM, Field(examples=_ALGORITHMS)
+]
+CoreName = Annotated[ImportPath, _import_path_or(*_CORES), _SHORTEST_FORM, Field(examples=_CORES)]
 OptimizerName = Annotated[
-    ImportPath, _import_path_or("adam", "adamw", "rmsprop", "sgd"), _SHORTEST_FORM
+    ImportPath, _import_path_or(*_OPTIMIZERS), _SHORTEST_FORM, Field(examples=_OPTIMIZERS)
 ]
 Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(whole)]
 Positive = Annotated[Count, Field(ge=1)]

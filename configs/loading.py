@@ -33,6 +33,8 @@ RUN_CONFIG, RUN_MARKER = "config.yaml", "run.json"
 _FIELDS = schema_fields()
 _SECTIONS = {key for key, field in _FIELDS.items() if is_section(field)}
 FREE_KEYS = tuple(f"{owner}.kwargs." for owner in ("env", *AGENT_PARTS))
+# The others are needed before the algorithm is imported, or are no business of it.
+_DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
 _NAMING_KEYS = ("env.id", "env.wrappers", *AGENT_PARTS)
 
 
@@ -41,8 +43,12 @@ def load_config(source: Source, overrides: Overrides = ()) -> Config:
     settings = _settings(_read(source))
     if _is_a_runs_own(source):
         settings = FORMER_DEFAULTS | settings
-    for key, value in _read_overrides(overrides):
+    pairs = list(_read_overrides(overrides))
+    for place, (key, value) in enumerate(pairs):
         _override(settings, key, value)
+        if key in AGENT_PARTS and isinstance(value, str):  # its arguments may have come first
+            for argument in [one for one in pairs[:place] if one[0].startswith(f"{key}.kwargs.")]:
+                _override(settings, *argument)
     config = _validate(settings)
     parse_yaml(dump_config(config), "the config, with its aliases expanded")  # as roles will
     return config
@@ -52,12 +58,14 @@ def with_defaults(config: Config, defaults: AlgorithmDefaults) -> Config:
     """The config with its algorithm's defaults in place of ours, where it sets no value itself."""
     try:
         settings = _settings(defaults.settings)
+        for key in [key for key in settings if not key.startswith(_DEFAULT_SECTIONS)]:
+            raise ConfigError(f"{key}: only {'*, '.join(_DEFAULT_SECTIONS)}* can have defaults")
     except ConfigError as error:
         raise ConfigError(f"algorithm: in the defaults of {config.algorithm.id}, {error}") from None
     settings |= dict(_flatten(config.model_dump(exclude_unset=True, exclude={"cluster"})))
     options = defaults.options | config.algorithm.kwargs
     settings["algorithm"] = {"id": config.algorithm.id, "kwargs": options}
-    return _validate(settings, defaults.sequences).model_copy(update={"cluster": config.cluster})
+    return _validate(settings, defaults).model_copy(update={"cluster": config.cluster})
 
 
 def describe_presets() -> dict[str, str]:
@@ -194,6 +202,8 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
 
 def _set_kwarg(settings: dict[str, Any], key: str, value: Any) -> None:
     owner, _, rest = key.partition(".kwargs.")
+    if owner == "algorithm":
+        settings.setdefault(owner, _FIELDS[owner].default)
     if isinstance(settings.get(owner), str):
         settings[owner] = {"id": settings[owner]}
     top = ["env.kwargs"] if owner == "env" else [owner, "kwargs"]
@@ -205,13 +215,15 @@ def _set_kwarg(settings: dict[str, Any], key: str, value: Any) -> None:
             raise ConfigError(f"{key}: {parent} holds no keys")
         holder[parent] = dict(inner)  # a copy, as a YAML alias may share it
         holder = holder[parent]
-    if value is None:
+    if value is None and owner != "algorithm":  # whose options know whether they can be null
         holder.pop(name, None)
     else:
         holder[name] = value
 
 
-def _validate(settings: dict[str, Any], sequences: bool = False) -> Config:
+def _validate(settings: dict[str, Any], defaults: AlgorithmDefaults | None = None) -> Config:
+    """`defaults` are the algorithm's, once they are among the settings."""
+    sequences = defaults is not None and defaults.sequences
     name = settings.get("algorithm")
     if (name.get("id") if isinstance(name, dict) else name) == "r2d2":
         settings, sequences = R2D2_DEFAULTS | settings, True
@@ -223,7 +235,7 @@ def _validate(settings: dict[str, Any], sequences: bool = False) -> Config:
             holder = holder.setdefault(section, {})
         holder[name] = value
     try:
-        config = Config.model_validate(tree)
+        config = Config.model_validate(tree, context=defaults)
     except ValidationError as error:
         raise ConfigError("\n".join(map(_explain, error.errors()))) from None
     if not sequences:

@@ -1,7 +1,7 @@
 """An algorithm's own options: the base of their model, and their validation."""
 
 import json
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import ConfigDict, ValidationError
 from pydantic_core import to_jsonable_python
@@ -19,9 +19,13 @@ class Options(Section):
 
 
 def validate_options(model: type[Options], kwargs: dict[str, Any]) -> Options:
-    for name in kwargs.keys() - model.model_fields.keys():
-        known = f" Its options are {', '.join(model.model_fields)}." * bool(model.model_fields)
-        hint = suggest(name, model.model_fields) or known or " It has none."
+    """The options, checked. One that cannot be null goes back to its default if it is."""
+    fields = model.model_fields
+    nullable = {name for name in fields if type(None) in get_args(fields[name].annotation)}
+    kwargs = {name: one for name, one in kwargs.items() if one is not None or name in nullable}
+    for name in kwargs.keys() - fields.keys():
+        known = f" Its options are {', '.join(fields)}." * bool(fields)
+        hint = suggest(name, fields) or known or " It has none."
         raise ConfigError(f"{PREFIX}{name}: unknown option of this algorithm.{hint}")
     try:
         # As JSON, where a strict model still takes a list for a tuple.

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    ValidationInfo,
     model_validator,
 )
 
@@ -354,7 +355,9 @@ class Config(Section):
         }
 
     @model_validator(mode="after")
-    def _keys_agree(self) -> Self:
+    def _keys_agree(self, info: ValidationInfo) -> Self:
+        if not (self.algorithm.built_in or info.context):
+            return self  # until the user's class has added its defaults
         agent, replay, batch = self.agent, self.replay, self.learner.batch_size
         problems = []
         if agent.munchausen and (agent.value_rescaling or agent.custom):

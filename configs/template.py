@@ -19,7 +19,7 @@ def commented(config: Config, plain: Config, options: type[Options], schema_name
     values = dotted_values(config) | {"algorithm": config.algorithm.id}
     defaults = dotted_values(plain) | {"algorithm": None}
     for prefixed, one in ((values, config), (defaults, plain)):
-        prefixed |= {PREFIX + name: value for name, value in one.algorithm.kwargs.items()}
+        prefixed |= {PREFIX + name: one.algorithm.kwargs.get(name) for name in options.model_fields}
     if plain.agent.stride:  # it follows the sequence's length
         defaults["agent.stride"] = config.agent.model_copy(update={"stride": None}).sequence_stride
     fields = {PREFIX + name: field for name, field in options.model_fields.items()}
@@ -38,7 +38,7 @@ def commented(config: Config, plain: Config, options: type[Options], schema_name
             initial_indent=lead,
             subsequent_indent=lead,
         )
-        unused = "# " * (values[key] == defaults.get(key, ...))
+        unused = "# " * (values[key] == defaults[key])
         lines.append(f"{indent}{unused}{name}: {flow_yaml(values[key])}")
     return "\n".join(lines) + "\n"
 
@@ -82,8 +82,9 @@ def json_schema(options: type[Options] = Options) -> dict[str, Any]:
             return [plain(one) for one in node]
         if not isinstance(node, dict):
             return node
-        if "$ref" in node:  # one of the user's own parts
-            return {"anyOf": [{"type": "string"}, resolved(node) | {"required": []}]}
+        if "$ref" in node:  # an import path, whose examples are its built-in names
+            built_in = [{"enum": node["examples"]}] if "examples" in node else []
+            return {"anyOf": [*built_in, {"type": "string", "pattern": ":"}, resolved(node)]}
         return {_BOUNDS.get(word, word): plain(inner) for word, inner in node.items()}
 
     schema, own = section(source, ""), options.model_json_schema()

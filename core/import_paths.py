@@ -60,7 +60,10 @@ def import_for(
 
 
 def find(path: str, key: str) -> Callable[..., Any]:
-    module, _, name = path.partition(":")
+    """Imports the class or function at `my_module:name`. Errors name the setting `key`."""
+    module, colon, name = path.partition(":")
+    if not colon:
+        raise ConfigError(f"{key}: {path!r} is not built in, and should look like my_module:name")
     imported = import_for(key, path, module)
     if callable(found := _inside(imported, name)):
         return found

@@ -137,8 +137,6 @@ class _Session:
         seen_enough: Callable[[Coordinator], bool] | None = None,
         facts: RunFacts | None = None,
     ) -> None:
-        if mode == "inline" and config.learner.count > 1:
-            raise ConfigError("learner.count: an inline run has one process, so it must be 1")
         for key, part in config.import_paths:
             if part.module == MAIN and mode != "inline":
                 raise ConfigError(only_inline(key, part.id))
@@ -165,6 +163,8 @@ class _Session:
             else:
                 plan = preflight(placed, imports_algorithm=self._mode == "inline")
             self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
+            if self._mode == "inline" and config.learner.count > 1:
+                raise ConfigError("learner.count: an inline run has one process, so it must be 1")
             if self._former_config:
                 defaults = plan.facts.algorithm.defaults
                 check_resumable(config, with_defaults(self._former_config, defaults))

@@ -6,6 +6,7 @@ shows before any role starts, and sizes come from the modules that were really b
 
 import contextlib
 import dataclasses
+import json
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -20,12 +21,13 @@ from ..agents.acting import ActorState
 from ..agents.ignored_keys import KeyReads
 from ..agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
 from ..agents.networks.spec import choose_network
-from ..agents.runner import PolicyRunner
+from ..agents.runner import Forward, PolicyRunner
 from ..agents.shapes import blaming
 from ..agents.spec import AgentSpec
 from ..agents.tensors import CPU, to_tensor
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults, AlgorithmFacts
+from ..core.archive import Archive
 from ..core.errors import ConfigError, RunError
 from ..core.experience import (
     Arrays,
@@ -63,13 +65,15 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         np.errstate(all="ignore"),
     ):
         with _within_memory():
-            runner = PolicyRunner(agent)
+            runner = _ForgivingRunner(agent)
         envs = _MadeUpEnvs(spec)
         facts = _acting_facts(runner, envs, defaults)
         batch, has_errors = collect_batch(runner, facts, envs, config.cluster.timeout)
         reads.start_learning()
         trainer = Trainer(agent)
         trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
+        if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
+            _save_and_load(trainer)
         activations = _count_activations(trainer.algorithm.network, spec, facts)
     algorithm = trainer.algorithm
     return dataclasses.replace(
@@ -131,6 +135,17 @@ def _acting_facts(
     )
 
 
+def _save_and_load(trainer: Trainer) -> None:
+    try:
+        facts, arrays = trainer.export_state()
+        trainer.import_state(Archive(json.loads(json.dumps(facts)), arrays))
+    except TypeError as error:
+        raise ConfigError(
+            "algorithm: a checkpoint holds tensors of NumPy's dtypes and plain values, and its "
+            f"modules or optimisers have something else: {error}"
+        ) from None
+
+
 def _columns(arrays: Arrays) -> dict[str, Column]:
     return {name: Column(array.shape[1:], array.dtype.name) for name, array in arrays.items()}
 
@@ -183,8 +198,17 @@ def _within_memory() -> Iterator[None]:
         yield
 
 
+class _ForgivingRunner(PolicyRunner):
+    """Reads outputs that are not finite as 0. An encoder need not make sense of made-up values."""
+
+    def forward(self, rows: Arrays, state: np.ndarray | None, decides: bool) -> Forward:
+        forward = super().forward(rows, state, decides)
+        outputs = {name: np.nan_to_num(one, posinf=0) for name, one in forward.outputs.items()}
+        return forward._replace(outputs=outputs)
+
+
 class _MadeUpEnvs:
-    """Short episodes within an environment's spaces: floats from 0 to 1, and else lowest values."""
+    """Short episodes with an environment's shapes: floats from 0 to 1, first categories, zeros."""
 
     time_limit: int | None = None
 

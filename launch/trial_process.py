@@ -25,11 +25,11 @@ from .startup import gc_paused
 from .threads import start_with_one_thread
 from .user_modules import child_environment
 
-Trial = Callable[[EnvSpec], AlgorithmFacts]
+TryAlgorithm = Callable[[EnvSpec], AlgorithmFacts]
 
 
 @contextlib.contextmanager
-def open_trial(config: Config, here: bool) -> Iterator[Trial]:
+def open_trial(config: Config, here: bool) -> Iterator[TryAlgorithm]:
     """Gives a function that tries the algorithm. A process for it is importing torch meanwhile.
 
     It runs in this process with `here`, and where that has imported all that it needs anyway.

@@ -113,11 +113,12 @@ def _checked(result: object) -> tuple[Tensors, Tensor]:
 class Sequences:
     """Items with `burn_in` rows, then `sequence_length` trained rows, then `n_step` more.
 
-    With `trims`, rows that are padding in every item of a batch are left out.
+    Their stored states are those of the `acting` network. With `trims`, rows that are padding in
+    every item of a batch are left out.
     """
 
-    def __init__(self, config: AgentConfig, trims: bool) -> None:
-        self._config, self._trims = config, trims
+    def __init__(self, config: AgentConfig, acting: nn.Module, trims: bool) -> None:
+        self._config, self._acting, self._trims = config, acting, trims
         # Anchors are a stride apart, so items can start at only these times.
         self._starts = sorted({0, *range(config.burn_in, 0, -config.sequence_stride)})
 
@@ -143,7 +144,7 @@ class Sequences:
 
     def view(self, rows: Tensors, records: Tensors) -> tuple[Steps, Unroller]:
         first, length = self._config.burn_in, len(records[RETURN])
-        unroller = _SequenceUnroller(rows, records, first, self._starts)
+        unroller = _SequenceUnroller(rows, records, first, self._starts, self._acting)
         actions = {
             name: column[first + 1 : first + length + 1]
             for name, column in rows.items()
@@ -161,7 +162,10 @@ class Sequences:
 
 
 class _SequenceUnroller:
-    def __init__(self, rows: Tensors, records: Tensors, burn_in: int, starts: list[int]) -> None:
+    def __init__(
+        self, rows: Tensors, records: Tensors, burn_in: int, starts: list[int], acting: nn.Module
+    ) -> None:
+        self._acting = acting
         self._all, self._records, self._starts = rows, records, starts
         self._sequence = at(rows, slice(burn_in, None))
         self._trained = slice(len(records[RETURN]))
@@ -197,11 +201,14 @@ class _SequenceUnroller:
     @torch.no_grad()
     def _burn_in(self, network: nn.Module, shape: tuple[int, ...]) -> Tensor:
         """The state after the burn-in. An item that has not started keeps its stored state."""
-        stored, reward = self._records.get(STATE), self._all[REWARD]
-        if stored is None or stored.shape[2:] != shape:  # it is another network's than the actors'
-            stored = reward.new_zeros(*reward.shape[1:], *shape)
+        inner, source = network, network
+        if isinstance(network, TargetNetwork):
+            inner, source = network.network, network.source
+        if source is self._acting:
+            stored = self._records[STATE]
+        else:  # the actors' state would mean nothing to it
+            stored = self._all[REWARD].new_zeros(*self._all[REWARD].shape[1:], *shape)
         first_times, state = self._records[_START].view(-1, *[1] * (stored.dim() - 1)), stored
-        inner = network.network if isinstance(network, TargetNetwork) else network
         unroll: Any = inner.unroll if type(inner) is Network else inner  # which spares it its head
         for start, end in itertools.pairwise(self._starts):
             _, state = unroll(at(self._all, slice(start, end)), state)

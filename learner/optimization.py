@@ -47,7 +47,7 @@ class Optimizers:
                 loss, *gradients = combine([loss, *gradients])
             parts, remaining = [], iter(gradients)
             for name in names:
-                own = [next(remaining) for _ in self.parameters[name]]
+                own = [_laid_out_like(one, next(remaining)) for one in self.parameters[name]]
                 parts.append((name, own, torch.nn.utils.get_total_norm(own)))
             norm = functools.reduce(torch.add, [part[2] for part in parts])
             skip = (~(loss + norm).isfinite()).float()
@@ -100,8 +100,6 @@ class Optimizers:
                 loss, parameters, materialize_grads=True, retain_graph=len(losses) > 1
             )
             values.append(loss.detach())
-        # The fused kernel pairs elements by their place in memory, so layouts must be the same.
-        gradients = [part.contiguous() for part in gradients]
         return (
             functools.reduce(torch.add, values),
             [n for _, names in losses for n in names],
@@ -128,6 +126,13 @@ class Optimizers:
                 parameter.grad = gradient if divisor is None else gradient / divisor
             optimizer.step()
             optimizer.zero_grad()
+
+
+def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
+    """The gradient with the parameter's strides. Fused kernels pair elements by their address."""
+    if gradient.stride() == parameter.stride():
+        return gradient
+    return torch.empty_like(parameter).copy_(gradient)
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:

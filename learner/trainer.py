@@ -1,6 +1,7 @@
 """Makes an algorithm's updates on a device, from sampled batches to their new priorities."""
 
 import functools
+import logging
 import math
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ from .optimization import Combine, Optimizers
 
 _ONE_PASS_PRODUCTS = 2**19  # parameters × items, up to which calls cost more than arithmetic
 _PLAYER_WEIGHTS, _TEAM_WEIGHTS = "player_weights", "team_weights"
+_log = logging.getLogger(__name__)
 
 
 class Staged(NamedTuple):
@@ -74,9 +76,11 @@ class Trainer:
         self._backend: Backend = CpuBackend()
         if device.type == "cuda":
             capturable = self.optimizers.stay_on_device and allows_cuda_graphs(algorithm)
+            if learner.cuda_graphs and not capturable:
+                _log.info("no CUDA graph: the optimiser, or a class of yours, does not allow one")
             self._backend = CudaBackend(device, learner.cuda_graphs and capturable)
         if algorithm.items == "sequences":
-            self._items = Sequences(config.agent, trims=device.type == "cpu")
+            self._items = Sequences(config.agent, algorithm.network, trims=device.type == "cpu")
             self.steps_per_item = config.agent.sequence_length
         else:
             size = sum(one.numel() for one in algorithm.network.parameters() if one.requires_grad)

@@ -127,7 +127,7 @@ class ReplaySampler:
 class WeightsReader:
     """A client that pulls the newest weights from the learner.
 
-    Pulls the newest weights, so a slow reader skips versions and a late one waits for none.
+    So a slow reader skips versions and a late one waits for none.
     """
 
     def __init__(self, transport: Transport, address: Address, server: str = "the learner") -> None:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from ..configs.loading import Overrides, load_config, with_defaults
-from ..configs.options import Options
+from ..configs.options import Options, validate_options
 from ..configs.template import commented, json_schema
 from ..core.errors import ConfigError
 from ..core.files import user_path, write_json
@@ -16,12 +16,14 @@ def write_config(path: Path, preset: str | None, overrides: Overrides) -> None:
     config = load_config(preset or {"env.id": "CartPole-v1"}, overrides)
     plain, options = load_config({"algorithm": config.algorithm.id, "env.id": "?"}), Options
     if not config.algorithm.built_in:
-        from ..agents.loading import complete_config, defaults_of, find_algorithm
+        from ..agents.loading import defaults_of, find_algorithm
 
         find_user_modules()
         cls = find_algorithm(config.algorithm)
-        config, plain = complete_config(config), with_defaults(plain, defaults_of(cls))
+        config, plain = (with_defaults(one, defaults_of(cls)) for one in (config, plain))
         options = cls.Options
+    if options.model_fields.keys() <= config.algorithm.kwargs.keys():  # none is missing
+        validate_options(options, config.algorithm.kwargs)
     text = commented(config, plain, options, SCHEMA)
     path = user_path(path)
     try:

@@ -126,7 +126,7 @@ class ApeX(Algorithm):
 
     def _q_and_target(self, steps: Steps, q: Array, next_value: Array) -> tuple[Array, Array]:
         """The two sides of the TD error, for each player or for a VDN team as one."""
-        agent, vdn = self.config.agent, self.spec.vdn
+        agent, vdn = self.config.agent, self.config.team.method == "vdn"
         taken, returns = at_action(q, steps.action), steps.returns
         if vdn and steps.mask is not None:  # then each player holds the team's returns
             taken, next_value = td.team_sum(taken * steps.mask.any(-1)), td.team_sum(next_value)

@@ -44,7 +44,7 @@ _BUILT_IN = {"lstm": LSTMCore, "gru": GRUCore}
 def build_core(spec: NetworkSpec, features: int) -> tuple[Any, int]:
     """The core for inputs of this width, and the width of its outputs."""
     path = spec.core
-    if path.built_in:
+    if path.id in _BUILT_IN:
         if path.kwargs:
             raise ConfigError(f"{_KEY}.kwargs: {path.id} has none. Its size is agent.network.lstm.")
         return _BUILT_IN[path.id](features, spec.core_size, spec.core_layers), spec.core_size

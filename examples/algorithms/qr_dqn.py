@@ -78,5 +78,5 @@ class QRDQN(ApeX):
         return Loss(
             batch.mean(losses),
             errors=targets.mean(-1) - quantiles.mean(-1),
-            metrics={"quantile_spread": spread[batch.valid].mean()},
+            metrics={"quantile_spread": batch.mean(spread, weighted=False)},
         )

@@ -51,13 +51,14 @@ class RND(ApeX):
         errors = (predicted["output"] - wanted["output"]).square().mean(-1)  # [time, batch, player]
 
         with torch.no_grad():
-            mean_error = errors[batch.valid].mean()
+            mean_error = batch.mean(errors, weighted=False)
             self.usual_error.lerp_(mean_error, 1 / min(self.updates + 1, _AVERAGED_UPDATES))
             bonus = self.options.bonus * errors / (self.usual_error + 1e-12)
 
+        mean_bonus = batch.mean(bonus, weighted=False)
         q_loss = super().loss(batch.replace(returns=batch.returns + bonus))
         return Loss(
             {"q": q_loss.total, "predictor": batch.mean(errors)},
             errors=q_loss.errors,
-            metrics={"intrinsic_reward": bonus[batch.valid].mean(), "predictor_error": mean_error},
+            metrics={"intrinsic_reward": mean_bonus, "predictor_error": mean_error},
         )

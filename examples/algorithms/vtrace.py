@@ -91,10 +91,7 @@ class VTrace(Algorithm):
                 values, next_outputs["value"], batch.returns, batch.discounts, ratios
             )
         in_units = self.network.in_units
-        entropy = batch.mean(-(log_probs.exp() * log_probs).sum(-1))
-        value_loss = batch.mean(in_units(targets - values).square() / 2)
-        policy_loss = batch.mean(-taken * in_units(advantages))
-        return Loss(
-            policy_loss + value_loss - self.options.entropy_weight * entropy,
-            metrics={"entropy": entropy, "value_loss": value_loss},
-        )
+        entropy = -(log_probs.exp() * log_probs).sum(-1)
+        value_loss = in_units(targets - values).square() / 2
+        losses = value_loss - taken * in_units(advantages) - self.options.entropy_weight * entropy
+        return Loss(batch.mean(losses), metrics={"entropy": batch.mean(entropy, weighted=False)})

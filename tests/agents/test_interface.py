@@ -1,5 +1,6 @@
 """What an algorithm's author meets: options, defaults, metrics, and errors that name a mistake."""
 
+import dataclasses
 import json
 import re
 import subprocess
@@ -14,8 +15,10 @@ import torch
 from commands import free_address
 from known_algorithms import Tagged
 from pydantic import Field
+from rig import plan_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from test_launch import TEN_STEPS
+from test_learner import EPISODES, Frozen
 from torch import nn
 
 from qtroupe.actors import EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer
@@ -33,9 +36,14 @@ from qtroupe.agents import (
     mask_logits,
 )
 from qtroupe.agents.loading import complete_config
+from qtroupe.agents.policy_file import write_policy
 from qtroupe.configs.loading import dump_config, load_config, parse_config
+from qtroupe.configs.options import validate_options
 from qtroupe.configs.yaml_text import parse_yaml
+from qtroupe.core.experience import Version, Weights
+from qtroupe.core.import_paths import ImportPath
 from qtroupe.launch import ConfigError, resume, train
+from qtroupe.learner.trainer import Trainer
 from qtroupe.tools.check import check
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.report.page import write_report
@@ -97,6 +105,11 @@ class Remembers(nn.Module):
     state_shape = (2,)
 
 
+def with_a_half_buffer(self):
+    ApeX.setup_learner(self)
+    self.register_buffer("half_sized", torch.zeros(1, dtype=torch.bfloat16))
+
+
 HOOKS = {name: vars(Cloning)[name] for name in ("make_network", "explore", "decide", "loss")}
 MISTAKES = [
     (nn.Linear, "should be a subclass of qtroupe.agents.Algorithm"),
@@ -114,6 +127,11 @@ MISTAKES = [
     (variant(ApeX, items="episodes"), "as its items, not 'episodes'"),
     (variant(ApeX, Options=dict), r"class Options\(Algorithm.Options\)"),
     (variant(ApeX, defaults={"agent.gama": 1}), "in the defaults of .* Did you mean agent.gamma"),
+    (variant(ApeX, defaults={"team.sad": True}), r"team.sad: only agent.\*, .* can have defaults"),
+    (
+        variant(ApeX, setup_learner=with_a_half_buffer),
+        "a checkpoint holds tensors of NumPy's dtypes",
+    ),
     (variant(Cloning, make_network=lambda self: None), "make_network should give a module"),
     (variant(Cloning, make_network=lambda self: Remembers()), 'needs items = "sequences"'),
     (
@@ -185,7 +203,14 @@ class WithHelpers(ApeX):
         return (q - target).abs()
 
     def td_loss(self, q, target):
-        return self.losses(q, target)
+        return self.losses(q, target) + from_outside(self, q)
+
+    def q_loss(self, q):
+        return 0 * q
+
+
+def from_outside(algorithm, q):
+    return algorithm.q_loss(q)
 
 
 class Misspelt(Agent):
@@ -212,6 +237,7 @@ def with_a_spare_layer(self):
             {"algorithm": Cloning, "agent.network.output_scale": 2},
             "ignores agent.network.output_scale.",
         ),
+        ({"algorithm": Cloning, "team.method": "vdn"}, "ignores team.method."),
         ({"agent.network.core": "gru"}, "apex ignores agent.network.core. Sequences and memory"),
         ({"agent.munchausen_temperature": 1}, "apex ignores agent.munchausen_temperature."),
         (
@@ -397,3 +423,128 @@ print(summary.updates > 0, load_policy(summary.run_dir, "__main__").step([0] * 4
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert output == "True (2,)\n"
+
+
+class Picky(ApeX):
+    class Options(ApeX.Options):
+        clip: float | None = 1.0
+        size: int = 4
+        needed: int
+        """It has no default."""
+
+    defaults = {"learner": {"batch_size": 48, "optimizer": "adamw"}, "replay.warmup": 100}
+
+
+def picky(*overrides):
+    settings = ["algorithm.kwargs.needed=1", f"algorithm={__name__}:Picky", *overrides]
+    return complete_config(load_config({"env.id": "CartPole-v1"}, settings))
+
+
+def test_options_hold_in_any_order_and_may_be_null():
+    config = picky("algorithm.kwargs.clip=null", "algorithm.kwargs.size=null")
+    options = validate_options(Picky.Options, config.algorithm.kwargs)
+    assert (options.clip, options.size, options.needed) == (None, 4, 1)
+
+
+def test_keys_are_held_against_the_algorithms_defaults_and_not_ours():
+    assert picky("learner.count=3", "replay.capacity=500").learner.batch_size == 48
+    with pytest.raises(ConfigError, match=r"learner.batch_size \(48\) should be a multiple"):
+        picky("learner.count=32")
+
+
+def test_an_argument_alone_never_swaps_a_default_part():
+    with pytest.raises(
+        ConfigError, match=r"learner.optimizer: has arguments, so set it to the name"
+    ):
+        picky("learner.optimizer.kwargs.weight_decay=0.1")
+
+
+def test_init_lists_an_option_that_is_required(tmp_path):
+    write_config(tmp_path / "my.yaml", None, f"algorithm={__name__}:Picky")
+    text = (tmp_path / "my.yaml").read_text()
+    assert "## It has no default.\n# algorithm.kwargs.needed: null" in text
+    with pytest.raises(ConfigError, match=r"algorithm.kwargs.needed: this is required"):
+        check(tmp_path / "my.yaml", {})
+
+
+class MeanOfPresent(nn.Module):
+    """It gives NaN for all zeros, which its environment never shows."""
+
+    def __init__(self, example):
+        super().__init__()
+
+    def forward(self, observation):
+        return (observation / observation.sum(1, keepdim=True)).float()
+
+
+def always_present():
+    space = gym.spaces.MultiBinary(3)
+    return gym.wrappers.TransformObservation(
+        gym.make("CartPole-v1"), lambda _: np.int8([1, 0, 1]), space
+    )
+
+
+@pytest.mark.parametrize("algorithm", ["apex", "r2d2", Cloning])
+def test_an_encoder_need_not_make_sense_of_the_trials_observations(algorithm):
+    tree = {
+        "algorithm": algorithm,
+        "env.id": always_present,
+        "agent.network.encoder": MeanOfPresent,
+    }
+    assert np.isfinite(check(tree, {})["loss"])
+
+
+@pytest.mark.parametrize("part", ["custom_encoder", "core"])
+def test_a_bare_module_name_in_a_policy_file_is_not_imported(tmp_path, monkeypatch, part):
+    (tmp_path / "marker.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    agent = plan_for("Forever", algorithm="r2d2").agent
+    agent = dataclasses.replace(
+        agent, network=agent.network.replace(**{part: ImportPath("marker")})
+    )
+    write_policy(tmp_path / "policy", agent, Weights(Version("", 0), 0, {}))
+    with pytest.raises(ConfigError, match="marker"):
+        load_policy(tmp_path / "policy")
+    assert "marker" not in sys.modules
+
+
+def test_only_the_acting_network_and_its_target_start_from_the_stored_state(transport):
+    frozen = Frozen(transport, algorithm="r2d2", agent__burn_in=0, agent__stride=4)
+    trainer, algorithm = frozen.trainer, frozen.trainer.algorithm
+    batch, starts = trainer.view(trainer.stage(frozen.batch).delivery.tensors), []
+    other = Network(algorithm.network_spec)
+    for network, inner in [
+        (algorithm.network,) * 2,
+        (algorithm.target, algorithm.target.network),
+        (other,) * 2,
+    ]:
+        inner.core.register_forward_pre_hook(lambda _, inputs: starts.append(inputs[1]))
+        batch.current(network)
+    stored = torch.tensor(frozen.batch.records["state"][:, 0])
+    assert stored.any() and torch.equal(starts[0], stored) and torch.equal(starts[1], stored)
+    assert not starts[2].any()
+
+
+def test_a_metrics_mean_has_no_importance_weights(transport):
+    frozen = Frozen(transport, algorithm="r2d2")
+    halved = dataclasses.replace(frozen.batch, weights=frozen.batch.weights / 2)
+    batch = frozen.trainer.view(frozen.trainer.stage(halved).delivery.tensors)
+    threes = torch.where(batch.valid, 3.0, 99)
+    assert batch.mean(threes).item() == pytest.approx(1.5)
+    assert batch.mean(threes, weighted=False).item() == pytest.approx(3)
+
+
+class Transposed(Cloning):
+    def setup_learner(self):
+        self.table = nn.Parameter(torch.zeros(2, 3).T)
+
+    def loss(self, batch):
+        return Loss(-self.table[0, 1])
+
+
+def test_a_parameter_in_another_layout_gets_its_own_gradient_and_is_saved_in_c_order(transport):
+    frozen = Frozen(transport)
+    trainer = Trainer(plan_for("Spell", EPISODES, algorithm=Transposed).agent)
+    trainer.update(frozen.batch)
+    saved = trainer.export_state().arrays["modules/table"]
+    assert saved.flags.c_contiguous and np.argwhere(saved).tolist() == [[0, 1]]

@@ -44,6 +44,9 @@ def test_a_written_config_says_the_same_with_or_without_its_comments(source):
         ("{env.id: X, actors: {count: 0}}", False),
         ("{env.id: X, agent: {network: {hidden: [0]}}}", False),
         ("{env.id: X, algorithm: dqn}", False),
+        ("{env.id: X, algorithm: {id: 'a:B', kwargs: {c: 1}}, agent.network.core: gru}", True),
+        ("{env.id: X, learner.optimizer: adamw, learner.optimizer.kwargs.weight_decay: 0}", True),
+        ("{env.id: X, agent.network.core: rnn}", False),
         ("{env.id: X, learner.device: gpu}", False),
     ],
 )
