@@ -15,10 +15,17 @@ _ILLEGAL_LOGIT = -1e9
 def at_action(values: Array, action: Array) -> Array:
     """Picks from `[..., action, *rest]` values those of the `[...]` actions: `[..., *rest]`."""
     axis = action.ndim
+    if values.shape[:axis] != action.shape:
+        raise ValueError(
+            f"at_action: values of shape {list(values.shape)} should begin with the actions' "
+            f"shape, {list(action.shape)}"
+        )
     index = action[(..., *[None] * (values.ndim - axis))]
     if isinstance(values, np.ndarray):
         return np.take_along_axis(values, index, axis).squeeze(axis)
-    return values.take_along_dim(index, axis).squeeze(axis)
+    if values.ndim > axis + 1:
+        index = index.expand(*action.shape, 1, *values.shape[axis + 1 :])
+    return values.gather(axis, index).squeeze(axis)
 
 
 def greedy(scores: Array, mask: Array | None) -> Array:

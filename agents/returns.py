@@ -48,6 +48,9 @@ def item_priority(errors: np.ndarray, valid: np.ndarray, eta: float) -> np.ndarr
     Both are `[time, batch, player]`. One step gives just its |error|.
     """
     assert errors.shape == valid.shape
+    if errors.size == errors.shape[1]:  # one step, which is valid: spare the reductions
+        largest = np.abs(errors[0, :, 0])
+        return (eta * largest + (1 - eta) * largest.astype(np.float64)).astype(np.float32)
     errors = np.where(valid, np.abs(errors), 0)
     mean = errors.sum((0, 2)) / valid.sum((0, 2))
     return (eta * errors.max((0, 2)) + (1 - eta) * mean).astype(np.float32)

@@ -15,7 +15,9 @@ from ..core.experience import (
     NEXT_MASK,
     NEXT_OUTPUTS,
     OUTPUTS,
+    PREVIOUS_ACTION,
     RETURN,
+    REWARD,
     Arrays,
     PolicyStep,
     action_columns,
@@ -70,7 +72,10 @@ class PolicyRunner:
     def __init__(self, agent: AgentSpec, mixed: bool = False, device: torch.device = CPU) -> None:
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
             self.algorithm = build_algorithm(agent, mixed=mixed).to(device)
-        self.agent, self.network, self._device = agent, self.algorithm.network, device
+        self.agent, self.network = agent, self.algorithm.network
+        self._device = CPU if device == CPU else device
+        # Transitions do not store these, so no network that is trained on them can read them.
+        self._unread = () if self.algorithm.items == "sequences" else (PREVIOUS_ACTION, REWARD)
         self.state_shape = state_shape_of(self.network)
         self.updates = 0
         config = agent.config
@@ -101,7 +106,11 @@ class PolicyRunner:
     def forward(self, rows: Arrays, state: np.ndarray | None, decides: bool) -> Forward:
         """The first half of a step, which a server makes for many requests at once."""
         device = self._device
-        tensors = {name: to_tensor(column[None], device) for name, column in rows.items()}
+        tensors = {
+            name: to_tensor(column[None], device)
+            for name, column in rows.items()
+            if name not in self._unread
+        }
         result = self.network(tensors, None if state is None else to_tensor(state, device))
         if self._checks:
             self._check_network(result, next(iter(tensors.values())).shape[:3], state)
@@ -117,7 +126,7 @@ class PolicyRunner:
         """The second half of a step: the actions."""
         outputs, state, decision = forward
         for name, values in outputs.items():
-            if not (values < np.inf).all():  # −inf may stand for an illegal action
+            if not values.max() < np.inf:  # NaN fails too, and −inf may mark an illegal action
                 raise RunError(f"the network's {name} is not finite: are the observations huge?")
         if (exploring := inputs.exploring) is None:
             action = unflatten(ACTION, decision)

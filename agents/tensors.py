@@ -14,7 +14,8 @@ def to_tensor(array: np.ndarray, device: torch.device) -> Tensor:
     # A frame from the wire may start at any address, and torch assumes alignment.
     if not (array.flags.aligned and array.flags.writeable):
         array = array.copy()
-    return torch.from_numpy(array).to(device)
+    tensor = torch.from_numpy(array)
+    return tensor if device is CPU else tensor.to(device)
 
 
 def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:

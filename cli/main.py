@@ -10,6 +10,7 @@ import typer
 from ..core.errors import ConfigError, RunError
 from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
+from ..launch.trial_start import head_start
 from . import result_commands
 from .arguments import AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
 from .formatting import format_check, format_profile, format_status
@@ -32,10 +33,11 @@ def train(
     inline: Inline = False,
 ) -> None:
     """Train on this machine, with a process for each role."""
-    with gc_paused():
-        from ..launch import training
+    with head_start(not inline):
+        with gc_paused():
+            from ..launch import training
 
-    training.train(config, overrides or [], run_dir=run_dir, inline=inline)
+        training.train(config, overrides or [], run_dir=run_dir, inline=inline)
 
 
 @app.command()
@@ -45,9 +47,10 @@ def resume(
     inline: Inline = False,
 ) -> None:
     """Go on with a run from its checkpoint and replay snapshot."""
-    from ..launch import training
+    with head_start(not inline):
+        from ..launch import training
 
-    training.resume(run_dir, overrides or [], inline=inline)
+        training.resume(run_dir, overrides or [], inline=inline)
 
 
 @app.command("carry-on", hidden=True)
@@ -223,9 +226,10 @@ def slurm(
 @app.command()
 def coordinator(config: ConfigName, overrides: Overrides = None, run_dir: RunDir = None) -> None:
     """Own a run whose other roles are started one by one, and meet at cluster.coordinator."""
-    from ..launch.training import coordinate
+    with head_start():
+        from ..launch.training import coordinate
 
-    coordinate(config, overrides or [], run_dir)
+        coordinate(config, overrides or [], run_dir)
 
 
 def _add_role(role: Any, description: str) -> None:

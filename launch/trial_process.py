@@ -18,12 +18,12 @@ from ..configs.loading import dump_config, parse_config
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.errors import ConfigError, RunError
-from ..core.lifeline import Lifeline
 from ..core.spec import EnvSpec
 from .restarts import describe_exit
 from .startup import gc_paused
 from .threads import start_with_one_thread
-from .user_modules import child_environment
+from .trial_start import trial_process
+from .user_modules import find_user_modules
 
 TryAlgorithm = Callable[[EnvSpec], AlgorithmFacts]
 
@@ -38,21 +38,8 @@ def open_trial(config: Config, here: bool) -> Iterator[TryAlgorithm]:
     if here or modules <= sys.modules.keys():
         yield lambda spec: _try_here(config, spec)
         return
-    lifeline = Lifeline()
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        env=child_environment(),
-        pass_fds=[lifeline.child_end],
-        process_group=0,  # so that Ctrl-C reaches this process alone
-    ) as process:
-        lifeline.attach(process.pid, whole_group=True)
-        try:
-            yield lambda spec: _ask(process, config, spec)
-        finally:
-            process.kill()
-            lifeline.cut()
+    with trial_process() as process:
+        yield lambda spec: _ask(process, config, spec)
 
 
 def _try_here(config: Config, spec: EnvSpec) -> AlgorithmFacts:
@@ -81,6 +68,7 @@ def main() -> None:
     with gc_paused():
         from .trial import try_algorithm
 
+    find_user_modules()
     request = json.load(sys.stdin)
     spec = TypeAdapter(EnvSpec).validate_python(request["spec"])
     try:

@@ -48,9 +48,9 @@ class Optimizers:
             parts, remaining = [], iter(gradients)
             for name in names:
                 own = [_laid_out_like(one, next(remaining)) for one in self.parameters[name]]
-                parts.append((name, own, torch.nn.utils.get_total_norm(own)))
+                parts.append((name, own, _norm(own)))
             norm = functools.reduce(torch.add, [part[2] for part in parts])
-            skip = (~(loss + norm).isfinite()).float()
+            skip = (loss + norm).mul_(0).ne_(0)  # 1 for NaN and infinity, in few operations
             for name, own, own_norm in parts:
                 divisor = (own_norm / self._max_norm).clamp_(min=1) if self._max_norm else None
                 self._apply(name, own, divisor, skip)
@@ -126,6 +126,11 @@ class Optimizers:
                 parameter.grad = gradient if divisor is None else gradient / divisor
             optimizer.step()
             optimizer.zero_grad()
+
+
+def _norm(gradients: list[Tensor]) -> Tensor:
+    """What `torch.nn.utils.get_total_norm` gives, without its sorting by device."""
+    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))  # pyright: ignore
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:

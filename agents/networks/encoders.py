@@ -50,7 +50,7 @@ class Flat(Encoder):
         return math.prod(leaf.seen_shape)
 
     def _flatten(self, values: Tensor) -> Tensor:
-        return values.reshape(-1, self.features)
+        return values if values.shape[1:] == (self.features,) else values.reshape(-1, self.features)
 
 
 def as_bytes(values: Tensor) -> Tensor:

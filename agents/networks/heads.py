@@ -20,7 +20,7 @@ class DuelingHead(nn.Linear):
             self.weight.mul_(0.1)
 
     def forward(self, input: Tensor) -> Tensor:
-        value, advantages = super().forward(input).split([1, self.out_features - 1], -1)
+        value, advantages = super().forward(input).split_with_sizes([1, self.out_features - 1], -1)
         return advantages + (value - advantages.mean(-1, keepdim=True))
 
     def rescale(self, factor: Tensor) -> None:

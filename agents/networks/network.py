@@ -122,7 +122,7 @@ class Network(nn.Module):
         outputs = self.head(features)
         if not isinstance(outputs, dict):
             outputs = {self._only_output: outputs}
-        scale = self.unit.size if self.unit else self.spec.output_scale
+        scale = self.spec.output_scale if (unit := self.unit) is None else unit.size
         for name in self.values:
             if not isinstance(outputs.get(name), Tensor):
                 raise ConfigError(f"the head should give a tensor as the output {name}")
@@ -135,7 +135,7 @@ class Network(nn.Module):
 
         A loss on those does not depend on the size of the rewards.
         """
-        return values / self.unit.size if self.unit else values
+        return values if (unit := self.unit) is None else values / unit.size
 
     def arrange(self, rows: Tensors) -> Tensors:
         """The same rows, laid out in memory once for all the passes that will read them."""
@@ -180,4 +180,4 @@ class Network(nn.Module):
                     encoder(one) for (_, encoder), one in zip(self._leaves, values, strict=True)
                 ]
             features = self.torso(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
-        return features.float().unflatten(0, leading)
+        return torch.unflatten(features.float(), 0, leading)
