@@ -91,7 +91,7 @@ class TrainingBatch(Steps):
         """
         weights, team = self._player_weights, self._team_weights
         if getattr(values, "shape", None) != weights.shape:
-            source = "the argument of batch.mean"
+            source = "whatever is passed to batch.mean"
             check_shape(source, values, weights.shape, team.shape, axes="time, batch, player")
             weights = team
         if not weighted:

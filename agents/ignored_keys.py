@@ -70,14 +70,16 @@ class KeyReads:
     def warnings(self, algorithm: Algorithm, defaults: AlgorithmDefaults) -> Iterator[str]:
         """One line, if any key that differs from its default had no effect."""
         name, given = self._real.algorithm.id, dotted_values(self._real)
-        plain = config_from_tree({"algorithm": name, "env.id": "?"})
-        plain = dotted_values(with_defaults(plain, defaults))
+        bare = config_from_tree({"algorithm": name, "env.id": "?"})
+        plain = dotted_values(with_defaults(bare, defaults))
         unread = given.keys() - self._read - _used_by_networks(algorithm)
         ignored = {key for key in unread if key.startswith(_ALGORITHM_KEYS)}
         if not defaults.sequences:  # but a team's transition has errors to mix too
             ignored |= set(_SEQUENCE_KEYS[: None if algorithm.spec.players == 1 else -1])
+            # Among its own defaults, these mean that it lacks `items = "sequences"`.
+            plain |= {key: dotted_values(bare)[key] for key in (*_SEQUENCE_KEYS, *_CORE_KEYS)}
         if keys := [key for key in given if key in ignored and given[key] != plain[key]]:
-            advice = " Sequences and memory need algorithm=r2d2, or another that stores sequences."
+            advice = ' Sequences and memory need algorithm=r2d2, or items = "sequences".'
             needed = not defaults.sequences and {*_SEQUENCE_KEYS, *_CORE_KEYS} & set(keys)
             yield f"{name} ignores {', '.join(keys)}.{advice * bool(needed)}"
 

@@ -9,6 +9,9 @@ from typing import Any
 from ..core.errors import ConfigError
 from ..core.import_paths import ImportPath
 
+_OUR_FOLDERS = ("actors", "agents", "configs", "core", "launch", "learner", "tools")
+_LIBRARIES = {"contextlib.py", "importlib", "pydantic", "torch"}
+
 
 def check_shape(source: str, result: Any, *shapes: tuple[int, ...], axes: str = "") -> Any:
     """Returns `result` if it is an array or a tensor with one of the shapes."""
@@ -37,25 +40,27 @@ def describe(result: Any) -> str:
     return str(list(result.shape)) if hasattr(result, "shape") else type(result).__name__
 
 
+class _LocatedError(ConfigError):
+    """An error that shows the user's part of its traceback already."""
+
+
 @contextlib.contextmanager
 def blaming(key: str, path: ImportPath, failure: str = "could not be built") -> Iterator[None]:
-    """Turns an exception into a `ConfigError` that names the setting, with its traceback."""
+    """Turns an exception into a `ConfigError` that names the setting and the user's lines."""
     try:
         yield
-    except ConfigError:
+    except _LocatedError:
         raise
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = traceback.format_list([one for one in frames if _is_users(one.filename)])
-        reason = f"{type(error).__name__}: {error}"
-        raise ConfigError(
-            f"{key}: {path.id} {failure}: {reason}\n{''.join(lines)}".rstrip()
-        ) from error
+        reason = f"{key}: {path.id} {failure}: {type(error).__name__}: {error}"
+        reason = str(error) if isinstance(error, ConfigError) else reason
+        raise _LocatedError(f"{reason}\n{''.join(lines)}".rstrip()) from error
 
 
 def _is_users(filename: str) -> bool:
-    """Whether a frame is worth showing: any but those of qtroupe and of torch."""
-    folders = Path(filename).parents
-    package = Path(__file__).parents[1]
-    ours = any(package / name in folders for name in ("actors", "agents", "launch", "learner"))
-    return not (ours or "torch" in Path(filename).parts or filename == contextlib.__file__)
+    """Whether a frame is worth showing: any but those of qtroupe and of the libraries below it."""
+    file, package = Path(filename), Path(__file__).parents[1]
+    ours = any(package / name in file.parents for name in _OUR_FOLDERS)
+    return not (ours or _LIBRARIES.intersection(file.parts) or filename.startswith("<frozen"))

@@ -77,6 +77,7 @@ def format_check(report: dict[str, Any]) -> str:
         "{parameters:,} parameters. One update on {device} gave a loss of {loss:.3g}.".format(
             **report
         ),
+        f"parameters of each optimiser: {_pairs(report['optimizers'])}",
         *[f"metrics: {_pairs(report['metrics'])}"] * bool(report["metrics"]),
         report["memory"],
         "",

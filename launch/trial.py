@@ -46,9 +46,11 @@ from ..protocol.packing import Unpacker
 from ..replay.blocks import Streams
 from ..replay.table import Table
 from .memory import format_bytes
+from .trial_findings import LearnerWatch, watching_global_generators
 
 # Unlike one another and most other lengths, so that swapped axes show.
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
+_UPDATES = 4  # so that what happens only at every other update shows too
 _TABLE_STEPS = 2**16
 _TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
 
@@ -57,6 +59,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     """Raises a `ConfigError` that names whatever the algorithm does wrong."""
     config = complete_config(config)
     defaults = defaults_of(find_algorithm(config.algorithm))
+    warnings: list[str] = []
     reads = KeyReads(_for_trial(config))
     agent = AgentSpec(reads.config, choose_network(config, spec, defaults.sequences))
     with (
@@ -67,11 +70,14 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         with _within_memory():
             runner = _ForgivingRunner(agent)
         envs = _MadeUpEnvs(spec)
-        facts = _acting_facts(runner, envs, defaults)
+        with watching_global_generators(warnings):
+            facts = _acting_facts(runner, envs, defaults)
         batch, has_errors = collect_batch(runner, facts, envs, config.cluster.timeout)
         reads.start_learning()
         trainer = Trainer(agent)
-        trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
+        watch = LearnerWatch(trainer)
+        for _ in range(1 if config.algorithm.built_in else _UPDATES):
+            trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
         if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
             _save_and_load(trainer)
         activations = _count_activations(trainer.algorithm.network, spec, facts)
@@ -85,7 +91,8 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         warnings=(
             *reads.warnings(algorithm, defaults),
             *unused_methods(config),
-            *_untrained_parameters(trainer),
+            *watch.warnings(),
+            *warnings,
         ),
     )
 
@@ -170,16 +177,6 @@ def _count_activations(network: nn.Module, spec: EnvSpec, facts: AlgorithmFacts)
     return max(0, (kept_bytes(16) - kept_bytes(8)) // (8 * 4))
 
 
-def _untrained_parameters(trainer: Trainer) -> Iterator[str]:
-    trained = {one for many in trainer.optimizers.parameters.values() for one in many}
-    named = trainer.algorithm.named_parameters()
-    if left := [name for name, one in named if one.requires_grad and one not in trained]:
-        yield (
-            f"No optimiser has {left[0]}{f' and {len(left) - 1} more' * (len(left) > 1)}. Add them "
-            "in make_optimizers, or freeze them with requires_grad_(False)."
-        )
-
-
 @contextlib.contextmanager
 def _within_memory() -> Iterator[None]:
     """Refuses a network that cannot fit, before its weights are written to and take any room."""
@@ -229,8 +226,8 @@ class _MadeUpEnvs:
                 column[:] = leaf.example(1)
             elif column.dtype.kind == "f":
                 column[:] = self._rng.random(column.shape)
-        if MASK in observation:  # with an illegal action, for which exploration should look out
-            observation[MASK][..., int(spec.actions > 1) :] = True
+        if MASK in observation:  # one legal action each, so that ignoring the mask shows
+            observation[MASK][envs, :, envs % spec.actions] = True
         first, last = (np.full(self.count, self._time == end) for end in (0, _EPISODE_STEPS))
         reward = self._rng.random((self.count, spec.players)) * (self._time > 0)
         return Step(envs, observation, reward, first, last, last & (envs % 2 == 0))

@@ -113,7 +113,10 @@ class Optimizers:
             raise ConfigError(f"{source} gave a loss for {names[0]}, which is no optimiser.{hint}")
         check_shape(f"{source}, as its total,", loss, (), axes="a scalar, as from batch.mean")
         if not getattr(loss, "requires_grad", False):
-            raise ConfigError(f"{source} should depend on the weights, and not be detached")
+            raise ConfigError(
+                f"{source}, for {' and '.join(names)}, should depend on the weights, and "
+                "not be detached. The outputs of batch.next have no gradients."
+            )
 
     def _apply(
         self, name: str, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor

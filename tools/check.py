@@ -71,6 +71,10 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "rewards": stats.rewards,
         "network": str(runner.network),
         "parameters": facts.acting_parameters,
+        "optimizers": {
+            name: sum(one.numel() for one in parameters)
+            for name, parameters in trainer.optimizers.parameters.items()
+        },
         "device": str(trainer.device),
         "loss": trainer.loss_sum,
         "metrics": trainer.metrics.means(),

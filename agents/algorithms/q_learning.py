@@ -147,7 +147,7 @@ class ApeX(Algorithm):
 
     @cached_property
     def _has_unit(self) -> bool:
-        return isinstance(self.network, Network)
+        return isinstance(self.network, Network) and bool(self.network.values)
 
     @cached_property
     def _custom(self) -> CustomAgent | None:

@@ -125,7 +125,10 @@ class Network(nn.Module):
         scale = self.spec.output_scale if (unit := self.unit) is None else unit.size
         for name in self.values:
             if not isinstance(outputs.get(name), Tensor):
-                raise ConfigError(f"the head should give a tensor as the output {name}")
+                raise ConfigError(
+                    f"Network: `values` names {name}, which is no tensor among its head's "
+                    f"outputs, {list(outputs)}"
+                )
             if isinstance(scale, Tensor) or scale != 1:
                 outputs[name] = outputs[name] * scale
         return outputs
@@ -135,6 +138,8 @@ class Network(nn.Module):
 
         A loss on those does not depend on the size of the rewards.
         """
+        if not self.values:
+            raise ConfigError("in_units: this network has no `values`, so it has no output scale")
         return values if (unit := self.unit) is None else values / unit.size
 
     def arrange(self, rows: Tensors) -> Tensors:

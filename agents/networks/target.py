@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from ...configs.schema import LearnerConfig
+from ...core.errors import ConfigError
 
 
 class TargetNetwork(nn.Module):
@@ -20,6 +21,7 @@ class TargetNetwork(nn.Module):
         self.network = copy.deepcopy(network).requires_grad_(False).eval()
         self.state_shape = getattr(network, "state_shape", None)
         self._every, self._soft = config.target_every, config.soft_target
+        self.has_followed = False
         self._source = [network]  # in a list, or it would count as a part of this module
         self._pairs = list(self.network.parameters()), list(network.parameters())
 
@@ -36,6 +38,13 @@ class TargetNetwork(nn.Module):
     @torch.no_grad()
     def follow(self, updates: int) -> None:
         """Call it after each update, with their count."""
+        if not isinstance(updates, int):
+            raise ConfigError(
+                f"TargetNetwork.follow takes self.updates, not {updates!r}. "
+                "Its speed is learner.target_every."
+            )
+        if not self.has_followed:  # setting a module's attribute is slow
+            self.has_followed = True
         if self._soft:
             torch._foreach_lerp_(*self._pairs, 1 / self._every)  # pyright: ignore
         if updates % self._every == 0:

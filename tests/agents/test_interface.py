@@ -110,8 +110,27 @@ def with_a_half_buffer(self):
     self.register_buffer("half_sized", torch.zeros(1, dtype=torch.bfloat16))
 
 
+def with_a_loose_tensor(self):
+    return {"alpha": torch.optim.SGD([torch.zeros(1, requires_grad=True)])}
+
+
 HOOKS = {name: vars(Cloning)[name] for name in ("make_network", "explore", "decide", "loss")}
 MISTAKES = [
+    (variant(ApeX, make_optimizers=with_a_loose_tensor), "alpha has a tensor that no checkpoint"),
+    (
+        variant(ApeX, after_update=lambda self: self.target.follow(0.005)),
+        "follow takes self.updates",
+    ),
+    (
+        variant(Cloning, loss=lambda self, batch: self.network.in_units(1)),
+        r"(?s)no `values`.*test_interface.py",
+    ),
+    (
+        variant(
+            Cloning, decide=lambda self, outputs, mask: {"action": outputs["output"].argmax(-1)}
+        ),
+        "decide chose an illegal action",
+    ),
     (nn.Linear, "should be a subclass of qtroupe.agents.Algorithm"),
     (
         variant(Algorithm, **{k: v for k, v in HOOKS.items() if k != "decide"}),
@@ -238,6 +257,44 @@ def with_a_spare_layer(self):
             "ignores agent.network.output_scale.",
         ),
         ({"algorithm": Cloning, "team.method": "vdn"}, "ignores team.method."),
+        ({"algorithm": variant(ApeX, after_update=lambda self: None)}, "target never moved"),
+        (
+            {
+                "algorithm": variant(
+                    ApeX,
+                    after_update=lambda self: self.updates % 2 or self.target.follow(self.updates),
+                )
+            },
+            None,
+        ),
+        (
+            {
+                "algorithm": variant(
+                    ApeX,
+                    setup_learner=with_a_spare_layer,
+                    make_optimizers=lambda self: {
+                        "q": self.optimizer_for(self.network.parameters()),
+                        "spare": self.optimizer_for(self.spare.parameters()),
+                    },
+                )
+            },
+            "No gradient reached the optimiser spare",
+        ),
+        (
+            {"algorithm": variant(ApeX, defaults={"agent.network.core": "gru"})},
+            'or items = "sequences"',
+        ),
+        (
+            {
+                "algorithm": variant(
+                    Cloning,
+                    decide=lambda self, outputs, mask: {
+                        "action": greedy(torch.rand(mask.shape), mask)
+                    },
+                )
+            },
+            "global generator",
+        ),
         ({"agent.network.core": "gru"}, "apex ignores agent.network.core. Sequences and memory"),
         ({"agent.munchausen_temperature": 1}, "apex ignores agent.munchausen_temperature."),
         (

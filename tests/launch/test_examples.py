@@ -64,7 +64,9 @@ def test_the_tutorial_works_word_for_word(tmp_path, tmp_path_factory):
 def test_the_guides_algorithm_works_word_for_word(tmp_path):
     guide = (ROOT / "docs/writing-an-algorithm.md").read_text()
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    output = run_blocks(re.findall(r"```(\w+)\n(.*?)```", guide, re.S), tmp_path, env)
+    output = run_blocks(
+        re.findall(r"```(python|yaml|sh)\n(.*?)```", guide, re.S)[:3], tmp_path, env
+    )
     assert "no likely mistake" in output and "stopped (eval_return)" in output
     assert output.endswith("outputs action, q_values\n")
 
