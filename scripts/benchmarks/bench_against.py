@@ -1,6 +1,7 @@
 """This checkout against another git revision: the weights that seeded runs end with, and speed.
 
 Both sides run through the command line alone, with this interpreter, so any release will do.
+Live runs go at once, each on half of the CPUs, so that the machine's drift affects both alike.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,7 @@ LIVE = {
 }
 START_UP = "start-up"
 
+_OVERLAP_SECONDS = 3  # that a run goes on unmeasured, for a neighbour that started later
 _NO_STOP_RULES = ["stop.env_steps=null", "stop.eval_return=null"]
 _NO_EVALUATION = ["evaluation.every=1e9", "evaluation.episodes=1"]  # but one, after the run
 _FIND_PACKAGES = """
@@ -63,12 +66,13 @@ class Side:
         self._environment.pop("PYTHONDONTWRITEBYTECODE", None)
         self._check_imports()
 
-    def train(self, *arguments: str) -> Path:
+    def train(self, *arguments: str, cpus: list[int] | None = None) -> Path:
         """Returns the run's folder."""
+        pinned = ["taskset", "-c", ",".join(map(str, cpus))] if cpus else []
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         log = folder / "output.log"
         with log.open("wb") as output:
-            train = command("train", *arguments, "--run-dir", folder / "run")
+            train = [*pinned, *command("train", *arguments, "--run-dir", folder / "run")]
             run = subprocess.Popen(
                 train, stdout=output, stderr=output, cwd=folder, env=self._environment
             )
@@ -123,10 +127,15 @@ def compare_weights(sides: dict[str, Side], preset: str) -> dict[str, Any]:
     return {"largest_difference": difference, "updates": updates}
 
 
-def live_rates(side: Side, workload: str, seconds: float) -> Figures:
+def live_rates(side: Side, workload: str, seconds: float, cpus: list[int]) -> Figures:
     stop = SETTLING_SECONDS + seconds
-    settings = [*_NO_STOP_RULES, *_NO_EVALUATION, "checkpoint.replay=false", f"stop.seconds={stop}"]
-    run = side.train(*LIVE[workload], *settings)
+    settings = [
+        *_NO_STOP_RULES,
+        *_NO_EVALUATION,
+        "checkpoint.replay=false",
+        f"stop.seconds={stop + _OVERLAP_SECONDS}",
+    ]
+    run = side.train(*LIVE[workload], *settings, cpus=cpus)
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     progress = [row for row in lines if row["kind"] == "progress"][:-1]  # the last spans the exit
     rows = [row for row in progress if SETTLING_SECONDS <= row["seconds"] <= stop]
@@ -152,11 +161,20 @@ def compare_speed(
 ) -> dict[str, Any]:
     """For each figure, the spread of each side and that of new ÷ old within a round."""
 
-    def measure(side: Side) -> Figures:
-        return start_up_time(side) if workload == START_UP else live_rates(side, workload, seconds)
+    def one_round(names: list[str]) -> dict[str, Figures]:
+        if workload == START_UP:
+            return {name: start_up_time(sides[name]) for name in names}
+        cpus = sorted(os.sched_getaffinity(0))
+        half = max(1, len(cpus) // 2)
+        with ThreadPoolExecutor(2) as pool:
+            runs = {
+                name: pool.submit(live_rates, sides[name], workload, seconds, own)
+                for name, own in zip(names, (cpus[:half], cpus[-half:]), strict=True)
+            }
+        return {name: run.result() for name, run in runs.items()}
 
-    orders = [("old", "new"), ("new", "old")]
-    pairs = [{name: measure(sides[name]) for name in orders[turn % 2]} for turn in range(rounds)]
+    orders = [["old", "new"], ["new", "old"]]
+    pairs = [one_round(orders[turn % 2]) for turn in range(rounds)]
     return {
         figure: {name: spread([pair[name][figure] for pair in pairs]) for name in sides}
         | {"new_vs_old": spread([pair["new"][figure] / pair["old"][figure] for pair in pairs])}

@@ -18,6 +18,7 @@ from rig import LISTING, Rig, plan_for, weights_of
 from test_recovery import wait_until_whole
 
 from qtroupe.agents import ExplorationContext, at_action, load_policy, mask_logits
+from qtroupe.agents.export import export_onnx
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.learner.trainer import Trainer
@@ -67,8 +68,9 @@ def test_it_survives_a_killed_learner_resumes_solves_cartpole_and_exports(comman
     if name in OWN_METRIC:
         assert any(f"algorithm/{OWN_METRIC[name]}" in row for row in commands.metrics("progress"))
 
-    assert commands.run("export", "run").returncode == 0
-    session, policy = onnxruntime.InferenceSession(run / "policy.onnx"), load_policy(run, name)
+    policy = load_policy(run, name)
+    export_onnx(policy.runner, run / "policy.onnx")
+    session = onnxruntime.InferenceSession(run / "policy.onnx")
     env, over = gym.make("CartPole-v1"), False
     observation, names = env.reset(seed=0)[0], [one.name for one in session.get_outputs()]
     while not over:

@@ -93,17 +93,17 @@ def test_munchausen_terms_on_literal_numbers(array):
     q = array([[1e6, 2.0, 2.0 + math.log(3) / 2], [5.0, -90.0, 5.0], [1.0, 2.0, 3.0]])
     mask = array([[False, True, True], [True, True, False], [False, False, False]])
     assert td.soft_value(q, mask, 0.5).tolist() == pytest.approx([2 + math.log(2), 5, 0])
-    config = load_config("cartpole", {"agent": {"munchausen": 0.9, "munchausen_temperature": 0.5}})
+    agent = {"munchausen": 0.9, "munchausen_temperature": 0.5}
     wanted = [0.9 * 0.5 * math.log(1 / 4), -0.9, 0]
     zeros = array([0.0, 0.0, 0.0])
     steps = Steps(array([1, 1, 0]), None, mask, None, returns=zeros, discounts=zeros[:1])
 
-    def target(vdn):
-        algorithm = SimpleNamespace(config=config, spec=SimpleNamespace(vdn=vdn))
-        return ApeX._q_and_target(algorithm, steps, q, zeros)[1]
+    def target(method):
+        config = load_config("cartpole", {"agent": agent, "team.method": method})
+        return ApeX._q_and_target(SimpleNamespace(config=config), steps, q, zeros)[1]
 
-    assert target(vdn=False).tolist() == pytest.approx(wanted)
-    assert target(vdn=True).item() == pytest.approx(sum(wanted))
+    assert target("independent").tolist() == pytest.approx(wanted)
+    assert target("vdn").item() == pytest.approx(sum(wanted))
 
 
 @algorithms
