@@ -1,7 +1,7 @@
 """This checkout against another git revision: the weights that seeded runs end with, and speed.
 
 Both sides run through the command line alone, with this interpreter, so any release will do.
-Live runs go at once, each on half of the CPUs, so that the machine's drift affects both alike.
+Live runs go at once and share one CPU, since virtual CPUs differ and drift by more than the sides.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from safetensors.numpy import load_file
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 RELEASE = "68d7c1d"
-SETTLING_SECONDS = 4  # of a live run, in which replay warms up
+SETTLING_SECONDS = 8  # of a live run, in which replay warms up
 
 SEEDED = {
     "cartpole": ["stop.env_steps=30000"],
@@ -44,7 +44,7 @@ LIVE = {
 }
 START_UP = "start-up"
 
-_OVERLAP_SECONDS = 3  # that a run goes on unmeasured, for a neighbour that started later
+_OVERLAP_SECONDS = 6  # that a run goes on unmeasured, for a neighbour that started later
 _NO_STOP_RULES = ["stop.env_steps=null", "stop.eval_return=null"]
 _NO_EVALUATION = ["evaluation.every=1e9", "evaluation.episodes=1"]  # but one, after the run
 _FIND_PACKAGES = """
@@ -164,12 +164,11 @@ def compare_speed(
     def one_round(names: list[str]) -> dict[str, Figures]:
         if workload == START_UP:
             return {name: start_up_time(sides[name]) for name in names}
-        cpus = sorted(os.sched_getaffinity(0))
-        half = max(1, len(cpus) // 2)
+        cpus = [min(os.sched_getaffinity(0))]
         with ThreadPoolExecutor(2) as pool:
             runs = {
-                name: pool.submit(live_rates, sides[name], workload, seconds, own)
-                for name, own in zip(names, (cpus[:half], cpus[-half:]), strict=True)
+                name: pool.submit(live_rates, sides[name], workload, seconds, cpus)
+                for name in names
             }
         return {name: run.result() for name, run in runs.items()}
 
