@@ -43,6 +43,21 @@ def load_config(source: Source, overrides: Overrides = ()) -> Config:
     settings = _settings(_read(source))
     if _is_a_runs_own(source):
         settings = FORMER_DEFAULTS | settings
+    return _overridden(settings, overrides)
+
+
+def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = "") -> Config:
+    """Reads the text of a run's config.
+
+    Keys that the run's release did not know keep that release's behaviour. They are those that
+    the run's `record` of its config lacks.
+    """
+    known = _settings(_parse_tree(record, RUN_CONFIG))
+    former = {key: value for key, value in FORMER_DEFAULTS.items() if key not in known}
+    return _overridden(former | _settings(_parse_tree(text, RUN_CONFIG)), overrides)
+
+
+def _overridden(settings: dict[str, Any], overrides: Overrides) -> Config:
     pairs = list(_read_overrides(overrides))
     for place, (key, value) in enumerate(pairs):
         _override(settings, key, value)
@@ -110,14 +125,18 @@ def _read(source: Source) -> Mapping[str, Any]:
         path = PRESETS[str(source)]
     try:
         with path.open("rb") as file:
-            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
+            return _parse_tree(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         raise ConfigError(
             f"{source} is no preset, and cannot be read as a file: {error.strerror}."
             f"{suggest(str(source), PRESETS)} The presets are {', '.join(PRESETS)}."
         ) from None
+
+
+def _parse_tree(text: bytes | str, name: str) -> Mapping[str, Any]:
+    tree = parse_yaml(text, name)
     if tree is not None and not isinstance(tree, dict):
-        raise ConfigError(f"{path}: expected keys and values, such as `env: {{id: CartPole-v1}}`")
+        raise ConfigError(f"{name}: expected keys and values, such as `env: {{id: CartPole-v1}}`")
     return tree or {}
 
 

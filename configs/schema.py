@@ -301,6 +301,9 @@ class CheckpointConfig(Section):
     """How many of each are kept."""
     replay: bool = True
     """Write replay snapshots. Without them, replay fills anew after a restart."""
+    if_lost: Literal["refuse", "use_policy"] = "refuse"
+    """If the run has had a checkpoint and none is whole: `refuse` to go on, or `use_policy`, which
+    [goes on from the newest policy file](recovery.md#a-lost-checkpoint)."""
 
 
 class StopConfig(Section):

@@ -4,9 +4,10 @@ An archive is an uncompressed `.npz`, so each array has a CRC-32 and nothing is 
 `header` is JSON with the format's version, the run's id, the arrays' names and other facts.
 """
 
+import contextlib
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -47,7 +48,7 @@ class ArchiveSeries:
 
     def paths(self) -> list[Path]:
         """The series' files, newest first."""
-        return sorted(self.folder.glob(f"{self._stem}-{'[0-9]' * 9}.npz"), reverse=True)
+        return series_paths(self.folder, self._stem)
 
     def add(self, archive: Archive) -> None:
         """Writes the next archive, and deletes the oldest only once it is whole on disk."""
@@ -86,21 +87,43 @@ class ArchiveSeries:
 
     def read(self, path: Path, arrays: bool = True) -> Archive:
         """Reads one archive, checking its format and run. `arrays=False` reads only the facts."""
-        try:
-            with path.open("rb") as file, np.load(file) as members:
-                header = json.loads(members["header"].tobytes())
-                check_format(path, header["format"], self._version)
-                if header["run_id"] != self._run_id:
-                    raise ConfigError(f"--run-dir: {path} belongs to another run")
-                names = enumerate(header["arrays"] if arrays else [])
-                return Archive(header["facts"], {name: members[f"arr_{i}"] for i, name in names})
-        except (ConfigError, PermissionError, MemoryError):
-            raise
-        except Exception as error:  # zipfile and NumPy raise many kinds for bad bytes
-            raise DamagedError(f"{path} is damaged ({error})") from None
+        return read_archive(path, self._version, self._run_id, arrays)
 
     def close(self) -> None:
         self._lock.close()
+
+
+def series_paths(folder: Path, stem: str) -> list[Path]:
+    """The files of a series, newest first."""
+    return sorted(folder.glob(f"{stem}-{'[0-9]' * 9}.npz"), reverse=True)
+
+
+def read_archive(path: Path, version: int, run_id: str, arrays: bool = True) -> Archive:
+    """Reads one archive of this run, with a format up to `version`, and takes no lock."""
+    with _opened(path) as (header, members):
+        check_format(path, header["format"], version)
+        if header["run_id"] != run_id:
+            raise ConfigError(f"--run-dir: {path} belongs to another run")
+        names = enumerate(header["arrays"] if arrays else [])
+        return Archive(header["facts"], {name: members[f"arr_{i}"] for i, name in names})
+
+
+def run_id_of(path: Path) -> str:
+    """The run that wrote an archive of any format. Raises DamagedError if the file is cut."""
+    with _opened(path) as (header, _):
+        return header["run_id"]
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+    """An archive's header and members. What goes wrong within the block is a DamagedError."""
+    try:
+        with path.open("rb") as file, np.load(file) as members:
+            yield json.loads(members["header"].tobytes()), members
+    except (ConfigError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # zipfile and NumPy raise many kinds for bad bytes
+        raise DamagedError(f"{path} is damaged ({error})") from None
 
 
 def add_prefix(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:

@@ -8,10 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ..configs.changes import check_resumable
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import Overrides, dump_config, load_config, with_defaults
 from ..configs.schema import Config
-from ..coordinator.agreement import check_resumable
 from ..core.errors import ConfigError, RunError
 from ..core.files import write_atomic
 from ..protocol.keys import read_keys, write_keys

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..configs.changes import check_same_experiment
 from ..configs.loading import dump_config, load_config
 from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
-from ..coordinator.agreement import check_same_experiment
 from ..core.errors import ConfigError
 from ..core.files import lock_folder, user_path, write_atomic
 from ..tracking.run_folder import RunFolder
