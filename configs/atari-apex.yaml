@@ -5,6 +5,8 @@
 # - Adam takes the place of RMSprop, with the same learning rate and ε.
 # - The value and the advantages share one layer of 512, where the paper gives each its own.
 # - 256 environments in 4 actors stand in for the paper's 360 actors.
+# - rela ends an episode of training at a lost life, and this one plays whole games.
+#   `env.life_loss=terminal` does as rela does.
 # - A game that is cut after 30 minutes bootstraps from its last frame.
 # - It stops after a billion frames, not after five days.
 env: {id: ALE/Pong-v5, sticky_actions: false, life_loss: ignore, kwargs: {use_fire_reset: false}}

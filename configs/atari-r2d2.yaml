@@ -35,8 +35,10 @@ replay:
 learner:
   batch_size: 64
   lr: 1e-4
-  adam_eps: 1e-3
-  max_grad_norm: 80
+  # SEED RL sums the loss over a sequence's 80 steps, and ours is their mean. So its ε of 1e-3 and
+  # its clip of 80 are divided by 80.
+  adam_eps: 1.25e-5
+  max_grad_norm: 1
   target_every: 2500
   prefetch: 2
   soft_target: false

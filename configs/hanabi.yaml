@@ -43,8 +43,10 @@ replay:
 learner:
   batch_size: 64
   lr: 6.25e-5
-  adam_eps: 1.5e-5
-  max_grad_norm: 5
+  # hanabi_SAD sums the loss over a game's turns, and ours is their mean. So its ε of 1.5e-5 and its
+  # clip of 5 are divided by 65, about the turns of a well-played game.
+  adam_eps: 2.308e-7
+  max_grad_norm: 0.07692
   target_every: 2500
   soft_target: false
 evaluation: {episodes: 1000, envs: 250, every: 1e6}
