@@ -52,6 +52,8 @@ class Transitions:
     rows that need none.
     """
 
+    anchor, stride = 0, 1  # the time of an item's first trained row, and the steps between items
+
     def __init__(self, one_pass: bool) -> None:
         self._one_pass = one_pass
 
@@ -119,6 +121,7 @@ class Sequences:
 
     def __init__(self, config: AgentConfig, acting: nn.Module, trims: bool) -> None:
         self._config, self._acting, self._trims = config, acting, trims
+        self.anchor, self.stride = config.burn_in, config.sequence_stride
         # Anchors are a stride apart, so items can start at only these times.
         self._starts = sorted({0, *range(config.burn_in, 0, -config.sequence_stride)})
 

@@ -1,18 +1,29 @@
 """Sets the statistics of an algorithm's networks from some of the batches that it trains on."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..agents.networks.heads import rescale_head
 from ..agents.networks.network import Network
-from ..agents.networks.scales import guess_value_size
+from ..agents.networks.scales import Gather, guess_value_size
 from ..agents.networks.target import TargetNetwork
 from ..agents.td import rescale
 from ..agents.tensors import Tensors
-from ..core.experience import at
-from .optimization import Combine
+from ..core.experience import REWARD, Batch
+from ..core.spec import MASK
 
 _EVERY = 64  # updates
+
+
+class Sample(NamedTuple):
+    """What statistics are measured on. It holds no padding and no burn-in."""
+
+    observations: Tensors  # [n, ...]
+    rewards: Tensor | None  # [m], if the items are sequences
+    value_size: Tensor  # a guess, in units of reward
 
 
 def calibration_is_due(updates: int) -> bool:
@@ -33,34 +44,50 @@ def find_networks(algorithm: nn.Module) -> dict[Network, list[Network]]:
     }
 
 
+def take_sample(
+    batch: Batch, rows: Tensors, returns: Tensor, valid: Tensor, anchor: int, stride: int
+) -> Sample:
+    """The sample of a batch whose `rows`, `returns` and `valid` steps are on the device.
+
+    Items overlap, so each gives only the `stride` steps from its `anchor` time to the next item's,
+    and the last of an episode gives the final observation too. Then every stored row counts once.
+    """
+    times, players = len(next(iter(batch.rows.values()))), next(iter(rows.values())).shape[2]
+    time, after = np.arange(times)[:, None, None] - anchor, batch.after[:, None]
+    present = np.ones((times, len(after), players), bool)
+    if players > 1 and MASK in batch.rows:  # a player who is out has blank rows
+        present = batch.rows[MASK].any(-1)
+    steps = present & (time >= 0) & (time < np.minimum(after, stride))
+    finals = present & (time == after) & (after <= stride)
+
+    def where(chosen: np.ndarray) -> tuple[Tensor, ...]:
+        # Found on the host, or it would have to wait for a GPU to learn how many there are.
+        index = torch.from_numpy(np.stack(np.nonzero(chosen)))
+        return index.to(returns.device, non_blocking=True).unbind()
+
+    seen = where(steps | finals)
+    # A step's reward is in the next row. That of an episode's first row is a placeholder.
+    rewards = rows[REWARD][1:][where(steps)] if REWARD in rows else None
+    observations = {name: column[seen] for name, column in rows.items()}
+    return Sample(observations, rewards, guess_value_size(returns, valid))
+
+
 @torch.no_grad()
 def calibrate(
-    network: Network,
-    targets: list[Network],
-    rows: Tensors,
-    returns: Tensor,
-    valid: Tensor,
-    first: bool,
-    combine: Combine | None,
+    network: Network, targets: list[Network], sample: Sample, first: bool, gather: Gather
 ) -> None:
-    """Adds one batch. It writes in place, so that a captured CUDA graph sees the new values."""
+    """Adds one batch. It writes in place, so that a captured CUDA graph sees the new values.
+
+    Learners must hold the same weights, so each computes the statistics of all their samples.
+    """
     if first:
-        network.find_backgrounds(at(rows, -1))
-    network.observe(rows)
+        network.find_backgrounds(sample.observations, gather)
+    network.observe(sample.observations, sample.rewards, gather)
     if network.unit:
-        guess = guess_value_size(returns, valid)
-        guess = rescale(guess) if network.spec.value_rescaling else guess
-        counted = (guess > 0).float()
-        guess, counted = combine([guess, counted]) if combine else (guess, counted)
-        factor = network.unit.observe(guess, counted)
+        guess = gather(sample.value_size).amax()
+        factor = network.unit.observe(rescale(guess) if network.spec.value_rescaling else guess)
         for one in (network, *targets):
             rescale_head(one.head, factor)
-    statistics = network.statistics()
-    if combine and statistics:  # learners must hold the same weights
-        ones = statistics[0].new_ones(())
-        *sums, count = combine([one.double() for one in (*statistics, ones)])
-        for one, total in zip(statistics, sums, strict=True):
-            one.copy_(total / count)
     for target in targets:
-        for ours, theirs in zip(statistics, target.statistics(), strict=True):
+        for ours, theirs in zip(network.statistics(), target.statistics(), strict=True):
             theirs.copy_(ours)

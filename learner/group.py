@@ -127,6 +127,12 @@ class Group:
         parts = flat.split([tensor.numel() for tensor in tensors])
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
+    def gather(self, tensor: Tensor) -> Tensor:
+        """All learners' tensors, stacked. It is a sum, which every backend has for every device."""
+        stacked = tensor.new_zeros(self._size, *tensor.shape)
+        stacked[distributed.get_rank()] = tensor
+        return self.sum([stacked])[0]
+
     def _gather_bytes(self, text: str) -> list[bytes]:
         """Each learner's short text. `all_gather_object` would pickle."""
         ours = torch.tensor(list(text.encode()[-128:].ljust(128, b"\0")), dtype=torch.uint8)

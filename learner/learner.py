@@ -100,8 +100,7 @@ class Learner:
         watch.lap(WAITING)
         if staged and share is not None:
             self._staged = None
-            combine = self._group.sum if self._group else None
-            self._started.append(self._trainer.start(staged, share, combine))
+            self._started.append(self._trainer.start(staged, share, self._group))
             if self._tuner:
                 self._tuner.count_update()
         self._return_priorities()

@@ -3,7 +3,7 @@
 import functools
 import logging
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from ..agents.algorithm import Algorithm, Loss
 from ..agents.batch import TrainingBatch
 from ..agents.devices import choose_device, mixes_precision
 from ..agents.loading import build_algorithm
+from ..agents.networks.scales import alone
 from ..agents.returns import item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
@@ -22,10 +23,13 @@ from ..core.archive import Archive, add_prefix, strip_prefix
 from ..core.errors import ConfigError, RunError
 from ..core.experience import RETURN, Batch
 from .batches import Sequences, Transitions
-from .calibration import calibrate, calibration_is_due, find_networks
+from .calibration import Sample, calibrate, calibration_is_due, find_networks, take_sample
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, Result
 from .metrics import MetricTotals
 from .optimization import Combine, Optimizers
+
+if TYPE_CHECKING:
+    from .group import Group
 
 _ONE_PASS_PRODUCTS = 2**19  # parameters × items, up to which calls cost more than arithmetic
 _PLAYER_WEIGHTS, _TEAM_WEIGHTS = "player_weights", "team_weights"
@@ -93,10 +97,10 @@ class Trainer:
         return self.algorithm.updates
 
     def update(
-        self, batch: Batch, share: float = 1.0, combine: Combine | None = None
+        self, batch: Batch, share: float = 1.0, group: "Group | None" = None
     ) -> np.ndarray | None:
         """All three stages at once. Returns the batch's new priorities, if the loss gives any."""
-        return self.finish(self.start(self.stage(batch), share, combine))
+        return self.finish(self.start(self.stage(batch), share, group))
 
     def stage(self, batch: Batch) -> Staged:
         """Sends a batch to the device. Any thread may call it, also during an update."""
@@ -108,11 +112,12 @@ class Trainer:
             arrays[name] = valid * batch.weights[:, None] / np.float32(valid.sum())
         return Staged(batch, {1: team, players.shape[2]: players}, self._backend.upload(arrays))
 
-    def start(self, staged: Staged, share: float = 1.0, combine: Combine | None = None) -> Started:
-        """Starts an update. In a group, `share` scales this loss and `combine` adds up."""
+    def start(self, staged: Staged, share: float = 1.0, group: "Group | None" = None) -> Started:
+        """Starts an update. In a `group` of learners, `share` scales this one's loss."""
         tensors = self._backend.receive(staged.delivery)
         if calibration_is_due(self.updates):
-            self._calibrate(tensors, combine)
+            self._calibrate(staged.batch, tensors, group)
+        combine = group.sum if group else None
         update = functools.partial(self.gradient_step, share=share, combine=combine)
         # A batch is smaller while a shard is late.
         usual = combine is None and len(staged.batch.keys) == self._config.learner.batch_size
@@ -189,12 +194,16 @@ class Trainer:
             ) from None
         self.algorithm.updates = state.facts["updates"]
 
-    def _calibrate(self, tensors: Tensors, combine: Combine | None) -> None:
+    def _sample(self, batch: Batch, tensors: Tensors) -> Sample:
         each = tensors[_PLAYER_WEIGHTS]
         valid = (tensors.get(_TEAM_WEIGHTS, each) if self._vdn else each) > 0
         rows, returns = strip_prefix("rows", tensors), tensors[f"records/{RETURN}"]
+        return take_sample(batch, rows, returns, valid, self._items.anchor, self._items.stride)
+
+    def _calibrate(self, batch: Batch, tensors: Tensors, group: "Group | None") -> None:
+        sample, gather = self._sample(batch, tensors), group.gather if group else alone
         for network, targets in self._networks.items():
-            calibrate(network, targets, rows, returns, valid, not self.updates, combine)
+            calibrate(network, targets, sample, not self.updates, gather)
 
 
 def allows_cuda_graphs(algorithm: Algorithm) -> bool:

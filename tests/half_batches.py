@@ -19,15 +19,24 @@ def flat(trainer):
     return np.concatenate([value.ravel() for value in weights_of(trainer).values()])
 
 
-def calibrated(frozen, batch, group):
-    """Each learner sees other statistics, and both must end with the same."""
+def calibrated(frozen, batch, whole, group):
+    """Each learner sees other values. Both must end with the statistics of the whole batch."""
     plan = plan_for("Spell", EPISODES, algorithm="r2d2", **SMALL | SCALED)
     config = plan.config.model_copy(update={"learner": frozen.config.learner})
-    trainer = Trainer(dataclasses.replace(plan.agent, config=config))
+    trainer, alone = (Trainer(dataclasses.replace(plan.agent, config=config)) for _ in range(2))
     start = flat(trainer)
     for _ in range(2):
-        trainer.update(batch, 0.5, group.sum)
-    return start, flat(trainer)
+        trainer.update(batch, 0.5, group)
+        alone.update(whole)
+    result = {
+        "scaled": flat(trainer).tolist(),
+        "scaled_moved": float(abs(flat(trainer) - start).max()),
+    }
+    for name, one in [("moments", trainer), ("moments_alone", alone)]:
+        network = one.algorithm.network
+        parts = network.encoders[0].standardizer.moments, network.rewards.moments
+        result[name] = torch.cat(parts, 1).flatten().tolist()
+    return result
 
 
 def against_one(agent, rank, group, ours, whole, earlier_updates=0):
@@ -41,7 +50,7 @@ def against_one(agent, rank, group, ours, whole, earlier_updates=0):
     trainer.import_state(group.first_learners(trainer.export_state()))
     for _ in range(3):
         share = group.agree(float(ours.weight_scale), ours.count_trained(16), 60)
-        trainer.update(ours, share, group.sum)
+        trainer.update(ours, share, group)
         alone.update(whole)
     return {
         "weights": flat(trainer).tolist(),
@@ -79,9 +88,7 @@ def main(store, rank, device="cpu"):
     result = against_one(agent, rank, group, ours, whole)
     result["adamw"] = against_one(adamw, rank, group, ours, whole)
     result["restored_adamw"] = against_one(adamw, rank, group, ours, whole, earlier_updates=2)
-    start_of_scaled, scaled = calibrated(frozen, ours, group)
-    result["scaled"] = scaled.tolist()
-    result["scaled_moved"] = float(abs(scaled - start_of_scaled).max())
+    result |= calibrated(frozen, ours, whole, group)
     print(json.dumps(result))
 
 

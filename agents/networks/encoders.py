@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...core.spec import Leaf
-from .scales import Standardizer
+from .scales import Gather, Standardizer, alone
 from .spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, image_shape
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
@@ -19,7 +19,7 @@ class Encoder(nn.Module):
 
     features: int
 
-    def observe(self, values: Tensor) -> None:
+    def observe(self, values: Tensor, gather: Gather = alone) -> None:
         """Adds `[n, *seen_shape]` values to any statistics that it keeps."""
 
     def arrange(self, values: Tensor) -> Tensor:
@@ -36,9 +36,9 @@ class Flat(Encoder):
         self.standardizer = Standardizer(self.features) if plan.normalize else None
         self._scale = plan.scale
 
-    def observe(self, values: Tensor) -> None:
+    def observe(self, values: Tensor, gather: Gather = alone) -> None:
         if self.standardizer:
-            self.standardizer.observe(self._flatten(values))
+            self.standardizer.observe(self._flatten(values), gather)
 
     def forward(self, values: Tensor) -> Tensor:
         values = as_bytes(self._flatten(values)).float()
@@ -119,10 +119,9 @@ class Image(Encoder):
             pixels = torch.stack(pixels.unbind(-1), -1)
         return pixels.contiguous().movedim((first, first + 1), self._axes)
 
-    def observe(self, values: Tensor) -> None:
+    def observe(self, values: Tensor, gather: Gather = alone) -> None:
         if self.standardizer:
-            for part in self._pixels(values).split(self._slice_length()):
-                self.standardizer.observe(part)
+            self.standardizer.observe(self._pixels(values), gather)
 
     def median(self, values: Tensor) -> Tensor:
         return self._pixels(values).float().median(0).values

@@ -15,9 +15,10 @@ from .custom_encoder import CustomEncoder
 from .encoders import Categorical, Encoder, Flat, Image
 from .focus import Focus
 from .hanabi import CardBeliefs
-from .scales import Standardizer, ValueUnit
+from .scales import Gather, Standardizer, ValueUnit
 from .spec import EncoderPlan, NetworkSpec
 
+_BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _ENCODERS = {
     "flat": Flat,
     "one_hot": Categorical,
@@ -148,19 +149,21 @@ class Network(nn.Module):
             leaf.name: encoder.arrange(rows[leaf.name]) for leaf, encoder in self._leaves
         }
 
-    def find_backgrounds(self, rows: Tensors) -> None:
-        """Sets each image's background from `[batch, player, ...]` rows."""
+    def find_backgrounds(self, observations: Tensors, gather: Gather) -> None:
+        """Sets each image's background from `[n, ...]` observations."""
         for leaf, encoder in self._leaves:
             if isinstance(encoder, Image) and encoder.background is not None:
-                encoder.background.copy_(encoder.median(rows[leaf.name].flatten(0, 1)))
+                images = observations[leaf.name]
+                median = encoder.median(images[:: -(-len(images) // _BACKGROUND_IMAGES)])
+                encoder.background.copy_(gather(median).median(0).values)
 
-    def observe(self, rows: Tensors) -> None:
-        """Adds `[time, batch, player, ...]` rows to the statistics of the inputs."""
+    def observe(self, observations: Tensors, rewards: Tensor | None, gather: Gather) -> None:
+        """Adds `[n, ...]` observations and `[m]` rewards to the statistics of the inputs."""
         for leaf, encoder in self._leaves:
-            for values in rows[leaf.name]:
-                encoder.observe(values.flatten(0, 1))
+            encoder.observe(observations[leaf.name], gather)
         if self.rewards:
-            self.rewards.observe(rows[REWARD])
+            assert rewards is not None, "a network with memory learns from sequences"
+            self.rewards.observe(rewards, gather)
 
     def statistics(self) -> list[Tensor]:
         """The tensors that are set from batches, and not by gradients."""

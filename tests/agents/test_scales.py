@@ -6,24 +6,21 @@ import dataclasses
 import gymnasium as gym
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
-from rig import SCALED, plan_for
+from known_envs import spell_reward
+from reference import Episode
+from rig import OBSERVATION, SCALED, plan_for
 from test_learner import Frozen, algorithms
 from test_tuned_learner import filmed
 
 from qtroupe.agents import load_policy
 from qtroupe.agents.networks.network import build_encoder
-from qtroupe.agents.networks.scales import Standardizer, ValueUnit, guess_value_size
-from qtroupe.core.archive import strip_prefix
+from qtroupe.agents.networks.scales import Standardizer, ValueUnit, alone, guess_value_size
+from qtroupe.core.experience import Batch
 from qtroupe.launch import train
-from qtroupe.learner.calibration import calibrate
+from qtroupe.learner.calibration import calibrate, take_sample
 from qtroupe.learner.trainer import Trainer
-
-
-def calibration_inputs(trainer, batch):
-    """A batch's rows, its returns, and which of those are valid."""
-    tensors = trainer.stage(batch).delivery.tensors
-    return strip_prefix("rows", tensors), tensors["records/return"], tensors["player_weights"] > 0
 
 
 class InOtherUnits(gym.Wrapper):
@@ -87,6 +84,67 @@ def test_statistics_equal_those_of_all_batches_at_once():
     assert standardizer(torch.full((4,), 1e30)).tolist() == [10, 10, 0, 10]
 
 
+class Counts(gym.Env):
+    """Shows 0, 1, 2 and 3, and pays 10, 20 and 30."""
+
+    observation_space, action_space = gym.spaces.Box(0, 3, (1,)), gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.count = 0
+        return np.float32([0]), {}
+
+    def step(self, action):
+        self.count += 1
+        return np.float32([self.count]), 10.0 * self.count, self.count == 3, False, {}
+
+
+def test_a_runs_statistics_are_those_of_its_episodes_without_padding(tmp_path):
+    config = {"algorithm": "r2d2", "env.id": Counts, "replay.warmup": 100, "stop.env_steps": 500}
+    run = train(config, run_dir=tmp_path / "run", inline=True, quiet=True).run_dir
+    stored = safetensors.numpy.load_file(run / "last.safetensors")
+    # The mean, the variance, the minimum and the maximum.
+    assert stored["encoders.0.standardizer.moments"][:, 0] == pytest.approx([1.5, 1.25, 0, 3])
+    assert stored["rewards.moments"][:, 0] == pytest.approx([20, 200 / 3, 10, 30])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "apex", "agent__n_step": 5},
+        {"algorithm": "r2d2"},
+        {"algorithm": "r2d2", "agent__burn_in": 7, "agent__sequence_length": 5, "agent__stride": 2},
+        {"algorithm": "r2d2", "agent__burn_in": 0, "agent__sequence_length": 7, "agent__stride": 7},
+    ],
+)
+def test_each_row_and_reward_of_an_episode_is_in_the_statistics_once(transport, settings):
+    frozen = Frozen(transport, **settings)
+    sample = frozen.trainer._sample(
+        frozen.batch, frozen.trainer.stage(frozen.batch).delivery.tensors
+    )
+    seen = sorted(sample.observations[OBSERVATION].int().tolist())
+    reached = {(name, number): time for name, number, time in seen}
+    assert seen == [[*key, time] for key, last in reached.items() for time in range(last + 1)]
+    episodes = {Episode(frozen.config, *key): last for key, last in reached.items()}
+    assert sum(one.length == last for one, last in episodes.items()) >= len(episodes) - 3 > 10
+    if sample.rewards is not None:
+        paid = [
+            spell_reward(one.number, time, one.actions[time])
+            for one, last in episodes.items()
+            for time in range(min(last + 1, one.length))
+        ]
+        assert sorted(sample.rewards.tolist()) == sorted(paid)
+
+
+def test_a_player_who_is_out_is_in_no_statistic():
+    values = np.float32([[1, 2], [3, 0], [5, 0]])[:, None]  # [time, batch, player]
+    arrays = {OBSERVATION: values, "reward": values, "action_mask": values[..., None] > 0}
+    batch = Batch(np.arange(1), np.ones(1), np.int64([0]), np.int64([2]), arrays, {})
+    rows = {name: torch.from_numpy(one) for name, one in arrays.items()}
+    sample = take_sample(batch, rows, torch.ones(1), torch.tensor([True]), anchor=0, stride=2)
+    assert sample.observations[OBSERVATION].tolist() == [1, 2, 3, 5]
+    assert sample.rewards.tolist() == [3, 0, 5]  # with the second player's last one
+
+
 def test_an_outlier_does_not_silence_its_feature_but_a_lasting_change_is_followed():
     torch.manual_seed(0)
     standardizer = Standardizer(1)
@@ -134,7 +192,7 @@ def test_the_guess_at_the_values_size_on_literal_numbers():
 def test_the_unit_waits_for_a_reward_and_then_averages():
     unit, steps = ValueUnit(), []
     for guess in (0, 0.25, 0, 0.75):
-        factor = unit.observe(torch.tensor(guess), torch.tensor(float(guess > 0)))
+        factor = unit.observe(torch.tensor(guess))
         steps.append((unit.size.item(), factor.item()))
     assert steps == [(1, 1), (0.25, 1), (0.25, 1), (0.5, 0.5)]
 
@@ -143,11 +201,12 @@ def test_the_unit_waits_for_a_reward_and_then_averages():
 def test_a_new_unit_changes_no_value_of_either_network(transport, algorithm):
     frozen = Frozen(transport, algorithm=algorithm, agent__network__output_scale=None)
     trainer, before = frozen.trainer, frozen.targets()
-    rows, returns, valid = calibration_inputs(trainer, frozen.batch)
+    sample = trainer._sample(frozen.batch, trainer.stage(frozen.batch).delivery.tensors)
     online, target = trainer.algorithm.network, trainer.algorithm.target.network
     for factor in (1, 1000, 0.001):
         size = online.unit.size.item()
-        calibrate(online, [target], rows, returns * factor, valid, False, None)
+        scaled = sample._replace(value_size=sample.value_size * factor)
+        calibrate(online, [target], scaled, False, alone)
         assert abs(online.unit.size.item() / size - 1) > 0.3
         for ours, theirs in zip(frozen.targets()[:2], before[:2], strict=True):
             assert torch.allclose(ours, theirs, atol=1e-5)
@@ -170,8 +229,8 @@ def test_statistics_go_into_checkpoints_and_to_the_target(transport, algorithm):
 
 def test_calibration_never_reads_a_value_on_the_host(transport):
     frozen, meta = filmed(transport, algorithm="r2d2", **SCALED), torch.device("meta")
-    rows, returns, valid = calibration_inputs(frozen.trainer, frozen.batch)
-    rows = {name: one.to(meta) for name, one in rows.items()}
+    tensors = frozen.trainer.stage(frozen.batch).delivery.tensors
+    sample = frozen.trainer._sample(frozen.batch, {n: one.to(meta) for n, one in tensors.items()})
     network = copy.deepcopy(frozen.trainer.algorithm.network).to(meta)
-    calibrate(network, [network], rows, returns.to(meta), valid.to(meta), True, None)
+    calibrate(network, [network], sample, True, alone)
     assert all(one.is_meta for one in network.statistics())

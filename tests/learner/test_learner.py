@@ -42,7 +42,7 @@ def reconfigured(agent, seed=None, **learner):
 
 def calibrate_on(trainer, batch):
     """The first update's calibration alone. The next update is then one that has none."""
-    trainer._calibrate(trainer.stage(batch).delivery.tensors, None)
+    trainer._calibrate(batch, trainer.stage(batch).delivery.tensors, None)
     trainer.algorithm.updates = 3
     assert not calibration_is_due(trainer.updates)
 
@@ -270,6 +270,31 @@ def test_updates_equal_plain_torch(transport, algorithm, loss, clip):
         theirs = getattr(plain.algorithm, network).state_dict()
         for name, value in getattr(ours.algorithm, network).state_dict().items():
             assert torch.allclose(value, theirs[name], atol=2e-6), name
+
+
+@pytest.mark.parametrize(
+    ("preset", "steps", "eps", "clip"), [("atari-r2d2", 80, 1e-3, 80), ("hanabi", 65, 1.5e-5, 5)]
+)
+def test_a_presets_update_equals_the_published_one_that_sums_over_time(
+    transport, preset, steps, eps, clip
+):
+    given = dotted_values(load_config(preset))
+    keys = "agent.loss agent.sequence_length agent.stride learner.adam_eps learner.max_grad_norm"
+    settings = {key.replace(".", "__"): given[key] for key in keys.split()}
+    episodes = {"episodes": [(steps, True)]}
+    frozen = Frozen(transport, "Spell", episodes, algorithm="r2d2", actors__envs=1, **settings)
+    ours, network = copy.deepcopy(frozen.trainer), frozen.trainer.algorithm.network
+    ours.update(frozen.batch)
+
+    q, target, valid = frozen.targets()
+    assert valid.all() and len(q) == steps
+    frozen.trainer.algorithm.td_loss(q, target).sum(0).mean().backward()
+    assert torch.nn.utils.clip_grad_norm_(network.parameters(), clip) > clip
+    # Adam's first step is lr·g / (|g| + ε), so small gradients show both the clip and ε.
+    assert any(((one.grad.abs() / eps).log10().abs() < 1).any() for one in network.parameters())
+    torch.optim.Adam(network.parameters(), frozen.config.learner.lr, eps=eps).step()
+    for one, other in zip(ours.algorithm.network.parameters(), network.parameters(), strict=True):
+        assert torch.allclose(one, other, rtol=0, atol=frozen.config.learner.lr / 100)
 
 
 def test_a_loss_that_overflows_leaves_the_weights_clean(transport):

@@ -132,6 +132,11 @@ def test_two_learners_on_half_a_batch_each_make_the_update_of_one(results):
         assert result["moved"] > 1e-3 and result["difference"] < 2e-6
 
 
+def test_two_learners_have_the_means_variances_and_ranges_of_their_whole_batch(results):
+    for result in results:
+        assert result["moments"] == pytest.approx(result["moments_alone"], rel=1e-9)
+
+
 @pytest.mark.parametrize("case", ["adamw", "restored_adamw"])
 def test_two_learners_equal_one_with_an_optimiser_of_torchs(results, case):
     """Where the first has restored its optimiser's state, the second's has none yet."""

@@ -79,8 +79,9 @@ def test_the_background_is_found_once_and_goes_with_the_weights(transport):
     frozen.trainer.update(frozen.batch)
     name, image = "encoders.0.background", "observation['image0']"
     found = weights_of(frozen.trainer)[name]
-    last = frozen.batch.rows[image][-1, :, 0]
-    wanted = np.quantile(last, 0.5, 0, method="lower").transpose(1, 2, 0, 3).reshape(12, 9, 9)
+    now, following = frozen.batch.rows[image][:, :, 0]
+    seen = np.concatenate([now, following[frozen.batch.after == 1]])  # with the final frames
+    wanted = np.quantile(seen, 0.5, 0, method="lower").transpose(1, 2, 0, 3).reshape(12, 9, 9)
     assert (found == wanted).all() and (
         export_weights(frozen.trainer.algorithm.target.network)[name] == found
     ).all()
