@@ -24,14 +24,15 @@ def format_status(report: dict[str, Any]) -> str:
     ]
     if "bottleneck" not in report:
         return "\n".join([*lines, report["error"]] if report["error"] else lines)
-    lines.append(
-        f"bottleneck: {report['bottleneck'] or 'none'} (actors wait {report['actors_waiting']:.0%} "
-        f"of the time, the learner {report['learner_waiting']:.0%})"
-    )
-    if report["missing"]:
+    if report["phase"] == "running":
         lines.append(
-            "missing: " + ", ".join(f"{n} {role}" for role, n in report["missing"].items())
+            f"bottleneck: {report['bottleneck'] or 'none'} (actors wait "
+            f"{report['actors_waiting']:.0%} of the time, the learner "
+            f"{report['learner_waiting']:.0%})"
         )
+    for label, key in (("missing", "missing"), ("waiting for", "awaited")):
+        if report[key]:
+            lines.append(f"{label}: " + ", ".join(f"{n} {role}" for role, n in report[key].items()))
     table = [("role", "host", "pid", "state", "rate", "lag (updates)", "restarts")] + [
         (
             f"{row['role']} {row['index']}",
@@ -46,6 +47,11 @@ def format_status(report: dict[str, Any]) -> str:
     ]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += [
+        "{role} {index} is {long_call[0]:.0f} s into one call, in {long_call[1]}".format(**row)
+        for row in report["roles"]
+        if row["long_call"]
+    ]
     return "\n".join(lines)
 
 

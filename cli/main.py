@@ -1,5 +1,6 @@
 """The `qtroupe` command. Each command imports what it needs, so that help and errors are quick."""
 
+import faulthandler
 import json
 import sys
 from pathlib import Path
@@ -7,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
+from ..core.children import own_process
 from ..core.errors import ConfigError, RunError
+from ..launch.interrupts import Interrupts
 from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
 from ..launch.trial_start import head_start
@@ -266,8 +269,12 @@ _add_role("evaluator", "Run the evaluator of a coordinator's run.")
 def main() -> None:
     """Exit status: 0 finished, 1 the run failed, 2 bad usage or config, 130 interrupted."""
     start_with_one_thread()
+    own_process()
+    faulthandler.enable()
     try:
-        app(prog_name="qtroupe")
+        # So that every command tidies up after SIGTERM and SIGHUP, as it does after Ctrl-C.
+        with Interrupts() as interrupts, interrupts.at_once():
+            app(prog_name="qtroupe")
     except (ConfigError, RunError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ConfigError) else 1)

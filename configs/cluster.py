@@ -33,8 +33,8 @@ class ClusterConfig(Section):
     insecure: bool = False
     """Allows addresses beyond loopback without keys. Anyone who reaches them can steer the run."""
     timeout: Annotated[Number, Field(gt=0)] = 600.0
-    """Seconds that a role waits for the coordinator, and the coordinator for a missing role or for
-    the next step or update."""
+    """Seconds after which one call into an environment or a network is stuck, and its role is
+    replaced. Also how long a role waits for the coordinator, and the coordinator for a role."""
 
     @property
     def host(self) -> str | None:

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import time
+from collections import Counter
 from typing import Any
 
 from ..configs.schema import Config
@@ -21,12 +22,16 @@ from ..tracking.results import Results, Summary
 from .agreement import Agreement
 from .meter import Meter
 from .roster import Clock, Member, Roster
+from .saving import FinalSave
 from .status import status_report
 
 METRICS_SECONDS = 1.0
 STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run could start
 EVALUATOR_SILENCE_SECONDS = 120.0  # after which the coordinator scores the last weights itself
 INTERRUPT_SECONDS = 4.0  # for the final evaluation after an interrupt
+NOTICE_SECONDS = 3.0  # after which the user is told whom the run's end waits for
+LONG_CALL_SECONDS = 5.0  # from which a call that the run's end cuts short is reported
+CRASH_LIMIT = 5  # of one role, with no work in between, where no supervisor counts them
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
 _MEMBERS_PER_TURN = 20  # larger runs renew their orders and files less often
 _BEATS_PER_SECOND = 200  # from all roles together, as far as a lease allows
@@ -65,6 +70,9 @@ class Coordinator:
         self._stopped_at: float | None = None
         self._interrupted_at: float | None = None
         self._spare_seen_at = -math.inf
+        self._final_save = FinalSave(config, self.roster, launched)
+        self._wait_announced = False
+        self._idle_crashes: Counter[str] = Counter()
         self._work_done = self._earlier_seconds = 0.0
         self._orders: wire.Orders | None = None
         self._turns = 0
@@ -87,10 +95,10 @@ class Coordinator:
     def finished(self) -> bool:
         if self.phase != "ended":
             return False
+        if self._final_save.awaited:
+            return self._stalled()
         now = time.monotonic()
         present = [member for member in self.roster.members.values() if member.present]
-        if any(member.ready and member.role in ("replay", "learner") for member in present):
-            return self._clock() - self._active_at > self.config.cluster.timeout  # it is saving
         spares_know = now > self._spare_seen_at + 3 * ASK_AGAIN_SECONDS
         return (not present and spares_know) or now - self._phase_at > FAREWELL_SECONDS
 
@@ -121,6 +129,18 @@ class Coordinator:
             self._watch()
         elif self.phase == "stopping":
             self._end_when_scored()
+        if self._stopped_at:
+            self._announce_wait(time.monotonic() - self._stopped_at)
+
+    def discount_pause(self, seconds: float) -> None:
+        """Takes the time for which the whole run was paused off its clock."""
+        if self._started_at and not self._stopped_at:
+            self._started_at += seconds
+
+    def excuse_stall(self) -> None:
+        """Says that the run waits for something which is sure to come or to fail."""
+        if self.phase in ("starting", "running"):
+            self._active_at = self._clock()
 
     def interrupt(self) -> None:
         self._interrupted_at = self._interrupted_at or time.monotonic()
@@ -140,11 +160,15 @@ class Coordinator:
             self._enter("ended")
 
     def conclude(self) -> Summary:
+        """Writes the results. A run whose state was not saved has failed."""
         for member in self.roster.members.values():
-            keeps_state = member.role == "replay" or (member.role, member.index) == ("learner", 0)
-            if keeps_state and member.ready and self._started_at:  # it never said that it had saved
+            age, place = member.long_call or (0, "")
+            if age > LONG_CALL_SECONDS and not member.saved:
                 name = self.roster.name(member)
-                _log.warning("%s was not seen to save, so a resume may start from before", name)
+                _log.warning("%s was last seen %.0f s into one call, in %s", name, age, place)
+        if problem := self._final_save.problem:
+            self.error = f"{self.error}\nAlso, {problem}" if self.error else problem
+            self.stop_reason = "failed"
         self._save_state()
         progress = self.meter.read(self.seconds)
         return self.results.conclude(progress, self.stop_reason or "failed", self.error)
@@ -189,6 +213,7 @@ class Coordinator:
                     if member.addresses != message.addresses:
                         self._orders = None
                     member.ready, member.addresses = message.ready, message.addresses
+                    member.long_call = message.long_call
                     # A claim may have overtaken this heartbeat.
                     steps = max(member.env_steps, message.counters.get("env_steps", 0))
                     if steps > member.env_steps:
@@ -214,13 +239,11 @@ class Coordinator:
                 return wire.Done()
             case wire.GetStatus():
                 own = {
-                    "phase": self.phase,
                     "eval_return": self.results.best_return,
                     "coordinator_refused": self._server.refused,
                 }
-                return wire.Status(
-                    report=status_report(self.roster, self.progress, self.meter.rates) | own
-                )
+                report = status_report(self.roster, self.phase, self.progress, self.meter.rates)
+                return wire.Status(report=report | own)
         raise unexpected(message, "the coordinator")
 
     def _hear(self, incarnation: str, notices: list[tuple[int, str]]) -> Member:
@@ -275,7 +298,9 @@ class Coordinator:
         name = self.roster.name(member)
         _log.debug("%s left: %s", name, leave.outcome)
         member.left, member.ready, member.counters = True, False, leave.counters
-        self._unsaved = True
+        member.saved, self._unsaved = leave.saved, True
+        if leave.outcome == "crashed":
+            self._note_crash(name, leave.error)
         # A latecomer on a host that is not set up for the run must not end it for the others.
         alone = leave.outcome == "misconfigured" and self._started_at and not self._launched
         if alone or leave.outcome == "crashed":
@@ -283,13 +308,35 @@ class Coordinator:
         elif leave.error:
             self.fail(f"{name}: {leave.error}", leave.outcome == "misconfigured")
         if leave.weights:
+            # However long the learner took, the evaluator gets its time.
+            self._interrupted_at = self._interrupted_at and time.monotonic()
             try:
                 self.results.add_final_weights(leave.weights)
             except ProtocolError as error:
                 self.fail(f"{name}: {error}")
 
+    def _note_crash(self, name: str, error: str | None) -> None:
+        """Gives a successor time to come, unless none of them gets any work done."""
+        self._stalled()
+        self._active_at = self._clock()
+        self._idle_crashes[name] += 1
+        if self._idle_crashes[name] >= CRASH_LIMIT and not self._launched:
+            self.fail(f"{name} keeps crashing, and the run stands still: {error}")
+
+    def _announce_wait(self, waited: float) -> None:
+        awaited = self._final_save.awaited
+        if awaited and waited > NOTICE_SECONDS and not self._wait_announced:
+            self._wait_announced = True
+            _log.warning(
+                "waiting for %s to finish and save. Interrupting %s gives that up.",
+                " and ".join(awaited),
+                "again" if self._interrupted_at else "twice",
+            )
+
     def _enter(self, phase: Phase) -> None:
         _log.debug("%s", phase)
+        if self.phase == "running":
+            self._final_save.begin()
         self.phase, self._phase_at, self._orders = phase, time.monotonic(), None
         self._active_at = self._clock()
         if phase == "running":
@@ -328,30 +375,39 @@ class Coordinator:
             self._save_state()  # first, so that no restart can take the curves back
             self.results.write_metrics("progress", self.progress)
             for member in [m for role in _NEEDED for m in self.roster.members_of(role)]:
-                if member.silence > self.config.cluster.timeout:
+                # A supervisor replaces a silent role, and counts its deaths.
+                if member.silence > self.config.cluster.timeout and not self._launched:
                     self.fail(f"{self.roster.name(member)} did not return within cluster.timeout")
             if self._stalled():
-                self.fail(
-                    "no step and no update within cluster.timeout: the actors are gone, "
-                    "or stuck in the environment"
-                )
+                missing = ", ".join(self.roster.missing()) or "no role"
+                self.fail(f"no step and no update within cluster.timeout, with {missing} missing")
 
     def _stalled(self) -> bool:
-        """Whether no work was done within the timeout. A stuck role still sends heartbeats."""
+        """Whether no work was done within the timeout, and none is under way."""
         total = self.roster.total
         done = total("actor", "env_steps") + total("learner", "updates")
         if self.phase == "stopping":
             done += total("evaluator", "played_steps")
         if done != self._work_done:
             self._work_done, self._active_at = done, self._clock()
+            self._idle_crashes.clear()
+        if any(map(self._is_in_hand, self.roster.members.values())):
+            self._active_at = self._clock()
         return self._clock() - self._active_at > self.config.cluster.timeout
+
+    def _is_in_hand(self, member: Member) -> bool:
+        """Whether a role is in a long call, on which its watchdog or a supervisor will decide."""
+        if member.left:
+            return False
+        return member.long_call is not None if member.present else self._launched
 
     def _end_when_scored(self) -> None:
         evaluators = [member for member in self.roster.members_of("evaluator") if not member.left]
         unscorable = not any(m.silence < EVALUATOR_SILENCE_SECONDS for m in evaluators)
         waited = time.monotonic() - self._interrupted_at if self._interrupted_at else 0
         scored = self.results.final_return is not None
-        if scored or waited > INTERRUPT_SECONDS or (self.results.final_weights and unscorable):
+        given_up = waited > INTERRUPT_SECONDS and not self._final_save.awaited
+        if scored or given_up or (self.results.final_weights and unscorable):
             self._enter("ended")
         elif self._stalled():
             self.fail("the final weights were not handed over and scored within cluster.timeout")

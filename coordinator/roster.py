@@ -54,6 +54,8 @@ class Member:
     allowed_steps: int = 0
     counters: dict[str, float] = field(default_factory=dict)  # totals since its process started
     notices_shown: int = 0
+    long_call: tuple[float, str] | None = None  # as in its last heartbeat
+    saved: bool = False  # it has left, and nothing that it held is lost
     moved_at: float = 0.0  # when an actor last took a step or got a grant
 
     @property

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..protocol.messages import Phase
 from ..tracking.metrics import Row
 from .roster import Member, Roster
 
@@ -28,7 +29,7 @@ def bottleneck_from_waits(actors: float, learner: float) -> str | None:
     return "learner" if actors > learner else "actors"
 
 
-def status_report(roster: Roster, progress: Row, rates: dict[str, float]) -> Report:
+def status_report(roster: Roster, phase: Phase, progress: Row, rates: dict[str, float]) -> Report:
     """The latest progress, the bottleneck, and a row for each role. `rates` are by incarnation."""
     newest, order = roster.newest_weights(), list(roster.slots)
     roles = [
@@ -39,6 +40,7 @@ def status_report(roster: Roster, progress: Row, rates: dict[str, float]) -> Rep
             "pid": member.pid,
             "state": _state(member),
             "silent_seconds": round(member.silence, 1),
+            "long_call": None if member.left else member.long_call,
             "rate": rates.get(incarnation, 0.0),
             "lag_updates": _lag(member, newest),
             "restarts": max(0, roster.starts[f"{member.role}-{member.index}"] - 1),
@@ -47,8 +49,10 @@ def status_report(roster: Roster, progress: Row, rates: dict[str, float]) -> Rep
         for incarnation, member in roster.members.items()
     ]
     return progress | {
-        "bottleneck": bottleneck(roster, progress),
-        "missing": roster.missing(),
+        "phase": phase,
+        "bottleneck": bottleneck(roster, progress) if phase == "running" else None,
+        "missing": roster.missing() if phase == "running" else {},
+        "awaited": roster.missing() if phase == "starting" else {},
         "roles": sorted(roles, key=lambda row: (order.index(row["role"]), row["index"])),
     }
 

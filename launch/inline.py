@@ -4,37 +4,72 @@ Nothing that a role does here depends on the clock, so a seed and a step budget 
 """
 
 import contextlib
+import logging
 import math
+import time
+from collections.abc import Callable
 
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import dump_config
-from ..coordinator.coordinator import Coordinator
+from ..coordinator.coordinator import NOTICE_SECONDS, Coordinator
 from ..core.errors import RunError
+from ..core.watchdog import StuckError, raising_if_stuck
 from ..protocol.membership import Membership
 from ..protocol.sockets import Transport
 from ..tracking.run_folder import RunFolder
+from .interrupts import Interrupts
+from .memory import run_bytes
+from .memory_watch import MemoryWatch
 from .plan import Plan
 from .roles.process import save
 from .roles.runner import RoleContext, RoleLoop, RoleRunner
 from .roles.runners import RUNNERS
 
 _TURNS_PER_STEP = 16
+_log = logging.getLogger(__name__)
 
 
 class InlineRoles:
     """Runs every role in this thread: the inline counterpart of `Supervisor`."""
 
     def __init__(
-        self, plan: Plan, coordinator: Coordinator, transport: Transport, folder: RunFolder
+        self,
+        plan: Plan,
+        coordinator: Coordinator,
+        transport: Transport,
+        folder: RunFolder,
+        interrupts: Interrupts,
     ) -> None:
         self._plan, self._coordinator = plan, coordinator
         self._transport, self._folder = transport, folder
         self._cleanup = contextlib.ExitStack()
         self._loops: dict[RoleRunner, RoleLoop] = {}
         self._shards: list[RoleLoop] = []
-        self._cut_short = False
+        self._interrupts = interrupts
+        self._half_changed: set[RoleLoop] = set()
+        self._memory = MemoryWatch(sum(run_bytes(plan, inline=True).values()), "the inline run")
+        self._notice_at: float | None = None
 
-    def start(self) -> None:
+    def run(self, after_step: Callable[[], bool]) -> None:
+        with raising_if_stuck(self._plan.config.cluster.timeout, self._look):
+            if after_step():
+                self._start()
+            while after_step():
+                self.step()
+
+    def process_groups(self) -> list[int]:
+        return []
+
+    def _look(self) -> None:
+        """Says what the main thread is too busy to say. It runs in the watchdog's thread."""
+        self._memory.look()
+        if self._interrupts.caught:
+            self._notice_at = self._notice_at or time.monotonic() + NOTICE_SECONDS
+            if time.monotonic() > self._notice_at:
+                self._notice_at = math.inf
+                _log.warning("waiting to finish and save. Interrupting again gives that up.")
+
+    def _start(self) -> None:
         """Registers and builds each role that the run needs, in the roster's order."""
         self._transport.run_servers = self._run_servers
         address = self._plan.config.cluster.coordinator
@@ -66,13 +101,19 @@ class InlineRoles:
         self._coordinator.step(0)
         for runner in [runner for runner in self._loops if runner.membership.dismissed]:
             self._leave(runner)
+        for _ in range(_TURNS_PER_STEP):
+            for loop in self._loops.values():
+                if self._interrupts.caught and self._coordinator.stop_reason is None:
+                    return
+                self._take_turn(loop)
+
+    def _take_turn(self, loop: RoleLoop) -> None:
         try:
-            for _ in range(_TURNS_PER_STEP):
-                for loop in self._loops.values():
-                    loop.step(0)
+            loop.step(0)
         except BaseException as error:
-            # After a bug or a second Ctrl-C, what the roles hold may be half changed.
-            self._cut_short = not isinstance(error, RunError)
+            # A bug, a stuck call or a second Ctrl-C has cut it short.
+            if isinstance(error, StuckError) or not isinstance(error, RunError):
+                self._half_changed.add(loop)
             raise
 
     def close(self) -> None:
@@ -86,12 +127,13 @@ class InlineRoles:
         loop = self._loops.pop(runner)
         if loop in self._shards:
             self._shards.remove(loop)
-        failure = None if self._cut_short or self._coordinator.phase == "starting" else save(runner)
+        sound = loop not in self._half_changed
+        failure = save(runner) if sound and self._coordinator.phase != "starting" else None
         outcome, error = ("failed", str(failure)) if failure else ("finished", None)
-        runner.membership.leave(outcome, error, runner.last_weights())
+        runner.membership.leave(outcome, error, runner.last_weights(), sound and not failure)
 
     def _run_servers(self) -> None:
         """Gives the coordinator and replay a turn. A client calls this in place of waiting."""
         self._coordinator.serve(0)
         for shard in self._shards:
-            shard.step(0)
+            self._take_turn(shard)

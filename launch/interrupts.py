@@ -1,49 +1,108 @@
-"""Ctrl-C and SIGTERM as a flag that loops check, so that nothing stops half-way."""
+"""The signals that ask for a run's end or its pause, handled so that nothing stops half-way."""
 
 import contextlib
+import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Schedulers signal a process both directly and through its parent or group.
 _DUPLICATE_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
+_entered: list["Interrupts"] = []
+
+
+@contextlib.contextmanager
+def _handling(numbers: Iterable[signal.Signals], handler: Callable[..., None]) -> Iterator[None]:
+    """Gives these signals to `handler` within the block. Only the main thread can."""
+    main = threading.current_thread() is threading.main_thread()
+    former: dict[signal.Signals, Any] = {n: signal.signal(n, handler) for n in numbers if main}
+    try:
+        yield
+    finally:
+        for number, one in former.items():
+            signal.signal(number, one or signal.SIG_DFL)
 
 
 class Interrupts:
-    """A context manager that catches SIGINT and SIGTERM.
+    """A context manager that catches SIGINT, SIGTERM and, unless `nohup` has it ignored, SIGHUP.
 
-    The first signal sets `caught`. The second raises KeyboardInterrupt at once.
+    The first signal sets `caught`, for loops to check. A later SIGINT or a second SIGTERM raises
+    KeyboardInterrupt at once. SIGHUP never insists, since a closing terminal sends several.
     """
 
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
         self.caught = False
-        self._caught_at = 0.0
-        self._on_first = on_first
-        self._former: dict[signal.Signals, Any] = {}
+        self._caught_at: dict[int, float] = {}
+        self._on_first, self._at_once = on_first, False
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
-        if threading.current_thread() is threading.main_thread():  # no other gets signals
-            self._former = {number: signal.signal(number, self._catch) for number in _SIGNALS}
+        hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+        numbers = [*_DUPLICATE_SECONDS, *[signal.SIGHUP] * hangs_up]
+        self._cleanup.enter_context(_handling(numbers, self._catch))
+        _entered.append(self)
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._former.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-    def _catch(self, number: int, _: object) -> None:
-        if self.caught:
-            # Schedulers signal a process both directly and through its parent or group.
-            if time.monotonic() - self._caught_at > _DUPLICATE_SECONDS[signal.Signals(number)]:
-                raise KeyboardInterrupt
-            return
-        self.caught, self._caught_at = True, time.monotonic()
-        self._on_first()
+        _entered.remove(self)
+        for outer in _entered if self.caught else ():  # to which a duplicate must be no news
+            outer.caught, outer._caught_at = True, self._caught_at
+        self._cleanup.close()
 
     @contextlib.contextmanager
     def at_once(self) -> Iterator[None]:
-        """Makes even the first signal raise KeyboardInterrupt, within this block."""
+        """Makes even the first signal raise KeyboardInterrupt, in a block with nothing to save."""
+        self._at_once = True
+        try:
+            if self.caught:
+                raise KeyboardInterrupt
+            yield
+        finally:
+            self._at_once = False
+
+    def _catch(self, number: int, _: object) -> None:
+        now, first = time.monotonic(), not self.caught
         self.caught = True
+        self._caught_at.setdefault(number, now)
+        if first and not self._at_once:
+            self._on_first()
+            return
+        times = self._caught_at
+        since = min(times.values()) if number == signal.SIGINT else times[number]
+        patience = _DUPLICATE_SECONDS.get(signal.Signals(number))
+        if first or (patience and now - since > patience):
+            raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def pausing(
+    groups: Callable[[], list[int]],
+    by: signal.Signals = signal.SIGSTOP,
+    on_continue: Callable[[float], None] = lambda _: None,
+) -> Iterator[None]:
+    """Passes Ctrl-Z on to these process groups, and continues them when this process goes on.
+
+    `on_continue` gets the length of the pause.
+    """
+
+    def send(number: signal.Signals) -> None:
+        for group in groups():
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, number)
+
+    def pause(*_: object) -> None:
+        started = time.monotonic()
+        send(by)
+        signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        try:
+            signal.raise_signal(signal.SIGTSTP)  # returns after `fg`, `bg` or SIGCONT
+        finally:
+            signal.signal(signal.SIGTSTP, pause)
+            send(signal.SIGCONT)
+            on_continue(time.monotonic() - started)
+
+    stoppable = signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
+    with _handling([signal.SIGTSTP] * stoppable, pause):
         yield
-        self.caught = False

@@ -12,6 +12,7 @@ from ..core.errors import RunError
 from ..core.experience import Arrays
 from ..core.machine import peak_memory
 from ..core.spec import MASK, MemoryHints
+from ..core.watchdog import raising_if_stuck
 from ..envs.opening import open_envs, probe_env
 from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
@@ -27,14 +28,16 @@ def preflight(config: Config, imports_algorithm: bool = False) -> Plan:
     """Unless it `imports_algorithm`, this process stays free of torch and of the user's classes."""
     with open_trial(config, imports_algorithm) as try_algorithm:
         seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
-        spec = probe_env(config.env, seed, config.team)
+        with raising_if_stuck(config.cluster.timeout):
+            spec = probe_env(config.env, seed, config.team)
         hints = MemoryHints(library_bytes=peak_memory() - peak)
         algorithm = try_algorithm(spec)
     plan = make_plan(config, RunFacts(spec, hints, algorithm))
     if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
         return plan
     sample = _Sample(plan)
-    with contextlib.suppress(RunError):  # an actor will meet it too, under `env.on_error`
+    # An actor will meet an error too, under `env.on_error`.
+    with contextlib.suppress(RunError), raising_if_stuck(config.cluster.timeout):
         sample.play(seed)
     hints = MemoryHints(sample.compression, sample.episode_steps, hints.library_bytes)
     return make_plan(config, RunFacts(spec, hints, algorithm))

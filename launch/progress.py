@@ -1,10 +1,12 @@
 """What the user sees of a run: a live panel on a terminal, and plain lines anywhere else."""
 
+import contextlib
 import datetime
 import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
@@ -74,6 +76,16 @@ def _duration(seconds: float) -> str:
     return str(datetime.timedelta(seconds=round(min(max(0, seconds), 1e10))))
 
 
+@contextlib.contextmanager
+def outliving_the_reader() -> Iterator[None]:
+    """Drops all further output once a terminal or pipe has closed: the run is worth more."""
+    try:
+        yield
+    except OSError:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+
+
 class Progress(logging.Handler):
     """Shows a run's progress. As a log handler, it also shows the coordinator's log above that."""
 
@@ -89,26 +101,25 @@ class Progress(logging.Handler):
 
     def __enter__(self) -> Self:
         if self._live:
-            self._live.start()
+            with outliving_the_reader():
+                self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._live:
-            self._live.stop()
+            with outliving_the_reader():
+                self._live.stop()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.say(record.getMessage())
 
     def say(self, line: str) -> None:
         """Prints a line, above the panel if there is one."""
-        if self._live:
-            self._live.console.print(Text(line), soft_wrap=True)
-        elif not self._quiet:
-            try:
+        with outliving_the_reader():
+            if self._live:
+                self._live.console.print(Text(line), soft_wrap=True)
+            elif not self._quiet:
                 print(line, flush=True)
-            except BrokenPipeError:  # the run is worth more than its reader
-                with Path(os.devnull).open("w") as nowhere:
-                    os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
     def show(self, coordinator: Coordinator) -> None:
         """Redraws the panel or prints a progress line, if one is due or the phase has changed."""
@@ -121,6 +132,7 @@ class Progress(logging.Handler):
             panel = Table.grid(padding=(0, 2))
             for name, fact in facts.items():
                 panel.add_row(Text(name, "bold"), Text(fact))
-            self._live.update(panel, refresh=True)
+            with outliving_the_reader():
+                self._live.update(panel, refresh=True)
         else:
             self.say(" | ".join(f"{name}: {fact}" for name, fact in facts.items()))

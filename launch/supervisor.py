@@ -8,19 +8,22 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
+from ..core import children
 from ..core.lifeline import Lifeline
+from ..core.stacks import ask_for_stack, last_stack
+from ..core.watchdog import IMPORT_SECONDS
 from ..protocol.messages import Role
 from ..tracking.run_folder import RunFolder
 from .restarts import BackOff, describe_exit, is_stopped
 from .user_modules import child_environment
 
 STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is replaced
-SILENT_SECONDS = 120.0  # the same for one without heartbeats, which native code can hold up
 HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are forgiven
 _FIRST_BACK_OFF = 0.25
 _EXIT_SECONDS = 2.0
@@ -39,10 +42,17 @@ class _Child:
     log: Path
     process: subprocess.Popen | None = None
     lifeline: Lifeline | None = None
+    tag: children.Tag = field(default_factory=children.Tag)
+    log_start: int = 0  # where its process's part of the log begins
     start_at: float = 0.0
     ready_at: float | None = None
     stopped_at: float | None = None
     back_off: BackOff = field(default_factory=lambda: BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS))
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether it is on its way, which on a busy machine can outlast `cluster.timeout`."""
+        return not self.ready_at and time.monotonic() < self.start_at + IMPORT_SECONDS
 
 
 class Supervisor:
@@ -56,14 +66,15 @@ class Supervisor:
             for index in range(slots)
         ]
 
-    def start(self) -> None:
-        for child in self._children:
-            if self._coordinator.needs(child.role, child.index):
-                self._start(child)
+    def run(self, after_step: Callable[[], bool]) -> None:
+        while after_step():
+            self.step()
+
+    def process_groups(self) -> list[int]:
+        return [child.process.pid for child in self._children if child.process]
 
     def step(self) -> None:
-        """Gives the coordinator a turn, checks on each child, and starts those that are due."""
-        self._coordinator.step(0.05)
+        """Checks on each child, starts those that are due, and gives the coordinator a turn."""
         members = self._members()
         for child in self._children:
             if child.process:
@@ -72,6 +83,9 @@ class Supervisor:
                 child.role, child.index
             ):
                 self._start(child)
+            if child.is_starting:
+                self._coordinator.excuse_stall()
+        self._coordinator.step(0.05)
 
     def close(self) -> None:
         """Kills all children, after a short wait for those that are already exiting."""
@@ -95,21 +109,36 @@ class Supervisor:
         now, status = time.monotonic(), process.poll()
         if member and member.ready:
             child.ready_at = child.ready_at or now
+        # The time for which it was stuck is no sign of health.
+        stuck = max(member.silence, (member.long_call or [0])[0]) if member else 0
         if status is not None:
-            how = describe_exit(status)
-            self._handle_death(
-                child, how, from_outside=status in (-signal.SIGKILL, -signal.SIGTERM, 130)
-            )
+            from_outside = status in (-signal.SIGKILL, -signal.SIGTERM, 130)
+            with child.log.open("rb") as log:
+                stack = last_stack(log.fileno(), child.log_start) if status < 0 else ""
+            self._handle_death(child, describe_exit(status), from_outside, stuck, stack)
             return
         child.stopped_at = (child.stopped_at or now) if is_stopped(process.pid) else None
-        silent = member and member.silence > SILENT_SECONDS
-        if silent or (child.stopped_at and now - child.stopped_at > STOPPED_SECONDS):
-            self._handle_death(child, "was frozen", from_outside=True)
+        timeout = self._coordinator.config.cluster.timeout
+        limit = timeout if child.ready_at else max(timeout, IMPORT_SECONDS)
+        if child.stopped_at and self._coordinator.phase in ("stopping", "ended"):
+            os.killpg(process.pid, signal.SIGCONT)  # so that it can save
+        elif child.stopped_at and now - child.stopped_at > STOPPED_SECONDS:
+            self._handle_death(child, "was frozen", True, stuck)
+        elif member and not (member.left or child.stopped_at) and member.silence > limit:
+            # Native code that holds the GIL stops the heartbeats, and the role's own watchdog.
+            with child.log.open("rb") as log:
+                stack = ask_for_stack(process.pid, log.fileno())
+            how = f"was stuck in one call for over {limit:g} s (cluster.timeout)"
+            self._handle_death(child, how, False, stuck, stack)
 
-    def _handle_death(self, child: _Child, how: str, from_outside: bool) -> None:
+    def _handle_death(
+        self, child: _Child, how: str, from_outside: bool, stuck: float, stack: str = ""
+    ) -> None:
         """Schedules a dead child's restart, or fails the run if it keeps dying."""
         now = time.monotonic()
-        lived = now - child.ready_at if child.ready_at else 0
+        lived = now - child.ready_at - stuck if child.ready_at else 0
+        if stack:
+            _log.warning("%s %s%s", child.name, how, stack)
         self._end(child)
         if not self._coordinator.needs(child.role, child.index):
             return
@@ -120,7 +149,7 @@ class Supervisor:
                 f"{child.name} {how}, and keeps dying. The end of {child.log}:\n{_tail(child.log)}"
             )
             return
-        _log.warning("%s %s; restarting it", child.name, how)
+        _log.warning("%s %s; restarting it", child.name, "has ended" if stack else how)
         child.start_at = now + delay
         if child.role == "learner":  # a group cannot take a new member, so all start again
             for other in self._children:
@@ -134,6 +163,7 @@ class Supervisor:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.process.pid, signal.SIGKILL)
             child.process.wait()
+            children.kill(child.tag.bearers())  # those that left the group
             if member := self._members().get(child.process.pid):
                 member.left = True
         if child.lifeline:
@@ -153,14 +183,16 @@ class Supervisor:
         command += [f"cluster.coordinator={json.dumps(self._address, ensure_ascii=False)}"]
         command += [f"cluster.{key}=null" for key in _COORDINATOR_ONLY_KEYS]
         command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
+        child.start_at = time.monotonic()
         child.lifeline = lifeline = Lifeline()
         with child.log.open("ab") as output:
+            child.log_start = output.tell()
             child.process = subprocess.Popen(
                 [*command, f"--lifeline={lifeline.child_end}"],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=child_environment(),
+                env=child_environment() | child.tag.variables,
                 pass_fds=[lifeline.child_end],
                 process_group=0,  # so that Ctrl-C reaches the coordinator alone
             )

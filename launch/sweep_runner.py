@@ -8,8 +8,11 @@ import time
 
 from ..core.errors import RunError
 from ..core.machine import usable_cpus, usable_memory
-from .interrupts import Interrupts
+from .interrupts import Interrupts, pausing
+from .progress import outliving_the_reader
 from .sweep import Trial, cpus_of, trial_command
+
+_TIDY_SECONDS = 5.0
 
 
 def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: float) -> None:
@@ -23,9 +26,8 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
     print(f"{len(trials)} runs to go, {jobs} at once, in {trials[0].home}", flush=True)
     waiting, failed = list(trials), []
     running: dict[int, tuple[Trial, subprocess.Popen]] = {}
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # a closed terminal does not reach them
-        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
-    with Interrupts() as interrupts:
+    pauses = pausing(lambda: [process.pid for _, process in running.values()], signal.SIGTSTP)
+    with Interrupts() as interrupts, pauses:
         try:
             while (waiting or running) and not interrupts.caught:
                 for place in [one for one in range(jobs) if one not in running][: len(waiting)]:
@@ -35,20 +37,35 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
                     if process.poll() is not None:
                         del running[place]
                         failed += [trial] * bool(process.returncode)
-                        print(_outcome(trial, process.returncode), flush=True)
+                        with outliving_the_reader():
+                            print(_outcome(trial, process.returncode), flush=True)
             for _, process in running.values():
                 process.terminate()
-            for _, process in running.values():
-                process.wait()
+            with contextlib.suppress(KeyboardInterrupt):
+                for _, process in running.values():
+                    process.wait()
         finally:
             for _, process in running.values():
-                process.kill()
+                _end(process)
+    # One that SIGTERM itself ended had not started to train.
+    saved = (0, 130, -signal.SIGTERM)
+    if lost := [trial.name for trial, one in running.values() if one.returncode not in saved]:
+        raise RunError(f"the last state of {', '.join(lost)} was not saved. See their logs.")
     if interrupts.caught:
         raise KeyboardInterrupt
     if failed:
         raise RunError(
             f"{len(failed)} of {len(trials)} runs failed. The same command tries them again."
         )
+
+
+def _end(process: subprocess.Popen) -> None:
+    """Ends a trial at once. Another SIGINT makes it give up saving, but still tidy up."""
+    process.send_signal(signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(_TIDY_SECONDS)
+    process.kill()
+    process.wait()
 
 
 def _start(trial: Trial, inline: bool, place: int, jobs: int) -> subprocess.Popen:

@@ -5,18 +5,18 @@ import logging
 import os
 import re
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal
 
-from ..actors.evaluation.rounds import finish
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import Overrides, Source, load_config, with_defaults
 from ..configs.schema import Config
 from ..coordinator.agreement import check_resumable
 from ..coordinator.coordinator import Coordinator
-from ..core.errors import ConfigError, RunError
+from ..core.children import ending_new_children
+from ..core.clock import AwakeClock
+from ..core.errors import ConfigError
 from ..core.files import user_path, write_json
 from ..core.import_paths import MAIN, only_inline
 from ..protocol.messages import RunFacts
@@ -24,6 +24,7 @@ from ..protocol.sockets import Server
 from ..tracking.results import Results, Summary
 from ..tracking.run_folder import RunFolder
 from .addresses import coordinator_endpoint, open_transport
+from .ending import Ending, Roles
 from .inline import InlineRoles
 from .interrupts import Interrupts
 from .logs import logging_to, timestamped_handler
@@ -31,8 +32,6 @@ from .memory import check_fits, describe_memory, run_bytes
 from .plan import Plan, make_plan
 from .preflight import preflight
 from .progress import Progress
-from .roles.process import describe_error
-from .roles.runners import open_scorer
 from .supervisor import Supervisor
 from .user_modules import find_user_modules
 
@@ -101,26 +100,18 @@ def run_name(source: Source, config: Config) -> str:
     return re.sub(r"[^\w.-]+", "-", name)
 
 
-class _Roles(Protocol):
-    def start(self) -> None: ...
-
-    def step(self) -> None:
-        """Moves the run on, the coordinator included."""
-
-    def close(self) -> None: ...
-
-
 class _RolesByHand:
     """Roles that someone else starts, or none at all where the run is over already."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
 
-    def start(self) -> None:
-        """Someone else does."""
+    def run(self, after_step: Callable[[], bool]) -> None:
+        while after_step():
+            self._coordinator.step(0.05)
 
-    def step(self) -> None:
-        self._coordinator.step(0.05)
+    def process_groups(self) -> list[int]:
+        return []
 
     def close(self) -> None:
         """They leave by themselves, when they hear that the run has ended."""
@@ -152,16 +143,15 @@ class _Session:
         config, cleanup = self._config, self._cleanup
         find_user_modules()
         with cleanup:
+            cleanup.enter_context(self._interrupts)
+            cleanup.enter_context(ending_new_children())
             cleanup.enter_context(logging_to(self._progress))
             if resuming and isinstance(place, RunFolder):
                 cleanup.enter_context(place.lock())
                 self._former_config = place.read_config()
             cluster = self._cluster()
             placed = config.model_copy(update={"cluster": cluster})
-            if self._facts:
-                plan = make_plan(placed, self._facts)
-            else:
-                plan = preflight(placed, imports_algorithm=self._mode == "inline")
+            plan = self._plan(placed)
             self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
             if self._mode == "inline" and config.learner.count > 1:
                 raise ConfigError("learner.count: an inline run has one process, so it must be 1")
@@ -174,7 +164,6 @@ class _Session:
             transport = cleanup.enter_context(open_transport(cluster))
             server = Server(transport, coordinator_endpoint(cluster))
 
-            cleanup.enter_context(self._interrupts)
             folder = RunFolder.fresh(place) if isinstance(place, str) else place
             if resuming:
                 folder.check_spec(spec)
@@ -183,7 +172,7 @@ class _Session:
                 folder.create(config, spec)
             cleanup.enter_context(logging_to(timestamped_handler(folder.log_of("coordinator", 0))))
             results = cleanup.enter_context(contextlib.closing(Results(folder, plan.agent)))
-            clock = (lambda: 0.0) if self._mode == "inline" else time.monotonic
+            clock = (lambda: 0.0) if self._mode == "inline" else AwakeClock()
             coordinator = Coordinator(
                 plan.config, plan.facts, results, server, self._mode != "by hand", clock
             )
@@ -193,12 +182,22 @@ class _Session:
                 for warning in plan.facts.algorithm.warnings:
                     _log.warning("warning: %s", warning)
 
-            roles: _Roles = _RolesByHand(coordinator)
+            roles: Roles = _RolesByHand(coordinator)
             if self._mode == "inline" and coordinator.phase != "ended":
-                roles = InlineRoles(plan, coordinator, transport, folder)
+                roles = InlineRoles(plan, coordinator, transport, folder, self._interrupts)
             elif self._mode == "processes" and coordinator.phase != "ended":
                 roles = Supervisor(coordinator, folder, cluster.coordinator)
-            return self._see_through(plan, coordinator, roles, folder)
+            ending = Ending(plan, coordinator, folder, self._former_config)
+            return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
+
+    def _plan(self, config: Config) -> Plan:
+        if self._facts:
+            return make_plan(config, self._facts)
+        inline = self._mode == "inline"
+        # An inline run goes on to use what its modules have started.
+        tidying = contextlib.nullcontext() if inline else ending_new_children()
+        with tidying, self._interrupts.at_once():
+            return preflight(config, imports_algorithm=inline)
 
     def _cluster(self) -> ClusterConfig:
         if self._mode == "by hand":
@@ -234,65 +233,3 @@ class _Session:
             keys = cluster.key_file and str(user_path(cluster.key_file).absolute())
             with contextlib.suppress(OSError):  # only `qtroupe status` needs it
                 write_json(folder.contact, {"address": cluster.coordinator, "key_file": keys})
-
-    def _see_through(
-        self, plan: Plan, coordinator: Coordinator, roles: _Roles, folder: RunFolder
-    ) -> Summary:
-        interrupts = self._interrupts
-        try:
-            with self._progress, contextlib.closing(roles):
-                roles.start()
-                while not coordinator.finished:
-                    if interrupts.caught:
-                        coordinator.interrupt()
-                    roles.step()
-                    self._progress.show(coordinator)
-                    if self._seen_enough and self._seen_enough(coordinator):
-                        coordinator.dismiss()
-            if not (interrupts.caught or self._seen_enough):
-                with interrupts.at_once():  # all is saved
-                    self._score_if_nobody_has(plan, coordinator)
-        except KeyboardInterrupt:
-            coordinator.interrupt()
-        except Exception as error:  # an inline role's, which a debugger should see as it is
-            coordinator.fail(describe_error(error), isinstance(error, ConfigError))
-            self._conclude(coordinator, folder)
-            raise
-        summary = self._conclude(coordinator, folder)
-        if summary is None or summary.error:
-            raise (RunError if summary else ConfigError)(coordinator.error)
-        if summary.stop_reason == "interrupted" or interrupts.caught:
-            raise KeyboardInterrupt
-        return summary
-
-    def _score_if_nobody_has(self, plan: Plan, coordinator: Coordinator) -> None:
-        """Scores the final weights, if the evaluator died at the end or was never started."""
-        results, weights = coordinator.results, coordinator.results.final_weights
-        if weights and results.final_return is None and not coordinator.error:
-            lease = coordinator.roster.starts["evaluator-0"] + 1
-            scorer = open_scorer(plan, lease, self._cleanup)
-            results.add_score(finish(scorer.score(weights, "", final=True)), coordinator.seconds)
-
-    def _conclude(self, coordinator: Coordinator, folder: RunFolder) -> Summary | None:
-        if coordinator.misconfigured:
-            if self._former_config:
-                folder.write_config(self._former_config)
-                coordinator.conclude()
-            else:
-                folder.abandon()
-            return None
-        summary = coordinator.conclude()
-        if summary.error:
-            _log.debug("%s", summary.error)
-        score = "none" if summary.eval_return is None else f"{summary.eval_return:.4g}"
-        _log.info(
-            "stopped (%s) after %s steps, %s updates and %.1f s. Best evaluation: %s. "
-            "The run is in %s",
-            summary.stop_reason,
-            f"{summary.env_steps:,}",
-            f"{summary.updates:,}",
-            summary.seconds,
-            score,
-            folder.path,
-        )
-        return summary

@@ -5,6 +5,8 @@ The request goes to `python -m qtroupe.launch.trial_process` as JSON, and the fa
 
 import contextlib
 import dataclasses
+import faulthandler
+import importlib
 import json
 import os
 import subprocess
@@ -19,6 +21,7 @@ from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.errors import ConfigError, RunError
 from ..core.spec import EnvSpec
+from ..core.watchdog import raising_if_stuck
 from .restarts import describe_exit
 from .startup import gc_paused
 from .threads import start_with_one_thread
@@ -45,7 +48,8 @@ def open_trial(config: Config, here: bool) -> Iterator[TryAlgorithm]:
 def _try_here(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     from .trial import try_algorithm
 
-    return try_algorithm(config, spec)
+    with raising_if_stuck(config.cluster.timeout):
+        return try_algorithm(config, spec)
 
 
 def _ask(process: subprocess.Popen, config: Config, spec: EnvSpec) -> AlgorithmFacts:
@@ -57,25 +61,26 @@ def _ask(process: subprocess.Popen, config: Config, spec: EnvSpec) -> AlgorithmF
         raise RunError(f"the process that tried {name} {describe_exit(process.returncode)}")
     answer = json.loads(output)
     if "error" in answer:
-        raise ConfigError(answer["error"])
+        raise (ConfigError if answer["bad_config"] else RunError)(answer["error"])
     return TypeAdapter(AlgorithmFacts).validate_python(answer["facts"])
 
 
 def main() -> None:
     start_with_one_thread()
+    faulthandler.enable()
     answer = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the algorithm prints is no part of the answer
     with gc_paused():
-        from .trial import try_algorithm
+        importlib.import_module(".trial", __package__)
 
     find_user_modules()
     request = json.load(sys.stdin)
     spec = TypeAdapter(EnvSpec).validate_python(request["spec"])
     try:
-        facts = try_algorithm(parse_config(request["config"]), spec)
+        facts = _try_here(parse_config(request["config"]), spec)
         json.dump({"facts": dataclasses.asdict(facts)}, answer)
-    except ConfigError as error:
-        json.dump({"error": str(error)}, answer)
+    except (ConfigError, RunError) as error:
+        json.dump({"error": str(error), "bad_config": isinstance(error, ConfigError)}, answer)
     answer.flush()
     sys.stdout.flush()
     os._exit(0)  # taking torch down would only keep the run waiting

@@ -5,10 +5,10 @@ import logging
 import os
 import socket
 import threading
-import time
 import uuid
 from collections.abc import Callable
 
+from ..core.clock import AwakeClock
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Weights
 from .messages import (
@@ -41,14 +41,17 @@ def new_incarnation() -> str:
 class WarningCollector(logging.Handler):
     """A log handler that keeps a role's newest warnings, numbered.
 
-    Heartbeats carry them to the coordinator, where the user is looking.
+    Heartbeats carry them to the coordinator, where the user is looking. A record of a lower level
+    joins them with `extra={"notice": True}`.
     """
 
     def __init__(self) -> None:
-        super().__init__(logging.WARNING)
+        super().__init__()
         self.newest: list[tuple[int, str]] = []
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING and not getattr(record, "notice", False):
+            return
         number = self.newest[-1][0] + 1 if self.newest else 1
         self.newest = [*self.newest, (number, record.getMessage()[:2000])][-_KEPT_NOTICES:]
 
@@ -72,12 +75,13 @@ class Membership:
         self.addresses: dict[str, str] = {}
         self.notices = WarningCollector()
         self.counters: Callable[[], dict[str, float]] = dict
-        self._patience = patience
+        self.long_call: Callable[[], tuple[float, str] | None] = lambda: None
+        self._patience, self._clock = patience, AwakeClock()
         self._client = Client(transport, coordinator, "the coordinator")
         # Its own, because a socket belongs to one thread.
         self._heartbeat_client = Client(transport, coordinator, "the coordinator", _RESEND_SECONDS)
-        self._heard_at = time.monotonic()
-        self._leaving = threading.Event()
+        self._heard_at = 0.0
+        self._leaving, self._first_to_leave = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
 
     @property
@@ -122,7 +126,7 @@ class Membership:
             except RefusedError as error:
                 raise ConfigError(str(error)) from None
             if reply is not None or self._client.wait_reason:
-                self._heard_at = time.monotonic()
+                self._heard_at = self._clock()
             if isinstance(reply, Orders):
                 self.orders = reply
                 return None
@@ -142,11 +146,12 @@ class Membership:
             addresses=self.addresses,
             notices=self.notices.newest,
             counters=self.counters(),
+            long_call=self.long_call(),
         )
         if not self._heartbeat_client.busy:
             self._heartbeat_client.send(heartbeat)
         if orders := self._heartbeat_client.receive(Orders, timeout):
-            self.orders, self._heard_at = orders, time.monotonic()
+            self.orders, self._heard_at = orders, self._clock()
         self._check_timeout()
 
     def beat_in_background(self, on_end: Callable[[], None]) -> None:
@@ -174,12 +179,19 @@ class Membership:
             self._check_timeout()
 
     def leave(
-        self, outcome: Outcome, error: str | None = None, weights: Weights | None = None
+        self,
+        outcome: Outcome,
+        error: str | None = None,
+        weights: Weights | None = None,
+        saved: bool = True,
     ) -> None:
         """Stops the heartbeats, and tells the coordinator how this role has ended.
 
-        A learner hands over its last `weights` with it.
+        A learner hands over its last `weights` with it. Any thread may call it, and only the first
+        call counts.
         """
+        if not self._first_to_leave.acquire(blocking=False):
+            return
         self._leaving.set()
         if self._thread:
             self._thread.join(2)
@@ -189,13 +201,15 @@ class Membership:
             outcome=outcome,
             notices=self.notices.newest,
             error=error,
+            saved=saved,
             weights=weights,
         )
         # The run cannot end without its last weights. After an interrupt, it must.
         awaited = weights and outcome == "finished" and self.orders.phase == "stopping"
         patient = awaited and not self.orders.interrupted
         with contextlib.suppress(RefusedError):  # it has been replaced, so nobody waits for it
-            self._client.call(message, Done, self._patience if patient else _LEAVE_SECONDS)
+            client = Client(self.transport, self.coordinator, "the coordinator")
+            client.call(message, Done, self._patience if patient else _LEAVE_SECONDS)
 
     def _keep_beating(self, on_end: Callable[[], None]) -> None:
         while not self._leaving.is_set():
@@ -214,7 +228,7 @@ class Membership:
                 self._leaving.wait(self.orders.beat_seconds)
 
     def _check_timeout(self) -> None:
-        if time.monotonic() - self._heard_at > self._patience:
+        if self._clock() - self._heard_at > self._patience:
             raise RunError(
                 f"no answer from the coordinator at {self.coordinator} "
                 f"for {self._patience:g} s (cluster.timeout)"

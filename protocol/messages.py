@@ -84,6 +84,7 @@ class Heartbeat(Message):
     addresses: Annotated[dict[str, str], Field(max_length=2)]  # of its servers, by name
     notices: Notices = []
     counters: Counters  # totals since the process started, so a lost heartbeat loses nothing
+    long_call: tuple[float, str] | None = None  # the age and the place of one that is under way
 
 
 class Orders(Message):
@@ -132,6 +133,7 @@ class Leave(Message):
     outcome: Outcome
     notices: Notices = []
     error: str | None = None
+    saved: bool = True  # all that it held
     weights: Weights | None = None  # the learner's last
 
 

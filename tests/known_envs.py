@@ -188,6 +188,8 @@ class Faulty(gym.Env):
                 ctypes.PyDLL(None).sleep(6)  # holds the interpreter's lock, as a C simulator may
             case "crash":
                 os.kill(os.getpid(), 9)
+            case "segfault":
+                ctypes.string_at(0)
             case "hang":
                 time.sleep(600)
         return observation, reward, False, self.steps % 10 == 0, info

@@ -80,6 +80,6 @@ class PooledEnvs:
             with blame_environment(self._id):
                 yield
         except EnvPoolError as error:
-            if error.killed:  # mostly from outside, as when an actor is killed
+            if error.killed:  # it hung, crashed or was killed, as an actor itself may
                 raise CrashError(f"{self._id}: {error}") from None
             raise EnvPoolError(f"{self._id}: {error}", error.env) from None

@@ -1,4 +1,4 @@
-"""A pool's worker process: `python -m qtroupe.envs.pool.worker CHANNEL MEMORY LIFELINE`."""
+"""A pool's worker process: `python -m qtroupe.envs.pool.worker CHANNEL MEMORY LIFELINE STACKS`."""
 
 import contextlib
 import operator
@@ -17,6 +17,7 @@ import numpy as np
 
 from ...core.errors import ConfigError
 from ...core.seeds import seed_global_generators
+from ...core.stacks import write_stacks_to
 from .. import trees
 from ..batched import time_limit_of
 from .channel import Channel, encode
@@ -154,11 +155,13 @@ def _writer(observed: ObservationArrays) -> Callable[[int, Any, dict[str, Any]],
     return write
 
 
-def main(connection: int, memory: int, lifeline: int) -> None:
+def main(connection: int, memory: int, lifeline: int, stacks: int) -> None:
     """Runs a worker on the file descriptors that it inherited from its pool."""
-    for descriptor in (connection, memory, lifeline):
+    for descriptor in (connection, memory, lifeline, stacks):
         os.set_inheritable(descriptor, False)  # or a simulator's own process would hide our death
-    for number in (signal.SIGINT, signal.SIGTERM):  # to a whole group. The pool's owner decides.
+    write_stacks_to(stacks)
+    # These come to a whole group. The pool's owner decides.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     Worker(Channel(socket.socket(fileno=connection)), memory).run()
 

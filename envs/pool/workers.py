@@ -6,21 +6,25 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 import cloudpickle
 import numpy as np
 
+from ...core.clock import AwakeClock
 from ...core.errors import ConfigError, RunError
 from ...core.lifeline import Lifeline
+from ...core.stacks import ask_for_stack, last_stack
 from .channel import Channel, encode
 
 _CLOSE_SECONDS = 2.0  # for environments to close in order
 _START_SECONDS = 60.0  # at least, whatever a step may take
+_LOOK_SECONDS = 0.25
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
@@ -32,7 +36,7 @@ class EnvPoolError(RunError):
         self.env = env
         """The index of the environment at fault."""
         self.killed = killed
-        """Whether its worker was ended by a signal."""
+        """Whether its worker was ended by a signal, which for one that hung is the pool's own."""
 
 
 class StartCommand(NamedTuple):
@@ -91,6 +95,7 @@ class WorkerGroup:
         self._memory, self._timeout = memory, timeout
         self._processes: list[subprocess.Popen] = []
         self._lifelines: list[Lifeline] = []
+        self._stacks: list[IO[bytes]] = []  # where each writes its stack, if it hangs or crashes
         self._envs: list[list[int]] = []
         self._done: list[set[int]] = []
         self._owner = os.getpid()
@@ -204,6 +209,8 @@ class WorkerGroup:
                 channel.close()
             while self._lifelines:
                 self._lifelines.pop().cut()
+            for file in self._stacks:
+                file.close()
 
     def _spawn(self) -> None:
         """Starts a worker in a new interpreter.
@@ -215,7 +222,8 @@ class WorkerGroup:
         self._lifelines.append(lifeline := Lifeline())
         self.channels.append(Channel(ours))
         self._done.append(set())
-        descriptors = [theirs.fileno(), self._memory, lifeline.child_end]
+        self._stacks.append(stacks := tempfile.TemporaryFile())  # noqa: SIM115
+        descriptors = [theirs.fileno(), self._memory, lifeline.child_end, stacks.fileno()]
         search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with theirs:
             process = subprocess.Popen(
@@ -233,8 +241,10 @@ class WorkerGroup:
             try:
                 if self.closed:
                     raise EOFError
-                if not self.channels[number].wait(timeout):
-                    self._fail(number, f"did not answer within {timeout:g} s")
+                if not self._wait(number, timeout):
+                    pid, stacks = self._processes[number].pid, self._stacks[number]
+                    stack = ask_for_stack(pid, stacks.fileno())
+                    self._fail(number, f"did not answer within {timeout:g} s", True, stack)
                 answer = self.channels[number].receive()
             except EOFError:
                 if self.closed:
@@ -250,6 +260,27 @@ class WorkerGroup:
                 f"environment {env} raised an error:\n{answer.traceback.rstrip()}", env
             )
 
+    def _wait(self, number: int, timeout: float | None) -> bool:
+        """Whether a worker answers before any one of its environments has taken `timeout`."""
+        channel = self.channels[number]
+        if timeout is None:
+            return channel.wait(None)
+        look = min(timeout, _LOOK_SECONDS)
+        if channel.wait(look):
+            return True
+        clock, env, since = AwakeClock(), self._env_of(number), 0.0
+        while not channel.wait(look):
+            now = clock()
+            if env != self._env_of(number):
+                env, since = self._env_of(number), now
+            if now - since > timeout:
+                return False
+        return True
+
+    def _env_of(self, number: int) -> int:
+        """The environment that a worker is in, or was in last."""
+        return self._envs[number][0] if self.current_env is None else int(self.current_env[number])
+
     def _fail_on_exit(self, number: int) -> NoReturn:
         """Raises the error for a worker that has hung up, saying how its process ended."""
         process = self._processes[number]
@@ -261,14 +292,14 @@ class WorkerGroup:
             if status < 0
             else f"with status {status}"
         )
-        self._fail(number, f"lost its worker, which ended {how}", killed=status < 0)
+        stack = last_stack(self._stacks[number].fileno())
+        self._fail(number, f"lost its worker, which ended {how}", status < 0, stack)
 
-    def _fail(self, number: int, what: str, killed: bool = False) -> NoReturn:
+    def _fail(self, number: int, what: str, killed: bool = False, stack: str = "") -> NoReturn:
         """Kills a worker, closes the group, and blames the environment that the worker was in."""
-        envs = self._envs[number]
-        env = envs[0] if self.current_env is None else int(self.current_env[number])
+        env, count = self._env_of(number), len(self._envs[number])
         self._processes[number].kill()
         self.close()
         raise EnvPoolError(
-            f"environment {env} {what}. That worker had {len(envs)} of them.", env, killed
+            f"environment {env} {what} (one of that worker's {count}){stack}", env, killed
         )

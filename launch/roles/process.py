@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import os
-import signal
+import sys
 import threading
 import time
 import traceback
@@ -13,6 +13,7 @@ from ...configs.loading import dump_config
 from ...configs.schema import Config, StopConfig
 from ...core.errors import ConfigError, CrashError, RunError
 from ...core.files import BusyError
+from ...core.stacks import write_stacks_to
 from ...protocol.membership import Membership
 from ...protocol.messages import Orders, Outcome, Role, Welcome
 from ...tracking.run_folder import RunFolder
@@ -20,48 +21,35 @@ from ..addresses import open_transport
 from ..interrupts import Interrupts
 from ..logs import logging_to, timestamped_handler
 from ..memory import check_fits, process_bytes
+from ..memory_watch import MemoryWatch
 from ..plan import make_plan
 from ..startup import gc_paused
 from .learner_runner import torchrun_rank
 from .runner import RoleContext, RoleRunner
 from .runners import RUNNERS
+from .watching import Deadline, exit_with_supervisor, watching
 
 WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
-_EXIT_SECONDS = 7.0  # for a role that should stop, but is stuck in its environment or a collective
+_STATEFUL_ROLES = ("replay", "learner")
+_PLAYING_ROLES = ("actor", "evaluator")
 _ORDERS_SECONDS = 1.0
 _NICENESS = 5
 _log = logging.getLogger(__name__)
-
-
-class _Deadline:
-    """Ends the process if its main thread does not come back."""
-
-    def __init__(self) -> None:
-        self._lifted = threading.Event()
-
-    def start(self, status: int) -> None:
-        threading.Thread(target=self._enforce, args=[status], daemon=True).start()
-
-    def lift(self) -> None:
-        """Saving takes as long as it takes. A second signal skips it."""
-        self._lifted.set()
-
-    def _enforce(self, status: int) -> None:
-        if not self._lifted.wait(_EXIT_SECONDS):
-            os._exit(status)
 
 
 def run_role(
     role: Role, config: Config, folder: RunFolder | None, index: int | None, lifeline: int | None
 ) -> None:
     """Takes part in a run. `lifeline` is a pipe from a supervisor, which also keeps the log."""
-    if lifeline is not None:
-        threading.Thread(target=_exit_with_supervisor, args=[lifeline], daemon=True).start()
+    supervised = lifeline is not None
+    if supervised:
+        write_stacks_to(sys.stderr.fileno())
+        threading.Thread(target=exit_with_supervisor, args=[lifeline], daemon=True).start()
         if role != "learner":  # so that the others share a CPU with one another, not with it
             os.nice(_NICENESS)
     elif role == "learner" and index is None:
         index = torchrun_rank(config.learner.count)
-    deadline = _Deadline()
+    deadline = Deadline(holds_state=role in _STATEFUL_ROLES)
     with contextlib.ExitStack() as cleanup:
         cleanup.enter_context(logging_to(timestamped_handler()))
         interrupts = cleanup.enter_context(Interrupts(lambda: deadline.start(130)))
@@ -74,13 +62,13 @@ def run_role(
         if welcome:
             member.beat_in_background(on_end=lambda: deadline.start(_status(member.orders)))
             folder = folder or RunFolder(Path("runs", welcome.run_id))
-            if lifeline is None:
+            if not supervised:
                 cleanup.enter_context(
                     logging_to(timestamped_handler(folder.log_of(role, welcome.index)))
                 )
             _log.info("%s %d joined the run at %s", role, welcome.index, member.coordinator)
             config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
-            _take_part(config, member, welcome, folder, interrupts, deadline, cleanup)
+            _take_part(config, member, welcome, folder, interrupts, deadline, cleanup, supervised)
         if member.orders.error and not interrupts.caught:
             raise RunError(f"the run cannot go on: {member.orders.error}")
         if interrupts.caught or member.orders.interrupted:
@@ -101,39 +89,55 @@ def _take_part(
     welcome: Welcome,
     folder: RunFolder,
     interrupts: Interrupts,
-    deadline: _Deadline,
+    deadline: Deadline,
     cleanup: contextlib.ExitStack,
+    supervised: bool,
 ) -> None:
     runner = loop = failure = None
-    worked = False
+    worked = saved = False
     try:
-        plan = make_plan(config, welcome.facts)
-        check_fits(plan, {member.role: process_bytes(plan)[member.role]}, welcome.resumed)
-        with gc_paused():
-            runner = RUNNERS[member.role](RoleContext(plan, member, welcome, folder, cleanup))
-        while not (member.dismissed or interrupts.caught):
-            loop = loop or runner.connect()
-            if loop and member.orders.phase != "starting":
-                worked = True
-                loop.step(WAIT_SECONDS)
-            else:
-                time.sleep(WAIT_SECONDS)
-    except CrashError as error:
-        # At a run's end, another learner may hear of it first.
-        time.sleep(_ORDERS_SECONDS)
-        failure = None if member.dismissed or interrupts.caught else error
-    except Exception as error:
-        failure = error
-    deadline.lift()
-    # After a bug, what the role holds may be half changed.
-    if runner and worked and isinstance(failure, RunError | None):
-        failure = save(runner) or failure
+        try:
+            plan = make_plan(config, welcome.facts)
+            expected = process_bytes(plan)[member.role]
+            check_fits(plan, {member.role: expected}, welcome.resumed)
+            memory = MemoryWatch(expected)
+            with watching(member, config.cluster.timeout, memory, supervised):
+                with gc_paused():
+                    context = RoleContext(plan, member, welcome, folder, cleanup)
+                    runner = RUNNERS[member.role](context)
+                if member.role in ("learner", "inference"):
+                    memory.accept_present_use()
+                while not (member.dismissed or interrupts.caught):
+                    loop = loop or runner.connect()
+                    if loop and member.orders.phase != "starting":
+                        worked = True
+                        loop.step(WAIT_SECONDS)
+                    else:
+                        time.sleep(WAIT_SECONDS)
+                runner.wind_down()
+        except CrashError as error:
+            # At a run's end, another learner may hear of it first.
+            time.sleep(_ORDERS_SECONDS)
+            failure = None if member.dismissed or interrupts.caught else error
+        except Exception as error:
+            # A signal to a whole group or job also ends an environment's own processes.
+            excused = interrupts.caught and member.role in _PLAYING_ROLES
+            failure = None if excused else error
+        deadline.lift()
+        # After a bug, what the role holds may be half changed.
+        if runner and worked and isinstance(failure, RunError | None):
+            problem = save(runner)
+            saved, failure = not problem, problem or failure
+    except KeyboardInterrupt:
+        member.leave("interrupted", saved=saved or not worked)
+        if worked and not saved and member.role in _STATEFUL_ROLES:
+            raise RunError("interrupted again, so its last state was not saved") from None
+        raise
     outcome = _outcome(failure, config, member.role) or (
         "interrupted" if interrupts.caught else "finished"
     )
-    member.leave(
-        outcome, failure and describe_error(failure), runner.last_weights() if runner else None
-    )
+    weights = runner.last_weights() if runner else None
+    member.leave(outcome, failure and describe_error(failure), weights, saved or not worked)
     if failure:
         raise failure
 
@@ -153,13 +157,7 @@ def _status(orders: Orders) -> int:
 def _outcome(failure: Exception | None, config: Config, role: Role) -> Outcome | None:
     if failure is None:
         return None
-    tolerated = config.env.on_error == "restart" and role in ("actor", "evaluator")
+    tolerated = config.env.on_error == "restart" and role in _PLAYING_ROLES
     if isinstance(failure, CrashError | BusyError) or (tolerated and isinstance(failure, RunError)):
         return "crashed"
     return "misconfigured" if isinstance(failure, ConfigError) else "failed"
-
-
-def _exit_with_supervisor(lifeline: int) -> None:
-    """Ends the role with its supervisor, where the kernel does not: see `Lifeline`."""
-    os.read(lifeline, 1)  # returns when the supervisor's end closes, however it died
-    os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with whatever the environments started

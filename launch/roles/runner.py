@@ -86,6 +86,9 @@ class RoleRunner:
         self.membership.ready = True
         return loop
 
+    def wind_down(self) -> None:
+        """Ends the work that it shares with other processes, before it saves."""
+
     def save(self) -> None:
         """Stores whatever a successor needs."""
 

@@ -91,7 +91,7 @@ class ActorRunner(RoleRunner):
             actors.envs,
             workers=actors.workers,
             seed=seed,
-            timeout=config.cluster.timeout / 2,  # before the coordinator's, which names no culprit
+            timeout=config.cluster.timeout,
         )
         context.cleanup.callback(self._envs.close)
         self._source = f"inference-{self._index % config.inference.count}" if remote else WEIGHTS

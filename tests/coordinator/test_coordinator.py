@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from rig import plan_for
 
 from qtroupe.agents.policy_file import read_policy
+from qtroupe.cli.formatting import format_status
 from qtroupe.configs.loading import dump_config
 from qtroupe.coordinator import coordinator as module
 from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
+from qtroupe.coordinator.status import status_report
 from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.machine import cpu_quota
@@ -194,7 +196,41 @@ def test_a_run_that_stands_still_ends_though_its_roles_beat(tmp_path, transport,
         run.now += 100
         for member in run.roles.values():
             member.beat()
-    assert "stuck in the environment" in run.coordinator.error
+    assert "no step and no update within cluster.timeout" in run.coordinator.error
+
+
+def test_a_run_waits_for_a_role_that_is_only_slow(tmp_path, transport, monkeypatch, caplog):
+    monkeypatch.setattr(module, "METRICS_SECONDS", 0)
+    run = Run(tmp_path, transport)
+    run.roles["actor"].long_call = lambda: (run.now, "step (mine.py:7)")
+    for _ in range(9):
+        run.now += 100
+        for member in run.roles.values():
+            member.beat()
+    assert run.coordinator.phase == "running"
+    run.coordinator.conclude()
+    assert "actor 0 was last seen 900 s into one call, in step (mine.py:7)" in caplog.text
+
+
+@pytest.mark.parametrize("unsaved", [None, "learner", "replay"])
+@pytest.mark.parametrize("how", ["says so", "is never heard again"])
+def test_a_stopped_run_has_failed_unless_all_was_saved(tmp_path, transport, unsaved, how):
+    run = Run(tmp_path, transport)
+    run.coordinator.interrupt()
+    for role in ("learner", "replay"):
+        if role != unsaved or how == "says so":
+            run.roles[role].leave("interrupted", saved=role != unsaved)
+    summary = run.coordinator.conclude()
+    assert summary.stop_reason == ("failed" if unsaved else "interrupted")
+    assert not unsaved or f"the last state of {unsaved} was not saved" in summary.error
+
+
+def test_status_names_no_bottleneck_and_nobody_missing_during_start_up(tmp_path, transport):
+    run = Run(tmp_path, transport, roles=("replay", "actor"))
+    report = status_report(run.coordinator.roster, "starting", run.coordinator.progress, {})
+    text = format_status(report | {"eval_return": None})
+    assert "waiting for: 1 learner, 1 evaluator" in text
+    assert "bottleneck" not in text and "missing" not in text
 
 
 def test_a_slow_coordinator_is_asked_once(transport, address):
@@ -226,14 +262,13 @@ def test_a_coordinator_that_dies_while_stopping_still_gets_the_last_weights(tmp_
     assert results.final_weights.arrays["w"][0] == 9
 
 
-def test_weights_from_an_older_checkpoint_do_not_replace_newer_ones(tmp_path, transport, caplog):
+def test_weights_from_an_older_checkpoint_do_not_replace_newer_ones(tmp_path, transport):
     run = Run(tmp_path, transport)
     run.score(7, 1)
     run.coordinator.interrupt()
     run.roles["learner"].leave("finished", weights=weights(0))
     run.coordinator.conclude()
     assert read_policy(run.folder.last).updates == 7
-    assert "replay was not seen to save" in caplog.text and "learner was not" not in caplog.text
 
 
 def test_a_latecomer_that_cannot_start_ends_only_itself(tmp_path, transport, caplog):

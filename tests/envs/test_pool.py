@@ -140,7 +140,8 @@ def faulty(fault, **options):
         ("raise", r"(?s)environment 2 raised.*known_envs.py.*ZeroDivisionError: the gearbox fell"),
         ("shape", r"(?s)environment 2 raised.*observation\['speed'\] has shape"),
         ("crash", "environment 2 lost its worker, which ended by Killed"),
-        ("hang", "environment 2 did not answer within 2 s"),
+        ("hang", r"(?s)environment 2 did not answer within 2 s.*known_envs.py.* in step$"),
+        ("segfault", r"(?s)environment 2 lost its worker.*Segmentation.*known_envs.py.* in step"),
     ],
 )
 def test_a_fault_names_its_environment_and_leaves_no_worker(fault, message):

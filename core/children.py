@@ -1,0 +1,69 @@
+"""Ends the processes that environments and other user code start and leave behind."""
+
+import atexit
+import contextlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+
+import psutil
+
+_TAGS = "QTROUPE_PROCESS_TAGS"
+_owned = False
+
+
+class Tag:
+    """A random mark that a new process gets in its `variables`, and its descendants inherit.
+
+    Unlike a process group or the tree of parents, it survives `setsid` and a parent's death.
+    """
+
+    def __init__(self) -> None:
+        self._mark = uuid.uuid4().hex
+        self.variables = {_TAGS: f"{os.environ.get(_TAGS, '')} {self._mark}"}
+
+    def bearers(self) -> Iterator[psutil.Process]:
+        for pid in psutil.pids():
+            with contextlib.suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                if self._mark in process.environ().get(_TAGS, "").split():
+                    yield process
+
+
+def own_process() -> None:
+    """Says that all of this process is ours, so that its exit ends whatever it has started."""
+    global _owned
+    _owned = True
+    atexit.register(lambda: kill(descendants()))  # after the handlers that user code adds later
+
+
+@contextlib.contextmanager
+def ending_new_children() -> Iterator[None]:
+    """Kills the processes that this block leaves behind.
+
+    In somebody else's program that waits for its exit, since it may go on to use them.
+    """
+    before, former, tag = set(descendants()), os.environ.get(_TAGS, ""), Tag()
+    if _owned:
+        os.environ.update(tag.variables)
+    try:
+        yield
+    finally:
+        left = set(descendants()) - before
+        if _owned:
+            os.environ[_TAGS] = former
+            kill([*left, *tag.bearers()])
+        elif left:
+            atexit.register(kill, left)
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            # That one ends by itself, once it has removed the shared memory of the others.
+            if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
+                process.kill()

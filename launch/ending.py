@@ -1,0 +1,122 @@
+"""Sees a run through to its end, whatever asks for that, and turns the end into a result."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import Protocol
+
+from ..actors.evaluation.rounds import finish
+from ..configs.schema import Config
+from ..coordinator.coordinator import Coordinator
+from ..core.errors import ConfigError, RunError
+from ..core.watchdog import raising_if_stuck
+from ..tracking.results import Summary
+from ..tracking.run_folder import RunFolder
+from .interrupts import Interrupts, pausing
+from .plan import Plan
+from .progress import Progress
+from .roles.process import describe_error
+from .roles.runners import open_scorer
+
+_log = logging.getLogger(__name__)
+
+
+class Roles(Protocol):
+    """A run's roles, as processes, inline, or started by someone else."""
+
+    def run(self, after_step: Callable[[], bool]) -> None:
+        """Moves the run on, the coordinator included, for as long as `after_step` returns True."""
+
+    def process_groups(self) -> list[int]:
+        """Those that a terminal's signals do not reach."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class Ending:
+    """Runs the roles until the coordinator has finished, and writes and reports the results.
+
+    `former_config` is that of a resumed run, which is put back if the new one does not work.
+    """
+
+    def __init__(
+        self, plan: Plan, coordinator: Coordinator, folder: RunFolder, former_config: Config | None
+    ) -> None:
+        self._plan, self._coordinator, self._folder = plan, coordinator, folder
+        self._former_config = former_config
+
+    def see_through(
+        self,
+        roles: Roles,
+        interrupts: Interrupts,
+        progress: Progress,
+        seen_enough: Callable[[Coordinator], bool] | None,
+    ) -> Summary:
+        """Raises KeyboardInterrupt if the run was interrupted and saved, RunError if it failed."""
+        coordinator = self._coordinator
+
+        def goes_on() -> bool:
+            progress.show(coordinator)
+            if interrupts.caught:
+                coordinator.interrupt()
+            if seen_enough and seen_enough(coordinator):
+                coordinator.dismiss()
+            return not coordinator.finished
+
+        try:
+            pauses = pausing(roles.process_groups, on_continue=coordinator.discount_pause)
+            with progress, contextlib.closing(roles), pauses:
+                roles.run(goes_on)
+            if not (interrupts.caught or seen_enough):
+                with interrupts.at_once():  # all is saved
+                    self._score_if_nobody_has()
+        except KeyboardInterrupt:
+            coordinator.interrupt()
+        except Exception as error:  # an inline role's, which a debugger should see as it is
+            coordinator.fail(describe_error(error), isinstance(error, ConfigError))
+            self._conclude()
+            raise
+        summary = self._conclude()
+        if summary is None or summary.error:
+            raise (RunError if summary else ConfigError)(coordinator.error)
+        if summary.stop_reason == "interrupted" or interrupts.caught:
+            raise KeyboardInterrupt
+        return summary
+
+    def _score_if_nobody_has(self) -> None:
+        """Scores the final weights, if the evaluator died at the end or was never started."""
+        coordinator = self._coordinator
+        results, weights = coordinator.results, coordinator.results.final_weights
+        if weights and results.final_return is None and not coordinator.error:
+            lease = coordinator.roster.starts["evaluator-0"] + 1
+            timeout = self._plan.config.cluster.timeout
+            with raising_if_stuck(timeout), contextlib.ExitStack() as cleanup:
+                scorer = open_scorer(self._plan, lease, cleanup)
+                score = finish(scorer.score(weights, "", final=True))
+            results.add_score(score, coordinator.seconds)
+
+    def _conclude(self) -> Summary | None:
+        coordinator, folder = self._coordinator, self._folder
+        if coordinator.misconfigured:
+            if self._former_config:
+                folder.write_config(self._former_config)
+                coordinator.conclude()
+            else:
+                folder.abandon()
+            return None
+        summary = coordinator.conclude()
+        if summary.error:
+            _log.debug("%s", summary.error)
+        score = "none" if summary.eval_return is None else f"{summary.eval_return:.4g}"
+        _log.info(
+            "stopped (%s) after %s steps, %s updates and %.1f s. Best evaluation: %s. "
+            "The run is in %s",
+            summary.stop_reason,
+            f"{summary.env_steps:,}",
+            f"{summary.updates:,}",
+            summary.seconds,
+            score,
+            folder.path,
+        )
+        return summary

@@ -1,0 +1,50 @@
+"""Warns when a process takes far more memory than was expected, as with a leaking environment."""
+
+import contextlib
+import logging
+import time
+
+import psutil
+
+from ..core.children import descendants
+from .memory import format_bytes
+
+_TOLERANCE = 3
+_SHARE_OF_TIME = 0.002  # finding the children reads every process of the machine
+_log = logging.getLogger(__name__)
+
+
+class MemoryWatch:
+    """Warns when this process with its children passes 3 times `expected`, and at each doubling."""
+
+    def __init__(self, expected: float, subject: str = "it") -> None:
+        self._expected, self._subject = expected, subject
+        self._limit, self._due = _TOLERANCE * expected, 0.0
+
+    def accept_present_use(self) -> None:
+        """Expects at least what is in use now. A GPU's libraries are not part of the estimate."""
+        self._expected = max(self._expected, _bytes_in_use())
+        self._limit = _TOLERANCE * self._expected
+
+    def look(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        started = time.thread_time()
+        used = _bytes_in_use()
+        self._due = time.monotonic() + (time.thread_time() - started) / _SHARE_OF_TIME
+        if used > self._limit:
+            self._limit = 2 * used
+            _log.warning(
+                "%s uses %s of memory, where %s were expected. Something in it may leak.",
+                self._subject,
+                format_bytes(used),
+                format_bytes(self._expected),
+            )
+
+
+def _bytes_in_use() -> int:
+    total = 0
+    for process in [psutil.Process(), *descendants()]:
+        with contextlib.suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total

@@ -1,0 +1,80 @@
+"""What ends a role's process when its main thread does not come back."""
+
+import contextlib
+import faulthandler
+import logging
+import math
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import NoReturn
+
+from ...core import children
+from ...core.watchdog import IMPORT_SECONDS, StuckError, Watchdog
+from ...protocol.membership import Membership
+from ..memory_watch import MemoryWatch
+
+_EXIT_SECONDS = 7.0
+_log = logging.getLogger(__name__)
+
+
+class Deadline:
+    """Ends a role that should stop, but is still inside a call.
+
+    A role that `holds_state` gets none: it takes the time that it needs to finish and save.
+    """
+
+    def __init__(self, holds_state: bool) -> None:
+        self._lifted = threading.Event()
+        if holds_state:
+            self.lift()
+
+    def start(self, status: int) -> None:
+        threading.Thread(target=self._enforce, args=[status], daemon=True).start()
+
+    def lift(self) -> None:
+        self._lifted.set()
+
+    def _enforce(self, status: int) -> None:
+        if not self._lifted.wait(_EXIT_SECONDS):
+            _exit(status)
+
+
+@contextlib.contextmanager
+def watching(
+    member: Membership, timeout: float, memory: MemoryWatch, supervised: bool
+) -> Iterator[None]:
+    """Ends the process as crashed if a call in this block is stuck, and watches its memory."""
+    if member.role == "replay":  # it runs no user code, and a slow disk is no reason to lose it
+        timeout = math.inf
+
+    def give_up(error: StuckError) -> None:
+        _log.debug("%s", error)
+        member.leave("crashed", str(error), saved=False)
+        _exit(1)
+
+    def on_look() -> None:
+        memory.look()
+        # Native code that holds the GIL stops every thread of ours, but not faulthandler's.
+        if not supervised and timeout < math.inf:
+            limit = timeout if member.ready else max(timeout, IMPORT_SECONDS)
+            faulthandler.dump_traceback_later(min(limit + 2, 1e9), exit=True)
+
+    try:
+        with Watchdog(timeout, give_up, on_look) as watchdog:
+            member.long_call = lambda: watchdog.under_way
+            yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def exit_with_supervisor(lifeline: int) -> None:
+    """Ends the role with its supervisor, where the kernel does not: see `Lifeline`."""
+    os.read(lifeline, 1)  # returns when the supervisor's end closes, however it died
+    os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with whatever the environments started
+
+
+def _exit(status: int) -> NoReturn:
+    children.kill(children.descendants())
+    os._exit(status)

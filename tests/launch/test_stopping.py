@@ -1,0 +1,108 @@
+"""Whatever ends or pauses a run, and whatever its roles are doing then."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from commands import alive, until
+from test_launch import QUICK, TEN_STEPS
+
+from qtroupe.core.archive import read_archive, run_id_of
+from qtroupe.launch.interrupts import Interrupts
+from qtroupe.learner.checkpoints import FORMAT
+
+
+class Gated(torch.nn.Module):
+    """An encoder whose updates last for as long as the file `gate` exists."""
+
+    def __init__(self, example, gate):
+        super().__init__()
+        self.gate = Path(gate)
+
+    def forward(self, observation):
+        while torch.is_grad_enabled() and self.gate.exists():
+            self.gate.with_suffix(".reached").touch()
+            time.sleep(0.05)
+        return observation.float()
+
+
+def signal_in_a_slow_update(commands, *options):
+    gate = commands.folder / "gate"
+    encoder = {"id": "test_stopping:Gated", "kwargs": {"gate": str(gate)}}
+    config = commands.config(TEN_STEPS | {"agent": {"network": {"encoder": encoder}}})
+    process = commands.start("train", config, "--run-dir", "run", *options)
+    commands.wait_for_updates()
+    gate.touch()
+    until(gate.with_suffix(".reached").exists)
+    process.terminate()
+    assert any("to finish and save" in line for line in process.stdout)
+    return process, gate
+
+
+def test_sigterm_in_a_slow_update_waits_for_it_and_saves(commands):
+    process, gate = signal_in_a_slow_update(commands)
+    time.sleep(5)  # past the time that the final evaluation and the other roles get
+    gate.unlink()
+    assert process.wait() == 130 and commands.survivors() == []
+    (checkpoint,) = commands.run_dir.glob("checkpoints/learner/checkpoint-*")
+    stored = read_archive(checkpoint, FORMAT, run_id_of(checkpoint))
+    summary = commands.read("summary.json")
+    assert stored.facts["updates"] == summary["updates"] > 0
+    assert (summary["stop_reason"], summary["error"]) == ("interrupted", None)
+
+
+@pytest.mark.parametrize("options", [(), ("--inline",)])
+def test_a_save_that_is_given_up_is_a_failure(commands, options):
+    process, _ = signal_in_a_slow_update(commands, *options)
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 1 and commands.survivors() == []
+    assert "learner" in (errors := process.stderr.read()) and "was not saved" in errors
+    assert commands.read("summary.json")["stop_reason"] == "failed"
+
+
+def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(commands):
+    env = {"id": "troubled_env:Troubled-v0", "kwargs": {"folder": ".", "helpers": True}}
+    config = commands.config(QUICK | {"env": env, "actors": {"envs": 2, "workers": 1}})
+    process = commands.start("train", config, "--run-dir", "run", process_group=0)
+    commands.wait_for_updates()
+    roles = [psutil.Process(pid) for pid in commands.pids().values()]
+    (worker,) = [
+        child
+        for child in psutil.Process(commands.pids()["actor", 0]).children()
+        if "qtroupe" in " ".join(child.cmdline())
+    ]
+
+    os.killpg(process.pid, signal.SIGTSTP)
+    until(lambda: {one.status() for one in [*roles, worker]} == {psutil.STATUS_STOPPED})
+    before = commands.metrics("progress")[-1]
+    os.killpg(process.pid, signal.SIGCONT)
+    until(lambda: commands.metrics("progress")[-1]["updates"] > before["updates"])
+
+    sockets = Path(commands.read("coordinator.json")["address"].removeprefix("ipc://")).parent
+    assert sockets.is_dir()
+    process.stdout.close()
+    for _ in range(2):  # from the kernel, and from the shell
+        os.killpg(process.pid, signal.SIGHUP)
+    assert process.wait() == 130 and commands.survivors() == [] and not sockets.exists()
+    assert commands.metrics("progress")[-1]["restarts"] == 0
+    for state in ("learner/checkpoint", "replay-0/snapshot"):
+        assert list(commands.run_dir.glob(f"checkpoints/{state}-*"))
+    helpers = [int(path.name.split("-")[1]) for path in commands.folder.glob("helper-*")]
+    assert len(helpers) >= 1 + 2 + 4  # of the probe, the actor and the evaluator
+    until(lambda: not any(map(alive, helpers)), seconds=10)
+
+
+def test_nohup_keeps_sighup_ignored():
+    former = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with Interrupts() as interrupts:
+            signal.raise_signal(signal.SIGHUP)
+            assert not interrupts.caught
+            signal.raise_signal(signal.SIGTERM)
+            assert interrupts.caught
+    finally:
+        signal.signal(signal.SIGHUP, former)
