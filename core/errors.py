@@ -16,6 +16,14 @@ class CrashError(RunError):
     """This process cannot go on, but the run can, with a new process in its place."""
 
 
+def lost_checkpoint(fault: str) -> ConfigError:
+    """The refusal to train without the run's checkpoint, which would throw its training away."""
+    return ConfigError(
+        f"{fault}. Put a whole checkpoint back, or add checkpoint.if_lost=use_policy to go on "
+        "from the newest policy file, with a new optimiser."
+    )
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A "Did you mean …?" to end a message about an unknown name, or "" if no choice is close."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

@@ -66,6 +66,16 @@ def lock_folder(folder: Path) -> BinaryIO:
     return lock
 
 
+def is_locked(folder: Path) -> bool:
+    """Whether a live process holds a folder's lock. It needs no right to write."""
+    try:
+        with (folder / ".lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def write_json(path: Path, value: Any) -> None:
     """Writes indented JSON atomically. NaN and infinity are refused."""
     write_atomic(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")

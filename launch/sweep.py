@@ -1,9 +1,9 @@
 """`qtroupe sweep`: a run for each seed and point of a grid. The same command goes on with it."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
-import json
 import re
 import shlex
 import sys
@@ -18,7 +18,9 @@ from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
 from ..core.errors import ConfigError
 from ..core.files import lock_folder, user_path, write_atomic
+from ..tracking.resumption import check_checkpoint
 from ..tracking.run_folder import RunFolder
+from ..tracking.stored_run import StoredRun
 from .memory import run_bytes
 from .preflight import preflight
 from .slurm import call_sbatch, check_not_queued, sbatch_lines
@@ -45,19 +47,26 @@ class Trial:
     def file(self) -> Path:
         return self.home / "configs" / f"{self.name}.yaml"
 
+    @functools.cached_property
+    def stored(self) -> StoredRun | None:
+        """What an earlier command has left of it."""
+        return StoredRun(self.folder) if self.folder.holds_run() else None
+
     @property
     def summary(self) -> dict[str, Any]:
-        path = self.folder.summary
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        """How it has ended by now, if it has."""
+        ending = StoredRun(self.folder).ending
+        return ending.as_stored() if ending else {}
 
     @property
     def is_finished(self) -> bool:
-        summary, stop = self.summary, self.config.stop
-        if summary.get("stop_reason") in (None, "failed"):
+        """Whether an earlier command has taken it to one of today's stop rules."""
+        ending, stop = self.stored and self.stored.ending, self.config.stop
+        if not ending or ending.stop_reason == "failed":
             return False
-        confirmed = summary["stop_reason"] == "eval_return"
-        rules = [(summary["env_steps"], stop.env_steps), (summary["seconds"], stop.seconds)]
-        rules += [(summary["eval_return"], stop.eval_return)] * confirmed
+        rules = [(ending.env_steps, stop.env_steps), (ending.seconds, stop.seconds)]
+        if ending.stop_reason == "eval_return" and ending.eval_return is not None:
+            rules.append((ending.eval_return, stop.eval_return))
         return any(goal is not None and reached >= goal for reached, goal in rules)
 
 
@@ -104,14 +113,10 @@ def prepare(trials: list[Trial], inline: bool) -> float:
     find_user_modules()
     needs: dict[str, float] = {}
     for trial in trials:
-        folder = trial.folder
-        if folder.holds_run():
-            try:
-                check_same_experiment(trial.config, _completed(folder.read_config()))
-            except ConfigError as error:
-                raise ConfigError(f"{folder.path}: {error}") from None
+        if trial.stored:
+            _check_stored(trial, trial.stored)
         else:
-            folder.check_unused()
+            trial.folder.check_unused()
         unseeded = repr(trial.config.model_copy(update={"seed": 0}))
         if unseeded not in needs and not trial.is_finished:
             plan = preflight(trial.config, imports_algorithm=True)
@@ -169,6 +174,17 @@ def submit_array(
         job = call_sbatch(script)
         _write(script.with_name(_JOB_ID), f"{job}\n")
         print(f"submitted {len(trials)} runs as job {job}. They are in {home}")
+
+
+def _check_stored(trial: Trial, stored: StoredRun) -> None:
+    try:
+        check_same_experiment(trial.config, _completed(stored.config.trained))
+        stored.config.check_unedited()
+        if not trial.is_finished:
+            check_checkpoint(stored, trial.config)
+    except ConfigError as error:
+        raise ConfigError(f"{trial.folder.path}: {error}") from None
+    stored.survey()
 
 
 def _completed(config: Config) -> Config:

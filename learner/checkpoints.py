@@ -2,9 +2,15 @@
 
 import logging
 import time
+from typing import NamedTuple
 
+import torch
+
+from ..agents.algorithm import Algorithm
+from ..agents.networks.target import TargetNetwork
 from ..core.archive import Archive, ArchiveSeries, DamagedError
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, lost_checkpoint
+from ..core.experience import Weights
 from .trainer import Trainer
 
 FORMAT = 2
@@ -28,6 +34,27 @@ def _upgraded(archive: Archive) -> Archive:
     return Archive(archive.facts | {"optimizers": {}}, arrays)
 
 
+def _load_policy(algorithm: Algorithm, policy: Weights) -> None:
+    """Sets the acting network and the targets. Other modules and the optimisers stay new."""
+    try:
+        arrays = {name: torch.tensor(array) for name, array in policy.arrays.items()}
+        algorithm.network.load_state_dict(arrays)
+    except RuntimeError as error:
+        raise ConfigError(f"the run's policy file does not fit its network: {error}") from None
+    for module in algorithm.modules():
+        if isinstance(module, TargetNetwork):
+            module.network.load_state_dict(module.source.state_dict())
+    algorithm.updates = policy.version.updates
+
+
+class Fallback(NamedTuple):
+    """What a learner needs to know if it finds no checkpoint."""
+
+    had_one: bool = False  # the run has saved trained weights, so finding none is a loss
+    allowed: bool = False  # to go on after such a loss
+    policy: Weights | None = None  # the newest that the coordinator keeps
+
+
 class Checkpoints:
     """Restores a trainer from the newest whole checkpoint, and saves it `every` so many seconds."""
 
@@ -36,18 +63,38 @@ class Checkpoints:
         self._due_at = time.monotonic() + every
         self._saved_updates: int | None = None
 
-    def restore(self) -> None:
+    @property
+    def holds_training(self) -> bool:
+        """Whether a checkpoint with trained weights has been written or read."""
+        return bool(self._saved_updates)
+
+    def restore(self, fallback: Fallback | None = None) -> None:
+        """Raises ConfigError if the run's checkpoint is lost, unless `fallback` allows that."""
+        had_one, allowed, policy = fallback or Fallback()
+        trainer, fault = self._trainer, None
         try:
-            saved = self._series.newest(_upgraded)
+            if saved := self._series.newest(_upgraded):
+                trainer.import_state(saved)
+                self._saved_updates = trainer.updates
+                _log.info("restored the checkpoint of update %d", trainer.updates)
         except DamagedError as error:
-            # Starting afresh unasked would throw days of training away.
-            raise ConfigError(
-                f"{error}. No checkpoint is whole. Remove {self._series.folder} to train anew."
-            ) from None
-        if saved:
-            self._trainer.import_state(saved)
-            self._saved_updates = self._trainer.updates
-            _log.info("restored the checkpoint of update %d", self._trainer.updates)
+            fault = f"{error}. No checkpoint is whole"
+        if had_one and not (fault or trainer.updates):
+            fault = f"the run has trained, but {self._series.folder} holds no checkpoint of that"
+        if fault and not allowed:
+            raise lost_checkpoint(fault)
+        reached = policy.version.updates if policy else 0
+        fault = fault or f"no checkpoint in {self._series.folder}"
+        if policy and reached and not trainer.updates:
+            _load_policy(trainer.algorithm, policy)
+            _log.warning("%s. Going on from the policy of update %d.", fault, reached)
+        elif reached > trainer.updates:
+            _log.warning(
+                "the newest checkpoint in %s is of update %d, and the run had reached %d",
+                self._series.folder,
+                trainer.updates,
+                reached,
+            )
 
     def step(self) -> None:
         if time.monotonic() < self._due_at:

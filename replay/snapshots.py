@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.archive import Archive, ArchiveSeries, DamagedError, add_prefix, strip_prefix
+from ..core.errors import ConfigError
 from ..core.experience import Arrays
 from .blocks import SERIAL
 from .shard import Shard
@@ -63,6 +64,13 @@ class Snapshots:
         except DamagedError as error:
             _log.warning("%s. No snapshot is whole, so replay fills anew.", error)
             return make_shard()
+        except ConfigError:
+            raise
+        except (ValueError, LookupError) as error:  # older runs cannot tell an edited config
+            raise ConfigError(
+                f"the snapshot in {self._series.folder} was made with other settings ({error}). "
+                "Restore the run's config.yaml, or remove that folder for replay to fill anew."
+            ) from None
 
     def step(self, shard: Shard) -> None:
         """Moves a snapshot that is due one piece on. Never waits for the disk."""

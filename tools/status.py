@@ -1,6 +1,5 @@
 """`qtroupe status`: asks a run's coordinator for its state, or reads an ended run's summary."""
 
-import json
 import socket
 from pathlib import Path
 from typing import get_args
@@ -12,6 +11,7 @@ from ..launch.addresses import open_transport
 from ..protocol.messages import GetStatus, Role, Status
 from ..protocol.sockets import Client
 from ..tracking.run_folder import RunFolder
+from ..tracking.stored_run import StoredRun
 
 _ANSWER_SECONDS = 5.0
 
@@ -23,15 +23,16 @@ def fetch_status(target: str, key_file: str | None) -> Report:
     """
     address = target
     if "://" not in target:
-        folder = RunFolder(Path(target))
-        folder.read_marker()
-        if not folder.is_held():
-            ended = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
+        run = StoredRun(RunFolder(Path(target)))
+        if not run.is_live:
+            run.survey()
+            ended = run.ending.as_stored() if run.ending else {}
             return ended | {"phase": "ended" if ended else "dead", "roles": []}
-        try:
-            contact = json.loads(folder.contact.read_bytes())
-        except FileNotFoundError:
-            raise RunError("the run is inline, or its coordinator is not listening yet") from None
+        if not (contact := run.contact):
+            raise RunError(
+                f"the run is live, but {run.folder.contact} gives no address: it is inline, or its "
+                "coordinator is not listening yet"
+            )
         address, key_file = contact["address"], key_file or contact["key_file"]
     settings = {"coordinator": address, "key_file": key_file, "insecure": True}
     cluster = load_config({"env": {"id": "any"}, "cluster": settings}).cluster

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..core.files import write_atomic
+from .lines import append_whole, open_lines
 
 
 def record_start(path: Path) -> None:
@@ -29,8 +29,8 @@ def record_start(path: Path) -> None:
         "cpus": os.cpu_count(),
         "packages": dict(sorted(packages.items())),
     }
-    before = path.read_bytes() if path.exists() else b""
-    write_atomic(path, before + json.dumps(start).encode() + b"\n")
+    with open_lines(path) as lines:
+        append_whole(lines, json.dumps(start).encode() + b"\n")
 
 
 def _git_state() -> dict[str, Any] | None:

@@ -1,35 +1,30 @@
 """The folder in which a run keeps its config, metrics, logs, policies and checkpoints."""
 
 import contextlib
-import dataclasses
 import itertools
-import json
 import os
 import shutil
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, Self
-
-from pydantic import TypeAdapter
 
 from ..agents.policy_file import BEST, LAST
 from ..configs.loading import RUN_CONFIG, RUN_MARKER, Overrides, dump_config, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from ..core.files import BusyError, check_format, lock_folder, user_path, write_atomic, write_json
+from ..core.files import BusyError, is_locked, lock_folder, user_path, write_atomic
 from ..core.spec import EnvSpec
+from .records import Marker, dump_marker, new_run_id, parse_marker
 
-FORMAT = 1
 _LOCK_TRIES = 5
 
 
 class RunFolder:
-    """The paths in a run's folder, and the operations that create, lock and read it.
+    """The paths in a run's folder, and the operations that create and lock it.
 
-    The *marker* is the file that makes a folder a run. It holds the format version, the run's id
-    and the environment's spec.
+    The *marker* is the file that makes a folder a run. It holds the format version, the run's id,
+    the environment's spec and a record of the config. `StoredRun` reads the folder.
     """
 
     def __init__(self, path: Path) -> None:
@@ -44,6 +39,8 @@ class RunFolder:
         self.best = path / BEST
         self.last = path / LAST
         self.checkpoints = path / "checkpoints"
+        self.states = self.checkpoints / "coordinator"
+        self.learner = self.checkpoints / "learner"
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 
@@ -60,7 +57,12 @@ class RunFolder:
 
     def holds_run(self) -> bool:
         with self._writing():
-            return self.marker.exists()
+            return self.marker.exists() or self.has_traces_of_run()
+
+    def has_traces_of_run(self) -> bool:
+        """Whether its other files show it to be a run, even if it has lost its marker."""
+        has_policy = self.best.exists() or self.last.exists()
+        return (has_policy and self.config.exists()) or any(self.states.glob("state-*.npz"))
 
     def check_unused(self) -> None:
         """Raises ConfigError if the folder holds a run, or any file that one would overwrite."""
@@ -86,23 +88,19 @@ class RunFolder:
 
     def is_held(self) -> bool:
         """Whether a live run has the folder locked."""
-        try:
-            lock_folder(self.path).close()
-        except BusyError:
-            return True
-        return False
+        return is_locked(self.path)
 
     def create(self, config: Config, spec: EnvSpec) -> None:
         """Makes an unused folder a new run, by writing its config and its marker."""
         self.check_unused()
-        self.write_config(config)
-        marker = {"format": FORMAT, "id": uuid.uuid4().hex[:12], "spec": dataclasses.asdict(spec)}
-        with self._writing():
-            write_json(self.marker, marker)
+        text = dump_config(config)
+        self.write(self.config, text.encode())
+        self.write(self.marker, dump_marker(Marker(new_run_id(), spec, text)))
 
-    def write_config(self, config: Config) -> None:
+    def write(self, path: Path, data: bytes) -> None:
+        """Writes one of the folder's files atomically, or raises ConfigError."""
         with self._writing():
-            write_atomic(self.config, dump_config(config).encode())
+            write_atomic(path, data)
 
     def abandon(self) -> None:
         """Frees the folder of a run that never started, for the corrected command to use."""
@@ -110,15 +108,13 @@ class RunFolder:
             file.unlink(missing_ok=True)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
+    def write_config(self, config: Config) -> None:
+        self.write(self.config, dump_config(config).encode())
+
     def read_marker(self) -> dict[str, Any]:
-        """The marker's `format`, `id` and `spec`. Raises ConfigError if this is no run folder."""
         try:
-            marker = json.loads(self.marker.read_bytes())
-            check_format(self.marker, marker["format"], FORMAT)
-            return marker | {"spec": TypeAdapter(EnvSpec).validate_python(marker["spec"])}
-        except ConfigError:
-            raise
-        except (OSError, ValueError, LookupError, TypeError) as error:
+            return vars(parse_marker(self.marker))
+        except (OSError, ValueError, TypeError) as error:
             raise ConfigError(f"{self.path} is no run folder: {error}") from None
 
     def read_config(self, overrides: Overrides = ()) -> Config:
@@ -126,7 +122,6 @@ class RunFolder:
         return load_config(self.config, overrides)
 
     def check_spec(self, spec: EnvSpec) -> None:
-        """Raises ConfigError unless `spec` is the one with which the run was created."""
         if spec != self.read_marker()["spec"]:
             raise ConfigError(f"env.id: the environment no longer has the spaces of {self.path}")
 

@@ -1,6 +1,6 @@
 """Runs as they are read back: their curves, their groups over seeds, and statistics of those."""
 
-import json
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,11 +12,13 @@ from ...configs.loading import dotted_values
 from ...configs.yaml_text import flow_yaml
 from ...core.errors import ConfigError
 from ...tracking.run_folder import RunFolder, short_names
+from ...tracking.stored_run import StoredRun
 
 Row = dict[str, Any]
 _RESAMPLES = 2000
 _POINTS = 200
 _IGNORED_KEYS = ("seed", "cluster.", "checkpoint.")
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Run:
     """What a report reads from one run folder.
 
     `settings` is its config by dotted key, `rows` are the lines of `metrics.jsonl`, and `starts`
-    those of `provenance.jsonl`.
+    those of `provenance.jsonl`. `notices` name the files that were not whole.
     """
 
     name: str
@@ -32,6 +34,7 @@ class Run:
     rows: list[Row]
     summary: Row
     starts: list[Row]
+    notices: Sequence[str] = ()
 
     def curve(self, metric: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
         """A metric's `(x, y)` points against an `axis` such as `env_steps`. x never decreases."""
@@ -109,13 +112,22 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     """Reads run folders, each once. A folder of runs, such as a sweep's, stands for all in it."""
     folders: dict[Path, RunFolder] = {}
     for given in map(RunFolder, paths):
-        inside = [] if given.marker.exists() else sorted(given.path.glob(f"*/{given.marker.name}"))
-        if not (inside or given.marker.exists()):
+        candidates = [given] if given.holds_run() else map(RunFolder, sorted(given.path.glob("*/")))
+        if not (found := [folder for folder in candidates if folder.holds_run()]):
             raise ConfigError(f"{given.path} is no run folder, and holds none")
-        for folder in [RunFolder(marker.parent) for marker in inside] or [given]:
+        for folder in found:
             folders.setdefault(folder.path.resolve(), folder)
-    names = short_names([folder.path for folder in folders.values()])
-    return [_read(name, folder) for name, folder in zip(names, folders.values(), strict=True)]
+    names, runs, faults = short_names([folder.path for folder in folders.values()]), [], []
+    for name, folder in zip(names, folders.values(), strict=True):
+        try:
+            runs.append(_read(name, StoredRun(folder)))
+        except ConfigError as error:
+            faults.append(str(error))
+    if not runs:
+        raise ConfigError("\n".join(faults))
+    for fault in faults:
+        _log.warning("leaving out a run: %s", fault)
+    return runs
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
@@ -142,23 +154,8 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     ]
 
 
-def _read(name: str, folder: RunFolder) -> Run:
-    settings = dotted_values(folder.read_config())
-    try:
-        summary = json.loads(folder.summary.read_bytes()) if folder.summary.exists() else {}
-        return Run(
-            name,
-            settings,
-            _read_json_lines(folder.metrics),
-            summary,
-            _read_json_lines(folder.provenance),
-        )
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{folder.path} has a damaged file: {error}") from None
-
-
-def _read_json_lines(path: Path) -> list[Row]:
-    """Reads the complete lines of a JSONL file. A live run may be in the middle of its last."""
-    return (
-        [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-    )
+def _read(name: str, stored: StoredRun) -> Run:
+    settings, rows = dotted_values(stored.config.trained), stored.read_metrics()
+    stored.survey(archives=False)
+    summary = stored.ending.as_stored() if stored.ending else {}
+    return Run(name, settings, rows, summary, stored.starts, stored.notices)

@@ -1,0 +1,100 @@
+"""Going on with a stored run: the checks that come first, and writing its new settings."""
+
+import contextlib
+import operator
+from pathlib import Path
+
+from ..agents.spec import AgentSpec
+from ..configs.changes import check_resumable
+from ..configs.loading import Overrides, Source, load_config, with_defaults
+from ..configs.schema import Config
+from ..core.algorithm_facts import AlgorithmDefaults
+from ..core.errors import ConfigError, lost_checkpoint
+from ..core.files import user_path
+from .policies import same_network
+from .records import Marker, dump_marker
+from .run_folder import RunFolder
+from .stored_run import StoredRun
+
+# What policy files of every format tell about the config.
+_POLICY_KEYS = ("algorithm.id", "env.id", "agent.value_rescaling", "agent.reward_clip")
+
+
+def open_place(
+    source: Source, overrides: Overrides, folder: RunFolder | None
+) -> tuple[Config, StoredRun | None]:
+    """For a command that starts a run or goes on with one: its config, and any stored run."""
+    if not (folder and folder.holds_run()):
+        return load_config(source, overrides), None
+    run = StoredRun(folder)
+    if isinstance(source, str | Path) and user_path(source).resolve() == folder.config.resolve():
+        return run.config.requested(overrides), run
+    run.config.check_unedited()
+    return load_config(source, overrides), run
+
+
+def check_checkpoint(run: StoredRun, config: Config) -> None:
+    """Raises the ConfigError with which a learner in the run's folder would refuse to start."""
+    if config.checkpoint.if_lost == "refuse" and (fault := run.checkpoint_fault):
+        raise lost_checkpoint(fault)
+
+
+class Resumption:
+    """One start of a stored run as `agent`. Raises ConfigError if what is stored does not fit."""
+
+    def __init__(self, run: StoredRun, agent: AgentSpec, defaults: AlgorithmDefaults) -> None:
+        self._run, self._spec = run, agent.env
+        self._former: dict[Path, bytes] = {}
+        self._text = ""
+        try:
+            check_resumable(agent.config, with_defaults(run.config.trained, defaults))
+        except ConfigError as error:
+            edited = run.config.is_recorded and run.config.current != run.config.trained
+            raise ConfigError(f"{error}\n{run.config.way_back}" if edited else str(error)) from None
+        run.check_spec(agent.env)
+        if not run.config.is_recorded:
+            self._check_policies(agent)
+
+    def begin(self, config: Config) -> None:
+        """Writes the settings where roles read them."""
+        folder = self._run.folder
+        self._text = self._run.config.text_for(config)
+        self._write(folder.config, self._text.encode())
+        # An edit of an older run's file may yet fail, and must then be possible to take back.
+        self._write_marker(self._text if self._run.config.is_recorded else None)
+        folder.summary.unlink(missing_ok=True)  # it would say that the run is over
+
+    def confirm(self) -> None:
+        """Records the settings, with which the run has now trained."""
+        with contextlib.suppress(ConfigError):  # a full disk, which the results report
+            self._write_marker(self._text)
+
+    def undo(self) -> None:
+        """Puts back the former settings, because the new ones do not work."""
+        for path, data in self._former.items():
+            self._run.folder.write(path, data)
+
+    def _write_marker(self, record: str | None) -> None:
+        self._write(self._run.folder.marker, dump_marker(Marker(self._run.id, self._spec, record)))
+
+    def _write(self, path: Path, data: bytes) -> None:
+        with contextlib.suppress(OSError):
+            former = path.read_bytes()
+            if former == data:
+                return
+            self._former.setdefault(path, former)
+        self._run.folder.write(path, data)
+
+    def _check_policies(self, agent: AgentSpec) -> None:
+        """An older run's only other word on its settings."""
+        for policy in self._run.policies:
+            pairs = {
+                key: map(operator.attrgetter(key), (agent.config, policy.agent.config))
+                for key in _POLICY_KEYS
+            }
+            keys = [key for key, (ours, theirs) in pairs.items() if ours != theirs]
+            if keys or not same_network(agent.network, policy.agent.network):
+                raise ConfigError(
+                    f"a run cannot go on with other settings: its policy files have another "
+                    f"{' and '.join(keys) or 'agent.network'} than {self._run.folder.config}"
+                )

@@ -1,0 +1,314 @@
+"""The one way to open an existing run, for every command.
+
+It uses what is whole, names what is not, and changes nothing. Each file is read when it is first
+needed, so a command reports the files on which its result depends.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import operator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from ..agents.policy_file import StoredPolicy, read_policy
+from ..core.archive import DamagedError, read_archive, run_id_of, series_paths
+from ..core.errors import ConfigError
+from ..core.spec import EnvSpec
+from . import records
+from .lines import read_lines
+from .run_folder import RunFolder
+from .stored_config import StoredConfig
+from .summary import Summary
+
+STATE_FORMAT = 1
+Parsed = TypeVar("Parsed")
+_RECENT_BYTES = 2**20  # of the metrics, which grow by about 50 MB a day
+_UNREADABLE = (OSError, ValueError, TypeError, RecursionError)
+_log = logging.getLogger(__name__)
+
+
+class StoredRun:
+    """What a run folder holds. Raises ConfigError if it is no run, or one of a later release.
+
+    `notices` lists what was not whole. Each is also logged as a warning, once.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.notices: list[str] = []
+        self._policies: dict[Path, StoredPolicy | None] = {}
+        self._is_ours = False
+        try:
+            marker = records.parse_marker(folder.marker)
+        except ConfigError:
+            raise
+        except _UNREADABLE as error:
+            fault = _fault(folder.marker, error)
+            if not folder.has_traces_of_run():
+                raise ConfigError(f"{folder.path} is no run folder: {fault}") from None
+            self._notice(f"{fault}. Using what the other files say.")
+            marker = self._rebuild_marker()
+        self.id, self.spec = marker.id, marker.spec
+        self.config = StoredConfig(folder.config, marker.config, self._notice)
+
+    def lock(self) -> BinaryIO:
+        """Takes the folder, as `RunFolder.lock` does. What is read afterwards is final."""
+        lock, self._is_ours = self.folder.lock(), True
+        return lock
+
+    @property
+    def is_live(self) -> bool:
+        """Whether another process is writing the run."""
+        return not self._is_ours and self.folder.is_held()
+
+    def read_metrics(self, last_bytes: int | None = None) -> list[dict[str, Any]]:
+        """The whole lines of `metrics.jsonl`, or of its `last_bytes`."""
+        path, summary = self.folder.metrics, self.summary
+        rows = self._read_lines(path, records.parse_metrics, self._has_results(), last_bytes)
+        ends = summary is None or (rows and rows[-1]["seconds"] >= summary.seconds)
+        if not (ends or self._has_named(path)):
+            self._notice(f"{path} is cut: it ends before the run does")
+        return rows
+
+    @functools.cached_property
+    def starts(self) -> list[dict[str, Any]]:
+        """The whole lines of `provenance.jsonl`, which the oldest runs do not have."""
+        expected = self.config.is_recorded and self._has_results()
+        return self._read_lines(self.folder.provenance, records.parse_start, expected)
+
+    @functools.cached_property
+    def summary(self) -> Summary | None:
+        """`summary.json`, if it is there and whole."""
+        path = self.folder.summary
+        if not path.exists():
+            return None
+        adapter, place = TypeAdapter(Summary), {"run_dir": self.folder.path}
+        return self._read(path, lambda data: adapter.validate_python(json.loads(data) | place))
+
+    @functools.cached_property
+    def ending(self) -> Summary | None:
+        """How the run ended: its summary, or else what the other files say. None if it has not."""
+        if self.summary or self.is_live:
+            return self.summary
+        state = self.state
+        if not (state and state["handed_over"] and state["stop_reason"] not in (None, "failed")):
+            return None
+        last, best = self.policy(self.folder.last), self.policy(self.folder.best)
+        if not (self.progress and last and last.eval_return is not None):
+            return None
+        if not self.folder.summary.exists():
+            self._notice(f"{self.folder.summary} is missing")
+        return Summary.at(
+            self.progress,
+            run_dir=self.folder.path,
+            eval_return=(best or last).eval_return,
+            final_eval_return=last.eval_return,
+            stop_reason=state["stop_reason"],
+            error=None,
+        )
+
+    @functools.cached_property
+    def progress(self) -> dict[str, float] | None:
+        """The newest counters in the metrics or the summary: steps, updates and seconds."""
+        rows = [row for row in self._recent_metrics if row["kind"] == "progress"][-1:]
+        if self.summary:
+            rows.append(self.summary.as_stored())
+        newest = max(rows, key=operator.itemgetter("env_steps"), default=None)
+        return newest and {name: one for name, one in newest.items() if type(one) in (int, float)}
+
+    @property
+    def scored_updates(self) -> int | None:
+        """The update count of the weights that were evaluated last."""
+        rows = [row for row in self._recent_metrics if row["kind"] == "evaluation"]
+        last = self.policy(self.folder.last)
+        if last and last.eval_return is not None:
+            return last.updates
+        return rows[-1]["updates"] if rows else None
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any] | None:
+        """The coordinator's newest whole state."""
+        faults: list[str] = []
+        for path in series_paths(self.folder.states, "state"):
+            try:
+                state = read_archive(path, STATE_FORMAT, self.id).facts
+            except (DamagedError, OSError) as error:
+                faults.append(str(error))
+                continue
+            for fault in faults:
+                self._notice(f"{fault}. Falling back to {path.name}.")
+            return state
+        if faults or self._has_results():
+            self._notice("; ".join([*faults, f"{self.folder.states} holds no whole state"]))
+        return None
+
+    @property
+    def contact(self) -> dict[str, Any] | None:
+        """The `address` and `key_file` of a live coordinator, if it has written them."""
+        path = self.folder.contact
+        return self._read(path, records.parse_contact) if path.exists() else None
+
+    def policy(self, path: Path) -> StoredPolicy | None:
+        """One of the run's policy files, if it is there and whole."""
+        if path not in self._policies:
+            self._policies[path] = None
+            try:
+                self._policies[path] = read_policy(path)
+            except ConfigError as error:
+                if path.exists():
+                    self._notice(str(error))
+                elif self.summary and self.summary.final_eval_return is not None:
+                    self._notice(f"{path} is missing")
+        return self._policies[path]
+
+    @property
+    def policies(self) -> list[StoredPolicy]:
+        """The last and the best policy, as far as they are whole."""
+        return [one for path in (self.folder.last, self.folder.best) if (one := self.policy(path))]
+
+    @property
+    def best_file(self) -> Path:
+        """The policy file that stands for the run: the best, or else the last."""
+        best, last = self.folder.best, self.folder.last
+        if self.policy(best):
+            return best
+        if not self.policy(last):
+            raise ConfigError(f"there is no policy at {best}, or at {last}, that is whole")
+        self._notice(f"using {last.name} in place of {best.name}")
+        return last
+
+    @property
+    def had_checkpoint(self) -> bool:
+        """Whether the learner has saved trained weights. A run that does not say is taken to."""
+        if self.state and "had_checkpoint" in self.state:
+            summary = self.summary
+            return self.state["had_checkpoint"] or bool(
+                summary and summary.updates and not summary.error
+            )
+        trained = any(policy.updates for policy in self.policies)
+        return trained or bool(self.progress and self.progress["updates"])
+
+    @property
+    def checkpoint_fault(self) -> str | None:
+        """Why a learner in this folder cannot have back what it has saved, by the headers."""
+        faults: list[str] = []
+        for path in series_paths(self.folder.learner, "checkpoint"):
+            try:
+                run_id_of(path)
+            except (DamagedError, OSError) as error:
+                faults.append(str(error))
+            else:
+                return None
+        if faults:
+            return f"{'; '.join(faults)}. No checkpoint is whole"
+        lost = f"the run has trained, but {self.folder.learner} holds no checkpoint"
+        return lost if self.had_checkpoint else None
+
+    def check_spec(self, spec: EnvSpec) -> None:
+        """Raises ConfigError unless `spec` is the one with which the run was created."""
+        if self.spec and spec != self.spec:
+            raise ConfigError(
+                f"env.id: the environment no longer has the spaces of {self.folder.marker}. "
+                f"Restore the environment, or its settings in {self.folder.config.name}."
+            )
+
+    def survey(self, archives: bool = True) -> None:
+        """Names every file that is not whole. Of the roles' `archives` it reads the headers."""
+        with self._noting():
+            _ = self.config.current
+        with self._noting():
+            _ = self.ending, self.state
+        _ = self.progress, self.starts, self.policies
+        if not archives or self.is_live:  # whose archives come and go
+            return
+        for path in self._archives():
+            if not self._has_named(path):
+                with self._noting():
+                    run_id_of(path)
+        with self._noting():
+            if not series_paths(self.folder.learner, "checkpoint") and self.checkpoint_fault:
+                self._notice(self.checkpoint_fault)
+
+    @functools.cached_property
+    def _recent_metrics(self) -> list[dict[str, Any]]:
+        return self.read_metrics(_RECENT_BYTES)
+
+    def _archives(self) -> list[Path]:
+        return sorted(self.folder.checkpoints.glob("*/*.npz"))
+
+    def _rebuild_marker(self) -> records.Marker:
+        """Archives know the run's id, and policy files its spaces."""
+        spec = next((policy.agent.env for policy in self.policies), None)
+        for path in self._archives():
+            with contextlib.suppress(DamagedError, OSError):
+                return records.Marker(run_id_of(path), spec)
+        return records.Marker(records.new_run_id(), spec)
+
+    def _has_results(self) -> bool:
+        folder = self.folder
+        return any(path.exists() for path in (folder.summary, folder.best, folder.last))
+
+    def _has_named(self, path: Path) -> bool:
+        return any(str(path) in notice for notice in self.notices)
+
+    def _read(self, path: Path, parse: Callable[[bytes], Parsed]) -> Parsed | None:
+        try:
+            return parse(path.read_bytes())
+        except _UNREADABLE as error:
+            self._notice(_fault(path, error))
+            return None
+
+    def _read_lines(
+        self,
+        path: Path,
+        parse: Callable[[bytes], Parsed],
+        expected: bool,
+        last_bytes: int | None = None,
+    ) -> list[Parsed]:
+        try:
+            lines, are_all = read_lines(path, last_bytes)
+        except OSError as error:
+            if expected or path.exists():
+                self._notice(_fault(path, error))
+            return []
+        rows, damaged = [], []
+        for number, line in enumerate(lines, 1):
+            try:
+                rows += [parse(line)] if line.strip() else []
+            except _UNREADABLE:
+                # A live run may be in the middle of its last line.
+                if number < len(lines) or not self.is_live:
+                    damaged.append(number)
+        if damaged:
+            first = f"line {damaged[0]}" if are_all else "a line near its end"
+            more = f" and {len(damaged) - 1} more" * (len(damaged) > 1)
+            self._notice(f"{path} is damaged: passing over {first}{more}")
+        elif expected and not rows:
+            self._notice(f"{path} is empty")
+        return rows
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        try:
+            yield
+        except (ConfigError, DamagedError, OSError) as error:
+            self._notice(str(error))
+
+    def _notice(self, text: str) -> None:
+        if text not in self.notices:
+            self.notices.append(text)
+            _log.warning("%s", text)
+
+
+def _fault(path: Path, error: Exception) -> str:
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return f"{path} is missing"
+    if isinstance(error, ValidationError):
+        first = error.errors()[0]
+        return f"{path} is damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})"
+    return f"{path} is damaged ({error})"
