@@ -1,15 +1,15 @@
 """The commands that work on finished runs."""
 
 import json
-import signal
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..core.drafts import drafts
 from ..core.errors import ConfigError
-from ..tools.outputs import atomic_path, check_output, require_extra
+from ..tools.outputs import check_output, require_extra
 from .arguments import AsJson, keep_stdout
 from .formatting import format_crossplay
 
@@ -39,7 +39,6 @@ def collect(
     from ..tools.evaluation import PlayRequest
 
     output = keep_stdout()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it removes its half
     report = collect_dataset(PlayRequest(run_dir, episodes, seed, epsilon, workers), dataset)
     text = (
         "wrote {episodes} episodes ({steps:,} steps, mean return {mean_return:.4g}) to {path}. "
@@ -164,7 +163,7 @@ def export(
     runner = request.load(config)
     from ..agents.export import export_onnx
 
-    with atomic_path(path) as draft:
+    with drafts(path) as (draft,):
         graph = export_onnx(runner, draft)
     print(f"wrote {path}")
     for name, form in graph["inputs"].items():

@@ -7,6 +7,7 @@ from typing import Any
 
 Tree = Any
 Path = tuple[str | int, ...]
+_MAX_GAPS = 1024  # in a tuple. Numbers that lie further apart are the keys of a dict
 
 
 def column_name(root: str, path: Path) -> str:
@@ -44,6 +45,6 @@ def nest(arrays: dict[Path, Any]) -> Tree:
         return arrays[()]
     keys = dict.fromkeys(path[0] for path in arrays)
     parts = {key: nest({p[1:]: one for p, one in arrays.items() if p[0] == key}) for key in keys}
-    if any(isinstance(key, str) for key in keys):
+    if any(isinstance(key, str) or not 0 <= key < len(keys) + _MAX_GAPS for key in keys):
         return parts
     return tuple(parts.get(index) for index in range(1 + max(map(int, keys))))

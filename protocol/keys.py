@@ -1,12 +1,12 @@
 """The one CURVE key pair that all roles of a cluster share."""
 
-import os
 from pathlib import Path
 from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
+from ..core.drafts import drafts
 from ..core.errors import ConfigError
 
 _LABEL = "qtroupe-curve-secret-1"
@@ -32,12 +32,9 @@ class Keys(NamedTuple):
 
 def write_keys(path: Path) -> None:
     """Writes a new key file that only its owner can read, and never over an existing file."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(f"{_LABEL} {zmq.curve_keypair()[1].decode()}\n")
-    except OSError as error:
-        raise ConfigError(f"cannot write a key file at {path}: {error.strerror}") from None
+    with drafts(path, new=[path]) as (draft,):
+        draft.touch(0o600)
+        draft.write_text(f"{_LABEL} {zmq.curve_keypair()[1].decode()}\n")
 
 
 def read_keys(path: Path) -> Keys:

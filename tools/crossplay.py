@@ -12,6 +12,7 @@ import numpy as np
 from ..actors.evaluation.rounds import finish
 from ..actors.evaluation.scoring import play_episodes
 from ..configs.schema import EnvConfig, TeamConfig
+from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..core.spec import GREEDY_MOVE, SEAT
 from ..envs.multiagent.games import with_extras
@@ -19,7 +20,6 @@ from ..envs.multiagent.rules import game_rules
 from ..envs.opening import open_envs, probe_env
 from ..tracking.run_folder import short_names
 from .evaluation import PlayRequest, summarise
-from .outputs import atomic_path
 
 _WIDTH = 256  # games at once
 
@@ -108,5 +108,5 @@ def draw_heat_map(report: dict[str, Any], path: Path) -> None:
     axes.set_yticks(places, names, parse_math=False)
     axes.set(xlabel=columns, ylabel=rows, title=f"Mean return over {report['episodes']:,} games")
     figure.colorbar(image, shrink=0.8)
-    with atomic_path(path) as draft:
+    with drafts(path) as (draft,):
         figure.savefig(draft, dpi=150)

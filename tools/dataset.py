@@ -1,135 +1,129 @@
 """`qtroupe collect`: writes a run's policy's episodes as a Minari dataset, for offline RL."""
 
+import contextlib
 import itertools
+import json
+import logging
 import re
-import shutil
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from ..actors.evaluation.episodes import Episodes
 from ..actors.evaluation.greedy import EpsilonGreedy
 from ..actors.evaluation.recording import RecordingLoop
 from ..actors.evaluation.rounds import finish, rounds_of
+from ..core.drafts import draft_folder, publish, signals_deferred
 from ..core.errors import ConfigError, RunError
-from ..core.spec import MASK, EnvSpec
-from ..envs import trees
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
+from ..launch.user_modules import find_user_modules
+from .dataset_format import EpisodeFormat, recoverable
 from .evaluation import PlayRequest
 from .outputs import require_extra
 
 _DATASET_ID = r"([-\w]{2,}/)*[-\w]+-v\d+"
 _WIDTH = 8  # episodes that are in memory at once
+_log = logging.getLogger(__name__)
 
 
 def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, Any]:
-    config = request.read_config()
-    request.folder.read_marker()["spec"].require_one_player("collect, like Minari,")
+    config, spec = request.read_config(), request.folder.read_marker()["spec"]
+    spec.require_one_player("collect, like Minari,")
     require_extra("collect", "minari", "minari", "h5py", "PIL")
+    import minari
     from minari.data_collector import EpisodeBuffer
-    from minari.storage import get_dataset_path
+    from minari.dataset.minari_storage import MinariStorage
 
-    if dataset_id is None:
-        name = re.sub(r"[^-\w]+", "-", request.folder.path.resolve().name)
-        ids: Iterable[str] = (f"qtroupe/{name}-v{version}" for version in itertools.count())
-    elif re.fullmatch(_DATASET_ID, dataset_id):
-        ids = [dataset_id]
-    else:
-        raise ConfigError(f"--dataset: {dataset_id!r} should look like my-lab/cartpole-v0")
-
+    places = _free_places(dataset_id, request.folder.path.resolve().name)
+    first = next(places)
+    find_user_modules()
+    # Before the environments that play are opened, since a simulator may allow only one copy.
+    space, registration = single_spaces(config.env, spec)
+    registration = recoverable(registration, config.env.wrappers)
     returns: list[float] = []
-    with request.opened(config, max(_WIDTH, request.workers), singly=True) as (envs, policy):
+    with (
+        request.opened(config, max(_WIDTH, request.workers), singly=True) as (envs, policy),
+        draft_folder(first[1]) as folder,
+        _writing(first[1]),
+    ):
         from ..agents.policy import Policy
 
-        spec, player = policy.agent.env, EpsilonGreedy(Policy(policy), request.epsilon)
-        space, registration = single_spaces(config.env, spec)
+        player, form = EpsilonGreedy(Policy(policy), request.epsilon), EpisodeFormat(space, spec)
+        for key, name in form.renamed.items():
+            _log.warning("Minari cannot store the key %s, so the dataset calls it %r", key, name)
         limit = envs.time_limit or config.evaluation.max_steps
         own_seeds = not isinstance(envs, NativeEnvs)
-
-        def buffers() -> Iterator[Any]:
-            for starts in rounds_of(request.episodes, envs.count, request.seed):
-                episodes = finish(RecordingLoop(envs, spec, player, starts, limit).play())
-                returns.extend(episodes.returns.tolist())
-                for index, seed in enumerate(starts.seeds):
-                    columns = _episode(episodes, index, spec, space)
-                    yield EpisodeBuffer(seed=seed if own_seeds else None, **columns)
-
-        dataset = _create(
-            ids,
-            env=_recoverable(registration),
-            observation_space=trees.without_text(space),
-            action_space=gym.spaces.Discrete(spec.actions, start=spec.action_start),
-            algorithm_name=f"qtroupe {config.algorithm.id}",
-            description=f"{config.env.id}, played with epsilon {request.epsilon:g}",
-            jpeg_encoding=False,
+        (draft := folder / "dataset").mkdir()
+        actions = gym.spaces.Discrete(spec.actions, start=spec.action_start)
+        storage = MinariStorage.new(
+            draft / "data", form.space, actions, registration, jpeg_encoding=False
         )
-        place = get_dataset_path(dataset.id)
-        try:
-            dataset.storage.update_episodes(buffers())
-        except BaseException as error:
-            shutil.rmtree(place, ignore_errors=True)  # half a dataset would pass for a whole one
-            if isinstance(error, OSError):
-                raise RunError(f"could not write {place}: {error}") from None
-            raise
+        for starts in rounds_of(request.episodes, envs.count, request.seed):
+            episodes = finish(RecordingLoop(envs, spec, player, starts, limit).play())
+            returns.extend(episodes.returns.tolist())
+            with signals_deferred():  # h5py's finalisers would swallow the KeyboardInterrupt
+                storage.update_episodes(
+                    EpisodeBuffer(seed=seed if own_seeds else None, **form.columns(episodes, index))
+                    for index, seed in enumerate(starts.seeds)
+                )
+        facts = MinariStorage.read_raw_metadata(storage.data_path) | {
+            "algorithm_name": f"qtroupe {config.algorithm.id}",
+            "description": f"{config.env.id}, played with epsilon {request.epsilon:g}",
+            "minari_version": minari.__version__,
+        }
+        dataset_id, place = _publish(draft, facts, itertools.chain([first], places))
     return {
-        "dataset": dataset.id,
+        "dataset": dataset_id,
         "path": str(place),
         "episodes": len(returns),
-        "steps": int(dataset.storage.total_steps),
+        "steps": facts["total_steps"],
         "mean_return": float(np.mean(returns)),
     }
 
 
-def _create(ids: Iterable[str], **facts: Any) -> Any:
-    """An empty dataset with the first id that is free. Another process may be trying them too."""
-    import minari
+def _free_places(dataset_id: str | None, run_name: str) -> Iterator[tuple[str, Path]]:
+    """Yields each id that the dataset could still get, with its folder. Then raises ConfigError."""
     from minari.storage import get_dataset_path
 
-    place = None
-    for dataset_id in ids:
-        if (place := get_dataset_path(dataset_id)).exists():
-            continue
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="minari")  # about an author and a link
-                return minari.create_dataset_from_buffers(dataset_id, [], **facts)
-        except (ValueError, OSError) as error:
-            if not (isinstance(error, FileExistsError) or "already exists" in str(error)):
-                raise RunError(f"could not create {place}: {error}") from None
-    raise ConfigError(f"--dataset: {place} exists already. Give another name or version.")
-
-
-def _recoverable(registration: Any) -> Any:
-    """Minari stores it as JSON, which cannot hold an entry point that is a class."""
+    if dataset_id is not None and not re.fullmatch(_DATASET_ID, dataset_id):
+        raise ConfigError(f"--dataset: {dataset_id!r} should look like my-lab/cartpole-v0")
+    name = re.sub(r"[^-\w]+", "-", run_name)
+    numbered = (f"qtroupe/{name}-v{version}" for version in itertools.count())
     try:
-        return registration if registration and registration.to_json() else None
-    except (TypeError, ValueError):
-        return None
+        for free in [dataset_id] if dataset_id else numbered:
+            if not ((place := get_dataset_path(free).absolute()).exists() or place.is_symlink()):
+                yield free, place
+        taken = get_dataset_path(dataset_id)
+    except OSError as error:
+        raise ConfigError(f"--dataset: cannot write {error.filename}: {error.strerror}") from None
+    raise ConfigError(f"--dataset: {taken} exists already. Give another name or version.")
 
 
-def _episode(episodes: Episodes, index: int, spec: EnvSpec, space: gym.Space) -> dict[str, Any]:
-    """Minari has one more observation than steps."""
-    length = episodes.lengths[index]
+def _publish(
+    draft: Path, facts: dict[str, Any], places: Iterator[tuple[str, Path]]
+) -> tuple[str, Path]:
+    """Gives the dataset the first of the places that no other process has taken meanwhile."""
+    from minari.dataset.minari_storage import METADATA_FILE_NAME
+    from minari.namespace import create_namespace
 
-    def with_final(now: np.ndarray, then: np.ndarray) -> np.ndarray:
-        return np.concatenate([now[:1, index], then[:length, index]])
+    while True:
+        dataset_id, place = next(places)
+        metadata = json.dumps(facts | {"dataset_id": dataset_id})
+        (draft / "data" / METADATA_FILE_NAME).write_text(metadata)
+        with signals_deferred(), contextlib.suppress(FileExistsError):
+            if namespace := dataset_id.rpartition("/")[0]:
+                with contextlib.suppress(ValueError):  # it exists
+                    create_namespace(namespace)
+            publish({draft: place}, new=[place])
+            return dataset_id, place
 
-    def leaf(path: trees.Path, _: gym.Space) -> np.ndarray:
-        now, then = episodes.observation, episodes.next_observation
-        for key in path:
-            now, then = now[key], then[key]
-        return with_final(now, then)
 
-    masks = with_final(episodes.action_mask, episodes.next_action_mask).astype(np.int8)
-    return {
-        "observations": trees.build(space, leaf),
-        "actions": episodes.action[:length, index],
-        "rewards": episodes.reward[:length, index],
-        "terminations": episodes.terminated[:length, index],
-        "truncations": episodes.truncated[:length, index],
-        "infos": {MASK: masks} if spec.mask_source == "info" else {},
-    }
+@contextlib.contextmanager
+def _writing(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"could not write {place}: {error}") from None

@@ -1,12 +1,10 @@
-"""Checks and safe writing for the files that commands make from finished runs."""
+"""What a command checks before it starts to make a file."""
 
-import contextlib
 import importlib.util
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.errors import ConfigError, RunError
+from ..core.errors import ConfigError
 from ..core.files import user_path
 
 
@@ -22,25 +20,14 @@ def check_output(option: str, path: Path, *suffixes: str) -> Path:
     Call it before the work, which may take long.
     """
     path = user_path(path)
-    if path.suffix.lower() not in suffixes or not path.parent.is_dir() or path.is_dir():
+    try:
+        fits = path.suffix.lower() in suffixes and path.parent.is_dir() and not path.is_dir()
+    except OSError as error:
+        raise ConfigError(f"{option}: cannot write {path}: {error.strerror}") from None
+    if not fits:
         raise ConfigError(
             f"{option}: {path} should be a {' or '.join(suffixes)} file in a folder that exists"
         )
+    if not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"{option}: cannot write {path}: its folder is read-only")
     return path
-
-
-@contextlib.contextmanager
-def atomic_path(path: Path) -> Iterator[Path]:
-    """Yields a temporary path, whose file replaces `path` once the block has ended without error.
-
-    It is `atomic_file` for libraries that want a name: an earlier file stands until the new one is
-    whole.
-    """
-    draft = path.absolute().with_name(f".draft-{os.getpid()}{path.suffix.lower()}")
-    try:
-        yield draft
-        draft.replace(path)
-    except OSError as error:
-        raise RunError(f"could not write {path}: {error}") from None
-    finally:
-        draft.unlink(missing_ok=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from ..configs.loading import Overrides, load_config, with_defaults
 from ..configs.options import Options, validate_options
 from ..configs.template import commented, json_schema
-from ..core.errors import ConfigError
+from ..core.drafts import drafts
 from ..core.files import user_path, write_json
 from ..launch.user_modules import find_user_modules
 
@@ -26,9 +26,6 @@ def write_config(path: Path, preset: str | None, overrides: Overrides) -> None:
         validate_options(options, config.algorithm.kwargs)
     text = commented(config, plain, options, SCHEMA)
     path = user_path(path)
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(text)
-        write_json(path.with_name(SCHEMA), json_schema(options))
-    except OSError as error:
-        raise ConfigError(f"cannot write {error.filename or path}: {error.strerror}") from None
+    with drafts(path, path.with_name(SCHEMA), new=[path]) as (config_draft, schema_draft):
+        config_draft.write_text(text, "utf-8")
+        write_json(schema_draft, json_schema(options))

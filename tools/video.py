@@ -4,16 +4,16 @@ import contextlib
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from ..actors.evaluation.rounds import finish
 from ..actors.evaluation.scoring import play_episodes
+from ..core.drafts import drafts
 from ..core.errors import ConfigError, RunError
 from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
 from .evaluation import PlayRequest
-from .outputs import atomic_path
 
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
 _ATARI_FPS = 60
@@ -55,11 +55,23 @@ class _Encoder:
         self._process.stdin.write(frame.tobytes())
         self.frames += 1
 
-    def close(self) -> None:
-        if self._process:
-            self._process.communicate()
-            if self._process.returncode:
-                raise RunError("ffmpeg could not write the video")  # it has said why
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """Finishes the film, unless the block failed. Either way, ffmpeg has ended afterwards."""
+        if not self._process:
+            return
+        try:
+            if not failure:
+                self._process.communicate()
+                if self._process.returncode:
+                    raise RunError("ffmpeg could not write the video")  # it has said why
+        finally:
+            self._process.kill()
+            self._process.wait()
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.close()
 
     def _start(self, shape: tuple[int, ...]) -> None:
         from imageio_ffmpeg import get_ffmpeg_exe
@@ -104,8 +116,8 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
         if not (atari or single):
             raise ConfigError(f"video: {env.id} has only a vector form")
         usual = _ATARI_FPS / spec.frames_per_step if atari else single.metadata.get("render_fps")
-        draft = cleanup.enter_context(atomic_path(path))
-        encoder = cleanup.enter_context(contextlib.closing(_Encoder(draft, fps or usual or _FPS)))
+        (draft,) = cleanup.enter_context(drafts(path))
+        encoder = cleanup.enter_context(_Encoder(draft, fps or usual or _FPS))
 
         def shoot(step: Step) -> None:
             with blame_environment(env.id):

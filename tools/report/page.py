@@ -13,7 +13,7 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from ...configs.yaml_text import flow_yaml
-from ..outputs import atomic_path
+from ...core.drafts import drafts
 from . import figures
 from .curves import Group, Run, differing_keys, estimate, group_runs, read_runs
 
@@ -43,17 +43,17 @@ _METHOD = (
 
 def write_report(paths: Sequence[Path], page: Path, table: Path | None, pdf: Path | None) -> None:
     groups = group_runs(read_runs(paths))
-    with mpl.rc_context(figures.STYLE):
+    wanted = [path for path in (page, table, pdf) if path]
+    with drafts(*wanted) as written, mpl.rc_context(figures.STYLE):
+        draft_of = dict(zip(wanted, written, strict=True))
         drawn = list(figures.draw(groups))
-        with atomic_path(page) as draft:
-            draft.write_text(_page(groups, drawn), "utf-8", errors="replace")
+        draft_of[page].write_text(_page(groups, drawn), "utf-8", errors="replace")
         if pdf:
-            with atomic_path(pdf) as draft, PdfPages(draft) as pages:
+            with PdfPages(draft_of[pdf]) as pages:
                 for _, figure in drawn:
                     pages.savefig(figure)
-    if table:
-        with atomic_path(table) as draft:
-            _write_csv(groups, draft)
+        if table:
+            _write_csv(groups, draft_of[table])
 
 
 def _page(groups: Sequence[Group], drawn: Sequence[tuple[str, Figure]]) -> str:
