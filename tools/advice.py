@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..configs.loading import load_config
+from ..configs.schema import Config
 from ..coordinator.status import bottleneck_from_waits
 from ..core.errors import ConfigError
 from ..core.stopwatch import WAITING
@@ -67,17 +68,29 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
     ):
         every = f"evaluation.every={4 * plan.config.evaluation.every}"
         suggestions.append(Suggestion(every, "evaluation takes CPU time from training"))
-    return bottleneck, [one for one in suggestions if _would_start(plan, one.setting)]
+    return bottleneck, [one for one in suggestions if _fits(plan, one.setting, profile.cpus)]
 
 
-def _would_start(plan: Plan, setting: str) -> bool:
+def _fits(plan: Plan, setting: str, cpus: int) -> bool:
+    """Whether the run would start with this setting, and no role grow past the number of CPUs."""
     try:
         config = load_config(plan.config.model_dump(exclude={"cluster"}), setting)
         changed = make_plan(config, plan.facts)
         check_fits(changed, run_bytes(changed))
     except ConfigError:
         return False
-    return True
+    widths = zip(_widths(plan.config), _widths(config), strict=True)
+    return all(after <= max(before, cpus) for before, after in widths)
+
+
+def _widths(config: Config) -> tuple[int, ...]:
+    """The CPUs that each role could keep busy."""
+    return (
+        config.actors.count * max(config.actors.workers, 1),
+        config.learner.count * (config.learner.threads or 1),
+        config.inference.count * config.inference.threads,
+        config.replay.shards,
+    )
 
 
 def _for_learner(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
@@ -111,15 +124,21 @@ def _for_actors(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
     actor, learner, actors = profile.roles["actor"], profile.roles["learner"], config.actors
     step_seconds = actors.count * actor.time["environment"] / max(profile.steps_per_second, 1e-9)
     if actor.time["environment"] > 0.5 and step_seconds > _SLOW_STEP_SECONDS and not actors.workers:
-        sleeps = actor.cpus < actors.count / 2
-        workers = min(actors.envs, 8 if sleeps else 1 + profile.idle_cpus // actors.count)
+        # A step that takes little of our CPU time may sleep. But it may as well wait for a CPU, or
+        # for a simulator in another process, so only the user can know that more would fit.
+        waits = actor.cpus < min(actors.count * actor.busy, profile.cpus) / 2
+        spare = profile.cpus if waits else actors.count + profile.idle_cpus
+        workers = min(actors.envs, min(spare, profile.cpus) // actors.count)
         if workers > 1:
             reason = f"a step takes {step_seconds * 1000:.2g} ms, and a pool takes several at once"
+            if waits and workers < actors.envs:
+                reason += ". If a step only sleeps, try more workers than CPUs"
             yield Suggestion(f"actors.workers={workers}", reason)
     wanted = round(actors.count / learner.busy + 0.4)
     # One that sleeps in its environment leaves its CPU to others.
     affordable = actors.count + int(profile.idle_cpus * actors.count / max(actor.cpus, 0.01))
-    if (count := min(wanted, affordable, 8 * actors.count)) > actors.count:
+    room = profile.cpus // max(actors.workers, 1)
+    if (count := min(wanted, affordable, 8 * actors.count, room)) > actors.count:
         yield Suggestion(f"actors.count={count}", "the learner waits for steps, and CPUs are idle")
     if actor.time["policy"] + actor.time["building"] > 0.5:
         setting = f"actors.envs={2 * actors.envs}"

@@ -21,7 +21,8 @@ def test_a_slow_environment_is_named_and_nothing_is_left_behind(commands):
     actor = report["roles"]["actor"]
     assert report["bottleneck"] == "actors" and actor["time"]["environment"] > 0.6
     assert 50 < report["env_steps_per_second"] < 260 and actor["cpus"] < 0.5
-    assert report["suggestions"][0]["setting"] == "actors.workers=4"
+    if report["cpus"] > 1:
+        assert report["suggestions"][0]["setting"] == f"actors.workers={min(4, report['cpus'])}"
     assert "bottleneck: actors" in format_profile(report)
     assert [path.name for path in commands.folder.iterdir()] == [config]
 
@@ -77,6 +78,29 @@ def test_each_bottleneck_gets_settings_that_load(profile, bottleneck, first):
     assert (named, suggestions[0].setting) == (bottleneck, first)
     for suggestion in suggestions:
         assert load_config({"env.id": "any"}, suggestion.setting) != load_config({"env.id": "any"})
+
+
+@pytest.mark.parametrize(
+    ("cpus", "settings", "expected"),
+    [
+        (2, {}, ["actors.workers=2", "actors.count=2"]),
+        (2, {"actors__count": 4}, []),
+        (4, {"actors__count": 2}, ["actors.workers=2", "actors.count=4"]),
+        (4, {"actors__workers": 4}, []),
+    ],
+)
+def test_steps_that_seem_to_sleep_get_no_more_processes_than_cpus(cpus, settings, expected):
+    profile = profile_with(cpus, {"environment": 1}, {"updating": 0.1})
+    profile.roles["actor"] = profile.roles["actor"]._replace(cpus=0.1)
+    _, suggestions = advise(plan_for("Spell", **settings), profile)
+    assert [one.setting for one in suggestions if one.setting.startswith("actors.")] == expected
+
+
+def test_no_shard_is_suggested_beyond_the_cpus():
+    profile = profile_with(2, {}, {"updating": 0.3}, {"sampling": 0.9})
+    for shards, wanted in [(1, ["replay.shards=2"]), (2, [])]:
+        _, suggestions = advise(plan_for("Spell", actors__count=4, replay__shards=shards), profile)
+        assert [one.setting for one in suggestions if "shards" in one.setting] == wanted
 
 
 def test_a_setting_that_would_be_refused_is_not_suggested():
