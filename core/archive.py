@@ -16,6 +16,7 @@ import numpy as np
 from .errors import ConfigError
 from .experience import Arrays
 from .files import atomic_file, check_format, lock_folder
+from .npz import NpzReader
 
 Loaded = TypeVar("Loaded")
 Value = TypeVar("Value")
@@ -104,22 +105,26 @@ def read_archive(path: Path, version: int, run_id: str, arrays: bool = True) -> 
         check_format(path, header["format"], version)
         if header["run_id"] != run_id:
             raise ConfigError(f"--run-dir: {path} belongs to another run")
+        if not (isinstance(header["facts"], dict) and {*map(type, header["arrays"])} <= {str}):
+            raise ValueError("its facts or arrays have no names")
         names = enumerate(header["arrays"] if arrays else [])
-        return Archive(header["facts"], {name: members[f"arr_{i}"] for i, name in names})
+        return Archive(header["facts"], {name: members.read(f"arr_{i}") for i, name in names})
 
 
 def run_id_of(path: Path) -> str:
     """The run that wrote an archive of any format. Raises DamagedError if the file is cut."""
     with _opened(path) as (header, _):
-        return header["run_id"]
+        return str(header["run_id"])
 
 
 @contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[dict[str, Any], Any]]:
+def _opened(path: Path) -> Iterator[tuple[dict[str, Any], NpzReader]]:
     """An archive's header and members. What goes wrong within the block is a DamagedError."""
     try:
-        with path.open("rb") as file, np.load(file) as members:
-            yield json.loads(members["header"].tobytes()), members
+        with path.open("rb") as file:
+            members = NpzReader(file)
+            header = json.loads(members.read("header").tobytes())
+            yield header, members
     except (ConfigError, PermissionError, MemoryError):
         raise
     except Exception as error:  # zipfile and NumPy raise many kinds for bad bytes

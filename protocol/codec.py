@@ -21,6 +21,8 @@ _MAGIC = b"QT"
 _PREFIX = struct.Struct("<2sHQ")  # magic, version, request id: the same in every version
 _ARRAY = 1  # msgpack extension type
 _FINGERPRINT_BYTES = 256
+_MAX_DESCRIPTION_BYTES = 256  # of one array's frame, dtype, shape and fingerprint
+_SMALL_HEADER_BYTES = 2048
 _DTYPES = {
     dtype.str: dtype for dtype in (np.dtype(code).newbyteorder("<") for code in "?bBhHiIlLefd")
 }
@@ -86,6 +88,8 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
     unread = dict(enumerate(payloads))
 
     def array(code: int, described: bytes) -> np.ndarray:
+        if len(described) > _MAX_DESCRIPTION_BYTES:
+            raise ValueError(f"an array is described in {len(described):,} bytes")
         index, dtype, shape, fingerprint = msgpack.unpackb(described)
         if code != _ARRAY or dtype not in _DTYPES or index not in unread:
             raise ValueError(f"array {index!r} has no frame of its own, or is not numeric")
@@ -99,6 +103,8 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
         return np.frombuffer(frame, _DTYPES[dtype]).reshape(shape)
 
     try:
+        if header.nbytes > _SMALL_HEADER_BYTES:
+            _check_complete(header[_PREFIX.size :])
         kind, fields = msgpack.unpackb(header[_PREFIX.size :], ext_hook=array)
         if kind not in KINDS:
             raise ValueError(f"unknown kind {kind!r}")
@@ -111,6 +117,20 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
         raise ProtocolError(f"malformed {error.title}: {field:.200}: {first['msg']}") from None
     except (ValueError, TypeError, OverflowError) as error:
         raise ProtocolError(f"malformed message: {str(error) or repr(error):.200}") from None
+
+
+def _check_complete(body: memoryview) -> None:
+    """Walks through msgpack without building anything.
+
+    Unpacking allocates each list at its declared length, so nested ones that are cut short could
+    take 8,000 times the size of the header.
+    """
+    walker = msgpack.Unpacker(max_buffer_size=len(body))
+    walker.feed(body)
+    try:
+        walker.skip()
+    except msgpack.OutOfData:
+        raise ValueError("incomplete input") from None
 
 
 def _fingerprint(data: np.ndarray) -> int:
