@@ -1,5 +1,6 @@
 """From a preset, a file or a mapping, plus overrides, to a checked `Config`."""
 
+import difflib
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -23,7 +24,7 @@ from .schema import (
     schema_fields,
     sequence_problems,
 )
-from .yaml_text import MAX_BYTES, MAX_DEPTH, dump_yaml, parse_yaml
+from .yaml_text import MAX_BYTES, MAX_DEPTH, VALUE_BYTES, dump_yaml, parse_yaml
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str] | str
@@ -35,6 +36,7 @@ _SECTIONS = {key for key, field in _FIELDS.items() if is_section(field)}
 FREE_KEYS = tuple(f"{owner}.kwargs." for owner in ("env", *AGENT_PARTS))
 # The others are needed before the algorithm is imported, or are no business of it.
 _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
+_SIMILAR = 0.8  # by difflib's ratio: about one wrong letter in five
 _NAMING_KEYS = ("env.id", "env.wrappers", *AGENT_PARTS)
 
 
@@ -52,9 +54,10 @@ def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = 
     Keys that the run's release did not know keep that release's behaviour. They are those that
     the run's `record` of its config lacks.
     """
-    known = _settings(_parse_tree(record, RUN_CONFIG))
+    known = _settings(_parse_tree(record, RUN_CONFIG, stored=True))
     former = {key: value for key, value in FORMER_DEFAULTS.items() if key not in known}
-    return _overridden(former | _settings(_parse_tree(text, RUN_CONFIG)), overrides)
+    settings = _settings(_parse_tree(text, RUN_CONFIG, stored=True))
+    return _overridden(former | settings, overrides)
 
 
 def _overridden(settings: dict[str, Any], overrides: Overrides) -> Config:
@@ -118,6 +121,7 @@ def _is_a_runs_own(source: Source) -> bool:
 
 def _read(source: Source) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
+        _check_size(source)
         # Through YAML, so that this process sees what the others will read from the run folder.
         return parse_yaml(dump_yaml(_plain(source), "config"), "config")
     path = user_path(source)
@@ -125,7 +129,7 @@ def _read(source: Source) -> Mapping[str, Any]:
         path = PRESETS[str(source)]
     try:
         with path.open("rb") as file:
-            return _parse_tree(file.read(MAX_BYTES + 1), str(path))
+            return _parse_tree(file.read(MAX_BYTES + 1), str(path), _is_a_runs_own(source))
     except OSError as error:
         raise ConfigError(
             f"{source} is no preset, and cannot be read as a file: {error.strerror}."
@@ -133,11 +137,29 @@ def _read(source: Source) -> Mapping[str, Any]:
         ) from None
 
 
-def _parse_tree(text: bytes | str, name: str) -> Mapping[str, Any]:
-    tree = parse_yaml(text, name)
+def _parse_tree(text: bytes | str, name: str, stored: bool) -> Mapping[str, Any]:
+    tree = parse_yaml(text, name, stored)
     if tree is not None and not isinstance(tree, dict):
         raise ConfigError(f"{name}: expected keys and values, such as `env: {{id: CartPole-v1}}`")
     return tree or {}
+
+
+def _check_size(tree: Mapping[str, Any]) -> None:
+    """Refuses a value that is too large to write out. A list may be shared, as by a YAML alias."""
+    unseen: list[Any] = [tree]
+    size = 0
+    while unseen and size <= MAX_BYTES:
+        value = unseen.pop()
+        if isinstance(value, Mapping | list | tuple):
+            inner = [*value, *value.values()] if isinstance(value, Mapping) else value
+            unseen.extend(inner)
+            size += VALUE_BYTES * len(inner)
+        elif isinstance(value, np.ndarray):
+            size += VALUE_BYTES * value.size
+        else:
+            size += len(value) if isinstance(value, str) else 1
+    if size > MAX_BYTES:
+        raise ConfigError(f"config: size is past the limit of {MAX_BYTES // 1024} KiB")
 
 
 def _plain(value: Any, keys: tuple[Any, ...] = ()) -> Any:
@@ -276,9 +298,27 @@ def _explain(problem: Any) -> str:
 
 
 def _suggest_key(key: str) -> str:
-    name = key.rpartition(".")[2]
+    """What an unknown key may stand for, or else the keys that its section has."""
+    section, _, name = key.rpartition(".")
+    if section in AGENT_PARTS and name == "kwargs":
+        return f" Set one at a time, as {key}.NAME, or all as {section}: {{id: …, kwargs: {{…}}}}."
     initials = "".join(word[:1] for word in name.split("_"))
-    elsewhere = [known for known in _FIELDS if known.rpartition(".")[2] in (name, initials)]
-    if elsewhere:
-        return f" Did you mean {' or '.join(elsewhere)}?"
-    return suggest(key, _FIELDS)
+    if meant := [known for known in _FIELDS if _last(known) in (name, initials)]:
+        nearest = [known for known in meant if known.rpartition(".")[0] == section]
+        return f" Did you mean {' or '.join(nearest or meant)}?"
+    if section in AGENT_PARTS:
+        return f" Did you mean {section}.kwargs.{name}?"
+    # By the last name alone: with their section in front, any two keys would look alike.
+    names = difflib.get_close_matches(name.lower(), {*map(_last, _FIELDS)}, cutoff=_SIMILAR)
+    meant = [known for known in _FIELDS if _last(known) in names]
+    if nearest := difflib.get_close_matches(key.lower(), meant, 1, 0):
+        return f" Did you mean {nearest[0]}?"
+    while section and section not in _SECTIONS:
+        section = section.rpartition(".")[0]
+    names = [_last(known) for known in _FIELDS if known.rpartition(".")[0] == section]
+    free = " The environment's own arguments go in env.kwargs." * (section == "env")
+    return f" The keys {f'of {section}' if section else 'at the top'} are {', '.join(names)}.{free}"
+
+
+def _last(key: str) -> str:
+    return key.rpartition(".")[2]

@@ -5,7 +5,7 @@ from typing import Any
 
 from .loading import describe_presets
 from .schema import R2D2_DEFAULTS, Config, is_section, schema_fields
-from .yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH, MAX_VALUES
+from .yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
 
 _INTRODUCTION = f"""\
 <!-- Generated from configs/schema.py by `python -m qtroupe.configs.reference`. -->
@@ -28,7 +28,9 @@ env: {{id: my_module:MyEnv-v0}}
 - Files are YAML 1.2, in UTF-8 or UTF-16. `1e-3` is a number, a count may be `2e6` or `2_000_000`,
   and a repeated key is an error. In `env.kwargs`, `yes` and `no` are text: write `true`, `false`.
 - A file may have {MAX_BYTES // 1024} KiB, {MAX_DEPTH} levels of nesting, and
-  {MAX_ALIASES:,} aliases that expand to {MAX_VALUES:,} values.
+  {MAX_ALIASES:,} aliases. The size counts with the aliases expanded.
+- Pasted text may hold no-break or zero-width spaces, which YAML reads as letters. They are an error
+  that gives the line and column, except in comments, in quotes and within prose.
 - The first stop rule that is met ends the run. With none, it goes on until Ctrl-C.
 """
 _BOUNDS = {"minimum": "≥", "ge": "≥", "exclusiveMinimum": ">", "gt": ">", "maximum": "≤", "le": "≤"}

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from qtroupe.cli.main import main
-from qtroupe.configs.loading import PRESETS, dump_config, load_config, parse_config
+from qtroupe.configs.loading import PRESETS, dump_config, load_config, load_run_config, parse_config
 from qtroupe.configs.reference import reference_page
 from qtroupe.core.errors import ConfigError
 
@@ -69,6 +69,20 @@ def test_python_values_may_come_from_numpy_and_pathlib():
         load_config({"env": {"id": "X", "kwargs": {"hook": print}}})
 
 
+def test_shared_python_values_count_as_often_as_they_occur():
+    with pytest.raises(ConfigError, match="size is past the limit"):
+        load_config("cartpole", {"env.kwargs.text": [["x" * 200_000] * 400] * 400})
+
+
+def test_no_break_spaces_stay_where_they_are_text():
+    text = "# a\xa0:\nenv.kwargs:\n  a: '\xa01'\n  b: Level\xa01\n  c: oui\xa0!\n  d: א\u200f\n"
+    kwargs = {"a": "\xa01", "b": "Level\xa01", "c": "oui\xa0!", "d": "א\u200f"}
+    assert parse_config(ENV + text).env.kwargs == kwargs
+    assert load_config({"env": {"id": "X", "kwargs": kwargs}}).env.kwargs == kwargs
+    # Earlier releases stored it without quotes.
+    assert load_run_config(ENV + text.replace("'", "")).env.kwargs == kwargs
+
+
 def test_defaults_follow_the_algorithm_and_the_sequence_length():
     config = load_config({"env.id": "X"}, ["algorithm=r2d2", "agent.sequence_length=80"])
     assert (config.learner.batch_size, config.agent.stride) == (32, 40)
@@ -93,6 +107,18 @@ def test_a_saved_config_reads_back_the_same(preset):
         ),
         (ENV + "learner: {learning_rate: 1}", ["Did you mean learner.lr?"]),
         (ENV + "gamma: 0.9", ["Did you mean agent.gamma?"]),
+        (ENV + "learner: {optimiser: sgd}", ["Did you mean learner.optimizer?"]),
+        (ENV + "learner: {normalizer: 1}", ["unknown key. The keys of learner are count, batch_"]),
+        (ENV + "replay: {size: 1}", ["unknown key. The keys of replay are capacity"]),
+        (ENV + "env.size: 1", ["unknown key. The keys of env are id", "env.kwargs"]),
+        (ENV + "learner.optimizer.momentum: 1", ["mean learner.optimizer.kwargs.momentum?"]),
+        (ENV + "seed:\xa01", ["line 2, column 6 has a no-break space (U+00A0)"]),
+        (ENV + "learner:\n\xa0\xa0lr: 1", ["line 3, column 1 has a no-break space"]),
+        (ENV + "seed:\xa01\nlearner.lr: 1", ["line 2, column 6 has a no-break space"]),
+        (ENV + "seed: 1\n\xa0\nlearner.lr: 1", ["line 3, column 1 has a no-break space"]),
+        (ENV + "env.kwargs: {size: 8\xa0}", ["line 2, column 21 has a no-break space"]),
+        (ENV + "env.kwargs.size: 8\u202f000", ["narrow no-break space (U+202F)"]),
+        (ENV + "env.kwargs.mo\u200bde: a", ["line 2, column 14 has a zero width space"]),
         (ENV + "lerner: {lr: 1}", ["lerner", "Did you mean learner?"]),
         (ENV + "seed: 1\nseed: 2", ["line 3", "repeated key", "seed"]),
         (ENV + "env.id: Taxi-v4", ["env.id: repeated key"]),
@@ -140,6 +166,11 @@ def test_a_saved_config_reads_back_the_same(preset):
             ["aliases expanded"],
             id="expanded",
         ),
+        pytest.param(
+            f"a: &a {'x' * 200_000}\nb: &b [{'*a, ' * 400}]\nc: [{'*b, ' * 400}]",
+            ["line 2", "aliases expanded", "256 KiB"],
+            id="long text",
+        ),
         ("a: &a [*a]", ["alias", "itself"]),
     ],
 )
@@ -154,6 +185,7 @@ def test_bad_input_ends_with_status_2_and_its_cause(tmp_path, monkeypatch, capsy
     ("arguments", "words"),
     [
         (["train", "cartpol"], "Did you mean cartpole?"),
+        (["train", "cartpole", "env.kwargs.a=b\xa0seed=1"], "no-break space"),
         (["train", "cartpole", "seed"], "key=value"),
         (["train", "cartpole", "--run-dir", "."], "already holds config.yaml"),
         (["train", "cartpole", "--run-dir", "config.yaml"], "cannot write"),
