@@ -23,6 +23,6 @@ def keep_stdout() -> TextIO:
 
     So what environments print, from C too, cannot get into a command's own output.
     """
-    kept = os.fdopen(os.dup(1), "w")
+    kept = os.fdopen(os.dup(1), "w", errors="backslashreplace")
     os.dup2(2, 1)
     return kept

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -294,7 +295,9 @@ def _explain(problem: Any) -> str:
         return problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "string_pattern_mismatch":
         problem = problem | {"msg": f"should be {_FIELDS[key].description.split('. ')[0]}"}
-    return explain(key, problem)
+    number = isinstance(problem["input"], str) and re.fullmatch(r"-?\d[\d_.e-]*", problem["input"])
+    quoted = number and problem["type"] in ("int_type", "float_type")
+    return explain(key, problem) + ". In quotes, a number is text." * bool(quoted)
 
 
 def _suggest_key(key: str) -> str:

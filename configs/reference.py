@@ -30,7 +30,7 @@ env: {{id: my_module:MyEnv-v0}}
 - A file may have {MAX_BYTES // 1024} KiB, {MAX_DEPTH} levels of nesting, and
   {MAX_ALIASES:,} aliases. The size counts with the aliases expanded.
 - Pasted text may hold no-break or zero-width spaces, which YAML reads as letters. They are an error
-  that gives the line and column, except in comments, in quotes and within prose.
+  with their line and column, or within prose a warning. Comments and quotes may hold them.
 - The first stop rule that is met ends the run. With none, it goes on until Ctrl-C.
 """
 _BOUNDS = {"minimum": "≥", "ge": "≥", "exclusiveMinimum": ">", "gt": ">", "maximum": "≤", "le": "≤"}

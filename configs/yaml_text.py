@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import re
 import unicodedata
 import warnings
@@ -22,6 +23,7 @@ MAX_ALIASES = 1000
 VALUE_BYTES = 2  # that a value takes beside its own text, as in `a, ` or `- a`
 # Where a space would be syntax or would be stripped: at the ends of a word, and in a number.
 _SYNTAX = re.compile(r"[\s:,=?-].+|.+[\s#]|\d.\d", re.DOTALL)
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -95,6 +97,19 @@ def _check_unquoted(text: str, start: int, end: int, source: str) -> None:
                 f"{source}: {_name_invisible(text, place)}. Delete it or type a plain space, "
                 "or put text that needs it in quotes."
             )
+    if spaces := [place for place in places if text[place].isspace()]:
+        _log.warning("%s: %s. It stays in the text.", source, _name_invisible(text, spaces[0]))
+
+
+def _likely_cause(text: str, line: int) -> str:
+    """What pasting or an editor has put on this line or, as the parser may lag, the one before."""
+    lines = text.splitlines(keepends=True)
+    start, end = (len("".join(lines[: max(0, line + offset)])) for offset in (-1, 1))
+    for place in _invisible(text, start, end):
+        return f". Note that {_name_invisible(text, place)}."
+    if "```" in text[start:end]:
+        return ". Delete the lines of the Markdown code fence."
+    return ". Type spaces in place of tabs." * ("\t" in text[start:end])
 
 
 def _decode(data: bytes, source: str) -> str:
@@ -121,12 +136,7 @@ def parse_yaml(text: bytes | str, source: str, stored: bool = False) -> Any:
         kind = "repeated key" if isinstance(error, DuplicateKeyError) else "not valid YAML"
         message = f"{source}{f', line {mark.line + 1}' if mark else ''}: {kind}: {error.problem}"
         if mark and kind != "repeated key":
-            # The parser may stumble only on the line after the cause.
-            lines = text.splitlines(keepends=True)
-            start, end = (len("".join(lines[: max(0, mark.line + n)])) for n in (-1, 1))
-            for place in _invisible(text, start, end):
-                message += f". Note that {_name_invisible(text, place)}."
-                break
+            message += _likely_cause(text, mark.line)
         raise ConfigError(message) from None
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
         raise ConfigError(f"{source}: not valid YAML: {error}") from None

@@ -74,10 +74,11 @@ def test_shared_python_values_count_as_often_as_they_occur():
         load_config("cartpole", {"env.kwargs.text": [["x" * 200_000] * 400] * 400})
 
 
-def test_no_break_spaces_stay_where_they_are_text():
+def test_no_break_spaces_stay_where_they_are_text(caplog):
     text = "# a\xa0:\nenv.kwargs:\n  a: '\xa01'\n  b: Level\xa01\n  c: oui\xa0!\n  d: א\u200f\n"
     kwargs = {"a": "\xa01", "b": "Level\xa01", "c": "oui\xa0!", "d": "א\u200f"}
     assert parse_config(ENV + text).env.kwargs == kwargs
+    assert "line 5, column 11 has a no-break space" in caplog.text
     assert load_config({"env": {"id": "X", "kwargs": kwargs}}).env.kwargs == kwargs
     # Earlier releases stored it without quotes.
     assert load_run_config(ENV + text.replace("'", "")).env.kwargs == kwargs
@@ -119,6 +120,9 @@ def test_a_saved_config_reads_back_the_same(preset):
         (ENV + "env.kwargs: {size: 8\xa0}", ["line 2, column 21 has a no-break space"]),
         (ENV + "env.kwargs.size: 8\u202f000", ["narrow no-break space (U+202F)"]),
         (ENV + "env.kwargs.mo\u200bde: a", ["line 2, column 14 has a zero width space"]),
+        (f"```yaml\n{ENV}```", ["line 1", "Markdown code fence"]),
+        (ENV + "learner:\n\tlr: 1", ["line 3", "spaces in place of tabs"]),
+        (ENV + "learner.lr: '0.1'", ["learner.lr", "In quotes, a number is text"]),
         (ENV + "lerner: {lr: 1}", ["lerner", "Did you mean learner?"]),
         (ENV + "seed: 1\nseed: 2", ["line 3", "repeated key", "seed"]),
         (ENV + "env.id: Taxi-v4", ["env.id: repeated key"]),
