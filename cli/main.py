@@ -1,6 +1,7 @@
 """The `qtroupe` command. Each command imports what it needs, so that help and errors are quick."""
 
 import faulthandler
+import io
 import json
 import sys
 from pathlib import Path
@@ -271,6 +272,8 @@ def main() -> None:
     start_with_one_thread()
     own_process()
     faulthandler.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a user's letters
     try:
         # So that every command tidies up after SIGTERM and SIGHUP, as it does after Ctrl-C.
         with Interrupts() as interrupts, interrupts.at_once():
