@@ -1,5 +1,6 @@
 """The `qtroupe` command. Each command imports what it needs, so that help and errors are quick."""
 
+import contextlib
 import faulthandler
 import io
 import json
@@ -9,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.children import own_process
+from ..core.children import exit_soon, own_process
 from ..core.errors import ConfigError, RunError
 from ..launch.interrupts import Interrupts
 from ..launch.startup import gc_paused
@@ -274,10 +275,17 @@ def main() -> None:
     faulthandler.enable()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a user's letters
+    status = 0
     try:
         # So that every command tidies up after SIGTERM and SIGHUP, as it does after Ctrl-C.
         with Interrupts() as interrupts, interrupts.at_once():
             app(prog_name="qtroupe")
     except (ConfigError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ConfigError) else 1)
+        status = 2 if isinstance(error, ConfigError) else 1
+        with contextlib.suppress(OSError):  # the terminal may have closed
+            print(f"error: {error}", file=sys.stderr)
+    except SystemExit as end:
+        if not isinstance(status := end.code or 0, int):
+            raise
+    exit_soon(status)
+    sys.exit(status)

@@ -3,11 +3,15 @@
 import atexit
 import contextlib
 import os
+import sys
+import threading
 import uuid
 from collections.abc import Iterable, Iterator
+from typing import NoReturn
 
 import psutil
 
+EXIT_SECONDS = 7.0  # for user code to return, once its process has nothing left to save
 _TAGS = "QTROUPE_PROCESS_TAGS"
 _owned = False
 
@@ -35,6 +39,25 @@ def own_process() -> None:
     global _owned
     _owned = True
     atexit.register(lambda: kill(descendants()))  # after the handlers that user code adds later
+
+
+def exit_now(status: int) -> NoReturn:
+    """Ends this process and what it has started, from any thread."""
+    kill(descendants())
+    os._exit(status)
+
+
+def exit_soon(status: int) -> None:
+    """Ends this process unless it gets as far as its exit handlers in time.
+
+    A `close` may hang, and Python waits for ever for a thread that user code has left running.
+    """
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    timer = threading.Timer(EXIT_SECONDS, exit_now, [status])
+    timer.daemon = True
+    timer.start()
+    atexit.register(timer.cancel)
 
 
 @contextlib.contextmanager

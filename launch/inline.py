@@ -117,10 +117,19 @@ class InlineRoles:
             raise
 
     def close(self) -> None:
-        with self._cleanup:
+        try:
             self._shards.clear()  # so that no wait for the coordinator steps them again
             for runner in list(self._loops):
                 self._leave(runner)
+        finally:
+            self._close_environments()
+
+    def _close_environments(self) -> None:
+        try:
+            with raising_if_stuck(self._plan.config.cluster.timeout):
+                self._cleanup.close()
+        except StuckError as error:  # all is saved, so the run has not failed
+            _log.warning("%s", error)
 
     def _leave(self, runner: RoleRunner) -> None:
         """Saves a role's state, if that is sound, and tells the coordinator that it has left."""

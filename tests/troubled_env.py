@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -31,7 +32,8 @@ TROUBLES = (wait_for_the_socket, spin_in_the_solver, follow_a_null_pointer, leak
 class Troubled(gym.Env):
     """Once `folder/ROLE.TROUBLE` exists, one process of that role removes it and calls TROUBLE.
 
-    With `helpers`, each copy starts a process in a new session, lists it, and never ends it.
+    With `helpers`, each copy starts a thread and, in a new session, a process, which it lists. It
+    ends neither.
     """
 
     observation_space = gym.spaces.Box(0, 1, (1,))
@@ -45,6 +47,7 @@ class Troubled(gym.Env):
             quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
             helper = subprocess.Popen(["sleep", "300"], start_new_session=True, **quiet)
             (self.folder / f"helper-{helper.pid}").touch()
+            threading.Thread(target=time.sleep, args=[600], daemon=False).start()
 
     def reset(self, *, seed=None, options=None):
         for path in self.folder.iterdir():

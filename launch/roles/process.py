@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...configs.loading import dump_config
 from ...configs.schema import Config, StopConfig
+from ...core.children import exit_soon
 from ...core.errors import ConfigError, CrashError, RunError
 from ...core.files import BusyError
 from ...core.stacks import write_stacks_to
@@ -139,7 +140,9 @@ def _take_part(
     weights = runner.last_weights() if runner else None
     member.leave(outcome, failure and describe_error(failure), weights, saved or not worked)
     if failure:
+        exit_soon(2 if isinstance(failure, ConfigError) else 1)
         raise failure
+    exit_soon(130 if interrupts.caught else _status(member.orders))
 
 
 def save(runner: RoleRunner) -> RunError | None:

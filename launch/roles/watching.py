@@ -8,14 +8,12 @@ import os
 import signal
 import threading
 from collections.abc import Iterator
-from typing import NoReturn
 
 from ...core import children
 from ...core.watchdog import IMPORT_SECONDS, StuckError, Watchdog
 from ...protocol.membership import Membership
 from ..memory_watch import MemoryWatch
 
-_EXIT_SECONDS = 7.0
 _log = logging.getLogger(__name__)
 
 
@@ -37,8 +35,8 @@ class Deadline:
         self._lifted.set()
 
     def _enforce(self, status: int) -> None:
-        if not self._lifted.wait(_EXIT_SECONDS):
-            _exit(status)
+        if not self._lifted.wait(children.EXIT_SECONDS):
+            children.exit_now(status)
 
 
 @contextlib.contextmanager
@@ -52,7 +50,7 @@ def watching(
     def give_up(error: StuckError) -> None:
         _log.debug("%s", error)
         member.leave("crashed", str(error), saved=False)
-        _exit(1)
+        children.exit_now(1)
 
     def on_look() -> None:
         memory.look()
@@ -73,8 +71,3 @@ def exit_with_supervisor(lifeline: int) -> None:
     """Ends the role with its supervisor, where the kernel does not: see `Lifeline`."""
     os.read(lifeline, 1)  # returns when the supervisor's end closes, however it died
     os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with whatever the environments started
-
-
-def _exit(status: int) -> NoReturn:
-    children.kill(children.descendants())
-    os._exit(status)

@@ -1,7 +1,9 @@
 """Whatever ends or pauses a run, and whatever its roles are doing then."""
 
 import os
+import pty
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -67,7 +69,12 @@ def test_a_save_that_is_given_up_is_a_failure(commands, options):
 def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(commands):
     env = {"id": "troubled_env:Troubled-v0", "kwargs": {"folder": ".", "helpers": True}}
     config = commands.config(QUICK | {"env": env, "actors": {"envs": 2, "workers": 1}})
-    process = commands.start("train", config, "--run-dir", "run", process_group=0)
+    terminal, theirs = pty.openpty()
+    streams = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    process = commands.start("train", config, "--run-dir", "run", process_group=0, **streams)
+    os.close(theirs)
+    reader = subprocess.Popen(["cat"], stdin=terminal, stdout=subprocess.DEVNULL)
+    os.close(terminal)
     commands.wait_for_updates()
     roles = [psutil.Process(pid) for pid in commands.pids().values()]
     (worker,) = [
@@ -84,7 +91,8 @@ def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(comman
 
     sockets = Path(commands.read("coordinator.json")["address"].removeprefix("ipc://")).parent
     assert sockets.is_dir()
-    process.stdout.close()
+    reader.kill()
+    reader.wait()
     for _ in range(2):  # from the kernel, and from the shell
         os.killpg(process.pid, signal.SIGHUP)
     assert process.wait() == 130 and commands.survivors() == [] and not sockets.exists()

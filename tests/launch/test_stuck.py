@@ -4,6 +4,7 @@ import time
 
 import pytest
 from commands import until
+from known_envs import Forever
 from test_launch import QUICK, faulty
 from test_recovery import wait_until_whole
 
@@ -54,3 +55,22 @@ def test_an_environment_that_never_opens_fails_the_start(tmp_path):
     with pytest.raises(RunError, match=r"(?s)stuck in one call.*in hanging_factory"):
         train(config, run_dir=tmp_path / "run", inline=True)
     assert not (tmp_path / "run").exists()
+
+
+class NeverCloses(Forever):
+    played = 0
+
+    def step(self, action):
+        self.played += 1
+        return super().step(action)
+
+    def close(self):
+        if self.played > 100:
+            time.sleep(600)
+
+
+def test_an_inline_run_ends_well_though_close_hangs(tmp_path, capsys):
+    env = {"id": NeverCloses, "max_episode_steps": 10}
+    overrides = {"actors.envs": 1, "stop.env_steps": 200, "cluster.timeout": 2}
+    summary = train(QUICK | {"env": env}, overrides, run_dir=tmp_path, inline=True)
+    assert summary.stop_reason == "env_steps" and "in close" in capsys.readouterr().out
