@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..core.children import exit_soon, own_process
+from ..core.children import exit_despite_threads, own_process
 from ..core.errors import ConfigError, RunError
 from ..launch.interrupts import Interrupts
 from ..launch.startup import gc_paused
@@ -287,5 +287,5 @@ def main() -> None:
     except SystemExit as end:
         if not isinstance(status := end.code or 0, int):
             raise
-    exit_soon(status)
+    exit_despite_threads(status)
     sys.exit(status)

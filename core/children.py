@@ -47,17 +47,19 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
-def exit_soon(status: int) -> None:
-    """Ends this process unless it gets as far as its exit handlers in time.
+def exit_despite_threads(status: int) -> None:
+    """Limits Python's wait, once the main thread has ended, for those that user code has left."""
+    joined = threading.Event()
 
-    A `close` may hang, and Python waits for ever for a thread that user code has left running.
-    """
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-    timer = threading.Timer(EXIT_SECONDS, exit_now, [status])
-    timer.daemon = True
-    timer.start()
-    atexit.register(timer.cancel)
+    def enforce() -> None:
+        threading.main_thread().join()
+        if not joined.wait(EXIT_SECONDS):
+            with contextlib.suppress(OSError, ValueError):
+                sys.stdout.flush()
+            exit_now(status)
+
+    threading.Thread(target=enforce, daemon=True).start()
+    atexit.register(joined.set)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from ...configs.loading import dump_config
 from ...configs.schema import Config, StopConfig
-from ...core.children import exit_soon
 from ...core.errors import ConfigError, CrashError, RunError
 from ...core.files import BusyError
 from ...core.stacks import write_stacks_to
@@ -139,10 +138,10 @@ def _take_part(
     )
     weights = runner.last_weights() if runner else None
     member.leave(outcome, failure and describe_error(failure), weights, saved or not worked)
+    status = 1 if failure else 130 if interrupts.caught else _status(member.orders)
+    Deadline(holds_state=False).start(status)  # an environment's `close` may hang too
     if failure:
-        exit_soon(2 if isinstance(failure, ConfigError) else 1)
         raise failure
-    exit_soon(130 if interrupts.caught else _status(member.orders))
 
 
 def save(runner: RoleRunner) -> RunError | None:
