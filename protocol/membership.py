@@ -26,7 +26,7 @@ from .messages import (
 )
 from .sockets import Client, RefusedError, Transport
 
-_RESEND_SECONDS = 0.5  # for heartbeats, so that a restarted coordinator soon hears from everyone
+_PROBE_SECONDS = 0.5  # for heartbeats, so that a restarted coordinator soon hears from everyone
 ASK_AGAIN_SECONDS = 0.5  # for a slot
 _LEAVE_SECONDS = 3.0
 _KEPT_NOTICES = 16
@@ -79,7 +79,7 @@ class Membership:
         self._patience, self._clock = patience, AwakeClock()
         self._client = Client(transport, coordinator, "the coordinator")
         # Its own, because a socket belongs to one thread.
-        self._heartbeat_client = Client(transport, coordinator, "the coordinator", _RESEND_SECONDS)
+        self._heartbeat_client = Client(transport, coordinator, "the coordinator", _PROBE_SECONDS)
         self._heard_at = 0.0
         self._leaving, self._first_to_leave = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None

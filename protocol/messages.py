@@ -47,6 +47,14 @@ class Refused(Message):
     superseded: bool = False  # the sender's slot has gone to a newer process
 
 
+class Probe(Message):
+    """Asks whether the server holds the request with this id, whose reply is overdue."""
+
+
+class Receipt(Message):
+    held: bool  # and will be answered; else the client sends it again
+
+
 # To and from the coordinator
 
 

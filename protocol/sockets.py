@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
@@ -13,12 +14,11 @@ from ..core.errors import ConfigError, RunError
 from . import codec
 from .codec import ProtocolError, SupersededError
 from .keys import Keys
-from .messages import Message, Refused, Wait
+from .messages import Message, Probe, Receipt, Refused, Wait
 
 QUEUE_LIMIT = 8  # messages for each peer, in each direction
-RESEND_SECONDS = 3.0
-_RESENDS_PER_CONNECTION = 3
-_MAX_BACK_OFF = 8
+PROBE_SECONDS = 3.0
+_LEAST_PROBES, _MOST_PROBES = 2, 32  # that a connection is given before a new one replaces it
 _REQUESTS_PER_TURN = 64  # so that a flood cannot keep a server from its other duties
 
 Address = str | Callable[[], str]  # a function, for a server that may restart elsewhere
@@ -87,7 +87,7 @@ class Transport:
 
 
 def _send(socket: zmq.Socket, frames: list[Any]) -> None:
-    with contextlib.suppress(zmq.Again):  # a full queue is a lost message, which clients resend
+    with contextlib.suppress(zmq.Again):  # a full queue is a lost message, which probes reveal
         socket.send_multipart(frames, zmq.NOBLOCK, copy=False)
 
 
@@ -99,7 +99,11 @@ def _receive(socket: zmq.Socket, timeout: float) -> list[memoryview] | None:
 
 @dataclass(frozen=True)
 class Request:
-    """Where a reply must go: the client's socket, and its number for the request."""
+    """Where a reply must go: the client's socket, and its number for the request.
+
+    A handler that will answer later keeps this object. If it drops it unanswered, the request
+    counts as lost, and its client sends it again.
+    """
 
     peer: bytes
     id: int
@@ -113,6 +117,7 @@ class Server:
     ) -> None:
         self.refused = 0
         self._max_bytes = max_bytes
+        self._held = weakref.WeakValueDictionary[tuple[bytes, int], Request]()
         self._socket = transport.socket(zmq.ROUTER)
         try:
             self._socket.bind(address)
@@ -134,7 +139,13 @@ class Server:
             peer, *frames = frames
             request = Request(bytes(peer), codec.request_id_of(frames[0]) if frames else 0)
             try:
-                reply = handle(codec.decode(frames, self._max_bytes), request)
+                message = codec.decode(frames, self._max_bytes)
+                if isinstance(message, Probe):
+                    reply = Receipt(held=(request.peer, request.id) in self._held)
+                else:
+                    reply = handle(message, request)
+                    if reply is None or isinstance(reply, Wait):
+                        self._held[request.peer, request.id] = request
                 if reply is not None:
                     self.reply(request, reply)
             except ProtocolError as error:
@@ -159,33 +170,43 @@ def unexpected(message: Message, server: str) -> ProtocolError:
 class Client:
     """A connection to one server, with one request under way at a time.
 
-    While it is polled by `receive`, it sends the request again until it is answered. `wait_reason`
-    says why, if the server has told it to wait.
+    A request is sent again only if it was lost. While its reply is overdue, `receive` sends a small
+    `Probe` every `probe_seconds`, which follows the request and learns whether the server holds it.
+    `wait_reason` says why, if the server has told it to wait.
     """
 
     def __init__(
-        self, transport: Transport, address: Address, server: str, resend: float | None = None
+        self,
+        transport: Transport,
+        address: Address,
+        server: str,
+        probe_seconds: float | None = None,
     ) -> None:
         self.wait_reason: str | None = None
-        self._transport, self._server, self._resend = transport, server, resend
+        self._transport, self._server, self._probe_seconds = transport, server, probe_seconds
         self._locate = address if callable(address) else lambda: address
-        self._connect()
-        self._unanswered = 0
+        self._address = self._locate()
+        self._socket = self._connect()
+        self._spare: _SpareConnection | None = None
+        self._request: Message | None = None
         self._request_id = 0
-        self._frames: list[codec.Frame] | None = None
-        self._sent_at = 0.0
+        self._quiet_since = 0.0  # the last probe, or the last word from the server
+        self._probed = False  # and no word has come since
+        self._patience = _LEAST_PROBES
 
     @property
     def busy(self) -> bool:
         """Whether a request is still unanswered."""
-        return self._frames is not None
+        return self._request is not None
 
     def send(self, message: Message) -> None:
         """Starts a request. The reply to an earlier one will be ignored."""
-        self._request_id += 1
+        # Each copy has its own id, so that a receipt for a lost one is not taken for the next.
+        _send(self._socket, codec.encode(message, self._request_id + 1))
+        if not self.busy:  # else the silence goes on, and may still show a dead connection
+            self._quiet_since = time.monotonic()
+        self._request, self._request_id = message, self._request_id + 1
         self.wait_reason = None
-        self._frames = codec.encode(message, self._request_id)
-        self._transmit()
 
     def receive(
         self, expected: type[Reply] | tuple[type[Reply], ...], timeout: float
@@ -196,9 +217,10 @@ class Client:
             timeout = 0
         deadline = time.monotonic() + timeout
         while frames := _receive(self._socket, max(0, deadline - time.monotonic())):
-            if not self.busy or codec.request_id_of(frames[0]) != self._request_id:
+            self._end_silence()
+            self._patience = _LEAST_PROBES
+            if self._request is None or codec.request_id_of(frames[0]) != self._request_id:
                 continue
-            self._unanswered = 0
             try:
                 reply = codec.decode(frames)
             except ProtocolError as error:
@@ -206,13 +228,18 @@ class Client:
             if isinstance(reply, Wait):
                 self.wait_reason = reply.reason
                 continue
-            self._frames = None
+            if isinstance(reply, Receipt):
+                if not reply.held:
+                    self.send(self._request)
+                continue
+            self._request = None
             if isinstance(reply, Refused):
                 raise RefusedError(f"{self._server} refused: {reply.reason}", reply.superseded)
             if not isinstance(reply, expected):
                 raise RunError(f"bad reply from {self._server}: {type(reply).__name__}")
             return reply
-        self._resend_if_due()
+        if self._request is not None:
+            self._follow_up(self._request)
         return None
 
     def call(
@@ -227,29 +254,62 @@ class Client:
             if reply is not None or left <= 0:
                 return reply
 
-    def _connect(self) -> None:
-        self._address = self._locate()
-        self._socket = self._transport.socket(zmq.DEALER)
-        self._socket.connect(self._address)
+    def _connect(self) -> zmq.Socket:
+        socket = self._transport.socket(zmq.DEALER)
+        socket.connect(self._address)
+        return socket
 
-    def _resend_if_due(self) -> None:
-        """Sends the request again if its reply is overdue, or if the server has moved.
+    def _follow_up(self, request: Message) -> None:
+        """Probes for an overdue reply, and leaves a server that has moved or a dead connection."""
+        if (address := self._locate()) != self._address:
+            self._address = address
+            self._reconnect(request)
+        elif time.monotonic() - self._quiet_since > (self._probe_seconds or PROBE_SECONDS):
+            probe = codec.encode(Probe(), self._request_id)
+            _send(self._socket, probe)
+            if self._probed:
+                self._spare = self._spare or _SpareConnection(self._connect)
+                self._spare.probe(probe)
+            self._quiet_since, self._probed = time.monotonic(), True
+            if self._spare and self._spare.answers >= self._patience:
+                # The next gets more time, so that a large message crosses a slow network.
+                self._patience = min(2 * self._patience, _MOST_PROBES)
+                self._reconnect(request)
 
-        A new connection replaces one whose server has moved, or that a network has left dead.
-        """
-        moved = self._locate() != self._address
-        # Each connection gets more time than the last, so that a large, slow reply comes through.
-        back_off = min(2 ** (self._unanswered // _RESENDS_PER_CONNECTION), _MAX_BACK_OFF)
-        due = time.monotonic() - self._sent_at > (self._resend or RESEND_SECONDS) * back_off
-        if not self.busy or not (moved or due):
-            return
-        self._unanswered = 0 if moved else self._unanswered + 1
-        if self._unanswered % _RESENDS_PER_CONNECTION == 0:
+    def _reconnect(self, request: Message) -> None:
+        self._socket.close()
+        self._socket = self._connect()
+        self._end_silence()
+        self.send(request)
+
+    def _end_silence(self) -> None:
+        self._quiet_since, self._probed = time.monotonic(), False
+        if self._spare:
+            self._spare.close()
+            self._spare = None
+
+
+class _SpareConnection:
+    """A second connection to a silent server, which carries only probes.
+
+    A server that is slow answers on neither. If it answers here, the first connection is at fault.
+    """
+
+    def __init__(self, connect: Callable[[], zmq.Socket]) -> None:
+        self.answers = 0  # how many rounds of probes were answered
+        self._connect, self._socket = connect, connect()
+        self._unanswered, self._patience = 0, _LEAST_PROBES
+
+    def probe(self, frames: list[codec.Frame]) -> None:
+        """Counts an answer to the earlier probes, and sends the next."""
+        if list(iter(lambda: _receive(self._socket, 0), None)):
+            self.answers, self._unanswered = self.answers + 1, 0
+        elif self._unanswered >= self._patience:  # the network may have left this one dead too
             self._socket.close()
-            self._connect()
-        self._transmit()
+            self._socket = self._connect()
+            self._unanswered, self._patience = 0, min(2 * self._patience, _MOST_PROBES // 2)
+        _send(self._socket, frames)
+        self._unanswered += 1
 
-    def _transmit(self) -> None:
-        if self._frames is not None:
-            _send(self._socket, self._frames)
-            self._sent_at = time.monotonic()
+    def close(self) -> None:
+        self._socket.close()

@@ -44,7 +44,7 @@ NETWORK_FAULTS = (
     NetworkFault("partition", 7, role="coordinator"),
     NetworkFault("partition", 7, role="inference"),
     NetworkFault("loss", 6, amount=0.1),
-    NetworkFault("delay", 4, amount=2),  # a round trip outlasts a client's wait, so it resends
+    NetworkFault("delay", 4, amount=2),  # a round trip outlasts a client's wait, so it probes
     NetworkFault("cuts", 8, amount=0.05),
 )
 

@@ -96,7 +96,7 @@ def test_a_client_follows_a_server_that_has_moved(transport):
 def test_a_connection_that_has_gone_dead_is_replaced(transport):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
-        client = Client(transport, address, "server", resend=0.05)
+        client = Client(transport, address, "server", probe_seconds=0.05)
         client.send(wire.Done())
         silent, _ = listener.accept()  # stays open and says nothing, as after a partition
     server = Server(transport, address)

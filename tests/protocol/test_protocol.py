@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 from qtroupe.core.experience import Version, Weights
 from qtroupe.protocol import codec, sockets
 from qtroupe.protocol.codec import ProtocolError
-from qtroupe.protocol.messages import Done, GetWeights, Grant, NewWeights, Refused
+from qtroupe.protocol.messages import Done, GetWeights, NewWeights, Refused
 from qtroupe.protocol.sockets import Client, Server
 
 
@@ -123,15 +123,3 @@ def test_requests_to_an_absent_server_queue_up_to_a_bound(transport, address):
     server.serve(lambda message, request: seen.append(request.id), 10)
     server.serve(lambda message, request: seen.append(request.id), 0.3)
     assert 1 <= len(seen) <= sockets.QUEUE_LIMIT
-
-
-def test_a_lost_request_is_sent_again_and_an_old_reply_is_ignored(transport, monkeypatch):
-    monkeypatch.setattr(sockets, "RESEND_SECONDS", 0)
-    server, client = Server(transport, "inproc://s"), Client(transport, "inproc://s", "server")
-    client.send(Done())
-    server.serve(lambda message, request: Grant(env_steps=request.id), 0)
-    client.send(Done())
-    server.serve(lambda message, request: None, 0)
-    assert client.receive(Grant, 0) is None
-    server.serve(lambda message, request: Grant(env_steps=request.id), 0)
-    assert client.receive(Grant, 0) == Grant(env_steps=2)
