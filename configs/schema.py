@@ -45,6 +45,8 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "actors.epsilon_decay_updates": 0,
     "learner.soft_target": False,
 }
+# What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
+_SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
 
 
 def _built_in(name: str) -> Any:
@@ -78,6 +80,27 @@ class EnvConfig(Section):
     and scores are whole games either way."""
     on_error: Literal["stop", "restart"] = "stop"
     """When an environment raises or gives a bad value: `stop` the run, or `restart` its process."""
+    single_copy: bool = False
+    """For [a simulator of which only one copy can exist](custom.md#only-one-copy). The one actor
+    also evaluates, and `actors.envs` and `evaluation.envs` become 1."""
+    index_kwarg: Annotated[str, Field(min_length=1)] | None = None
+    """An argument, such as `port`, in which each copy gets [an index of its
+    own](custom.md#a-port-for-each-copy), added to any value that it has in `env.kwargs`."""
+
+    @property
+    def limits_copies(self) -> bool:
+        """Whether copies cannot be opened at will."""
+        return self.single_copy or self.index_kwarg is not None
+
+    @model_validator(mode="after")
+    def _index_can_be_added(self) -> Self:
+        name = self.index_kwarg
+        if name and type(first := self.kwargs.get(name, 0)) is not int:
+            raise ValueError(
+                f"env.kwargs.{name}: should be a whole number, to which env.index_kwarg adds each "
+                f"copy's index (got {first!r})"
+            )
+        return self
 
 
 class NetworkConfig(Section):
@@ -354,8 +377,27 @@ class Config(Section):
             "learner": self.learner.count,
             "inference": self.inference.count * (self.actors.inference == "remote"),
             "actor": self.actors.count,
-            "evaluator": 1,
+            "evaluator": int(self.scoring_role == "evaluator"),
         }
+
+    @property
+    def scoring_role(self) -> Literal["actor", "evaluator"]:
+        """The role that plays the run's evaluations."""
+        return "actor" if self.env.single_copy else "evaluator"
+
+    @model_validator(mode="after")
+    def _fit_single_copy(self) -> Self:
+        if not self.env.single_copy:
+            return self
+        if wrong := [
+            f"{key}={str(value).lower()}"
+            for key, value in _SINGLE_COPY.items()
+            if operator.attrgetter(key)(self) != value
+        ]:
+            raise ValueError(f"env.single_copy: also needs {' '.join(wrong)}")
+        actors = self.actors.model_copy(update={"envs": 1, "workers": min(1, self.actors.workers)})
+        evaluation = self.evaluation.model_copy(update={"envs": 1})
+        return self.model_copy(update={"actors": actors, "evaluation": evaluation})
 
     @model_validator(mode="after")
     def _keys_agree(self, info: ValidationInfo) -> Self:

@@ -282,10 +282,12 @@ class Coordinator:
                 self.results.final_weights = None
             self._unsaved = True
             self.results.note_process(member.role, member.index, member.pid)
+        earlier = self.roster.starts[f"{member.role}-{member.index}"] - 1
         return wire.Welcome(
             run_id=self.results.run_id,
             index=member.index,
             lease=member.lease,
+            generation=0 if self._launched else earlier,  # a supervisor has killed them
             has_trained=self.roster.total("learner", "updates") > 0,
             resumed=self._resumed,
             facts=self._facts,
@@ -386,6 +388,7 @@ class Coordinator:
         """Whether no work was done within the timeout, and none is under way."""
         total = self.roster.total
         done = total("actor", "env_steps") + total("learner", "updates")
+        done += total("actor", "played_steps")  # training waits while an actor evaluates
         if self.phase == "stopping":
             done += total("evaluator", "played_steps")
         if done != self._work_done:
@@ -402,7 +405,7 @@ class Coordinator:
         return member.long_call is not None if member.present else self._launched
 
     def _end_when_scored(self) -> None:
-        evaluators = [member for member in self.roster.members_of("evaluator") if not member.left]
+        evaluators = [m for m in self.roster.members_of(self.config.scoring_role) if not m.left]
         unscorable = not any(m.silence < EVALUATOR_SILENCE_SECONDS for m in evaluators)
         waited = time.monotonic() - self._interrupted_at if self._interrupted_at else 0
         scored = self.results.final_return is not None

@@ -13,6 +13,10 @@ from ..protocol.messages import Register, Role
 # A role silent for this long may lose its slot to a newcomer, and its share of the budget.
 LEASE_SECONDS = 5.0
 _MAX_GRANT_PER_ENV = 256
+_WHY_NONE = {
+    "inference": "inference servers, since actors.inference is local",
+    "evaluator": "evaluator, since with env.single_copy the actor evaluates",
+}
 _STORED_FIELDS = (
     "role",
     "index",
@@ -111,7 +115,7 @@ class Roster:
             return self.members[request.incarnation]
         role, slots = request.role, self.slots[request.role]
         if not slots:
-            raise ProtocolError("the run has no inference servers, since actors.inference is local")
+            raise ProtocolError(f"the run has no {_WHY_NONE[role]}")
         if request.index is not None and request.index >= slots:
             raise ProtocolError(f"there is no {role} {request.index}: the run has {slots}")
         held = {m.index: key for key, m in self.members.items() if m.role == role}

@@ -4,8 +4,10 @@ Environment seeds are consecutive within a range for each purpose. So no two env
 all fit an int32, and the small seeds that people give to `qtroupe eval` are never seen in a run.
 """
 
+import itertools
 import random
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -49,6 +51,11 @@ def seed_global_generators(seed: int) -> None:
 def training_seed(seed: int, lease: int, envs: int) -> int:
     """The first of `envs` consecutive seeds, for the actor that holds this lease."""
     return 2 * _RANGE + int(generator(seed, "training").integers(_RANGE)) + lease * envs
+
+
+def later_training_seeds(seed: int, lease: int) -> Iterator[int]:
+    """Seeds with which an actor takes its environment back after each evaluation."""
+    return itertools.count(4 * _RANGE + int(generator(seed, "later", lease).integers(_RANGE)))
 
 
 def evaluation_seed(seed: int) -> int:

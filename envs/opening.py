@@ -18,6 +18,7 @@ from ..core.errors import ConfigError
 from ..core.spec import MASK, EnvSpec
 from . import atari
 from .batched import BatchedEnvs, blame_environment
+from .copies import copy_config, make_all
 from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
 from .multiagent.teams import TeamEnvs
@@ -37,6 +38,10 @@ _log = logging.getLogger(__name__)
 
 def probe_env(config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM) -> EnvSpec:
     """Builds the environment once, checks the settings against it, and returns its spec."""
+    for key in ("single_copy", "index_kwarg"):
+        if getattr(config, key) and not has_separate_copies(config):
+            raise ConfigError(f"env.{key}: {config.id} makes all its copies in one vector")
+    config = copy_config(config, 0)
     if config.library != "gymnasium":
         _refuse_atari_settings(config)
         return _with_frame_stack(probe_game(config, team, seed), config.frame_stack or 1)
@@ -51,6 +56,15 @@ def probe_env(config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM) -> E
                 return _with_frame_stack(game.spec, config.frame_stack or atari.FRAME_STACK)
     _refuse_atari_settings(config)
     return _with_frame_stack(_probe(config, registration, seed), config.frame_stack or 1)
+
+
+def has_separate_copies(config: EnvConfig) -> bool:
+    """Whether each copy can be made by itself, and not only as a part of a native vector."""
+    if config.library != "gymnasium":
+        return True
+    with blame_environment(config.id):
+        registration = find_registration(config.id)
+    return registration.entry_point is not None and not atari.is_atari(config, registration)
 
 
 def _refuse_atari_settings(config: EnvConfig) -> None:
@@ -118,30 +132,34 @@ def open_envs(
     seed: int | None = None,
     timeout: float | None = None,
     singly: bool = False,
+    first_index: int = 0,
 ) -> BatchedEnvs:
     """Opens `count` environments behind the batched interface: pooled, native or in a loop.
 
     For `scoring`, episodes are whole games, and those that have ended will be left out.
 
     With `workers`, they step in a pool, which `seed` and `timeout` are for. Atari has its own.
-    `singly` gives each its own seed, which most native vectors cannot.
+    `singly` gives each its own seed, which most native vectors cannot. Their indices, for
+    `env.index_kwarg`, count up from `first_index`.
     """
+    copies = [copy_config(config, first_index + index) for index in range(count)]
 
-    def pooled(make: Callable[[], gym.Env], spec: EnvSpec) -> PooledEnvs:
+    def pooled(make: Callable[[EnvConfig], gym.Env], spec: EnvSpec) -> PooledEnvs:
+        makers = [functools.partial(make, copy) for copy in copies]
         used = min(workers, count)
         buffers = min(2, count // used)
         pool = EnvPool(
-            make, count, workers=used, buffers=buffers, timeout=timeout, global_seed=seed, pin=False
+            makers, workers=used, buffers=buffers, timeout=timeout, global_seed=seed, pin=False
         )
         return PooledEnvs(config.id, pool, spec)
 
     with blame_environment(config.id):
         if spec.team:
-            make, joint = functools.partial(make_game, config), joint_spec(spec)
+            joint = joint_spec(spec)
             games = (
-                pooled(make, joint)
+                pooled(make_game, joint)
                 if workers
-                else SerialEnvs(config.id, [make() for _ in range(count)], joint)
+                else SerialEnvs(config.id, make_all(make_game, copies), joint)
             )
             return TeamEnvs(config, games, spec, scoring)
         registration = find_registration(config.id)
@@ -157,10 +175,8 @@ def open_envs(
         if workers:
             if registration.entry_point is None:
                 raise ConfigError(f"actors.workers: {config.id} has only a vector form")
-            return pooled(
-                functools.partial(_make_in_worker, config, registration, wrapping(config)), spec
-            )
-        singly = singly or bool(config.wrappers or config.fields)
+            return pooled(functools.partial(_make_in_worker, registration, wrapping(config)), spec)
+        singly = singly or bool(config.wrappers or config.fields or config.index_kwarg)
         wanted = config.native and not singly and registration.vector_entry_point is not None
         if wanted or registration.entry_point is None:
             try:
@@ -169,7 +185,7 @@ def open_envs(
                 if registration.entry_point is None:
                     raise
                 _log.info("stepping environments one by one: %s", error)
-        return SerialEnvs(config.id, [_make(config, registration) for _ in range(count)], spec)
+        return SerialEnvs(config.id, make_all(lambda one: _make(one, registration), copies), spec)
 
 
 def _open_atari(
@@ -216,10 +232,14 @@ def _arguments(config: EnvConfig) -> dict[str, Any]:
 def _make(config: EnvConfig, registration: Registration, wrap: Wrap | None = None) -> gym.Env:
     with blame_config(config.id, _arguments(config)):
         env = gym.make(registration, **{"disable_env_checker": True} | _arguments(config))
-    return (wrap or wrapping(config))(env)
+    try:
+        return (wrap or wrapping(config))(env)
+    except BaseException:
+        env.close()
+        raise
 
 
-def _make_in_worker(config: EnvConfig, registration: Registration, wrap: Wrap) -> gym.Env:
+def _make_in_worker(registration: Registration, wrap: Wrap, config: EnvConfig) -> gym.Env:
     """Makes an environment in a pool's worker.
 
     It first imports the module that registers the id, unless that is a script.
@@ -242,5 +262,5 @@ def single_spaces(config: EnvConfig, spec: EnvSpec) -> tuple[gym.Space, Registra
     if registration.entry_point is None:
         with contextlib.closing(_make_vector(config, registration, 1)) as vector:
             return vector.single_observation_space, None
-    with contextlib.closing(_make(config, registration)) as env:
+    with contextlib.closing(_make(copy_config(config, 0), registration)) as env:
         return env.observation_space, env.spec

@@ -11,7 +11,7 @@ from ..core import seeds
 from ..core.errors import RunError
 from ..core.experience import Arrays
 from ..core.machine import peak_memory
-from ..core.spec import MASK, MemoryHints
+from ..core.spec import MASK, EnvSpec, MemoryHints
 from ..core.watchdog import raising_if_stuck
 from ..envs.opening import open_envs, probe_env
 from ..protocol.messages import RunFacts
@@ -41,6 +41,12 @@ def preflight(config: Config, imports_algorithm: bool = False) -> Plan:
         sample.play(seed)
     hints = MemoryHints(sample.compression, sample.episode_steps, hints.library_bytes)
     return make_plan(config, RunFacts(spec, hints, algorithm))
+
+
+def preflight_from_spec(config: Config, spec: EnvSpec) -> Plan:
+    """The plan of a run whose spec is known, made without opening its environment."""
+    with open_trial(config, False) as try_algorithm:
+        return make_plan(config, RunFacts(spec, MemoryHints(), try_algorithm(spec)))
 
 
 class _Sample:

@@ -21,6 +21,8 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
     A run that fails does not stop the others. After an interrupt, all save and end.
     """
     cpus = max(cpus_of(trial.config, inline) for trial in trials)
+    if any(one.config.env.limits_copies for one in trials):  # runs would share a lock or ports
+        jobs = jobs or 1
     jobs = jobs or max(1, min(usable_cpus() // cpus, int(usable_memory()[0] // bytes_each)))
     jobs = min(jobs, len(trials))
     print(f"{len(trials)} runs to go, {jobs} at once, in {trials[0].home}", flush=True)

@@ -30,7 +30,7 @@ from .interrupts import Interrupts
 from .logs import logging_to, timestamped_handler
 from .memory import check_fits, describe_memory, run_bytes
 from .plan import Plan, make_plan
-from .preflight import preflight
+from .preflight import preflight, preflight_from_spec
 from .progress import Progress
 from .supervisor import Supervisor
 from .user_modules import find_user_modules
@@ -151,7 +151,7 @@ class _Session:
                 self._former_config = place.read_config()
             cluster = self._cluster()
             placed = config.model_copy(update={"cluster": cluster})
-            plan = self._plan(placed)
+            plan = self._plan(placed, place if resuming else None)
             self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
             if self._mode == "inline" and config.learner.count > 1:
                 raise ConfigError("learner.count: an inline run has one process, so it must be 1")
@@ -190,13 +190,20 @@ class _Session:
             ending = Ending(plan, coordinator, folder, self._former_config)
             return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
 
-    def _plan(self, config: Config) -> Plan:
+    def _plan(self, config: Config, resumed: RunFolder | str | None) -> Plan:
         if self._facts:
             return make_plan(config, self._facts)
         inline = self._mode == "inline"
         # An inline run goes on to use what its modules have started.
         tidying = contextlib.nullcontext() if inline else ending_new_children()
         with tidying, self._interrupts.at_once():
+            if (
+                isinstance(resumed, RunFolder)
+                and self._mode == "by hand"
+                and config.env.single_copy
+            ):
+                # An actor that has outlived the last coordinator holds the only copy.
+                return preflight_from_spec(config, resumed.read_marker()["spec"])
             return preflight(config, imports_algorithm=inline)
 
     def _cluster(self) -> ClusterConfig:

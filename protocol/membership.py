@@ -70,6 +70,7 @@ class Membership:
         self.role: Role = role
         self.incarnation = new_incarnation()
         self.orders = Orders(phase="starting", addresses={})
+        self.scores = role == "evaluator"  # an actor with the only environment does too
         # What heartbeats tell the coordinator. The role fills these in as it comes up.
         self.ready = False
         self.addresses: dict[str, str] = {}
@@ -88,10 +89,10 @@ class Membership:
     def dismissed(self) -> bool:
         """Whether this role should stop working and leave.
 
-        The evaluator alone stays on while the run stops, to score the final weights.
+        Only the role that `scores` stays on while the run stops, for the final weights.
         """
         phase = self.orders.phase
-        return phase == "ended" or (phase == "stopping" and self.role != "evaluator")
+        return phase == "ended" or (phase == "stopping" and not self.scores)
 
     def locate(self, name: str) -> Callable[[], str]:
         """Returns a function that gives a server's current address, also after a restart.

@@ -80,6 +80,7 @@ class Welcome(Message):
     run_id: str
     index: Natural
     lease: Natural  # never given out twice in a run; it fixes the actor's seeds
+    generation: Natural = 0  # how many earlier processes of its slot may still be alive
     has_trained: bool  # so that a role which finds no state of its own can say so
     resumed: bool = False  # so that its settings are fixed
     facts: RunFacts

@@ -17,6 +17,7 @@ from ..launch.plan import Plan
 from ..launch.preflight import preflight
 from ..launch.startup import gc_paused
 from ..launch.user_modules import find_user_modules
+from .copy_check import check_copies
 from .mistakes import RandomPlayStats, likely_mistakes
 
 _ENVS = 4
@@ -29,6 +30,7 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     find_user_modules()
     with gc_paused():
         plan = preflight(config, imports_algorithm=True)
+    check_copies(plan.config, plan.spec)
     from ..agents.networks.network import has_values
     from ..agents.runner import PolicyRunner
     from ..agents.shapes import blaming

@@ -11,6 +11,7 @@ from ..actors.evaluation.scoring import GameScores, play_episodes
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..envs.batched import BatchedEnvs
+from ..envs.copies import command_copies
 from ..envs.opening import open_envs, probe_env
 from ..launch.startup import gc_paused
 from ..launch.user_modules import find_user_modules
@@ -59,7 +60,7 @@ class PlayRequest(NamedTuple):
         self.folder.check_spec(spec)
         if self.workers and spec.frames_per_step > 1:
             raise ConfigError("--workers: Atari games are played one after the other, in no pool")
-        count = min(width, self.episodes)
+        count = command_copies(config, min(width, self.episodes))
         envs = open_envs(
             config.env, spec, count, True, self.workers, self.seed, config.cluster.timeout, singly
         )

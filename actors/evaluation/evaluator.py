@@ -90,9 +90,20 @@ class Evaluator:
         self._played = self._played_before = 0
         self._watch = Stopwatch("playing")
 
+    @property
+    def final(self) -> bool:
+        """Whether the run is stopping, so that only its last weights are left to score."""
+        return self._membership.orders.phase == "stopping"
+
+    def fetch(self) -> bool:
+        """Asks for weights if a score is due, without waiting. Returns whether it has some."""
+        if self._work is None and self._membership.orders.env_steps >= self._due:
+            self._start(0)
+        return self._work is not None
+
     def step(self, timeout: float) -> None:
         """Plays some moves, or waits up to `timeout` for weights to be due."""
-        if self._membership.orders.phase == "stopping" and self._source is not self._coordinator:
+        if self.final and self._source is not self._coordinator:
             self._source, self._work = self._coordinator, None
         if self._work is None:
             self._start(timeout)

@@ -4,18 +4,20 @@ import contextlib
 import logging
 import os
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...core import seeds
 from ...protocol.clients import ReplayWriter, WeightsReader
+from ...protocol.membership import Membership
 from ...protocol.messages import Role
 from ..plan import Plan
 from .learner_runner import LearnerRunner
 from .runner import WEIGHTS, RoleContext, RoleLoop, RoleRunner
 
 if TYPE_CHECKING:
-    from ...actors.evaluation.evaluator import Scorer
+    from ...actors.evaluation.evaluator import Evaluator, Scorer
     from ...agents.runner import PolicyRunner
+    from ...envs.batched import BatchedEnvs
 
 _log = logging.getLogger(__name__)
 
@@ -74,26 +76,22 @@ class InferenceRunner(RoleRunner):
 
 
 class ActorRunner(RoleRunner):
-    """Builds an actor, with a network of its own unless inference is remote."""
+    """Builds an actor, with a network of its own unless inference is remote.
+
+    In a run with no evaluator, the actor also does that one's work.
+    """
 
     def __init__(self, context: RoleContext) -> None:
-        from ...envs.opening import open_envs
-
         super().__init__(context)
         config, actors = self._config, self._config.actors
         remote = actors.inference == "remote"
         self._policy = None if remote else acting_policy(context.plan, "cpu")
         seed = seeds.training_seed(config.seed, context.welcome.lease, actors.envs)
         seeds.seed_global_generators(seed)
-        self._envs = open_envs(
-            config.env,
-            context.plan.spec,
-            actors.envs,
-            workers=actors.workers,
-            seed=seed,
-            timeout=config.cluster.timeout,
+        self._envs = _open_own_envs(
+            context, actors.envs, workers=actors.workers, seed=seed, timeout=config.cluster.timeout
         )
-        context.cleanup.callback(self._envs.close)
+        self.membership.scores = config.scoring_role == "actor"
         self._source = f"inference-{self._index % config.inference.count}" if remote else WEIGHTS
         self._shard = f"replay-{self._index % config.replay.shards}"
         self._peers = {self._shard, self._source}
@@ -103,6 +101,7 @@ class ActorRunner(RoleRunner):
 
     def _build(self) -> RoleLoop:
         from ...actors.actor import Actor
+        from ...actors.evaluating_actor import EvaluatingActor, SharedRollout
         from ...actors.inference.sources import LocalInference, RemoteInference
         from ...actors.rollout import Rollout
 
@@ -112,14 +111,16 @@ class ActorRunner(RoleRunner):
         else:
             inference = RemoteInference(member.transport, source)
         plan, lease = self._context.plan, self._context.welcome.lease
-        return Actor(
-            Rollout(plan.agent, plan.facts.algorithm, self._envs, self._index, lease),
-            inference,
-            ReplayWriter(
-                member.transport, member.locate(self._shard), self._index, member.incarnation
-            ),
-            member.claim if self._config.stop.env_steps else None,
+        playing = plan.agent, plan.facts.algorithm, self._envs, self._index, lease
+        shard, claim = (
+            member.locate(self._shard),
+            member.claim if plan.config.stop.env_steps else None,
         )
+        replay = ReplayWriter(member.transport, shard, self._index, member.incarnation)
+        if not member.scores:
+            return Actor(Rollout(*playing), inference, replay, claim)
+        evaluator = _evaluator(plan, _scorer(plan, self._envs, lease), member)
+        return EvaluatingActor(SharedRollout(*playing), inference, replay, claim, evaluator)
 
 
 class EvaluatorRunner(RoleRunner):
@@ -127,20 +128,12 @@ class EvaluatorRunner(RoleRunner):
 
     def __init__(self, context: RoleContext) -> None:
         super().__init__(context)
-        self._scorer = open_scorer(context.plan, context.welcome.lease, context.cleanup)
+        envs = _open_own_envs(context, _scored_at_once(context.plan), scoring=True)
+        self._scorer = _scorer(context.plan, envs, context.welcome.lease)
         self._peers = {WEIGHTS}
 
     def _build(self) -> RoleLoop:
-        from ...actors.evaluation.evaluator import Evaluator
-
-        member = self.membership
-        return Evaluator(
-            self._config,
-            self._scorer,
-            member,
-            WeightsReader(member.transport, member.locate(WEIGHTS)),
-            WeightsReader(member.transport, member.coordinator, "the coordinator"),
-        )
+        return _evaluator(self._context.plan, self._scorer, self.membership)
 
 
 RUNNERS: dict[Role, type[RoleRunner]] = {
@@ -163,12 +156,41 @@ def acting_policy(plan: Plan, device_name: str, place: int = 0) -> "PolicyRunner
 
 
 def open_scorer(plan: Plan, lease: int, cleanup: contextlib.ExitStack) -> "Scorer":
-    from ...actors.evaluation.evaluator import Scorer
-    from ...agents.runner import PolicyRunner
+    """A scorer for the coordinator itself, once the roles have gone."""
     from ...envs.opening import open_envs
 
-    options = plan.config.evaluation
-    count = min(options.envs, options.episodes)
-    envs = open_envs(plan.config.env, plan.spec, count, scoring=True)
+    envs = open_envs(plan.config.env, plan.spec, _scored_at_once(plan), scoring=True)
     cleanup.callback(envs.close)
+    return _scorer(plan, envs, lease)
+
+
+def _scored_at_once(plan: Plan) -> int:
+    return min(plan.config.evaluation.envs, plan.config.evaluation.episodes)
+
+
+def _scorer(plan: Plan, envs: "BatchedEnvs", lease: int) -> "Scorer":
+    from ...actors.evaluation.evaluator import Scorer
+    from ...agents.runner import PolicyRunner
+
     return Scorer(plan.config, envs, PolicyRunner(plan.agent), lease)
+
+
+def _evaluator(plan: Plan, scorer: "Scorer", member: Membership) -> "Evaluator":
+    from ...actors.evaluation.evaluator import Evaluator
+
+    learner = WeightsReader(member.transport, member.locate(WEIGHTS))
+    coordinator = WeightsReader(member.transport, member.coordinator, "the coordinator")
+    return Evaluator(plan.config, scorer, member, learner, coordinator)
+
+
+def _open_own_envs(context: RoleContext, count: int, **options: Any) -> "BatchedEnvs":
+    """Opens a role's environments, with the indices of its slot, until the role ends."""
+    from ...envs.copies import advising_on_copies, first_index
+    from ...envs.opening import open_envs
+
+    config, welcome = context.plan.config, context.welcome
+    first = first_index(config, context.membership.role, welcome.index, welcome.generation)
+    with advising_on_copies(config.env):
+        envs = open_envs(config.env, context.plan.spec, count, first_index=first, **options)
+    context.cleanup.callback(envs.close)
+    return envs

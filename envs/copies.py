@@ -1,0 +1,66 @@
+"""Copies of a simulator that holds a lock or a port: how many may be open, and each one's index."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import gymnasium as gym
+
+from ..configs.schema import Config, EnvConfig
+from ..core.errors import RunError
+
+_GENERATIONS = 8  # ranges of indices that a slot's processes take in turn, so that ports stay low
+
+
+def copy_config(config: EnvConfig, index: int) -> EnvConfig:
+    """The config of one copy, with its index among the constructor's arguments if it wants one."""
+    if (name := config.index_kwarg) is None:
+        return config
+    kwargs = config.kwargs | {name: config.kwargs.get(name, 0) + index}
+    return config.model_copy(update={"kwargs": kwargs})
+
+
+def first_index(config: Config, role: str, slot: int, generation: int) -> int:
+    """The index of the first copy of an actor or the evaluator.
+
+    The `evaluation.envs` lowest are left to the coordinator and to commands such as `eval`.
+    `generation` counts the slot's earlier processes that may still be alive.
+    """
+    scoring, actors = config.evaluation.envs, config.actors
+    start = scoring + generation % _GENERATIONS * (scoring + actors.count * actors.envs)
+    return start if role == "evaluator" else start + scoring + slot * actors.envs
+
+
+def command_copies(config: Config, wanted: int) -> int:
+    """How many of the copies that it wants a command such as `eval` may open."""
+    return min(wanted, config.evaluation.envs) if config.env.limits_copies else wanted
+
+
+def make_all(make: Callable[[EnvConfig], gym.Env], copies: Sequence[EnvConfig]) -> list[gym.Env]:
+    """Makes each copy. If one fails, those before it are closed, so that no lock is left."""
+    with contextlib.ExitStack() as on_failure:
+        envs = [on_failure.enter_context(contextlib.closing(make(copy))) for copy in copies]
+        on_failure.pop_all()
+    return envs
+
+
+def copies_advice(config: EnvConfig) -> str:
+    """The settings to try if a copy does not start, although the first one did."""
+    if config.single_copy:
+        return "Its close() must release the simulator, and no other program may hold that."
+    advice = "If only one copy can exist, set env.single_copy=true."
+    if config.index_kwarg:
+        return advice
+    return (
+        f"{advice} If each needs its own port or folder, set env.index_kwarg to the argument that "
+        "should get its index."
+    )
+
+
+@contextlib.contextmanager
+def advising_on_copies(config: EnvConfig) -> Iterator[None]:
+    """Adds `copies_advice` to an environment's error, in a block that starts a role's copies."""
+    try:
+        yield
+    except RunError as error:
+        error.args = (f"{error}\nAn earlier copy did start. {copies_advice(config)}",)
+        raise
