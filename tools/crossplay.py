@@ -15,6 +15,7 @@ from ..configs.schema import EnvConfig, TeamConfig
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..core.spec import GREEDY_MOVE, SEAT
+from ..envs.copies import command_copies
 from ..envs.multiagent.games import with_extras
 from ..envs.multiagent.rules import game_rules
 from ..envs.opening import open_envs, probe_env
@@ -45,7 +46,8 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
     # Each network reads the extras that it was trained with.
     seat, move = (any(p.agent.env.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
     spec = with_extras(spec, seat, move)
-    envs = open_envs(env, spec, min(_WIDTH, request.episodes), True, request.workers, request.seed)
+    count = command_copies(configs[0], min(_WIDTH, request.episodes))
+    envs = open_envs(env, spec, count, True, request.workers, request.seed)
 
     def pair(first: Any, second: Any) -> dict[str, Any]:
         partner = None if first is second else second

@@ -16,6 +16,7 @@ from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.launch.training import coordinate
 from qtroupe.protocol.membership import Membership
 from qtroupe.tools.check import check
+from qtroupe.tools.dataset import collect_dataset
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 SINGLE = {"env.single_copy": True}
@@ -45,7 +46,7 @@ def episodes(folder):
     return played
 
 
-def test_one_copy_is_trained_resumed_and_evaluated_inline(tmp_path):
+def test_one_copy_is_trained_resumed_and_evaluated_inline(tmp_path, monkeypatch):
     run = tmp_path / "run"
     summary = train(simulator(tmp_path), SINGLE, run_dir=run, inline=True)
     assert (summary.env_steps, summary.final_eval_return) == (500, 5)
@@ -61,6 +62,8 @@ def test_one_copy_is_trained_resumed_and_evaluated_inline(tmp_path):
     assert resume(run, {"stop.env_steps": 600}, inline=True).final_eval_return == 5
     request = PlayRequest(run, episodes=4, seed=0, epsilon=0)
     assert evaluate_run(request)["returns"] == [5] * 4
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    assert collect_dataset(request, None)["steps"] == 20
 
     (tmp_path / "0.lock").touch()  # as a live actor's, while its coordinator starts again
     assert coordinate(run / "config.yaml", {"cluster.coordinator": f"ipc://{run}/c"}, run)
