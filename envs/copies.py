@@ -8,6 +8,7 @@ import gymnasium as gym
 from ..configs.schema import Config, EnvConfig
 from ..core.errors import RunError
 
+CLOSE_ADVICE = "Its close() must release the simulator, and no other program may hold that."
 _GENERATIONS = 8  # ranges of indices that a slot's processes take in turn, so that ports stay low
 
 
@@ -46,7 +47,7 @@ def make_all(make: Callable[[EnvConfig], gym.Env], copies: Sequence[EnvConfig]) 
 def copies_advice(config: EnvConfig) -> str:
     """The settings to try if a copy does not start, although the first one did."""
     if config.single_copy:
-        return "Its close() must release the simulator, and no other program may hold that."
+        return CLOSE_ADVICE
     advice = "If only one copy can exist, set env.single_copy=true."
     if config.index_kwarg:
         return advice

@@ -72,15 +72,18 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
 
 
 def _fits(plan: Plan, setting: str, cpus: int) -> bool:
-    """Whether the run would start with this setting, and no role grow past the number of CPUs."""
+    """Whether the setting has an effect, the run would start, and no role outgrow the CPUs."""
+    tree = plan.config.model_dump(exclude={"cluster"})
     try:
-        config = load_config(plan.config.model_dump(exclude={"cluster"}), setting)
+        config = load_config(tree, setting)
         changed = make_plan(config, plan.facts)
         check_fits(changed, run_bytes(changed))
     except ConfigError:
         return False
     widths = zip(_widths(plan.config), _widths(config), strict=True)
-    return all(after <= max(before, cpus) for before, after in widths)
+    return config != load_config(tree) and all(
+        after <= max(before, cpus) for before, after in widths
+    )
 
 
 def _widths(config: Config) -> tuple[int, ...]:
@@ -134,6 +137,9 @@ def _for_actors(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
             if waits and workers < actors.envs:
                 reason += ". If a step only sleeps, try more workers than CPUs"
             yield Suggestion(f"actors.workers={workers}", reason)
+    if actor.time.get("evaluating", 0) > _NOTABLE:
+        setting = f"evaluation.every={4 * config.evaluation.every}"
+        yield Suggestion(setting, "training waits while the only environment is evaluated")
     wanted = round(actors.count / learner.busy + 0.4)
     # One that sleeps in its environment leaves its CPU to others.
     affordable = actors.count + int(profile.idle_cpus * actors.count / max(actor.cpus, 0.01))

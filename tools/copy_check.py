@@ -10,7 +10,7 @@ from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..core.spec import MASK, EnvSpec
 from ..core.watchdog import raising_if_stuck
-from ..envs.copies import copies_advice
+from ..envs.copies import CLOSE_ADVICE, copies_advice
 from ..envs.opening import has_separate_copies, open_envs
 
 # A second copy that takes this much longer than the first is taken to be waiting for it.
@@ -20,7 +20,16 @@ _SLOWER_FACTOR, _SLOWER_SECONDS = 10, 5.0
 def check_copies(config: Config, spec: EnvSpec) -> None:
     """Raises ConfigError, with the settings that help, if a second copy cannot start."""
     env, actors, scoring = config.env, config.actors, config.evaluation
-    if env.single_copy or not has_separate_copies(env):
+    if not has_separate_copies(env):
+        return
+    try:
+        with raising_if_stuck(config.cluster.timeout):
+            open_envs(env, spec, 1).close()
+    except RunError as error:
+        raise ConfigError(
+            f"{env.id} does not start again once it has been closed: {error}\n{CLOSE_ADVICE}"
+        ) from None
+    if env.single_copy:
         return
     # Some locks keep out only other processes, and some only the holder's own.
     shares = actors.envs > max(1, actors.workers) or min(scoring.envs, scoring.episodes) > 1

@@ -141,6 +141,12 @@ def test_check_finds_the_need_and_names_the_settings(tmp_path, monkeypatch, kwar
         check(simulator(tmp_path, **kwargs), ())
 
 
+def test_check_names_a_close_that_releases_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("known_simulators.Simulator.close", lambda _: None)
+    with pytest.raises(ConfigError, match=r"close\(\) must release"):
+        check(simulator(tmp_path), SINGLE)
+
+
 @pytest.mark.parametrize("settings", [SINGLE, INDEXED], ids=str)
 def test_check_passes_with_either_setting(tmp_path, monkeypatch, settings):
     monkeypatch.setattr("qtroupe.tools.check._STEPS", 50)

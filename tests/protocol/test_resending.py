@@ -3,11 +3,12 @@
 import types
 
 import pytest
-from test_replay import Served, chunk
+from test_replay import LAYOUT, Served, chunk
 
 from qtroupe.protocol import codec, sockets
 from qtroupe.protocol.messages import Done, Grant, Insert, Sample, Wait
 from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
+from qtroupe.replay.server import ReplayServer
 
 
 @pytest.fixture
@@ -83,6 +84,16 @@ def test_a_waiting_request_reaches_a_server_that_restarts_at_the_same_address(
         if reply := poll(client, 1):
             break
     assert held and reply == Done()
+
+
+def test_a_waiting_chunk_is_stored_once_by_the_replay_that_follows_a_dead_one(transport, poll):
+    served = with_a_waiting_chunk(transport)
+    actor, dead = served.clients[0], served.server
+    successor = Server(transport, "inproc://successor")
+    replay = ReplayServer(dead._config, LAYOUT, successor, "later")
+    actor._locate, transport.run_servers = lambda: successor.address, lambda: replay.step(0)
+    assert poll(actor, 100) == Done()
+    assert (replay.counters()["collected_steps"], replay.counters()["duplicate_chunks"]) == (3, 0)
 
 
 def test_a_waiting_actor_whose_slot_is_taken_hears_of_it(transport, poll):

@@ -109,6 +109,15 @@ def test_a_setting_that_would_be_refused_is_not_suggested():
     assert [suggestion.setting for suggestion in suggestions] == ["replay.ratio=2"]
 
 
+def test_a_single_copy_gets_no_more_environments_but_fewer_evaluations():
+    profile = profile_with(4, {"policy": 0.6, "evaluating": 0.4}, {"updating": 0.5})
+    _, suggestions = advise(plan_for("Spell", env__single_copy=True), profile)
+    assert [one.setting.split("=")[0] for one in suggestions] == [
+        "evaluation.every",
+        "replay.ratio",
+    ]
+
+
 def test_a_measurement_goes_on_until_a_slow_actor_has_taken_a_step():
     def reading(clock, steps):
         counters = {"clock": clock, "seconds/waiting": clock}
