@@ -1,4 +1,4 @@
-"""Kills, freezes and network faults on a CartPole run with a network namespace for each role.
+"""Kills, freezes, signals, hangs and network faults on a CartPole run, with a namespace per role.
 
 Needs Linux, root, iproute2, nftables and util-linux. Exits with status 1 if a check fails.
 """
@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Any
 
 from chaos_audit import Auditor, Problems
-from chaos_cluster import ROLES, Cluster, Report, StuckError
+from chaos_cluster import INTERRUPTED, ROLES, Cluster, Report, StuckError
 from chaos_faults import RECOVERY_SECONDS, Record, Recovery, deal_network_fault, deal_round
-from chaos_schedule import NetworkFault, draw_schedule
+from chaos_schedule import NetworkFault, Stop, draw_schedule
+from chaos_stops import deal_stop
 from namespaces import check_requirements
 from processes import command, machine
 
@@ -27,10 +28,8 @@ from qtroupe.agents.policy_file import BEST, LAST, read_policy
 
 MARK = 475
 EPISODES = 100
-UPDATES_AFTER_FAULTS = 500  # at least, in the weights that must reach the mark
-SCORE_SECONDS = 180
+UPDATES_AFTER_FAULTS = 500
 EXIT_SECONDS = 60
-INTERRUPTED = 130
 CHECKS = (
     "recovered",
     "faults_landed",
@@ -38,6 +37,7 @@ CHECKS = (
     "readable",
     "no_block_twice",
     "no_loss",
+    "hang_shown",
     "score",
     "no_orphan",
 )
@@ -49,30 +49,17 @@ def evaluate(policy: Path) -> float:
     return json.loads(played.stdout)["mean_return"]
 
 
-def score_later_weights(cluster: Cluster) -> Record:
-    """The best policy may be older than the faults, so this waits for good weights from after."""
-    folder, learner = cluster.find("coordinator").folder, cluster.find("learner")
-    row = learner.row(cluster.wait_for("the learner", lambda r: bool(learner.row(r)), EXIT_SECONDS))
-    assert row
-    healed = tried = int(row["counters"]["weights_updates"])
-    candidate, started, scores = folder / "candidate.safetensors", time.monotonic(), []
-    while time.monotonic() < started + SCORE_SECONDS:
-        cluster.pass_time(0.5)
-        if not (folder / LAST).exists():
-            continue
-        policy = read_policy(shutil.copy(folder / LAST, candidate))
-        later = policy.updates >= healed + UPDATES_AFTER_FAULTS and policy.updates > tried
-        if later and (policy.eval_return or 0) >= MARK:
-            tried = policy.updates
-            scores.append(evaluate(candidate))
-            if scores[-1] >= MARK:
-                return {
-                    "after_faults": scores[-1],
-                    "candidates": scores,
-                    "updates_after_faults": tried - healed,
-                    "seconds_after_faults": round(time.monotonic() - started, 1),
-                }
-    return {"after_faults": max(scores, default=None), "candidates": scores}
+def train_on(cluster: Cluster) -> float:
+    """Waits for weights that are newer than every fault, and returns their least updates."""
+    learner = cluster.find("learner")
+
+    def updates(report: Report) -> float:
+        return row["counters"]["weights_updates"] if (row := learner.row(report)) else 0
+
+    healed = updates(cluster.wait_for("the learner", lambda r: updates(r) > 0, EXIT_SECONDS))
+    goal = healed + UPDATES_AFTER_FAULTS
+    cluster.wait_for("updates after the faults", lambda r: updates(r) >= goal, RECOVERY_SECONDS)
+    return goal
 
 
 def run(cluster: Cluster, folder: Path, faults: int, seed: int, result: Record) -> None:
@@ -86,13 +73,16 @@ def run(cluster: Cluster, folder: Path, faults: int, seed: int, result: Record) 
         if isinstance(event, NetworkFault):
             records = [deal_network_fault(cluster, event)]
             result["network_faults"] += records
+        elif isinstance(event, Stop):
+            records = [deal_stop(cluster, auditor, problems, event)]
+            result["stops"] += records
         else:
             records = deal_round(cluster, auditor, problems, event)
             result["faults"] += records
         print(*records, sep="\n", file=sys.stderr, flush=True)
         auditor.read(auditor.copy(replay))  # before a doubled block can be evicted
 
-    result["score"] = score_later_weights(cluster)
+    goal = train_on(cluster)
     last: Report = cluster.wait_for("the last status", lambda _: True, EXIT_SECONDS)
     result["run"] = {key: last[key] for key in ("env_steps", "updates", "duplicate_chunks")}
     result["exit_statuses"] = cluster.interrupt(EXIT_SECONDS)
@@ -103,10 +93,13 @@ def run(cluster: Cluster, folder: Path, faults: int, seed: int, result: Record) 
             problems["no_unplanned_exit"].append(f"{service.name} ended with status {status}")
         if service.store:
             auditor.read(auditor.copy(service))
-    result["score"]["best"] = evaluate(cluster.find("coordinator").folder / BEST)
-    for name in ("best", "after_faults"):
-        if (result["score"][name] or 0) < MARK:
-            problems["score"].append(f"{name} is {result['score'][name]}, below {MARK}")
+    policies = cluster.find("coordinator").folder
+    result["score"] = {"best": evaluate(policies / BEST), "final": evaluate(policies / LAST)}
+    if read_policy(policies / LAST).updates < goal:
+        problems["score"].append("the final policy file is older than the run's end")
+    for name, score in result["score"].items():
+        if score < MARK:
+            problems["score"].append(f"the {name} weights score {score}, below {MARK}")
 
     aimed = [fault for fault in result["faults"] if fault["aimed_at_write"]]
     if aimed and not any(fault["in_write"] for fault in aimed):
@@ -139,7 +132,8 @@ def recovery_by_role(faults: list[Record]) -> dict[str, dict[str, Any]]:
 
 def measure(folder: Path, faults: int, seed: int, inference: str) -> Record:
     problems: Problems = {check: [] for check in CHECKS}
-    result: Record = {"seed": seed, "problems": problems, "faults": [], "network_faults": []}
+    result: Record = {"seed": seed, "problems": problems}
+    result |= {"faults": [], "stops": [], "network_faults": []}
     started = time.monotonic()
     with contextlib.ExitStack() as cleanup:
         cluster = Cluster(folder, seed, inference, cleanup)
@@ -150,12 +144,15 @@ def measure(folder: Path, faults: int, seed: int, inference: str) -> Record:
             for check in ("score", "no_orphan"):
                 problems[check].append("not checked to the end")
         problems["no_unplanned_exit"] += cluster.unplanned_exits
-    dealt = result["faults"]
+    dealt, stops = result["faults"], result["stops"]
     return {
         "passed": not any(problems.values()),
         "seconds": round(time.monotonic() - started, 1),
         "counts": {
-            "faults": len(dealt),
+            "faults": len(dealt) + len(stops),
+            "sighups": sum(stop["kind"] == "SIGHUP" for stop in stops),
+            "in_slow_update": sum(stop["in_slow_update"] for stop in stops),
+            "hangs": sum(stop["kind"] == "hang" for stop in stops),
             "kills": sum(fault["kind"] != "freeze" for fault in dealt),
             "in_write": sum(fault["in_write"] for fault in dealt),
             "kills_in_write": sum(f["in_write"] and f["kind"] != "freeze" for f in dealt),
@@ -168,7 +165,8 @@ def measure(folder: Path, faults: int, seed: int, inference: str) -> Record:
 def show(result: Record) -> None:
     print(
         "{faults} faults, of which {kills} kills. {in_write} came in the middle of a write "
-        "({kills_in_write} kills).".format(**result["counts"])
+        "({kills_in_write} kills). {sighups} SIGHUPs, {in_slow_update} signals in a slow update, "
+        "{hangs} hung environments.".format(**result["counts"])
     )
     for role, groups in result["recovery_seconds"].items():
         times = (
@@ -179,7 +177,7 @@ def show(result: Record) -> None:
     for fault in result["network_faults"]:
         print("{kind} for {seconds} s: the run recovers in {recovery_seconds} s".format(**fault))
     if score := result.get("score"):
-        print(f"score: best {score.get('best')}, after the faults {score['after_faults']}")
+        print(f"score: best {score['best']}, final {score['final']}")
     for check, problems in result["problems"].items():
         print(f"{check}: {'FAILED: ' + '; '.join(problems) if problems else 'ok'}")
 
@@ -187,7 +185,7 @@ def show(result: Record) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench chaos", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print only JSON")
-    parser.add_argument("--faults", type=int, default=50, help="kills and freezes (default: 50)")
+    parser.add_argument("--faults", type=int, default=200, help="other than those of the network")
     parser.add_argument("--seed", type=int, default=0, help="of the faults and of the run")
     parser.add_argument("--inference", choices=["local", "remote"], default="remote")
     parser.add_argument("--keep", action="store_true", help="keep the logs of a run that passes")

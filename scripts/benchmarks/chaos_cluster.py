@@ -1,6 +1,7 @@
 """A CartPole run with a host and a folder for each role, restarted as Compose would."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -21,6 +22,10 @@ from qtroupe.protocol.sockets import Client, Transport
 ROLES = ("coordinator", "replay", "learner", "inference", "actor", "evaluator")
 ACTORS = 2
 CHECKPOINT_SECONDS = 2
+INTERRUPTED = 130
+_SLOW_UPDATE_SECONDS = 10
+_HANG_SECONDS = 30  # above a burst of faults, since it is also the wait for the coordinator
+_WORKLOADS = Path(__file__).with_name("workloads")
 _PORT = 7700
 _STORES = {"coordinator": "coordinator", "replay": "replay-0", "learner": "learner"}
 
@@ -47,6 +52,11 @@ class Service:
     def pid(self) -> int:
         assert self.process
         return self.process.pid
+
+    @property
+    def status(self) -> int | None:
+        assert self.process
+        return self.process.poll()
 
     @property
     def store(self) -> Path | None:
@@ -92,8 +102,12 @@ class Cluster:
         return next(one for one in self.services if (one.role, one.index) == (role, index))
 
     def start(self, service: Service) -> None:
+        asks = {"folder": str(self._folder)}
         settings = {
             "seed": self._seed,
+            "algorithm.id": "slow_apex:SlowApeX",
+            "algorithm.kwargs": json.dumps(asks | {"seconds": _SLOW_UPDATE_SECONDS}),
+            "env.wrappers": json.dumps([{"id": "hanging_env:Hanging", "kwargs": asks}]),
             "actors.count": ACTORS,
             "actors.envs": 32,
             "actors.inference": self._inference,
@@ -105,19 +119,31 @@ class Cluster:
         }
         if proxy := self.proxies.get(service.role):
             settings |= {"cluster.port": _PORT, "cluster.advertise": proxy.endpoint}
+        if service.role in ("actor", "evaluator"):
+            settings["cluster.timeout"] = _HANG_SECONDS
         arguments = [f"{key}={value}" for key, value in settings.items()]
         arguments += ["--run-dir", service.folder]
         if service.role == "actor":
             arguments += ["--index", service.index]
         tied = ["setpriv", "--pdeathsig", "KILL"]  # in case the benchmark itself is killed
-        with (self._folder / f"{service.name}.out").open("ab") as output:
+        with self.output_of(service).open("ab") as output:
             service.process = subprocess.Popen(
                 [*service.host.enter, *tied, *command(service.role, "cartpole", *arguments)],
+                cwd=_WORKLOADS,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
             )
+
+    def output_of(self, service: Service) -> Path:
+        return self._folder / f"{service.name}.out"
+
+    def ask(self, trouble: str, service: Service) -> Path:
+        """Asks the user code in this process for a slow update or a hang, by the file returned."""
+        request = self._folder / f"{trouble}-{service.pid}"
+        request.touch()
+        return request
 
     def reconnect(self) -> None:
         """So that the observer's own TCP back-off does not count as the run's."""

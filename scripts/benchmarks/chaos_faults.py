@@ -102,7 +102,7 @@ def deal_round(cluster: Cluster, auditor: Auditor, problems: Problems, plan: Rou
         record["run_recovery_seconds"] = max(recovery.seconds.values())
     for service, copy in copies.items():
         if held := auditor.read(copy):
-            came_with = _came_back_with(service, recovery.first_counters[service])
+            came_with = came_back_with(service, recovery.first_counters[service])
             records[service] |= {
                 "stored": held.amount,
                 "came_back_with": came_with,
@@ -144,7 +144,7 @@ def deal_network_fault(cluster: Cluster, fault: NetworkFault) -> Record:
     }
 
 
-def _came_back_with(service: Service, counters: dict[str, float]) -> int:
+def came_back_with(service: Service, counters: dict[str, float]) -> int:
     if service.role == "learner":
         return int(counters["weights_updates"] - counters["updates"])
     return int(counters["stored_steps"])

@@ -1,5 +1,6 @@
 """Which faults come in which order. The seed fixes all of it."""
 
+import itertools
 import random
 from dataclasses import dataclass
 from typing import Literal
@@ -32,6 +33,27 @@ class Round:
 
 
 @dataclass(frozen=True)
+class Stop:
+    """A fault after which the role exits by itself. With the coordinator, all roles do."""
+
+    role: str
+    kind: Literal["SIGHUP", "SIGTERM", "hang"]
+    in_slow_update: bool = False
+    index: int = 0
+
+
+STOPS = (
+    Stop("learner", "SIGTERM", in_slow_update=True),
+    Stop("actor", "hang", index=1),
+    Stop("coordinator", "SIGHUP"),
+    Stop("coordinator", "SIGTERM", in_slow_update=True),
+    Stop("evaluator", "hang"),
+    Stop("learner", "SIGHUP", in_slow_update=True),
+    *(Stop(role, "SIGHUP") for role in ("replay", "learner", "inference", "actor", "evaluator")),
+)
+
+
+@dataclass(frozen=True)
 class NetworkFault:
     kind: Literal["partition", "loss", "delay", "cuts"]
     seconds: float
@@ -49,9 +71,15 @@ NETWORK_FAULTS = (
 )
 
 
-def draw_schedule(count: int, seed: int, roles: tuple[str, ...]) -> list[Round | NetworkFault]:
-    """Half of the faults come alone, which times each role's recovery, and half in bursts."""
+Event = Round | Stop | NetworkFault
+
+
+def draw_schedule(count: int, seed: int, roles: tuple[str, ...]) -> list[Event]:
+    """A fifth are stops. Of the rest, half come alone, which times recovery, and half in bursts."""
     rng = random.Random(seed)
+    kinds = itertools.cycle(stop for stop in STOPS if stop.role in roles)
+    stops = list(itertools.islice(kinds, count // 5))
+    count -= len(stops)
 
     def fault(role: str, kind: Kind) -> Fault:
         index = rng.randrange(ACTORS) if role == "actor" else 0
@@ -66,7 +94,8 @@ def draw_schedule(count: int, seed: int, roles: tuple[str, ...]) -> list[Round |
         victims = rng.sample(roles, min(left, rng.randint(*_BURST)))
         groups.append([fault(role, rng.choice(_KINDS)) for role in victims])
         left -= len(victims)
-    schedule = [Round(tuple(group), rng.uniform(*_FROZEN_SECONDS)) for group in groups]
+    rounds = [Round(tuple(group), rng.uniform(*_FROZEN_SECONDS)) for group in groups]
+    schedule: list[Event] = [*rounds, *stops]
     schedule += [fault for fault in NETWORK_FAULTS if fault.role in ("", *roles)]
     rng.shuffle(schedule)
     return schedule
