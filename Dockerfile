@@ -1,11 +1,16 @@
-# One image for every role. On Linux, torch brings its own CUDA libraries, so it serves GPUs too.
+# One image for every role.
 FROM python:3.11-slim
 
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 # By far the largest layer, so it comes before the source and outlives changes to it.
+# TORCH is `cpu`, or a CUDA build such as `cu130`, which brings its own CUDA libraries.
+# Only torch itself comes from PyTorch's index. The second command adds what it depends on.
+ARG TORCH=cpu
 COPY constraints.txt /src/
-RUN pip install -c /src/constraints.txt torch
+RUN pip install -c /src/constraints.txt --no-deps torch \
+        --index-url "https://download.pytorch.org/whl/${TORCH}" \
+    && pip install -c /src/constraints.txt torch
 
 ARG EXTRAS=all
 COPY . /src

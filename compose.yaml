@@ -2,10 +2,8 @@
 name: qtroupe
 
 x-service: &service
-  build:
-    context: .
-    args:
-      EXTRAS: ${QTROUPE_EXTRAS:-all}
+  image: ${COMPOSE_PROJECT_NAME:-qtroupe}:cpu
+  pull_policy: never
   init: true
 
 x-role: &role
@@ -34,8 +32,8 @@ x-role: &role
     coordinator: {condition: service_started}
   # A finished run exits with 0 and stays down. The bound ends the loop on a bad config.
   restart: on-failure:${QTROUPE_RESTARTS:-10}
-  # Replay and the learner save on SIGTERM.
-  stop_grace_period: ${QTROUPE_SAVE_TIME:-2m}
+  # On SIGTERM a learner ends its update, within cluster.timeout. Then it saves, as replay does.
+  stop_grace_period: ${QTROUPE_SAVE_TIME:-15m}
 
 x-health: &health
   interval: 30s
@@ -46,6 +44,11 @@ x-health: &health
 services:
   keys:
     <<: *service
+    # Only here, so that the image is built once and not for each service.
+    build:
+      context: .
+      args:
+        EXTRAS: ${QTROUPE_EXTRAS:-all}
     entrypoint: [sh, -c, test -e /keys/qtroupe.key || qtroupe keygen /keys/qtroupe.key]
     volumes: [keys:/keys]
     network_mode: none

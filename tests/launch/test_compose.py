@@ -14,6 +14,8 @@ from commands import free_address, until
 from ruamel.yaml import YAML
 from test_launch import TEN_STEPS
 
+from qtroupe.configs.cluster import ClusterConfig
+
 ROOT = Path(__file__).parents[2]
 ROLES = ("coordinator", "replay", "learner", "inference", "actor", "evaluator")
 VARIABLES = {
@@ -24,8 +26,8 @@ VARIABLES = {
 }
 
 
-def read_services(variables):
-    text = (ROOT / "compose.yaml").read_text()
+def read_services(variables, file="compose.yaml"):
+    text = (ROOT / file).read_text()
     text = re.sub(r"\$\{(\w+):-([^}]*)\}", lambda m: variables.get(m[1]) or m[2], text)
     text = re.sub(r"\$\{(\w+):\+([^}]*)\}", lambda m: m[2] if variables.get(m[1]) else "", text)
     return YAML(typ="safe", pure=True).load(text)["services"]
@@ -102,6 +104,21 @@ def test_restarts_are_bounded_and_only_tensorboard_is_published():
     assert "actors.inference=remote" not in command_of(services["actor"])
     published = {name: service["ports"] for name, service in services.items() if "ports" in service}
     assert published == {"tensorboard": ["127.0.0.1:6006:6006"]}
+
+
+def test_stop_outwaits_the_longest_update():
+    for role in ROLES:
+        minutes = int(read_services({})[role]["stop_grace_period"].removesuffix("m"))
+        assert minutes * 60 > ClusterConfig().timeout
+
+
+def test_one_service_builds_the_image_of_all_and_gpus_get_another():
+    cpu, gpu = read_services({}), read_services({}, "compose.gpu.yaml")
+    images = {(cpu[name]["image"], gpu[name]["image"]) for name in cpu}
+    assert images == {("qtroupe:cpu", "qtroupe:cu130")}
+    assert [name for name in cpu if "build" in cpu[name] | gpu[name]] == ["keys"]
+    assert "TORCH" not in cpu["keys"]["build"]["args"]
+    assert gpu["keys"]["build"]["args"]["TORCH"] == "cu130"
 
 
 def find_compose():
