@@ -39,6 +39,13 @@ class FusedAdam:
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], divisor: Tensor | None, skip: Tensor) -> None:
         """One step along `gradients / divisor`, unless `skip` is 1. The device decides that."""
+        # From the count on the device, so that a replayed CUDA graph follows the decay.
+        rate = learning_rate(self._config, self._steps[0])
+        if _kernel_ignores_scaling(skip.device):
+            if skip:
+                return
+            gradients = gradients if divisor is None else [one / divisor for one in gradients]
+            rate, divisor = float(rate), None
         adam(
             self.parameters,
             list(gradients),
@@ -52,12 +59,16 @@ class FusedAdam:
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            # From the count on the device, so that a replayed CUDA graph follows the decay.
-            lr=learning_rate(self._config, self._steps[0]),
+            lr=rate,
             weight_decay=0.0,
             eps=self._config.adam_eps,
             maximize=False,
         )
+
+
+def _kernel_ignores_scaling(device: torch.device) -> bool:
+    """Apple's takes `grad_scale` and `found_inf`, and in some versions of torch reads neither."""
+    return device.type == "mps"
 
 
 Optimizer = FusedAdam | torch.optim.Optimizer

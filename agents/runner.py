@@ -28,6 +28,7 @@ from .acting import PolicyInput
 from .actions import at_action
 from .algorithm import Algorithm
 from .batch import Steps
+from .devices import move_to
 from .exploration import Acted, ExplorationContext
 from .loading import build_algorithm
 from .networks.network import state_shape_of
@@ -71,7 +72,8 @@ class PolicyRunner:
 
     def __init__(self, agent: AgentSpec, mixed: bool = False, device: torch.device = CPU) -> None:
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
-            self.algorithm = build_algorithm(agent, mixed=mixed).to(device)
+            self.algorithm = build_algorithm(agent, mixed=mixed)
+        move_to(self.algorithm, device)
         self.agent, self.network = agent, self.algorithm.network
         self._device = CPU if device == CPU else device
         # Transitions do not store these, so no network that is trained on them can read them.

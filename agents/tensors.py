@@ -10,12 +10,21 @@ Tensors = dict[str, Tensor]
 CPU = torch.device("cpu")
 
 
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
+
+
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    narrows = tensor.dtype == torch.float64 and not has_float64(device)
+    return (tensor.float() if narrows else tensor).to(device)
+
+
 def to_tensor(array: np.ndarray, device: torch.device) -> Tensor:
     # A frame from the wire may start at any address, and torch assumes alignment.
     if not (array.flags.aligned and array.flags.writeable):
         array = array.copy()
     tensor = torch.from_numpy(array)
-    return tensor if device is CPU else tensor.to(device)
+    return tensor if device is CPU else to_device(tensor, device)
 
 
 def to_tensors(arrays: Arrays, device: torch.device) -> Tensors:

@@ -63,7 +63,7 @@ Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(whole)]
 Positive = Annotated[Count, Field(ge=1)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
 Bytes = Annotated[Positive, BeforeValidator(_bytes)]
 
 

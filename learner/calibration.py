@@ -63,7 +63,7 @@ def take_sample(
     def where(chosen: np.ndarray) -> tuple[Tensor, ...]:
         # Found on the host, or it would have to wait for a GPU to learn how many there are.
         index = torch.from_numpy(np.stack(np.nonzero(chosen)))
-        return index.to(returns.device, non_blocking=True).unbind()
+        return index.to(returns.device, non_blocking=returns.is_cuda).unbind()
 
     seen = where(steps | finals)
     # A step's reward is in the next row. That of an episode's first row is a placeholder.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents.tensors import CPU, Tensors, to_tensors
+from ..agents.tensors import CPU, Tensors, to_device, to_tensors
 from ..core.experience import Arrays
 
 Update = Callable[[Tensors], Tensor]
@@ -60,6 +60,19 @@ class CpuBackend:
 
     def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
         return Result(update(tensors))
+
+
+class MpsBackend(CpuBackend):
+    """Apple's GPU. Only the learner's own thread uses it, and waits for each update."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def receive(self, delivery: Delivery) -> Tensors:
+        return {name: to_device(one, self._device) for name, one in delivery.tensors.items()}
+
+    def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
+        return Result(update(tensors).cpu())
 
 
 def span(tensor: Tensor) -> Tensor:

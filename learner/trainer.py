@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents.algorithm import Algorithm, Loss
+from ..agents.algorithm import Loss
 from ..agents.batch import TrainingBatch
-from ..agents.devices import choose_device, mixes_precision
+from ..agents.devices import choose_device, mixes_precision, move_to
 from ..agents.loading import build_algorithm
 from ..agents.networks.scales import alone
 from ..agents.returns import item_priority, valid_players
@@ -24,7 +24,8 @@ from ..core.errors import ConfigError, RunError
 from ..core.experience import RETURN, Batch
 from .batches import Sequences, Transitions
 from .calibration import Sample, calibrate, calibration_is_due, find_networks, take_sample
-from .devices import Backend, CpuBackend, CudaBackend, Delivery, Result
+from .devices import Backend, CpuBackend, CudaBackend, Delivery, MpsBackend, Result
+from .graphs import graph_obstacles
 from .metrics import MetricTotals
 from .optimization import Combine, Optimizers
 
@@ -58,7 +59,7 @@ class Trainer:
     """The learner's instance of the algorithm, with its optimisers.
 
     An update has three stages, so that they can overlap: `stage`, `start` and `finish`.
-    `place` counts this host's learners, which take the GPUs in turn.
+    `place` counts this host's processes that take its GPUs in turn.
     """
 
     def __init__(self, agent: AgentSpec, place: int = 0) -> None:
@@ -69,7 +70,8 @@ class Trainer:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeds.torch_seed(config.seed, "network"))
             mixed = mixes_precision(config, agent.network, device)
-            self.algorithm = algorithm = build_algorithm(agent, True, mixed).to(device)
+            self.algorithm = algorithm = build_algorithm(agent, True, mixed)
+        move_to(algorithm, device)
         self._name = name = type(algorithm).__name__
         with blaming("algorithm", config.algorithm, "could not make its optimisers"):
             self.optimizers = Optimizers(algorithm.make_optimizers(), learner.max_grad_norm, name)
@@ -79,10 +81,14 @@ class Trainer:
 
         self._backend: Backend = CpuBackend()
         if device.type == "cuda":
-            capturable = self.optimizers.stay_on_device and allows_cuda_graphs(algorithm)
-            if learner.cuda_graphs and not capturable:
-                _log.info("no CUDA graph: the optimiser, or a class of yours, does not allow one")
-            self._backend = CudaBackend(device, learner.cuda_graphs and capturable)
+            obstacles = graph_obstacles(algorithm, self.optimizers) if learner.cuda_graphs else []
+            if obstacles:
+                _log.info(
+                    "no CUDA graph, because of %s", ", ".join(obstacles), extra={"notice": True}
+                )
+            self._backend = CudaBackend(device, learner.cuda_graphs and not obstacles)
+        elif device.type == "mps":
+            self._backend = MpsBackend(device)
         if algorithm.items == "sequences":
             self._items = Sequences(config.agent, algorithm.network, trims=device.type == "cpu")
             self.steps_per_item = config.agent.sequence_length
@@ -204,12 +210,3 @@ class Trainer:
         sample, gather = self._sample(batch, tensors), group.gather if group else alone
         for network, targets in self._networks.items():
             calibrate(network, targets, sample, not self.updates, gather)
-
-
-def allows_cuda_graphs(algorithm: Algorithm) -> bool:
-    """Whether each class of the user's says so. A graph would freeze Python's state silently."""
-    classes = {type(module) for module in algorithm.modules()}
-    users = [one for one in classes if not one.__module__.startswith(("qtroupe.", "torch."))]
-    return not algorithm.config.agent.custom and all(
-        vars(one).get("cuda_graphs") for one in (type(algorithm), *users)
-    )

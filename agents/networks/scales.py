@@ -46,13 +46,14 @@ class Standardizer(nn.Module):
         Values count only as far as `forward` would let them through, or one outlier could silence
         its feature for good.
         """
-        reach, features = _LIMIT / (self.gain.double() * (self.batches > 0)), len(self.gain)
+        wide = self.moments.dtype  # float64, on a device that has it
+        reach, features = _LIMIT / (self.gain.to(wide) * (self.batches > 0)), len(self.gain)
         slices = values.reshape(-1, features).split(max(1, _SLICE_VALUES // features))
         limits = self.shift - reach, self.shift + reach
-        ours = _pool(torch.stack([_summarize(one.double().clamp(*limits)) for one in slices]))
+        ours = _pool(torch.stack([_summarize(one.to(wide).clamp(*limits)) for one in slices]))
         batch = _pool(gather(ours))
         batch[0] = 1
-        earlier = torch.cat([self.batches.double().expand(1, features), self.moments])
+        earlier = torch.cat([self.batches.to(wide).expand(1, features), self.moments])
         earlier = earlier.where(self.batches > 0, batch)
         self.moments.copy_(_pool(torch.stack([earlier, batch]))[1:])
         self.batches += 1

@@ -1,6 +1,7 @@
 """What every role has in a run, and the steps by which it comes up."""
 
 import contextlib
+import logging
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -15,6 +16,7 @@ from ..addresses import listen
 from ..plan import Plan
 
 WEIGHTS = "learner-0"
+_log = logging.getLogger(__name__)
 
 
 class RoleLoop(Protocol):
@@ -95,6 +97,11 @@ class RoleRunner:
     def last_weights(self) -> Weights | None:
         """The weights to hand to the coordinator on leaving. Only a learner has any."""
         return None
+
+    def _announce_device(self, work: str, device: str = "cpu") -> None:
+        """Tells the user where the role computes. One actor speaks for all."""
+        notice = self.membership.role != "actor" or not self._index
+        _log.info("%s on %s", work, device, extra={"notice": notice})
 
     def _cpu_seconds(self) -> float:
         return time.process_time()

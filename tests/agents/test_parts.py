@@ -24,7 +24,8 @@ from qtroupe.agents.runner import PolicyRunner
 from qtroupe.core.archive import ArchiveSeries
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.checkpoints import Checkpoints
-from qtroupe.learner.trainer import Trainer, allows_cuda_graphs
+from qtroupe.learner.graphs import graph_obstacles
+from qtroupe.learner.trainer import Trainer
 
 
 class Leaky(nn.Module):
@@ -349,7 +350,26 @@ class CapturableLeaky(Leaky):
 )
 def test_cuda_graphs_need_the_word_of_each_class_of_the_users(settings, allowed):
     plan = plan_for("Spell", **{"algorithm": "r2d2", "learner__device": "cpu"} | settings)
-    assert allows_cuda_graphs(Trainer(plan.agent).algorithm) == allowed
+    trainer = Trainer(plan.agent)
+    assert (not graph_obstacles(trainer.algorithm, trainer.optimizers)) == allowed
+
+
+@pytest.mark.parametrize(
+    "add_code",
+    [
+        lambda layer: layer.register_forward_hook(print),
+        lambda layer: layer.register_forward_pre_hook(print),
+        lambda layer: layer.weight.register_hook(print),
+        lambda layer: setattr(layer, "forward", print),
+    ],
+)
+def test_code_that_is_added_to_a_layer_of_torchs_needs_that_word_too(add_code):
+    trainer = Trainer(plan_for("Spell", learner__device="cpu").agent)
+    add_code(layer := trainer.algorithm.network.torso[0])
+    parts = trainer.algorithm, trainer.optimizers
+    assert graph_obstacles(*parts) == ["a hook or function added to Linear"]
+    layer.cuda_graphs = True
+    assert graph_obstacles(*parts) == []
 
 
 @optimizers
