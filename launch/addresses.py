@@ -4,6 +4,8 @@ import contextlib
 import resource
 import socket
 
+import psutil
+
 from ..configs.cluster import ClusterConfig, is_loopback
 from ..core.files import user_path
 from ..protocol.keys import read_keys
@@ -46,6 +48,37 @@ def advertised_host(cluster: ClusterConfig) -> str:
         return cluster.advertise.partition(":")[0]
     if (interface := _interface(cluster)) != "0.0.0.0":
         return interface
+    return _on_route(cluster)
+
+
+def own_interface(cluster: ClusterConfig) -> str:
+    """The name of the network interface on which the other roles reach this machine.
+
+    It is the one with `cluster.advertise`, unless that lies outside a NAT. Next come the one with
+    the bound address, and the one on the route to the coordinator.
+    """
+    own = {
+        one.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for one in addresses
+        if one.family == socket.AF_INET
+    }
+    address = "127.0.0.1"
+    if not cluster.local:
+        address = _on_route(cluster) if _interface(cluster) == "0.0.0.0" else _interface(cluster)
+        # A host's own name may resolve to 127.0.1.1, which no interface has.
+        with contextlib.suppress(OSError):
+            advertised = socket.gethostbyname(advertised_host(cluster))
+            address = advertised if advertised in own else address
+    return own.get(address) or own["127.0.0.1"]
+
+
+def listening_socket(cluster: ClusterConfig) -> socket.socket:
+    """A TCP socket on a free port, for a library that would listen on every interface."""
+    return socket.create_server((_interface(cluster), 0))
+
+
+def _on_route(cluster: ClusterConfig) -> str:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((cluster.host, 1))  # sends nothing: it only picks the route
         return probe.getsockname()[0]

@@ -5,6 +5,8 @@ import os
 _POOL_SIZES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _MAX_LEARNER_THREADS = 8
 _MAX_PREFETCH_THREADS = 4
+GPU_LEARNER_CPUS = _MAX_PREFETCH_THREADS  # its own thread mostly waits
+LEARNER_CPUS = "QTROUPE_LEARNER_CPUS"  # set by a job that knows who else runs on the node
 
 
 def start_with_one_thread() -> None:

@@ -2,6 +2,9 @@
 
 Each computes the gradient of its part of a batch, scaled so that the sum is the gradient of the
 whole. All apply that sum, so their weights stay equal.
+
+NCCL does not notice a learner that has left, and blocks the others' GPUs for good. So before each
+update they vote, over gloo: it is made only if all have a batch, and then all must make it.
 """
 
 import contextlib
@@ -9,9 +12,8 @@ import datetime
 import json
 import os
 import socket
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,8 @@ from ..core.archive import Archive
 from ..core.errors import CrashError
 
 _POLL_SECONDS = 0.0002
+_PARTING_SECONDS = 5.0  # for which the first learner puts off its last checkpoint
+_LEAVING = -1  # in place of a batch's steps
 
 
 @contextlib.contextmanager
@@ -32,23 +36,39 @@ def _together() -> Iterator[None]:
         raise CrashError(f"lost touch with another learner: {error}") from None
 
 
-class Rendezvous:
-    """Where learners find one another: a file on one host, or else a TCP store of the first."""
+def use_interface(name: str) -> None:
+    """Keeps gloo and NCCL to one network interface, unless the user's variables name another.
 
-    def __init__(self, address: str, first: bool, patience: float) -> None:
+    Left alone, gloo takes the address of the host's name, and NCCL any interface but loopback.
+    """
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without "=", it is a prefix
+
+
+class Rendezvous:
+    """Where learners find one another: a `file://` on one host, or else a `tcp://` store.
+
+    The first learner serves that store, on its `listener`.
+    """
+
+    def __init__(
+        self, address: str, patience: float, listener: socket.socket | None = None
+    ) -> None:
         self.patience = datetime.timedelta(seconds=patience)
         scheme, _, place = address.partition("://")
         if scheme == "file":
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
             self.store: Any = distributed.FileStore(place, -1)  # pyright: ignore
-            self.address = address
             return
         host, _, port = place.rpartition(":")
         with _together():
             self.store = distributed.TCPStore(  # pyright: ignore
-                host, int(port), is_master=first, timeout=self.patience, wait_for_workers=False
+                host,
+                int(port),
+                is_master=listener is not None,
+                timeout=self.patience,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach() if listener else None,
             )
-        self.address = f"tcp://{host}:{self.store.port}"
 
     def all_present(self, rank: int, size: int) -> bool:
         """Whether all have come. Unlike forming the group, it does not block."""
@@ -62,7 +82,10 @@ class Group:
 
     def __init__(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> None:
         self._size = size
-        self._proposal: tuple[Any, list[Tensor]] | None = None
+        self._patience = rendezvous.patience.total_seconds() if rank else _PARTING_SECONDS
+        self._vote: tuple[Any, list[Tensor]] | None = None
+        self._ours = 0.0, 0
+        self._parted = False
         self._gradients = None  # the default group, which is gloo
         with _together():
             distributed.init_process_group(
@@ -99,32 +122,46 @@ class Group:
                 distributed.broadcast(torch.from_numpy(array), 0)
         return Archive(facts, arrays)
 
-    def agree(self, weight_scale: float, steps: int, timeout: float) -> float | None:
-        """This learner's factor on its loss, or None while another has no batch yet.
+    @property
+    def committed(self) -> bool:
+        """Whether this learner has voted for an update, which the others may yet begin."""
+        return self._vote is not None and self._ours[1] > 0
 
-        It does not block, because the first learner must go on serving weights to the actors.
+    def agree(self, weight_scale: float, steps: int, timeout: float) -> float | None:
+        """Votes with a batch of `steps`, or 0 for none. Returns the factor on this learner's loss.
+
+        None means no update yet. It waits only up to `timeout`, because the first learner must go
+        on serving weights to the actors.
         """
-        with _together():
-            if self._proposal is None:
-                ours = torch.tensor([weight_scale, steps], dtype=torch.float64)
-                parts = [torch.empty_like(ours) for _ in range(self._size)]
-                self._proposal = distributed.all_gather(parts, ours, async_op=True), parts
-            work, parts = self._proposal
-            deadline = time.monotonic() + timeout
-            while not work.is_completed():
-                if time.monotonic() > deadline:
-                    return None
-                time.sleep(_POLL_SECONDS)
-            work.wait()
-        self._proposal = None
-        scales, counts = torch.stack(parts).T
-        return weight_scale / float(scales.max()) * steps / float(counts.sum())
+        if self._vote is None:
+            self._cast(weight_scale, steps)
+        share = self._count(timeout)
+        if self._parted:
+            raise CrashError("another learner has left")
+        return share
+
+    def leave(self, update: Callable[[float], None]) -> None:
+        """Ends the group's work at the same update for all, and makes that one if it is due.
+
+        The first learner soon gives up on a silent one, since it has the run to save.
+        """
+        if self._vote and (share := self._count(self._patience)) is not None:
+            update(share)
+        if not (self._vote or self._parted):
+            self._cast(0, _LEAVING)
+            self._count(self._patience)
+
+    def close(self) -> None:
+        """Destroys the group if all have agreed to part. Otherwise that could block."""
+        if self._parted:
+            distributed.destroy_process_group()
 
     def sum(self, tensors: list[Tensor]) -> list[Tensor]:
         flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        total = flat.cpu() if flat.is_mps else flat  # gloo does not know that device
         with _together():
-            distributed.all_reduce(flat, group=self._gradients)
-        parts = flat.split([tensor.numel() for tensor in tensors])
+            distributed.all_reduce(total, group=self._gradients)
+        parts = total.to(flat.device).split([tensor.numel() for tensor in tensors])
         return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
     def gather(self, tensor: Tensor) -> Tensor:
@@ -132,6 +169,28 @@ class Group:
         stacked = tensor.new_zeros(self._size, *tensor.shape)
         stacked[distributed.get_rank()] = tensor
         return self.sum([stacked])[0]
+
+    def _cast(self, weight_scale: float, steps: int) -> None:
+        self._ours = weight_scale, steps
+        ours = torch.tensor(self._ours, dtype=torch.float64)
+        votes = [torch.empty_like(ours) for _ in range(self._size)]
+        with _together():
+            self._vote = distributed.all_gather(votes, ours, async_op=True), votes
+
+    def _count(self, timeout: float) -> float | None:
+        """Waits for the vote under way. Returns this learner's share, if it is for an update."""
+        assert self._vote
+        (work, votes), deadline = self._vote, time.monotonic() + timeout
+        with _together():
+            while not work.is_completed():
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(_POLL_SECONDS)
+            work.wait()
+        scales, counts = torch.stack(votes).T.tolist()
+        self._vote, self._parted = None, _LEAVING in counts
+        weight_scale, steps = self._ours
+        return weight_scale / max(scales) * steps / sum(counts) if min(counts) > 0 else None
 
     def _gather_bytes(self, text: str) -> list[bytes]:
         """Each learner's short text. `all_gather_object` would pickle."""

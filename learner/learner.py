@@ -93,18 +93,23 @@ class Learner:
             watch.lap(WAITING)
             self._staged = self._batches.take()
             watch.lap("unpacking")
-        staged, share = self._staged, 1.0
-        if staged and self._group:
+        staged, group, share = self._staged, self._group, 1.0
+        if group and staged:
             steps = staged.batch.count_trained(self._trainer.steps_per_item)
-            share = self._group.agree(float(staged.batch.weight_scale), steps, timeout)
+            share = group.agree(float(staged.batch.weight_scale), steps, timeout)
+        elif group:  # so that it hears of a learner that leaves
+            group.agree(0, 0, 0)
         watch.lap(WAITING)
         if staged and share is not None:
-            self._staged = None
-            self._started.append(self._trainer.start(staged, share, self._group))
-            if self._tuner:
-                self._tuner.count_update()
-        self._return_priorities()
+            self._update(share)
+        if not (group and group.committed):  # or an error here would strand the others
+            self._return_priorities()
         watch.lap("updating")
+
+    def wind_down(self) -> None:
+        """Agrees on the last update with the other learners."""
+        if self._group:
+            self._group.leave(self._update)
 
     def counters(self) -> dict[str, float]:
         own = self._watch.counters() | {
@@ -123,6 +128,13 @@ class Learner:
                 "refused_requests": self._publisher.server.refused,
             }
         )
+
+    def _update(self, share: float) -> None:
+        assert self._staged
+        staged, self._staged = self._staged, None
+        self._started.append(self._trainer.start(staged, share, self._group))
+        if self._tuner:
+            self._tuner.count_update()
 
     def _return_priorities(self) -> None:
         """Finishes updates, but leaves a GPU some, so that it never waits for the host."""

@@ -5,6 +5,7 @@ import json
 import sys
 
 import numpy as np
+import parting
 import torch
 from rig import SCALED, plan_for, weights_of
 from test_learner import EPISODES, SMALL, Frozen, reconfigured
@@ -81,7 +82,7 @@ def main(store, rank, device="cpu"):
         records={name: column[half] for name, column in whole.records.items()},
     )
 
-    group = Group(Rendezvous(store, rank == 0, 60), rank, 2, frozen.trainer.device)
+    group = Group(Rendezvous(store, 60), rank, 2, frozen.trainer.device)
     adamw = reconfigured(
         agent, optimizer=ImportPath("adamw", {"weight_decay": 0.1}), lr_decay_updates=8
     )
@@ -89,6 +90,9 @@ def main(store, rank, device="cpu"):
     result["adamw"] = against_one(adamw, rank, group, ours, whole)
     result["restored_adamw"] = against_one(adamw, rank, group, ours, whole, earlier_updates=2)
     result |= calibrated(frozen, ours, whole, group)
+    group.leave(None)
+    group.close()
+    result |= {"races": parting.races(store, rank), "starved": parting.starved(store, rank)}
     print(json.dumps(result))
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import os
-import tempfile
+import shutil
+from pathlib import Path
 
 from ...core import seeds
 from ...core.errors import ConfigError
@@ -11,8 +12,9 @@ from ...core.machine import usable_cpus
 from ...learner.shards import ShardedSampler
 from ...protocol.clients import ReplaySampler, Sampler
 from ...protocol.messages import Sample
-from ..addresses import advertised_host
-from ..threads import learner_threads, prefetch_threads
+from ..addresses import advertised_host, listening_socket, own_interface
+from ..gpus import gpu_place
+from ..threads import LEARNER_CPUS, learner_threads, prefetch_threads
 from .runner import RoleContext, RoleLoop, RoleRunner
 
 _RENDEZVOUS = "learners"
@@ -26,20 +28,23 @@ class LearnerRunner(RoleRunner):
     def __init__(self, context: RoleContext) -> None:
         import torch
 
+        from ...agents.devices import describe_device
         from ...learner import checkpoints
         from ...learner.learner import Publisher
         from ...learner.trainer import Trainer
 
         super().__init__(context)
         config, member = self._config, self.membership
-        on_this_host = int(os.environ.get("LOCAL_RANK", self._index))
-        self._trainer = trainer = Trainer(context.plan.agent, on_this_host)
+        place = gpu_place(config, "learner", self._index)
+        self._trainer = trainer = Trainer(context.plan.agent, place)
+        self._announce_device("training", describe_device(trainer.device))
         # For the random numbers of a loss or of dropout.
         torch.manual_seed(seeds.torch_seed(config.seed, "learner", context.welcome.lease))
         self._budget_threads()
         self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
         self._peers = set(self._shards) | ({_RENDEZVOUS} if config.learner.count > 1 else set())
-        self._publisher = self._checkpoints = self._rendezvous = None
+        self._publisher = self._checkpoints = self._rendezvous = self._learner = None
+        self._met_at = ""
         if self._index:
             return
         series = context.open_series("learner", "checkpoint", checkpoints.FORMAT)
@@ -52,7 +57,11 @@ class LearnerRunner(RoleRunner):
             trainer, context.listen(), member.incarnation, every, lambda: member.orders.env_steps
         )
         if config.learner.count > 1:
-            self._open_rendezvous()
+            self._open_rendezvous(series.folder)
+
+    def wind_down(self) -> None:
+        if self._learner:
+            self._learner.wind_down()
 
     def save(self) -> None:
         if self._checkpoints:
@@ -77,11 +86,12 @@ class LearnerRunner(RoleRunner):
         neighbours *= config.cluster.local
         sharing = config.learner.count if config.cluster.local else 1
         sharing = int(os.environ.get("LOCAL_WORLD_SIZE", sharing))
-        threads = config.learner.threads or learner_threads(
-            usable_cpus(), neighbours, sharing, heavy
-        )
+        cpus = usable_cpus()
+        if LEARNER_CPUS in os.environ:
+            cpus, neighbours, sharing = min(cpus, int(os.environ[LEARNER_CPUS])), 0, 1
+        threads = config.learner.threads or learner_threads(cpus, neighbours, sharing, heavy)
         # Only long operations gain from a core that another role also wants.
-        most = learner_threads(usable_cpus(), 0, sharing, heavy) if large else threads
+        most = learner_threads(cpus, 0, sharing, heavy) if large else threads
         # An inline run must not depend on the clock, and a group's speed is not one learner's.
         fixed = (
             config.learner.threads
@@ -95,32 +105,45 @@ class LearnerRunner(RoleRunner):
         torch.set_num_threads(threads)
         _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
 
-    def _open_rendezvous(self) -> None:
+    def _open_rendezvous(self, own_folder: Path) -> None:
         from ...learner.group import Rendezvous
 
-        cluster = self._config.cluster
+        cluster, member = self._config.cluster, self.membership
         if cluster.local:
-            private = tempfile.TemporaryDirectory(prefix="qtroupe-", ignore_cleanup_errors=True)
-            address = f"file://{self._context.cleanup.enter_context(private)}/store"
+            # Where a supervisor or a successor removes it, should this process be killed.
+            socket = cluster.coordinator.removeprefix("ipc://")
+            folder = own_folder / _RENDEZVOUS if cluster.host else Path(f"{socket}.{_RENDEZVOUS}")
+            shutil.rmtree(folder := folder.absolute(), ignore_errors=True)
+            folder.mkdir(0o700)
+            self._context.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+            address = f"file://{folder}/{member.incarnation}"
+            self._rendezvous = Rendezvous(address, cluster.timeout)
         else:
-            address = f"tcp://{advertised_host(cluster)}:0"
-        self._rendezvous = Rendezvous(address, True, cluster.timeout)
-        member = self.membership
-        member.addresses = member.addresses | {_RENDEZVOUS: self._rendezvous.address}
+            listener = listening_socket(cluster)
+            host, port = listener.getsockname()
+            inside = f"tcp://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}"
+            self._rendezvous = Rendezvous(inside, cluster.timeout, listener)
+            address = f"tcp://{advertised_host(cluster)}:{port}"
+        member.addresses = member.addresses | {_RENDEZVOUS: address}
 
     def _build(self) -> RoleLoop | None:
-        from ...learner.group import Group, Rendezvous
+        from ...learner.group import Group, Rendezvous, use_interface
         from ...learner.learner import Learner
         from ...learner.prefetch import Prefetcher
 
         config, trainer, group = self._config, self._trainer, None
         if config.learner.count > 1:
             address = self.membership.orders.addresses[_RENDEZVOUS]
-            rendezvous = self._rendezvous or Rendezvous(address, False, config.cluster.timeout)
-            self._rendezvous = rendezvous
+            if self._index and address != self._met_at:  # the first may have started anew
+                self._rendezvous = Rendezvous(address, config.cluster.timeout)
+                self._met_at = address
+            rendezvous = self._rendezvous
+            assert rendezvous
             if not rendezvous.all_present(self._index, config.learner.count):
                 return None
+            use_interface(own_interface(config.cluster))
             group = Group(rendezvous, self._index, config.learner.count, trainer.device)
+            self._context.cleanup.callback(group.close)  # after the last checkpoint
             trainer.import_state(group.first_learners(trainer.export_state()))
         layout = self._context.plan.layout
         threads = prefetch_threads(
@@ -128,7 +151,10 @@ class LearnerRunner(RoleRunner):
         )
         batches = Prefetcher(self._sampler(), layout, trainer.stage, threads)
         self._context.cleanup.callback(batches.close)
-        return Learner(trainer, batches, self._publisher, self._checkpoints, group, self._tuner)
+        self._learner = Learner(
+            trainer, batches, self._publisher, self._checkpoints, group, self._tuner
+        )
+        return self._learner
 
     def _sampler(self) -> Sampler:
         config, member = self._config, self.membership

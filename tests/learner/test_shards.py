@@ -144,3 +144,13 @@ def test_two_learners_equal_one_with_an_optimiser_of_torchs(results, case):
     assert first["weights"] == second["weights"] != results[0]["weights"]
     for result in (first, second):
         assert result["moved"] > 1e-3 and result["difference"] < 2e-6
+
+
+def test_learners_that_stop_at_any_moment_make_the_same_updates_and_destroy_their_group(results):
+    first, second = (result["races"] for result in results)
+    assert first == second and sum(ended for _, ended, _ in first) > 0
+    assert all(begun == ended and not left_over for begun, ended, left_over in first)
+
+
+def test_a_learner_without_a_batch_hears_that_another_leaves(results):
+    assert [result["starved"] for result in results] == [[0, 0, False]] * 2
