@@ -91,7 +91,8 @@ def sweep(
 ) -> None:
     """Train each seed and point of a grid. The same command goes on where a sweep stopped."""
     from ..launch.slurm import check_sbatch
-    from ..launch.sweep import plan_sweep, prepare, submit_array, taking_over
+    from ..launch.slurm_array import submit_array
+    from ..launch.sweep import plan_sweep, prepare, taking_over
     from ..launch.sweep_runner import run_trials
 
     if sbatch and not slurm:

@@ -30,6 +30,7 @@ class Interrupts:
 
     The first signal sets `caught`, for loops to check. A later SIGINT or a second SIGTERM raises
     KeyboardInterrupt at once. SIGHUP never insists, since a closing terminal sends several.
+    Nor does SIGTERM in a Slurm job, which gets it as a warning, at its limit, and then SIGKILL.
     """
 
     def __init__(self, on_first: Callable[[], None] = lambda: None) -> None:
@@ -71,7 +72,8 @@ class Interrupts:
             return
         times = self._caught_at
         since = min(times.values()) if number == signal.SIGINT else times[number]
-        patience = _DUPLICATE_SECONDS.get(signal.Signals(number))
+        by_slurm = number == signal.SIGTERM and "SLURM_JOB_ID" in os.environ
+        patience = None if by_slurm else _DUPLICATE_SECONDS.get(signal.Signals(number))
         if first or (patience and now - since > patience):
             raise KeyboardInterrupt
 

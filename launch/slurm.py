@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,12 +11,14 @@ from ..configs.changes import check_resumable
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import Overrides, dump_config, load_config, with_defaults
 from ..configs.schema import Config
-from ..core.errors import ConfigError, RunError
-from ..core.files import write_atomic
+from ..core.drafts import drafts
+from ..core.errors import ConfigError
 from ..protocol.keys import read_keys, write_keys
 from ..tracking.run_folder import RunFolder
 from .preflight import preflight
-from .slurm_job import JobFiles, job_field, task_roles
+from .slurm_commands import call_sbatch, job_states, sbatch_command
+from .slurm_job import GPU_LEARNER, JobFiles
+from .slurm_layout import count_slots, learner_has_gpu
 from .training import run_name
 from .user_modules import find_user_modules
 
@@ -44,34 +45,33 @@ def submit(
     files = JobFiles(folder.path)
     own = [
         f"--job-name=qtroupe-{name}",
-        f"--ntasks={len(task_roles(config))}",
+        f"--ntasks={count_slots(config, options)}",
         "--requeue",
         f"--signal=B:USR1@{save_seconds}",
         f"--output={_slurms_own_output(files.log)}",
         "--open-mode=append",
     ]
-    try:
-        files.folder.mkdir(parents=True, exist_ok=True)
-        write_atomic(files.config, dump_config(config).encode())
-        script = job_script([*own, *options], files)
-        write_atomic(files.script, script.encode(errors="surrogateescape"))
-    except OSError as error:
-        raise ConfigError(f"--run-dir: cannot write to {files.folder}: {error}") from None
+    script = job_script([*own, *options], files, learner_has_gpu(config, options))
+    with drafts(files.config, files.script) as (config_draft, script_draft):
+        config_draft.write_bytes(dump_config(config).encode())
+        script_draft.write_bytes(script.encode(errors="surrogateescape"))
     if files.keys.exists():
         read_keys(files.keys)
     else:
         write_keys(files.keys)
 
+    command = sbatch_command([*own, *options], files.script)
     if dry_run:
-        print(f"wrote the job. Submit it with: sbatch {shlex.quote(str(files.script))}")
+        print(f"wrote the job. Submit it with: {shlex.join(command)}")
         return
-    job = call_sbatch(files.script)
+    job = call_sbatch(command)
     files.job_id.write_text(f"{job}\n")
     print(f"submitted job {job}. The run is in {folder.path}, and the job's log is {files.log}")
 
 
-def job_script(options: list[str], files: JobFiles) -> str:
+def job_script(options: list[str], files: JobFiles, gpu_learner: bool) -> str:
     command = [sys.executable, "-P", "-m", "qtroupe.launch.slurm_job", "batch", str(files.run_dir)]
+    command += [GPU_LEARNER] * gpu_learner
     lines = [
         *sbatch_lines(options),
         f"exec >>{shlex.quote(str(files.log))} 2>&1",
@@ -134,10 +134,10 @@ def _prepare_folder(config: Config, run_dir: Path | None, name: str) -> tuple[Co
 
 
 def check_not_queued(record: Path, folder: Path) -> None:
-    """`record` holds the id of the folder's last job, if it had one."""
+    """`record` holds the ids of the folder's last jobs, if it had any."""
     if record.exists() and shutil.which("squeue"):
         job = record.read_text().strip()
-        if job_field(job, "%T"):
+        if job_states(job):
             raise ConfigError(f"{folder} belongs to job {job}, which is still in the queue")
 
 
@@ -145,11 +145,3 @@ def _check_idle(folder: RunFolder) -> None:
     check_not_queued(JobFiles(folder.path).job_id, folder.path)
     if folder.holds_run() and folder.is_held():
         raise ConfigError(f"{folder.path} is in use by a live run, and two cannot own one folder")
-
-
-def call_sbatch(script: Path) -> str:
-    """Returns the job's id."""
-    result = subprocess.run(["sbatch", "--parsable", script], stdout=subprocess.PIPE, text=True)
-    if result.returncode:
-        raise RunError(f"sbatch did not take {script}")  # it has said why
-    return result.stdout.strip().partition(";")[0]

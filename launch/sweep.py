@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 import re
-import shlex
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,12 +22,12 @@ from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from .memory import run_bytes
 from .preflight import preflight
-from .slurm import call_sbatch, check_not_queued, sbatch_lines
+from .slurm import check_not_queued
 from .user_modules import find_user_modules
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 120
-_JOB_ID = "job-id"
+JOB_ID = "job-id"
 
 
 @dataclass(frozen=True)
@@ -129,9 +128,9 @@ def taking_over(trials: list[Trial]) -> Iterator[None]:
     """Writes their configs, unless waiting runs of an earlier command have yet to read them."""
     folder = trials[0].file.parent
     with lock_folder(folder):
-        check_not_queued(folder / _JOB_ID, trials[0].home)
+        check_not_queued(folder / JOB_ID, trials[0].home)
         for trial in trials:
-            _write(trial.file, dump_config(trial.config))
+            write_file(trial.file, dump_config(trial.config))
         yield
 
 
@@ -143,37 +142,6 @@ def cpus_of(config: Config, inline: bool) -> int:
         return (learner.threads or 1) + workers
     servers = config.processes["inference"] * config.inference.threads
     return actors.count + workers + servers + learner.count * (learner.threads or 1)
-
-
-def submit_array(
-    trials: list[Trial], inline: bool, jobs: int | None, options: list[str], dry_run: bool
-) -> None:
-    home = trials[0].home
-    own = [
-        "--job-name=qtroupe-sweep",
-        f"--array=0-{len(trials) - 1}" + (f"%{jobs}" if jobs else ""),
-        f"--cpus-per-task={max(cpus_of(trial.config, inline) for trial in trials)}",
-        "--requeue",
-        "--signal=B:TERM@60",
-        "--output=/dev/null",
-    ]
-    lines = [
-        *sbatch_lines([*own, *options]),
-        f"set -- {shlex.join(trial.name for trial in trials)}",
-        'shift "$SLURM_ARRAY_TASK_ID"',
-        f"sweep={shlex.quote(str(home))}",
-        'exec >>"$sweep/configs/$1.log" 2>&1',
-        f"cd {shlex.quote(str(Path.cwd()))} || exit 1",
-        f'exec {shlex.join(trial_command(inline))} "$sweep/configs/$1.yaml" "$sweep/$1"',
-    ]
-    script = home / "configs" / "array.sh"
-    _write(script, "\n".join(lines) + "\n")
-    if dry_run:
-        print(f"wrote the job. Submit it with: sbatch {shlex.quote(str(script))}")
-    else:
-        job = call_sbatch(script)
-        _write(script.with_name(_JOB_ID), f"{job}\n")
-        print(f"submitted {len(trials)} runs as job {job}. They are in {home}")
 
 
 def _check_stored(trial: Trial, stored: StoredRun) -> None:
@@ -216,7 +184,7 @@ def _name(settings: list[str]) -> str:
     return f"{name[-_LONGEST_NAME:]},{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
 
 
-def _write(path: Path, text: str) -> None:
+def write_file(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomic(path, text.encode(errors="surrogateescape"))

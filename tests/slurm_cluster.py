@@ -24,13 +24,14 @@ SlurmdPidFile={home}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
+MaxArraySize=2
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
-NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=4
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=7001 CPUs=6
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.2 Port=7002 CPUs=2
 PartitionName=main Nodes=ALL Default=YES State=UP PriorityTier=1
 PartitionName=urgent Nodes=ALL State=UP PriorityTier=2 PreemptMode=OFF
@@ -75,12 +76,17 @@ class Slurm:
     def field(self, job, name):
         return self.run("squeue", "-h", "--states=all", "-j", job, f"-O{name}:200").stdout.strip()
 
-    def close(self):
+    def processes(self):
         """Job steps detach themselves, so they are found by our config in their environment."""
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
                 if process.environ().get("SLURM_CONF") == self._env["SLURM_CONF"]:
-                    process.kill()
+                    yield process
+
+    def close(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         for daemon in self._daemons:
             daemon.kill()
             daemon.wait()

@@ -1,25 +1,58 @@
 """`qtroupe slurm`: the job that it writes, and that job's life on a real Slurm."""
 
+import itertools
 import json
 import os
+import shlex
 import signal
 import stat
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
-from commands import restore_shard, until
+from commands import alive, restore_shard, until
 from slurm_cluster import running_slurm, why_no_slurm
 from test_launch import TEN_STEPS
 from test_sweep import TINY, summaries
 
 from qtroupe.configs.loading import load_config
-from qtroupe.launch import ConfigError, slurm_job
-from qtroupe.launch.slurm import submit
-from qtroupe.launch.slurm_job import JobFiles, RoleRestarter, task_roles
+from qtroupe.launch import ConfigError, RunError, slurm_commands, slurm_job
+from qtroupe.launch.interrupts import Interrupts
+from qtroupe.launch.slurm import check_not_queued, submit
+from qtroupe.launch.slurm_array import submit_array
+from qtroupe.launch.slurm_job import JobFiles, RoleRestarter
+from qtroupe.launch.slurm_layout import (
+    count_slots,
+    deal_tasks,
+    job_tasks,
+    learner_cpus,
+    parse_slots,
+)
+from qtroupe.launch.sweep import plan_sweep
 
 QTROUPE = (sys.executable, "-P", "-m", "qtroupe.launch")
 AWKWARD = """it's "%j" $HOME `id` \\ #1"""
+
+# A user's defaults, and what a surrounding `srun --pty bash` leaves in the environment.
+MISLEADING = [
+    *("SBATCH_JOB_NAME=other", "SBATCH_NO_REQUEUE=1", "SBATCH_EXPORT=NONE", "SBATCH_WAIT=1"),
+    *("SBATCH_ARRAY_INX=0-1", "SBATCH_SIGNAL=KILL@9", "SQUEUE_PARTITION=urgent"),
+    *("SLURM_JOB_ID=999", "SLURM_CPUS_PER_TASK=64", "SLURM_CPU_BIND=mask_cpu:0xF000"),
+    *("SLURM_MEM_PER_CPU=9999", "SLURM_MEM_PER_NODE=9999", "SLURM_GPUS_PER_NODE=1"),
+]
+
+
+def flaky(folder, *programs):
+    """A folder of Slurm's programs that time out at every other call."""
+    (folder := folder / "bin").mkdir()
+    for name in programs:
+        (folder / name).write_text(
+            f'#!/bin/sh\nrmdir "$0.failed" 2>/dev/null && PATH=${{PATH#*:}} exec {name} "$@"\n'
+            'mkdir "$0.failed"; echo "Socket timed out on send/recv operation" >&2; exit 1\n'
+        )
+        (folder / name).chmod(0o755)
+    return folder
 
 
 def test_a_dry_run_writes_the_job_and_keeps_its_keys(commands, monkeypatch):
@@ -78,11 +111,10 @@ def slurm():
 
 
 class Job:
-    def __init__(self, slurm, commands, *arguments):
+    def __init__(self, slurm, commands, *arguments, variables=()):
         self._slurm, self._files = slurm, JobFiles(commands.run_dir)
-        result = slurm.run(
-            *QTROUPE, "slurm", *arguments, "--run-dir", commands.run_dir, cwd=commands.folder
-        )
+        command = ["env", *variables, *QTROUPE, "slurm", *arguments, "--run-dir", commands.run_dir]
+        result = slurm.run(*command, cwd=commands.folder)
         assert result.returncode == 0, result.stderr
         self.id = self._files.job_id.read_text().strip()
 
@@ -105,12 +137,15 @@ class Job:
 def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
     commands.run_dir = commands.folder / f"{AWKWARD}\n#SBATCH --hold"
     files = JobFiles(commands.run_dir)
-    job = Job(slurm, commands, commands.config(TEN_STEPS), "--nodes=2", f"--job-name={AWKWARD}")
+    programs = flaky(commands.folder, "squeue", "scontrol", "scancel")
+    variables = [*MISLEADING, f"PATH={programs}:{os.environ['PATH']}"]
+    options = ["--nodes=2", f"--job-name={AWKWARD}"]
+    job = Job(slurm, commands, commands.config(TEN_STEPS), *options, variables=variables)
     assert slurm.field(job.id, "Name") == AWKWARD
     commands.wait_for_updates()
 
     # No periodic save is due yet, so whatever is stored was saved at the pre-emption.
-    slurm.run("sbatch", "--partition=urgent", "--ntasks=6", "--wrap=true")
+    slurm.run("sbatch", "--partition=urgent", "--ntasks=8", "--wrap=true")
     assert job.wait() == ("PENDING", 1)
     first = commands.read("summary.json")
     assert first["stop_reason"] == "interrupted" and first["updates"] > 0
@@ -145,33 +180,94 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
     assert [path for path in stored if secret in path.read_bytes()] == [files.keys]
 
 
-def test_a_cancelled_job_is_not_requeued(slurm, commands):
-    job = Job(slurm, commands, commands.config(TEN_STEPS), "--nodes=1")
-    until(lambda: "joined the run" in job.log())
-    assert "listening on tcp://127.0.0.1:" in job.log()
+def test_a_job_outlives_its_srun_and_is_saved_and_not_requeued_when_cancelled(slurm, commands):
+    # The actor's worker gets a task that only reserves its CPU.
+    config = commands.config(TEN_STEPS)
+    job = Job(slurm, commands, config, "learner.count=2", "actors.workers=1", "--nodes=1")
+    commands.wait_for_updates()
+    assert "listening on tcp://127.0.0.1:" in job.log() and slurm.field(job.id, "NumTasks") == "6"
+    old = commands.pids()
+    # With its helper, which would otherwise end the tasks.
+    sruns = [one for one in slurm.processes() if one.name() == "srun"]
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for srun in sruns:
+            srun.send_signal(number)
+    until(lambda: job.log().count("learner 0 joined the run") == 2, 180)
+    assert [role for role, pid in old.items() if alive(pid)] == [("coordinator", 0)]
+    assert "starts afresh" not in job.log() and "fills anew" not in job.log()
+
+    before = commands.metrics("progress")[-1]["updates"]
+    until(lambda: commands.metrics("progress")[-1]["updates"] > before)
+    processes = [one for one in slurm.processes() if one.name().startswith(("python", "srun"))]
     slurm.run("scancel", job.id)
     assert job.wait() == ("CANCELLED", 0) and "CANCELLED AT" in job.log()
-    assert commands.read("summary.json")["stop_reason"] == "interrupted"
+    summary = commands.read("summary.json")
+    assert (summary["stop_reason"], summary["error"]) == ("interrupted", None)
+    until(lambda: not any(alive(one.pid) for one in processes), 20)
+    assert not list(commands.run_dir.rglob("learners"))
 
 
-def test_inference_servers_get_tasks_right_after_the_learners():
-    config = load_config(
-        "cartpole", {"actors": {"count": 2, "inference": "remote"}, "inference.count": 2}
-    )
-    assert task_roles(config)[:4] == [
-        ("learner", 0),
-        ("inference", 0),
-        ("inference", 1),
-        ("replay", 0),
-    ]
-    assert len(task_roles(config)) == 7
+def test_in_a_slurm_job_a_second_sigterm_does_not_give_up_saving(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(time, "monotonic", iter([0, 60]).__next__)
+    try:
+        with Interrupts() as interrupts:
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
+    except KeyboardInterrupt:
+        pytest.fail("it gave up")
+    finally:
+        monkeypatch.undo()
+    assert interrupts.caught
+
+
+def test_a_controller_that_never_answers_is_not_taken_for_an_empty_queue(tmp_path, monkeypatch):
+    (tmp_path / "squeue").write_text("#!/bin/sh\necho Socket timed out >&2; exit 1")
+    (tmp_path / "squeue").chmod(0o755)
+    (tmp_path / "job-id").write_text("7")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    clock = SimpleNamespace(monotonic=itertools.count(step=9).__next__, sleep=lambda _: None)
+    monkeypatch.setattr(slurm_commands, "time", clock)
+    with pytest.raises(RunError, match="Socket timed out"):
+        check_not_queued(tmp_path / "job-id", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("options", "tasks"),
+    [
+        ([], 4),
+        (["--gpus-per-node=1"], 7),
+        (["--gres=gpu:a100:1", "--cpus-per-task=2"], 5),
+        (["--gpus=1", "--cpus-per-task=8"], 4),
+    ],
+)
+def test_a_learner_with_a_gpu_reserves_cpus_for_its_decoding(options, tasks):
+    assert count_slots(load_config("cartpole"), options) == tasks
+
+
+def test_the_roles_that_use_gpus_are_spread_over_the_nodes():
+    settings = {"actors": {"count": 3, "inference": "remote"}, "learner.count": 2}
+    tasks = job_tasks(load_config("cartpole", settings), gpu_learner=True)
+    nodes = deal_tasks(tasks, parse_slots("6(x2),2"), 1)
+    assert sorted(task for node in nodes for task in node) == sorted(tasks)
+    assert [node[0].role for node in nodes] == ["learner", "learner", "inference"]
+    assert [learner_cpus(node, 6) for node in nodes[:2]] == [4, 4]
+
+
+def test_a_large_sweep_is_split_into_arrays_that_slurm_allows(tmp_path, capsys):
+    trials = plan_sweep("cartpole", [], [], 1003, tmp_path)
+    submit_array(trials, True, None, [], dry_run=True)
+    commands = [shlex.split(line) for line in capsys.readouterr().out.splitlines()[1:]]
+    arrays = [(word, one[-1]) for one in commands for word in one if word.startswith("--array")]
+    assert arrays == [("--array=0-1000", "0"), ("--array=0-1", "1001")]
 
 
 def test_a_sweep_runs_as_a_job_array(slurm, commands):
     home = commands.folder / AWKWARD
-    arguments = [commands.config(TINY), "--seeds=2", "--inline", "--slurm", "--sweep-dir", home]
-    result = slurm.run(*QTROUPE, "sweep", *arguments, "--sbatch=--time=5", cwd=commands.folder)
+    arguments = [commands.config(TINY), "--seeds=3", "--inline", "--slurm", "--sweep-dir", home]
+    arguments += ["--sbatch=--time=5"]
+    result = slurm.run("env", *MISLEADING, *QTROUPE, "sweep", *arguments, cwd=commands.folder)
     assert result.returncode == 0, result.stderr
     until(lambda: not slurm.run("squeue", "-h", "--name=qtroupe-sweep").stdout)
     reasons = {name: one["stop_reason"] for name, one in summaries(home).items()}
-    assert reasons == {"seed=0": "env_steps", "seed=1": "env_steps"}
+    assert reasons == {f"seed={seed}": "env_steps" for seed in range(3)}  # in two arrays
