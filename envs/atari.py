@@ -11,6 +11,7 @@ from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec, Leaf
 from .batched import Options, Seeds, Step, blame_environment, per_env_seeds
+from .registry import find_registration
 
 FRAME_STACK = 4
 _STICKY_PROBABILITY = 0.25  # Machado et al. 2018
@@ -36,6 +37,11 @@ def is_atari(config: EnvConfig, registration: Registration) -> bool:
     """
     game = registration.entry_point == _ENTRY_POINT and not registration.additional_wrappers
     return game and config.native and "obs_type" not in config.kwargs
+
+
+def plays_atari(config: EnvConfig) -> bool:
+    """`is_atari` for any config. A spec does not tell: a game may skip no frames."""
+    return config.library == "gymnasium" and is_atari(config, find_registration(config.id))
 
 
 def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:

@@ -12,7 +12,9 @@ from ..actors.evaluation.rounds import finish
 from ..actors.evaluation.scoring import play_episodes
 from ..core.drafts import drafts
 from ..core.errors import ConfigError, RunError
+from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
+from ..launch.user_modules import find_user_modules
 from .evaluation import PlayRequest
 
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
@@ -101,7 +103,8 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
     spec, env = request.folder.read_marker()["spec"], config.env
     if env.library == "openspiel":
         raise ConfigError(f"video: OpenSpiel draws no pictures of {env.id}")
-    atari = spec.frames_per_step > 1  # its vector does not render, so we film what the agent sees
+    find_user_modules()
+    atari = plays_atari(env)  # its vector does not render, so we film what the agent sees
     if not atari:
         env = env.model_copy(update={"kwargs": env.kwargs | {"render_mode": "rgb_array"}})
     with contextlib.ExitStack() as cleanup:

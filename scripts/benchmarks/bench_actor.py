@@ -23,6 +23,7 @@ from qtroupe.actors.actor import Actor
 from qtroupe.actors.inference.sources import LocalInference
 from qtroupe.actors.rollout import Rollout
 from qtroupe.core.experience import Version, Weights
+from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.plan import Plan
 from qtroupe.launch.roles.runners import acting_policy
@@ -45,7 +46,7 @@ def bare_loop(plan: Plan) -> Callable[[], int]:
         forward = policy.forward({"observation": observations}, None, decides=False)
         return forward.outputs["q"][:, 0].argmax(-1)
 
-    if plan.spec.frames_per_step > 1:
+    if plays_atari(plan.config.env):
         from ale_py import AtariVectorEnv
 
         games = AtariVectorEnv("pong", count, num_threads=1)
