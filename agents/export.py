@@ -11,14 +11,21 @@ from torch import Tensor, nn
 
 from ..core.errors import RunError
 from ..core.experience import ACTION, PREVIOUS_ACTION, REWARD, STATE
-from ..core.spec import MASK, Leaf
+from ..core.spec import MASK, EnvSpec, Leaf
 from .runner import PolicyRunner, decide
 
 _EXAMPLES = 2  # the exporter would take a batch of one for a constant
 
 
-def input_name(leaf: Leaf) -> str:
-    return ".".join(map(str, ["observation", *leaf.path]))
+def observation_inputs(spec: EnvSpec) -> dict[str, Leaf]:
+    """The leaves by their input's name. Keys with dots can spell one name twice."""
+    inputs: dict[str, Leaf] = {}
+    for leaf in spec.leaves:
+        name = ".".join(map(str, ["observation", *leaf.path]))
+        while name in inputs:
+            name += "_"
+        inputs[name] = leaf
+    return inputs
 
 
 class _OneStep(nn.Module):
@@ -33,7 +40,7 @@ class _OneStep(nn.Module):
 
     def named_outputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
         spec, state = self._agent.env, given.get(STATE)
-        rows = {leaf.name: given[input_name(leaf)] for leaf in spec.leaves}
+        rows = {leaf.name: given[name] for name, leaf in observation_inputs(spec).items()}
         if MASK in given:
             rows[MASK] = given[MASK]
         if state is not None:
@@ -51,7 +58,8 @@ class _OneStep(nn.Module):
 def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
     """Writes the graph, and returns the forms of its inputs and the names of its outputs."""
     spec = runner.agent.env
-    inputs = {input_name(one): torch.from_numpy(one.example(_EXAMPLES)) for one in spec.leaves}
+    leaves = observation_inputs(spec)
+    inputs = {name: torch.from_numpy(one.example(_EXAMPLES)) for name, one in leaves.items()}
     if spec.mask_source:
         inputs[MASK] = torch.ones(_EXAMPLES, spec.actions, dtype=torch.bool)
     if runner.state_shape:
