@@ -12,7 +12,7 @@ from ..core.errors import ConfigError
 from ..core.experience import Q_VALUES, REWARD, Arrays, PolicyStep
 from ..core.files import user_path
 from ..core.import_paths import ImportPath
-from ..core.spec import MASK, BadValueError, check_finite
+from ..core.spec import MASK, check_finite
 from .acting import ActorState
 from .inputs import PlayerView
 from .policy_file import read_policy
@@ -62,17 +62,13 @@ class Policy:
     ) -> Decision:
         """Chooses an action without exploring. `reward` is what was earned since the call before.
 
-        A mask within the observation is used by itself; pass one from `info` as `action_mask`.
+        A mask within the observation is used by itself; pass any other as `action_mask`.
         Where the agent stacks frames, give the newest one, or a whole stack of your own.
         An agent that was trained with SAD needs the `last_move` that any player has made.
         """
         own = self._view.own
-        if action_mask is None and own.mask_source == "observation":
-            action_mask = obs[MASK]
         mask = np.zeros(self._spec.actions, bool)
-        mask[: own.actions] = own.read_mask(action_mask)
-        if not mask.any():
-            raise BadValueError(f"{MASK} allows no action")
+        mask[: own.actions] = own.mask_for(obs, action_mask)
         step = self._take_step(obs, reward, last_move, mask)
         outputs = {name: values[0, 0] for name, values in step.shown.items()}
         if Q_VALUES in outputs:

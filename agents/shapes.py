@@ -8,6 +8,7 @@ from typing import Any
 
 from ..core.errors import ConfigError
 from ..core.import_paths import ImportPath
+from ..core.user_code import OwnDirectory
 
 _OUR_FOLDERS = ("actors", "agents", "configs", "core", "launch", "learner", "tools")
 _LIBRARIES = {"contextlib.py", "importlib", "pydantic", "torch"}
@@ -48,7 +49,8 @@ class _LocatedError(ConfigError):
 def blaming(key: str, path: ImportPath, failure: str = "could not be built") -> Iterator[None]:
     """Turns an exception into a `ConfigError` that names the setting and the user's lines."""
     try:
-        yield
+        with OwnDirectory(path.module):
+            yield
     except _LocatedError:
         raise
     except Exception as error:

@@ -63,10 +63,11 @@ def format_check(report: dict[str, Any]) -> str:
     for leaf in report["observation"]:
         low, high = leaf["seen"]
         lines.append(
-            f"{leaf['name']}: {leaf['dtype']}{list(leaf['shape'])}, "
-            f"seen from {low:.4g} to {high:.4g}"
+            f"{leaf['name']}: {leaf['space']}, seen from {low:.4g} to {high:.4g}; "
+            f"the network gets it {leaf['input']}"
         )
-    masked = ", with a mask" * report["masked"]
+    lines += report["notes"]
+    masked = f", with a mask from {report['mask']}" if report["mask"] else ""
     team = f", for each of {report['players']} players" * (report["players"] > 1)
     low, high = report["rewards"]
     ended = (

@@ -11,6 +11,7 @@ from pydantic import (
 )
 
 from ..core.import_paths import ImportPath
+from ..core.spec import MASK_CHOICES
 from .cluster import ClusterConfig
 from .fields import (
     AlgorithmName,
@@ -65,6 +66,9 @@ class EnvConfig(Section):
     """[Classes or functions](custom.md) that wrap the environment, innermost first."""
     fields: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The keys of a `Dict` observation that the agent sees. `null` is all."""
+    mask: Annotated[str, Field(pattern=f"^({MASK_CHOICES})$")] | None = "auto"
+    """Where [the legal actions](custom.md#masks) are: `auto`, `later`, `info.KEY`,
+    `observation.KEY` or `env.METHOD`. `null` uses no mask."""
     max_episode_steps: Positive | None = None
     """Truncates episodes at this length. `null` keeps the environment's own limit."""
     native: bool = True

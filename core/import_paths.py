@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import ConfigError, suggest
+from .user_code import OwnDirectory
 
 MAIN = "__main__"
 
@@ -54,9 +55,21 @@ def import_for(
     if not all(part.isidentifier() for part in module.split(".")):
         raise ConfigError(f"{key}: {module!r} in {name} should be a module's name, not a path")
     try:
-        return importlib.import_module(module)
+        with OwnDirectory(module):
+            return importlib.import_module(module)
+    except SystemExit as error:
+        raise ConfigError(exited(key, f"importing {module}", error)) from None
     except ModuleNotFoundError as error:
+        if error.name and not f"{module}.".startswith(f"{error.name}.") and "." not in module:
+            advice = f"Install the package that has {error.name}."
         raise ConfigError(f"{key}: cannot import {module} for {name}: {error}. {advice}") from None
+
+
+def exited(key: str, during: str, error: SystemExit) -> str:
+    return (
+        f"{key}: {during} exited the program ({error.code}). Your code gets no command-line "
+        "arguments here, so give each a default, or take it as one of its kwargs."
+    )
 
 
 def find(path: str, key: str) -> Callable[..., Any]:

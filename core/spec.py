@@ -1,7 +1,9 @@
 """What an environment shows and accepts, with its observation tree flattened into leaves."""
 
-from dataclasses import dataclass
-from functools import cached_property
+import operator
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
 from typing import Any, Literal
 
 import numpy as np
@@ -10,9 +12,10 @@ from .errors import ConfigError
 from .hanabi import Hanabi
 
 MASK = "action_mask"
+MASK_CHOICES = r"auto|later|(info|observation|env)\..+"  # of `env.mask`
 OWN_CARDS = "own_cards"  # the labels of the auxiliary task
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-_IMAGE_MIN_SIDE = 5
+IMAGE_MIN_SIDE = 5
 
 
 class BadValueError(ValueError):
@@ -55,11 +58,11 @@ class Leaf:
             # The squarest pair of neighbours, and the larger of two equally square ones.
             pairs = [(shape[axis], shape[axis + 1]) for axis in range(len(shape) - 1)]
             axis = pairs.index(
-                max(pairs, key=lambda p: (min(p) >= _IMAGE_MIN_SIDE, min(p) / max(p), min(p)))
+                max(pairs, key=lambda p: (min(p) >= IMAGE_MIN_SIDE, min(p) / max(p), min(p)))
             )
         else:
             return None
-        return axis if min(shape[axis : axis + 2]) >= _IMAGE_MIN_SIDE else None
+        return axis if min(shape[axis : axis + 2]) >= IMAGE_MIN_SIDE else None
 
     @cached_property
     def name(self) -> str:
@@ -166,10 +169,13 @@ class EnvSpec:
     leaves: tuple[Leaf, ...]
     actions: int
     action_start: int = 0
-    mask_source: Literal["observation", "info"] | None = None
+    mask_source: Literal["observation", "info", "method"] | None = None
     players: int = 1
     frames_per_step: int = 1  # of an emulator that repeats each action
     team: Team | None = None
+    mask_key: tuple[str | int, ...] = (MASK,)  # its path in the observation, or its one name
+    # Whether a mask counts wherever it turns up. Older runs keep to their `mask_source`.
+    detects_masks: bool = field(default=False, compare=False)
 
     @cached_property
     def action_leaves(self) -> tuple[Leaf, ...]:
@@ -199,14 +205,66 @@ class EnvSpec:
         if self.team:
             raise ConfigError(f"{user} is for Gymnasium environments, and this agent plays a team")
 
-    def read_mask(self, mask: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """The mask as booleans. Without one, every action is legal."""
+    @property
+    def mask_name(self) -> str:
+        """The mask's place, as its environment's author would write it."""
+        if self.mask_source == "method":
+            return f"{self.mask_key[0]}()"
+        return f"{self.mask_source or 'info'}" + "".join(f"[{key!r}]" for key in self.mask_key)
+
+    def read_mask(self, mask: Any, batch: tuple[int, ...] = (), own: bool = False) -> np.ndarray:
+        """The mask as `[*batch, action]` booleans. Without one, every action is legal.
+
+        The environment's `own` mask may list the legal actions instead, if its name says so.
+        """
         shape = (*batch, self.actions)
         if mask is None:
             return np.ones(shape, bool)
-        mask = np.asarray(mask)
+        try:
+            mask = np.asarray(sorted(mask) if isinstance(mask, set) else mask)
+        except ValueError:  # rows of several lengths
+            mask = np.asarray(None)
+        if mask.dtype.kind not in "biuf":
+            raise BadValueError(f"{self.mask_name} should hold one flag per action")
+        if own and self._lists_actions and (listed := self._read_list(mask)) is not None:
+            return listed
         if mask.shape != shape:
-            raise BadValueError(f"{MASK} has shape {mask.shape}, not {shape}: one flag per action")
-        if mask.dtype.kind == "f":
-            check_finite(MASK, mask)
+            if mask.squeeze().shape != tuple(side for side in shape if side != 1):
+                raise BadValueError(
+                    f"{self.mask_name} has shape {mask.shape}, not {shape}: one flag per action"
+                )
+            mask = mask.reshape(shape)
+        if mask.dtype.kind == "f" and not (mask >= 0).all():  # such as one to add to logits
+            raise BadValueError(f"{self.mask_name} holds {mask.min()}, not 1 if legal and else 0")
         return mask.astype(bool)
+
+    def mask_for(self, observation: Any, given: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+        """The mask under which a trained agent acts: what its user gives, or the observation's."""
+        if given is None and self.mask_source == "observation":
+            given = reduce(operator.getitem, self.mask_key, observation)
+        if given is None and (self.mask_source == "method" or self.mask_key != (MASK,)):
+            advice = f"this agent was trained with {self.mask_name}, so give that as {MASK}"
+            if self.mask_source == "method":
+                raise BadValueError(advice)
+            warnings.warn(advice, stacklevel=3)  # an `info` may leave it out where all are legal
+        mask = self.read_mask(given, batch, own=not batch)
+        if not mask.any(-1).all():
+            raise BadValueError(f"{MASK} allows no action")
+        return mask
+
+    @cached_property
+    def _lists_actions(self) -> bool:
+        name = str(self.mask_key[-1])
+        return self.mask_source != "observation" and "mask" not in name and name != "avail_actions"
+
+    def _read_list(self, values: np.ndarray) -> np.ndarray | None:
+        """The mask for a list of legal actions. None if the values are flags after all."""
+        if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
+            return None
+        indices = values.astype(np.int64) - self.action_start
+        flags = len(values) == self.actions and set(values.tolist()) <= {0, 1}
+        if flags and (values.itemsize == 1 or not np.array_equal(indices, range(self.actions))):
+            return None
+        if ((indices < 0) | (indices >= self.actions)).any():
+            raise BadValueError(f"{self.mask_name} lists {values}, and not all are actions")
+        return np.bincount(indices, minlength=self.actions) > 0

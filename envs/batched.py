@@ -12,6 +12,8 @@ import numpy as np
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Arrays
 from ..core.spec import MASK, BadValueError, EnvSpec, check_finite
+from ..core.user_code import OwnDirectory
+from .contract import explain_breach
 
 Seeds = int | Sequence[int | None] | None
 Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
@@ -106,14 +108,21 @@ def check_step(step: Step, spec: EnvSpec) -> Step:
 
 @contextlib.contextmanager
 def blame_environment(env_id: str) -> Iterator[None]:
-    """Turns what goes wrong inside an environment into an error that says so."""
+    """The boundary around every call into an environment.
+
+    The environment runs in its own working directory, and what goes wrong in it becomes an error
+    that says so: a ConfigError if it breaks its library's interface, and otherwise a RunError.
+    """
     try:
-        yield
+        with OwnDirectory(env_id):
+            yield
     except (ConfigError, RunError):
         raise
     except BadValueError as error:
         raise RunError(f"environment {env_id} gave a bad value: {error}") from error
     except (Exception, SystemExit) as error:
+        if breach := explain_breach(env_id, error):
+            raise breach from None
         trace = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # pyright: ignore
         raise RunError(
             f"environment {env_id} raised an error:\n{''.join(trace).rstrip()}"

@@ -1,5 +1,7 @@
 """An environment's own vector implementation, in either autoreset mode."""
 
+import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -7,7 +9,9 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ..core.experience import Arrays
 from ..core.spec import MASK, EnvSpec
+from ..core.user_code import OwnDirectory
 from .batched import Options, Seeds, Step, blame_environment, check_step, per_env_seeds
+from .masks import MASK_NAMES, late_mask, vector_method
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -31,13 +35,16 @@ class NativeEnvs:
         self._ended = self._none
         self._next_step: Step | None = None
         self._legal_actions = np.zeros(self.count, np.int64)
+        self._key = str(spec.mask_key[0])
+        self._ask = vector_method(env, self._key) if spec.mask_source == "method" else None
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         """Resets all environments. A vector takes one seed for all, so only the first counts."""
         seeds, each = per_env_seeds(seed, options, self.count)
         self._ended, self._next_step = self._none, None
         with blame_environment(self._id):
-            observation = self._read(*self._env.reset(seed=seeds[0], options=each[0]))
+            raw, info = self._env.reset(seed=seeds[0], options=each[0])
+            observation = self._read(raw, info, self._none)
             rewards = np.zeros((self.count, 1))
             step = Step(self._all, observation, rewards, ~self._none, self._none, self._none)
             return check_step(step, self._spec)
@@ -54,10 +61,10 @@ class NativeEnvs:
             raw, reward, terminated, truncated, info = self._env.step(
                 moves + self._spec.action_start
             )
-            observation = self._read(raw, info)
             reward = np.array(reward, np.float64).reshape(self.count, 1)
             terminated = np.array(terminated, bool)
             last = terminated | np.asarray(truncated, bool)
+            observation = self._read(raw, info, self._none if self._same_step else last)
             if not self._same_step:
                 first, self._ended = self._ended, last
                 reward[first] = 0
@@ -76,34 +83,49 @@ class NativeEnvs:
             return check_step(step, self._spec)
 
     def close(self) -> None:
-        self._env.close()
+        with OwnDirectory(self._id):
+            self._env.close()
 
-    def _read(self, observation: Any, info: dict[str, Any]) -> Arrays:
+    def _read(self, observation: Any, info: dict[str, Any], last: np.ndarray) -> Arrays:
         """Copies a vector's observation and masks into `[env, 1, ...]` columns."""
         spec, batch = self._spec, (self.count,)
         columns = {leaf.name: leaf.read(observation, batch)[:, None].copy() for leaf in spec.leaves}
-        if spec.mask_source:
-            mask = self._read_masks(info if spec.mask_source == "info" else observation)
-            columns[MASK], self._legal_actions = mask[:, None], mask.argmax(1)
+        if spec.mask_source == "observation":
+            mask = spec.read_mask(self._mask_in(observation), batch)
+        elif spec.mask_source:
+            mask = self._read_masks({self._key: self._ask(last)} if self._ask else info)
+        elif spec.detects_masks and not MASK_NAMES.isdisjoint(info):
+            raise late_mask(self._id)
+        else:
+            return columns
+        columns[MASK], self._legal_actions = mask[:, None], mask.argmax(1)
         return columns
 
-    def _read_masks(self, holder: dict[str, Any]) -> np.ndarray:
-        """Reads `[env, action]` masks from an observation or an `info`.
+    def _mask_in(self, observation: Any) -> Any:
+        return functools.reduce(operator.getitem, self._spec.mask_key, observation)
 
-        A vector's `info` marks which environments gave a value. The others may take any action.
+    def _read_masks(self, info: dict[str, Any]) -> np.ndarray:
+        """Reads `[env, action]` masks from an `info`.
+
+        It marks which environments gave a value. The others may take any action.
         """
-        masks, given = holder.get(MASK), np.asarray(holder.get(f"_{MASK}", ~self._none))
-        if isinstance(masks, np.ndarray) and masks.dtype == object:  # the masks were lists
-            return np.stack([self._spec.read_mask(mask) for mask in masks])
-        return self._spec.read_mask(masks, (self.count,)) | ~given[:, None]
+        spec, key = self._spec, self._key
+        if key not in info and spec.detects_masks:
+            key = min(MASK_NAMES.intersection(info), default=key)
+        masks, given = info.get(key), np.asarray(info.get(f"_{key}", ~self._none))
+        whole = key in MASK_NAMES and isinstance(masks, np.ndarray) and masks.dtype.kind != "O"
+        if whole or masks is None:
+            return spec.read_mask(masks, (self.count,)) | ~given[:, None]
+        rows = zip(masks, given, strict=True)
+        return np.stack([spec.read_mask(row if has else None, own=True) for row, has in rows])
 
     def _read_final(self, info: dict[str, Any], ended: np.ndarray) -> Arrays:
         """Reads the final observations of the `ended` environments from a same-step `info`."""
         spec = self._spec
         finals = [info["final_obs"][index] for index in ended]
         columns = {leaf.name: np.stack([leaf.read(one) for one in finals]) for leaf in spec.leaves}
-        if spec.mask_source == "info":
-            columns[MASK] = self._read_masks(info.get("final_info", {}))[ended]
+        if spec.mask_source == "observation":
+            columns[MASK] = np.stack([spec.read_mask(self._mask_in(one)) for one in finals])
         elif spec.mask_source:
-            columns[MASK] = np.stack([spec.read_mask(one[MASK]) for one in finals])
+            columns[MASK] = self._read_masks(info.get("final_info", {}))[ended]
         return {name: column[:, None] for name, column in columns.items()}

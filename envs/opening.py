@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import logging
-import reprlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,29 +14,35 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ..configs.schema import EnvConfig, TeamConfig
 from ..core.errors import ConfigError
-from ..core.spec import MASK, EnvSpec
+from ..core.spec import EnvSpec
+from ..core.user_code import build_afresh
 from . import atari
 from .batched import BatchedEnvs, blame_environment
 from .copies import copy_config, make_all
+from .first_step import describe_vector, try_first_step
+from .masks import FORMER, as_in_run
 from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
 from .multiagent.teams import TeamEnvs
 from .native import NativeEnvs, autoreset_mode
 from .pool.env_pool import EnvPool
 from .pool.pooled import PooledEnvs
-from .registry import blame_config, find_registration
+from .registry import blame_config, find_registration, modules_of
 from .serial import SerialEnvs
-from .spaces import describe_spaces
 from .wrapping import Wrap, refuse_wrapping, wrapping
 
-_RESET = ("observation", "info")
-_STEP = ("observation", "reward", "terminated", "truncated", "info")
 _PLAIN_TEAM = TeamConfig()
 _log = logging.getLogger(__name__)
 
 
-def probe_env(config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM) -> EnvSpec:
-    """Builds the environment once, checks the settings against it, and returns its spec."""
+def probe_env(
+    config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM, stored: EnvSpec | None = None
+) -> EnvSpec:
+    """Builds the environment once, checks the settings against it, and returns its spec.
+
+    For a run that exists, it looks for masks only where that run's `stored` spec did.
+    """
+    config = as_in_run(config, stored)
     for key in ("single_copy", "index_kwarg"):
         if getattr(config, key) and not has_separate_copies(config):
             raise ConfigError(f"env.{key}: {config.id} makes all its copies in one vector")
@@ -55,7 +60,11 @@ def probe_env(config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM) -> E
             with contextlib.closing(_open_atari(config, registration, 1, False)) as game:
                 return _with_frame_stack(game.spec, config.frame_stack or atari.FRAME_STACK)
     _refuse_atari_settings(config)
-    return _with_frame_stack(_probe(config, registration, seed), config.frame_stack or 1)
+    spec = _probe(config, registration, seed)
+    if stored and stored.mask_source == "info" and spec.mask_source in (None, "info"):
+        # Whether an `info` has a mask at the first step may depend on the seed.
+        spec = dataclasses.replace(spec, mask_source="info", mask_key=stored.mask_key)
+    return _with_frame_stack(spec, config.frame_stack or 1)
 
 
 def has_separate_copies(config: EnvConfig) -> bool:
@@ -85,42 +94,11 @@ def _with_frame_stack(spec: EnvSpec, frames: int) -> EnvSpec:
 
 
 def _probe(config: EnvConfig, registration: Registration, seed: int) -> EnvSpec:
-    """The spec of a Gymnasium environment.
-
-    It resets one and takes one step, since only that shows a mask in `info`.
-    """
     with blame_environment(config.id):
         single = registration.entry_point is not None
         env: Any = _make(config, registration) if single else _make_vector(config, registration, 1)
         with contextlib.closing(env):
-            if single:
-                spec = describe_spaces(config.id, env.observation_space, env.action_space)
-            else:
-                spec = _describe_vector(config, env)
-            if spec.mask_source:
-                return spec
-            action = spec.action_start if single else np.array([spec.action_start])
-            masked = _has_mask(config, env.reset(seed=seed), _RESET) or _has_mask(
-                config, env.step(action), _STEP
-            )
-            return dataclasses.replace(spec, mask_source="info") if masked else spec
-
-
-def _has_mask(config: EnvConfig, returned: Any, names: tuple[str, ...]) -> bool:
-    """Whether the `info` that `reset` or `step` returned has an action mask.
-
-    It also refuses an environment that was written for the old Gym, by the form of what it returns.
-    """
-    if not (
-        isinstance(returned, tuple)
-        and len(returned) == len(names)
-        and isinstance(returned[-1], dict)
-    ):
-        raise ConfigError(
-            f"env.id: {config.id} returned {reprlib.repr(returned)} where Gymnasium expects "
-            f"({', '.join(names)}), with a dict for info"
-        )
-    return MASK in returned[-1]
+            return try_first_step(config, env, seed)
 
 
 def open_envs(
@@ -142,15 +120,15 @@ def open_envs(
     `singly` gives each its own seed, which most native vectors cannot. Their indices, for
     `env.index_kwarg`, count up from `first_index`.
     """
+    config = as_in_run(config, spec)
     copies = [copy_config(config, first_index + index) for index in range(count)]
 
     def pooled(make: Callable[[EnvConfig], gym.Env], spec: EnvSpec) -> PooledEnvs:
         makers = [functools.partial(make, copy) for copy in copies]
         used = min(workers, count)
         buffers = min(2, count // used)
-        pool = EnvPool(
-            makers, workers=used, buffers=buffers, timeout=timeout, global_seed=seed, pin=False
-        )
+        options = {"mask": config.mask, "timeout": timeout, "global_seed": seed, "pin": False}
+        pool = build_afresh(lambda: EnvPool(makers, workers=used, buffers=buffers, **options))
         return PooledEnvs(config.id, pool, spec)
 
     with blame_environment(config.id):
@@ -210,9 +188,12 @@ def _open_native(
     env = _make_vector(config, registration, count)
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(env.close)
-        found = _with_frame_stack(_describe_vector(config, env), config.frame_stack or 1)
-        if dataclasses.replace(found, mask_source=spec.mask_source) != spec:
+        found = _with_frame_stack(describe_vector(config, env), config.frame_stack or 1)
+        if dataclasses.replace(found, mask_source=spec.mask_source, mask_key=spec.mask_key) != spec:
             raise ConfigError(f"env.id: the vector form of {config.id} has other spaces")
+        outside = spec.mask_source in ("info", "method") and config.mask != FORMER
+        if outside and registration.entry_point is not None and not _gives_mask(env, spec):
+            raise ConfigError(f"env.id: the vector form of {config.id} lacks {spec.mask_name}")
         if autoreset_mode(env) == AutoresetMode.DISABLED:
             raise ConfigError(f"env.id: the vector form of {config.id} does not reset by itself")
         on_failure.pop_all()
@@ -220,8 +201,9 @@ def _open_native(
     return NativeEnvs(config.id, env, spec, limit)
 
 
-def _describe_vector(config: EnvConfig, env: VectorEnv) -> EnvSpec:
-    return describe_spaces(config.id, env.single_observation_space, env.single_action_space)
+def _gives_mask(env: VectorEnv, spec: EnvSpec) -> bool:
+    """Whether a vector has the mask that its single form has in `info`."""
+    return spec.mask_source == "info" and spec.mask_key[0] in env.reset(seed=0)[1]
 
 
 def _arguments(config: EnvConfig) -> dict[str, Any]:
@@ -230,10 +212,17 @@ def _arguments(config: EnvConfig) -> dict[str, Any]:
 
 
 def _make(config: EnvConfig, registration: Registration, wrap: Wrap | None = None) -> gym.Env:
+    wrap = wrap or wrapping(config)
+    with blame_config(config.id, ()):
+        modules = [*(one.module for one in config.wrappers), *modules_of(config.id, registration)]
+    return build_afresh(lambda: _make_wrapped(config, registration, wrap), modules)
+
+
+def _make_wrapped(config: EnvConfig, registration: Registration, wrap: Wrap) -> gym.Env:
     with blame_config(config.id, _arguments(config)):
         env = gym.make(registration, **{"disable_env_checker": True} | _arguments(config))
     try:
-        return (wrap or wrapping(config))(env)
+        return wrap(env)
     except BaseException:
         env.close()
         raise
@@ -251,16 +240,21 @@ def _make_in_worker(registration: Registration, wrap: Wrap, config: EnvConfig) -
 
 def _make_vector(config: EnvConfig, registration: Registration, count: int) -> VectorEnv:
     with blame_config(config.id, _arguments(config)):
-        return gym.make_vec(registration, count, "vector_entry_point", **_arguments(config))
+        return build_afresh(
+            lambda: gym.make_vec(registration, count, "vector_entry_point", **_arguments(config)),
+            modules_of(config.id, registration),
+        )
 
 
 def single_spaces(config: EnvConfig, spec: EnvSpec) -> tuple[gym.Space, Registration | None]:
     """The observation space, and how `gym.make` gives the same environment, if it can."""
-    registration = find_registration(config.id)
-    if atari.is_atari(config, registration):
-        return gym.spaces.Box(0, 255, spec.leaves[0].shape, np.uint8), None
-    if registration.entry_point is None:
-        with contextlib.closing(_make_vector(config, registration, 1)) as vector:
-            return vector.single_observation_space, None
-    with contextlib.closing(_make(copy_config(config, 0), registration)) as env:
-        return env.observation_space, env.spec
+    config = as_in_run(config, spec)
+    with blame_environment(config.id):
+        registration = find_registration(config.id)
+        if atari.is_atari(config, registration):
+            return gym.spaces.Box(0, 255, spec.leaves[0].shape, np.uint8), None
+        if registration.entry_point is None:
+            with contextlib.closing(_make_vector(config, registration, 1)) as vector:
+                return vector.single_observation_space, None
+        with contextlib.closing(_make(copy_config(config, 0), registration)) as env:
+            return env.observation_space, env.spec

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import re
 from collections.abc import Iterable, Iterator
 
@@ -11,6 +12,7 @@ from gymnasium.envs.registration import find_highest_version, get_env_id, parse_
 
 from ..core import import_paths as parts
 from ..core.errors import ConfigError
+from ..core.user_code import OwnDirectory
 
 # Families that one of our extras installs: the id's prefix, the module and the extra.
 _FAMILIES = (
@@ -57,6 +59,19 @@ def find_registration(env_id: str) -> Registration:
         ) from None
 
 
+def modules_of(env_id: str, registration: Registration | None = None) -> list[str]:
+    """Imports the modules that define an environment, and returns their names."""
+    modules = [env_id.rpartition(":")[0]]
+    entry_point = registration and (registration.entry_point or registration.vector_entry_point)
+    if isinstance(entry_point, str):
+        modules.append(entry_point.partition(":")[0])
+    for module in filter(None, modules):
+        # A failure shows again where it is used, with more to go by.
+        with contextlib.suppress(ImportError), OwnDirectory(module):
+            importlib.import_module(module)
+    return modules
+
+
 def _of_factory(env_id: str) -> Registration:
     return Registration("Custom", parts.find(env_id, "env.id"))
 
@@ -71,6 +86,8 @@ def blame_config(env_id: str, arguments: Iterable[str], key: str = "env.kwargs")
         yield
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         raise ConfigError(f"env.id: {env_id} needs a package to be installed: {error}") from None
+    except SystemExit as error:
+        raise ConfigError(parts.exited("env.id", f"making {env_id}", error)) from None
     except TypeError as error:
         message = str(error).partition(" was raised from the environment creator")[0]
         given = any(f"keyword argument '{name}'" in message for name in [*arguments, "num_envs"])

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.experience import allocate, observation_columns
 from ..core.spec import MASK, EnvSpec
+from ..core.user_code import OwnDirectory
 from .batched import (
     Options,
     Seeds,
@@ -17,6 +18,7 @@ from .batched import (
     per_env_seeds,
     time_limit_of,
 )
+from .masks import MaskReader, late_mask
 
 
 class SerialEnvs:
@@ -27,6 +29,7 @@ class SerialEnvs:
         self.time_limit = time_limit_of(envs)
         self._id, self._envs, self._spec = env_id, envs, spec
         self._columns = observation_columns(spec)
+        self._masks = [MaskReader(env, spec) for env in envs]
         self._ended = np.zeros(self.count, bool)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
@@ -35,7 +38,8 @@ class SerialEnvs:
         write = self._writer(step)
         with blame_environment(self._id):
             for index, env in enumerate(self._envs):
-                write(index, *env.reset(seed=seeds[index], options=each[index]))
+                observation, info = env.reset(seed=seeds[index], options=each[index])
+                write(index, index, observation, info)
             self._ended[:] = False
             return check_step(step, self._spec)
 
@@ -56,7 +60,7 @@ class SerialEnvs:
                         step.reward[row] = reward
                     if terminated or truncated:
                         step.last[row], step.terminated[row] = True, bool(terminated)
-                write(row, observation, info)
+                write(row, index, observation, info)
             self._ended[envs] = step.last
             return check_step(step, self._spec)
 
@@ -66,8 +70,9 @@ class SerialEnvs:
         return self._envs[0]
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        with OwnDirectory(self._id):
+            for env in self._envs:
+                env.close()
 
     def _empty_step(self, envs: np.ndarray, first: np.ndarray) -> Step:
         count = len(envs)
@@ -80,19 +85,23 @@ class SerialEnvs:
             np.zeros(count, bool),
         )
 
-    def _writer(self, step: Step) -> Callable[[int, Any, dict[str, Any]], None]:
+    def _writer(self, step: Step) -> Callable[[int, int, Any, dict[str, Any]], None]:
         """Returns a function that copies one environment's observation and mask into `step`.
 
         It copies at once: an environment may reuse its array, or share it with the others.
         """
-        spec, source = self._spec, self._spec.mask_source
+        spec, readers, masks = self._spec, self._masks, step.observation.get(MASK)
         columns = [(leaf.read, step.observation[leaf.name][:, 0]) for leaf in spec.leaves]
 
-        def write(row: int, observation: Any, info: dict[str, Any]) -> None:
+        def write(row: int, env: int, observation: Any, info: dict[str, Any]) -> None:
             for read, column in columns:
                 column[row] = read(observation)
-            if source:
-                holder = info if source == "info" else observation
-                step.observation[MASK][row] = spec.read_mask(holder.get(MASK))
+            reader, mask = readers[env], None
+            if info or not reader.idle:
+                mask = reader.read(observation, info, step.last[row])
+            if masks is not None:
+                masks[row] = True if mask is None else mask
+            elif mask is not None:
+                raise late_mask(self._id)
 
         return write

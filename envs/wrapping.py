@@ -8,7 +8,7 @@ import gymnasium as gym
 
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError, suggest
-from ..core.spec import MASK
+from .masks import observation_mask
 from .registry import blame_config
 
 Wrap = Callable[[Any], Any]
@@ -45,6 +45,6 @@ def _wrap(config: EnvConfig, wrappers: list[Wrap], env: Any) -> Any:
             raise ConfigError(
                 f"env.fields: {name} is not among {list(space)}.{suggest(name, space)}"
             )
-    return gym.wrappers.FilterObservation(
-        env, [key for key in space if key in (*config.fields, MASK)]
-    )
+    mask = observation_mask(space, config.mask)
+    kept = [key for key in space if key in config.fields or (key,) == mask]
+    return gym.wrappers.FilterObservation(env, kept)

@@ -24,12 +24,17 @@ _SAMPLE_SECONDS = 1.0
 _MARGIN = 1.25  # a trained agent sees more than a random one does
 
 
-def preflight(config: Config, imports_algorithm: bool = False) -> Plan:
-    """Unless it `imports_algorithm`, this process stays free of torch and of the user's classes."""
+def preflight(
+    config: Config, imports_algorithm: bool = False, stored: EnvSpec | None = None
+) -> Plan:
+    """Unless it `imports_algorithm`, this process stays free of torch and of the user's classes.
+
+    `stored` is the spec of the run that is to go on.
+    """
     with open_trial(config, imports_algorithm) as try_algorithm:
         seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
         with raising_if_stuck(config.cluster.timeout):
-            spec = probe_env(config.env, seed, config.team)
+            spec = probe_env(config.env, seed, config.team, stored)
         hints = MemoryHints(library_bytes=peak_memory() - peak)
         algorithm = try_algorithm(spec)
     plan = make_plan(config, RunFacts(spec, hints, algorithm))

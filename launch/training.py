@@ -197,14 +197,11 @@ class _Session:
         # An inline run goes on to use what its modules have started.
         tidying = contextlib.nullcontext() if inline else ending_new_children()
         with tidying, self._interrupts.at_once():
-            if (
-                isinstance(resumed, RunFolder)
-                and self._mode == "by hand"
-                and config.env.single_copy
-            ):
+            stored = resumed.read_marker()["spec"] if isinstance(resumed, RunFolder) else None
+            if stored and self._mode == "by hand" and config.env.single_copy:
                 # An actor that has outlived the last coordinator holds the only copy.
-                return preflight_from_spec(config, resumed.read_marker()["spec"])
-            return preflight(config, imports_algorithm=inline)
+                return preflight_from_spec(config, stored)
+            return preflight(config, inline, stored)
 
     def _cluster(self) -> ClusterConfig:
         if self._mode == "by hand":

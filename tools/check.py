@@ -19,6 +19,14 @@ from ..launch.startup import gc_paused
 from ..launch.user_modules import find_user_modules
 from .copy_check import check_copies
 from .mistakes import RandomPlayStats, likely_mistakes
+from .views import (
+    Notices,
+    describe_input,
+    describe_mask,
+    describe_space,
+    flattened_images,
+    other_changes,
+)
 
 _ENVS = 4
 _STEPS = 10_000
@@ -28,7 +36,7 @@ _SECONDS = 2.0
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     config = load_config(source, overrides)
     find_user_modules()
-    with gc_paused():
+    with gc_paused(), (notices := Notices()).listening():
         plan = preflight(config, imports_algorithm=True)
     check_copies(plan.config, plan.spec)
     from ..agents.networks.network import has_values
@@ -61,11 +69,15 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
                 "dtype": leaf.dtype,
                 "shape": leaf.seen_shape,
                 "seen": stats.ranges[leaf.name],
+                "space": describe_space(leaf),
+                "input": describe_input(plan.agent, leaf, encoder),
             }
-            for leaf in spec.leaves
+            for leaf, encoder in zip(spec.leaves, plan.agent.network.encoders, strict=True)
         ],
+        "notes": [*notices.notes, *other_changes(plan.agent)],
         "actions": spec.actions,
         "masked": spec.mask_source is not None,
+        "mask": describe_mask(plan.agent),
         "players": spec.players,
         "steps": stats.steps,
         "episodes": len(stats.returns),
@@ -84,6 +96,8 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "warnings": [
             *_memory_warnings(plan, memory),
             *facts.warnings,
+            *notices.warnings,
+            *flattened_images(plan.agent),
             *likely_mistakes(config, stats, has_values(runner.network)),
         ],
     }

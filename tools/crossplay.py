@@ -36,7 +36,7 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
         if game != games[0]:
             raise ConfigError(f"{run.path} played {game}, and {request.path} played {games[0]}")
     policies = [run.load(config) for run, config in zip(runs, configs, strict=True)]
-    spec = probe_env(env, request.seed, TeamConfig())
+    spec = probe_env(env, request.seed, TeamConfig(), policies[0].agent.env)
     if spec.players < 2:
         raise ConfigError(f"{env.id} has one player, and crossplay needs several")
     for run, policy in zip(runs, policies, strict=True):

@@ -13,7 +13,9 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from ..actors.evaluation.episodes import Episodes
 from ..core.import_paths import ImportPath
 from ..core.spec import MASK, EnvSpec
+from ..core.user_code import OwnDirectory, build_afresh
 from ..envs import trees
+from ..envs.registry import modules_of
 
 _log = logging.getLogger(__name__)
 
@@ -93,7 +95,9 @@ def recoverable(
         layers.insert(0, layer)
     registration = dataclasses.replace(registration, additional_wrappers=tuple(layers))
     try:
-        gym.make(Registration.from_json(registration.to_json())).close()
+        stored = Registration.from_json(registration.to_json())
+        with OwnDirectory(stored.id):
+            build_afresh(lambda: gym.make(stored), modules_of("", stored)).close()
     except Exception as error:  # of JSON, of Gymnasium or of the user's constructors
         _log.warning("the dataset's recover_environment() will not work: %s", error)
         return None

@@ -56,7 +56,7 @@ class PlayRequest(NamedTuple):
         self, config: Config, width: int, singly: bool = False
     ) -> Iterator[tuple[BatchedEnvs, "PolicyRunner"]]:
         policy = self.load(config)
-        spec = probe_env(config.env, self.seed, config.team)
+        spec = probe_env(config.env, self.seed, config.team, policy.agent.env)
         self.folder.check_spec(spec)
         if self.workers and spec.frames_per_step > 1:
             raise ConfigError("--workers: Atari games are played one after the other, in no pool")

@@ -11,6 +11,7 @@ import numpy as np
 
 from ...core.errors import ConfigError, RunError
 from ...envs.batched import Options, Seeds, per_env_seeds
+from ...envs.masks import AUTO
 from ...envs.pool.env_pool import EnvPool
 from ...envs.pool.pooled import PooledEnvs
 from ...envs.serial import SerialEnvs
@@ -48,7 +49,9 @@ class EpisodeCollector:
             raise ConfigError("max_steps: should be 1 or more")
         if not isinstance(spaces[1], gym.spaces.Discrete):
             raise ConfigError(f"envs: the collector needs Discrete actions, not {spaces[1]}")
-        spec = describe_spaces(_NAME, *spaces)
+        spec = describe_spaces(
+            _NAME, *spaces, envs.plan.mask if isinstance(envs, EnvPool) else AUTO
+        )
         self._spec = spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
         self._envs = (
             PooledEnvs(_NAME, envs, spec)

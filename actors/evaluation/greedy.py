@@ -46,7 +46,10 @@ class EpsilonGreedy:
         if not ((epsilons >= 0) & (epsilons <= 1)).all():
             raise ValueError("epsilon: should be between 0 and 1")
         rows, whole_stacks = read_batch(spec, turn.observation, episodes.shape)
-        rows[MASK] = mask = turn.action_mask[:, None]
+        legal = turn.action_mask
+        if spec.mask_source == "observation":  # the collector may not know its key
+            legal = legal & spec.mask_for(turn.observation, None, episodes.shape)
+        rows[MASK] = mask = legal[:, None]
         check_finite(REWARD, turn.reward)
 
         # The collector keeps the recurrent state and the previous action.

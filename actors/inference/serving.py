@@ -162,11 +162,7 @@ class InferenceClient:
         for leaf in spec.leaves:
             if leaf.stack > 1 and leaf.name not in stacks:
                 raise BadValueError(f"{leaf.name} should have stacks of {leaf.stack} frames")
-        if action_mask is None and spec.mask_source == "observation":
-            action_mask = observation[MASK]
-        rows[MASK] = spec.read_mask(action_mask, batch)[:, None]
-        if not rows[MASK].any(-1).all():
-            raise BadValueError(f"{MASK} allows no action")
+        rows[MASK] = spec.mask_for(observation, action_mask, batch)[:, None]
         sent = None
         if shape:
             state = np.zeros((*batch, *shape)) if state is None else state

@@ -49,6 +49,11 @@ class Game(gym.Env):
         self.observation_space = gym.spaces.Dict(dict(boxes))
         self.action_space = gym.spaces.MultiDiscrete([player_spec.actions] * player_spec.players)
 
+    @property
+    def found_spec(self) -> EnvSpec:
+        """`player_spec`, with the place of the masks that play has shown so far."""
+        return self.player_spec
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:

@@ -8,8 +8,9 @@ import gymnasium as gym
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
 from ...core.spec import GREEDY_MOVE, SEAT, EnvSpec
+from ...core.user_code import build_afresh
 from ..batched import blame_environment
-from ..registry import blame_config
+from ..registry import blame_config, modules_of
 from ..wrapping import refuse_wrapping
 from .game import Game
 from .random_play import sample_rewards, why_moves_are_hidden
@@ -29,7 +30,8 @@ def make_game(config: EnvConfig) -> gym.Env:
 def _open(config: EnvConfig) -> Game:
     refuse_wrapping(config, "only for Gymnasium. Wrap a game in the function that env.id names.")
     with blame_config(config.id, config.kwargs):
-        return SpielGame(config) if config.library == "openspiel" else open_zoo_game(config)
+        make = SpielGame if config.library == "openspiel" else open_zoo_game
+        return build_afresh(lambda: make(config), modules_of(config.id))
 
 
 def refuse_team_settings(team: TeamConfig) -> None:
@@ -52,6 +54,8 @@ def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
         sample = sample_rewards(game, seed)
+        found = game.found_spec
+        spec = dataclasses.replace(spec, mask_source=found.mask_source, mask_key=found.mask_key)
     if sample.is_competitive:
         raise ConfigError(
             f"env.id: {config.id} is competitive: in random play, one player's gain is another's "

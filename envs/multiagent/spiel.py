@@ -11,6 +11,9 @@ from ..registry import import_for
 from .game import Game
 from .rules import openspiel_rules
 
+_WAY_OUT = "Choose another game, or write a Gymnasium or PettingZoo environment around it."
+_NO_TENSOR = f"gives its observations only as text, which no network can read. {_WAY_OUT}"
+
 
 class SpielGame(Game):
     """An OpenSpiel game as a `Game`.
@@ -24,13 +27,16 @@ class SpielGame(Game):
 
         self._game = game = _load(spiel, config)
         kind, players, actions = game.get_type(), game.num_players(), game.num_distinct_actions()
-        if reason := _why_unsuitable(kind, players):
+        if reason := _why_unsuitable(kind, players, actions):
             raise ConfigError(f"env.id: {config.id} {reason}")
         recall = spiel.IIGObservationType(perfect_recall=True)
-        self._observer: Any = make_observation(
-            game, None if kind.provides_observation_tensor else recall
-        )
-        size = self._observer.tensor.size
+        try:
+            self._observer: Any = make_observation(
+                game, None if kind.provides_observation_tensor else recall
+            )
+            size = self._observer.tensor.size
+        except (spiel.SpielError, AttributeError):  # whatever its type says
+            raise ConfigError(f"env.id: {config.id} {_NO_TENSOR}") from None
         self._turns = kind.dynamics.name == "SEQUENTIAL"
         rules = openspiel_rules(kind.short_name)
         team = rules.describe(Team((actions,) * players, self._turns), game.get_parameters(), size)
@@ -98,12 +104,16 @@ def _load(spiel: Any, config: EnvConfig) -> Any:
     openspiel_rules(name).check_kwargs(config.kwargs)
     try:
         return spiel.load_game(name, config.kwargs)
-    except (spiel.SpielError, TypeError) as error:
+    except (spiel.SpielError, TypeError, LookupError) as error:
         reason = str(error).partition("\n")[0]
-        raise ConfigError(f"env.kwargs do not suit {name}: {reason:.300}") from None
+        kind = next(one for one in spiel.registered_games() if one.short_name == name)
+        raise ConfigError(
+            f"env.kwargs do not suit {name}: {reason:.300}\n"
+            f"Its parameters are: {', '.join(kind.parameter_specification) or 'none'}."
+        ) from None
 
 
-def _why_unsuitable(kind: Any, players: int) -> str | None:
+def _why_unsuitable(kind: Any, players: int, actions: int) -> str | None:
     """The reason why a team cannot learn this type of game, or None if it can."""
     if players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM"):
         return "is competitive: one player's gain is another's loss. Teams need a cooperative game."
@@ -112,5 +122,7 @@ def _why_unsuitable(kind: Any, players: int) -> str | None:
     if kind.chance_mode.name == "SAMPLED_STOCHASTIC":
         return "draws its own chance events, so its episodes cannot be seeded."
     if not (kind.provides_observation_tensor or kind.provides_information_state_tensor):
-        return "gives its observations only as text, which no network can read."
+        return _NO_TENSOR
+    if actions < 1:
+        return f"does not number its actions, so no network can choose one. {_WAY_OUT}"
     return None

@@ -11,25 +11,47 @@ import numpy as np
 from ...configs.schema import EnvConfig
 from ...core.errors import ConfigError, suggest
 from ...core.spec import MASK, BadValueError, EnvSpec, Leaf, Team, check_finite
+from ..contract import breach, check_returned
+from ..masks import MaskReader
 from ..registry import import_for
 from ..spaces import describe_spaces
 from .game import Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
+_RESET = ("observations", "infos")
+_STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 class ZooGame(Game):
     """What PettingZoo's two interfaces share: a seat for each agent, and padding to one spec."""
 
-    def __init__(self, env_id: str, env: Any, takes_turns: bool) -> None:
+    def __init__(self, config: EnvConfig, env: Any, takes_turns: bool) -> None:
+        self._id = env_id = config.id
         self._env, self._agents = env, list(getattr(env, "possible_agents", ()))
+        if not (callable(env.observation_space) and callable(env.action_space)):
+            raise breach(env_id, "its spaces are attributes", "Make each a method of the agent.")
         self._seats = [
-            describe_spaces(env_id, env.observation_space(agent), env.action_space(agent))
+            describe_spaces(
+                env_id, env.observation_space(agent), env.action_space(agent), config.mask
+            )
             for agent in self._agents
+        ]
+        self._readers = [
+            MaskReader(env, _given_masks(seat, config.mask), agent)
+            for seat, agent in zip(self._seats, self._agents, strict=True)
         ]
         super().__init__(_common_spec(env_id, self._seats, takes_turns))
         self._playing: dict[Any, int] = {}  # each one's seat
         self.metadata = dict(getattr(env, "metadata", {}))
+
+    @property
+    def found_spec(self) -> EnvSpec:
+        found = [one.spec for one in self._readers if one.spec.mask_key != (MASK,)]
+        found += [one.spec for one in self._readers if one.spec.mask_source == "method"]
+        place = found[0] if found else self.player_spec
+        return dataclasses.replace(
+            self.player_spec, mask_source=place.mask_source, mask_key=place.mask_key
+        )
 
     def render(self) -> Any:
         return self._env.render()
@@ -38,7 +60,7 @@ class ZooGame(Game):
         self._env.close()
 
     def _write_observations(
-        self, observe: Callable[[Any], Any], infos: Any, agents: Any, moving: Any
+        self, observe: Callable[[Any], Any], infos: Any, agents: Any, moving: Any, last: bool
     ) -> None:
         """Fills `leaves` and `masks` for the `agents` that are in the game.
 
@@ -55,8 +77,8 @@ class ZooGame(Game):
             for leaf, column in zip(own.leaves, self.leaves, strict=True):
                 column[(seat, *map(slice, leaf.shape))] = leaf.read(observation)
             if agent in moving:
-                holder = observation if own.mask_source else infos.get(agent) or {}
-                self.masks[seat, : own.actions] = own.read_mask(holder.get(MASK))
+                mask = self._readers[seat].read(observation, infos.get(agent) or {}, last)
+                self.masks[seat, : own.actions] = True if mask is None else mask
             else:
                 self.masks[seat, -1] = True
 
@@ -78,28 +100,25 @@ class ZooGame(Game):
 class ParallelGame(ZooGame):
     """A PettingZoo `ParallelEnv` as a `Game`: all players move at once."""
 
-    def __init__(self, env_id: str, env: Any) -> None:
-        super().__init__(env_id, env, takes_turns=False)
+    def __init__(self, config: EnvConfig, env: Any) -> None:
+        super().__init__(config, env, takes_turns=False)
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        observations, infos = self._env.reset(seed=seed, options=options)
-        self._write_observations(
-            observations.__getitem__, infos, self._env.agents, self._env.agents
-        )
+        check_returned(self._id, returned := self._env.reset(seed=seed, options=options), _RESET)
+        (observations, infos), agents = returned, self._env.agents
+        self._write_observations(observations.__getitem__, infos, agents, agents, False)
         self._check_can_move()
 
     def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
         start = self.player_spec.action_start
         moves = {agent: start + int(actions[seat]) for agent, seat in self._playing.items()}
-        if len(returned := self._env.step(moves)) != 5:
-            raise BadValueError(
-                "step should return (observations, rewards, terminations, truncations, infos)"
-            )
+        check_returned(self._id, returned := self._env.step(moves), _STEP)
         observations, rewards, terminated, truncated, infos = returned
         self._write_rewards(rewards)
         going = [one for one in self._env.agents if not (terminated.get(one) or truncated.get(one))]
         cut = [one for one in observations if truncated.get(one) and not terminated.get(one)]
-        self._write_observations(observations.__getitem__, infos, going or cut, going or cut)
+        shown = going or cut
+        self._write_observations(observations.__getitem__, infos, shown, shown, not going)
         if going:
             self._check_can_move()
         return not (going or cut), bool(cut and not going)
@@ -108,8 +127,8 @@ class ParallelGame(ZooGame):
 class TurnGame(ZooGame):
     """A PettingZoo `AECEnv` as a `Game`: one step is one player's turn, and the others pass."""
 
-    def __init__(self, env_id: str, env: Any) -> None:
-        super().__init__(env_id, env, takes_turns=True)
+    def __init__(self, config: EnvConfig, env: Any) -> None:
+        super().__init__(config, env, takes_turns=True)
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self._env.reset(seed=seed, options=options)
@@ -130,7 +149,9 @@ class TurnGame(ZooGame):
         env = self._env
         while going := [one for one in env.agents if not self._is_done(one)]:
             if not self._is_done(env.agent_selection):
-                self._write_observations(env.observe, env.infos, going, [env.agent_selection])
+                self._write_observations(
+                    env.observe, env.infos, going, [env.agent_selection], False
+                )
                 self._check_can_move()
                 return False, False
             env.step(None)  # the turn with which a player leaves
@@ -138,7 +159,7 @@ class TurnGame(ZooGame):
         # Values bootstrap from the turn that was due, which `_deads_step_first` puts aside.
         due = getattr(env.unwrapped, "_skip_agent_selection", None)
         self._write_observations(
-            env.observe, env.infos, cut, [env.agent_selection if due is None else due]
+            env.observe, env.infos, cut, [env.agent_selection if due is None else due], True
         )
         for _ in range(len(env.agents)):  # as in any loop over it, so that it ends cleanly
             env.step(None)
@@ -161,10 +182,18 @@ def open_zoo_game(config: EnvConfig) -> ZooGame:
     if isinstance(env, zoo.AECEnv) and getattr(env, "metadata", {}).get("is_parallelizable"):
         env = aec_to_parallel(env)  # its turns are only the parts of a simultaneous move
     if isinstance(env, zoo.ParallelEnv):
-        return ParallelGame(config.id, env)
+        return ParallelGame(config, env)
     if isinstance(env, zoo.AECEnv):
-        return TurnGame(config.id, env)
-    raise ConfigError(f"env.id: {config.id} made a {type(env).__name__}, not a PettingZoo game")
+        return TurnGame(config, env)
+    raise ConfigError(
+        f"env.id: {config.id} made a {type(env).__name__}, not a PettingZoo game. Subclass its "
+        "ParallelEnv or AECEnv. A Gymnasium environment needs env.library=gymnasium."
+    )
+
+
+def _given_masks(seat: EnvSpec, choice: str | None) -> EnvSpec:
+    """A game always has a place for masks, so one in `info` is read from whenever it comes."""
+    return dataclasses.replace(seat, mask_source=seat.mask_source or "info") if choice else seat
 
 
 def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
@@ -197,8 +226,8 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
     One network plays every seat, so shorter vectors and fewer actions are padded.
     """
     if not seats:
-        raise ConfigError(f"env.id: {env_id} has no possible_agents")
-    if len({(seat.action_start, seat.mask_source) for seat in seats}) > 1:
+        raise ConfigError(f"env.id: {env_id} has no possible_agents. Set them in `__init__`.")
+    if len({(seat.action_start, seat.mask_source, seat.mask_key) for seat in seats}) > 1:
         raise ConfigError(
             f"env.id: the players of {env_id} should share one first action and one kind of mask"
         )
@@ -214,6 +243,8 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
         seats[0].mask_source or "info",
         len(seats),
         team=Team(actions, takes_turns, widths if len(set(widths)) > 1 else ()),
+        mask_key=seats[0].mask_key,
+        detects_masks=seats[0].detects_masks,
     )
 
 
@@ -227,6 +258,6 @@ def _widest(env_id: str, alike: tuple[Leaf | None, ...]) -> Leaf:
     if len(vectors) < len(alike) or len(kinds) > 1:
         raise ConfigError(
             f"env.id: the players of {env_id} share one network, so their observation spaces "
-            "may differ only in the lengths of Box vectors"
+            "may differ only in the lengths of Box vectors. Give them one space in a wrapper."
         )
     return max(vectors, key=lambda one: one.shape)

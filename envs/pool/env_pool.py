@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -14,8 +15,10 @@ from gymnasium.vector.utils import batch_space
 
 from ...core.errors import ConfigError
 from ...core.machine import usable_cpus
+from ...core.spec import MASK_CHOICES
 from .. import trees
 from ..batched import Options, Seeds, longest_limit, per_env_seeds
+from ..masks import AUTO, FORMER
 from ..registry import find_registration
 from .channel import MESSAGE, encode
 from .shared_arrays import SHARED_FOLDER, ObservationArrays, SharedArrays, SharedLayout
@@ -33,7 +36,8 @@ class EnvPool(VectorEnv):
     workers: processes. The default is one for each CPU, as far as a buffer has environments.
     buffers: equal groups of environments. One can step while the policy works on another.
     info: the fields of `info` to keep, each with its NumPy dtype, or `(dtype, shape)`.
-        An `action_mask` is always kept.
+        The mask of legal actions is always kept, as `action_mask`.
+    mask: where that mask is, as in `env.mask`.
     autoreset_mode: as in Gymnasium, next-step or same-step.
     timeout: seconds that a worker may take for a step or a reset. None is for ever.
     global_seed: seeds each worker's `random` and `numpy.random`, for environments that use them.
@@ -48,6 +52,7 @@ class EnvPool(VectorEnv):
         workers: int | None = None,
         buffers: int = 1,
         info: Mapping[str, Any] | None = None,
+        mask: str | None = AUTO,
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         timeout: float | None = 60.0,
         global_seed: int | None = None,
@@ -68,6 +73,8 @@ class EnvPool(VectorEnv):
             raise ConfigError("autoreset_mode: a pool always resets by itself")
         if timeout is not None and not 0 < timeout < 1e6:
             raise ConfigError("timeout: should be between 0 and 1e6 seconds, or None")
+        if mask is not None and not re.fullmatch(MASK_CHOICES, mask) and mask != FORMER:
+            raise ConfigError("mask: should be auto, None, info.KEY, observation.KEY or env.NAME")
         fields = _fields(info or {})
 
         groups = _split(range(count), buffers)
@@ -85,8 +92,9 @@ class EnvPool(VectorEnv):
                 if pin:
                     self._workers.pin()
                 observations, actions = _common_spaces(ready)
+                same_step = mode == AutoresetMode.SAME_STEP
                 layout = SharedLayout(
-                    observations, actions, fields, count, workers, mode == AutoresetMode.SAME_STEP
+                    observations, actions, fields, count, workers, same_step, mask
                 )
                 self.shared = SharedArrays(layout, memory.fileno(), allocate=True)
             except BaseException:

@@ -9,6 +9,7 @@ import numpy as np
 from ...core.errors import ConfigError, CrashError
 from ...core.spec import MASK, EnvSpec
 from ..batched import Options, Seeds, Step, blame_environment, check_step
+from ..masks import late_mask
 from .env_pool import EnvPool
 from .workers import EnvPoolError
 
@@ -62,11 +63,14 @@ class PooledEnvs:
         self._pool.finish(self._buffer)
         shared, spec = self._pool.shared, self._spec
         observation = {leaf.name: self._arrays[leaf.path][envs, None] for leaf in spec.leaves}
-        if spec.mask_source == "info":
+        if spec.mask_source == "observation":
+            masks = self._arrays[spec.mask_key][envs]
+            observation[MASK] = spec.read_mask(masks, (len(envs),))[:, None]
+        elif spec.mask_source:
             masks, given = self._info[MASK,]
             observation[MASK] = (masks[envs].astype(bool) | ~given[envs, None])[:, None]
-        elif spec.mask_source:
-            observation[MASK] = spec.read_mask(self._arrays[MASK,][envs], (len(envs),))[:, None]
+        elif spec.detects_masks and np.count_nonzero(self._info[MASK,][1]):
+            raise late_mask(self._id)
         terminated, first = shared.terminated[envs], self._ended[envs]
         self._ended[envs] = last = terminated | shared.truncated[envs]
         return check_step(

@@ -57,6 +57,7 @@ class SharedLayout:
     envs: int
     workers: int
     same_step: bool
+    mask: str | None  # as `env.mask`
 
 
 @dataclass(frozen=True)

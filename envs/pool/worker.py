@@ -1,12 +1,12 @@
 """A pool's worker process: `python -m qtroupe.envs.pool.worker CHANNEL MEMORY LIFELINE STACKS`."""
 
 import contextlib
+import dataclasses
 import operator
 import os
 import pickle
 import signal
 import socket
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,11 +17,16 @@ import numpy as np
 
 from ...core.errors import ConfigError
 from ...core.seeds import seed_global_generators
+from ...core.spec import MASK, EnvSpec
 from ...core.stacks import write_stacks_to
+from ...core.user_code import OwnDirectory, build_afresh, take_arguments
 from .. import trees
 from ..batched import time_limit_of
+from ..contract import explain_breach
+from ..masks import FORMER, MaskReader, with_mask
+from ..spaces import describe_actions
 from .channel import Channel, encode
-from .shared_arrays import ObservationArrays, SharedArrays
+from .shared_arrays import ObservationArrays, SharedArrays, SharedLayout
 from .workers import CallCommand, ResetCommand, StartCommand, WorkerFailure, WorkerReady
 
 
@@ -40,7 +45,8 @@ class Worker:
             self._serve(self._channel.receive())
         except (Exception, SystemExit) as error:
             with contextlib.suppress(EOFError):  # the pool has closed, and that is what this is
-                bad_config = str(error) if isinstance(error, ConfigError) else None
+                known = explain_breach("the environment", error) or error
+                bad_config = str(known) if isinstance(known, ConfigError) else None
                 self._channel.send(
                     encode(WorkerFailure(self._current_env[0], traceback.format_exc(), bad_config))
                 )
@@ -52,9 +58,10 @@ class Worker:
         if start.seed is not None:
             seed_global_generators(start.seed)
         makers: dict[int, Callable[[], gym.Env]] = pickle.loads(start.makers)
+        OwnDirectory(__name__).__enter__()  # for good: no path of ours is used here
         for index, make in makers.items():
             self._current_env[0] = index
-            self._envs[index] = make()
+            self._envs[index] = build_afresh(make)
         first = next(iter(self._envs.values()))
         spaces = {i: (env.observation_space, env.action_space) for i, env in self._envs.items()}
         limit = time_limit_of(self._envs.values())
@@ -65,8 +72,9 @@ class Worker:
         layout = self._channel.receive()
         self._shared = shared = SharedArrays(layout, self._memory, allocate=False)
         self._current_env = shared.current_env[start.number :].data
-        self._write = _writer(shared.latest)
-        self._write_final = shared.final and _writer(shared.final)
+        masks = _mask_readers(layout, self._envs)
+        self._write = _writer(shared.latest, masks)
+        self._write_final = shared.final and _writer(shared.final, masks)
         arrays = {leaf.path: array for leaf, array in shared.actions}
         self._actions = trees.build(layout.action_space, lambda path, _: arrays[path])
         while True:
@@ -95,7 +103,8 @@ class Worker:
 
     def _restart(self, index: int, **arguments: Any) -> None:
         shared = self._shared
-        self._write(index, *self._envs[index].reset(**arguments))
+        observation, info = self._envs[index].reset(**arguments)
+        self._write(index, observation, info, False)
         shared.rewards[index] = shared.terminated[index] = shared.truncated[index] = 0
         self._ended.discard(index)
 
@@ -127,24 +136,42 @@ class Worker:
                 rewards[index] = reward
             except ValueError:  # an array of one
                 rewards[index : index + 1] = reward
-            if terminated or truncated:
+            if last := terminated or truncated:
                 shared.terminated[index], shared.truncated[index] = terminated, truncated
                 if self._write_final:
-                    self._write_final(index, observation, info)
+                    self._write_final(index, observation, info, last)
                     observation, info = envs[index].reset()
+                    last = False
                 else:
                     ended.add(index)
-            write(index, observation, info)
+            write(index, observation, info, last)
 
 
-def _writer(observed: ObservationArrays) -> Callable[[int, Any, dict[str, Any]], None]:
+def _mask_readers(layout: SharedLayout, envs: dict[int, gym.Env]) -> dict[int, MaskReader]:
+    """For each environment, what reads the mask that the pool keeps in `info`, if it keeps one."""
+    if not isinstance(layout.action_space, gym.spaces.Discrete):
+        return {}
+    actions = EnvSpec((), *describe_actions("the pool", layout.action_space))
+    spec = with_mask(actions, layout.observation_space, layout.mask)
+    if spec.mask_source == "observation" or layout.mask == FORMER:
+        spec = dataclasses.replace(actions, mask_source="info")
+    return {index: MaskReader(env, spec) for index, env in envs.items()}
+
+
+def _writer(
+    observed: ObservationArrays, masks: dict[int, MaskReader]
+) -> Callable[[int, Any, dict[str, Any], Any], None]:
     """Returns a function that copies one environment's observation and `info` into the arrays."""
     arrays = [(leaf.read, array) for leaf, array in observed.observation]
     informed: set[int] = set()  # those whose last `info` was not empty
 
-    def write(index: int, observation: Any, info: dict[str, Any]) -> None:
+    def write(index: int, observation: Any, info: dict[str, Any], last: Any) -> None:
         for read, array in arrays:
             array[index] = read(observation)
+        if masks and (info or not masks[index].idle):
+            mask = masks[index].read(observation, info, last)
+            if mask is not None or MASK in info:
+                info = {**info, MASK: mask}
         if info or index in informed:
             (informed.add if info else informed.discard)(index)
             for leaf, array, given in observed.info:
@@ -167,4 +194,4 @@ def main(connection: int, memory: int, lifeline: int, stacks: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, take_arguments()))

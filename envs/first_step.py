@@ -1,0 +1,75 @@
+"""One reset and one step of an environment, for what its spaces do not show."""
+
+import logging
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from ..configs.schema import EnvConfig
+from ..core.spec import EnvSpec
+from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared
+from .masks import NAMES, MaskReader, check_masks, refuse_unread_masks, vector_method
+from .spaces import describe_spaces
+
+_log = logging.getLogger(__name__)
+
+
+def describe_vector(config: EnvConfig, env: VectorEnv) -> EnvSpec:
+    spaces = env.single_observation_space, env.single_action_space
+    return describe_spaces(config.id, *spaces, config.mask)
+
+
+def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
+    """The spec of an environment, or of a vector of one, with the mask that it turns out to give.
+
+    Raises ConfigError if it breaks Gymnasium's contract, or has a mask that cannot be used.
+    """
+    name, vector = config.id, isinstance(env, VectorEnv)
+    if vector:
+        spec = describe_vector(config, env)
+    else:
+        spec = describe_spaces(name, env.observation_space, env.action_space, config.mask)
+
+    check_returned(name, returned := env.reset(seed=seed, options=None), RESET)
+    reader = MaskReader(_first_of(env, spec) if vector else env, spec)
+
+    def look(observation: Any, info: Any, last: bool) -> np.ndarray | None:
+        if config.on_error == "stop":  # or else a bad value is no reason to end the run
+            check_observation(name, spec, observation, (1,) * vector)
+        if vector:
+            info = {key: one[0] for key, one in info.items() if isinstance(one, np.ndarray)}
+        return check_masks(name, reader, observation, info, last)
+
+    mask = look(*returned, False)
+    if not vector:
+        _note_unseen(config, env, returned[0])
+    action = spec.action_start + (0 if mask is None else int(mask.argmax()))
+    check_returned(name, returned := env.step(np.array([action]) if vector else action), STEP)
+    check_outcome(name, *returned[1:4])
+    look(returned[0], returned[4], bool(returned[2] or returned[3]))
+
+    if reader.spec.mask_source:
+        _log.debug("the legal actions come from %s", reader.spec.mask_name)
+    elif spec.detects_masks:
+        refuse_unread_masks(name, env)
+    return reader.spec
+
+
+def _first_of(env: VectorEnv, spec: EnvSpec) -> Any:
+    """The methods for masks that a vector has, as those of its first environment."""
+    names = NAMES if spec.detects_masks else [str(spec.mask_key[0])]
+    methods = {name: ask for name in names if (ask := vector_method(env, name))}
+    going = np.zeros(1, bool)
+    return SimpleNamespace(**{name: lambda ask=ask: ask(going)[0] for name, ask in methods.items()})
+
+
+def _note_unseen(config: EnvConfig, env: Any, observation: Any) -> None:
+    space = env.observation_space
+    note_undeclared(config.id, space, observation)
+    if config.fields and isinstance(env, gym.wrappers.FilterObservation):
+        whole: Any = env.env.observation_space
+        if dropped := [str(key) for key in whole if key not in env.filter_keys]:
+            _log.info("env.fields leaves out %s", ", ".join(dropped))

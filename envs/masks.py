@@ -1,0 +1,268 @@
+"""Where an environment gives its legal actions. `EnvSpec.read_mask` knows the forms they take."""
+
+import dataclasses
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from ..configs.schema import EnvConfig
+from ..core.errors import ConfigError
+from ..core.spec import MASK, BadValueError, EnvSpec
+from . import trees
+
+AUTO, LATER = "auto", "later"  # values of `env.mask` under which all of `NAMES` are looked for
+FORMER = MASK  # what `auto` is for a run that is older than that search: this key alone
+NAMES = (
+    MASK,
+    "action_masks",
+    "valid_action_mask",
+    "valid_actions_mask",
+    "legal_action_mask",
+    "legal_actions_mask",
+    "get_action_mask",
+    "get_action_masks",
+    # These are also used for other things, so they count only where they hold a row of numbers.
+    "avail_actions",
+    "available_actions",
+    "legal_actions",
+    "legal_moves",
+    "valid_actions",
+    "get_legal_actions",
+    "get_valid_actions",
+)
+WAY_OUT = "Correct it, or name the right mask in env.mask, or train with none: env.mask=null."
+MASK_NAMES = frozenset(name for name in NAMES if "mask" in name)
+_NAME_SET = frozenset(NAMES)
+
+Ask = Callable[[], Any]
+
+
+def as_in_run(config: EnvConfig, spec: EnvSpec | None) -> EnvConfig:
+    """The config under which a run with this spec finds masks as it did when it was created."""
+    if spec and config.mask == AUTO and not spec.detects_masks:
+        return config.model_copy(update={"mask": FORMER})
+    return config
+
+
+def with_mask(spec: EnvSpec, observations: gym.Space, choice: str | None) -> EnvSpec:
+    """The spec with what the observation space and the `choice` of `env.mask` say of its mask."""
+    spec = dataclasses.replace(spec, detects_masks=choice in (AUTO, LATER))
+    if path := observation_mask(observations, choice):
+        return dataclasses.replace(spec, mask_source="observation", mask_key=path)
+    if choice in (None, AUTO, FORMER):
+        return spec
+    source, _, key = choice.partition(".")
+    if source == "observation":
+        raise ConfigError(f"env.mask: there is no {choice} in {observations}")
+    source = "method" if source == "env" else "info"
+    return dataclasses.replace(spec, mask_source=source, mask_key=(key or MASK,))
+
+
+def observation_mask(observations: gym.Space, choice: str | None) -> trees.Path | None:
+    """The path of the mask in an observation space, if there is one."""
+    arrays: dict[trees.Path, gym.Space] = {}
+    trees.build(observations, arrays.setdefault)
+    if choice not in (AUTO, LATER):
+        wanted = f"observation.{MASK}" if choice == FORMER else choice
+        names = {".".join(map(str, ("observation", *path))): path for path in arrays}
+        return names.get(wanted or "")
+    found = [
+        path
+        for name in NAMES
+        for path, space in sorted(arrays.items(), key=lambda item: len(item[0]))
+        if path[-1:] == (name,) and (name in MASK_NAMES or _holds_flags(space))
+    ]
+    if {("obs",), ("mask",)} <= {path[:1] for path in arrays} and _holds_flags(
+        arrays.get(("mask",))
+    ):
+        found.append(("mask",))  # Tianshou's form. Elsewhere the word can mean anything.
+    return found[0] if found else None
+
+
+def late_mask(env_id: str) -> ConfigError:
+    return ConfigError(
+        f"env.mask: {env_id} gave a mask of legal actions after giving none at its first reset and "
+        "step, so the run has no place for one. Give it from the start, or set env.mask=later."
+    )
+
+
+class MaskReader:
+    """Reads one environment's mask, or one `agent`'s in a game, after each reset and step.
+
+    It reads where the spec says. If that `detects_masks`, it keeps to the first place in `info` or
+    among the environment's methods and attributes that gives one, and `spec` then names that.
+    """
+
+    def __init__(self, env: Any, spec: EnvSpec, agent: Any = None) -> None:
+        self.spec = spec
+        self.idle = not (spec.mask_source or spec.detects_masks)
+        """Whether `read` can only give None for an empty `info`, so that a caller may skip it."""
+        self._env, self._agent = env, agent
+        self._searching = spec.detects_masks and spec.mask_source != "observation"
+
+    def read(self, observation: Any, info: Mapping[str, Any], last: bool) -> np.ndarray | None:
+        """`[action]` booleans, or None where none is given. `last` is the end of an episode."""
+        if self._searching:
+            self.idle = not self._methods
+            if self.idle and _NAME_SET.isdisjoint(info):
+                return None
+            found = next(self.candidates(info, last), None)
+            if found is None:
+                return None
+            self.spec, self._searching, self.idle = found[0], False, False
+            return self.spec.read_mask(found[1], own=True)
+        spec = self.spec
+        if spec.mask_source == "observation":
+            given = functools.reduce(operator.getitem, spec.mask_key, observation)
+        elif spec.mask_source == "method":
+            given = _answer(self._methods[str(spec.mask_key[0])], last)
+        else:
+            given = info.get(str(spec.mask_key[0])) if spec.mask_source else None
+        return None if given is None else spec.read_mask(given, own=True)
+
+    def candidates(self, info: Mapping[str, Any], last: bool) -> Iterator[tuple[EnvSpec, Any]]:
+        """Each mask that is on offer outside the observation, with a spec that names its place."""
+        for name in NAMES:
+            if info.get(name) is not None and (name in MASK_NAMES or _is_row(info[name])):
+                yield self._at("info", name), info[name]
+        for name, ask in list(self._methods.items()):
+            if (given := _answer(ask, last)) is None:
+                continue
+            if name in MASK_NAMES or _is_row(given):
+                yield self._at("method", name), given
+            else:
+                del self._methods[name]
+
+    def _at(self, source: Any, name: str) -> EnvSpec:
+        return dataclasses.replace(self.spec, mask_source=source, mask_key=(name,))
+
+    @functools.cached_property
+    def _methods(self) -> dict[str, Ask]:
+        """Looked up after the first reset, in which an environment may set its attributes."""
+        env, agent = self._env, self._agent
+        if self.spec.detects_masks:
+            return {name: ask for name in NAMES if (ask := _find_method(env, name, agent))}
+        name = str(self.spec.mask_key[0])
+        if not (ask := _find_method(env, name, agent, chosen=True)):
+            raise ConfigError(f"env.mask: the environment has no {name} that takes no arguments")
+        return {name: ask}
+
+
+def check_masks(
+    env_id: str, reader: MaskReader, observation: Any, info: Any, last: bool
+) -> np.ndarray | None:
+    """Reads a mask, and raises ConfigError if it cannot be used, or if another one differs."""
+    try:
+        mask = reader.read(observation, info, last)
+        if mask is None or last or not reader.spec.detects_masks:
+            return mask
+        for spec, given in reader.candidates(info, last):
+            if spec.mask_key[0] in MASK_NAMES and (spec.read_mask(given) != mask).any():
+                raise BadValueError(f"{reader.spec.mask_name} and {spec.mask_name} differ")
+    except BadValueError as error:
+        raise ConfigError(f"env.mask: in {env_id}, {error}. {WAY_OUT}") from None
+    return mask
+
+
+def refuse_unread_masks(env_id: str, env: Any) -> None:
+    """For an environment that gave no mask: raises ConfigError if it has one out of reach."""
+    for layer in _layers(env):
+        if isinstance(layer, gym.Env) and (
+            path := observation_mask(getattr(layer, "observation_space", None), AUTO)  # pyright: ignore
+        ):
+            raise ConfigError(
+                f"env.mask: a wrapper or env.fields takes {path[-1]} out of the observation of "
+                f"{env_id}. Keep that field, or copy it to info[{MASK!r}], or train with no mask: "
+                "env.mask=null."
+            )
+        for name in sorted(MASK_NAMES):
+            if callable(found := getattr(layer, name, None)) and not _takes(found):
+                raise ConfigError(f"env.mask: {name} of {env_id} needs arguments. {WAY_OUT}")
+
+
+def vector_method(env: gym.vector.VectorEnv, name: str) -> Callable[[np.ndarray], Any] | None:
+    """If a vector has this method: a function from who is at an episode's end to all the masks."""
+    if (holder := _holder(env, name)) is not None and callable(found := getattr(holder, name)):
+        return (lambda _: found()) if _takes(found) else None
+    inner = env.unwrapped
+    if isinstance(inner, gym.vector.SyncVectorEnv):
+        asks = [_find_method(one, name) for one in inner.envs]
+        return (lambda last: list(map(_answer, asks, last))) if all(asks) else None  # pyright: ignore
+    call = getattr(inner, "call", None)
+    if call and name in MASK_NAMES and all(call("has_wrapper_attr", name)):
+        return lambda _: call(name)
+    return None
+
+
+def _find_method(env: Any, name: str, agent: Any = None, chosen: bool = False) -> Ask | None:
+    """A function that gives the value of a method or attribute, if it can be a mask."""
+    if (holder := _holder(env, name)) is None:
+        return None
+    found = getattr(holder, name)
+    if not callable(found):
+        # Not a switch such as `action_mask=True`, or an emulator's constant `legal_actions`.
+        is_mask = name in MASK_NAMES and (found is None or hasattr(found, "__len__"))
+        if not (chosen or is_mask) or isinstance(found, str):
+            return None
+        ask = functools.partial(getattr, holder, name)
+    elif agent is not None and _takes(found, agent):
+        ask = functools.partial(found, agent)
+    elif _takes(found):
+        ask = found
+    else:
+        return None
+    if agent is None:
+        return ask
+    return lambda: given.get(agent) if isinstance(given := ask(), Mapping) else given
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outside in, and then itself."""
+    yield env
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield from _layers(env.env)
+    elif "aec_env" in vars(env):  # the one wrapper of PettingZoo that forwards no attributes
+        yield env.aec_env
+
+
+def _holder(env: Any, name: str) -> Any:
+    return next((layer for layer in _layers(env) if hasattr(layer, name)), None)
+
+
+def _answer(ask: Ask, last: bool) -> Any:
+    try:
+        return ask()
+    except Exception:
+        if last:  # other libraries never ask there, so many methods cannot answer
+            return None
+        raise
+
+
+def _takes(function: Any, *arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(*arguments)
+    except TypeError:
+        return False
+    except ValueError:  # a compiled function has no signature
+        return not arguments
+    return True
+
+
+def _is_row(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1 and value.dtype.kind in "biuf"
+    numbers = int | float | np.number | np.bool_
+    return isinstance(value, list | tuple | set | range) and all(
+        isinstance(one, numbers) for one in value
+    )
+
+
+def _holds_flags(space: Any) -> bool:
+    if isinstance(space, gym.spaces.Box):
+        return len(space.shape) == 1 and bool((space.low == 0).all() and (space.high == 1).all())
+    return isinstance(space, gym.spaces.MultiBinary)

@@ -1,0 +1,295 @@
+"""Every ordinary way of giving legal actions reaches the agent, and any other is refused."""
+
+import contextlib
+import dataclasses
+
+import gymnasium as gym
+import numpy as np
+import pettingzoo
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import SyncVectorEnv
+from rig import plan_of
+
+from qtroupe.actors import Choice, EpisodeCollector
+from qtroupe.agents.policy import Policy
+from qtroupe.agents.runner import PolicyRunner
+from qtroupe.configs.loading import load_config
+from qtroupe.core.errors import ConfigError
+from qtroupe.envs import EnvPool
+from qtroupe.envs.opening import open_envs, probe_env
+
+START, LENGTH = 5, 4
+FLAGS = spaces.MultiBinary(3)
+TIME = spaces.Discrete(LENGTH + 1)
+
+
+def legal_at(time):
+    return np.arange(3) != np.asarray(time)[..., None] % 3
+
+
+class Turning(gym.Env):
+    """Forbids another action at each step. `way` says how it tells: `place:name[:form]`."""
+
+    action_space = spaces.Discrete(3, start=START)
+
+    def __init__(self, way, since=0):
+        self.place, self.name, self.form, *_ = *way.split(":"), "flags"
+        self.since, fields = since, {"obs": TIME}
+        if self.place == "observation":
+            fields[self.name] = FLAGS
+        if self.place == "nested":
+            fields["agent"] = spaces.Dict({self.name: FLAGS})
+        if self.place == "method":
+            setattr(self, self.name, self.ask)
+        self.observation_space = spaces.Dict(fields)
+
+    def ask(self):
+        assert self.t < LENGTH, "asked after the end"
+        return self.mask()
+
+    def mask(self):
+        legal = legal_at(self.t)
+        return {
+            "flags": legal.astype(np.int8),
+            "bools": legal.tolist(),
+            "list": (START + np.flatnonzero(legal)).tolist(),
+            "short": legal[:2],
+            "logits": np.where(legal, 0, -1e9),
+            "count": 2,
+        }[self.form]
+
+    def show(self):
+        observation, given = {"obs": self.t}, {self.name: self.mask()}
+        observation |= {"observation": given, "nested": {"agent": given}}.get(self.place, {})
+        if self.place == "attribute":
+            setattr(self, self.name, self.mask())
+        return observation, given if self.place == "info" and self.t >= self.since else {}
+
+    def reset(self, *, seed=None, options=None):
+        self.t = 0
+        return self.show()
+
+    def step(self, action):
+        self.t += 1
+        observation, info = self.show()
+        return observation, 0.0, self.t == LENGTH, False, info
+
+
+class Masker(gym.Wrapper):
+    def action_masks(self):
+        return legal_at(self.unwrapped.t)
+
+
+class Contrary(gym.Wrapper):
+    def action_masks(self):
+        return ~legal_at(self.unwrapped.t)
+
+
+class NeedsState(gym.Wrapper):
+    def action_mask(self, state):
+        return legal_at(state)
+
+
+def vector(num_envs, **kwargs):
+    return SyncVectorEnv([lambda: Turning(**kwargs)] * num_envs)
+
+
+def silent_vector(num_envs, way):
+    return vector(num_envs, way="none:none")
+
+
+gym.register("TurningVector-v0", vector_entry_point=vector)
+gym.register("TurningSilent-v0", Turning, vector_entry_point=silent_vector)
+
+
+def configured(way, **env):
+    kwargs = {"way": way} | env.pop("kwargs", {})
+    return load_config({"env": {"id": Turning, "kwargs": kwargs} | env})
+
+
+def assert_masked(config, since=0, **options):
+    spec = probe_env(config.env, 0, config.team)
+    with contextlib.closing(open_envs(config.env, spec, 2, **options)) as envs:
+        step = envs.reset(0)
+        for _ in range(4 * LENGTH):
+            times, masks = step.observation["observation['obs']"], step.observation["action_mask"]
+            going = ~step.last & (times[:, 0] >= since)
+            assert np.array_equal(masks[going], legal_at(times)[going])
+            step = envs.step(step.envs, masks.argmax(-1))
+    return spec
+
+
+WAYS = [
+    "method:action_masks",
+    "method:action_masks:bools",
+    "method:valid_action_mask",
+    "method:legal_actions:list",
+    "attribute:action_mask",
+    "info:action_masks",
+    "info:legal_actions:list",
+    "info:avail_actions",
+    "observation:action_masks",
+    "observation:mask",
+    "nested:action_mask",
+]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_of_giving_a_mask_is_used(way):
+    assert_masked(configured(way, wrappers=["gymnasium.wrappers:RecordEpisodeStatistics"]))
+
+
+@pytest.mark.parametrize("way", ["method:action_masks", "info:action_masks", "nested:action_mask"])
+def test_a_native_vector_gives_its_masks(way):
+    assert_masked(configured(way, id="TurningVector-v0"))
+
+
+@pytest.mark.parametrize("way", ["method:action_masks", "info:action_mask"])
+def test_a_native_vector_that_lacks_the_mask_is_passed_over(way):
+    assert_masked(configured(way, id="TurningSilent-v0"))
+
+
+def test_a_wrappers_method_is_used_in_a_pool():
+    wrappers = [Masker, "gymnasium.wrappers:RecordEpisodeStatistics"]
+    assert_masked(configured("none:none", wrappers=wrappers), workers=1)
+
+
+def test_fields_keep_the_mask():
+    assert_masked(configured("observation:action_masks", fields=["obs"]))
+
+
+def test_the_collector_and_the_public_pool_find_masks():
+    def first_legal(turn):
+        return Choice(START + turn.action_mask.argmax(1))
+
+    ways = ["method:action_masks", "info:legal_actions:list"]
+    pool = EnvPool([lambda way=way: Turning(way) for way in ways], workers=1)
+    assert np.array_equal(pool.reset()[1]["action_mask"], legal_at([0, 0]))
+    for envs in (pool, [Turning(way) for way in ways]):
+        with EpisodeCollector(envs, first_legal) as collector:
+            masks = collector.collect().action_mask
+        assert np.array_equal(masks, legal_at(np.arange(LENGTH)[:, None].repeat(2, 1)))
+
+
+@pytest.mark.parametrize(
+    ("way", "env", "message"),
+    [
+        ("method:action_masks:short", {}, r"action_masks\(\) has shape \(2,\), not \(3,\)"),
+        ("info:action_masks:logits", {}, r"info\['action_masks'\] holds -1"),
+        ("info:action_mask", {"wrappers": [Contrary]}, r"and action_masks\(\) differ"),
+        ("none:none", {"wrappers": [NeedsState]}, "action_mask of .* needs arguments"),
+        ("nested:action_mask", {"fields": ["obs"]}, "takes action_mask out"),
+        (
+            "observation:action_mask",
+            {"wrappers": ["gymnasium.wrappers:FlattenObservation"]},
+            "takes action_mask out",
+        ),
+    ],
+)
+def test_a_mask_that_cannot_be_used_is_refused_with_a_way_out_that_works(way, env, message):
+    with pytest.raises(ConfigError, match=f"{message}.*env.mask=null"):
+        probe_env(configured(way, **env).env, 0)
+    assert probe_env(configured(way, **env, mask=None).env, 0).mask_source is None
+
+
+@pytest.mark.parametrize("form", [{}, {"id": "TurningVector-v0"}])
+def test_a_mask_that_comes_late_is_refused_until_it_is_announced(form):
+    late = {"kwargs": {"since": 2}} | form
+    config = configured("info:action_masks", **late)
+    envs = open_envs(config.env, probe_env(config.env, 0), 1)
+    step = envs.step(envs.reset(0).envs, np.ones((1, 1), int))
+    with pytest.raises(ConfigError, match=r"env\.mask=later"):
+        envs.step(step.envs, np.zeros((1, 1), int))
+    assert_masked(configured("info:action_masks", **late, mask="later"), since=2)
+
+
+@pytest.mark.parametrize(
+    ("way", "choice"),
+    [
+        ("info:free", "info.free"),
+        ("method:free", "env.free"),
+        ("nested:free", "observation.agent.free"),
+    ],
+)
+def test_any_other_name_can_be_configured(way, choice):
+    assert probe_env(configured(way).env, 0).mask_source is None
+    assert_masked(configured(way, mask=choice))
+
+
+def test_a_count_of_legal_actions_is_no_mask():
+    for way in ("info:legal_actions:count", "method:valid_actions:count"):
+        assert probe_env(configured(way).env, 0).mask_source is None
+
+
+@pytest.mark.parametrize("way", ["method:action_masks", "info:action_masks", "nested:action_mask"])
+def test_a_run_that_was_made_without_a_mask_goes_on_without_it(way):
+    config = configured(way)
+    stored = probe_env(configured(way, mask=None).env, 0)  # as older releases saw it
+    spec = probe_env(config.env, 0, stored=stored)
+    assert spec == stored
+    assert "action_mask" not in open_envs(config.env, spec, 1).reset(0).observation
+
+
+def policy_for(way):
+    config = configured(way)
+    return Policy(PolicyRunner(plan_of(config, probe_env(config.env, 0)).agent))
+
+
+def test_a_policy_takes_the_mask_as_its_environment_gives_it():
+    nested, listed = policy_for("nested:action_mask"), policy_for("method:legal_actions:list")
+    for index, only in enumerate(np.eye(3, dtype=np.int8)):
+        assert nested.step({"obs": 0, "agent": {"action_mask": only}}).action == START + index
+        assert listed.step({"obs": 0}, action_mask=[START + index]).action == START + index
+        assert listed.step({"obs": 0}, action_mask=only).action == START + index
+    with pytest.raises(ValueError, match=r"trained with legal_actions\(\)"):
+        listed.step({"obs": 0})
+    with pytest.warns(UserWarning, match=r"trained with info\['action_masks'\]"):
+        policy_for("info:action_masks").step({"obs": 0})
+
+
+class Pair(pettingzoo.ParallelEnv):
+    """Two players of one `Turning`."""
+
+    possible_agents = ("left", "right")
+    metadata = {}
+
+    def __init__(self, way, by_agent=False):
+        self.one = Turning(way)
+        if self.one.place == "method":
+            self.action_masks = (lambda _: self.one.ask()) if by_agent else self.all_masks
+
+    def observation_space(self, agent):
+        return self.one.observation_space
+
+    def action_space(self, agent):
+        return self.one.action_space
+
+    def all_masks(self):
+        return dict.fromkeys(self.agents, self.one.ask())
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return tuple(dict.fromkeys(self.agents, one) for one in self.one.reset())
+
+    def step(self, actions):
+        observation, _, over, cut, info = self.one.step(None)
+        return tuple(dict.fromkeys(self.agents, one) for one in (observation, 1, over, cut, info))
+
+
+@pytest.mark.parametrize(
+    ("way", "by_agent", "name"),
+    [
+        ("method:action_masks", False, "action_masks()"),
+        ("method:action_masks", True, "action_masks()"),
+        ("info:legal_moves:list", False, "info['legal_moves']"),
+        ("nested:action_mask", False, "observation['agent']['action_mask']"),
+    ],
+)
+def test_a_team_gets_its_masks(monkeypatch, way, by_agent, name):
+    monkeypatch.setattr("qtroupe.envs.multiagent.random_play._STEPS", 20)
+    config = configured(way, id=Pair, library="pettingzoo", kwargs={"by_agent": by_agent})
+    spec = assert_masked(config)
+    assert spec.mask_name == name
+    older = probe_env(config.env, 0, stored=dataclasses.replace(spec, detects_masks=False))
+    assert open_envs(config.env, older, 1).reset(0).observation["action_mask"].all()
