@@ -273,7 +273,7 @@ def main() -> None:
     """Exit status: 0 finished, 1 the run failed, 2 bad usage or config, 130 interrupted."""
     start_with_one_thread()
     own_process()
-    faulthandler.enable()
+    faulthandler.enable(2)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a user's letters
     status = 0
