@@ -233,7 +233,7 @@ class InferenceConfig(Section):
     max_wait: Annotated[Number, Field(ge=0, le=1)] = 0.002
     """Seconds that a request may wait for others to join its batch."""
     device: Device = "auto"
-    """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA where there is one."""
+    """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a CUDA GPU that works, if any."""
     threads: Annotated[Positive, Field(le=1024)] = 1
     """CPU threads of each server."""
 
@@ -291,7 +291,7 @@ class LearnerConfig(Section):
     """Batches that are asked of replay ahead of their use. From 8 up, one shard is asked for them
     in two overlapping requests, which a fast learner needs."""
     device: Device = "auto"
-    """`auto`, `cpu`, `cuda` or `cuda:N`. `auto` takes CUDA where there is one."""
+    """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`. `auto` takes a CUDA GPU that works, if any."""
     threads: Annotated[Positive, Field(le=1024)] | None = None
     """CPU threads. `null` takes what the other roles leave, if the network can use them, and tries
     more while the run goes."""

@@ -138,6 +138,7 @@ class MemoryHints:
     compression: float | None = None  # packed ÷ raw bytes of its images
     episode_steps: float | None = None  # None if no episode ended
     library_bytes: int = 0  # that the environment took to load
+    atari: bool = False  # whether ale-py's vector steps it, in threads and with no workers
 
 
 # Leaves that a team's players get beside their game's observation. Their paths clash with none.

@@ -66,7 +66,7 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     )
     torch = _TORCH + _KERNELS * plan.agent.network.convolves
     network = torch + 4 * weights
-    game = _EMULATOR * (plan.spec.frames_per_step > 1)
+    game = _EMULATOR * plan.hints.atari
     playing = 4 * activations + 4 * row * layout.stack
     acting = (
         game + playing + history_bytes(plan.spec, facts, layout) + 2 * layout.block_length * row

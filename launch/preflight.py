@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from ..core.experience import Arrays
 from ..core.machine import peak_memory
 from ..core.spec import MASK, EnvSpec, MemoryHints
 from ..core.watchdog import raising_if_stuck
+from ..envs.atari import plays_atari
 from ..envs.opening import open_envs, probe_env
 from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
@@ -35,7 +37,7 @@ def preflight(
         seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
         with raising_if_stuck(config.cluster.timeout):
             spec = probe_env(config.env, seed, config.team, stored)
-        hints = MemoryHints(library_bytes=peak_memory() - peak)
+        hints = MemoryHints(library_bytes=peak_memory() - peak, atari=plays_atari(config.env))
         algorithm = try_algorithm(spec)
     plan = make_plan(config, RunFacts(spec, hints, algorithm))
     if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
@@ -44,7 +46,7 @@ def preflight(
     # An actor will meet an error too, under `env.on_error`.
     with contextlib.suppress(RunError), raising_if_stuck(config.cluster.timeout):
         sample.play(seed)
-    hints = MemoryHints(sample.compression, sample.episode_steps, hints.library_bytes)
+    hints = replace(hints, compression=sample.compression, episode_steps=sample.episode_steps)
     return make_plan(config, RunFacts(spec, hints, algorithm))
 
 

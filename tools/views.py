@@ -10,6 +10,7 @@ import numpy as np
 from ..agents.networks.spec import EncoderPlan, image_shape
 from ..agents.spec import AgentSpec
 from ..core.spec import IMAGE_MIN_SIDE, Leaf
+from ..envs.atari import plays_atari
 from ..launch.logs import logging_to
 
 
@@ -81,8 +82,10 @@ def describe_mask(agent: AgentSpec) -> str | None:
 def other_changes(agent: AgentSpec) -> Iterator[str]:
     """What else differs between the environment's own output and what the agent gets."""
     spec, config = agent.env, agent.config
+    if plays_atari(config.env):
+        yield "the frames are preprocessed"
     if spec.frames_per_step > 1:
-        yield f"each action is repeated for {spec.frames_per_step} frames, which are preprocessed"
+        yield f"each action is repeated for {spec.frames_per_step} frames"
     if config.env.life_loss == "terminal":
         yield "in training, a lost life ends the episode"
     if spec.team and spec.team.seat_widths:

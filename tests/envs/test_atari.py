@@ -10,7 +10,8 @@ from qtroupe.actors.evaluation.scoring import play_episodes
 from qtroupe.configs.loading import load_config
 from qtroupe.core import seeds
 from qtroupe.core.errors import ConfigError
-from qtroupe.envs.opening import open_envs
+from qtroupe.envs.atari import plays_atari
+from qtroupe.envs.opening import open_envs, probe_env
 
 GAME = "space_invaders"  # three lives, and rewards of 5 to 30
 FIRE = 1
@@ -120,6 +121,14 @@ def test_sticky_actions_follow_the_id_unless_they_are_set(game, setting, sticky)
 def test_settings_that_would_be_ignored_or_spoil_scores_are_refused(settings, reason):
     with pytest.raises(ConfigError, match=reason):
         plan_for(**settings)
+
+
+@pytest.mark.parametrize(
+    ("settings", "atari"), [({"env.kwargs.frameskip": 1}, True), ({"env.native": False}, False)]
+)
+def test_a_game_is_known_by_its_emulator_and_not_by_skipped_frames(settings, atari):
+    config = load_config({"env.id": "ALE/Pong-v5"}, settings)
+    assert probe_env(config.env, 0).frames_per_step == 1 and plays_atari(config.env) == atari
 
 
 def test_the_ram_and_the_raw_screen_come_as_gym_make_gives_them():
