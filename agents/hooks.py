@@ -34,12 +34,14 @@ def stray_names(cls: type) -> Iterator[tuple[str, str | None]]:
         if name != code.co_name
     }
     used = on_self | (mentioned - _COMMON_METHODS)
+    # Torch calls its own methods, but nothing calls an algorithm as a module.
+    torchs = set(dir(nn.Module)) - {"forward"} if issubclass(cls, nn.Module) else set()
     for name in defined:
-        if name.startswith("_") or name in hooks or name in used or hasattr(nn.Module, name):
+        if name.startswith("_") or name in hooks or name in used or name in torchs:
             continue
         if near := difflib.get_close_matches(name, sorted(hooks - defined.keys()), 1, _NEAR):
             yield name, near[0]
-        elif name not in mentioned and inspect.isfunction(getattr(cls, name)):
+        elif name not in mentioned and inspect.isroutine(getattr(cls, name)):
             yield name, None
 
 

@@ -45,7 +45,7 @@ def load_config(source: Source, overrides: Overrides = ()) -> Config:
     """Reads and checks a config. A user's algorithm is not imported: see `with_defaults`."""
     settings = _settings(_read(source))
     if _is_a_runs_own(source):
-        settings = FORMER_DEFAULTS | settings
+        settings = _as_it_ran(settings, known={})
     return _overridden(settings, overrides)
 
 
@@ -56,9 +56,18 @@ def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = 
     the run's `record` of its config lacks.
     """
     known = _settings(_parse_tree(record, RUN_CONFIG, stored=True))
-    former = {key: value for key, value in FORMER_DEFAULTS.items() if key not in known}
     settings = _settings(_parse_tree(text, RUN_CONFIG, stored=True))
-    return _overridden(former | settings, overrides)
+    return _overridden(_as_it_ran(settings, known), overrides)
+
+
+def _as_it_ran(settings: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
+    """A run's settings, with the behaviour of a release that had only their keys and `known`."""
+    former = {key: value for key, value in FORMER_DEFAULTS.items() if key not in known}
+    # Before there was a choice of cores, an `Agent` turned the automatic output scale off.
+    if settings.get("agent.custom") and "agent.network.core" not in known | settings:
+        scale = "agent.network.output_scale"
+        settings = settings | {scale: settings.get(scale) or 1.0}
+    return former | settings
 
 
 def _overridden(settings: dict[str, Any], overrides: Overrides) -> Config:

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..agents.networks.spec import fixed_output_scale
 from ..configs.schema import Config
 from ..core.spec import EnvSpec
 from ..envs.batched import Step
@@ -108,7 +107,7 @@ def _in_rewards(config: Config, seen: RandomPlayStats, has_values: bool) -> Iter
     rewarded = len(seen.waits) / seen.steps
     horizon = min(1 / max(1 - agent.gamma, 1e-9), seen.steps / max(1, len(seen.returns)))
     value = largest * max(1, rewarded * horizon)
-    scale = fixed_output_scale(config) if has_values else None
+    scale = agent.network.output_scale if has_values else None
     if scale and value > _LARGE_RETURN * scale and not agent.value_rescaling:
         yield f"Q-values may reach {value:.3g}. Set agent.value_rescaling=true."
     if scale and value < _SMALL_RETURN * scale:

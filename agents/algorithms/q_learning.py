@@ -84,8 +84,7 @@ class ApeX(Algorithm):
         check_shape(f"{type(self).__name__}.bootstrap_value", next_value, batch.returns.shape)
         q, target = self._q_and_target(batch, outputs["q"], next_value)
 
-        sides = map(self.network.in_units, (q, target)) if self._has_unit else (q, target)
-        losses = check_shape(f"{type(self).__name__}.td_loss", self.td_loss(*sides), q.shape)
+        losses = self._td_losses(q, target)
         if self.spec.labels and hasattr(self.network, "guess"):
             auxiliary = self.network.guess.loss(outputs["features"], batch.rows)
             auxiliary = (
@@ -102,8 +101,6 @@ class ApeX(Algorithm):
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         """A loss for each element, before importance weights."""
-        if self._custom and (losses := self._custom.loss(q, target)) is not None:
-            return losses
         if self.config.agent.loss == "huber":
             return functional.huber_loss(q, target, reduction="none")
         return functional.mse_loss(q, target, reduction="none") / 2
@@ -123,6 +120,14 @@ class ApeX(Algorithm):
         if self.spec.vdn:
             return self._as_return(q.sum(1))
         return self._as_return(q).sum(1) / playing.sum(1)
+
+    def _td_losses(self, q: Tensor, target: Tensor) -> Tensor:
+        """In the output's unit. An `Agent` gets Q-values as they are, so its losses are divided."""
+        in_units = self.network.in_units if self._has_unit else lambda values: values
+        if self._custom and (losses := self._custom.loss(q, target)) is not None:
+            return in_units(losses)
+        losses = self.td_loss(in_units(q), in_units(target))
+        return check_shape(f"{type(self).__name__}.td_loss", losses, q.shape)
 
     def _q_and_target(self, steps: Steps, q: Array, next_value: Array) -> tuple[Array, Array]:
         """The two sides of the TD error, for each player or for a VDN team as one."""

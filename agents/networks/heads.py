@@ -32,12 +32,12 @@ def rescale_head(head: nn.Module, factor: Tensor) -> None:
     """Multiplies a head's values by `factor` from now on, if it is known how."""
     if rescale := getattr(head, "rescale", None):
         rescale(factor)
-    elif type(head) is nn.Linear:
+    elif isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward:
         _rescale_linear(head, factor)
 
 
 def _rescale_linear(layer: nn.Linear, factor: Tensor) -> None:
-    for parameter in layer.parameters():
+    for parameter in layer.parameters(recurse=False):
         parameter.mul_(factor)
 
 

@@ -86,18 +86,13 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
         hidden=network.hidden,
         layer_norm=network.layer_norm,
         core_size=network.lstm if core else 0,
-        output_scale=fixed_output_scale(config),
+        output_scale=network.output_scale,
         value_rescaling=config.agent.value_rescaling,
         core_layers=network.lstm_layers if core else 1,
         core=core or ImportPath("lstm"),
         custom_encoder=network.encoder,
         normalize_rewards=network.normalize_inputs and core is not None,
     )
-
-
-def fixed_output_scale(config: Config) -> float | None:
-    """`agent.network.output_scale`, or None if it is automatic. With `agent.custom` it never is."""
-    return config.agent.network.output_scale or (1.0 if config.agent.custom else None)
 
 
 def image_shape(leaf: Leaf, height_axis: int) -> tuple[int, int, int]:
