@@ -19,6 +19,9 @@ from .scales import Gather, Standardizer, ValueUnit
 from .spec import EncoderPlan, NetworkSpec
 
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
+# The bias before each ReLU. At 0, a constant observation, which is standardised to 0, would never
+# get a gradient through it.
+_ALIVE = 1e-6
 _ENCODERS = {
     "flat": Flat,
     "one_hot": Categorical,
@@ -76,7 +79,8 @@ class Network(nn.Module):
             self.torso.append(layer := nn.Linear(width, hidden))
             nn.init.zeros_(layer.bias)  # random biases drown small observations
             if spec.layer_norm:
-                self.torso.append(nn.LayerNorm(hidden))
+                self.torso.append(layer := nn.LayerNorm(hidden))
+            nn.init.constant_(layer.bias, _ALIVE)
             self.torso.append(nn.ReLU(inplace=True))
             width = hidden
         self.state_shape: tuple[int, ...] | None = None

@@ -234,3 +234,18 @@ def test_calibration_never_reads_a_value_on_the_host(transport):
     network = copy.deepcopy(frozen.trainer.algorithm.network).to(meta)
     calibrate(network, [network], sample, True, alone)
     assert all(one.is_meta for one in network.statistics())
+
+
+@algorithms
+@pytest.mark.parametrize("layer_norm", [True, False])
+def test_the_dense_layers_learn_from_an_observation_that_is_standardised_to_zero(
+    transport, algorithm, layer_norm
+):
+    # If they stay at 0, a memory core has to build steady values out of its own transient. They
+    # then rise with time, and bootstrapping from a time limit multiplies that error.
+    network = {"hidden": [16, 16], "lstm": 8, "layer_norm": layer_norm}
+    frozen = Frozen(transport, "Forever", {}, algorithm=algorithm, agent__network=network, **SCALED)
+    frozen.trainer.update(frozen.batch)
+    network = frozen.trainer.algorithm.network
+    inputs = network.encoders[0](torch.ones(1, 1))
+    assert not inputs.any() and network.torso(inputs).max() > frozen.config.learner.lr / 2

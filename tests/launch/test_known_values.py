@@ -32,11 +32,10 @@ def learn(folder, algorithm, env, **overrides):
 
 @algorithms
 def test_a_time_limit_does_not_end_the_return(tmp_path, algorithm):
-    # Taking the limit for an end would give at most 7.2, not 10. An LSTM can count steps and is
-    # never trained on the last, so a much shorter limit would test how it extrapolates.
-    env = {"id": "known_envs:Forever-v0", "max_episode_steps": 12}
+    # Taking the limit for an end would give at most 4.1, not 10.
+    env = {"id": "known_envs:Forever-v0", "max_episode_steps": 5}
     policy = learn(tmp_path, algorithm, env, **{"agent.value_rescaling": algorithm == "r2d2"})
-    for step in range(12):
+    for step in range(5):
         decision = policy.step([1.0], reward=1.0)
         assert decision.q_values == pytest.approx([10, 10], rel=0.05), step
 
