@@ -4,10 +4,14 @@ Environment seeds are consecutive within a range for each purpose. So no two env
 all fit an int32, and the small seeds that people give to `qtroupe eval` are never seen in a run.
 """
 
+import importlib.machinery
 import itertools
 import random
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 
@@ -43,9 +47,41 @@ def load_generator(rng: np.random.Generator, dumped: bytes) -> None:
 
 
 def seed_global_generators(seed: int) -> None:
-    """Seeds `random` and `numpy.random`, for environments that ignore the seed given to `reset`."""
+    """Seeds the generators that users' code shares: those of `random`, NumPy and torch.
+
+    It does not import torch, which many processes do without.
+    """
     random.seed(seed)
-    np.random.seed(seed)  # noqa: NPY002
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    seeder = _TorchSeeder(torch_seed(seed, "global"))
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seeder.seed)
+    else:
+        sys.meta_path.insert(0, seeder)
+
+
+class _TorchSeeder:
+    """An import hook that seeds torch as soon as something imports it."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec:
+            execute = spec.loader.exec_module
+
+            def execute_and_seed(module: ModuleType) -> None:
+                execute(module)
+                module.manual_seed(self.seed)
+
+            spec.loader.exec_module = execute_and_seed
+        return spec
+
+
+def role_seed(seed: int, role: str, lease: int) -> int:
+    """The seed of a role's global generators. A restarted role does not repeat its draws."""
+    return int(generator(seed, role, lease).integers(2**32))
 
 
 def training_seed(seed: int, lease: int, envs: int) -> int:

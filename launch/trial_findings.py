@@ -1,6 +1,7 @@
 """The mistakes in an algorithm that raise no error by themselves, as its trial shows them."""
 
 import contextlib
+import random
 from collections.abc import Iterator
 
 import numpy as np
@@ -48,16 +49,17 @@ class LearnerWatch:
 
 @contextlib.contextmanager
 def watching_global_generators(warnings: list[str]) -> Iterator[None]:
-    """Adds a warning if acting draws from NumPy's or torch's global generator."""
+    """Adds a warning if acting draws from the global generator of `random`, NumPy or torch."""
 
     def states() -> tuple[object, ...]:
         _, keys, position, *_ = np.random.get_state(legacy=True)  # noqa: NPY002  # pyright: ignore
-        return np.asarray(keys).tobytes(), position, torch.get_rng_state().numpy().tobytes()
+        torchs = torch.get_rng_state().numpy().tobytes()
+        return random.getstate(), np.asarray(keys).tobytes(), position, torchs
 
     before = states()
     yield
     if states() != before:
         warnings.append(
-            "Acting draws from a global generator, which a run's seed does not fix and ONNX cannot "
-            "export. Draw from context.rng in explore, and not at all in decide."
+            "Acting draws from a global generator, which actors share in an inference server and "
+            "ONNX cannot export. Draw from context.rng in explore, and not at all in decide."
         )

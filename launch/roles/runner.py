@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
+from ...core import seeds
 from ...core.archive import ArchiveSeries
 from ...core.experience import Weights
 from ...protocol.membership import Membership
@@ -70,6 +71,8 @@ class RoleRunner:
             context.welcome.index,
         )
         self._peers: set[str] = set()
+        role, lease = self.membership.role, context.welcome.lease
+        seeds.seed_global_generators(seeds.role_seed(self._config.seed, role, lease))
 
     def connect(self) -> RoleLoop | None:
         """Builds the role's loop and marks the role as ready.

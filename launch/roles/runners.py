@@ -87,7 +87,6 @@ class ActorRunner(RoleRunner):
         remote = actors.inference == "remote"
         self._policy = None if remote else acting_policy(context.plan, "cpu")
         seed = seeds.training_seed(config.seed, context.welcome.lease, actors.envs)
-        seeds.seed_global_generators(seed)
         self._envs = _open_own_envs(
             context, actors.envs, workers=actors.workers, seed=seed, timeout=config.cluster.timeout
         )
