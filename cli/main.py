@@ -12,6 +12,7 @@ import typer
 
 from ..core.children import exit_despite_threads, own_process
 from ..core.errors import ConfigError, RunError
+from ..core.user_code import take_arguments
 from ..launch.interrupts import Interrupts
 from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
@@ -280,7 +281,7 @@ def main() -> None:
     try:
         # So that every command tidies up after SIGTERM and SIGHUP, as it does after Ctrl-C.
         with Interrupts() as interrupts, interrupts.at_once():
-            app(prog_name="qtroupe")
+            app(take_arguments(), prog_name="qtroupe")
     except (ConfigError, RunError) as error:
         status = 2 if isinstance(error, ConfigError) else 1
         with contextlib.suppress(OSError):  # the terminal may have closed

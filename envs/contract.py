@@ -22,6 +22,7 @@ OLD_GYM = (
 )
 _RETURNS = f"reset should return ({', '.join(RESET)}), and step ({', '.join(STEP)})."
 _LIBRARIES = {"gymnasium", "pettingzoo"}
+_METHODS = {"reset", "step", "render", "observe", "observation", "action", "reward"}
 # What Python and Gymnasium say about a breach, and the fix.
 _BREACHES = {
     r"\breset\(\) (got an unexpected keyword argument '(seed|options)'|missing \d+ required)": (
@@ -35,7 +36,10 @@ _BREACHES = {
         f"Give one instance of a subclass of gymnasium.Env. {OLD_GYM} A PettingZoo game needs "
         "env.library=pettingzoo."
     ),
-    r"has no attribute '(observation|action)_space'": "Set both spaces in `__init__`.",
+    r"Unknown space:|not an instance of Space|does not inherit from `gymnasium.Space`": (
+        f"Use only gymnasium.spaces. {OLD_GYM}"
+    ),
+    r"has no attribute '(observation|action)_spaces?'": "Set both spaces in `__init__`.",
 }
 _log = logging.getLogger(__name__)
 
@@ -51,9 +55,11 @@ def explain_breach(env_id: str, error: BaseException) -> ConfigError | None:
         return ConfigError(f"env.id: {env_id} needs a package to be installed: {error}")
     if isinstance(error, gym.error.InvalidMetadata):
         return breach(env_id, text, "Make it a dict, with a list as its render_modes.")
-    if isinstance(error, NotImplementedError) and in_library:
+    if isinstance(error, NotImplementedError) and in_library and place.name in _METHODS:
         return ConfigError(f"env.id: {env_id} has no method {place.name}. Define one.")
-    if not isinstance(error, TypeError | ValueError | AttributeError):
+    if isinstance(error, AttributeError) and in_library and place.name == "load_env_creator":
+        return ConfigError(f"env.id: the entry_point of {env_id} is wrong: {text}. Correct it.")
+    if not isinstance(error, TypeError | ValueError | AttributeError | NotImplementedError):
         return None
     ours = Path(place.filename).is_relative_to(Path(__file__).parent)
     calls = re.search(r"(env|envs\[\w+\]|super\(\))\.(reset|step)\(", place.line or "")

@@ -11,7 +11,7 @@ from gymnasium.vector import VectorEnv
 from ..configs.schema import EnvConfig
 from ..core.spec import EnvSpec
 from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared
-from .masks import NAMES, MaskReader, check_masks, refuse_unread_masks, vector_method
+from .masks import NAMES, MaskReader, check_masks, likely_masks, refuse_unread_masks, vector_method
 from .spaces import describe_spaces
 
 _log = logging.getLogger(__name__)
@@ -54,7 +54,10 @@ def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
     if reader.spec.mask_source:
         _log.debug("the legal actions come from %s", reader.spec.mask_name)
     elif spec.detects_masks:
-        refuse_unread_masks(name, env)
+        refuse_unread_masks(name, env, spec.actions)
+        for place in likely_masks(env, returned[0], returned[4], spec.actions):
+            fix = {"fix": f"If it marks the legal actions, set env.mask={place}."}
+            _log.info("%s of %s is not used as a mask", place, name, extra=fix)
     return reader.spec
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -52,7 +53,7 @@ def as_in_run(config: EnvConfig, spec: EnvSpec | None) -> EnvConfig:
 def with_mask(spec: EnvSpec, observations: gym.Space, choice: str | None) -> EnvSpec:
     """The spec with what the observation space and the `choice` of `env.mask` say of its mask."""
     spec = dataclasses.replace(spec, detects_masks=choice in (AUTO, LATER))
-    if path := observation_mask(observations, choice):
+    if path := observation_mask(observations, spec.actions, choice):
         return dataclasses.replace(spec, mask_source="observation", mask_key=path)
     if choice in (None, AUTO, FORMER):
         return spec
@@ -63,25 +64,23 @@ def with_mask(spec: EnvSpec, observations: gym.Space, choice: str | None) -> Env
     return dataclasses.replace(spec, mask_source=source, mask_key=(key or MASK,))
 
 
-def observation_mask(observations: gym.Space, choice: str | None) -> trees.Path | None:
-    """The path of the mask in an observation space, if there is one."""
+def observation_mask(observations: Any, actions: Any, choice: str | None) -> trees.Path | None:
+    """The path of the mask for this many `actions` in an observation space, if there is one."""
     arrays: dict[trees.Path, gym.Space] = {}
     trees.build(observations, arrays.setdefault)
     if choice not in (AUTO, LATER):
         wanted = f"observation.{MASK}" if choice == FORMER else choice
         names = {".".join(map(str, ("observation", *path))): path for path in arrays}
         return names.get(wanted or "")
-    found = [
+    # Beside `obs`, `mask` is Tianshou's form. Elsewhere the word can mean anything.
+    beside_obs = ("mask",) * any(path[:1] == ("obs",) for path in arrays)
+    found = (
         path
-        for name in NAMES
-        for path, space in sorted(arrays.items(), key=lambda item: len(item[0]))
-        if path[-1:] == (name,) and (name in MASK_NAMES or _holds_flags(space))
-    ]
-    if {("obs",), ("mask",)} <= {path[:1] for path in arrays} and _holds_flags(
-        arrays.get(("mask",))
-    ):
-        found.append(("mask",))  # Tianshou's form. Elsewhere the word can mean anything.
-    return found[0] if found else None
+        for name in (*NAMES, *beside_obs)
+        for path in sorted(arrays, key=len)
+        if path[-1:] == (name,) and (name in MASK_NAMES or _holds_flags(arrays[path], actions))
+    )
+    return next(found, None)
 
 
 def late_mask(env_id: str) -> ConfigError:
@@ -169,12 +168,11 @@ def check_masks(
     return mask
 
 
-def refuse_unread_masks(env_id: str, env: Any) -> None:
+def refuse_unread_masks(env_id: str, env: Any, actions: int) -> None:
     """For an environment that gave no mask: raises ConfigError if it has one out of reach."""
     for layer in _layers(env):
-        if isinstance(layer, gym.Env) and (
-            path := observation_mask(getattr(layer, "observation_space", None), AUTO)  # pyright: ignore
-        ):
+        space = getattr(layer, "observation_space", None) if isinstance(layer, gym.Env) else None
+        if path := observation_mask(space, actions, AUTO):
             raise ConfigError(
                 f"env.mask: a wrapper or env.fields takes {path[-1]} out of the observation of "
                 f"{env_id}. Keep that field, or copy it to info[{MASK!r}], or train with no mask: "
@@ -183,6 +181,19 @@ def refuse_unread_masks(env_id: str, env: Any) -> None:
         for name in sorted(MASK_NAMES):
             if callable(found := getattr(layer, name, None)) and not _takes(found):
                 raise ConfigError(f"env.mask: {name} of {env_id} needs arguments. {WAY_OUT}")
+
+
+def likely_masks(env: Any, observation: Any, info: Any, actions: int) -> Iterator[str]:
+    """As values of `env.mask`, the places outside `NAMES` that look as if they hold a mask."""
+    for source, holder in (("observation", observation), ("info", info)):
+        for key, value in holder.items() if isinstance(holder, Mapping) else ():
+            flags = _is_row(value) and len(value) == actions and set(value) <= {0, 1}
+            if flags and re.search("mask|legal|valid|avail|allowed", str(key), re.IGNORECASE):
+                yield f"{source}.{key}"
+    for layer in _layers(env):
+        for name in dir(type(layer)):
+            if re.fullmatch(r"(?!_)(.*action.*mask.*|.*mask.*action.*|(get_)?masks?)", name):
+                yield f"env.{name}"
 
 
 def vector_method(env: gym.vector.VectorEnv, name: str) -> Callable[[np.ndarray], Any] | None:
@@ -262,7 +273,9 @@ def _is_row(value: Any) -> bool:
     )
 
 
-def _holds_flags(space: Any) -> bool:
+def _holds_flags(space: Any, actions: Any) -> bool:
+    if space.shape != (actions,):
+        return False
     if isinstance(space, gym.spaces.Box):
-        return len(space.shape) == 1 and bool((space.low == 0).all() and (space.high == 1).all())
+        return bool((space.low == 0).all() and (space.high == 1).all())
     return isinstance(space, gym.spaces.MultiBinary)

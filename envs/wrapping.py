@@ -45,6 +45,6 @@ def _wrap(config: EnvConfig, wrappers: list[Wrap], env: Any) -> Any:
             raise ConfigError(
                 f"env.fields: {name} is not among {list(space)}.{suggest(name, space)}"
             )
-    mask = observation_mask(space, config.mask)
+    mask = observation_mask(space, getattr(env.action_space, "n", None), config.mask)
     kept = [key for key in space if key in config.fields or (key,) == mask]
     return gym.wrappers.FilterObservation(env, kept)

@@ -23,6 +23,7 @@ from ..configs.loading import load_config
 from ..core import children
 from ..core.errors import ConfigError, RunError
 from ..core.lifeline import Lifeline
+from ..core.user_code import take_arguments
 from .restarts import BackOff, describe_exit, is_stopped
 from .slurm_commands import ask, job_states, task_steps
 from .slurm_layout import deal_tasks, job_tasks, learner_cpus, parse_slots
@@ -321,4 +322,4 @@ def main(part: str, run_dir: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))
+    sys.exit(main(*take_arguments()))

@@ -65,6 +65,7 @@ CASES = {
     "shape": (steps(np.zeros(3), 0, False, False, {}), r"has shape \(3,\); its space says \(2,\)"),
     "old actions": ({"action_space": OLD_SPACE}, "gym.spaces.discrete.Discrete.*import gymnasium"),
     "old observations": ({"observation_space": OLD_SPACE}, "from gymnasium import spaces"),
+    "old field": ({"__init__": lambda self: spaces.Dict(a=OLD_SPACE)}, "import gymnasium as gym"),
     "a number": ({"action_space": 2}, "the action space is a int.*gymnasium.spaces"),
     "key": ({"observation_space": spaces.Dict({(0, 1): BOX})}, r"the key \(0, 1\).*rename"),
     "sequence": (
@@ -108,6 +109,9 @@ class OldGame(pettingzoo.ParallelEnv):
         return dict.fromkeys(self.agents, SEEN)
 
 
+gym.register("Misnamed-v0", "known_envs:Absent")
+
+
 def refusal(**env):
     with pytest.raises(ConfigError) as caught:
         probe_env(load_config({"env": env}).env, 0)
@@ -126,6 +130,7 @@ def test_a_breach_gets_its_cause_and_its_fix(case, limit):
     [
         ({"id": no_spaces}, "observation_space.*Set both spaces"),
         ({"id": old_gym}, "import gymnasium as gym"),
+        ({"id": "Misnamed-v0"}, "entry_point of Misnamed-v0 is wrong.*Absent"),
         ({"id": nothing}, "NoneType.*subclass of gymnasium.Env"),
         ({"id": Sound, "wrappers": [OldWrapper]}, r"test_contract.py:\d+.*terminated, truncated"),
         ({"id": OldGame}, "env.library=pettingzoo"),

@@ -46,9 +46,9 @@ class Turning(gym.Env):
 
     def ask(self):
         assert self.t < LENGTH, "asked after the end"
-        return self.mask()
+        return self.told()
 
-    def mask(self):
+    def told(self):
         legal = legal_at(self.t)
         return {
             "flags": legal.astype(np.int8),
@@ -60,10 +60,10 @@ class Turning(gym.Env):
         }[self.form]
 
     def show(self):
-        observation, given = {"obs": self.t}, {self.name: self.mask()}
+        observation, given = {"obs": self.t}, {self.name: self.told()}
         observation |= {"observation": given, "nested": {"agent": given}}.get(self.place, {})
         if self.place == "attribute":
-            setattr(self, self.name, self.mask())
+            setattr(self, self.name, self.told())
         return observation, given if self.place == "info" and self.t >= self.since else {}
 
     def reset(self, *, seed=None, options=None):
@@ -215,6 +215,15 @@ def test_a_mask_that_comes_late_is_refused_until_it_is_announced(form):
 def test_any_other_name_can_be_configured(way, choice):
     assert probe_env(configured(way).env, 0).mask_source is None
     assert_masked(configured(way, mask=choice))
+
+
+@pytest.mark.parametrize(
+    ("way", "place"), [("info:mask", "info.mask"), ("observation:allowed", "observation.allowed")]
+)
+def test_what_may_be_a_mask_is_pointed_out(caplog, way, place):
+    with caplog.at_level("INFO", "qtroupe"):
+        assert probe_env(configured(way).env, 0).mask_source is None
+    assert [f"env.mask={place}" in record.fix for record in caplog.records] == [True]
 
 
 def test_a_count_of_legal_actions_is_no_mask():
