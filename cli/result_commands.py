@@ -141,7 +141,7 @@ def video(
     from ..tools.video import record_video
 
     request, stdout = PlayRequest(run_dir, episodes, seed, epsilon), keep_stdout()
-    request.folder.read_marker()
+    request.read_config()
     path = check_output("--output", output or request.folder.path / "video.mp4", ".mp4", ".gif")
     film = record_video(request, path, fps)
     text = "wrote {frames:,} frames to {path}. The returns were {returns}."

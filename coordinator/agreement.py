@@ -3,7 +3,6 @@
 import hashlib
 
 from ..configs.changes import LOCAL_KEYS, differences
-from ..configs.changes import check_resumable as check_resumable
 from ..configs.loading import parse_config, with_defaults
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults

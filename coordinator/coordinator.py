@@ -18,11 +18,13 @@ from ..protocol.membership import ASK_AGAIN_SECONDS
 from ..protocol.messages import Message, Phase, Role
 from ..protocol.sockets import Request, Server, unexpected
 from ..tracking.metrics import Row
-from ..tracking.results import Results, Summary
+from ..tracking.results import Results
+from ..tracking.summary import Summary
 from .agreement import Agreement
 from .meter import Meter
 from .roster import Clock, Member, Roster
 from .saving import FinalSave
+from .state import stored_state
 from .status import status_report
 
 METRICS_SECONDS = 1.0
@@ -77,7 +79,7 @@ class Coordinator:
         self._orders: wire.Orders | None = None
         self._turns = 0
         self._unsaved = True
-        stored = results.load_state()
+        stored = stored_state(results.stored)
         self._resumed = bool(stored)
         if stored:
             self._continue(stored)
@@ -90,6 +92,11 @@ class Coordinator:
         if self._started_at is None:
             return self._earlier_seconds
         return self._earlier_seconds + (self._stopped_at or time.monotonic()) - self._started_at
+
+    @property
+    def has_run(self) -> bool:
+        """Whether the roles have got to work since this coordinator started."""
+        return self._started_at is not None
 
     @property
     def finished(self) -> bool:
@@ -185,10 +192,9 @@ class Coordinator:
         confirmed = reached and stored["stop_reason"] == "eval_return"
         if reason := "eval_return" if confirmed else self._spent():
             self.stop_reason, self.phase = reason, "stopping"
-            if not stored["handed_over"]:
+            if not (stored["handed_over"] and self.results.recall_final_weights()):
                 return
             self.phase = "ended"
-            self.results.recall_final_weights()
             if not self._launched:  # stay a moment, for roles that are started along with it
                 self._spare_seen_at = time.monotonic() + FAREWELL_SECONDS
 
@@ -199,9 +205,13 @@ class Coordinator:
             "seconds": self.seconds,
             "stop_reason": self.stop_reason,
             "handed_over": self.results.final_weights is not None,
+            "had_checkpoint": self._had_checkpoint(),
             "roster": self.roster.export(),
         }
         self.results.save_state(state)
+
+    def _had_checkpoint(self) -> bool:
+        return self.results.had_checkpoint or self.roster.total("learner", "checkpointed") > 0
 
     def _handle(self, message: Message, request: Request) -> Message:
         match message:
@@ -283,6 +293,7 @@ class Coordinator:
             self._unsaved = True
             self.results.note_process(member.role, member.index, member.pid)
         earlier = self.roster.starts[f"{member.role}-{member.index}"] - 1
+        restores = (member.role, member.index) == ("learner", 0)
         return wire.Welcome(
             run_id=self.results.run_id,
             index=member.index,
@@ -290,6 +301,8 @@ class Coordinator:
             generation=0 if self._launched else earlier,  # a supervisor has killed them
             has_trained=self.roster.total("learner", "updates") > 0,
             resumed=self._resumed,
+            had_checkpoint=self._had_checkpoint(),
+            policy=self.results.newest_weights if restores else None,
             facts=self._facts,
             stop=self.config.stop.model_dump(),
         )

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Protocol
 
 from ..actors.evaluation.rounds import finish
-from ..configs.schema import Config
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, RunError
 from ..core.watchdog import raising_if_stuck
-from ..tracking.results import Summary
+from ..tracking.resumption import Resumption
 from ..tracking.run_folder import RunFolder
+from ..tracking.summary import Summary
 from .interrupts import Interrupts, pausing
 from .plan import Plan
 from .progress import Progress
@@ -37,14 +37,14 @@ class Roles(Protocol):
 class Ending:
     """Runs the roles until the coordinator has finished, and writes and reports the results.
 
-    `former_config` is that of a resumed run, which is put back if the new one does not work.
+    `resumption` is that of a stored run, which is undone if its new settings do not work.
     """
 
     def __init__(
-        self, plan: Plan, coordinator: Coordinator, folder: RunFolder, former_config: Config | None
+        self, plan: Plan, coordinator: Coordinator, folder: RunFolder, resumption: Resumption | None
     ) -> None:
         self._plan, self._coordinator, self._folder = plan, coordinator, folder
-        self._former_config = former_config
+        self._resumption = resumption
 
     def see_through(
         self,
@@ -99,12 +99,14 @@ class Ending:
     def _conclude(self) -> Summary | None:
         coordinator, folder = self._coordinator, self._folder
         if coordinator.misconfigured:
-            if self._former_config:
-                folder.write_config(self._former_config)
+            if self._resumption:
+                self._resumption.undo()
                 coordinator.conclude()
             else:
                 folder.abandon()
             return None
+        if self._resumption and coordinator.has_run:
+            self._resumption.confirm()
         summary = coordinator.conclude()
         if summary.error:
             _log.debug("%s", summary.error)

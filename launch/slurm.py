@@ -7,14 +7,15 @@ import shutil
 import sys
 from pathlib import Path
 
-from ..configs.changes import check_resumable
 from ..configs.cluster import ClusterConfig
-from ..configs.loading import Overrides, dump_config, load_config, with_defaults
+from ..configs.loading import Overrides, dump_config
 from ..configs.schema import Config
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..protocol.keys import read_keys, write_keys
+from ..tracking.resumption import Resumption, check_checkpoint, open_place
 from ..tracking.run_folder import RunFolder
+from ..tracking.stored_run import StoredRun
 from .preflight import preflight
 from .slurm_commands import call_sbatch, job_states, sbatch_command
 from .slurm_job import GPU_LEARNER, JobFiles
@@ -35,12 +36,14 @@ def submit(
     dry_run: bool,
 ) -> None:
     """`options` are sbatch's, as `--name=value`. A folder that holds a run is continued."""
-    config = load_config(source, overrides)
+    folder = RunFolder(run_dir) if run_dir else None
+    config, stored = open_place(source, overrides, folder)
     # Addresses are known only once the job has its nodes.
     config = config.model_copy(update={"cluster": ClusterConfig(timeout=config.cluster.timeout)})
     check_sbatch(options, dry_run)
     name = run_name(source, config)
-    config, folder = _prepare_folder(config, run_dir, name)
+    config = _check_start(config, folder, stored)
+    folder = folder or RunFolder.fresh(name)
 
     files = JobFiles(folder.path)
     own = [
@@ -116,21 +119,20 @@ def _check_option(option: str) -> None:
         raise ConfigError(f"--sbatch: the job would not work with another --{match[1]}")
 
 
-def _prepare_folder(config: Config, run_dir: Path | None, name: str) -> tuple[Config, RunFolder]:
+def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | None) -> Config:
     """Makes the coordinator's checks now, so that no mistake waits in the queue."""
-    folder = RunFolder(run_dir) if run_dir else None
-    resuming = folder is not None and folder.holds_run()
     if folder:
         _check_idle(folder)
-        if not resuming:
-            folder.check_unused()
+    if stored:
+        stored.survey()
+        check_checkpoint(stored, config)
+    elif folder:
+        folder.check_unused()
     find_user_modules()
-    plan = preflight(config)
-    if folder and resuming:
-        defaults = plan.facts.algorithm.defaults
-        check_resumable(plan.config, with_defaults(folder.read_config(), defaults))
-        folder.check_spec(plan.spec)
-    return plan.config, folder or RunFolder.fresh(name)
+    plan = preflight(config, stored=stored and stored.spec)
+    if stored:
+        Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
+    return plan.config
 
 
 def check_not_queued(record: Path, folder: Path) -> None:

@@ -89,5 +89,8 @@ def _outcome(trial: Trial, status: int) -> str:
     """The line to print for a trial that has ended."""
     if status:
         return f"{trial.name}: failed with status {status}. See {trial.file.with_suffix('.log')}"
-    text = "best evaluation {eval_return:.4g}, after {env_steps:,} steps and {seconds:.0f} s"
-    return f"{trial.name}: {text.format(**trial.summary)}"
+    if not (summary := trial.summary):
+        return f"{trial.name}: ended"
+    score = "none" if summary["eval_return"] is None else f"{summary['eval_return']:.4g}"
+    text = "after {env_steps:,} steps and {seconds:.0f} s"
+    return f"{trial.name}: best evaluation {score}, {text.format(**summary)}"

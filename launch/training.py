@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Literal
 
 from ..configs.cluster import ClusterConfig
-from ..configs.loading import Overrides, Source, load_config, with_defaults
+from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config
-from ..coordinator.agreement import check_resumable
 from ..coordinator.coordinator import Coordinator
 from ..core.children import ending_new_children
 from ..core.clock import AwakeClock
 from ..core.errors import ConfigError
 from ..core.files import user_path, write_json
 from ..core.import_paths import MAIN, only_inline
+from ..core.spec import EnvSpec
 from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
-from ..tracking.results import Results, Summary
+from ..tracking.results import Results
+from ..tracking.resumption import Resumption, check_checkpoint, open_place
 from ..tracking.run_folder import RunFolder
+from ..tracking.stored_run import StoredRun
+from ..tracking.summary import Summary
 from .addresses import coordinator_endpoint, open_transport
 from .ending import Ending, Roles
 from .inline import InlineRoles
@@ -61,38 +64,36 @@ def train(
     if folder:
         folder.check_unused()
     mode = "inline" if inline else "processes"
-    return _Session(loaded, mode, quiet).run(folder or run_name(config, loaded), resuming=False)
+    return _Session(loaded, mode, quiet).run(folder or run_name(config, loaded))
 
 
 def resume(
     run_dir: RunDir, overrides: Overrides = (), *, inline: bool = False, quiet: bool = False
 ) -> Summary:
     """The same as `qtroupe resume`: goes on with a run. Returns and raises as `train` does."""
-    folder = RunFolder(Path(run_dir))
-    config = folder.read_config(overrides)
-    return _Session(config, "inline" if inline else "processes", quiet).run(folder, resuming=True)
+    stored = StoredRun(RunFolder(Path(run_dir)))
+    config = stored.config.requested(overrides)
+    return _Session(config, "inline" if inline else "processes", quiet).run(stored)
 
 
 def carry_on(config: Config, folder: RunFolder, inline: bool) -> Summary:
     """Starts the run, or goes on with it."""
-    return _Session(config, "inline" if inline else "processes", False).run(
-        folder, folder.holds_run()
-    )
+    place = StoredRun(folder) if folder.holds_run() else folder
+    return _Session(config, "inline" if inline else "processes", False).run(place)
 
 
 def coordinate(source: Source, overrides: Overrides, run_dir: RunDir | None) -> Summary:
     """`qtroupe coordinator`, which starts a run or picks up the one that its folder holds."""
-    config = load_config(source, overrides)
     folder = None if run_dir is None else RunFolder(Path(run_dir))
-    resuming = folder is not None and folder.holds_run()
-    return _Session(config, "by hand", False).run(folder or run_name(source, config), resuming)
+    config, stored = open_place(source, overrides, folder)
+    return _Session(config, "by hand", False).run(stored or folder or run_name(source, config))
 
 
 def watch(
     config: Config, facts: RunFacts, run_dir: Path, seen_enough: Callable[[Coordinator], bool]
 ) -> None:
     """A run for the sake of its roles' counters, which ends with no evaluation."""
-    _Session(config, "processes", True, seen_enough, facts).run(RunFolder(run_dir), resuming=False)
+    _Session(config, "processes", True, seen_enough, facts).run(RunFolder(run_dir))
 
 
 def run_name(source: Source, config: Config) -> str:
@@ -136,42 +137,40 @@ class _Session:
         self._progress = Progress(quiet)
         self._interrupts = Interrupts()
         self._cleanup = contextlib.ExitStack()
-        self._former_config: Config | None = None
+        self._resumption: Resumption | None = None
 
-    def run(self, place: RunFolder | str, resuming: bool) -> Summary:
-        """Sees the run through. `place` is its folder, or the name for a new one."""
+    def run(self, place: StoredRun | RunFolder | str) -> Summary:
+        """Sees the run through. `place` is a run to go on with, an unused folder, or a name."""
         config, cleanup = self._config, self._cleanup
+        stored = place if isinstance(place, StoredRun) else None
         find_user_modules()
         with cleanup:
             cleanup.enter_context(self._interrupts)
             cleanup.enter_context(ending_new_children())
             cleanup.enter_context(logging_to(self._progress))
-            if resuming and isinstance(place, RunFolder):
-                cleanup.enter_context(place.lock())
-                self._former_config = place.read_config()
+            if stored:
+                cleanup.enter_context(stored.lock())
+                stored.survey(archives=False)  # each role names its own
+                if self._mode != "by hand":  # where the learner may have another folder
+                    check_checkpoint(stored, config)
             cluster = self._cluster()
             placed = config.model_copy(update={"cluster": cluster})
-            plan = self._plan(placed, place if resuming else None)
+            plan = self._plan(placed, stored and stored.spec)
             self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
             if self._mode == "inline" and config.learner.count > 1:
                 raise ConfigError("learner.count: an inline run has one process, so it must be 1")
-            if self._former_config:
-                defaults = plan.facts.algorithm.defaults
-                check_resumable(config, with_defaults(self._former_config, defaults))
-            spec, memory = plan.spec, run_bytes(plan, self._mode == "inline")
+            if stored:
+                self._resumption = Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
+            memory = run_bytes(plan, self._mode == "inline")
             if self._mode != "by hand":  # where each role checks its own machine
-                check_fits(plan, memory, resuming)
+                check_fits(plan, memory, stored is not None)
             transport = cleanup.enter_context(open_transport(cluster))
             server = Server(transport, coordinator_endpoint(cluster))
 
-            folder = RunFolder.fresh(place) if isinstance(place, str) else place
-            if resuming:
-                folder.check_spec(spec)
-            else:
-                cleanup.enter_context(folder.lock())
-                folder.create(config, spec)
+            stored = place if isinstance(place, StoredRun) else self._create(place, plan)
+            folder = stored.folder
             cleanup.enter_context(logging_to(timestamped_handler(folder.log_of("coordinator", 0))))
-            results = cleanup.enter_context(contextlib.closing(Results(folder, plan.agent)))
+            results = cleanup.enter_context(contextlib.closing(Results(stored, plan.agent)))
             clock = (lambda: 0.0) if self._mode == "inline" else AwakeClock()
             coordinator = Coordinator(
                 plan.config, plan.facts, results, server, self._mode != "by hand", clock
@@ -187,17 +186,22 @@ class _Session:
                 roles = InlineRoles(plan, coordinator, transport, folder, self._interrupts)
             elif self._mode == "processes" and coordinator.phase != "ended":
                 roles = Supervisor(coordinator, folder, cluster.coordinator)
-            ending = Ending(plan, coordinator, folder, self._former_config)
+            ending = Ending(plan, coordinator, folder, self._resumption)
             return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
 
-    def _plan(self, config: Config, resumed: RunFolder | str | None) -> Plan:
+    def _create(self, place: RunFolder | str, plan: Plan) -> StoredRun:
+        folder = RunFolder.fresh(place) if isinstance(place, str) else place
+        self._cleanup.enter_context(folder.lock())
+        folder.create(self._config, plan.spec)
+        return StoredRun(folder)
+
+    def _plan(self, config: Config, stored: EnvSpec | None) -> Plan:
         if self._facts:
             return make_plan(config, self._facts)
         inline = self._mode == "inline"
         # An inline run goes on to use what its modules have started.
         tidying = contextlib.nullcontext() if inline else ending_new_children()
         with tidying, self._interrupts.at_once():
-            stored = resumed.read_marker()["spec"] if isinstance(resumed, RunFolder) else None
             if stored and self._mode == "by hand" and config.env.single_copy:
                 # An actor that has outlived the last coordinator holds the only copy.
                 return preflight_from_spec(config, stored)
@@ -224,10 +228,8 @@ class _Session:
             _log.info("the run has met stop.%s already. Raise or clear that to go on.", reason)
             return
         coordinator.results.note_start()
-        if self._former_config:
-            if config != self._former_config:
-                folder.write_config(config)
-            folder.summary.unlink(missing_ok=True)  # it would say that the run is over
+        if self._resumption:
+            self._resumption.begin(config)
             _log.info("going on from step %s", f"{coordinator.progress['env_steps']:,}")
         _log.info("%s on %s, in %s", config.algorithm.id, config.env.id, folder.path)
         self._cleanup.callback(folder.contact.unlink, missing_ok=True)

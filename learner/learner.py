@@ -123,6 +123,7 @@ class Learner:
             | self._trainer.metrics.counters
             | {
                 "updates": self._trainer.updates - self._first_update,
+                "checkpointed": int(bool(self._checkpoints and self._checkpoints.holds_training)),
                 "loss_sum": self._trainer.loss_sum,
                 "waited_seconds": self._watch.seconds[WAITING],
                 "refused_requests": self._publisher.server.refused,

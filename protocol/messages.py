@@ -83,6 +83,9 @@ class Welcome(Message):
     generation: Natural = 0  # how many earlier processes of its slot may still be alive
     has_trained: bool  # so that a role which finds no state of its own can say so
     resumed: bool = False  # so that its settings are fixed
+    # For the first learner, in case it finds no checkpoint.
+    had_checkpoint: bool = False
+    policy: Weights | None = None
     facts: RunFacts
     stop: dict[str, int | float | None]  # the run's stop rules, whatever the role's own config says
 

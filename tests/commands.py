@@ -14,6 +14,7 @@ from qtroupe.core.archive import ArchiveSeries
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import FORMAT, Snapshots
 from qtroupe.tracking.run_folder import RunFolder
+from qtroupe.tracking.stored_run import StoredRun
 
 
 def until(condition, seconds=90):
@@ -33,9 +34,9 @@ def free_address():
 def restore_shard(run_dir):
     """Replay as the run's newest snapshot has it."""
     folder = RunFolder(run_dir)
-    marker = folder.read_marker()
-    plan = plan_of(folder.read_config(), marker["spec"])
-    series = ArchiveSeries(folder.checkpoints / "replay-0", "snapshot", FORMAT, marker["id"], 2)
+    run = StoredRun(folder)
+    plan = plan_of(run.config.current, run.spec)
+    series = ArchiveSeries(folder.checkpoints / "replay-0", "snapshot", FORMAT, run.id, 2)
     with contextlib.closing(Snapshots(series, 60)) as snapshots:
         return snapshots.restore(lambda: Shard(plan.config, plan.layout))
 

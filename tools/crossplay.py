@@ -73,7 +73,7 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
 def _game(run: PlayRequest, env: EnvConfig) -> dict[str, Any]:
     """What tells games apart. Known rules count the same, spelled out or left to defaults."""
     game = env.model_dump(exclude={"on_error", "native"}, exclude_defaults=True)
-    parameters = game_rules(run.folder.read_marker()["spec"]).parameters
+    parameters = game_rules(run.spec).parameters
     return game | {"kwargs": parameters} if parameters else game
 
 

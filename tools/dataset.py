@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 
 def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, Any]:
-    config, spec = request.read_config(), request.folder.read_marker()["spec"]
+    config, spec = request.read_config(), request.spec
     spec.require_one_player("collect, like Minari,")
     require_extra("collect", "minari", "minari", "h5py", "PIL")
     import minari

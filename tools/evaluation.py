@@ -1,27 +1,33 @@
 """`qtroupe eval`: plays a finished run's policy."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ..actors.evaluation.rounds import finish
 from ..actors.evaluation.scoring import GameScores, play_episodes
+from ..agents.policy_file import read_policy
 from ..configs.schema import Config
 from ..core.errors import ConfigError
+from ..core.spec import EnvSpec
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
 from ..envs.opening import open_envs, probe_env
 from ..launch.startup import gc_paused
 from ..launch.user_modules import find_user_modules
 from ..tracking.run_folder import RunFolder
+from ..tracking.stored_run import StoredRun
 
 if TYPE_CHECKING:
     from ..agents.runner import PolicyRunner
 
 
-class PlayRequest(NamedTuple):
+@dataclass(frozen=True)
+class PlayRequest:
     """What a command is asked to play. `path` is a run folder, or a policy file in one."""
 
     path: Path
@@ -32,16 +38,30 @@ class PlayRequest(NamedTuple):
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.path.parent if self.path.is_file() else self.path)
+        return RunFolder(self.path.parent if self._names_file else self.path)
+
+    @functools.cached_property
+    def run(self) -> StoredRun:
+        return StoredRun(self.folder)
 
     @property
     def file(self) -> Path:
-        return self.path if self.path.is_file() else self.folder.best
+        return self.path if self._names_file else self.run.best_file
+
+    @property
+    def spec(self) -> EnvSpec:
+        return self.run.spec or read_policy(self.file).agent.env
+
+    @property
+    def _names_file(self) -> bool:
+        return self.path.is_file() or (
+            self.path.suffix == ".safetensors" and not self.path.is_dir()
+        )
 
     def read_config(self) -> Config:
         if math.isnan(self.epsilon):
             raise ConfigError("--epsilon: should be between 0 and 1")
-        return self.folder.read_config()
+        return self.run.config.current
 
     def load(self, config: Config) -> "PolicyRunner":
         """Builds the policy. It trusts the classes that the run's config names, as training did."""
@@ -57,7 +77,7 @@ class PlayRequest(NamedTuple):
     ) -> Iterator[tuple[BatchedEnvs, "PolicyRunner"]]:
         policy = self.load(config)
         spec = probe_env(config.env, self.seed, config.team, policy.agent.env)
-        self.folder.check_spec(spec)
+        self.run.check_spec(spec)
         if self.workers and spec.frames_per_step > 1:
             raise ConfigError("--workers: Atari games are played one after the other, in no pool")
         count = command_copies(config, min(width, self.episodes))

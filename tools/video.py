@@ -100,7 +100,7 @@ class _Encoder:
 
 def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[str, Any]:
     config = request.read_config()
-    spec, env = request.folder.read_marker()["spec"], config.env
+    spec, env = request.spec, config.env
     if env.library == "openspiel":
         raise ConfigError(f"video: OpenSpiel draws no pictures of {env.id}")
     find_user_modules()

@@ -4,80 +4,58 @@ A write that fails while the run goes is reported and passed over, so a full dis
 """
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from ..agents.policy_file import StoredPolicy, read_policy, write_policy
 from ..agents.spec import AgentSpec
-from ..core.archive import Archive, ArchiveSeries, DamagedError
-from ..core.errors import ConfigError, RunError
+from ..core.archive import Archive, ArchiveSeries
+from ..core.errors import RunError
 from ..core.experience import Version, Weights
 from ..core.files import write_json
 from ..core.spec import BadValueError, check_finite
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Score
 from .metrics import MetricsLog, Row
+from .policies import Kept, KeptPolicies
 from .provenance import record_start
-from .run_folder import RunFolder
+from .stored_run import STATE_FORMAT, StoredRun
+from .summary import Summary
 
-STATE_FORMAT = 1
 _KEPT_STATES = 3
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Summary:
-    """The contents of `summary.json`, and where it is."""
-
-    run_dir: Path
-    env_steps: int
-    updates: int
-    seconds: float
-    eval_return: float | None
-    """The score of `best.safetensors`."""
-    final_eval_return: float | None
-    """The score of `last.safetensors`."""
-    stop_reason: str
-    """`env_steps`, `seconds`, `eval_return`, `interrupted` or `failed`."""
-    error: str | None
-    frames: int | None = None
-    """Of the emulator, where a step has several."""
-
-
 class Results:
-    """The coordinator's writer of a run folder. It knows the best and the final weights."""
+    """The coordinator's writer of a run folder. It knows the best and the final weights.
 
-    def __init__(self, folder: RunFolder, agent: AgentSpec) -> None:
-        self.run_id: str = folder.read_marker()["id"]
-        # The score is in the file with its weights, so no crash can part them.
-        best = _read_if_whole(folder.best)
-        self.best_return = best.eval_return if best else None
+    `stored` is what the folder held at this start.
+    """
+
+    def __init__(self, stored: StoredRun, agent: AgentSpec) -> None:
+        self.stored, self.run_id = stored, stored.id
+        self.had_checkpoint = stored.had_checkpoint
         self.latest_return: float | None = None
         self.final_return: float | None = None
         self.final_weights: Weights | None = None
-        self._folder, self._agent = folder, agent
+        self._folder, self._policies = stored.folder, KeptPolicies(stored, agent)
         self._states = ArchiveSeries(
-            folder.checkpoints / "coordinator", "state", STATE_FORMAT, self.run_id, _KEPT_STATES
+            stored.folder.states, "state", STATE_FORMAT, self.run_id, _KEPT_STATES
         )
         self._metrics: MetricsLog | None = None
         self._processes: dict[tuple[str, int], int] = {}
         self._processes_changed = False
-        self._unsaved_best: Weights | None = None
-        self._newest_scored: Weights | None = None
         self._scored: tuple[Version, bool] | None = None
         self._warned: set[str] = set()
 
-    def load_state(self) -> dict[str, Any] | None:
-        try:
-            return self._states.newest(lambda archive: archive.facts)
-        except DamagedError as error:
-            raise ConfigError(
-                f"{error}. Remove {self._states.folder} to go on with the counters at 0."
-            ) from None
+    @property
+    def best_return(self) -> float | None:
+        return self._policies.best and self._policies.best.score
+
+    @property
+    def newest_weights(self) -> Weights | None:
+        """Those of the last policy, from which a learner without a checkpoint can go on."""
+        return self._policies.last and self._policies.last.weights
 
     def save_state(self, state: dict[str, Any]) -> None:
         with self._passing_over("the run's state"):
@@ -110,15 +88,14 @@ class Results:
         if self._scored == (weights.version, score.final):  # sent again
             return
         self._scored, self.latest_return = (weights.version, score.final), score.mean_return
-        self._newest_scored = weights
+        kept = Kept(weights, score.mean_return)
+        self._policies.offer_best(kept, score.confirmed)
         if score.final:
-            self.final_return = score.mean_return
-        if self.best_return is None or score.mean_return >= self.best_return:
-            self.best_return, self._unsaved_best = score.mean_return, weights
+            self.final_return = self._policies.offer_last(kept).score
+        elif self.final_weights is None:  # so a killed run leaves a recent policy
+            self._policies.offer_last(kept)
         with self._passing_over("a policy"):
-            self._write_best()
-            if score.final or self.final_weights is None:  # so a killed run leaves a recent policy
-                write_policy(self._folder.last, self._agent, weights, score.mean_return)
+            self._policies.write()
         if score.cut:
             self._warn_once(
                 "cuts",
@@ -140,41 +117,33 @@ class Results:
         )
 
     def add_final_weights(self, weights: Weights) -> None:
-        scored = self._newest_scored
-        if scored and scored.version.updates > weights.version.updates:
-            weights = scored  # the learner has come back from an older checkpoint
-        self.final_weights, self.final_return = _checked(weights), None
+        """Newer ones stand, if the learner has come back from an older checkpoint."""
+        last = self._policies.offer_last(Kept(_checked(weights), None))
+        self.final_weights, self.final_return = last
         with self._passing_over("a policy"):
-            write_policy(self._folder.last, self._agent, weights)
+            self._policies.write()
 
-    def recall_final_weights(self) -> None:
-        """Reads them back, for a run that had already stopped when this process started."""
-        if last := _read_if_whole(self._folder.last):
-            self.final_weights = Weights(Version("", last.updates), 0, last.arrays)
-            self.final_return = last.eval_return
+    def recall_final_weights(self) -> bool:
+        """For a run that had stopped before this process started. False if their file is lost."""
+        if self._policies.found_last and self._policies.last:
+            self.final_weights, self.final_return = self._policies.last
+        return self._policies.found_last
 
     def conclude(self, progress: Row, stop_reason: str, error: str | None) -> Summary:
         self.write_metrics("progress", progress)
-        summary = Summary(
+        if self.final_weights and self.best_return is None:  # it stopped before any evaluation
+            self._policies.offer_best(Kept(self.final_weights, None))
+        summary = Summary.at(
+            progress,
             run_dir=self._folder.path,
-            env_steps=int(progress["env_steps"]),
-            updates=int(progress["updates"]),
-            seconds=progress["seconds"],
             eval_return=self.best_return,
             final_eval_return=self.final_return,
             stop_reason=stop_reason,
             error=error,
-            frames=int(progress["frames"]) if "frames" in progress else None,
         )
-        fields = dataclasses.asdict(summary)
-        del fields["run_dir"]  # the folder may move
-        if self.best_return is None:  # it stopped before any evaluation
-            self._unsaved_best = self.final_weights
         try:
-            self._write_best()
-            if self.final_weights:
-                write_policy(self._folder.last, self._agent, self.final_weights, self.final_return)
-            write_json(self._folder.summary, fields)
+            self._policies.write()
+            write_json(self._folder.summary, summary.as_stored())
         except OSError as problem:
             cause = f"{error}\n" if error else ""
             raise RunError(
@@ -188,11 +157,6 @@ class Results:
             with self._passing_over("metrics"):
                 self._metrics.close()
 
-    def _write_best(self) -> None:
-        if self._unsaved_best:
-            write_policy(self._folder.best, self._agent, self._unsaved_best, self.best_return)
-            self._unsaved_best = None
-
     @contextlib.contextmanager
     def _passing_over(self, what: str) -> Iterator[None]:
         try:
@@ -204,16 +168,6 @@ class Results:
         if topic not in self._warned:
             self._warned.add(topic)
             _log.warning("%s", warning)
-
-
-def _read_if_whole(path: Path) -> StoredPolicy | None:
-    if not path.exists():
-        return None
-    try:
-        return read_policy(path)
-    except ConfigError as error:
-        _log.warning("%s. A later evaluation will replace it.", error)
-        return None
 
 
 def _checked(weights: Weights) -> Weights:

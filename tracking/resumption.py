@@ -66,8 +66,7 @@ class Resumption:
 
     def confirm(self) -> None:
         """Records the settings, with which the run has now trained."""
-        with contextlib.suppress(ConfigError):  # a full disk, which the results report
-            self._write_marker(self._text)
+        self._write_marker(self._text)
 
     def undo(self) -> None:
         """Puts back the former settings, because the new ones do not work."""
@@ -75,7 +74,9 @@ class Resumption:
             self._run.folder.write(path, data)
 
     def _write_marker(self, record: str | None) -> None:
-        self._write(self._run.folder.marker, dump_marker(Marker(self._run.id, self._spec, record)))
+        marker = Marker(self._run.id, self._spec, record)
+        with contextlib.suppress(ConfigError):  # a full disk stops no training
+            self._write(self._run.folder.marker, dump_marker(marker))
 
     def _write(self, path: Path, data: bytes) -> None:
         with contextlib.suppress(OSError):

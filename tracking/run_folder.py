@@ -7,15 +7,15 @@ import shutil
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 from ..agents.policy_file import BEST, LAST
-from ..configs.loading import RUN_CONFIG, RUN_MARKER, Overrides, dump_config, load_config
+from ..configs.loading import RUN_CONFIG, RUN_MARKER, dump_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.files import BusyError, is_locked, lock_folder, user_path, write_atomic
 from ..core.spec import EnvSpec
-from .records import Marker, dump_marker, new_run_id, parse_marker
+from .records import Marker, dump_marker, new_run_id
 
 _LOCK_TRIES = 5
 
@@ -107,23 +107,6 @@ class RunFolder:
         for file in (self.marker, *self._files()):
             file.unlink(missing_ok=True)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
-
-    def write_config(self, config: Config) -> None:
-        self.write(self.config, dump_config(config).encode())
-
-    def read_marker(self) -> dict[str, Any]:
-        try:
-            return vars(parse_marker(self.marker))
-        except (OSError, ValueError, TypeError) as error:
-            raise ConfigError(f"{self.path} is no run folder: {error}") from None
-
-    def read_config(self, overrides: Overrides = ()) -> Config:
-        self.read_marker()
-        return load_config(self.config, overrides)
-
-    def check_spec(self, spec: EnvSpec) -> None:
-        if spec != self.read_marker()["spec"]:
-            raise ConfigError(f"env.id: the environment no longer has the spaces of {self.path}")
 
     def log_of(self, role: str, index: int) -> Path:
         """The path of a role's log file. It creates `logs/` if need be."""

@@ -224,6 +224,8 @@ class StoredRun:
         with self._noting():
             _ = self.ending, self.state
         _ = self.progress, self.starts, self.policies
+        if self.folder.processes.exists():
+            self._read(self.folder.processes, json.loads)
         if not archives or self.is_live:  # whose archives come and go
             return
         for path in self._archives():

@@ -49,8 +49,11 @@ class LearnerRunner(RoleRunner):
             return
         series = context.open_series("learner", "checkpoint", checkpoints.FORMAT)
         self._checkpoints = checkpoints.Checkpoints(series, config.checkpoint.every, trainer)
-        self._checkpoints.restore()
-        if context.welcome.has_trained and not trainer.updates:
+        welcome, allowed = context.welcome, config.checkpoint.if_lost == "use_policy"
+        self._checkpoints.restore(
+            checkpoints.Fallback(welcome.had_checkpoint, allowed, welcome.policy)
+        )
+        if welcome.has_trained and not trainer.updates:
             _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
         every = config.learner.publish_every
         self._publisher = Publisher(

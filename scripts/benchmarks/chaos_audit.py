@@ -20,6 +20,7 @@ from qtroupe.replay.blocks import SERIAL
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
 from qtroupe.tracking.run_folder import RunFolder
+from qtroupe.tracking.stored_run import StoredRun
 
 _STEMS = {"coordinator": "state", "replay": "snapshot", "learner": "checkpoint"}
 _ANY_FORMAT = 2**31
@@ -49,8 +50,9 @@ class Auditor:
         self.counts: Counter[str] = Counter()
         self._scratch, self._problems = scratch, problems
         self._run = RunFolder(cluster.find("coordinator").folder)
-        marker = self._run.read_marker()
-        self._run_id, self._plan = marker["id"], plan_for(self._run.read_config(), marker["spec"])
+        stored = StoredRun(self._run)
+        assert stored.spec
+        self._run_id, self._plan = stored.id, plan_for(stored.config.current, stored.spec)
         # Of the snapshot that was restored last.
         self._blocks: dict[int, bytes] = {}
         self._added = self._steps = 0

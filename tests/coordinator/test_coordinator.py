@@ -27,6 +27,7 @@ from qtroupe.protocol.messages import Orders, Register, Score
 from qtroupe.protocol.sockets import Server
 from qtroupe.tracking.results import Results
 from qtroupe.tracking.run_folder import RunFolder
+from qtroupe.tracking.stored_run import StoredRun
 
 
 class Run:
@@ -40,7 +41,7 @@ class Run:
         self.coordinator = Coordinator(
             plan.config,
             plan.facts,
-            Results(self.folder, plan.agent),
+            Results(StoredRun(self.folder), plan.agent),
             self.server,
             False,
             lambda: self.now,
@@ -54,7 +55,7 @@ class Run:
 
     def restart(self):
         self.coordinator.results.close()
-        results = Results(self.folder, self.plan.agent)
+        results = Results(StoredRun(self.folder), self.plan.agent)
         self.coordinator = Coordinator(
             self.plan.config, self.plan.facts, results, self.server, False, lambda: self.now
         )

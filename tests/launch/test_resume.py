@@ -23,6 +23,7 @@ from qtroupe.replay.server import ReplayServer
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.status import fetch_status
 from qtroupe.tracking.run_folder import RunFolder
+from qtroupe.tracking.stored_run import StoredRun
 
 STORED = sorted(Path(__file__).parents[1].glob("stored/run-*"))
 
@@ -120,7 +121,8 @@ def test_damaged_newest_files_and_half_a_line_of_metrics_do_not_stop_a_resume(
 
 
 def test_a_full_disk_fails_the_run_by_name_and_loses_nothing(moved, commands, monkeypatch):
-    (moved / "config.yaml").write_text((moved / "config.yaml").read_text().replace("600,", "1200,"))
+    config = moved / "config.yaml"
+    config.write_text(config.read_text().replace("env_steps: 600", "env_steps: 1200"))
     saved = {
         path: data for path, data in files(moved).items() if path.suffix in (".npz", ".safetensors")
     }
@@ -157,9 +159,9 @@ def test_runs_stored_by_earlier_releases_open_whole(stored, tmp_path):
 @pytest.mark.parametrize("stored", STORED[:2], ids=lambda path: path.name)
 def test_a_checkpoint_of_format_1_gives_back_both_networks_and_adam(stored, tmp_path):
     folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
-    marker = folder.read_marker()
-    trainer = Trainer(plan_of(folder.read_config(), marker["spec"]).agent)
-    series = ArchiveSeries(folder.checkpoints / "learner", "checkpoint", 2, marker["id"], 2)
+    run = StoredRun(folder)
+    trainer = Trainer(plan_of(run.config.current, run.spec).agent)
+    series = ArchiveSeries(folder.checkpoints / "learner", "checkpoint", 2, run.id, 2)
     with contextlib.closing(series):
         Checkpoints(series, 60, trainer).restore()
         facts, arrays = series.read(series.paths()[0])

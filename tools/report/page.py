@@ -80,6 +80,8 @@ def _page(groups: Sequence[Group], drawn: Sequence[tuple[str, Figure]]) -> str:
         ]
     heads = ["run", "seed", "last return", "stopped by", "git commit", "first command"]
     parts += ["<h2>Runs</h2>", _table(heads, map(_run_row, runs))]
+    if notices := [[run.name, notice] for run in runs for notice in run.notices]:
+        parts += ["<h2>Files that are not whole</h2>", _table(["run", "notice"], notices)]
     return "\n".join(parts) + "\n</html>\n"
 
 
