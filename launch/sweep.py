@@ -15,6 +15,7 @@ from ..configs.changes import check_same_experiment
 from ..configs.loading import dump_config, load_config
 from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
+from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..core.files import lock_folder, user_path, write_atomic
 from ..tracking.resumption import check_checkpoint
@@ -129,8 +130,9 @@ def taking_over(trials: list[Trial]) -> Iterator[None]:
     folder = trials[0].file.parent
     with lock_folder(folder):
         check_not_queued(folder / JOB_ID, trials[0].home)
-        for trial in trials:
-            write_file(trial.file, dump_config(trial.config))
+        with drafts(*(trial.file for trial in trials)) as written:
+            for draft, trial in zip(written, trials, strict=True):
+                draft.write_text(dump_config(trial.config), "utf-8")
         yield
 
 
