@@ -75,7 +75,7 @@ class PolicyRunner:
             self.algorithm = build_algorithm(agent, mixed=mixed)
         move_to(self.algorithm, device)
         self.agent, self.network = agent, self.algorithm.network
-        self._device = CPU if device == CPU else device
+        self.device = CPU if device == CPU else device
         # Transitions do not store these, so no network that is trained on them can read them.
         self._unread = () if self.algorithm.items == "sequences" else (PREVIOUS_ACTION, REWARD)
         self.state_shape = state_shape_of(self.network)
@@ -107,7 +107,7 @@ class PolicyRunner:
     @torch.inference_mode()
     def forward(self, rows: Arrays, state: np.ndarray | None, decides: bool) -> Forward:
         """The first half of a step, which a server makes for many requests at once."""
-        device = self._device
+        device = self.device
         tensors = {
             name: to_tensor(column[None], device)
             for name, column in rows.items()

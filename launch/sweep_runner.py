@@ -8,6 +8,7 @@ import time
 
 from ..core.errors import RunError
 from ..core.machine import usable_cpus, usable_memory
+from .gpus import FIRST_GPU, gpus_wanted
 from .interrupts import Interrupts, pausing
 from .progress import outliving_the_reader
 from .sweep import Trial, cpus_of, trial_command
@@ -73,10 +74,11 @@ def _end(process: subprocess.Popen) -> None:
 def _start(trial: Trial, inline: bool, place: int, jobs: int) -> subprocess.Popen:
     """Starts a trial's process, on the share of the CPUs that belongs to its `place` of `jobs`."""
     command = [*trial_command(inline), trial.file, trial.folder.path]
+    env = os.environ | {FIRST_GPU: str(place * gpus_wanted(trial.config))}
     with trial.file.with_suffix(".log").open("ab") as log:
         # In a group of its own, so that Ctrl-C reaches it once, from here.
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, process_group=0
         )
     # Runs size their threads by the CPUs that they may use.
     if hasattr(os, "sched_getaffinity") and jobs <= len(cpus := sorted(os.sched_getaffinity(0))):

@@ -14,6 +14,7 @@ from ..agents.policy_file import read_policy
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec
+from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
 from ..envs.opening import open_envs, probe_env
@@ -78,7 +79,7 @@ class PlayRequest:
         policy = self.load(config)
         spec = probe_env(config.env, self.seed, config.team, policy.agent.env)
         self.run.check_spec(spec)
-        if self.workers and spec.frames_per_step > 1:
+        if self.workers and plays_atari(config.env):
             raise ConfigError("--workers: Atari games are played one after the other, in no pool")
         count = command_copies(config, min(width, self.episodes))
         envs = open_envs(

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import time
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ from ...core import seeds
 from ...protocol.clients import ReplayWriter, WeightsReader
 from ...protocol.membership import Membership
 from ...protocol.messages import Role
+from ..gpus import gpu_place
 from ..plan import Plan
 from .learner_runner import LearnerRunner
 from .runner import WEIGHTS, RoleContext, RoleLoop, RoleRunner
@@ -59,12 +59,15 @@ class InferenceRunner(RoleRunner):
     def __init__(self, context: RoleContext) -> None:
         import torch
 
+        from ...agents.devices import describe_device
+
         super().__init__(context)
         options = self._config.inference
         if self.membership.transport.run_servers is None:  # inline, the threads are the learner's
             torch.set_num_threads(options.threads)
-        on_this_host = int(os.environ.get("LOCAL_RANK", self._index))
-        self._policy = acting_policy(context.plan, options.device, on_this_host)
+        place = gpu_place(self._config, "inference", self._index)
+        self._policy = acting_policy(context.plan, options.device, place)
+        self._announce_device("serving", describe_device(self._policy.device))
         self._server = context.listen()
         self._peers = {WEIGHTS}
 
@@ -86,6 +89,8 @@ class ActorRunner(RoleRunner):
         config, actors = self._config, self._config.actors
         remote = actors.inference == "remote"
         self._policy = None if remote else acting_policy(context.plan, "cpu")
+        if self._policy:
+            self._announce_device("acting")
         seed = seeds.training_seed(config.seed, context.welcome.lease, actors.envs)
         self._envs = _open_own_envs(
             context, actors.envs, workers=actors.workers, seed=seed, timeout=config.cluster.timeout
@@ -129,6 +134,7 @@ class EvaluatorRunner(RoleRunner):
         super().__init__(context)
         envs = _open_own_envs(context, _scored_at_once(context.plan), scoring=True)
         self._scorer = _scorer(context.plan, envs, context.welcome.lease)
+        self._announce_device("evaluating")
         self._peers = {WEIGHTS}
 
     def _build(self) -> RoleLoop:

@@ -45,6 +45,8 @@ def test_three_actors_share_a_budget_and_fill_the_run_folder(commands):
         assert with_torch == {"learner", "actor", "evaluator"}
     output, errors = process.communicate()
     assert (process.returncode, errors, commands.survivors()) == (0, "", [])
+    for role, work in [("learner", "training"), ("actor 0", "acting"), ("evaluator", "evaluating")]:
+        assert f"{role}: {work} on " in output
     assert "steps: " in output and "\x1b" not in output and "\r" not in output
 
     summary, last = commands.read("summary.json"), commands.metrics("progress")[-1]
