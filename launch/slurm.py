@@ -13,7 +13,7 @@ from ..configs.schema import Config
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..protocol.keys import read_keys, write_keys
-from ..tracking.resumption import Resumption, check_checkpoint, open_place
+from ..tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from .preflight import preflight
@@ -125,6 +125,7 @@ def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | N
         _check_idle(folder)
     if stored:
         stored.survey()
+        check_environment(stored, config)
         check_checkpoint(stored, config)
     elif folder:
         folder.check_unused()

@@ -22,7 +22,7 @@ from ..core.spec import EnvSpec
 from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
 from ..tracking.results import Results
-from ..tracking.resumption import Resumption, check_checkpoint, open_place
+from ..tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
@@ -151,6 +151,7 @@ class _Session:
             if stored:
                 cleanup.enter_context(stored.lock())
                 stored.survey(archives=False)  # each role names its own
+                check_environment(stored, config)
                 if self._mode != "by hand":  # where the learner may have another folder
                     check_checkpoint(stored, config)
             cluster = self._cluster()

@@ -107,5 +107,6 @@ class Checkpoints:
 
     def save(self) -> None:
         if self._saved_updates != self._trainer.updates:
+            self._series.folder.mkdir(parents=True, exist_ok=True)  # if it was deleted meanwhile
             self._series.add(self._trainer.export_state())
             self._saved_updates = self._trainer.updates

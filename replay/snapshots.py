@@ -170,6 +170,8 @@ class Snapshots:
             table.restore(live, piece.first_record, strip_prefix("records", stored))
         for slot, incarnation, stored_chunk in facts["senders"]:
             sender = shard.senders.find(slot, incarnation)
+            if len(arrays[f"next_number/{slot}"]) != len(sender.streams.next_number):
+                raise ValueError("actors.envs differs")
             sender.stored = stored_chunk
             sender.streams.next_number[:] = arrays[f"next_number/{slot}"]
             sender.streams.recent[:] = table.blocks.reserved_slots(live, arrays[f"recent/{slot}"])

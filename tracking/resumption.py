@@ -39,6 +39,20 @@ def check_checkpoint(run: StoredRun, config: Config) -> None:
         raise lost_checkpoint(fault)
 
 
+def check_environment(run: StoredRun, config: Config) -> None:
+    """Refuses other `env` settings before they are tried, and so can fail in their own ways."""
+    trained = run.config.trained
+    _check_settings(run, trained.model_copy(update={"env": config.env}), trained)
+
+
+def _check_settings(run: StoredRun, config: Config, trained: Config) -> None:
+    try:
+        check_resumable(config, trained)
+    except ConfigError as error:
+        edited = run.config.current != run.config.trained
+        raise ConfigError(f"{error}\n{run.config.way_back}" if edited else str(error)) from None
+
+
 class Resumption:
     """One start of a stored run as `agent`. Raises ConfigError if what is stored does not fit."""
 
@@ -46,11 +60,7 @@ class Resumption:
         self._run, self._spec = run, agent.env
         self._former: dict[Path, bytes] = {}
         self._text = ""
-        try:
-            check_resumable(agent.config, with_defaults(run.config.trained, defaults))
-        except ConfigError as error:
-            edited = run.config.is_recorded and run.config.current != run.config.trained
-            raise ConfigError(f"{error}\n{run.config.way_back}" if edited else str(error)) from None
+        _check_settings(run, agent.config, with_defaults(run.config.trained, defaults))
         run.check_spec(agent.env)
         if not run.config.is_recorded:
             self._check_policies(agent)

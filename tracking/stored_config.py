@@ -21,7 +21,7 @@ class StoredConfig:
     def __init__(self, path: Path, record: str | None, notice: Callable[[str], None]) -> None:
         self._path, self._record, self._notice = path, record or "", notice
         try:
-            self._recorded = load_run_config(record) if record else None
+            self._recorded = _load(record.encode()) if record else None
         except ConfigError as error:
             self._record, self._recorded = "", None
             notice(f"{path.with_name(RUN_MARKER)} is damaged (in its config, {error})")
@@ -43,7 +43,7 @@ class StoredConfig:
                 self._notice(self._seems_cut)
             return config
         try:
-            config = self._recorded if self._text == self._record.encode() else self._parse()
+            config = self._parse()
         except ConfigError as error:
             self._notice(f"{error}\nUsing the settings that the run has recorded.")
             return self._recorded
@@ -59,7 +59,7 @@ class StoredConfig:
             raise ConfigError(f"{error}\n{self.way_back}" if self._record else str(error)) from None
         if not self._record and _lacks_its_end(config):
             raise ConfigError(f"{self._seems_cut}. The run has no other record, so restore it.")
-        return load_run_config(self._text, overrides, self._record)
+        return load_run_config(self._text, overrides, self._record) if overrides else config
 
     def check_unedited(self) -> None:
         """For a start with settings from elsewhere, which would drop the file's edits silently."""
@@ -74,7 +74,7 @@ class StoredConfig:
         """`config` as the file should hold it: in the user's own words, if those say the same."""
         text = self._text.decode(errors="replace")
         try:
-            same = load_run_config(text).model_dump() == config.model_dump()
+            same = _load(text.encode()).model_dump() == config.model_dump()
         except ConfigError:
             same = False
         return text if same else dump_config(config)
@@ -104,9 +104,14 @@ class StoredConfig:
     def _parse(self) -> Config:
         text = self._text
         try:
-            return load_run_config(text, record=self._record)
+            return _load(text) if text == self._record.encode() else _load(text, self._record)
         except ConfigError as error:
             raise ConfigError(f"{self._path} is not valid: {error}") from None
+
+
+@functools.lru_cache(4)  # parsing is slow, and the file is nearly always its record
+def _load(text: bytes, record: str = "") -> Config:
+    return load_run_config(text, record=record)
 
 
 def _lacks_its_end(config: Config) -> bool:

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_coordinator import Run
 
 from qtroupe.agents.policy_file import read_policy
 from qtroupe.cli.formatting import format_status
+from qtroupe.configs.loading import dump_config
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.launch.slurm import submit
 from qtroupe.launch.sweep import plan_sweep, prepare
 from qtroupe.launch.training import carry_on, coordinate
+from qtroupe.protocol.membership import Membership
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.report.curves import group_runs, read_runs
 from qtroupe.tools.report.page import write_report
@@ -172,6 +175,21 @@ def test_a_learner_refuses_by_itself_where_nobody_can_check_for_it(run, monkeypa
     assert before.items() <= files(run).items()
 
 
+def test_a_learner_that_joins_later_is_told_what_it_should_find(tmp_path, transport):
+    def successor(checkpointed):
+        run.roles["learner"].counters = lambda: {"checkpointed": checkpointed}
+        run.roles["learner"].leave("crashed")
+        run.restart()
+        run.roles["learner"] = member = Membership(transport, "inproc://c", "learner", 60)
+        return member.register(dump_config(run.plan.config), None, lambda: False)
+
+    run = Run(tmp_path, transport)
+    run.score(7, 1)
+    first = successor(checkpointed=0)
+    assert not first.had_checkpoint and first.policy.arrays["w"] == [7]
+    assert successor(checkpointed=1).had_checkpoint and successor(checkpointed=0).had_checkpoint
+
+
 def test_a_run_that_died_before_its_first_checkpoint_goes_on_from_its_policy(
     source, tmp_path, monkeypatch, said
 ):
@@ -206,7 +224,7 @@ def test_a_lost_last_policy_comes_back_from_the_checkpoint(run):
     [
         ("agent.gamma", "gamma: 0.99", "gamma: 0.5"),
         ("actors.envs", "envs: 2", "envs: 3"),
-        ("env.max_episode_steps", "max_episode_steps: null", "max_episode_steps: 7"),
+        ("env.kwargs", "  kwargs: {}", "  kwargs: {unknown: 7}"),
     ],
 )
 def test_an_edited_config_follows_the_rules_for_overrides(run, source, key, old, new, said):
