@@ -51,6 +51,8 @@ def take_sample(
 
     Items overlap, so each gives only the `stride` steps from its `anchor` time to the next item's,
     and the last of an episode gives the final observation too. Then every stored row counts once.
+    Only items of one step, and sequences that do not overlap at `n_step` 1, cannot tell a final row
+    from the next item's first, and give both.
     """
     times, players = len(next(iter(batch.rows.values()))), next(iter(rows.values())).shape[2]
     time, after = np.arange(times)[:, None, None] - anchor, batch.after[:, None]

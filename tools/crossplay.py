@@ -14,6 +14,7 @@ from ..actors.evaluation.scoring import play_episodes
 from ..configs.schema import EnvConfig, TeamConfig
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
+from ..core.seeds import seed_global_generators
 from ..core.spec import GREEDY_MOVE, SEAT
 from ..envs.copies import command_copies
 from ..envs.multiagent.games import with_extras
@@ -47,6 +48,7 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
     seat, move = (any(p.agent.env.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
     spec = with_extras(spec, seat, move)
     count = command_copies(configs[0], min(_WIDTH, request.episodes))
+    seed_global_generators(request.seed)
     envs = open_envs(env, spec, count, True, request.workers, request.seed)
 
     def pair(first: Any, second: Any) -> dict[str, Any]:

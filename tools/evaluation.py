@@ -13,6 +13,7 @@ from ..actors.evaluation.scoring import GameScores, play_episodes
 from ..agents.policy_file import read_policy
 from ..configs.schema import Config
 from ..core.errors import ConfigError
+from ..core.seeds import seed_global_generators
 from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs
@@ -81,6 +82,7 @@ class PlayRequest:
         self.run.check_spec(spec)
         if self.workers and plays_atari(config.env):
             raise ConfigError("--workers: Atari games are played one after the other, in no pool")
+        seed_global_generators(self.seed)
         count = command_copies(config, min(width, self.episodes))
         envs = open_envs(
             config.env, spec, count, True, self.workers, self.seed, config.cluster.timeout, singly

@@ -5,7 +5,6 @@ import os
 import shutil
 from pathlib import Path
 
-from ...core import seeds
 from ...core.errors import ConfigError
 from ...core.experience import Weights
 from ...core.machine import usable_cpus
@@ -26,8 +25,6 @@ class LearnerRunner(RoleRunner):
     """Builds a learner. The first of a group restores the checkpoint, and serves weights."""
 
     def __init__(self, context: RoleContext) -> None:
-        import torch
-
         from ...agents.devices import describe_device
         from ...learner import checkpoints
         from ...learner.learner import Publisher
@@ -38,8 +35,6 @@ class LearnerRunner(RoleRunner):
         place = gpu_place(config, "learner", self._index)
         self._trainer = trainer = Trainer(context.plan.agent, place)
         self._announce_device("training", describe_device(trainer.device))
-        # For the random numbers of a loss or of dropout.
-        torch.manual_seed(seeds.torch_seed(config.seed, "learner", context.welcome.lease))
         self._budget_threads()
         self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
         self._peers = set(self._shards) | ({_RENDEZVOUS} if config.learner.count > 1 else set())

@@ -11,6 +11,7 @@ from torch import nn
 
 from qtroupe.launch import train
 from qtroupe.launch.roles.runner import RoleRunner
+from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 
 def draws():
@@ -59,9 +60,14 @@ def test_inline_runs_and_their_evaluations_follow_from_the_seed(tmp_path):
         weights = (tmp_path / name / "last.safetensors").read_bytes()
         return weights, summary.final_eval_return
 
+    def returns(seed):
+        draws()
+        return evaluate_run(PlayRequest(tmp_path / "first", 3, seed, 0))["returns"]
+
     first = outcome("first", 0)
     assert outcome("again", 0) == first
     assert outcome("other", 1)[1] != first[1]
+    assert returns(5) == returns(5) != returns(6)
 
 
 def test_each_role_has_draws_of_its_own_that_follow_from_the_seed(tmp_path, monkeypatch):
