@@ -17,6 +17,7 @@ Built = TypeVar("Built")
 class _Visits(threading.local):
     def __init__(self) -> None:
         self.came_from: list[str | None] = []  # the directory before each open `OwnDirectory`
+        self.is_main = threading.current_thread() is threading.main_thread()
 
 
 _visits = _Visits()
@@ -40,7 +41,7 @@ class OwnDirectory:
         self._owner, self._entered = owner, None
 
     def __enter__(self) -> None:
-        if threading.current_thread() is threading.main_thread():
+        if _visits.is_main:
             _visits.came_from.append(here := _current())
             own = _moved_to.get(self._owner)
             self._entered = own if own and _move(own) else here

@@ -43,7 +43,7 @@ def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
             info = {key: one[0] for key, one in info.items() if isinstance(one, np.ndarray)}
         return check_masks(name, reader, observation, info, last)
 
-    mask = look(*returned, False)
+    mask = look(returned[0], returned[1], False)
     if not vector:
         _note_unseen(config, env, returned[0])
     action = spec.action_start + (0 if mask is None else int(mask.argmax()))

@@ -237,7 +237,7 @@ def _layers(env: Any) -> Iterator[Any]:
     yield env
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
         yield from _layers(env.env)
-    elif "aec_env" in vars(env):  # the one wrapper of PettingZoo that forwards no attributes
+    elif hasattr(env, "aec_env"):  # the one wrapper of PettingZoo that forwards no attributes
         yield env.aec_env
 
 

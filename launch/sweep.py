@@ -119,7 +119,8 @@ def prepare(trials: list[Trial], inline: bool) -> float:
             trial.folder.check_unused()
         unseeded = repr(trial.config.model_copy(update={"seed": 0}))
         if unseeded not in needs and not trial.is_finished:
-            plan = preflight(trial.config, imports_algorithm=True)
+            stored = trial.stored and trial.stored.spec
+            plan = preflight(trial.config, imports_algorithm=True, stored=stored)
             needs[unseeded] = sum(run_bytes(plan, inline).values())
     return max(needs.values(), default=0)
 

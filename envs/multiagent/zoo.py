@@ -28,7 +28,7 @@ class ZooGame(Game):
     def __init__(self, config: EnvConfig, env: Any, takes_turns: bool) -> None:
         self._id = env_id = config.id
         self._env, self._agents = env, list(getattr(env, "possible_agents", ()))
-        if not (callable(env.observation_space) and callable(env.action_space)):
+        if not all(map(callable, (env.observation_space, env.action_space))):
             raise breach(env_id, "its spaces are attributes", "Make each a method of the agent.")
         self._seats = [
             describe_spaces(

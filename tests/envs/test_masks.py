@@ -3,12 +3,9 @@
 import contextlib
 import dataclasses
 
-import gymnasium as gym
 import numpy as np
-import pettingzoo
 import pytest
-from gymnasium import spaces
-from gymnasium.vector import SyncVectorEnv
+from masked_envs import LENGTH, START, Contrary, Masker, NeedsState, Pair, Turning, legal_at
 from rig import plan_of
 
 from qtroupe.actors import Choice, EpisodeCollector
@@ -18,89 +15,6 @@ from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.envs import EnvPool
 from qtroupe.envs.opening import open_envs, probe_env
-
-START, LENGTH = 5, 4
-FLAGS = spaces.MultiBinary(3)
-TIME = spaces.Discrete(LENGTH + 1)
-
-
-def legal_at(time):
-    return np.arange(3) != np.asarray(time)[..., None] % 3
-
-
-class Turning(gym.Env):
-    """Forbids another action at each step. `way` says how it tells: `place:name[:form]`."""
-
-    action_space = spaces.Discrete(3, start=START)
-
-    def __init__(self, way, since=0):
-        self.place, self.name, self.form, *_ = *way.split(":"), "flags"
-        self.since, fields = since, {"obs": TIME}
-        if self.place == "observation":
-            fields[self.name] = FLAGS
-        if self.place == "nested":
-            fields["agent"] = spaces.Dict({self.name: FLAGS})
-        if self.place == "method":
-            setattr(self, self.name, self.ask)
-        self.observation_space = spaces.Dict(fields)
-
-    def ask(self):
-        assert self.t < LENGTH, "asked after the end"
-        return self.told()
-
-    def told(self):
-        legal = legal_at(self.t)
-        return {
-            "flags": legal.astype(np.int8),
-            "bools": legal.tolist(),
-            "list": (START + np.flatnonzero(legal)).tolist(),
-            "short": legal[:2],
-            "logits": np.where(legal, 0, -1e9),
-            "count": 2,
-        }[self.form]
-
-    def show(self):
-        observation, given = {"obs": self.t}, {self.name: self.told()}
-        observation |= {"observation": given, "nested": {"agent": given}}.get(self.place, {})
-        if self.place == "attribute":
-            setattr(self, self.name, self.told())
-        return observation, given if self.place == "info" and self.t >= self.since else {}
-
-    def reset(self, *, seed=None, options=None):
-        self.t = 0
-        return self.show()
-
-    def step(self, action):
-        self.t += 1
-        observation, info = self.show()
-        return observation, 0.0, self.t == LENGTH, False, info
-
-
-class Masker(gym.Wrapper):
-    def action_masks(self):
-        return legal_at(self.unwrapped.t)
-
-
-class Contrary(gym.Wrapper):
-    def action_masks(self):
-        return ~legal_at(self.unwrapped.t)
-
-
-class NeedsState(gym.Wrapper):
-    def action_mask(self, state):
-        return legal_at(state)
-
-
-def vector(num_envs, **kwargs):
-    return SyncVectorEnv([lambda: Turning(**kwargs)] * num_envs)
-
-
-def silent_vector(num_envs, way):
-    return vector(num_envs, way="none:none")
-
-
-gym.register("TurningVector-v0", vector_entry_point=vector)
-gym.register("TurningSilent-v0", Turning, vector_entry_point=silent_vector)
 
 
 def configured(way, **env):
@@ -193,15 +107,15 @@ def test_a_mask_that_cannot_be_used_is_refused_with_a_way_out_that_works(way, en
     assert probe_env(configured(way, **env, mask=None).env, 0).mask_source is None
 
 
-@pytest.mark.parametrize("form", [{}, {"id": "TurningVector-v0"}])
-def test_a_mask_that_comes_late_is_refused_until_it_is_announced(form):
+@pytest.mark.parametrize(("form", "workers"), [({}, 0), ({}, 1), ({"id": "TurningVector-v0"}, 0)])
+def test_a_mask_that_comes_late_is_refused_until_it_is_announced(form, workers):
     late = {"kwargs": {"since": 2}} | form
     config = configured("info:action_masks", **late)
-    envs = open_envs(config.env, probe_env(config.env, 0), 1)
+    envs = open_envs(config.env, probe_env(config.env, 0), 1, workers=workers)
     step = envs.step(envs.reset(0).envs, np.ones((1, 1), int))
-    with pytest.raises(ConfigError, match=r"env\.mask=later"):
+    with contextlib.closing(envs), pytest.raises(ConfigError, match=r"env\.mask=later"):
         envs.step(step.envs, np.zeros((1, 1), int))
-    assert_masked(configured("info:action_masks", **late, mask="later"), since=2)
+    assert_masked(configured("info:action_masks", **late, mask="later"), since=2, workers=workers)
 
 
 @pytest.mark.parametrize(
@@ -255,35 +169,6 @@ def test_a_policy_takes_the_mask_as_its_environment_gives_it():
         listed.step({"obs": 0})
     with pytest.warns(UserWarning, match=r"trained with info\['action_masks'\]"):
         policy_for("info:action_masks").step({"obs": 0})
-
-
-class Pair(pettingzoo.ParallelEnv):
-    """Two players of one `Turning`."""
-
-    possible_agents = ("left", "right")
-    metadata = {}
-
-    def __init__(self, way, by_agent=False):
-        self.one = Turning(way)
-        if self.one.place == "method":
-            self.action_masks = (lambda _: self.one.ask()) if by_agent else self.all_masks
-
-    def observation_space(self, agent):
-        return self.one.observation_space
-
-    def action_space(self, agent):
-        return self.one.action_space
-
-    def all_masks(self):
-        return dict.fromkeys(self.agents, self.one.ask())
-
-    def reset(self, seed=None, options=None):
-        self.agents = list(self.possible_agents)
-        return tuple(dict.fromkeys(self.agents, one) for one in self.one.reset())
-
-    def step(self, actions):
-        observation, _, over, cut, info = self.one.step(None)
-        return tuple(dict.fromkeys(self.agents, one) for one in (observation, 1, over, cut, info))
 
 
 @pytest.mark.parametrize(
