@@ -32,12 +32,15 @@ x-role: &role
     coordinator: {condition: service_started}
   # A finished run exits with 0 and stays down. The bound ends the loop on a bad config.
   restart: on-failure:${QTROUPE_RESTARTS:-10}
-  # On SIGTERM a learner ends its update, within cluster.timeout. Then it saves, as replay does.
-  stop_grace_period: ${QTROUPE_SAVE_TIME:-15m}
+  stop_grace_period: 30s
+
+# On SIGTERM a learner ends its update, within cluster.timeout, and saves. So does replay, and the
+# coordinator waits for both.
+x-save-time: &save-time ${QTROUPE_SAVE_TIME:-15m}
 
 x-health: &health
   interval: 30s
-  timeout: 20s
+  timeout: 1m  # Python starts slowly beside a role that takes all of its container's CPU
   retries: 3
   start_period: 2m
 
@@ -57,6 +60,7 @@ services:
   coordinator:
     <<: *role
     entrypoint: [qtroupe, coordinator]
+    stop_grace_period: *save-time
     depends_on:
       keys: {condition: service_completed_successfully}
     healthcheck:
@@ -66,6 +70,7 @@ services:
   replay:
     <<: *role
     entrypoint: [qtroupe, replay]
+    stop_grace_period: *save-time
     deploy:
       replicas: ${QTROUPE_SHARDS:-1}
     healthcheck:
@@ -75,6 +80,7 @@ services:
   learner:
     <<: *role
     entrypoint: [qtroupe, learner]
+    stop_grace_period: *save-time
     deploy:
       replicas: ${QTROUPE_LEARNERS:-1}
     healthcheck:

@@ -99,12 +99,12 @@ def _fill(workspace: Path) -> Path:
 
 def _scale(project: Project, actors: int) -> str:
     others = [role for role in ROLES if role != "actor"]
-    before = project.containers(*others)
+    before = {(one.id, one.started) for one in project.containers(*others)}
     project.compose("up", "--detach", "--scale", f"actor={actors}")
     _expect(len(project.containers("actor")) == actors, "the number of actors is wrong")
-    report = _wait_for_work(project)
-    same = [one.id for one in project.containers(*others)] == [one.id for one in before]
-    _expect(same and not any(row["restarts"] for row in report["roles"]), "a role was restarted")
+    _wait_for_work(project)
+    after = {(one.id, one.started) for one in project.containers(*others)}
+    _expect(after == before, "another role was restarted")
     return f"`--scale actor={actors}` gives {actors} working actors, and restarts nothing"
 
 

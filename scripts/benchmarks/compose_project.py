@@ -25,6 +25,7 @@ class Container(NamedTuple):
     id: str
     service: str
     address: str
+    started: str
     running: bool
     exit_code: int
     restarts: int
@@ -53,6 +54,7 @@ class Project:
                 facts["Id"],
                 facts["Config"]["Labels"].get("com.docker.compose.service"),
                 "".join(net["IPAddress"] for net in facts["NetworkSettings"]["Networks"].values()),
+                facts["State"]["StartedAt"],
                 facts["State"]["Running"],
                 facts["State"]["ExitCode"],
                 facts["RestartCount"],

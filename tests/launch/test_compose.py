@@ -107,7 +107,7 @@ def test_restarts_are_bounded_and_only_tensorboard_is_published():
 
 
 def test_stop_outwaits_the_longest_update():
-    for role in ROLES:
+    for role in ("coordinator", "replay", "learner"):
         minutes = int(read_services({})[role]["stop_grace_period"].removesuffix("m"))
         assert minutes * 60 > ClusterConfig().timeout
 
