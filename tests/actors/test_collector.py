@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from dataclasses import replace
 
 import gymnasium as gym
 import minari
@@ -203,7 +204,7 @@ def test_minari_reads_back_episodes_that_the_environment_repeats(
     asked = PlayRequest(tmp_path / "my run", episodes=11, seed=5, epsilon=0.5)
     report = collect_dataset(asked, None)
     assert report["dataset"] == "qtroupe/my-run-v0"
-    assert collect_dataset(asked._replace(episodes=1), None)["dataset"] == "qtroupe/my-run-v1"
+    assert collect_dataset(replace(asked, episodes=1), None)["dataset"] == "qtroupe/my-run-v1"
     with pytest.raises(ConfigError, match="exists already"):
         collect_dataset(asked, report["dataset"])
     with pytest.raises(ConfigError, match="should look like"):
@@ -231,7 +232,7 @@ def test_minari_reads_back_episodes_that_the_environment_repeats(
             ).all()
     if env_id == "CartPole-v1":
         assert dataset.recover_environment().spec.max_episode_steps == 12
-        pooled = evaluate_run(asked._replace(workers=1))
+        pooled = evaluate_run(replace(asked, workers=1))
         assert pooled["returns"] == [
             episode.rewards.sum() for episode in dataset.iterate_episodes()
         ]

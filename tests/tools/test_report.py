@@ -16,6 +16,7 @@ from rig import LISTING, OBSERVATION, Rig, plan_for
 from test_sweep import TINY
 
 from qtroupe.agents import load_policy
+from qtroupe.core.files import lock_folder
 from qtroupe.launch import train
 from qtroupe.tools.report.curves import Group, Run, estimate, group_runs, read_runs
 
@@ -139,7 +140,8 @@ def test_a_report_groups_seeds_and_keeps_text_as_text(commands):
     ]
 
     shutil.copytree(Path(__file__).parents[1] / "stored/run-1-r2d2", home / "old")
-    result = commands.run("report", home, "--csv", "all.csv", "--pdf", "all.pdf")
+    with lock_folder(home / "b"):  # a live run's unfinished line is no damage
+        result = commands.run("report", home, "--csv", "all.csv", "--pdf", "all.pdf")
     assert result.returncode == 0 and not result.stderr
     page = (commands.folder / "report.html").read_text()
     assert "<td>2</td><td>5 [5, 5]</td>" in page and "=1+&lt;img src=x&gt;$^$" in page
