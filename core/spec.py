@@ -13,6 +13,7 @@ from .hanabi import Hanabi
 
 MASK = "action_mask"
 MASK_CHOICES = r"auto|later|(info|observation|env)\..+"  # of `env.mask`
+WAY_OUT = "Correct it, or name the right mask in env.mask, or train with none: env.mask=null."
 OWN_CARDS = "own_cards"  # the labels of the auxiliary task
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 IMAGE_MIN_SIDE = 5
@@ -245,9 +246,7 @@ class EnvSpec:
             given = reduce(operator.getitem, self.mask_key, observation)
         if given is None and (self.mask_source == "method" or self.mask_key != (MASK,)):
             advice = f"this agent was trained with {self.mask_name}, so give that as {MASK}"
-            if self.mask_source == "method":
-                raise BadValueError(advice)
-            warnings.warn(advice, stacklevel=3)  # an `info` may leave it out where all are legal
+            warnings.warn(advice, stacklevel=3)  # it may be left out where all are legal
         mask = self.read_mask(given, batch, own=not batch)
         if not mask.any(-1).all():
             raise BadValueError(f"{MASK} allows no action")
@@ -267,5 +266,7 @@ class EnvSpec:
         if flags and (values.itemsize == 1 or not np.array_equal(indices, range(self.actions))):
             return None
         if ((indices < 0) | (indices >= self.actions)).any():
-            raise BadValueError(f"{self.mask_name} lists {values}, and not all are actions")
+            raise BadValueError(
+                f"{self.mask_name} lists {values}, and not all are actions (see env.mask)"
+            )
         return np.bincount(indices, minlength=self.actions) > 0

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Arrays
-from ..core.spec import MASK, BadValueError, EnvSpec, check_finite
+from ..core.spec import MASK, WAY_OUT, BadValueError, EnvSpec, check_finite
 from ..core.user_code import OwnDirectory
 from .contract import explain_breach
 
@@ -102,7 +102,7 @@ def check_step(step: Step, spec: EnvSpec) -> Step:
         leaf.check(step.observation[leaf.name])
     check_finite("reward", step.reward)
     if spec.mask_source and not (step.observation[MASK].any((1, 2)) | step.last).all():
-        raise BadValueError(f"{MASK} allows no action, but the episode has not ended")
+        raise BadValueError(f"{MASK} allows no action, but the episode has not ended. {WAY_OUT}")
     return step
 
 

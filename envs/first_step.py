@@ -1,5 +1,7 @@
 """One reset and one step of an environment, for what its spaces do not show."""
 
+import contextlib
+import dataclasses
 import logging
 from types import SimpleNamespace
 from typing import Any
@@ -9,9 +11,20 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
-from ..core.spec import EnvSpec
+from ..core.errors import ConfigError
+from ..core.spec import MASK, WAY_OUT, BadValueError, EnvSpec
 from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared
-from .masks import NAMES, MaskReader, check_masks, likely_masks, refuse_unread_masks, vector_method
+from .masks import (
+    AUTO,
+    FORMER,
+    MASK_NAMES,
+    NAMES,
+    MaskReader,
+    likely_masks,
+    refuse_unread_masks,
+    rival_mask,
+    vector_method,
+)
 from .spaces import describe_spaces
 
 _log = logging.getLogger(__name__)
@@ -35,13 +48,20 @@ def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
 
     check_returned(name, returned := env.reset(seed=seed, options=None), RESET)
     reader = MaskReader(_first_of(env, spec) if vector else env, spec)
+    keys, rivals = set(), []
 
     def look(observation: Any, info: Any, last: bool) -> np.ndarray | None:
         if config.on_error == "stop":  # or else a bad value is no reason to end the run
             check_observation(name, spec, observation, (1,) * vector)
-        if vector:
-            info = {key: one[0] for key, one in info.items() if isinstance(one, np.ndarray)}
-        return check_masks(name, reader, observation, info, last)
+        keys.update(info)
+        info = _first_info(info) if vector else info
+        try:
+            mask = reader.read(observation, info, last)
+        except BadValueError as error:
+            raise ConfigError(f"env.mask: in {name}, {error}. {WAY_OUT}") from None
+        if mask is not None and not last and spec.detects_masks:
+            rivals.append(rival_mask(reader, info, mask))
+        return mask
 
     mask = look(returned[0], returned[1], False)
     if not vector:
@@ -52,13 +72,35 @@ def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
     look(returned[0], returned[4], bool(returned[2] or returned[3]))
 
     if reader.spec.mask_source:
-        _log.debug("the legal actions come from %s", reader.spec.mask_name)
+        _note_mask(name, reader.spec, next(filter(None, rivals), None))
+    elif config.mask in (AUTO, FORMER) and MASK in keys:  # as None, until some action is illegal
+        return dataclasses.replace(spec, mask_source="info")
     elif spec.detects_masks:
         refuse_unread_masks(name, env, spec.actions)
-        for place in likely_masks(env, returned[0], returned[4], spec.actions):
+        for place in dict.fromkeys(likely_masks(env, returned[0], returned[4], spec.actions)):
             fix = {"fix": f"If it marks the legal actions, set env.mask={place}."}
             _log.info("%s of %s is not used as a mask", place, name, extra=fix)
     return reader.spec
+
+
+def _note_mask(env_id: str, spec: EnvSpec, rival: str | None) -> None:
+    """Logs a choice that may be wrong. Only the key `action_mask` may overrule a `rival`."""
+    if rival and (spec.mask_source == "method" or spec.mask_key != (MASK,)):
+        raise ConfigError(f"env.mask: in {env_id}, {rival}. {WAY_OUT}")
+    if rival:
+        fix = {"fix": "Name the right one in env.mask."}
+        _log.warning("in %s, %s, and the first is used", env_id, rival, extra=fix)
+    elif spec.detects_masks and spec.mask_key[-1] not in MASK_NAMES:
+        _log.info("%s is taken for the legal actions. If not, set env.mask=null", spec.mask_name)
+
+
+def _first_info(info: dict[str, Any]) -> dict[str, Any]:
+    """The first environment's part of a vector's `info`, which may also hold anything else."""
+    first = {}
+    for key, values in info.items():
+        with contextlib.suppress(TypeError, LookupError):
+            first[key] = values[0]
+    return first
 
 
 def _first_of(env: VectorEnv, spec: EnvSpec) -> Any:

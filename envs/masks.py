@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import itertools
 import operator
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,11 +14,12 @@ import numpy as np
 
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError
-from ..core.spec import MASK, BadValueError, EnvSpec
+from ..core.spec import MASK, WAY_OUT, BadValueError, EnvSpec
 from . import trees
 
 AUTO, LATER = "auto", "later"  # values of `env.mask` under which all of `NAMES` are looked for
 FORMER = MASK  # what `auto` is for a run that is older than that search: this key alone
+SURE = "sure"  # what it is once a first step has shown none of the ambiguous names
 NAMES = (
     MASK,
     "action_masks",
@@ -27,7 +29,7 @@ NAMES = (
     "legal_actions_mask",
     "get_action_mask",
     "get_action_masks",
-    # These are also used for other things, so they count only where they hold a row of numbers.
+    # These are ambiguous, so they count only where their first value fits the actions.
     "avail_actions",
     "available_actions",
     "legal_actions",
@@ -36,9 +38,7 @@ NAMES = (
     "get_legal_actions",
     "get_valid_actions",
 )
-WAY_OUT = "Correct it, or name the right mask in env.mask, or train with none: env.mask=null."
 MASK_NAMES = frozenset(name for name in NAMES if "mask" in name)
-_NAME_SET = frozenset(NAMES)
 
 Ask = Callable[[], Any]
 
@@ -48,6 +48,15 @@ def as_in_run(config: EnvConfig, spec: EnvSpec | None) -> EnvConfig:
     if spec and config.mask == AUTO and not spec.detects_masks:
         return config.model_copy(update={"mask": FORMER})
     return config
+
+
+def settled(choice: str | None, spec: EnvSpec) -> str | None:
+    """The `choice` under which every copy takes the ambiguous names as the probe of `spec` did."""
+    if choice != AUTO or spec.mask_source == "observation":
+        return choice
+    if (name := spec.mask_key[0]) in MASK_NAMES:
+        return SURE
+    return f"{'env' if spec.mask_source == 'method' else 'info'}.{name}"
 
 
 def with_mask(spec: EnvSpec, observations: gym.Space, choice: str | None) -> EnvSpec:
@@ -97,18 +106,23 @@ class MaskReader:
     among the environment's methods and attributes that gives one, and `spec` then names that.
     """
 
-    def __init__(self, env: Any, spec: EnvSpec, agent: Any = None) -> None:
+    def __init__(
+        self, env: Any, spec: EnvSpec, agent: Any = None, choice: str | None = AUTO
+    ) -> None:
         self.spec = spec
         self.idle = not (spec.mask_source or spec.detects_masks)
         """Whether `read` can only give None for an empty `info`, so that a caller may skip it."""
         self._env, self._agent = env, agent
-        self._searching = spec.detects_masks and spec.mask_source != "observation"
+        self._detects = spec.detects_masks and choice in (AUTO, LATER, SURE)
+        self._searching = self._detects and spec.mask_source != "observation"
+        self._keys = set(MASK_NAMES if choice == SURE else NAMES)  # that `info` may have it under
+        self._names = [name for name in NAMES if name in self._keys]
 
     def read(self, observation: Any, info: Mapping[str, Any], last: bool) -> np.ndarray | None:
         """`[action]` booleans, or None where none is given. `last` is the end of an episode."""
         if self._searching:
             self.idle = not self._methods
-            if self.idle and _NAME_SET.isdisjoint(info):
+            if self.idle and self._keys.isdisjoint(info):
                 return None
             found = next(self.candidates(info, last), None)
             if found is None:
@@ -126,16 +140,21 @@ class MaskReader:
 
     def candidates(self, info: Mapping[str, Any], last: bool) -> Iterator[tuple[EnvSpec, Any]]:
         """Each mask that is on offer outside the observation, with a spec that names its place."""
-        for name in NAMES:
-            if info.get(name) is not None and (name in MASK_NAMES or _is_row(info[name])):
-                yield self._at("info", name), info[name]
-        for name, ask in list(self._methods.items()):
-            if (given := _answer(ask, last)) is None:
-                continue
-            if name in MASK_NAMES or _is_row(given):
-                yield self._at("method", name), given
+        places = [("info", name) for name in self._names if name in self._keys and name in info]
+        places += [("method", name) for name in self._methods]
+        for source, name in sorted(places, key=lambda place: place[1] not in MASK_NAMES):
+            ask = self._methods[name] if source == "method" else functools.partial(info.get, name)
+            spec = self._at(source, name)
+            try:
+                given = _answer(ask, last)
+                given = given if name in MASK_NAMES else _fitting(spec, given)
+            except Exception:
+                if name in MASK_NAMES:
+                    raise
+                (self._methods.pop if source == "method" else self._keys.remove)(name)
             else:
-                del self._methods[name]
+                if given is not None:
+                    yield spec, given
 
     def _at(self, source: Any, name: str) -> EnvSpec:
         return dataclasses.replace(self.spec, mask_source=source, mask_key=(name,))
@@ -144,28 +163,23 @@ class MaskReader:
     def _methods(self) -> dict[str, Ask]:
         """Looked up after the first reset, in which an environment may set its attributes."""
         env, agent = self._env, self._agent
-        if self.spec.detects_masks:
-            return {name: ask for name in NAMES if (ask := _find_method(env, name, agent))}
+        if self._detects:
+            return {name: ask for name in self._names if (ask := _find_method(env, name, agent))}
         name = str(self.spec.mask_key[0])
         if not (ask := _find_method(env, name, agent, chosen=True)):
             raise ConfigError(f"env.mask: the environment has no {name} that takes no arguments")
         return {name: ask}
 
 
-def check_masks(
-    env_id: str, reader: MaskReader, observation: Any, info: Any, last: bool
-) -> np.ndarray | None:
-    """Reads a mask, and raises ConfigError if it cannot be used, or if another one differs."""
+def rival_mask(reader: MaskReader, info: Any, mask: np.ndarray) -> str | None:
+    """Says how another mask that is on offer contradicts the one that was read, if one does."""
     try:
-        mask = reader.read(observation, info, last)
-        if mask is None or last or not reader.spec.detects_masks:
-            return mask
-        for spec, given in reader.candidates(info, last):
+        for spec, given in reader.candidates(info, False):
             if spec.mask_key[0] in MASK_NAMES and (spec.read_mask(given) != mask).any():
-                raise BadValueError(f"{reader.spec.mask_name} and {spec.mask_name} differ")
-    except BadValueError as error:
-        raise ConfigError(f"env.mask: in {env_id}, {error}. {WAY_OUT}") from None
-    return mask
+                return f"{reader.spec.mask_name} and {spec.mask_name} differ"
+    except Exception as error:  # of the reading, or of the user's method
+        return f"a mask beside {reader.spec.mask_name} fails: {error}"
+    return None
 
 
 def refuse_unread_masks(env_id: str, env: Any, actions: int) -> None:
@@ -184,15 +198,17 @@ def refuse_unread_masks(env_id: str, env: Any, actions: int) -> None:
 
 
 def likely_masks(env: Any, observation: Any, info: Any, actions: int) -> Iterator[str]:
-    """As values of `env.mask`, the places outside `NAMES` that look as if they hold a mask."""
+    """As values of `env.mask`, the places that look as if they hold a mask, where none is used."""
     for source, holder in (("observation", observation), ("info", info)):
         for key, value in holder.items() if isinstance(holder, Mapping) else ():
             flags = _is_row(value) and len(value) == actions and set(value) <= {0, 1}
-            if flags and re.search("mask|legal|valid|avail|allowed", str(key), re.IGNORECASE):
+            named = re.search("mask|legal|valid|avail|allowed", str(key), re.IGNORECASE)
+            if (flags and named) or (key in NAMES and hasattr(value, "__len__")):
                 yield f"{source}.{key}"
     for layer in _layers(env):
         for name in dir(type(layer)):
-            if re.fullmatch(r"(?!_)(.*action.*mask.*|.*mask.*action.*|(get_)?masks?)", name):
+            named = re.fullmatch(r"(?!_)(.*action.*mask.*|.*mask.*action.*|(get_)?masks?)", name)
+            if named or name in NAMES:
                 yield f"env.{name}"
 
 
@@ -213,6 +229,10 @@ def vector_method(env: gym.vector.VectorEnv, name: str) -> Callable[[np.ndarray]
 def _find_method(env: Any, name: str, agent: Any = None, chosen: bool = False) -> Ask | None:
     """A function that gives the value of a method or attribute, if it can be a mask."""
     if (holder := _holder(env, name)) is None:
+        return None
+    outer = itertools.takewhile(lambda layer: layer is not holder, _layers(env))
+    renumbered = any(isinstance(layer, gym.ActionWrapper) for layer in outer)
+    if renumbered and not (chosen or name in MASK_NAMES):
         return None
     found = getattr(holder, name)
     if not callable(found):
@@ -262,6 +282,13 @@ def _takes(function: Any, *arguments: Any) -> bool:
     except ValueError:  # a compiled function has no signature
         return not arguments
     return True
+
+
+def _fitting(spec: EnvSpec, given: Any) -> Any:
+    """The value of an ambiguous name, or None if it shows nothing yet. Raises if it is no mask."""
+    if given is not None and not _is_row(given):
+        raise BadValueError(f"{spec.mask_name} holds no numbers")
+    return None if given is None or not spec.read_mask(given, own=True).any() else given
 
 
 def _is_row(value: Any) -> bool:

@@ -20,7 +20,7 @@ from . import atari
 from .batched import BatchedEnvs, blame_environment
 from .copies import copy_config, make_all
 from .first_step import describe_vector, try_first_step
-from .masks import FORMER, as_in_run
+from .masks import FORMER, as_in_run, settled
 from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
 from .multiagent.teams import TeamEnvs
@@ -122,12 +122,13 @@ def open_envs(
     """
     config = as_in_run(config, spec)
     copies = [copy_config(config, first_index + index) for index in range(count)]
+    mask = config.mask if spec.team else settled(config.mask, spec)
 
     def pooled(make: Callable[[EnvConfig], gym.Env], spec: EnvSpec) -> PooledEnvs:
         makers = [functools.partial(make, copy) for copy in copies]
         used = min(workers, count)
         buffers = min(2, count // used)
-        options = {"mask": config.mask, "timeout": timeout, "global_seed": seed, "pin": False}
+        options = {"mask": mask, "timeout": timeout, "global_seed": seed, "pin": False}
         pool = build_afresh(lambda: EnvPool(makers, workers=used, buffers=buffers, **options))
         return PooledEnvs(config.id, pool, spec)
 
@@ -163,7 +164,8 @@ def open_envs(
                 if registration.entry_point is None:
                     raise
                 _log.info("stepping environments one by one: %s", error)
-        return SerialEnvs(config.id, make_all(lambda one: _make(one, registration), copies), spec)
+        envs = make_all(lambda one: _make(one, registration), copies)
+        return SerialEnvs(config.id, envs, spec, mask)
 
 
 def _open_atari(

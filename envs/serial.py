@@ -18,18 +18,20 @@ from .batched import (
     per_env_seeds,
     time_limit_of,
 )
-from .masks import MaskReader, late_mask
+from .masks import AUTO, MaskReader, late_mask
 
 
 class SerialEnvs:
     """A list of Gymnasium environments as `BatchedEnvs`, stepped in a loop in this process."""
 
-    def __init__(self, env_id: str, envs: Sequence[gym.Env], spec: EnvSpec) -> None:
+    def __init__(
+        self, env_id: str, envs: Sequence[gym.Env], spec: EnvSpec, mask: str | None = AUTO
+    ) -> None:
         self.count = len(envs)
         self.time_limit = time_limit_of(envs)
         self._id, self._envs, self._spec = env_id, envs, spec
         self._columns = observation_columns(spec)
-        self._masks = [MaskReader(env, spec) for env in envs]
+        self._masks = [MaskReader(env, spec, choice=mask) for env in envs]
         self._ended = np.zeros(self.count, bool)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:

@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium import spaces
 
 from ..core.errors import ConfigError
-from ..core.spec import EnvSpec, Leaf
+from ..core.spec import WAY_OUT, EnvSpec, Leaf
 from .contract import OLD_GYM, breach
-from .masks import AUTO, WAY_OUT, with_mask
+from .masks import AUTO, with_mask
 from .trees import Path, is_text
 
 _ENCODE = "encode it as a Box or Discrete in a wrapper (env.wrappers)"

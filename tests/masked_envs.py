@@ -78,6 +78,49 @@ class NeedsState(gym.Wrapper):
         return legal_at(state)
 
 
+class Lookalike(gym.Wrapper):
+    """Has `legal_moves` of its own kind, as a method and in `info`."""
+
+    def __init__(self, env, kind):
+        super().__init__(env)
+        self.kind = kind
+
+    def legal_moves(self):
+        if self.kind == "raises":
+            raise NotImplementedError
+        return self.moves()
+
+    def moves(self):
+        if self.unwrapped.t == LENGTH:
+            return []
+        return [START if self.seed else 40] if self.kind == "squares" else [(0, 1), (2, 2)]
+
+    def reset(self, *, seed=None, options=None):
+        self.seed = seed
+        return self.env.reset()[0], {"legal_moves": self.moves()}
+
+    def step(self, action):
+        return *self.env.step(action)[:4], {"legal_moves": self.moves()}
+
+
+class Renumbered(gym.ActionWrapper):
+    def action(self, action):
+        return START + (action + 1) % 3
+
+
+class Blank(gym.Wrapper):
+    def step(self, action):
+        *outcome, info = self.env.step(action)
+        return *outcome, {"action_mask": None} | info
+
+
+class Untidy(gym.vector.VectorWrapper):
+    def reset(self, **arguments):
+        observation, info = self.env.reset(**arguments)
+        totals = {"time": np.array(0.0), "finished": np.array([])}
+        return observation, totals | {"action_mask": info["action_mask"].tolist()}
+
+
 def vector(num_envs, **kwargs):
     return SyncVectorEnv([lambda: Turning(**kwargs)] * num_envs)
 
@@ -87,6 +130,7 @@ def silent_vector(num_envs, way):
 
 
 gym.register("TurningVector-v0", vector_entry_point=vector)
+gym.register("TurningUntidy-v0", vector_entry_point=lambda **kwargs: Untidy(vector(**kwargs)))
 gym.register("TurningSilent-v0", Turning, vector_entry_point=silent_vector)
 
 

@@ -18,7 +18,7 @@ from ...core.machine import usable_cpus
 from ...core.spec import MASK_CHOICES
 from .. import trees
 from ..batched import Options, Seeds, longest_limit, per_env_seeds
-from ..masks import AUTO, FORMER
+from ..masks import AUTO, FORMER, SURE
 from ..registry import find_registration
 from .channel import MESSAGE, encode
 from .shared_arrays import SHARED_FOLDER, ObservationArrays, SharedArrays, SharedLayout
@@ -73,7 +73,7 @@ class EnvPool(VectorEnv):
             raise ConfigError("autoreset_mode: a pool always resets by itself")
         if timeout is not None and not 0 < timeout < 1e6:
             raise ConfigError("timeout: should be between 0 and 1e6 seconds, or None")
-        if mask is not None and not re.fullmatch(MASK_CHOICES, mask) and mask != FORMER:
+        if mask not in (None, FORMER, SURE) and not re.fullmatch(MASK_CHOICES, mask):
             raise ConfigError("mask: should be auto, None, info.KEY, observation.KEY or env.NAME")
         fields = _fields(info or {})
 

@@ -23,7 +23,7 @@ from ...core.user_code import OwnDirectory, build_afresh, take_arguments
 from .. import trees
 from ..batched import time_limit_of
 from ..contract import explain_breach
-from ..masks import FORMER, MaskReader, with_mask
+from ..masks import AUTO, FORMER, SURE, MaskReader, with_mask
 from ..spaces import describe_actions
 from .channel import Channel, encode
 from .shared_arrays import ObservationArrays, SharedArrays, SharedLayout
@@ -152,10 +152,12 @@ def _mask_readers(layout: SharedLayout, envs: dict[int, gym.Env]) -> dict[int, M
     if not isinstance(layout.action_space, gym.spaces.Discrete):
         return {}
     actions = EnvSpec((), *describe_actions("the pool", layout.action_space))
-    spec = with_mask(actions, layout.observation_space, layout.mask)
+    spec = with_mask(
+        actions, layout.observation_space, AUTO if layout.mask == SURE else layout.mask
+    )
     if spec.mask_source == "observation" or layout.mask == FORMER:
         spec = dataclasses.replace(actions, mask_source="info")
-    return {index: MaskReader(env, spec) for index, env in envs.items()}
+    return {index: MaskReader(env, spec, choice=layout.mask) for index, env in envs.items()}
 
 
 def _writer(

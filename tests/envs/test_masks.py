@@ -5,7 +5,19 @@ import dataclasses
 
 import numpy as np
 import pytest
-from masked_envs import LENGTH, START, Contrary, Masker, NeedsState, Pair, Turning, legal_at
+from masked_envs import (
+    LENGTH,
+    START,
+    Blank,
+    Contrary,
+    Lookalike,
+    Masker,
+    NeedsState,
+    Pair,
+    Renumbered,
+    Turning,
+    legal_at,
+)
 from rig import plan_of
 
 from qtroupe.actors import Choice, EpisodeCollector
@@ -91,7 +103,7 @@ def test_the_collector_and_the_public_pool_find_masks():
     [
         ("method:action_masks:short", {}, r"action_masks\(\) has shape \(2,\), not \(3,\)"),
         ("info:action_masks:logits", {}, r"info\['action_masks'\] holds -1"),
-        ("info:action_mask", {"wrappers": [Contrary]}, r"and action_masks\(\) differ"),
+        ("info:action_masks", {"wrappers": [Contrary]}, r"and action_masks\(\) differ"),
         ("none:none", {"wrappers": [NeedsState]}, "action_mask of .* needs arguments"),
         ("nested:action_mask", {"fields": ["obs"]}, "takes action_mask out"),
         (
@@ -145,6 +157,44 @@ def test_a_count_of_legal_actions_is_no_mask():
         assert probe_env(configured(way).env, 0).mask_source is None
 
 
+@pytest.mark.parametrize(
+    ("kind", "workers"), [("squares", 0), ("squares", 1), ("pairs", 0), ("raises", 0)]
+)
+def test_legal_moves_that_are_no_actions_are_passed_over(caplog, kind, workers):
+    config = configured("none:none", wrappers=[{"id": Lookalike, "kwargs": {"kind": kind}}])
+    with caplog.at_level("INFO", "qtroupe"):
+        spec = probe_env(config.env, 0)
+    assert spec.mask_source is None
+    assert "env.legal_moves of" in caplog.text
+    with contextlib.closing(open_envs(config.env, spec, 1, workers=workers)) as envs:
+        step = envs.reset(1)  # with this seed, the squares happen to be actions
+        for _ in range(2 * LENGTH):
+            step = envs.step(step.envs, np.zeros((1, 1), int))
+            assert "action_mask" not in step.observation
+
+
+def test_a_list_of_legal_actions_is_used_in_a_pool():
+    assert_masked(configured("method:legal_actions:list"), workers=1)
+
+
+def test_a_list_of_actions_does_not_pass_a_wrapper_that_renumbers_them():
+    config = configured("method:legal_actions:list", wrappers=[Renumbered])
+    assert probe_env(config.env, 0).mask_source is None
+
+
+def test_the_key_action_mask_overrules_another_mask_with_a_warning(caplog):
+    assert_masked(configured("info:action_mask", wrappers=[Contrary]))
+    assert caplog.text.count("and action_masks() differ") == 1
+
+
+def test_an_action_mask_may_be_none_at_first():
+    assert_masked(configured("info:action_mask", kwargs={"since": 2}, wrappers=[Blank]), since=2)
+
+
+def test_a_vectors_info_may_hold_lists_and_totals():
+    assert_masked(configured("info:action_mask", id="TurningUntidy-v0"))
+
+
 @pytest.mark.parametrize("way", ["method:action_masks", "info:action_masks", "nested:action_mask"])
 def test_a_run_that_was_made_without_a_mask_goes_on_without_it(way):
     config = configured(way)
@@ -165,7 +215,7 @@ def test_a_policy_takes_the_mask_as_its_environment_gives_it():
         assert nested.step({"obs": 0, "agent": {"action_mask": only}}).action == START + index
         assert listed.step({"obs": 0}, action_mask=[START + index]).action == START + index
         assert listed.step({"obs": 0}, action_mask=only).action == START + index
-    with pytest.raises(ValueError, match=r"trained with legal_actions\(\)"):
+    with pytest.warns(UserWarning, match=r"trained with legal_actions\(\)"):
         listed.step({"obs": 0})
     with pytest.warns(UserWarning, match=r"trained with info\['action_masks'\]"):
         policy_for("info:action_masks").step({"obs": 0})
