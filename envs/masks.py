@@ -59,6 +59,14 @@ def settled(choice: str | None, spec: EnvSpec) -> str | None:
     return f"{'env' if spec.mask_source == 'method' else 'info'}.{name}"
 
 
+def may_depend_on_seed(stored: EnvSpec, found: EnvSpec) -> bool:
+    """Whether one environment's first steps could show the masks of both these specs."""
+    if "observation" in (stored.mask_source, found.mask_source):
+        return False
+    ambiguous = not MASK_NAMES.issuperset(stored.mask_key + found.mask_key)
+    return ambiguous or (stored.mask_source == "info" and found.mask_source != "method")
+
+
 def with_mask(spec: EnvSpec, observations: gym.Space, choice: str | None) -> EnvSpec:
     """The spec with what the observation space and the `choice` of `env.mask` say of its mask."""
     spec = dataclasses.replace(spec, detects_masks=choice in (AUTO, LATER))
@@ -112,7 +120,7 @@ class MaskReader:
         self.spec = spec
         self.idle = not (spec.mask_source or spec.detects_masks)
         """Whether `read` can only give None for an empty `info`, so that a caller may skip it."""
-        self._env, self._agent = env, agent
+        self._env, self._agent, self._may_list = env, agent, True
         self._detects = spec.detects_masks and choice in (AUTO, LATER, SURE)
         self._searching = self._detects and spec.mask_source != "observation"
         self._keys = set(MASK_NAMES if choice == SURE else NAMES)  # that `info` may have it under
@@ -128,7 +136,7 @@ class MaskReader:
             if found is None:
                 return None
             self.spec, self._searching, self.idle = found[0], False, False
-            return self.spec.read_mask(found[1], own=True)
+            return self._as_flags(found[1])
         spec = self.spec
         if spec.mask_source == "observation":
             given = functools.reduce(operator.getitem, spec.mask_key, observation)
@@ -136,7 +144,14 @@ class MaskReader:
             given = _answer(self._methods[str(spec.mask_key[0])], last)
         else:
             given = info.get(str(spec.mask_key[0])) if spec.mask_source else None
-        return None if given is None else spec.read_mask(given, own=True)
+        return None if given is None else self._as_flags(given)
+
+    def _as_flags(self, given: Any) -> np.ndarray:
+        mask = self.spec.read_mask(given, own=self._may_list)
+        # Of two actions, [0, 1] may be flags or a list. Other values settle that.
+        if self._may_list and len(mask) == 2:
+            self._may_list = np.ravel(given).tolist() not in ([1, 1], [1, 0])
+        return mask
 
     def candidates(self, info: Mapping[str, Any], last: bool) -> Iterator[tuple[EnvSpec, Any]]:
         """Each mask that is on offer outside the observation, with a spec that names its place."""
@@ -148,8 +163,8 @@ class MaskReader:
             try:
                 given = _answer(ask, last)
                 given = given if name in MASK_NAMES else _fitting(spec, given)
-            except Exception:
-                if name in MASK_NAMES:
+            except Exception as error:
+                if name in MASK_NAMES and not isinstance(error, NotImplementedError):
                     raise
                 (self._methods.pop if source == "method" else self._keys.remove)(name)
             else:

@@ -20,7 +20,7 @@ from . import atari
 from .batched import BatchedEnvs, blame_environment
 from .copies import copy_config, make_all
 from .first_step import describe_vector, try_first_step
-from .masks import FORMER, as_in_run, settled
+from .masks import FORMER, as_in_run, may_depend_on_seed, settled
 from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
 from .multiagent.teams import TeamEnvs
@@ -61,9 +61,8 @@ def probe_env(
                 return _with_frame_stack(game.spec, config.frame_stack or atari.FRAME_STACK)
     _refuse_atari_settings(config)
     spec = _probe(config, registration, seed)
-    if stored and stored.mask_source == "info" and spec.mask_source in (None, "info"):
-        # Whether an `info` has a mask at the first step may depend on the seed.
-        spec = dataclasses.replace(spec, mask_source="info", mask_key=stored.mask_key)
+    if stored and may_depend_on_seed(stored, spec):
+        spec = dataclasses.replace(spec, mask_source=stored.mask_source, mask_key=stored.mask_key)
     return _with_frame_stack(spec, config.frame_stack or 1)
 
 

@@ -103,6 +103,11 @@ class Lookalike(gym.Wrapper):
         return *self.env.step(action)[:4], {"legal_moves": self.moves()}
 
 
+class Undefined(gym.Wrapper):
+    def action_masks(self):
+        raise NotImplementedError
+
+
 class Renumbered(gym.ActionWrapper):
     def action(self, action):
         return START + (action + 1) % 3

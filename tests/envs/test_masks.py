@@ -16,6 +16,7 @@ from masked_envs import (
     Pair,
     Renumbered,
     Turning,
+    Undefined,
     legal_at,
 )
 from rig import plan_of
@@ -25,7 +26,9 @@ from qtroupe.agents.policy import Policy
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
+from qtroupe.core.spec import EnvSpec
 from qtroupe.envs import EnvPool
+from qtroupe.envs.masks import MaskReader
 from qtroupe.envs.opening import open_envs, probe_env
 
 
@@ -166,11 +169,23 @@ def test_legal_moves_that_are_no_actions_are_passed_over(caplog, kind, workers):
         spec = probe_env(config.env, 0)
     assert spec.mask_source is None
     assert "env.legal_moves of" in caplog.text
+    assert probe_env(config.env, 1, stored=spec) == spec
     with contextlib.closing(open_envs(config.env, spec, 1, workers=workers)) as envs:
         step = envs.reset(1)  # with this seed, the squares happen to be actions
         for _ in range(2 * LENGTH):
             step = envs.step(step.envs, np.zeros((1, 1), int))
             assert "action_mask" not in step.observation
+
+
+@pytest.mark.parametrize("values", [[[1, 1], [0, 1], [1, 0]], [[0, 1], [1], [0]]])
+def test_two_actions_may_have_flags_or_a_list(values):
+    reader = MaskReader(None, EnvSpec((), 2, detects_masks=True))
+    masks = [reader.read(None, {"valid_actions": one}, False) for one in values]
+    assert np.array_equal(masks, [[1, 1], [0, 1], [1, 0]])
+
+
+def test_a_base_class_may_leave_action_masks_undefined():
+    assert probe_env(configured("none:none", wrappers=[Undefined]).env, 0).mask_source is None
 
 
 def test_a_list_of_legal_actions_is_used_in_a_pool():
