@@ -15,7 +15,7 @@ import time
 from pathlib import Path
 
 TARGETS = ("messages", "archives")
-MEMORY_MIB = 256  # of address space, beyond what the process has when it starts to fuzz
+MEMORY_MIB = 256  # of address space, that an input may take beyond what the process has
 _INSTRUMENTED = ["qtroupe", "zipfile", "numpy.lib._format_impl", "numpy.lib._npyio_impl"]
 
 
@@ -31,6 +31,8 @@ def main() -> None:
     started = time.process_time()
 
     def run(data: bytes) -> None:
+        if outcomes.total() % 1000 == 0:  # Atheris leaks some tens of bytes for each input
+            _cap_memory()
         outcomes[target.run(data)] += 1
         if time.process_time() - started >= float(seconds):
             print("outcomes:", json.dumps(outcomes), flush=True)
@@ -46,10 +48,13 @@ def main() -> None:
 
     inputs = [] if any(not word.startswith("-") for word in rest) else [corpus]
     atheris.Setup([sys.argv[0], *inputs, *rest], run, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+def _cap_memory() -> None:
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     cap = pages * resource.getpagesize() + MEMORY_MIB * 2**20
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    atheris.Fuzz()
+    resource.setrlimit(resource.RLIMIT_AS, (cap, resource.getrlimit(resource.RLIMIT_AS)[1]))
 
 
 if __name__ == "__main__":
