@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -9,6 +10,9 @@ from hypothesis import HealthCheck, Phase, settings
 from qtroupe.launch.threads import start_with_one_thread
 
 start_with_one_thread()
+# `nohup` and a shell's `&` have these ignored, which the processes that tests start would inherit.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # So that the processes which tests start find `known_envs`, and parts that a test module defines.
 _TESTS = Path(__file__).parent
 _FOLDERS = sorted({_TESTS, *(test.parent for test in _TESTS.glob("*/test_*.py"))})
