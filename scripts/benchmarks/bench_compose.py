@@ -13,7 +13,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from compose_project import REPOSITORY, CheckError, Project
 from processes import machine
 
 
-def run(options: argparse.Namespace, folder: Path) -> Iterator[str]:
+def run(options: argparse.Namespace, folder: Path) -> Generator[str, None, None]:
     """Yields a line about each step that has passed."""
     engine = Engine(options.cache, folder)
     with engine.running():
