@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.import_paths import ImportPath
+from ..core.import_paths import ImportPath, import_for
 from ..core.user_code import OwnDirectory
 
 _OUR_FOLDERS = ("actors", "agents", "configs", "core", "launch", "learner", "tools")
@@ -49,7 +49,10 @@ class _LocatedError(ConfigError):
 def blaming(key: str, path: ImportPath, failure: str = "could not be built") -> Iterator[None]:
     """Turns an exception into a `ConfigError` that names the setting and the user's lines."""
     try:
-        with OwnDirectory(path.module):
+        if not path.built_in:
+            import_for(key, path.id, path.module)
+        # A part starts where importing its module led, and its own moves concern no other.
+        with OwnDirectory(path.module), OwnDirectory(path.id):
             yield
     except _LocatedError:
         raise

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qtroupe.agents.shapes import blaming
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
+from qtroupe.core.import_paths import ImportPath
 from qtroupe.envs.opening import open_envs, probe_env
 
 SIMULATOR = """
@@ -59,6 +61,17 @@ def test_an_environment_keeps_its_directory_and_we_keep_ours(tmp_path, monkeypat
         while step.first.any():
             step = envs.step(step.envs, np.zeros((len(step.envs), 1), int))
         assert set(step.score) == {7}
+    assert Path.cwd() == tmp_path
+
+
+def test_a_part_is_built_where_its_module_led_and_moves_no_other(tmp_path, monkeypatch):
+    part = "os.chdir('data')\ndef part(): open('reward').close(); os.chdir('..'); os.chdir('..')"
+    write_simulator(tmp_path, "with_part", part, "open('reward').close()")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with blaming("agent.network.encoder", path := ImportPath("with_part:part")):
+        path.bind("agent.network.encoder")()
+    probe_env(load_config({"env.id": "with_part:Sim"}).env, 0)
     assert Path.cwd() == tmp_path
 
 
