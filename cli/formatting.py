@@ -50,7 +50,7 @@ def format_status(report: dict[str, Any]) -> str:
     lines += [
         "{role} {index} is {long_call[0]:.0f} s into one call, in {long_call[1]}".format(**row)
         for row in report["roles"]
-        if row["long_call"]
+        if row["long_call"] and row["long_call"][0] >= 1
     ]
     return "\n".join(lines)
 

@@ -13,7 +13,7 @@ import typer
 from ..core.children import exit_despite_threads, own_process
 from ..core.errors import ConfigError, RunError
 from ..core.user_code import take_arguments
-from ..launch.interrupts import Interrupts
+from ..launch.interrupts import Interrupts, ignore_interrupts
 from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
 from ..launch.trial_start import head_start
@@ -251,6 +251,7 @@ def _add_role(role: Any, description: str) -> None:
             int | None, typer.Option(min=0, help="Its slot. Default: a free one.")
         ] = None,
         lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
+        pulse: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
             from ..configs.loading import load_config
@@ -260,7 +261,7 @@ def _add_role(role: Any, description: str) -> None:
 
         find_user_modules()
         folder = RunFolder(run_dir) if run_dir else None
-        run_role(role, load_config(config, overrides or []), folder, index, lifeline)
+        run_role(role, load_config(config, overrides or []), folder, index, lifeline, pulse)
 
 
 _add_role("replay", "Run the replay server of a coordinator's run.")
@@ -277,12 +278,14 @@ def main() -> None:
     faulthandler.enable(2)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack a user's letters
-    status = 0
+    status, interrupts = 0, Interrupts()
     try:
         # So that every command tidies up after SIGTERM and SIGHUP, as it does after Ctrl-C.
-        with Interrupts() as interrupts, interrupts.at_once():
+        with interrupts, interrupts.at_once():
             app(take_arguments(), prog_name="qtroupe")
     except (ConfigError, RunError) as error:
+        if interrupts.caught:
+            ignore_interrupts()
         status = 2 if isinstance(error, ConfigError) else 1
         with contextlib.suppress(OSError):  # the terminal may have closed
             print(f"error: {error}", file=sys.stderr)

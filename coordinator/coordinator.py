@@ -415,7 +415,9 @@ class Coordinator:
         """Whether a role is in a long call, on which its watchdog or a supervisor will decide."""
         if member.left:
             return False
-        return member.long_call is not None if member.present else self._launched
+        # Slow native calls that hold the GIL delay the very heartbeat that would tell of them.
+        late = not member.present or member.silence > self.config.cluster.timeout / 2
+        return (member.present and member.long_call is not None) or (late and self._launched)
 
     def _end_when_scored(self) -> None:
         evaluators = [m for m in self.roster.members_of(self.config.scoring_role) if not m.left]

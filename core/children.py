@@ -14,6 +14,7 @@ import psutil
 EXIT_SECONDS = 7.0  # for user code to return, once its process has nothing left to save
 _TAGS = "QTROUPE_PROCESS_TAGS"
 _owned = False
+_inherited: list[psutil.Process] = []
 
 
 class Tag:
@@ -35,9 +36,13 @@ class Tag:
 
 
 def own_process() -> None:
-    """Says that all of this process is ours, so that its exit ends whatever it has started."""
+    """Says that all of this process is ours, so that its exit ends whatever it has started.
+
+    Children that it has already are a shell's, such as the `tee` of `> >(tee log)`.
+    """
     global _owned
     _owned = True
+    _inherited[:] = psutil.Process().children()
     atexit.register(lambda: kill(descendants()))  # after the handlers that user code adds later
 
 
@@ -83,7 +88,12 @@ def ending_new_children() -> Iterator[None]:
 
 
 def descendants() -> list[psutil.Process]:
-    return psutil.Process().children(recursive=True)
+    """The processes that this one has started, and theirs."""
+    found, others = psutil.Process().children(recursive=True), set(_inherited)
+    for child in _inherited:
+        with contextlib.suppress(psutil.Error):
+            others.update(child.children(recursive=True))
+    return [process for process in found if process not in others]
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:

@@ -16,12 +16,14 @@ class Lifeline:
     def __init__(self) -> None:
         self.child_end, self._own_end = os.pipe()
 
-    def attach(self, pid: int, whole_group: bool = False) -> None:
+    def attach(
+        self, pid: int, whole_group: bool = False, by: signal.Signals = signal.SIGKILL
+    ) -> None:
         """Arms the pipe for the child that now holds `child_end`, or the group that it leads."""
         try:
             fcntl.fcntl(self.child_end, fcntl.F_SETOWN, -pid if whole_group else pid)
             if hasattr(fcntl, "F_SETSIG"):  # Linux
-                fcntl.fcntl(self.child_end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(self.child_end, fcntl.F_SETSIG, by)
                 fcntl.fcntl(self.child_end, fcntl.F_SETFL, os.O_ASYNC)
         finally:
             os.close(self.child_end)

@@ -4,6 +4,8 @@ The watched thread does nothing for it, so a step that takes a microsecond pays 
 """
 
 import contextlib
+import itertools
+import logging
 import signal
 import sys
 import threading
@@ -19,7 +21,10 @@ from .stacks import SHOWN_FRAMES, STACK_SIGNAL
 IMPORT_SECONDS = 60.0  # of importing, which do not count: torch is slow to load on a busy machine
 _LOOKS_PER_LIMIT = 10
 _LONGEST_WAIT = 1.0
+_TRIES_UNTOLD = 10
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd")
+_STORAGE = "qtroupe.core.archive"  # a slow disk is no reason to lose what is being saved
+_log = logging.getLogger(__name__)
 
 # A call out of qtroupe: the frame that it made, or for native code the caller and its instruction.
 Call = tuple[FrameType, int | None]
@@ -43,7 +48,7 @@ class Watchdog:
         on_look: Callable[[], None] = lambda: None,
     ) -> None:
         self.under_way: tuple[float, str] | None = None
-        """The age of the block's current call, if it is a long one, and the line it has reached."""
+        """While the block's function takes long: the age of its call out, and the line reached."""
         self._limit, self._on_stuck, self._on_look = limit, on_stuck, on_look
         self._closed, self._clock = threading.Event(), AwakeClock()
         self._since: dict[Call, float] = {}
@@ -78,12 +83,13 @@ class Watchdog:
             return None
         # Holding the frames keeps a later call from getting the same identity.
         calls, whole = _calls(stack), (stack[-1], -1)
-        age = now - self._since[whole] if whole in self._since else None
+        is_long = whole in self._since
         self._since = {call: self._since.get(call, now) for call in [*calls, whole]}
         code = stack[0].f_code
         place = f"{code.co_name} ({code.co_filename}:{stack[0].f_lineno})"
-        self.under_way = None if age is None else (age, place)
-        if all(now - self._since[call] <= self._limit for call in calls):
+        age = max((now - self._since[call] for call in calls), default=0.0)
+        self.under_way = (age, place) if is_long else None
+        if age <= self._limit or _STORAGE in modules:
             return None
         lines = "".join(traceback.format_stack(stack[0], min(len(stack), SHOWN_FRAMES)))
         return StuckError(
@@ -108,8 +114,11 @@ def raising_if_stuck(limit: float, on_look: Callable[[], None] = lambda: None) -
         yield
         return
     errors: list[StuckError] = []
+    tries = itertools.count(1)
 
     def send(error: StuckError) -> None:
+        if next(tries) == _TRIES_UNTOLD:  # it catches the error, or is deep in native code
+            _log.warning("%s\nThat call cannot be cut short, so end the process yourself.", error)
         errors[:] = [error]
         signal.pthread_kill(watched, STACK_SIGNAL)
 

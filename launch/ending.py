@@ -75,9 +75,9 @@ class Ending:
             coordinator.interrupt()
         except Exception as error:  # an inline role's, which a debugger should see as it is
             coordinator.fail(describe_error(error), isinstance(error, ConfigError))
-            self._conclude()
+            self._conclude(interrupts)
             raise
-        summary = self._conclude()
+        summary = self._conclude(interrupts)
         if summary is None or summary.error:
             raise (RunError if summary else ConfigError)(coordinator.error)
         if summary.stop_reason == "interrupted" or interrupts.caught:
@@ -96,7 +96,8 @@ class Ending:
                 score = finish(scorer.score(weights, "", final=True))
             results.add_score(score, coordinator.seconds)
 
-    def _conclude(self) -> Summary | None:
+    def _conclude(self, interrupts: Interrupts) -> Summary | None:
+        interrupts.settle()
         coordinator, folder = self._coordinator, self._folder
         if coordinator.misconfigured:
             if self._resumption:

@@ -51,7 +51,7 @@ class InlineRoles:
         self._notice_at: float | None = None
 
     def run(self, after_step: Callable[[], bool]) -> None:
-        with raising_if_stuck(self._plan.config.cluster.timeout, self._look):
+        with self._memory, raising_if_stuck(self._plan.config.cluster.timeout, self._look):
             if after_step():
                 self._start()
             while after_step():
@@ -62,7 +62,6 @@ class InlineRoles:
 
     def _look(self) -> None:
         """Says what the main thread is too busy to say. It runs in the watchdog's thread."""
-        self._memory.look()
         if self._interrupts.caught:
             self._notice_at = self._notice_at or time.monotonic() + NOTICE_SECONDS
             if time.monotonic() > self._notice_at:

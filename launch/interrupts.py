@@ -1,6 +1,7 @@
 """The signals that ask for a run's end or its pause, handled so that nothing stops half-way."""
 
 import contextlib
+import math
 import os
 import signal
 import threading
@@ -10,6 +11,7 @@ from typing import Any, Self
 
 # Schedulers signal a process both directly and through its parent or group.
 _DUPLICATE_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
+_TIDY_SECONDS = 2.0  # after a KeyboardInterrupt, for which a key that is held down raises no other
 _entered: list["Interrupts"] = []
 
 
@@ -37,6 +39,7 @@ class Interrupts:
         self.caught = False
         self._caught_at: dict[int, float] = {}
         self._on_first, self._at_once = on_first, False
+        self._calm_until = -math.inf
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -50,6 +53,7 @@ class Interrupts:
         _entered.remove(self)
         for outer in _entered if self.caught else ():  # to which a duplicate must be no news
             outer.caught, outer._caught_at = True, self._caught_at
+            outer._calm_until = self._calm_until
         self._cleanup.close()
 
     @contextlib.contextmanager
@@ -63,6 +67,10 @@ class Interrupts:
         finally:
             self._at_once = False
 
+    def settle(self) -> None:
+        """Lets no further signal raise, since all that is left is to say what was saved."""
+        self._calm_until = math.inf
+
     def _catch(self, number: int, _: object) -> None:
         now, first = time.monotonic(), not self.caught
         self.caught = True
@@ -74,8 +82,15 @@ class Interrupts:
         since = min(times.values()) if number == signal.SIGINT else times[number]
         by_slurm = number == signal.SIGTERM and "SLURM_JOB_ID" in os.environ
         patience = None if by_slurm else _DUPLICATE_SECONDS.get(signal.Signals(number))
-        if first or (patience and now - since > patience):
+        if now > self._calm_until and (first or (patience and now - since > patience)):
+            self._calm_until = now + _TIDY_SECONDS
             raise KeyboardInterrupt
+
+
+def ignore_interrupts() -> None:
+    """For a process about to exit, whose status a late signal would replace."""
+    for number in (*_DUPLICATE_SECONDS, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
 from ..core import children
 from ..core.lifeline import Lifeline
+from ..core.pulse import Pulse
 from ..core.stacks import ask_for_stack, last_stack
 from ..core.watchdog import IMPORT_SECONDS
 from ..protocol.messages import Role
@@ -42,6 +43,7 @@ class _Child:
     log: Path
     process: subprocess.Popen | None = None
     lifeline: Lifeline | None = None
+    pulse: Pulse | None = None
     tag: children.Tag = field(default_factory=children.Tag)
     log_start: int = 0  # where its process's part of the log begins
     start_at: float = 0.0
@@ -120,11 +122,12 @@ class Supervisor:
         child.stopped_at = (child.stopped_at or now) if is_stopped(process.pid) else None
         timeout = self._coordinator.config.cluster.timeout
         limit = timeout if child.ready_at else max(timeout, IMPORT_SECONDS)
+        silence = min(member.silence, child.pulse.silence()) if member and child.pulse else 0
         if child.stopped_at and self._coordinator.phase in ("stopping", "ended"):
             os.killpg(process.pid, signal.SIGCONT)  # so that it can save
         elif child.stopped_at and now - child.stopped_at > STOPPED_SECONDS:
             self._handle_death(child, "was frozen", True, stuck)
-        elif member and not (member.left or child.stopped_at) and member.silence > limit:
+        elif member and not (member.left or child.stopped_at) and silence > limit:
             # Native code that holds the GIL stops the heartbeats, and the role's own watchdog.
             with child.log.open("rb") as log:
                 stack = ask_for_stack(process.pid, log.fileno())
@@ -168,7 +171,9 @@ class Supervisor:
                 member.left = True
         if child.lifeline:
             child.lifeline.cut()
-        child.process = child.lifeline = child.ready_at = child.stopped_at = None
+        if child.pulse:
+            child.pulse.close()
+        child.process = child.lifeline = child.pulse = child.ready_at = child.stopped_at = None
 
     def _start(self, child: _Child) -> None:
         # -P keeps the working directory from shadowing the standard library; the CLI adds it last.
@@ -185,15 +190,16 @@ class Supervisor:
         command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
         child.start_at = time.monotonic()
         child.lifeline = lifeline = Lifeline()
+        child.pulse = pulse = Pulse()
         with child.log.open("ab") as output:
             child.log_start = output.tell()
             child.process = subprocess.Popen(
-                [*command, f"--lifeline={lifeline.child_end}"],
+                [*command, f"--lifeline={lifeline.child_end}", f"--pulse={pulse.child_end}"],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 env=child_environment() | child.tag.variables,
-                pass_fds=[lifeline.child_end],
+                pass_fds=[lifeline.child_end, pulse.child_end],
                 process_group=0,  # so that Ctrl-C reaches the coordinator alone
             )
         lifeline.attach(child.process.pid, whole_group=True)

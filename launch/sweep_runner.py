@@ -7,6 +7,7 @@ import subprocess
 import time
 
 from ..core.errors import RunError
+from ..core.lifeline import Lifeline
 from ..core.machine import usable_cpus, usable_memory
 from .gpus import FIRST_GPU, gpus_wanted
 from .interrupts import Interrupts, pausing
@@ -14,6 +15,7 @@ from .progress import outliving_the_reader
 from .sweep import Trial, cpus_of, trial_command
 
 _TIDY_SECONDS = 5.0
+_WAITING = "waiting for the runs to finish and save. Interrupting again gives that up."
 
 
 def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: float) -> None:
@@ -30,24 +32,31 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
     waiting, failed = list(trials), []
     running: dict[int, tuple[Trial, subprocess.Popen]] = {}
     pauses = pausing(lambda: [process.pid for _, process in running.values()], signal.SIGTSTP)
-    with Interrupts() as interrupts, pauses:
+    with Interrupts() as interrupts, pauses, contextlib.ExitStack() as cleanup:
+        lifelines = [cleanup.enter_context(contextlib.ExitStack()) for _ in range(jobs)]
         try:
             while (waiting or running) and not interrupts.caught:
                 for place in [one for one in range(jobs) if one not in running][: len(waiting)]:
-                    running[place] = waiting[0], _start(waiting.pop(0), inline, place, jobs)
+                    trial = waiting.pop(0)
+                    running[place] = trial, _start(trial, inline, place, jobs, lifelines[place])
                 time.sleep(0.1)
                 for place, (trial, process) in list(running.items()):
                     if process.poll() is not None:
                         del running[place]
+                        lifelines[place].close()
                         failed += [trial] * bool(process.returncode)
                         with outliving_the_reader():
                             print(_outcome(trial, process.returncode), flush=True)
             for _, process in running.values():
                 process.terminate()
             with contextlib.suppress(KeyboardInterrupt):
+                if running:
+                    with outliving_the_reader():
+                        print(_WAITING, flush=True)
                 for _, process in running.values():
                     process.wait()
         finally:
+            interrupts.settle()
             for _, process in running.values():
                 _end(process)
     # One that SIGTERM itself ended had not started to train.
@@ -71,15 +80,26 @@ def _end(process: subprocess.Popen) -> None:
     process.wait()
 
 
-def _start(trial: Trial, inline: bool, place: int, jobs: int) -> subprocess.Popen:
+def _start(
+    trial: Trial, inline: bool, place: int, jobs: int, cleanup: contextlib.ExitStack
+) -> subprocess.Popen:
     """Starts a trial's process, on the share of the CPUs that belongs to its `place` of `jobs`."""
     command = [*trial_command(inline), trial.file, trial.folder.path]
     env = os.environ | {FIRST_GPU: str(place * gpus_wanted(trial.config))}
+    lifeline = Lifeline()
+    cleanup.callback(lifeline.cut)
     with trial.file.with_suffix(".log").open("ab") as log:
         # In a group of its own, so that Ctrl-C reaches it once, from here.
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, process_group=0
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=env,
+            pass_fds=[lifeline.child_end],
+            process_group=0,
         )
+    lifeline.attach(process.pid, by=signal.SIGTERM)  # if the sweep is killed, the run saves
     # Runs size their threads by the CPUs that they may use.
     if hasattr(os, "sched_getaffinity") and jobs <= len(cpus := sorted(os.sched_getaffinity(0))):
         with contextlib.suppress(ProcessLookupError):

@@ -7,12 +7,14 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 
 from ...configs.loading import dump_config
 from ...configs.schema import Config, StopConfig
 from ...core.errors import ConfigError, CrashError, RunError
 from ...core.files import BusyError
+from ...core.pulse import beater
 from ...core.stacks import write_stacks_to
 from ...protocol.membership import Membership
 from ...protocol.messages import Orders, Outcome, Role, Welcome
@@ -38,9 +40,14 @@ _log = logging.getLogger(__name__)
 
 
 def run_role(
-    role: Role, config: Config, folder: RunFolder | None, index: int | None, lifeline: int | None
+    role: Role,
+    config: Config,
+    folder: RunFolder | None,
+    index: int | None,
+    lifeline: int | None,
+    pulse: int | None,
 ) -> None:
-    """Takes part in a run. `lifeline` is a pipe from a supervisor, which also keeps the log."""
+    """Takes part in a run. `lifeline` and `pulse` are a supervisor's, which also keeps the log."""
     supervised = lifeline is not None
     if supervised:
         write_stacks_to(sys.stderr.fileno())
@@ -68,7 +75,8 @@ def run_role(
                 )
             _log.info("%s %d joined the run at %s", role, welcome.index, member.coordinator)
             config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
-            _take_part(config, member, welcome, folder, interrupts, deadline, cleanup, supervised)
+            beat = None if pulse is None else beater(pulse)
+            _take_part(config, member, welcome, folder, interrupts, deadline, cleanup, beat)
         if member.orders.error and not interrupts.caught:
             raise RunError(f"the run cannot go on: {member.orders.error}")
         if interrupts.caught or member.orders.interrupted:
@@ -91,7 +99,7 @@ def _take_part(
     interrupts: Interrupts,
     deadline: Deadline,
     cleanup: contextlib.ExitStack,
-    supervised: bool,
+    beat: Callable[[], None] | None,
 ) -> None:
     runner = loop = failure = None
     worked = saved = False
@@ -100,8 +108,7 @@ def _take_part(
             plan = make_plan(config, welcome.facts)
             expected = process_bytes(plan)[member.role]
             check_fits(plan, {member.role: expected}, welcome.resumed)
-            memory = MemoryWatch(expected)
-            with watching(member, config.cluster.timeout, memory, supervised):
+            with MemoryWatch(expected) as memory, watching(member, config.cluster.timeout, beat):
                 with gc_paused():
                     context = RoleContext(plan, member, welcome, folder, cleanup)
                     runner = RUNNERS[member.role](context)
@@ -126,7 +133,8 @@ def _take_part(
         deadline.lift()
         # After a bug, what the role holds may be half changed.
         if runner and worked and isinstance(failure, RunError | None):
-            problem = save(runner)
+            with watching(member, config.cluster.timeout, beat):  # a long save is no stall
+                problem = save(runner)
             saved, failure = not problem, problem or failure
     except KeyboardInterrupt:
         member.leave("interrupted", saved=saved or not worked)

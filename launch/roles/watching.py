@@ -7,12 +7,11 @@ import math
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...core import children
 from ...core.watchdog import IMPORT_SECONDS, StuckError, Watchdog
 from ...protocol.membership import Membership
-from ..memory_watch import MemoryWatch
 
 _log = logging.getLogger(__name__)
 
@@ -40,10 +39,11 @@ class Deadline:
 
 
 @contextlib.contextmanager
-def watching(
-    member: Membership, timeout: float, memory: MemoryWatch, supervised: bool
-) -> Iterator[None]:
-    """Ends the process as crashed if a call in this block is stuck, and watches its memory."""
+def watching(member: Membership, timeout: float, beat: Callable[[], None] | None) -> Iterator[None]:
+    """Ends the process as crashed if a call in this block is stuck.
+
+    `beat` is for the `Pulse` of a supervisor, which takes over where the watchdog cannot look.
+    """
     if member.role == "replay":  # it runs no user code, and a slow disk is no reason to lose it
         timeout = math.inf
 
@@ -53,11 +53,12 @@ def watching(
         children.exit_now(1)
 
     def on_look() -> None:
-        memory.look()
         # Native code that holds the GIL stops every thread of ours, but not faulthandler's.
-        if not supervised and timeout < math.inf:
+        if beat:
+            beat()
+        elif timeout < math.inf:
             limit = timeout if member.ready else max(timeout, IMPORT_SECONDS)
-            faulthandler.dump_traceback_later(min(limit + 2, 1e9), exit=True)
+            faulthandler.dump_traceback_later(min(limit + 2, 1e9), exit=True, file=2)
 
     try:
         with Watchdog(timeout, give_up, on_look) as watchdog:

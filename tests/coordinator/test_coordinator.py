@@ -213,6 +213,17 @@ def test_a_run_waits_for_a_role_that_is_only_slow(tmp_path, transport, monkeypat
     assert "actor 0 was last seen 900 s into one call, in step (mine.py:7)" in caplog.text
 
 
+def test_a_late_heartbeat_is_left_to_the_supervisor(tmp_path, transport, monkeypatch):
+    monkeypatch.setattr(module, "METRICS_SECONDS", 0)
+    run = Run(tmp_path, transport, cluster__timeout=4)
+    run.coordinator._launched = True
+    for run.now, roles in ((1, ["actor"]), (2.5, ["learner", "replay", "evaluator"]), (4.4, [])):
+        for role in roles:
+            run.roles[role].beat()
+        run.coordinator.step(0)
+    assert run.coordinator.phase == "running"
+
+
 @pytest.mark.parametrize("unsaved", [None, "learner", "replay"])
 @pytest.mark.parametrize("how", ["says so", "is never heard again"])
 def test_a_stopped_run_has_failed_unless_all_was_saved(tmp_path, transport, unsaved, how):

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 from commands import until
 
@@ -23,3 +24,9 @@ def test_a_tag_finds_what_left_the_session_and_the_family_and_nothing_else():
         until(lambda: not list(ours.bearers()))
         assert bystander.poll() is None
         bystander.kill()
+
+
+def test_a_command_spares_the_children_that_it_has_from_a_shell():
+    code = "from qtroupe.core.children import own_process; own_process(); print('all of it')"
+    script = 'exec "$0" -c "$1" > >(lines=$(cat); echo "$lines")'
+    assert subprocess.check_output(["bash", "-c", script, sys.executable, code]) == b"all of it\n"

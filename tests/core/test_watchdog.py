@@ -1,9 +1,14 @@
 """What counts as one call that does not return."""
 
+import contextlib
+import ctypes
+import itertools
 import time
 
 import pytest
 
+from qtroupe.core import pulse
+from qtroupe.core.archive import Archive, ArchiveSeries
 from qtroupe.core.watchdog import StuckError, raising_if_stuck
 
 # A loop that the watchdog takes for one of qtroupe's own.
@@ -29,3 +34,37 @@ def poll_for_ever():
 def test_a_call_that_keeps_busy_is_stuck_too():
     with pytest.raises(StuckError, match="in poll_for_ever"), raising_if_stuck(0.2):
         OURS["each"]([poll_for_ever])
+
+
+def test_a_call_that_catches_the_error_is_still_shown(caplog):
+    def retry_whatever_happens():
+        deadline = time.monotonic() + 60
+        while "in retry_whatever_happens" not in caplog.text and time.monotonic() < deadline:
+            with contextlib.suppress(Exception):
+                time.sleep(5)
+
+    with contextlib.suppress(StuckError), raising_if_stuck(0.5):
+        OURS["each"]([retry_whatever_happens])
+    assert "cannot be cut short" in caplog.text
+
+
+def test_a_slow_disk_is_no_stuck_call(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: time.sleep(0.4))
+    series = ArchiveSeries(tmp_path, "checkpoint", 1, "id", 1)
+    with contextlib.closing(series), raising_if_stuck(0.2):
+        series.add(Archive({}, {}))
+    assert len(series.paths()) == 1
+
+
+def test_the_pulse_goes_on_between_native_calls_that_hold_the_gil(monkeypatch):
+    monkeypatch.setattr(pulse, "AwakeClock", lambda: itertools.count().__next__)  # counts calls
+    sleep, silences = ctypes.PyDLL(None).usleep, []
+    with contextlib.closing(pulse.Pulse()) as ours:
+
+        def step():
+            sleep(100_000)
+            silences.append(ours.silence())
+
+        with raising_if_stuck(0.5, pulse.beater(ours.child_end)):
+            OURS["each"]([step] * 10)
+        assert silences.count(0) > 1 and [ours.silence() for _ in range(4)][-1] >= 3

@@ -60,7 +60,7 @@ def test_sigterm_in_a_slow_update_waits_for_it_and_saves(commands):
 @pytest.mark.parametrize("options", [(), ("--inline",)])
 def test_a_save_that_is_given_up_is_a_failure(commands, options):
     process, _ = signal_in_a_slow_update(commands, *options)
-    process.send_signal(signal.SIGINT)
+    until(lambda: process.send_signal(signal.SIGINT) or process.poll())  # the key is held down
     assert process.wait() == 1 and commands.survivors() == []
     assert "learner" in (errors := process.stderr.read()) and "was not saved" in errors
     assert commands.read("summary.json")["stop_reason"] == "failed"

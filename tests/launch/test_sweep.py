@@ -79,6 +79,7 @@ def test_a_sweep_outlives_a_failure_and_an_interrupt_and_repeats_no_work(command
     assert second.returncode == 2 and "in use" in second.stderr
     longer.send_signal(signal.SIGINT)
     assert longer.wait(60) == 130 and not commands.survivors()
+    assert "to finish and save" in longer.stdout.read()
     steps = summaries(home)[commands.run_dir.name]["env_steps"]
 
     assert commands.run(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}").returncode == 0
@@ -87,3 +88,13 @@ def test_a_sweep_outlives_a_failure_and_an_interrupt_and_repeats_no_work(command
     assert len((commands.run_dir / "provenance.jsonl").read_text().splitlines()) == 2
     last = commands.run(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}")
     assert last.stdout == "every run has finished\n" and summaries(home) == after
+
+
+def test_the_runs_of_a_killed_sweep_save_and_end(commands):
+    options = ["stop.env_steps=1e9", "--inline", "--sweep-dir=."]
+    sweep = commands.start("sweep", commands.config(TINY), *options)
+    commands.run_dir = commands.folder / "seed=0"
+    commands.wait_for_updates()
+    sweep.kill()
+    until(lambda: not commands.survivors())
+    assert commands.read("summary.json")["stop_reason"] == "interrupted"

@@ -1,0 +1,45 @@
+"""A counter in shared memory, by which a child process shows that its Python threads get to run.
+
+A heartbeat lets go of the GIL several times. Beside slow native calls that hold it, it therefore
+takes as long as several of them. A beat of this counter needs one turn.
+"""
+
+import mmap
+import tempfile
+from collections.abc import Callable
+
+from .clock import AwakeClock
+
+_BYTES = 8
+
+
+class Pulse:
+    """The parent's side. Pass `child_end` to the child, which calls `beater` with it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file.truncate(_BYTES)
+        self.child_end = self._file.fileno()
+        self._memory, self._clock = mmap.mmap(self.child_end, _BYTES), AwakeClock()
+        self._seen, self._seen_at = b"", 0.0
+
+    def silence(self) -> float:
+        """Seconds since the last beat, for a caller that asks often."""
+        now, count = self._clock(), self._memory[:]
+        if count != self._seen:
+            self._seen, self._seen_at = count, now
+        return now - self._seen_at
+
+    def close(self) -> None:
+        self._memory.close()
+        self._file.close()
+
+
+def beater(child_end: int) -> Callable[[], None]:
+    """Returns the function with which a child makes a beat."""
+    count = memoryview(mmap.mmap(child_end, _BYTES)).cast("Q")
+
+    def beat() -> None:
+        count[0] += 1
+
+    return beat
