@@ -21,7 +21,7 @@ from .interrupts import Interrupts
 from .memory import run_bytes
 from .memory_watch import MemoryWatch
 from .plan import Plan
-from .roles.process import save
+from .roles.process import WAIT_SECONDS, save
 from .roles.runner import RoleContext, RoleLoop, RoleRunner
 from .roles.runners import RUNNERS
 
@@ -100,15 +100,19 @@ class InlineRoles:
         self._coordinator.step(0)
         for runner in [runner for runner in self._loops if runner.membership.dismissed]:
             self._leave(runner)
+        if self._interrupts.caught and self._coordinator.stop_reason:
+            for loop in self._loops.values():  # short turns, as the last evaluation is timed
+                self._take_turn(loop, WAIT_SECONDS)
+            return
         for _ in range(_TURNS_PER_STEP):
             for loop in self._loops.values():
-                if self._interrupts.caught and self._coordinator.stop_reason is None:
+                if self._interrupts.caught:
                     return
                 self._take_turn(loop)
 
-    def _take_turn(self, loop: RoleLoop) -> None:
+    def _take_turn(self, loop: RoleLoop, timeout: float = 0) -> None:
         try:
-            loop.step(0)
+            loop.step(timeout)
         except BaseException as error:
             # A bug, a stuck call or a second Ctrl-C has cut it short.
             if isinstance(error, StuckError) or not isinstance(error, RunError):

@@ -11,9 +11,11 @@ import psutil
 import pytest
 import torch
 from commands import alive, until
+from known_envs import Forever
 from test_launch import QUICK, TEN_STEPS
 
 from qtroupe.core.archive import read_archive, run_id_of
+from qtroupe.launch import train
 from qtroupe.launch.interrupts import Interrupts
 from qtroupe.learner.checkpoints import FORMAT
 
@@ -102,6 +104,25 @@ def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(comman
     helpers = [int(path.name.split("-")[1]) for path in commands.folder.glob("helper-*")]
     assert len(helpers) >= 1 + 2 + 4  # of the probe, the actor and the evaluator
     until(lambda: not any(map(alive, helpers)), seconds=10)
+
+
+class SlowAfterSignal(Forever):
+    steps = 0
+
+    def step(self, action):
+        SlowAfterSignal.steps += 1
+        if SlowAfterSignal.steps == 100:
+            signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.05 * (SlowAfterSignal.steps > 100))
+        return super().step(action)
+
+
+def test_an_inline_run_cuts_its_last_evaluation_short_after_a_signal(tmp_path, monkeypatch):
+    monkeypatch.setattr("qtroupe.coordinator.coordinator.INTERRUPT_SECONDS", 0.2)
+    config = {"env": {"id": SlowAfterSignal}, "actors": {"envs": 1}, "evaluation": {"episodes": 1}}
+    with pytest.raises(KeyboardInterrupt):
+        train(config, run_dir=tmp_path, inline=True, quiet=True)
+    assert SlowAfterSignal.steps < 120 and list(tmp_path.glob("checkpoints/learner/checkpoint-*"))
 
 
 def test_nohup_keeps_sighup_ignored():
