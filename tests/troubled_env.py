@@ -23,7 +23,7 @@ def follow_a_null_pointer():
 
 
 def leak():
-    Troubled.leaked = np.ones(Troubled.leak_bytes, np.uint8)
+    Troubled.leaks_left = 100  # one in each reset, since all at once can take many seconds
 
 
 TROUBLES = (wait_for_the_socket, spin_in_the_solver, follow_a_null_pointer, leak)
@@ -38,10 +38,10 @@ class Troubled(gym.Env):
 
     observation_space = gym.spaces.Box(0, 1, (1,))
     action_space = gym.spaces.Discrete(2)
-    leak_bytes = 1500 * 2**20
+    leaks_left = 0
 
     def __init__(self, folder, helpers=False):
-        self.folder = Path(folder)
+        self.folder, self.leaked = Path(folder), []
         self.arguments = Path("/proc/self/cmdline").read_text().split("\0")
         if helpers:
             quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
@@ -50,6 +50,9 @@ class Troubled(gym.Env):
             threading.Thread(target=time.sleep, args=[600], daemon=False).start()
 
     def reset(self, *, seed=None, options=None):
+        if Troubled.leaks_left:
+            Troubled.leaks_left -= 1
+            self.leaked.append(np.ones(10 * 2**20, np.uint8))
         for path in self.folder.iterdir():
             role, _, trouble = path.name.partition(".")
             if role in self.arguments and trouble:
