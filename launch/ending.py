@@ -101,8 +101,8 @@ class Ending:
         coordinator, folder = self._coordinator, self._folder
         if coordinator.misconfigured:
             if self._resumption:
-                self._resumption.undo()
                 coordinator.conclude()
+                self._resumption.undo()
             else:
                 folder.abandon()
             return None

@@ -1,7 +1,6 @@
 """Starts a run's roles as processes on this machine, restarts them, and leaves none behind."""
 
 import contextlib
-import json
 import logging
 import os
 import signal
@@ -12,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from ..configs.loading import dump_config
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
 from ..core import children
@@ -29,7 +29,6 @@ HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are for
 _FIRST_BACK_OFF = 0.25
 _EXIT_SECONDS = 2.0
 _LOG_TAIL_BYTES = 2000
-_COORDINATOR_ONLY_KEYS = ("bind", "port", "advertise", "key_file")
 _log = logging.getLogger(__name__)
 
 
@@ -58,10 +57,15 @@ class _Child:
 
 
 class Supervisor:
-    """Steps the coordinator, and keeps a process alive for each role that the run needs."""
+    """Steps the coordinator, and keeps a process alive for each role that the run needs.
 
-    def __init__(self, coordinator: Coordinator, folder: RunFolder, address: str) -> None:
-        self._coordinator, self._folder, self._address = coordinator, folder, address
+    Roles read a config in the folder `private`, since the run's own may be edited meanwhile.
+    """
+
+    def __init__(self, coordinator: Coordinator, folder: RunFolder, private: Path) -> None:
+        self._coordinator, self._folder = coordinator, folder
+        self._config_file = private / "roles.yaml"
+        self._config_file.write_text(dump_config(coordinator.config), encoding="utf-8")
         self._children = [
             _Child(role, index, role_name(role, index, slots), folder.log_of(role, index))
             for role, slots in coordinator.roster.slots.items()
@@ -177,16 +181,7 @@ class Supervisor:
 
     def _start(self, child: _Child) -> None:
         # -P keeps the working directory from shadowing the standard library; the CLI adds it last.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "qtroupe.launch",
-            child.role,
-            str(self._folder.config),
-        ]
-        command += [f"cluster.coordinator={json.dumps(self._address, ensure_ascii=False)}"]
-        command += [f"cluster.{key}=null" for key in _COORDINATOR_ONLY_KEYS]
+        command = [sys.executable, "-P", "-m", "qtroupe.launch", child.role, self._config_file]
         command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
         child.start_at = time.monotonic()
         child.lifeline = lifeline = Lifeline()

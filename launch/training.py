@@ -1,6 +1,7 @@
 """A whole run: the coordinator, with its roles as processes, inline, or started by someone else."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -186,7 +187,7 @@ class _Session:
             if self._mode == "inline" and coordinator.phase != "ended":
                 roles = InlineRoles(plan, coordinator, transport, folder, self._interrupts)
             elif self._mode == "processes" and coordinator.phase != "ended":
-                roles = Supervisor(coordinator, folder, cluster.coordinator)
+                roles = Supervisor(coordinator, folder, self._private)
             ending = Ending(plan, coordinator, folder, self._resumption)
             return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
 
@@ -208,14 +209,18 @@ class _Session:
                 return preflight_from_spec(config, stored)
             return preflight(config, inline, stored)
 
+    @functools.cached_property
+    def _private(self) -> Path:
+        # Not under TMPDIR, which on clusters can be longer than a socket's path may be.
+        folder = tempfile.TemporaryDirectory(prefix="qtroupe-", dir="/tmp")
+        return Path(self._cleanup.enter_context(folder))
+
     def _cluster(self) -> ClusterConfig:
         if self._mode == "by hand":
             return self._config.cluster
         address = "inproc://coordinator"
         if self._mode == "processes":
-            # Not under TMPDIR, which on clusters can be longer than a socket's path may be.
-            private = tempfile.TemporaryDirectory(prefix="qtroupe-", dir="/tmp")
-            address = f"ipc://{self._cleanup.enter_context(private)}/run"
+            address = f"ipc://{self._private}/run"
         return ClusterConfig.model_construct(
             coordinator=address, timeout=self._config.cluster.timeout
         )

@@ -66,12 +66,14 @@ class Resumption:
             self._check_policies(agent)
 
     def begin(self, config: Config) -> None:
-        """Writes the settings where roles read them."""
+        """Writes the new settings into the run folder."""
         folder = self._run.folder
         self._text = self._run.config.text_for(config)
         self._write(folder.config, self._text.encode())
         # An edit of an older run's file may yet fail, and must then be possible to take back.
         self._write_marker(self._text if self._run.config.is_recorded else None)
+        with contextlib.suppress(OSError):
+            self._former[folder.summary] = folder.summary.read_bytes()
         folder.summary.unlink(missing_ok=True)  # it would say that the run is over
 
     def confirm(self) -> None:
@@ -79,7 +81,7 @@ class Resumption:
         self._write_marker(self._text)
 
     def undo(self) -> None:
-        """Puts back the former settings, because the new ones do not work."""
+        """Puts back the former settings and summary, because the new settings do not work."""
         for path, data in self._former.items():
             self._run.folder.write(path, data)
 

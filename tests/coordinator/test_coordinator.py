@@ -321,7 +321,7 @@ def test_a_role_is_told_once_that_the_run_has_ended_even_if_it_is_stuck(transpor
 )
 def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, transport, ready_seconds, fails):
     run = Run(tmp_path, transport)
-    watcher = supervisor.Supervisor(run.coordinator, run.folder, "unused")
+    watcher = supervisor.Supervisor(run.coordinator, run.folder, tmp_path)
     child = watcher._children[2]
     child.log.write_text("its last words")
     for _ in range(restarts.DEATH_LIMIT):

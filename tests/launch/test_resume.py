@@ -107,6 +107,14 @@ def test_an_unsafe_override_is_refused_by_name_and_changes_nothing(moved, overri
     assert files(moved) == before
 
 
+def test_a_setting_that_only_the_learner_refuses_changes_nothing_either(moved):
+    files = [moved / name for name in ("summary.json", "config.yaml", "last.safetensors")]
+    before = [file.read_bytes() for file in files]
+    with pytest.raises(ConfigError, match=r"learner\.device"):
+        resume(moved, ["learner.device=cuda:99", "stop.env_steps=1e6"], inline=True)
+    assert [file.read_bytes() for file in files] == before
+
+
 def test_damaged_newest_files_and_half_a_line_of_metrics_do_not_stop_a_resume(
     moved, commands, capsys
 ):

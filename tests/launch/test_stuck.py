@@ -19,6 +19,7 @@ def test_each_trouble_is_shown_with_its_role_and_stack_and_the_role_is_replaced(
         process = commands.start("train", config, *overrides, "--run-dir", "run", stdout=output)
     wait_until_whole(commands.run_dir, 5)
     old = commands.pids()
+    (commands.run_dir / "config.yaml").write_text("half: [edited")  # no successor may mind
     for name in ("actor.wait_for_the_socket", "actor.spin_in_the_solver"):
         (commands.folder / name).touch()
     (commands.folder / "evaluator.follow_a_null_pointer").touch()
