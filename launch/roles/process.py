@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import sys
 import threading
 import time
@@ -27,6 +26,7 @@ from ..memory_watch import MemoryWatch
 from ..plan import make_plan
 from ..startup import gc_paused
 from .learner_runner import torchrun_rank
+from .niceness import give_way_to_learner
 from .runner import RoleContext, RoleRunner
 from .runners import RUNNERS
 from .watching import Deadline, exit_with_supervisor, watching
@@ -35,7 +35,6 @@ WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its order
 _STATEFUL_ROLES = ("replay", "learner")
 _PLAYING_ROLES = ("actor", "evaluator")
 _ORDERS_SECONDS = 1.0
-_NICENESS = 5
 _log = logging.getLogger(__name__)
 
 
@@ -52,8 +51,6 @@ def run_role(
     if supervised:
         write_stacks_to(sys.stderr.fileno())
         threading.Thread(target=exit_with_supervisor, args=[lifeline], daemon=True).start()
-        if role != "learner":  # so that the others share a CPU with one another, not with it
-            os.nice(_NICENESS)
     elif role == "learner" and index is None:
         index = torchrun_rank(config.learner.count)
     deadline = Deadline(holds_state=role in _STATEFUL_ROLES)
@@ -114,6 +111,8 @@ def _take_part(
                     runner = RUNNERS[member.role](context)
                 if member.role in ("learner", "inference"):
                     memory.accept_present_use()
+                if beat and member.role != "learner":
+                    give_way_to_learner()
                 while not (member.dismissed or interrupts.caught):
                     loop = loop or runner.connect()
                     if loop and member.orders.phase != "starting":

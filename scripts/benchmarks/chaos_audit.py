@@ -4,13 +4,14 @@ import contextlib
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from chaos_cluster import Cluster, Service
+from chaos_cluster import WORKLOADS, Cluster, Service
 from plans import plan_for
 
 from qtroupe.agents.policy_file import read_policy
@@ -52,6 +53,7 @@ class Auditor:
         self._run = RunFolder(cluster.find("coordinator").folder)
         stored = StoredRun(self._run)
         assert stored.spec
+        sys.path.append(str(WORKLOADS))  # for the trial of the run's algorithm
         self._run_id, self._plan = stored.id, plan_for(stored.config.current, stored.spec)
         # Of the snapshot that was restored last.
         self._blocks: dict[int, bytes] = {}

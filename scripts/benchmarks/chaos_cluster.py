@@ -23,9 +23,10 @@ ROLES = ("coordinator", "replay", "learner", "inference", "actor", "evaluator")
 ACTORS = 2
 CHECKPOINT_SECONDS = 2
 INTERRUPTED = 130
+_BAD_CONFIG = 2
 _SLOW_UPDATE_SECONDS = 10
 _HANG_SECONDS = 30  # above a burst of faults, since it is also the wait for the coordinator
-_WORKLOADS = Path(__file__).with_name("workloads")
+WORKLOADS = Path(__file__).with_name("workloads")
 _PORT = 7700
 _STORES = {"coordinator": "coordinator", "replay": "replay-0", "learner": "learner"}
 
@@ -103,10 +104,10 @@ class Cluster:
 
     def start(self, service: Service) -> None:
         asks = {"folder": str(self._folder)}
+        slow = asks | {"seconds": _SLOW_UPDATE_SECONDS}
         settings = {
             "seed": self._seed,
-            "algorithm.id": "slow_apex:SlowApeX",
-            "algorithm.kwargs": json.dumps(asks | {"seconds": _SLOW_UPDATE_SECONDS}),
+            "algorithm": json.dumps({"id": "slow_apex:SlowApeX", "kwargs": slow}),
             "env.wrappers": json.dumps([{"id": "hanging_env:Hanging", "kwargs": asks}]),
             "actors.count": ACTORS,
             "actors.envs": 32,
@@ -129,7 +130,7 @@ class Cluster:
         with self.output_of(service).open("ab") as output:
             service.process = subprocess.Popen(
                 [*service.host.enter, *tied, *command(service.role, "cartpole", *arguments)],
-                cwd=_WORKLOADS,
+                cwd=WORKLOADS,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -166,6 +167,10 @@ class Cluster:
             for service in self.services:
                 if self.restarting and service.process and (status := service.process.poll()):
                     self.unplanned_exits.append(f"{service.name} exited with status {status}")
+                    if status == _BAD_CONFIG:
+                        raise StuckError(
+                            f"{service.name} cannot start: see {self.output_of(service)}"
+                        )
                     self.start(service)
 
     def interrupt(self, seconds: float) -> dict[str, int | None]:

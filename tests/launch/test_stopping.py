@@ -85,6 +85,9 @@ def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(comman
         if "qtroupe" in " ".join(child.cmdline())
     ]
 
+    learner = psutil.Process(commands.pids()["learner", 0])
+    assert worker.nice() == worker.parent().nice() == min(19, learner.nice() + 5)
+
     os.killpg(process.pid, signal.SIGTSTP)
     until(lambda: {one.status() for one in [*roles, worker]} == {psutil.STATUS_STOPPED})
     before = commands.metrics("progress")[-1]
