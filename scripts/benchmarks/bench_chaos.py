@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from chaos_audit import Auditor, Problems
-from chaos_cluster import INTERRUPTED, ROLES, Cluster, Report, StuckError
+from chaos_cluster import DECAY_UPDATES, INTERRUPTED, ROLES, WORKLOADS, Cluster, Report, StuckError
 from chaos_faults import RECOVERY_SECONDS, Record, Recovery, deal_network_fault, deal_round
 from chaos_schedule import NetworkFault, Stop, draw_schedule
 from chaos_stops import deal_stop
@@ -29,6 +29,7 @@ from qtroupe.agents.policy_file import BEST, LAST, read_policy
 MARK = 475
 EPISODES = 100
 UPDATES_AFTER_FAULTS = 500
+TRAIN_SECONDS = 900
 EXIT_SECONDS = 60
 CHECKS = (
     "recovered",
@@ -45,8 +46,8 @@ CHECKS = (
 
 def evaluate(policy: Path) -> float:
     arguments = command("eval", policy, "--episodes", EPISODES, "--json")
-    played = subprocess.run(arguments, check=True, stdout=subprocess.PIPE, timeout=300)
-    return json.loads(played.stdout)["mean_return"]
+    played = subprocess.check_output(arguments, cwd=WORKLOADS, timeout=300)
+    return json.loads(played)["mean_return"]
 
 
 def train_on(cluster: Cluster) -> float:
@@ -57,8 +58,8 @@ def train_on(cluster: Cluster) -> float:
         return row["counters"]["weights_updates"] if (row := learner.row(report)) else 0
 
     healed = updates(cluster.wait_for("the learner", lambda r: updates(r) > 0, EXIT_SECONDS))
-    goal = healed + UPDATES_AFTER_FAULTS
-    cluster.wait_for("updates after the faults", lambda r: updates(r) >= goal, RECOVERY_SECONDS)
+    goal = max(healed + UPDATES_AFTER_FAULTS, DECAY_UPDATES)
+    cluster.wait_for("updates after the faults", lambda r: updates(r) >= goal, TRAIN_SECONDS)
     return goal
 
 

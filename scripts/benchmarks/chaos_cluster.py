@@ -22,6 +22,7 @@ from qtroupe.protocol.sockets import Client, Transport
 ROLES = ("coordinator", "replay", "learner", "inference", "actor", "evaluator")
 ACTORS = 2
 CHECKPOINT_SECONDS = 2
+DECAY_UPDATES = 20_000
 INTERRUPTED = 130
 _BAD_CONFIG = 2
 _SLOW_UPDATE_SECONDS = 10
@@ -112,6 +113,8 @@ class Cluster:
             "actors.count": ACTORS,
             "actors.envs": 32,
             "actors.inference": self._inference,
+            # At a constant rate the score swings, whether or not there are faults.
+            "learner.lr_decay_updates": DECAY_UPDATES,
             "checkpoint.every": CHECKPOINT_SECONDS,
             "stop.eval_return": "null",  # the benchmark ends the run, once the faults are over
             "stop.seconds": "null",

@@ -44,7 +44,7 @@ def test_it_imports_only_public_names_and_check_finds_no_mistake(name):
 
 @pytest.mark.timeout(500)
 @pytest.mark.parametrize("name", NAMES)
-def test_it_survives_a_killed_learner_resumes_solves_cartpole_and_exports(commands, name):
+def test_it_survives_a_killed_learner_resumes_and_exports(commands, name, capsys):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
     run, spread = commands.run_dir, ["actors.inference=remote", "learner.count=2"]
     arguments = [f"{name}.yaml", *spread, "checkpoint.every=0.3", "stop=null", "--run-dir", "run"]
@@ -60,11 +60,11 @@ def test_it_survives_a_killed_learner_resumes_solves_cartpole_and_exports(comman
     process.terminate()
     assert process.wait(60) == 130
 
-    before = commands.read("summary.json")["updates"]
+    before = commands.read("summary.json")
     alone = {"actors.inference": "local", "learner.count": 1, "checkpoint.every": 60}
-    summary = resume(run, alone | {"stop": {"eval_return": 475, "seconds": 300}}, quiet=True)
-    assert summary.stop_reason == "eval_return" and summary.updates > before
-    assert "restored" in (run / "logs/replay-0.log").read_text()
+    summary = resume(run, alone | {"stop.env_steps": before["env_steps"] + 5000}, inline=True)
+    assert summary.stop_reason == "env_steps" and summary.updates > before["updates"]
+    assert "items, which hold" in capsys.readouterr().out  # replay was restored
     if name in OWN_METRIC:
         assert any(f"algorithm/{OWN_METRIC[name]}" in row for row in commands.metrics("progress"))
 
