@@ -84,6 +84,7 @@ def calibrate(
     """
     if first:
         network.find_backgrounds(sample.observations, gather)
+        network.revive(sample.observations, gather)
     network.observe(sample.observations, sample.rewards, gather)
     if network.unit:
         guess = gather(sample.value_size).amax()

@@ -1,6 +1,7 @@
 """The standard network: an encoder for each leaf, dense layers, a memory core and a head."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,8 +20,6 @@ from .scales import Gather, Standardizer, ValueUnit
 from .spec import EncoderPlan, NetworkSpec
 
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
-# The bias before each ReLU. At 0, a constant observation, which is standardised to 0, would never
-# get a gradient through it.
 _ALIVE = 1e-6
 _ENCODERS = {
     "flat": Flat,
@@ -79,8 +78,7 @@ class Network(nn.Module):
             self.torso.append(layer := nn.Linear(width, hidden))
             nn.init.zeros_(layer.bias)  # random biases drown small observations
             if spec.layer_norm:
-                self.torso.append(layer := nn.LayerNorm(hidden))
-            nn.init.constant_(layer.bias, _ALIVE)
+                self.torso.append(nn.LayerNorm(hidden))
             self.torso.append(nn.ReLU(inplace=True))
             width = hidden
         self.state_shape: tuple[int, ...] | None = None
@@ -160,6 +158,18 @@ class Network(nn.Module):
                 images = observations[leaf.name]
                 median = encoder.median(images[:: -(-len(images) // _BACKGROUND_IMAGES)])
                 encoder.background.copy_(gather(median).median(0).values)
+
+    def revive(self, observations: Tensors, gather: Gather) -> None:
+        """Lifts the bias before each ReLU off 0, if these `[n, ...]` observations are all alike.
+
+        They are then standardised to 0, and no gradient would ever pass the dense layers.
+        """
+        columns = [observations[leaf.name] for leaf in self.spec.env.leaves]
+        alike = torch.stack([(one == one[:1]).all() for one in columns]).all().float()
+        lift = _ALIVE * gather(alike).amin()
+        for layer, following in itertools.pairwise(self.torso):
+            if isinstance(following, nn.ReLU):
+                layer.get_parameter("bias").add_(lift)
 
     def observe(self, observations: Tensors, rewards: Tensor | None, gather: Gather) -> None:
         """Adds `[n, ...]` observations and `[m]` rewards to the statistics of the inputs."""
