@@ -13,7 +13,7 @@ import typer
 from ..core.children import exit_despite_threads, own_process
 from ..core.errors import ConfigError, RunError
 from ..core.user_code import take_arguments
-from ..launch.interrupts import Interrupts, ignore_interrupts
+from ..launch.interrupts import Interrupts
 from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
 from ..launch.trial_start import head_start
@@ -282,10 +282,12 @@ def main() -> None:
     try:
         # So that every command tidies up after SIGTERM and SIGHUP, as it does after Ctrl-C.
         with interrupts, interrupts.at_once():
-            app(take_arguments(), prog_name="qtroupe")
+            try:
+                app(take_arguments(), prog_name="qtroupe")
+            finally:
+                if interrupts.caught:
+                    interrupts.ignore_for_good()
     except (ConfigError, RunError) as error:
-        if interrupts.caught:
-            ignore_interrupts()
         status = 2 if isinstance(error, ConfigError) else 1
         with contextlib.suppress(OSError):  # the terminal may have closed
             print(f"error: {error}", file=sys.stderr)

@@ -3,10 +3,13 @@
 import fcntl
 import os
 import signal
+import subprocess
+from collections.abc import Sequence
+from typing import Any
 
 
 class Lifeline:
-    """The parent's side of that pipe. Pass `child_end` to the child, and then call `attach`.
+    """The parent's side of that pipe. Use `start`, or give the child `child_end` and `attach` it.
 
     On Linux the kernel itself kills the child once the parent's end closes. So it also ends a child
     that is stopped, still starting, or inside native code. Unlike `PR_SET_PDEATHSIG`, it reaches a
@@ -16,18 +19,41 @@ class Lifeline:
     def __init__(self) -> None:
         self.child_end, self._own_end = os.pipe()
 
-    def attach(
-        self, pid: int, whole_group: bool = False, by: signal.Signals = signal.SIGKILL
-    ) -> None:
-        """Arms the pipe for the child that now holds `child_end`, or the group that it leads."""
+    def attach(self, pid: int, whole_group: bool = False) -> None:
+        """Arms the pipe for the child that now holds `child_end`, or the group that it leads.
+
+        The child must also watch the pipe, in case its parent dies before this call.
+        """
         try:
-            fcntl.fcntl(self.child_end, fcntl.F_SETOWN, -pid if whole_group else pid)
-            if hasattr(fcntl, "F_SETSIG"):  # Linux
-                fcntl.fcntl(self.child_end, fcntl.F_SETSIG, by)
-                fcntl.fcntl(self.child_end, fcntl.F_SETFL, os.O_ASYNC)
+            self._arm(-pid if whole_group else pid, signal.SIGKILL)
+        finally:
+            os.close(self.child_end)
+
+    def start(
+        self, command: Sequence[Any], by: signal.Signals, whole_group: bool, **options: Any
+    ) -> subprocess.Popen[bytes]:
+        """Starts a child that need not watch the pipe, as it is armed before the command runs.
+
+        The child leads a new process group. This takes a real fork, so the parent should be small.
+        """
+        try:
+            return subprocess.Popen(
+                command,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[self.child_end],
+                process_group=0,
+                preexec_fn=lambda: self._arm(-os.getpid() if whole_group else os.getpid(), by),
+                **options,
+            )
         finally:
             os.close(self.child_end)
 
     def cut(self) -> None:
         """Closes the parent's end, which ends the child if it is still alive."""
         os.close(self._own_end)
+
+    def _arm(self, owner: int, by: signal.Signals) -> None:
+        fcntl.fcntl(self.child_end, fcntl.F_SETOWN, owner)
+        if hasattr(fcntl, "F_SETSIG"):  # Linux
+            fcntl.fcntl(self.child_end, fcntl.F_SETSIG, by)
+            fcntl.fcntl(self.child_end, fcntl.F_SETFL, os.O_ASYNC)

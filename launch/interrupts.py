@@ -16,12 +16,14 @@ _entered: list["Interrupts"] = []
 
 
 @contextlib.contextmanager
-def _handling(numbers: Iterable[signal.Signals], handler: Callable[..., None]) -> Iterator[None]:
-    """Gives these signals to `handler` within the block. Only the main thread can."""
+def _handling(
+    numbers: Iterable[signal.Signals], handler: Callable[..., None]
+) -> Iterator[dict[signal.Signals, Any]]:
+    """Gives these signals to `handler`, and yields who gets them back. Only the main thread can."""
     main = threading.current_thread() is threading.main_thread()
     former: dict[signal.Signals, Any] = {n: signal.signal(n, handler) for n in numbers if main}
     try:
-        yield
+        yield former
     finally:
         for number, one in former.items():
             signal.signal(number, one or signal.SIG_DFL)
@@ -45,7 +47,7 @@ class Interrupts:
     def __enter__(self) -> Self:
         hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
         numbers = [*_DUPLICATE_SECONDS, *[signal.SIGHUP] * hangs_up]
-        self._cleanup.enter_context(_handling(numbers, self._catch))
+        self._later_handlers = self._cleanup.enter_context(_handling(numbers, self._catch))
         _entered.append(self)
         return self
 
@@ -71,6 +73,11 @@ class Interrupts:
         """Lets no further signal raise, since all that is left is to say what was saved."""
         self._calm_until = math.inf
 
+    def ignore_for_good(self) -> None:
+        """For a process about to exit, whose status a late signal would replace."""
+        self.settle()
+        self._later_handlers.update(dict.fromkeys(self._later_handlers, signal.SIG_IGN))
+
     def _catch(self, number: int, _: object) -> None:
         now, first = time.monotonic(), not self.caught
         self.caught = True
@@ -85,12 +92,6 @@ class Interrupts:
         if now > self._calm_until and (first or (patience and now - since > patience)):
             self._calm_until = now + _TIDY_SECONDS
             raise KeyboardInterrupt
-
-
-def ignore_interrupts() -> None:
-    """For a process about to exit, whose status a late signal would replace."""
-    for number in (*_DUPLICATE_SECONDS, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
 
 
 @contextlib.contextmanager

@@ -100,14 +100,9 @@ class RoleRestarter:
     def _run_once(self) -> int:
         """Runs the role until it exits, killing it if it stays stopped. Returns its status."""
         lifeline, tag = Lifeline(), children.Tag()
-        self._process = process = subprocess.Popen(
-            self._command,
-            stdin=subprocess.DEVNULL,
-            env=os.environ | tag.variables,
-            process_group=0,
-            pass_fds=[lifeline.child_end],
+        self._process = process = lifeline.start(
+            self._command, signal.SIGKILL, whole_group=True, env=os.environ | tag.variables
         )
-        lifeline.attach(process.pid, whole_group=True)
         if self.stopping:  # the signal came while it was being started
             process.terminate()
         stopped = 0

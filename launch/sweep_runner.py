@@ -90,16 +90,10 @@ def _start(
     cleanup.callback(lifeline.cut)
     with trial.file.with_suffix(".log").open("ab") as log:
         # In a group of its own, so that Ctrl-C reaches it once, from here.
-        process = subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            env=env,
-            pass_fds=[lifeline.child_end],
-            process_group=0,
+        # If the sweep is killed, SIGTERM lets the run save.
+        process = lifeline.start(
+            command, signal.SIGTERM, whole_group=False, stdout=log, stderr=log, env=env
         )
-    lifeline.attach(process.pid, by=signal.SIGTERM)  # if the sweep is killed, the run saves
     # Runs size their threads by the CPUs that they may use.
     if hasattr(os, "sched_getaffinity") and jobs <= len(cpus := sorted(os.sched_getaffinity(0))):
         with contextlib.suppress(ProcessLookupError):

@@ -56,3 +56,16 @@ def test_roles_that_are_stopped_while_they_start_die_with_the_supervisor(command
     kill_and_expect_no_survivor(
         supervisor, [child.pid for child in psutil.Process(supervisor.pid).children()]
     )
+
+
+def test_a_child_is_tied_before_it_can_run():
+    script = """
+import signal, time
+from qtroupe.core.lifeline import Lifeline
+command = ["sh", "-c", "echo $$; kill -KILL $PPID; exec sleep 100"]
+Lifeline().start(command, signal.SIGKILL, whole_group=True)
+time.sleep(100)
+"""
+    with subprocess.Popen([sys.executable, "-Pc", script], stdout=subprocess.PIPE) as parent:
+        child = int(parent.stdout.readline())
+        until(lambda: not alive(child), seconds=20)
