@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..configs.schema import ActorsConfig
+from ..core.errors import BadValueError
 from ..core.experience import PREVIOUS_ACTION, Arrays
-from ..core.spec import MASK, BadValueError
+from ..core.spec import MASK
 from ..core.trees import Tree, unflatten
 from .actions import at_action, greedy
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.errors import BadValueError
 from ..core.experience import Arrays
-from ..core.spec import GREEDY_MOVE, SEAT, BadValueError, EnvSpec
+from ..core.spec import GREEDY_MOVE, SEAT, EnvSpec
 
 
 def read_batch(spec: EnvSpec, observation: Any, batch: tuple[int, ...]) -> tuple[Arrays, Arrays]:

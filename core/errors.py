@@ -16,6 +16,10 @@ class CrashError(RunError):
     """This process cannot go on, but the run can, with a new process in its place."""
 
 
+class BadValueError(ValueError):
+    """An observation, action, reward or mask that cannot be used. The message names the field."""
+
+
 def lost_checkpoint(fault: str) -> ConfigError:
     """The refusal to train without the run's checkpoint, which would throw its training away."""
     return ConfigError(

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .spec import MASK, BadValueError, EnvSpec, check_finite
+from .errors import BadValueError
+from .spec import MASK, EnvSpec, check_finite
 from .trees import Tree, column_name
 
 Arrays = dict[str, np.ndarray]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .errors import ConfigError
+from .errors import BadValueError, ConfigError
 from .hanabi import Hanabi
 
 MASK = "action_mask"
@@ -17,10 +17,6 @@ WAY_OUT = "Correct it, or name the right mask in env.mask, or train with none: e
 OWN_CARDS = "own_cards"  # the labels of the auxiliary task
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 IMAGE_MIN_SIDE = 5
-
-
-class BadValueError(ValueError):
-    """An observation, reward or mask that cannot be learned from. The message names the field."""
 
 
 def check_finite(name: str, values: np.ndarray) -> None:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 Tree = Any
@@ -48,3 +48,13 @@ def nest(arrays: dict[Path, Any]) -> Tree:
     if any(isinstance(key, str) or not 0 <= key < len(keys) + _MAX_GAPS for key in keys):
         return parts
     return tuple(parts.get(index) for index in range(1 + max(map(int, keys))))
+
+
+def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
+    """Calls `function` with the arrays that the trees have at each place."""
+    first = trees[0]
+    if isinstance(first, dict):
+        return {key: map_tree(function, *(tree[key] for tree in trees)) for key in first}
+    if isinstance(first, tuple):
+        return tuple(map_tree(function, *parts) for parts in zip(*trees, strict=True))
+    return function(*trees)

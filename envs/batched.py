@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..core.errors import ConfigError, RunError
+from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import Arrays
-from ..core.spec import MASK, WAY_OUT, BadValueError, EnvSpec, check_finite
+from ..core.spec import MASK, WAY_OUT, EnvSpec, check_finite
 from ..core.user_code import OwnDirectory
 from .contract import explain_breach
 

@@ -11,8 +11,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ..core.errors import ConfigError
-from ..core.spec import BadValueError, EnvSpec
+from ..core.errors import BadValueError, ConfigError
+from ..core.spec import EnvSpec
 
 RESET = ("observation", "info")
 STEP = ("observation", "reward", "terminated", "truncated", "info")

@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
-from ..core.errors import ConfigError
-from ..core.spec import MASK, WAY_OUT, BadValueError, EnvSpec
+from ..core.errors import BadValueError, ConfigError
+from ..core.spec import MASK, WAY_OUT, EnvSpec
 from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared
 from .masks import (
     AUTO,

@@ -13,8 +13,8 @@ import gymnasium as gym
 import numpy as np
 
 from ..configs.schema import EnvConfig
-from ..core.errors import ConfigError
-from ..core.spec import MASK, WAY_OUT, BadValueError, EnvSpec
+from ..core.errors import BadValueError, ConfigError
+from ..core.spec import MASK, WAY_OUT, EnvSpec
 from . import trees
 
 AUTO, LATER = "auto", "later"  # values of `env.mask` under which all of `NAMES` are looked for

@@ -33,13 +33,3 @@ def build(space: Any, leaf: Callable[[Path, Any], Any], path: Path = ()) -> Any:
         parts = enumerate(space.spaces)
         return tuple(build(one, leaf, (*path, i)) for i, one in parts if not is_text(one))
     return leaf(path, space)
-
-
-def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
-    """Calls `function` with the arrays that the trees have at each place."""
-    first = trees[0]
-    if isinstance(first, dict):
-        return {key: map_tree(function, *(tree[key] for tree in trees)) for key in first}
-    if isinstance(first, tuple):
-        return tuple(map_tree(function, *parts) for parts in zip(*trees, strict=True))
-    return function(*trees)

@@ -9,9 +9,8 @@ import numpy as np
 import zstandard
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..core.errors import RunError
+from ..core.errors import BadValueError, RunError
 from ..core.experience import Arrays, Batch, Layout, Packed
-from ..core.spec import BadValueError
 
 _QUICK_LEVEL = 1
 _THOROUGH_LEVEL = 7  # decodes an eighth faster, but is slow to encode all but simple screens

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..core.errors import BadValueError
 from ..core.experience import Chunk, Layout, Span, check_array, check_columns
-from ..core.spec import BadValueError
 from ..protocol import packing
 from ..protocol.codec import ProtocolError
 

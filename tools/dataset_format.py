@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from ..actors.evaluation.episodes import Episodes
 from ..core.import_paths import ImportPath
 from ..core.spec import MASK, EnvSpec
+from ..core.trees import map_tree
 from ..core.user_code import OwnDirectory, build_afresh
 from ..envs import trees
 from ..envs.registry import modules_of
@@ -44,7 +45,7 @@ class EpisodeFormat:
         seen = episodes.observation, episodes.next_observation
         masks = with_final(episodes.action_mask, episodes.next_action_mask).astype(np.int8)
         return {
-            "observations": trees.map_tree(lambda leaf: with_final(*seen, leaf.path), self._tree),
+            "observations": map_tree(lambda leaf: with_final(*seen, leaf.path), self._tree),
             "actions": episodes.action[:length, index],
             "rewards": episodes.reward[:length, index],
             "terminations": episodes.terminated[:length, index],

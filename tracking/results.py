@@ -10,10 +10,10 @@ from typing import Any
 
 from ..agents.spec import AgentSpec
 from ..core.archive import Archive, ArchiveSeries
-from ..core.errors import RunError
+from ..core.errors import BadValueError, RunError
 from ..core.experience import Version, Weights
 from ..core.files import write_json
-from ..core.spec import BadValueError, check_finite
+from ..core.spec import check_finite
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Score
 from .metrics import MetricsLog, Row

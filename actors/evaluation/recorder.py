@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...core.spec import MASK, EnvSpec
-from ...core.trees import nest
-from ...envs import trees
+from ...core.trees import map_tree, nest
 from ...envs.batched import Step
 from .episodes import Choice, Episodes, Scores, Turn
 
@@ -27,7 +26,7 @@ class Recorder:
         row.setdefault(MASK, np.ones((len(times), self._spec.actions), bool))
         row |= {"reward": step.reward[:, 0], "terminated": step.terminated, "last": step.last}
         # Copies, since the policy gets the same arrays, and may change them.
-        self._pieces["rows"].append((times, step.envs, trees.map_tree(np.copy, row)))
+        self._pieces["rows"].append((times, step.envs, map_tree(np.copy, row)))
 
     def add_choice(self, turn: Turn, choice: Choice) -> None:
         self._outputs = list(choice.outputs) if self._outputs is None else self._outputs
@@ -43,7 +42,7 @@ class Recorder:
         }
         for name, tree in values.items():
             if tree is not None:
-                copied = trees.map_tree(lambda array: np.asarray(array).copy(), tree)
+                copied = map_tree(lambda array: np.asarray(array).copy(), tree)
                 self._pieces[name].append((turn.time, turn.episodes, copied))
 
     def finish(self, scores: Scores, initial_state: Any) -> Episodes:
@@ -76,7 +75,7 @@ class Recorder:
             terminated=then["terminated"],
             truncated=truncated,
             outputs=self._spread("outputs", mask.shape),
-            state=None if after is None else trees.map_tree(before, after, initial_state),
+            state=None if after is None else map_tree(before, after, initial_state),
             next_state=after,
         )
 
@@ -96,4 +95,4 @@ class Recorder:
                 array[time, episode] = part
             return array
 
-        return trees.map_tree(scatter, *values)
+        return map_tree(scatter, *values)

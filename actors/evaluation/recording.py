@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...core.spec import MASK, EnvSpec
-from ...core.trees import nest
-from ...envs import trees
+from ...core.trees import map_tree, nest
 from ...envs.batched import BatchedEnvs, Step
 from .episodes import Choice, EpisodePolicy, Scores, Turn
 from .recorder import Recorder
@@ -32,7 +31,7 @@ class RecordingLoop(EpisodeLoop):
         self._previous = np.full(count, spec.action_start - 1)
         self._state = self._initial = getattr(policy, "initial_state", None)
         if self._initial is not None:
-            self._state = trees.map_tree(lambda one: np.stack([one] * count), self._initial)
+            self._state = map_tree(lambda one: np.stack([one] * count), self._initial)
 
     def _see(self, step: Step, times: np.ndarray) -> None:
         self._recorder.add_step(step, times)
@@ -50,7 +49,7 @@ class RecordingLoop(EpisodeLoop):
             action_mask=np.ones((len(envs), spec.actions), bool) if masks is None else masks[:, 0],
             previous_action=self._previous[envs],
             reward=step.reward[:, 0],
-            state=None if state is None else trees.map_tree(lambda array: array[envs], state),
+            state=None if state is None else map_tree(lambda array: array[envs], state),
             settings={name: values[envs] for name, values in self._starts.settings.items()},
             seeds=[self._starts.seeds[index] for index in envs.tolist()],
         )
@@ -58,7 +57,7 @@ class RecordingLoop(EpisodeLoop):
         indices = self._checked(turn, choice)
         self._previous[envs] = choice.action
         if state is not None:
-            trees.map_tree(functools.partial(_keep, envs), state, choice.state)
+            map_tree(functools.partial(_keep, envs), state, choice.state)
         self._recorder.add_choice(turn, choice)
         return indices[:, None]
 

@@ -10,9 +10,9 @@ import numpy as np
 from ...agents.acting import ActorState
 from ...core.experience import Arrays, allocate, observation_columns
 from ...core.spec import MASK
+from ...core.trees import map_tree
 from ...envs.batched import BatchedEnvs, Step
 from ...envs.multiagent.rules import game_rules
-from ...envs.trees import map_tree
 from .episodes import Scores
 from .random_actions import RandomActions
 from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, rounds_of

@@ -12,7 +12,7 @@ import numpy as np
 
 from ...agents.acting import PolicyInput
 from ...configs.schema import InferenceConfig
-from ...core.errors import ConfigError, RunError
+from ...core.errors import BadValueError, ConfigError, RunError
 from ...core.experience import (
     ACTION,
     Arrays,
@@ -25,7 +25,7 @@ from ...core.experience import (
     input_columns,
 )
 from ...core.seeds import dump_generator, load_generator
-from ...core.spec import MASK, BadValueError
+from ...core.spec import MASK
 from ...core.stopwatch import WAITING, Stopwatch
 from ...core.trees import flatten
 from ...protocol.clients import WeightsReader

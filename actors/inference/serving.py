@@ -12,10 +12,10 @@ from ...agents.inputs import read_batch
 from ...agents.spec import clip_rewards
 from ...configs.cluster import is_loopback
 from ...configs.loading import load_config
-from ...core.errors import ConfigError, RunError
+from ...core.errors import BadValueError, ConfigError, RunError
 from ...core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Version, Weights
 from ...core.files import user_path
-from ...core.spec import MASK, BadValueError, check_finite
+from ...core.spec import MASK, check_finite
 from ...protocol.keys import read_keys
 from ...protocol.messages import Described, GetDescription, Infer, Inferred, Message
 from ...protocol.sockets import Client, Server, Transport

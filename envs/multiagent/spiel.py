@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...configs.schema import EnvConfig
-from ...core.errors import ConfigError, suggest
-from ...core.spec import BadValueError, EnvSpec, Leaf, Team
+from ...core.errors import BadValueError, ConfigError, suggest
+from ...core.spec import EnvSpec, Leaf, Team
 from ..registry import import_for
 from .game import Game
 from .rules import openspiel_rules

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from ...configs.schema import EnvConfig
-from ...core.spec import GREEDY_MOVE, MASK, SEAT, BadValueError, EnvSpec
+from ...core.errors import BadValueError
+from ...core.spec import GREEDY_MOVE, MASK, SEAT, EnvSpec
 from ..batched import (
     BatchedEnvs,
     Options,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...configs.schema import EnvConfig
-from ...core.errors import ConfigError, suggest
-from ...core.spec import MASK, BadValueError, EnvSpec, Leaf, Team, check_finite
+from ...core.errors import BadValueError, ConfigError, suggest
+from ...core.spec import MASK, EnvSpec, Leaf, Team, check_finite
 from ..contract import breach, check_returned
 from ..masks import MaskReader
 from ..registry import import_for

@@ -16,6 +16,7 @@ from gymnasium.vector.utils import batch_space
 from ...core.errors import ConfigError
 from ...core.machine import usable_cpus
 from ...core.spec import MASK_CHOICES
+from ...core.trees import map_tree
 from .. import trees
 from ..batched import Options, Seeds, longest_limit, per_env_seeds
 from ..masks import AUTO, FORMER, SURE
@@ -245,7 +246,7 @@ class EnvPool(VectorEnv):
         self.shared.skipped[envs] = False
 
     def _observation(self, envs: slice) -> Any:
-        return trees.map_tree(lambda array: array[envs].copy(), self._observations)
+        return map_tree(lambda array: array[envs].copy(), self._observations)
 
     def _result(self, envs: slice) -> Result:
         """Copies out what Gymnasium's `step` returns, for some environments."""

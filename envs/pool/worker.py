@@ -19,6 +19,7 @@ from ...core.errors import ConfigError
 from ...core.seeds import seed_global_generators
 from ...core.spec import MASK, EnvSpec
 from ...core.stacks import write_stacks_to
+from ...core.trees import map_tree
 from ...core.user_code import OwnDirectory, build_afresh, take_arguments
 from .. import trees
 from ..batched import time_limit_of
@@ -119,9 +120,9 @@ class Worker:
         )
         own = slice(part.start, part.stop)
         # Copies, since an environment may keep its action.
-        actions = trees.map_tree(lambda array: array[own].copy(), self._actions)
+        actions = map_tree(lambda array: array[own].copy(), self._actions)
         if not isinstance(actions, np.ndarray):
-            actions = [trees.map_tree(operator.itemgetter(i), actions) for i in range(len(part))]
+            actions = [map_tree(operator.itemgetter(i), actions) for i in range(len(part))]
         shared.terminated[own] = shared.truncated[own] = False
         rewards = shared.rewards
         for index, skip, action in zip(part, shared.skipped[own].tolist(), actions, strict=True):
