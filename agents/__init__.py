@@ -4,9 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .actions import at_action, greedy, mask_logits
+    from .actions import at_action, greedy, join_action, mask_logits, split_action
     from .algorithm import Algorithm, Loss
     from .algorithms.agent import Agent
+    from .algorithms.dpg import DPG, RDPG
     from .algorithms.q_learning import R2D2, ApeX
     from .batch import Steps, TrainingBatch
     from .exploration import Acted, ExplorationContext, EzGreedy
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from .td import double_q_value, rescale, soft_value, unrescale
 
 __all__ = [
+    "DPG",
     "R2D2",
+    "RDPG",
     "Acted",
     "Agent",
     "Algorithm",
@@ -35,10 +38,12 @@ __all__ = [
     "at_action",
     "double_q_value",
     "greedy",
+    "join_action",
     "load_policy",
     "mask_logits",
     "rescale",
     "soft_value",
+    "split_action",
     "unrescale",
 ]
 _HOMES = (
@@ -53,6 +58,7 @@ _HOMES = (
     "networks.target",
     "algorithms.agent",
     "algorithms.q_learning",
+    "algorithms.dpg",
 )
 
 

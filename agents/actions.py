@@ -1,4 +1,4 @@
-"""Operations on discrete actions and their masks. Each takes NumPy arrays or torch tensors.
+"""Operations on actions and their masks. Each takes NumPy arrays or torch tensors.
 
 A mask is `[..., action]` booleans that are True for the legal actions, or None if all are legal.
 """
@@ -6,6 +6,9 @@ A mask is `[..., action]` booleans that are True for the legal actions, or None 
 from typing import Any
 
 import numpy as np
+
+from ..core.action_space import ActionSpace
+from ..core.trees import Tree, map_tree, nest
 
 Array = Any  # a NumPy array or a torch tensor; naming the second would import torch
 
@@ -38,11 +41,44 @@ def mask_logits(logits: Array, mask: Array | None) -> Array:
     return _where_legal(logits, mask, _ILLEGAL_LOGIT)
 
 
-def random_actions(
-    mask: np.ndarray | None, shape: tuple[int, ...], rng: np.random.Generator
-) -> Any:
-    """Uniform draws among the legal actions. `shape` is `[..., action]`, as a mask's."""
-    return greedy(rng.random(shape), mask)
+def join_action(space: ActionSpace, action: Tree) -> Array:
+    """An action's arrays as one `[..., dimension]` vector, in the order of the space."""
+    parts = []
+    for leaf in space.leaves:
+        values = leaf.of(action)
+        parts.append(
+            values.reshape(*values.shape[: values.ndim - len(leaf.shape)], leaf.dimensions)
+        )
+    return concatenate(parts)
+
+
+def split_action(space: ActionSpace, vector: Array) -> Tree:
+    """The action that `join_action` makes this `[..., dimension]` vector of."""
+    arrays, end = {}, 0
+    for leaf in space.leaves:
+        start, end = end, end + leaf.dimensions
+        arrays[leaf.path] = vector[..., start:end].reshape((*vector.shape[:-1], *leaf.shape))
+    return nest(arrays)
+
+
+def select_action(where: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:
+    """For each of the `[...]` rows, the whole action from one NumPy tree or from the other."""
+
+    def select(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+        return np.where(where[(..., *[None] * (one.ndim - where.ndim))], one, other)
+
+    return map_tree(select, chosen, otherwise)
+
+
+def concatenate(parts: list[Array]) -> Array:
+    """Along the last axis."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts, -1)
+    import torch
+
+    return torch.cat(parts, -1)
 
 
 def _where_legal(values: Array, mask: Array | None, otherwise: float) -> Array:

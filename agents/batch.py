@@ -23,7 +23,7 @@ class Steps:
     """Actions and what followed them: NumPy arrays in an actor, and tensors in the learner."""
 
     action: Tree
-    """`[time, batch, player]` indices of the actions taken."""
+    """`[time, batch, player, ...]` actions taken, as `explore` gave them."""
     extras: Tree
     """What `explore` stored with each action."""
     mask: Array | None

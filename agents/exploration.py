@@ -6,18 +6,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..configs.schema import ActorsConfig
+from ..core.action_space import ActionSpace
 from ..core.errors import BadValueError
 from ..core.experience import PREVIOUS_ACTION, Arrays
 from ..core.spec import MASK
 from ..core.trees import Tree, unflatten
-from .actions import at_action, greedy
+from .actions import at_action, greedy, select_action
+from .choices import Choices
+
+_EXPLORING_BRANCHES = 0.5
 
 
 class Acted(NamedTuple):
     """The result of exploring."""
 
     action: Tree
-    """`[batch, player]` indices of legal actions."""
+    """`[batch, player, ...]` legal actions: indices from 0, or continuous values from −1 to 1."""
     extras: Tree = None
     """`[batch, player, ...]` arrays to store with them, such as `{"log_prob": …}`."""
 
@@ -49,7 +53,7 @@ class ExplorationContext:
 
     @property
     def previous_action(self) -> Tree:
-        """`[batch, player]` indices, which are −1 at an episode's first step."""
+        """As `Acted.action`. At an episode's first step, indices are −1 and values 0."""
         return unflatten(PREVIOUS_ACTION, self.rows)
 
     @property
@@ -82,9 +86,13 @@ class EzGreedy:
 
     An exploring action lasts k ≤ `actors.hold` steps, with probability ∝ 1/k². It ends early with
     its episode, or when it is no longer legal. Otherwise the output `scores` is followed greedily.
+    Any space but `Discrete` needs the `choices` that those scores are for.
     """
 
-    def __init__(self, config: ActorsConfig, scores: str = "q") -> None:
+    def __init__(
+        self, config: ActorsConfig, scores: str = "q", choices: Choices | None = None
+    ) -> None:
+        self._choices = choices
         self._scores, self._epsilons = scores, epsilon_schedule(config)
         self._redraws, self._decay_updates = config.redraw_epsilon, config.epsilon_decay_updates
         weights = np.arange(1.0, config.hold + 1) ** -2
@@ -92,19 +100,22 @@ class EzGreedy:
 
     def __call__(self, outputs: Arrays, context: ExplorationContext) -> Acted:
         scores, mask, rng = outputs[self._scores], context.mask, context.rng
+        choices = self._choices or Choices(ActionSpace.discrete(scores.shape[-1]))
+        scores, legal = choices.split(scores, mask)
         epsilons = self._current_epsilons(context)
         starts = rng.random(scores.shape[:2]) < epsilons
         if not len(self._hold_thresholds):
-            return Acted(_random_or_greedy(starts, scores, mask, rng))
+            return Acted(choices.action(_random_or_greedy(starts, epsilons, scores, legal, rng)))
 
         steps_left, previous = context.carry("steps_left", dtype=np.int64), context.previous_action
-        holds = steps_left > 0
-        if mask is not None:
-            holds &= at_action(mask, previous)
+        holds, previous = steps_left > 0, choices.indices(previous)
+        if legal is not None:
+            holds &= at_action(legal, previous).reshape(*holds.shape, -1).all(-1)
         starts &= ~holds
         further_steps = self._hold_thresholds.searchsorted(rng.random(holds.shape))
         steps_left[:] = np.where(starts, further_steps, (steps_left - 1) * holds)
-        return Acted(np.where(holds, previous, _random_or_greedy(starts, scores, mask, rng)))
+        fresh = _random_or_greedy(starts, epsilons, scores, legal, rng)
+        return Acted(choices.action(select_action(holds, previous, fresh)))
 
     def _current_epsilons(self, context: ExplorationContext) -> np.ndarray:
         if self._redraws:
@@ -119,8 +130,16 @@ class EzGreedy:
 
 
 def _random_or_greedy(
-    explores: np.ndarray, scores: np.ndarray, mask: np.ndarray | None, rng: np.random.Generator
+    explores: np.ndarray,
+    epsilons: np.ndarray,
+    scores: np.ndarray,
+    mask: np.ndarray | None,
+    rng: np.random.Generator,
 ) -> np.ndarray:
+    """With branches, a step that explores keeps the greedy choice in some of them."""
     if explores.any():
+        if scores.ndim > explores.ndim + 1:
+            share = np.maximum(epsilons, _EXPLORING_BRANCHES)[..., None]
+            explores = explores[..., None] & (rng.random(scores.shape[:-1]) < share)
         scores = np.where(explores[..., None], rng.random(scores.shape), scores)
     return greedy(scores, mask)

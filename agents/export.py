@@ -3,29 +3,64 @@
 import json
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import RunError
+from ..core.action_space import ActionLeaf
+from ..core.errors import ConfigError, RunError
 from ..core.experience import ACTION, PREVIOUS_ACTION, REWARD, STATE
 from ..core.spec import MASK, EnvSpec, Leaf
+from ..core.trees import column_name
 from .runner import PolicyRunner, decide
 
+AnyLeaf = TypeVar("AnyLeaf", Leaf, ActionLeaf)
 _EXAMPLES = 2  # the exporter would take a batch of one for a constant
 
 
-def observation_inputs(spec: EnvSpec) -> dict[str, Leaf]:
-    """The leaves by their input's name. Keys with dots can spell one name twice."""
-    inputs: dict[str, Leaf] = {}
-    for leaf in spec.leaves:
-        name = ".".join(map(str, ["observation", *leaf.path]))
-        while name in inputs:
+def named_leaves(root: str, leaves: Sequence[AnyLeaf]) -> dict[str, AnyLeaf]:
+    """The leaves by their name in the graph. Keys with dots can spell one name twice."""
+    named: dict[str, AnyLeaf] = {}
+    for leaf in leaves:
+        name = ".".join(map(str, [root, *leaf.path]))
+        while name in named:
             name += "_"
-        inputs[name] = leaf
-    return inputs
+        named[name] = leaf
+    return named
+
+
+def _to_env(leaf: ActionLeaf, values: Tensor) -> Tensor:
+    """`ActionLeaf.to_env`, for the graph."""
+    dtype = getattr(torch, leaf.dtype)
+    if leaf.sizes:
+        return (values + torch.tensor(leaf.start)).to(dtype)
+    middle, radius, low, high = map(torch.tensor, (*leaf.middle_and_radius, *leaf.bounds))
+    values = (middle + radius * values.double()).maximum(low).minimum(high)
+    return (values if dtype.is_floating_point else values.round()).to(dtype)
+
+
+def _from_env(leaf: ActionLeaf, values: Tensor) -> Tensor:
+    if leaf.sizes:
+        return values - torch.tensor(leaf.start)
+    middle, radius = leaf.middle_and_radius
+    scaled = (values.double() - torch.tensor(middle)) / torch.tensor(np.where(radius, radius, 1))
+    return scaled.float().clamp(-1, 1)
+
+
+def _require_one_scale(spec: EnvSpec) -> None:
+    """Refuses a team unless each seat's actions are the first dimensions of the graph's."""
+    for tree in spec.team.seat_trees if spec.team else ():
+        for own, common in zip(tree, spec.action_tree, strict=True):
+            pairs = (own.starts, common.starts), (own.low, common.low), (own.high, common.high)
+            if any(ours != theirs[: len(ours)] for ours, theirs in pairs):
+                raise ConfigError(
+                    f"export: the players' {own.name} differs in its bounds or starts, and a graph "
+                    "has one of each. Use load_policy, or give them one space in a wrapper."
+                )
 
 
 class _OneStep(nn.Module):
@@ -40,17 +75,23 @@ class _OneStep(nn.Module):
 
     def named_outputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
         spec, state = self._agent.env, given.get(STATE)
-        rows = {leaf.name: given[name] for name, leaf in observation_inputs(spec).items()}
+        observed, actions = named_leaves("observation", spec.leaves), spec.action_space.leaves
+        rows = {leaf.name: given[name] for name, leaf in observed.items()}
         if MASK in given:
             rows[MASK] = given[MASK]
         if state is not None:
             limit, reward = self._agent.config.agent.reward_clip, given[REWARD]
-            rows[PREVIOUS_ACTION] = given[PREVIOUS_ACTION] - spec.action_start
+            for name, leaf in named_leaves(PREVIOUS_ACTION, actions).items():
+                rows[column_name(PREVIOUS_ACTION, leaf.path)] = _from_env(leaf, given[name])
             rows[REWARD] = reward if limit is None else reward.clamp(-limit, limit)
         rows = {name: column[None, :, None] for name, column in rows.items()}
         outputs, after = self.algorithm.network(rows, None if state is None else state[:, None])
-        results = decide(self.algorithm, outputs, rows)
-        results[ACTION] = results[ACTION] + spec.action_start
+        decision = decide(self.algorithm, outputs, rows)
+        results = {
+            name: _to_env(leaf, decision.pop(column_name(ACTION, leaf.path)))
+            for name, leaf in named_leaves(ACTION, actions).items()
+        }
+        results |= decision
         results |= {} if state is None else {"next_state": after}
         return {name: column[:, 0] for name, column in results.items()}
 
@@ -58,12 +99,14 @@ class _OneStep(nn.Module):
 def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
     """Writes the graph, and returns the forms of its inputs and the names of its outputs."""
     spec = runner.agent.env
-    leaves = observation_inputs(spec)
+    _require_one_scale(spec)
+    leaves = named_leaves("observation", spec.leaves)
     inputs = {name: torch.from_numpy(one.example(_EXAMPLES)) for name, one in leaves.items()}
     if spec.mask_source:
         inputs[MASK] = torch.ones(_EXAMPLES, spec.actions, dtype=torch.bool)
     if runner.state_shape:
-        inputs[PREVIOUS_ACTION] = torch.full((_EXAMPLES,), spec.action_start)
+        for name, leaf in named_leaves(PREVIOUS_ACTION, spec.action_space.leaves).items():
+            inputs[name] = torch.from_numpy(leaf.none((_EXAMPLES,)))
         inputs[REWARD] = torch.zeros(_EXAMPLES)
         inputs[STATE] = torch.zeros(_EXAMPLES, *runner.state_shape)
     module = _OneStep(runner, list(inputs)).eval()

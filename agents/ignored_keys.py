@@ -20,6 +20,8 @@ _LOSS_KEYS = (
 # Keys that mean something only if the algorithm, or a part that it uses, reads them.
 _ALGORITHM_KEYS = (
     *_LOSS_KEYS,
+    "agent.bins",
+    "agent.joint_limit",
     "agent.custom",
     "agent.network.",
     "team.card_beliefs",
@@ -79,7 +81,8 @@ class KeyReads:
             # Among its own defaults, these mean that it lacks `items = "sequences"`.
             plain |= {key: dotted_values(bare)[key] for key in (*_SEQUENCE_KEYS, *_CORE_KEYS)}
         if keys := [key for key in given if key in ignored and given[key] != plain[key]]:
-            advice = ' Sequences and memory need algorithm=r2d2, or items = "sequences".'
+            recurrent = "rdpg" if name == "dpg" else "r2d2"
+            advice = f' Sequences and memory need algorithm={recurrent}, or items = "sequences".'
             needed = not defaults.sequences and {*_SEQUENCE_KEYS, *_CORE_KEYS} & set(keys)
             yield f"{name} ignores {', '.join(keys)}.{advice * bool(needed)}"
 
@@ -89,6 +92,7 @@ def _used_by_networks(algorithm: Algorithm) -> set[str]:
     for network in [one for one in algorithm.modules() if isinstance(one, Network)]:
         spec = network.spec
         names = ["hidden", "layer_norm", "encoder", *["output_scale"] * bool(network.values)]
+        names += ["scale_factor"] * (network.unit is not None)
         if not spec.custom_encoder:
             names += _ENCODER_KEYS
             used.add("team.card_beliefs")

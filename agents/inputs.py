@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.errors import BadValueError
 from ..core.experience import Arrays
+from ..core.seats import SeatActions, own_actions
 from ..core.spec import GREEDY_MOVE, SEAT, EnvSpec
 
 
@@ -37,8 +38,8 @@ class PlayerView:
                 dataclasses.replace(leaf, shape=(width,)) if len(leaf.shape) == 1 else leaf
                 for leaf, width in zip(leaves, team.seat_widths[seat], strict=True)
             )
-        actions = team.seat_actions[seat] if team else spec.actions
-        self.own = dataclasses.replace(spec, leaves=leaves, actions=actions)
+        self.actions = SeatActions(spec, seat)
+        self.own = dataclasses.replace(own_actions(spec, seat), leaves=leaves)
         """The game's spaces for this player, with no padding and no pass."""
 
     def read(self, observation: Any, last_move: int | None, first: bool) -> tuple[Arrays, Arrays]:

@@ -5,21 +5,23 @@ from typing import Any
 
 from torch import nn
 
-from ..configs.loading import with_defaults
+from ..configs.loading import flatten_keys, with_defaults
 from ..configs.options import Options, option_defaults, validate_options
-from ..configs.schema import Config
+from ..configs.schema import COMPOUND_DEFAULTS, Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError
 from ..core.import_paths import ImportPath, find
+from ..core.spec import EnvSpec
 from .algorithm import Algorithm
 from .algorithms.agent import Agent
+from .algorithms.dpg import DPG, RDPG
 from .algorithms.q_learning import R2D2, ApeX
 from .hooks import stray_names
 from .networks.network import Network, state_shape_of
 from .shapes import blaming, describe
 from .spec import AgentSpec
 
-_BUILT_IN: dict[str, type[Algorithm]] = {"apex": ApeX, "r2d2": R2D2}
+_BUILT_IN: dict[str, type[Algorithm]] = {"apex": ApeX, "r2d2": R2D2, "dpg": DPG, "rdpg": RDPG}
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 
 
@@ -60,18 +62,19 @@ def unused_methods(config: Config) -> Iterator[str]:
                 yield f"{path.id} defines {name}, which is no hook, and nothing calls it.{hint}"
 
 
-def defaults_of(cls: type[Algorithm]) -> AlgorithmDefaults:
-    settings: dict[str, Any] = {}
+def defaults_of(cls: type[Algorithm], spec: EnvSpec | None = None) -> AlgorithmDefaults:
+    """Its own defaults, laid over those for the environment's kind of actions, if that is known."""
+    settings = dict(COMPOUND_DEFAULTS) if spec and spec.action_tree else {}
     for base in reversed(cls.__mro__):
-        settings |= vars(base).get("defaults", {})
+        settings |= dict(flatten_keys(vars(base).get("defaults", {})))
     return AlgorithmDefaults(settings, option_defaults(cls.Options), cls.items == "sequences")
 
 
-def complete_config(config: Config) -> Config:
+def complete_config(config: Config, spec: EnvSpec | None = None) -> Config:
     """The config with its algorithm's defaults filled in, and its options checked."""
     cls = find_algorithm(config.algorithm)
     validate_options(cls.Options, config.algorithm.kwargs)
-    return with_defaults(config, defaults_of(cls))
+    return with_defaults(config, defaults_of(cls, spec))
 
 
 def build_algorithm(agent: AgentSpec, learning: bool = False, mixed: bool = False) -> Algorithm:

@@ -12,7 +12,8 @@ from ..core.errors import ConfigError
 from ..core.experience import Q_VALUES, REWARD, Arrays, PolicyStep
 from ..core.files import user_path
 from ..core.import_paths import ImportPath
-from ..core.spec import MASK, check_finite
+from ..core.spec import MASK, ON_TURN, check_finite
+from ..core.trees import at_rows
 from .acting import ActorState
 from .inputs import PlayerView
 from .policy_file import read_policy
@@ -25,11 +26,11 @@ _ONLY_ENV = np.zeros(1, np.int64)
 class Decision:
     """What a `Policy` chose in one step."""
 
-    action: int
-    """The best legal action, ready for `env.step`."""
+    action: Any
+    """The best legal action, ready for `env.step`. For a `Discrete` space it is an `int`."""
     q_values: np.ndarray | None
-    """One for each action, in units of return, or None if the algorithm has no Q-values. Those of
-    illegal actions mean nothing."""
+    """One for each action or choice, in units of return, or None if the algorithm has no Q-values.
+    Those of illegal actions mean nothing."""
     outputs: Arrays = field(default_factory=dict)
     """All that the algorithm's `decide` gave beside the action."""
 
@@ -66,28 +67,28 @@ class Policy:
         Where the agent stacks frames, give the newest one, or a whole stack of your own.
         An agent that was trained with SAD needs the `last_move` that any player has made.
         """
-        own = self._view.own
-        mask = np.zeros(self._spec.actions, bool)
-        mask[: own.actions] = own.mask_for(obs, action_mask)
+        own, actions = self._view.own, self._view.actions
+        mask = actions.widen(own.mask_for(obs, action_mask))
         step = self._take_step(obs, reward, last_move, mask)
         outputs = {name: values[0, 0] for name, values in step.shown.items()}
-        if Q_VALUES in outputs:
+        if Q_VALUES in outputs and not own.action_tree:
             outputs[Q_VALUES] = outputs[Q_VALUES][: own.actions]
-        return Decision(own.action_start + int(step.action[0, 0]), outputs.get(Q_VALUES), outputs)
+        return Decision(actions.for_env(at_rows(step.action, 0), 0), outputs.get(Q_VALUES), outputs)
 
     def watch(self, obs: Any, reward: float = 0.0, last_move: int | None = None) -> None:
         """Observes another player's turn. Call it in place of `step`."""
         spec = self._spec
         if not (spec.team and spec.team.takes_turns):
             raise ConfigError("watch is for games with turns, and this agent was trained on none")
-        only_pass = np.arange(spec.actions) == spec.actions - 1
-        self._take_step(obs, reward, last_move, only_pass)
+        self._take_step(obs, reward, last_move, self._view.actions.passing.copy())
 
     def _take_step(
         self, obs: Any, reward: float, last_move: int | None, mask: np.ndarray
     ) -> PolicyStep:
         rows, whole_stacks = self._view.read(obs, last_move, self._first)
         rows[MASK] = mask[None, None]
+        if self._spec.has(ON_TURN):
+            rows[ON_TURN.name] = ~rows[MASK][..., -1]
         earned = np.full((1, 1), 0.0 if self._first else reward, np.float64)
         check_finite(REWARD, earned)
         inputs = self._state.observe(_ONLY_ENV, np.array([self._first]), rows, earned)

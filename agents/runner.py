@@ -23,9 +23,8 @@ from ..core.experience import (
     action_columns,
 )
 from ..core.spec import GREEDY_MOVE, MASK
-from ..core.trees import Tree, flatten, unflatten
+from ..core.trees import Tree, column_name, flatten, unflatten
 from .acting import PolicyInput
-from .actions import at_action
 from .algorithm import Algorithm
 from .batch import Steps
 from .devices import move_to
@@ -77,7 +76,8 @@ class PolicyRunner:
         self.agent, self.network = agent, self.algorithm.network
         self.device = CPU if device == CPU else device
         # Transitions do not store these, so no network that is trained on them can read them.
-        self._unread = () if self.algorithm.items == "sequences" else (PREVIOUS_ACTION, REWARD)
+        unread = {*action_columns(agent.env, PREVIOUS_ACTION), REWARD}
+        self._unread = set() if self.algorithm.items == "sequences" else unread
         self.state_shape = state_shape_of(self.network)
         self.updates = 0
         config = agent.config
@@ -183,22 +183,26 @@ class PolicyRunner:
             check_shape(f"{source}, as its state,", result[1], state.shape)
 
     def _checked_action(self, source: str, action: Tree, rows: Arrays) -> Tree:
-        spec, leading = self.agent.env, next(iter(rows.values())).shape[:2]
-        columns, wanted = flatten(ACTION, action), action_columns(spec, ACTION)
-        for (name, (shape, dtype)), leaf in zip(wanted.items(), spec.action_leaves, strict=True):
-            given = columns.get(name)
-            check_shape(
-                f"{source}, as its {name},", given, leading + shape[1:], axes="batch, player"
-            )
+        space, leading = self.agent.env.action_space, next(iter(rows.values())).shape[:2]
+        columns, checked = flatten(ACTION, action), {}
+        for leaf in space.leaves:
+            name, dtype = column_name(ACTION, leaf.path), leaf.run_dtype
+            given, axes = columns.get(name), "batch, player"
+            axes += f", and the shape of the environment's {leaf.kind}" * (not space.is_discrete)
+            check_shape(f"{source}, as its {name},", given, leading + leaf.shape, axes=axes)
             if not (isinstance(given, np.ndarray) and np.can_cast(given.dtype, dtype, "same_kind")):
                 raise ConfigError(f"{source} should give its {name} as a NumPy array of {dtype}")
-            columns[name] = given = given.astype(dtype, copy=False)
+            checked[name] = given = given.astype(dtype, copy=False)
             if leaf.sizes and ((given < 0) | (given >= np.reshape(leaf.sizes, leaf.shape))).any():
                 raise ConfigError(f"{source} gave an index outside the action space as its {name}")
-        mask = rows.get(MASK)
-        if mask is not None and (mask.any(-1) & ~at_action(mask, columns[ACTION])).any():
+            if not (leaf.sizes or (abs(given) <= 1).all()):
+                raise ConfigError(
+                    f"{source} should give its {name} from −1 to 1, for the Box's bounds"
+                )
+        action, mask = unflatten(ACTION, checked), rows.get(MASK)
+        if mask is not None and (mask.any(-1) & ~space.allows(action, mask)).any():
             raise ConfigError(f"{source} chose an illegal action. It should follow the mask.")
-        return unflatten(ACTION, columns)
+        return action
 
     def _checked_extras(self, extras: Tree, rows: Arrays) -> Arrays:
         columns = {} if extras is None else flatten(EXTRAS, extras)

@@ -76,7 +76,8 @@ def format_check(report: dict[str, Any]) -> str:
         else "no episode ended"
     )
     lines += [
-        f"actions: {report['actions']}{masked}{team}",
+        f"actions: {report['actions'] or report['action_space']}{masked}{team}",
+        *[f"  {report['choices']}"] * bool(report["choices"]),
         f"random play: {report['steps']:,} steps, rewards from {low:.4g} to {high:.4g}, "
         + ended.format(**report),
         "",

@@ -49,7 +49,7 @@ def _import_path_or(*built_in: str) -> BeforeValidator:
 _SHORTEST_FORM = PlainSerializer(lambda path: vars(path) if path.kwargs else path.id)
 
 ImportPathField = Annotated[ImportPath, _import_path_or()]
-_ALGORITHMS = ["apex", "r2d2"]
+_ALGORITHMS = ["apex", "r2d2", "dpg", "rdpg"]
 _CORES = ["lstm", "gru"]
 _OPTIMIZERS = ["adam", "adamw", "rmsprop", "sgd"]
 AlgorithmName = Annotated[

@@ -90,7 +90,7 @@ def with_defaults(config: Config, defaults: AlgorithmDefaults) -> Config:
             raise ConfigError(f"{key}: only {'*, '.join(_DEFAULT_SECTIONS)}* can have defaults")
     except ConfigError as error:
         raise ConfigError(f"algorithm: in the defaults of {config.algorithm.id}, {error}") from None
-    settings |= dict(_flatten(config.model_dump(exclude_unset=True, exclude={"cluster"})))
+    settings |= dict(flatten_keys(config.model_dump(exclude_unset=True, exclude={"cluster"})))
     options = defaults.options | config.algorithm.kwargs
     settings["algorithm"] = {"id": config.algorithm.id, "kwargs": options}
     return _validate(settings, defaults).model_copy(update={"cluster": config.cluster})
@@ -119,7 +119,7 @@ def dump_config(config: Config, only_given: bool = False) -> str:
 
 
 def dotted_values(config: Config) -> dict[str, Any]:
-    return dict(_flatten(config.model_dump()))
+    return dict(flatten_keys(config.model_dump()))
 
 
 def _is_a_runs_own(source: Source) -> bool:
@@ -205,11 +205,12 @@ def _read_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
         yield key.strip(), parse_yaml(text, key)
 
 
-def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def flatten_keys(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A tree's values by dotted key, whether its sections are nested or dotted."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if key in _SECTIONS and isinstance(value, dict):
-            yield from _flatten(value, f"{key}.")
+            yield from flatten_keys(value, f"{key}.")
         else:
             yield key, value
 
@@ -219,7 +220,7 @@ def _settings(tree: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     seen = set()
     # Single arguments come last, or the key that they belong to would replace them.
-    for key, value in sorted(_flatten(tree), key=lambda item: item[0].startswith(FREE_KEYS)):
+    for key, value in sorted(flatten_keys(tree), key=lambda item: item[0].startswith(FREE_KEYS)):
         if key in seen:
             raise ConfigError(f"{key}: repeated key")
         seen.add(key)
@@ -240,7 +241,7 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
         for inner in [name for name in settings if name.startswith(f"{key}.")]:
             del settings[inner]
     elif key in _SECTIONS and isinstance(value, dict):
-        for inner, inner_value in _flatten(value, f"{key}."):
+        for inner, inner_value in flatten_keys(value, f"{key}."):
             _override(settings, inner, inner_value)
     elif key in _SECTIONS:
         example = next(name for name in _FIELDS if name.startswith(f"{key}."))

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from .loading import describe_presets
-from .schema import R2D2_DEFAULTS, Config, is_section, schema_fields
+from .schema import COMPOUND_DEFAULTS, R2D2_DEFAULTS, Config, is_section, schema_fields
 from .yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
 
 _INTRODUCTION = f"""\
@@ -47,6 +47,8 @@ def reference_page() -> str:
         default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
         if key in R2D2_DEFAULTS:
             default += f", R2D2 `{json.dumps(R2D2_DEFAULTS[key])}`"
+        if key in COMPOUND_DEFAULTS:
+            default += f", [other actions](actions.md#defaults) `{COMPOUND_DEFAULTS[key]}`"
         meaning = " ".join(field.description.split()).replace("|", "\\|")
         lines.append(f"| `{key}` | {default} | {_range(schema, key)} | {meaning} |")
     return "\n".join(lines) + "\n"

@@ -39,6 +39,9 @@ AGENT_PARTS = (
 )
 # Where R2D2's defaults differ from Ape-X's.
 R2D2_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "learner.batch_size": 32, "learner.lr": 1e-3}
+# Where the defaults differ for actions that are not one `Discrete`. Many actions lie close together
+# there, so the noise of exploring steps within a return, or of large updates, hides the best.
+COMPOUND_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "agent.network.scale_factor": 0.1}
 # A run's config states every key. One that lacks these is older than they are, and ran this way.
 FORMER_DEFAULTS: dict[str, Any] = {
     "agent.network.normalize_inputs": False,
@@ -143,6 +146,9 @@ class NetworkConfig(Section):
     output_scale: Annotated[Number, Field(gt=0)] | None = None
     """Multiplies the network's output, and should be near the size of the Q-values. `null`
     [follows the rewards](algorithms.md#scales), and measures the loss in that unit too."""
+    scale_factor: Annotated[Number, Field(gt=0)] = 1.0
+    """Multiplies that automatic scale. Below 1, values take longer to grow, and small differences
+    between actions are resolved better, as with steady costs."""
 
 
 class AgentConfig(Section):
@@ -170,6 +176,11 @@ class AgentConfig(Section):
     """Steps between the starts of sequences. `null` is half of `sequence_length`."""
     priority_eta: Fraction = 0.9
     """A sequence's priority is η·max + (1−η)·mean of its errors."""
+    bins: Annotated[Count, Field(ge=2, le=1024)] = 11
+    """Evenly spaced values that Q-learning chooses among in each dimension of a `Box` action."""
+    joint_limit: Annotated[Positive, Field(le=2**20)] = 256
+    """The most combinations of choices that get [a Q-value each](actions.md#q-learning). In a
+    larger space, each dimension has its own."""
     custom: ImportPathField | None = None
     """[Your own agent](custom.md#agents), with its own head, targets or loss."""
     network: NetworkConfig = NetworkConfig()
@@ -344,8 +355,9 @@ class StopConfig(Section):
 
 class Config(Section):
     algorithm: AlgorithmName = _built_in("apex")
-    """`apex`, `r2d2` where the agent needs memory, or [your own class](writing-an-algorithm.md).
-    Its options go in `algorithm.kwargs`."""
+    """`apex`, or `r2d2` where the agent needs memory. For [fine continuous actions](actions.md),
+    `dpg`, or `rdpg` with memory. Or [your own class](writing-an-algorithm.md). Its options go
+    in `algorithm.kwargs`."""
     seed: Annotated[Count, Field(ge=0)] = 0
     """Seeds the network, the environments, exploration and sampling."""
     env: EnvConfig

@@ -58,8 +58,8 @@ def observation_columns(spec: EnvSpec) -> dict[str, Column]:
 def action_columns(spec: EnvSpec, root: str) -> dict[str, Column]:
     """The columns of an action tree, as `ACTION` or as `PREVIOUS_ACTION`."""
     return {
-        column_name(root, leaf.path): Column((spec.players, *leaf.shape), leaf.dtype)
-        for leaf in spec.action_leaves
+        column_name(root, leaf.path): Column((spec.players, *leaf.shape), leaf.run_dtype)
+        for leaf in spec.action_space.leaves
     }
 
 
@@ -238,7 +238,7 @@ class Exploring(NamedTuple):
 class PolicyStep(NamedTuple):
     """What a policy answers for one row of some environments, as `[batch, player, ...]` arrays."""
 
-    action: Tree  # indices
+    action: Tree  # in the form that `ActionSpace` describes
     state: np.ndarray | None  # recurrent, after the row
     outputs: Arrays  # the network's
     decision: Arrays  # the evaluation action and what goes with it, if that was computed

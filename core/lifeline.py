@@ -31,7 +31,7 @@ class Lifeline:
 
     def start(
         self, command: Sequence[Any], by: signal.Signals, whole_group: bool, **options: Any
-    ) -> subprocess.Popen[bytes]:
+    ) -> subprocess.Popen[Any]:
         """Starts a child that need not watch the pipe, as it is armed before the command runs.
 
         The child leads a new process group. This takes a real fork, so the parent should be small.

@@ -4,12 +4,14 @@ import operator
 import warnings
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
+from .action_space import ActionLeaf, ActionSpace
 from .errors import BadValueError, ConfigError
 from .hanabi import Hanabi
+from .mask_forms import as_numbers, read_compound_mask, read_flags
 
 MASK = "action_mask"
 MASK_CHOICES = r"auto|later|(info|observation|env)\..+"  # of `env.mask`
@@ -141,27 +143,32 @@ class MemoryHints:
 # Leaves that a team's players get beside their game's observation. Their paths clash with none.
 SEAT = Leaf(("qtroupe", "seat"), (), "int16")
 GREEDY_MOVE = Leaf(("qtroupe", "greedy move"), (), "int32")
+# Where actions have several dimensions, none of them is a pass that would tell the turns apart.
+ON_TURN = Leaf(("qtroupe", "on turn"), (), "bool")
 
 
 @dataclass(frozen=True)
 class Team:
     """The players of a game, and how they are trained. One with no legal action is out."""
 
-    seat_actions: tuple[int, ...]  # how many the game has for each player
-    takes_turns: bool  # then the last action is a pass, which is all that the others may do
+    seat_actions: tuple[int, ...]  # `EnvSpec.actions` for each player's own space
+    takes_turns: bool  # then a mask's last flag is a pass, which is all that the others may do
     seat_widths: tuple[tuple[int, ...], ...] = ()  # of each player's leaves, if some are padded
     hanabi: Hanabi | None = None
     vdn: bool = False
     averages_rewards: bool = False
     other_play: bool = False
     guessed_cards: int = 0  # in the auxiliary task
+    seat_trees: tuple[tuple[ActionLeaf, ...], ...] = ()  # each one's `action_tree`, if they differ
 
 
 @dataclass(frozen=True)
 class EnvSpec:
     """What an environment shows and accepts.
 
-    Inside a run, actions are indices from 0. Index i is the environment's `action_start + i`.
+    `actions` is the length of a mask. For a `Discrete` space that is the number of actions, which
+    begin at `action_start`. Any other space is the `action_tree`, and continuous actions alone have
+    one flag. `action_space` is either.
     """
 
     leaves: tuple[Leaf, ...]
@@ -174,11 +181,20 @@ class EnvSpec:
     mask_key: tuple[str | int, ...] = (MASK,)  # its path in the observation, or its one name
     # Whether a mask counts wherever it turns up. Older runs keep to their `mask_source`.
     detects_masks: bool = field(default=False, compare=False)
+    action_tree: tuple[ActionLeaf, ...] = ()
+
+    @classmethod
+    def of(cls, leaves: tuple[Leaf, ...], space: ActionSpace) -> Self:
+        if space.is_discrete:
+            return cls(leaves, space.flags, space.leaves[0].starts[0])
+        return cls(leaves, max(1, space.flags), action_tree=space.leaves)
 
     @cached_property
-    def action_leaves(self) -> tuple[Leaf, ...]:
-        """The arrays that make up one player's action. A `Discrete` space has one."""
-        return (Leaf((), (), "int64", (self.action_start,), (self.actions,)),)
+    def action_space(self) -> ActionSpace:
+        """One player's actions."""
+        if self.action_tree:
+            return ActionSpace(self.action_tree)
+        return ActionSpace.discrete(self.actions, self.action_start)
 
     @cached_property
     def labels(self) -> dict[str, Leaf]:
@@ -189,7 +205,8 @@ class EnvSpec:
     @property
     def game_leaves(self) -> tuple[Leaf, ...]:
         """The leaves of the environment's own observation, without those that teams add."""
-        return tuple(one for one in self.leaves if one.path not in (SEAT.path, GREEDY_MOVE.path))
+        added = SEAT.path, GREEDY_MOVE.path, ON_TURN.path
+        return tuple(one for one in self.leaves if one.path not in added)
 
     @property
     def vdn(self) -> bool:
@@ -218,23 +235,14 @@ class EnvSpec:
         shape = (*batch, self.actions)
         if mask is None:
             return np.ones(shape, bool)
-        try:
-            mask = np.asarray(sorted(mask) if isinstance(mask, set) else mask)
-        except ValueError:  # rows of several lengths
-            mask = np.asarray(None)
-        if mask.dtype.kind not in "biuf":
-            raise BadValueError(f"{self.mask_name} should hold one flag per action")
+        if self.action_tree:
+            if not self.action_space.flags:
+                return read_flags(f"{self.mask_name}, for continuous actions,", mask, shape)
+            return read_compound_mask(self.mask_name, self.action_space, mask, batch)
+        mask = as_numbers(self.mask_name, mask)
         if own and self._lists_actions and (listed := self._read_list(mask)) is not None:
             return listed
-        if mask.shape != shape:
-            if mask.squeeze().shape != tuple(side for side in shape if side != 1):
-                raise BadValueError(
-                    f"{self.mask_name} has shape {mask.shape}, not {shape}: one flag per action"
-                )
-            mask = mask.reshape(shape)
-        if mask.dtype.kind == "f" and not (mask >= 0).all():  # such as one to add to logits
-            raise BadValueError(f"{self.mask_name} holds {mask.min()}, not 1 if legal and else 0")
-        return mask.astype(bool)
+        return read_flags(self.mask_name, mask, shape)
 
     def mask_for(self, observation: Any, given: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """The mask under which a trained agent acts: what its user gives, or the observation's."""

@@ -58,3 +58,14 @@ def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
     if isinstance(first, tuple):
         return tuple(map_tree(function, *parts) for parts in zip(*trees, strict=True))
     return function(*trees)
+
+
+def at_rows(tree: Tree, index: Any) -> Tree:
+    """Each array of a tree, at one index."""
+    return map_tree(lambda one: None if one is None else one[index], tree)
+
+
+def subtree(arrays: Mapping[Path, Any], root: Path) -> Tree:
+    """The tree of those arrays whose paths begin with `root`."""
+    depth = len(root)
+    return nest({path[depth:]: one for path, one in arrays.items() if path[:depth] == root})

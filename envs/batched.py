@@ -12,6 +12,7 @@ import numpy as np
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import Arrays
 from ..core.spec import MASK, WAY_OUT, EnvSpec, check_finite
+from ..core.trees import Tree
 from ..core.user_code import OwnDirectory
 from .contract import explain_breach
 
@@ -82,8 +83,8 @@ class BatchedEnvs(Protocol):
         """Starts an episode in every environment. The first `Step` may cover only some."""
         ...
 
-    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
-        """Takes `[batch, player]` action indices for environments of the last `Step`.
+    def step(self, envs: np.ndarray, actions: Tree) -> Step:
+        """Takes a run's `[batch, player, ...]` actions for environments of the last `Step`.
 
         An environment that is left out is of no more interest until the next `reset`.
         """

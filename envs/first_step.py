@@ -66,17 +66,20 @@ def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
     mask = look(returned[0], returned[1], False)
     if not vector:
         _note_unseen(config, env, returned[0])
-    action = spec.action_start + (0 if mask is None else int(mask.argmax()))
-    check_returned(name, returned := env.step(np.array([action]) if vector else action), STEP)
+    space = spec.action_space
+    action = space.first_legal(None if mask is None else mask[None], (1,))
+    action = space.to_env(action) if vector else space.each_for_env(action)[0]
+    check_returned(name, returned := env.step(action), STEP)
     check_outcome(name, *returned[1:4])
     look(returned[0], returned[4], bool(returned[2] or returned[3]))
 
     if reader.spec.mask_source:
         _note_mask(name, reader.spec, next(filter(None, rivals), None))
-    elif config.mask in (AUTO, FORMER) and MASK in keys:  # as None, until some action is illegal
+    elif config.mask in (AUTO, FORMER) and MASK in keys and space.flags:
+        # It is None until some action is illegal.
         return dataclasses.replace(spec, mask_source="info")
     elif spec.detects_masks:
-        refuse_unread_masks(name, env, spec.actions)
+        refuse_unread_masks(name, env, space)
         for place in dict.fromkeys(likely_masks(env, returned[0], returned[4], spec.actions)):
             fix = {"fix": f"If it marks the legal actions, set env.mask={place}."}
             _log.info("%s of %s is not used as a mask", place, name, extra=fix)
@@ -99,7 +102,7 @@ def _first_info(info: dict[str, Any]) -> dict[str, Any]:
     first = {}
     for key, values in info.items():
         with contextlib.suppress(TypeError, LookupError):
-            first[key] = values[0]
+            first[key] = _first_info(values) if isinstance(values, dict) else values[0]
     return first
 
 

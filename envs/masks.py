@@ -13,6 +13,7 @@ import gymnasium as gym
 import numpy as np
 
 from ..configs.schema import EnvConfig
+from ..core.action_space import ActionSpace
 from ..core.errors import BadValueError, ConfigError
 from ..core.spec import MASK, WAY_OUT, EnvSpec
 from . import trees
@@ -69,8 +70,12 @@ def may_depend_on_seed(stored: EnvSpec, found: EnvSpec) -> bool:
 
 def with_mask(spec: EnvSpec, observations: gym.Space, choice: str | None) -> EnvSpec:
     """The spec with what the observation space and the `choice` of `env.mask` say of its mask."""
+    if not spec.action_space.flags:
+        if choice not in (None, AUTO, FORMER):
+            raise ConfigError("env.mask: continuous actions have no mask, so leave this key out")
+        return spec
     spec = dataclasses.replace(spec, detects_masks=choice in (AUTO, LATER))
-    if path := observation_mask(observations, spec.actions, choice):
+    if path := observation_mask(observations, spec.action_space, choice):
         return dataclasses.replace(spec, mask_source="observation", mask_key=path)
     if choice in (None, AUTO, FORMER):
         return spec
@@ -81,10 +86,16 @@ def with_mask(spec: EnvSpec, observations: gym.Space, choice: str | None) -> Env
     return dataclasses.replace(spec, mask_source=source, mask_key=(key or MASK,))
 
 
-def observation_mask(observations: Any, actions: Any, choice: str | None) -> trees.Path | None:
-    """The path of the mask for this many `actions` in an observation space, if there is one."""
-    arrays: dict[trees.Path, gym.Space] = {}
+def observation_mask(
+    observations: Any, actions: ActionSpace | None, choice: str | None
+) -> trees.Path | None:
+    """The path of the mask for these `actions` in an observation space, if there is one."""
+    if actions is None:
+        return None
+    arrays: dict[trees.Path, gym.Space | None] = {}
     trees.build(observations, arrays.setdefault)
+    if not actions.is_discrete:  # whose mask may be a Tuple or a Dict
+        arrays |= {path[:depth]: None for path in arrays for depth in range(1, len(path))}
     if choice not in (AUTO, LATER):
         wanted = f"observation.{MASK}" if choice == FORMER else choice
         names = {".".join(map(str, ("observation", *path))): path for path in arrays}
@@ -95,7 +106,8 @@ def observation_mask(observations: Any, actions: Any, choice: str | None) -> tre
         path
         for name in (*NAMES, *beside_obs)
         for path in sorted(arrays, key=len)
-        if path[-1:] == (name,) and (name in MASK_NAMES or _holds_flags(arrays[path], actions))
+        if path[-1:] == (name,)
+        and (name in MASK_NAMES or _holds_flags(arrays[path], actions.flags))
     )
     return next(found, None)
 
@@ -149,7 +161,7 @@ class MaskReader:
     def _as_flags(self, given: Any) -> np.ndarray:
         mask = self.spec.read_mask(given, own=self._may_list)
         # Of two actions, [0, 1] may be flags or a list. Other values settle that.
-        if self._may_list and len(mask) == 2:
+        if self._may_list and len(mask) == 2 and not self.spec.action_tree:
             self._may_list = np.ravel(given).tolist() not in ([1, 1], [1, 0])
         return mask
 
@@ -197,7 +209,7 @@ def rival_mask(reader: MaskReader, info: Any, mask: np.ndarray) -> str | None:
     return None
 
 
-def refuse_unread_masks(env_id: str, env: Any, actions: int) -> None:
+def refuse_unread_masks(env_id: str, env: Any, actions: ActionSpace) -> None:
     """For an environment that gave no mask: raises ConfigError if it has one out of reach."""
     for layer in _layers(env):
         space = getattr(layer, "observation_space", None) if isinstance(layer, gym.Env) else None
@@ -301,7 +313,7 @@ def _takes(function: Any, *arguments: Any) -> bool:
 
 def _fitting(spec: EnvSpec, given: Any) -> Any:
     """The value of an ambiguous name, or None if it shows nothing yet. Raises if it is no mask."""
-    if given is not None and not _is_row(given):
+    if given is not None and not (spec.action_tree or _is_row(given)):
         raise BadValueError(f"{spec.mask_name} holds no numbers")
     return None if given is None or not spec.read_mask(given, own=True).any() else given
 
@@ -315,8 +327,8 @@ def _is_row(value: Any) -> bool:
     )
 
 
-def _holds_flags(space: Any, actions: Any) -> bool:
-    if space.shape != (actions,):
+def _holds_flags(space: Any, flags: int) -> bool:
+    if space is None or space.shape != (flags,):
         return False
     if isinstance(space, gym.spaces.Box):
         return bool((space.low == 0).all() and (space.high == 1).all())

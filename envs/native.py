@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ..core.experience import Arrays
 from ..core.spec import MASK, EnvSpec
+from ..core.trees import Tree, at_rows
 from ..core.user_code import OwnDirectory
 from .batched import Options, Seeds, Step, blame_environment, check_step, per_env_seeds
 from .masks import MASK_NAMES, late_mask, vector_method
@@ -34,7 +35,7 @@ class NativeEnvs:
         self._none = np.zeros(self.count, bool)
         self._ended = self._none
         self._next_step: Step | None = None
-        self._legal_actions = np.zeros(self.count, np.int64)
+        self._masks: np.ndarray | None = None
         self._key = str(spec.mask_key[0])
         self._ask = vector_method(env, self._key) if spec.mask_source == "method" else None
 
@@ -49,18 +50,17 @@ class NativeEnvs:
             step = Step(self._all, observation, rewards, ~self._none, self._none, self._none)
             return check_step(step, self._spec)
 
-    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+    def step(self, envs: np.ndarray, actions: Tree) -> Step:
         if self._next_step:
             step, self._next_step = self._next_step, None
             return step
-        moves = (
-            self._legal_actions.copy()
-        )  # a vector steps all, so those left out get a legal action
-        moves[envs] = actions[:, 0]
+        space, moves = self._spec.action_space, at_rows(actions, np.s_[:, 0])
+        if len(envs) < self.count:  # a vector steps all, so those left out get a legal action
+            given, moves = moves, space.first_legal(self._masks, (self.count,))
+            for leaf in space.leaves:
+                leaf.of(moves)[envs] = leaf.of(given)
         with blame_environment(self._id):
-            raw, reward, terminated, truncated, info = self._env.step(
-                moves + self._spec.action_start
-            )
+            raw, reward, terminated, truncated, info = self._env.step(space.to_env(moves))
             reward = np.array(reward, np.float64).reshape(self.count, 1)
             terminated = np.array(terminated, bool)
             last = terminated | np.asarray(truncated, bool)
@@ -98,7 +98,7 @@ class NativeEnvs:
             raise late_mask(self._id)
         else:
             return columns
-        columns[MASK], self._legal_actions = mask[:, None], mask.argmax(1)
+        columns[MASK], self._masks = mask[:, None], mask.copy()
         return columns
 
     def _mask_in(self, observation: Any) -> Any:
@@ -113,7 +113,10 @@ class NativeEnvs:
         if key not in info and spec.detects_masks:
             key = min(MASK_NAMES.intersection(info), default=key)
         masks, given = info.get(key), np.asarray(info.get(f"_{key}", ~self._none))
-        whole = key in MASK_NAMES and isinstance(masks, np.ndarray) and masks.dtype.kind != "O"
+        if isinstance(masks, np.ndarray):
+            whole = key in MASK_NAMES and masks.dtype.kind != "O"
+        else:  # a vector's own tuple or dict of masks, each for all environments
+            whole = bool(spec.action_tree) and self._ask is None and isinstance(masks, tuple | dict)
         if whole or masks is None:
             return spec.read_mask(masks, (self.count,)) | ~given[:, None]
         rows = zip(masks, given, strict=True)

@@ -121,7 +121,7 @@ def open_envs(
     """
     config = as_in_run(config, spec)
     copies = [copy_config(config, first_index + index) for index in range(count)]
-    mask = config.mask if spec.team else settled(config.mask, spec)
+    mask = None if spec.team else settled(config.mask, spec)  # a game reads its own
 
     def pooled(make: Callable[[EnvConfig], gym.Env], spec: EnvSpec) -> PooledEnvs:
         makers = [functools.partial(make, copy) for copy in copies]

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.experience import allocate, observation_columns
 from ..core.spec import MASK, EnvSpec
+from ..core.trees import Tree, at_rows
 from ..core.user_code import OwnDirectory
 from .batched import (
     Options,
@@ -45,9 +46,9 @@ class SerialEnvs:
             self._ended[:] = False
             return check_step(step, self._spec)
 
-    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+    def step(self, envs: np.ndarray, actions: Tree) -> Step:
         step = self._empty_step(envs, self._ended[envs])
-        moves = (actions[:, 0] + self._spec.action_start).tolist()
+        moves = self._spec.action_space.each_for_env(at_rows(actions, np.s_[:, 0]))
         write, rewards, all_envs = self._writer(step), step.reward[:, 0], self._envs
         with blame_environment(self._id):
             rows = zip(range(len(envs)), envs.tolist(), step.first.tolist(), moves, strict=True)

@@ -8,6 +8,7 @@ import gymnasium as gym
 
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError, suggest
+from .action_spaces import maskable_actions
 from .masks import observation_mask
 from .registry import blame_config
 
@@ -45,6 +46,6 @@ def _wrap(config: EnvConfig, wrappers: list[Wrap], env: Any) -> Any:
             raise ConfigError(
                 f"env.fields: {name} is not among {list(space)}.{suggest(name, space)}"
             )
-    mask = observation_mask(space, getattr(env.action_space, "n", None), config.mask)
+    mask = observation_mask(space, maskable_actions(env.action_space), config.mask)
     kept = [key for key in space if key in config.fields or (key,) == mask]
     return gym.wrappers.FilterObservation(env, kept)

@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..agents.actions import random_actions
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import RunError
@@ -76,7 +75,7 @@ class _Sample:
 
     def play(self, seed: int) -> None:
         spec, layout = self._plan.spec, self._plan.layout
-        rng, shape = np.random.default_rng(seed), (1, spec.players, spec.actions)
+        rng, shape = np.random.default_rng(seed), (1, spec.players)
         with contextlib.closing(open_envs(self._plan.config.env, spec, 1)) as envs:
             step, block = envs.reset(seed), []
             deadline = time.monotonic() + _SAMPLE_SECONDS
@@ -85,7 +84,7 @@ class _Sample:
                 if len(block) == layout.block_length:
                     self._add(block)
                     block = []
-                actions = random_actions(step.observation.get(MASK), shape, rng)
+                actions = spec.action_space.random(step.observation.get(MASK), shape, rng)
                 step = envs.step(step.envs, actions)
                 self._steps += int(not step.first[0])
                 self._episodes += int(step.last[0])

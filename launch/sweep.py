@@ -18,6 +18,7 @@ from ..configs.yaml_text import flow_yaml, parse_yaml
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..core.files import lock_folder, user_path, write_atomic
+from ..core.spec import EnvSpec
 from ..tracking.resumption import check_checkpoint
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
@@ -133,7 +134,7 @@ def taking_over(trials: list[Trial]) -> Iterator[None]:
         check_not_queued(folder / JOB_ID, trials[0].home)
         with drafts(*(trial.file for trial in trials)) as written:
             for draft, trial in zip(written, trials, strict=True):
-                draft.write_text(dump_config(trial.config), "utf-8")
+                draft.write_text(dump_config(trial.config, only_given=True), "utf-8")
         yield
 
 
@@ -149,7 +150,8 @@ def cpus_of(config: Config, inline: bool) -> int:
 
 def _check_stored(trial: Trial, stored: StoredRun) -> None:
     try:
-        check_same_experiment(trial.config, _completed(stored.config.trained))
+        configs = trial.config, stored.config.trained
+        check_same_experiment(*(_completed(one, stored.spec) for one in configs))
         stored.config.check_unedited()
         if not trial.is_finished:
             check_checkpoint(stored, trial.config)
@@ -158,14 +160,14 @@ def _check_stored(trial: Trial, stored: StoredRun) -> None:
     stored.survey()
 
 
-def _completed(config: Config) -> Config:
-    """The config as its run will save it, with the defaults of a user's algorithm."""
-    if config.algorithm.built_in:
+def _completed(config: Config, spec: EnvSpec | None = None) -> Config:
+    """The config with the defaults of a user's algorithm, and with those for a `spec`'s actions."""
+    if config.algorithm.built_in and not (spec and spec.action_tree):
         return config
     from ..agents.loading import complete_config
 
     find_user_modules()
-    return complete_config(config)
+    return complete_config(config, spec)
 
 
 def _axis(text: str) -> tuple[str, list[Any]]:

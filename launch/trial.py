@@ -57,8 +57,8 @@ _TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
 
 def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     """Raises a `ConfigError` that names whatever the algorithm does wrong."""
-    config = complete_config(config)
-    defaults = defaults_of(find_algorithm(config.algorithm))
+    config = complete_config(config, spec)
+    defaults = defaults_of(find_algorithm(config.algorithm), spec)
     warnings: list[str] = []
     reads = KeyReads(_for_trial(config))
     agent = AgentSpec(reads.config, choose_network(config, spec, defaults.sequences))
@@ -227,7 +227,9 @@ class _MadeUpEnvs:
             elif column.dtype.kind == "f":
                 column[:] = self._rng.random(column.shape)
         if MASK in observation:  # one legal action each, so that ignoring the mask shows
-            observation[MASK][envs, :, envs % spec.actions] = True
+            space = spec.action_space
+            flags = space.offsets + envs[:, None] % space.sizes if space.flags else 0
+            observation[MASK][envs[:, None], :, flags] = True
         first, last = (np.full(self.count, self._time == end) for end in (0, _EPISODE_STEPS))
         reward = self._rng.random((self.count, spec.players)) * (self._time > 0)
         return Step(envs, observation, reward, first, last, last & (envs % 2 == 0))

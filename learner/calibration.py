@@ -88,7 +88,8 @@ def calibrate(
     network.observe(sample.observations, sample.rewards, gather)
     if network.unit:
         guess = gather(sample.value_size).amax()
-        factor = network.unit.observe(rescale(guess) if network.spec.value_rescaling else guess)
+        guess = rescale(guess) if network.spec.value_rescaling else guess
+        factor = network.unit.observe(guess * network.spec.scale_factor)
         for one in (network, *targets):
             rescale_head(one.head, factor)
     for target in targets:

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..agents.actions import random_actions
 from ..configs.loading import Overrides, Source, load_config
 from ..core.errors import ConfigError
 from ..core.spec import MASK
+from ..envs.action_spaces import gymnasium_space
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs
 from ..launch.memory import check_fits, describe_memory, run_bytes
@@ -21,6 +21,7 @@ from .copy_check import check_copies
 from .mistakes import RandomPlayStats, likely_mistakes
 from .views import (
     Notices,
+    describe_choices,
     describe_input,
     describe_mask,
     describe_space,
@@ -75,7 +76,9 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
             for leaf, encoder in zip(spec.leaves, plan.agent.network.encoders, strict=True)
         ],
         "notes": [*notices.notes, *other_changes(plan.agent)],
-        "actions": spec.actions,
+        "actions": None if spec.action_tree else spec.actions,
+        "action_space": str(gymnasium_space(spec.action_space)),
+        "choices": describe_choices(runner.algorithm),
         "masked": spec.mask_source is not None,
         "mask": describe_mask(plan.agent),
         "players": spec.players,
@@ -122,6 +125,6 @@ def _play_at_random(plan: Plan, envs: BatchedEnvs, stats: RandomPlayStats) -> No
     step, deadline = envs.reset(plan.config.seed), time.monotonic() + _SECONDS
     stats.add(step)
     while not stats.steps or (stats.steps < _STEPS and time.monotonic() < deadline):
-        shape = len(step.envs), spec.players, spec.actions
-        step = envs.step(step.envs, random_actions(step.observation.get(MASK), shape, rng))
+        mask, shape = step.observation.get(MASK), (len(step.envs), spec.players)
+        step = envs.step(step.envs, spec.action_space.random(mask, shape, rng))
         stats.add(step)

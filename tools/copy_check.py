@@ -5,7 +5,6 @@ import time
 
 import numpy as np
 
-from ..agents.actions import random_actions
 from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..core.spec import MASK, EnvSpec
@@ -68,9 +67,9 @@ def _start(
     limit: float,
 ) -> None:
     """Opens a copy and takes one step in it, since a simulator may start as late as that."""
-    rng, shape = np.random.default_rng(config.seed), (1, spec.players, spec.actions)
+    rng, shape = np.random.default_rng(config.seed), (1, spec.players)
     with raising_if_stuck(limit):
         envs = open_envs(config.env, spec, 1, workers=workers, timeout=limit, first_index=index)
         cleanup.callback(envs.close)
         step = envs.reset(config.seed)
-        envs.step(step.envs, random_actions(step.observation.get(MASK), shape, rng))
+        envs.step(step.envs, spec.action_space.random(step.observation.get(MASK), shape, rng))

@@ -42,7 +42,7 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
         raise ConfigError(f"{env.id} has one player, and crossplay needs several")
     for run, policy in zip(runs, policies, strict=True):
         own = policy.agent.env
-        if (own.game_leaves, own.actions) != (spec.game_leaves, spec.actions):
+        if (own.game_leaves, own.action_space) != (spec.game_leaves, spec.action_space):
             raise ConfigError(f"env.id: the environment no longer has the spaces of {run.file}")
     # Each network reads the extras that it was trained with.
     seat, move = (any(p.agent.env.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))

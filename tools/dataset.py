@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from ..actors.evaluation.greedy import EpsilonGreedy
@@ -57,9 +56,8 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
         limit = envs.time_limit or config.evaluation.max_steps
         own_seeds = not isinstance(envs, NativeEnvs)
         (draft := folder / "dataset").mkdir()
-        actions = gym.spaces.Discrete(spec.actions, start=spec.action_start)
         storage = MinariStorage.new(
-            draft / "data", form.space, actions, registration, jpeg_encoding=False
+            draft / "data", form.space, form.action_space, registration, jpeg_encoding=False
         )
         for starts in rounds_of(request.episodes, envs.count, request.seed):
             episodes = finish(RecordingLoop(envs, spec, player, starts, limit).play())

@@ -16,13 +16,14 @@ from ..core.spec import MASK, EnvSpec
 from ..core.trees import map_tree
 from ..core.user_code import OwnDirectory, build_afresh
 from ..envs import trees
+from ..envs.action_spaces import gymnasium_space
 from ..envs.registry import modules_of
 
 _log = logging.getLogger(__name__)
 
 
 class EpisodeFormat:
-    """An observation space without the parts that are not recorded, and with keys that HDF5 takes.
+    """The spaces without the parts that are not recorded, and with keys that HDF5 takes.
 
     `renamed` has the new name of each key that had to change.
     """
@@ -30,8 +31,11 @@ class EpisodeFormat:
     def __init__(self, space: gym.Space, spec: EnvSpec) -> None:
         self.renamed: dict[str, str] = {}
         self._spec = spec
-        self._leaves = {leaf.path: leaf for leaf in spec.leaves}
-        self.space, self._tree = self._select(space, ())
+        self.space, self._tree = self._select(space, {one.path: one for one in spec.leaves})
+        actions = spec.action_space
+        self.action_space, self._action_tree = self._select(
+            gymnasium_space(actions), {one.path: one for one in actions.leaves}
+        )
 
     def columns(self, episodes: Episodes, index: int) -> dict[str, Any]:
         """One episode. Minari has one more observation than steps."""
@@ -46,21 +50,25 @@ class EpisodeFormat:
         masks = with_final(episodes.action_mask, episodes.next_action_mask).astype(np.int8)
         return {
             "observations": map_tree(lambda leaf: with_final(*seen, leaf.path), self._tree),
-            "actions": episodes.action[:length, index],
+            "actions": map_tree(
+                lambda leaf: leaf.of(episodes.action)[:length, index], self._action_tree
+            ),
             "rewards": episodes.reward[:length, index],
             "terminations": episodes.terminated[:length, index],
             "truncations": episodes.truncated[:length, index],
             "infos": {MASK: masks} if self._spec.mask_source not in (None, "observation") else {},
         }
 
-    def _select(self, space: Any, path: trees.Path) -> tuple[Any, Any]:
+    def _select(
+        self, space: Any, known: dict[trees.Path, Any], path: trees.Path = ()
+    ) -> tuple[Any, Any]:
         """The stored space, and a tree of the same form with the `Leaf` for each array."""
         if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-            return space, self._leaves.get(path)
+            return space, known.get(path)
         named = isinstance(space, gym.spaces.Dict)
         spaces, tree = {}, {}
         for key, inner in space.items() if named else enumerate(space.spaces):
-            stored, leaves = self._select(inner, (*path, key))
+            stored, leaves = self._select(inner, known, (*path, key))
             if leaves is not None:
                 name = _storable_key(key, {*space.keys(), *tree}) if named else key
                 if name != key:

@@ -15,7 +15,7 @@ SCHEMA = "qtroupe.schema.json"
 def write_config(path: Path, preset: str | None, overrides: Overrides) -> None:
     config = load_config(preset or {"env.id": "CartPole-v1"}, overrides)
     plain, options = load_config({"algorithm": config.algorithm.id, "env.id": "?"}), Options
-    if not config.algorithm.built_in:
+    if config.algorithm.id not in ("apex", "r2d2"):  # whose defaults are known without torch
         from ..agents.loading import defaults_of, find_algorithm
 
         find_user_modules()

@@ -12,6 +12,7 @@ from ..actors.evaluation.rounds import finish
 from ..actors.evaluation.scoring import play_episodes
 from ..core.drafts import drafts
 from ..core.errors import ConfigError, RunError
+from ..core.trees import Tree
 from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
 from ..launch.user_modules import find_user_modules
@@ -33,7 +34,7 @@ class _Filmed:
         self._shoot(step := self._envs.reset(seed, options))
         return step
 
-    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+    def step(self, envs: np.ndarray, actions: Tree) -> Step:
         self._shoot(step := self._envs.step(envs, actions))
         return step
 

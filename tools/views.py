@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..agents.choices import BranchingChoices, JointChoices
 from ..agents.networks.spec import EncoderPlan, image_shape
 from ..agents.spec import AgentSpec
 from ..core.spec import IMAGE_MIN_SIDE, Leaf
@@ -71,6 +72,23 @@ def describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
         "rounded to float32": leaf.dtype == "float64",
     }
     return ", ".join([*stack, form, *(text for text, applies in changes.items() if applies)])
+
+
+def describe_choices(algorithm: object) -> str | None:
+    """How Q-learning takes an action space of several dimensions, and what that rules out."""
+    choices = getattr(algorithm, "choices", None)
+    if not isinstance(choices, JointChoices | BranchingChoices):
+        return None
+    bins = f" Each continuous dimension has {choices.bins} values (agent.bins)."
+    bins *= any(leaf.low for leaf in choices.space.leaves)
+    if isinstance(choices, JointChoices):
+        return f"exact: a Q-value for each of the {choices.count:,} joint actions.{bins}"
+    return (
+        f"branching: {len(choices.sizes):,} dimensions have their own Q-values, {choices.count:,} "
+        f"in all.{bins} An action's value is their mean, so it cannot learn that the best choice "
+        "in one dimension depends on the choice in another at the same step. If it does, raise "
+        "agent.joint_limit to the number of joint actions, or use algorithm=dpg for a Box."
+    )
 
 
 def describe_mask(agent: AgentSpec) -> str | None:

@@ -90,7 +90,7 @@ class KeptPolicies:
 def same_network(one: NetworkSpec, other: NetworkSpec) -> bool:
     """Whether they have the same sizes, which policy files of every format state alike."""
     first, second = (
-        (spec.env.leaves, spec.env.actions, spec.hidden, spec.core_size, spec.core_layers)
+        (spec.env.leaves, spec.env.action_space, spec.hidden, spec.core_size, spec.core_layers)
         for spec in (one, other)
     )
     return first == second

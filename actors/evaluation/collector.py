@@ -47,12 +47,11 @@ class EpisodeCollector:
             raise ConfigError("policy: should be callable. Wrap a trained one in EpsilonGreedy.")
         if max_steps is not None and max_steps < 1:
             raise ConfigError("max_steps: should be 1 or more")
-        if not isinstance(spaces[1], gym.spaces.Discrete):
-            raise ConfigError(f"envs: the collector needs Discrete actions, not {spaces[1]}")
-        spec = describe_spaces(
-            _NAME, *spaces, envs.plan.mask if isinstance(envs, EnvPool) else AUTO
-        )
-        self._spec = spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
+        mask = envs.plan.mask if isinstance(envs, EnvPool) else AUTO
+        spec = describe_spaces(_NAME, *spaces, mask, scaled=False)
+        if spec.action_space.flags:
+            spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
+        self._spec = spec
         self._envs = (
             PooledEnvs(_NAME, envs, spec)
             if isinstance(envs, EnvPool)

@@ -20,9 +20,9 @@ class Turn:
     """Steps that each has taken."""
     observation: Tree
     action_mask: np.ndarray
-    """`[episode, action]`, all True where the environment has no mask."""
-    previous_action: np.ndarray
-    """One less than the first action at an episode's start."""
+    """`[episode, flag]`, all True where the environment has no mask."""
+    previous_action: Tree
+    """At an episode's start, one less than the first category, or the middle of a range."""
     reward: np.ndarray
     """That the previous action earned."""
     state: Tree
@@ -37,8 +37,8 @@ class Turn:
 class Choice:
     """A policy's answer to a `Turn`."""
 
-    action: np.ndarray
-    """Ready for `env.step`."""
+    action: Tree
+    """A row for each episode, ready for `env.step`."""
     state: Tree = None
     outputs: Mapping[str, np.ndarray] = field(default_factory=dict)
     """Whatever else should be recorded, such as log-probabilities."""
@@ -74,7 +74,7 @@ class Episodes(Scores):
     next_observation: Tree
     action_mask: np.ndarray
     next_action_mask: np.ndarray
-    action: np.ndarray
+    action: Tree
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray

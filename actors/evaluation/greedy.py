@@ -8,6 +8,7 @@ from ...agents.acting import ActorState
 from ...agents.inputs import read_batch
 from ...core.experience import REWARD
 from ...core.spec import MASK, check_finite
+from ...core.trees import at_rows
 from .episodes import Choice, Turn
 from .random_actions import RandomActions
 
@@ -30,7 +31,7 @@ class EpsilonGreedy:
         self._epsilon, shape = epsilon, self._runner.state_shape
         self.initial_state = np.zeros(shape, np.float32) if shape else None
         self._state = ActorState(agent, shape)
-        self._random = RandomActions(agent.env.actions)
+        self._random = RandomActions(agent.env.action_space)
 
     def load(self, policy: "Policy") -> None:
         """Takes the weights of another policy with the same network."""
@@ -54,7 +55,8 @@ class EpsilonGreedy:
 
         # The collector keeps the recurrent state and the previous action.
         self._state.reserve(int(episodes.max()) + 1)
-        previous = (turn.previous_action - spec.action_start)[:, None]
+        space = spec.action_space
+        previous = at_rows(space.from_env(turn.previous_action, episodes.shape), np.s_[:, None])
         self._state.remember(
             episodes, previous, None if turn.state is None else turn.state[:, None]
         )
@@ -63,7 +65,7 @@ class EpsilonGreedy:
         step = self._runner.step(inputs)
         actions = self._random.apply(step.action, mask, epsilons, episodes, first, turn.seeds)
         return Choice(
-            actions[:, 0] + spec.action_start,
+            space.to_env(at_rows(actions, np.s_[:, 0])),
             None if step.state is None else step.state[:, 0],
             {name: values[:, 0] for name, values in step.shown.items()},
         )

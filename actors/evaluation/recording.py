@@ -1,12 +1,14 @@
 """Plays a user's policy, with `Turn`s and `Choice`s, and records its episodes."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import numpy as np
 
+from ...core.errors import BadValueError
 from ...core.spec import MASK, EnvSpec
-from ...core.trees import map_tree, nest
+from ...core.trees import Tree, at_rows, map_tree, nest
 from ...envs.batched import BatchedEnvs, Step
 from .episodes import Choice, EpisodePolicy, Scores, Turn
 from .recorder import Recorder
@@ -28,7 +30,7 @@ class RecordingLoop(EpisodeLoop):
         self._spec, self._policy = spec, policy
         self._recorder = Recorder(spec)
         count = len(starts.seeds)
-        self._previous = np.full(count, spec.action_start - 1)
+        self._previous = spec.action_space.none((count,))
         self._state = self._initial = getattr(policy, "initial_state", None)
         if self._initial is not None:
             self._state = map_tree(lambda one: np.stack([one] * count), self._initial)
@@ -39,7 +41,7 @@ class RecordingLoop(EpisodeLoop):
     def _result(self) -> Scores:
         return self._recorder.finish(self._scores, self._initial)
 
-    def _choose(self, step: Step) -> np.ndarray:
+    def _choose(self, step: Step) -> Tree:
         spec, envs, state = self._spec, step.envs, self._state
         masks = step.observation.get(MASK)
         turn = Turn(
@@ -47,42 +49,45 @@ class RecordingLoop(EpisodeLoop):
             time=self._scores.lengths[envs],
             observation=nest({one.path: step.observation[one.name][:, 0] for one in spec.leaves}),
             action_mask=np.ones((len(envs), spec.actions), bool) if masks is None else masks[:, 0],
-            previous_action=self._previous[envs],
+            previous_action=at_rows(self._previous, envs),
             reward=step.reward[:, 0],
             state=None if state is None else map_tree(lambda array: array[envs], state),
             settings={name: values[envs] for name, values in self._starts.settings.items()},
             seeds=[self._starts.seeds[index] for index in envs.tolist()],
         )
         choice = self._policy(turn)
-        indices = self._checked(turn, choice)
-        self._previous[envs] = choice.action
+        space, action = spec.action_space, self._checked(turn, choice)
+        if not space.is_discrete:  # so that the record is just what the environment gets
+            choice = dataclasses.replace(choice, action=space.to_env(action))
+        for leaf in space.leaves:
+            leaf.of(self._previous)[envs] = leaf.of(choice.action)
         if state is not None:
             map_tree(functools.partial(_keep, envs), state, choice.state)
         self._recorder.add_choice(turn, choice)
-        return indices[:, None]
+        return at_rows(action, np.s_[:, None])
 
-    def _checked(self, turn: Turn, choice: Choice) -> np.ndarray:
-        """The actions as indices."""
+    def _checked(self, turn: Turn, choice: Choice) -> Tree:
+        """The actions, as a run has them."""
         if not isinstance(choice, Choice):
             raise TypeError(f"the policy should return a Choice, not a {type(choice).__name__}")
         if (choice.state is None) != (self._state is None):
             raise ValueError(
                 "a policy should return a state if, and only if, it has an initial_state"
             )
-        actions, count = np.asarray(choice.action), len(turn.episodes)
-        if actions.shape != (count,) or actions.dtype.kind not in "iu":
-            raise ValueError(
-                f"the policy gave {actions.dtype}{actions.shape}, not {count} integer actions"
-            )
-        indices = actions.astype(np.int64) - self._spec.action_start
-        inside = (indices >= 0) & (indices < self._spec.actions)
-        if not (legal := inside & turn.action_mask[np.arange(count), indices * inside]).all():
+        space, count = self._spec.action_space, len(turn.episodes)
+        try:
+            action = space.from_env(choice.action, (count,))
+        except BadValueError as error:
+            raise ValueError(f"the policy's {error}") from None
+        if not (legal := space.allows(action, turn.action_mask)).all():
             row = legal.argmin()
-            episode = turn.episodes[row]
-            raise ValueError(
-                f"the policy chose the illegal action {actions[row]} in episode {episode}"
+            given = space.build_for_env(
+                lambda leaf: np.asarray(leaf.of(choice.action))[row].tolist()
             )
-        return indices
+            raise ValueError(
+                f"the policy chose the illegal action {given} in episode {turn.episodes[row]}"
+            )
+        return action
 
 
 def _keep(envs: np.ndarray, states: np.ndarray, new: Any) -> None:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...core.experience import Arrays
+from ...core.trees import Tree, at_rows
 from ...envs.batched import BatchedEnvs, Step
 from .episodes import Scores
 
@@ -38,7 +39,7 @@ class EpisodeLoop:
         going = np.arange(envs.count) < len(starts.seeds)
         seeds, options = starts.seeds, starts.options
         step = envs.reset(seeds + seeds[:1] * spare, options + options[:1] * spare)
-        players = step.reward.shape[1]
+        actions: Tree = None
         while True:
             if not going[step.envs].all():
                 step = step.select(going[step.envs])
@@ -52,16 +53,17 @@ class EpisodeLoop:
                 step = step.select(~over)
                 if not going.any():
                     return self._result()
-            actions = self._choose(step) if len(step.envs) else np.zeros((0, players), np.int64)
-            yield len(actions)
+            # The first step always has an episode, and so gives the form of no actions.
+            actions = self._choose(step) if len(step.envs) else at_rows(actions, slice(0))
+            yield len(step.envs)
             step = envs.step(step.envs, actions)
 
     def _see(self, step: Step, times: np.ndarray) -> None:
         """Gets every row, the final ones too."""
         raise NotImplementedError
 
-    def _choose(self, step: Step) -> np.ndarray:
-        """`[batch, player]` action indices."""
+    def _choose(self, step: Step) -> Tree:
+        """A run's `[batch, player, ...]` actions."""
         raise NotImplementedError
 
     def _result(self) -> Scores:

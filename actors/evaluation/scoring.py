@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...agents.acting import ActorState
+from ...agents.actions import select_action
 from ...core.experience import Arrays, allocate, observation_columns
 from ...core.spec import MASK
-from ...core.trees import map_tree
+from ...core.trees import Tree, map_tree
 from ...envs.batched import BatchedEnvs, Step
 from ...envs.multiagent.rules import game_rules
 from .episodes import Scores
@@ -46,7 +47,7 @@ class ScoringLoop(EpisodeLoop):
         self._sides = [(one, ActorState(one.agent, one.state_shape)) for one in runners]
         for _, state in self._sides:
             state.reserve(len(seating))
-        self._random = RandomActions(spec.actions)
+        self._random = RandomActions(spec.action_space)
         game = {leaf.name: observation_columns(spec)[leaf.name] for leaf in spec.game_leaves}
         self._latest = allocate(game if spec.team else {}, len(seating))
 
@@ -56,7 +57,7 @@ class ScoringLoop(EpisodeLoop):
         if self._estimates:
             self._estimates.add_rewards(step, times)
 
-    def _choose(self, step: Step) -> np.ndarray:
+    def _choose(self, step: Step) -> Tree:
         # Seats share nothing, so an agent may answer for all, and be heard only in its own.
         envs, answers = step.envs, []
         for runner, state in self._sides:
@@ -65,7 +66,9 @@ class ScoringLoop(EpisodeLoop):
                 reward = np.broadcast_to(step.score[:, None], reward.shape)
             inputs = state.observe(envs, step.first, step.observation, reward)
             answers.append((inputs, runner.step(inputs)))
-        actions = np.choose(self._seating[envs], [answer.action for _, answer in answers])
+        actions = answers[0][1].action
+        for side, (_, answer) in enumerate(answers[1:], 1):
+            actions = select_action(self._seating[envs] == side, answer.action, actions)
         if self._epsilon:
             epsilons, mask = np.full(len(envs), self._epsilon), step.observation.get(MASK)
             seeds = [self._starts.seeds[env] for env in envs.tolist()]

@@ -16,6 +16,7 @@ from ...core.errors import BadValueError, ConfigError, RunError
 from ...core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Version, Weights
 from ...core.files import user_path
 from ...core.spec import MASK, check_finite
+from ...core.trees import Tree, at_rows, flatten, unflatten
 from ...protocol.keys import read_keys
 from ...protocol.messages import Described, GetDescription, Infer, Inferred, Message
 from ...protocol.sockets import Client, Server, Transport
@@ -106,8 +107,8 @@ class InferenceServer:
 class Answer(NamedTuple):
     """What an inference server chose for a batch of observations."""
 
-    action: np.ndarray
-    """`[batch]` best legal actions, ready for `env.step`."""
+    action: Tree
+    """`[batch, ...]` best legal actions, ready for `env.step`."""
     q_values: np.ndarray | None
     """`[batch, action]`, in units of return, or None if the algorithm has no Q-values."""
     state: np.ndarray
@@ -144,20 +145,22 @@ class InferenceClient:
         """Chooses an action for each row. All arguments are `[batch, ...]`.
 
         Only an agent with memory reads the state, action and reward. At an episode's start, the
-        previous action is one less than the first action. Where the agent stacks frames, give whole
-        stacks.
+        previous action is one less than the first category, or the middle of a range. Where the
+        agent stacks frames, give whole stacks.
         """
         spec, shape = self._described.spec, self._described.state_shape
         first = observation
         for key in spec.leaves[0].path:
             first = first[key]
         batch = np.shape(first)[:1]
-        previous = spec.action_start - 1 if previous_action is None else previous_action
+        space = spec.action_space
+        previous = space.none(batch) if previous_action is None else previous_action
+        if space.is_discrete:
+            previous = np.broadcast_to(previous, batch).astype(np.int64)
         earned = np.broadcast_to(reward, batch).astype(np.float64)
         check_finite(REWARD, earned)
         rows, stacks = read_batch(spec, observation, batch)
-        indices = np.broadcast_to(previous, batch).astype(np.int64) - spec.action_start
-        rows[PREVIOUS_ACTION] = indices[:, None]
+        rows |= flatten(PREVIOUS_ACTION, at_rows(space.from_env(previous, batch), np.s_[:, None]))
         rows[REWARD] = clip_rewards(earned[:, None], self._described.reward_clip)
         for leaf in spec.leaves:
             if leaf.stack > 1 and leaf.name not in stacks:
@@ -170,7 +173,7 @@ class InferenceClient:
         reply = self._call(Infer(rows=rows | stacks, state=sent), Inferred)
         values = reply.decision.get(Q_VALUES)
         return Answer(
-            reply.action[ACTION][:, 0] + spec.action_start,
+            space.to_env(at_rows(unflatten(ACTION, reply.action), np.s_[:, 0])),
             None if values is None else values[:, 0].copy(),
             np.zeros((*batch, 2, 0), np.float32)
             if reply.state is None

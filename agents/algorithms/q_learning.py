@@ -21,13 +21,15 @@ from torch.nn import functional
 
 from ...configs.schema import R2D2_DEFAULTS
 from ...core.experience import Arrays
+from ...core.trees import Tree
 from .. import td
 from ..actions import Array, at_action, greedy
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
+from ..choices import Choices, make_choices
 from ..exploration import Acted, ExplorationContext, EzGreedy
 from ..networks.hanabi import CardGuess
-from ..networks.heads import DuelingHead, build_custom_head
+from ..networks.heads import DuelingHead, SharingHead, build_custom_head
 from ..networks.network import Network
 from ..networks.target import TargetNetwork
 from ..shapes import blaming, check_shape
@@ -35,13 +37,18 @@ from .agent import CustomAgent
 
 
 class ApeX(Algorithm):
-    """Q-learning on transitions. The network's output `q` is `[..., action]` Q-values.
+    """Q-learning on transitions. The network's output `q` has a Q-value for each of `choices`.
 
     A variant overrides `make_head`, `explore`, `bootstrap_value` or `td_loss`.
     """
 
     cuda_graphs = True
     network: Any
+
+    @cached_property
+    def choices(self) -> Choices:
+        """The actions as a finite list. For a `Discrete` space, they are just its own."""
+        return make_choices(self.spec.action_space, self.config.agent)
 
     def make_network(self) -> nn.Module:
         guesses = bool(self.spec.labels)
@@ -51,24 +58,29 @@ class ApeX(Algorithm):
         return network
 
     def make_head(self, features: int) -> nn.Module:
-        """A module from `[..., features]` to `[..., action]` Q-values."""
+        """A module from `[..., features]` to `[..., choices.count]` Q-values."""
+        count = self.choices.count
         if path := self.config.agent.network.head:
-            return build_custom_head(path, features, self.spec.actions)
-        head = self._custom.head(features, self.spec.actions) if self._custom else None
-        return DuelingHead(features, self.spec.actions) if head is None else head
+            return build_custom_head(path, features, count)
+        if self._custom and (head := self._custom.head(features, count)) is not None:
+            return head
+        if (basis := self.choices.basis()) is None:
+            return DuelingHead(features, count)
+        return SharingHead(features, basis, own_terms=self.choices.interacts)
 
     def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
         return self._exploration(outputs, context)
 
-    def decide(self, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tensor]:
+    def decide(self, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tree]:
         leading = next(iter(outputs.values())).shape[:2]
         q = check_shape(
             f"{type(self).__name__}: the head, as the output q,",
             outputs.get("q"),
-            (*leading, self.spec.actions),
+            (*leading, self.choices.count),
             axes="batch, player, action",
         )
-        return {"action": greedy(q, mask), "q_values": self._as_return(q)}
+        action = self.choices.action(greedy(*self.choices.split(q, mask)))
+        return {"action": action, "q_values": self._as_return(q)}
 
     def setup_learner(self) -> None:
         self.target = TargetNetwork(self.network, self.config.learner)
@@ -80,9 +92,10 @@ class ApeX(Algorithm):
         else:
             outputs, next_outputs = batch.current_and_next(self.network)
             next_q, next_target_q = next_outputs["q"], batch.next(self.target)["q"]
-        next_value = self.bootstrap_value(next_q, next_target_q, batch.next_mask)
-        check_shape(f"{type(self).__name__}.bootstrap_value", next_value, batch.returns.shape)
-        q, target = self._q_and_target(batch, outputs["q"], next_value)
+        next_q, mask = self.choices.split(next_q, batch.next_mask)
+        next_value = self.bootstrap_value(next_q, self.choices.split(next_target_q, None)[0], mask)
+        check_shape(f"{type(self).__name__}.bootstrap_value", next_value, next_q.shape[:-1])
+        q, target = self._q_and_target(batch, outputs["q"], self.choices.combine(next_value))
 
         losses = self._td_losses(q, target)
         if self.spec.labels and hasattr(self.network, "guess"):
@@ -110,13 +123,18 @@ class ApeX(Algorithm):
 
     def first_errors(self, steps: Steps, outputs: Arrays, next_outputs: Arrays) -> np.ndarray:
         """TD errors, with the Q-values that chose the actions standing in for both networks."""
-        next_value = self._standard_value(next_outputs["q"], next_outputs["q"], steps.next_mask)
+        next_q, mask = self.choices.split(next_outputs["q"], steps.next_mask)
+        next_value = self.choices.combine(self._standard_value(next_q, next_q, mask))
         q, target = self._q_and_target(steps, outputs["q"], next_value)
         return target - q
 
     def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
-        playing = np.ones(action.shape, bool) if mask is None else mask.any(-1)
-        q = at_action(outputs["q"], action) * playing
+        choices = self.choices
+        q = choices.combine(
+            at_action(choices.split(outputs["q"], None)[0], choices.indices(action))
+        )
+        playing = np.ones(q.shape, bool) if mask is None else mask.any(-1)
+        q = q * playing
         if self.spec.vdn:
             return self._as_return(q.sum(1))
         return self._as_return(q).sum(1) / playing.sum(1)
@@ -132,13 +150,17 @@ class ApeX(Algorithm):
     def _q_and_target(self, steps: Steps, q: Array, next_value: Array) -> tuple[Array, Array]:
         """The two sides of the TD error, for each player or for a VDN team as one."""
         agent, vdn = self.config.agent, self.config.team.method == "vdn"
-        taken, returns = at_action(q, steps.action), steps.returns
+        choices, returns = self.choices, steps.returns
+        q, mask = choices.split(q, steps.mask if agent.munchausen else None)
+        taken = choices.combine(at_action(q, chosen := choices.indices(steps.action)))
         if vdn and steps.mask is not None:  # then each player holds the team's returns
             taken, next_value = td.team_sum(taken * steps.mask.any(-1)), td.team_sum(next_value)
             returns = returns[..., :1]
         target = td.td_target(returns, steps.discounts, next_value, agent.value_rescaling)
         if agent.munchausen:
-            term = td.munchausen_term(q, steps.action, steps.mask, agent.munchausen_temperature)
+            term = choices.combine(
+                td.munchausen_term(q, chosen, mask, agent.munchausen_temperature)
+            )
             target = target + agent.munchausen * (td.team_sum(term) if vdn else term)
         return taken, target
 
@@ -164,7 +186,7 @@ class ApeX(Algorithm):
         if path := self.config.actors.exploration:
             with blaming("actors.exploration", path):
                 return path.bind("actors.exploration")()
-        return EzGreedy(self.config.actors)
+        return EzGreedy(self.config.actors, choices=self.choices)
 
 
 class R2D2(ApeX):

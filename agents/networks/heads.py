@@ -1,5 +1,6 @@
 """Heads, which turn a network's features into its outputs."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +9,8 @@ from ...core.import_paths import ImportPath
 from ..shapes import blaming, check_shape, describe
 
 _KEY = "agent.network.head"
+# Beside the value's 1. Neighbouring actions differ little, and larger steps would drown that.
+_ADVANTAGE_WEIGHT = 0.1
 
 
 class DuelingHead(nn.Linear):
@@ -25,6 +28,36 @@ class DuelingHead(nn.Linear):
 
     def rescale(self, factor: Tensor) -> None:
         """Multiplies its outputs by `factor` from now on."""
+        _rescale_linear(self, factor)
+
+
+class SharingHead(nn.Linear):
+    """A dueling head whose advantages are sums of fixed `[term, action]` patterns.
+
+    Actions with a pattern in common learn from one another. With `own_terms`, each action also has
+    a term to itself.
+    """
+
+    patterns: Tensor
+
+    def __init__(self, features: int, patterns: np.ndarray, own_terms: bool) -> None:
+        super().__init__(features, 1 + len(patterns) + own_terms * patterns.shape[1])
+        advantages = _ADVANTAGE_WEIGHT * (patterns - patterns.mean(1, keepdims=True))
+        with_value = np.concatenate([np.ones_like(patterns[:1]), advantages])
+        self.register_buffer("patterns", torch.tensor(with_value, dtype=torch.float32))
+        with torch.no_grad():
+            self.bias.zero_()
+            self.weight.mul_(0.1)
+
+    def forward(self, input: Tensor) -> Tensor:
+        count = len(self.patterns)
+        shared, own = (
+            super().forward(input).split_with_sizes([count, self.out_features - count], -1)
+        )
+        q = shared @ self.patterns
+        return q.add(own, alpha=_ADVANTAGE_WEIGHT) if own.shape[-1] else q
+
+    def rescale(self, factor: Tensor) -> None:
         _rescale_linear(self, factor)
 
 

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
 from ...core.spec import EnvSpec, Leaf
+from ...core.trees import unflatten
 from ..tensors import Tensors
+from .action_encoder import ActionEncoder
 from .cores import build_core
 from .custom_encoder import CustomEncoder
 from .encoders import Categorical, Encoder, Flat, Image
@@ -83,7 +85,8 @@ class Network(nn.Module):
             width = hidden
         self.state_shape: tuple[int, ...] | None = None
         if spec.core_size:
-            self.core, width = build_core(spec, width + env.actions + 1)
+            self._previous_action = ActionEncoder(env.action_space)
+            self.core, width = build_core(spec, width + self._previous_action.features + 1)
             self.state_shape = self.core.state_shape
         self.rewards = Standardizer(1) if spec.core_size and spec.normalize_rewards else None
         self.unit = ValueUnit() if self.values and spec.output_scale is None else None
@@ -112,11 +115,10 @@ class Network(nn.Module):
         if self.state_shape is None:
             return self._encode(rows), None
         assert state is not None, "a network with memory needs a state"
-        actions = torch.arange(self.spec.env.actions, device=state.device)
-        previous = rows[PREVIOUS_ACTION][..., None] == actions  # all False at an episode's start
+        previous = self._previous_action(unflatten(PREVIOUS_ACTION, rows))
         reward = rows[REWARD][..., None]
         reward = self.rewards(reward) if self.rewards else reward
-        inputs = torch.cat([self._encode(rows), previous.float(), reward], -1)
+        inputs = torch.cat([self._encode(rows), previous, reward], -1)
         outputs, after = self.core(inputs.flatten(1, 2), state.flatten(0, 1))
         return outputs.unflatten(1, state.shape[:2]), after.reshape(state.shape).contiguous()
 
@@ -125,7 +127,7 @@ class Network(nn.Module):
         outputs = self.head(features)
         if not isinstance(outputs, dict):
             outputs = {self._only_output: outputs}
-        scale = self.spec.output_scale if (unit := self.unit) is None else unit.size
+        scale = self.output_scale
         for name in self.values:
             if not isinstance(outputs.get(name), Tensor):
                 raise ConfigError(
@@ -135,6 +137,11 @@ class Network(nn.Module):
             if isinstance(scale, Tensor) or scale != 1:
                 outputs[name] = outputs[name] * scale
         return outputs
+
+    @property
+    def output_scale(self) -> Tensor | float:
+        """The factor between the head's values and returns, as it is now."""
+        return (self.spec.output_scale or 1.0) if (unit := self.unit) is None else unit.size
 
     def in_units(self, values: Tensor) -> Tensor:
         """Values or their errors divided by the automatic output scale, if there is one.

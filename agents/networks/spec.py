@@ -51,6 +51,7 @@ class NetworkSpec:
     core: ImportPath = field(default_factory=lambda: ImportPath("lstm"))
     custom_encoder: ImportPath | None = None  # in place of `encoders`
     normalize_rewards: bool = False  # those that the core takes in
+    scale_factor: float = 1.0  # on the automatic output scale
 
     def replace(self, **changes: Any) -> "NetworkSpec":
         """A copy with other fields, such as `hidden`, or `core_size=0` for no memory."""
@@ -92,6 +93,7 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
         core=core or ImportPath("lstm"),
         custom_encoder=network.encoder,
         normalize_rewards=network.normalize_inputs and core is not None,
+        scale_factor=network.scale_factor,
     )
 
 

@@ -1,12 +1,15 @@
 """A game for several players as one Gymnasium environment, which a loop or a pool can step."""
 
-from collections.abc import Sequence
+import dataclasses
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
+from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.spec import MASK, EnvSpec, Leaf
+from ...core.trees import Tree
+from ..action_spaces import gymnasium_space
 
 REWARDS = "rewards"
 
@@ -19,16 +22,26 @@ def joint_spec(spec: EnvSpec) -> EnvSpec:
     """
     leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
     leaves += [(MASK, (spec.actions,), "bool"), (REWARDS, (), "float64")]
-    return EnvSpec(
+    return EnvSpec.of(
         tuple(Leaf((key,), (spec.players, *shape), dtype) for key, shape, dtype in leaves),
-        spec.actions,
+        ActionSpace(tuple(_for_all(leaf, spec.players) for leaf in spec.action_space.leaves)),
     )
+
+
+def _for_all(leaf: ActionLeaf, players: int) -> ActionLeaf:
+    """All players' actions as a run has them, so that nothing on the way converts them."""
+    shape, count = (players, *leaf.shape), players * leaf.dimensions
+    if leaf.sizes:
+        values = {"kind": "MultiDiscrete", "starts": (0,) * count, "sizes": leaf.sizes * players}
+    else:
+        values = {"low": (-1.0,) * count, "high": (1.0,) * count}
+    return dataclasses.replace(leaf, shape=shape, dtype=leaf.run_dtype, **values)
 
 
 class Game(gym.Env):
     """Base class of a game for several players, presented as one Gymnasium environment.
 
-    `step` takes an action index for each player. Subclasses fill `leaves` (each `[player, ...]`),
+    `step` takes a run's `[player, ...]` actions. Subclasses fill `leaves` (each `[player, ...]`),
     `masks` (`[player, action]`) and `rewards` (`[player]`) in place. These make up the observation,
     and Gymnasium's own reward is always 0.
     """
@@ -36,9 +49,9 @@ class Game(gym.Env):
     def __init__(self, player_spec: EnvSpec) -> None:
         self.player_spec = player_spec
         """What one player sees and may do."""
-        joint_leaves = joint_spec(player_spec).leaves
+        joint = joint_spec(player_spec)
         self._observation = {
-            str(one.path[0]): np.zeros(one.shape, one.dtype) for one in joint_leaves
+            str(one.path[0]): np.zeros(one.shape, one.dtype) for one in joint.leaves
         }
         *self.leaves, self.masks, self.rewards = self._observation.values()
         # Only for their shapes and dtypes. Nothing reads these bounds.
@@ -47,7 +60,7 @@ class Game(gym.Env):
             for key, one in self._observation.items()
         }  # pyright: ignore
         self.observation_space = gym.spaces.Dict(dict(boxes))
-        self.action_space = gym.spaces.MultiDiscrete([player_spec.actions] * player_spec.players)
+        self.action_space = gymnasium_space(joint.action_space)
 
     @property
     def found_spec(self) -> EnvSpec:
@@ -61,7 +74,7 @@ class Game(gym.Env):
         self._start_episode(seed, options)
         return self._observation, {}
 
-    def step(self, action: Sequence[int]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Tree) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         terminated, truncated = self._play(action)
         return self._observation, 0.0, terminated, truncated, {}
 
@@ -69,6 +82,6 @@ class Game(gym.Env):
         """Starts a new game, and fills `leaves` and `masks`."""
         raise NotImplementedError
 
-    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
+    def _play(self, actions: Tree) -> tuple[bool, bool]:
         """Applies the actions and fills the arrays. Returns `(terminated, truncated)`."""
         raise NotImplementedError

@@ -7,7 +7,7 @@ import gymnasium as gym
 
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
-from ...core.spec import GREEDY_MOVE, SEAT, EnvSpec
+from ...core.spec import GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
 from ...core.user_code import build_afresh
 from ..batched import blame_environment
 from ..registry import blame_config, modules_of
@@ -68,9 +68,10 @@ def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
 
 
 def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
-    """The spec with just these extra leaves: the player's seat, and SAD's greedy move."""
+    """The spec with the player's seat and SAD's greedy move as leaves, if they are asked for."""
     extras = [(SEAT, spec.players)] * seat + [(GREEDY_MOVE, spec.actions)] * greedy_move
     leaves = [dataclasses.replace(leaf, starts=(0,), sizes=(size,)) for leaf, size in extras]
+    leaves += [ON_TURN] * bool(spec.action_tree and spec.team and spec.team.takes_turns)
     return dataclasses.replace(spec, leaves=(*spec.game_leaves, *leaves))
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...core.trees import Tree
 from .game import Game
 
 _STEPS = 1000
@@ -57,6 +58,8 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
     """
     if not (game.player_spec.team and game.player_spec.team.takes_turns):
         return "has its players move at once"
+    if game.player_spec.action_tree:
+        return "has moves that are not one Discrete"
     rng, played = np.random.default_rng(seed), []
 
     def views_after(moves: list[list[int]]) -> dict[int, bytes]:
@@ -75,7 +78,7 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
         if views != views_after(played):
             return "does not repeat a game from its seed, so its moves cannot be checked"
         mover = int(game.masks[:, :-1].any(1).argmax())
-        actions, seen = _random_actions(game, rng), []
+        actions, seen = _random_actions(game, rng).tolist(), []
         for move in rng.permutation(np.flatnonzero(game.masks[mover]))[:4].tolist():
             after = views_after([*played, [*actions[:mover], move, *actions[mover + 1 :]]])
             seen += [(seat, view) for seat, view in after.items() if seat != mover]
@@ -85,6 +88,6 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
     return None
 
 
-def _random_actions(game: Game, rng: np.random.Generator) -> list[int]:
+def _random_actions(game: Game, rng: np.random.Generator) -> Tree:
     """A uniformly random legal action for each player."""
-    return np.where(game.masks, rng.random(game.masks.shape), -1).argmax(1).tolist()
+    return game.player_spec.action_space.random(game.masks, game.masks.shape[:1], rng)

@@ -1,12 +1,12 @@
 """OpenSpiel's games."""
 
 import random
-from collections.abc import Sequence
 from typing import Any
 
 from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
 from ...core.spec import EnvSpec, Leaf, Team
+from ...core.trees import Tree
 from ..registry import import_for
 from .game import Game
 from .rules import openspiel_rules
@@ -54,12 +54,12 @@ class SpielGame(Game):
         if self._advance_to_decision():
             raise BadValueError("the game ended before anyone had moved")
 
-    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
+    def _play(self, actions: Tree) -> tuple[bool, bool]:
         state = self._state
         if state.is_simultaneous_node():
-            state.apply_actions(list(actions))
+            state.apply_actions(list(map(int, actions)))
         else:
-            state.apply_action(actions[state.current_player()])
+            state.apply_action(int(actions[state.current_player()]))
         over = self._advance_to_decision()
         # From the returns, so that what a chance event earns is not lost.
         before, self._returns = self._returns, state.returns()

@@ -6,7 +6,8 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError
-from ...core.spec import GREEDY_MOVE, MASK, SEAT, EnvSpec
+from ...core.spec import GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec
+from ...core.trees import Tree, at_rows
 from ..batched import (
     BatchedEnvs,
     Options,
@@ -49,6 +50,7 @@ class TeamEnvs:
         self._joint_names = [leaf.name for leaf in joint_spec(spec).leaves]
         self._names = [leaf.name for leaf in spec.game_leaves]
         self._shows_seat, self._shows_move = spec.has(SEAT), spec.has(GREEDY_MOVE)
+        self._shows_turn = spec.has(ON_TURN)
         self._rules = game_rules(spec)
         self.symmetry = None if scoring else self._rules.symmetry(self.count)
         self._masks = np.zeros((self.count, spec.players, spec.actions), bool)
@@ -69,8 +71,8 @@ class TeamEnvs:
             self.symmetry.seed(first)
         return self._for_players(self._games.reset(seed, options))
 
-    def step(self, envs: np.ndarray, actions: np.ndarray, greedy: np.ndarray | None = None) -> Step:
-        """Steps the games with `[batch, player]` actions.
+    def step(self, envs: np.ndarray, actions: Tree, greedy: np.ndarray | None = None) -> Step:
+        """Steps the games with `[batch, player, ...]` actions.
 
         With SAD (Hu and Foerster 2019), players are shown the `greedy` move, of the same shape, or
         the one that was played if it is None.
@@ -81,7 +83,7 @@ class TeamEnvs:
             on_turn = self._masks[envs, :, : self._pass].any(-1)
             self._shown_moves[envs] = np.where(on_turn, shown, self._pass).min(1)
         actions = self.symmetry.to_game(envs, actions) if self.symmetry else actions
-        return self._for_players(self._games.step(envs, actions[:, None]))
+        return self._for_players(self._games.step(envs, at_rows(actions, np.s_[:, None])))
 
     def close(self) -> None:
         self._games.close()
@@ -102,6 +104,8 @@ class TeamEnvs:
             observation[GREEDY_MOVE.name] = moves.astype(GREEDY_MOVE.dtype)[:, None].repeat(
                 players, 1
             )
+        if self._shows_turn:
+            observation[ON_TURN.name] = masks.any(-1) & ~masks[..., self._pass]
         observation |= self._rules.labels(observation)
         if self.symmetry:
             self.symmetry.draw(envs[step.first])

@@ -3,14 +3,17 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...configs.schema import EnvConfig
+from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError, ConfigError, suggest
+from ...core.seats import SeatActions
 from ...core.spec import MASK, EnvSpec, Leaf, Team, check_finite
+from ...core.trees import Tree
 from ..contract import breach, check_returned
 from ..masks import MaskReader
 from ..registry import import_for
@@ -41,6 +44,7 @@ class ZooGame(Game):
             for seat, agent in zip(self._seats, self._agents, strict=True)
         ]
         super().__init__(_common_spec(env_id, self._seats, takes_turns))
+        self._actions = [SeatActions(self.player_spec, seat) for seat in range(len(self._seats))]
         self._playing: dict[Any, int] = {}  # each one's seat
         self.metadata = dict(getattr(env, "metadata", {}))
 
@@ -78,9 +82,9 @@ class ZooGame(Game):
                 column[(seat, *map(slice, leaf.shape))] = leaf.read(observation)
             if agent in moving:
                 mask = self._readers[seat].read(observation, infos.get(agent) or {}, last)
-                self.masks[seat, : own.actions] = True if mask is None else mask
+                self.masks[seat] = self._actions[seat].widen(mask)
             else:
-                self.masks[seat, -1] = True
+                self.masks[seat] = self._actions[seat].passing
 
     def _check_can_move(self) -> None:
         for agent, seat in self._playing.items():
@@ -109,9 +113,9 @@ class ParallelGame(ZooGame):
         self._write_observations(observations.__getitem__, infos, agents, agents, False)
         self._check_can_move()
 
-    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
-        start = self.player_spec.action_start
-        moves = {agent: start + int(actions[seat]) for agent, seat in self._playing.items()}
+    def _play(self, actions: Tree) -> tuple[bool, bool]:
+        seats = self._playing.items()
+        moves = {agent: self._actions[seat].for_env(actions, seat) for agent, seat in seats}
         check_returned(self._id, returned := self._env.step(moves), _STEP)
         observations, rewards, terminated, truncated, infos = returned
         self._write_rewards(rewards)
@@ -135,9 +139,9 @@ class TurnGame(ZooGame):
         if any(self._advance_to_decision()):
             raise BadValueError("the game ended before anyone had moved")
 
-    def _play(self, actions: Sequence[int]) -> tuple[bool, bool]:
-        env = self._env
-        env.step(self.player_spec.action_start + int(actions[self._playing[env.agent_selection]]))
+    def _play(self, actions: Tree) -> tuple[bool, bool]:
+        env, seat = self._env, self._playing[self._env.agent_selection]
+        env.step(self._actions[seat].for_env(actions, seat))
         self._write_rewards(env.rewards)
         return self._advance_to_decision()
 
@@ -193,7 +197,9 @@ def open_zoo_game(config: EnvConfig) -> ZooGame:
 
 def _given_masks(seat: EnvSpec, choice: str | None) -> EnvSpec:
     """A game always has a place for masks, so one in `info` is read from whenever it comes."""
-    return dataclasses.replace(seat, mask_source=seat.mask_source or "info") if choice else seat
+    if not (choice and seat.action_space.flags):
+        return seat
+    return dataclasses.replace(seat, mask_source=seat.mask_source or "info")
 
 
 def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
@@ -235,14 +241,20 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
         _widest(env_id, alike) for alike in itertools.zip_longest(*(one.leaves for one in seats))
     )
     widths = tuple(tuple(int(np.prod(leaf.shape)) for leaf in seat.leaves) for seat in seats)
-    actions = tuple(seat.actions for seat in seats)
-    return EnvSpec(
-        leaves,
-        max(actions) + takes_turns,
-        seats[0].action_start,
-        seats[0].mask_source or "info",
-        len(seats),
-        team=Team(actions, takes_turns, widths if len(set(widths)) > 1 else ()),
+    trees = tuple(seat.action_tree for seat in seats)
+    common = EnvSpec.of(leaves, _widest_actions(env_id, seats))
+    team = Team(
+        tuple(seat.actions for seat in seats),
+        takes_turns,
+        widths if len(set(widths)) > 1 else (),
+        seat_trees=trees if len(set(trees)) > 1 else (),
+    )
+    return dataclasses.replace(
+        common,
+        actions=common.actions + takes_turns,
+        mask_source=seats[0].mask_source or "info",
+        players=len(seats),
+        team=team,
         mask_key=seats[0].mask_key,
         detects_masks=seats[0].detects_masks,
     )
@@ -261,3 +273,24 @@ def _widest(env_id: str, alike: tuple[Leaf | None, ...]) -> Leaf:
             "may differ only in the lengths of Box vectors. Give them one space in a wrapper."
         )
     return max(vectors, key=lambda one: one.shape)
+
+
+def _widest_actions(env_id: str, seats: list[EnvSpec]) -> ActionSpace:
+    """The longest of the seats' versions of each array, with the most choices in each dimension."""
+
+    def form(leaf: ActionLeaf) -> tuple[Any, ...]:
+        return leaf.path, leaf.kind, bool(leaf.sizes), len(leaf.shape) == 1 or leaf.shape
+
+    spaces = [seat.action_space.leaves for seat in seats]
+    if len({tuple(map(form, leaves)) for leaves in spaces}) > 1:
+        raise ConfigError(
+            f"env.id: the players of {env_id} share one network, so their action spaces may differ "
+            "only in their sizes, their bounds and the lengths of vectors. Give them one space in "
+            "a wrapper."
+        )
+    leaves = []
+    for alike in zip(*spaces, strict=True):
+        sizes = map(max, itertools.zip_longest(*(one.sizes for one in alike), fillvalue=1))
+        longest = max(alike, key=lambda one: one.shape)
+        leaves.append(dataclasses.replace(longest, sizes=tuple(sizes)))
+    return ActionSpace(tuple(leaves))

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...core.errors import ConfigError, CrashError
 from ...core.spec import MASK, EnvSpec
+from ...core.trees import Tree, at_rows, subtree
 from ..batched import Options, Seeds, Step, blame_environment, check_step
 from ..masks import late_mask
 from .env_pool import EnvPool
@@ -37,14 +38,16 @@ class PooledEnvs:
             self._pending = deque(enumerate(everyone[envs] for envs in self._pool.buffers))
             return self._next()
 
-    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+    def step(self, envs: np.ndarray, actions: Tree) -> Step:
         """Starts a step of the buffer last returned, and waits for the one that is due next."""
         with self._translating_errors():
             if len(envs):
                 shared = self._pool.shared
                 shared.skipped[self._pool.buffers[self._buffer]] = True
                 shared.skipped[envs] = False
-                shared.actions[0][1][envs] = actions[:, 0] + self._spec.action_start
+                leaves = self._spec.action_space.leaves
+                for leaf, (_, array) in zip(leaves, shared.actions, strict=True):
+                    array[envs] = leaf.to_env(leaf.of(actions)[:, 0])
                 self._pool.begin_step(self._buffer)
                 self._pending.append((self._buffer, envs))
             return self._next()
@@ -64,11 +67,13 @@ class PooledEnvs:
         shared, spec = self._pool.shared, self._spec
         observation = {leaf.name: self._arrays[leaf.path][envs, None] for leaf in spec.leaves}
         if spec.mask_source == "observation":
-            masks = self._arrays[spec.mask_key][envs]
+            masks = at_rows(subtree(self._arrays, spec.mask_key), envs)
             observation[MASK] = spec.read_mask(masks, (len(envs),))[:, None]
         elif spec.mask_source:
             masks, given = self._info[MASK,]
-            observation[MASK] = (masks[envs].astype(bool) | ~given[envs, None])[:, None]
+            observation[MASK] = (spec.read_mask(masks[envs], (len(envs),)) | ~given[envs, None])[
+                :, None
+            ]
         elif spec.detects_masks and np.count_nonzero(self._info[MASK,][1]):
             raise late_mask(self._id)
         terminated, first = shared.terminated[envs], self._ended[envs]

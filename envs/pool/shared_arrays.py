@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from ...core.action_space import ActionSpace
 from ...core.errors import ConfigError
 from ...core.spec import MASK, Leaf
 from .. import trees
+from ..action_spaces import maskable_actions
 
 SHARED_FOLDER = "/dev/shm" if Path("/dev/shm").is_dir() else None
 _ALIGNMENT = 64  # a cache line
@@ -59,6 +61,13 @@ class SharedLayout:
     same_step: bool
     mask: str | None  # as `env.mask`
 
+    @property
+    def masked_actions(self) -> ActionSpace | None:
+        """The actions, if the pool reads their mask into `info` as one row of flags."""
+        actions = maskable_actions(self.action_space)
+        own_form = actions and not actions.is_discrete and MASK in self.info
+        return None if own_form else actions
+
 
 @dataclass(frozen=True)
 class ObservationArrays:
@@ -103,8 +112,8 @@ class SharedArrays:
 
     def _observation_arrays(self) -> ObservationArrays:
         layout, info = self._layout, dict(self._layout.info)
-        if isinstance(layout.action_space, spaces.Discrete):
-            info.setdefault(MASK, np.dtype((np.int8, (int(layout.action_space.n),))))
+        if actions := layout.masked_actions:
+            info.setdefault(MASK, np.dtype((np.int8, (actions.flags,))))
         fields = [Field((name,), t.shape, t.base.name, root="info") for name, t in info.items()]
         return ObservationArrays(
             [

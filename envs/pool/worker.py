@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import operator
 import os
 import pickle
@@ -9,13 +10,14 @@ import signal
 import socket
 import time
 import traceback
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from ...core.errors import ConfigError
+from ...core.errors import BadValueError, ConfigError
 from ...core.seeds import seed_global_generators
 from ...core.spec import MASK, EnvSpec
 from ...core.stacks import write_stacks_to
@@ -25,7 +27,6 @@ from .. import trees
 from ..batched import time_limit_of
 from ..contract import explain_breach
 from ..masks import AUTO, FORMER, SURE, MaskReader, with_mask
-from ..spaces import describe_actions
 from .channel import Channel, encode
 from .shared_arrays import ObservationArrays, SharedArrays, SharedLayout
 from .workers import CallCommand, ResetCommand, StartCommand, WorkerFailure, WorkerReady
@@ -78,6 +79,8 @@ class Worker:
         self._write_final = shared.final and _writer(shared.final, masks)
         arrays = {leaf.path: array for leaf, array in shared.actions}
         self._actions = trees.build(layout.action_space, lambda path, _: arrays[path])
+        self._action_space = space = layout.action_space
+        self._scalar_box = isinstance(space, gym.spaces.Box) and not space.shape
         while True:
             self._channel.wait(None)
             command = self._channel.receive()
@@ -109,6 +112,15 @@ class Worker:
         shared.rewards[index] = shared.terminated[index] = shared.truncated[index] = 0
         self._ended.discard(index)
 
+    def _one_action(self, actions: Any, row: int) -> Any:
+        """One row of the actions, in the types that their space's samples have."""
+
+        def leaf(path: trees.Path, space: gym.Space) -> Any:
+            values = functools.reduce(operator.getitem, path, actions)
+            return values[row] if isinstance(space, gym.spaces.Discrete) else values[row, ...]
+
+        return trees.build(self._action_space, leaf)
+
     def _step(self, part: range) -> None:
         """Steps this worker's part of a buffer, and resets environments whose episodes ended."""
         shared, envs, ended, write, current_env = (
@@ -121,8 +133,8 @@ class Worker:
         own = slice(part.start, part.stop)
         # Copies, since an environment may keep its action.
         actions = map_tree(lambda array: array[own].copy(), self._actions)
-        if not isinstance(actions, np.ndarray):
-            actions = [map_tree(operator.itemgetter(i), actions) for i in range(len(part))]
+        if not isinstance(actions, np.ndarray) or self._scalar_box:
+            actions = [self._one_action(actions, row) for row in range(len(part))]
         shared.terminated[own] = shared.truncated[own] = False
         rewards = shared.rewards
         for index, skip, action in zip(part, shared.skipped[own].tolist(), actions, strict=True):
@@ -150,15 +162,27 @@ class Worker:
 
 def _mask_readers(layout: SharedLayout, envs: dict[int, gym.Env]) -> dict[int, MaskReader]:
     """For each environment, what reads the mask that the pool keeps in `info`, if it keeps one."""
-    if not isinstance(layout.action_space, gym.spaces.Discrete):
+    if not (space := layout.masked_actions):
         return {}
-    actions = EnvSpec((), *describe_actions("the pool", layout.action_space))
+    actions = EnvSpec.of((), space)
     spec = with_mask(
         actions, layout.observation_space, AUTO if layout.mask == SURE else layout.mask
     )
     if spec.mask_source == "observation" or layout.mask == FORMER:
         spec = dataclasses.replace(actions, mask_source="info")
-    return {index: MaskReader(env, spec, choice=layout.mask) for index, env in envs.items()}
+    reader = _ForgivingReader if layout.mask == AUTO and not space.is_discrete else MaskReader
+    return {index: reader(env, spec, choice=layout.mask) for index, env in envs.items()}
+
+
+class _ForgivingReader(MaskReader):
+    """For a pool whose user named no mask, and may keep one for several dimensions in any form."""
+
+    def read(self, observation: Any, info: Mapping[str, Any], last: bool) -> np.ndarray | None:
+        try:
+            return super().read(observation, info, last)
+        except BadValueError as error:
+            warnings.warn(f"the pool leaves a mask out: {error}", stacklevel=1)
+            return None
 
 
 def _writer(

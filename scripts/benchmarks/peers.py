@@ -11,6 +11,13 @@ _REQUIREMENTS = {
     "reverb": ["dm-reverb[tensorflow]==0.14.0", "tensorflow==2.15.1", "numpy<2"],  # Python 3.11
     "cpprb": ["cpprb==11.0.0"],
     "envpool": ["envpool==1.2.5"],
+    "control": [
+        "stable-baselines3==2.9.0",
+        "sbx-rl==0.28.0",
+        "torch==2.13.0",
+        "gymnasium[mujoco]==1.4.0",
+        "mujoco==4.2.0",
+    ],
     "sb3": [
         "stable-baselines3==2.9.0",
         "sb3-contrib==2.9.0",

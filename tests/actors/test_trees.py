@@ -3,20 +3,20 @@
 import numpy as np
 import pytest
 import torch
+from action_envs import SPACES, TAKEN, gymnasium_mask, numbers, rows_of
 from reference import Episode
-from rig import LISTING, OBSERVATION, SPELL, Rig, plan_for, plan_of, weights_of
+from rig import LISTING, PLAIN, SPELL, Rig, plan_for, plan_of, weights_of
 from test_experience import defaults
 from test_inference import check_remote_against_local
 
-from qtroupe.agents.algorithm import Algorithm, Loss
+from qtroupe.agents import DPG
 from qtroupe.agents.algorithms.q_learning import R2D2, ApeX
 from qtroupe.agents.exploration import Acted
-from qtroupe.agents.networks.network import Network
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import EnvSpec, Leaf
-from qtroupe.core.trees import flatten, unflatten
-from qtroupe.envs.batched import Step
+from qtroupe.core.errors import ConfigError
+from qtroupe.core.trees import map_tree, unflatten
+from qtroupe.envs.action_spaces import gymnasium_space
 from qtroupe.learner.trainer import Trainer
 
 SEQUENCES = {"agent__sequence_length": 4, "agent__stride": 3, "agent__burn_in": 2}
@@ -81,80 +81,52 @@ def test_remote_extras_and_carried_arrays_equal_local_ones(defaults, algorithm):
     assert max(one[..., 0].max() for one in behind if one.size) >= 22  # the longest episode's
 
 
-ACTION_LEAVES = (
-    Leaf(("move",), (), "int64", (0,), (3,)),
-    Leaf(("aim", 0), (2,), "float32"),
-    Leaf(("aim", 1), (2,), "int64", (0, 0), (4, 5)),
+def as_numbers(space, action, place):
+    """The values that the environment gets for one of a batch's actions."""
+    row = map_tree(lambda column: column[place][None].numpy(), action)
+    return numbers(gymnasium_space(space), space.each_for_env(row)[0])
+
+
+@defaults
+@pytest.mark.parametrize(
+    ("algorithm", "space", "mask"),
+    [("apex", "tree", "info"), ("r2d2", "tree", "info"), ("dpg", "arms", ""), ("rdpg", "box", "")],
 )
-
-
-def action_for(spell):
-    whole = spell.astype(np.int64)
-    return {"move": whole.sum(-1) % 3, "aim": (spell[..., ::2] / 4 + 1, whole[..., 1:] % [4, 5])}
-
-
-def listed(tree, place=()):
-    return {name: column[place].tolist() for name, column in flatten("", tree).items()}
-
-
-class Aiming(Algorithm):
-    def make_network(self):
-        return Network(self.network_spec.replace(core_size=0))
-
-    def explore(self, outputs, context):
-        return Acted(action_for(context.rows[OBSERVATION]))
-
-    def decide(self, outputs, mask):
-        zeros = torch.zeros_like(outputs["features"][..., :2])
-        return {"action": {"move": zeros[..., 0].long(), "aim": (zeros, zeros.long())}}
-
-    def loss(self, batch):
-        errors = batch.current(self.network)["features"][..., :2] - batch.action["aim"][0]
-        return Loss(batch.mean(errors.square().sum(-1)))
-
-
-class AimingSequences(Aiming):
-    items = "sequences"
-
-
-class Ranges:
-    """Two environments that spell out (environment, episode, step), and check their actions."""
-
-    count, time_limit, lengths = 2, None, np.array([3, 7])
-
-    def reset(self, seed, options=None):
-        self.rows = 0
-        return self.show()
-
-    def step(self, envs, actions):
-        assert listed(actions) == listed(action_for(self.spell))
-        self.rows += 1
-        return self.show()
-
-    def show(self):
-        envs, (episode, t) = np.arange(2), np.divmod(self.rows, self.lengths + 1)
-        self.spell = np.stack([envs, episode, t], -1)[:, None].astype(np.float32)
-        last = t == self.lengths
-        return Step(envs, {OBSERVATION: self.spell}, np.zeros((2, 1)), t == 0, last, last)
-
-
-@pytest.mark.parametrize("algorithm", ["test_trees:Aiming", "test_trees:AimingSequences"])
-def test_an_action_that_is_a_tree_reaches_the_loss(transport, monkeypatch, algorithm):
-    monkeypatch.setattr(EnvSpec, "action_leaves", ACTION_LEAVES)
-    monkeypatch.setattr("rig.open_envs", lambda *_, **__: Ranges())
-    settings = {key.replace("__", "."): value for key, value in (LISTING | SEQUENCES).items()}
-    settings |= {"algorithm": algorithm, "actors.envs": 2, "learner.device": "cpu"}
-    spec = EnvSpec((Leaf((), (3,), "float32"),), actions=3)
-    plan = plan_of(load_config({"env.id": "any"}, settings), spec)
-    batch, places = training_batch(plan, transport, 120)
-
-    assert type(batch.action["aim"]) is tuple and len(places) > 90
-    move, (offset, cell) = batch.action["move"], batch.action["aim"]
-    assert (move.dtype, offset.dtype, cell.dtype) == (torch.int64, torch.float32, torch.int64)
-    nothing = {"move": np.array(-1), "aim": (np.zeros(2), np.full(2, -1))}
+def test_items_with_action_trees_match_what_was_played(transport, defaults, algorithm, space, mask):
+    env = {"id": "action_envs:Checking-v0", "kwargs": {"space": space, "mask": mask}}
+    settings = LISTING | SEQUENCES | {"actors__envs": 3, "learner__device": "cpu"} | defaults
+    settings = {key.replace("__", "."): value for key, value in settings.items()}
+    plan = plan_of(load_config(PLAIN | {"env": env, "algorithm": algorithm}, settings))
+    batch, places = training_batch(plan, transport, 200)
+    actions, agent = plan.spec.action_space, plan.config.agent
     for here in places:
-        spell = batch.rows[OBSERVATION][here].numpy()
-        assert listed(batch.action, here) == listed(action_for(spell))
-        if algorithm.endswith("Sequences"):
-            wanted = action_for(spell - [0, 0, 1]) if spell[2] else nothing
-            assert listed(unflatten("previous_action", batch.rows), here) == listed(wanted)
+        name, episode, t = batch.rows[SPELL][here].int().tolist()
+        taken, length = TAKEN[name, episode], 3 + episode % 5
+        assert as_numbers(actions, batch.action, here) == taken[t]
+        end = min(t + agent.n_step, length)
+        rewards = [agent.gamma**k * np.sin(sum(one)) for k, one in enumerate(taken[t:end])]
+        assert batch.returns[here].item() == pytest.approx(sum(rewards), abs=1e-5)
+        discount = agent.gamma ** (end - t) * (end < length or episode % 2)
+        assert batch.discounts[here].item() == pytest.approx(discount)
+        assert batch.next_rows[SPELL][here].tolist() == [name, episode, end]
+        if mask:
+            flags = np.concatenate([*rows_of(SPACES[space], gymnasium_mask(SPACES[space], end))])
+            assert batch.next_mask[here].tolist() == flags.tolist()
+        if plan.facts.algorithm.defaults.sequences:
+            previous = unflatten("previous_action", batch.rows)
+            if t:
+                assert as_numbers(actions, previous, here) == taken[t - 1]
+            for leaf in [] if t else actions.leaves:
+                assert (leaf.of(previous)[here] == -bool(leaf.sizes)).all()
+    assert len(places) > 120
+
+
+class Overreaching(DPG):
+    def explore(self, outputs, context):
+        return Acted(super().explore(outputs, context).action * 5)
+
+
+def test_a_users_continuous_action_must_be_within_one():
+    config = load_config({"env.id": "Pendulum-v1", "algorithm": Overreaching})
+    with pytest.raises(ConfigError, match="explore should give its action from −1 to 1"):
+        plan_of(config)

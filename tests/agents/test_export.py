@@ -12,11 +12,11 @@ from rig import SCALED, plan_for, plan_of
 from test_policy import save
 from test_sweep import TINY
 
-from qtroupe.agents.export import export_onnx, observation_inputs
+from qtroupe.agents.export import export_onnx, named_leaves
 from qtroupe.agents.policy import load_policy
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.core.spec import Leaf
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch import ConfigError, train
 from qtroupe.tools.evaluation import PlayRequest
@@ -72,7 +72,7 @@ def check_onnx_episodes(tmp_path, env, kwargs, allow=(), **settings):
                 "reward": np.float32([reward]),
             }
             feed["action_mask"] = np.array([info.get("action_mask")], bool)
-            for name, leaf in observation_inputs(spec).items():
+            for name, leaf in named_leaves("observation", spec.leaves).items():
                 stack = stacks[leaf]
                 stack[:] = [*stack[1:], leaf.read(observation)]
                 feed[name] = stack.reshape(1, *leaf.seen_shape)
@@ -87,7 +87,7 @@ def check_onnx_episodes(tmp_path, env, kwargs, allow=(), **settings):
 
 def test_keys_that_spell_one_name_get_an_input_each():
     nested, dotted = Leaf(("arm", "x"), (2,), "float32"), Leaf(("arm.x",), (2,), "float32")
-    inputs = observation_inputs(EnvSpec((nested, dotted), 2))
+    inputs = named_leaves("observation", (nested, dotted))
     assert inputs == {"observation.arm.x": nested, "observation.arm.x_": dotted}
 
 
@@ -96,7 +96,9 @@ def test_a_teams_graph_takes_a_batch_of_players(tmp_path):
     plan = plan_of(config)
     runner, session = exported(plan, tmp_path / "policy.onnx")
     rows = open_envs(config.env, plan.spec, 5).reset(0).observation
-    names = {name: leaf.name for name, leaf in observation_inputs(plan.spec).items()}
+    names = {
+        name: leaf.name for name, leaf in named_leaves("observation", plan.spec.leaves).items()
+    }
     names["action_mask"] = "action_mask"
     actions, values = session.run(
         None, {name: np.concatenate(rows[own]) for name, own in names.items()}

@@ -151,7 +151,7 @@ def test_a_saved_config_reads_back_the_same(preset):
         ("env: !!python/object/apply:os.getcwd []", ["not valid YAML"]),
         ("env: {id: CartPol-v1}", ["env.id", "unknown environment", "CartPole"]),
         ("env: {id: 'nowhere:Env-v0'}", ["env.id", "cannot import nowhere"]),
-        ("env: {id: Pendulum-v1}", ["env.id", "continuous", "discrete"]),
+        ("{algorithm: dpg, env: {id: CartPole-v1}}", ["algorithm", "continuous", "discrete"]),
         ("env: {id: CartPole-v1, kwargs: {wind: 1}}", ["env.kwargs", "wind"]),
         ("env: {id: 'known_envs:Noise-v0', kwargs: {space: sequence}}", ["env.id", "Sequence"]),
         (

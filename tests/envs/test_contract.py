@@ -74,7 +74,7 @@ CASES = {
     ),
     "graph": ({"observation_space": spaces.Graph(BOX, None)}, "Graph space.*env.wrappers"),
     "text": ({"observation_space": spaces.Text(4)}, "no numeric observation.*env.wrappers"),
-    "continuous": ({"action_space": BOX}, "continuous actions.*ActionWrapper"),
+    "unbounded": ({"action_space": spaces.Box(0, np.inf)}, "is unbounded.*ActionWrapper"),
     "exits": ({"__init__": lambda self: sys.exit(2)}, "no command-line arguments"),
 }
 

@@ -63,7 +63,6 @@ def planned(tree, overrides=()):
         (game("openspiel", "hanabi", {"players": 6}), "players: should be from 2 to 5"),
         (game("openspiel", "hanabi", {"colours": 2}), "env.kwargs do not suit hanabi"),
         (game("pettingzoo", "mpe/simple_spraed-v4"), "Did you mean mpe/simple_spread-v4"),
-        (game("pettingzoo", "mpe/simple_spread-v4", {"continuous_actions": True}), "Discrete"),
         (game("pettingzoo", "mpe/simple_spread-v4", {"size": 3}), "env.kwargs do not suit"),
         (game("gymnasium", "hanabi"), "needs env.library"),
     ],

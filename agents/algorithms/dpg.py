@@ -1,0 +1,170 @@
+"""Ape-X DPG (Horgan et al. 2018): a deterministic policy that climbs an n-step critic.
+
+Departures from the paper:
+- The policy and the critics read the features of one network, which only the critics train. So they
+  share one memory and its stored state, and an update needs fewer passes.
+- The critic gives a mean and no distribution. It is layer-normalised (Ball et al. 2023), and with
+  `critics: 2` targets take the lower of two, as in TD3 (Fujimoto et al. 2018).
+- The policy has no tanh that could saturate. It learns to move its action a step along the critic's
+  gradient, within the bounds, and that step does not depend on the size of the rewards.
+- Environments differ in their noise, as they do in epsilon for Q-learning.
+"""
+
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...core.errors import ConfigError
+from ..actions import join_action, split_action
+from ..algorithm import Algorithm, Loss
+from ..batch import Steps, TrainingBatch
+from ..exploration import Acted, ExplorationContext
+from ..networks.network import Network
+from ..networks.target import TargetNetwork
+
+Arrays = dict[str, np.ndarray]
+_STEP = 0.1  # towards a better action, where the slope is of the usual size
+
+
+class ActorCritic(nn.Module):
+    """A head with a policy and some critics, each with one hidden layer."""
+
+    def __init__(self, features: int, dimensions: int, width: int, critics: int) -> None:
+        super().__init__()
+        last = nn.Linear(width, dimensions)
+        self.policy = nn.Sequential(nn.Linear(features, width), nn.ReLU(inplace=True), last)
+        # The critics' layer in two halves, so that the larger one serves for any action.
+        self.from_state = nn.Linear(features, critics * width)
+        self.from_action = nn.Linear(dimensions, critics * width, bias=False)
+        self.weight = nn.Parameter(torch.randn(critics, width) * 0.05 / width**0.5)
+        self.bias = nn.Parameter(torch.zeros(critics))
+        with torch.no_grad():
+            last.weight.mul_(0.1)
+            last.bias.zero_()
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        proposal, state = self.policy(features.detach()), self.from_state(features)
+        action = proposal.detach().clamp(-1, 1)
+        if not self.training:
+            return {"action": action, "value": self.critics(state, action).amin(-1)}
+        value = self.critics(state.detach(), action.requires_grad_()).mean(-1)
+        return {"action": action, "value": value, "proposal": proposal, "state": state}
+
+    def critics(self, state: Tensor, action: Tensor) -> Tensor:
+        """`[..., critic]` values of an action, before the network's output scale."""
+        hidden = (state + self.from_action(action)).unflatten(-1, self.weight.shape)
+        # A smooth activation, since the best action of a ReLU critic is always at one of its kinks.
+        hidden = functional.silu(functional.layer_norm(hidden, hidden.shape[-1:]))
+        return (hidden * self.weight).sum(-1) + self.bias
+
+    def rescale(self, factor: Tensor) -> None:
+        self.weight.mul_(factor)
+        self.bias.mul_(factor)
+
+
+class DPG(Algorithm):
+    """For `Box` actions. The network's outputs are the `action` as one vector, and its `value`."""
+
+    class Options(Algorithm.Options):
+        noise: Annotated[float, Field(gt=0, le=10)] = 0.4
+        """The standard deviation of the noisiest environment's actions, which span −1 to 1."""
+        least_noise: Annotated[float, Field(gt=0, le=10)] = 0.1
+        """That of the quietest. The others lie between them, in equal ratios."""
+        noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.5
+        """Of the noise from one step to the next."""
+        noise_decay_updates: Annotated[int, Field(ge=0)] = 600
+        """Updates over which a floor under all noise falls from 1 to 0."""
+        critics: Annotated[int, Field(ge=1, le=16)] = 1
+        """Targets take the lowest of their values."""
+        width: Annotated[int, Field(ge=1, le=65536)] = 128
+        """Of the hidden layer that the policy and each critic add to `agent.network.hidden`."""
+
+    defaults: ClassVar[dict[str, Any]] = {
+        "agent.n_step": 3,
+        "agent.network.hidden": [128],
+        "agent.network.scale_factor": 0.4,
+        "learner.lr": 1e-3,
+        "learner.target_every": 30,
+    }
+    network: Any
+
+    def make_network(self) -> nn.Module:
+        space, options = self.spec.action_space, self.options
+        if categorical := [leaf for leaf in space.leaves if leaf.sizes]:
+            raise ConfigError(
+                f"algorithm: {self.config.algorithm.id} needs continuous actions, and "
+                f"{categorical[0].name} of {self.config.env.id} is discrete. Use algorithm=apex, "
+                "or r2d2 for memory: they take any mix of the two."
+            )
+        sizes = space.dimensions, options.width, options.critics
+        return Network(self.network_spec, lambda width: ActorCritic(width, *sizes), values="value")
+
+    def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
+        options, action = self.options, outputs["action"]
+        size = options.noise * (options.least_noise / options.noise) ** context.position
+        if context.updates < options.noise_decay_updates:
+            size = np.maximum(size, 1 - context.updates / options.noise_decay_updates)
+        noise = context.carry("noise", action.shape[2:])
+        kept = np.where(context.first, 0, options.noise_correlation)[:, None, None]
+        noise[:] = kept * noise + np.sqrt(1 - kept**2) * context.rng.standard_normal(noise.shape)
+        action = np.clip(action + size[:, None, None] * noise, -1, 1).astype(np.float32)
+        return Acted(split_action(self.spec.action_space, action))
+
+    def decide(self, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Any]:
+        action = split_action(self.spec.action_space, outputs["action"])
+        return {"action": action, "value": outputs["value"]}
+
+    def setup_learner(self) -> None:
+        self.target = TargetNetwork(self.network, self.config.learner)
+
+    def loss(self, batch: TrainingBatch) -> Loss:
+        network, outputs = self.network, batch.current(self.network)
+        target = self._target(batch, batch.next(self.target)["value"])
+        taken = join_action(self.spec.action_space, batch.action)
+        q = network.head.critics(outputs["state"], taken) * network.output_scale
+        errors = target[..., None] - q
+        scaled = network.in_units(errors)
+        if self.config.agent.loss == "huber":
+            losses = functional.huber_loss(scaled, torch.zeros_like(scaled), reduction="none")
+        else:
+            losses = scaled.square() / 2
+        critic_loss = batch.mean(losses.sum(-1))
+        metrics: dict[str, Any] = {
+            "critic_loss": critic_loss,
+            "value": batch.mean(outputs["value"].detach(), False),
+        }
+        policy_loss = self._policy_loss(batch, outputs)
+        return Loss(critic_loss + policy_loss, errors.detach().mean(-1), metrics)
+
+    def after_update(self) -> None:
+        self.target.follow(self.updates)
+
+    def first_errors(self, steps: Steps, outputs: Arrays, next_outputs: Arrays) -> np.ndarray:
+        """TD errors, with the value of the policy's own action standing in for the noisy one's."""
+        return self._target(steps, next_outputs["value"]) - outputs["value"]
+
+    def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
+        playing = None if mask is None else mask.any(-1)
+        return np.average(outputs["value"], 1, playing)
+
+    def _target(self, steps: Steps, next_value: Any) -> Any:
+        if steps.next_mask is not None:  # a player who is out earns no more
+            next_value = next_value * steps.next_mask.any(-1)
+        return steps.returns + steps.discounts * next_value
+
+    def _policy_loss(self, batch: TrainingBatch, outputs: dict[str, Tensor]) -> Tensor:
+        (slope,) = torch.autograd.grad(outputs["value"].sum(), outputs["action"])
+        typical = batch.mean(slope.square().mean(-1), weighted=False).sqrt()
+        better = (outputs["action"].detach() + _STEP * slope / (typical + 1e-30)).clamp_(-1, 1)
+        return batch.mean((outputs["proposal"] - better).square().mean(-1)) / 2
+
+
+class RDPG(DPG):
+    """The same on sequences, with a memory core below the policy and the critics (Heess 2015)."""
+
+    items = "sequences"
+    defaults: ClassVar[dict[str, Any]] = {"agent.n_step": 2, "learner.batch_size": 32}

@@ -1,0 +1,241 @@
+"""An action space as plain data, and actions on their way between a run and its environment.
+
+Inside a run, an action is a tree with one array for each array of the space. Categories are `int64`
+indices from 0, and continuous values are `float32` from −1 to 1.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from .errors import BadValueError
+from .trees import Path, Tree, nest
+
+
+@dataclass(frozen=True)
+class ActionLeaf:
+    """One array of an action. Each element has a start and a size, or else a low and a high.
+
+    A `Box` with neither is handed on as it is, for policies that are not ours.
+    """
+
+    path: tuple[str | int, ...]
+    kind: Literal["Discrete", "MultiDiscrete", "MultiBinary", "Box"]
+    shape: tuple[int, ...]
+    dtype: str  # the environment's
+    starts: tuple[int, ...] = ()
+    sizes: tuple[int, ...] = ()
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    in_dict: tuple[bool, ...] = ()  # for each key of the path, since a `Dict` may have numbers
+
+    @property
+    def name(self) -> str:
+        return "action" + "".join(f"[{key!r}]" for key in self.path)
+
+    @property
+    def dimensions(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def run_dtype(self) -> str:
+        """Its dtype inside a run."""
+        return "int64" if self.sizes else "float32" if self.low else self.dtype
+
+    @cached_property
+    def start(self) -> np.ndarray:
+        return np.reshape(self.starts, self.shape)
+
+    @cached_property
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.reshape(self.low, self.shape), np.reshape(self.high, self.shape)
+
+    @cached_property
+    def middle_and_radius(self) -> tuple[np.ndarray, np.ndarray]:
+        low, high = self.bounds
+        return np.asarray((low + high) / 2), np.asarray((high - low) / 2)
+
+    def of(self, action: Tree) -> Any:
+        """This leaf of an action tree."""
+        return reduce(operator.getitem, self.path, action)
+
+    def to_env(self, values: np.ndarray) -> np.ndarray:
+        """A new array of `[..., *shape]` values that the environment's space contains."""
+        if self.sizes:
+            values = values + self.start
+        elif self.low:
+            middle, radius = self.middle_and_radius
+            values = np.clip(middle + radius * values, *self.bounds)
+            values = values if np.dtype(self.dtype).kind == "f" else np.rint(values)
+        return np.array(values, self.dtype)
+
+    def from_env(self, action: Tree, batch: tuple[int, ...]) -> np.ndarray:
+        """This leaf of a user's `[*batch, ...]` action. Categories may come out of their range."""
+        try:
+            values = np.asarray(self.of(action))
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadValueError(f"{self.name} is missing or is no array: {error!r}") from None
+        kinds, word = ("iu", "integer") if self.sizes else ("iuf", "numeric")
+        kinds += "b" * (self.kind == "MultiBinary" or self.dtype == "bool")
+        if values.shape != (shape := batch + self.shape) or values.dtype.kind not in kinds:
+            raise BadValueError(
+                f"{self.name} is {values.dtype}{values.shape}, not {word} actions of shape {shape}"
+            )
+        if self.sizes:
+            return values.astype(np.int64) - self.start
+        if not np.isfinite(values).all():
+            raise BadValueError(f"{self.name} is not finite")
+        if self.low:
+            middle, radius = self.middle_and_radius
+            values = np.clip((values - middle) / np.where(radius, radius, 1), -1, 1)
+        return np.array(values, self.run_dtype)
+
+    def none(self, batch: tuple[int, ...]) -> np.ndarray:
+        """The previous action at an episode's start, as users give it."""
+        if self.sizes:
+            return np.full(batch + self.shape, self.start - 1)
+        middle = self.middle_and_radius[0] if self.low else 0
+        floats = self.dtype if np.dtype(self.dtype).kind == "f" else "float64"
+        return np.full(batch + self.shape, middle, floats)
+
+
+@dataclass(frozen=True)
+class ActionSpace:
+    """One player's actions. A mask has a flag for each choice of each categorical dimension.
+
+    Masks may be longer than `flags`, and what follows those is not read here.
+    """
+
+    leaves: tuple[ActionLeaf, ...]
+
+    @classmethod
+    def discrete(cls, count: int, start: int = 0) -> Self:
+        return cls((ActionLeaf((), "Discrete", (), "int64", (start,), (count,)),))
+
+    @cached_property
+    def is_discrete(self) -> bool:
+        """Whether it is one `Discrete`, whose actions are plain indices."""
+        return self.leaves[0].kind == "Discrete" and not self.leaves[0].path
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """The number of choices in each categorical dimension."""
+        return np.array([size for leaf in self.leaves for size in leaf.sizes], np.int64)
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """Where each categorical dimension's flags begin in a mask."""
+        return self.sizes.cumsum() - self.sizes
+
+    @cached_property
+    def flags(self) -> int:
+        return int(self.sizes.sum())
+
+    @cached_property
+    def dimensions(self) -> int:
+        return sum(leaf.dimensions for leaf in self.leaves)
+
+    def build(self, make: Callable[[ActionLeaf], Any]) -> Tree:
+        """An action of a run, with `make(leaf)` for each array."""
+        return nest({leaf.path: make(leaf) for leaf in self.leaves})
+
+    def build_for_env(self, make: Callable[[ActionLeaf], Any]) -> Tree:
+        """The same, in just the dicts and tuples that the environment's space has."""
+        return _in_containers([(leaf, make(leaf)) for leaf in self.leaves], 0)
+
+    def to_env(self, action: Tree) -> Tree:
+        """A batch of actions, as a vector environment takes it."""
+        return self.build_for_env(lambda leaf: leaf.to_env(leaf.of(action)))
+
+    def each_for_env(self, action: Tree) -> list[Any]:
+        """What `env.step` takes, for each row of a `[batch, ...]` action."""
+        if self.is_discrete:
+            return (action + self.leaves[0].starts[0]).tolist()
+        columns = [_rows(leaf, leaf.to_env(leaf.of(action))) for leaf in self.leaves]
+        if not self.leaves[0].path:
+            return columns[0]
+        rows = zip(*columns, strict=True)
+        return [_in_containers(list(zip(self.leaves, row, strict=True)), 0) for row in rows]
+
+    def from_env(self, action: Tree, batch: tuple[int, ...]) -> Tree:
+        return self.build(lambda leaf: leaf.from_env(action, batch))
+
+    def none(self, batch: tuple[int, ...]) -> Tree:
+        """The previous action at an episode's start, as users give it: one less than the first
+        category, and the middle of a range."""
+        return self.build_for_env(lambda leaf: leaf.none(batch))
+
+    def allows(self, action: Tree, mask: np.ndarray | None) -> np.ndarray:
+        """`[...]`: whether each category of the action is in its range, and legal."""
+        first = self.leaves[0]
+        shape = first.of(action).shape
+        leading = shape[: len(shape) - len(first.shape)]
+        if not self.flags:
+            return np.ones(leading, bool)
+        parts = [one.of(action).reshape(*leading, len(one.sizes)) for one in self._categorical]
+        indices = np.concatenate(parts, -1)
+        allowed = (indices >= 0) & (indices < self.sizes)
+        if mask is not None:
+            allowed &= np.take_along_axis(mask, self.offsets + indices * allowed, -1)
+        return np.asarray(allowed.all(-1))
+
+    def first_legal(self, mask: np.ndarray | None, leading: tuple[int, ...]) -> Tree:
+        """Each dimension's first legal choice, and the middle of each range."""
+        return self._choose(mask, leading, np.zeros_like, np.zeros)
+
+    def random(
+        self, mask: np.ndarray | None, leading: tuple[int, ...], rng: np.random.Generator
+    ) -> Tree:
+        """Uniform draws among the legal actions. A dimension with none gets its first choice."""
+        return self._choose(mask, leading, rng.integers, lambda shape: rng.uniform(-1, 1, shape))
+
+    @cached_property
+    def _categorical(self) -> list[ActionLeaf]:
+        return [leaf for leaf in self.leaves if leaf.sizes]
+
+    def _choose(
+        self,
+        mask: np.ndarray | None,
+        leading: tuple[int, ...],
+        rank_below: Callable[[np.ndarray], Any],
+        values_of_shape: Callable[[tuple[int, ...]], np.ndarray],
+    ) -> Tree:
+        chosen = {}
+        if self.flags:
+            legal = np.ones((*leading, self.flags), bool) if mask is None else mask
+            legal = legal[..., : self.flags]
+            counts = np.add.reduceat(legal, self.offsets, -1, np.int64)
+            ranks = counts.cumsum().reshape(counts.shape) - counts + rank_below(counts.clip(1))
+            places = np.append(np.flatnonzero(legal), 0)[ranks] % self.flags
+            indices = np.where(counts, places - self.offsets, 0)
+            ends = np.cumsum([leaf.dimensions for leaf in self._categorical])[:-1]
+            chosen = dict(zip(self._categorical, np.split(indices, ends, -1), strict=True))
+
+        def make(leaf: ActionLeaf) -> np.ndarray:
+            shape = leading + leaf.shape
+            values = chosen[leaf].reshape(shape) if leaf.sizes else values_of_shape(shape)
+            return values.astype(leaf.run_dtype)
+
+        return self.build(make)
+
+
+def _rows(leaf: ActionLeaf, values: np.ndarray) -> list[Any]:
+    if leaf.kind == "Discrete":
+        return values.tolist()
+    return list(values) if leaf.shape else [np.array(one) for one in values]
+
+
+def _in_containers(values: Sequence[tuple[ActionLeaf, Any]], depth: int) -> Tree:
+    first, value = values[0]
+    if depth == len(first.path):
+        return value
+    groups: dict[Path, list[tuple[ActionLeaf, Any]]] = {}
+    for pair in values:
+        groups.setdefault(pair[0].path[depth : depth + 1], []).append(pair)
+    parts = {key: _in_containers(group, depth + 1) for (key,), group in groups.items()}
+    return parts if first.in_dict[depth] else tuple(parts.values())

@@ -1,0 +1,57 @@
+"""Between one player's own actions and those of its team, which are padded to fit every seat."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from .action_space import ActionSpace
+from .spec import EnvSpec
+from .trees import Tree, map_tree
+
+
+def own_actions(spec: EnvSpec, seat: int) -> EnvSpec:
+    """The spec with the actions that the game has for this seat: no padding, and no pass."""
+    if not (team := spec.team):
+        return spec
+    tree = team.seat_trees[seat] if team.seat_trees else spec.action_tree
+    return dataclasses.replace(spec, actions=team.seat_actions[seat], action_tree=tree)
+
+
+class SeatActions:
+    """Converts one seat's masks and actions. An agent that plays alone has seat 0."""
+
+    def __init__(self, spec: EnvSpec, seat: int) -> None:
+        common, self._own = spec.action_space, own_actions(spec, seat).action_space
+        self._places = _flag_places(self._own, common)
+        self._padding = np.zeros(spec.actions, bool)
+        self._padding[common.offsets] = True  # a dimension that it lacks has one choice
+        self.passing = self._padding & (not common.is_discrete)
+        """The mask at another player's turn."""
+        self.passing[-1] = True
+        self._padding[self._places] = False
+
+    def widen(self, own_mask: np.ndarray | None) -> np.ndarray:
+        """The team's mask for the seat's own, where None allows all."""
+        mask = self._padding & (own_mask is None or own_mask.any())
+        mask[self._places] = True if own_mask is None else own_mask
+        return mask
+
+    def for_env(self, action: Tree, row: int) -> Any:
+        """What the game takes, for one row of the team's `[row, ...]` actions."""
+        own = self._own
+        if own.is_discrete:
+            return own.leaves[0].starts[0] + int(action[row])
+        action = map_tree(lambda values: values[row : row + 1], action)
+        cut = own.build(lambda leaf: leaf.of(action)[(slice(1), *map(slice, leaf.shape))])
+        return own.each_for_env(cut)[0]
+
+
+def _flag_places(own: ActionSpace, common: ActionSpace) -> np.ndarray:
+    """Where each of a seat's flags is in the team's mask. Continuous actions alone have one."""
+    places, dimension = [], 0
+    for ours, theirs in zip(own.leaves, common.leaves, strict=True):
+        for offset, size in zip(common.offsets[dimension:], ours.sizes, strict=False):
+            places += range(offset, offset + size)
+        dimension += len(theirs.sizes)
+    return np.array(places or [0])

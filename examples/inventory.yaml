@@ -1,0 +1,2 @@
+env: {id: inventory:Inventory}
+stop: {seconds: 105}
