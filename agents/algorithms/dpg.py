@@ -39,7 +39,7 @@ class ActorCritic(nn.Module):
         self.policy = nn.Sequential(nn.Linear(features, width), nn.ReLU(inplace=True), last)
         # The critics' layer in two halves, so that the larger one serves for any action.
         self.from_state = nn.Linear(features, critics * width)
-        self.from_action = nn.Linear(dimensions, critics * width, bias=False)
+        self.from_action = nn.Linear(2 * dimensions, critics * width, bias=False)
         self.weight = nn.Parameter(torch.randn(critics, width) * 0.05 / width**0.5)
         self.bias = nn.Parameter(torch.zeros(critics))
         with torch.no_grad():
@@ -56,7 +56,10 @@ class ActorCritic(nn.Module):
 
     def critics(self, state: Tensor, action: Tensor) -> Tensor:
         """`[..., critic]` values of an action, before the network's output scale."""
-        hidden = (state + self.from_action(action)).unflatten(-1, self.weight.shape)
+        # With its squares, one layer easily has a peak, or a cost of control.
+        hidden = (state + self.from_action(torch.cat([action, action * action], -1))).unflatten(
+            -1, self.weight.shape
+        )
         # A smooth activation, since the best action of a ReLU critic is always at one of its kinks.
         hidden = functional.silu(functional.layer_norm(hidden, hidden.shape[-1:]))
         return (hidden * self.weight).sum(-1) + self.bias
@@ -86,7 +89,7 @@ class DPG(Algorithm):
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 3,
         "agent.network.hidden": [128],
-        "agent.network.scale_factor": 0.4,
+        "agent.network.scale_factor": 0.2,
         "learner.lr": 1e-3,
         "learner.target_every": 30,
     }
