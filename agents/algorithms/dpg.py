@@ -6,7 +6,7 @@ Departures from the paper:
 - The critic gives a mean and no distribution. It is layer-normalised (Ball et al. 2023), and with
   `critics: 2` targets take the lower of two, as in TD3 (Fujimoto et al. 2018).
 - The policy has no tanh that could saturate. It learns to move its action a step along the critic's
-  gradient, within the bounds, and that step does not depend on the size of the rewards.
+  gradient, within the bounds, and that step has one size in all states.
 - Environments differ in their noise, as they do in epsilon for Q-learning.
 """
 
@@ -27,7 +27,7 @@ from ..networks.network import Network
 from ..networks.target import TargetNetwork
 
 Arrays = dict[str, np.ndarray]
-_STEP = 0.1  # towards a better action, where the slope is of the usual size
+_STEP = 0.1  # towards a better action, as the root mean square over its dimensions
 
 
 class ActorCritic(nn.Module):
@@ -161,7 +161,8 @@ class DPG(Algorithm):
 
     def _policy_loss(self, batch: TrainingBatch, outputs: dict[str, Tensor]) -> Tensor:
         (slope,) = torch.autograd.grad(outputs["value"].sum(), outputs["action"])
-        typical = batch.mean(slope.square().mean(-1), weighted=False).sqrt()
+        # A step of one size in every state, or those next to a fall would take all the attention.
+        typical = slope.square().mean(-1, keepdim=True).sqrt()
         better = (outputs["action"].detach() + _STEP * slope / (typical + 1e-30)).clamp_(-1, 1)
         return batch.mean((outputs["proposal"] - better).square().mean(-1)) / 2
 
