@@ -108,7 +108,7 @@ class EzGreedy:
             return Acted(choices.action(_random_or_greedy(starts, epsilons, scores, legal, rng)))
 
         steps_left, previous = context.carry("steps_left", dtype=np.int64), context.previous_action
-        holds, previous = steps_left > 0, choices.indices(previous)
+        holds, previous = steps_left > 0, choices.indices(previous).clip(0)
         if legal is not None:
             holds &= at_action(legal, previous).reshape(*holds.shape, -1).all(-1)
         starts &= ~holds

@@ -33,9 +33,19 @@ class AgentSpec:
     def has_network_of(self, other: "AgentSpec") -> bool:
         """Whether the other's weights would mean the same here."""
         ours, theirs = (
-            (one.network, one.policy_parts, one.config.agent.reward_clip) for one in (self, other)
+            (one.network, one.policy_parts, one.config.agent.reward_clip, one._head_settings)
+            for one in (self, other)
         )
         return ours == theirs
+
+    @property
+    def _head_settings(self) -> tuple[object, ...]:
+        """What shapes a built-in head for actions that are not one `Discrete`."""
+        if not self.env.action_tree:
+            return ()
+        agent, algorithm = self.config.agent, self.config.algorithm
+        sizes = [algorithm.kwargs.get(name) for name in ("width", "critics")]
+        return algorithm.id, agent.bins, agent.joint_limit, *sizes
 
 
 def clip_rewards(rewards: np.ndarray, limit: float | None) -> np.ndarray:

@@ -4,9 +4,9 @@ import re
 import textwrap
 from typing import Any
 
-from .loading import FREE_KEYS, dotted_values
+from .loading import FREE_KEYS, dotted_values, flatten_keys
 from .options import PREFIX, Options
-from .schema import AGENT_PARTS, Config, is_section, schema_fields
+from .schema import AGENT_PARTS, COMPOUND_DEFAULTS, Config, is_section, schema_fields
 from .yaml_text import flow_yaml
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
@@ -22,6 +22,9 @@ def commented(config: Config, plain: Config, options: type[Options], schema_name
         prefixed |= {PREFIX + name: one.algorithm.kwargs.get(name) for name in options.model_fields}
     if plain.agent.stride:  # it follows the sequence's length
         defaults["agent.stride"] = config.agent.model_copy(update={"stride": None}).sequence_stride
+    given, algorithms_own = (
+        dict(flatten_keys(one.model_dump(exclude_unset=True))) for one in (config, plain)
+    )
     fields = {PREFIX + name: field for name, field in options.model_fields.items()}
     lines = [f"# yaml-language-server: $schema={schema_name}"]
     for key, field in (
@@ -31,14 +34,18 @@ def commented(config: Config, plain: Config, options: type[Options], schema_name
         if key not in fields and is_section(field):
             lines += ["", f"{indent}{name}:"]
             continue
-        lead = f"{indent}## "
+        lead, description = f"{indent}## ", field.description or ""
+        if key in COMPOUND_DEFAULTS and key not in algorithms_own:
+            description += f" For other actions than Discrete, it is {COMPOUND_DEFAULTS[key]}."
         lines += textwrap.wrap(
-            " ".join((field.description or "").split()),
+            " ".join(description.split()),
             _WIDTH,
             initial_indent=lead,
             subsequent_indent=lead,
         )
-        unused = "# " * (values[key] == defaults[key])
+        # Left out, such a key would follow the kind of actions.
+        pinned = key in COMPOUND_DEFAULTS and key in given and key not in algorithms_own
+        unused = "# " * (values[key] == defaults[key] and not pinned)
         lines.append(f"{indent}{unused}{name}: {flow_yaml(values[key])}")
     return "\n".join(lines) + "\n"
 

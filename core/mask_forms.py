@@ -39,7 +39,7 @@ def read_compound_mask(
 ) -> np.ndarray:
     """`[*batch, flags]` booleans, with a legal choice in every dimension or in none.
 
-    A dimension without one keeps its first choice, as in Gymnasium.
+    A dimension without one keeps its first choice, as in Gymnasium, unless no other can act either.
     """
     if not space.leaves[0].path:
         flags = _read_leaf(name, space.leaves[0], mask, batch)
@@ -49,8 +49,37 @@ def read_compound_mask(
     else:
         flags = _read_rows(name, mask, batch, space.sizes)
     has_choice = np.logical_or.reduceat(flags, space.offsets, -1)
-    flags[..., space.offsets] |= ~has_choice & has_choice.any(-1, keepdims=True)
+    can_act = has_choice.any(-1, keepdims=True) | (space.dimensions > len(space.sizes))
+    flags[..., space.offsets] |= ~has_choice & can_act
     return flags
+
+
+def read_listed_choices(name: str, space: ActionSpace, given: Any) -> np.ndarray | None:
+    """The flags for a rising list of legal choices in each dimension. None for any other form."""
+    try:
+        leaves = [leaf for leaf in space.leaves if leaf.sizes]
+        rows = [
+            as_numbers(name, row)
+            for leaf in leaves
+            for row in _dimensions(leaf.of(given), len(leaf.shape))
+        ]
+    except (LookupError, TypeError, BadValueError):
+        return None
+    if len(rows) != len(space.sizes) or not all(map(_is_rising_list, rows)):
+        return None
+    starts = [start for leaf in leaves for start in leaf.starts]
+    parts = [
+        np.isin(start + np.arange(size), row)
+        for row, start, size in zip(rows, starts, space.sizes, strict=True)
+    ]
+    if any(part.sum() != len(row) for part, row in zip(parts, rows, strict=True)):
+        raise BadValueError(f"{name} lists {given}, and not all are choices (see env.mask)")
+    return np.concatenate(parts)
+
+
+def _is_rising_list(row: np.ndarray) -> bool:
+    whole = row.dtype.kind in "iu" and row.itemsize > 1  # bytes are flags
+    return row.ndim == 1 and (not row.size or (whole and bool((row[1:] > row[:-1]).all())))
 
 
 def _has_parts(mask: Any, batch: tuple[int, ...]) -> bool:

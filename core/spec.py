@@ -11,7 +11,7 @@ import numpy as np
 from .action_space import ActionLeaf, ActionSpace
 from .errors import BadValueError, ConfigError
 from .hanabi import Hanabi
-from .mask_forms import as_numbers, read_compound_mask, read_flags
+from .mask_forms import as_numbers, read_compound_mask, read_flags, read_listed_choices
 
 MASK = "action_mask"
 MASK_CHOICES = r"auto|later|(info|observation|env)\..+"  # of `env.mask`
@@ -238,6 +238,9 @@ class EnvSpec:
         if self.action_tree:
             if not self.action_space.flags:
                 return read_flags(f"{self.mask_name}, for continuous actions,", mask, shape)
+            if own and self._lists_actions:
+                listed = read_listed_choices(self.mask_name, self.action_space, mask)
+                mask = mask if listed is None else listed
             return read_compound_mask(self.mask_name, self.action_space, mask, batch)
         mask = as_numbers(self.mask_name, mask)
         if own and self._lists_actions and (listed := self._read_list(mask)) is not None:

@@ -21,7 +21,8 @@ def flatten(root: str, tree: Tree, path: Path = ()) -> dict[str, Any]:
         return {column_name(root, path): tree}
     columns = {}
     for key, inner in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        columns |= flatten(root, inner, (*path, key))
+        if inner is not None or isinstance(tree, dict):  # a tuple may have gaps
+            columns |= flatten(root, inner, (*path, key))
     return columns
 
 
@@ -52,7 +53,8 @@ def nest(arrays: dict[Path, Any]) -> Tree:
 
 def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
     """Calls `function` with the arrays that the trees have at each place."""
-    first = trees[0]
+    if (first := trees[0]) is None:  # a gap
+        return None
     if isinstance(first, dict):
         return {key: map_tree(function, *(tree[key] for tree in trees)) for key in first}
     if isinstance(first, tuple):
@@ -62,7 +64,7 @@ def map_tree(function: Callable[..., Any], *trees: Any) -> Any:
 
 def at_rows(tree: Tree, index: Any) -> Tree:
     """Each array of a tree, at one index."""
-    return map_tree(lambda one: None if one is None else one[index], tree)
+    return map_tree(lambda one: one[index], tree)
 
 
 def subtree(arrays: Mapping[Path, Any], root: Path) -> Tree:

@@ -13,6 +13,7 @@ from ..core.trees import Tree
 from .contract import plain_key, require_space
 
 MAX_DIMENSIONS = 16_384
+MAX_CHOICES = 2**20  # of all dimensions together
 MAX_LISTED_INTEGERS = 64  # in a dimension of a `Box`. More are taken as a range, and rounded
 _UNBOUNDED = 1e15  # many environments write the largest float where they mean no bound
 _WRAPPER = "a gymnasium.ActionWrapper in env.wrappers"
@@ -31,6 +32,11 @@ def describe_actions(env_id: str, space: Any, scaled: bool = True) -> ActionSpac
         raise ConfigError(
             f"env.id: the actions of {env_id} have {described.dimensions:,} dimensions, and the "
             f"limit is {MAX_DIMENSIONS:,}"
+        )
+    if (choices := sum(sum(leaf.sizes) for leaf in described.leaves)) > MAX_CHOICES:
+        raise ConfigError(
+            f"env.id: the actions of {env_id} have {choices:,} choices in all, and the limit is "
+            f"{MAX_CHOICES:,}. Give a wide range as a Box."
         )
     return described
 

@@ -23,6 +23,7 @@ from .masks import (
     likely_masks,
     refuse_unread_masks,
     rival_mask,
+    row_of,
     vector_method,
 )
 from .spaces import describe_spaces
@@ -54,7 +55,7 @@ def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
         if config.on_error == "stop":  # or else a bad value is no reason to end the run
             check_observation(name, spec, observation, (1,) * vector)
         keys.update(info)
-        info = _first_info(info) if vector else info
+        info = _first_info(info, spec) if vector else info
         try:
             mask = reader.read(observation, info, last)
         except BadValueError as error:
@@ -97,12 +98,12 @@ def _note_mask(env_id: str, spec: EnvSpec, rival: str | None) -> None:
         _log.info("%s is taken for the legal actions. If not, set env.mask=null", spec.mask_name)
 
 
-def _first_info(info: dict[str, Any]) -> dict[str, Any]:
+def _first_info(info: dict[str, Any], spec: EnvSpec) -> dict[str, Any]:
     """The first environment's part of a vector's `info`, which may also hold anything else."""
     first = {}
     for key, values in info.items():
         with contextlib.suppress(TypeError, LookupError):
-            first[key] = _first_info(values) if isinstance(values, dict) else values[0]
+            first[key] = row_of(values, 0) if spec.action_tree else values[0]
     return first
 
 

@@ -333,3 +333,14 @@ def _holds_flags(space: Any, flags: int) -> bool:
     if isinstance(space, gym.spaces.Box):
         return bool((space.low == 0).all() and (space.high == 1).all())
     return isinstance(space, gym.spaces.MultiBinary)
+
+
+def row_of(values: Any, row: int) -> Any:
+    """One environment's part of a value in a vector's `info`, or of a tuple or dict of them."""
+    if isinstance(values, dict):
+        return {key: row_of(one, row) for key, one in values.items()}
+    if isinstance(values, tuple) and all(
+        isinstance(one, np.ndarray | tuple | None) for one in values
+    ):
+        return tuple(row_of(one, row) for one in values)
+    return None if values is None else values[row]

@@ -12,7 +12,7 @@ from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows
 from ..core.user_code import OwnDirectory
 from .batched import Options, Seeds, Step, blame_environment, check_step, per_env_seeds
-from .masks import MASK_NAMES, late_mask, vector_method
+from .masks import MASK_NAMES, late_mask, row_of, vector_method
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
@@ -113,10 +113,9 @@ class NativeEnvs:
         if key not in info and spec.detects_masks:
             key = min(MASK_NAMES.intersection(info), default=key)
         masks, given = info.get(key), np.asarray(info.get(f"_{key}", ~self._none))
-        if isinstance(masks, np.ndarray):
-            whole = key in MASK_NAMES and masks.dtype.kind != "O"
-        else:  # a vector's own tuple or dict of masks, each for all environments
-            whole = bool(spec.action_tree) and self._ask is None and isinstance(masks, tuple | dict)
+        if spec.action_tree and not self._ask and isinstance(masks, tuple | dict):
+            masks = [row_of(masks, row) for row in range(self.count)]
+        whole = key in MASK_NAMES and isinstance(masks, np.ndarray) and masks.dtype.kind != "O"
         if whole or masks is None:
             return spec.read_mask(masks, (self.count,)) | ~given[:, None]
         rows = zip(masks, given, strict=True)

@@ -12,6 +12,7 @@ from pettingzoo import AECEnv, ParallelEnv
 SPACES = {
     "multi": spaces.MultiDiscrete([2, 3, 4], np.int8, start=[-1, 0, 5]),
     "grid": spaces.MultiDiscrete([[3, 3], [3, 3]], np.uint8),
+    "idle": spaces.MultiDiscrete([1, 3]),
     "wide": spaces.MultiDiscrete([7, 2, 9, 4]),
     "switches": spaces.MultiBinary((2, 3)),
     "box": spaces.Box(np.float32([-0.1, 3, 7]), np.float32([0.7, 3, 1e6])),
@@ -25,7 +26,7 @@ SPACES = {
         {
             "move/to": spaces.Discrete(3, start=-1),
             "aim": spaces.Tuple([spaces.Box(0, 8, (2,)), spaces.MultiDiscrete([4, 5])]),
-            "numbered": spaces.Dict({0: spaces.MultiBinary(2), 1: spaces.Discrete(2)}),
+            "numbered": spaces.Dict({1: spaces.MultiBinary(2), 2: spaces.Discrete(2)}),
         }
     ),
 }
@@ -58,7 +59,7 @@ def gymnasium_mask(space, time):
     def flags(size):
         if np.ndim(size):
             return tuple(map(flags, size))
-        return (np.arange(size) != time % size).astype(np.int8)
+        return ((np.arange(size) != time % size) | (size == 1)).astype(np.int8)
 
     if isinstance(space, spaces.Box):
         return None
@@ -141,6 +142,23 @@ class Checking(gym.Env):
 
 def checking_vector(num_envs, **kwargs):
     return SyncVectorEnv([lambda: Checking(**kwargs)] * num_envs, autoreset_mode="SameStep")
+
+
+class TupleVector(SyncVectorEnv):
+    """Its mask is one tuple, with an array for all environments in each dimension."""
+
+    def __init__(self, num_envs, **kwargs):
+        super().__init__([lambda: Checking(**kwargs)] * num_envs)
+
+    def reset(self, **options):
+        return self.with_masks(*super().reset(**options))
+
+    def step(self, actions):
+        return self.with_masks(*super().step(actions))
+
+    def with_masks(self, *results):
+        masks = zip(*(env.given_mask() for env in self.envs), strict=True)
+        return *results[:-1], {"action_mask": tuple(map(np.stack, masks))}
 
 
 class Cued(gym.Env):
@@ -284,3 +302,4 @@ class Turns(_Team, AECEnv):
 
 gym.register("Checking-v0", Checking)
 gym.register("CheckingVector-v0", Checking, vector_entry_point=checking_vector)
+gym.register("TupleVector-v0", vector_entry_point=TupleVector)

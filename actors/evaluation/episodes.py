@@ -22,7 +22,7 @@ class Turn:
     action_mask: np.ndarray
     """`[episode, flag]`, all True where the environment has no mask."""
     previous_action: Tree
-    """At an episode's start, one less than the first category, or the middle of a range."""
+    """At an episode's start, one less than the first category, or 0 for continuous values."""
     reward: np.ndarray
     """That the previous action earned."""
     state: Tree

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.errors import ConfigError, CrashError
+from ...core.errors import BadValueError, ConfigError, CrashError
 from ...core.spec import MASK, EnvSpec
 from ...core.trees import Tree, at_rows, subtree
 from ..batched import Options, Seeds, Step, blame_environment, check_step
@@ -70,10 +70,11 @@ class PooledEnvs:
             masks = at_rows(subtree(self._arrays, spec.mask_key), envs)
             observation[MASK] = spec.read_mask(masks, (len(envs),))[:, None]
         elif spec.mask_source:
+            if spec.action_tree and shared.unread_masks.any():
+                raise BadValueError("its mask is unreadable (see the warning). Or use mask=None.")
             masks, given = self._info[MASK,]
-            observation[MASK] = (spec.read_mask(masks[envs], (len(envs),)) | ~given[envs, None])[
-                :, None
-            ]
+            legal = spec.read_mask(masks[envs], (len(envs),)) | ~given[envs, None]
+            observation[MASK] = legal[:, None]
         elif spec.detects_masks and np.count_nonzero(self._info[MASK,][1]):
             raise late_mask(self._id)
         terminated, first = shared.terminated[envs], self._ended[envs]

@@ -82,7 +82,8 @@ class SharedArrays:
 
     Arrays are `[env, ...]`, except `current_env` and `cpu_seconds`, which are `[worker]`. `latest`
     has what each environment showed last, and in same-step mode `final` has the last observation of
-    an episode that has just ended. Environments marked as `skipped` sit a step out.
+    an episode that has just ended. Environments marked as `skipped` sit a step out, and those in
+    `unread_masks` have a mask that could not be read.
 
     The file has no name, so the memory goes with the last process that holds it.
     """
@@ -101,6 +102,7 @@ class SharedArrays:
             (leaf, self._per_env(leaf)) for leaf in _leaves(layout.action_space, "action")
         ]
         self.skipped = self._array((layout.envs,), bool)
+        self.unread_masks = self._array((layout.envs,), bool)
         self.rewards = self._array((layout.envs,), np.float64)
         self.terminated = self._array((layout.envs,), bool)
         self.truncated = self._array((layout.envs,), bool)

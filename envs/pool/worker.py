@@ -17,7 +17,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ...core.errors import BadValueError, ConfigError
+from ...core.errors import ConfigError
 from ...core.seeds import seed_global_generators
 from ...core.spec import MASK, EnvSpec
 from ...core.stacks import write_stacks_to
@@ -75,8 +75,8 @@ class Worker:
         self._shared = shared = SharedArrays(layout, self._memory, allocate=False)
         self._current_env = shared.current_env[start.number :].data
         masks = _mask_readers(layout, self._envs)
-        self._write = _writer(shared.latest, masks)
-        self._write_final = shared.final and _writer(shared.final, masks)
+        self._write = _writer(shared.latest, masks, shared.unread_masks)
+        self._write_final = shared.final and _writer(shared.final, masks, shared.unread_masks)
         arrays = {leaf.path: array for leaf, array in shared.actions}
         self._actions = trees.build(layout.action_space, lambda path, _: arrays[path])
         self._action_space = space = layout.action_space
@@ -177,16 +177,19 @@ def _mask_readers(layout: SharedLayout, envs: dict[int, gym.Env]) -> dict[int, M
 class _ForgivingReader(MaskReader):
     """For a pool whose user named no mask, and may keep one for several dimensions in any form."""
 
+    failed = False
+
     def read(self, observation: Any, info: Mapping[str, Any], last: bool) -> np.ndarray | None:
         try:
-            return super().read(observation, info, last)
-        except BadValueError as error:
-            warnings.warn(f"the pool leaves a mask out: {error}", stacklevel=1)
+            return None if self.failed else super().read(observation, info, last)
+        except Exception as error:  # of the reading, or of the user's method
+            self.failed = True
+            warnings.warn(f"the pool leaves a mask out: {error!r}", stacklevel=1)
             return None
 
 
 def _writer(
-    observed: ObservationArrays, masks: dict[int, MaskReader]
+    observed: ObservationArrays, masks: dict[int, MaskReader], unread: np.ndarray
 ) -> Callable[[int, Any, dict[str, Any], Any], None]:
     """Returns a function that copies one environment's observation and `info` into the arrays."""
     arrays = [(leaf.read, array) for leaf, array in observed.observation]
@@ -197,6 +200,8 @@ def _writer(
             array[index] = read(observation)
         if masks and (info or not masks[index].idle):
             mask = masks[index].read(observation, info, last)
+            if mask is None:
+                unread[index] = getattr(masks[index], "failed", False)
             if mask is not None or MASK in info:
                 info = {**info, MASK: mask}
         if info or index in informed:

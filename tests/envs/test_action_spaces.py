@@ -11,7 +11,8 @@ from action_envs import SPACES, Checking, check_action, gymnasium_mask, numbers,
 from gymnasium import spaces
 from pydantic import TypeAdapter
 
-from qtroupe.core.errors import BadValueError, ConfigError
+from qtroupe.actors import EpisodeCollector
+from qtroupe.core.errors import BadValueError, ConfigError, RunError
 from qtroupe.core.spec import EnvSpec
 from qtroupe.envs import EnvPool
 from qtroupe.envs.action_spaces import describe_actions, gymnasium_space
@@ -74,6 +75,16 @@ def test_a_table_of_flags_and_a_dimension_without_a_choice():
     assert spec.read_mask(np.int8([[0, 1, 1], [0, 0, 0]])).tolist() == [0, 1, 1, 1, 0, 0]
     assert spec.read_mask([[0, 1, 1], [0, 0, 1]]).tolist() == [0, 1, 1, 0, 0, 1]
     assert not spec.read_mask(np.zeros(6)).any()
+    assert spec_of(SPACES["pair"]).read_mask((np.zeros(3), None)).tolist() == [1, 0, 0]
+
+
+def test_each_dimension_may_list_its_legal_choices_under_a_name_that_says_so():
+    spec = describe_spaces("Mine", SEEN, spaces.MultiDiscrete([3, 3]), "env.legal_actions")
+    assert spec.read_mask([[0, 1, 2], [0, 1, 2]], own=True).all()
+    assert spec.read_mask([[2], [0, 1]], own=True).tolist() == [0, 0, 1, 1, 1, 0]
+    assert spec.read_mask([[0, 1, 1], [1, 0, 0]], own=True).tolist() == [0, 1, 1, 1, 0, 0]
+    with pytest.raises(BadValueError, match="not all are choices"):
+        spec.read_mask([[0, 3], [1]], own=True)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +111,7 @@ def test_a_mask_that_does_not_fit_is_named(name, mask, message):
         (spaces.Tuple([SEEN, spaces.Text(3)]), r"action\[1\] of Mine is a Text.*ActionWrapper"),
         (spaces.Sequence(SEEN), "Sequence"),
         (spaces.Dict(), "is empty"),
+        (spaces.MultiDiscrete([2**40, 4]), "choices in all, and the limit is 1,048,576"),
         (spaces.MultiBinary(20_000), "20,000 dimensions, and the limit is 16,384"),
     ],
 )
@@ -120,11 +132,23 @@ class OddMask(gym.Wrapper):
         return self.env.reset(**options)[0], {"action_mask": np.int8([1, 0])}
 
 
+class FailingMask(gym.Wrapper):
+    def action_masks(self):
+        return self.not_set_yet
+
+
 def test_a_pool_gives_one_row_of_flags_unless_its_user_has_another_form():
     make = functools.partial(Checking, "multi", "info")
     with EnvPool([make]) as pool:
         assert pool.reset(seed=0)[1]["action_mask"].tolist() == [[0, 1, 0, 1, 1, 0, 1, 1, 1]]
     with EnvPool([lambda: OddMask(make())]) as pool:
         assert "action_mask" not in pool.reset(seed=0)[1]
+        with (
+            EpisodeCollector(pool, print) as collector,
+            pytest.raises(RunError, match="unreadable"),
+        ):
+            collector.collect(0)
+    with EnvPool([lambda: FailingMask(Checking("multi"))]) as pool:
+        assert pool.reset(seed=0)[1] == {}
     with EnvPool([lambda: OddMask(make())], info={"action_mask": (np.int8, 2)}) as pool:
         assert pool.reset(seed=0)[1]["action_mask"].tolist() == [[1, 0]]

@@ -20,17 +20,20 @@ from action_envs import (
     numbers,
 )
 from gymnasium import spaces
+from rig import plan_of
 from test_sweep import TINY
 
 from qtroupe.actors import Choice, EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer
 from qtroupe.agents import load_policy
 from qtroupe.agents.export import export_onnx, named_leaves
-from qtroupe.core.trees import at_rows, map_tree
+from qtroupe.configs.loading import load_config
+from qtroupe.core.trees import at_rows
 from qtroupe.envs import EnvPool
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.tools.check import check
 from qtroupe.tools.dataset import collect_dataset
 from qtroupe.tools.evaluation import PlayRequest
+from qtroupe.tools.scaffold import write_config
 from qtroupe.tools.video import record_video
 
 SHORT = {
@@ -82,7 +85,9 @@ def test_every_space_trains_and_plays_with_no_settings(tmp_path, algorithm, spac
         ("grid", "info", {"env": "CheckingVector", "agent.joint_limit": 1}),
         ("tree", "info", {"actors.workers": 1, "actors.inference": "remote"}),
         ("switches", "method", {"agent.value_rescaling": True}),
-        ("pair", "info", {"env": "CheckingVector"}),
+        ("tree", "info", {"env": "CheckingVector"}),
+        ("multi", "info", {"env": "TupleVector"}),
+        ("idle", "info", {}),
     ],
 )
 def test_no_dimension_ever_takes_an_illegal_choice(tmp_path, space, mask, settings):
@@ -133,7 +138,7 @@ def test_a_server_plays_as_the_policy_does(run):
     observation, info = env.reset(seed=0)
     with InferenceServer(policy) as server, InferenceClient(server.address) as client:
         for _ in wanted:
-            mask = map_tree(lambda one: one if one is None else one[None], info.get("action_mask"))
+            mask = at_rows(info.get("action_mask"), None)
             answer = client.step(at_rows(observation, None), action_mask=mask, **carried)
             observation, reward, *_, info = env.step(at_rows(answer.action, (0, ...)))
             carried = {"state": answer.state, "previous_action": answer.action, "reward": reward}
@@ -163,6 +168,19 @@ def test_a_dataset_holds_the_very_actions_that_were_taken(run, tmp_path, monkeyp
         assert all(map(space.contains, rows))
         stored = [sorted(numbers(space, row)) for row in rows]
         assert stored == list(map(sorted, TAKEN[index, 0]))
+
+
+def test_a_server_refuses_a_policy_with_other_choices(tmp_path):
+    served, other = (trained(tmp_path / str(n), "pair", **{"agent.bins": n}) for n in (3, 5))
+    with InferenceServer(served) as server, pytest.raises(ConfigError, match="network differs"):
+        server.load(other)
+
+
+def test_the_defaults_follow_the_actions_unless_a_written_config_names_them(tmp_path):
+    for name, given, wanted in [("plain", [], (2, 0.1)), ("named", ["agent.n_step=5"], (5, 0.1))]:
+        write_config(path := tmp_path / f"{name}.yaml", None, ["env.id=Pendulum-v1", *given])
+        agent = plan_of(load_config(path)).config.agent
+        assert (agent.n_step, agent.network.scale_factor) == wanted
 
 
 def test_a_run_is_filmed_and_resumed(run, tmp_path):

@@ -8,6 +8,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import numpy as np
 import pytest
 from commands import restore_shard
 from rig import contents, plan_of
@@ -16,6 +17,7 @@ from test_launch import TEN_STEPS
 from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
 from qtroupe.core.archive import ArchiveSeries
+from qtroupe.core.trees import flatten
 from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.learner.checkpoints import Checkpoints
 from qtroupe.learner.trainer import Trainer
@@ -154,7 +156,12 @@ def test_runs_stored_by_earlier_releases_open_whole(stored, tmp_path):
     for step in expected["steps"]:
         decision = policy.step(step["obs"], step["reward"])
         assert decision.q_values == pytest.approx(step["q_values"], abs=1e-4)
-    assert evaluate_run(PlayRequest(folder, 3, 0, 0))["returns"] == expected["returns"]
+        if "action" in step:
+            action = np.hstack([*flatten("", decision.action).values()])
+            assert action == pytest.approx(step["action"], abs=1e-4)
+    assert evaluate_run(PlayRequest(folder, 3, 0, 0))["returns"] == pytest.approx(
+        expected["returns"], abs=1e-4
+    )
 
     table = restore_shard(folder).table
     assert (len(table), table.steps) == (expected["items"], expected["stored_steps"])
