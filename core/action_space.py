@@ -82,10 +82,10 @@ class ActionLeaf:
             raise BadValueError(f"{self.name} is missing or is no array: {error!r}") from None
         kinds, word = ("iu", "integer") if self.sizes else ("iuf", "numeric")
         kinds += "b" * (self.kind == "MultiBinary" or self.dtype == "bool")
-        if values.shape != (shape := batch + self.shape) or values.dtype.kind not in kinds:
-            raise BadValueError(
-                f"{self.name} is {values.dtype}{values.shape}, not {word} actions of shape {shape}"
-            )
+        if values.shape != batch + self.shape or values.dtype.kind not in kinds:
+            wanted = f"{math.prod(batch)} {word} actions"
+            wanted += f" of shape {self.shape}" * bool(self.shape)
+            raise BadValueError(f"{self.name} is {values.dtype}{values.shape}, not {wanted}")
         if self.sizes:
             return values.astype(np.int64) - self.start
         if not np.isfinite(values).all():

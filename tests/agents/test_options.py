@@ -13,11 +13,13 @@ from test_learner import Frozen, algorithms
 from test_td import both
 
 from qtroupe.agents import ApeX, ExplorationContext, EzGreedy, Steps, td
+from qtroupe.agents.choices import Choices
 from qtroupe.agents.networks.network import build_encoder
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.agents.tensors import export_weights
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import ActorsConfig
+from qtroupe.core.action_space import ActionSpace
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Version, Weights
 
@@ -100,7 +102,8 @@ def test_munchausen_terms_on_literal_numbers(array):
 
     def target(method):
         config = load_config("cartpole", {"agent": agent, "team.method": method})
-        return ApeX._q_and_target(SimpleNamespace(config=config), steps, q, zeros)[1]
+        algorithm = SimpleNamespace(config=config, choices=Choices(ActionSpace.discrete(3)))
+        return ApeX._q_and_target(algorithm, steps, q, zeros)[1]
 
     assert target("independent").tolist() == pytest.approx(wanted)
     assert target("vdn").item() == pytest.approx(sum(wanted))

@@ -165,6 +165,12 @@ def test_learners_under_torchrun(commands):
     assert commands.read("summary.json")["updates"] * 64 / 1500 == pytest.approx(8, rel=0.25)
 
 
+def allocated(process):
+    """Without the pages of torch's libraries, which a first evaluation maps whenever it comes."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 def test_more_actors_than_cores_start_no_thread_pools_and_a_slow_learner_fills_no_memory(commands):
     # At this ratio the actors are over 100 times too fast for the learner.
     overrides = ["actors.count=3", "replay.ratio=2000", "env.kwargs.reports_threads=true"]
@@ -174,12 +180,11 @@ def test_more_actors_than_cores_start_no_thread_pools_and_a_slow_learner_fills_n
     )
     first = wait_until_whole(commands.run_dir, 6)
     roles = [psutil.Process(pid) for pid in commands.pids().values()]
-    before = [role.memory_info().rss for role in roles]
+    before = list(map(allocated, roles))
     until(lambda: status(commands.run_dir)["updates"] > first["updates"] + 600)
     report = status(commands.run_dir)
-    assert all(
-        role.memory_info().rss - size < 5e6 for role, size in zip(roles, before, strict=True)
-    )
+    growth = [allocated(role) - size for role, size in zip(roles, before, strict=True)]
+    assert max(growth) < 5e6
     assert report["bottleneck"] == "learner" and report["env_steps"] < 1000
     process.terminate()
     process.wait()

@@ -8,8 +8,8 @@ import jsonschema
 import numpy as np
 import pytest
 
+from qtroupe.agents.loading import complete_config, find_algorithm
 from qtroupe.configs.loading import PRESETS, load_config, parse_config
-from qtroupe.configs.options import Options
 from qtroupe.configs.template import commented, json_schema
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.tools.check import check
@@ -25,9 +25,10 @@ AWKWARD = {
 def test_a_written_config_says_the_same_with_or_without_its_comments(source):
     config = load_config(source)
     plain = load_config({"algorithm": config.algorithm.id, "env.id": "?"})
-    text = commented(config, plain, Options, "schema.json")
+    config, plain = complete_config(config), complete_config(plain)
+    text = commented(config, plain, find_algorithm(config.algorithm).Options, "schema.json")
     uncommented = re.sub(r"^( *)# (?!yaml-l)", r"\1", text, flags=re.M)
-    assert parse_config(text) == parse_config(uncommented) == config
+    assert complete_config(parse_config(text)) == parse_config(uncommented) == config
     assert uncommented.count("# ") < text.count("# ") - 30
     originals = [PRESETS[source].read_text()] if isinstance(source, str) else []
     for one in (text, uncommented, *originals):
