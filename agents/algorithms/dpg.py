@@ -57,9 +57,8 @@ class ActorCritic(nn.Module):
     def critics(self, state: Tensor, action: Tensor) -> Tensor:
         """`[..., critic]` values of an action, before the network's output scale."""
         # With its squares, one layer easily has a peak, or a cost of control.
-        hidden = (state + self.from_action(torch.cat([action, action * action], -1))).unflatten(
-            -1, self.weight.shape
-        )
+        inputs = torch.cat([action, action * action], -1)
+        hidden = (state + self.from_action(inputs)).unflatten(-1, self.weight.shape)
         # A smooth activation, since the best action of a ReLU critic is always at one of its kinks.
         hidden = functional.silu(functional.layer_norm(hidden, hidden.shape[-1:]))
         return (hidden * self.weight).sum(-1) + self.bias
