@@ -7,7 +7,7 @@ import numpy as np
 
 from .action_space import ActionSpace
 from .spec import EnvSpec
-from .trees import Tree, map_tree
+from .trees import Tree, at_rows
 
 
 def own_actions(spec: EnvSpec, seat: int) -> EnvSpec:
@@ -42,7 +42,7 @@ class SeatActions:
         own = self._own
         if own.is_discrete:
             return own.leaves[0].starts[0] + int(action[row])
-        action = map_tree(lambda values: values[row : row + 1], action)
+        action = at_rows(action, slice(row, row + 1))
         cut = own.build(lambda leaf: leaf.of(action)[(slice(1), *map(slice, leaf.shape))])
         return own.each_for_env(cut)[0]
 

@@ -33,3 +33,13 @@ def build(space: Any, leaf: Callable[[Path, Any], Any], path: Path = ()) -> Any:
         parts = enumerate(space.spaces)
         return tuple(build(one, leaf, (*path, i)) for i, one in parts if not is_text(one))
     return leaf(path, space)
+
+
+def sample_at(space: Any, arrays: dict[Path, np.ndarray], row: int) -> Any:
+    """A copy of one row of the arrays, in the form and the types that the space's samples have."""
+
+    def leaf(path: Path, one: spaces.Space) -> Any:
+        values = arrays[path][row, ...].copy()
+        return values[()] if isinstance(one, spaces.Discrete) else values
+
+    return build(space, leaf)

@@ -51,7 +51,7 @@ class RecordingLoop(EpisodeLoop):
             action_mask=np.ones((len(envs), spec.actions), bool) if masks is None else masks[:, 0],
             previous_action=at_rows(self._previous, envs),
             reward=step.reward[:, 0],
-            state=None if state is None else map_tree(lambda array: array[envs], state),
+            state=at_rows(state, envs),
             settings={name: values[envs] for name, values in self._starts.settings.items()},
             seeds=[self._starts.seeds[index] for index in envs.tolist()],
         )

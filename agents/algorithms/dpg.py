@@ -19,14 +19,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...core.errors import ConfigError
+from ...core.experience import Arrays
 from ..actions import join_action, split_action
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.network import Network
 from ..networks.target import TargetNetwork
+from ..td import td_target
 
-Arrays = dict[str, np.ndarray]
 _STEP = 0.1  # towards a better action, as the root mean square over its dimensions
 
 
@@ -156,7 +157,7 @@ class DPG(Algorithm):
     def _target(self, steps: Steps, next_value: Any) -> Any:
         if steps.next_mask is not None:  # a player who is out earns no more
             next_value = next_value * steps.next_mask.any(-1)
-        return steps.returns + steps.discounts * next_value
+        return td_target(steps.returns, steps.discounts, next_value, rescaling=False)
 
     def _policy_loss(self, batch: TrainingBatch, outputs: dict[str, Tensor]) -> Tensor:
         (slope,) = torch.autograd.grad(outputs["value"].sum(), outputs["action"])

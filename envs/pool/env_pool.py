@@ -233,12 +233,8 @@ class EnvPool(VectorEnv):
 
     def _single_observation(self, observed: ObservationArrays, index: int) -> Any:
         """One environment's observation, in the types that its space's samples have."""
-        arrays = {leaf.path: array[index, ...].copy() for leaf, array in observed.observation}
-
-        def leaf(path: trees.Path, space: gym.Space) -> Any:
-            return arrays[path][()] if isinstance(space, gym.spaces.Discrete) else arrays[path]
-
-        return trees.build(self.plan.observation_space, leaf)
+        arrays = {leaf.path: array for leaf, array in observed.observation}
+        return trees.sample_at(self.plan.observation_space, arrays, index)
 
     def _write(self, actions: Any, envs: slice) -> None:
         for leaf, array in self.shared.actions:

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-import operator
 import os
 import pickle
 import signal
@@ -11,7 +9,7 @@ import socket
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -21,7 +19,6 @@ from ...core.errors import ConfigError
 from ...core.seeds import seed_global_generators
 from ...core.spec import MASK, EnvSpec
 from ...core.stacks import write_stacks_to
-from ...core.trees import map_tree
 from ...core.user_code import OwnDirectory, build_afresh, take_arguments
 from .. import trees
 from ..batched import time_limit_of
@@ -77,10 +74,8 @@ class Worker:
         masks = _mask_readers(layout, self._envs)
         self._write = _writer(shared.latest, masks, shared.unread_masks)
         self._write_final = shared.final and _writer(shared.final, masks, shared.unread_masks)
-        arrays = {leaf.path: array for leaf, array in shared.actions}
-        self._actions = trees.build(layout.action_space, lambda path, _: arrays[path])
-        self._action_space = space = layout.action_space
-        self._scalar_box = isinstance(space, gym.spaces.Box) and not space.shape
+        self._actions = {leaf.path: array for leaf, array in shared.actions}
+        self._action_space = layout.action_space
         while True:
             self._channel.wait(None)
             command = self._channel.receive()
@@ -112,14 +107,12 @@ class Worker:
         shared.rewards[index] = shared.terminated[index] = shared.truncated[index] = 0
         self._ended.discard(index)
 
-    def _one_action(self, actions: Any, row: int) -> Any:
-        """One row of the actions, in the types that their space's samples have."""
-
-        def leaf(path: trees.Path, space: gym.Space) -> Any:
-            values = functools.reduce(operator.getitem, path, actions)
-            return values[row] if isinstance(space, gym.spaces.Discrete) else values[row, ...]
-
-        return trees.build(self._action_space, leaf)
+    def _copy_actions(self, part: range) -> Iterable[Any]:
+        """Each environment's own copy, since it may keep its action."""
+        space = self._action_space
+        if isinstance(space, gym.spaces.Discrete) or space.shape:  # its rows have the right types
+            return self._actions[()][part.start : part.stop].copy()
+        return [trees.sample_at(space, self._actions, index) for index in part]
 
     def _step(self, part: range) -> None:
         """Steps this worker's part of a buffer, and resets environments whose episodes ended."""
@@ -131,10 +124,7 @@ class Worker:
             self._current_env,
         )
         own = slice(part.start, part.stop)
-        # Copies, since an environment may keep its action.
-        actions = map_tree(lambda array: array[own].copy(), self._actions)
-        if not isinstance(actions, np.ndarray) or self._scalar_box:
-            actions = [self._one_action(actions, row) for row in range(len(part))]
+        actions = self._copy_actions(part)
         shared.terminated[own] = shared.truncated[own] = False
         rewards = shared.rewards
         for index, skip, action in zip(part, shared.skipped[own].tolist(), actions, strict=True):
@@ -200,8 +190,8 @@ def _writer(
             array[index] = read(observation)
         if masks and (info or not masks[index].idle):
             mask = masks[index].read(observation, info, last)
-            if mask is None:
-                unread[index] = getattr(masks[index], "failed", False)
+            if mask is None and getattr(masks[index], "failed", False):
+                unread[index] = True
             if mask is not None or MASK in info:
                 info = {**info, MASK: mask}
         if info or index in informed:
