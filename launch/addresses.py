@@ -78,6 +78,18 @@ def listening_socket(cluster: ClusterConfig) -> socket.socket:
     return socket.create_server((_interface(cluster), 0))
 
 
+def reserve_port() -> socket.socket:
+    """A socket that keeps a free port for a ZeroMQ server, which may come later, and come again.
+
+    While it is open, the kernel gives that port to nobody who asks for any free one, as `srun`
+    does. It does not listen, so a server that names the port can.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("", 0))
+    return reservation
+
+
 def _on_route(cluster: ClusterConfig) -> str:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((cluster.host, 1))  # sends nothing: it only picks the route

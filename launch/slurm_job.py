@@ -11,7 +11,6 @@ import logging
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -24,6 +23,7 @@ from ..core import children
 from ..core.errors import ConfigError, RunError
 from ..core.lifeline import Lifeline
 from ..core.user_code import take_arguments
+from .addresses import reserve_port
 from .restarts import BackOff, describe_exit, is_stopped
 from .slurm_commands import ask, job_states, task_steps
 from .slurm_layout import deal_tasks, job_tasks, learner_cpus, parse_slots
@@ -126,7 +126,8 @@ class BatchStep:
 
     def __init__(self, files: JobFiles, flags: Sequence[str]) -> None:
         self._files, self._flags, self._job = files, flags, os.environ["SLURM_JOB_ID"]
-        self._address = f"tcp://{_node_address()}:{_free_port()}"
+        self._reservation = reserve_port()
+        self._address = f"tcp://{_node_address()}:{self._reservation.getsockname()[1]}"
         self._restarter = RoleRestarter(
             "coordinator", _role_command("coordinator", files, self._address)
         )
@@ -297,12 +298,6 @@ def _node_address() -> str:
         return node
     match = re.search(r"\bNodeAddr=(\S+)", shown)
     return match[1] if match else node
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return probe.getsockname()[1]
 
 
 def main(part: str, run_dir: str, *arguments: str) -> int:

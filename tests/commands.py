@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import socket
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ import psutil
 from rig import plan_of
 
 from qtroupe.core.archive import ArchiveSeries
+from qtroupe.launch.addresses import reserve_port
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import FORMAT, Snapshots
 from qtroupe.tracking.run_folder import RunFolder
@@ -25,10 +25,12 @@ def until(condition, seconds=90):
     return result
 
 
+_RESERVED = []
+
+
 def free_address():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return f"tcp://127.0.0.1:{free.getsockname()[1]}"
+    _RESERVED.append(reserve_port())
+    return f"tcp://127.0.0.1:{_RESERVED[-1].getsockname()[1]}"
 
 
 def restore_shard(run_dir):

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import time
 from collections import deque
@@ -13,6 +12,7 @@ from processes import command, cpu_seconds, end
 from tcp_proxy import Proxy
 
 from qtroupe.configs.loading import dump_config, load_config
+from qtroupe.launch.addresses import reserve_port
 from qtroupe.protocol.keys import read_keys
 from qtroupe.protocol.membership import new_incarnation
 from qtroupe.protocol.messages import Heartbeat, Orders, Register, Role, Welcome
@@ -51,8 +51,8 @@ def _answer(client: Client, message: Any, kind: Any) -> Any:
 
 
 def measure_heartbeats(folder: Path, key_file: Path) -> dict[str, Any]:
-    with socket.create_server((_HOST, 0)) as probe:
-        port = probe.getsockname()[1]
+    reservation = reserve_port()
+    port = reservation.getsockname()[1]
     address = f"tcp://{_HOST}:{port}"
     settings = [
         f"actors.count={ACTORS}",

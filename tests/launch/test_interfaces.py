@@ -10,6 +10,7 @@ import pytest
 from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.launch import addresses
 from qtroupe.learner.group import Rendezvous, use_interface
+from qtroupe.protocol.sockets import Server
 
 OWN = {"lo": "127.0.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
 FAR = {"coordinator": "tcp://10.0.0.1:7700", "insecure": True}
@@ -44,3 +45,17 @@ def test_the_learners_store_listens_only_where_the_run_does():
     assert not first.all_present(0, 2) and second.all_present(1, 2)
     sockets = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
     assert [one.laddr.ip for one in sockets if one.laddr.port == port] == ["127.0.0.1"]
+
+
+def test_a_reserved_port_goes_to_no_one_else_but_serves_a_coordinator_again_and_again():
+    def any_free_port():  # as srun asks for one
+        with socket.create_server(("127.0.0.1", 0)) as other:
+            return other.getsockname()[1]
+
+    with addresses.reserve_port() as reservation:
+        port = reservation.getsockname()[1]
+        for _ in range(2):
+            # Linux draws from 7,000 ports, so it would give a released one about 7 times.
+            assert port not in {any_free_port() for _ in range(50_000)}
+            with addresses.open_transport(ClusterConfig()) as transport:
+                assert Server(transport, f"tcp://127.0.0.1:{port}").address.endswith(f":{port}")
