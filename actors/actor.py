@@ -11,10 +11,14 @@ from ..protocol.clients import ReplayWriter
 from .experience.builder import ChunkDraft
 from .inference.sources import Inference
 from .rollout import Rollout
+from .totals import EpisodeTotals
 
 
 class Actor:
-    """The actor's loop. `claim` turns its steps so far into the total that the budget allows."""
+    """The actor's loop. `claim` turns its steps so far into the total that the budget allows.
+
+    `curriculum` is called before each step.
+    """
 
     def __init__(
         self,
@@ -22,14 +26,15 @@ class Actor:
         inference: Inference,
         replay: ReplayWriter,
         claim: Callable[[int], int] | None = None,
+        curriculum: Callable[[], None] = lambda: None,
     ) -> None:
         self._rollout, self._inference = rollout, inference
-        self._replay, self._claim = replay, claim
+        self._replay, self._claim, self._curriculum = replay, claim, curriculum
         self._draft: ChunkDraft | None = None  # waits for its first priorities
         self._unsent: Chunk | None = None
         self._returns = np.zeros(rollout.count)
-        self._env_steps = self._allowed_steps = self._episodes = 0
-        self._return_sum = 0.0
+        self._env_steps = self._allowed_steps = 0
+        self._totals = EpisodeTotals(rollout.figure_names)
         self._watch = Stopwatch("environment", "policy", "building")
 
     def step(self, timeout: float) -> None:
@@ -53,13 +58,15 @@ class Actor:
 
     def counters(self) -> dict[str, float]:
         version = self._inference.version
-        return self._watch.counters() | {
-            "env_steps": self._env_steps,
-            "episodes": self._episodes,
-            "return_sum": self._return_sum,
-            "waited_seconds": self._watch.seconds[WAITING],
-            "weights_updates": version.updates if version else 0,
-        }
+        return (
+            self._watch.counters()
+            | self._totals.counters
+            | {
+                "env_steps": self._env_steps,
+                "waited_seconds": self._watch.seconds[WAITING],
+                "weights_updates": version.updates if version else 0,
+            }
+        )
 
     def _prioritize(self, draft: ChunkDraft, timeout: float) -> bool:
         """Makes the draft a chunk, unless a server takes longer than `timeout` for its errors."""
@@ -80,13 +87,15 @@ class Actor:
     def _act(self, answer: PolicyStep) -> None:
         self._draft = self._rollout.record(answer)
         self._watch.lap("building")
+        self._curriculum()
         step = self._rollout.advance(answer)
         self._env_steps += len(step.envs) - int(np.count_nonzero(step.first))
         self._returns[step.envs] += step.score
         if step.last.any() and not step.goes_on:
             ended = step.envs[step.last]
-            self._return_sum += float(self._returns[ended].sum())
-            self._episodes += len(ended)
+            self._totals.add(
+                float(self._returns[ended].sum()), self._rollout.figures(ended.tolist())
+            )
             self._returns[ended] = 0
         self._watch.lap("environment")
         self._rollout.observe()

@@ -55,9 +55,10 @@ class EvaluatingActor(Actor):
         inference: Inference,
         replay: ReplayWriter,
         claim: Callable[[int], int] | None,
+        curriculum: Callable[[], None],
         evaluator: Evaluator,
     ) -> None:
-        super().__init__(rollout, inference, replay, claim)
+        super().__init__(rollout, inference, replay, claim, curriculum)
         self._borrow, self._evaluator = rollout.borrow, evaluator
         self._watch.seconds["evaluating"] = 0.0
 

@@ -23,6 +23,7 @@ class Rollout:
         self, agent: AgentSpec, facts: AlgorithmFacts, envs: BatchedEnvs, slot: int, lease: int
     ) -> None:
         config, self._envs, self.count = agent.config, envs, envs.count
+        self.figures, self.figure_names = envs.figures, config.figure_names
         self._rng = seeds.generator(config.seed, "exploration", lease)
         # Dealt out in turn, so that a missing actor leaves no end of a range of epsilons bare.
         self._run_envs = slot + config.actors.count * np.arange(envs.count)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .networks.heads import DuelingHead
     from .networks.network import Network
     from .networks.target import TargetNetwork
-    from .policy import Decision, Policy, load_policy
+    from .policy import BatchDecision, Decision, Policy, load_policy
     from .td import double_q_value, rescale, soft_value, unrescale
 
 __all__ = [
@@ -25,6 +25,7 @@ __all__ = [
     "Agent",
     "Algorithm",
     "ApeX",
+    "BatchDecision",
     "Decision",
     "DuelingHead",
     "ExplorationContext",

@@ -12,6 +12,7 @@ from ..core.errors import RunError
 from ..core.experience import (
     PREVIOUS_ACTION,
     REWARD,
+    STATE,
     Arrays,
     Exploring,
     PolicyStep,
@@ -109,6 +110,11 @@ class ActorState:
             self._previous[name][envs] = values
         if self._state is not None:
             self._state[envs] = state
+
+    def memory(self) -> Arrays:
+        """All that a policy's next step depends on, as its own `[env, player, ...]` arrays."""
+        recurrent = {} if self._state is None else {STATE: self._state}
+        return recurrent | self._previous | self._stacks
 
     def _forget(self, envs: np.ndarray) -> None:
         """Starts episodes. Their first stacks are filled with zeros, as in ale-py."""

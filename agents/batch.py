@@ -56,6 +56,9 @@ class TrainingBatch(Steps):
     _unroller: Unroller
     _player_weights: "Tensor"  # [time, batch, player] of each step in the loss
     _team_weights: "Tensor"  # [time, batch, 1]
+    imitation: "Tensor | None" = None
+    """`[1, batch, 1]` weights for a loss that imitates the actions: `start.imitation` as it fades
+    for demonstrations, and 0 for the agent's own items. None in a run without demonstrations."""
 
     @property
     def valid(self) -> "Tensor":

@@ -45,6 +45,8 @@ class ExplorationContext:
     """Of the weights that gave the outputs."""
     rng: np.random.Generator
     carried: Arrays = field(default_factory=dict)
+    warm_start: bool = False
+    """Whether the run began with trained weights, from `start.weights`."""
 
     @property
     def mask(self) -> np.ndarray | None:
@@ -60,6 +62,13 @@ class ExplorationContext:
     def position(self) -> np.ndarray:
         """`[batch]`: `envs` from 0 to 1, for a range of exploration levels over the run."""
         return self.envs / max(1, self.total_envs - 1)
+
+    def floor(self, updates: int) -> float:
+        """A floor under exploration that falls from 1 to 0 over the run's first `updates`.
+
+        It is 0 after a warm start, whose weights need no random play to begin with.
+        """
+        return 0 if self.warm_start or self.updates >= updates else 1 - self.updates / updates
 
     def carry(self, name: str, shape: tuple[int, ...] = (), dtype: Any = np.float32) -> np.ndarray:
         """A `[batch, player, *shape]` array to change in place, which lasts from step to step.
@@ -124,9 +133,8 @@ class EzGreedy:
                 epsilons[first] = context.rng.choice(self._epsilons, epsilons[first].shape)
         else:
             epsilons = self._epsilons[context.envs][:, None]
-        if context.updates < self._decay_updates:
-            return np.maximum(epsilons, 1 - context.updates / self._decay_updates)
-        return epsilons
+        floor = context.floor(self._decay_updates)
+        return np.maximum(epsilons, floor) if floor else epsilons
 
 
 def _random_or_greedy(

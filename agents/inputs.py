@@ -1,6 +1,7 @@
 """Reads and checks observations as users give them, for `Policy` and the other public players."""
 
 import dataclasses
+import functools
 import operator
 from typing import Any
 
@@ -10,6 +11,28 @@ from ..core.errors import BadValueError
 from ..core.experience import Arrays
 from ..core.seats import SeatActions, own_actions
 from ..core.spec import GREEDY_MOVE, SEAT, EnvSpec
+
+
+def batch_size_of(spec: EnvSpec, observation: Any) -> int:
+    """The length of a batch of observations, going by its first array."""
+    leaf = spec.leaves[0]
+    try:
+        shape: Any = np.shape(functools.reduce(operator.getitem, leaf.path, observation))
+    except (LookupError, TypeError, ValueError):
+        shape = ()
+    if len(shape) <= len(leaf.shape) or not shape[0]:
+        raise BadValueError(
+            f"{leaf.name} should be an array with a row for each observation, each of shape "
+            f"{leaf.shape}, as a vector environment gives it"
+        )
+    return shape[0]
+
+
+def one_for_each(name: str, given: Any, count: int) -> np.ndarray:
+    values = np.asarray(given)
+    if values.shape not in ((), (count,)) or values.dtype.kind not in "biuf":
+        raise BadValueError(f"{name} should be one number, or one for each of the {count} rows")
+    return np.broadcast_to(values, count)
 
 
 def read_batch(spec: EnvSpec, observation: Any, batch: tuple[int, ...]) -> tuple[Arrays, Arrays]:

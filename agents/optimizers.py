@@ -1,6 +1,7 @@
 """Builds the optimiser that `learner.optimizer` names."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -75,11 +76,14 @@ Optimizer = FusedAdam | torch.optim.Optimizer
 
 
 def learning_rate(config: LearnerConfig, updates: Tensor) -> float | Tensor:
-    """`learner.lr` after this many updates of its linear decay."""
-    if config.lr_decay_updates is None:
-        return config.lr
-    done = (updates / config.lr_decay_updates).clamp_(max=1)
-    return config.lr + (config.lr_final - config.lr) * done
+    """The rate of the update that follows this many: `learner.lr`, with its warm-up and decay."""
+    rate, warmup = config.lr, config.lr_warmup_updates
+    if config.lr_decay_updates:
+        done = ((updates - warmup) / config.lr_decay_updates).clamp_(0, 1)
+        if config.lr_schedule == "cosine":
+            done = (1 - (math.pi * done).cos_()) / 2
+        rate = rate + (config.lr_final - rate) * done
+    return rate * ((updates + 1) / warmup).clamp_(max=1) if warmup else rate
 
 
 def configured_optimizer(
@@ -107,6 +111,6 @@ def configured_optimizer(
         for group in optimizer.param_groups:
             group["lr"] = float(learning_rate(config, torch.tensor(count_updates())))
 
-    if config.lr_decay_updates:
+    if config.lr_decay_updates or config.lr_warmup_updates:
         optimizer.register_step_pre_hook(follow_decay)
     return optimizer

@@ -1,21 +1,21 @@
 """A trained agent for users: `load_policy`, and a `Policy` that plays one step at a time."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..core.errors import ConfigError
+from ..core.errors import BadValueError, ConfigError
 from ..core.experience import Q_VALUES, REWARD, Arrays, PolicyStep
 from ..core.files import user_path
 from ..core.import_paths import ImportPath
 from ..core.spec import MASK, ON_TURN, check_finite
 from ..core.trees import at_rows
 from .acting import ActorState
-from .inputs import PlayerView
+from .inputs import PlayerView, batch_size_of, one_for_each, read_batch
 from .policy_file import read_policy
 from .runner import PolicyRunner
 
@@ -35,8 +35,16 @@ class Decision:
     """All that the algorithm's `decide` gave beside the action."""
 
 
+@dataclass(frozen=True)
+class BatchDecision(Decision):
+    """The same for a batch, with a first axis for the observations in every array."""
+
+    state: Arrays = field(default_factory=dict)
+    """For the next `step_batch`. Rows may be picked from it, and joined with those of others."""
+
+
 class Policy:
-    """A trained agent that plays one episode at a time. Made by `load_policy`.
+    """A trained agent that plays one episode at a time, or a batch. Made by `load_policy`.
 
     In a team, each player needs a `Policy` of its own.
     """
@@ -75,6 +83,42 @@ class Policy:
             outputs[Q_VALUES] = outputs[Q_VALUES][: own.actions]
         return Decision(actions.for_env(at_rows(step.action, 0), 0), outputs.get(Q_VALUES), outputs)
 
+    def step_batch(
+        self,
+        obs: Any,
+        state: Arrays | None = None,
+        reward: Any = 0.0,
+        action_mask: Any = None,
+        first: Any = False,
+    ) -> BatchDecision:
+        """Like `step`, for observations as a vector environment gives them. It keeps nothing.
+
+        state: from the decision before. None starts an episode in every row.
+        first: a flag for each row, True where a new episode starts.
+        """
+        spec = self._spec
+        spec.require_one_player("step_batch")
+        count = batch_size_of(spec, obs)
+        rows, whole_stacks = read_batch(spec, obs, (count,))
+        rows[MASK] = spec.mask_for(obs, action_mask, (count,), finals=True)[:, None]
+        first = one_for_each("first", first, count).astype(bool) | (state is None)
+        earned = np.where(first, 0.0, one_for_each(REWARD, reward, count))[:, None]
+        check_finite(REWARD, earned)
+
+        players, envs = ActorState(self.runner.agent, self.runner.state_shape), np.arange(count)
+        players.reserve(count)
+        memory = {name: column[:, 0] for name, column in players.memory().items()}
+        for name, column in memory.items() if state is not None else ():
+            if not isinstance(state, Mapping) or np.shape(state.get(name)) != column.shape:  # pyright: ignore
+                raise BadValueError(f"state should be this policy's own, with {count} rows")
+            column[:] = state[name]
+        inputs = players.observe(envs, first, rows, earned)
+        inputs.rows.update(whole_stacks)
+        players.advance(envs, step := self.runner.step(inputs))
+        outputs = {name: values[:, 0] for name, values in step.shown.items()}
+        action = spec.action_space.to_env(at_rows(step.action, np.s_[:, 0]))
+        return BatchDecision(action, outputs.get(Q_VALUES), outputs, memory)
+
     def watch(self, obs: Any, reward: float = 0.0, last_move: int | None = None) -> None:
         """Observes another player's turn. Call it in place of `step`."""
         spec = self._spec
@@ -104,7 +148,7 @@ def load_runner(
 ) -> PolicyRunner:
     """Builds a policy file's agent. Each class that it names must be `trusted`, or be defined in a
     module of `allow`."""
-    agent, arrays, updates, _ = read_policy(path)
+    agent, arrays, updates, *_ = read_policy(path)
     named = agent.policy_parts
     if not all(part in trusted or part.comes_from(allow) for part in named):
         raise ConfigError(

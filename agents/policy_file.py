@@ -35,10 +35,15 @@ class StoredPolicy(NamedTuple):
     arrays: Arrays
     updates: int
     eval_return: float | None
+    eval_metric: float | None = None  # the figure that `evaluation.metric` names
 
 
 def write_policy(
-    path: Path, agent: AgentSpec, weights: Weights, score: float | None = None
+    path: Path,
+    agent: AgentSpec,
+    weights: Weights,
+    score: float | None = None,
+    metric: float | None = None,
 ) -> None:
     config, network = agent.config, dataclasses.asdict(agent.network)
     blueprint = {_STORED_NAMES.get(name, name): value for name, value in network.items()} | {
@@ -54,6 +59,7 @@ def write_policy(
         "updates": weights.version.updates,
         "eval_return": score,
     }
+    description |= {} if metric is None else {"eval_metric": metric}
     write_atomic(path, safetensors.numpy.save(weights.arrays, {_KEY: json.dumps(description)}))
 
 
@@ -69,7 +75,8 @@ def read_policy(path: Path) -> StoredPolicy:
             check_format(path, description["format"], FORMAT)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             agent = _read_agent(description["blueprint"], description.get("settings"))
-            return StoredPolicy(agent, arrays, description["updates"], description["eval_return"])
+            scores = description["eval_return"], description.get("eval_metric")
+            return StoredPolicy(agent, arrays, description["updates"], *scores)
     except ConfigError:
         raise
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:

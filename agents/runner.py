@@ -82,6 +82,7 @@ class PolicyRunner:
         self.updates = 0
         config = agent.config
         self._total_envs = config.actors.count * config.actors.envs
+        self._warm_start = bool(config.start.weights)
         self._shows_greedy = agent.env.has(GREEDY_MOVE)
         self._name = type(self.algorithm).__name__
         part = config.actors.exploration
@@ -137,7 +138,7 @@ class PolicyRunner:
             return PolicyStep(action, state, outputs, decision, {}, {})
         first, envs, rng, carried = exploring
         context = ExplorationContext(
-            inputs.rows, first, envs, self._total_envs, self.updates, rng, carried
+            inputs.rows, first, envs, self._total_envs, self.updates, rng, carried, self._warm_start
         )
         acted = self.algorithm.explore(outputs, context)
         if not self._checks:

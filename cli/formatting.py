@@ -1,5 +1,6 @@
 """The tools' results as text for a terminal."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..core.stopwatch import WAITING
@@ -11,6 +12,32 @@ _UNITS = {
     "inference": "steps",
     "evaluator": "steps",
 }
+
+
+def aligned(table: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
+    """The rows as lines, with their cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [gap.join(map(str.ljust, row, widths)).rstrip() for row in table]
+
+
+def format_evaluation(report: dict[str, Any]) -> str:
+    text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
+    if shares := [key for key in report if key.endswith("_share")]:
+        text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
+    lines, sides = [text.format(**report)], {"policy": report["info"]}
+    if rival := report.get("baseline"):
+        sides["baseline"] = rival["info"]
+        lines.append(
+            "{function} has {mean_return:.4g} on the same episodes, so the policy leads by "
+            "{lead:.3g} ± {lead_standard_error:.2g}".format(**rival)
+        )
+    if names := dict.fromkeys(name for figures in sides.values() for name in figures):
+        rows = [
+            [name, *(f"{one[name]:.4g}" if name in one else "-" for one in sides.values())]
+            for name in names
+        ]
+        lines += aligned([["info", *sides], *rows])
+    return "\n".join(lines)
 
 
 def format_status(report: dict[str, Any]) -> str:
@@ -45,8 +72,7 @@ def format_status(report: dict[str, Any]) -> str:
         )
         for row in report["roles"]
     ]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines += ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+    lines += aligned(table)
     lines += [
         "{role} {index} is {long_call[0]:.0f} s into one call, in {long_call[1]}".format(**row)
         for row in report["roles"]
@@ -80,6 +106,8 @@ def format_check(report: dict[str, Any]) -> str:
         *[f"  {report['choices']}"] * bool(report["choices"]),
         f"random play: {report['steps']:,} steps, rewards from {low:.4g} to {high:.4g}, "
         + ended.format(**report),
+        *[f"figures from info: {_pairs(report['info'])}"] * bool(report["info"]),
+        *report["start"],
         "",
         report["network"],
         "{parameters:,} parameters. One update on {device} gave a loss of {loss:.3g}.".format(
@@ -125,14 +153,12 @@ def format_crossplay(report: dict[str, Any]) -> str:
     names, rows, columns = table_labels(report)
     table = [["", *names]]
     table += [[name, *row] for name, row in zip(names, cell_texts(report, " "), strict=True)]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]
     return "\n".join(
         [
             f"Mean return ± standard error over {report['episodes']:,} games.",
             f"Rows: {rows}. Columns: {columns}.",
             "",
-            *lines,
+            *aligned(table, "   "),
             "",
             "self-play {self_play:.4g}, cross-play {cross_play:.4g}".format(**report),
         ]

@@ -6,7 +6,7 @@ import io
 import json
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -19,7 +19,10 @@ from ..launch.threads import start_with_one_thread
 from ..launch.trial_start import head_start
 from . import result_commands
 from .arguments import AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
-from .formatting import format_check, format_profile, format_status
+from .formatting import aligned, format_check, format_profile, format_status
+
+if TYPE_CHECKING:
+    from ..tracking.run_folder import RunFolder
 
 app = typer.Typer(
     help="Train Ape-X, R2D2 or your own algorithm with actor, replay and learner processes.",
@@ -29,6 +32,23 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(result_commands.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"qtroupe {version('qtroupe')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()
@@ -99,18 +119,36 @@ def sweep(
     if sbatch and not slurm:
         raise ConfigError("--sbatch: needs --slurm")
     check_sbatch(sbatch or [], dry_run or not slurm)
-    trials = plan_sweep(config, overrides or [], grid or [], seeds, sweep_dir)
-    bytes_each = prepare(trials, inline)
-    if not (trials := [trial for trial in trials if not trial.is_finished]):
+    planned = plan_sweep(config, overrides or [], grid or [], seeds, sweep_dir)
+    bytes_each = prepare(planned, inline)
+    folders = [trial.folder for trial in planned]
+    if not (trials := [trial for trial in planned if not trial.is_finished]):
         print("every run has finished")
+        _print_groups(folders)
     elif dry_run and not slurm:
         print(*(trial.name for trial in trials), sep="\n")
     else:
         with taking_over(trials):
             if slurm:
                 submit_array(trials, inline, jobs, sbatch or [], dry_run)
-            else:
+                return
+            try:
                 run_trials(trials, inline, jobs, bytes_each)
+            except RunError:
+                _print_groups(folders)
+                raise
+        _print_groups(folders)
+
+
+def _print_groups(folders: list["RunFolder"]) -> None:
+    from ..launch.progress import outliving_the_reader
+    from ..tools.report.curves import group_runs, read_runs
+    from ..tools.report.table import METHOD, group_table
+
+    if paths := [folder.path for folder in folders if folder.holds_run()]:
+        table = group_table(group_runs(read_runs(paths), most_keys=None))
+        with outliving_the_reader():
+            print("", *aligned(table), METHOD, sep="\n", flush=True)
 
 
 @app.command()

@@ -11,11 +11,17 @@ from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..tools.outputs import check_output, require_extra
 from .arguments import AsJson, keep_stdout
-from .formatting import format_crossplay
+from .formatting import format_crossplay, format_evaluation
 
 app = typer.Typer()
 
-Played = Annotated[Path, typer.Argument(help="A run folder, or a policy file in one.")]
+Played = Annotated[Path, typer.Argument(help="A run folder, or a policy file.")]
+EnvOverrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as env.kwargs.size=8.")
+]
+OwnConfig = Annotated[
+    str | None, typer.Option(help="A preset or a YAML file, for a policy outside its run.")
+]
 EpisodeCount = Annotated[int, typer.Option(min=1, max=10**6)]
 Seed = Annotated[int, typer.Option(min=0, max=2**32 - 2 * 10**6, help="Episode i gets seed + i.")]
 Epsilon = Annotated[float, typer.Option(min=0, max=1, help="Chance of a random action.")]
@@ -25,6 +31,8 @@ PoolWorkers = Annotated[int, typer.Option(min=0, max=1024, help="Step environmen
 @app.command()
 def collect(
     run_dir: Played,
+    overrides: EnvOverrides = None,
+    config: OwnConfig = None,
     dataset: Annotated[
         str | None, typer.Option(help="Its id. Default: qtroupe/RUN-vN, with the first free N.")
     ] = None,
@@ -39,7 +47,8 @@ def collect(
     from ..tools.evaluation import PlayRequest
 
     output = keep_stdout()
-    report = collect_dataset(PlayRequest(run_dir, episodes, seed, epsilon, workers), dataset)
+    request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides or [], config)
+    report = collect_dataset(request, dataset)
     text = (
         "wrote {episodes} episodes ({steps:,} steps, mean return {mean_return:.4g}) to {path}. "
         "Read them with minari.load_dataset({dataset!r})."
@@ -50,24 +59,28 @@ def collect(
 @app.command("eval")
 def evaluate(
     run_dir: Played,
+    overrides: EnvOverrides = None,
+    config: OwnConfig = None,
     episodes: EpisodeCount = 100,
     seed: Seed = 0,
     epsilon: Epsilon = 0.0,
     workers: PoolWorkers = 0,
+    baseline: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:NAME", help="A function to play the same episodes."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Play a run's best policy and print its mean return."""
+    """Play a run's best policy, and print its mean return and its figures from info."""
     from ..tools.evaluation import PlayRequest, evaluate_run
 
     output = keep_stdout()
-    report = evaluate_run(PlayRequest(run_dir, episodes, seed, epsilon, workers))
+    request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides or [], config)
+    report = evaluate_run(request, baseline)
     if report["cut_episodes"]:
         cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
         print(cut, file=sys.stderr)
-    text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
-    if shares := [key for key in report if key.endswith("_share")]:
-        text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
-    print(json.dumps(report) if as_json else text.format(**report), file=output, flush=True)
+    print(json.dumps(report) if as_json else format_evaluation(report), file=output, flush=True)
 
 
 @app.command()
@@ -107,6 +120,10 @@ def report(
     pdf: Annotated[
         Path | None, typer.Option(help="Also write the figures here, one a page.")
     ] = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE:NAME", help="A function to score as a line. Repeatable."),
+    ] = None,
 ) -> None:
     """Compare runs on one HTML page: curves, groups over seeds, settings and health."""
     require_extra("report", "report", "matplotlib")
@@ -117,13 +134,15 @@ def report(
         csv and check_output("--csv", csv, ".csv"),
         pdf and check_output("--pdf", pdf, ".pdf"),
     )
-    write_report(run_dirs, output, csv, pdf)
+    write_report(run_dirs, output, csv, pdf, baseline or [])
     print("wrote", ", ".join(str(path) for path in (output, csv, pdf) if path))
 
 
 @app.command()
 def video(
     run_dir: Played,
+    overrides: EnvOverrides = None,
+    config: OwnConfig = None,
     output: Annotated[
         Path | None, typer.Option(help="An .mp4 or .gif. Default: video.mp4 in the run.")
     ] = None,
@@ -140,7 +159,8 @@ def video(
     from ..tools.evaluation import PlayRequest
     from ..tools.video import record_video
 
-    request, stdout = PlayRequest(run_dir, episodes, seed, epsilon), keep_stdout()
+    request = PlayRequest(run_dir, episodes, seed, epsilon, 0, overrides or [], config)
+    stdout = keep_stdout()
     request.read_config()
     path = check_output("--output", output or request.folder.path / "video.mp4", ".mp4", ".gif")
     film = record_video(request, path, fps)
@@ -152,15 +172,16 @@ def video(
 def export(
     run_dir: Played,
     output: Annotated[Path | None, typer.Option(help="Default: policy.onnx in the run.")] = None,
+    config: OwnConfig = None,
 ) -> None:
     """Write a run's best policy as ONNX, with its recurrent state and action mask."""
     require_extra("export", "onnx", "onnx", "onnxscript")
     from ..tools.evaluation import PlayRequest
 
-    request = PlayRequest(run_dir, 1, 0, 0)
-    config = request.read_config()
+    request = PlayRequest(run_dir, 1, 0, 0, source=config)
+    settings = request.read_config()
     path = check_output("--output", output or request.folder.path / "policy.onnx", ".onnx")
-    runner = request.load(config)
+    runner = request.load(settings)
     from ..agents.export import export_onnx
 
     with drafts(path) as (draft,):

@@ -5,6 +5,7 @@ import reprlib
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ByteSize,
@@ -14,6 +15,7 @@ from pydantic import (
     TypeAdapter,
 )
 
+from ..core.figures import MAX_NAME_LENGTH, is_name
 from ..core.import_paths import ImportPath, is_import_path
 
 
@@ -46,6 +48,18 @@ def _import_path_or(*built_in: str) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+def _function_or_dataset(value: Any) -> Any:
+    if isinstance(value, str) and value.strip():
+        return {"id": value}
+    return _import_path_or().func(value)  # pyright: ignore
+
+
+def _figure_name(text: str) -> str:
+    if not is_name(name := text.removeprefix("info/")):
+        raise ValueError(f"should be a name from info, of up to {MAX_NAME_LENGTH} characters")
+    return name
+
+
 _SHORTEST_FORM = PlainSerializer(lambda path: vars(path) if path.kwargs else path.id)
 
 ImportPathField = Annotated[ImportPath, _import_path_or()]
@@ -59,6 +73,8 @@ CoreName = Annotated[ImportPath, _import_path_or(*_CORES), _SHORTEST_FORM, Field
 OptimizerName = Annotated[
     ImportPath, _import_path_or(*_OPTIMIZERS), _SHORTEST_FORM, Field(examples=_OPTIMIZERS)
 ]
+Demonstrations = Annotated[ImportPath, BeforeValidator(_function_or_dataset), _SHORTEST_FORM]
+FigureName = Annotated[str, AfterValidator(_figure_name)]
 Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(whole)]
 Positive = Annotated[Count, Field(ge=1)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]

@@ -34,11 +34,13 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml
 RUN_CONFIG, RUN_MARKER = "config.yaml", "run.json"
 _FIELDS = schema_fields()
 _SECTIONS = {key for key, field in _FIELDS.items() if is_section(field)}
-FREE_KEYS = tuple(f"{owner}.kwargs." for owner in ("env", *AGENT_PARTS))
+_MAPPINGS = ("env.kwargs", "env.metrics", "evaluation.env")  # whose entries can be set one by one
+_PARTS = (*AGENT_PARTS, "start.demonstrations")
+FREE_KEYS = (*(f"{key}." for key in _MAPPINGS), *(f"{owner}.kwargs." for owner in _PARTS))
 # The others are needed before the algorithm is imported, or are no business of it.
 _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
 _SIMILAR = 0.8  # by difflib's ratio: about one wrong letter in five
-_NAMING_KEYS = ("env.id", "env.wrappers", *AGENT_PARTS)
+_NAMING_KEYS = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers", *_PARTS)
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
@@ -74,7 +76,7 @@ def _overridden(settings: dict[str, Any], overrides: Overrides) -> Config:
     pairs = list(_read_overrides(overrides))
     for place, (key, value) in enumerate(pairs):
         _override(settings, key, value)
-        if key in AGENT_PARTS and isinstance(value, str):  # its arguments may have come first
+        if key in _PARTS and isinstance(value, str):  # its arguments may have come first
             for argument in [one for one in pairs[:place] if one[0].startswith(f"{key}.kwargs.")]:
                 _override(settings, *argument)
     config = _validate(settings)
@@ -82,10 +84,28 @@ def _overridden(settings: dict[str, Any], overrides: Overrides) -> Config:
     return config
 
 
+def config_for_playing(config: Config, overrides: Overrides) -> Config:
+    """The config whose `env` is this one's evaluation environment, with `overrides` on top."""
+    pairs = list(_read_overrides(overrides))
+    for key in [key for key, _ in pairs if key.partition(".")[0] not in ("env", "evaluation")]:
+        raise ConfigError(f"{key}: a trained policy takes only keys of env and evaluation")
+    for section in ("evaluation", "env"):
+        if own := [pair for pair in pairs if pair[0].partition(".")[0] == section]:
+            settings = dict(flatten_keys(_plain(config.model_dump())))
+            for key, value in own:
+                _override(settings, key, value)
+            config = _validate(settings)
+        evaluation = config.evaluation.model_copy(update={"env": {}})
+        config = config.model_copy(update={"env": config.evaluation_env, "evaluation": evaluation})
+    return config
+
+
 def with_defaults(config: Config, defaults: AlgorithmDefaults) -> Config:
     """The config with its algorithm's defaults in place of ours, where it sets no value itself."""
     try:
         settings = _settings(defaults.settings)
+        if "evaluation.env" in settings:
+            raise ConfigError("evaluation.env: the environment is the user's to choose")
         for key in [key for key in settings if not key.startswith(_DEFAULT_SECTIONS)]:
             raise ConfigError(f"{key}: only {'*, '.join(_DEFAULT_SECTIONS)}* can have defaults")
     except ConfigError as error:
@@ -231,10 +251,13 @@ def _settings(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     if key.startswith(FREE_KEYS):
-        _set_kwarg(settings, key, value)
+        _set_entry(settings, key, value)
     elif key.endswith(".id") and (owner := key.removesuffix(".id")) in AGENT_PARTS:
         before = settings.get(owner)
         settings[owner] = (before if isinstance(before, dict) else {}) | {"id": value}
+    elif key == "evaluation.env" and isinstance(value, dict):  # merged, as a section is
+        for inner, inner_value in sorted(value.items(), key=lambda item: "." in str(item[0])):
+            _set_entry(settings, f"{key}.{inner}", inner_value)
     elif key not in _FIELDS:
         raise ConfigError(f"{key}: unknown key.{_suggest_key(key)}")
     elif key in _SECTIONS and value is None:
@@ -252,14 +275,15 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
         settings[key] = value
 
 
-def _set_kwarg(settings: dict[str, Any], key: str, value: Any) -> None:
-    owner, _, rest = key.partition(".kwargs.")
+def _set_entry(settings: dict[str, Any], key: str, value: Any) -> None:
+    """Sets one entry of a mapping, or one argument of a part."""
+    owner = next(one for one in (*_MAPPINGS, *_PARTS) if key.startswith(f"{one}."))
     if owner == "algorithm":
         settings.setdefault(owner, _FIELDS[owner].default)
-    if isinstance(settings.get(owner), str):
+    if owner in _PARTS and isinstance(settings.get(owner), str):
         settings[owner] = {"id": settings[owner]}
-    top = ["env.kwargs"] if owner == "env" else [owner, "kwargs"]
-    *parents, name = [*top, *rest.split(".")]
+    rest = key.removeprefix(f"{owner}.")
+    *parents, name = [owner, *([rest] if owner == "env.metrics" else rest.split("."))]
     holder = settings
     for parent in parents:
         inner = holder.get(parent, {})
@@ -267,7 +291,8 @@ def _set_kwarg(settings: dict[str, Any], key: str, value: Any) -> None:
             raise ConfigError(f"{key}: {parent} holds no keys")
         holder[parent] = dict(inner)  # a copy, as a YAML alias may share it
         holder = holder[parent]
-    if value is None and owner != "algorithm":  # whose options know whether they can be null
+    # An algorithm's options know whether they can be null, and evaluation's null hides a value.
+    if value is None and owner != "algorithm" and parents != ["evaluation.env"]:
         holder.pop(name, None)
     else:
         holder[name] = value

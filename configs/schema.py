@@ -6,10 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
+    ValidationError,
     ValidationInfo,
     model_validator,
 )
 
+from ..core.errors import suggest
+from ..core.figures import MAX_NAMES
 from ..core.import_paths import ImportPath
 from ..core.spec import MASK_CHOICES
 from .cluster import ClusterConfig
@@ -18,13 +21,16 @@ from .fields import (
     Bytes,
     CoreName,
     Count,
+    Demonstrations,
     Device,
+    FigureName,
     Fraction,
     ImportPathField,
     Number,
     OptimizerName,
     Positive,
     Section,
+    explain,
 )
 
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
@@ -51,6 +57,10 @@ FORMER_DEFAULTS: dict[str, Any] = {
 }
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
+_EVALUATION_ENV_KEYS = (
+    *("id", "kwargs", "wrappers", "fields", "mask", "max_episode_steps"),
+    *("native", "metrics", "sticky_actions"),
+)
 
 
 def _built_in(name: str) -> Any:
@@ -78,7 +88,13 @@ class EnvConfig(Section):
     """Use the environment's own vector implementation where it has one. For Atari, that is also
     what preprocesses the frames."""
     frame_stack: Annotated[Positive, Field(le=64)] | None = None
-    """Frames of each image that the network sees at once. `null` is 4 for Atari, and else 1."""
+    """Frames of each image that the network sees at once, or whole observations if there is no
+    image. `null` is 4 for Atari, and else 1."""
+    metrics: Annotated[
+        dict[FigureName, Literal["last", "sum", "mean"]], Field(max_length=MAX_NAMES // 2)
+    ] = Field(default={})
+    """How [a number in `info`](metrics.md#figures-from-info) becomes an episode's figure: `sum` or
+    `mean` over the steps. All others count with their `last` value."""
     sticky_actions: bool | None = None
     """Whether each frame repeats the action before with probability 0.25 (Atari). `null`
     follows the id: `ALE/…-v5` has them."""
@@ -285,7 +301,11 @@ class LearnerConfig(Section):
     lr: Annotated[Number, Field(ge=0)] = 6e-4
     """The learning rate."""
     lr_decay_updates: Annotated[Positive, Field(le=2**24)] | None = None
-    """Updates over which the rate falls linearly to `lr_final`. `null` keeps it constant."""
+    """Updates over which the rate falls to `lr_final`. `null` keeps it constant."""
+    lr_schedule: Literal["linear", "cosine"] = "linear"
+    """The shape of that fall: `linear`, or `cosine` for half a wave."""
+    lr_warmup_updates: Annotated[Count, Field(ge=0, le=2**24)] = 0
+    """Updates over which the rate rises linearly from 0 to `lr`, before any fall begins."""
     lr_final: Annotated[Number, Field(ge=0)] = 1e-5
     """The learning rate after its decay."""
     adam_eps: Annotated[Number, Field(gt=0)] = 1e-8
@@ -330,6 +350,31 @@ class EvaluationConfig(Section):
     plays them whole."""
     max_steps: Positive = 10_000
     """Where an episode is cut in an environment that has no time limit."""
+    env: dict[str, Any] = Field(default={})
+    """Keys of `env` that differ [for evaluation](projects.md#an-environment-for-evaluation), such
+    as `{wrappers: []}`. Its `kwargs` and `metrics` are merged by key."""
+    metric: FigureName | None = None
+    """[A figure from `info`](projects.md#choosing-the-best-policy), such as `is_success`, that
+    chooses the best policy. `null` is the return."""
+    lower_is_better: bool = False
+    """For that figure, if it is a cost."""
+
+
+class StartConfig(Section):
+    weights: Annotated[str, Field(min_length=1)] | None = None
+    """A run folder or a policy file, [to start from its weights](projects.md#warm-start)."""
+    demonstrations: Demonstrations | None = None
+    """[Episodes to learn from](projects.md#demonstrations): `my_module:teacher`, a function from an
+    observation to an action, or the id or the folder of a Minari dataset."""
+    episodes: Annotated[Positive, Field(le=1_000_000)] | None = None
+    """How many of them. `null` is 20 of a function, and all of a dataset."""
+    share: Annotated[Number, Field(gt=0, lt=1)] = 0.25
+    """Of each batch, that is drawn from the demonstrations."""
+    imitation: Annotated[Number, Field(ge=0)] = 1.0
+    """The first weight of a loss that makes the policy prefer the demonstrated actions. With 0, it
+    learns from their rewards alone."""
+    imitation_updates: Positive = 2000
+    """Updates over which that weight falls to 0, so that the agent can outgrow its teacher."""
 
 
 class CheckpointConfig(Section):
@@ -342,6 +387,9 @@ class CheckpointConfig(Section):
     if_lost: Literal["refuse", "use_policy"] = "refuse"
     """If the run has had a checkpoint and none is whole: `refuse` to go on, or `use_policy`, which
     [goes on from the newest policy file](recovery.md#a-lost-checkpoint)."""
+    policy_every: Positive | None = None
+    """Environment steps between the policy files that are kept in `policies/`. `null` keeps only
+    the best and the last."""
 
 
 class StopConfig(Section):
@@ -351,6 +399,8 @@ class StopConfig(Section):
     """Stop after this long, counted from when the roles are ready."""
     eval_return: Number | None = None
     """Stop when an evaluation reaches this mean return, and fresh episodes confirm it."""
+    eval_metric: Number | None = None
+    """The same for the mean of `evaluation.metric`."""
 
 
 class Config(Section):
@@ -368,6 +418,7 @@ class Config(Section):
     replay: ReplayConfig = ReplayConfig()
     learner: LearnerConfig = LearnerConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    start: StartConfig = StartConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     stop: StopConfig = StopConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -375,9 +426,36 @@ class Config(Section):
     @property
     def import_paths(self) -> list[tuple[str, ImportPath]]:
         """All that is imported by name, each with its key."""
-        found = [("env.wrappers", one) for one in self.env.wrappers]
-        found += [("env.id", ImportPath(self.env.id))] * (":" in self.env.id)
+        found = []
+        for key, env in (("env", self.env), ("evaluation.env", self.evaluation_env)):
+            found += [(f"{key}.wrappers", one) for one in env.wrappers]
+            found += [(f"{key}.id", ImportPath(env.id))] * (":" in env.id)
         return found + self.agent_import_paths
+
+    @property
+    def evaluation_env(self) -> EnvConfig:
+        """The environment on which scores are made: `evaluation.env` laid over `env`."""
+        if not (own := self.evaluation.env):
+            return self.env
+        settings = self.env.model_dump()
+        for name, value in own.items():
+            merges = name in ("kwargs", "metrics") and isinstance(value, dict)
+            settings[name] = settings[name] | value if merges else value
+        return EnvConfig.model_validate(
+            {name: one for name, one in settings.items() if one is not None or name == "mask"}
+        )
+
+    @property
+    def figure_names(self) -> list[str]:
+        """The figures from `info` that it names."""
+        named = [self.evaluation.metric, *self.env.metrics, *self.evaluation_env.metrics]
+        return list(dict.fromkeys(filter(None, named)))[:MAX_NAMES]
+
+    @property
+    def demonstrated_items(self) -> int:
+        """How many items of each learner's part of a batch are demonstrations."""
+        part = self.learner.batch_size // self.learner.count
+        return max(1, round(self.start.share * part)) if self.start.demonstrations else 0
 
     @property
     def agent_import_paths(self) -> list[tuple[str, ImportPath]]:
@@ -416,6 +494,25 @@ class Config(Section):
         return self.model_copy(update={"actors": actors, "evaluation": evaluation})
 
     @model_validator(mode="after")
+    def _evaluation_env_is_valid(self) -> Self:
+        for name in [name for name in self.evaluation.env if name not in _EVALUATION_ENV_KEYS]:
+            raise ValueError(
+                f"evaluation.env.{name}: is no key that may differ for evaluation."
+                f"{suggest(name, _EVALUATION_ENV_KEYS)} "
+                f"Those are {', '.join(_EVALUATION_ENV_KEYS)}."
+            )
+        try:
+            differs = self.evaluation_env != self.env
+        except ValidationError as error:
+            problems = [(".".join(map(str, one["loc"])), one) for one in error.errors()]
+            raise ValueError(
+                "\n".join(explain(f"evaluation.env.{key}", one) for key, one in problems)
+            ) from None
+        if differs and self.env.single_copy:
+            raise ValueError("evaluation.env: with env.single_copy, there is no second environment")
+        return self
+
+    @model_validator(mode="after")
     def _keys_agree(self, info: ValidationInfo) -> Self:
         if not (self.algorithm.built_in or info.context):
             return self  # until the user's class has added its defaults
@@ -443,6 +540,17 @@ class Config(Section):
                 f"learner.batch_size ({batch}) should be a multiple of learner.count "
                 f"({self.learner.count}), with an item for each of replay.shards in each part"
             )
+        elif batch // self.learner.count - self.demonstrated_items < replay.shards:
+            problems.append(
+                f"start.share ({self.start.share}) leaves replay nothing of learner.batch_size "
+                f"({batch})"
+            )
+        if self.learner.lr_schedule != "linear" and not self.learner.lr_decay_updates:
+            problems.append("learner.lr_schedule: also needs learner.lr_decay_updates")
+        if self.stop.eval_metric is not None and not self.evaluation.metric:
+            problems.append("stop.eval_metric: also needs evaluation.metric, the figure's name")
+        if self.evaluation.lower_is_better and not self.evaluation.metric:
+            problems.append("evaluation.lower_is_better: also needs evaluation.metric")
         if replay.capacity < batch:
             problems.append(
                 f"replay.capacity ({replay.capacity} steps) is too small for one batch, "

@@ -10,6 +10,7 @@ from .schema import AGENT_PARTS, COMPOUND_DEFAULTS, Config, is_section, schema_f
 from .yaml_text import flow_yaml
 
 _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+_ALSO_TEXT = ("replay.max_bytes", "start.demonstrations")
 _WIDTH = 100
 
 
@@ -69,7 +70,7 @@ def json_schema(options: type[Options] = Options) -> dict[str, Any]:
                 properties[name] = section(inner, f"{key}.")
             else:
                 forms = [plain(one) for one in given.get("anyOf", [given])]
-                forms += [{"type": "null"}, *[{"type": "string"}] * (key == "replay.max_bytes")]
+                forms += [{"type": "null"}, *[{"type": "string"}] * (key in _ALSO_TEXT)]
                 properties[name] = {"description": field.description, "anyOf": forms}
                 if key in AGENT_PARTS:
                     properties[f"{name}.id"] = {"type": "string"}

@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from typing import Any
 
+from ..configs.goals import GOALS, goal_reached
 from ..configs.schema import Config
 from ..protocol import messages as wire
 from ..protocol.codec import ProtocolError
@@ -18,6 +19,7 @@ from ..protocol.membership import ASK_AGAIN_SECONDS
 from ..protocol.messages import Message, Phase, Role
 from ..protocol.sockets import Request, Server, unexpected
 from ..tracking.metrics import Row
+from ..tracking.origin import DEMONSTRATIONS, WEIGHTS
 from ..tracking.results import Results
 from ..tracking.summary import Summary
 from .agreement import Agreement
@@ -83,7 +85,9 @@ class Coordinator:
         self._resumed = bool(stored)
         if stored:
             self._continue(stored)
-        self.meter = Meter(self.roster, self.seconds, facts.spec.frames_per_step)
+        self.meter = Meter(
+            self.roster, self.seconds, facts.spec.frames_per_step, config.figure_names
+        )
         self.progress: Row = self.meter.read(self.seconds)
         results.note_process("coordinator", 0, os.getpid())
 
@@ -151,7 +155,7 @@ class Coordinator:
 
     def interrupt(self) -> None:
         self._interrupted_at = self._interrupted_at or time.monotonic()
-        self._stop("interrupted")
+        self.stop("interrupted")
 
     def dismiss(self) -> None:
         """Ends the run now, with no last evaluation."""
@@ -187,10 +191,9 @@ class Coordinator:
         self._earlier_seconds = stored["seconds"]
         for member in self.roster.members.values():
             self.results.note_process(member.role, member.index, member.pid)
-        goal, best = self.config.stop.eval_return, self.results.best_return
-        reached = goal is not None and best is not None and best >= goal
-        confirmed = reached and stored["stop_reason"] == "eval_return"
-        if reason := "eval_return" if confirmed else self._spent():
+        best, metric = self.results.best_return, self.results.best_metric
+        confirmed = best is not None and stored["stop_reason"] in GOALS
+        if reason := (confirmed and goal_reached(self.config, best or 0, metric)) or self._spent():
             self.stop_reason, self.phase = reason, "stopping"
             if not (stored["handed_over"] and self.results.recall_final_weights()):
                 return
@@ -236,8 +239,9 @@ class Coordinator:
             case wire.Score():
                 self.roster.mark_alive(message.incarnation)
                 self.results.add_score(message, self.seconds)
-                if message.confirmed:
-                    self._stop("eval_return")
+                scores = message.mean_return, self.results.metric_of(message)
+                if message.confirmed and (reason := goal_reached(self.config, *scores)):
+                    self.stop(reason)
                 return wire.Done()
             case wire.GetWeights():
                 weights = self.results.final_weights
@@ -294,6 +298,7 @@ class Coordinator:
             self.results.note_process(member.role, member.index, member.pid)
         earlier = self.roster.starts[f"{member.role}-{member.index}"] - 1
         restores = (member.role, member.index) == ("learner", 0)
+        origin = {kind: archive.arrays for kind, archive in self.results.origin.items()}
         return wire.Welcome(
             run_id=self.results.run_id,
             index=member.index,
@@ -303,6 +308,8 @@ class Coordinator:
             resumed=self._resumed,
             had_checkpoint=self._had_checkpoint(),
             policy=self.results.newest_weights if restores else None,
+            start_weights=origin.get(WEIGHTS) if restores else None,
+            demonstrations=origin.get(DEMONSTRATIONS) if member.role == "learner" else None,
             facts=self._facts,
             stop=self.config.stop.model_dump(),
         )
@@ -359,7 +366,8 @@ class Coordinator:
         else:
             self._stopped_at = self._stopped_at or self._phase_at
 
-    def _stop(self, reason: str) -> None:
+    def stop(self, reason: str) -> None:
+        """Ends the run in order. Only the first reason counts."""
         if self.stop_reason is None:
             self.stop_reason = reason
             self._enter("stopping" if self.phase == "running" else "ended")
@@ -384,7 +392,7 @@ class Coordinator:
 
     def _watch(self) -> None:
         if reason := self._spent():
-            self._stop(reason)
+            self.stop(reason)
         elif self.seconds >= self.progress["seconds"] + METRICS_SECONDS:
             self.progress = self.meter.read(self.seconds)
             self._save_state()  # first, so that no restart can take the curves back

@@ -1,7 +1,10 @@
 """Rates and means from the roles' running totals."""
 
+from collections.abc import Iterable, Iterator
+
+from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames
 from ..protocol.messages import METRIC_COUNT, METRIC_SUM, Role
-from ..tracking.metrics import ALGORITHM_PREFIX, Row
+from ..tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX, Row
 from .roster import Roster
 
 _WORK = {
@@ -22,7 +25,10 @@ _REPLAY_COUNTERS = (
 class Meter:
     """Makes the progress lines. Each reading covers the time since the one before."""
 
-    def __init__(self, roster: Roster, seconds: float, frames_per_step: int = 1) -> None:
+    def __init__(
+        self, roster: Roster, seconds: float, frames_per_step: int = 1, wanted: Iterable[str] = ()
+    ) -> None:
+        self._figure_names = FigureNames(wanted)
         self.rates: dict[str, float] = {}  # by incarnation: its role's work per second
         self._roster, self._seconds, self._frames_per_step = roster, seconds, frames_per_step
         self._totals: dict[tuple[Role, str], float] = {}
@@ -66,20 +72,22 @@ class Meter:
             row["sample_age"] = roster.current("replay", "sample_age")
         if collected := roster.total("replay", "collected_steps"):
             row["replay_ratio"] = roster.total("replay", "trained_steps") / collected
-        row |= self._algorithm_metrics()
+        for name, mean in self._means("learner", METRIC_SUM, METRIC_COUNT):
+            row[ALGORITHM_PREFIX + name] = mean
+        for name, mean in self._means("actor", FIGURE_SUM, FIGURE_COUNT):
+            if self._figure_names.admits(name):
+                row[INFO_PREFIX + name] = mean
         self._has_read = True
         return row | {name: int(roster.total("replay", name)) for name in _REPLAY_COUNTERS}
 
-    def _algorithm_metrics(self) -> Row:
-        """The mean of each over the updates that gave it."""
-        means = {}
-        for key in sorted(self._roster.counter_names("learner")):
-            if key.startswith(METRIC_COUNT):
-                name = key.removeprefix(METRIC_COUNT)
-                count, total = self._gain("learner", key), self._gain("learner", METRIC_SUM + name)
+    def _means(self, role: Role, sums: str, counts: str) -> Iterator[tuple[str, float]]:
+        """Each name's mean over the updates or episodes that gave it, from counters by prefix."""
+        for key in sorted(self._roster.counter_names(role)):
+            if key.startswith(counts):
+                name = key.removeprefix(counts)
+                count, total = self._gain(role, key), self._gain(role, sums + name)
                 if count > 0:
-                    means[ALGORITHM_PREFIX + name] = total / count
-        return means
+                    yield name, total / count
 
     def _gain(self, role: Role, counter: str) -> float:
         """A counter's growth since the reading before. The first reading only sets the start."""

@@ -23,6 +23,7 @@ class AlgorithmFacts:
     state_shape: tuple[int, ...] | None  # of one player's recurrent state, if there is one
     outputs: dict[str, Column]  # the network's, if first priorities are computed from them
     extras: dict[str, Column]  # stored with each action
+    weights: dict[str, tuple[int, ...]] = field(default_factory=dict)  # their shapes, for acting
     acting_parameters: int = 0
     trained_parameters: int = 0
     activations: int = 0  # float32 values that an update holds for one row

@@ -32,6 +32,7 @@ RETURN = "return"
 DISCOUNT = "discount"
 STATE = "state"
 TERMINATED = "terminated"
+IMITATION = "imitation"  # the weight that the learner gives a demonstration's actions
 
 # Further columns from which first priorities are computed. The last two are prefixes.
 NEXT_MASK = "next_action_mask"

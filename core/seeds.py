@@ -4,6 +4,7 @@ Environment seeds are consecutive within a range for each purpose. So no two env
 all fit an int32, and the small seeds that people give to `qtroupe eval` are never seen in a run.
 """
 
+import contextlib
 import importlib.machinery
 import itertools
 import random
@@ -60,6 +61,19 @@ def seed_global_generators(seed: int) -> None:
         sys.meta_path.insert(0, seeder)
 
 
+@contextlib.contextmanager
+def seeded_for_now(seed: int) -> Iterator[None]:
+    """Seeds `random` and NumPy within a block, for user code that runs in the caller's process."""
+    states = random.getstate(), np.random.get_state()  # noqa: NPY002
+    random.seed(seed)
+    np.random.seed(seed % 2**32)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+
+
 class _TorchSeeder:
     """An import hook that seeds torch as soon as something imports it."""
 
@@ -92,6 +106,11 @@ def training_seed(seed: int, lease: int, envs: int) -> int:
 def later_training_seeds(seed: int, lease: int) -> Iterator[int]:
     """Seeds with which an actor takes its environment back after each evaluation."""
     return itertools.count(4 * _RANGE + int(generator(seed, "later", lease).integers(_RANGE)))
+
+
+def teaching_seed(seed: int) -> int:
+    """The first seed of the episodes that a teacher demonstrates."""
+    return 5 * _RANGE + int(generator(seed, "teaching").integers(_RANGE))
 
 
 def evaluation_seed(seed: int) -> int:

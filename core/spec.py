@@ -38,7 +38,7 @@ class Leaf:
     dtype: str
     starts: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
-    stack: int = 1  # frames of an image that the network sees at once
+    stack: int = 1  # frames that the network sees at once
 
     @property
     def seen_shape(self) -> tuple[int, ...]:
@@ -247,15 +247,20 @@ class EnvSpec:
             return listed
         return read_flags(self.mask_name, mask, shape)
 
-    def mask_for(self, observation: Any, given: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
-        """The mask under which a trained agent acts: what its user gives, or the observation's."""
+    def mask_for(
+        self, observation: Any, given: Any, batch: tuple[int, ...] = (), finals: bool = False
+    ) -> np.ndarray:
+        """The mask under which a trained agent acts: what its user gives, or the observation's.
+
+        With `finals`, a row may be an episode's final observation, and so allow no action.
+        """
         if given is None and self.mask_source == "observation":
             given = reduce(operator.getitem, self.mask_key, observation)
         if given is None and (self.mask_source == "method" or self.mask_key != (MASK,)):
             advice = f"this agent was trained with {self.mask_name}, so give that as {MASK}"
             warnings.warn(advice, stacklevel=3)  # it may be left out where all are legal
         mask = self.read_mask(given, batch, own=not batch)
-        if not mask.any(-1).all():
+        if not (finals or mask.any(-1).all()):
             raise BadValueError(f"{MASK} allows no action")
         return mask
 

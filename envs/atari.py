@@ -10,7 +10,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec, Leaf
-from .batched import Options, Seeds, Step, blame_environment, per_env_seeds
+from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, per_env_seeds
 from .registry import find_registration
 
 FRAME_STACK = 4
@@ -76,7 +76,7 @@ def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
     return arguments | {"stack_num": 1, "reward_clipping": False}
 
 
-class AtariEnvs:
+class AtariEnvs(BatchedEnvs):
     """Atari games as `BatchedEnvs`, with single frames and the games' own unclipped rewards.
 
     An episode is a whole game. A vector always steps all of its games, so where some will be left
@@ -143,7 +143,7 @@ class AtariEnvs:
         return Step(envs, observation, reward[:, None].astype(np.float64), first, last, terminated)
 
 
-class EpisodicLife:
+class EpisodicLife(BatchedEnvs):
     """Wraps `AtariEnvs` so that each life is an episode (`env.life_loss=terminal`).
 
     The frame at which a life is lost is shown twice: as the final row of one episode, and in the

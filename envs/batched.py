@@ -11,6 +11,7 @@ import numpy as np
 
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import Arrays
+from ..core.figures import Figures
 from ..core.spec import MASK, WAY_OUT, EnvSpec, check_finite
 from ..core.trees import Tree
 from ..core.user_code import OwnDirectory
@@ -89,6 +90,13 @@ class BatchedEnvs(Protocol):
         An environment that is left out is of no more interest until the next `reset`.
         """
         ...
+
+    def figures(self, envs: list[int]) -> list[Figures]:
+        """The figures from `info` of these environments' episodes, up to the last `Step`."""
+        return [{} for _ in envs]
+
+    def set_progress(self, env_steps: int) -> None:
+        """Tells the run's steps to the environments and wrappers that have such a method."""
 
     def close(self) -> None: ...
 

@@ -8,25 +8,35 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ..core.experience import Arrays
+from ..core.figures import Figures
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows
 from ..core.user_code import OwnDirectory
-from .batched import Options, Seeds, Step, blame_environment, check_step, per_env_seeds
+from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, per_env_seeds
+from .curriculum import progress_listeners
 from .masks import MASK_NAMES, late_mask, row_of, vector_method
+from .tallies import Rules, VectorTally
 
 
 def autoreset_mode(env: VectorEnv) -> AutoresetMode:
     return AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
-class NativeEnvs:
+class NativeEnvs(BatchedEnvs):
     """A Gymnasium `VectorEnv` as `BatchedEnvs`.
 
     In same-step autoreset mode, one step of the vector may give two `Step`s: first the final
     observations, and at the next call the rest.
     """
 
-    def __init__(self, env_id: str, env: VectorEnv, spec: EnvSpec, time_limit: int | None) -> None:
+    def __init__(
+        self,
+        env_id: str,
+        env: VectorEnv,
+        spec: EnvSpec,
+        time_limit: int | None,
+        rules: Rules | None = None,
+    ) -> None:
         self.count = env.num_envs
         self.time_limit = time_limit
         self._id, self._env, self._spec = env_id, env, spec
@@ -35,6 +45,10 @@ class NativeEnvs:
         self._none = np.zeros(self.count, bool)
         self._ended = self._none
         self._next_step: Step | None = None
+        self._tally, self._listeners = (
+            VectorTally(rules or {}, self.count),
+            progress_listeners([env]),
+        )
         self._masks: np.ndarray | None = None
         self._key = str(spec.mask_key[0])
         self._ask = vector_method(env, self._key) if spec.mask_source == "method" else None
@@ -43,6 +57,7 @@ class NativeEnvs:
         """Resets all environments. A vector takes one seed for all, so only the first counts."""
         seeds, each = per_env_seeds(seed, options, self.count)
         self._ended, self._next_step = self._none, None
+        self._tally.restart()
         with blame_environment(self._id):
             raw, info = self._env.reset(seed=seeds[0], options=each[0])
             observation = self._read(raw, info, self._none)
@@ -65,6 +80,7 @@ class NativeEnvs:
             terminated = np.array(terminated, bool)
             last = terminated | np.asarray(truncated, bool)
             observation = self._read(raw, info, self._none if self._same_step else last)
+            self._tally.add(info, self._ended, last, self._same_step)
             if not self._same_step:
                 first, self._ended = self._ended, last
                 reward[first] = 0
@@ -81,6 +97,14 @@ class NativeEnvs:
             final = self._read_final(info, ended)
             step = Step(ended, final, reward[last], self._none[last], last[last], terminated[last])
             return check_step(step, self._spec)
+
+    def figures(self, envs: list[int]) -> list[Figures]:
+        return list(map(self._tally.figures, envs))
+
+    def set_progress(self, env_steps: int) -> None:
+        with blame_environment(self._id):
+            for listener in self._listeners:
+                listener(env_steps)
 
     def close(self) -> None:
         with OwnDirectory(self._id):

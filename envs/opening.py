@@ -49,6 +49,8 @@ def probe_env(
     config = copy_config(config, 0)
     if config.library != "gymnasium":
         _refuse_atari_settings(config)
+        if team.card_beliefs and (config.frame_stack or 1) > 1:
+            raise ConfigError("env.frame_stack: team.card_beliefs reads one observation, no stack")
         return _with_frame_stack(probe_game(config, team, seed), config.frame_stack or 1)
     refuse_team_settings(team)
     with blame_environment(config.id):
@@ -82,12 +84,10 @@ def _refuse_atari_settings(config: EnvConfig) -> None:
 
 
 def _with_frame_stack(spec: EnvSpec, frames: int) -> EnvSpec:
-    """The spec in which the network sees this many frames of each image."""
-    if frames > 1 and all(leaf.height_axis is None for leaf in spec.leaves):
-        raise ConfigError("env.frame_stack: the observation has no image to stack")
+    """The spec in which the network sees this many frames of each image, or else of everything."""
+    stacked = [leaf for leaf in spec.leaves if leaf.height_axis is not None] or spec.game_leaves
     leaves = [
-        leaf if leaf.height_axis is None else dataclasses.replace(leaf, stack=frames)
-        for leaf in spec.leaves
+        dataclasses.replace(leaf, stack=frames) if leaf in stacked else leaf for leaf in spec.leaves
     ]
     return dataclasses.replace(spec, leaves=tuple(leaves))
 
@@ -129,7 +129,7 @@ def open_envs(
         buffers = min(2, count // used)
         options = {"mask": mask, "timeout": timeout, "global_seed": seed, "pin": False}
         pool = build_afresh(lambda: EnvPool(makers, workers=used, buffers=buffers, **options))
-        return PooledEnvs(config.id, pool, spec)
+        return PooledEnvs(config.id, pool, spec, config.metrics)
 
     with blame_environment(config.id):
         if spec.team:
@@ -137,7 +137,7 @@ def open_envs(
             games = (
                 pooled(make_game, joint)
                 if workers
-                else SerialEnvs(config.id, make_all(make_game, copies), joint)
+                else SerialEnvs(config.id, make_all(make_game, copies), joint, rules=config.metrics)
             )
             return TeamEnvs(config, games, spec, scoring)
         registration = find_registration(config.id)
@@ -164,7 +164,7 @@ def open_envs(
                     raise
                 _log.info("stepping environments one by one: %s", error)
         envs = make_all(lambda one: _make(one, registration), copies)
-        return SerialEnvs(config.id, envs, spec, mask)
+        return SerialEnvs(config.id, envs, spec, mask, config.metrics)
 
 
 def _open_atari(
@@ -199,7 +199,7 @@ def _open_native(
             raise ConfigError(f"env.id: the vector form of {config.id} does not reset by itself")
         on_failure.pop_all()
     limit = _arguments(config).get("max_episode_steps", registration.max_episode_steps)
-    return NativeEnvs(config.id, env, spec, limit)
+    return NativeEnvs(config.id, env, spec, limit, config.metrics)
 
 
 def _gives_mask(env: VectorEnv, spec: EnvSpec) -> bool:

@@ -1,7 +1,7 @@
 """Ordering three products that arrive after 1, 2 and 3 days: `qtroupe train inventory.yaml`.
 
 Demand that finds no stock is lost. Rewards are costs, and an episode is cut after 60 days.
-`python inventory.py` scores the base-stock rule, a tuned rule of thumb to compare with.
+`base_stock` is a tuned rule of thumb to compare with.
 """
 
 from typing import Any
@@ -77,17 +77,3 @@ def base_stock(observation: Observation, levels: tuple[int, ...] = (10, 10, 9)) 
     """Orders what brings the stock and the open orders up to these levels."""
     missing = np.array(levels) - observation["on_hand"] - observation["pipeline"].sum(-1)
     return np.clip(np.round(missing / LOT_SIZE), 0, MAX_LOTS).astype(int)
-
-
-def score_base_stock(seeds: range) -> float:
-    env, total = Inventory(), 0.0
-    for seed in seeds:
-        observation, over = env.reset(seed=seed)[0], False
-        while not over:
-            observation, reward, _, over, _ = env.step(base_stock(observation))
-            total += reward
-    return total / len(seeds)
-
-
-if __name__ == "__main__":
-    print(f"the base-stock rule earns {score_base_stock(range(100)):.1f}")

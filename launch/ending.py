@@ -12,6 +12,7 @@ from ..core.watchdog import raising_if_stuck
 from ..tracking.resumption import Resumption
 from ..tracking.run_folder import RunFolder
 from ..tracking.summary import Summary
+from .callback import Callback
 from .interrupts import Interrupts, pausing
 from .plan import Plan
 from .progress import Progress
@@ -41,10 +42,15 @@ class Ending:
     """
 
     def __init__(
-        self, plan: Plan, coordinator: Coordinator, folder: RunFolder, resumption: Resumption | None
+        self,
+        plan: Plan,
+        coordinator: Coordinator,
+        folder: RunFolder,
+        resumption: Resumption | None,
+        callback: Callback,
     ) -> None:
         self._plan, self._coordinator, self._folder = plan, coordinator, folder
-        self._resumption = resumption
+        self._resumption, self._callback = resumption, callback
 
     def see_through(
         self,
@@ -58,6 +64,7 @@ class Ending:
 
         def goes_on() -> bool:
             progress.show(coordinator)
+            self._callback.catch_up(coordinator)
             if interrupts.caught:
                 coordinator.interrupt()
             if seen_enough and seen_enough(coordinator):
@@ -82,6 +89,8 @@ class Ending:
             raise (RunError if summary else ConfigError)(coordinator.error)
         if summary.stop_reason == "interrupted" or interrupts.caught:
             raise KeyboardInterrupt
+        self._callback.catch_up(coordinator)
+        self._callback.raise_its_error()
         return summary
 
     def _score_if_nobody_has(self) -> None:

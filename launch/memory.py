@@ -137,7 +137,7 @@ def describe_memory(plan: Plan, sizes: dict[str, float]) -> str:
     if plan.layout.packed:
         worst = stored_bytes(plan, dataclasses.replace(plan.hints, compression=1))
         text += (
-            f". Images compress to {plan.hints.compression or 1:.1%}; if they ceased to, replay "
+            f". Frames compress to {plan.hints.compression or 1:.1%}; if they ceased to, replay "
             f"would grow to {format_bytes(worst)}, unless replay.max_bytes is set"
         )
     return text

@@ -6,7 +6,7 @@ from ..actors.experience.items import choose_layout
 from ..agents.networks.spec import choose_network
 from ..agents.spec import AgentSpec
 from ..configs.loading import with_defaults
-from ..configs.schema import Config
+from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
 from ..core.spec import EnvSpec, MemoryHints
@@ -37,6 +37,11 @@ class Plan:
     @property
     def spec(self) -> EnvSpec:
         return self.facts.spec
+
+    @property
+    def evaluation(self) -> tuple[EnvConfig, EnvSpec]:
+        """The environment on which scores are made."""
+        return self.config.evaluation_env, self.facts.evaluation_spec or self.spec
 
     @property
     def hints(self) -> MemoryHints:

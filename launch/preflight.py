@@ -8,12 +8,13 @@ import numpy as np
 
 from ..configs.schema import Config
 from ..core import seeds
-from ..core.errors import RunError
+from ..core.errors import ConfigError, RunError
 from ..core.experience import Arrays
 from ..core.machine import peak_memory
 from ..core.spec import MASK, EnvSpec, MemoryHints
 from ..core.watchdog import raising_if_stuck
 from ..envs.atari import plays_atari
+from ..envs.fitting import misfit
 from ..envs.opening import open_envs, probe_env
 from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
@@ -36,9 +37,10 @@ def preflight(
         seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
         with raising_if_stuck(config.cluster.timeout):
             spec = probe_env(config.env, seed, config.team, stored)
+            evaluation = _probe_evaluation(config, seed, spec)
         hints = MemoryHints(library_bytes=peak_memory() - peak, atari=plays_atari(config.env))
         algorithm = try_algorithm(spec)
-    plan = make_plan(config, RunFacts(spec, hints, algorithm))
+    plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
     if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
         return plan
     sample = _Sample(plan)
@@ -46,7 +48,20 @@ def preflight(
     with contextlib.suppress(RunError), raising_if_stuck(config.cluster.timeout):
         sample.play(seed)
     hints = replace(hints, compression=sample.compression, episode_steps=sample.episode_steps)
-    return make_plan(config, RunFacts(spec, hints, algorithm))
+    return make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
+
+
+def _probe_evaluation(config: Config, seed: int, training: EnvSpec) -> EnvSpec | None:
+    """The spec of evaluation's own environment, if it has one."""
+    if (env := config.evaluation_env) == config.env:
+        return None
+    try:
+        spec = probe_env(env, seed, config.team, training)
+    except ConfigError as error:
+        raise ConfigError(f"evaluation.env: {error}") from None
+    if problem := misfit(spec, training):
+        raise ConfigError(f"evaluation.env: its spaces do not fit those of training: {problem}")
+    return spec
 
 
 def preflight_from_spec(config: Config, spec: EnvSpec) -> Plan:

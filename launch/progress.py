@@ -42,6 +42,8 @@ def describe(coordinator: Coordinator) -> dict[str, str]:
         facts["steps"] += f", {row['frames']:,} frames"
     if results.latest_return is not None:
         facts["eval return"] = f"{results.latest_return:.4g} (best {results.best_return:.4g})"
+    if results.best_metric is not None:
+        facts[f"best {coordinator.config.evaluation.metric}"] = f"{results.best_metric:.4g}"
     return facts
 
 
@@ -66,7 +68,10 @@ def _time_left(coordinator: Coordinator) -> str:
     if stop.env_steps and row.get("env_steps"):
         estimates.append((stop.env_steps - row["env_steps"]) * row["seconds"] / row["env_steps"])
     if estimates:
-        return ("at most " if stop.eval_return is not None else "") + _duration(min(estimates))
+        early = stop.eval_return is not None or stop.eval_metric is not None
+        return "at most " * early + _duration(min(estimates))
+    if stop.eval_metric is not None:
+        return f"until {coordinator.config.evaluation.metric} reaches {stop.eval_metric:g}"
     if stop.eval_return is not None:
         return f"until a return of {stop.eval_return:g}"
     return "-" if stop.env_steps else "until Ctrl-C"

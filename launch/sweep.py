@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.changes import check_same_experiment
+from ..configs.goals import GOALS, goal_reached
 from ..configs.loading import dump_config, load_config
 from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
@@ -23,6 +24,7 @@ from ..tracking.resumption import check_checkpoint
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from .memory import run_bytes
+from .origin import Origin
 from .preflight import preflight
 from .slurm import check_not_queued
 from .user_modules import find_user_modules
@@ -65,9 +67,10 @@ class Trial:
         ending, stop = self.stored and self.stored.ending, self.config.stop
         if not ending or ending.stop_reason == "failed":
             return False
+        confirmed = ending.stop_reason in GOALS and ending.eval_return is not None
+        if confirmed and goal_reached(self.config, ending.eval_return or 0, ending.eval_metric):
+            return True
         rules = [(ending.env_steps, stop.env_steps), (ending.seconds, stop.seconds)]
-        if ending.stop_reason == "eval_return" and ending.eval_return is not None:
-            rules.append((ending.eval_return, stop.eval_return))
         return any(goal is not None and reached >= goal for reached, goal in rules)
 
 
@@ -122,6 +125,7 @@ def prepare(trials: list[Trial], inline: bool) -> float:
         if unseeded not in needs and not trial.is_finished:
             stored = trial.stored and trial.stored.spec
             plan = preflight(trial.config, imports_algorithm=True, stored=stored)
+            Origin(plan, trial.stored)
             needs[unseeded] = sum(run_bytes(plan, inline).values())
     return max(needs.values(), default=0)
 

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Literal
 
@@ -28,11 +28,13 @@ from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
 from .addresses import coordinator_endpoint, open_transport
+from .callback import Callback, OnEvaluation
 from .ending import Ending, Roles
 from .inline import InlineRoles
 from .interrupts import Interrupts
 from .logs import logging_to, timestamped_handler
 from .memory import check_fits, describe_memory, run_bytes
+from .origin import Origin
 from .plan import Plan, make_plan
 from .preflight import preflight, preflight_from_spec
 from .progress import Progress
@@ -51,11 +53,13 @@ def train(
     run_dir: RunDir | None = None,
     inline: bool = False,
     quiet: bool = False,
+    on_evaluation: OnEvaluation | None = None,
 ) -> Summary:
     """The same run as `qtroupe train`. Works from a notebook, and from a script with no main guard.
 
     config: a preset's name, the path of a YAML file, or the same keys as a mapping.
     overrides: `["learner.lr=1e-3"]` or `{"learner.lr": 1e-3}`.
+    on_evaluation: gets each evaluation's line of `metrics.jsonl`, and stops the run with True.
 
     Raises ConfigError for bad input and RunError if the run fails. After Ctrl-C it saves the run
     and then raises KeyboardInterrupt.
@@ -65,16 +69,21 @@ def train(
     if folder:
         folder.check_unused()
     mode = "inline" if inline else "processes"
-    return _Session(loaded, mode, quiet).run(folder or run_name(config, loaded))
+    return _Session(loaded, mode, quiet, on_evaluation).run(folder or run_name(config, loaded))
 
 
 def resume(
-    run_dir: RunDir, overrides: Overrides = (), *, inline: bool = False, quiet: bool = False
+    run_dir: RunDir,
+    overrides: Overrides = (),
+    *,
+    inline: bool = False,
+    quiet: bool = False,
+    on_evaluation: OnEvaluation | None = None,
 ) -> Summary:
     """The same as `qtroupe resume`: goes on with a run. Returns and raises as `train` does."""
     stored = StoredRun(RunFolder(Path(run_dir)))
     config = stored.config.requested(overrides)
-    return _Session(config, "inline" if inline else "processes", quiet).run(stored)
+    return _Session(config, "inline" if inline else "processes", quiet, on_evaluation).run(stored)
 
 
 def carry_on(config: Config, folder: RunFolder, inline: bool) -> Summary:
@@ -94,7 +103,7 @@ def watch(
     config: Config, facts: RunFacts, run_dir: Path, seen_enough: Callable[[Coordinator], bool]
 ) -> None:
     """A run for the sake of its roles' counters, which ends with no evaluation."""
-    _Session(config, "processes", True, seen_enough, facts).run(RunFolder(run_dir))
+    _Session(config, "processes", True, None, seen_enough, facts).run(RunFolder(run_dir))
 
 
 def run_name(source: Source, config: Config) -> str:
@@ -127,6 +136,7 @@ class _Session:
         config: Config,
         mode: Mode,
         quiet: bool,
+        on_evaluation: OnEvaluation | None = None,
         seen_enough: Callable[[Coordinator], bool] | None = None,
         facts: RunFacts | None = None,
     ) -> None:
@@ -135,7 +145,7 @@ class _Session:
                 raise ConfigError(only_inline(key, part.id))
         self._config, self._mode, self._seen_enough = config, mode, seen_enough
         self._facts = facts  # if the caller has made the preflight already
-        self._progress = Progress(quiet)
+        self._progress, self._callback = Progress(quiet), Callback(on_evaluation)
         self._interrupts = Interrupts()
         self._cleanup = contextlib.ExitStack()
         self._resumption: Resumption | None = None
@@ -166,20 +176,26 @@ class _Session:
             memory = run_bytes(plan, self._mode == "inline")
             if self._mode != "by hand":  # where each role checks its own machine
                 check_fits(plan, memory, stored is not None)
+            with self._calling_user_code():
+                origin = Origin(plan, stored)
             transport = cleanup.enter_context(open_transport(cluster))
             server = Server(transport, coordinator_endpoint(cluster))
 
             stored = place if isinstance(place, StoredRun) else self._create(place, plan)
             folder = stored.folder
+            origin.keep(stored)
             cleanup.enter_context(logging_to(timestamped_handler(folder.log_of("coordinator", 0))))
-            results = cleanup.enter_context(contextlib.closing(Results(stored, plan.agent)))
+            results = cleanup.enter_context(
+                contextlib.closing(Results(stored, plan.agent, origin.archives))
+            )
             clock = (lambda: 0.0) if self._mode == "inline" else AwakeClock()
             coordinator = Coordinator(
                 plan.config, plan.facts, results, server, self._mode != "by hand", clock
             )
             self._announce(coordinator, folder, cluster)
             if coordinator.phase != "ended":
-                _log.info("%s", describe_memory(plan, memory))
+                for line in (*origin.describe(), describe_memory(plan, memory)):
+                    _log.info("%s", line)
                 for warning in plan.facts.algorithm.warnings:
                     _log.warning("warning: %s", warning)
 
@@ -188,7 +204,7 @@ class _Session:
                 roles = InlineRoles(plan, coordinator, transport, folder, self._interrupts)
             elif self._mode == "processes" and coordinator.phase != "ended":
                 roles = Supervisor(coordinator, folder, self._private)
-            ending = Ending(plan, coordinator, folder, self._resumption)
+            ending = Ending(plan, coordinator, folder, self._resumption, self._callback)
             return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
 
     def _create(self, place: RunFolder | str, plan: Plan) -> StoredRun:
@@ -200,14 +216,18 @@ class _Session:
     def _plan(self, config: Config, stored: EnvSpec | None) -> Plan:
         if self._facts:
             return make_plan(config, self._facts)
-        inline = self._mode == "inline"
-        # An inline run goes on to use what its modules have started.
-        tidying = contextlib.nullcontext() if inline else ending_new_children()
-        with tidying, self._interrupts.at_once():
+        with self._calling_user_code():
             if stored and self._mode == "by hand" and config.env.single_copy:
                 # An actor that has outlived the last coordinator holds the only copy.
                 return preflight_from_spec(config, stored)
-            return preflight(config, inline, stored)
+            return preflight(config, self._mode == "inline", stored)
+
+    @contextlib.contextmanager
+    def _calling_user_code(self) -> Iterator[None]:
+        # An inline run goes on to use what its modules have started.
+        tidying = contextlib.nullcontext() if self._mode == "inline" else ending_new_children()
+        with tidying, self._interrupts.at_once():
+            yield
 
     @functools.cached_property
     def _private(self) -> Path:

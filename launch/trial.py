@@ -85,6 +85,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     return dataclasses.replace(
         facts,
         outputs=facts.outputs if has_errors else {},
+        weights={name: array.shape for name, array in runner.export().items()},
         acting_parameters=sum(one.numel() for one in runner.network.parameters()),
         trained_parameters=sum(one.numel() for one in algorithm.parameters() if one.requires_grad),
         activations=activations,
@@ -204,7 +205,7 @@ class _ForgivingRunner(PolicyRunner):
         return forward._replace(outputs=outputs)
 
 
-class _MadeUpEnvs:
+class _MadeUpEnvs(BatchedEnvs):
     """Short episodes with an environment's shapes: floats from 0 to 1, first categories, zeros."""
 
     time_limit: int | None = None
@@ -223,7 +224,7 @@ class _MadeUpEnvs:
         for leaf in spec.leaves:
             column = observation[leaf.name]
             if leaf.sizes:
-                column[:] = leaf.example(1)
+                column[:] = np.reshape(leaf.starts, leaf.shape)
             elif column.dtype.kind == "f":
                 column[:] = self._rng.random(column.shape)
         if MASK in observation:  # one legal action each, so that ignoring the mask shows

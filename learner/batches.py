@@ -22,6 +22,7 @@ from ..core.experience import (
     ACTION,
     DISCOUNT,
     EXTRAS,
+    IMITATION,
     PREVIOUS_ACTION,
     RETURN,
     REWARD,
@@ -142,6 +143,8 @@ class Sequences:
         }
         if STATE in batch.records:
             records[STATE] = batch.records[STATE]
+        if IMITATION in batch.records:
+            records[IMITATION] = batch.records[IMITATION][None]
         mask = batch.rows[MASK][first : first + length] if MASK in batch.rows else None
         return Prepared(at(batch.rows, slice(first + reach + 1)), records, n_step.valid, mask)
 

@@ -10,7 +10,7 @@ from ..agents.algorithm import Algorithm
 from ..agents.networks.target import TargetNetwork
 from ..core.archive import Archive, ArchiveSeries, DamagedError
 from ..core.errors import ConfigError, lost_checkpoint
-from ..core.experience import Weights
+from ..core.experience import Arrays, Weights
 from .trainer import Trainer
 
 FORMAT = 2
@@ -34,17 +34,16 @@ def _upgraded(archive: Archive) -> Archive:
     return Archive(archive.facts | {"optimizers": {}}, arrays)
 
 
-def _load_policy(algorithm: Algorithm, policy: Weights) -> None:
+def load_weights(algorithm: Algorithm, weights: Arrays) -> None:
     """Sets the acting network and the targets. Other modules and the optimisers stay new."""
     try:
-        arrays = {name: torch.tensor(array) for name, array in policy.arrays.items()}
+        arrays = {name: torch.tensor(array) for name, array in weights.items()}
         algorithm.network.load_state_dict(arrays)
     except RuntimeError as error:
         raise ConfigError(f"the run's policy file does not fit its network: {error}") from None
     for module in algorithm.modules():
         if isinstance(module, TargetNetwork):
             module.network.load_state_dict(module.source.state_dict())
-    algorithm.updates = policy.version.updates
 
 
 class Fallback(NamedTuple):
@@ -86,7 +85,8 @@ class Checkpoints:
         reached = policy.version.updates if policy else 0
         fault = fault or f"no checkpoint in {self._series.folder}"
         if policy and reached and not trainer.updates:
-            _load_policy(trainer.algorithm, policy)
+            load_weights(trainer.algorithm, policy.arrays)
+            trainer.algorithm.updates = reached
             _log.warning("%s. Going on from the policy of update %d.", fault, reached)
         elif reached > trainer.updates:
             _log.warning(

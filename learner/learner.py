@@ -12,6 +12,7 @@ from ..core.stopwatch import WAITING, Stopwatch
 from ..protocol.messages import Done, GetWeights, Message, NewWeights
 from ..protocol.sockets import Request, Server, unexpected
 from .checkpoints import Checkpoints
+from .policy_series import PolicySeries
 from .prefetch import Prefetcher
 from .threads import ThreadTuner
 from .trainer import Staged, Started, Trainer
@@ -71,9 +72,11 @@ class Learner:
         checkpoints: Checkpoints | None = None,
         group: "Group | None" = None,
         tuner: ThreadTuner | None = None,
+        policies: PolicySeries | None = None,
     ) -> None:
         self._trainer, self._batches, self._group = trainer, batches, group
         self._publisher, self._checkpoints, self._tuner = publisher, checkpoints, tuner
+        self._policies = policies
         self._staged: Staged | None = None
         self._started: deque[Started] = deque()
         self._first_update = trainer.updates
@@ -88,6 +91,8 @@ class Learner:
             watch.lap("weights")
         if self._checkpoints:
             self._checkpoints.step()
+            if self._policies:
+                self._policies.step()
             watch.lap("checkpoints")
         if self._staged is None and self._batches.fill(timeout):
             watch.lap(WAITING)

@@ -5,6 +5,7 @@ sees the run's balance, so the learner keeps the replay ratio: it draws while an
 training, and credits the steps that it drew to the shards in proportion to what they are owed.
 """
 
+import dataclasses
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -36,24 +37,35 @@ def merge(parts: list[Batch], masses: list[float]) -> Batch:
         1,
     )
     largest = weights.max(1)
-    anchors = [part.anchors for part in parts if part.anchors is not None]
-    return Batch(
-        keys=np.concatenate([part.keys for part in parts], 1),
+    return dataclasses.replace(
+        side_by_side(parts),
         weights=(weights / largest[:, None]).astype(np.float32),
-        before=np.concatenate([part.before for part in parts], 1),
-        after=np.concatenate([part.after for part in parts], 1),
-        rows={name: np.concatenate([p.rows[name] for p in parts], 2) for name in parts[0].rows},
-        records={n: np.concatenate([p.records[n] for p in parts], 1) for n in parts[0].records},
         weight_scale=largest * weights.shape[1],
-        sources=tuple(source for part in parts for source in part.sources),
-        packed={name: _merge_packed([p.packed[name] for p in parts]) for name in parts[0].packed},
-        anchors=np.concatenate(anchors, 1) if anchors else None,
     )
 
 
-def _merge_packed(parts: list[Packed]) -> Packed:
-    data = [part.at(batch).data for batch in range(len(parts[0].sizes)) for part in parts]
-    return Packed(np.concatenate(data), np.concatenate([part.sizes for part in parts], 1))
+def side_by_side(parts: list[Batch]) -> Batch:
+    """The items of several batches in one. They may all be stacked on a leading axis."""
+    axis, first = parts[0].keys.ndim - 1, parts[0]
+
+    def join(field: str) -> np.ndarray:
+        return np.concatenate([getattr(part, field) for part in parts], axis)
+
+    return Batch(
+        *map(join, ("keys", "weights", "before", "after")),
+        rows={name: np.concatenate([p.rows[name] for p in parts], axis + 1) for name in first.rows},
+        records={n: np.concatenate([p.records[n] for p in parts], axis) for n in first.records},
+        sources=tuple(source for part in parts for source in part.sources),
+        packed={name: _join_packed([p.packed[name] for p in parts]) for name in first.packed},
+        anchors=None if first.anchors is None else join("anchors"),
+    )
+
+
+def _join_packed(parts: list[Packed]) -> Packed:
+    sizes = np.concatenate([part.sizes for part in parts], -1)
+    if sizes.ndim > 1:
+        parts = [part.at(batch) for batch in range(len(sizes)) for part in parts]
+    return Packed(np.concatenate([part.data for part in parts]), sizes)
 
 
 @dataclass

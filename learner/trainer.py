@@ -21,7 +21,7 @@ from ..agents.tensors import Tensors, to_arrays
 from ..core import seeds
 from ..core.archive import Archive, add_prefix, strip_prefix
 from ..core.errors import ConfigError, RunError
-from ..core.experience import RETURN, Batch
+from ..core.experience import IMITATION, RETURN, Batch
 from .batches import Sequences, Transitions
 from .calibration import Sample, calibrate, calibration_is_due, find_networks, take_sample
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, MpsBackend, Result
@@ -77,6 +77,7 @@ class Trainer:
             self.optimizers = Optimizers(algorithm.make_optimizers(), learner.max_grad_norm, name)
         self.metrics = MetricTotals(name)
         self._networks = find_networks(algorithm)
+        self._acting = set(algorithm.network.modules())
         self._reported: tuple[int | None, tuple[str, ...]] = None, ()
 
         self._backend: Backend = CpuBackend()
@@ -157,11 +158,16 @@ class Trainer:
         rows = strip_prefix("rows", tensors)
         for network in list(self._networks)[:1]:
             rows = network.arrange(rows)
-        steps, unroller = self._items.view(rows, strip_prefix("records", tensors))
+        records = strip_prefix("records", tensors)
+        steps, unroller = self._items.view(rows, records)
         each = tensors[_PLAYER_WEIGHTS]
         team = tensors.get(_TEAM_WEIGHTS, each)
         return TrainingBatch(
-            **vars(steps), _unroller=unroller, _player_weights=each, _team_weights=team
+            **vars(steps),
+            _unroller=unroller,
+            _player_weights=each,
+            _team_weights=team,
+            imitation=records.get(IMITATION),
         )
 
     def gradient_step(self, tensors: Tensors, share: float, combine: Combine | None) -> Tensor:
@@ -209,4 +215,5 @@ class Trainer:
     def _calibrate(self, batch: Batch, tensors: Tensors, group: "Group | None") -> None:
         sample, gather = self._sample(batch, tensors), group.gather if group else alone
         for network, targets in self._networks.items():
-            calibrate(network, targets, sample, not self.updates, gather)
+            inherited = self._config.start.weights and network in self._acting
+            calibrate(network, targets, sample, not (self.updates or inherited), gather)

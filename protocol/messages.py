@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import Batch, Chunk, Version, Weights
+from ..core.figures import MAX_NAMES
 from ..core.spec import EnvSpec, MemoryHints
 
 Role = Literal["replay", "learner", "inference", "actor", "evaluator"]
@@ -74,6 +75,7 @@ class RunFacts:
     spec: EnvSpec
     hints: MemoryHints
     algorithm: AlgorithmFacts
+    evaluation_spec: EnvSpec | None = None  # if that has an environment of its own
 
 
 class Welcome(Message):
@@ -86,6 +88,8 @@ class Welcome(Message):
     # For the first learner, in case it finds no checkpoint.
     had_checkpoint: bool = False
     policy: Weights | None = None
+    start_weights: dict[str, np.ndarray] | None = None
+    demonstrations: dict[str, np.ndarray] | None = None  # for every learner
     facts: RunFacts
     stop: dict[str, int | float | None]  # the run's stop rules, whatever the role's own config says
 
@@ -133,10 +137,11 @@ class Score(Message):
     mean_return: float
     episodes: Natural
     cut: Natural
-    confirmed: bool  # it reached `stop.eval_return` on fresh episodes
+    confirmed: bool  # it met a stop rule on fresh episodes
     final: bool
     first_q: float | None = None  # the mean value estimate at the episodes' starts
     discounted_return: float = 0.0
+    info: Annotated[dict[str, float], Field(max_length=MAX_NAMES)] = {}
 
 
 class Leave(Message):

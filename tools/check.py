@@ -8,11 +8,13 @@ import numpy as np
 
 from ..configs.loading import Overrides, Source, load_config
 from ..core.errors import ConfigError
+from ..core.figures import as_columns
 from ..core.spec import MASK
 from ..envs.action_spaces import gymnasium_space
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs
 from ..launch.memory import check_fits, describe_memory, run_bytes
+from ..launch.origin import Origin
 from ..launch.plan import Plan
 from ..launch.preflight import preflight
 from ..launch.startup import gc_paused
@@ -39,6 +41,7 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     find_user_modules()
     with gc_paused(), (notices := Notices()).listening():
         plan = preflight(config, imports_algorithm=True)
+    origin = Origin(plan)
     check_copies(plan.config, plan.spec)
     from ..agents.networks.network import has_values
     from ..agents.runner import PolicyRunner
@@ -86,6 +89,8 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "episodes": len(stats.returns),
         "random_return": float(np.mean(stats.returns)) if stats.returns else None,
         "rewards": stats.rewards,
+        "info": {name: float(np.nanmean(one)) for name, one in as_columns(stats.figures).items()},
+        "start": origin.describe(),
         "network": str(runner.network),
         "parameters": facts.acting_parameters,
         "optimizers": {
@@ -128,3 +133,5 @@ def _play_at_random(plan: Plan, envs: BatchedEnvs, stats: RandomPlayStats) -> No
         mask, shape = step.observation.get(MASK), (len(step.envs), spec.players)
         step = envs.step(step.envs, spec.action_space.random(mask, shape, rng))
         stats.add(step)
+        if step.last.any():
+            stats.figures += envs.figures(step.envs[step.last].tolist())

@@ -74,7 +74,7 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
 
 def _game(run: PlayRequest, env: EnvConfig) -> dict[str, Any]:
     """What tells games apart. Known rules count the same, spelled out or left to defaults."""
-    game = env.model_dump(exclude={"on_error", "native"}, exclude_defaults=True)
+    game = env.model_dump(exclude={"on_error", "native", "metrics"}, exclude_defaults=True)
     parameters = game_rules(run.spec).parameters
     return game | {"kwargs": parameters} if parameters else game
 

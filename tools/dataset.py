@@ -13,7 +13,7 @@ import numpy as np
 
 from ..actors.evaluation.greedy import EpsilonGreedy
 from ..actors.evaluation.recording import RecordingLoop
-from ..actors.evaluation.rounds import finish, rounds_of
+from ..actors.evaluation.rounds import episode_limit, finish, rounds_of
 from ..core.drafts import draft_folder, publish, signals_deferred
 from ..core.errors import ConfigError, RunError
 from ..envs.native import NativeEnvs
@@ -44,7 +44,7 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
     registration = recoverable(registration, config.env.wrappers)
     returns: list[float] = []
     with (
-        request.opened(config, max(_WIDTH, request.workers), singly=True) as (envs, policy),
+        request.opened(config, max(_WIDTH, request.workers), singly=True) as (envs, policy, spec),
         draft_folder(first[1]) as folder,
         _writing(first[1]),
     ):
@@ -53,7 +53,7 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
         player, form = EpsilonGreedy(Policy(policy), request.epsilon), EpisodeFormat(space, spec)
         for key, name in form.renamed.items():
             _log.warning("Minari cannot store the key %s, so the dataset calls it %r", key, name)
-        limit = envs.time_limit or config.evaluation.max_steps
+        limit = episode_limit(envs, config.evaluation.max_steps)
         own_seeds = not isinstance(envs, NativeEnvs)
         (draft := folder / "dataset").mkdir()
         storage = MinariStorage.new(

@@ -3,14 +3,18 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from ..actors.evaluation.episodes import Scores
 from ..actors.evaluation.rounds import finish
 from ..actors.evaluation.scoring import GameScores, play_episodes
 from ..agents.policy_file import read_policy
+from ..configs.loading import config_for_playing, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.seeds import seed_global_generators
@@ -18,11 +22,13 @@ from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
+from ..envs.fitting import misfit
 from ..envs.opening import open_envs, probe_env
 from ..launch.startup import gc_paused
 from ..launch.user_modules import find_user_modules
-from ..tracking.run_folder import RunFolder
+from ..tracking.run_folder import POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
+from .baseline import find_baseline, score_function
 
 if TYPE_CHECKING:
     from ..agents.runner import PolicyRunner
@@ -30,29 +36,46 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class PlayRequest:
-    """What a command is asked to play. `path` is a run folder, or a policy file in one."""
+    """What a command is asked to play. `path` is a run folder or a policy file.
+
+    `source` is a config to use in place of the run's, which a copied file needs.
+    """
 
     path: Path
     episodes: int
     seed: int
     epsilon: float
     workers: int = 0
+    overrides: Sequence[str] = ()
+    source: str | None = None
 
     @property
     def folder(self) -> RunFolder:
-        return RunFolder(self.path.parent if self._names_file else self.path)
+        if not self._names_file:
+            return RunFolder(self.path)
+        home = self.path.absolute().parent
+        in_series = home.name == POLICIES and RunFolder(home.parent).holds_run()
+        return RunFolder(home.parent if in_series else self.path.parent)
 
     @functools.cached_property
-    def run(self) -> StoredRun:
+    def run(self) -> StoredRun | None:
+        """None for a policy file that is played with a config of its own."""
+        if self._names_file and self.source:
+            return None
+        if self.path.is_file() and not self.folder.holds_run():
+            raise ConfigError(
+                f"{self.folder.path} is no run folder, so nothing says on what to play "
+                f"{self.path.name}. Give a preset or a YAML file as --config."
+            )
         return StoredRun(self.folder)
 
     @property
     def file(self) -> Path:
-        return self.path if self._names_file else self.run.best_file
+        return self.run.best_file if self.run and not self._names_file else self.path
 
     @property
     def spec(self) -> EnvSpec:
-        return self.run.spec or read_policy(self.file).agent.env
+        return (self.run and self.run.spec) or read_policy(self.file).agent.env
 
     @property
     def _names_file(self) -> bool:
@@ -61,25 +84,33 @@ class PlayRequest:
         )
 
     def read_config(self) -> Config:
+        """The config whose `env` is what to play: `evaluation.env`, with the overrides on top."""
         if math.isnan(self.epsilon):
             raise ConfigError("--epsilon: should be between 0 and 1")
-        return self.run.config.current
+        run = self.run
+        config = run.config.current if run and not self.source else load_config(self.source or "")
+        return config_for_playing(config, self.overrides)
 
     def load(self, config: Config) -> "PolicyRunner":
-        """Builds the policy. It trusts the classes that the run's config names, as training did."""
+        """Builds the policy. It trusts the classes that the config names, as training did."""
         find_user_modules()
+        trusted = [part for _, part in config.import_paths]
+        if self.source:  # which may leave their arguments to defaults
+            names = {part.id for part in trusted}
+            trusted = [one for one in read_policy(self.file).agent.policy_parts if one.id in names]
         with gc_paused():  # late, so that a wrong folder is named at once
             from ..agents.policy import load_runner
 
-        return load_runner(self.file, trusted=[part for _, part in config.import_paths])
+        return load_runner(self.file, trusted=trusted)
 
     @contextlib.contextmanager
     def opened(
         self, config: Config, width: int, singly: bool = False
-    ) -> Iterator[tuple[BatchedEnvs, "PolicyRunner"]]:
+    ) -> Iterator[tuple[BatchedEnvs, "PolicyRunner", EnvSpec]]:
+        """The environments, the policy, and the environments' own spec."""
         policy = self.load(config)
         spec = probe_env(config.env, self.seed, config.team, policy.agent.env)
-        self.run.check_spec(spec)
+        self._check_fit(config, spec, policy.agent.env)
         if self.workers and plays_atari(config.env):
             raise ConfigError("--workers: Atari games are played one after the other, in no pool")
         seed_global_generators(self.seed)
@@ -88,34 +119,63 @@ class PlayRequest:
             config.env, spec, count, True, self.workers, self.seed, config.cluster.timeout, singly
         )
         with contextlib.closing(envs):
-            yield envs, policy
+            yield envs, policy, spec
+
+    def _check_fit(self, config: Config, spec: EnvSpec, trained: EnvSpec) -> None:
+        run = None if self.source or self.overrides else self.run
+        if run and not run.config.current.evaluation.env:
+            run.check_spec(spec)
+        elif problem := misfit(spec, trained):
+            raise ConfigError(f"the spaces of {config.env.id} do not fit {self.file}: {problem}")
 
 
-def evaluate_run(request: PlayRequest) -> dict[str, Any]:
-    config = request.read_config()
-    options = config.evaluation
-    with request.opened(config, options.envs) as (envs, policy):
-        work = play_episodes(
-            envs, policy, request.episodes, request.seed, request.epsilon, options.max_steps
+def evaluate_run(request: PlayRequest, baseline: str | None = None) -> dict[str, Any]:
+    """With a `baseline`, that function plays the same episodes too."""
+    config, function = request.read_config(), baseline and find_baseline(baseline)
+    options, episodes, seed = config.evaluation, request.episodes, request.seed
+    with request.opened(config, options.envs) as (envs, policy, spec):
+        rival = function and score_function(function, config, envs, spec, episodes, seed)
+        if rival:
+            seed_global_generators(seed)
+        wanted = config.figure_names
+        played = finish(
+            play_episodes(
+                envs, policy, episodes, seed, request.epsilon, options.max_steps, wanted=wanted
+            )
         )
-        played = finish(work)
-    return summarise(played) | {
-        "returns": played.returns.tolist(),
-        "lengths": played.lengths.tolist(),
-        "episodes": request.episodes,
-        "cut_episodes": int(played.cut.sum()),
-        "seed": request.seed,
+    report = _describe(played) | {
+        "episodes": episodes,
+        "seed": seed,
         "epsilon": request.epsilon,
         "policy": str(request.file),
     }
+    if rival:
+        lead = played.returns - rival.returns
+        compared = {"lead": float(lead.mean()), "lead_standard_error": _standard_error(lead)}
+        report["baseline"] = {"function": baseline} | _describe(rival) | compared
+    return report
 
 
-def summarise(played: GameScores) -> dict[str, Any]:
+def _describe(played: Scores) -> dict[str, Any]:
+    return summarise(played) | {
+        "returns": played.returns.tolist(),
+        "lengths": played.lengths.tolist(),
+        "cut_episodes": int(played.cut.sum()),
+        "info": played.mean_info,
+    }
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return float(values.std() / math.sqrt(max(1, len(values) - 1)))
+
+
+def summarise(played: Scores) -> dict[str, Any]:
     """The statistics of the returns, and the share of games with each known outcome."""
     returns = played.returns
     summary = {
         "mean_return": played.mean_return,
         "std_return": float(returns.std()),
-        "standard_error": float(returns.std() / math.sqrt(max(1, len(returns) - 1))),
+        "standard_error": _standard_error(returns),
     }
-    return summary | {f"{name}_share": float(one.mean()) for name, one in played.outcomes.items()}
+    outcomes = played.outcomes if isinstance(played, GameScores) else {}
+    return summary | {f"{name}_share": float(one.mean()) for name, one in outcomes.items()}

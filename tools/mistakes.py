@@ -7,6 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..configs.schema import Config
+from ..core.errors import suggest
+from ..core.figures import Figures
 from ..core.spec import EnvSpec
 from ..envs.batched import Step
 
@@ -28,6 +30,7 @@ class RandomPlayStats:
         self.varied: set[str] = set()
         self.rewards = (math.inf, -math.inf)
         self.returns: list[float] = []
+        self.figures: list[Figures] = []  # of the episodes that ended
         self.waits: list[int] = []  # steps from an episode's start or a reward to the next reward
         self._first: dict[str, np.ndarray] = {}
         self._totals: Counter[int] = Counter()
@@ -74,11 +77,24 @@ def likely_mistakes(config: Config, seen: RandomPlayStats, has_values: bool) -> 
             "Two resets with one seed differ. Draw only from self.np_random, and use no wrapper "
             "that keeps running statistics."
         )
+    yield from _in_figures(config, seen)
     stop = config.stop
     if stop.env_steps and stop.env_steps <= config.replay.warmup:
         yield "stop.env_steps is within replay.warmup, so nothing will be learned."
-    if not (stop.env_steps or stop.seconds or stop.eval_return is not None):
+    if not (stop.env_steps or stop.seconds or {stop.eval_return, stop.eval_metric} != {None}):
         yield "There is no stop rule, so the run goes on until Ctrl-C."
+
+
+def _in_figures(config: Config, seen: RandomPlayStats) -> Iterator[str]:
+    given = {name for figures in seen.figures for name in figures}
+    summed = {name for name, rule in config.env.metrics.items() if rule == "sum"}
+    given -= {name for name in summed if not any(one[name] for one in seen.figures)}
+    keys = dict.fromkeys(config.env.metrics, "env.metrics")
+    if config.evaluation.metric and not config.evaluation.env:
+        keys[config.evaluation.metric] = "evaluation.metric"
+    for name, key in keys.items() if seen.figures else ():
+        if name not in given:
+            yield f"{key}: info never had a value for {name} in random play.{suggest(name, given)}"
 
 
 def _in_observations(config: Config, seen: RandomPlayStats) -> Iterator[str]:

@@ -23,7 +23,7 @@ _ATARI_FPS = 60
 _FPS = 30
 
 
-class _Filmed:
+class _Filmed(BatchedEnvs):
     """One environment, with a frame for each of its rows."""
 
     def __init__(self, envs: BatchedEnvs, shoot: Callable[[Step], None]) -> None:
@@ -111,7 +111,7 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
     with contextlib.ExitStack() as cleanup:
         opened = request.opened(config.model_copy(update={"env": env}), 1, singly=True)
         try:
-            envs, policy = cleanup.enter_context(opened)
+            envs, policy, _ = cleanup.enter_context(opened)
         except ConfigError as error:
             if "render_mode" not in str(error):
                 raise

@@ -54,7 +54,8 @@ def describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
     if encoder := agent.network.custom_encoder:
         return ", ".join([*stack, f"as it is, to {encoder.id}"])
     if plan.kind in ("one_hot", "embedding", "beliefs"):
-        return {"one_hot": "one-hot", "embedding": "embedded"}.get(plan.kind, "with card beliefs")
+        forms = {"one_hot": "one-hot", "embedding": "embedded"}
+        return ", ".join([*stack, forms.get(plan.kind, "with card beliefs")])
     if plan.kind == "flat":
         count = math.prod(leaf.seen_shape)
         form = f"flattened to {count:,} numbers" if len(leaf.seen_shape) > 1 else "as numbers"

@@ -14,6 +14,7 @@ from .run_folder import RunFolder
 Row = dict[str, float]
 
 ALGORITHM_PREFIX = "algorithm/"  # of the metrics that an algorithm's loss returns
+INFO_PREFIX = "info/"  # of the figures from the environment's `info`
 
 
 class MetricsLog:

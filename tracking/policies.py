@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..agents.networks.spec import NetworkSpec
 from ..agents.policy_file import write_policy
 from ..agents.spec import AgentSpec
+from ..configs.goals import rank
 from ..core.experience import Version, Weights
 from .stored_run import StoredRun
 
@@ -14,10 +15,11 @@ _log = logging.getLogger(__name__)
 
 
 class Kept(NamedTuple):
-    """Weights, with their score if they have one."""
+    """Weights, with their mean return and their `evaluation.metric`, if they have those."""
 
     weights: Weights
     score: float | None
+    metric: float | None = None
 
     @property
     def updates(self) -> int:
@@ -27,9 +29,9 @@ class Kept(NamedTuple):
 class KeptPolicies:
     """The best and the last policy of a run, over all of its starts.
 
-    The best gives way only to a score at least as high, and the last only to weights with at least
-    as many updates. So a learner that returns from an older checkpoint takes neither back. If one
-    file is lost, the other stands in.
+    The best gives way only to a score that ranks as high, and the last only to weights with at
+    least as many updates. So a learner that returns from an older checkpoint takes neither back. If
+    one file is lost, the other stands in.
     """
 
     def __init__(self, run: StoredRun, agent: AgentSpec) -> None:
@@ -54,7 +56,7 @@ class KeptPolicies:
         else:
             counts = confirmed or kept.updates != self._scored_before
             better = counts and kept.score is not None
-            better = better and (kept.score, kept.updates) >= (best.score, best.updates)
+            better = better and self._rank(kept) >= self._rank(best)
         if better:
             self.best = kept
 
@@ -74,8 +76,11 @@ class KeptPolicies:
                 continue
             if self._on_disk[path] is None and path.exists():  # others may be able to read it
                 path.replace(path.with_name(f"{path.name}.damaged"))
-            write_policy(path, self._agent, kept.weights, kept.score)
+            write_policy(path, self._agent, kept.weights, kept.score, kept.metric)
             self._on_disk[path] = kept
+
+    def _rank(self, kept: Kept) -> tuple[float, ...]:
+        return *rank(self._agent.config, kept.score or 0, kept.metric), kept.updates
 
     def _read(self, run: StoredRun, path: Path) -> Kept | None:
         if not (policy := run.policy(path)):
@@ -84,7 +89,8 @@ class KeptPolicies:
             _log.warning("%s holds another network than the run's settings give", path)
             return None
         steps = int(run.progress["env_steps"]) if run.progress else 0
-        return Kept(Weights(Version("", policy.updates), steps, policy.arrays), policy.eval_return)
+        weights = Weights(Version("", policy.updates), steps, policy.arrays)
+        return Kept(weights, policy.eval_return, policy.eval_metric)
 
 
 def same_network(one: NetworkSpec, other: NetworkSpec) -> bool:

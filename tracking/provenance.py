@@ -14,7 +14,7 @@ from typing import Any
 from .lines import append_whole, open_lines
 
 
-def record_start(path: Path) -> None:
+def record_start(path: Path, origin: dict[str, Any]) -> None:
     """Appends a JSON line that describes this start or resume to the file at `path`."""
     packages = {
         one.name: one.version for one in reversed([*importlib.metadata.distributions()]) if one.name
@@ -29,6 +29,7 @@ def record_start(path: Path) -> None:
         "cpus": os.cpu_count(),
         "packages": dict(sorted(packages.items())),
     }
+    start |= {"start": origin} if origin else {}
     with open_lines(path) as lines:
         append_whole(lines, json.dumps(start).encode() + b"\n")
 

@@ -5,18 +5,20 @@ A write that fails while the run goes is reported and passed over, so a full dis
 
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from ..agents.spec import AgentSpec
 from ..core.archive import Archive, ArchiveSeries
-from ..core.errors import BadValueError, RunError
+from ..core.errors import BadValueError, RunError, suggest
 from ..core.experience import Version, Weights
+from ..core.figures import FigureNames, is_name
 from ..core.files import write_json
 from ..core.spec import check_finite
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Score
-from .metrics import MetricsLog, Row
+from .metrics import INFO_PREFIX, MetricsLog, Row
 from .policies import Kept, KeptPolicies
 from .provenance import record_start
 from .stored_run import STATE_FORMAT, StoredRun
@@ -29,12 +31,17 @@ _log = logging.getLogger(__name__)
 class Results:
     """The coordinator's writer of a run folder. It knows the best and the final weights.
 
-    `stored` is what the folder held at this start.
+    `stored` is what the folder held at this start, and `origin` what the run starts from, by kind.
     """
 
-    def __init__(self, stored: StoredRun, agent: AgentSpec) -> None:
+    def __init__(
+        self, stored: StoredRun, agent: AgentSpec, origin: dict[str, Archive] | None = None
+    ) -> None:
         self.stored, self.run_id = stored, stored.id
         self.had_checkpoint = stored.had_checkpoint
+        self.origin = origin or {}
+        self.new_evaluations: deque[dict[str, Any]] = deque()  # lines, until they are taken out
+        self._config, self._names = agent.config, FigureNames(agent.config.figure_names)
         self.latest_return: float | None = None
         self.final_return: float | None = None
         self.final_weights: Weights | None = None
@@ -53,6 +60,14 @@ class Results:
         return self._policies.best and self._policies.best.score
 
     @property
+    def best_metric(self) -> float | None:
+        return self._policies.best and self._policies.best.metric
+
+    def metric_of(self, score: Score) -> float | None:
+        """Its figure that `evaluation.metric` names."""
+        return score.info.get(self._config.evaluation.metric or "")
+
+    @property
     def newest_weights(self) -> Weights | None:
         """Those of the last policy, from which a learner without a checkpoint can go on."""
         return self._policies.last and self._policies.last.weights
@@ -63,7 +78,8 @@ class Results:
 
     def note_start(self) -> None:
         with self._passing_over("the versions and the command"):
-            record_start(self._folder.provenance)
+            origin = {kind: archive.facts for kind, archive in self.origin.items()}
+            record_start(self._folder.provenance, origin)
 
     def note_process(self, role: str, index: int, pid: int) -> None:
         """Notes a role's pid for `write_processes`, which writes a burst of them at once."""
@@ -88,7 +104,14 @@ class Results:
         if self._scored == (weights.version, score.final):  # sent again
             return
         self._scored, self.latest_return = (weights.version, score.final), score.mean_return
-        kept = Kept(weights, score.mean_return)
+        kept = Kept(weights, score.mean_return, self.metric_of(score))
+        if (wanted := self._config.evaluation.metric) and kept.metric is None:
+            self._warn_once(
+                "metric",
+                f"evaluation.metric: no episode's info had {wanted}, so such scores rank last, by "
+                f"their return.{suggest(wanted, score.info)} "
+                f"It had {', '.join(score.info) or 'no number'}.",
+            )
         self._policies.offer_best(kept, score.confirmed)
         if score.final:
             self.final_return = self._policies.offer_last(kept).score
@@ -112,21 +135,26 @@ class Results:
             "first_q": score.first_q,
             "discounted_return": score.discounted_return,
         }
-        self.write_metrics(
-            "evaluation", {name: one for name, one in row.items() if one is not None}
-        )
+        row = {name: one for name, one in row.items() if one is not None}
+        row |= {
+            INFO_PREFIX + name: one
+            for name, one in score.info.items()
+            if is_name(name) and self._names.admits(name)
+        }
+        self.write_metrics("evaluation", row)
+        self.new_evaluations.append({"kind": "evaluation"} | row)
 
     def add_final_weights(self, weights: Weights) -> None:
         """Newer ones stand, if the learner has come back from an older checkpoint."""
         last = self._policies.offer_last(Kept(_checked(weights), None))
-        self.final_weights, self.final_return = last
+        self.final_weights, self.final_return, _ = last
         with self._passing_over("a policy"):
             self._policies.write()
 
     def recall_final_weights(self) -> bool:
         """For a run that had stopped before this process started. False if their file is lost."""
         if self._policies.found_last and self._policies.last:
-            self.final_weights, self.final_return = self._policies.last
+            self.final_weights, self.final_return, _ = self._policies.last
         return self._policies.found_last
 
     def conclude(self, progress: Row, stop_reason: str, error: str | None) -> Summary:
@@ -137,6 +165,7 @@ class Results:
             progress,
             run_dir=self._folder.path,
             eval_return=self.best_return,
+            eval_metric=self.best_metric,
             final_eval_return=self.final_return,
             stop_reason=stop_reason,
             error=error,

@@ -17,6 +17,7 @@ from ..core.files import BusyError, is_locked, lock_folder, user_path, write_ato
 from ..core.spec import EnvSpec
 from .records import Marker, dump_marker, new_run_id
 
+POLICIES = "policies"
 _LOCK_TRIES = 5
 
 
@@ -41,6 +42,8 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.states = self.checkpoints / "coordinator"
         self.learner = self.checkpoints / "learner"
+        self.origin = self.checkpoints / "start"
+        self.policies = path / POLICIES
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
 

@@ -107,6 +107,7 @@ class StoredRun:
             self.progress,
             run_dir=self.folder.path,
             eval_return=(best or last).eval_return,
+            eval_metric=(best or last).eval_metric,
             final_eval_return=last.eval_return,
             stop_reason=state["stop_reason"],
             error=None,

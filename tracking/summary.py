@@ -19,10 +19,12 @@ class Summary:
     final_eval_return: float | None
     """The score of `last.safetensors`."""
     stop_reason: str
-    """`env_steps`, `seconds`, `eval_return`, `interrupted` or `failed`."""
+    """A key of `stop`, or `callback`, `interrupted` or `failed`."""
     error: str | None
     frames: int | None = None
     """Of the emulator, where a step has several."""
+    eval_metric: float | None = None
+    """The figure that `evaluation.metric` names, for `best.safetensors`."""
 
     @classmethod
     def at(cls, progress: dict[str, float], **others: Any) -> Self:
@@ -39,4 +41,6 @@ class Summary:
         """The fields of the file. The folder is not among them, since it may move."""
         fields = dataclasses.asdict(self)
         del fields["run_dir"]
+        if self.eval_metric is None:
+            del fields["eval_metric"]
         return fields

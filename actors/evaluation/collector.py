@@ -30,10 +30,15 @@ class EpisodeCollector:
     envs: an `EnvPool`, or a list of Gymnasium environments to step in this process.
     policy: takes a `Turn` and returns a `Choice`.
     max_steps: where episodes are cut. The default is their time limit, or else 100,000.
+    metrics: the figures from `info` that are a `sum` or a `mean` over steps, as in `env.metrics`.
     """
 
     def __init__(
-        self, envs: EnvPool | Sequence[gym.Env], policy: EpisodePolicy, max_steps: int | None = None
+        self,
+        envs: EnvPool | Sequence[gym.Env],
+        policy: EpisodePolicy,
+        max_steps: int | None = None,
+        metrics: Mapping[str, str] | None = None,
     ) -> None:
         if isinstance(envs, EnvPool):
             spaces = envs.plan.observation_space, envs.plan.action_space
@@ -47,15 +52,18 @@ class EpisodeCollector:
             raise ConfigError("policy: should be callable. Wrap a trained one in EpsilonGreedy.")
         if max_steps is not None and max_steps < 1:
             raise ConfigError("max_steps: should be 1 or more")
+        self._rules = rules = dict(metrics or {})
+        if not all(type(name) is str and rules[name] in ("last", "sum", "mean") for name in rules):
+            raise ConfigError("metrics: should give each name one of last, sum and mean")
         mask = envs.plan.mask if isinstance(envs, EnvPool) else AUTO
         spec = describe_spaces(_NAME, *spaces, mask, scaled=False)
         if spec.action_space.flags:
             spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
         self._spec = spec
         self._envs = (
-            PooledEnvs(_NAME, envs, spec)
+            PooledEnvs(_NAME, envs, spec, rules)
             if isinstance(envs, EnvPool)
-            else SerialEnvs(_NAME, envs, spec)
+            else SerialEnvs(_NAME, envs, spec, rules=rules)
         )
         self._policy = policy
         self._max_steps = max_steps or self._envs.time_limit or _DEFAULT_MAX_STEPS
@@ -137,7 +145,9 @@ class EpisodeCollector:
                     f"settings[{name!r}] has {len(values)} values for {count} episodes"
                 )
         starts = EpisodeStarts(*per_env_seeds(seeds, options, count), each)
-        return RecordingLoop(self._envs, self._spec, self._policy, starts, self._max_steps)
+        return RecordingLoop(
+            self._envs, self._spec, self._policy, starts, self._max_steps, [*self._rules]
+        )
 
     def _play(self, one: RecordingLoop, owner: threading.Thread | None = None) -> Episodes:
         work = one.play()

@@ -1,12 +1,13 @@
 """What a policy is asked and answers while episodes are collected, and what comes of it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
 
 from ...core.experience import Arrays
+from ...core.figures import as_columns
 from ...core.trees import Tree
 
 
@@ -58,10 +59,32 @@ class Scores:
     lengths: np.ndarray
     cut: np.ndarray
     """Stopped at `max_steps`, because it did not end."""
+    info: Arrays = field(default_factory=dict, kw_only=True)
+    """Each figure from `info`, by name. It is NaN where an episode did not give it."""
 
     @property
     def mean_return(self) -> float:
         return float(self.returns.mean())
+
+    @property
+    def mean_info(self) -> dict[str, float]:
+        """Each figure's mean over the episodes that gave it."""
+        return {name: float(np.nanmean(values)) for name, values in self.info.items()}
+
+
+def join_scores(rounds: Sequence[Scores], wanted: Iterable[str] = ()) -> Scores:
+    """The episodes of all rounds in a row. Figures that are `wanted` are never left out."""
+    figures = [
+        {
+            name: column[episode]
+            for name, column in one.info.items()
+            if not np.isnan(column[episode])
+        }
+        for one in rounds
+        for episode in range(len(one.returns))
+    ]
+    columns = zip(*((one.returns, one.lengths, one.cut) for one in rounds), strict=True)
+    return Scores(*map(np.concatenate, columns), info=as_columns(figures, wanted))
 
 
 @dataclass(frozen=True)

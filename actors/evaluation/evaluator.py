@@ -3,6 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
+from ...configs.goals import goal_reached
 from ...configs.schema import Config
 from ...core import seeds
 from ...core.experience import Weights
@@ -34,17 +35,16 @@ class Scorer:
         self._fresh_seed = self._seed + 2**20 * (1 + lease % 128)
 
     def score(self, weights: Weights, incarnation: str, final: bool) -> Stepwise[Score]:
-        """Plays them. A score that reaches `stop.eval_return` gives way to a fresh one."""
+        """Plays them. A score that meets a stop rule gives way to a fresh one."""
         self._runner.load(weights.arrays, weights.version.updates)
-        goal = self._config.stop.eval_return
         estimates = ValueEstimates(self._config.agent)
         episodes = yield from self._play(self._config.evaluation.episodes, self._seed, estimates)
         confirmed = False
-        if goal is not None and episodes.mean_return >= goal:
+        if self._meets_goal(episodes):
             seed, count = self._fresh_seed, self._config.evaluation.confirmation_episodes
             self._fresh_seed += count + self._envs.count
             episodes = yield from self._play(count, seed, estimates)
-            confirmed = episodes.mean_return >= goal
+            confirmed = self._meets_goal(episodes)
         return Score(
             incarnation=incarnation,
             weights=weights,
@@ -53,8 +53,13 @@ class Scorer:
             cut=int(episodes.cut.sum()),
             confirmed=confirmed,
             final=final,
+            info=episodes.mean_info,
             **estimates.means(),
         )
+
+    def _meets_goal(self, episodes: Scores) -> bool:
+        metric = episodes.mean_info.get(self._config.evaluation.metric or "")
+        return goal_reached(self._config, episodes.mean_return, metric) is not None
 
     def _play(self, count: int, seed: int, estimates: ValueEstimates) -> Stepwise[Scores]:
         options = self._config.evaluation
@@ -67,6 +72,7 @@ class Scorer:
             options.max_steps,
             options.time_limit,
             estimates=estimates,
+            wanted=self._config.figure_names,
         )
 
 

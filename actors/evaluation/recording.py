@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,8 @@ from .recorder import Recorder
 from .rounds import EpisodeLoop, EpisodeStarts
 
 
-class RecordingLoop(EpisodeLoop):
-    """One round of a user's policy for one player, whose result is `Episodes`."""
+class PolicyLoop(EpisodeLoop):
+    """One round of a user's policy for one player, whose result is `Scores`."""
 
     def __init__(
         self,
@@ -25,10 +26,10 @@ class RecordingLoop(EpisodeLoop):
         policy: EpisodePolicy,
         starts: EpisodeStarts,
         max_steps: int,
+        wanted: Sequence[str] = (),
     ) -> None:
-        super().__init__(envs, starts, max_steps)
+        super().__init__(envs, starts, max_steps, wanted)
         self._spec, self._policy = spec, policy
-        self._recorder = Recorder(spec)
         count = len(starts.seeds)
         self._previous = spec.action_space.none((count,))
         self._state = self._initial = getattr(policy, "initial_state", None)
@@ -36,10 +37,13 @@ class RecordingLoop(EpisodeLoop):
             self._state = map_tree(lambda one: np.stack([one] * count), self._initial)
 
     def _see(self, step: Step, times: np.ndarray) -> None:
-        self._recorder.add_step(step, times)
+        pass
+
+    def _note(self, turn: Turn, choice: Choice) -> None:
+        pass
 
     def _result(self) -> Scores:
-        return self._recorder.finish(self._scores, self._initial)
+        return self._scores
 
     def _choose(self, step: Step) -> Tree:
         spec, envs, state = self._spec, step.envs, self._state
@@ -63,7 +67,7 @@ class RecordingLoop(EpisodeLoop):
             leaf.of(self._previous)[envs] = leaf.of(choice.action)
         if state is not None:
             map_tree(functools.partial(_keep, envs), state, choice.state)
-        self._recorder.add_choice(turn, choice)
+        self._note(turn, choice)
         return at_rows(action, np.s_[:, None])
 
     def _checked(self, turn: Turn, choice: Choice) -> Tree:
@@ -88,6 +92,23 @@ class RecordingLoop(EpisodeLoop):
                 f"the policy chose the illegal action {given} in episode {turn.episodes[row]}"
             )
         return action
+
+
+class RecordingLoop(PolicyLoop):
+    """The same, with `Episodes` as its result."""
+
+    @functools.cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self._spec)
+
+    def _see(self, step: Step, times: np.ndarray) -> None:
+        self._recorder.add_step(step, times)
+
+    def _note(self, turn: Turn, choice: Choice) -> None:
+        self._recorder.add_choice(turn, choice)
+
+    def _result(self) -> Scores:
+        return self._recorder.finish(self._scores, self._initial)
 
 
 def _keep(envs: np.ndarray, states: np.ndarray, new: Any) -> None:

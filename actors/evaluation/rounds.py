@@ -1,12 +1,13 @@
 """Plays rounds of one whole episode in each environment, so that short ones are not favoured."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
 
 from ...core.experience import Arrays
+from ...core.figures import Figures, as_columns
 from ...core.trees import Tree, at_rows
 from ...envs.batched import BatchedEnvs, Step
 from .episodes import Scores
@@ -26,9 +27,15 @@ class EpisodeStarts:
 
 
 class EpisodeLoop:
-    """One round, whose episodes are cut at `max_steps`. Subclasses choose the actions."""
+    """One round, whose episodes are cut at `max_steps`. Subclasses choose the actions.
 
-    def __init__(self, envs: BatchedEnvs, starts: EpisodeStarts, max_steps: int) -> None:
+    Figures that are `wanted` are kept, however many others `info` has.
+    """
+
+    def __init__(
+        self, envs: BatchedEnvs, starts: EpisodeStarts, max_steps: int, wanted: Sequence[str]
+    ) -> None:
+        self._wanted = wanted
         self._envs, self._starts, self._max_steps = envs, starts, max_steps
         count = len(starts.seeds)
         self._scores = Scores(np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
@@ -40,6 +47,7 @@ class EpisodeLoop:
         seeds, options = starts.seeds, starts.options
         step = envs.reset(seeds + seeds[:1] * spare, options + options[:1] * spare)
         actions: Tree = None
+        figures: dict[int, Figures] = {}
         while True:
             if not going[step.envs].all():
                 step = step.select(going[step.envs])
@@ -49,9 +57,14 @@ class EpisodeLoop:
             self._see(step, times)
             scores.cut[step.envs] = cut = (times >= self._max_steps) & ~step.last
             if (over := step.last | cut).any():
-                going[step.envs[over]] = False
+                ended = step.envs[over].tolist()
+                going[ended] = False
+                figures |= zip(ended, envs.figures(ended), strict=True)
                 step = step.select(~over)
                 if not going.any():
+                    scores.info.update(
+                        as_columns([figures[i] for i in sorted(figures)], self._wanted)
+                    )
                     return self._result()
             # The first step always has an episode, and so gives the form of no actions.
             actions = self._choose(step) if len(step.envs) else at_rows(actions, slice(0))
@@ -68,6 +81,12 @@ class EpisodeLoop:
 
     def _result(self) -> Scores:
         raise NotImplementedError
+
+
+def episode_limit(envs: BatchedEnvs, max_steps: int, time_limit: int | None = None) -> int:
+    """`max_steps` applies where the environment has no time limit, and `time_limit` always."""
+    limit = envs.time_limit or max_steps
+    return min(limit, time_limit or limit)
 
 
 def rounds_of(count: int, width: int, seed: int) -> Iterator[EpisodeStarts]:

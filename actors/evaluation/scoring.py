@@ -1,6 +1,5 @@
 """Plays trained agents for their score, alone or as a team. Nothing of it goes to replay."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -14,9 +13,9 @@ from ...core.spec import MASK
 from ...core.trees import Tree, map_tree
 from ...envs.batched import BatchedEnvs, Step
 from ...envs.multiagent.rules import game_rules
-from .episodes import Scores
+from .episodes import Scores, join_scores
 from .random_actions import RandomActions
-from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, rounds_of
+from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, episode_limit, rounds_of
 from .value_estimates import ValueEstimates
 
 if TYPE_CHECKING:
@@ -40,8 +39,9 @@ class ScoringLoop(EpisodeLoop):
         max_steps: int,
         epsilon: float,
         estimates: ValueEstimates | None,
+        wanted: Sequence[str],
     ) -> None:
-        super().__init__(envs, starts, max_steps)
+        super().__init__(envs, starts, max_steps, wanted)
         self._spec = spec = runners[0].agent.env
         self._seating, self._epsilon, self._estimates = seating, epsilon, estimates
         self._sides = [(one, ActorState(one.agent, one.state_shape)) for one in runners]
@@ -96,19 +96,20 @@ def play_episodes(
     time_limit: int | None = None,
     partner: "PolicyRunner | None" = None,
     estimates: ValueEstimates | None = None,
+    wanted: Sequence[str] = (),
 ) -> Stepwise[GameScores]:
     """Plays `count` episodes, the i-th with the seed `seed + i`.
 
-    `max_steps` applies where the environment has no time limit, and `time_limit` always.
     A `partner` takes all seats but one. That is the first of two, and goes round among more.
     """
     spec, rounds = runner.agent.env, []
-    limit = int(min(envs.time_limit or max_steps, time_limit or math.inf))
+    limit = episode_limit(envs, max_steps, time_limit)
     own_seats = np.arange(count) % spec.players * (spec.players > 2)
     seating = (np.arange(spec.players) != own_seats[:, None]) * int(partner is not None)
     runners = [runner, partner] if partner else [runner]
     for number, starts in enumerate(rounds_of(count, envs.count, seed)):
         seats = seating[number * envs.count :][: envs.count]
-        loop = ScoringLoop(envs, runners, seats, starts, limit, epsilon, estimates)
+        loop = ScoringLoop(envs, runners, seats, starts, limit, epsilon, estimates, wanted)
         rounds.append((yield from loop.play()))
-    return GameScores(**map_tree(lambda *parts: np.concatenate(parts), *map(vars, rounds)))
+    outcomes = map_tree(lambda *parts: np.concatenate(parts), *(one.outcomes for one in rounds))
+    return GameScores(**vars(join_scores(rounds, wanted)), outcomes=outcomes)

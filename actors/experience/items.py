@@ -58,14 +58,17 @@ def _sequences(config: Config, spec: EnvSpec, facts: AlgorithmFacts) -> Layout:
 def _blocks(config: Config, spec: EnvSpec, sequences: bool) -> dict[str, Any]:
     """The blocks' length, and which images are compressed.
 
-    Stacks are rebuilt while unpacking, so stacked images all are.
+    Stacks are rebuilt while unpacking, so whatever is stacked is compressed too.
     """
     columns = observation_columns(spec)
-    images = [leaf for leaf in spec.leaves if leaf.height_axis is not None]
     packed = tuple(
         leaf.name
-        for leaf in images
-        if leaf.stack > 1 or count_bytes({"": columns[leaf.name]}) >= PACKED_MIN_BYTES
+        for leaf in spec.leaves
+        if leaf.stack > 1
+        or (
+            leaf.height_axis is not None
+            and count_bytes({"": columns[leaf.name]}) >= PACKED_MIN_BYTES
+        )
     )
     length = _BLOCK_LENGTH
     if packed and not sequences:  # a transition decodes whole blocks for two observations

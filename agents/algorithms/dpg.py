@@ -109,8 +109,7 @@ class DPG(Algorithm):
     def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
         options, action = self.options, outputs["action"]
         size = options.noise * (options.least_noise / options.noise) ** context.position
-        if context.updates < options.noise_decay_updates:
-            size = np.maximum(size, 1 - context.updates / options.noise_decay_updates)
+        size = np.maximum(size, context.floor(options.noise_decay_updates))
         noise = context.carry("noise", action.shape[2:])
         kept = np.where(context.first, 0, options.noise_correlation)[:, None, None]
         noise[:] = kept * noise + np.sqrt(1 - kept**2) * context.rng.standard_normal(noise.shape)
@@ -141,6 +140,9 @@ class DPG(Algorithm):
             "value": batch.mean(outputs["value"].detach(), False),
         }
         policy_loss = self._policy_loss(batch, outputs)
+        if batch.imitation is not None:
+            distances = (outputs["proposal"] - taken).square().mean(-1)
+            policy_loss = policy_loss + batch.mean(batch.imitation * distances)
         return Loss(critic_loss + policy_loss, errors.detach().mean(-1), metrics)
 
     def after_update(self) -> None:

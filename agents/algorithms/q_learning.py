@@ -16,6 +16,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -34,6 +35,8 @@ from ..networks.network import Network
 from ..networks.target import TargetNetwork
 from ..shapes import blaming, check_shape
 from .agent import CustomAgent
+
+_MARGIN = 0.05  # in the output's unit
 
 
 class ApeX(Algorithm):
@@ -104,6 +107,8 @@ class ApeX(Algorithm):
                 auxiliary if auxiliary.shape == q.shape else auxiliary.mean(-1, keepdim=True)
             )
             losses = losses + self.config.team.auxiliary_weight * auxiliary
+        if batch.imitation is not None:
+            losses = losses + batch.imitation * self._margin_losses(batch, outputs["q"])
         return Loss(batch.mean(losses), errors=target - q.detach())
 
     def bootstrap_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
@@ -146,6 +151,13 @@ class ApeX(Algorithm):
             return in_units(losses)
         losses = self.td_loss(in_units(q), in_units(target))
         return check_shape(f"{type(self).__name__}.td_loss", losses, q.shape)
+
+    def _margin_losses(self, batch: TrainingBatch, q: Tensor) -> Tensor:
+        """By how much the action taken falls short of leading all others by a margin (DQfD)."""
+        q, mask = self.choices.split(self.network.in_units(q) if self._has_unit else q, batch.mask)
+        taken = self.choices.indices(batch.action)
+        rivals = q + _MARGIN * torch.ones_like(q).scatter_(-1, taken[..., None], 0)
+        return self.choices.combine(at_action(rivals, greedy(rivals, mask)) - at_action(q, taken))
 
     def _q_and_target(self, steps: Steps, q: Array, next_value: Array) -> tuple[Array, Array]:
         """The two sides of the TD error, for each player or for a VDN team as one."""

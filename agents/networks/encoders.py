@@ -64,21 +64,25 @@ class Categorical(Encoder):
     """Categories as one-hot vectors, or as embeddings where there are many."""
 
     shift: Tensor
+    ends: Tensor
 
     def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
         super().__init__()
-        sizes = torch.tensor(leaf.sizes)
+        sizes, self._stacked = torch.tensor(leaf.sizes * leaf.stack), leaf.stack > 1
         # Moves each element's values to a range of categories of its own.
-        shift = sizes.cumsum(0) - sizes - torch.tensor(leaf.starts)
-        self.register_buffer("shift", shift, persistent=False)
-        self.features = sum(leaf.sizes)
+        ends = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0) - 1])
+        self.register_buffer("shift", ends[0] - torch.tensor(leaf.starts * leaf.stack), False)
+        self.register_buffer("ends", ends, persistent=False)
+        self.features = sum(leaf.sizes) * leaf.stack
         self.embedding = None
         if plan.kind == "embedding":
             self.embedding = nn.Embedding(self.features, EMBEDDING_SIZE)
-            self.features = EMBEDDING_SIZE * len(leaf.sizes)
+            self.features = EMBEDDING_SIZE * len(sizes)
 
     def forward(self, values: Tensor) -> Tensor:
         categories = values.reshape(values.shape[0], -1).long() + self.shift
+        if self._stacked:  # the zeros from before an episode's start may be no category
+            categories = categories.maximum(self.ends[0]).minimum(self.ends[1])
         if self.embedding is not None:
             return self.embedding(categories).flatten(1)
         return torch.zeros(values.shape[0], self.features, device=values.device).scatter_(

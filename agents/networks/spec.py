@@ -111,7 +111,9 @@ def convolved_side(side: int, convolutions: tuple[Convolution, ...]) -> int:
 
 def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
     if leaf.sizes:
-        return EncoderPlan("one_hot" if sum(leaf.sizes) <= _ONE_HOT_MAX else "embedding")
+        return EncoderPlan(
+            "one_hot" if sum(leaf.sizes) * leaf.stack <= _ONE_HOT_MAX else "embedding"
+        )
     axis, normalize = leaf.height_axis, network.normalize_inputs
     if axis is None:
         return EncoderPlan("flat", normalize=normalize)

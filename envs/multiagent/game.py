@@ -49,6 +49,8 @@ class Game(gym.Env):
     def __init__(self, player_spec: EnvSpec) -> None:
         self.player_spec = player_spec
         """What one player sees and may do."""
+        self.infos: dict[Any, Any] = {}
+        """Each player's `info` after the last move, if the game has any."""
         joint = joint_spec(player_spec)
         self._observation = {
             str(one.path[0]): np.zeros(one.shape, one.dtype) for one in joint.leaves
@@ -76,7 +78,7 @@ class Game(gym.Env):
 
     def step(self, action: Tree) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         terminated, truncated = self._play(action)
-        return self._observation, 0.0, terminated, truncated, {}
+        return self._observation, 0.0, terminated, truncated, self.infos
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         """Starts a new game, and fills `leaves` and `masks`."""

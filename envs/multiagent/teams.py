@@ -6,6 +6,7 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError
+from ...core.figures import Figures
 from ...core.spec import GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec
 from ...core.trees import Tree, at_rows
 from ..batched import (
@@ -35,7 +36,7 @@ def rewards_are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
     return not (playing & (abs(rewards - first) > 1e-6 * abs(first) + 1e-12)).any()
 
 
-class TeamEnvs:
+class TeamEnvs(BatchedEnvs):
     """Games for several players as `BatchedEnvs`, with a real player axis.
 
     `games` steps `Game`s, whose joint observations are split here into `[batch, player, ...]`
@@ -84,6 +85,12 @@ class TeamEnvs:
             self._shown_moves[envs] = np.where(on_turn, shown, self._pass).min(1)
         actions = self.symmetry.to_game(envs, actions) if self.symmetry else actions
         return self._for_players(self._games.step(envs, at_rows(actions, np.s_[:, None])))
+
+    def figures(self, envs: list[int]) -> list[Figures]:
+        return self._games.figures(envs)
+
+    def set_progress(self, env_steps: int) -> None:
+        self._games.set_progress(env_steps)
 
     def close(self) -> None:
         self._games.close()

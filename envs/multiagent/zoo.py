@@ -15,6 +15,7 @@ from ...core.seats import SeatActions
 from ...core.spec import MASK, EnvSpec, Leaf, Team, check_finite
 from ...core.trees import Tree
 from ..contract import breach, check_returned
+from ..curriculum import progress_listeners
 from ..masks import MaskReader
 from ..registry import import_for
 from ..spaces import describe_spaces
@@ -60,6 +61,10 @@ class ZooGame(Game):
     def render(self) -> Any:
         return self._env.render()
 
+    def set_progress(self, env_steps: int) -> None:
+        for listener in progress_listeners([self._env]):
+            listener(env_steps)
+
     def close(self) -> None:
         self._env.close()
 
@@ -71,6 +76,7 @@ class ZooGame(Game):
         Those of them that are not `moving` may only pass. Agents outside the game see zeros.
         """
         self._playing = {one: seat for seat, one in enumerate(self._agents) if one in agents}
+        self.infos = dict(infos)  # a copy, since players who leave are taken out of it
         for column in (*self.leaves, self.masks):
             column.fill(0)
         for leaf, column in zip(self.player_spec.leaves, self.leaves, strict=True):

@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ...core.errors import ConfigError
+from ...core.figures import Figures
 from ...core.machine import usable_cpus
 from ...core.spec import MASK_CHOICES
 from ...core.trees import map_tree
@@ -23,7 +24,14 @@ from ..masks import AUTO, FORMER, SURE
 from ..registry import find_registration
 from .channel import MESSAGE, encode
 from .shared_arrays import SHARED_FOLDER, ObservationArrays, SharedArrays, SharedLayout
-from .workers import CallCommand, EnvPoolError, ResetCommand, WorkerGroup, WorkerReady
+from .workers import (
+    CallCommand,
+    EnvPoolError,
+    FiguresCommand,
+    ResetCommand,
+    WorkerGroup,
+    WorkerReady,
+)
 
 EnvFactory = Callable[[], gym.Env]
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -173,7 +181,7 @@ class EnvPool(VectorEnv):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The three below leave reading and writing the shared arrays to the caller.
+    # Those below leave reading and writing the shared arrays to the caller.
 
     def begin_reset(self, seed: Seeds, options: Options) -> np.ndarray:
         """Starts a reset of every buffer, and returns an `[env]` mask of those that it resets.
@@ -214,9 +222,25 @@ class EnvPool(VectorEnv):
 
     def finish(self, buffer: int) -> None:
         """Waits until a buffer's step or reset is in the shared arrays."""
-        if buffer not in self._pending and not self._workers.closed:
+        if not self.is_pending(buffer):
             raise EnvPoolError(f"buffer {buffer} has no step under way: call send first")
         self._workers.finish(buffer)
+
+    @property
+    def ended_figures(self) -> dict[int, Figures]:
+        """The figures from `info` of episodes that have ended, for the caller to take out."""
+        return self._workers.figures
+
+    def ask_figures(self, rules: dict[str, str] | None = None) -> dict[int, Figures]:
+        """Finishes all steps, and returns each episode's figures so far.
+
+        Workers keep none until they have been given `rules`, as in `env.metrics`.
+        """
+        self._finish_pending()
+        return self._workers.ask_all(encode(FiguresCommand(rules)))
+
+    def is_pending(self, buffer: int) -> bool:
+        return buffer in self._pending or self._workers.closed
 
     def _check_idle(self) -> None:
         if self._pending:

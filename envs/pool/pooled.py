@@ -7,18 +7,22 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...core.errors import BadValueError, ConfigError, CrashError
+from ...core.figures import Figures
 from ...core.spec import MASK, EnvSpec
 from ...core.trees import Tree, at_rows, subtree
-from ..batched import Options, Seeds, Step, blame_environment, check_step
+from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step
 from ..masks import late_mask
+from ..tallies import Rules
 from .env_pool import EnvPool
 from .workers import EnvPoolError
 
 
-class PooledEnvs:
+class PooledEnvs(BatchedEnvs):
     """An `EnvPool` as `BatchedEnvs`. Each `Step` covers one buffer, and buffers take turns."""
 
-    def __init__(self, env_id: str, pool: EnvPool, spec: EnvSpec) -> None:
+    def __init__(
+        self, env_id: str, pool: EnvPool, spec: EnvSpec, rules: Rules | None = None
+    ) -> None:
         if pool.shared.final:
             raise ConfigError("the pool should reset in next-step mode, which is its default")
         self.count, self.time_limit = pool.num_envs, pool.time_limit
@@ -29,10 +33,13 @@ class PooledEnvs:
         self._ended = np.zeros(self.count, bool)
         self._pending: deque[tuple[int, np.ndarray]] = deque()
         self._buffer = 0
+        with self._translating_errors():
+            pool.ask_figures(dict(rules or {}))
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         with self._translating_errors():
             self._pool.begin_reset(seed, options)
+            self._pool.ended_figures.clear()
             self._ended[:] = True
             everyone = np.arange(self.count)
             self._pending = deque(enumerate(everyone[envs] for envs in self._pool.buffers))
@@ -52,6 +59,16 @@ class PooledEnvs:
                 self._pending.append((self._buffer, envs))
             return self._next()
 
+    def figures(self, envs: list[int]) -> list[Figures]:
+        if self._ended[envs].all():
+            return [self._pool.ended_figures.pop(index, {}) for index in envs]
+        with self._translating_errors():  # some were cut, which their workers cannot know
+            so_far = self._pool.ask_figures()
+        return [so_far[index] for index in envs]
+
+    def set_progress(self, env_steps: int) -> None:
+        self._pool.shared.progress[0] = env_steps + 1
+
     @property
     def cpu_seconds(self) -> float:
         """The CPU time that the workers have used so far."""
@@ -63,7 +80,8 @@ class PooledEnvs:
     def _next(self) -> Step:
         """Waits for the oldest buffer under way, and copies its results into a `Step`."""
         self._buffer, envs = self._pending.popleft()
-        self._pool.finish(self._buffer)
+        if self._pool.is_pending(self._buffer):  # unless `figures` had to wait for it
+            self._pool.finish(self._buffer)
         shared, spec = self._pool.shared, self._spec
         observation = {leaf.name: self._arrays[leaf.path][envs, None] for leaf in spec.leaves}
         if spec.mask_source == "observation":

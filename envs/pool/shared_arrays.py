@@ -83,7 +83,8 @@ class SharedArrays:
     Arrays are `[env, ...]`, except `current_env` and `cpu_seconds`, which are `[worker]`. `latest`
     has what each environment showed last, and in same-step mode `final` has the last observation of
     an episode that has just ended. Environments marked as `skipped` sit a step out, and those in
-    `unread_masks` have a mask that could not be read.
+    `unread_masks` have a mask that could not be read. `progress` is one more than the run's steps,
+    or 0 if the environments are not told them.
 
     The file has no name, so the memory goes with the last process that holds it.
     """
@@ -103,6 +104,7 @@ class SharedArrays:
         ]
         self.skipped = self._array((layout.envs,), bool)
         self.unread_masks = self._array((layout.envs,), bool)
+        self.progress = self._array((1,), np.int64)
         self.rewards = self._array((layout.envs,), np.float64)
         self.terminated = self._array((layout.envs,), bool)
         self.truncated = self._array((layout.envs,), bool)

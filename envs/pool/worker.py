@@ -16,6 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from ...core.errors import ConfigError
+from ...core.figures import Figures
 from ...core.seeds import seed_global_generators
 from ...core.spec import MASK, EnvSpec
 from ...core.stacks import write_stacks_to
@@ -23,10 +24,20 @@ from ...core.user_code import OwnDirectory, build_afresh, take_arguments
 from .. import trees
 from ..batched import time_limit_of
 from ..contract import explain_breach
+from ..curriculum import progress_listeners
 from ..masks import AUTO, FORMER, SURE, MaskReader, with_mask
+from ..tallies import Tally
 from .channel import Channel, encode
 from .shared_arrays import ObservationArrays, SharedArrays, SharedLayout
-from .workers import CallCommand, ResetCommand, StartCommand, WorkerFailure, WorkerReady
+from .workers import (
+    CallCommand,
+    EpisodesEnded,
+    FiguresCommand,
+    ResetCommand,
+    StartCommand,
+    WorkerFailure,
+    WorkerReady,
+)
 
 
 class Worker:
@@ -36,6 +47,8 @@ class Worker:
         self._channel, self._memory = channel, memory
         self._envs: dict[int, gym.Env] = {}
         self._ended: set[int] = set()
+        self._tallies: dict[int, Tally] = {}
+        self._progress = 0
         self._current_env = np.full(1, -1).data  # until the shared arrays exist
 
     def run(self) -> None:
@@ -76,18 +89,34 @@ class Worker:
         self._write_final = shared.final and _writer(shared.final, masks, shared.unread_masks)
         self._actions = {leaf.path: array for leaf, array in shared.actions}
         self._action_space = layout.action_space
+        self._listeners = {i: progress_listeners([env]) for i, env in self._envs.items()}
+        progress = shared.progress.data
         while True:
             self._channel.wait(None)
             command = self._channel.receive()
+            if progress[0] != self._progress:
+                self._set_progress(progress[0])
             if isinstance(command, ResetCommand):
                 self._reset(command)
                 self._channel.send(bytes([command.buffer]))
             elif isinstance(command, CallCommand):
                 self._channel.send(encode(dict(self._call(command))))
+            elif isinstance(command, FiguresCommand):
+                if command.rules is not None:
+                    self._tallies = {index: Tally(command.rules) for index in self._envs}
+                self._channel.send(encode({i: one.figures() for i, one in self._tallies.items()}))
+            elif figures := self._step(start.buffers[command]):
+                self._channel.send(encode(EpisodesEnded(command, figures)))
             else:
-                self._step(start.buffers[command])
                 self._channel.send(bytes([command]))
             shared.cpu_seconds[start.number] = time.process_time()
+
+    def _set_progress(self, progress: int) -> None:
+        self._progress = progress
+        for index, listeners in self._listeners.items():
+            self._current_env[0] = index
+            for listener in listeners:
+                listener(progress - 1)
 
     def _call(self, call: CallCommand) -> Iterator[tuple[int, Any]]:
         for index, env in self._envs.items():
@@ -106,6 +135,8 @@ class Worker:
         self._write(index, observation, info, False)
         shared.rewards[index] = shared.terminated[index] = shared.truncated[index] = 0
         self._ended.discard(index)
+        if self._tallies:
+            self._tallies[index].restart()
 
     def _copy_actions(self, part: range) -> Iterable[Any]:
         """Each environment's own copy, since it may keep its action."""
@@ -114,8 +145,11 @@ class Worker:
             return self._actions[()][part.start : part.stop].copy()
         return [trees.sample_at(space, self._actions, index) for index in part]
 
-    def _step(self, part: range) -> None:
-        """Steps this worker's part of a buffer, and resets environments whose episodes ended."""
+    def _step(self, part: range) -> dict[int, Figures]:
+        """Steps this worker's part of a buffer, and resets environments whose episodes ended.
+
+        Returns the figures of the episodes that end now, if it keeps any.
+        """
         shared, envs, ended, write, current_env = (
             self._shared,
             self._envs,
@@ -126,7 +160,7 @@ class Worker:
         own = slice(part.start, part.stop)
         actions = self._copy_actions(part)
         shared.terminated[own] = shared.truncated[own] = False
-        rewards = shared.rewards
+        rewards, tallies, figures = shared.rewards, self._tallies, {}
         for index, skip, action in zip(part, shared.skipped[own].tolist(), actions, strict=True):
             if skip:
                 continue
@@ -139,6 +173,13 @@ class Worker:
                 rewards[index] = reward
             except ValueError:  # an array of one
                 rewards[index : index + 1] = reward
+            if tallies:
+                tally = tallies[index]
+                tally.info = info
+                if tally.adds_up:
+                    tally.add()
+                if (terminated or truncated) and (own_figures := tally.end()):
+                    figures[index] = own_figures
             if last := terminated or truncated:
                 shared.terminated[index], shared.truncated[index] = terminated, truncated
                 if self._write_final:
@@ -148,6 +189,7 @@ class Worker:
                 else:
                     ended.add(index)
             write(index, observation, info, last)
+        return figures
 
 
 def _mask_readers(layout: SharedLayout, envs: dict[int, gym.Env]) -> dict[int, MaskReader]:

@@ -18,6 +18,7 @@ import numpy as np
 
 from ...core.clock import AwakeClock
 from ...core.errors import ConfigError, RunError
+from ...core.figures import Figures
 from ...core.lifeline import Lifeline
 from ...core.stacks import ask_for_stack, last_stack
 from .channel import Channel, encode
@@ -72,6 +73,19 @@ class CallCommand(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class FiguresCommand(NamedTuple):
+    """Asks a worker for the figures of its episodes so far. Given `rules`, it keeps them."""
+
+    rules: dict[str, str] | None = None
+
+
+class EpisodesEnded(NamedTuple):
+    """A worker's answer to a step, in place of the buffer's number, if it has figures to give."""
+
+    buffer: int
+    figures: dict[int, Figures]
+
+
 class WorkerFailure(NamedTuple):
     """A worker's last message: the error that an environment raised. `env` is -1 if unknown."""
 
@@ -90,6 +104,7 @@ class WorkerGroup:
     def __init__(self, memory: int, timeout: float | None) -> None:
         self.closed = False
         self.pending: list[int] = []  # buffers that are under way
+        self.figures: dict[int, Figures] = {}  # of episodes that have ended, until they are taken
         self.channels: list[Channel] = []
         self.current_env: np.ndarray | None = None
         self._memory, self._timeout = memory, timeout
@@ -168,7 +183,11 @@ class WorkerGroup:
         try:
             for number, done in enumerate(self._done):
                 while buffer not in done:
-                    done.add(self._receive(number, self._timeout))
+                    answer = self._receive(number, self._timeout)
+                    if isinstance(answer, EpisodesEnded):
+                        self.figures |= answer.figures
+                        answer = answer.buffer
+                    done.add(answer)
                 done.remove(buffer)
             self.pending[:] = [other for other in self.pending if other != buffer]
         except BaseException:
@@ -176,7 +195,7 @@ class WorkerGroup:
             raise
 
     def ask_all(self, command: bytes) -> dict[int, Any]:
-        """Sends a `CallCommand` to all workers, and returns each environment's answer by index."""
+        """Sends a question to all workers, and returns each environment's answer by index."""
         workers = range(len(self.channels))
         try:
             for worker in workers:

@@ -5,9 +5,11 @@ import os
 import shutil
 from pathlib import Path
 
+from ...core import seeds
 from ...core.errors import ConfigError
 from ...core.experience import Weights
 from ...core.machine import usable_cpus
+from ...learner.policy_series import PolicySeries
 from ...learner.shards import ShardedSampler
 from ...protocol.clients import ReplaySampler, Sampler
 from ...protocol.messages import Sample
@@ -39,12 +41,15 @@ class LearnerRunner(RoleRunner):
         self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
         self._peers = set(self._shards) | ({_RENDEZVOUS} if config.learner.count > 1 else set())
         self._publisher = self._checkpoints = self._rendezvous = self._learner = None
+        self._policies = None
         self._met_at = ""
         if self._index:
             return
         series = context.open_series("learner", "checkpoint", checkpoints.FORMAT)
         self._checkpoints = checkpoints.Checkpoints(series, config.checkpoint.every, trainer)
         welcome, allowed = context.welcome, config.checkpoint.if_lost == "use_policy"
+        if welcome.start_weights:
+            checkpoints.load_weights(trainer.algorithm, welcome.start_weights)
         self._checkpoints.restore(
             checkpoints.Fallback(welcome.had_checkpoint, allowed, welcome.policy)
         )
@@ -54,6 +59,14 @@ class LearnerRunner(RoleRunner):
         self._publisher = Publisher(
             trainer, context.listen(), member.incarnation, every, lambda: member.orders.env_steps
         )
+        if config.checkpoint.policy_every:
+            self._policies = PolicySeries(
+                context.folder.policies,
+                config.checkpoint.policy_every,
+                context.plan.agent,
+                lambda: member.orders.env_steps,
+                self._publisher.newest,
+            )
         if config.learner.count > 1:
             self._open_rendezvous(series.folder)
 
@@ -64,6 +77,8 @@ class LearnerRunner(RoleRunner):
     def save(self) -> None:
         if self._checkpoints:
             self._checkpoints.save()
+        if self._policies:
+            self._policies.step()
 
     def last_weights(self) -> Weights | None:
         return self._publisher.newest() if self._publisher else None
@@ -150,13 +165,27 @@ class LearnerRunner(RoleRunner):
         batches = Prefetcher(self._sampler(), layout, trainer.stage, threads)
         self._context.cleanup.callback(batches.close)
         self._learner = Learner(
-            trainer, batches, self._publisher, self._checkpoints, group, self._tuner
+            trainer, batches, self._publisher, self._checkpoints, group, self._tuner, self._policies
         )
         return self._learner
 
     def _sampler(self) -> Sampler:
+        if (rows := self._context.welcome.demonstrations) is None:
+            return self._replay_sampler()
+        from ...agents.tensors import export_weights
+        from ...learner.demonstrations import MixingSampler
+        from .demonstration_table import DemonstrationTable
+
+        config, trainer = self._config, self._trainer
+        rng = seeds.generator(config.seed, "demonstrations", self._context.welcome.lease)
+        table = DemonstrationTable(
+            self._context.plan, rows, rng, lambda: export_weights(trainer.algorithm.network)
+        )
+        return MixingSampler(config, self._replay_sampler(), table.sample, lambda: trainer.updates)
+
+    def _replay_sampler(self) -> Sampler:
         config, member = self._config, self.membership
-        part = config.learner.batch_size // config.learner.count
+        part = config.learner.batch_size // config.learner.count - config.demonstrated_items
         request = Sample(slot=self._index, batches=self._context.plan.prefetch, batch_size=part)
         if config.replay.shards == 1:
             return ReplaySampler(member.transport, member.locate(self._shards[0]), request)

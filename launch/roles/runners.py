@@ -105,6 +105,7 @@ class ActorRunner(RoleRunner):
 
     def _build(self) -> RoleLoop:
         from ...actors.actor import Actor
+        from ...actors.curriculum import Curriculum
         from ...actors.evaluating_actor import EvaluatingActor, SharedRollout
         from ...actors.inference.sources import LocalInference, RemoteInference
         from ...actors.rollout import Rollout
@@ -115,6 +116,8 @@ class ActorRunner(RoleRunner):
         else:
             inference = RemoteInference(member.transport, source)
         plan, lease = self._context.plan, self._context.welcome.lease
+        timed = member.transport.run_servers is None
+        curriculum = Curriculum(self._envs, lambda: member.orders.env_steps, timed)
         playing = plan.agent, plan.facts.algorithm, self._envs, self._index, lease
         shard, claim = (
             member.locate(self._shard),
@@ -122,9 +125,11 @@ class ActorRunner(RoleRunner):
         )
         replay = ReplayWriter(member.transport, shard, self._index, member.incarnation)
         if not member.scores:
-            return Actor(Rollout(*playing), inference, replay, claim)
+            return Actor(Rollout(*playing), inference, replay, claim, curriculum)
         evaluator = _evaluator(plan, _scorer(plan, self._envs, lease), member)
-        return EvaluatingActor(SharedRollout(*playing), inference, replay, claim, evaluator)
+        return EvaluatingActor(
+            SharedRollout(*playing), inference, replay, claim, curriculum, evaluator
+        )
 
 
 class EvaluatorRunner(RoleRunner):
@@ -164,7 +169,7 @@ def open_scorer(plan: Plan, lease: int, cleanup: contextlib.ExitStack) -> "Score
     """A scorer for the coordinator itself, once the roles have gone."""
     from ...envs.opening import open_envs
 
-    envs = open_envs(plan.config.env, plan.spec, _scored_at_once(plan), scoring=True)
+    envs = open_envs(*plan.evaluation, _scored_at_once(plan), scoring=True)
     cleanup.callback(envs.close)
     return _scorer(plan, envs, lease)
 
@@ -195,7 +200,9 @@ def _open_own_envs(context: RoleContext, count: int, **options: Any) -> "Batched
 
     config, welcome = context.plan.config, context.welcome
     first = first_index(config, context.membership.role, welcome.index, welcome.generation)
-    with advising_on_copies(config.env):
-        envs = open_envs(config.env, context.plan.spec, count, first_index=first, **options)
+    plan = context.plan
+    env, spec = plan.evaluation if options.get("scoring") else (config.env, plan.spec)
+    with advising_on_copies(env):
+        envs = open_envs(env, spec, count, first_index=first, **options)
     context.cleanup.callback(envs.close)
     return envs

@@ -1,6 +1,7 @@
 """Scores with continuous and compound actions, alone and beside Stable-Baselines3 and SBX."""
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
@@ -15,6 +16,10 @@ from beside_sb3 import logged
 from peers import python_with
 from processes import machine, processor
 from timed_training import Task, describe, measure, measure_seeds
+
+from qtroupe.configs.loading import load_config
+from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.tools.baseline import find_baseline, score_function
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SECONDS, EPISODES = 300, 20
@@ -45,9 +50,11 @@ TASKS = {
 def prepared(name: str, seed: int, stop_at_mark: bool) -> Task:
     task = TASKS[name]
     if name == "inventory":  # within 5% of the rule, on the seeds that score the first run
-        from inventory import score_base_stock
-
-        rule = score_base_stock(range(1000 * seed, 1000 * seed + task.episodes))
+        config = load_config(task.config)
+        spec = probe_env(config.env, 0)
+        with contextlib.closing(open_envs(config.env, spec, 1)) as envs:
+            path = find_baseline("inventory:base_stock")
+            rule = score_function(path, config, envs, spec, task.episodes, 1000 * seed).mean_return
         task = replace(task, mark=round(1.05 * rule, 1))
     return stopping_at(task, task.mark) if stop_at_mark else task
 

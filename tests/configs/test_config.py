@@ -58,7 +58,7 @@ def test_overrides_set_and_clear():
         None,
         (8,),
     )
-    assert config.stop.model_dump() == {"env_steps": 2000, "seconds": None, "eval_return": None}
+    assert config.stop.model_dump(exclude_none=True) == {"env_steps": 2000}
 
 
 def test_python_values_may_come_from_numpy_and_pathlib():

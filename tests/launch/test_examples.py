@@ -1,12 +1,18 @@
+import functools
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
+
+from qtroupe import launch
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
@@ -59,6 +65,54 @@ def test_the_tutorial_works_word_for_word(tmp_path, tmp_path_factory):
     assert output.split("\n")[-2].startswith("reached the key and the door")
     assert "(n = 3)" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "figures.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_short_form_of_the_project_tutorial_works(tmp_path):
+    """With a hundredth of its steps, and none of them in processes but the first."""
+    _, *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/inventory.md").read_text(), re.S)
+    shorter = {r"(env_steps=\d+)00\b": r"\1", r"\.py 8": ".py 1", "--seeds 2": "--seeds 1"}
+    shorter |= {r"qtroupe eval \S+ env.kwargs.holding.*\n.*\n": "", "qtroupe check .*\n": ""}
+    shorter |= {r"(eval .*)": r"\1 --episodes 4", "runs/dear": "runs/dear --inline"}
+    for pattern, text in shorter.items():
+        blocks = [(language, re.sub(pattern, text, block)) for language, block in blocks]
+    shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "inventory.yaml"
+    config.write_text(
+        config.read_text().replace("400_000", "4000").replace("every: 10_000", "episodes: 4")
+    )
+    blocks[-2] = (
+        "python",
+        blocks[-2][1].replace("\n", "\nimport sys; sys.modules['torch'] = None\n", 1),
+    )
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    output = run_blocks(blocks, tmp_path, env)
+    rule = re.findall(r"base_stock has (\S+) on the same episodes", output)
+    assert -200 < float(rule[0]) < -130 and float(rule[1]) < -250
+    assert re.search(r"fill_rate +0\.\d+ +0\.9", output) and "starting from the weights" in output
+    assert re.search(r"\nstart.demonstrations=inventory:base_stock +1 +-\d", output)
+    assert re.search(r"lots to order: \[\d \d \d\] with no stock", output)
+    page = (tmp_path / "report.html").read_text()
+    assert "carry-on" not in page and "<td>inventory:base_stock</td><td>baseline</td>" in page
+    assert all(f">{title}<" in page for title in ("holding_cost_today", "fill_rate", "loss"))
+    assert "info/fill_rate" in (tmp_path / "metrics.csv").read_text()
+
+
+def test_the_tracker_example_logs_each_evaluation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "mlflow", mlflow := mock.MagicMock())
+    monkeypatch.setattr(launch, "train", functools.partial(launch.train, inline=True))
+    run_dir = runpy.run_path(EXAMPLES / "tracker.py")["summary"].run_dir
+    lines = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    logged = [(c.kwargs["step"], c.args[0]["eval_return"]) for c in mlflow.log_metrics.mock_calls]
+    assert logged == [
+        (one["env_steps"], one["eval_return"]) for one in lines if "eval_return" in one
+    ]
+    assert len(logged) > 1
+
+
+def test_the_version_is_the_projects(commands):
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert commands.run("--version").stdout == f"qtroupe {version}\n"
 
 
 def test_the_guides_algorithm_works_word_for_word(tmp_path):

@@ -45,7 +45,7 @@ def test_estimates_agree_with_scipy(count):
 
 def test_a_curve_ends_with_its_shortest_run_unless_that_met_its_goal():
     def run(reason, *points):
-        rows = [{"env_steps": x, "eval_return": y} for x, y in points]
+        rows = [{"kind": "evaluation", "env_steps": x, "eval_return": y} for x, y in points]
         return Run("", {}, rows, {"stop_reason": reason}, [])
 
     long = run("env_steps", (0, 0), (100, 10))

@@ -1,5 +1,6 @@
 """Runs as they are read back: their curves, their groups over seeds, and statistics of those."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...configs.goals import GOALS
 from ...configs.loading import dotted_values
+from ...configs.schema import Config
 from ...configs.yaml_text import flow_yaml
 from ...core.errors import ConfigError
 from ...tracking.run_folder import RunFolder, short_names
@@ -25,28 +28,44 @@ _log = logging.getLogger(__name__)
 class Run:
     """What a report reads from one run folder.
 
-    `settings` is its config by dotted key, `rows` are the lines of `metrics.jsonl`, and `starts`
-    those of `provenance.jsonl`. `notices` name the files that were not whole.
+    `rows` are the lines of `metrics.jsonl`, and `starts` those of `provenance.jsonl`. `notices`
+    name the files that were not whole.
     """
 
     name: str
-    settings: dict[str, Any]
+    config: Config
     rows: list[Row]
     summary: Row
     starts: list[Row]
     notices: Sequence[str] = ()
 
-    def curve(self, metric: str, axis: str) -> tuple[np.ndarray, np.ndarray]:
-        """A metric's `(x, y)` points against an `axis` such as `env_steps`. x never decreases."""
-        points = np.array([(row[axis], row[metric]) for row in self.rows if metric in row], float)
+    @functools.cached_property
+    def settings(self) -> dict[str, Any]:
+        """Its config by dotted key, down to each argument of its environments."""
+        settings = dotted_values(self.config)
+        arguments = settings.pop("env.kwargs")
+        return settings | {f"env.kwargs.{name}": value for name, value in arguments.items()}
+
+    def curve(
+        self, metric: str, axis: str, kind: str | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A metric's `(x, y)` points against an `axis` such as `env_steps`. x never decreases.
+
+        `kind` chooses the lines, for a metric that both kinds have.
+        """
+        rows = [row for row in self.rows if metric in row and kind in (None, row["kind"])]
+        points = np.array([(row[axis], row[metric]) for row in rows], float)
         points = points.reshape(-1, 2)
         return np.maximum.accumulate(points[:, 0]), points[:, 1]
 
     @property
     def last_return(self) -> float | None:
         """The score of the last evaluation, or None if there was none."""
-        returns = self.curve("eval_return", "env_steps")[1]
-        return float(returns[-1]) if len(returns) else None
+        return self.last("eval_return")
+
+    def last(self, metric: str) -> float | None:
+        values = self.curve(metric, "env_steps", "evaluation")[1]
+        return float(values[-1]) if len(values) else None
 
 
 class Estimate(NamedTuple):
@@ -73,19 +92,22 @@ class Group:
         scored = [run for run in self.runs if run.last_return is not None]
         return [run for run in scored if not run.summary.get("error")] or self.runs
 
-    def curve(self, metric: str, axis: str) -> tuple[np.ndarray, Estimate] | None:
+    def curve(
+        self, metric: str, axis: str, kind: str | None = None
+    ) -> tuple[np.ndarray, Estimate] | None:
         """A grid along `axis`, and the metric's estimate at each point. None if no run has it.
 
         The grid spans the stretch that all runs cover. One that met its goal keeps its last score.
         """
-        curves = [(run, *run.curve(metric, axis)) for run in self.counted]
+        curves = [(run, *run.curve(metric, axis, kind)) for run in self.counted]
         curves = [one for one in curves if len(one[1])]
         if not curves:
             return None
+        is_score = metric == "eval_return" or kind == "evaluation"
         cut = [
             x[-1]
             for run, x, _ in curves
-            if metric != "eval_return" or run.summary.get("stop_reason") != "eval_return"
+            if not (is_score and run.summary.get("stop_reason") in GOALS)
         ]
         start, end = (
             max(x[0] for _, x, _ in curves),
@@ -134,20 +156,21 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
     """The config keys on which the runs differ, apart from seed, cluster and checkpoints."""
     return [
         key
-        for key in runs[0].settings
-        if not key.startswith(_IGNORED_KEYS) and len({repr(run.settings[key]) for run in runs}) > 1
+        for key in dict.fromkeys(key for run in runs for key in run.settings)
+        if not key.startswith(_IGNORED_KEYS)
+        and len({repr(run.settings.get(key)) for run in runs}) > 1
     ]
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
+def group_runs(runs: Sequence[Run], most_keys: int | None = 2) -> list[Group]:
     """Groups runs with the same settings, and labels each group by what sets it apart."""
     keys, groups = differing_keys(runs), {}
     for run in runs:
         groups.setdefault(
-            tuple(f"{key}={flow_yaml(run.settings[key])}" for key in keys), []
+            tuple(f"{key}={flow_yaml(run.settings.get(key))}" for key in keys), []
         ).append(run)
     # Many differences would not fit a legend. The page has a table of them.
-    brief = 0 < len(keys) <= 2
+    brief = 0 < len(keys) <= (most_keys or len(keys))
     return [
         Group(", ".join(own) if brief else alike[0].name + ", …" * (len(alike) > 1), alike)
         for own, alike in groups.items()
@@ -155,7 +178,7 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
 
 
 def _read(name: str, stored: StoredRun) -> Run:
-    settings, rows = dotted_values(stored.config.trained), stored.read_metrics()
+    config, rows = stored.config.trained, stored.read_metrics()
     stored.survey(archives=False)
     summary = stored.ending.as_stored() if stored.ending else {}
-    return Run(name, settings, rows, summary, stored.starts, stored.notices)
+    return Run(name, config, rows, summary, stored.starts, stored.notices)

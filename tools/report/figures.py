@@ -8,7 +8,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from ...tracking.metrics import ALGORITHM_PREFIX
+from ...core.figures import MAX_NAMES
+from ...tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX
+from .baselines import Baseline
 from .curves import Group
 
 STYLE: Any = {
@@ -33,8 +35,13 @@ _HEALTH = {
 }
 
 
-def draw(groups: Sequence[Group]) -> Iterator[tuple[str, Figure]]:
-    """Scores for each environment, the runs' health, and the algorithms' own metrics.
+Painted = Sequence[tuple[Group, Any]]  # each with its colour
+
+
+def draw(
+    groups: Sequence[Group], baselines: Sequence[Baseline] = ()
+) -> Iterator[tuple[str, Figure]]:
+    """Scores and figures from `info` for each environment, the losses, and the runs' health.
 
     Call it within `STYLE`.
     """
@@ -42,12 +49,26 @@ def draw(groups: Sequence[Group]) -> Iterator[tuple[str, Figure]]:
     painted = [(group, palette[index % len(palette)]) for index, group in enumerate(groups)]
     for env in dict.fromkeys(_env(group) for group in groups):
         own = [one for one in painted if _env(one[0]) == env]
-        figure = _figure(own, 3.2)
+        rivals = [one for one in baselines if _env(one.groups[0]) == env]
+        figure = _figure(own, 3.2, rivals)
         for axes, axis in zip(figure.subplots(1, 2, sharey=True), _AXES, strict=True):
             _plot(axes, own, "eval_return", axis)
+            _plot_baselines(axes, rivals, "eval_return")
         figure.axes[0].set_ylabel("evaluation return")
         figure.suptitle(env)
         yield f"Return on {env}", figure
+        if names := _names(own, INFO_PREFIX):
+            figure, panels = _panels(own, names, rivals)
+            for name, axes in panels.items():
+                _plot(axes, own, name, "env_steps", kind="evaluation")
+                _plot(axes, own, name, "env_steps", kind="progress", faint=True)
+                _plot_baselines(axes, rivals, name)
+            figure.suptitle("in evaluation, and faintly in training")
+            yield f"Figures from info on {env}", figure
+    figure, panels = _panels(painted, ["loss", *_names(painted, ALGORITHM_PREFIX)])
+    for name, axes in panels.items():
+        _plot(axes, painted, name, "env_steps")
+    yield "Losses and the algorithm's metrics", figure
     figure = _figure(painted, 5.2)
     for axes, (metric, title) in zip(figure.subplots(2, 3).flat, _HEALTH.items(), strict=True):
         axes.set_title(title, fontsize=9)
@@ -57,41 +78,67 @@ def draw(groups: Sequence[Group]) -> Iterator[tuple[str, Figure]]:
         elif metric != "train_return":
             axes.set_ylim(bottom=0)
     yield "Health", figure
-    rows = [row for group in groups for run in group.runs for row in run.rows]
-    if names := sorted({name for row in rows for name in row if name.startswith(ALGORITHM_PREFIX)}):
-        lines = -(-len(names) // _COLUMNS)
-        figure = _figure(painted, 2.6 * lines)
-        for place, name in enumerate(names, 1):
-            axes = figure.add_subplot(lines, _COLUMNS, place)
-            axes.set_title(name.removeprefix(ALGORITHM_PREFIX), fontsize=9)
-            _plot(axes, painted, name, "env_steps")
-        yield "Algorithm", figure
 
 
 def _env(group: Group) -> str:
-    return group.runs[0].settings["env.id"]
+    return group.runs[0].config.env.id
 
 
-def _figure(painted: Sequence[tuple[Group, Any]], height: float) -> Figure:
-    figure = Figure((10, height + 0.2 * len(painted)), layout="constrained")
-    figure.legend(
-        [Line2D([], [], color=colour) for _, colour in painted],
-        [f" {group.label:.120} (n = {len(group.counted)})" for group, _ in painted],
-        loc="outside lower center",
-        frameon=False,
-    )
+def _names(painted: Painted, prefix: str) -> list[str]:
+    rows = [row for group, _ in painted for run in group.runs for row in run.rows]
+    return sorted({name for row in rows for name in row if name.startswith(prefix)})[:MAX_NAMES]
+
+
+def _figure(painted: Painted, height: float, baselines: Sequence[Baseline] = ()) -> Figure:
+    lines = [Line2D([], [], color=colour) for _, colour in painted]
+    lines += [Line2D([], [], **_baseline_style(index)) for index in range(len(baselines))]
+    labels = [f" {group.label:.120} (n = {len(group.counted)})" for group, _ in painted]
+    labels += [f" {baseline.label:.120}" for baseline in baselines]
+    figure = Figure((10, height + 0.2 * len(lines)), layout="constrained")
+    figure.legend(lines, labels, loc="outside lower center", frameon=False)
     return figure
 
 
+def _panels(
+    painted: Painted, names: Sequence[str], baselines: Sequence[Baseline] = ()
+) -> tuple[Figure, dict[str, Any]]:
+    """A figure with a panel for each metric."""
+    rows, columns = -(-len(names) // _COLUMNS), min(len(names), _COLUMNS)
+    figure = _figure(painted, 0.2 + 2.4 * rows, baselines)
+    panels = {name: figure.add_subplot(rows, columns, at) for at, name in enumerate(names, 1)}
+    for name, axes in panels.items():
+        axes.set_title(name.partition("/")[2] or name, fontsize=9)
+    return figure, panels
+
+
 def _plot(
-    axes: Any, painted: Sequence[tuple[Group, Any]], metric: str, axis: str, line: str = "-"
+    axes: Any,
+    painted: Painted,
+    metric: str,
+    axis: str,
+    line: str = "-",
+    kind: str | None = None,
+    faint: bool = False,
 ) -> None:
     for group, colour in painted:
-        if curve := group.curve(metric, axis):
+        if curve := group.curve(metric, axis, kind):
             x, (middle, low, high) = curve
-            axes.plot(x, middle, line if len(x) > 1 else "o", color=colour, linewidth=1.3)
-            axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+            style = {"linewidth": 0.8, "alpha": 0.35} if faint else {"linewidth": 1.3}
+            axes.plot(x, middle, line if len(x) > 1 else "o", color=colour, **style)
+            if not faint:
+                axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.set_xlabel(_AXES[axis])
-    axes.set_xlim(left=0)
+    axes.update_datalim([(0, 0)], updatey=False)  # so that it starts at 0, and can still grow
+    axes.margins(x=0)
     if axis == "env_steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def _plot_baselines(axes: Any, baselines: Sequence[Baseline], metric: str) -> None:
+    for index, baseline in enumerate(baselines):
+        if metric in baseline.metrics:
+            axes.axhline(baseline.metrics[metric], **_baseline_style(index))
+
+
+def _baseline_style(index: int) -> dict[str, Any]:
+    return {"color": "0.25", "linewidth": 1, "linestyle": (0, (6, 2, *(1, 2) * index))}

@@ -8,14 +8,15 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import matplotlib as mpl
-import numpy as np
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from ...configs.yaml_text import flow_yaml
 from ...core.drafts import drafts
 from . import figures
-from .curves import Group, Run, differing_keys, estimate, group_runs, read_runs
+from .baselines import Baseline, score_baselines
+from .curves import Group, Run, differing_keys, group_runs, read_runs
+from .table import METHOD, group_table
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -35,19 +36,23 @@ div:last-of-type td { white-space: nowrap }
 p { color: #555 }
 </style>
 <h1>qtroupe report</h1>"""
-_METHOD = (
-    "Runs that differ only in their seed are a group. Lines and figures are interquartile means, "
-    "and bands and brackets their 95% bootstrap intervals, which are too narrow with few seeds."
-)
+_INTERPRETER_WORDS = 4  # at most, as in `python -u -P -m`
 
 
-def write_report(paths: Sequence[Path], page: Path, table: Path | None, pdf: Path | None) -> None:
+def write_report(
+    paths: Sequence[Path],
+    page: Path,
+    table: Path | None,
+    pdf: Path | None,
+    functions: Sequence[str] = (),
+) -> None:
     groups = group_runs(read_runs(paths))
+    baselines = score_baselines(groups, functions)
     wanted = [path for path in (page, table, pdf) if path]
     with drafts(*wanted) as written, mpl.rc_context(figures.STYLE):
         draft_of = dict(zip(wanted, written, strict=True))
-        drawn = list(figures.draw(groups))
-        draft_of[page].write_text(_page(groups, drawn), "utf-8", errors="replace")
+        drawn = list(figures.draw(groups, baselines))
+        draft_of[page].write_text(_page(groups, baselines, drawn), "utf-8", errors="replace")
         if pdf:
             with PdfPages(draft_of[pdf]) as pages:
                 for _, figure in drawn:
@@ -56,11 +61,12 @@ def write_report(paths: Sequence[Path], page: Path, table: Path | None, pdf: Pat
             _write_csv(groups, draft_of[table])
 
 
-def _page(groups: Sequence[Group], drawn: Sequence[tuple[str, Figure]]) -> str:
+def _page(
+    groups: Sequence[Group], baselines: Sequence[Baseline], drawn: Sequence[tuple[str, Figure]]
+) -> str:
     runs = [run for group in groups for run in group.runs]
-    parts = [_HEAD, f"<p>{_METHOD}</p>"]
-    heads = ["group", "runs", "last return", "best return", "steps", "seconds"]
-    parts.append(_table(heads, map(_group_row, groups)))
+    heads, *rows = group_table(groups, baselines)
+    parts = [_HEAD, f"<p>{METHOD} So are lines and bands.</p>", _table(heads, rows)]
     for title, figure in drawn:
         svg = io.StringIO()
         figure.savefig(
@@ -72,7 +78,7 @@ def _page(groups: Sequence[Group], drawn: Sequence[tuple[str, Figure]]) -> str:
         ]
     if keys := differing_keys(runs):
         rows = (
-            [key, *(flow_yaml(group.runs[0].settings[key]) for group in groups)] for key in keys
+            [key, *(flow_yaml(group.runs[0].settings.get(key)) for group in groups)] for key in keys
         )
         parts += [
             "<h2>Settings that differ</h2>",
@@ -85,28 +91,6 @@ def _page(groups: Sequence[Group], drawn: Sequence[tuple[str, Figure]]) -> str:
     return "\n".join(parts) + "\n</html>\n"
 
 
-def _group_row(group: Group) -> list[str]:
-    def over_seeds(values: Iterable[float | None], form: str) -> str:
-        if not (known := [value for value in values if value is not None]):
-            return "-"
-        middle, low, high = (format(float(one), form) for one in estimate(np.array(known)))
-        return f"{middle} [{low}, {high}]" if len(known) > 1 else middle
-
-    def most(metric: str) -> list[float | None]:
-        return [max(run.curve(metric, "seconds")[1], default=None) for run in group.counted]
-
-    counted = len(group.counted)
-    left_out = len(group.runs) - counted
-    return [
-        group.label,
-        str(counted) + f" (and {left_out} failed or unscored)" * bool(left_out),
-        over_seeds((run.last_return for run in group.counted), ".4g"),
-        over_seeds(most("eval_return"), ".4g"),
-        over_seeds(most("env_steps"), ",.0f"),
-        over_seeds(most("seconds"), ",.0f"),
-    ]
-
-
 def _run_row(run: Run) -> list[str]:
     start = run.starts[0] if run.starts else {}
     git = start.get("git")
@@ -116,8 +100,19 @@ def _run_row(run: Run) -> list[str]:
         "-" if run.last_return is None else f"{run.last_return:.4g}",
         run.summary.get("stop_reason", "not ended"),
         git["commit"][:10] + ", changed" * git["changed"] if git else "-",
-        shlex.join(start.get("command", ["-"])),
+        _as_typed(start.get("command", ["-"])),
     ]
+
+
+def _as_typed(command: list[str]) -> str:
+    """A recorded command without its interpreter. A sweep starts its runs by one of its own."""
+    ours = [i for i, word in enumerate(command) if Path(word).name in ("qtroupe", "qtroupe.launch")]
+    if not ours or ours[0] > _INTERPRETER_WORDS:
+        return shlex.join(command)
+    arguments = command[ours[0] + 1 :]
+    return (
+        "qtroupe sweep …" if arguments[:1] == ["carry-on"] else shlex.join(["qtroupe", *arguments])
+    )
 
 
 def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -1,0 +1,26 @@
+"""What a config makes of a score: how it ranks among others, and whether it ends the run."""
+
+import math
+
+from .schema import Config
+
+GOALS = "eval_return", "eval_metric"
+
+
+def rank(config: Config, mean_return: float, metric: float | None) -> tuple[float, float]:
+    """Higher is better. `metric` is the score's `evaluation.metric`, and returns break its ties."""
+    if metric is None:
+        return -math.inf, mean_return
+    return (-metric if config.evaluation.lower_is_better else metric), mean_return
+
+
+def goal_reached(config: Config, mean_return: float, metric: float | None) -> str | None:
+    """The key of `stop` that this score meets, if any."""
+    stop = config.stop
+    if stop.eval_return is not None and mean_return >= stop.eval_return:
+        return "eval_return"
+    if stop.eval_metric is not None and rank(config, 0, metric) >= rank(
+        config, 0, stop.eval_metric
+    ):
+        return "eval_metric"
+    return None

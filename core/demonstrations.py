@@ -1,0 +1,40 @@
+"""Demonstrated episodes as they are stored and sent: one table of rows, episode after episode.
+
+As in a run, row t holds observation t with the action and the reward that led to it.
+"""
+
+import numpy as np
+
+from .errors import BadValueError
+from .experience import PREVIOUS_ACTION, REWARD, TERMINATED, Arrays
+from .spec import MASK, EnvSpec, check_finite
+from .trees import Tree, flatten
+
+LAST = "last"  # True in an episode's final row
+MAX_BYTES = 2**29  # which one message can carry
+
+
+def episode_rows(
+    spec: EnvSpec, observation: Arrays, action: Tree, reward: np.ndarray, terminated: bool
+) -> Arrays:
+    """Checked `[row, player, ...]` columns, from L + 1 observations and L actions and rewards."""
+    for leaf in spec.leaves:
+        leaf.check(observation[leaf.name])
+    check_finite(REWARD, reward)
+    masks = observation[MASK][:-1] if spec.mask_source else None
+    if not (legal := spec.action_space.allows(action, masks)).all():
+        raise BadValueError(f"the action of step {legal.argmin()} is not legal")
+    steps = flatten(PREVIOUS_ACTION, action) | {REWARD: reward.astype(np.float64)}
+    rows = observation | {name: np.insert(one, 0, 0, 0) for name, one in steps.items()}
+    last = np.arange(len(reward) + 1) == len(reward)
+    columns = {name: column[:, None] for name, column in rows.items()}
+    return columns | {LAST: last, TERMINATED: last & terminated}
+
+
+def describe_demonstrations(rows: Arrays) -> dict[str, float]:
+    episodes = int(rows[LAST].sum())
+    return {
+        "episodes": episodes,
+        "steps": len(rows[LAST]) - episodes,
+        "mean_return": float(rows[REWARD].sum() / episodes),
+    }

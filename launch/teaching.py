@@ -1,0 +1,130 @@
+"""Gets the episodes of `start.demonstrations`: plays a function, or reads a Minari dataset."""
+
+import contextlib
+import importlib.util
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..actors.evaluation.function_policy import FunctionPolicy
+from ..actors.evaluation.recording import RecordingLoop
+from ..actors.evaluation.rounds import episode_limit, finish, rounds_of
+from ..configs.schema import Config
+from ..core import seeds
+from ..core.demonstrations import MAX_BYTES, episode_rows
+from ..core.errors import BadValueError, ConfigError
+from ..core.experience import Arrays
+from ..core.files import user_path
+from ..core.import_paths import ImportPath, is_import_path
+from ..core.spec import MASK, EnvSpec
+from ..core.trees import at_rows
+from ..core.watchdog import raising_if_stuck
+from ..envs.opening import open_envs
+
+_KEY = "start.demonstrations"
+_FUNCTION_EPISODES = 20
+
+
+def gather_demonstrations(config: Config, spec: EnvSpec) -> Arrays:
+    """The rows of all episodes, in the form that `core/demonstrations.py` describes."""
+    source = config.start.demonstrations
+    assert source
+    spec.require_one_player(_KEY)
+    gather = _play_function if is_import_path(source.id) else _read_dataset
+    episodes, size = [], 0
+    with contextlib.closing(gather(source, config, spec)) as found:  # pyright: ignore
+        for rows in found:
+            if (size := size + sum(column.nbytes for column in rows.values())) > MAX_BYTES:
+                raise ConfigError(
+                    f"{_KEY}: only {len(episodes)} episodes of {source.id} fit the limit of "
+                    f"{MAX_BYTES // 2**20} MiB. Set start.episodes."
+                )
+            episodes.append(rows)
+    if not episodes:
+        raise ConfigError(f"{_KEY}: {source.id} has no episode")
+    return {name: np.concatenate([rows[name] for rows in episodes]) for name in episodes[0]}
+
+
+def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
+    """One episode after the other on the training environment, whose rewards the agent learns."""
+    count, seed = config.start.episodes or _FUNCTION_EPISODES, seeds.teaching_seed(config.seed)
+    with (
+        seeds.seeded_for_now(seed),
+        raising_if_stuck(config.cluster.timeout),
+        contextlib.closing(open_envs(config.env, spec, 1, singly=True)) as envs,
+    ):
+        teacher = FunctionPolicy(_KEY, source, envs, spec)
+        limit = episode_limit(envs, config.evaluation.max_steps)
+        for starts in rounds_of(count, 1, seed):
+            played = finish(RecordingLoop(envs, spec, teacher, starts, limit).play())
+            steps = (len(played.mask), 1)
+            pairs = {
+                leaf.name: [
+                    leaf.read(one, steps) for one in (played.observation, played.next_observation)
+                ]
+                for leaf in spec.leaves
+            }
+            if spec.mask_source:
+                pairs[MASK] = [played.action_mask, played.next_action_mask]
+            seen = {
+                name: np.concatenate([now[:1], then])[:, 0] for name, (now, then) in pairs.items()
+            }
+            action = at_rows(spec.action_space.from_env(played.action, steps), np.s_[:, 0])
+            yield episode_rows(spec, seen, action, played.reward[:, 0], played.terminated[-1, 0])
+
+
+def _read_dataset(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
+    episodes = _open_dataset(source.id).iterate_episodes()
+    for number, episode in enumerate(itertools.islice(episodes, config.start.episodes)):
+        if not (length := len(episode.rewards)):
+            continue
+        rows, observations = (length + 1,), episode.observations
+        try:
+            seen = {leaf.name: leaf.read(observations, rows) for leaf in spec.leaves}
+            if spec.mask_source == "observation":
+                seen[MASK] = spec.read_mask(_entry(observations, spec.mask_key), rows)
+            elif spec.mask_source:
+                seen[MASK] = spec.read_mask(_stored_mask(episode.infos or {}, spec), rows)
+            action = spec.action_space.from_env(episode.actions, (length,))
+            reward = np.reshape(episode.rewards, length)
+            yield episode_rows(spec, seen, action, reward, bool(episode.terminations[-1]))
+        except BadValueError as error:
+            raise ConfigError(
+                f"{_KEY}: episode {number} of {source.id} does not fit {config.env.id}: {error}"
+            ) from None
+
+
+def _stored_mask(infos: dict[str, Any], spec: EnvSpec) -> Any:
+    """`qtroupe collect` calls any mask `action_mask`, and other recorders keep its own name."""
+    return infos[MASK] if MASK in infos else _entry(infos, spec.mask_key)
+
+
+def _entry(tree: Any, path: tuple[str | int, ...]) -> Any:
+    for key in path:
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return tree
+
+
+def _open_dataset(name: str) -> Any:
+    """By its id among the local datasets, or by its folder. Nothing is downloaded."""
+    if not all(map(importlib.util.find_spec, ("minari", "h5py", "PIL"))):
+        raise ConfigError(
+            f"{_KEY}: {name} does not look like my_module:teacher, and a dataset needs the extra "
+            "qtroupe[minari]"
+        )
+    import minari
+    from minari.storage import get_dataset_path
+
+    folders = user_path(name) / "data", user_path(name), get_dataset_path(name) / "data"
+    found = [folder for folder in folders if (folder / "metadata.json").is_file()]
+    if not found:
+        raise ConfigError(
+            f"{_KEY}: {name} is neither a function, as in my_module:teacher, nor a Minari dataset "
+            f"here or in {get_dataset_path()}. `minari download` fetches a public one."
+        )
+    try:
+        return minari.MinariDataset(found[0])
+    except (OSError, ValueError, LookupError, AssertionError, ImportError) as error:
+        raise ConfigError(f"{_KEY}: Minari cannot read {found[0]}: {error!r}") from None

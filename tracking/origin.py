@@ -1,0 +1,89 @@
+"""What a run starts from: other weights, and demonstrations. It keeps its own copy of both."""
+
+import contextlib
+import hashlib
+import logging
+from pathlib import Path
+
+from ..agents.policy_file import StoredPolicy, read_policy
+from ..agents.spec import AgentSpec
+from ..core.archive import Archive, ArchiveSeries, DamagedError, read_archive
+from ..core.errors import ConfigError
+from ..core.files import user_path
+from .run_folder import RunFolder
+from .stored_run import StoredRun
+
+FORMAT = 1
+WEIGHTS, DEMONSTRATIONS = "weights", "demonstrations"
+_KEY = "start.weights"
+_log = logging.getLogger(__name__)
+
+
+def read_start_weights(agent: AgentSpec, shapes: dict[str, tuple[int, ...]]) -> Archive:
+    """The weights that `start.weights` names, and their origin. `shapes` are the new network's."""
+    path = user_path(agent.config.start.weights or "")
+    try:
+        if path.is_dir():
+            path = StoredRun(RunFolder(path)).best_file
+        policy = read_policy(path)
+    except ConfigError as error:
+        raise ConfigError(f"{_KEY}: {error}") from None
+    if problem := _misfit(policy, agent, shapes):
+        raise ConfigError(
+            f"{_KEY}: {path} does not fit this run's network: {problem}. Give this run the spaces, "
+            "the algorithm and the agent.network of that one."
+        )
+    origin = {
+        "file": str(path.absolute()),
+        "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+        "env": policy.agent.config.env.id,
+        "updates": policy.updates,
+        "eval_return": policy.eval_return,
+    }
+    return Archive(origin, policy.arrays)
+
+
+def _misfit(policy: StoredPolicy, agent: AgentSpec, shapes: dict[str, tuple[int, ...]]) -> str:
+    theirs = {name: array.shape for name, array in policy.arrays.items()}
+    # Layers before statistics, since a layer says more about the cause.
+    for name in sorted(shapes | theirs, key=lambda name: not name.endswith("weight")):
+        there, here = (
+            f"of shape {list(one[name])}" if name in one else "missing" for one in (theirs, shapes)
+        )
+        if there != here:
+            return f"the layer {name} is {there} there, and {here} here"
+    old, new = policy.agent.network, agent.network
+    meanings = {
+        "agent.network.output_scale": (old.output_scale, new.output_scale),
+        "agent.value_rescaling": (old.value_rescaling, new.value_rescaling),
+        "the observation": (
+            [one.name for one in old.env.leaves],
+            [one.name for one in new.env.leaves],
+        ),
+    }
+    for key, (there, here) in meanings.items():
+        if there != here:
+            return f"{key} is {there} there, and {here} here"
+    return ""
+
+
+def keep_origin(run: StoredRun, kind: str, archive: Archive) -> None:
+    try:
+        series = ArchiveSeries(run.folder.origin, kind, FORMAT, run.id, 1)
+        with contextlib.closing(series):
+            series.write(_path(run, kind), archive)
+    except OSError as error:
+        raise ConfigError(f"--run-dir: cannot write {_path(run, kind)}: {error}") from None
+
+
+def kept_origin(run: StoredRun, kind: str) -> Archive | None:
+    """The run's own copy, or None with a warning if that is lost."""
+    try:
+        return read_archive(_path(run, kind), FORMAT, run.id)
+    except (DamagedError, OSError) as error:
+        _log.warning("%s. Going back to start.%s.", error, kind)
+        return None
+
+
+def _path(run: StoredRun, kind: str) -> Path:
+    return run.folder.origin / f"{kind}.npz"
