@@ -24,18 +24,21 @@ def format_evaluation(report: dict[str, Any]) -> str:
     text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
     if shares := [key for key in report if key.endswith("_share")]:
         text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
-    lines, sides = [text.format(**report)], {"policy": report["info"]}
+    lines, sides = [text.format(**report)], {"policy": report}
     if rival := report.get("baseline"):
-        sides["baseline"] = rival["info"]
+        sides["baseline"] = rival
         lines.append(
             "{function} has {mean_return:.4g} on the same episodes, so the policy leads by "
             "{lead:.3g} ± {lead_standard_error:.2g}".format(**rival)
         )
-    if names := dict.fromkeys(name for figures in sides.values() for name in figures):
-        rows = [
-            [name, *(f"{one[name]:.4g}" if name in one else "-" for one in sides.values())]
-            for name in names
-        ]
+
+    def cell(side: dict[str, Any], name: str) -> str:
+        count = side["info_episodes"].get(name)
+        some = f" (in {count} episodes)" * (count != report["episodes"])
+        return f"{side['info'][name]:.4g}{some}" if count else "-"
+
+    if names := dict.fromkeys(name for side in sides.values() for name in side["info"]):
+        rows = [[name, *(cell(side, name) for side in sides.values())] for name in names]
         lines += aligned([["info", *sides], *rows])
     return "\n".join(lines)
 

@@ -39,6 +39,7 @@ _PARTS = (*AGENT_PARTS, "start.demonstrations")
 FREE_KEYS = (*(f"{key}." for key in _MAPPINGS), *(f"{owner}.kwargs." for owner in _PARTS))
 # The others are needed before the algorithm is imported, or are no business of it.
 _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
+_PLAYING_KEYS = ("env.", "evaluation.env.", "evaluation.envs.", "evaluation.max_steps.")
 _SIMILAR = 0.8  # by difflib's ratio: about one wrong letter in five
 _NAMING_KEYS = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers", *_PARTS)
 
@@ -87,8 +88,11 @@ def _overridden(settings: dict[str, Any], overrides: Overrides) -> Config:
 def config_for_playing(config: Config, overrides: Overrides) -> Config:
     """The config whose `env` is this one's evaluation environment, with `overrides` on top."""
     pairs = list(_read_overrides(overrides))
-    for key in [key for key, _ in pairs if key.partition(".")[0] not in ("env", "evaluation")]:
-        raise ConfigError(f"{key}: a trained policy takes only keys of env and evaluation")
+    for key in [key for key, _ in pairs if not f"{key}.".startswith(_PLAYING_KEYS)]:
+        raise ConfigError(
+            f"{key}: a trained policy takes only keys of env, and evaluation.envs and max_steps. "
+            "See --help for its episodes and epsilon."
+        )
     for section in ("evaluation", "env"):
         if own := [pair for pair in pairs if pair[0].partition(".")[0] == section]:
             settings = dict(flatten_keys(_plain(config.model_dump())))
@@ -252,7 +256,7 @@ def _settings(tree: Mapping[str, Any]) -> dict[str, Any]:
 def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     if key.startswith(FREE_KEYS):
         _set_entry(settings, key, value)
-    elif key.endswith(".id") and (owner := key.removesuffix(".id")) in AGENT_PARTS:
+    elif key.endswith(".id") and (owner := key.removesuffix(".id")) in _PARTS:
         before = settings.get(owner)
         settings[owner] = (before if isinstance(before, dict) else {}) | {"id": value}
     elif key == "evaluation.env" and isinstance(value, dict):  # merged, as a section is
@@ -292,7 +296,7 @@ def _set_entry(settings: dict[str, Any], key: str, value: Any) -> None:
         holder[parent] = dict(inner)  # a copy, as a YAML alias may share it
         holder = holder[parent]
     # An algorithm's options know whether they can be null, and evaluation's null hides a value.
-    if value is None and owner != "algorithm" and parents != ["evaluation.env"]:
+    if value is None and owner not in ("algorithm", "evaluation.env"):
         holder.pop(name, None)
     else:
         holder[name] = value

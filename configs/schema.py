@@ -63,6 +63,19 @@ _EVALUATION_ENV_KEYS = (
 )
 
 
+def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Merges by key at every depth. A `null` above takes its key out."""
+    merged = dict(below)
+    for key, value in above.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict) and isinstance(below.get(key), dict):
+            merged[key] = _merged(below[key], value)
+        else:
+            merged[key] = value
+    return merged
+
+
 def _built_in(name: str) -> Any:
     return Field(default=name, validate_default=True)
 
@@ -440,7 +453,7 @@ class Config(Section):
         settings = self.env.model_dump()
         for name, value in own.items():
             merges = name in ("kwargs", "metrics") and isinstance(value, dict)
-            settings[name] = settings[name] | value if merges else value
+            settings[name] = _merged(settings[name], value) if merges else value
         return EnvConfig.model_validate(
             {name: one for name, one in settings.items() if one is not None or name == "mask"}
         )

@@ -81,6 +81,7 @@ class Coordinator:
         self._orders: wire.Orders | None = None
         self._turns = 0
         self._unsaved = True
+        self._confirmed: tuple[float, float | None] | None = None  # the score that met a goal
         stored = stored_state(results.stored)
         self._resumed = bool(stored)
         if stored:
@@ -191,9 +192,12 @@ class Coordinator:
         self._earlier_seconds = stored["seconds"]
         for member in self.roster.members.values():
             self.results.note_process(member.role, member.index, member.pid)
-        best, metric = self.results.best_return, self.results.best_metric
-        confirmed = best is not None and stored["stop_reason"] in GOALS
-        if reason := (confirmed and goal_reached(self.config, best or 0, metric)) or self._spent():
+        if stored["stop_reason"] in GOALS:
+            self._confirmed = self.results.stored.confirmed_score
+        if (
+            reason := (self._confirmed and goal_reached(self.config, *self._confirmed))
+            or self._spent()
+        ):
             self.stop_reason, self.phase = reason, "stopping"
             if not (stored["handed_over"] and self.results.recall_final_weights()):
                 return
@@ -207,6 +211,7 @@ class Coordinator:
             "config": self._agreement.fingerprint,
             "seconds": self.seconds,
             "stop_reason": self.stop_reason,
+            "confirmed": self._confirmed,
             "handed_over": self.results.final_weights is not None,
             "had_checkpoint": self._had_checkpoint(),
             "roster": self.roster.export(),
@@ -239,8 +244,9 @@ class Coordinator:
             case wire.Score():
                 self.roster.mark_alive(message.incarnation)
                 self.results.add_score(message, self.seconds)
-                scores = message.mean_return, self.results.metric_of(message)
+                scores = message.mean_return, message.metric
                 if message.confirmed and (reason := goal_reached(self.config, *scores)):
+                    self._confirmed = self._confirmed or scores
                     self.stop(reason)
                 return wire.Done()
             case wire.GetWeights():

@@ -18,7 +18,7 @@ class Callback:
         if not (function is None or callable(function)):
             raise ConfigError("on_evaluation: should be a function that takes a line of metrics")
         self._function = function
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def catch_up(self, coordinator: Coordinator) -> None:
         lines = coordinator.results.new_evaluations
@@ -28,7 +28,7 @@ class Callback:
                 continue
             try:
                 answer = self._function(line)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 self._error, answer = error, True
             if isinstance(answer, bool | np.bool_) and answer:  # and not a logger's receipt
                 coordinator.stop("callback")

@@ -16,6 +16,7 @@ from ..protocol.keys import read_keys, write_keys
 from ..tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
+from .origin import Origin
 from .preflight import preflight
 from .slurm_commands import call_sbatch, job_states, sbatch_command
 from .slurm_job import GPU_LEARNER, JobFiles
@@ -133,6 +134,7 @@ def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | N
     plan = preflight(config, stored=stored and stored.spec)
     if stored:
         Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
+    Origin(plan, stored)
     return plan.config
 
 

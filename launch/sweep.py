@@ -67,8 +67,8 @@ class Trial:
         ending, stop = self.stored and self.stored.ending, self.config.stop
         if not ending or ending.stop_reason == "failed":
             return False
-        confirmed = ending.stop_reason in GOALS and ending.eval_return is not None
-        if confirmed and goal_reached(self.config, ending.eval_return or 0, ending.eval_metric):
+        score = ending.stop_reason in GOALS and self.stored and self.stored.confirmed_score
+        if score and goal_reached(self.config, *score):
             return True
         rules = [(ending.env_steps, stop.env_steps), (ending.seconds, stop.seconds)]
         return any(goal is not None and reached >= goal for reached, goal in rules)

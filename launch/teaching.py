@@ -55,6 +55,7 @@ def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterato
         raising_if_stuck(config.cluster.timeout),
         contextlib.closing(open_envs(config.env, spec, 1, singly=True)) as envs,
     ):
+        envs.set_progress(0)
         teacher = FunctionPolicy(_KEY, source, envs, spec)
         limit = episode_limit(envs, config.evaluation.max_steps)
         for starts in rounds_of(count, 1, seed):
@@ -76,7 +77,7 @@ def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterato
 
 
 def _read_dataset(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
-    episodes = _open_dataset(source.id).iterate_episodes()
+    episodes = _dataset_episodes(source.id)
     for number, episode in enumerate(itertools.islice(episodes, config.start.episodes)):
         if not (length := len(episode.rewards)):
             continue
@@ -107,7 +108,7 @@ def _entry(tree: Any, path: tuple[str | int, ...]) -> Any:
     return tree
 
 
-def _open_dataset(name: str) -> Any:
+def _dataset_episodes(name: str) -> Iterator[Any]:
     """By its id among the local datasets, or by its folder. Nothing is downloaded."""
     if not all(map(importlib.util.find_spec, ("minari", "h5py", "PIL"))):
         raise ConfigError(
@@ -125,6 +126,6 @@ def _open_dataset(name: str) -> Any:
             f"here or in {get_dataset_path()}. `minari download` fetches a public one."
         )
     try:
-        return minari.MinariDataset(found[0])
+        yield from minari.MinariDataset(found[0]).iterate_episodes()
     except (OSError, ValueError, LookupError, AssertionError, ImportError) as error:
         raise ConfigError(f"{_KEY}: Minari cannot read {found[0]}: {error!r}") from None

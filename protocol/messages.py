@@ -142,6 +142,7 @@ class Score(Message):
     first_q: float | None = None  # the mean value estimate at the episodes' starts
     discounted_return: float = 0.0
     info: Annotated[dict[str, float], Field(max_length=MAX_NAMES)] = {}
+    metric: float | None = None  # the mean of `evaluation.metric`, if every episode gave it
 
 
 class Leave(Message):

@@ -115,10 +115,24 @@ class Choose(gym.Env):
     action_space = spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
         return 0, {}
 
+    def lucky(self):
+        return {"lucky": True} if self.np_random.random() < 0.3 else {}
+
     def step(self, action):
-        return 0, 1.0 - action, True, False, {"is_success": action == 1}
+        return 0, 1.0 - action, True, False, {"is_success": action == 1} | self.lucky()
+
+
+class Rising(Choose):
+    """Each episode pays one more than the one before."""
+
+    episodes = 0
+
+    def step(self, action):
+        self.episodes += 1
+        return 0, self.episodes, True, False, {"falling": -self.episodes}
 
 
 def spell_teacher(observation):

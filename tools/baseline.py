@@ -36,7 +36,6 @@ def score_function(
     seed: int,
     time_limit: int | None = None,
 ) -> Scores:
-    seeds.seed_global_generators(seed)
     policy, wanted = FunctionPolicy(_KEY, path, envs, spec), config.figure_names
     limit = episode_limit(envs, config.evaluation.max_steps, time_limit)
     rounds = [
@@ -54,6 +53,7 @@ def score_as_in_run(path: ImportPath, config: Config) -> Scores:
         seeds.evaluation_seed(config.seed),
     )
     spec = probe_env(env, seed, config.team)
+    seeds.seed_global_generators(seed)
     count = min(options.envs, options.episodes)
     with contextlib.closing(open_envs(env, spec, count, scoring=True)) as envs:
         return score_function(path, config, envs, spec, options.episodes, seed, options.time_limit)

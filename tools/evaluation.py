@@ -133,10 +133,11 @@ def evaluate_run(request: PlayRequest, baseline: str | None = None) -> dict[str,
     """With a `baseline`, that function plays the same episodes too."""
     config, function = request.read_config(), baseline and find_baseline(baseline)
     options, episodes, seed = config.evaluation, request.episodes, request.seed
-    with request.opened(config, options.envs) as (envs, policy, spec):
-        rival = function and score_function(function, config, envs, spec, episodes, seed)
-        if rival:
-            seed_global_generators(seed)
+    rival = None
+    if function:  # on environments of its own, in case that they remember earlier episodes
+        with request.opened(config, options.envs) as (envs, _, spec):
+            rival = score_function(function, config, envs, spec, episodes, seed)
+    with request.opened(config, options.envs) as (envs, policy, _):
         wanted = config.figure_names
         played = finish(
             play_episodes(
@@ -162,6 +163,7 @@ def _describe(played: Scores) -> dict[str, Any]:
         "lengths": played.lengths.tolist(),
         "cut_episodes": int(played.cut.sum()),
         "info": played.mean_info,
+        "info_episodes": {name: int(np.isfinite(one).sum()) for name, one in played.info.items()},
     }
 
 

@@ -88,9 +88,9 @@ def likely_mistakes(config: Config, seen: RandomPlayStats, has_values: bool) -> 
 def _in_figures(config: Config, seen: RandomPlayStats) -> Iterator[str]:
     given = {name for figures in seen.figures for name in figures}
     summed = {name for name, rule in config.env.metrics.items() if rule == "sum"}
-    given -= {name for name in summed if not any(one[name] for one in seen.figures)}
+    given -= {name for name in summed if not any(one.get(name) for one in seen.figures)}
     keys = dict.fromkeys(config.env.metrics, "env.metrics")
-    if config.evaluation.metric and not config.evaluation.env:
+    if config.evaluation.metric and not {"id", "metrics"} & config.evaluation.env.keys():
         keys[config.evaluation.metric] = "evaluation.metric"
     for name, key in keys.items() if seen.figures else ():
         if name not in given:

@@ -63,10 +63,6 @@ class Results:
     def best_metric(self) -> float | None:
         return self._policies.best and self._policies.best.metric
 
-    def metric_of(self, score: Score) -> float | None:
-        """Its figure that `evaluation.metric` names."""
-        return score.info.get(self._config.evaluation.metric or "")
-
     @property
     def newest_weights(self) -> Weights | None:
         """Those of the last policy, from which a learner without a checkpoint can go on."""
@@ -104,13 +100,17 @@ class Results:
         if self._scored == (weights.version, score.final):  # sent again
             return
         self._scored, self.latest_return = (weights.version, score.final), score.mean_return
-        kept = Kept(weights, score.mean_return, self.metric_of(score))
-        if (wanted := self._config.evaluation.metric) and kept.metric is None:
+        kept = Kept(weights, score.mean_return, score.metric)
+        if (wanted := self._config.evaluation.metric) and score.metric is None:
+            advice = (
+                suggest(wanted, score.info) or f" It had {', '.join(score.info) or 'no number'}."
+            )
+            if wanted in score.info:
+                advice = " Give it in every episode, as False for a failure."
             self._warn_once(
                 "metric",
-                f"evaluation.metric: no episode's info had {wanted}, so such scores rank last, by "
-                f"their return.{suggest(wanted, score.info)} "
-                f"It had {', '.join(score.info) or 'no number'}.",
+                f"evaluation.metric: the last info of some episodes had no {wanted}, so such "
+                f"scores rank last, and stop nothing.{advice}",
             )
         self._policies.offer_best(kept, score.confirmed)
         if score.final:

@@ -149,6 +149,17 @@ class StoredRun:
         return None
 
     @property
+    def confirmed_score(self) -> tuple[float, float | None] | None:
+        """For a run that has met a goal: the return and the `evaluation.metric` that did."""
+        policies = self.policies[::-1]
+        if not (policies and policies[0].eval_return is not None):
+            return None
+        best = policies[0].eval_return, policies[0].eval_metric
+        # Where a figure chooses the best policy, the return of another may have met the goal.
+        by_figure = best[1] is not None and self.state
+        return tuple(by_figure.get("confirmed") or best) if by_figure else best
+
+    @property
     def contact(self) -> dict[str, Any] | None:
         """The `address` and `key_file` of a live coordinator, if it has written them."""
         path = self.folder.contact

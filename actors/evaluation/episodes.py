@@ -71,6 +71,11 @@ class Scores:
         """Each figure's mean over the episodes that gave it."""
         return {name: float(np.nanmean(values)) for name, values in self.info.items()}
 
+    def mean_over_all(self, name: str | None) -> float | None:
+        """A figure's mean, unless an episode lacks it: a success may be told, and a failure not."""
+        mean = float(np.mean(self.info.get(name or "", np.nan)))
+        return None if np.isnan(mean) else mean
+
 
 def join_scores(rounds: Sequence[Scores], wanted: Iterable[str] = ()) -> Scores:
     """The episodes of all rounds in a row. Figures that are `wanted` are never left out."""

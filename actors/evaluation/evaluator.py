@@ -54,11 +54,12 @@ class Scorer:
             confirmed=confirmed,
             final=final,
             info=episodes.mean_info,
+            metric=episodes.mean_over_all(self._config.evaluation.metric),
             **estimates.means(),
         )
 
     def _meets_goal(self, episodes: Scores) -> bool:
-        metric = episodes.mean_info.get(self._config.evaluation.metric or "")
+        metric = episodes.mean_over_all(self._config.evaluation.metric)
         return goal_reached(self._config, episodes.mean_return, metric) is not None
 
     def _play(self, count: int, seed: int, estimates: ValueEstimates) -> Stepwise[Scores]:

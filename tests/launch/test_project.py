@@ -164,6 +164,12 @@ def test_evaluation_is_laid_over_the_environment_and_overrides_over_both():
     env = config.evaluation_env
     assert (env.kwargs, env.wrappers, env.max_episode_steps) == ({"x": 1, "y": 3, "z": 4}, (), None)
     assert config.env.kwargs == {"x": 1, "y": 2} and config.env.wrappers
+    deep = [
+        "env.kwargs.a={p: 1, q: 2}",
+        "evaluation.env.kwargs.a.p=5",
+        "evaluation.env.kwargs.x=null",
+    ]
+    assert load_config(source, deep).evaluation_env.kwargs == {"y": 3, "a": {"p": 5, "q": 2}}
     played = config_for_playing(config, ["env.kwargs.y=5", "env.kwargs.x=null"])
     assert played.env.kwargs == {"y": 5, "z": 4} and not played.env.wrappers
 
@@ -198,6 +204,24 @@ def test_a_figure_stops_the_run_and_a_resume_knows_that(tmp_path):
     assert resume(tmp_path, inline=True, quiet=True) == summary
 
 
+def test_a_figure_that_only_some_episodes_give_stops_nothing(tmp_path, capsys):
+    settings = ["env.id=project_envs:Choose", "evaluation.metric=lucky", "stop.eval_metric=0.9"]
+    summary = train(SMALL, settings, run_dir=tmp_path, inline=True)
+    assert (summary.stop_reason, summary.eval_metric) == ("env_steps", None)
+    assert "some episodes had no lucky" in capsys.readouterr().out
+
+
+def test_a_return_stops_a_run_for_good_whose_best_policy_has_less(tmp_path):
+    rising = ["env.id=project_envs:Rising", "evaluation.metric=falling", "stop.eval_return=20"]
+    summary = run(tmp_path, [*rising, "evaluation.envs=1", "stop.env_steps=9000"])
+    assert summary.stop_reason == "eval_return" and summary.eval_return < 20
+    assert resume(tmp_path, inline=True, quiet=True) == summary
+    alone, beside = (
+        evaluate_run(PlayRequest(tmp_path, 3, 0, 0), name) for name in (None, "project_envs:always")
+    )
+    assert alone["returns"] == beside["returns"] == beside["baseline"]["returns"] == [1, 2, 3]
+
+
 @pytest.mark.parametrize(("lower", "best"), [(False, 2), (True, 4)])
 def test_a_figure_chooses_the_best_policy_over_all_starts(tmp_path, lower, best):
     run(tmp_path, {"stop.env_steps": 8, "evaluation": {"metric": "x", "lower_is_better": lower}})
@@ -208,7 +232,9 @@ def test_a_figure_chooses_the_best_policy_over_all_starts(tmp_path, lower, best)
         results = Results(stored, AgentSpec(stored.config.current, policy.agent.network))
         weights = Weights(Version("", updates), 0, policy.arrays)
         counts = {"episodes": 1, "cut": 0, "confirmed": False, "final": False, "incarnation": ""}
-        results.add_score(Score(weights=weights, mean_return=mean_return, info=info, **counts), 0)
+        results.add_score(
+            Score(weights=weights, mean_return=mean_return, metric=info.get("x"), **counts), 0
+        )
         results.close()
     assert read_policy(folder.best).updates == best
 

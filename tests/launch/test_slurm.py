@@ -75,6 +75,7 @@ def test_a_dry_run_writes_the_job_and_keeps_its_keys(commands, monkeypatch):
     ("overrides", "option", "message"),
     [
         (["learner.rl=1"], "--time=5", "unknown key"),
+        (["start.weights=nowhere"], "--time=5", "start.weights"),
         (["env.id=Nowhere-v0"], "--time=5", "Nowhere"),
         ([], "--job-name=a\necho b", "on one line"),
         ([], "-N2", "long options"),

@@ -188,6 +188,9 @@ def test_a_minari_dataset_gives_the_same_rows_as_its_teacher(tmp_path, old, monk
     assert (rows["terminated"] == rows["last"]).all() and rows["last"].sum() == 3
     with pytest.raises(ConfigError, match=r"episode 0 of lab/pole-v0 does not fit Acrobot-v1"):
         run(tmp_path / "other", {"env.id": "Acrobot-v1", "start.demonstrations": "lab/pole-v0"})
+    Path(made["path"], "data/main_data.hdf5").write_text("a pointer to a large file")
+    with pytest.raises(ConfigError, match="Minari cannot read"):
+        gather_demonstrations(plan.config, plan.spec)
 
 
 @pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
