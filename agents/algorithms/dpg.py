@@ -3,8 +3,8 @@
 Departures from the paper:
 - The policy and the critics read the features of one network, which only the critics train. So they
   share one memory and its stored state, and an update needs fewer passes.
-- The critic gives a mean and no distribution. It is layer-normalised (Ball et al. 2023), and with
-  `critics: 2` targets take the lower of two, as in TD3 (Fujimoto et al. 2018).
+- The critic gives a mean and no distribution. It is layer-normalised (Ball et al. 2023). TD3's
+  lower of two critics and its noise on target actions (Fujimoto et al. 2018) are options.
 - The policy has no tanh that could saturate. It learns to move its action a step along the critic's
   gradient, within the bounds, and that step has one size in all states.
 - Environments differ in their noise, as they do in epsilon for Q-learning.
@@ -20,10 +20,11 @@ from torch.nn import functional
 
 from ...core.errors import ConfigError
 from ...core.experience import Arrays
-from ..actions import join_action, split_action
+from ..actions import concatenate, join_action, split_action
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
+from ..networks.heads import rescale_head
 from ..networks.network import Network
 from ..networks.target import TargetNetwork
 from ..td import td_target
@@ -31,42 +32,70 @@ from ..td import td_target
 _STEP = 0.1  # towards a better action, as the root mean square over its dimensions
 
 
+def _small_layer(inputs: int, outputs: int) -> nn.Linear:
+    """A last layer, whose outputs start near 0."""
+    layer = nn.Linear(inputs, outputs)
+    with torch.no_grad():
+        layer.weight.mul_(0.1)
+        layer.bias.zero_()
+    return layer
+
+
+class Critic(nn.Module):
+    """Two hidden layers. The first has two halves, so that the larger one serves for any action."""
+
+    def __init__(self, features: int, dimensions: int, width: int) -> None:
+        super().__init__()
+        self.from_state = nn.Linear(features, width)
+        self.from_action = nn.Linear(2 * dimensions, width, bias=False)
+        self.hidden = nn.Linear(width, width // 4)
+        self.last = _small_layer(width // 4, 1)
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        """`[..., 1]` values, given what `from_state` made of the features."""
+        # With its squares, a layer easily has a peak, or a cost of control.
+        hidden = state + self.from_action(torch.cat([action, action * action], -1))
+        # A smooth activation, since the best action of a ReLU critic is always at one of its kinks.
+        hidden = functional.silu(functional.layer_norm(hidden, hidden.shape[-1:]))
+        return self.last(functional.silu(self.hidden(hidden)))
+
+
 class ActorCritic(nn.Module):
-    """A head with a policy and some critics, each with one hidden layer."""
+    """A head with a policy and some critics. Only a target network's has a `noise`."""
 
     def __init__(self, features: int, dimensions: int, width: int, critics: int) -> None:
         super().__init__()
-        last = nn.Linear(width, dimensions)
-        self.policy = nn.Sequential(nn.Linear(features, width), nn.ReLU(inplace=True), last)
-        # The critics' layer in two halves, so that the larger one serves for any action.
-        self.from_state = nn.Linear(features, critics * width)
-        self.from_action = nn.Linear(2 * dimensions, critics * width, bias=False)
-        self.weight = nn.Parameter(torch.randn(critics, width) * 0.05 / width**0.5)
-        self.bias = nn.Parameter(torch.zeros(critics))
-        with torch.no_grad():
-            last.weight.mul_(0.1)
-            last.bias.zero_()
+        self.noise = 0.0
+        self.policy = nn.Sequential(
+            nn.Linear(features, width // 2),
+            nn.ReLU(inplace=True),
+            _small_layer(width // 2, dimensions),
+        )
+        self.critics: Any = nn.ModuleList(
+            Critic(features, dimensions, width) for _ in range(critics)
+        )
 
     def forward(self, features: Tensor) -> dict[str, Tensor]:
-        proposal, state = self.policy(features.detach()), self.from_state(features)
+        proposal = self.policy(features.detach())
+        state = concatenate([critic.from_state(features) for critic in self.critics])
         action = proposal.detach().clamp(-1, 1)
+        if self.noise:
+            action = action.add_(torch.randn_like(action), alpha=self.noise).clamp_(-1, 1)
         if not self.training:
-            return {"action": action, "value": self.critics(state, action).amin(-1)}
-        value = self.critics(state.detach(), action.requires_grad_()).mean(-1)
+            return {"action": action, "value": self.values(state, action).amin(-1)}
+        value = self.values(state.detach(), action.requires_grad_()).mean(-1)
         return {"action": action, "value": value, "proposal": proposal, "state": state}
 
-    def critics(self, state: Tensor, action: Tensor) -> Tensor:
+    def values(self, state: Tensor, action: Tensor) -> Tensor:
         """`[..., critic]` values of an action, before the network's output scale."""
-        # With its squares, one layer easily has a peak, or a cost of control.
-        inputs = torch.cat([action, action * action], -1)
-        hidden = (state + self.from_action(inputs)).unflatten(-1, self.weight.shape)
-        # A smooth activation, since the best action of a ReLU critic is always at one of its kinks.
-        hidden = functional.silu(functional.layer_norm(hidden, hidden.shape[-1:]))
-        return (hidden * self.weight).sum(-1) + self.bias
+        states = state.chunk(len(self.critics), -1) if len(self.critics) > 1 else [state]
+        return concatenate(
+            [one(own, action) for one, own in zip(self.critics, states, strict=True)]
+        )
 
     def rescale(self, factor: Tensor) -> None:
-        self.weight.mul_(factor)
-        self.bias.mul_(factor)
+        for critic in self.critics:
+            rescale_head(critic.last, factor)
 
 
 class DPG(Algorithm):
@@ -83,8 +112,12 @@ class DPG(Algorithm):
         """Updates over which a floor under all noise falls from 1 to 0."""
         critics: Annotated[int, Field(ge=1, le=16)] = 1
         """Targets take the lowest of their values."""
-        width: Annotated[int, Field(ge=1, le=65536)] = 128
-        """Of the hidden layer that the policy and each critic add to `agent.network.hidden`."""
+        target_noise: Annotated[float, Field(ge=0, le=1)] = 0.0
+        """The standard deviation of noise on the actions that targets value, as in TD3."""
+        centring: Annotated[float, Field(ge=0, lt=_STEP)] = 0.02
+        """The share of the way to the middle of its range that an action moves with each step."""
+        width: Annotated[int, Field(ge=4, le=65536)] = 128
+        """Of a critic's first layer. Its second has a quarter of that, and the policy's half."""
 
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 3,
@@ -122,12 +155,14 @@ class DPG(Algorithm):
 
     def setup_learner(self) -> None:
         self.target = TargetNetwork(self.network, self.config.learner)
+        target: Any = self.target.network
+        target.head.noise = self.options.target_noise
 
     def loss(self, batch: TrainingBatch) -> Loss:
         network, outputs = self.network, batch.current(self.network)
         target = self._target(batch, batch.next(self.target)["value"])
         taken = join_action(self.spec.action_space, batch.action)
-        q = network.head.critics(outputs["state"], taken) * network.output_scale
+        q = network.head.values(outputs["state"], taken) * network.output_scale
         errors = target[..., None] - q
         scaled = network.in_units(errors)
         if self.config.agent.loss == "huber":
@@ -165,8 +200,10 @@ class DPG(Algorithm):
         (slope,) = torch.autograd.grad(outputs["value"].sum(), outputs["action"])
         # A step of one size in every state, or those next to a fall would take all the attention.
         typical = slope.square().mean(-1, keepdim=True).sqrt()
-        better = (outputs["action"].detach() + _STEP * slope / (typical + 1e-30)).clamp_(-1, 1)
-        return batch.mean((outputs["proposal"] - better).square().mean(-1)) / 2
+        # Dimensions that hardly matter drift to the middle, where noise can try both sides.
+        centred = outputs["action"].detach() * (1 - self.options.centring)
+        better = (centred + _STEP * slope / (typical + 1e-30)).clamp_(-1, 1)
+        return batch.mean((outputs["proposal"] - better).square().mean(-1), weighted=False) / 2
 
 
 class RDPG(DPG):

@@ -1,7 +1,8 @@
 algorithm:
   id: rdpg
   kwargs: {noise: 0.4, least_noise: 0.1, noise_correlation: 0.5, 
-      noise_decay_updates: 600, critics: 1, width: 8}
+      noise_decay_updates: 600, critics: 1, target_noise: 0.0, centring: 0.02, 
+      width: 8}
 seed: 0
 env:
   id: action_envs:Quadratic
@@ -13,6 +14,7 @@ env:
   max_episode_steps: null
   native: true
   frame_stack: null
+  metrics: {}
   sticky_actions: null
   life_loss: ignore
   on_error: stop
@@ -58,12 +60,25 @@ inference: {count: 1, batch_size: 1024, max_wait: 0.002, device: auto, threads:
 replay: {capacity: 1000, max_bytes: null, warmup: 64, ratio: 2.0, alpha: 0.6, 
     beta: 0.4, block_length: null, shards: 1}
 learner: {count: 1, batch_size: 4, optimizer: adam, lr: 0.001, lr_decay_updates: 
-    null, lr_final: 1e-05, adam_eps: 1e-08, max_grad_norm: 10.0, target_every: 
-    30, soft_target: true, publish_every: 10, prefetch: 4, device: auto, threads: 
-    null, precision: auto, cuda_graphs: true}
-evaluation: {episodes: 2, confirmation_episodes: 100, envs: 2, every: 5000, 
-    epsilon: 0.0, time_limit: null, max_steps: 10000}
-checkpoint: {every: 60.0, keep: 1, replay: true, if_lost: refuse}
-stop: {env_steps: 300, seconds: null, eval_return: null}
+    null, lr_schedule: linear, lr_warmup_updates: 0, lr_final: 1e-05, adam_eps: 
+    1e-08, max_grad_norm: 10.0, target_every: 30, soft_target: true, 
+    publish_every: 10, prefetch: 4, device: auto, threads: null, precision: auto,
+  cuda_graphs: true}
+evaluation:
+  episodes: 2
+  confirmation_episodes: 100
+  envs: 2
+  every: 5000
+  epsilon: 0.0
+  time_limit: null
+  max_steps: 10000
+  env: {}
+  metric: null
+  lower_is_better: false
+start: {weights: null, demonstrations: null, episodes: null, share: 0.25, 
+    imitation: 1.0, imitation_updates: 2000}
+checkpoint: {every: 60.0, keep: 1, replay: true, if_lost: refuse, policy_every: 
+    null}
+stop: {env_steps: 300, seconds: null, eval_return: null, eval_metric: null}
 cluster: {coordinator: tcp://127.0.0.1:7700, bind: null, port: null, advertise: 
     null, key_file: null, insecure: false, timeout: 600.0}
