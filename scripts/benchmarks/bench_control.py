@@ -26,11 +26,21 @@ SECONDS, EPISODES = 300, 20
 RATIOS = (8, 32, 128)
 PEERS = ["SB3 PPO", *(f"{name} SAC:{ratio}" for name in ("SB3", "SBX") for ratio in RATIOS)]
 RACES = ("half-cheetah", "hopper")
+# The −100 for a fall would otherwise teach it to stand still.
+BIPEDAL = (
+    *("agent.reward_clip=1", "agent.gamma=0.99", "replay.alpha=0.6"),
+    "algorithm.kwargs.noise=0.6",
+    "algorithm.kwargs.least_noise=0.2",
+    "algorithm.kwargs.noise_correlation=0.5",
+    "algorithm.kwargs.target_noise=0",
+)
 _TRIAL_SECONDS = 20
 
 
-def mujoco(env: str, mark: float, seeds: int = 1, seconds: float = SECONDS) -> Task:
-    settings = f"env.id={env}", "stop.env_steps=null"
+def mujoco(
+    env: str, mark: float, seeds: int = 1, seconds: float = SECONDS, more: tuple[str, ...] = ()
+) -> Task:
+    settings = f"env.id={env}", "stop.env_steps=null", *more
     return Task("mujoco", mark, seconds, seeds, settings, episodes=EPISODES)
 
 
@@ -40,15 +50,15 @@ TASKS = {
     "walker": mujoco("Walker2d-v5", 2500),
     "ant": mujoco("Ant-v5", 2500),
     "half-cheetah-long": mujoco("HalfCheetah-v5", 9500, seconds=900),
-    "bipedal-walker": mujoco("BipedalWalker-v3", 280, seconds=600),
+    "bipedal-walker": mujoco("BipedalWalker-v3", 280, seconds=600, more=BIPEDAL),
     "pendulum": Task({"env.id": "Pendulum-v1"}, -170, 20, 1, margin=11),
     "lunar-lander": Task({"env.id": "LunarLanderContinuous-v3"}, 200, 120, 1),
     "inventory": Task({"env.id": "inventory:Inventory"}, 0, 120, 1, margin=12),
 }
 
 
-def prepared(name: str, seed: int, stop_at_mark: bool) -> Task:
-    task = TASKS[name]
+def prepared(name: str, seed: int, stop_at_mark: bool, mark: float | None) -> Task:
+    task = TASKS[name] if mark is None else replace(TASKS[name], mark=mark)
     if name == "inventory":  # within 5% of the rule, on the seeds that score the first run
         config = load_config(task.config)
         spec = probe_env(config.env, 0)
@@ -116,6 +126,9 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, help="default: each task's own number")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--stop-at-mark", action="store_true", help="and not at the time limit")
+    parser.add_argument(
+        "--mark", type=float, help="in place of each task's, such as a peer's score"
+    )
     options = parser.parse_args()
     sys.path.append(str(EXAMPLES))
     os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -127,7 +140,9 @@ def main() -> None:
         first = options.first_seed
         seeds = range(first, first + (options.seeds or TASKS[name].seeds))
         if options.part != "peers":
-            scores[name] = measure_seeds(name, prepared(name, first, options.stop_at_mark), seeds)
+            scores[name] = measure_seeds(
+                name, prepared(name, first, options.stop_at_mark, options.mark), seeds
+            )
             lines.append(describe(name, scores[name]))
         if options.part != "scores" and name in RACES:
             races[name] = race(TASKS[name], options.peer or PEERS, seeds, options.peer_threads)

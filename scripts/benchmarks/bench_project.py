@@ -22,7 +22,7 @@ from qtroupe.envs.tallies import Tally
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 INVENTORY, LOCK = (str(EXAMPLES / f"{name}.yaml") for name in ("inventory", "lock"))
-CHANGED_COSTS = "env.kwargs.holding=0.4", "env.kwargs.penalty=4", "env.kwargs.delivery=2"
+CHANGED_COSTS = "env.kwargs.holding=0.6"  # three times as much
 POOR_RULE = "start.demonstrations={id: 'inventory:base_stock', kwargs: {levels: [16, 16, 14]}}"
 DEMONSTRATED = {
     f"{name} {algorithm}": Task(config, mark, 60, 3, (f"algorithm={algorithm}", *more), reaches)
@@ -56,26 +56,24 @@ def figure_cost(rounds: int) -> dict[str, Any]:
         return interleave(sides, rounds)
 
 
-def warm_start(seed: int, folder: Path) -> dict[str, Any]:
+def curve(run: Path, *overrides: str) -> list[tuple[int, float]]:
+    qtroupe("train", INVENTORY, *overrides, "--inline", "--run-dir", run)
+    rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [(row["env_steps"], row["eval_return"]) for row in rows if "eval_return" in row]
+
+
+def warm_start(seed: int, folder: Path, old: Path) -> dict[str, Any]:
     """The steps to a score on changed costs, which is the new run's own best, less 5%."""
-
-    def curve(name: str, *overrides: str) -> list[tuple[int, float]]:
-        run = folder / f"{name}-{seed}"
-        qtroupe("train", INVENTORY, f"seed={seed}", *overrides, "--inline", "--run-dir", run)
-        rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-        return [(row["env_steps"], row["eval_return"]) for row in rows if "eval_return" in row]
-
-    curve("old")
-    new = curve("new", *CHANGED_COSTS)
+    changed = f"seed={seed}", CHANGED_COSTS
+    new = curve(folder / f"new-{seed}", *changed)
     mark = 1.05 * max(score for _, score in new)
-    origin = f"start.weights={folder}/old-{seed}"
     new_steps = next(steps for steps, score in new if score >= mark)
-    warm = curve("warm", *CHANGED_COSTS, origin, f"stop.env_steps={new_steps // 2}")
+    budget = f"stop.env_steps={new_steps // 2}"
+    warm = curve(folder / f"warm-{seed}", *changed, f"start.weights={old}", budget)
     warm_steps = next((steps for steps, score in warm if score >= mark), None)
-    before = json.loads(qtroupe("eval", folder / f"old-{seed}", *CHANGED_COSTS, "--json"))
-    result = {"mark": mark, "untuned": before["mean_return"], "new": new_steps, "warm": warm_steps}
+    result = {"mark": mark, "new": new_steps, "warm": warm_steps, "curves": [new, warm]}
     print(result, file=sys.stderr, flush=True)
-    return result | {"new_curve": new, "warm_curve": warm}
+    return result
 
 
 def main() -> None:
@@ -86,6 +84,7 @@ def main() -> None:
     parser.add_argument("--task", action="append", choices=DEMONSTRATED, help="default: all")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--old", type=Path, help="a run of inventory.yaml. Default: train one.")
     options = parser.parse_args()
     sys.path.append(str(EXAMPLES))
     os.environ["PYTHONPATH"] = os.pathsep.join(
@@ -100,7 +99,9 @@ def main() -> None:
         lines.append(f"steps/s with and without figures: {report['figures']}")
     if "warm-start" in chosen:
         with tempfile.TemporaryDirectory() as folder:
-            report["warm_start"] = runs = [warm_start(seed, Path(folder)) for seed in seeds]
+            if not (old := options.old):
+                curve(old := Path(folder, "old"))
+            report["warm_start"] = runs = [warm_start(seed, Path(folder), old) for seed in seeds]
         shares = [(run["warm"] or float("inf")) / run["new"] for run in runs]
         lines.append(f"a warm start's share of the steps: {statistics.median(shares):.2f} {shares}")
     for name in (options.task or DEMONSTRATED) if "demonstrations" in chosen else ():

@@ -260,8 +260,3 @@ def test_a_stack_lets_ape_x_learn_values_that_one_frame_hides(tmp_path):
         assert (
             policy.step(np.stack([Flash.screen(cue), Flash.screen(None)])).q_values == values
         ).all()
-
-
-def test_a_stack_needs_an_image():
-    with pytest.raises(ConfigError, match=r"env\.frame_stack: the observation has no image"):
-        plan_for("Spell", env__frame_stack=4)

@@ -398,7 +398,7 @@ def test_metrics_reach_the_lines_tensorboard_and_the_report(cloned, tmp_path):
     events = EventAccumulator(str(cloned / "tensorboard")).Reload()
     assert events.Scalars("progress/algorithm/width")[-1].value == 5
     write_report([cloned], tmp_path / "page.html", tmp_path / "all.csv", None)
-    assert re.search(r"<h2>Algorithm</h2>.*every_other", (tmp_path / "page.html").read_text(), re.S)
+    assert re.search(r"<h2>Losses.*</h2>.*every_other", (tmp_path / "page.html").read_text(), re.S)
     assert "algorithm/width" in (tmp_path / "all.csv").read_text()
     log = (cloned / "logs/coordinator-0.log").read_text()
     assert "Cloning ignores actors.epsilon." in log

@@ -142,4 +142,4 @@ def test_the_pong_preset_trains_and_tells_frames_from_steps(commands):
     assert result.returncode == 0, result.stderr
     summary = commands.read("summary.json")
     assert summary["frames"] == 4 * summary["env_steps"] >= 1600 and summary["updates"] > 5
-    assert "expected memory: " in result.stdout and "Images compress to" in result.stdout
+    assert "expected memory: " in result.stdout and "Frames compress to" in result.stdout

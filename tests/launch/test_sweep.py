@@ -87,7 +87,8 @@ def test_a_sweep_outlives_a_failure_and_an_interrupt_and_repeats_no_work(command
     assert steps + 100 <= after[commands.run_dir.name]["env_steps"] <= steps + 104
     assert len((commands.run_dir / "provenance.jsonl").read_text().splitlines()) == 2
     last = commands.run(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}")
-    assert last.stdout == "every run has finished\n" and summaries(home) == after
+    assert last.stdout.startswith("every run has finished\n") and summaries(home) == after
+    assert [row.split()[1:3] for row in last.stdout.splitlines()[3:5]] == [["1", "5"]] * 2
 
 
 def test_the_runs_of_a_killed_sweep_save_and_end(commands):

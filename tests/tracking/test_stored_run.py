@@ -12,7 +12,7 @@ from test_coordinator import Run
 
 from qtroupe.agents.policy_file import read_policy
 from qtroupe.cli.formatting import format_status
-from qtroupe.configs.loading import dump_config
+from qtroupe.configs.loading import dotted_values, dump_config
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.launch.slurm import submit
 from qtroupe.launch.sweep import plan_sweep, prepare
@@ -240,7 +240,7 @@ def test_an_edited_config_follows_the_rules_for_overrides(run, source, key, old,
             command()
         assert files(run) == before
     said.clear()
-    assert str(read_runs([run])[0].settings[key]) != new.split()[-1]
+    assert new.split()[-1] not in str(dotted_values(read_runs([run])[0].config)[key])
     assert f"was edited: {key}" in "".join(said)
 
 
