@@ -43,7 +43,9 @@ def test_it_imports_only_public_names_and_check_finds_no_mistake(name):
 
 
 @pytest.mark.timeout(500)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "vtrace")) for name in NAMES]
+)
 def test_it_survives_a_killed_learner_resumes_and_exports(commands, name, capsys):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
     run, spread = commands.run_dir, ["actors.inference=remote", "learner.count=2"]

@@ -269,7 +269,11 @@ def test_the_defaults_learn_a_known_optimum_and_its_value(tmp_path, env, value):
 
 @pytest.mark.parametrize(
     ("algorithm", "kwargs", "value"),
-    [("dpg", {}, 1), ("dpg", {"endless": True}, 5), ("rdpg", {"delay": 1}, 1)],
+    [
+        pytest.param("dpg", {}, 1, marks=pytest.mark.long),
+        ("dpg", {"endless": True}, 5),
+        pytest.param("rdpg", {"delay": 1}, 1, marks=pytest.mark.long),
+    ],
     ids=["terminated", "truncated", "remembered"],
 )
 def test_dpg_learns_a_quadratics_best_action_and_value(tmp_path, algorithm, kwargs, value):

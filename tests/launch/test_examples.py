@@ -20,7 +20,12 @@ EXAMPLES = ROOT / "examples"
 
 @pytest.mark.parametrize(
     ("script", "least"),
-    [("pool.py", 400), ("policy_gradient.py", 150), ("optuna_search.py 2", 100), ("team.py", 10)],
+    [
+        ("pool.py", 400),
+        ("policy_gradient.py", 150),
+        pytest.param("optuna_search.py 2", 100, marks=pytest.mark.long),
+        ("team.py", 10),
+    ],
 )
 def test_an_example_reaches_its_return(tmp_path, script, least):
     name, *arguments = script.split()

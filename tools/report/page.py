@@ -66,7 +66,7 @@ def _page(
 ) -> str:
     runs = [run for group in groups for run in group.runs]
     heads, *rows = group_table(groups, baselines)
-    parts = [_HEAD, f"<p>{METHOD} So are lines and bands.</p>", _table(heads, rows)]
+    parts = [_HEAD, f"<p>{METHOD} Lines and bands show the same.</p>", _table(heads, rows)]
     for title, figure in drawn:
         svg = io.StringIO()
         figure.savefig(

@@ -49,4 +49,4 @@ def _over_seeds(values: Iterable[float | None], form: str) -> str:
     if not (known := [value for value in values if value is not None]):
         return "-"
     middle, low, high = (format(float(one), form) for one in estimate(np.array(known)))
-    return f"{middle} [{low}, {high}]" if len(known) > 1 else middle
+    return f"{middle} [{low}, {high}]" if low != high else middle
