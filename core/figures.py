@@ -17,12 +17,15 @@ MAX_DEPTH = 4  # of dicts within one another
 MAX_ENTRIES = 1024  # that are looked at in one `info`
 # Prefixes of an actor's counters for each figure.
 FIGURE_SUM, FIGURE_COUNT = "info_sum/", "info_count/"
+PLAIN_NUMBERS = frozenset({float, bool, np.float64, np.float32, np.int64, np.bool_})
 _log = logging.getLogger(__name__)
 
 
 def as_number(value: Any) -> float | None:
     """The value of a number, a boolean or an array of one. None for others, and if not finite."""
-    if type(value) is not float:
+    if type(value) in PLAIN_NUMBERS:
+        value = float(value)
+    else:
         if isinstance(value, np.ndarray | np.generic):
             if value.size != 1 or value.dtype.kind not in "biuf":
                 return None

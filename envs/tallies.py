@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.figures import MAX_DEPTH, Figures, as_number, find_entry, read_figures
+from ..core.figures import MAX_DEPTH, PLAIN_NUMBERS, Figures, as_number, find_entry, read_figures
 from ..core.spec import FLOAT32_MAX
 
 Rules = Mapping[str, str]  # `last`, `sum` or `mean`, by name
@@ -46,9 +46,13 @@ class Tally:
     def add(self) -> None:
         info = self.info
         for index, name in self._added:
-            if (entry := find_entry(info, name)) and (
-                value := as_number(entry[0][entry[1]])
-            ) is not None:
+            # The usual case comes first, since this runs for every step of every environment.
+            if type(info) is dict and type(value := info.get(name)) in PLAIN_NUMBERS:
+                value = float(value)  # pyright: ignore
+            else:
+                entry = find_entry(info, name)
+                value = entry and as_number(entry[0][entry[1]])
+            if value is not None and -FLOAT32_MAX <= value <= FLOAT32_MAX:
                 self._sums[index] += value
                 self._counts[index] += 1
 

@@ -157,7 +157,8 @@ class StoredRun:
         best = policies[0].eval_return, policies[0].eval_metric
         # Where a figure chooses the best policy, the return of another may have met the goal.
         by_figure = best[1] is not None and self.state
-        return tuple(by_figure.get("confirmed") or best) if by_figure else best
+        mean_return, metric = (by_figure and by_figure.get("confirmed")) or best
+        return mean_return, metric
 
     @property
     def contact(self) -> dict[str, Any] | None:
