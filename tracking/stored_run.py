@@ -156,9 +156,9 @@ class StoredRun:
             return None
         best = policies[0].eval_return, policies[0].eval_metric
         # Where a figure chooses the best policy, the return of another may have met the goal.
-        by_figure = best[1] is not None and self.state
-        mean_return, metric = (by_figure and by_figure.get("confirmed")) or best
-        return mean_return, metric
+        if best[1] is not None and self.state and (confirmed := self.state.get("confirmed")):
+            return confirmed[0], confirmed[1]
+        return best
 
     @property
     def contact(self) -> dict[str, Any] | None:
