@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 
 import pytest
@@ -88,7 +89,9 @@ def test_a_sweep_outlives_a_failure_and_an_interrupt_and_repeats_no_work(command
     assert len((commands.run_dir / "provenance.jsonl").read_text().splitlines()) == 2
     last = commands.run(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}")
     assert last.stdout.startswith("every run has finished\n") and summaries(home) == after
-    assert [row.split()[1:3] for row in last.stdout.splitlines()[3:5]] == [["1", "5"]] * 2
+    # They form two groups if the first run was already past the new budget, and else one.
+    rows = [re.split(" {2,}", row) for row in last.stdout.splitlines()[3:-1]]
+    assert sum(int(row[1]) for row in rows) == 2 and {row[2] for row in rows} == {"5"}
 
 
 def test_the_runs_of_a_killed_sweep_save_and_end(commands):
