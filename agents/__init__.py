@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .algorithm import Algorithm, Loss
     from .algorithms.agent import Agent
     from .algorithms.dpg import DPG, RDPG
+    from .algorithms.novelty import Novelty
     from .algorithms.q_learning import R2D2, ApeX
     from .batch import Steps, TrainingBatch
     from .exploration import Acted, ExplorationContext, EzGreedy
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .networks.target import TargetNetwork
     from .policy import BatchDecision, Decision, Policy, load_policy
     from .td import double_q_value, rescale, soft_value, unrescale
+    from .traces import lambda_returns
 
 __all__ = [
     "DPG",
@@ -32,6 +34,7 @@ __all__ = [
     "EzGreedy",
     "Loss",
     "Network",
+    "Novelty",
     "Policy",
     "Steps",
     "TargetNetwork",
@@ -40,6 +43,7 @@ __all__ = [
     "double_q_value",
     "greedy",
     "join_action",
+    "lambda_returns",
     "load_policy",
     "mask_logits",
     "rescale",
@@ -50,6 +54,7 @@ __all__ = [
 _HOMES = (
     "actions",
     "td",
+    "traces",
     "exploration",
     "batch",
     "algorithm",
@@ -60,6 +65,7 @@ _HOMES = (
     "algorithms.agent",
     "algorithms.q_learning",
     "algorithms.dpg",
+    "algorithms.novelty",
 )
 
 

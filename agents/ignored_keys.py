@@ -14,6 +14,8 @@ _LOSS_KEYS = (
     "agent.value_rescaling",
     "agent.loss",
     "agent.munchausen",
+    "agent.action_gap",
+    "agent.trace",
     "team.method",
     "team.auxiliary_weight",
 )
@@ -35,7 +37,13 @@ _ALGORITHM_KEYS = (
     "learner.target_every",
     "learner.soft_target",
 )
-_SEQUENCE_KEYS = ("agent.sequence_length", "agent.burn_in", "agent.stride", "agent.priority_eta")
+_SEQUENCE_KEYS = (
+    "agent.trace",
+    "agent.sequence_length",
+    "agent.burn_in",
+    "agent.stride",
+    "agent.priority_eta",
+)
 # Keys that reach a `Network` through its spec.
 _ENCODER_KEYS = ("conv", "normalize_inputs", "focus_channel", "focus_radius", "subtract_background")
 _CORE_KEYS = ("agent.network.core", "agent.network.lstm", "agent.network.lstm_layers")

@@ -15,13 +15,20 @@ from ..core.spec import EnvSpec
 from .algorithm import Algorithm
 from .algorithms.agent import Agent
 from .algorithms.dpg import DPG, RDPG
+from .algorithms.novelty import Novelty
 from .algorithms.q_learning import R2D2, ApeX
 from .hooks import stray_names
 from .networks.network import Network, state_shape_of
 from .shapes import blaming, describe
 from .spec import AgentSpec
 
-_BUILT_IN: dict[str, type[Algorithm]] = {"apex": ApeX, "r2d2": R2D2, "dpg": DPG, "rdpg": RDPG}
+_BUILT_IN: dict[str, type[Algorithm]] = {
+    "apex": ApeX,
+    "r2d2": R2D2,
+    "novelty": Novelty,
+    "dpg": DPG,
+    "rdpg": RDPG,
+}
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 
 

@@ -142,7 +142,8 @@ class PolicyRunner:
         )
         acted = self.algorithm.explore(outputs, context)
         if not self._checks:
-            return PolicyStep(acted.action, state, outputs, decision, {}, carried)
+            extras = {} if acted.extras is None else flatten(EXTRAS, acted.extras)
+            return PolicyStep(acted.action, state, outputs, decision, extras, carried)
         if not isinstance(acted, Acted):
             raise ConfigError(f"{self._explorer} should give an Acted, not {describe(acted)}")
         action = self._checked_action(self._explorer, acted.action, inputs.rows)

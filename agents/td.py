@@ -49,6 +49,14 @@ def munchausen_term(q: Array, action: Array, mask: Array | None, temperature: fl
     return term if mask is None else term * mask.any(-1)
 
 
+def advantage(q: Array, action: Array, mask: Array | None) -> Array:
+    """Q(action) − max Q over legal actions, which advantage learning adds to its targets (Bellemare
+    et al. 2016). No gradient flows through it."""
+    q = q if isinstance(q, np.ndarray) else q.detach()
+    gap = at_action(q, action) - at_action(q, greedy(q, mask))
+    return gap if mask is None else gap * mask.any(-1)
+
+
 def td_target(returns: Array, discounts: Array, value: Array, rescaling: bool) -> Array:
     """R + γᵏ·V, or h(R + γᵏ·h⁻¹(V)) if the network learns rescaled values."""
     assert returns.shape == value.shape and discounts.shape == (*value.shape[:-1], 1)

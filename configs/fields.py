@@ -63,8 +63,8 @@ def _figure_name(text: str) -> str:
 _SHORTEST_FORM = PlainSerializer(lambda path: vars(path) if path.kwargs else path.id)
 
 ImportPathField = Annotated[ImportPath, _import_path_or()]
-_ALGORITHMS = ["apex", "r2d2", "dpg", "rdpg"]
-_CORES = ["lstm", "gru"]
+_ALGORITHMS = ["apex", "r2d2", "novelty", "dpg", "rdpg"]
+_CORES = ["lstm", "gru", "attention", "linear", "hybrid"]
 _OPTIMIZERS = ["adam", "adamw", "rmsprop", "sgd"]
 AlgorithmName = Annotated[
     ImportPath, _import_path_or(*_ALGORITHMS), _SHORTEST_FORM, Field(examples=_ALGORITHMS)

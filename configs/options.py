@@ -18,7 +18,9 @@ class Options(Section):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-def validate_options(model: type[Options], kwargs: dict[str, Any]) -> Options:
+def validate_options(
+    model: type[Options], kwargs: dict[str, Any], prefix: str = PREFIX, owner: str = "algorithm"
+) -> Options:
     """The options, checked. One that cannot be null goes back to its default if it is."""
     fields = model.model_fields
     nullable = {name for name in fields if type(None) in get_args(fields[name].annotation)}
@@ -26,13 +28,13 @@ def validate_options(model: type[Options], kwargs: dict[str, Any]) -> Options:
     for name in kwargs.keys() - fields.keys():
         known = f" Its options are {', '.join(fields)}." * bool(fields)
         hint = suggest(name, fields) or known or " It has none."
-        raise ConfigError(f"{PREFIX}{name}: unknown option of this algorithm.{hint}")
+        raise ConfigError(f"{prefix}{name}: unknown option of this {owner}.{hint}")
     try:
         # As JSON, where a strict model still takes a list for a tuple.
         return model.model_validate_json(json.dumps({k: whole(v) for k, v in kwargs.items()}))
     except ValidationError as error:
         problems = [
-            explain(PREFIX + ".".join(map(str, problem["loc"])), problem)
+            explain(prefix + ".".join(map(str, problem["loc"])), problem)
             for problem in error.errors()
         ]
         raise ConfigError("\n".join(problems)) from None

@@ -151,14 +151,14 @@ class NetworkConfig(Section):
     """`[channels, kernel, stride]` of each convolution over images. `null` chooses by image size,
     and `[]` flattens images instead."""
     core: CoreName | None = _built_in("lstm")
-    """The memory of an algorithm that learns from sequences: `lstm`, `gru`, [your own
-    module](custom.md#memory-cores), or `null` for none."""
+    """The memory of an algorithm that learns from sequences: `lstm`, `gru`, [`attention`, `linear`
+    or `hybrid`](memory.md), [your own module](custom.md#memory-cores), or `null` for none."""
     head: ImportPathField | None = None
     """[Your own module](custom.md#heads), in place of the dueling head."""
     lstm: Annotated[Positive, Field(le=65536)] = 64
-    """Size of the LSTM or GRU."""
+    """Size of a built-in core."""
     lstm_layers: Annotated[Positive, Field(le=16)] = 1
-    """Layers of the LSTM or GRU."""
+    """Layers of a built-in core."""
     normalize_inputs: bool = True
     """[Standardise](algorithms.md#scales) numeric observations with running statistics, which are
     part of the weights."""
@@ -185,6 +185,9 @@ class AgentConfig(Section):
     """Discount per step."""
     n_step: Annotated[Positive, Field(le=1000)] = 5
     """Rewards in each target before it bootstraps."""
+    trace: Fraction = 0.0
+    """λ of [Peng's Q(λ)](algorithms.md#options), for sequences: the share of each next value that
+    gives way to what really followed. 0 is plain n-step targets."""
     reward_clip: Annotated[Number, Field(gt=0)] | None = None
     """The agent learns from rewards that are clipped to ± this. Scores are never clipped."""
     value_rescaling: bool = False
@@ -192,6 +195,9 @@ class AgentConfig(Section):
     loss: Literal["huber", "squared"] = "huber"
     """Loss on the TD error. Huber is linear beyond an error of 1, or of the automatic
     `agent.network.output_scale`."""
+    action_gap: Annotated[Fraction, Field(lt=1)] = 0.0
+    """α of [advantage learning](algorithms.md#options). The best action keeps its value, and the
+    gaps to the others grow by 1/(1−α), so that errors change the greedy choice less often."""
     munchausen: Annotated[Fraction, Field(lt=1)] = 0.0
     """α of [Munchausen targets](algorithms.md#options), usually 0.9. They widen the gaps between
     actions, so Q-values are no longer expected returns."""
@@ -418,9 +424,9 @@ class StopConfig(Section):
 
 class Config(Section):
     algorithm: AlgorithmName = _built_in("apex")
-    """`apex`, or `r2d2` where the agent needs memory. For [fine continuous actions](actions.md),
-    `dpg`, or `rdpg` with memory. Or [your own class](writing-an-algorithm.md). Its options go
-    in `algorithm.kwargs`."""
+    """`apex`, `r2d2` where the agent needs memory, or [`novelty`](exploration.md) where rewards are
+    hard to find. For [fine continuous actions](actions.md), `dpg`, or `rdpg` with memory. Or [your
+    own class](writing-an-algorithm.md). Its options go in `algorithm.kwargs`."""
     seed: Annotated[Count, Field(ge=0)] = 0
     """Seeds the network, the environments, exploration and sampling."""
     env: EnvConfig

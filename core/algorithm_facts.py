@@ -28,3 +28,11 @@ class AlgorithmFacts:
     trained_parameters: int = 0
     activations: int = 0  # float32 values that an update holds for one row
     warnings: tuple[str, ...] = ()
+    rebuilt_state: int = 0  # values at the end of the state's last axis, that a burn-in gives
+
+    @property
+    def stored_state_shape(self) -> tuple[int, ...] | None:
+        """Of what a sequence keeps of the state."""
+        shape = self.state_shape
+        size = shape[-1] - self.rebuilt_state if shape else 0
+        return (*shape[:-1], size) if shape and size else None

@@ -20,6 +20,7 @@ from ..actors.rollout import Rollout
 from ..agents.acting import ActorState
 from ..agents.ignored_keys import KeyReads
 from ..agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
+from ..agents.networks.network import rebuilt_state_of
 from ..agents.networks.spec import choose_network
 from ..agents.runner import Forward, PolicyRunner
 from ..agents.shapes import blaming
@@ -138,9 +139,9 @@ def _acting_facts(
     runner.value_estimate(inputs, runner.step(inputs))
     exploring = Exploring(step.first, np.zeros_like(step.envs), np.random.default_rng(0), {})
     answer = runner.step(inputs._replace(exploring=exploring))
-    return AlgorithmFacts(
-        defaults, runner.state_shape, _columns(answer.outputs), _columns(answer.extras)
-    )
+    outputs, extras = _columns(answer.outputs), _columns(answer.extras)
+    rebuilt = rebuilt_state_of(runner.network, runner.agent.config.agent.burn_in)
+    return AlgorithmFacts(defaults, runner.state_shape, outputs, extras, rebuilt_state=rebuilt)
 
 
 def _save_and_load(trainer: Trainer) -> None:

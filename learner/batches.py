@@ -5,7 +5,7 @@ and never looks at their values, so a GPU runs it without waiting for the host.
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -210,13 +210,14 @@ class _SequenceUnroller:
         inner, source = network, network
         if isinstance(network, TargetNetwork):
             inner, source = network.network, network.source
-        if source is self._acting:
-            stored = self._records[STATE]
-        else:  # the actors' state would mean nothing to it
-            stored = self._all[REWARD].new_zeros(*self._all[REWARD].shape[1:], *shape)
+        stored = self._all[REWARD].new_zeros(*self._all[REWARD].shape[1:], *shape)
+        if source is self._acting and STATE in self._records:  # it would mean nothing to another
+            kept = self._records[STATE]
+            stored[..., : kept.shape[-1]] = kept
         first_times, state = self._records[_START].view(-1, *[1] * (stored.dim() - 1)), stored
-        unroll: Any = inner.unroll if type(inner) is Network else inner  # which spares it its head
-        for start, end in itertools.pairwise(self._starts):
-            _, state = unroll(at(self._all, slice(start, end)), state)
+        earliest = int(first_times.min()) if stored.is_cpu else 0
+        for start, end in itertools.pairwise(one for one in self._starts if one >= earliest):
+            rows = at(self._all, slice(start, end))
+            state = inner.advance(rows, state) if type(inner) is Network else inner(rows, state)[1]
             state = torch.where(first_times <= start, state, stored)
         return state

@@ -140,6 +140,8 @@ class Rig:
 
     def first_priorities(self, chunks, batch):
         """The priorities with which the batch's items arrived. Nothing may have been evicted."""
+        if chunks[0].priorities is None:
+            return None
         priorities = np.concatenate([one.priorities for one in chunks if one.record_count])
         by_key = dict(zip(self.replay.table._queue[: len(priorities)], priorities, strict=True))
         return np.array([by_key[key] for key in batch.keys])

@@ -49,8 +49,8 @@ def _ring_size(layout: Layout) -> int:
 
 def _columns(spec: EnvSpec, facts: AlgorithmFacts) -> dict[str, Column]:
     columns = input_columns(spec) | facts.extras | add_prefix(OUTPUTS, facts.outputs)
-    if facts.state_shape:
-        columns[STATE] = Column((spec.players, *facts.state_shape), "float32")
+    if shape := facts.stored_state_shape:
+        columns[STATE] = Column((spec.players, *shape), "float32")
     return columns | {
         _AGE: Column((), "int64"),
         _LAST: Column((), "bool"),
@@ -76,8 +76,8 @@ class History:
         envs = step.envs
         self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
         row = {_AGE: age, _LAST: step.last, TERMINATED: step.terminated}
-        if inputs.state is not None:
-            row[STATE] = inputs.state
+        if inputs.state is not None and STATE in self._columns:
+            row[STATE] = inputs.state[..., : self._columns[STATE].shape[-1]]
         places = self._places(envs, self._written[envs])
         for name, values in (inputs.stored_rows | answer.extras | row).items():
             self._columns[name][places] = values

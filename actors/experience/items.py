@@ -43,7 +43,7 @@ def _transitions(config: Config, spec: EnvSpec, facts: AlgorithmFacts) -> Layout
 
 def _sequences(config: Config, spec: EnvSpec, facts: AlgorithmFacts) -> Layout:
     """One item for every `stride` steps of an episode, with the state where its burn-in begins."""
-    agent, shape = config.agent, facts.state_shape
+    agent, shape = config.agent, facts.stored_state_shape
     state = {STATE: Column((spec.players, *shape), "float32")} if shape else {}
     return Layout(
         rows=input_columns(spec) | facts.extras,

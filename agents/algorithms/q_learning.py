@@ -34,6 +34,7 @@ from ..networks.heads import DuelingHead, SharingHead, build_custom_head
 from ..networks.network import Network
 from ..networks.target import TargetNetwork
 from ..shapes import blaming, check_shape
+from ..traces import lambda_returns
 from .agent import CustomAgent
 
 _MARGIN = 0.05  # in the output's unit
@@ -95,6 +96,16 @@ class ApeX(Algorithm):
         else:
             outputs, next_outputs = batch.current_and_next(self.network)
             next_q, next_target_q = next_outputs["q"], batch.next(self.target)["q"]
+        return self.loss_from(batch, outputs, next_q, next_target_q)
+
+    def loss_from(
+        self,
+        batch: TrainingBatch,
+        outputs: dict[str, Tensor],
+        next_q: Tensor,
+        next_target_q: Tensor,
+    ) -> Loss:
+        """The loss, for a variant that makes the networks' passes itself to use further outputs."""
         next_q, mask = self.choices.split(next_q, batch.next_mask)
         next_value = self.bootstrap_value(next_q, self.choices.split(next_target_q, None)[0], mask)
         check_shape(f"{type(self).__name__}.bootstrap_value", next_value, next_q.shape[:-1])
@@ -163,7 +174,7 @@ class ApeX(Algorithm):
         """The two sides of the TD error, for each player or for a VDN team as one."""
         agent, vdn = self.config.agent, self.config.team.method == "vdn"
         choices, returns = self.choices, steps.returns
-        q, mask = choices.split(q, steps.mask if agent.munchausen else None)
+        q, mask = choices.split(q, steps.mask if agent.munchausen or agent.action_gap else None)
         taken = choices.combine(at_action(q, chosen := choices.indices(steps.action)))
         if vdn and steps.mask is not None:  # then each player holds the team's returns
             taken, next_value = td.team_sum(taken * steps.mask.any(-1)), td.team_sum(next_value)
@@ -174,7 +185,21 @@ class ApeX(Algorithm):
                 td.munchausen_term(q, chosen, mask, agent.munchausen_temperature)
             )
             target = target + agent.munchausen * (td.team_sum(term) if vdn else term)
+        if isinstance(steps, TrainingBatch) and agent.trace:  # first priorities do without
+            target = self._traced(steps, target, next_value)
+        if agent.action_gap:
+            gap = choices.combine(td.advantage(q, chosen, mask))
+            target = target + agent.action_gap * (td.team_sum(gap) if vdn else gap)
         return taken, target
+
+    def _traced(self, batch: TrainingBatch, target: Tensor, next_value: Tensor) -> Tensor:
+        agent, valid = self.config.agent, batch.valid
+        valid = valid if valid.shape == target.shape else valid.any(-1, keepdim=True)
+        target, next_value = self._as_return(target), self._as_return(next_value)
+        target = lambda_returns(
+            target, next_value, batch.discounts, valid, agent.trace, agent.n_step
+        )
+        return td.rescale(target) if agent.value_rescaling else target
 
     def _standard_value(self, next_q: Array, next_target_q: Array, mask: Array | None) -> Array:
         if self.config.agent.munchausen:

@@ -4,10 +4,16 @@
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
+from ...configs.options import Options, validate_options
 from ...core.errors import ConfigError
+from ...core.import_paths import ImportPath
 from ..shapes import blaming, check_shape, describe
+from .attention import WindowAttention
+from .parallel_core import ParallelCore
+from .recurrence import LinearRecurrence
 from .spec import NetworkSpec
 
 _KEY = "agent.network.core"
@@ -38,16 +44,37 @@ class GRUCore(nn.GRU):
         return outputs, after.movedim(0, 1)
 
 
-_BUILT_IN = {"lstm": LSTMCore, "gru": GRUCore}
+class WindowOptions(Options):
+    """The `kwargs` of the cores with attention."""
+
+    window: int = Field(128, ge=2, le=10_000)
+    heads: int = Field(1, ge=1, le=64)
+
+
+_RECURRENT = {"lstm": LSTMCore, "gru": GRUCore}
+
+
+def _built_in(path: ImportPath, features: int, size: int, layers: int) -> nn.Module:
+    if path.id in ("attention", "hybrid"):
+        options: Any = validate_options(WindowOptions, path.kwargs, f"{_KEY}.kwargs.", "core")
+        memories = [
+            lambda width: WindowAttention(width, -(-size // 4), options.window, options.heads)
+        ]
+    elif path.kwargs:
+        raise ConfigError(f"{_KEY}.kwargs: {path.id} has none. Its size is agent.network.lstm.")
+    else:
+        memories = []
+    if path.id in _RECURRENT:
+        return _RECURRENT[path.id](features, size, layers)
+    linear = [lambda width: LinearRecurrence(width, size)] * (path.id != "attention")
+    return ParallelCore(features, size, layers, linear + memories)
 
 
 def build_core(spec: NetworkSpec, features: int) -> tuple[Any, int]:
     """The core for inputs of this width, and the width of its outputs."""
     path = spec.core
-    if path.id in _BUILT_IN:
-        if path.kwargs:
-            raise ConfigError(f"{_KEY}.kwargs: {path.id} has none. Its size is agent.network.lstm.")
-        return _BUILT_IN[path.id](features, spec.core_size, spec.core_layers), spec.core_size
+    if path.built_in:
+        return _built_in(path, features, spec.core_size, spec.core_layers), spec.core_size
     with blaming(_KEY, path), torch.no_grad():
         core = path.bind(_KEY)(features)
         shape = getattr(core, "state_shape", None)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -18,6 +19,7 @@ from .custom_encoder import CustomEncoder
 from .encoders import Categorical, Encoder, Flat, Image
 from .focus import Focus
 from .hanabi import CardBeliefs
+from .parallel_core import ParallelCore
 from .scales import Gather, Standardizer, ValueUnit
 from .spec import EncoderPlan, NetworkSpec
 
@@ -40,6 +42,13 @@ def state_shape_of(network: nn.Module) -> tuple[int, ...] | None:
     """The shape of one player's recurrent state, or None for a network without memory."""
     shape = getattr(network, "state_shape", None)
     return tuple(shape) if shape else None
+
+
+def rebuilt_state_of(network: nn.Module, burn_in: int) -> int:
+    """The values at the end of its state's last axis that this burn-in gives, unstored."""
+    core = getattr(network, "core", None) if isinstance(network, Network) else None
+    covered = getattr(core, "window_steps", math.inf) <= burn_in
+    return getattr(core, "window_size", 0) if covered else 0
 
 
 def has_values(network: nn.Module) -> bool:
@@ -115,12 +124,21 @@ class Network(nn.Module):
         if self.state_shape is None:
             return self._encode(rows), None
         assert state is not None, "a network with memory needs a state"
+        outputs, after = self.core(self._core_inputs(rows), state.flatten(0, 1))
+        return outputs.unflatten(1, state.shape[:2]), after.reshape(state.shape).contiguous()
+
+    def advance(self, rows: Tensors, state: Tensor) -> Tensor:
+        """Only the state after the rows, as a burn-in needs it."""
+        inputs, before = self._core_inputs(rows), state.flatten(0, 1)
+        own = isinstance(self.core, ParallelCore)
+        after = self.core.advance(inputs, before) if own else self.core(inputs, before)[1]
+        return after.reshape(state.shape)
+
+    def _core_inputs(self, rows: Tensors) -> Tensor:
         previous = self._previous_action(unflatten(PREVIOUS_ACTION, rows))
         reward = rows[REWARD][..., None]
         reward = self.rewards(reward) if self.rewards else reward
-        inputs = torch.cat([self._encode(rows), previous, reward], -1)
-        outputs, after = self.core(inputs.flatten(1, 2), state.flatten(0, 1))
-        return outputs.unflatten(1, state.shape[:2]), after.reshape(state.shape).contiguous()
+        return torch.cat([self._encode(rows), previous, reward], -1).flatten(1, 2)
 
     def _read_out(self, features: Tensor) -> Tensors:
         """The head's outputs, with the values among them scaled."""

@@ -3,10 +3,8 @@
 import argparse
 import contextlib
 import json
-import os
 import statistics
 import subprocess
-import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -15,13 +13,12 @@ from typing import Any
 from beside_sb3 import logged
 from peers import python_with
 from processes import machine, processor
-from timed_training import Task, describe, measure, measure_seeds
+from timed_training import Task, describe, measure, measure_seeds, use_examples
 
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.tools.baseline import find_baseline, score_function
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 SECONDS, EPISODES = 300, 20
 RATIOS = (8, 32, 128)
 PEERS = ["SB3 PPO", *(f"{name} SAC:{ratio}" for name in ("SB3", "SBX") for ratio in RATIOS)]
@@ -130,10 +127,7 @@ def main() -> None:
         "--mark", type=float, help="in place of each task's, such as a peer's score"
     )
     options = parser.parse_args()
-    sys.path.append(str(EXAMPLES))
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [os.getenv("PYTHONPATH"), str(EXAMPLES)])
-    )
+    use_examples()
 
     scores, races, lines = {}, {}, []
     for name in options.task or TASKS:

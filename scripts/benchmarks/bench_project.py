@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import functools
 import json
-import os
 import statistics
 import sys
 import tempfile
@@ -16,11 +15,10 @@ from bare_learner import plan_of
 from bench_actor import whole_actor
 from processes import machine, processor
 from rounds import interleave, rate_of
-from timed_training import Task, describe, measure_seeds, qtroupe
+from timed_training import EXAMPLES, Task, describe, measure_seeds, qtroupe, use_examples
 
 from qtroupe.envs.tallies import Tally
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 INVENTORY, LOCK = (str(EXAMPLES / f"{name}.yaml") for name in ("inventory", "lock"))
 CHANGED_COSTS = "env.kwargs.holding=0.6"  # three times as much
 POOR_RULE = "start.demonstrations={id: 'inventory:base_stock', kwargs: {levels: [16, 16, 14]}}"
@@ -86,10 +84,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--old", type=Path, help="a run of inventory.yaml. Default: train one.")
     options = parser.parse_args()
-    sys.path.append(str(EXAMPLES))
-    os.environ["PYTHONPATH"] = os.pathsep.join(
-        filter(None, [os.getenv("PYTHONPATH"), str(EXAMPLES)])
-    )
+    use_examples()
 
     report: dict[str, Any] = {"machine": machine() | {"processor": processor()}}
     chosen, lines = options.part or parts, []

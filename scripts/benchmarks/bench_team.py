@@ -29,6 +29,7 @@ TASKS = {
     "tiny-vdn": Task("tiny-hanabi", 10, 60, 5, ("team.sad=false",), False, 1000),
     "tiny-independent": Task("tiny-hanabi", 10, 60, 5, ("team=null",), False, 1000),
     "hanabi-small": Task("hanabi-small", 7.5, 1800, 1, episodes=1000),
+    "hanabi-small-recurrent": Task("hanabi-small-recurrent", 7.2, 1800, 1, episodes=2000),
     "simple-spread": Task("simple-spread", -20, 300, 1, episodes=1000, beside_random=True),
     "hanabi": Task("hanabi", 0.5, 600, 1, FULL_ON_TWO_CORES, episodes=500, beside_random=True),
     "hanabi-small-batches": Task("hanabi", 0.5, 420, 1, SMALL_BATCHES, episodes=500),
@@ -58,9 +59,7 @@ def main() -> None:
     parts = [*TASKS, "crossplay"]
     parser = argparse.ArgumentParser("scripts/bench team", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print only JSON")
-    parser.add_argument(
-        "--part", action="append", choices=parts, help="default: all, in 85 minutes"
-    )
+    parser.add_argument("--part", action="append", choices=parts, help="default: all, in 2 hours")
     parser.add_argument("--seeds", type=int, help="default: each task's own number")
     parser.add_argument(
         "--heat-map", type=Path, default=Path(tempfile.gettempdir(), "crossplay.png")

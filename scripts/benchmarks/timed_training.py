@@ -1,6 +1,8 @@
 """Trains with `qtroupe train`, then scores with `qtroupe eval` on unseen seeds."""
 
+import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -11,7 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from processes import command
+from processes import command, machine, processor
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @dataclass(frozen=True)
@@ -90,3 +94,29 @@ def describe(name: str, result: dict[str, Any]) -> str:
     scores = ", ".join(f"{run['score']:.4g} in {run['seconds']:.0f} s" for run in runs)
     control = "" if result["should_reach"] else " (a control, which need not)"
     return f"{name}: {result['reached']} of {len(runs)} reached {result['mark']}{control}: {scores}"
+
+
+def run_table(name: str, description: str, tasks: dict[str, Task]) -> None:
+    """The whole command line of a benchmark that is one table of tasks."""
+    parser = argparse.ArgumentParser(f"scripts/bench {name}", description=description)
+    parser.add_argument("--json", action="store_true", help="print only JSON")
+    parser.add_argument("--task", action="append", choices=tasks, help="default: all")
+    parser.add_argument("--seeds", type=int, help="default: each task's own number")
+    parser.add_argument("--first-seed", type=int, default=1, help="0 was used for tuning")
+    options = parser.parse_args()
+    use_examples()
+    results, first = {}, options.first_seed
+    for one in options.task or tasks:
+        seeds = range(first, first + (options.seeds or tasks[one].seeds))
+        results[one] = measure_seeds(one, tasks[one], seeds)
+    report = {"machine": machine() | {"processor": processor()}, "tasks": results, "ratios": {}}
+    lines = [describe(*one) for one in results.items()]
+    print(json.dumps(report, indent=2) if options.json else "\n".join(lines))
+
+
+def use_examples() -> None:
+    """Lets this process and those that it starts import the modules of `examples/`."""
+    sys.path.append(str(EXAMPLES))
+    os.environ["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [os.getenv("PYTHONPATH"), str(EXAMPLES)])
+    )

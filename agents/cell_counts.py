@@ -1,0 +1,131 @@
+"""How rare an observation is over a whole run, by counts of hashed cells (tile coding)."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..core.spec import Leaf
+from .tensors import Tensors
+
+_SLOTS = 2**19
+_LEVELS = 6  # to twice as many, that a value's range is cut into
+_WHOLE_RANGE = 32  # up to which whole numbers are kept apart
+_SIDE = 16  # pixels, to which larger images are averaged down
+_ALL_PAIRS = 16  # values, up to which each is paired with every other
+_MIXER = 0x9E3779B4  # even, so that a value paired with itself loses no bit
+_ODD = 0x5851F42D4C957F2D  # multiplying by it stirs the bits upwards
+
+
+class CellCounts(nn.Module):
+    """Counts cells, each of which stands for one or two of an observation's values, rounded.
+
+    A pixel has a cell for each two neighbouring channels. Other values have one for each pair if
+    they are few, and else one each. A cell has few levels, so even pure noise soon has no rare one
+    to offer, while it would never repeat a whole observation.
+    """
+
+    counts: Tensor
+    choices: Tensor
+    pairs: Tensor
+    salts: Tensor
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        super().__init__()
+        self._levels = {leaf.name: _Levels(leaf) for leaf in leaves}
+        self.levels = nn.ModuleList(self._levels.values())
+        pairs, others, end = [], [], 0
+        for leaf, levels in zip(leaves, self._levels.values(), strict=True):
+            start, end = end, end + levels.pixels * levels.channels
+            if leaf.height_axis is None:
+                others += range(start, end)
+            else:
+                for pixel in np.arange(start, end).reshape(-1, levels.channels).tolist():
+                    pairs += _neighbours(pixel)
+        few = 1 < len(others) <= _ALL_PAIRS
+        pairs += itertools.combinations(others, 2) if few else zip(others, others, strict=True)
+        self.register_buffer("counts", torch.zeros(_SLOTS))
+        self.register_buffer("choices", torch.zeros(_SLOTS))
+        self.register_buffer("pairs", torch.tensor(pairs).T.contiguous(), persistent=False)
+        self.register_buffer("salts", _stir(torch.arange(1, end + 1)), persistent=False)
+
+    def add(self, rows: Tensors, weights: Tensor) -> Tensor:
+        """Counts `[n, ...]` observations `[n]` times, and gives each one's lowest count."""
+        cells = self._cells(rows)
+        self.counts.index_add_(0, cells.flatten(), weights[:, None].expand_as(cells).flatten())
+        return self.counts.take(cells).amin(1)
+
+    def add_choices(self, rows: Tensors, made: Tensor) -> Tensor:
+        """Notes `[n, choice]` flags at each observation's rarest cell, and gives all it has had."""
+        cells = self._cells(rows)
+        rarest = cells.gather(1, self.counts.take(cells).min(1, keepdim=True).indices)
+        choices = torch.arange(made.shape[1], device=made.device)
+        slots = _stir(_SLOTS * choices + rarest).bitwise_and_(_SLOTS - 1)
+        self.choices.index_add_(0, slots.flatten(), made.flatten().float())
+        return self.choices.take(slots) > 0
+
+    def _cells(self, rows: Tensors) -> Tensor:
+        rounded = [levels(rows[name]).flatten(1) for name, levels in self._levels.items()]
+        hashes = _stir(torch.cat(rounded, 1).view(torch.int32) + self.salts)
+        first, second = (hashes.index_select(1, places) for places in self.pairs)
+        return first.add_(second, alpha=_MIXER).bitwise_and_(_SLOTS - 1)
+
+
+class _Levels(nn.Module):
+    """Rounds one leaf's `[n, *seen_shape]` values to `[n, pixel, channel]` levels of their range.
+
+    A leaf that is no image is one pixel. Steps are powers of two, so that the levels stay where
+    they are until a range has doubled.
+    """
+
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self._leaf, axis = leaf, leaf.height_axis
+        self._sides = () if axis is None else leaf.shape[axis : axis + 2]
+        self._kept_sides = [min(side, _SIDE) for side in self._sides]
+        self.pixels = math.prod(self._kept_sides)
+        self.channels = math.prod(leaf.shape) // math.prod(self._sides)
+        self._shrinks = self.pixels < math.prod(self._sides)
+        largest = torch.finfo(torch.float32).max
+        self.register_buffer("low", torch.full((self.channels,), largest))
+        self.register_buffer("high", -self.low)
+
+    def forward(self, values: Tensor) -> Tensor:
+        values = self._as_pixels(values)
+        if self._leaf.sizes:
+            return values
+        self.low.clamp_(max=values.amin((0, 1)))
+        self.high.clamp_(min=values.amax((0, 1)))
+        span = self.high - self.low
+        step = (span / _LEVELS).where(span > 0, 1).log2().floor().exp2()
+        if self._leaf.numpy_dtype.kind != "f" and not self._shrinks:
+            step = step.where(span > _WHOLE_RANGE, 1)
+        return (values / step).floor_() * step + 0.0  # which makes −0 into 0
+
+    def _as_pixels(self, values: Tensor) -> Tensor:
+        leaf = self._leaf
+        values = (values[:, -1] if leaf.stack > 1 else values).float()
+        if (axis := leaf.height_axis) is None:
+            return values.reshape(-1, 1, self.channels)
+        images = values.movedim((axis + 1, axis + 2), (-2, -1))
+        images = images.reshape(-1, self.channels, *self._sides)
+        if self._shrinks:
+            images = functional.interpolate(images, self._kept_sides, mode="area")
+        return images.flatten(2).mT
+
+
+def _neighbours(places: list[int]) -> list[tuple[int, int]]:
+    """Each with the next, in a ring."""
+    return list(zip(places, places[1:] + places[:1], strict=True))
+
+
+def _stir(numbers: Tensor) -> Tensor:
+    numbers = numbers * _ODD
+    return numbers.bitwise_xor_(numbers >> 37)
