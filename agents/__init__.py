@@ -54,9 +54,9 @@ __all__ = [
 _HOMES = (
     "actions",
     "td",
-    "traces",
     "exploration",
     "batch",
+    "traces",
     "algorithm",
     "policy",
     "networks.network",

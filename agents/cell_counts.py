@@ -53,10 +53,11 @@ class CellCounts(nn.Module):
         self.register_buffer("pairs", torch.tensor(pairs).T.contiguous(), persistent=False)
         self.register_buffer("salts", _stir(torch.arange(1, end + 1)), persistent=False)
 
-    def add(self, rows: Tensors, weights: Tensor) -> Tensor:
-        """Counts `[n, ...]` observations `[n]` times, and gives each one's lowest count."""
-        cells = self._cells(rows)
-        self.counts.index_add_(0, cells.flatten(), weights[:, None].expand_as(cells).flatten())
+    def add(self, rows: Tensors, valid: Tensor) -> Tensor:
+        """Counts the `[n]` valid ones of `[n, ...]` observations, and gives their lowest counts."""
+        cells = self._cells(rows, valid)
+        ones = valid[:, None].float().expand_as(cells)
+        self.counts.index_add_(0, cells.flatten(), ones.flatten())
         return self.counts.take(cells).amin(1)
 
     def add_choices(self, rows: Tensors, made: Tensor) -> Tensor:
@@ -68,8 +69,8 @@ class CellCounts(nn.Module):
         self.choices.index_add_(0, slots.flatten(), made.flatten().float())
         return self.choices.take(slots) > 0
 
-    def _cells(self, rows: Tensors) -> Tensor:
-        rounded = [levels(rows[name]).flatten(1) for name, levels in self._levels.items()]
+    def _cells(self, rows: Tensors, valid: Tensor | None = None) -> Tensor:
+        rounded = [levels(rows[name], valid).flatten(1) for name, levels in self._levels.items()]
         hashes = _stir(torch.cat(rounded, 1).view(torch.int32) + self.salts)
         first, second = (hashes.index_select(1, places) for places in self.pairs)
         return first.add_(second, alpha=_MIXER).bitwise_and_(_SLOTS - 1)
@@ -97,12 +98,14 @@ class _Levels(nn.Module):
         self.register_buffer("low", torch.full((self.channels,), largest))
         self.register_buffer("high", -self.low)
 
-    def forward(self, values: Tensor) -> Tensor:
+    def forward(self, values: Tensor, valid: Tensor | None) -> Tensor:
+        """The `[n]` valid ones widen the range first."""
         values = self._as_pixels(values)
         if self._leaf.sizes:
             return values
-        self.low.clamp_(max=values.amin((0, 1)))
-        self.high.clamp_(min=values.amax((0, 1)))
+        if valid is not None:
+            self.low.clamp_(max=values.amin(1).where(valid[:, None], self.low).amin(0))
+            self.high.clamp_(min=values.amax(1).where(valid[:, None], self.high).amax(0))
         span = self.high - self.low
         step = (span / _LEVELS).where(span > 0, 1).log2().floor().exp2()
         if self._leaf.numpy_dtype.kind != "f" and not self._shrinks:

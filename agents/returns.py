@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .actions import Array
+
 
 class NStep(NamedTuple):
     returns: np.ndarray  # [time, batch, player]
@@ -37,7 +39,7 @@ def n_step_returns(
     )
 
 
-def valid_players(valid: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def valid_players(valid: Array, mask: Array | None) -> Array:
     """`[time, batch, player]` from `[time, batch, 1]`: False too for a player who is out."""
     return valid if mask is None or mask.shape[2] == 1 else valid & mask.any(-1)
 

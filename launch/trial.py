@@ -20,6 +20,7 @@ from ..actors.rollout import Rollout
 from ..agents.acting import ActorState
 from ..agents.ignored_keys import KeyReads
 from ..agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
+from ..agents.networks.attention import WindowAttention
 from ..agents.networks.network import rebuilt_state_of
 from ..agents.networks.spec import choose_network
 from ..agents.runner import Forward, PolicyRunner
@@ -52,6 +53,7 @@ from .trial_findings import LearnerWatch, watching_global_generators
 # Unlike one another and most other lengths, so that swapped axes show.
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
 _UPDATES = 4  # so that what happens only at every other update shows too
+_LONGEST_MEASURED = 2048
 _TABLE_STEPS = 2**16
 _TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
 
@@ -81,7 +83,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
             trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
         if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
             _save_and_load(trainer)
-        activations = _count_activations(trainer.algorithm.network, spec, facts)
+        activations = _count_activations(trainer.algorithm.network, config, spec, facts)
     algorithm = trainer.algorithm
     return dataclasses.replace(
         facts,
@@ -159,8 +161,14 @@ def _columns(arrays: Arrays) -> dict[str, Column]:
     return {name: Column(array.shape[1:], array.dtype.name) for name, array in arrays.items()}
 
 
-def _count_activations(network: nn.Module, spec: EnvSpec, facts: AlgorithmFacts) -> int:
+def _count_activations(
+    network: nn.Module, config: Config, spec: EnvSpec, facts: AlgorithmFacts
+) -> int:
     """The float32 values that a backward pass needs for each further row."""
+    # With attention, a row costs more in a longer sequence, and shares its window with the others.
+    attends = any(isinstance(one, WindowAttention) for one in network.modules())
+    times = min(config.agent.sequence_length, _LONGEST_MEASURED) if attends else 1
+    items = 1 if attends else 8
 
     def kept_bytes(count: int) -> int:
         step, kept = _MadeUpEnvs(spec, count).reset(0), {}
@@ -173,10 +181,16 @@ def _count_activations(network: nn.Module, spec: EnvSpec, facts: AlgorithmFacts)
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            network({name: to_tensor(column[None], CPU) for name, column in rows.items()}, state)
+            network(
+                {
+                    name: to_tensor(column[None].repeat(times, 0), CPU)
+                    for name, column in rows.items()
+                },
+                state,
+            )
         return sum(storage.nbytes() for storage in kept.values())
 
-    return max(0, (kept_bytes(16) - kept_bytes(8)) // (8 * 4))
+    return max(0, (kept_bytes(2 * items) - kept_bytes(items)) // (items * times * 4))
 
 
 @contextlib.contextmanager

@@ -23,13 +23,14 @@ from torch.nn import functional
 
 from ...core.experience import EXTRAS, Arrays
 from ...core.trees import Tree
-from ..actions import Array, at_action
+from ..actions import Array, at_action, greedy
 from ..algorithm import Loss
 from ..batch import Steps, TrainingBatch
 from ..cell_counts import CellCounts
 from ..episode_counts import EpisodeCounts
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import DuelingHead, rescale_head
+from ..returns import valid_players
 from ..td import advantage, double_q_value
 from ..traces import lambda_returns
 from .q_learning import R2D2
@@ -62,7 +63,7 @@ class Novelty(R2D2):
         """Of the bonus's values beside the task's, which count in units of the output scale. They
         are dealt out to the environments in turn."""
         repeat_penalty: float = Field(0.5, ge=0)
-        """What an action loses for each earlier try, as a share of the range of the Q-values."""
+        """What an action loses for each earlier try, as a share of the legal values' range."""
 
     defaults = {"agent.n_step": 1, "agent.trace": 0.8, "agent.action_gap": 0.6}  # noqa: RUF012
     mean_novelty: Tensor
@@ -79,7 +80,9 @@ class Novelty(R2D2):
         weights = np.take(self._weights, context.envs, mode="wrap")[:, None, None]
         q = outputs["q"] + weights * float(self.network.output_scale) * outputs["novelty_q"]
         counts = EpisodeCounts(context, self.spec.leaves, choices.count)
-        q -= options.repeat_penalty * np.ptp(q, -1, keepdims=True) * counts.tries
+        scores, legal = choices.split(q, context.mask)
+        best, worst = (at_action(scores, greedy(one, legal)) for one in (scores, -scores))
+        q -= options.repeat_penalty * choices.combine(best - worst)[..., None] * counts.tries
         action = super().explore(outputs | {"q": q}, context).action
         counts.add(self._places_of(action, np.broadcast_to(np.arange(choices.count), q.shape)))
         return Acted(action, (counts.visits == 0).astype(np.float32))
@@ -118,9 +121,10 @@ class Novelty(R2D2):
     def bonus(self, batch: TrainingBatch) -> tuple[Tensor, dict[str, Tensor | float]]:
         """The `[time, batch, player]` bonus for where each step led, and metrics."""
         rows = batch.next_rows
-        first_visits = rows[EXTRAS]
-        visits = batch.valid.expand_as(first_visits).flatten().float()
-        rarest = self.cells.add(_in_a_row(rows), visits)
+        # The row of a player who has just left is blank.
+        valid = valid_players(batch.valid, batch.next_mask)
+        first_visits = rows[EXTRAS] * valid
+        rarest = self.cells.add(_in_a_row(rows), valid.flatten())
         # With 1/√count, a place that never looks the same twice would stay the best for too long.
         novelty = first_visits / rarest.clamp_(min=1).view_as(first_visits)
         share = 1 / min(self.updates + 1, _AVERAGED_UPDATES)

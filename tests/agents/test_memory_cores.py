@@ -160,3 +160,14 @@ def test_each_player_of_a_team_has_its_own_memory(name):
 def test_a_wrong_option_is_named(core, problem):
     with pytest.raises(ConfigError, match=problem):
         plan_for("Spell", algorithm="r2d2", agent__network__core=core)
+
+
+def test_the_expected_memory_of_attention_follows_the_sequence_and_not_the_window():
+    def activations(length, window):
+        sequences = {"agent__sequence_length": length, "replay__capacity": 10**6}
+        plan = plan_for("Spell", algorithm="r2d2", **sequences | core_of("attention", 1, window))
+        return plan.facts.algorithm.activations
+
+    # Each row keeps a weight for each of 2 heads and each other row.
+    assert activations(400, 8) - activations(100, 8) == pytest.approx(2 * 300, rel=0.1)
+    assert activations(400, 1000) < 1.1 * activations(400, 8)

@@ -59,7 +59,9 @@ def test_a_long_episode_never_takes_a_new_observation_for_an_old_one():
 
 
 def rarest(cells, leaf, values):
-    return cells.add({leaf.name: torch.as_tensor(values)}, torch.ones(len(values))).tolist()
+    return cells.add(
+        {leaf.name: torch.as_tensor(values)}, torch.ones(len(values), dtype=torch.bool)
+    ).tolist()
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,12 @@ def test_the_run_counts_vectors_categories_and_images_at_any_scale(leaf, high):
     cells = CellCounts([leaf])
     assert rarest(cells, leaf, np.concatenate([usual] * 5 + [rare] * 2)) == [5] * 5 + [2] * 2
     assert rarest(cells, leaf, rare) == [3]
+
+
+def test_a_blank_row_widens_no_range():
+    leaf, values = Leaf((), (1,), "float32"), torch.tensor([[1000.0], [1010], [1010], [0]])
+    counts = CellCounts([leaf]).add({leaf.name: values}, values[:, 0] > 0)
+    assert counts.tolist() == [1, 2, 2, 0]
 
 
 def test_a_new_combination_of_known_values_is_rare():
@@ -151,7 +159,28 @@ def test_an_action_that_changes_nothing_gives_way_to_the_next_best(settings, act
         algorithm.explore(outputs, context_for(np.zeros((1, 3), "f"), carried)) for _ in range(5)
     ]
     assert [one.action.item() for one in steps] == actions
-    assert [one.extras.item() for one in steps] == [not settings, 0, 0, 0, 0]
+    assert [one.extras.item() for one in steps] == [settings is not OFF, 0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("illegal", [-50, 0.5, 50])
+def test_the_penalty_does_not_depend_on_an_illegal_actions_value(illegal):
+    settings = {"actors__epsilon": 0, "algorithm__kwargs__repeat_penalty": 0.4}
+    algorithm = PolicyRunner(plan_for("Spell", algorithm="novelty", **settings).agent).algorithm
+    outputs = {"q": np.float32([[[1, 0, illegal]]]), "novelty_q": np.zeros((1, 1, 3), "f")}
+    context = context_for(np.zeros((1, 3), "f"), {})
+    context.rows["action_mask"] = np.array([[[True, True, False]]])
+    assert [algorithm.explore(outputs, context).action.item() for _ in range(5)] == [0, 0, 0, 1, 0]
+
+
+def test_an_action_that_was_never_taken_at_a_place_gains_value(transport):
+    frozen = novel(transport, env="Corridor", kwargs={}, actors__epsilon=1)
+    trainer, algorithm = frozen.trainer, frozen.trainer.algorithm
+    frozen.batch.rows["previous_action"][:] = 0  # as if it had only ever taken that one
+    for _ in range(150):
+        trainer.update(frozen.batch)
+    batch = trainer.view(trainer.stage(frozen.batch).delivery.tensors)
+    q = batch.current(algorithm.network)["novelty_q"][batch.valid]
+    assert (q[:, 1] - q[:, 0]).min() > 0.3
 
 
 def test_a_checkpoint_keeps_the_runs_counts(transport):
