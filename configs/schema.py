@@ -6,16 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
-    ValidationError,
     ValidationInfo,
     model_validator,
 )
 
-from ..core.errors import suggest
 from ..core.figures import MAX_NAMES
 from ..core.import_paths import ImportPath
 from ..core.spec import MASK_CHOICES
 from .cluster import ClusterConfig
+from .evaluation_env import lay_over
 from .fields import (
     AlgorithmName,
     Bytes,
@@ -30,7 +29,6 @@ from .fields import (
     OptimizerName,
     Positive,
     Section,
-    explain,
 )
 
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
@@ -57,23 +55,6 @@ FORMER_DEFAULTS: dict[str, Any] = {
 }
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
-_EVALUATION_ENV_KEYS = (
-    *("id", "kwargs", "wrappers", "fields", "mask", "max_episode_steps"),
-    *("native", "metrics", "sticky_actions"),
-)
-
-
-def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """Merges by key at every depth. A `null` above takes its key out."""
-    merged = dict(below)
-    for key, value in above.items():
-        if value is None:
-            merged.pop(key, None)
-        elif isinstance(value, dict) and isinstance(below.get(key), dict):
-            merged[key] = _merged(below[key], value)
-        else:
-            merged[key] = value
-    return merged
 
 
 def _built_in(name: str) -> Any:
@@ -454,15 +435,7 @@ class Config(Section):
     @property
     def evaluation_env(self) -> EnvConfig:
         """The environment on which scores are made: `evaluation.env` laid over `env`."""
-        if not (own := self.evaluation.env):
-            return self.env
-        settings = self.env.model_dump()
-        for name, value in own.items():
-            merges = name in ("kwargs", "metrics") and isinstance(value, dict)
-            settings[name] = _merged(settings[name], value) if merges else value
-        return EnvConfig.model_validate(
-            {name: one for name, one in settings.items() if one is not None or name == "mask"}
-        )
+        return lay_over(self.env, self.evaluation.env)
 
     @property
     def figure_names(self) -> list[str]:
@@ -514,20 +487,7 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _evaluation_env_is_valid(self) -> Self:
-        for name in [name for name in self.evaluation.env if name not in _EVALUATION_ENV_KEYS]:
-            raise ValueError(
-                f"evaluation.env.{name}: is no key that may differ for evaluation."
-                f"{suggest(name, _EVALUATION_ENV_KEYS)} "
-                f"Those are {', '.join(_EVALUATION_ENV_KEYS)}."
-            )
-        try:
-            differs = self.evaluation_env != self.env
-        except ValidationError as error:
-            problems = [(".".join(map(str, one["loc"])), one) for one in error.errors()]
-            raise ValueError(
-                "\n".join(explain(f"evaluation.env.{key}", one) for key, one in problems)
-            ) from None
-        if differs and self.env.single_copy:
+        if self.evaluation_env != self.env and self.env.single_copy:
             raise ValueError("evaluation.env: with env.single_copy, there is no second environment")
         return self
 

@@ -28,6 +28,8 @@ STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is repl
 HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are forgiven
 _FIRST_BACK_OFF = 0.25
 _EXIT_SECONDS = 2.0
+# Otherwise glibc hands an update's tensors back to the kernel, and the next faults them in again.
+_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 _LOG_TAIL_BYTES = 2000
 _log = logging.getLogger(__name__)
 
@@ -183,6 +185,7 @@ class Supervisor:
         # -P keeps the working directory from shadowing the standard library; the CLI adds it last.
         command = [sys.executable, "-P", "-m", "qtroupe.launch", child.role, self._config_file]
         command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
+        allocator = _KEEP_FREED_MEMORY if child.role == "learner" else {}
         child.start_at = time.monotonic()
         child.lifeline = lifeline = Lifeline()
         child.pulse = pulse = Pulse()
@@ -193,7 +196,7 @@ class Supervisor:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=child_environment() | child.tag.variables,
+                env=allocator | child_environment() | child.tag.variables,
                 pass_fds=[lifeline.child_end, pulse.child_end],
                 process_group=0,  # so that Ctrl-C reaches the coordinator alone
             )

@@ -137,7 +137,9 @@ class ApeX(Algorithm):
     def after_update(self) -> None:
         self.target.follow(self.updates)
 
-    def first_errors(self, steps: Steps, outputs: Arrays, next_outputs: Arrays) -> np.ndarray:
+    def first_errors(
+        self, steps: Steps, outputs: Arrays, next_outputs: Arrays
+    ) -> np.ndarray | None:
         """TD errors, with the Q-values that chose the actions standing in for both networks."""
         next_q, mask = self.choices.split(next_outputs["q"], steps.next_mask)
         next_value = self.choices.combine(self._standard_value(next_q, next_q, mask))
