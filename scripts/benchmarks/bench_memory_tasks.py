@@ -23,15 +23,16 @@ NEARLY_PERFECT = 0.99
 def long_memory(env: str, mark: float, seconds: float = 120, seeds: int = 1, *more: str) -> Task:
     """It stops early only at a perfect score, so that the table shows how far each task gets."""
     settings = (f"env.id={env}", "stop.eval_return=0.998", *more)
-    return Task("long-memory", mark, seconds, seeds, settings, episodes=300, margin=12)
+    return Task("long-memory", mark, seconds, seeds, settings, episodes=200, margin=9)
 
 
 TASKS = {
     name: long_memory(f"popgym-{name}-v0", min(score, NEARLY_PERFECT))
     for name, score in PUBLISHED.items()
 } | {
-    "RepeatPreviousMedium-45s": long_memory("popgym-RepeatPreviousMedium-v0", 0.95, 45, 3),
-    "RepeatPreviousHard-45s": long_memory("popgym-RepeatPreviousHard-v0", 0.95, 45, 3),
+    # These two have a higher mark than the published one, and less time.
+    "RepeatPreviousMedium": long_memory("popgym-RepeatPreviousMedium-v0", 0.95, 45, 3),
+    "RepeatPreviousHard": long_memory("popgym-RepeatPreviousHard-v0", 0.95, 45, 3),
     "bit-after-200": long_memory("memory_length:MemoryLength", NEARLY_PERFECT),
     "bit-after-200-in-noise": long_memory(
         "memory_length:MemoryLength", NEARLY_PERFECT, 120, 1, "env.kwargs.noise=2"
