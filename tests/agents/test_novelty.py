@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import importlib
 import json
 
 import numpy as np
@@ -19,7 +20,7 @@ from qtroupe.agents.cell_counts import CellCounts
 from qtroupe.agents.episode_counts import EpisodeCounts
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.core.spec import Leaf
-from qtroupe.launch import train
+from qtroupe.launch import resume, train
 from qtroupe.learner.trainer import Trainer
 
 OFF = {"algorithm": {"id": "novelty", "kwargs": {"bonus": 0}}}
@@ -224,14 +225,25 @@ def test_the_preset_finds_deep_seas_treasure_and_values_and_scores_it_without_th
 ):
     monkeypatch.chdir(request.config.rootpath / "examples")
     monkeypatch.syspath_prepend(".")
-    # Random play takes 4,096 episodes for each find, and this has 2,500.
-    settings = {"env": {"id": "hard_exploration:DeepSea", "kwargs": {"size": 12}}}
-    settings |= {"stop.env_steps": 30_000, "evaluation": {"every": 10**9, "episodes": 1}}
+    # Random play takes 65,536 episodes for each find, and this has at most 10,000.
+    settings = {"env": {"id": "hard_exploration:DeepSea", "kwargs": {"size": 16}}}
+    settings |= {"stop": {"env_steps": 160_000, "eval_return": 0.98}}
+    settings["evaluation"] = {"every": 5000, "episodes": 1, "confirmation_episodes": 1}
     summary = train("explore", settings, run_dir=tmp_path / "run", inline=True)
     lines = (summary.run_dir / "metrics.jsonl").read_text().splitlines()
     lines = [json.loads(line) for line in lines]
-    assert [one["eval_return"] for one in lines if "eval_return" in one] == [pytest.approx(0.99)]
+    assert [one["eval_return"] for one in lines if "eval_return" in one][-1] == pytest.approx(0.99)
     assert max(one.get("train_return", 0) for one in lines) <= 0.9901
-    last = np.zeros((12, 12), np.float32)
-    last[-1, -1] = 1
-    assert load_policy(summary.run_dir).step(last).q_values.max() == pytest.approx(1, rel=0.05)
+    # The path is right before its values have settled.
+    resume(
+        summary.run_dir,
+        {"stop": {"env_steps": summary.env_steps + 25_000, "eval_return": None}},
+        inline=True,
+    )
+    policy = load_policy(summary.run_dir / "last.safetensors")
+    env = importlib.import_module("hard_exploration").DeepSea(16)
+    observation, reward = env.reset()[0], 0.0
+    for _ in range(16):
+        decision = policy.step(observation, reward)
+        observation, reward, *_ = env.step(decision.action)
+    assert decision.q_values.max() == pytest.approx(1, rel=0.1)
