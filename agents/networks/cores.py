@@ -73,7 +73,7 @@ def _built_in(path: ImportPath, features: int, size: int, layers: int) -> nn.Mod
 def build_core(spec: NetworkSpec, features: int) -> tuple[Any, int]:
     """The core for inputs of this width, and the width of its outputs."""
     path = spec.core
-    if path.built_in:
+    if path.id in (*_RECURRENT, "attention", "linear", "hybrid"):
         return _built_in(path, features, spec.core_size, spec.core_layers), spec.core_size
     with blaming(_KEY, path), torch.no_grad():
         core = path.bind(_KEY)(features)
