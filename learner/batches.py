@@ -1,7 +1,7 @@
 """From a sampled batch to the `TrainingBatch` that an algorithm's loss gets.
 
 It has two stages. `prepare` works in NumPy, ahead of time. `view` works on tensors of fixed shapes
-and never looks at their values, so a GPU runs it without waiting for the host.
+and looks at their values only on a CPU, so a GPU runs it without waiting for the host.
 """
 
 import itertools

@@ -52,28 +52,30 @@ class WindowOptions(Options):
 
 
 _RECURRENT = {"lstm": LSTMCore, "gru": GRUCore}
+_ATTENDING = ("attention", "hybrid")
+_BUILT_IN = (*_RECURRENT, "linear", *_ATTENDING)
 
 
 def _built_in(path: ImportPath, features: int, size: int, layers: int) -> nn.Module:
-    if path.id in ("attention", "hybrid"):
-        options: Any = validate_options(WindowOptions, path.kwargs, f"{_KEY}.kwargs.", "core")
-        memories = [
-            lambda width: WindowAttention(width, -(-size // 4), options.window, options.heads)
-        ]
-    elif path.kwargs:
+    if path.kwargs and path.id not in _ATTENDING:
         raise ConfigError(f"{_KEY}.kwargs: {path.id} has none. Its size is agent.network.lstm.")
-    else:
-        memories = []
     if path.id in _RECURRENT:
         return _RECURRENT[path.id](features, size, layers)
-    linear = [lambda width: LinearRecurrence(width, size)] * (path.id != "attention")
-    return ParallelCore(features, size, layers, linear + memories)
+    memories = []
+    if path.id != "attention":
+        memories.append(lambda width: LinearRecurrence(width, size))
+    if path.id in _ATTENDING:
+        options: Any = validate_options(WindowOptions, path.kwargs, f"{_KEY}.kwargs.", "core")
+        memories.append(
+            lambda width: WindowAttention(width, -(-size // 4), options.window, options.heads)
+        )
+    return ParallelCore(features, size, layers, memories)
 
 
 def build_core(spec: NetworkSpec, features: int) -> tuple[Any, int]:
     """The core for inputs of this width, and the width of its outputs."""
     path = spec.core
-    if path.id in (*_RECURRENT, "attention", "linear", "hybrid"):
+    if path.id in _BUILT_IN:
         return _built_in(path, features, spec.core_size, spec.core_layers), spec.core_size
     with blaming(_KEY, path), torch.no_grad():
         core = path.bind(_KEY)(features)
