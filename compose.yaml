@@ -14,6 +14,7 @@ x-role: &role
     actors.count=${QTROUPE_ACTORS:-1}
     replay.shards=${QTROUPE_SHARDS:-1}
     learner.count=${QTROUPE_LEARNERS:-1}
+    learner.relays=${QTROUPE_RELAYS:-0}
     ${QTROUPE_INFERENCE:+actors.inference=remote}
     inference.count=${QTROUPE_INFERENCE:-1}
     cluster.coordinator=tcp://coordinator:7700
@@ -86,6 +87,15 @@ services:
     healthcheck:
       <<: *health
       test: qtroupe status tcp://coordinator:7700 --key-file /keys/qtroupe.key --check learner
+
+  relay:
+    <<: *role
+    entrypoint: [qtroupe, relay]
+    deploy:
+      replicas: ${QTROUPE_RELAYS:-0}
+    healthcheck:
+      <<: *health
+      test: qtroupe status tcp://coordinator:7700 --key-file /keys/qtroupe.key --check relay
 
   inference:
     <<: *role

@@ -47,7 +47,7 @@ class Algorithm(nn.Module):
     defaults: ClassVar[dict[str, Any]] = {}
     """Its own defaults for config keys, such as `{"agent.n_step": 1}`. Subclasses add to them."""
     cuda_graphs: ClassVar[bool] = False
-    """Whether `loss` may be captured as a CUDA graph. Each subclass must say so anew."""
+    """Whether `loss` and the network may be replayed as graphs. Each subclass must say so anew."""
 
     def __init__(self, agent: AgentSpec) -> None:
         super().__init__()
@@ -84,6 +84,10 @@ class Algorithm(nn.Module):
     def make_optimizers(self) -> dict[str, Optimizer]:
         """The optimisers, by name. By default one trains all parameters that need gradients."""
         return {"main": self.optimizer_for(self.parameters())}
+
+    def before_update(self) -> None:
+        """Runs without gradients before each `loss`, and is never part of a graph. So it can put
+        a schedule's value into a buffer."""
 
     def after_update(self) -> None:
         """Runs without gradients after each update, as the place to move a target network."""

@@ -114,17 +114,16 @@ def _has_nvidia_card() -> bool:
     )
 
 
-def has_bfloat16(device: torch.device) -> bool:
-    """Whether the hardware has bfloat16. Emulated, it is slower than float32."""
-    if device.type != "cpu":
-        return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def mixes_precision(config: Config, network: NetworkSpec, device: torch.device) -> bool:
-    """Whether to compute in bfloat16. Its 8 bits hold a byte, but too little of a float."""
-    if config.learner.precision != "auto":
-        return config.learner.precision == "bfloat16"
+def may_mix(config: Config, network: NetworkSpec) -> bool:
+    """Whether `auto` may take bfloat16. Its 8 bits hold a byte, but too little of a float."""
     exact = all(leaf.sizes or leaf.numpy_dtype.itemsize == 1 for leaf in network.env.leaves)
-    return exact and network.convolves and not network.custom_encoder and has_bfloat16(device)
+    wanted = config.learner.precision == "auto"
+    return wanted and exact and network.convolves and not network.custom_encoder
+
+
+def untimed_precision(config: Config, network: NetworkSpec, device: torch.device) -> str:
+    """The precision before any timing. A GPU's is not timed: it has bfloat16 from Ampere on."""
+    if config.learner.precision != "auto":
+        return config.learner.precision
+    fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    return "bfloat16" if fast and may_mix(config, network) else "float32"

@@ -45,7 +45,14 @@ _SEQUENCE_KEYS = (
     "agent.priority_eta",
 )
 # Keys that reach a `Network` through its spec.
-_ENCODER_KEYS = ("conv", "normalize_inputs", "focus_channel", "focus_radius", "subtract_background")
+_ENCODER_KEYS = (
+    "conv",
+    "normalize_inputs",
+    "egocentric",
+    "focus_channel",
+    "focus_radius",
+    "subtract_background",
+)
 _CORE_KEYS = ("agent.network.core", "agent.network.lstm", "agent.network.lstm_layers")
 
 

@@ -18,7 +18,7 @@ from .algorithms.dpg import DPG, RDPG
 from .algorithms.novelty import Novelty
 from .algorithms.q_learning import R2D2, ApeX
 from .hooks import stray_names
-from .networks.network import Network, state_shape_of
+from .networks.network import state_shape_of
 from .shapes import blaming, describe
 from .spec import AgentSpec
 
@@ -84,9 +84,8 @@ def complete_config(config: Config, spec: EnvSpec | None = None) -> Config:
     return with_defaults(config, defaults_of(cls, spec))
 
 
-def build_algorithm(agent: AgentSpec, learning: bool = False, mixed: bool = False) -> Algorithm:
-    """On the CPU. With `learning` it has the learner's modules too, and with `mixed` its encoders
-    and dense layers compute in bfloat16."""
+def build_algorithm(agent: AgentSpec, learning: bool = False) -> Algorithm:
+    """On the CPU. With `learning` it has the learner's modules too."""
     path = agent.config.algorithm
     cls = find_algorithm(path)
     with blaming("algorithm", path):
@@ -98,7 +97,4 @@ def build_algorithm(agent: AgentSpec, learning: bool = False, mixed: bool = Fals
             algorithm.setup_learner()
     if state_shape_of(algorithm.network) and cls.items != "sequences":
         raise ConfigError(f'algorithm: {path.id} has memory, so it needs items = "sequences"')
-    for module in algorithm.modules():
-        if isinstance(module, Network):
-            module.mixed = mixed
     return algorithm.train(learning)

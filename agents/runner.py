@@ -18,6 +18,7 @@ from ..core.experience import (
     PREVIOUS_ACTION,
     RETURN,
     REWARD,
+    STATE,
     Arrays,
     PolicyStep,
     action_columns,
@@ -29,11 +30,15 @@ from .algorithm import Algorithm
 from .batch import Steps
 from .devices import move_to
 from .exploration import Acted, ExplorationContext
+from .graphs import graph_obstacles
 from .loading import build_algorithm
 from .networks.network import state_shape_of
 from .shapes import check_leading, check_shape, describe
 from .spec import AgentSpec
+from .tape import Tapes
 from .tensors import CPU, Tensors, export_weights, to_tensor, to_tensors
+
+_TAPE_SIGHTINGS = 32  # of one batch size, which in evaluation keeps changing
 
 
 class Forward(NamedTuple):
@@ -49,6 +54,11 @@ class Forward(NamedTuple):
             for columns in (self.outputs, self.decision)
         )
         return Forward(outputs, None if self.state is None else self.state[rows], decision)
+
+
+def _own_array(tensor: Tensor) -> np.ndarray:
+    """A copy, since a tape's next replay would overwrite it."""
+    return tensor.numpy(force=True).copy()
 
 
 def decide(algorithm: Algorithm, outputs: Tensors, rows: Tensors) -> Tensors:
@@ -67,11 +77,14 @@ def decide(algorithm: Algorithm, outputs: Tensors, rows: Tensors) -> Tensors:
 
 
 class PolicyRunner:
-    """Steps an algorithm's network and chooses actions, with NumPy in and NumPy out."""
+    """Steps an algorithm's network and chooses actions, with NumPy in and NumPy out.
 
-    def __init__(self, agent: AgentSpec, mixed: bool = False, device: torch.device = CPU) -> None:
+    `taped` replays the network's passes where it can, for an owner that only loads weights into it.
+    """
+
+    def __init__(self, agent: AgentSpec, device: torch.device = CPU, taped: bool = False) -> None:
         with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
-            self.algorithm = build_algorithm(agent, mixed=mixed)
+            self.algorithm = build_algorithm(agent)
         move_to(self.algorithm, device)
         self.agent, self.network = agent, self.algorithm.network
         self.device = CPU if device == CPU else device
@@ -89,6 +102,9 @@ class PolicyRunner:
         self._explorer = f"actors.exploration: {part.id}" if part else f"{self._name}.explore"
         # Checking every step costs a few percent, which the built-in algorithms are spared.
         self._checks = not config.algorithm.built_in or part is not None
+        taped &= device == CPU and config.learner.cuda_graphs
+        taped &= not graph_obstacles(self.algorithm)
+        self.tapes = Tapes(self._pass, _TAPE_SIGHTINGS) if taped else None
         self._extras: dict[str, tuple[Any, ...]] | None = None
 
     def load(self, arrays: Arrays, updates: int = 0) -> None:
@@ -114,16 +130,21 @@ class PolicyRunner:
             for name, column in rows.items()
             if name not in self._unread
         }
-        result = self.network(tensors, None if state is None else to_tensor(state, device))
+        given = tensors if state is None else tensors | {STATE: to_tensor(state, device)}
+        result = (self.tapes or self._pass)(given)
         if self._checks:
             self._check_network(result, next(iter(tensors.values())).shape[:3], state)
         outputs, after = result
         decision = decide(self.algorithm, outputs, tensors) if decides else {}
         return Forward(
-            {name: one.cpu().numpy()[0] for name, one in outputs.items()},
-            None if state is None else after.cpu().numpy(),
-            {name: one.cpu().numpy() for name, one in decision.items()},
+            {name: _own_array(one)[0] for name, one in outputs.items()},
+            None if state is None else _own_array(after),
+            {name: _own_array(one) for name, one in decision.items()},
         )
+
+    def _pass(self, tensors: Tensors) -> Any:
+        rows = tensors.copy()
+        return self.network(rows, rows.pop(STATE, None))
 
     def choose(self, inputs: PolicyInput, forward: Forward) -> PolicyStep:
         """The second half of a step: the actions."""

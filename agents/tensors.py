@@ -1,5 +1,7 @@
 """NumPy arrays as tensors, and a module's weights as NumPy arrays."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -39,3 +41,14 @@ def to_arrays(tensors: Tensors) -> Arrays:
 
 def export_weights(module: nn.Module) -> Arrays:
     return to_arrays(module.state_dict())
+
+
+def span(tensor: Tensor) -> Tensor:
+    """The memory under a view, flat. Overlapping frame stacks are moved once, not once each."""
+    length = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.as_strided((length if tensor.numel() else 0,), (1,))
+
+
+def moved(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
+    """The same view of a copy."""
+    return move(span(tensor)).as_strided(tensor.shape, tensor.stride())

@@ -9,6 +9,7 @@ _UNITS = {
     "actor": "steps",
     "replay": "steps",
     "learner": "updates",
+    "relay": "versions",
     "inference": "steps",
     "evaluator": "steps",
 }

@@ -13,10 +13,10 @@ import typer
 from ..core.children import exit_despite_threads, own_process
 from ..core.errors import ConfigError, RunError
 from ..core.user_code import take_arguments
+from ..launch.forks import open_forks
 from ..launch.interrupts import Interrupts
 from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
-from ..launch.trial_start import head_start
 from . import result_commands
 from .arguments import AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
 from .formatting import aligned, format_check, format_profile, format_status
@@ -59,7 +59,7 @@ def train(
     inline: Inline = False,
 ) -> None:
     """Train on this machine, with a process for each role."""
-    with head_start(not inline):
+    with open_forks(start=not inline):
         with gc_paused():
             from ..launch import training
 
@@ -73,7 +73,7 @@ def resume(
     inline: Inline = False,
 ) -> None:
     """Go on with a run from its checkpoint and replay snapshot."""
-    with head_start(not inline):
+    with open_forks(start=not inline):
         from ..launch import training
 
         training.resume(run_dir, overrides or [], inline=inline)
@@ -271,7 +271,7 @@ def slurm(
 @app.command()
 def coordinator(config: ConfigName, overrides: Overrides = None, run_dir: RunDir = None) -> None:
     """Own a run whose other roles are started one by one, and meet at cluster.coordinator."""
-    with head_start():
+    with open_forks():
         from ..launch.training import coordinate
 
         coordinate(config, overrides or [], run_dir)
@@ -304,6 +304,7 @@ def _add_role(role: Any, description: str) -> None:
 
 _add_role("replay", "Run the replay server of a coordinator's run.")
 _add_role("learner", "Run the learner of a coordinator's run.")
+_add_role("relay", "Run a relay of the weights, for a run with many actors.")
 _add_role("inference", "Run an inference server of a run with actors.inference=remote.")
 _add_role("actor", "Run one actor of a coordinator's run.")
 _add_role("evaluator", "Run the evaluator of a coordinator's run.")

@@ -17,7 +17,14 @@ agent:
   reward_clip: 1
   network: {hidden: [512], layer_norm: false, normalize_inputs: false, output_scale: 1}
 actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7, hold: 1, epsilon_decay_updates: 0}
-replay: {capacity: 2e6, warmup: 80_000, ratio: null, alpha: 0.6, beta: 0.4, block_length: 8}
+replay:
+  capacity: 2e6
+  warmup: 80_000
+  ratio: null
+  alpha: 0.6
+  beta: 0.4
+  block_length: 8
+  compression: lz4
 learner:
   batch_size: 512
   lr: 6.25e-5

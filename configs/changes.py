@@ -23,6 +23,7 @@ SAFE_KEYS = (
     "actors.count",
     "actors.inference",
     "env.on_error",
+    "evaluation.cpu_share",
     "evaluation.every",
     "inference.batch_size",
     "inference.count",
@@ -31,6 +32,7 @@ SAFE_KEYS = (
     "learner.lr",  # and the keys of its decay
     "learner.prefetch",
     "learner.publish_every",
+    "learner.relays",
 )
 
 

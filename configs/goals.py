@@ -16,11 +16,15 @@ def rank(config: Config, mean_return: float, metric: float | None) -> tuple[floa
 
 def goal_reached(config: Config, mean_return: float, metric: float | None) -> str | None:
     """The key of `stop` that this score meets, if any."""
-    stop = config.stop
-    if stop.eval_return is not None and mean_return >= stop.eval_return:
-        return "eval_return"
-    if stop.eval_metric is not None and rank(config, 0, metric) >= rank(
-        config, 0, stop.eval_metric
-    ):
-        return "eval_metric"
-    return None
+    missed = shortfalls(config, mean_return, metric)
+    return next((goal for goal, shortfall in missed.items() if shortfall <= 0), None)
+
+
+def shortfalls(config: Config, mean_return: float, metric: float | None) -> dict[str, float]:
+    """By how much this score misses each key of `stop` that it can be held against."""
+    stop, found = config.stop, {}
+    if stop.eval_return is not None:
+        found["eval_return"] = stop.eval_return - mean_return
+    if stop.eval_metric is not None and metric is not None:
+        found["eval_metric"] = rank(config, 0, stop.eval_metric)[0] - rank(config, 0, metric)[0]
+    return found

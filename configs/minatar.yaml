@@ -3,7 +3,7 @@ env: {id: MinAtar/Breakout-v0, max_episode_steps: 10_000}  # the games have no t
 agent:
   munchausen: 0.9
   network:
-    focus_channel: 0  # which marks the player in all five games
+    egocentric: true
     normalize_inputs: false
     output_scale: 1
 actors: {envs: 128, hold: 10, epsilon_decay_updates: 0}

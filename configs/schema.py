@@ -52,9 +52,11 @@ FORMER_DEFAULTS: dict[str, Any] = {
     "actors.hold": 1,
     "actors.epsilon_decay_updates": 0,
     "learner.soft_target": False,
+    "evaluation.cpu_share": None,
 }
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
+_READERS_OF_LEARNER, _READERS_PER_RELAY = 8, 256  # of the weights, at most
 
 
 def _built_in(name: str) -> Any:
@@ -143,9 +145,11 @@ class NetworkConfig(Section):
     normalize_inputs: bool = True
     """[Standardise](algorithms.md#scales) numeric observations with running statistics, which are
     part of the weights."""
+    egocentric: bool = False
+    """For grids on which the agent is one cell: the network finds its channel in the first batch,
+    also gets [a window around it](algorithms.md#networks), and has no convolutions."""
     focus_channel: Annotated[Count, Field(ge=0)] | None = None
-    """For grids on which one channel marks the agent: the network also gets [a window around
-    it](algorithms.md#networks), and no convolutions."""
+    """The same, around the cell that this channel marks."""
     focus_radius: Annotated[Positive, Field(le=64)] = 4
     """Cells from the centre of that window to its edge."""
     layer_norm: bool = True
@@ -283,6 +287,9 @@ class ReplayConfig(Section):
     """Consecutive observations of one environment that are shipped and compressed together. Long
     blocks of images save memory, and short ones save decoding. `null` is 16, or for transitions
     as many as fit 256 KiB of images if that is fewer."""
+    compression: Literal["zstd", "lz4"] = "zstd"
+    """Of [blocks of images](pixels.md#frames-are-stored-once). With `lz4`, transitions decode
+    faster and take more memory."""
     shards: Annotated[Positive, Field(le=256)] = 1
     """Replay servers. They share the capacity equally, and actors are dealt out to them in turn."""
 
@@ -318,6 +325,9 @@ class LearnerConfig(Section):
     """In place of those copies, each update moves the target 1/`target_every` of the way."""
     publish_every: Positive = 10
     """Updates between versions of the weights that actors get."""
+    relays: Annotated[Count, Field(ge=0, le=256)] | None = None
+    """[Processes that pass the weights on](cluster.md#relays), so that the learner sends each
+    version once. `null` is one for each 256 actors that hold a network, and none for up to 8."""
     prefetch: Annotated[Positive, Field(le=64)] = 4
     """Batches that are asked of replay ahead of their use. From 8 up, one shard is asked for them
     in two overlapping requests, which a fast learner needs."""
@@ -327,10 +337,12 @@ class LearnerConfig(Section):
     """CPU threads. `null` takes what the other roles leave, if the network can use them, and tries
     more while the run goes."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the convolutions and the dense layers. `auto` is `bfloat16` for images of bytes or
-    booleans, if the device has it. Weights, the core, outputs and targets stay `float32`."""
+    """Of the convolutions and the dense layers. `auto` takes `bfloat16` for images of bytes or
+    booleans, [if that is faster](speed.md#the-learner).
+    Weights, the core, outputs and targets stay `float32`."""
     cuda_graphs: bool = True
-    """Replay each update as one CUDA graph, if there is one learner and the algorithm allows it."""
+    """Replay each update as one [graph](speed.md#graphs), on CUDA or on a CPU, if there is one
+    learner and the algorithm allows it."""
 
 
 class EvaluationConfig(Section):
@@ -343,6 +355,9 @@ class EvaluationConfig(Section):
     every: Positive = 5000
     """Least environment steps between evaluations. The evaluator also waits until the actors have
     taken as many steps as it last played."""
+    cpu_share: Annotated[Number, Field(gt=0, le=1)] | None = 0.05
+    """Of its host's CPUs, [that evaluations may take](speed.md#evaluation), or four times as much
+    near a goal in `stop`. `null` is no bound. An inline run has none."""
     epsilon: Fraction = 0.0
     """Probability of a random legal action in evaluation."""
     time_limit: Positive | None = None
@@ -458,10 +473,14 @@ class Config(Section):
     @property
     def processes(self) -> dict[str, int]:
         """How many each role has. Roles come after those that they need."""
+        servers = self.inference.count * (self.actors.inference == "remote")
+        readers = servers or self.actors.count
+        needed = -(-readers // _READERS_PER_RELAY) if readers > _READERS_OF_LEARNER else 0
         return {
             "replay": self.replay.shards,
             "learner": self.learner.count,
-            "inference": self.inference.count * (self.actors.inference == "remote"),
+            "relay": needed if self.learner.relays is None else self.learner.relays,
+            "inference": servers,
             "actor": self.actors.count,
             "evaluator": int(self.scoring_role == "evaluator"),
         }

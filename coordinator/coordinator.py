@@ -37,7 +37,8 @@ NOTICE_SECONDS = 3.0  # after which the user is told whom the run's end waits fo
 LONG_CALL_SECONDS = 5.0  # from which a call that the run's end cuts short is reported
 CRASH_LIMIT = 5  # of one role, with no work in between, where no supervisor counts them
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
-_MEMBERS_PER_TURN = 20  # larger runs renew their orders and files less often
+_MEMBERS_PER_TURN = 50  # larger runs renew their orders and files less often, and nap
+_NAP_PER_MEMBER = 5e-5  # seconds, in which requests gather for one turn
 _BEATS_PER_SECOND = 200  # from all roles together, as far as a lease allows
 _NEEDED: tuple[Role, ...] = ("replay", "learner", "inference")
 _log = logging.getLogger(__name__)
@@ -79,7 +80,7 @@ class Coordinator:
         self._idle_crashes: Counter[str] = Counter()
         self._work_done = self._earlier_seconds = 0.0
         self._orders: wire.Orders | None = None
-        self._turns = 0
+        self._turns, self._has_news = 0, False
         self._unsaved = True
         self._confirmed: tuple[float, float | None] | None = None  # the score that met a goal
         stored = stored_state(results.stored)
@@ -127,6 +128,9 @@ class Coordinator:
         renew = self._turns % (1 + len(self.roster.members) // _MEMBERS_PER_TURN) == 0
         if renew:
             self._orders = None
+        members = len(self.roster.members)
+        if members >= _MEMBERS_PER_TURN and self.phase == "running" and not self._server.wait(0):
+            time.sleep(min(timeout, _NAP_PER_MEMBER * members))
         self._server.serve(self._handle, timeout)
         if renew:
             self.results.write_processes()
@@ -143,6 +147,8 @@ class Coordinator:
             self._end_when_scored()
         if self._stopped_at:
             self._announce_wait(time.monotonic() - self._stopped_at)
+        if self._has_news:
+            self._spread_news()
 
     def discount_pause(self, seconds: float) -> None:
         """Takes the time for which the whole run was paused off its clock."""
@@ -229,7 +235,8 @@ class Coordinator:
                 member = self._hear(message.incarnation, message.notices)
                 if not member.left:
                     if member.addresses != message.addresses:
-                        self._orders = None
+                        self._orders, self._has_news = None, True
+                    member.last_beat = request
                     member.ready, member.addresses = message.ready, message.addresses
                     member.long_call = message.long_call
                     # A claim may have overtaken this heartbeat.
@@ -281,11 +288,18 @@ class Coordinator:
                 phase=self.phase,
                 addresses=self.roster.addresses(),
                 env_steps=int(self.roster.total("actor", "env_steps")),
-                beat_seconds=calm / 2 if self.phase == "starting" else calm,
+                beat_seconds=calm,
                 interrupted=self.stop_reason == "interrupted",
                 error=self.error,
             )
         return self._orders
+
+    def _spread_news(self) -> None:
+        """Answers each role's last heartbeat again, so that it need not wait for its next."""
+        self._has_news = False
+        for member in self.roster.members.values():
+            if member.last_beat and not member.left:
+                self._server.reply(member.last_beat, self._current_orders())
 
     def _register(self, request: wire.Register) -> Message:
         known = request.incarnation in self.roster.members
@@ -366,7 +380,7 @@ class Coordinator:
         if self.phase == "running":
             self._final_save.begin()
         self.phase, self._phase_at, self._orders = phase, time.monotonic(), None
-        self._active_at = self._clock()
+        self._active_at, self._has_news = self._clock(), True
         if phase == "running":
             self._started_at = self._phase_at
         else:
@@ -387,6 +401,7 @@ class Coordinator:
 
     def _start_when_ready(self) -> None:
         missing, now = self.roster.missing(), time.monotonic()
+        missing.pop("relay", None)  # its readers can do without
         viable = missing.keys() <= {"actor", "evaluator"}
         viable &= missing.get("actor", 0) < self.roster.slots["actor"]
         self._viable_at = (self._viable_at or now) if viable else None

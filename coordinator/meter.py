@@ -11,6 +11,7 @@ _WORK = {
     "actor": "env_steps",
     "replay": "collected_steps",
     "learner": "updates",
+    "relay": "versions",
     "inference": "answered_steps",
     "evaluator": "played_steps",
 }

@@ -9,11 +9,13 @@ from typing import Any, cast
 from ..configs.schema import Config
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Register, Role
+from ..protocol.sockets import Request
 
 # A role silent for this long may lose its slot to a newcomer, and its share of the budget.
 LEASE_SECONDS = 5.0
 _MAX_GRANT_PER_ENV = 256
 _WHY_NONE = {
+    "relay": "relay. Set learner.relays for all roles",
     "inference": "inference servers, since actors.inference is local",
     "evaluator": "evaluator, since with env.single_copy the actor evaluates",
 }
@@ -60,6 +62,7 @@ class Member:
     notices_shown: int = 0
     long_call: tuple[float, str] | None = None  # as in its last heartbeat
     saved: bool = False  # it has left, and nothing that it held is lost
+    last_beat: Request | None = None  # to which news can be sent before the next
     moved_at: float = 0.0  # when an actor last took a step or got a grant
 
     @property
@@ -171,8 +174,13 @@ class Roster:
         }
 
     def addresses(self) -> dict[str, str]:
-        """The address of every member's server, by a name such as `replay-0`."""
-        return {name: at for m in self.members.values() for name, at in m.addresses.items()}
+        """The address of every member's server, by a name such as `replay-0`.
+
+        A relay's stays for as long as its successor may take. Then its readers go to the learner.
+        """
+        serving = [m for m in self.members.values() if m.addresses]
+        serving = [m for m in serving if m.role != "relay" or m.silence < 2 * LEASE_SECONDS]
+        return {name: at for m in serving for name, at in m.addresses.items()}
 
     def grant(self, actor: Member, env_steps: int) -> int:
         """Gives an actor more of the step budget, and returns the total that it may reach.

@@ -12,9 +12,9 @@ from typing import NoReturn
 import psutil
 
 EXIT_SECONDS = 7.0  # for user code to return, once its process has nothing left to save
-_TAGS = "QTROUPE_PROCESS_TAGS"
+TAGS = "QTROUPE_PROCESS_TAGS"
 _owned = False
-_inherited: list[psutil.Process] = []
+_not_ours: list[psutil.Process] = []
 
 
 class Tag:
@@ -25,13 +25,13 @@ class Tag:
 
     def __init__(self) -> None:
         self._mark = uuid.uuid4().hex
-        self.variables = {_TAGS: f"{os.environ.get(_TAGS, '')} {self._mark}"}
+        self.variables = {TAGS: f"{os.environ.get(TAGS, '')} {self._mark}"}
 
     def bearers(self) -> Iterator[psutil.Process]:
         for pid in psutil.pids():
             with contextlib.suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
-                if self._mark in process.environ().get(_TAGS, "").split():
+                if self._mark in process.environ().get(TAGS, "").split():
                     yield process
 
 
@@ -42,7 +42,7 @@ def own_process() -> None:
     """
     global _owned
     _owned = True
-    _inherited[:] = psutil.Process().children()
+    _not_ours[:] = psutil.Process().children()
     atexit.register(lambda: kill(descendants()))  # after the handlers that user code adds later
 
 
@@ -73,7 +73,7 @@ def ending_new_children() -> Iterator[None]:
 
     In somebody else's program that waits for its exit, since it may go on to use them.
     """
-    before, former, tag = set(descendants()), os.environ.get(_TAGS, ""), Tag()
+    before, former, tag = set(descendants()), os.environ.get(TAGS, ""), Tag()
     if _owned:
         os.environ.update(tag.variables)
     try:
@@ -81,16 +81,26 @@ def ending_new_children() -> Iterator[None]:
     finally:
         left = set(descendants()) - before
         if _owned:
-            os.environ[_TAGS] = former
+            os.environ[TAGS] = former
             kill([*left, *tag.bearers()])
         elif left:
             atexit.register(kill, left)
 
 
+@contextlib.contextmanager
+def leaving_alone(pid: int) -> Iterator[None]:
+    """Takes a child and all that it starts out of `descendants`, as another will end them."""
+    _not_ours.append(process := psutil.Process(pid))
+    try:
+        yield
+    finally:
+        _not_ours.remove(process)
+
+
 def descendants() -> list[psutil.Process]:
     """The processes that this one has started, and theirs."""
-    found, others = psutil.Process().children(recursive=True), set(_inherited)
-    for child in _inherited:
+    found, others = psutil.Process().children(recursive=True), set(_not_ours)
+    for child in _not_ours:
         with contextlib.suppress(psutil.Error):
             others.update(child.children(recursive=True))
     return [process for process in found if process not in others]

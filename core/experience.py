@@ -118,6 +118,7 @@ class Layout:
     packed: tuple[str, ...] = ()  # columns of `rows` whose blocks are compressed
     stack: int = 1  # frames of a packed column that make up one observation
     stride: int = 1  # steps between the anchors of an episode's records
+    codec: str = "zstd"  # of the packed columns
 
     @property
     def plain_rows(self) -> dict[str, Column]:

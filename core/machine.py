@@ -1,14 +1,18 @@
 """The CPUs and the memory that this process may really use, in a container or a job too."""
 
+import ctypes
 import math
 import os
+import platform
 import resource
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_CPUS = Path("/proc/cpuinfo")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def usable_cpus() -> int:
@@ -22,6 +26,17 @@ def usable_memory() -> tuple[float, str]:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     quota = memory_quota(_CGROUPS, _MEMBERSHIP)
     return (quota, "this container or job") if quota < installed else (installed, "this machine")
+
+
+def processor() -> str:
+    """The processor's name. Linux adds its model, as a virtual machine may hide it in the name."""
+    facts = {}
+    for line in _CPUS.read_text().partition("\n\n")[0].splitlines() if _CPUS.exists() else []:
+        name, _, value = line.partition(":")
+        facts[name.strip()] = value.strip()
+    if "model name" not in facts:
+        return platform.machine()
+    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
 
 
 def peak_memory() -> int:
@@ -55,3 +70,10 @@ def _limits(root: Path, membership: Path, controller: str, v1: list[str]) -> Ite
                 numbers = " ".join(path.read_text() for path in paths).split()
                 if numbers[0].isdecimal():  # else "max" or "-1"
                     yield [int(number) for number in numbers]
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from handing an update's tensors back, only for the next to fault them in."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
+        mallopt(_M_MMAP_THRESHOLD, 2**25)

@@ -74,6 +74,7 @@ class InlineRoles:
         address = self._plan.config.cluster.coordinator
         config = dump_config(self._plan.config.model_copy(update={"cluster": ClusterConfig()}))
         for role, slots in self._coordinator.roster.slots.items():
+            slots *= role != "relay"  # in one process, weights travel without a copy
             for index in [i for i in range(slots) if self._coordinator.needs(role, i)]:
                 member = Membership(self._transport, address, role, patience=math.inf)
                 welcome = member.register(config, index, cancelled=lambda: False)

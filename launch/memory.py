@@ -29,6 +29,7 @@ _SMALLER_BY = {
     "learner": "learner.batch_size or learner.prefetch",
     "actor": "actors.count, actors.envs or replay.block_length",
     "inference": "inference.count or inference.batch_size",
+    "relay": "learner.relays",
     "evaluator": "evaluation.envs",
     "coordinator": "the network's size",
 }
@@ -84,6 +85,7 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     return {
         "replay": _PYTHON + stored + requests + min(stored, 2 * PIECE_BYTES),
         "learner": torch + learning,
+        "relay": _PYTHON + 4 * weights,
         "inference": network + asked * playing,
         "actor": (_PYTHON if actors.inference == "remote" else network)
         + library
@@ -114,7 +116,7 @@ def _batch_bytes(plan: Plan, activations: int) -> float:
 def run_bytes(plan: Plan, inline: bool = False) -> dict[str, float]:
     """The expected memory of all processes of each role. An inline run loads libraries once."""
     config = plan.config
-    counts = config.processes | {"coordinator": 1}
+    counts = config.processes | {"coordinator": 1} | ({"relay": 0} if inline else {})
     actor = _PYTHON if config.actors.inference == "remote" else _TORCH
     shared = {"replay": _PYTHON, "inference": _TORCH, "actor": actor, "evaluator": _TORCH}
     shared = shared if inline else {}

@@ -110,4 +110,4 @@ class _Sample:
         for name in self._plan.layout.packed:
             frames = np.stack([row[name] for row in block], 1)
             self._raw += frames.nbytes
-            self._packed += pack(frames).data.size
+            self._packed += pack(frames, self._plan.layout.codec).data.size

@@ -274,7 +274,7 @@ def _cpus_per_task() -> int:
 def _role_command(role: str, files: JobFiles, address: str) -> list[str]:
     """The command line that starts a role, given the coordinator's address."""
     cluster = {"coordinator": address, "key_file": str(files.keys)}
-    if _spans_nodes() and role in ("coordinator", "replay", "learner", "inference"):
+    if _spans_nodes() and role not in ("actor", "evaluator"):
         cluster |= {"bind": "0.0.0.0", "advertise": _node_address()}
     command = [sys.executable, "-u", "-P", "-m", "qtroupe.launch", role, str(files.config)]
     command += [f"cluster.{k}={json.dumps(v, ensure_ascii=False)}" for k, v in cluster.items()]

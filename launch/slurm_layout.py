@@ -41,6 +41,7 @@ def job_tasks(config: Config, gpu_learner: bool) -> list[Task]:
         "learner": max(GPU_LEARNER_CPUS * gpu_learner, config.learner.threads or 1),
         "inference": config.inference.threads,
         "replay": 1,
+        "relay": 1,
         "evaluator": 1,
         "actor": 1 + config.actors.workers,
     }

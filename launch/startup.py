@@ -4,6 +4,8 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+from ..core.spares import has_job
+
 
 @contextlib.contextmanager
 def gc_paused() -> Iterator[None]:
@@ -15,5 +17,6 @@ def gc_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()
+        if not has_job():  # its imports are exempt already, and its exit looks for open files
+            gc.freeze()
         gc.enable()

@@ -4,8 +4,6 @@ import contextlib
 import logging
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,20 +14,22 @@ from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
 from ..core import children
 from ..core.lifeline import Lifeline
+from ..core.processes import Process
 from ..core.pulse import Pulse
 from ..core.stacks import ask_for_stack, last_stack
 from ..core.watchdog import IMPORT_SECONDS
 from ..protocol.messages import Role
 from ..tracking.run_folder import RunFolder
-from .restarts import BackOff, describe_exit, is_stopped
-from .user_modules import child_environment
+from .forks import Forks
+from .restarts import BackOff, describe_exit
 
 STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is replaced
 HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are forgiven
 _FIRST_BACK_OFF = 0.25
 _EXIT_SECONDS = 2.0
-# Otherwise glibc hands an update's tensors back to the kernel, and the next faults them in again.
-_KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+_STARTS_PER_STEP = 16  # so that the coordinator goes on answering
+_SECONDS_PER_CHILD = 0.001  # between checks, in a large run
+_COMMAND = "qtroupe.cli.main:main"
 _LOG_TAIL_BYTES = 2000
 _log = logging.getLogger(__name__)
 
@@ -42,12 +42,12 @@ class _Child:
     index: int
     name: str
     log: Path
-    process: subprocess.Popen | None = None
+    process: Process | None = None
     lifeline: Lifeline | None = None
     pulse: Pulse | None = None
     tag: children.Tag = field(default_factory=children.Tag)
     log_start: int = 0  # where its process's part of the log begins
-    start_at: float = 0.0
+    start_at: float = field(default_factory=time.monotonic)
     ready_at: float | None = None
     stopped_at: float | None = None
     back_off: BackOff = field(default_factory=lambda: BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS))
@@ -64,10 +64,15 @@ class Supervisor:
     Roles read a config in the folder `private`, since the run's own may be edited meanwhile.
     """
 
-    def __init__(self, coordinator: Coordinator, folder: RunFolder, private: Path) -> None:
-        self._coordinator, self._folder = coordinator, folder
+    def __init__(
+        self, coordinator: Coordinator, folder: RunFolder, private: Path, forks: Forks
+    ) -> None:
+        self._coordinator, self._folder, self._forks = coordinator, folder, forks
         self._config_file = private / "roles.yaml"
-        self._config_file.write_text(dump_config(coordinator.config), encoding="utf-8")
+        self._config_file.write_text(
+            dump_config(coordinator.config, only_given=True), encoding="utf-8"
+        )
+        self._check_at = 0.0
         self._children = [
             _Child(role, index, role_name(role, index, slots), folder.log_of(role, index))
             for role, slots in coordinator.roster.slots.items()
@@ -83,17 +88,27 @@ class Supervisor:
 
     def step(self) -> None:
         """Checks on each child, starts those that are due, and gives the coordinator a turn."""
-        members = self._members()
+        if time.monotonic() >= self._check_at:
+            self._check_children()
+        self._coordinator.step(0.05)
+
+    def _check_children(self) -> None:
+        members, due = self._members(), []
         for child in self._children:
             if child.process:
                 self._watch(child, child.process, members.get(child.process.pid))
             elif time.monotonic() >= child.start_at and self._coordinator.needs(
                 child.role, child.index
             ):
-                self._start(child)
+                due.append(child)
             if child.is_starting:
                 self._coordinator.excuse_stall()
-        self._coordinator.step(0.05)
+        if due and self._forks.is_ready():
+            for child in due[:_STARTS_PER_STEP]:
+                if time.monotonic() >= child.start_at:  # another learner's death may delay it
+                    self._start(child)
+        elif len(self._children) > _STARTS_PER_STEP:
+            self._check_at = time.monotonic() + _SECONDS_PER_CHILD * len(self._children)
 
     def close(self) -> None:
         """Kills all children, after a short wait for those that are already exiting."""
@@ -102,8 +117,7 @@ class Supervisor:
             for process in [child.process for child in self._children if child.process]:
                 # Only a role that has left is tidying up. Any other is stuck, or still starting.
                 if process.pid in members and members[process.pid].left:
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        process.wait(max(0, deadline - time.monotonic()))
+                    process.wait(deadline - time.monotonic())
         finally:
             for child in self._children:
                 self._end(child)
@@ -112,7 +126,7 @@ class Supervisor:
         """The roster's members, by process id."""
         return {member.pid: member for member in self._coordinator.roster.members.values()}
 
-    def _watch(self, child: _Child, process: subprocess.Popen, member: Member | None) -> None:
+    def _watch(self, child: _Child, process: Process, member: Member | None) -> None:
         """Checks whether a child has exited or is frozen, and handles either as a death."""
         now, status = time.monotonic(), process.poll()
         if member and member.ready:
@@ -125,7 +139,7 @@ class Supervisor:
                 stack = last_stack(log.fileno(), child.log_start) if status < 0 else ""
             self._handle_death(child, describe_exit(status), from_outside, stuck, stack)
             return
-        child.stopped_at = (child.stopped_at or now) if is_stopped(process.pid) else None
+        child.stopped_at = (child.stopped_at or now) if process.stopped else None
         timeout = self._coordinator.config.cluster.timeout
         limit = timeout if child.ready_at else max(timeout, IMPORT_SECONDS)
         silence = min(member.silence, child.pulse.silence()) if member and child.pulse else 0
@@ -182,26 +196,27 @@ class Supervisor:
         child.process = child.lifeline = child.pulse = child.ready_at = child.stopped_at = None
 
     def _start(self, child: _Child) -> None:
-        # -P keeps the working directory from shadowing the standard library; the CLI adds it last.
-        command = [sys.executable, "-P", "-m", "qtroupe.launch", child.role, self._config_file]
-        command += [f"--run-dir={self._folder.path}", f"--index={child.index}"]
-        allocator = _KEEP_FREED_MEMORY if child.role == "learner" else {}
-        child.start_at = time.monotonic()
-        child.lifeline = lifeline = Lifeline()
-        child.pulse = pulse = Pulse()
+        lifeline, pulse = Lifeline(), Pulse()
+        child.lifeline, child.pulse, child.start_at = lifeline, pulse, time.monotonic()
+        arguments = [child.role, f"--index={child.index}", str(self._config_file)]
+        arguments += [f"--run-dir={self._folder.path}", "--lifeline", lifeline.child_end]
+        spare = self._forks.spare(torch=self._needs_torch(child.role))
         with child.log.open("ab") as output:
             child.log_start = output.tell()
-            child.process = subprocess.Popen(
-                [*command, f"--lifeline={lifeline.child_end}", f"--pulse={pulse.child_end}"],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                env=allocator | child_environment() | child.tag.variables,
-                pass_fds=[lifeline.child_end, pulse.child_end],
-                process_group=0,  # so that Ctrl-C reaches the coordinator alone
-            )
-        lifeline.attach(child.process.pid, whole_group=True)
-        self._coordinator.results.note_process(child.role, child.index, child.process.pid)
+            arguments += ["--pulse", pulse.child_end]
+            process = spare.run(_COMMAND, arguments, child.tag.variables, output.fileno())
+        try:
+            lifeline.attach(process.pid, whole_group=True)
+        except ChildProcessError:  # the next step starts new servers
+            os.close(lifeline.child_end)
+            self._end(child)
+            return
+        child.process = process
+        self._coordinator.results.note_process(child.role, child.index, process.pid)
+
+    def _needs_torch(self, role: Role) -> bool:
+        remote = self._coordinator.config.actors.inference == "remote"
+        return role not in ("replay", "relay") and not (role == "actor" and remote)
 
 
 def _tail(path: Path) -> str:

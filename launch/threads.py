@@ -2,7 +2,8 @@
 
 import os
 
-_POOL_SIZES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+from ..core.spares import ONE_THREAD
+
 _MAX_LEARNER_THREADS = 8
 _MAX_PREFETCH_THREADS = 4
 GPU_LEARNER_CPUS = _MAX_PREFETCH_THREADS  # its own thread mostly waits
@@ -14,7 +15,7 @@ def start_with_one_thread() -> None:
 
     Call it before NumPy or torch is imported. Left alone, each takes every core of the machine.
     """
-    os.environ.update(dict.fromkeys(_POOL_SIZES, "1"))
+    os.environ.update(ONE_THREAD)
 
 
 def learner_threads(cpus: int, neighbours: int, learners: int, heavy: bool) -> int:

@@ -30,6 +30,7 @@ from ..tracking.summary import Summary
 from .addresses import coordinator_endpoint, open_transport
 from .callback import Callback, OnEvaluation
 from .ending import Ending, Roles
+from .forks import open_forks
 from .inline import InlineRoles
 from .interrupts import Interrupts
 from .logs import logging_to, timestamped_handler
@@ -157,6 +158,7 @@ class _Session:
         find_user_modules()
         with cleanup:
             cleanup.enter_context(self._interrupts)
+            forks = cleanup.enter_context(open_forks(start=self._mode == "processes"))
             cleanup.enter_context(ending_new_children())
             cleanup.enter_context(logging_to(self._progress))
             if stored:
@@ -168,6 +170,8 @@ class _Session:
             cluster = self._cluster()
             placed = config.model_copy(update={"cluster": cluster})
             plan = self._plan(placed, stored and stored.spec)
+            if self._mode != "processes":
+                forks.close()  # they were for the trial alone
             self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
             if self._mode == "inline" and config.learner.count > 1:
                 raise ConfigError("learner.count: an inline run has one process, so it must be 1")
@@ -203,7 +207,7 @@ class _Session:
             if self._mode == "inline" and coordinator.phase != "ended":
                 roles = InlineRoles(plan, coordinator, transport, folder, self._interrupts)
             elif self._mode == "processes" and coordinator.phase != "ended":
-                roles = Supervisor(coordinator, folder, self._private)
+                roles = Supervisor(coordinator, folder, self._private, forks)
             ending = Ending(plan, coordinator, folder, self._resumption, self._callback)
             return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
 

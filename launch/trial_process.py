@@ -1,16 +1,15 @@
 """Runs an algorithm's trial in a process of its own, for a coordinator that must not import it.
 
-The request goes to `python -m qtroupe.launch.trial_process` as JSON, and the facts come back so.
+The request goes to a fork with torch as JSON, and the facts come back so.
 """
 
 import contextlib
 import dataclasses
 import faulthandler
-import importlib
 import json
 import os
-import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 
 from pydantic import TypeAdapter
@@ -20,12 +19,12 @@ from ..configs.loading import dump_config, parse_config
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.errors import ConfigError, RunError
+from ..core.lifeline import Lifeline
 from ..core.spec import EnvSpec
+from ..core.user_code import take_arguments
 from ..core.watchdog import raising_if_stuck
+from .forks import Forks, open_forks
 from .restarts import describe_exit
-from .startup import gc_paused
-from .threads import start_with_one_thread
-from .trial_start import trial_process
 from .user_modules import find_user_modules
 
 TryAlgorithm = Callable[[EnvSpec], AlgorithmFacts]
@@ -33,7 +32,7 @@ TryAlgorithm = Callable[[EnvSpec], AlgorithmFacts]
 
 @contextlib.contextmanager
 def open_trial(config: Config, here: bool) -> Iterator[TryAlgorithm]:
-    """Gives a function that tries the algorithm. A process for it is importing torch meanwhile.
+    """Gives a function that tries the algorithm. A fork server is importing torch meanwhile.
 
     It runs in this process with `here`, and where that has imported all that it needs anyway.
     """
@@ -41,8 +40,8 @@ def open_trial(config: Config, here: bool) -> Iterator[TryAlgorithm]:
     if here or modules <= sys.modules.keys():
         yield lambda spec: _try_here(config, spec)
         return
-    with trial_process() as process:
-        yield lambda spec: _ask(process, config, spec)
+    with open_forks() as forks:
+        yield lambda spec: _ask(forks, config, spec)
 
 
 def _try_here(config: Config, spec: EnvSpec) -> AlgorithmFacts:
@@ -52,39 +51,50 @@ def _try_here(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         return try_algorithm(config, spec)
 
 
-def _ask(process: subprocess.Popen, config: Config, spec: EnvSpec) -> AlgorithmFacts:
+def _ask(forks: Forks, config: Config, spec: EnvSpec) -> AlgorithmFacts:
     timeout, name = config.cluster.timeout, config.algorithm.id
     plain = config.model_copy(update={"cluster": ClusterConfig(timeout=timeout)})
     request = {"config": dump_config(plain, only_given=True), "spec": dataclasses.asdict(spec)}
-    output, _ = process.communicate(json.dumps(request).encode())
-    if process.returncode or not output:
-        raise RunError(f"the process that tried {name} {describe_exit(process.returncode)}")
+    try:
+        status, output = _run(forks, json.dumps(request))
+    except ChildProcessError:
+        raise RunError(f"the process that was to try {name} died as it imported torch") from None
+    if status or not output:
+        raise RunError(f"the process that tried {name} {describe_exit(status or 0)}")
     answer = json.loads(output)
     if "error" in answer:
         raise (ConfigError if answer["bad_config"] else RunError)(answer["error"])
     return TypeAdapter(AlgorithmFacts).validate_python(answer["facts"])
 
 
+def _run(forks: Forks, request: str) -> tuple[int | None, bytes]:
+    """The exit status and the answer of a fork that gets this request."""
+    with tempfile.TemporaryFile() as file, contextlib.ExitStack() as cleanup:
+        file.write(request.encode())
+        file.seek(0)
+        spare, lifeline = forks.spare(torch=True), Lifeline()
+        cleanup.callback(lifeline.cut)
+        process = spare.run(f"{__name__}:main", ["trial", file.fileno(), lifeline.child_end])
+        lifeline.attach(process.pid, whole_group=True)
+        cleanup.callback(process.kill)
+        status = process.wait()
+        file.seek(0)
+        return status, file.read()
+
+
 def main() -> None:
-    start_with_one_thread()
+    """Replaces the request in its file by the answer."""
     faulthandler.enable()
-    answer = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever the algorithm prints is no part of the answer
-    with gc_paused():
-        importlib.import_module(".trial", __package__)
-
-    find_user_modules()
-    request = json.load(sys.stdin)
-    spec = TypeAdapter(EnvSpec).validate_python(request["spec"])
-    try:
-        facts = _try_here(parse_config(request["config"]), spec)
-        json.dump({"facts": dataclasses.asdict(facts)}, answer)
-    except (ConfigError, RunError) as error:
-        json.dump({"error": str(error), "bad_config": isinstance(error, ConfigError)}, answer)
-    answer.flush()
-    sys.stdout.flush()
-    os._exit(0)  # taking torch down would only keep the run waiting
-
-
-if __name__ == "__main__":
-    main()
+    os.dup2(2, 1)  # a command's own output may be JSON
+    with os.fdopen(int(take_arguments()[1]), "r+", encoding="utf-8") as file:
+        request = json.load(file)
+        file.seek(0)
+        file.truncate()
+        find_user_modules()
+        spec = TypeAdapter(EnvSpec).validate_python(request["spec"])
+        try:
+            facts = _try_here(parse_config(request["config"]), spec)
+            json.dump({"facts": dataclasses.asdict(facts)}, file)
+        except (ConfigError, RunError) as error:
+            json.dump({"error": str(error), "bad_config": isinstance(error, ConfigError)}, file)
+    os._exit(0)  # a thread of the user's would keep the run waiting

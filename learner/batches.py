@@ -1,7 +1,7 @@
 """From a sampled batch to the `TrainingBatch` that an algorithm's loss gets.
 
-It has two stages. `prepare` works in NumPy, ahead of time. `view` works on tensors of fixed shapes
-and looks at their values only on a CPU, so a GPU runs it without waiting for the host.
+It has two stages. `prepare` works in NumPy, ahead of time. `view` works on tensors and never
+looks at their values, so a GPU runs it without waiting for the host, and a graph can hold it.
 """
 
 import itertools
@@ -37,6 +37,7 @@ from ..core.trees import unflatten
 
 _NEXT_TIME = "next_time"  # [time, batch]: the row, after the burn-in, where a target bootstraps
 _START = "start"  # [batch]: the time of an item's first real row
+_SKIPPED = "skipped"  # as long as the burn-in that is padding in every item
 
 
 class Prepared(NamedTuple):
@@ -55,8 +56,7 @@ class Transitions:
 
     anchor, stride = 0, 1  # the time of an item's first trained row, and the steps between items
 
-    def __init__(self, one_pass: bool) -> None:
-        self._one_pass = one_pass
+    one_pass = False
 
     def prepare(self, batch: Batch) -> Prepared:
         records = {name: column[None] for name, column in batch.records.items()}
@@ -64,7 +64,7 @@ class Transitions:
         return Prepared(batch.rows, records, (batch.after > 0)[None, :, None], mask)
 
     def view(self, rows: Tensors, records: Tensors) -> tuple[Steps, Unroller]:
-        unroller = _TransitionUnroller(rows, self._one_pass)
+        unroller = _TransitionUnroller(rows, self.one_pass)
         steps = Steps(
             action=unflatten(ACTION, records),
             extras=unflatten(EXTRAS, records),
@@ -139,8 +139,10 @@ class Sequences:
             RETURN: n_step.returns,
             DISCOUNT: n_step.discounts,
             _NEXT_TIME: np.minimum(n_step.bootstrap[..., 0], reach),
-            _START: np.maximum(first - batch.before, 0),
+            _START: (starts := np.maximum(first - batch.before, 0)),
         }
+        if self._trims:  # as a shape, since a tape must not depend on values
+            records[_SKIPPED] = np.zeros(starts.min(), bool)
         if STATE in batch.records:
             records[STATE] = batch.records[STATE]
         if IMITATION in batch.records:
@@ -215,7 +217,7 @@ class _SequenceUnroller:
             kept = self._records[STATE]
             stored[..., : kept.shape[-1]] = kept
         first_times, state = self._records[_START].view(-1, *[1] * (stored.dim() - 1)), stored
-        earliest = int(first_times.min()) if stored.is_cpu else 0
+        earliest = len(self._records.get(_SKIPPED, ()))
         for start, end in itertools.pairwise(one for one in self._starts if one >= earliest):
             rows = at(self._all, slice(start, end))
             state = inner.advance(rows, state) if type(inner) is Network else inner(rows, state)[1]

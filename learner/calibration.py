@@ -83,7 +83,7 @@ def calibrate(
     Learners must hold the same weights, so each computes the statistics of all their samples.
     """
     if first:
-        network.find_backgrounds(sample.observations, gather)
+        network.survey(sample.observations, gather)
         network.revive(sample.observations, gather)
     network.observe(sample.observations, sample.rewards, gather)
     if network.unit:

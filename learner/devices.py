@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents.tensors import CPU, Tensors, to_device, to_tensors
+from ..agents.tape import Tapes
+from ..agents.tensors import CPU, Tensors, moved, span, to_device, to_tensors
 from ..core.experience import Arrays
 
 Update = Callable[[Tensors], Tensor]
@@ -40,6 +41,8 @@ class Result(NamedTuple):
 class Backend(Protocol):
     """Moves batches to one kind of device, and runs updates there."""
 
+    graphs: bool  # whether it replays updates
+
     def upload(self, arrays: Arrays) -> Delivery:
         """Starts copying arrays to the device. Any thread may call it."""
         ...
@@ -52,6 +55,12 @@ class Backend(Protocol):
 
 
 class CpuBackend:
+    """With `graphs`, updates replay from tapes."""
+
+    def __init__(self, graphs: bool = False) -> None:
+        self.graphs = graphs
+        self.tapes: Tapes[Tensor] | None = None
+
     def upload(self, arrays: Arrays) -> Delivery:
         return Delivery(to_tensors(arrays, CPU))
 
@@ -59,13 +68,17 @@ class CpuBackend:
         return delivery.tensors
 
     def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
-        return Result(update(tensors))
+        if not (repeatable and self.graphs):
+            return Result(update(tensors))
+        self.tapes = self.tapes or Tapes(update)
+        return Result(self.tapes(tensors).clone())
 
 
 class MpsBackend(CpuBackend):
     """Apple's GPU. Only the learner's own thread uses it, and waits for each update."""
 
     def __init__(self, device: torch.device) -> None:
+        super().__init__()
         self._device = device
 
     def receive(self, delivery: Delivery) -> Tensors:
@@ -73,17 +86,6 @@ class MpsBackend(CpuBackend):
 
     def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
         return Result(update(tensors).cpu())
-
-
-def span(tensor: Tensor) -> Tensor:
-    """The memory under a view, flat. Overlapping frame stacks are moved once, not once each."""
-    length = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided((length if tensor.numel() else 0,), (1,))
-
-
-def moved(tensor: Tensor, move: Callable[[Tensor], Tensor]) -> Tensor:
-    """The same view of a copy."""
-    return move(span(tensor)).as_strided(tensor.shape, tensor.stride())
 
 
 class CudaBackend:
@@ -96,7 +98,7 @@ class CudaBackend:
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True  # shapes never change
         torch.backends.cudnn.allow_tf32 = False  # or float32 would keep only 10 bits
-        self._device, self._graphs = device, graphs
+        self._device, self.graphs = device, graphs
         self._uploads, self._warming = torch.cuda.Stream(device), torch.cuda.Stream(device)
         self._eager = 0
         self._graph: tuple[torch.cuda.CUDAGraph, Tensors, Tensor] | None = None
@@ -118,7 +120,7 @@ class CudaBackend:
         return delivery.tensors
 
     def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
-        output = self._replay(update, tensors) if repeatable and self._graphs else update(tensors)
+        output = self._replay(update, tensors) if repeatable and self.graphs else update(tensors)
         host = torch.empty(output.shape, dtype=output.dtype, pin_memory=True)
         host.copy_(output, non_blocking=True)
         return Result(host, torch.cuda.current_stream(self._device).record_event())

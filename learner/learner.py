@@ -9,8 +9,8 @@ import torch
 from ..agents.tensors import export_weights
 from ..core.experience import Version, Weights
 from ..core.stopwatch import WAITING, Stopwatch
-from ..protocol.messages import Done, GetWeights, Message, NewWeights
-from ..protocol.sockets import Request, Server, unexpected
+from ..protocol.sockets import Server
+from ..protocol.weights import WeightsServer
 from .checkpoints import Checkpoints
 from .policy_series import PolicySeries
 from .prefetch import Prefetcher
@@ -37,28 +37,29 @@ class Publisher:
         every: int,
         env_steps: Callable[[], int],
     ) -> None:
-        self.server = server
         self._trainer, self._incarnation = trainer, incarnation
         self._every, self._env_steps = every, env_steps
         self._published: Weights | None = None
+        self._server = WeightsServer(server, "the learner", self._current, env_steps)
+        self._versions = 0
+
+    def counters(self) -> dict[str, float]:
+        return self._server.counters() | {"versions": self._versions}
 
     def serve(self) -> None:
-        self.server.serve(self._handle, 0)
+        self._server.serve(0)
 
     def newest(self) -> Weights:
         version = Version(self._incarnation, self._trainer.updates)
         return Weights(version, self._env_steps(), export_weights(self._trainer.algorithm.network))
 
-    def _handle(self, message: Message, request: Request) -> Message:
-        if not isinstance(message, GetWeights):
-            raise unexpected(message, "the learner")
-        if message.min_env_steps > self._env_steps():
-            return Done()
+    def _current(self) -> Weights:
         # Copied only on demand, and then shared by all who ask.
         weights = self._published
         if weights is None or self._trainer.updates >= weights.version.updates + self._every:
             weights = self._published = self.newest()
-        return Done() if message.have == weights.version else NewWeights(weights=weights)
+            self._versions += 1
+        return weights
 
 
 class Learner:
@@ -126,12 +127,12 @@ class Learner:
         return (
             own
             | self._trainer.metrics.counters
+            | self._publisher.counters()
             | {
                 "updates": self._trainer.updates - self._first_update,
                 "checkpointed": int(bool(self._checkpoints and self._checkpoints.holds_training)),
                 "loss_sum": self._trainer.loss_sum,
                 "waited_seconds": self._watch.seconds[WAITING],
-                "refused_requests": self._publisher.server.refused,
             }
         )
 
@@ -141,6 +142,7 @@ class Learner:
         self._started.append(self._trainer.start(staged, share, self._group))
         if self._tuner:
             self._tuner.count_update()
+            self._trainer.tuner.threads = self._tuner.kept
 
     def _return_priorities(self) -> None:
         """Finishes updates, but leaves a GPU some, so that it never waits for the host."""

@@ -22,8 +22,9 @@ class ThreadTuner:
         most: int,
         apply: Callable[[int], None],
         clock: Callable[[], float] = time.monotonic,
+        first: int | None = None,
     ) -> None:
-        self.threads = self._kept = least
+        self.threads = self.kept = first or least
         self._least, self._most, self._apply, self._clock = least, most, apply, clock
         self._opened: float | None = None
         self._updates = 0
@@ -42,20 +43,18 @@ class ThreadTuner:
             self._opened = None
 
     def _judge(self, rate: float) -> None:
-        if self.threads == self._kept:
+        if self.threads == self.kept:
             self._rate, self._rest_left = rate, self._rest_left - 1
             if self._rest_left <= 0:
-                self._upward = self._kept == self._least or (
-                    self._upward and self._kept < self._most
-                )
-                other = 2 * self._kept if self._upward else self._kept // 2
+                self._upward = self.kept == self._least or (self._upward and self.kept < self._most)
+                other = 2 * self.kept if self._upward else self.kept // 2
                 self._set(min(max(other, self._least), self._most))
             return
-        if rate > self._rate * (_GAIN if self.threads > self._kept else 1 / _GAIN):
-            self._kept, self._rest = self.threads, 2
+        if rate > self._rate * (_GAIN if self.threads > self.kept else 1 / _GAIN):
+            self.kept, self._rest = self.threads, 2
         else:
             self._upward, self._rest = not self._upward, min(4 * self._rest, _MAX_REST)
-            self._set(self._kept)
+            self._set(self.kept)
         self._rest_left = self._rest
 
     def _set(self, threads: int) -> None:

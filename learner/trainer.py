@@ -11,13 +11,15 @@ from torch import Tensor
 
 from ..agents.algorithm import Loss
 from ..agents.batch import TrainingBatch
-from ..agents.devices import choose_device, mixes_precision, move_to
+from ..agents.devices import choose_device, move_to, untimed_precision
+from ..agents.graphs import graph_obstacles
 from ..agents.loading import build_algorithm
 from ..agents.networks.scales import alone
 from ..agents.returns import item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
 from ..agents.tensors import Tensors, to_arrays
+from ..agents.tuning import Tuning
 from ..core import seeds
 from ..core.archive import Archive, add_prefix, strip_prefix
 from ..core.errors import ConfigError, RunError
@@ -25,9 +27,9 @@ from ..core.experience import IMITATION, RETURN, Batch
 from .batches import Sequences, Transitions
 from .calibration import Sample, calibrate, calibration_is_due, find_networks, take_sample
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, MpsBackend, Result
-from .graphs import graph_obstacles
 from .metrics import MetricTotals
 from .optimization import Combine, Optimizers
+from .tuner import Tuner
 
 if TYPE_CHECKING:
     from .group import Group
@@ -59,18 +61,18 @@ class Trainer:
     """The learner's instance of the algorithm, with its optimisers.
 
     An update has three stages, so that they can overlap: `stage`, `start` and `finish`.
-    `place` counts this host's processes that take its GPUs in turn.
+    `place` counts this host's processes that take its GPUs in turn. With `timed`, its first
+    update chooses a `Tuning` by the clock, unless a checkpoint has one for this processor.
     """
 
-    def __init__(self, agent: AgentSpec, place: int = 0) -> None:
+    def __init__(self, agent: AgentSpec, place: int = 0, timed: bool = False) -> None:
         self._config = config = agent.config
         self._vdn, learner = agent.env.vdn, config.learner
         self.loss_sum = 0.0
         self.device = device = choose_device("learner.device", learner.device, place)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seeds.torch_seed(config.seed, "network"))
-            mixed = mixes_precision(config, agent.network, device)
-            self.algorithm = algorithm = build_algorithm(agent, True, mixed)
+            self.algorithm = algorithm = build_algorithm(agent, learning=True)
         move_to(algorithm, device)
         self._name = name = type(algorithm).__name__
         with blaming("algorithm", config.algorithm, "could not make its optimisers"):
@@ -80,24 +82,24 @@ class Trainer:
         self._acting = set(algorithm.network.modules())
         self._reported: tuple[int | None, tuple[str, ...]] = None, ()
 
-        self._backend: Backend = CpuBackend()
-        if device.type == "cuda":
-            obstacles = graph_obstacles(algorithm, self.optimizers) if learner.cuda_graphs else []
-            if obstacles:
-                _log.info(
-                    "no CUDA graph, because of %s", ", ".join(obstacles), extra={"notice": True}
-                )
-            self._backend = CudaBackend(device, learner.cuda_graphs and not obstacles)
-        elif device.type == "mps":
-            self._backend = MpsBackend(device)
+        self._backend = self._make_backend()
         if algorithm.items == "sequences":
             self._items = Sequences(config.agent, algorithm.network, trims=device.type == "cpu")
             self.steps_per_item = config.agent.sequence_length
         else:
-            size = sum(one.numel() for one in algorithm.network.parameters() if one.requires_grad)
-            small = size * learner.batch_size <= _ONE_PASS_PRODUCTS
-            self._items = Transitions(one_pass=small and not agent.network.convolves)
-            self.steps_per_item = 1
+            self._items, self.steps_per_item = Transitions(), 1
+        size = sum(one.numel() for one in algorithm.network.parameters() if one.requires_grad)
+        small = size * learner.batch_size <= _ONE_PASS_PRODUCTS and not agent.network.convolves
+        precision = untimed_precision(config, agent.network, device)
+        self.use(Tuning(precision, one_pass=small and algorithm.items != "sequences"))
+        self.tuner = Tuner(config, device, timed)
+
+    def use(self, tuning: Tuning) -> None:
+        """Computes in this way. Call it before the first update."""
+        self.tuning = tuning
+        tuning.apply(self.algorithm)
+        if isinstance(self._items, Transitions):
+            self._items.one_pass = tuning.one_pass
 
     @property
     def updates(self) -> int:
@@ -124,10 +126,15 @@ class Trainer:
         tensors = self._backend.receive(staged.delivery)
         if calibration_is_due(self.updates):
             self._calibrate(staged.batch, tensors, group)
+        if self.tuner.is_open:
+            rows, taped = strip_prefix("rows", tensors), self._backend.graphs and not group
+            self.use(self.tuner.settle(self.algorithm, rows, self.tuning, taped))
         combine = group.sum if group else None
         update = functools.partial(self.gradient_step, share=share, combine=combine)
         # A batch is smaller while a shard is late.
         usual = combine is None and len(staged.batch.keys) == self._config.learner.batch_size
+        with torch.no_grad():
+            self.algorithm.before_update()
         result = self._backend.run(update, tensors, repeatable=usual and share == 1)
         self.algorithm.updates += 1
         with torch.no_grad():
@@ -192,7 +199,8 @@ class Trainer:
         tensors = add_prefix("modules", self.algorithm.state_dict()) | add_prefix(
             "optimizers", tensors
         )
-        return Archive({"updates": self.updates, "optimizers": values}, to_arrays(tensors))
+        facts = {"updates": self.updates, "optimizers": values, "tuning": self.tuner.record}
+        return Archive(facts, to_arrays(tensors))
 
     def import_state(self, state: Archive) -> None:
         tensors = {name: torch.tensor(array) for name, array in state.arrays.items()}
@@ -205,6 +213,18 @@ class Trainer:
                 f"now: {error}"
             ) from None
         self.algorithm.updates = state.facts["updates"]
+        self.tuner.recall(state.facts.get("tuning"))
+
+    def _make_backend(self) -> Backend:
+        device, wanted = self.device, self._config.learner.cuda_graphs
+        obstacles = ["the optimiser"] * (not self.optimizers.stay_on_device)
+        obstacles += graph_obstacles(self.algorithm)
+        if wanted and obstacles:
+            notice = {"notice": device.type == "cuda"}
+            _log.info("no graph of the update, because of %s", ", ".join(obstacles), extra=notice)
+        if device.type == "cuda":
+            return CudaBackend(device, wanted and not obstacles)
+        return MpsBackend(device) if device.type == "mps" else CpuBackend(wanted and not obstacles)
 
     def _sample(self, batch: Batch, tensors: Tensors) -> Sample:
         each = tensors[_PLAYER_WEIGHTS]

@@ -1,4 +1,4 @@
-"""The clients with which roles reach replay and the learner.
+"""The clients with which roles reach replay.
 
 Each keeps a request under way while its role works.
 """
@@ -9,8 +9,8 @@ from typing import Protocol
 import numpy as np
 
 from ..core.errors import CrashError
-from ..core.experience import Batch, Chunk, Version, Weights
-from .messages import Batches, Done, GetWeights, Insert, NewWeights, Priorities, Sample
+from ..core.experience import Batch, Chunk
+from .messages import Batches, Done, Insert, Priorities, Sample
 from .sockets import Address, Client, RefusedError, Transport
 
 _TWO_LANES_BATCHES = 8
@@ -122,30 +122,3 @@ class ReplaySampler:
         for client, request in self._lanes:
             if not client.busy:
                 client.send(request.model_copy(update={"priorities": self._outbox.take()}))
-
-
-class WeightsReader:
-    """A client that pulls the newest weights from the learner.
-
-    So a slow reader skips versions and a late one waits for none.
-    """
-
-    def __init__(self, transport: Transport, address: Address, server: str = "the learner") -> None:
-        self.version: Version | None = None
-        self._client = Client(transport, address, server)
-
-    def ask(self, min_env_steps: int = 0) -> None:
-        """Requests newer weights, unless a request is under way.
-
-        None come before the run has taken `min_env_steps` steps.
-        """
-        if not self._client.busy:
-            self._client.send(GetWeights(have=self.version, min_env_steps=min_env_steps))
-
-    def collect(self, timeout: float) -> Weights | None:
-        """Returns the weights that `ask` requested, or None if no new ones have come."""
-        reply = self._client.receive((NewWeights, Done), timeout) if self._client.busy else None
-        if not isinstance(reply, NewWeights):
-            return None
-        self.version = reply.weights.version
-        return reply.weights

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+import time
 import uuid
 from collections.abc import Callable
 
@@ -29,6 +30,7 @@ from .sockets import Client, RefusedError, Transport
 _PROBE_SECONDS = 0.5  # for heartbeats, so that a restarted coordinator soon hears from everyone
 ASK_AGAIN_SECONDS = 0.5  # for a slot
 _LEAVE_SECONDS = 3.0
+_LOOK_SECONDS = 0.01  # whether the role has something to tell
 _KEPT_NOTICES = 16
 _log = logging.getLogger(__name__)
 
@@ -81,7 +83,8 @@ class Membership:
         self._client = Client(transport, coordinator, "the coordinator")
         # Its own, because a socket belongs to one thread.
         self._heartbeat_client = Client(transport, coordinator, "the coordinator", _PROBE_SECONDS)
-        self._heard_at = 0.0
+        self._heard_at = self._beat_at = 0.0
+        self._told = self.ready, self.addresses
         self._leaving, self._first_to_leave = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -94,13 +97,13 @@ class Membership:
         phase = self.orders.phase
         return phase == "ended" or (phase == "stopping" and not self.scores)
 
-    def locate(self, name: str) -> Callable[[], str]:
+    def locate(self, name: str, rather: str | None = None) -> Callable[[], str]:
         """Returns a function that gives a server's current address, also after a restart.
 
-        The server must be known by now.
+        The server must be known by now. It gives way to the one named `rather`, while there is one.
         """
         first = self.orders.addresses[name]
-        return lambda: self.orders.addresses.get(name, first)
+        return lambda: (known := self.orders.addresses).get(rather or name, known.get(name, first))
 
     def register(
         self, config: str, index: int | None, cancelled: Callable[[], bool]
@@ -151,8 +154,10 @@ class Membership:
         )
         if not self._heartbeat_client.busy:
             self._heartbeat_client.send(heartbeat)
+            self._told = heartbeat.ready, heartbeat.addresses
         if orders := self._heartbeat_client.receive(Orders, timeout):
             self.orders, self._heard_at = orders, self._clock()
+            self._beat_at = time.monotonic() + orders.beat_seconds
         self._check_timeout()
 
     def beat_in_background(self, on_end: Callable[[], None]) -> None:
@@ -216,7 +221,8 @@ class Membership:
         while not self._leaving.is_set():
             ended = self.orders.phase == "ended"
             try:
-                self.beat(0.2)
+                if not self._listen():
+                    self.beat(0.2)
             except Exception as error:  # the role's own thread reports it
                 if not ended:
                     update = {"phase": "ended", "error": str(error)}
@@ -225,8 +231,17 @@ class Membership:
                 return
             if self.orders.phase == "ended" and not ended:
                 on_end()
-            if not self._heartbeat_client.busy:
-                self._leaving.wait(self.orders.beat_seconds)
+
+    def _listen(self) -> bool:
+        """Waits a moment for news. Gives False, at once, if it is time for a heartbeat."""
+        left = self._beat_at - time.monotonic()
+        if left <= 0 or self._heartbeat_client.busy or self._told != (self.ready, self.addresses):
+            return False
+        look = _LOOK_SECONDS * (10 if self.orders.phase == "running" else 1)
+        self.orders = (
+            self._heartbeat_client.receive_again(Orders, min(left + 1e-3, look)) or self.orders
+        )
+        return True
 
     def _check_timeout(self) -> None:
         if self._clock() - self._heard_at > self._patience:

@@ -11,7 +11,7 @@ from ..core.experience import Batch, Chunk, Version, Weights
 from ..core.figures import MAX_NAMES
 from ..core.spec import EnvSpec, MemoryHints
 
-Role = Literal["replay", "learner", "inference", "actor", "evaluator"]
+Role = Literal["replay", "learner", "relay", "inference", "actor", "evaluator"]
 Phase = Literal["starting", "running", "stopping", "ended"]
 Outcome = Literal["finished", "interrupted", "crashed", "failed", "misconfigured"]
 Notices = Annotated[list[tuple[int, str]], Field(max_length=16)]  # its newest warnings, numbered
@@ -155,12 +155,13 @@ class Leave(Message):
     weights: Weights | None = None  # the learner's last
 
 
-# To and from the learner. Once it has left, the coordinator answers with its last weights.
+# To and from the learner or a relay. Once they have left, the coordinator has the last weights.
 
 
 class GetWeights(Message):
     have: Version | None
     min_env_steps: Natural = 0
+    wait: bool = False  # until there is another version
 
 
 class NewWeights(Message):

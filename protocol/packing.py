@@ -1,4 +1,4 @@
-"""Blocks of images as zstd frames: packed by actors, checked by replay, unpacked by the learner."""
+"""Compressed blocks of images: packed by actors, checked by replay, unpacked by the learner."""
 
 import dataclasses
 import itertools
@@ -6,27 +6,19 @@ import zlib
 from collections.abc import Iterable
 
 import numpy as np
-import zstandard
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..core.errors import BadValueError, RunError
 from ..core.experience import Arrays, Batch, Layout, Packed
+from .compression import CODECS, Zstd, compress_all
 
-_QUICK_LEVEL = 1
-_THOROUGH_LEVEL = 7  # decodes an eighth faster, but is slow to encode all but simple screens
-_SIMPLE_SCREEN_RATIO = 0.1  # packed ÷ raw bytes
 _GROUP_BYTES = 2**20  # decoded at once, so that they are still in the cache when they are copied
 
 
-def pack(blocks: np.ndarray) -> Packed:
-    """Compresses `[block, row, ...]` images, each block as a zstd frame of its own."""
-    blocks, compressor = np.ascontiguousarray(blocks), zstandard.ZstdCompressor(_QUICK_LEVEL)
-    if (
-        len(blocks)
-        and len(compressor.compress(blocks[0].data)) < _SIMPLE_SCREEN_RATIO * blocks[0].nbytes
-    ):
-        compressor = zstandard.ZstdCompressor(_THOROUGH_LEVEL)
-    return join([compressor.compress(block.data) for block in blocks])
+def pack(blocks: np.ndarray, codec: str = "zstd") -> Packed:
+    """Compresses `[block, row, ...]` images, each block by itself."""
+    blocks = np.ascontiguousarray(blocks)
+    return join(compress_all(CODECS[codec](blocks[:1].nbytes), blocks))
 
 
 def join(blobs: list[bytes]) -> Packed:
@@ -55,21 +47,20 @@ def checksum(columns: Iterable[Packed]) -> int:
     return total
 
 
-def check_packed(name: str, packed: Packed, size: int) -> None:
-    """Raises BadValueError unless every block is zstd and declares `size` raw bytes.
+def check_packed(name: str, packed: Packed, size: int, codec: str) -> None:
+    """Raises BadValueError unless every block looks like `size` bytes in this codec.
 
     It reads only the blocks' headers.
     """
     sizes = packed.sizes
     if (sizes < 1).any() or (sizes > largest_packed(size)).any() or sizes.sum() != packed.data.size:
         raise BadValueError(f"the sizes of {name}'s blocks do not fit its data")
-    for start in (sizes.cumsum() - sizes).tolist():
+    check = CODECS[codec](size).check
+    for start, end in itertools.pairwise([0, *sizes.cumsum().tolist()]):
         try:
-            declared = zstandard.frame_content_size(packed.data[start:].data)
-        except zstandard.ZstdError:
-            raise BadValueError(f"a block of {name} is not zstd") from None
-        if declared != size:
-            raise BadValueError(f"a block of {name} declares {declared} bytes, not {size}")
+            check(packed.data[start:end].data)
+        except BadValueError as error:
+            raise BadValueError(f"a block of {name} {error}") from None
 
 
 class Unpacker:
@@ -80,7 +71,9 @@ class Unpacker:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._decompressor = zstandard.ZstdDecompressor()
+        self._codecs = {
+            name: CODECS[layout.codec](layout.block_bytes(name)) for name in layout.packed
+        }
         self._frames: Arrays = {}
         self._scratch: Arrays = {}
         # A sequence's stacks overlap, so each frame is there once. A transition has two stacks.
@@ -121,19 +114,19 @@ class Unpacker:
         group = max(1, _GROUP_BYTES // (layout.depth * layout.block_bytes(name)))
         if name not in self._frames or len(self._frames[name]) < items:
             self._frames[name] = np.empty((items, len(self._offsets), *shape), dtype)
-            rows = 1 + group * layout.depth * layout.block_length
+            rows = group * layout.depth * layout.block_length
             self._scratch[name] = np.zeros((rows, *shape), dtype)
         frames = self._frames[name][:items]
         try:
-            if self._overlap and group == 1:
-                self._decode_in_place(batch, name, frames)
+            if self._overlap and group == 1 and isinstance(codec := self._codecs[name], Zstd):
+                self._decode_in_place(batch, name, frames, codec)
             else:
                 self._decode_in_groups(batch, name, frames, group)
-        except (zstandard.ZstdError, EOFError) as error:
+        except BadValueError as error:
             raise RunError(f"replay holds a damaged block of {name}: {error}") from None
         return frames
 
-    def _decode_in_place(self, batch: Batch, name: str, frames: np.ndarray) -> None:
+    def _decode_in_place(self, batch: Batch, name: str, frames: np.ndarray, codec: Zstd) -> None:
         """Decodes each item straight into `frames`.
 
         A copy would slow long sequences down by half.
@@ -146,33 +139,23 @@ class Unpacker:
         )
         for data, own, (row, before, after) in zip(parts, frames, spans, strict=True):
             first, end = anchor - before, anchor + after + 1
-            self._read(data, self._scratch[name][1 : 1 + row - before], own[first:end])
+            codec.decode_into(data, self._scratch[name][: row - before], own[first:end])
             own[:first], own[end:] = 0, own[end - 1]
 
     def _decode_in_groups(self, batch: Batch, name: str, frames: np.ndarray, group: int) -> None:
         """Decodes `group` items at a time into scratch memory, and copies their frames out."""
         assert batch.anchors is not None
         packed, scratch, length = batch.packed[name], self._scratch[name], self._layout.block_length
-        # The scratch's row 0 stays zero, and each group's blocks follow it.
         counts = ((batch.anchors + batch.after) // length + 1) * length
         row_ends, byte_ends = (np.append(0, part.cumsum()) for part in (counts, packed.sizes))
         firsts = np.arange(len(counts)) // group * group
-        anchors = 1 + row_ends[:-1] - row_ends[firsts] + batch.anchors
+        anchors = row_ends[:-1] - row_ends[firsts] + batch.anchors
         offsets = np.minimum(self._offsets, batch.after[:, None]) - self._lags
-        rows = np.where(offsets < -batch.before[:, None], 0, anchors[:, None] + offsets)
+        rows, decode = anchors[:, None] + offsets, self._codecs[name].decode
 
         for start in range(0, len(counts), group):
             end = min(start + group, len(counts))
             data = packed.data[byte_ends[start] : byte_ends[end]]
-            self._read(data, scratch[1 : 1 + row_ends[end] - row_ends[start]])
-            scratch.take(rows[start:end], 0, frames[start:end], "clip")  # "raise" would copy twice
-
-    def _read(self, data: np.ndarray, *places: np.ndarray) -> None:
-        """Decompresses `data` into the arrays, filling one after the other."""
-        reader = self._decompressor.stream_reader(data.data, read_across_frames=True)
-        for place in places:
-            room = place.reshape(-1).view(np.uint8).data
-            while len(room):
-                if not (count := reader.readinto(room)):
-                    raise EOFError("it ends early")
-                room = room[count:]
+            decoded = decode(data, scratch[: row_ends[end] - row_ends[start]])
+            decoded.take(rows[start:end], 0, frames[start:end], "clip")  # "raise" would copy twice
+        frames[offsets < -batch.before[:, None]] = 0

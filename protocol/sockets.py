@@ -221,10 +221,7 @@ class Client:
             self._patience = _LEAST_PROBES
             if self._request is None or codec.request_id_of(frames[0]) != self._request_id:
                 continue
-            try:
-                reply = codec.decode(frames)
-            except ProtocolError as error:
-                raise RunError(f"bad reply from {self._server}: {error}") from None
+            reply = self._decode(frames)
             if isinstance(reply, Wait):
                 self.wait_reason = reply.reason
                 continue
@@ -242,6 +239,14 @@ class Client:
             self._follow_up(self._request)
         return None
 
+    def receive_again(self, expected: type[Reply], timeout: float) -> Reply | None:
+        """A further reply to the request that was answered last, if one comes in time."""
+        frames = _receive(self._socket, timeout)
+        if not frames or codec.request_id_of(frames[0]) != self._request_id:
+            return None
+        reply = self._decode(frames)
+        return reply if isinstance(reply, expected) else None
+
     def call(
         self, message: Message, expected: type[Reply] | tuple[type[Reply], ...], timeout: float
     ) -> Reply | None:
@@ -253,6 +258,12 @@ class Client:
             reply = self.receive(expected, min(max(left, 0), 1))
             if reply is not None or left <= 0:
                 return reply
+
+    def _decode(self, frames: list[memoryview]) -> Message:
+        try:
+            return codec.decode(frames)
+        except ProtocolError as error:
+            raise RunError(f"bad reply from {self._server}: {error}") from None
 
     def _connect(self) -> zmq.Socket:
         socket = self._transport.socket(zmq.DEALER)

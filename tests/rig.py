@@ -18,10 +18,11 @@ from qtroupe.core.spec import MemoryHints
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch.plan import make_plan
 from qtroupe.launch.trial import try_algorithm
-from qtroupe.protocol.clients import ReplaySampler, ReplayWriter, WeightsReader
+from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.messages import Done, NewWeights, RunFacts, Sample
 from qtroupe.protocol.packing import Unpacker
 from qtroupe.protocol.sockets import Server
+from qtroupe.protocol.weights import WeightsReader
 from qtroupe.replay.server import ReplayServer
 
 OBSERVATION = "observation"

@@ -3,15 +3,17 @@
 import time
 from typing import TYPE_CHECKING
 
-from ...configs.goals import goal_reached
+from ...configs.goals import goal_reached, shortfalls
 from ...configs.schema import Config
 from ...core import seeds
 from ...core.experience import Weights
+from ...core.machine import usable_cpus
 from ...core.stopwatch import WAITING, Stopwatch
 from ...envs.batched import BatchedEnvs
-from ...protocol.clients import WeightsReader
 from ...protocol.membership import Membership
 from ...protocol.messages import Score
+from ...protocol.weights import WeightsReader
+from .allowance import Allowance
 from .episodes import Scores
 from .rounds import Stepwise
 from .scoring import play_episodes
@@ -89,7 +91,10 @@ class Evaluator:
         learner: WeightsReader,
         coordinator: WeightsReader,
     ) -> None:
-        self._every = config.evaluation.every
+        self._config, self._every = config, config.evaluation.every
+        share, inline = config.evaluation.cpu_share, membership.transport.run_servers
+        # A job may give it one CPU, which it then takes from nobody.
+        self._allowance = Allowance(share * max(2, usable_cpus())) if share and not inline else None
         self._scorer, self._membership = scorer, membership
         self._source, self._coordinator = learner, coordinator
         self._work: Stepwise[Score] | None = None
@@ -116,6 +121,7 @@ class Evaluator:
             self._start(timeout)
             self._watch.lap(WAITING)
             return
+        used = time.process_time()
         try:
             # An inline run gives no timeout, and must not depend on the clock.
             deadline = time.monotonic() + timeout
@@ -128,7 +134,11 @@ class Evaluator:
             # Resting for as many steps as it played keeps it from starving the actors of CPU.
             rest = max(self._every, self._played - self._played_before)
             self._due, self._work = score.weights.env_steps + rest, None
+            if self._allowance:
+                self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
             self._membership.report(score)
+        if self._allowance:
+            self._allowance.spend(time.process_time() - used)
         self._watch.lap("playing")
 
     def counters(self) -> dict[str, float]:
@@ -136,7 +146,8 @@ class Evaluator:
 
     def _start(self, timeout: float) -> None:
         final = self._source is self._coordinator
-        self._source.ask(0 if final else self._due)
+        if final or not self._allowance or self._allowance.allows:
+            self._source.ask(0 if final else self._due)
         weights = self._source.collect(timeout)
         if weights is None:
             time.sleep(timeout)

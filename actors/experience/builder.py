@@ -93,7 +93,7 @@ class ChunkBuilder:
             windows.after,
             np.minimum(windows.after, layout.stride),
         ]
-        packed = {name: packing.pack(rows.pop(name)) for name in layout.packed}
+        packed = {name: packing.pack(rows.pop(name), layout.codec) for name in layout.packed}
         sequences = self._facts.defaults.sequences
         chunk = Chunk(
             streams=streams,

@@ -75,4 +75,5 @@ def _blocks(config: Config, spec: EnvSpec, sequences: bool) -> dict[str, Any]:
         fitting = _TRANSITION_BLOCK_BYTES // count_bytes({name: columns[name] for name in packed})
         length = min(length, max(1, fitting))
     stack = max(leaf.stack for leaf in spec.leaves)
-    return {"block_length": config.replay.block_length or length, "packed": packed, "stack": stack}
+    length, codec = config.replay.block_length or length, config.replay.compression
+    return {"block_length": length, "packed": packed, "stack": stack, "codec": codec}

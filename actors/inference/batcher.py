@@ -28,7 +28,6 @@ from ...core.seeds import dump_generator, load_generator
 from ...core.spec import MASK
 from ...core.stopwatch import WAITING, Stopwatch
 from ...core.trees import flatten
-from ...protocol.clients import WeightsReader
 from ...protocol.codec import ProtocolError
 from ...protocol.messages import (
     Described,
@@ -41,6 +40,7 @@ from ...protocol.messages import (
     Message,
 )
 from ...protocol.sockets import Request, Server, unexpected
+from ...protocol.weights import WeightsReader
 
 if TYPE_CHECKING:
     from ...agents.runner import Forward, PolicyRunner

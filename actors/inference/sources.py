@@ -6,9 +6,9 @@ from ...agents.acting import PolicyInput
 from ...core.experience import ACTION, Arrays, PolicyStep, Version
 from ...core.seeds import dump_generator, load_generator
 from ...core.trees import unflatten
-from ...protocol.clients import WeightsReader
 from ...protocol.messages import Explore, FirstErrors, GetFirstErrors, Infer, Inferred
 from ...protocol.sockets import Address, Client, Transport
+from ...protocol.weights import WeightsReader
 
 if TYPE_CHECKING:
     from ...agents.runner import PolicyRunner

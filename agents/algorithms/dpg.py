@@ -126,6 +126,7 @@ class DPG(Algorithm):
         "learner.lr": 1e-3,
         "learner.target_every": 30,
     }
+    cuda_graphs = True
     network: Any
 
     def make_network(self) -> nn.Module:
@@ -210,4 +211,5 @@ class RDPG(DPG):
     """The same on sequences, with a memory core below the policy and the critics (Heess 2015)."""
 
     items = "sequences"
+    cuda_graphs = True
     defaults: ClassVar[dict[str, Any]] = {"agent.n_step": 2, "learner.batch_size": 32}

@@ -66,7 +66,9 @@ class Novelty(R2D2):
         """What an action loses for each earlier try, as a share of the legal values' range."""
 
     defaults = {"agent.n_step": 1, "agent.trace": 0.8, "agent.action_gap": 0.6}  # noqa: RUF012
+    cuda_graphs = True
     mean_novelty: Tensor
+    counted_updates: Tensor  # `updates`, where a graph sees them change
 
     def make_head(self, features: int) -> nn.Module:
         return _TwoHeads(super().make_head(features), DuelingHead(features, self.choices.count))
@@ -94,6 +96,10 @@ class Novelty(R2D2):
         super().setup_learner()
         self.cells = CellCounts(self.spec.game_leaves)
         self.register_buffer("mean_novelty", torch.zeros(()))
+        self.register_buffer("counted_updates", torch.zeros(()), persistent=False)
+
+    def before_update(self) -> None:
+        self.counted_updates.fill_(self.updates)
 
     def loss(self, batch: TrainingBatch) -> Loss:
         outputs, next_outputs = batch.current_and_next(self.network)
@@ -127,7 +133,7 @@ class Novelty(R2D2):
         rarest = self.cells.add(_in_a_row(rows), valid.flatten())
         # With 1/√count, a place that never looks the same twice would stay the best for too long.
         novelty = first_visits / rarest.clamp_(min=1).view_as(first_visits)
-        share = 1 / min(self.updates + 1, _AVERAGED_UPDATES)
+        share = 1 / (self.counted_updates + 1).clamp_(max=_AVERAGED_UPDATES)
         self.mean_novelty.lerp_(batch.mean(novelty, weighted=False), share)
         relative = (novelty / self.mean_novelty.clamp(min=1e-12)).clamp_(max=_LARGEST_BONUS)
         return _MEAN_BONUS * relative, {

@@ -26,9 +26,31 @@ class LSTMCore(nn.LSTM):
     def state_shape(self) -> tuple[int, int]:
         return 2 * self.num_layers, self.hidden_size
 
-    def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:  # pyright: ignore
+    def forward(  # pyright: ignore
+        self, inputs: Tensor, state: Tensor, table: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """With a `[category, features]` table, the inputs begin with a one-hot for those features.
+
+        The table then goes into the first weights, which spares most of the arithmetic.
+        """
         hidden, cell = state.movedim(1, 0).contiguous().chunk(2)
-        outputs, after = super().forward(inputs, (hidden, cell))
+        if table is None:
+            outputs, after = super().forward(inputs, (hidden, cell))
+        else:
+            first, *others = self.parameters()
+            own, rest = first.tensor_split([table.shape[1]], 1)
+            weights = [torch.cat([own @ table.T, rest], 1), *others]
+            outputs, *after = torch.lstm(
+                inputs,
+                (hidden, cell),
+                weights,
+                True,
+                self.num_layers,
+                0,
+                self.training,
+                False,
+                False,
+            )
         return outputs, torch.cat(after).movedim(0, 1)
 
 

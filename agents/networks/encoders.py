@@ -12,6 +12,7 @@ from .scales import Gather, Standardizer, alone
 from .spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, image_shape
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
+LAYOUTS = "sliced", "whole", "planar"
 
 
 class Encoder(nn.Module):
@@ -91,7 +92,11 @@ class Categorical(Encoder):
 
 
 class Image(Encoder):
-    """Convolutions over an image. It keeps the channels innermost, where they are fastest."""
+    """Convolutions over an image.
+
+    `layout` is how: with the channels innermost, on slices of the batch or on the whole of it, or
+    else `planar`, with each channel apart.
+    """
 
     background: Tensor | None
 
@@ -99,7 +104,7 @@ class Image(Encoder):
         super().__init__()
         axis = plan.height_axis - len(leaf.shape)
         self._axes, self._seen = (axis, axis + 1), len(leaf.seen_shape)
-        self._scale = plan.scale
+        self._scale, self.layout = plan.scale, LAYOUTS[0]
         height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
         self.standardizer = Standardizer(channels) if plan.normalize else None
         background = torch.zeros(self._shape) if plan.subtract_background else None
@@ -138,19 +143,22 @@ class Image(Encoder):
         layers = self._convolutions
         weight, bias, background = self._first_layer(pixels.is_floating_point())
         weights = [weight, *(layer.weight for layer in layers[1:])]
-        weights = [weight.to(dtype, memory_format=torch.channels_last) for weight in weights]
+        order = torch.contiguous_format if self.layout == "planar" else torch.channels_last
+        weights = [weight.to(dtype, memory_format=order) for weight in weights]
         biases = [one.to(dtype) for one in (bias, *(layer.bias for layer in layers[1:]))]
         background = None if background is None else background.to(dtype)
 
         def convolve(pixels: Tensor) -> Tensor:
             images = pixels.to(dtype, copy=background is not None)
             images = (images if background is None else images.sub_(background)).movedim(-1, 1)
+            images = images.contiguous() if self.layout == "planar" else images
             for layer, weight, bias in zip(layers, weights, biases, strict=True):
                 images = functional.conv2d(images, weight, bias, layer.stride).relu_()
             return images.flatten(1)
 
         size = self._slice_length()
-        if device != "cpu" or torch.compiler.is_exporting() or len(pixels) <= size:
+        whole = device != "cpu" or self.layout == "whole" or torch.compiler.is_exporting()
+        if whole or len(pixels) <= size:
             return convolve(pixels)
         return torch.cat([convolve(part) for part in pixels.split(size)])
 

@@ -14,7 +14,7 @@ from ...core.spec import EnvSpec, Leaf
 from ...core.trees import unflatten
 from ..tensors import Tensors
 from .action_encoder import ActionEncoder
-from .cores import build_core
+from .cores import LSTMCore, build_core
 from .custom_encoder import CustomEncoder
 from .encoders import Categorical, Encoder, Flat, Image
 from .focus import Focus
@@ -24,6 +24,7 @@ from .scales import Gather, Standardizer, ValueUnit
 from .spec import EncoderPlan, NetworkSpec
 
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
+_ROWS_PER_CATEGORY = 16
 _ALIVE = 1e-6
 _ENCODERS = {
     "flat": Flat,
@@ -122,23 +123,34 @@ class Network(nn.Module):
     def unroll(self, rows: Tensors, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Like `forward`, but only up to the features that the head reads."""
         if self.state_shape is None:
-            return self._encode(rows), None
+            return self.encode(rows), None
         assert state is not None, "a network with memory needs a state"
-        outputs, after = self.core(self._core_inputs(rows), state.flatten(0, 1))
+        outputs, after = self._run_core(rows, state.flatten(0, 1))
         return outputs.unflatten(1, state.shape[:2]), after.reshape(state.shape).contiguous()
 
     def advance(self, rows: Tensors, state: Tensor) -> Tensor:
         """Only the state after the rows, as a burn-in needs it."""
-        inputs, before = self._core_inputs(rows), state.flatten(0, 1)
-        own = isinstance(self.core, ParallelCore)
-        after = self.core.advance(inputs, before) if own else self.core(inputs, before)[1]
-        return after.reshape(state.shape)
+        if isinstance(self.core, ParallelCore):
+            inputs = self._core_inputs(self.encode(rows), rows)
+            return self.core.advance(inputs, state.flatten(0, 1)).reshape(state.shape)
+        return self._run_core(rows, state.flatten(0, 1))[1].reshape(state.shape)
 
-    def _core_inputs(self, rows: Tensors) -> Tensor:
+    def _run_core(self, rows: Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+        folds = type(self.core) is LSTMCore and state.is_cpu  # cuDNN wants its own weights
+        if folds and self._has_few_observations(rows[REWARD].numel()):
+            count, width = self._leaves[0][0].sizes[0], self.spec.hidden[-1]
+            if count < width:
+                one_hot = (self._categories(rows)[..., None] == torch.arange(count)).float()
+                return self.core(
+                    self._core_inputs(one_hot, rows), state, self._features_by_category()
+                )
+        return self.core(self._core_inputs(self.encode(rows), rows), state)
+
+    def _core_inputs(self, features: Tensor, rows: Tensors) -> Tensor:
         previous = self._previous_action(unflatten(PREVIOUS_ACTION, rows))
         reward = rows[REWARD][..., None]
         reward = self.rewards(reward) if self.rewards else reward
-        return torch.cat([self._encode(rows), previous, reward], -1).flatten(1, 2)
+        return torch.cat([features, previous, reward], -1).flatten(1, 2)
 
     def _read_out(self, features: Tensor) -> Tensors:
         """The head's outputs, with the values among them scaled."""
@@ -176,9 +188,11 @@ class Network(nn.Module):
             leaf.name: encoder.arrange(rows[leaf.name]) for leaf, encoder in self._leaves
         }
 
-    def find_backgrounds(self, observations: Tensors, gather: Gather) -> None:
-        """Sets each image's background from `[n, ...]` observations."""
+    def survey(self, observations: Tensors, gather: Gather) -> None:
+        """Sets each image's background, or where its agent is, from `[n, ...]` observations."""
         for leaf, encoder in self._leaves:
+            if isinstance(encoder, Focus):
+                encoder.find_channel(observations[leaf.name], gather)
             if isinstance(encoder, Image) and encoder.background is not None:
                 images = observations[leaf.name]
                 median = encoder.median(images[:: -(-len(images) // _BACKGROUND_IMAGES)])
@@ -211,14 +225,41 @@ class Network(nn.Module):
         stored = [one for part in parts for one in part.state_dict(keep_vars=True).values()]
         return [one for one in stored if one not in learned]
 
-    def _encode(self, rows: Tensors) -> Tensor:
+    def encode(self, rows: Tensors) -> Tensor:
+        """What the encoders and the dense layers make of `[...]` rows: `[..., features]`."""
         leaves = self.spec.env.leaves
         first = rows[leaves[0].name]
         leading = first.shape[: first.dim() - len(leaves[0].seen_shape)]
         values = [rows[leaf.name].reshape(-1, *leaf.seen_shape) for leaf in leaves]
+        if self._has_few_observations(values[0].shape[0]):
+            features = self._features_by_category().index_select(
+                0, self._categories(rows).flatten()
+            )
+        else:
+            features = self._features_of(values)
+        return torch.unflatten(features, 0, leading)
+
+    def _has_few_observations(self, rows: int) -> bool:
+        """Whether the observation is one category, of so few that each is best encoded once."""
+        if torch.compiler.is_exporting() or len(self._leaves) != 1 or not self.spec.hidden:
+            return False
+        leaf, encoder = self._leaves[0]
+        single = isinstance(encoder, Categorical) and not leaf.seen_shape
+        return single and _ROWS_PER_CATEGORY * leaf.sizes[0] <= rows
+
+    def _categories(self, rows: Tensors) -> Tensor:
+        leaf = self._leaves[0][0]
+        return rows[leaf.name].long() - leaf.starts[0]
+
+    def _features_by_category(self) -> Tensor:
+        leaf, device = self._leaves[0][0], next(self.parameters()).device
+        return self._features_of([torch.arange(leaf.sizes[0], device=device) + leaf.starts[0]])
+
+    def _features_of(self, values: list[Tensor]) -> Tensor:
+        """From each leaf's `[n, *seen_shape]` values to `[n, features]`."""
         precision = contextlib.nullcontext()
         if self.mixed:  # with no cache of casts, which a CUDA graph could not replay
-            precision = torch.autocast(first.device.type, torch.bfloat16, cache_enabled=False)
+            precision = torch.autocast(values[0].device.type, torch.bfloat16, cache_enabled=False)
         with precision:
             if custom := self.own_encoder:
                 parts = [custom(values)]
@@ -227,4 +268,4 @@ class Network(nn.Module):
                     encoder(one) for (_, encoder), one in zip(self._leaves, values, strict=True)
                 ]
             features = self.torso(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
-        return torch.unflatten(features.float(), 0, leading)
+        return features.float()

@@ -32,7 +32,7 @@ class EncoderPlan:
     convolutions: tuple[Convolution, ...] = ()
     subtract_background: bool = False
     normalize: bool = False
-    focus_channel: int = 0
+    focus_channel: int | None = 0  # None finds it
     focus_radius: int = 0
 
 
@@ -77,10 +77,9 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
     encoders = [_plan(leaf, network) for leaf in spec.leaves]
     if config.team.card_beliefs:
         encoders[0] = EncoderPlan("beliefs")
-    if network.focus_channel is not None and (
-        network.encoder or all(plan.kind != "focus" for plan in encoders)
-    ):
-        raise ConfigError("agent.network.focus_channel: needs an image and the built-in encoders")
+    key = "egocentric" if network.focus_channel is None else "focus_channel"
+    if _focuses(network) and (network.encoder or all(plan.kind != "focus" for plan in encoders)):
+        raise ConfigError(f"agent.network.{key}: needs an image and the built-in encoders")
     return NetworkSpec(
         env=spec,
         encoders=tuple(encoders),
@@ -109,6 +108,10 @@ def convolved_side(side: int, convolutions: tuple[Convolution, ...]) -> int:
     return side
 
 
+def _focuses(network: NetworkConfig) -> bool:
+    return network.egocentric or network.focus_channel is not None
+
+
 def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
     if leaf.sizes:
         return EncoderPlan(
@@ -118,8 +121,8 @@ def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
     if axis is None:
         return EncoderPlan("flat", normalize=normalize)
     scale = 1 / 255 if leaf.dtype == "uint8" and not normalize else 1.0
-    if (channel := network.focus_channel) is not None:
-        if channel >= (channels := image_shape(leaf, axis)[2]):
+    if _focuses(network):
+        if ((channel := network.focus_channel) or 0) >= (channels := image_shape(leaf, axis)[2]):
             raise ConfigError(
                 f"agent.network.focus_channel: {leaf.name} has the channels 0 to {channels - 1}"
             )

@@ -1,8 +1,7 @@
-"""A pool's worker process: `python -m qtroupe.envs.pool.worker CHANNEL MEMORY LIFELINE STACKS`."""
+"""A pool's worker process."""
 
 import contextlib
 import dataclasses
-import os
 import pickle
 import signal
 import socket
@@ -246,16 +245,11 @@ def _writer(
     return write
 
 
-def main(connection: int, memory: int, lifeline: int, stacks: int) -> None:
-    """Runs a worker on the file descriptors that it inherited from its pool."""
-    for descriptor in (connection, memory, lifeline, stacks):
-        os.set_inheritable(descriptor, False)  # or a simulator's own process would hide our death
+def main() -> None:
+    """Runs a worker on the file descriptors that its pool has sent."""
+    connection, memory, _lifeline, stacks = map(int, take_arguments()[1:])
     write_stacks_to(stacks)
     # These come to a whole group. The pool's owner decides.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     Worker(Channel(socket.socket(fileno=connection)), memory).run()
-
-
-if __name__ == "__main__":
-    main(*map(int, take_arguments()))

@@ -1,16 +1,12 @@
 """The pool's side of its worker processes, and the messages that it exchanges with them."""
 
-import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
 import cloudpickle
@@ -20,13 +16,14 @@ from ...core.clock import AwakeClock
 from ...core.errors import ConfigError, RunError
 from ...core.figures import Figures
 from ...core.lifeline import Lifeline
+from ...core.processes import Process
+from ...core.spares import take_spare
 from ...core.stacks import ask_for_stack, last_stack
 from .channel import Channel, encode
 
 _CLOSE_SECONDS = 2.0  # for environments to close in order
 _START_SECONDS = 60.0  # at least, whatever a step may take
 _LOOK_SECONDS = 0.25
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 class EnvPoolError(RunError):
@@ -108,7 +105,7 @@ class WorkerGroup:
         self.channels: list[Channel] = []
         self.current_env: np.ndarray | None = None
         self._memory, self._timeout = memory, timeout
-        self._processes: list[subprocess.Popen] = []
+        self._processes: list[Process] = []
         self._lifelines: list[Lifeline] = []
         self._stacks: list[IO[bytes]] = []  # where each writes its stack, if it hangs or crashes
         self._envs: list[list[int]] = []
@@ -220,8 +217,7 @@ class WorkerGroup:
         with self._waiting:
             deadline = time.monotonic() + patience
             for process in self._processes:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(max(0, deadline - time.monotonic()))
+                process.wait(deadline - time.monotonic())
                 process.kill()
                 process.wait()
             for channel in self.channels:
@@ -232,25 +228,14 @@ class WorkerGroup:
                 file.close()
 
     def _spawn(self) -> None:
-        """Starts a worker in a new interpreter.
-
-        Unlike a fork, it inherits no thread's locks, and unlike `multiprocessing`, it needs no main
-        guard.
-        """
         ours, theirs = socket.socketpair()
         self._lifelines.append(lifeline := Lifeline())
         self.channels.append(Channel(ours))
         self._done.append(set())
         self._stacks.append(stacks := tempfile.TemporaryFile())  # noqa: SIM115
         descriptors = [theirs.fileno(), self._memory, lifeline.child_end, stacks.fileno()]
-        search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
         with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "qtroupe.envs.pool.worker", *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | _ONE_THREAD | {"PYTHONPATH": search_path},
-                pass_fds=descriptors,
-            )
+            process = take_spare().run("qtroupe.envs.pool.worker:main", ["worker", *descriptors])
         self._processes.append(process)
         lifeline.attach(process.pid)
 
@@ -303,9 +288,7 @@ class WorkerGroup:
     def _fail_on_exit(self, number: int) -> NoReturn:
         """Raises the error for a worker that has hung up, saying how its process ended."""
         process = self._processes[number]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_CLOSE_SECONDS)
-        status = process.returncode or 0
+        status = process.wait(_CLOSE_SECONDS) or 0
         how = (
             f"by {signal.strsignal(-status)} (signal {-status})"
             if status < 0

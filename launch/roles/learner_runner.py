@@ -27,6 +27,8 @@ class LearnerRunner(RoleRunner):
     """Builds a learner. The first of a group restores the checkpoint, and serves weights."""
 
     def __init__(self, context: RoleContext) -> None:
+        import torch
+
         from ...agents.devices import describe_device
         from ...learner import checkpoints
         from ...learner.learner import Publisher
@@ -35,9 +37,9 @@ class LearnerRunner(RoleRunner):
         super().__init__(context)
         config, member = self._config, self.membership
         place = gpu_place(config, "learner", self._index)
-        self._trainer = trainer = Trainer(context.plan.agent, place)
+        self._trainer = trainer = Trainer(context.plan.agent, place, context.timed)
         self._announce_device("training", describe_device(trainer.device))
-        self._budget_threads()
+        self._context.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
         self._peers = set(self._shards) | ({_RENDEZVOUS} if config.learner.count > 1 else set())
         self._publisher = self._checkpoints = self._rendezvous = self._learner = None
@@ -106,15 +108,11 @@ class LearnerRunner(RoleRunner):
         # Only long operations gain from a core that another role also wants.
         most = learner_threads(cpus, 0, sharing, heavy) if large else threads
         # An inline run must not depend on the clock, and a group's speed is not one learner's.
-        fixed = (
-            config.learner.threads
-            or config.learner.count > 1
-            or self.membership.transport.run_servers
-        )
-        self._tuner = (
-            None if fixed or most == threads else ThreadTuner(threads, most, torch.set_num_threads)
-        )
-        self._context.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        fixed = config.learner.threads or config.learner.count > 1 or not self._context.timed
+        self._tuner = None
+        if most > 1 and not fixed:
+            threads = min(most, trainer.tuner.threads or threads)
+            self._tuner = ThreadTuner(1, most, torch.set_num_threads, first=threads)
         torch.set_num_threads(threads)
         _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
 
@@ -158,6 +156,7 @@ class LearnerRunner(RoleRunner):
             group = Group(rendezvous, self._index, config.learner.count, trainer.device)
             self._context.cleanup.callback(group.close)  # after the last checkpoint
             trainer.import_state(group.first_learners(trainer.export_state()))
+        self._budget_threads()
         layout = self._context.plan.layout
         threads = prefetch_threads(
             usable_cpus(), bool(layout.packed), trainer.device.type == "cuda"

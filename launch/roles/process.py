@@ -13,7 +13,9 @@ from ...configs.loading import dump_config
 from ...configs.schema import Config, StopConfig
 from ...core.errors import ConfigError, CrashError, RunError
 from ...core.files import BusyError
+from ...core.machine import keep_freed_memory
 from ...core.pulse import beater
+from ...core.spares import fork_spares
 from ...core.stacks import write_stacks_to
 from ...protocol.membership import Membership
 from ...protocol.messages import Orders, Outcome, Role, Welcome
@@ -48,13 +50,17 @@ def run_role(
 ) -> None:
     """Takes part in a run. `lifeline` and `pulse` are a supervisor's, which also keeps the log."""
     supervised = lifeline is not None
-    if supervised:
-        write_stacks_to(sys.stderr.fileno())
-        threading.Thread(target=exit_with_supervisor, args=[lifeline], daemon=True).start()
-    elif role == "learner" and index is None:
-        index = torchrun_rank(config.learner.count)
     deadline = Deadline(holds_state=role in _STATEFUL_ROLES)
     with contextlib.ExitStack() as cleanup:
+        if role == "actor":
+            fork_spares(config.actors.workers)
+        if role == "learner":
+            keep_freed_memory()
+        if supervised:
+            write_stacks_to(sys.stderr.fileno())
+            threading.Thread(target=exit_with_supervisor, args=[lifeline], daemon=True).start()
+        elif role == "learner" and index is None:
+            index = torchrun_rank(config.learner.count)
         cleanup.enter_context(logging_to(timestamped_handler()))
         interrupts = cleanup.enter_context(Interrupts(lambda: deadline.start(130)))
         transport = cleanup.enter_context(open_transport(config.cluster))

@@ -38,6 +38,11 @@ class RoleContext:
     folder: RunFolder
     cleanup: contextlib.ExitStack
 
+    @property
+    def timed(self) -> bool:
+        """Whether the role may go by the clock. An inline run must be repeatable."""
+        return self.membership.transport.run_servers is None
+
     def listen(self) -> Server:
         """Opens the role's server, whose address the next heartbeat announces."""
         member = self.membership

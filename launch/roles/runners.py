@@ -6,9 +6,11 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from ...core import seeds
-from ...protocol.clients import ReplayWriter, WeightsReader
+from ...core.spares import dismiss_spares
+from ...protocol.clients import ReplayWriter
 from ...protocol.membership import Membership
 from ...protocol.messages import Role
+from ...protocol.weights import WeightsReader
 from ..gpus import gpu_place
 from ..plan import Plan
 from .learner_runner import LearnerRunner
@@ -53,6 +55,23 @@ class ReplayRunner(RoleRunner):
         return self._server
 
 
+class RelayRunner(RoleRunner):
+    """Builds a relay. The first gets its weights from the learner, and the others from it."""
+
+    def __init__(self, context: RoleContext) -> None:
+        super().__init__(context)
+        self._server = context.listen()
+        self._peers = {WEIGHTS}
+
+    def _build(self) -> RoleLoop:
+        from ...actors.relay import Relay
+
+        member = self.membership
+        source = member.locate(WEIGHTS, rather="relay-0" if self._index else None)
+        reader = WeightsReader(member.transport, source)
+        return Relay(reader, self._server, lambda: member.orders.env_steps)
+
+
 class InferenceRunner(RoleRunner):
     """Builds an inference server."""
 
@@ -63,10 +82,10 @@ class InferenceRunner(RoleRunner):
 
         super().__init__(context)
         options = self._config.inference
-        if self.membership.transport.run_servers is None:  # inline, the threads are the learner's
+        if context.timed:  # inline, the threads are the learner's
             torch.set_num_threads(options.threads)
         place = gpu_place(self._config, "inference", self._index)
-        self._policy = acting_policy(context.plan, options.device, place)
+        self._policy = acting_policy(context.plan, options.device, place, context.timed)
         self._announce_device("serving", describe_device(self._policy.device))
         self._server = context.listen()
         self._peers = {WEIGHTS}
@@ -74,8 +93,8 @@ class InferenceRunner(RoleRunner):
     def _build(self) -> RoleLoop:
         from ...actors.inference.batcher import Batcher
 
-        learner = WeightsReader(self.membership.transport, self.membership.locate(WEIGHTS))
-        return Batcher(self._policy, self._server, self._config.inference, learner)
+        weights = _weights_reader(self._context)
+        return Batcher(self._policy, self._server, self._config.inference, weights)
 
 
 class ActorRunner(RoleRunner):
@@ -88,13 +107,14 @@ class ActorRunner(RoleRunner):
         super().__init__(context)
         config, actors = self._config, self._config.actors
         remote = actors.inference == "remote"
-        self._policy = None if remote else acting_policy(context.plan, "cpu")
+        self._policy = None if remote else acting_policy(context.plan, "cpu", timed=context.timed)
         if self._policy:
             self._announce_device("acting")
         seed = seeds.training_seed(config.seed, context.welcome.lease, actors.envs)
         self._envs = _open_own_envs(
             context, actors.envs, workers=actors.workers, seed=seed, timeout=config.cluster.timeout
         )
+        dismiss_spares()  # Atari's workers are threads
         self.membership.scores = config.scoring_role == "actor"
         self._source = f"inference-{self._index % config.inference.count}" if remote else WEIGHTS
         self._shard = f"replay-{self._index % config.replay.shards}"
@@ -110,14 +130,13 @@ class ActorRunner(RoleRunner):
         from ...actors.inference.sources import LocalInference, RemoteInference
         from ...actors.rollout import Rollout
 
-        member, source = self.membership, self.membership.locate(self._source)
+        member = self.membership
         if self._policy:
-            inference = LocalInference(self._policy, WeightsReader(member.transport, source))
+            inference = LocalInference(self._policy, _weights_reader(self._context))
         else:
-            inference = RemoteInference(member.transport, source)
+            inference = RemoteInference(member.transport, member.locate(self._source))
         plan, lease = self._context.plan, self._context.welcome.lease
-        timed = member.transport.run_servers is None
-        curriculum = Curriculum(self._envs, lambda: member.orders.env_steps, timed)
+        curriculum = Curriculum(self._envs, lambda: member.orders.env_steps, self._context.timed)
         playing = plan.agent, plan.facts.algorithm, self._envs, self._index, lease
         shard, claim = (
             member.locate(self._shard),
@@ -149,20 +168,29 @@ class EvaluatorRunner(RoleRunner):
 RUNNERS: dict[Role, type[RoleRunner]] = {
     "replay": ReplayRunner,
     "learner": LearnerRunner,
+    "relay": RelayRunner,
     "inference": InferenceRunner,
     "actor": ActorRunner,
     "evaluator": EvaluatorRunner,
 }
 
 
-def acting_policy(plan: Plan, device_name: str, place: int = 0) -> "PolicyRunner":
-    from ...agents.devices import choose_device, has_bfloat16, mixes_precision
+def acting_policy(
+    plan: Plan, device_name: str, place: int = 0, timed: bool = False
+) -> "PolicyRunner":
+    """With `timed`, it tries the other ways to compute on large images."""
+    from ...agents.devices import choose_device, untimed_precision
     from ...agents.runner import PolicyRunner
+    from ...agents.tuning import Tuning, tune_acting
 
     device = choose_device("inference.device", device_name, place)
-    pays = plan.agent.network.has_large_images and has_bfloat16(device)
-    mixed = pays and mixes_precision(plan.config, plan.agent.network, device)
-    return PolicyRunner(plan.agent, mixed, device)
+    runner = PolicyRunner(plan.agent, device, taped=True)
+    if plan.agent.network.has_large_images:
+        tuning = Tuning(untimed_precision(plan.config, plan.agent.network, device))
+        if timed and device.type == "cpu":
+            tuning = tune_acting(runner.network, plan.config, tuning)
+        tuning.apply(runner.algorithm)
+    return runner
 
 
 def open_scorer(plan: Plan, lease: int, cleanup: contextlib.ExitStack) -> "Scorer":
@@ -174,6 +202,13 @@ def open_scorer(plan: Plan, lease: int, cleanup: contextlib.ExitStack) -> "Score
     return _scorer(plan, envs, lease)
 
 
+def _weights_reader(context: RoleContext) -> WeightsReader:
+    """Reads from this role's relay, or from the learner while that is missing."""
+    member, relays = context.membership, context.plan.config.processes["relay"]
+    relay = f"relay-{context.welcome.index % relays}" if relays else None
+    return WeightsReader(member.transport, member.locate(WEIGHTS, rather=relay))
+
+
 def _scored_at_once(plan: Plan) -> int:
     return min(plan.config.evaluation.envs, plan.config.evaluation.episodes)
 
@@ -182,7 +217,7 @@ def _scorer(plan: Plan, envs: "BatchedEnvs", lease: int) -> "Scorer":
     from ...actors.evaluation.evaluator import Scorer
     from ...agents.runner import PolicyRunner
 
-    return Scorer(plan.config, envs, PolicyRunner(plan.agent), lease)
+    return Scorer(plan.config, envs, PolicyRunner(plan.agent, taped=True), lease)
 
 
 def _evaluator(plan: Plan, scorer: "Scorer", member: Membership) -> "Evaluator":

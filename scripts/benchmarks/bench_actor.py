@@ -27,9 +27,10 @@ from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.plan import Plan
 from qtroupe.launch.roles.runners import acting_policy
-from qtroupe.protocol.clients import ReplayWriter, WeightsReader
+from qtroupe.protocol.clients import ReplayWriter
 from qtroupe.protocol.messages import Done, GetWeights, NewWeights
 from qtroupe.protocol.sockets import Server, Transport
+from qtroupe.protocol.weights import WeightsReader
 from qtroupe.tools.status import fetch_status
 
 ROUND_SECONDS = 1.5

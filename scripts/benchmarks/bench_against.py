@@ -1,7 +1,7 @@
 """This checkout against another git revision: the weights that seeded runs end with, and speed.
 
 Both sides run through the command line alone, with this interpreter, so any release will do.
-Live runs go at once and share one CPU, since virtual CPUs differ and drift by more than the sides.
+Most live runs go at once and share one CPU, since virtual CPUs drift by more than the sides.
 """
 
 import argparse
@@ -11,13 +11,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from processes import command, end, machine, processor
+import psutil
+from processes import command, end, machine, proportional_mib
 from rounds import show, spread
 from safetensors.numpy import load_file
 
@@ -42,7 +43,17 @@ LIVE = {
     "minatar-free": ["minatar", FREE],
     "cartpole-remote": ["cartpole", "actors.inference=remote", "actors.count=2", FREE],
 }
-START_UP = "start-up"
+# With evaluation, and each side alone on the whole machine.
+DEFAULTS = {
+    "acrobot-apex": {"env": {"id": "Acrobot-v1"}},
+    "repeat-previous-r2d2": {"algorithm": "r2d2", "env": {"id": "popgym-RepeatPreviousEasy-v0"}},
+    "position-only-r2d2": {
+        "algorithm": "r2d2",
+        "env": {"id": "popgym-PositionOnlyCartPoleEasy-v0"},
+    },
+}
+START_UP, MEMORY, PONG = "start-up", "sixteen-actors", "pong-to-18"
+WORKLOADS = [*LIVE, *DEFAULTS, START_UP, MEMORY]
 
 _OVERLAP_SECONDS = 6  # that a run goes on unmeasured, for a neighbour that started later
 _NO_STOP_RULES = ["stop.env_steps=null", "stop.eval_return=null"]
@@ -66,7 +77,12 @@ class Side:
         self._environment.pop("PYTHONDONTWRITEBYTECODE", None)
         self._check_imports()
 
-    def train(self, *arguments: str, cpus: list[int] | None = None) -> Path:
+    def train(
+        self,
+        *arguments: str,
+        cpus: list[int] | None = None,
+        watch: Callable[[subprocess.Popen, Path], None] = lambda *_: None,
+    ) -> Path:
         """Returns the run's folder."""
         pinned = ["taskset", "-c", ",".join(map(str, cpus))] if cpus else []
         folder = Path(tempfile.mkdtemp(dir=self._folder))
@@ -77,6 +93,7 @@ class Side:
                 train, stdout=output, stderr=output, cwd=folder, env=self._environment
             )
             try:
+                watch(run, folder / "run")
                 run.wait()
             finally:
                 end(run, 15)
@@ -136,6 +153,18 @@ def live_rates(side: Side, workload: str, seconds: float, cpus: list[int]) -> Fi
         f"stop.seconds={stop + _OVERLAP_SECONDS}",
     ]
     run = side.train(*LIVE[workload], *settings, cpus=cpus)
+    return rates_in(run, workload, stop)
+
+
+def default_rates(side: Side, workload: str, seconds: float) -> Figures:
+    stop = SETTLING_SECONDS + seconds
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        json.dump(DEFAULTS[workload], file)
+        file.flush()
+        return rates_in(side.train(file.name, f"stop.seconds={stop + 1}"), workload, stop)
+
+
+def rates_in(run: Path, workload: str, stop: float) -> Figures:
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
     progress = [row for row in lines if row["kind"] == "progress"][:-1]  # the last spans the exit
     rows = [row for row in progress if SETTLING_SECONDS <= row["seconds"] <= stop]
@@ -152,8 +181,41 @@ def live_rates(side: Side, workload: str, seconds: float, cpus: list[int]) -> Fi
 
 def start_up_time(side: Side) -> Figures:
     started = time.monotonic()
-    side.train("cartpole", "stop.env_steps=1")
-    return {"seconds": time.monotonic() - started}
+    subprocess.run([sys.executable, "-c", "import torch"], check=True)
+    importing, started = time.monotonic() - started, time.monotonic()
+    side.train("cartpole", "stop.env_steps=1", "actors.count=4")
+    seconds = time.monotonic() - started
+    return {"seconds": seconds, "imports_of_torch": seconds / importing}
+
+
+def memory_of_sixteen(side: Side) -> Figures:
+    """Proportional sizes, after 1,000 updates. The whole run's has every process that it starts."""
+    found = {}
+
+    def watch(run: subprocess.Popen, folder: Path) -> None:
+        metrics = folder / "metrics.jsonl"
+        while run.poll() is None and not found:
+            time.sleep(0.5)
+            lines = metrics.read_text().split("\n")[:-1] if metrics.exists() else []
+            if any(json.loads(line).get("updates", 0) >= 1000 for line in lines):
+                roles = json.loads((folder / "processes.json").read_text())
+                actors = [one["pid"] for one in roles if one["role"] == "actor"]
+                every = [run.pid, *(one.pid for one in psutil.Process(run.pid).children(True))]
+                found["actors_mib"] = sum(map(proportional_mib, actors))
+                found["run_mib"] = sum(map(proportional_mib, every))
+        end(run, 30)
+        run.returncode = 0 if found else run.returncode  # of the interrupt
+
+    side.train("cartpole", "actors.count=16", "stop.eval_return=null", watch=watch)
+    return found
+
+
+def pong_time(side: Side, seed: int) -> Figures:
+    """Each side's own preset, which ends when fresh games confirm its goal."""
+    started = time.monotonic()
+    run = side.train("pong", f"seed={seed}", "stop.seconds=1500")
+    seconds, summary = time.monotonic() - started, json.loads((run / "summary.json").read_text())
+    return {"seconds": seconds, "env_steps": summary["env_steps"], "score": summary["eval_return"]}
 
 
 def compare_speed(
@@ -161,9 +223,14 @@ def compare_speed(
 ) -> dict[str, Any]:
     """For each figure, the spread of each side and that of new ÷ old within a round."""
 
-    def one_round(names: list[str]) -> dict[str, Figures]:
-        if workload == START_UP:
-            return {name: start_up_time(sides[name]) for name in names}
+    def one_round(names: list[str], turn: int) -> dict[str, Figures]:
+        alone = {
+            START_UP: start_up_time,
+            MEMORY: memory_of_sixteen,
+            PONG: lambda side: pong_time(side, turn),
+        } | dict.fromkeys(DEFAULTS, lambda side: default_rates(side, workload, seconds))
+        if workload in alone:
+            return {name: alone[workload](sides[name]) for name in names}
         cpus = [min(os.sched_getaffinity(0))]
         with ThreadPoolExecutor(2) as pool:
             runs = {
@@ -173,7 +240,7 @@ def compare_speed(
         return {name: run.result() for name, run in runs.items()}
 
     orders = [["old", "new"], ["new", "old"]]
-    pairs = [one_round(orders[turn % 2]) for turn in range(rounds)]
+    pairs = [one_round(orders[turn % 2], turn) for turn in range(rounds)]
     return {
         figure: {name: spread([pair[name][figure] for pair in pairs]) for name in sides}
         | {"new_vs_old": spread([pair["new"][figure] / pair["old"][figure] for pair in pairs])}
@@ -205,7 +272,7 @@ def parse_options() -> argparse.Namespace:
     add("--revision", default=RELEASE, help=f"the old side (default: {RELEASE})")
     add("--part", choices=("weights", "speed"), help="default: both")
     add("--preset", action="append", choices=SEEDED, help="for weights (default: all)")
-    add("--workload", action="append", choices=[*LIVE, START_UP], help="for speed (default: all)")
+    add("--workload", action="append", choices=[*WORKLOADS, PONG], help=f"default: all but {PONG}")
     add("--rounds", type=int, default=6, help="each is one run of each side (default: 6)")
     add("--seconds", type=float, default=12, help=f"after a run's first {SETTLING_SECONDS} (12)")
     options = parser.parse_args()
@@ -222,7 +289,7 @@ def main() -> None:
         "old": commit.decode().strip(),
         "new": git("describe", "--always", "--dirty").decode().strip(),
     }
-    facts = machine() | {"processor": processor()}
+    facts = machine()
     heading = "old {old}, new {new}, on {cpus} CPUs of {processor}".format(**revisions, **facts)
     print(heading, file=output, flush=True)
 
@@ -236,7 +303,7 @@ def main() -> None:
         if options.part != "weights":
             for side in sides.values():  # untimed, since a first run compiles the modules
                 start_up_time(side)
-            for name in options.workload or [*LIVE, START_UP]:
+            for name in options.workload or WORKLOADS:
                 speed[name] = compare_speed(sides, name, options.rounds, options.seconds)
                 print(*describe_speed(name, speed[name]), sep="\n", file=output, flush=True)
     if options.json:

@@ -12,7 +12,7 @@ from typing import Any
 
 from beside_sb3 import logged
 from peers import python_with
-from processes import machine, processor
+from processes import machine
 from timed_training import Task, describe, measure, measure_seeds, use_examples
 
 from qtroupe.configs.loading import load_config
@@ -141,7 +141,7 @@ def main() -> None:
         if options.part != "scores" and name in RACES:
             races[name] = race(TASKS[name], options.peer or PEERS, seeds, options.peer_threads)
             lines.append(describe_race(name, races[name]))
-    report = {"machine": machine() | {"processor": processor()}, "scores": scores, "races": races}
+    report = {"machine": machine(), "scores": scores, "races": races}
     print(json.dumps(report, indent=2) if options.json else "\n".join(lines))
 
 

@@ -30,7 +30,12 @@ TASKS = SPARSE | {
         "hard_exploration:NoisyMaze", 0.99, 0.99, 120, 1, "env.kwargs.always=true"
     ),
 }
-TASKS |= {f"{name}-off": without_bonus(task) for name, task in SPARSE.items()}
+HELD_OUT = {  # no setting was tried on these, and their marks only say when to stop
+    "unlock-pickup": explore("MiniGrid-UnlockPickup-v0", 0.8, 0.88, 120),
+    "obstructed-maze-1dlh": explore("MiniGrid-ObstructedMaze-1Dlh-v0", 0.8, 0.88, 120),
+    "mountain-car": explore("MountainCar-v0", -140, -125, 90),
+}
+TASKS |= HELD_OUT | {f"{name}-off": without_bonus(task) for name, task in SPARSE.items()}
 
 if __name__ == "__main__":
     run_table("exploration", __doc__ or "", TASKS)

@@ -17,7 +17,6 @@ from bare_learner import Update, eager_nature, ours, plan_of
 from processes import command, end, machine, wait_for_seconds, workload
 from rounds import interleave, rate_of, show, show_ratios
 
-from qtroupe.agents.devices import has_bfloat16
 from qtroupe.core.machine import usable_cpus
 from qtroupe.tools.status import fetch_status
 
@@ -111,7 +110,7 @@ def main() -> None:
         for name, rates in results[part].items():
             print(f"{part}, {name}: {show(rates)}", file=sys.stderr if options.json else None)
     if options.json:
-        facts = machine() | {"bfloat16": has_bfloat16(torch.device("cpu"))}
+        facts = machine()
         print(
             json.dumps(
                 {"machine": facts, "updates_per_second": results, "ratios": ratios}, indent=2

@@ -1,4 +1,4 @@
-"""Time to a score, alone and beside Stable-Baselines3. Scores are from unseen episodes."""
+"""Time to a score, alone and beside the peers. Scores are from unseen episodes."""
 
 import argparse
 import json
@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument("--task", action="append", choices=NAMES, help="default: all, in 2 hours")
     parser.add_argument("--seeds", type=int, help="default: each task's own number")
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--peer-seconds", type=float, default=300, help="its limit in a race")
     options = parser.parse_args()
 
     def seeds(usual: int) -> range:
@@ -46,7 +47,7 @@ def main() -> None:
     results, ratios, lines = {}, {}, []
     for name in options.task or NAMES:
         if race := beside_sb3.RACES.get(name):
-            results[name] = beside_sb3.race(race, seeds(race.seeds))
+            results[name] = beside_sb3.race(race, seeds(race.seeds), options.peer_seconds)
             ratios[name] = results[name]["ratio"]
             lines.append(beside_sb3.describe_race(name, results[name]))
         elif name == "defaults":

@@ -40,7 +40,7 @@ def measure(preset: str) -> dict[str, Any]:
         predicted = process_bytes(
             fresh.submit(preflight, load_config(workload(preset), overrides)).result()
         )
-    del predicted["inference"]
+    del predicted["inference"], predicted["relay"]
     peaks = dict.fromkeys(predicted, 0.0)
     with tempfile.TemporaryDirectory() as folder:
         listing = Path(folder, "processes.json")

@@ -13,7 +13,7 @@ from unittest import mock
 
 from bare_learner import plan_of
 from bench_actor import whole_actor
-from processes import machine, processor
+from processes import machine
 from rounds import interleave, rate_of
 from timed_training import EXAMPLES, Task, describe, measure_seeds, qtroupe, use_examples
 
@@ -86,7 +86,7 @@ def main() -> None:
     options = parser.parse_args()
     use_examples()
 
-    report: dict[str, Any] = {"machine": machine() | {"processor": processor()}}
+    report: dict[str, Any] = {"machine": machine()}
     chosen, lines = options.part or parts, []
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     if "figures" in chosen:

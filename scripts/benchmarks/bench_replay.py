@@ -56,8 +56,9 @@ def recording(kind: str) -> Path:
     return path
 
 
-def block_length_of(preset: str) -> dict[str, int]:
-    return {"replay.block_length": load_config(preset).replay.block_length}
+def blocks_of(preset: str) -> dict[str, Any]:
+    replay = load_config(preset).replay
+    return {"replay.block_length": replay.block_length, "replay.compression": replay.compression}
 
 
 def contenders(part: str, cleanup: contextlib.ExitStack) -> dict[str, Any]:
@@ -82,14 +83,14 @@ def contenders(part: str, cleanup: contextlib.ExitStack) -> dict[str, Any]:
         }
     if part == "frames":
         return {
-            "ours": ours(TRANSITIONS | block_length_of("atari-apex")),
-            "ours, one thread": ours(TRANSITIONS | block_length_of("atari-apex"), gpu=False),
+            "ours": ours(TRANSITIONS | blocks_of("atari-apex")),
+            "ours, one thread": ours(TRANSITIONS | blocks_of("atari-apex"), gpu=False),
             "reverb": peer("reverb", path, 7, 1, 7, BATCH),
         }
     if part == "sequences":
         return {
-            "ours": ours(SEQUENCES | block_length_of("atari-r2d2")),
-            "ours, one thread": ours(SEQUENCES | block_length_of("atari-r2d2"), gpu=False),
+            "ours": ours(SEQUENCES | blocks_of("atari-r2d2")),
+            "ours, one thread": ours(SEQUENCES | blocks_of("atari-r2d2"), gpu=False),
             "reverb": peer("reverb", path, 120, 40, 40, SEQUENCE_BATCH),
         }
     kinds = {
@@ -97,8 +98,11 @@ def contenders(part: str, cleanup: contextlib.ExitStack) -> dict[str, Any]:
         "sequences": (SEQUENCES, (8, 20, 40, 80)),
     }
     return {
-        f"{kind}, blocks of {length}": ours(settings | {"replay.block_length": length})
+        f"{kind}, {codec}, blocks of {length}": ours(
+            settings | {"replay.block_length": length, "replay.compression": codec}
+        )
         for kind, (settings, lengths) in kinds.items()
+        for codec in ("zstd", "lz4")
         for length in lengths
     }
 

@@ -1,4 +1,4 @@
-"""One shard under 256 actor connections, the costs that size a cluster, and memory over a long run.
+"""What many actors cost replay, the coordinator and the learner, and memory over a long run.
 
 Needs Linux. Exits with status 1 if a check fails.
 """
@@ -17,18 +17,16 @@ from processes import machine
 from qtroupe.launch.threads import start_with_one_thread
 
 LEAST_RATIO = 0.7
+PARTS = "connections", "heartbeats", "weights", "memory"
 
 
 def measure_connections() -> dict[str, Any]:
     # Late, so that NumPy loads after the thread count is set.
     from scale_chunks import SIZES
     from scale_connections import LIMITED_RATIO, compare_connections, measure_costs, measure_shares
-    from scale_heartbeats import measure_heartbeats
 
     from qtroupe.protocol.keys import read_keys, write_keys
 
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each connection takes two files
     with tempfile.TemporaryDirectory() as folder:
         write_keys(key_file := Path(folder, "run.key"))
         keys = read_keys(key_file)
@@ -42,7 +40,6 @@ def measure_connections() -> dict[str, Any]:
                 size: {"curve": measure_costs(size, keys), "plain": measure_costs(size, None)}
                 for size in SIZES
             },
-            "heartbeats": measure_heartbeats(Path(folder), key_file),
         }
 
 
@@ -63,10 +60,13 @@ def show_connections(result: dict[str, Any]) -> None:
                 "step, {sample_cpu_us_per_item} µs and {sample_bytes_per_item:,} bytes per "
                 "sampled item".format(**cost),
             )
+
+
+def show_heartbeats(result: dict[str, Any]) -> None:
     print(
         "coordinator of {actors:,} actors: {beats_per_second} heartbeats/s at {cpu_us_per_beat} µs "
         "each ({cpu_share:.0%} of a CPU), {heartbeat_bytes} bytes in and {reply_bytes} out; all "
-        "joined in {join_seconds} s".format(**result["heartbeats"])
+        "joined in {join_seconds} s".format(**result)
     )
 
 
@@ -86,7 +86,7 @@ def show_memory(result: dict[str, Any]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("scripts/bench scale", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print only JSON")
-    parser.add_argument("--part", choices=("connections", "memory"), help="default: both")
+    parser.add_argument("--part", action="append", choices=PARTS, help="default: all")
     parser.add_argument("--minutes", type=float, default=30, help="of the memory run (default: 30)")
     options = parser.parse_args()
     if not options.minutes > 0:
@@ -95,7 +95,22 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
 
     results, checks, ratios = {"machine": machine()}, {}, {}
-    if options.part != "memory":
+    parts, most = options.part or PARTS, resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # each connection takes two files
+    if "heartbeats" in parts:
+        from scale_heartbeats import measure_heartbeats
+
+        results["heartbeats"] = measure_heartbeats()
+        if not options.json:
+            show_heartbeats(results["heartbeats"])
+    if "weights" in parts:
+        from scale_weights import compare_subscribers
+
+        results["weights"], found = compare_subscribers()
+        ratios |= found
+        if not options.json:
+            print(json.dumps(results["weights"] | found, indent=2))
+    if "connections" in parts:
         results["connections"] = result = measure_connections()
         one, many = result["inserts"]["1"], result["inserts"]["256"]
         ratios["256_vs_1"] = round(many["steps_per_second"] / one["steps_per_second"], 3)
@@ -104,7 +119,7 @@ def main() -> None:
         if not options.json:
             show_connections(result)
             print(f"256 against 1: {ratios['256_vs_1']} of the insert rate", flush=True)
-    if options.part != "connections":
+    if "memory" in parts:
         from scale_memory import measure_memory
 
         results["memory"] = result = measure_memory(60 * options.minutes)

@@ -1,4 +1,4 @@
-"""Updates per second of the learner alone, with each of its choices turned the other way."""
+"""Updates per second of the learner alone, with its own choices and with fixed ones."""
 
 import argparse
 import functools
@@ -9,30 +9,21 @@ import time
 import torch
 from bare_learner import Update, ours, plan_of
 from processes import machine
-from rounds import interleave, rate_of, show
+from rounds import interleave, rate_of, show, show_ratios
 
-from qtroupe.agents.networks import encoders
-from qtroupe.learner.batches import Transitions
+from qtroupe.agents.devices import may_mix
+from qtroupe.agents.networks.encoders import LAYOUTS
+from qtroupe.agents.tuning import Tuning
+from qtroupe.launch.plan import Plan
 from qtroupe.learner.trainer import Trainer
 
 ROUND_SECONDS = 0.6
+AUTO = "auto"
 PRESETS = ["cartpole", "r2d2", "minatar", "pong", "atari-apex"]
 
 
-def unsliced(update: Update) -> Update:
-    def whole() -> int:
-        usual, encoders.SLICE_VALUES = encoders.SLICE_VALUES, 2**62
-        try:
-            return update()
-        finally:
-            encoders.SLICE_VALUES = usual
-
-    return whole
-
-
-def choose_passes(trainer: Trainer, one_pass: bool) -> None:
-    assert isinstance(trainer._items, Transitions)  # or a renamed attribute would go unnoticed
-    trainer._items = Transitions(one_pass)
+def fixed(plan: Plan, **choices: object) -> Update:
+    return ours(plan, lambda trainer: trainer.use(Tuning(**choices)), timed=False)
 
 
 def compile_network(trainer: Trainer) -> None:
@@ -40,26 +31,22 @@ def compile_network(trainer: Trainer) -> None:
         network.compile(dynamic=False)
 
 
-def variants(preset: str, compiled: bool) -> dict[str, Update]:
+def variants(preset: str, compiled: bool, bfloat16: bool) -> dict[str, Update]:
     plan = plan_of(preset, "learner.device=cpu")
     sequences = plan.facts.algorithm.defaults.sequences
-    found = {"as shipped": ours(plan)}
-    for precision in ("float32", "bfloat16"):
-        found[precision] = ours(
-            plan_of(preset, "learner.device=cpu", f"learner.precision={precision}")
-        )
+    found = {AUTO: ours(plan), "float32": fixed(plan)}
+    if may_mix(plan.config, plan.agent.network) and bfloat16:
+        found["bfloat16"] = fixed(plan, precision="bfloat16")
     if not sequences:
-        for name, one_pass in (("one pass", True), ("two passes", False)):
-            found[name] = ours(plan, functools.partial(choose_passes, one_pass=one_pass))
-    if plan.layout.packed:
-        found["whole batch at once"] = unsliced(ours(plan))
+        found["one pass"] = fixed(plan, one_pass=True)
+    if plan.agent.network.convolves:
+        found |= {layout: fixed(plan, layout=layout) for layout in LAYOUTS[1:]}
+    eager = plan_of(preset, "learner.device=cpu", "learner.cuda_graphs=false")
+    found["no graph"] = ours(eager)
     if compiled and not sequences:
-        found["compiled"], started = ours(plan, compile_network), time.monotonic()
-        found["compiled"]()
+        started = time.monotonic()
+        found["compiled"] = ours(eager, compile_network, timed=False)
         print(f"{preset}: compiling took {time.monotonic() - started:.0f} s", file=sys.stderr)
-    if torch.cuda.is_available():
-        found["cuda"] = ours(plan_of(preset, "learner.device=cuda"))
-        found["cuda, no graph"] = ours(plan_of(preset, "learner.cuda_graphs=false"))
     return found
 
 
@@ -69,19 +56,26 @@ def main() -> None:
     parser.add_argument("--preset", action="append", help=f"default: {', '.join(PRESETS)}")
     parser.add_argument("--compile", action="store_true", help="try torch.compile, which needs g++")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--no-bfloat16", action="store_true", help="where emulating it takes minutes"
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
-    results = {}
+    results, ratios = {}, {}
     for preset in options.preset or PRESETS:
         sides = {
             name: functools.partial(rate_of, update, ROUND_SECONDS)
-            for name, update in variants(preset, options.compile).items()
+            for name, update in variants(preset, options.compile, not options.no_bfloat16).items()
         }
         results[preset] = interleave(sides, options.rounds)
         for name, rates in results[preset].items():
             print(f"{preset}, {name}: {show(rates)}", file=sys.stderr if options.json else None)
-    if options.json:
-        report = {"machine": machine(), "updates_per_second": results, "ratios": {}}
+        medians = {name: rates["median"] for name, rates in results[preset].items()}
+        ratios[f"{preset}_auto_vs_best_fixed"] = medians.pop(AUTO) / max(medians.values())
+    if not options.json:
+        show_ratios(ratios)
+    else:
+        report = {"machine": machine(), "updates_per_second": results, "ratios": ratios}
         print(json.dumps(report, indent=2))
 
 

@@ -1,6 +1,7 @@
-"""Times to a score, and a minute of defaults, beside Stable-Baselines3."""
+"""Times to a score, and a minute of defaults, beside Stable-Baselines3, SBX and Sample Factory."""
 
 import dataclasses
+import functools
 import json
 import math
 import statistics
@@ -30,6 +31,7 @@ class Race(NamedTuple):
     models: tuple[str, ...]
     mark: float
     seeds: int
+    epsilon: float = 0  # at which both sides are scored
 
 
 class Chore(NamedTuple):
@@ -41,8 +43,15 @@ class Chore(NamedTuple):
 
 _MEMORY = ("RecurrentPPO",)
 _DISCOUNTS = ("RecurrentPPO, γ 0.2", "RecurrentPPO, γ 0.5")
+_SBX = ("SBX DQN, ratio 4", "SBX DQN, ratio 1")
+_APPO = ("Sample Factory, serial", "Sample Factory, processes")
+_BREAKOUT = "minatar", "MinAtar/Breakout-v0"
 RACES = {
     "cartpole_vs_dqn": Race("cartpole", "CartPole-v1", ("DQN, RL Zoo",), 475, 5),
+    "cartpole_vs_sbx": Race("cartpole", "CartPole-v1", ("SBX DQN, RL Zoo", _SBX[0]), 475, 3),
+    "cartpole_vs_sample_factory": Race("cartpole", "CartPole-v1", _APPO, 475, 3),
+    "breakout_vs_sbx": Race(*_BREAKOUT, _SBX, 10, 3, 0.1),
+    "breakout_vs_sample_factory": Race(*_BREAKOUT, _APPO, 10, 3, 0.1),
     "repeat_previous_vs_recurrent_ppo": Race(
         "repeat-previous", "popgym-RepeatPreviousEasy-v0", _DISCOUNTS, 0.95, 3
     ),
@@ -69,9 +78,11 @@ def sb3(
     goal: float | None,
     threads: int = 1,
     scored: bool = True,
+    epsilon: float = 0,
 ) -> Run:
-    command = [python_with("sb3"), Path(__file__).with_name("peer_sb3.py")]
-    job = {"env": env, "model": model, "seed": seed, "threads": threads}
+    peer = "sample_factory" if model in _APPO else "sb3"
+    command = [python_with(peer), Path(__file__).with_name(f"peer_{peer}.py")]
+    job = {"env": env, "model": model, "seed": seed, "threads": threads, "epsilon": epsilon}
     clock = {"seconds": seconds, "goal": goal, "scored": scored, "started": time.monotonic()}
     output = subprocess.check_output([*command, json.dumps(job | clock)], text=True)
     return logged(job | json.loads(output.splitlines()[-1]))
@@ -95,22 +106,27 @@ def steps_in_a_trial(env: str, model: str, threads: int) -> int:
     return sb3(env, model, 0, _TRIAL_SECONDS, None, threads, scored=False)["env_steps"]
 
 
-def race(one: Race, seeds: Sequence[int]) -> dict[str, Any]:
+def race(one: Race, seeds: Sequence[int], peer_seconds: float) -> dict[str, Any]:
     """Both stop at the mark itself. Our time includes the exit, and the peer's does not.
 
-    Each of the peer's settings gets the first seed, and the fastest gets the others.
+    Each of the peer's settings gets the first seed, and the fastest gets the others. A run that
+    misses the mark counts with `peer_seconds`, so the ratio is then a lower bound.
     """
-    trials = {threads: steps_in_a_trial(one.env, one.models[0], threads) for threads in (1, 2)}
-    threads = max(trials, key=lambda count: trials[count])
-    task = Task(one.preset, one.mark, _RACE_SECONDS, 0, (f"stop.eval_return={one.mark}",))
+    counts = () if one.models[0].startswith(("SBX", "Sample Factory")) else (1, 2)  # of torch's
+    trials = {threads: steps_in_a_trial(one.env, one.models[0], threads) for threads in counts}
+    threads = max(trials, key=lambda count: trials[count], default=1)
+    goal = (f"stop.eval_return={one.mark}",)
+    task = Task(one.preset, one.mark, _RACE_SECONDS, 0, goal, epsilon=one.epsilon)
+    theirs = functools.partial(sb3, one.env, goal=one.mark, threads=threads, epsilon=one.epsilon)
     own, peer = [ours(one.preset, task, seeds[0])], []
     for model in one.models:
-        limit = peer[0]["seconds"] if peer else _RACE_SECONDS
-        run = sb3(one.env, model, seeds[0], limit, one.mark, threads)
-        peer = [run] if run["reached"] or not peer else peer
+        limit = peer[0]["seconds"] if peer else peer_seconds
+        run = theirs(model, seeds[0], limit)
+        closer = peer and not peer[0]["reached"] and run["score"] > peer[0]["score"]
+        peer = [run] if run["reached"] or closer or not peer else peer
     for seed in seeds[1:]:
         own.append(ours(one.preset, task, seed))
-        peer.append(sb3(one.env, peer[0]["model"], seed, _RACE_SECONDS, one.mark, threads))
+        peer.append(theirs(peer[0]["model"], seed, peer_seconds))
     training = statistics.median(run["seconds"] - run["evaluating_seconds"] for run in peer)
     return {
         "ratio": median(peer, "seconds") / median(own, "seconds"),

@@ -1,15 +1,18 @@
-"""Stable-Baselines3 under our evaluation rule. Takes a job as JSON, and prints the result as JSON.
+"""Stable-Baselines3 or SBX under our evaluation rule. Takes a job as JSON, and prints JSON.
 
 It is evaluated now and then on fixed seeds, and stops at its goal once fresh episodes confirm that.
 The best weights are then scored on unseen episodes, off the clock.
 """
 
 import copy
+import functools
+import importlib
 import json
 import math
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -44,6 +47,11 @@ class Masked(gym.Wrapper):
 
 
 def make_env() -> gym.Env:
+    if JOB["env"].startswith("MinAtar/"):
+        env = importlib.import_module("minatar.gym").BaseEnv(JOB["env"][8:-3].lower())
+        box = gym.spaces.Box(0, 1, (math.prod(env.observation_space.shape),), np.float32)
+        env = gym.wrappers.TimeLimit(env, MAX_STEPS)
+        return gym.wrappers.TransformObservation(env, lambda grid: grid.ravel().astype("f"), box)
     family = JOB["env"].partition("-")[0].lower()
     env = gym.make(f"{family}:{JOB['env']}" if family in ("popgym", "minigrid") else JOB["env"])
     if family == "minigrid":  # SB3 takes no text, and its CNN no 7×7 image
@@ -56,8 +64,26 @@ def make_env() -> gym.Env:
 
 def make_model() -> BaseAlgorithm:
     common = {"seed": JOB["seed"], "device": "cpu"}
-    if JOB["model"] == "DQN, RL Zoo":  # its CartPole settings, which explore for 8,000 steps
-        return DQN(
+    dqn = importlib.import_module("sbx").DQN if JOB["model"].startswith("SBX") else DQN
+    if "DQN, ratio" in JOB["model"]:  # like our presets: many environments, and n-step returns
+        return dqn(
+            "MlpPolicy",
+            make_vec_env(make_env, 16),
+            learning_rate=1e-3,
+            buffer_size=200_000,
+            learning_starts=2000,
+            batch_size=128,
+            n_steps=5,
+            target_update_interval=2000,
+            train_freq=8,
+            gradient_steps=int(JOB["model"].split()[-1]),
+            exploration_fraction=0.0002,
+            exploration_final_eps=0.1,
+            policy_kwargs={"net_arch": [128, 128]},
+            **common,
+        )
+    if JOB["model"].endswith("DQN, RL Zoo"):  # its CartPole settings, which explore for 8,000 steps
+        return dqn(
             "MlpPolicy",
             make_env(),
             learning_rate=2.3e-3,
@@ -67,7 +93,7 @@ def make_model() -> BaseAlgorithm:
             target_update_interval=10,
             train_freq=256,
             gradient_steps=128,
-            exploration_fraction=0.008,
+            exploration_fraction=0.00008,
             exploration_final_eps=0.04,
             policy_kwargs={"net_arch": [256, 256]},
             **common,
@@ -104,10 +130,13 @@ def play(model: BaseAlgorithm, episodes: int, seed: int, max_steps: int) -> np.n
     envs = [make_env() for _ in range(episodes)]
     seen = np.stack([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])
     returns, playing, state = np.zeros(episodes), list(range(episodes)), None
+    rng = np.random.default_rng(seed)
     for _ in range(max_steps):
         masked = isinstance(model, MaskablePPO)
         masks = {"action_masks": np.stack([env.action_masks() for env in envs])} if masked else {}
         actions, state = model.predict(seen, state, np.zeros(episodes), True, **masks)
+        explores = rng.random(episodes) < JOB.get("epsilon", 0)
+        actions = np.where(explores, rng.integers(envs[0].action_space.n, size=episodes), actions)
         for i in list(playing):
             seen[i], reward, terminated, truncated, _ = envs[i].step(int(actions[i]))
             returns[i] += reward
@@ -116,6 +145,13 @@ def play(model: BaseAlgorithm, episodes: int, seed: int, max_steps: int) -> np.n
         if not playing:
             break
     return returns
+
+
+def weights_of(model: Any) -> Callable[[], object]:
+    """A function that gives the model its present weights back."""
+    if state := getattr(model.policy, "qf_state", None):  # SBX's, which never changes
+        return lambda: setattr(model.policy, "qf_state", state)
+    return functools.partial(model.policy.load_state_dict, copy.deepcopy(model.policy.state_dict()))
 
 
 class Evaluations(BaseCallback):
@@ -142,7 +178,7 @@ class Evaluations(BaseCallback):
             score = play(self.model, CONFIRMATION_EPISODES, self._fresh_seed, MAX_STEPS).mean()
             self.reached = bool(score >= goal)
         if score >= self.best or self.reached:
-            self.best, self.weights = score, copy.deepcopy(self.model.policy.state_dict())
+            self.best, self.weights = score, weights_of(self.model)
         self.seconds += elapsed() - start
         self._due = elapsed() + rest
 
@@ -151,12 +187,12 @@ def run() -> dict[str, Any]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(JOB["threads"])
     model, evaluations = make_model(), Evaluations()
-    model.learn(10**6 if isinstance(model, DQN) else 10**9, evaluations)
+    model.learn(10**8, evaluations)
     result = {"seconds": round(elapsed(), 1), "evaluating_seconds": round(evaluations.seconds, 1)}
     if JOB["scored"]:
         if not evaluations.reached:
             evaluations.evaluate()
-        model.policy.load_state_dict(evaluations.weights)
+        evaluations.weights()
         returns = play(model, UNSEEN_EPISODES, 1000 * JOB["seed"], MAX_STEPS)
         result |= {
             "score": returns.mean(),

@@ -25,7 +25,10 @@ _REQUIREMENTS = {
         "gymnasium[box2d]==1.4.0",
         "minigrid==3.3.0",
         "popgym==1.0.7",
+        "MinAtar==1.0.15",
+        "sbx-rl==0.28.0",
     ],
+    "sample_factory": ["sample-factory==2.1.1", "torch==2.13.0", "MinAtar==1.0.15"],
 }
 
 

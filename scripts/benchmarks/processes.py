@@ -53,16 +53,15 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
 def machine() -> dict[str, Any]:
-    return {"cpus": os.cpu_count(), "platform": platform.platform(), "load": os.getloadavg()}
+    from qtroupe.core.machine import processor  # late, since peers import this module
+
+    return {
+        "cpus": os.cpu_count(),
+        "platform": platform.platform(),
+        "load": os.getloadavg(),
+        "processor": processor(),
+    }
 
 
 def wait_for_seconds(run: subprocess.Popen[Any], folder: str, seconds: float) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import subprocess
+import tempfile
 import time
 from collections import deque
 from pathlib import Path
@@ -13,13 +14,13 @@ from tcp_proxy import Proxy
 
 from qtroupe.configs.loading import dump_config, load_config
 from qtroupe.launch.addresses import reserve_port
-from qtroupe.protocol.keys import read_keys
+from qtroupe.protocol.keys import read_keys, write_keys
 from qtroupe.protocol.membership import new_incarnation
 from qtroupe.protocol.messages import Heartbeat, Orders, Register, Role, Welcome
 from qtroupe.protocol.sockets import Client, Transport
 
 ACTORS = 1000
-SECONDS = 6.0
+SECONDS = 12.0
 _HOST = "127.0.0.1"
 _PATIENCE_SECONDS = 60
 _COUNTERS = {  # an actor's, some hours into a run
@@ -50,7 +51,13 @@ def _answer(client: Client, message: Any, kind: Any) -> Any:
     return reply
 
 
-def measure_heartbeats(folder: Path, key_file: Path) -> dict[str, Any]:
+def measure_heartbeats() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_keys(key_file := Path(folder, "run.key"))
+        return _measure(Path(folder), key_file)
+
+
+def _measure(folder: Path, key_file: Path) -> dict[str, Any]:
     reservation = reserve_port()
     port = reservation.getsockname()[1]
     address = f"tcp://{_HOST}:{port}"

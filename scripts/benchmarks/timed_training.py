@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from processes import command, machine, processor
+from processes import command, machine
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -109,7 +109,7 @@ def run_table(name: str, description: str, tasks: dict[str, Task]) -> None:
     for one in options.task or tasks:
         seeds = range(first, first + (options.seeds or tasks[one].seeds))
         results[one] = measure_seeds(one, tasks[one], seeds)
-    report = {"machine": machine() | {"processor": processor()}, "tasks": results, "ratios": {}}
+    report = {"machine": machine(), "tasks": results, "ratios": {}}
     lines = [describe(*one) for one in results.items()]
     print(json.dumps(report, indent=2) if options.json else "\n".join(lines))
 

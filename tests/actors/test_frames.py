@@ -21,6 +21,7 @@ from qtroupe.launch import train
 from qtroupe.learner.shards import merge
 from qtroupe.protocol import packing
 from qtroupe.protocol.codec import ProtocolError
+from qtroupe.protocol.compression import CODECS
 from qtroupe.protocol.sockets import Transport
 from qtroupe.replay import snapshots
 from qtroupe.replay.checks import check_chunk
@@ -76,6 +77,7 @@ def films(dtype, shapes):
             "agent__n_step": st.integers(1, 7),
             "agent__burn_in": st.integers(0, 4),
             "replay__block_length": st.integers(1, 9),
+            "replay__compression": st.sampled_from(list(CODECS)),
             "replay__capacity": st.sampled_from([40, 1000]),
         }
     ),
@@ -156,8 +158,21 @@ def test_replay_refuses_damaged_blocks_without_decoding(transport, change, reaso
         check_chunk(damaged, rig.plan.layout, 2, "actor 0")
 
 
-def test_the_learner_names_a_block_that_does_not_decode(transport):
-    rig, _ = filled(transport, {}, 40, env__frame_stack=2)
+@pytest.mark.parametrize("size", [1, 2**16, 2**16 + 1, 2**22 + 5])
+@pytest.mark.parametrize("noisy", [False, True])
+@pytest.mark.parametrize("codec", CODECS)
+def test_blocks_of_any_size_come_back_and_pass_for_no_other_codec(codec, noisy, size):
+    blocks = np.random.default_rng(0).integers(1 + 255 * noisy, size=(3, size), dtype=np.uint8)
+    packed = packing.pack(blocks, codec)
+    packing.check_packed("x", packed, size, codec)
+    assert np.array_equal(CODECS[codec](size).decode(packed.data, np.empty_like(blocks)), blocks)
+    with pytest.raises(ValueError, match="a block of x is not"):
+        packing.check_packed("x", packed, size, "lz4" if codec == "zstd" else "zstd")
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_learner_names_a_block_that_does_not_decode(transport, codec):
+    rig, _ = filled(transport, {}, 40, env__frame_stack=2, replay__compression=codec)
     batch = rig.replay.table.sample(1, 2).at(0)
     packed = batch.packed[IMAGE]
     for data in (packed.data[:-9], np.zeros_like(packed.data)):

@@ -25,10 +25,10 @@ from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.seeds import dump_generator
 from qtroupe.launch import train
-from qtroupe.protocol.clients import WeightsReader
 from qtroupe.protocol.keys import write_keys
 from qtroupe.protocol.messages import Explore, FirstErrors, GetFirstErrors, Infer, Inferred
 from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
+from qtroupe.protocol.weights import WeightsReader
 from qtroupe.tools.status import fetch_status
 
 FILM = {"episodes": [(3, True), (23, False), (1, False)], "masked": True}

@@ -154,6 +154,24 @@ def test_the_focus_shows_a_window_around_the_marked_cell_and_then_the_grid(shape
     assert plan.facts.algorithm.acting_parameters == 43_780
 
 
+@pytest.mark.parametrize("channel", [0, 1, 2])
+def test_an_egocentric_network_finds_the_channel_with_one_cell_and_keeps_it(channel):
+    def network(**settings):
+        plan = plan_for("Film", {"shapes": [(7, 6, 3)]}, agent__network=settings)
+        return build_encoder(plan.spec.leaves[0], plan.agent.network.encoders[0], plan.spec)
+
+    finding, restored, told = (
+        *(network(egocentric=True) for _ in "ab"),
+        network(focus_channel=channel),
+    )
+    grids = np.random.default_rng(0).random((42, 42, 3)) < 0.03  # often one cell, too
+    grids[..., channel] = np.eye(42)
+    grids = torch.from_numpy(grids.reshape(42, 7, 6, 3).astype(np.uint8))
+    finding.find_channel(grids, lambda one: one[None])
+    restored.load_state_dict(finding.state_dict())
+    assert torch.equal(restored(grids), told(grids)) and not told.state_dict()
+
+
 @pytest.mark.parametrize(
     ("space", "settings", "cause"),
     [

@@ -20,11 +20,11 @@ from test_policy import save
 from torch import nn
 
 from qtroupe.agents import R2D2, Acted, Agent, ApeX, Loss, load_policy
+from qtroupe.agents.graphs import graph_obstacles
 from qtroupe.agents.runner import PolicyRunner
 from qtroupe.core.archive import ArchiveSeries
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.checkpoints import Checkpoints
-from qtroupe.learner.graphs import graph_obstacles
 from qtroupe.learner.trainer import Trainer
 
 
@@ -351,7 +351,7 @@ class CapturableLeaky(Leaky):
 def test_cuda_graphs_need_the_word_of_each_class_of_the_users(settings, allowed):
     plan = plan_for("Spell", **{"algorithm": "r2d2", "learner__device": "cpu"} | settings)
     trainer = Trainer(plan.agent)
-    assert (not graph_obstacles(trainer.algorithm, trainer.optimizers)) == allowed
+    assert (not graph_obstacles(trainer.algorithm)) == allowed
 
 
 @pytest.mark.parametrize(
@@ -366,10 +366,9 @@ def test_cuda_graphs_need_the_word_of_each_class_of_the_users(settings, allowed)
 def test_code_that_is_added_to_a_layer_of_torchs_needs_that_word_too(add_code):
     trainer = Trainer(plan_for("Spell", learner__device="cpu").agent)
     add_code(layer := trainer.algorithm.network.torso[0])
-    parts = trainer.algorithm, trainer.optimizers
-    assert graph_obstacles(*parts) == ["a hook or function added to Linear"]
+    assert graph_obstacles(trainer.algorithm) == ["a hook or function added to Linear"]
     layer.cuda_graphs = True
-    assert graph_obstacles(*parts) == []
+    assert graph_obstacles(trainer.algorithm) == []
 
 
 @optimizers

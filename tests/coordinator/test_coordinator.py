@@ -1,6 +1,6 @@
 """The coordinator's decisions, driven by messages alone."""
 
-import subprocess
+import os
 import threading
 import time
 
@@ -20,7 +20,9 @@ from qtroupe.coordinator.status import status_report
 from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.machine import cpu_quota
+from qtroupe.core.processes import Process
 from qtroupe.launch import restarts, supervisor
+from qtroupe.launch.forks import Forks
 from qtroupe.launch.threads import learner_threads
 from qtroupe.protocol.membership import Membership
 from qtroupe.protocol.messages import Orders, Register, Score
@@ -321,13 +323,14 @@ def test_a_role_is_told_once_that_the_run_has_ended_even_if_it_is_stuck(transpor
 )
 def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, transport, ready_seconds, fails):
     run = Run(tmp_path, transport)
-    watcher = supervisor.Supervisor(run.coordinator, run.folder, tmp_path)
+    watcher = supervisor.Supervisor(run.coordinator, run.folder, tmp_path, Forks())
     child = watcher._children[2]
     child.log.write_text("its last words")
     for _ in range(restarts.DEATH_LIMIT):
-        child.process = subprocess.Popen(["false"], process_group=0)
+        child.process = Process(os.posix_spawnp("false", ["false"], os.environ, setpgroup=0))
         child.process.wait()
         child.ready_at = time.monotonic() - ready_seconds
         watcher.step()
     watcher.close()
+    watcher._forks.close()
     assert ("its last words" in (run.coordinator.error or "")) == fails

@@ -54,7 +54,7 @@ def test_roles_that_are_stopped_while_they_start_die_with_the_supervisor(command
     supervisor = commands.start("train", "cartpole", "--run-dir", "run")
     until(lambda: (commands.run_dir / "processes.json").exists() and len(commands.pids()) == 5)
     kill_and_expect_no_survivor(
-        supervisor, [child.pid for child in psutil.Process(supervisor.pid).children()]
+        supervisor, [child.pid for child in psutil.Process(supervisor.pid).children(recursive=True)]
     )
 
 

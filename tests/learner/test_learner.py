@@ -20,9 +20,10 @@ from qtroupe.learner.calibration import calibration_is_due
 from qtroupe.learner.learner import Learner, Publisher
 from qtroupe.learner.prefetch import Prefetcher
 from qtroupe.learner.trainer import Trainer
-from qtroupe.protocol.clients import ReplaySampler, WeightsReader
+from qtroupe.protocol.clients import ReplaySampler
 from qtroupe.protocol.messages import Sample
 from qtroupe.protocol.sockets import Server
+from qtroupe.protocol.weights import WeightsReader
 
 EPISODES = {"episodes": [(3, True), (23, False), (1, False), (14, True)], "masked": True}
 SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}

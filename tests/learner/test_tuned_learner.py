@@ -13,10 +13,10 @@ from test_learner import Frozen, algorithms, reconfigured
 from qtroupe.agents import devices
 from qtroupe.agents.networks import encoders
 from qtroupe.agents.networks.network import build_encoder
-from qtroupe.agents.tensors import export_weights, to_tensors
+from qtroupe.agents.tensors import export_weights, moved, span, to_tensors
+from qtroupe.agents.tuning import Tuning
 from qtroupe.core.errors import RunError
-from qtroupe.learner.batches import Transitions
-from qtroupe.learner.devices import CpuBackend, Result, moved, span
+from qtroupe.learner.devices import CpuBackend, Result
 from qtroupe.learner.learner import Learner
 from qtroupe.learner.prefetch import Prefetcher
 from qtroupe.learner.threads import ThreadTuner
@@ -44,12 +44,14 @@ def flat(trainer):
 @pytest.mark.parametrize("stack", [1, 3])
 @pytest.mark.parametrize("shape", [(12, 9), (12, 9, 3), (2, 12, 9), (2, 12, 9, 3)])
 @pytest.mark.parametrize("background", [False, True])
-def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, background):
+@pytest.mark.parametrize("layout", encoders.LAYOUTS)
+def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, background, layout):
     monkeypatch.setattr(encoders, "SLICE_VALUES", 250 * stack)
     network = {"conv": [[5, 3, 2], [4, 2, 1]], "subtract_background": background}
     plan = plan_for("Film", {"shapes": [shape]}, env__frame_stack=stack, agent__network=network)
     leaf = plan.spec.leaves[0]
     encoder = build_encoder(leaf, plan.agent.network.encoders[0], plan.spec)
+    encoder.layout = layout
     frames = np.random.default_rng(0).integers(256, size=(7, *leaf.seen_shape), dtype=np.uint8)
     axis = frames.shape.index(12)
     images = np.moveaxis(frames, (axis, axis + 1), (-2, -1)).reshape(7, -1, 12, 9).astype("f")
@@ -111,26 +113,24 @@ def test_bfloat16_follows_float32_and_keeps_values_in_float32(transport, algorit
 
 
 @pytest.mark.parametrize(
-    ("space", "hardware", "mixed"),
-    [
-        ("pixels", True, True),
-        ("pixels", False, False),
-        ("vector", True, False),
-        ("tree", True, False),
-    ],
+    ("space", "allowed"), [("pixels", True), ("vector", False), ("tree", False)]
 )
-def test_bfloat16_is_chosen_only_where_it_is_exact_and_fast(monkeypatch, space, hardware, mixed):
-    monkeypatch.setattr(devices, "has_bfloat16", lambda _: hardware)
+@pytest.mark.parametrize("generation", [7, 8])
+def test_bfloat16_is_considered_only_where_it_is_exact(monkeypatch, space, allowed, generation):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     plan = plan_for("Noise", {"space": space})
-    assert devices.mixes_precision(plan.config, plan.agent.network, CPU) == mixed
+    parts = plan.config, plan.agent.network
+    assert devices.may_mix(*parts) == allowed
+    assert devices.untimed_precision(*parts, CPU) == "float32"
+    on_a_gpu = devices.untimed_precision(*parts, torch.device("cuda"))
+    assert (on_a_gpu == "bfloat16") == (allowed and generation == 8)
 
 
 def test_one_pass_equals_two(transport):
     frozen = Frozen(transport, learner__adam_eps=1e-2, learner__target_every=2)
     trainers = twin(frozen), twin(frozen)
     for trainer, one_pass in zip(trainers, (False, True), strict=True):
-        assert isinstance(trainer._items, Transitions)
-        trainer._items = Transitions(one_pass)
+        trainer.use(Tuning(one_pass=one_pass))
     for _ in range(3):
         two, one = (trainer.update(frozen.batch) for trainer in trainers)
         assert one == pytest.approx(two, abs=1e-4)

@@ -21,9 +21,9 @@ from qtroupe.learner.learner import Publisher
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol import codec
 from qtroupe.protocol import messages as wire
-from qtroupe.protocol.clients import WeightsReader
 from qtroupe.protocol.keys import Keys, read_keys, write_keys
 from qtroupe.protocol.sockets import Client, Server, Transport
+from qtroupe.protocol.weights import WeightsReader
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Whether an algorithm's update may be captured as a CUDA graph.
+"""Whether an algorithm's code may be captured as a CUDA graph, or as a tape on a CPU.
 
 A graph replays kernels and runs no Python. It would silently freeze a counter, a random number
 from NumPy or a branch. So all code that is neither ours nor a layer of torch's must opt in.
@@ -6,16 +6,14 @@ from NumPy or a branch. So all code that is neither ours nor a layer of torch's 
 
 from torch import nn
 
-from ..agents.algorithm import Algorithm
-from .optimization import Optimizers
+from .algorithm import Algorithm
 
 _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
-def graph_obstacles(algorithm: Algorithm, optimizers: Optimizers) -> list[str]:
+def graph_obstacles(algorithm: Algorithm) -> list[str]:
     """Names for the parts that rule a graph out."""
-    found = [] if optimizers.stay_on_device else ["the optimiser"]
-    found += ["agent.custom"] * bool(algorithm.config.agent.custom)
+    found = ["agent.custom"] * bool(algorithm.config.agent.custom)
     for module in algorithm.modules():
         name, own = type(module).__name__, vars(module)
         # Not inherited: a subclass may do what its parent does not.

@@ -1,0 +1,204 @@
+"""Spare processes: started first, as a fork or a new interpreter, and given their job afterwards.
+
+A job is a function with a command line, variables, a directory and open files, so that it finds
+what it would have found after `exec`. Nothing imports the parent's `__main__`.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import gc
+import importlib
+import io
+import json
+import os
+import pkgutil
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from .children import TAGS
+from .processes import Process
+
+# Apple's libraries do not work in a fork.
+CAN_FORK = sys.platform == "linux"
+ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+_LINK = 3  # a new interpreter's descriptor
+_ROOM = " " * 256  # in its command line and its tags, for those of its forks
+_MOST_FILES = 16
+_ready: list["Spare"] = []
+_has_job = False
+
+
+class Spare:
+    """A process that waits for its job on `link`, and ends if that closes first."""
+
+    def __init__(self, process: Process, link: socket.socket) -> None:
+        self.process, self.link = process, link
+
+    def run(
+        self,
+        function: str,
+        arguments: Sequence[str | int],
+        variables: Mapping[str, str] | None = None,
+        output: int | None = None,
+    ) -> Process:
+        """Has it call `module:function`, with `arguments` in `sys.argv`.
+
+        Each int among them is a file descriptor, for which it gets its own. `variables` are laid
+        over this process's, and `output` replaces its standard output and error.
+        """
+        job = {
+            "function": function,
+            "arguments": arguments,
+            "variables": _variables() | dict(variables or {}),
+            "directory": str(Path.cwd()),
+        }
+        files = [one for one in (*arguments, output) if isinstance(one, int)]
+        with self.link, contextlib.suppress(ConnectionError):  # its status tells that it died
+            socket.send_fds(self.link, [b" "], files)
+            self.link.sendall(json.dumps(job).encode() + b"\n")
+        return self.process
+
+
+def new_interpreter(own_group: bool) -> Spare:
+    """A spare that has nothing of this process: no module, and no lock of another thread."""
+    ours, theirs = socket.socketpair()
+    code = f"from {__name__} import main; main()"
+    variables = _variables()
+    with theirs:
+        pid = os.posix_spawn(
+            sys.executable,
+            [sys.executable, "-P", "-c", code, _ROOM],
+            variables | {TAGS: variables.get(TAGS, "") + _ROOM},
+            file_actions=[
+                (os.POSIX_SPAWN_DUP2, theirs.fileno(), _LINK),
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+            ],
+            **({"setpgroup": 0} if own_group else {}),  # pyright: ignore
+        )
+    return Spare(Process(pid), ours)
+
+
+def fork_spares(count: int) -> None:
+    """Forks spares for `take_spare`. Call it while this process has no thread and no user code."""
+    for _ in range(count * CAN_FORK):
+        ours, theirs = socket.socketpair()
+        if not (pid := os.fork()):
+            for link in (ours, *(spare.link for spare in _ready)):
+                link.close()
+            _ready.clear()
+            do_job(theirs)
+        theirs.close()
+        _ready.append(Spare(Process(pid), ours))
+
+
+def dismiss_spares() -> None:
+    """Ends those that nobody has taken."""
+    while _ready:
+        spare = _ready.pop()
+        spare.link.close()
+        spare.process.kill()
+        spare.process.wait()
+
+
+def take_spare() -> Spare:
+    """A child in this process's group: one that was forked ahead, or else a new interpreter."""
+    return _ready.pop() if _ready else new_interpreter(own_group=False)
+
+
+def has_job() -> bool:
+    """Whether this process was a spare."""
+    return _has_job
+
+
+def main() -> NoReturn:
+    os.closerange(_LINK + 1, os.sysconf("SC_OPEN_MAX"))
+    do_job(socket.socket(fileno=_LINK))
+
+
+def do_job(link: socket.socket) -> NoReturn:
+    """The whole life of a spare. It never returns into the code that it was forked from."""
+    status = 1
+    try:
+        if function := _receive(link):
+            pkgutil.resolve_name(function)()
+        status = 0
+    except SystemExit as end:
+        if not isinstance(status := end.code or 0, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except KeyboardInterrupt:
+        status = 130
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            _tidy_up()
+        finally:
+            os._exit(status if isinstance(status, int) else 1)
+
+
+def _variables() -> dict[str, str]:
+    """With these, a process finds the same modules, such as a script's own."""
+    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+    return os.environ | ONE_THREAD | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
+
+
+def _receive(link: socket.socket) -> str | None:
+    """Takes on a job's surroundings, and gives its function."""
+    global _has_job
+    with link, link.makefile("rb") as lines:
+        _, files, _, _ = socket.recv_fds(link, 1, _MOST_FILES)
+        if not (line := lines.readline()).endswith(b"\n"):
+            return None
+    job, _has_job = json.loads(line), True
+    for file in files:
+        os.set_inheritable(file, False)  # or a simulator's own process would hide this one's death
+    sys.argv = ["qtroupe"]
+    sys.argv += [one if isinstance(one, str) else str(files.pop(0)) for one in job["arguments"]]
+    for output in files:
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        os.close(output)
+    os.chdir(job["directory"])
+    os.environ.clear()
+    os.environ.update(job["variables"])
+    sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+    importlib.invalidate_caches()
+    if numpy := sys.modules.get("numpy.random"):  # `random` sees to that by itself
+        numpy.seed()
+    if CAN_FORK:
+        _show_as(sys.argv, os.environ.get(TAGS, ""))
+    return job["function"]
+
+
+def _show_as(command: list[str], tags: str) -> None:
+    """Rewrites what `ps` and `Tag` read of this process, which is still what `exec` left there."""
+    fields = Path("/proc/self/stat").read_text().rpartition(")")[2].split()
+    start, middle, _, end = map(int, fields[45:49])  # of the arguments, and of the variables
+    if not start:  # a sandbox keeps them to itself
+        return
+    _overwrite(start, middle - start - 1, "\0".join(command), b"\0")
+    before, name, rest = ctypes.string_at(middle, end - middle).partition(f"{TAGS}=".encode())
+    if name:
+        _overwrite(middle + len(before + name), rest.index(0), tags, b" ")
+
+
+def _overwrite(address: int, room: int, text: str, padding: bytes) -> None:
+    ctypes.memmove(address, os.fsencode(text).ljust(room, padding), room)
+
+
+def _tidy_up() -> None:
+    """Python's exit, but for taking the modules apart, which would copy every shared page."""
+    threading._shutdown()  # pyright: ignore
+    atexit._run_exitfuncs()
+    gc.collect()
+    files = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]
+    for file in (*files, sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):  # it may be closed
+            file.flush()

@@ -1,0 +1,104 @@
+"""Starts a run's fork servers, and asks them for processes.
+
+It imports no large library, so a command can start them before its own imports.
+"""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from ..core import children
+from ..core.lifeline import Lifeline
+from ..core.processes import ServedProcess
+from ..core.spares import CAN_FORK, Spare, new_interpreter
+from .fork_server import OWN_GROUP, READY, SAME_GROUP
+
+_SERVE = "qtroupe.launch.fork_server:main"
+_open: ContextVar["Forks | None"] = ContextVar("forks", default=None)
+
+
+class Forks:
+    """Two fork servers: a light one, and a fork of it that has gone on to import torch.
+
+    They die with this process. If one is killed, its forks live on, and new servers take over.
+    """
+
+    def __init__(self) -> None:
+        self._cleanup = contextlib.ExitStack()
+        self._requests: list[socket.socket] = []  # to the light one, and to the one with torch
+        self._group = 0
+
+    def is_ready(self) -> bool:
+        """Whether `spare` would not have to wait for imports. It starts the servers if need be."""
+        if not CAN_FORK:
+            return True
+        states = [_peek(one) for one in self._requests]
+        if not states or b"" in states:
+            self._start()
+            return False
+        os.killpg(self._group, signal.SIGCONT)  # in case that somebody has stopped them
+        return all(states)
+
+    def spare(self, torch: bool) -> Spare:
+        """A process that leads a group of its own, so that Ctrl-C does not reach it."""
+        if not CAN_FORK:
+            return new_interpreter(own_group=True)
+        self.is_ready()
+        return _fork(self._requests[torch], OWN_GROUP)
+
+    def close(self) -> None:
+        self._requests = []
+        self._cleanup.close()
+
+    def _start(self) -> None:
+        cleanup, lifeline = self._cleanup, Lifeline()
+        (light, light_end), (heavy, heavy_end) = socket.socketpair(), socket.socketpair()
+        self._requests = [cleanup.enter_context(light), cleanup.enter_context(heavy)]
+        with light_end, heavy_end:
+            first = new_interpreter(own_group=True)
+            self._group = first.process.pid
+            cleanup.enter_context(children.leaving_alone(self._group))
+            cleanup.callback(first.process.wait)
+            cleanup.callback(lifeline.cut)
+            cleanup.callback(_kill_group, self._group)
+            first.run(_SERVE, ["fork-server", "light", light_end.fileno(), lifeline.child_end])
+            lifeline.attach(self._group, whole_group=True)
+            _fork(light, SAME_GROUP).run(_SERVE, ["fork-server", "torch", heavy_end.fileno()])
+
+
+@contextlib.contextmanager
+def open_forks(start: bool = True) -> Iterator[Forks]:
+    """The fork servers of an enclosing block, or else new ones. With `start`, they import now."""
+    with contextlib.ExitStack() as cleanup:
+        if (forks := _open.get()) is None:
+            forks = cleanup.enter_context(contextlib.closing(Forks()))
+            cleanup.callback(_open.reset, _open.set(forks))
+        if start:
+            forks.is_ready()
+        yield forks
+
+
+def _fork(requests: socket.socket, group: bytes) -> Spare:
+    (link, link_end), (reports, reports_end) = socket.socketpair(), socket.socketpair()
+    with link_end, reports_end, contextlib.suppress(ConnectionError):  # `pid` will tell
+        socket.send_fds(requests, [group], [link_end.fileno(), reports_end.fileno()])
+    return Spare(ServedProcess(reports), link)
+
+
+def _peek(requests: socket.socket) -> bytes | None:
+    """`READY`, None while the server imports, or nothing once it has died."""
+    try:
+        requests.send(b"")  # fails if it has died, while a read would still find its `READY`
+        return requests.recv(len(READY), socket.MSG_PEEK | socket.MSG_DONTWAIT)
+    except BlockingIOError:
+        return None
+    except ConnectionError:
+        return b""
+
+
+def _kill_group(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)

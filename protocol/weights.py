@@ -1,0 +1,82 @@
+"""Both ends of a request for weights. A learner answers them, and so does a relay."""
+
+from collections.abc import Callable
+
+from ..core.experience import Version, Weights
+from .messages import Done, GetWeights, Message, NewWeights
+from .sockets import Address, Client, Request, Server, Transport, unexpected
+
+
+class WeightsReader:
+    """A client that pulls the newest weights.
+
+    So a slow reader skips versions and a late one waits for none.
+    """
+
+    def __init__(self, transport: Transport, address: Address, server: str = "the learner") -> None:
+        self.version: Version | None = None
+        self._client = Client(transport, address, server)
+
+    def ask(self, min_env_steps: int = 0, wait: bool = False) -> None:
+        """Requests newer weights, unless a request is under way.
+
+        None come before the run has taken `min_env_steps` steps. With `wait`, the server holds the
+        request until it has some.
+        """
+        if not self._client.busy:
+            self._client.send(GetWeights(have=self.version, min_env_steps=min_env_steps, wait=wait))
+
+    def collect(self, timeout: float) -> Weights | None:
+        """Returns the weights that `ask` requested, or None if no new ones have come."""
+        reply = self._client.receive((NewWeights, Done), timeout) if self._client.busy else None
+        if not isinstance(reply, NewWeights):
+            return None
+        self.version = reply.weights.version
+        return reply.weights
+
+
+class WeightsServer:
+    """Answers with the `current` weights, and holds requests while there are none.
+
+    `env_steps` tells the run's total, and `name` is its owner's in errors.
+    """
+
+    def __init__(
+        self,
+        server: Server,
+        name: str,
+        current: Callable[[], Weights | None],
+        env_steps: Callable[[], int],
+    ) -> None:
+        self.sent_bytes = 0
+        self._server, self._name = server, name
+        self._current, self._env_steps = current, env_steps
+        self._held: dict[bytes, tuple[Version | None, Request]] = {}  # one for each peer
+
+    def serve(self, timeout: float) -> None:
+        if self._held and (weights := self._current()):
+            for peer, (have, request) in list(self._held.items()):
+                if have != weights.version:
+                    del self._held[peer]
+                    self._server.reply(request, self._deliver(weights))
+        self._server.serve(self._handle, timeout)
+
+    def counters(self) -> dict[str, float]:
+        return {"sent_weights_bytes": self.sent_bytes, "refused_requests": self._server.refused}
+
+    def _handle(self, message: Message, request: Request) -> Message | None:
+        if not isinstance(message, GetWeights):
+            raise unexpected(message, self._name)
+        if message.min_env_steps > self._env_steps():
+            return Done()
+        weights = self._current()
+        if weights and weights.version != message.have:
+            return self._deliver(weights)
+        if weights and not message.wait:
+            return Done()
+        self._held[request.peer] = message.have, request
+        return None
+
+    def _deliver(self, weights: Weights) -> NewWeights:
+        self.sent_bytes += sum(array.nbytes for array in weights.arrays.values())
+        return NewWeights(weights=weights)
