@@ -27,6 +27,7 @@ services:
       resources: *gpus
   coordinator: *cuda
   replay: *cuda
+  relay: *cuda
   actor: *cuda
   evaluator: *cuda
   tensorboard: *cuda

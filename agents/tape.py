@@ -92,10 +92,7 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         if _reads_values(func, args):
             self.room = 0
-        elif func._schema.is_mutable:
-            if torch.Tag.inplace_view not in func.tags:
-                self.calls.append(functools.partial(func._op, *given[0], **given[1]))
-        else:
+        elif torch.Tag.inplace_view not in func.tags:
             self._note(func, *given, tree_map_only(Tensor, Tensor.detach, tree_leaves(result)))
         if self.room <= 0:
             self.calls.clear()
@@ -106,13 +103,13 @@ class _Recorder(TorchDispatchMode):
         new = [i for i, one in enumerate(results) if isinstance(one, Tensor) and one.numel()]
         new = [i for i in new if _memory(results[i]) not in known]
         self.room -= sum(results[i].nbytes for i in new)
+        compute, mutates = functools.partial(func._op, *args, **kwargs), func._schema.is_mutable
         if not new or func.overloadpacket in _LEAVES_AS_IS:
+            self.calls += [compute] * mutates
             return
-        if len(new) == len(results) and (writing := _writing_form(func)):
-            outs = dict(zip(writing[1], results, strict=True))
-            self.calls.append(functools.partial(writing[0], *args, **kwargs, **outs))
+        if len(new) == len(results) and (write := _writer(func, args, kwargs, results)):
+            self.calls.append(write)
             return
-        compute = functools.partial(func._op, *args, **kwargs)
         if func is _aten.mkldnn_rnn_layer.default and torch.is_grad_enabled():
             compute = torch.enable_grad()(compute)  # or it keeps nothing for the backward pass
 
@@ -144,10 +141,26 @@ def _reads_values(func: Any, args: Any) -> bool:
     return any(tag in func.tags for tag in _READS_VALUES)
 
 
+def _writer(func: Any, args: Any, kwargs: Any, results: list[Tensor]) -> Call | None:
+    """A call that writes straight into `results`, once it has been seen to give the same."""
+    if not (form := _writing_form(func)):
+        return None
+    write, names = functools.partial(form[0], *args, **kwargs), form[1]
+    trials = [torch.empty_like(one) for one in results]
+    write(**dict(zip(names, trials, strict=True)))
+    if not all(map(torch.equal, trials, results)):
+        return None
+    return functools.partial(write, **dict(zip(names, results, strict=True)))
+
+
 @functools.cache
 def _writing_form(func: Any) -> tuple[Callable[..., Any], list[str]] | None:
     """The overload that writes into given tensors, with their names, unless it only copies."""
     wanted = [(one.name, one.type) for one in func._schema.arguments]
+    if func._schema.is_mutable or torch.Tag.nondeterministic_seeded in func.tags:
+        return None  # it cannot be tried without effect
+    if "reduction" in dict(wanted):  # losses resize their output, and use it as scratch
+        return None
     for name in func.overloadpacket.overloads():
         other = getattr(func.overloadpacket, name)
         arguments = other._schema.arguments

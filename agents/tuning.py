@@ -96,15 +96,16 @@ def tune(
     return best
 
 
-def tune_acting(network: nn.Module, config: Config, start: Tuning) -> Tuning:
+def tune_acting(network: nn.Module, config: Config) -> Tuning:
     """For an actor's forward pass, on blank observations."""
     if not isinstance(network, Network):
-        return start
+        return Tuning()
     env = network.spec.env
     blank = {leaf.name: leaf.example(env.players) for leaf in env.leaves}
     rows = {name: np.stack([one] * config.actors.envs)[None] for name, one in blank.items()}
-    changes = alternatives(network, may_mix(config, network.spec), transitions=False)
-    return tune(network, to_tensors(rows, CPU), start, changes, _acting)
+    mixes = config.learner.precision == "bfloat16" or may_mix(config, network.spec)
+    changes = alternatives(network, mixes, transitions=False)
+    return tune(network, to_tensors(rows, CPU), Tuning(), changes, _acting)
 
 
 def _acting(network: Network, rows: Tensors, _: Tuning) -> Work:

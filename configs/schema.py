@@ -147,7 +147,8 @@ class NetworkConfig(Section):
     part of the weights."""
     egocentric: bool = False
     """For grids on which the agent is one cell: the network finds its channel in the first batch,
-    also gets [a window around it](algorithms.md#networks), and has no convolutions."""
+    also gets [a window around it](algorithms.md#networks), and has no convolutions. It gives way
+    to `conv` and `encoder`."""
     focus_channel: Annotated[Count, Field(ge=0)] | None = None
     """The same, around the cell that this channel marks."""
     focus_radius: Annotated[Positive, Field(le=64)] = 4

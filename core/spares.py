@@ -65,9 +65,17 @@ class Spare:
         return self.process
 
 
+def socket_pair() -> tuple[socket.socket, socket.socket]:
+    """A pair that blocks, whatever default timeout user code has set."""
+    pair = socket.socketpair()
+    for end in pair:
+        end.setblocking(True)
+    return pair
+
+
 def new_interpreter(own_group: bool) -> Spare:
     """A spare that has nothing of this process: no module, and no lock of another thread."""
-    ours, theirs = socket.socketpair()
+    ours, theirs = socket_pair()
     code = f"from {__name__} import main; main()"
     variables = _variables()
     with theirs:
@@ -78,6 +86,7 @@ def new_interpreter(own_group: bool) -> Spare:
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, theirs.fileno(), _LINK),
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                *((os.POSIX_SPAWN_OPEN, n, os.devnull, os.O_WRONLY, 0) for n in _closed_outputs()),
             ],
             **({"setpgroup": 0} if own_group else {}),  # pyright: ignore
         )
@@ -87,7 +96,7 @@ def new_interpreter(own_group: bool) -> Spare:
 def fork_spares(count: int) -> None:
     """Forks spares for `take_spare`. Call it while this process has no thread and no user code."""
     for _ in range(count * CAN_FORK):
-        ours, theirs = socket.socketpair()
+        ours, theirs = socket_pair()
         if not (pid := os.fork()):
             for link in (ours, *(spare.link for spare in _ready)):
                 link.close()
@@ -143,6 +152,11 @@ def do_job(link: socket.socket) -> NoReturn:
             os._exit(status if isinstance(status, int) else 1)
 
 
+def _closed_outputs() -> list[int]:
+    """The standard streams that this program lacks. A job's files must not get their numbers."""
+    return [n for n, stream in ((1, sys.__stdout__), (2, sys.__stderr__)) if stream is None]
+
+
 def _variables() -> dict[str, str]:
     """With these, a process finds the same modules, such as a script's own."""
     search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
@@ -172,6 +186,8 @@ def _receive(link: socket.socket) -> str | None:
     importlib.invalidate_caches()
     if numpy := sys.modules.get("numpy.random"):  # `random` sees to that by itself
         numpy.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
     if CAN_FORK:
         _show_as(sys.argv, os.environ.get(TAGS, ""))
     return job["function"]
@@ -199,6 +215,20 @@ def _tidy_up() -> None:
     atexit._run_exitfuncs()
     gc.collect()
     files = [one for one in gc.get_objects() if issubclass(type(one), io.IOBase)]
-    for file in (*files, sys.stdout, sys.stderr):
+    # From the outside in, so that a compressed file writes its end before the one below it closes.
+    for file in sorted(files, key=_depth):
         with contextlib.suppress(Exception):  # it may be closed
             file.flush()
+            if file.fileno() > 2:
+                file.close()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    ctypes.CDLL(None).fflush(None)  # native code's files
+
+
+def _depth(file: io.IOBase) -> int:
+    """0 for text, 1 for a compressor, 2 for a buffer and 3 for the file itself."""
+    if isinstance(file, io.BufferedWriter | io.BufferedRandom):
+        return 2
+    return 0 if isinstance(file, io.TextIOBase) else 3 if isinstance(file, io.RawIOBase) else 1

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from ..core import children
 from ..core.lifeline import Lifeline
 from ..core.processes import ServedProcess
-from ..core.spares import CAN_FORK, Spare, new_interpreter
+from ..core.spares import CAN_FORK, Spare, new_interpreter, socket_pair
 from .fork_server import OWN_GROUP, READY, SAME_GROUP
 
 _SERVE = "qtroupe.launch.fork_server:main"
@@ -30,6 +30,7 @@ class Forks:
         self._cleanup = contextlib.ExitStack()
         self._requests: list[socket.socket] = []  # to the light one, and to the one with torch
         self._group = 0
+        self.hosts_roles = False
 
     def is_ready(self) -> bool:
         """Whether `spare` would not have to wait for imports. It starts the servers if need be."""
@@ -49,13 +50,19 @@ class Forks:
         self.is_ready()
         return _fork(self._requests[torch], OWN_GROUP)
 
+    def pause(self) -> None:
+        """Ends the servers until the next request, unless one of their forks may still run."""
+        if not self.hosts_roles:
+            self.close()
+
     def close(self) -> None:
         self._requests = []
         self._cleanup.close()
 
     def _start(self) -> None:
+        self.close()
         cleanup, lifeline = self._cleanup, Lifeline()
-        (light, light_end), (heavy, heavy_end) = socket.socketpair(), socket.socketpair()
+        (light, light_end), (heavy, heavy_end) = socket_pair(), socket_pair()
         self._requests = [cleanup.enter_context(light), cleanup.enter_context(heavy)]
         with light_end, heavy_end:
             first = new_interpreter(own_group=True)
@@ -82,7 +89,7 @@ def open_forks(start: bool = True) -> Iterator[Forks]:
 
 
 def _fork(requests: socket.socket, group: bytes) -> Spare:
-    (link, link_end), (reports, reports_end) = socket.socketpair(), socket.socketpair()
+    (link, link_end), (reports, reports_end) = socket_pair(), socket_pair()
     with link_end, reports_end, contextlib.suppress(ConnectionError):  # `pid` will tell
         socket.send_fds(requests, [group], [link_end.fileno(), reports_end.fileno()])
     return Spare(ServedProcess(reports), link)

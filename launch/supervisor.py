@@ -72,7 +72,7 @@ class Supervisor:
         self._config_file.write_text(
             dump_config(coordinator.config, only_given=True), encoding="utf-8"
         )
-        self._check_at = 0.0
+        self._check_at, forks.hosts_roles = 0.0, True
         self._children = [
             _Child(role, index, role_name(role, index, slots), folder.log_of(role, index))
             for role, slots in coordinator.roster.slots.items()

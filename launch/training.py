@@ -171,7 +171,7 @@ class _Session:
             placed = config.model_copy(update={"cluster": cluster})
             plan = self._plan(placed, stored and stored.spec)
             if self._mode != "processes":
-                forks.close()  # they were for the trial alone
+                forks.pause()  # they were for the trial alone
             self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
             if self._mode == "inline" and config.learner.count > 1:
                 raise ConfigError("learner.count: an inline run has one process, so it must be 1")

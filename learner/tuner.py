@@ -9,6 +9,7 @@ import torch
 
 from ..agents.algorithm import Algorithm
 from ..agents.devices import may_mix
+from ..agents.graphs import graph_obstacles
 from ..agents.networks.network import Network
 from ..agents.tensors import Tensors
 from ..agents.tuning import Tuning, alternatives, learning, tune
@@ -46,7 +47,10 @@ class Tuner:
         if self._chosen:
             _log.info("computing as before: %s", self._chosen)
         elif self._timed and isinstance(network, Network):
-            transitions = algorithm.items == "transitions"
+            # Two passes differ from one where a layer looks at the whole batch, as a user's may.
+            transitions = algorithm.items == "transitions" and not (
+                graph_obstacles(algorithm) or algorithm.config.agent.network.head
+            )
             changes = alternatives(network, may_mix(algorithm.config, network.spec), transitions)
             work = functools.partial(learning, taped=taped)
             self._chosen = tune(network, network.arrange(rows), start, changes, work)

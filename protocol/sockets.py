@@ -201,6 +201,10 @@ class Client:
 
     def send(self, message: Message) -> None:
         """Starts a request. The reply to an earlier one will be ignored."""
+        if (address := self._locate()) != self._address:
+            self._address = address
+            self._reconnect(message)
+            return
         # Each copy has its own id, so that a receipt for a lost one is not taken for the next.
         _send(self._socket, codec.encode(message, self._request_id + 1))
         if not self.busy:  # else the silence goes on, and may still show a dead connection

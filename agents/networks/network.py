@@ -14,6 +14,7 @@ from ...core.spec import EnvSpec, Leaf
 from ...core.trees import unflatten
 from ..tensors import Tensors
 from .action_encoder import ActionEncoder
+from .categories import Categories
 from .cores import LSTMCore, build_core
 from .custom_encoder import CustomEncoder
 from .encoders import Categorical, Encoder, Flat, Image
@@ -24,7 +25,6 @@ from .scales import Gather, Standardizer, ValueUnit
 from .spec import EncoderPlan, NetworkSpec
 
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
-_ROWS_PER_CATEGORY = 16
 _ALIVE = 1e-6
 _ENCODERS = {
     "flat": Flat,
@@ -85,6 +85,7 @@ class Network(nn.Module):
         self.encoders = nn.ModuleList(encoder for _, encoder in self._leaves)
         width = sum(encoder.features for _, encoder in self._leaves)
         width = self.own_encoder.features if self.own_encoder else width
+        self._categories = Categories.of(spec)
         self.torso = nn.Sequential()
         for hidden in spec.hidden:
             self.torso.append(layer := nn.Linear(width, hidden))
@@ -137,13 +138,10 @@ class Network(nn.Module):
 
     def _run_core(self, rows: Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         folds = type(self.core) is LSTMCore and state.is_cpu  # cuDNN wants its own weights
-        if folds and self._has_few_observations(rows[REWARD].numel()):
-            count, width = self._leaves[0][0].sizes[0], self.spec.hidden[-1]
-            if count < width:
-                one_hot = (self._categories(rows)[..., None] == torch.arange(count)).float()
-                return self.core(
-                    self._core_inputs(one_hot, rows), state, self._features_by_category()
-                )
+        categories = self._categories if folds else None
+        if categories and categories.are_few(rows) and categories.count < self.spec.hidden[-1]:
+            table = self._features_of([categories.every(rows)])
+            return self.core(self._core_inputs(categories.one_hot(rows), rows), state, table)
         return self.core(self._core_inputs(self.encode(rows), rows), state)
 
     def _core_inputs(self, features: Tensor, rows: Tensors) -> Tensor:
@@ -231,29 +229,12 @@ class Network(nn.Module):
         first = rows[leaves[0].name]
         leading = first.shape[: first.dim() - len(leaves[0].seen_shape)]
         values = [rows[leaf.name].reshape(-1, *leaf.seen_shape) for leaf in leaves]
-        if self._has_few_observations(values[0].shape[0]):
-            features = self._features_by_category().index_select(
-                0, self._categories(rows).flatten()
-            )
+        if (categories := self._categories) and categories.are_few(rows):
+            table = self._features_of([categories.every(rows)])
+            features = table.index_select(0, categories.indices(rows).flatten())
         else:
             features = self._features_of(values)
         return torch.unflatten(features, 0, leading)
-
-    def _has_few_observations(self, rows: int) -> bool:
-        """Whether the observation is one category, of so few that each is best encoded once."""
-        if torch.compiler.is_exporting() or len(self._leaves) != 1 or not self.spec.hidden:
-            return False
-        leaf, encoder = self._leaves[0]
-        single = isinstance(encoder, Categorical) and not leaf.seen_shape
-        return single and _ROWS_PER_CATEGORY * leaf.sizes[0] <= rows
-
-    def _categories(self, rows: Tensors) -> Tensor:
-        leaf = self._leaves[0][0]
-        return rows[leaf.name].long() - leaf.starts[0]
-
-    def _features_by_category(self) -> Tensor:
-        leaf, device = self._leaves[0][0], next(self.parameters()).device
-        return self._features_of([torch.arange(leaf.sizes[0], device=device) + leaf.starts[0]])
 
     def _features_of(self, values: list[Tensor]) -> Tensor:
         """From each leaf's `[n, *seen_shape]` values to `[n, features]`."""

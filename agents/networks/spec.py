@@ -77,9 +77,10 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
     encoders = [_plan(leaf, network) for leaf in spec.leaves]
     if config.team.card_beliefs:
         encoders[0] = EncoderPlan("beliefs")
-    key = "egocentric" if network.focus_channel is None else "focus_channel"
-    if _focuses(network) and (network.encoder or all(plan.kind != "focus" for plan in encoders)):
-        raise ConfigError(f"agent.network.{key}: needs an image and the built-in encoders")
+    if network.focus_channel is not None and (
+        network.encoder or all(plan.kind != "focus" for plan in encoders)
+    ):
+        raise ConfigError("agent.network.focus_channel: needs an image and the built-in encoders")
     return NetworkSpec(
         env=spec,
         encoders=tuple(encoders),
@@ -109,7 +110,9 @@ def convolved_side(side: int, convolutions: tuple[Convolution, ...]) -> int:
 
 
 def _focuses(network: NetworkConfig) -> bool:
-    return network.egocentric or network.focus_channel is not None
+    return (
+        network.egocentric and network.conv is None and not network.encoder
+    ) or network.focus_channel is not None
 
 
 def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import tempfile
 import threading
 import time
@@ -17,7 +16,7 @@ from ...core.errors import ConfigError, RunError
 from ...core.figures import Figures
 from ...core.lifeline import Lifeline
 from ...core.processes import Process
-from ...core.spares import take_spare
+from ...core.spares import socket_pair, take_spare
 from ...core.stacks import ask_for_stack, last_stack
 from .channel import Channel, encode
 
@@ -228,7 +227,7 @@ class WorkerGroup:
                 file.close()
 
     def _spawn(self) -> None:
-        ours, theirs = socket.socketpair()
+        ours, theirs = socket_pair()
         self._lifelines.append(lifeline := Lifeline())
         self.channels.append(Channel(ours))
         self._done.append(set())

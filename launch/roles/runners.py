@@ -186,9 +186,10 @@ def acting_policy(
     device = choose_device("inference.device", device_name, place)
     runner = PolicyRunner(plan.agent, device, taped=True)
     if plan.agent.network.has_large_images:
-        tuning = Tuning(untimed_precision(plan.config, plan.agent.network, device))
-        if timed and device.type == "cpu":
-            tuning = tune_acting(runner.network, plan.config, tuning)
+        if device.type != "cpu":
+            tuning = Tuning(untimed_precision(plan.config, plan.agent.network, device))
+        else:  # where even a learner's `bfloat16` may be emulated
+            tuning = tune_acting(runner.network, plan.config) if timed else Tuning()
         tuning.apply(runner.algorithm)
     return runner
 

@@ -193,3 +193,11 @@ def test_presets_of_published_settings_use_none_of_them(preset):
     assert not (network.normalize_inputs or network.layer_norm or agent.munchausen)
     assert network.output_scale == actors.hold == 1
     assert not (actors.epsilon_decay_updates or config.learner.soft_target)
+
+
+@pytest.mark.parametrize(
+    ("network", "kind"), [({}, "focus"), ({"conv": [[4, 3, 1]]}, "image"), ({"conv": []}, "flat")]
+)
+def test_egocentric_gives_way_to_convolutions(network, kind):
+    plan = plan_for("Noise", {"space": "board"}, agent__network={"egocentric": True} | network)
+    assert plan.agent.network.encoders[0].kind == kind

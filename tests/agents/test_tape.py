@@ -103,6 +103,10 @@ def changes_a_view(x):
     [
         (changes_a_constant, True),
         (changes_a_view, True),
+        (lambda x: torch.nn.functional.rrelu(x), True),
+        (lambda x: torch.nn.functional.binary_cross_entropy(x.sigmoid(), (x > 0).float()), True),
+        (lambda x: torch.nn.functional.mse_loss(x, x.flip(0)), True),
+        (lambda x: torch.layer_norm(x.repeat(900, 1), x.shape[1:])[5:].T * 2, True),
         (lambda x: x.reshape(-1).cumsum(0)[torch.arange(2)], True),
         (lambda x: x * x.sum().item(), False),
         (lambda x: x if x.sum() > 0 else -x, False),
@@ -144,6 +148,6 @@ def test_few_categories_give_the_same_values_and_gradients(monkeypatch, core):
         return outputs["q"], after, *torch.autograd.grad(loss, list(network.parameters()))
 
     quick = results()
-    monkeypatch.setattr(network, "_has_few_observations", lambda _: False)
+    monkeypatch.setattr(network, "_categories", None)
     torch.testing.assert_close(quick, results(), rtol=1e-4, atol=1e-5)
     assert seen == [4, rows["reward"].numel()]

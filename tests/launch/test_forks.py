@@ -1,6 +1,7 @@
 """The fork servers, and what a process that they start finds."""
 
 import contextlib
+import gzip
 import json
 import os
 import signal
@@ -19,7 +20,7 @@ from qtroupe.launch.forks import Forks
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="only Linux forks")
 JOBS = """
-import atexit, json, os, random, sys, time
+import atexit, gzip, json, os, random, sys, time
 kept = []
 
 def describe():
@@ -32,7 +33,7 @@ def describe():
     }))
 
 def leave_a_file_open():
-    kept.append(open(sys.argv[1], "w"))
+    kept.append((gzip.open if sys.argv[1].endswith("gz") else open)(sys.argv[1], "wt"))
     kept[0].write("in a buffer, ")
     atexit.register(kept[0].write, "and at exit")
     sys.exit(3)
@@ -100,9 +101,11 @@ def test_the_servers_have_no_thread_and_no_main_module(forks):
     assert light.cmdline()[:3] == ["qtroupe", "fork-server", "light"]
 
 
-def test_a_forks_exit_runs_its_handlers_and_flushes_its_files(forks):
-    assert forks.spare(torch=True).run("jobs:leave_a_file_open", ["log"]).wait(60) == 3
-    assert Path("log").read_text() == "in a buffer, and at exit"
+@pytest.mark.parametrize(("name", "opener"), [("log", open), ("log.gz", gzip.open)])
+def test_a_forks_exit_runs_its_handlers_and_closes_its_files(forks, name, opener):
+    assert forks.spare(torch=True).run("jobs:leave_a_file_open", [name]).wait(60) == 3
+    with opener(name, "rt") as file:
+        assert file.read() == "in a buffer, and at exit"
 
 
 def test_stops_and_kills_are_reported(forks):
@@ -135,14 +138,16 @@ def test_forks_outlive_their_server_and_new_ones_still_come(forks, number):
 
 def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path):
     (tmp_path / "script.py").write_text(
-        "import psutil\n"
+        "import psutil, socket, sys\n"
+        "socket.setdefaulttimeout(0.01)\n"
         "from qtroupe.launch import train\n"
-        "print('ran', flush=True)\n"
+        "print('ran', file=sys.stderr)\n"
         "train('cartpole', ['stop.env_steps=1', 'actors.workers=2'], quiet=True)\n"
-        "print(psutil.Process().children())\n"
+        "print(psutil.Process().children(), file=sys.stderr)\n"
     )
-    output = subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path, text=True)
-    assert output == "ran\n[]\n"
+    without_output = ["sh", "-c", '"$0" script.py >&-', sys.executable]
+    done = subprocess.run(without_output, cwd=tmp_path, text=True, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, "ran\n[]\n")
     assert not any("ran" in log.read_text().split() for log in tmp_path.rglob("*.log"))
 
 
