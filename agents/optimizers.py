@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from ..configs.schema import LearnerConfig
 from ..core.errors import ConfigError
@@ -30,7 +29,8 @@ class FusedAdam:
         self._config = config
         self._means = [torch.zeros_like(parameter) for parameter in parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in parameters]
-        self._steps = [torch.zeros((), device=parameter.device) for parameter in parameters]
+        self._count = torch.zeros((), device=parameters[0].device)
+        self._steps = [self._count] * len(parameters)  # the kernel only reads them
 
     def state(self) -> dict[str, Tensor]:
         """Its own tensors, by kind and by the index of their parameter."""
@@ -41,20 +41,20 @@ class FusedAdam:
     def step(self, gradients: Sequence[Tensor], divisor: Tensor | None, skip: Tensor) -> None:
         """One step along `gradients / divisor`, unless `skip` is 1. The device decides that."""
         # From the count on the device, so that a replayed CUDA graph follows the decay.
-        rate = learning_rate(self._config, self._steps[0])
+        rate = learning_rate(self._config, self._count)
         if _kernel_ignores_scaling(skip.device):
             if skip:
                 return
             gradients = gradients if divisor is None else [one / divisor for one in gradients]
             rate, divisor = float(rate), None
-        adam(
+        self._count.add_(1)
+        torch._fused_adam_(  # pyright: ignore
             self.parameters,
             list(gradients),
             self._means,
             self._squares,
             [],
             self._steps,
-            fused=True,
             grad_scale=divisor,
             found_inf=skip,
             amsgrad=False,
@@ -65,6 +65,7 @@ class FusedAdam:
             eps=self._config.adam_eps,
             maximize=False,
         )
+        self._count.sub_(skip)
 
 
 def _kernel_ignores_scaling(device: torch.device) -> bool:

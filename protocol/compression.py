@@ -12,13 +12,14 @@ from ..core.errors import BadValueError
 _QUICK_LEVEL = 1
 _THOROUGH_LEVEL = 7  # decodes an eighth faster, but is slow to encode all but simple screens
 _LZ4_THOROUGH_LEVEL = 4
-_SIMPLE_SCREEN_RATIO = 0.1  # packed ÷ raw bytes
 _LZ4_HEADER, _LZ4_END = 7, bytes(4)
 _LZ4_STORED = 2**31  # marks a piece that did not compress
 
 
 class Codec(Protocol):
     """Compresses blocks of `block_bytes` each. An instance belongs to one thread."""
+
+    simple_ratio: float  # of packed to raw bytes, below which a thorough search is quick too
 
     def __init__(self, block_bytes: int) -> None: ...
 
@@ -34,6 +35,8 @@ class Codec(Protocol):
 
 class Zstd:
     """The smaller of the two. It can also decode a part of a block, straight to where it goes."""
+
+    simple_ratio = 0.1
 
     def __init__(self, block_bytes: int) -> None:
         self._block_bytes = block_bytes
@@ -82,6 +85,8 @@ class Lz4:
     A block is an LZ4 frame without its header and end, so any run of blocks makes one frame.
     """
 
+    simple_ratio = 0.2
+
     def __init__(self, block_bytes: int) -> None:
         self._block_bytes = block_bytes
         # LZ4's classes 4 to 7 are for pieces of up to 64 KiB, 256 KiB, 1 MiB and 4 MiB.
@@ -119,7 +124,7 @@ def compress_all(codec: Codec, blocks: np.ndarray) -> list[bytes]:
     """Takes the time to search well only where that is quick, which the first block tells."""
     if not len(blocks):
         return []
-    simple = len(codec.compress(blocks[0].data, False)) < _SIMPLE_SCREEN_RATIO * blocks[0].nbytes
+    simple = len(codec.compress(blocks[0].data, False)) < codec.simple_ratio * blocks[0].nbytes
     return [codec.compress(block.data, simple) for block in blocks]
 
 

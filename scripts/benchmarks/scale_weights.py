@@ -39,11 +39,12 @@ def compare_subscribers() -> tuple[dict[str, Any], dict[str, float]]:
     """Medians for each version, and their ratios of 256 to one."""
     with contextlib.ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        log = cleanup.enter_context((folder / "output").open("wb"))
         address = f"ipc://{folder}/run"
         for role in ("coordinator", "replay", "learner", "relay", "actor", "evaluator"):
             arguments = ["cartpole", *SETTINGS, f"cluster.coordinator={address}"]
             arguments += ["--run-dir", folder / "run-dir"]
-            process = subprocess.Popen(command(role, *arguments), stderr=subprocess.DEVNULL)
+            process = subprocess.Popen(command(role, *arguments), stdout=log, stderr=log)
             cleanup.callback(end, process)
         wait_for_seconds(process, address, 5)
         transport = cleanup.enter_context(Transport())
