@@ -31,6 +31,8 @@ class FusedAdam:
         self._squares = [torch.zeros_like(parameter) for parameter in parameters]
         self._count = torch.zeros((), device=parameters[0].device)
         self._steps = [self._count] * len(parameters)  # the kernel only reads them
+        dtypes = [parameter.dtype for parameter in parameters]
+        self._by_dtype = [[i for i, one in enumerate(dtypes) if one == d] for d in set(dtypes)]
 
     def state(self) -> dict[str, Tensor]:
         """Its own tensors, by kind and by the index of their parameter."""
@@ -48,23 +50,24 @@ class FusedAdam:
             gradients = gradients if divisor is None else [one / divisor for one in gradients]
             rate, divisor = float(rate), None
         self._count.add_(1)
-        torch._fused_adam_(  # pyright: ignore
-            self.parameters,
-            list(gradients),
-            self._means,
-            self._squares,
-            [],
-            self._steps,
-            grad_scale=divisor,
-            found_inf=skip,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=rate,
-            weight_decay=0.0,
-            eps=self._config.adam_eps,
-            maximize=False,
-        )
+        for group in self._by_dtype:
+            torch._fused_adam_(  # pyright: ignore
+                *(
+                    [many[i] for i in group]
+                    for many in (self.parameters, gradients, self._means, self._squares)
+                ),
+                [],
+                self._steps[: len(group)],
+                grad_scale=divisor,
+                found_inf=skip,
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=rate,
+                weight_decay=0.0,
+                eps=self._config.adam_eps,
+                maximize=False,
+            )
         self._count.sub_(skip)
 
 

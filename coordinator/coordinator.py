@@ -39,7 +39,6 @@ CRASH_LIMIT = 5  # of one role, with no work in between, where no supervisor cou
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
 _MEMBERS_PER_TURN = 50  # larger runs renew their orders and files less often, and nap
 _NAP_PER_MEMBER = 5e-5  # seconds, in which requests gather for one turn
-_BEATS_PER_SECOND = 200  # from all roles together, as far as a lease allows
 _NEEDED: tuple[Role, ...] = ("replay", "learner", "inference")
 _log = logging.getLogger(__name__)
 
@@ -283,12 +282,11 @@ class Coordinator:
 
     def _current_orders(self) -> wire.Orders:
         if self._orders is None:
-            calm = min(1.5, max(0.2, len(self.roster.members) / _BEATS_PER_SECOND))
             self._orders = wire.Orders(
                 phase=self.phase,
                 addresses=self.roster.addresses(),
                 env_steps=int(self.roster.total("actor", "env_steps")),
-                beat_seconds=calm,
+                beat_seconds=self.roster.beat_seconds,
                 interrupted=self.stop_reason == "interrupted",
                 error=self.error,
             )

@@ -13,6 +13,9 @@ from ..protocol.sockets import Request
 
 # A role silent for this long may lose its slot to a newcomer, and its share of the budget.
 LEASE_SECONDS = 5.0
+_BEATS_PER_LEASE = 10 / 3  # at least, so a large run's leases are longer
+_BEATS_PER_SECOND = 200  # from all roles together, as far as the next bounds allow
+_QUICKEST_BEAT, _SLOWEST_BEAT = 0.2, 3.0
 _MAX_GRANT_PER_ENV = 256
 _WHY_NONE = {
     "relay": "relay. Set learner.relays for all roles",
@@ -54,6 +57,7 @@ class Member:
     host: str
     clock: Clock
     heard_at: float
+    lease_seconds: float = LEASE_SECONDS
     ready: bool = False
     left: bool = False
     addresses: dict[str, str] = field(default_factory=dict)
@@ -73,7 +77,7 @@ class Member:
     @property
     def present(self) -> bool:
         """Whether it still holds its slot: it has not left, and was heard from lately."""
-        return not self.left and self.silence < LEASE_SECONDS
+        return not self.left and self.silence < self.lease_seconds
 
     @property
     def env_steps(self) -> int:
@@ -104,6 +108,17 @@ class Roster:
         # A slot's first lease is its index, whatever the order of joining. Later ones count on.
         self._next_lease: dict[str, int] = {role: slots for role, slots in self.slots.items()}  # noqa: C416
         self._first_leases = dict(self._next_lease)
+        longest_beat = self._beat_seconds(sum(self.slots.values()))
+        self._lease_seconds = max(LEASE_SECONDS, _BEATS_PER_LEASE * longest_beat)
+
+    @property
+    def beat_seconds(self) -> float:
+        """The time between a role's heartbeats."""
+        return self._beat_seconds(len(self.members))
+
+    def _beat_seconds(self, members: int) -> float:
+        slowest = min(_SLOWEST_BEAT, self._config.cluster.timeout / _BEATS_PER_LEASE)
+        return max(_QUICKEST_BEAT, min(slowest, members / _BEATS_PER_SECOND))
 
     def newest_weights(self) -> int:
         """The update count of the newest weights that a learner has reported."""
@@ -136,6 +151,7 @@ class Roster:
             self._next_lease[role] += 1
         self.starts[f"{role}-{index}"] += 1
         member = Member(role, index, lease, request.pid, request.host, self._clock, self._clock())
+        member.lease_seconds = self._lease_seconds
         self.members[request.incarnation] = member
         return member
 
@@ -222,6 +238,7 @@ class Roster:
         now = self._clock()
         for key, fields in stored["members"].items():
             self.members[key] = Member(**fields, clock=self._clock, heard_at=now, moved_at=now)
+            self.members[key].lease_seconds = self._lease_seconds
         self._retired |= {role: Counter(totals) for role, totals in stored["retired"].items()}
         self.starts = Counter(stored["starts"])
         self._next_lease |= stored["next_lease"]

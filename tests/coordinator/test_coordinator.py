@@ -6,13 +6,14 @@ import time
 
 import numpy as np
 import pytest
+from commands import until
 from hypothesis import given
 from hypothesis import strategies as st
 from rig import plan_for
 
 from qtroupe.agents.policy_file import read_policy
 from qtroupe.cli.formatting import format_status
-from qtroupe.configs.loading import dump_config
+from qtroupe.configs.loading import dump_config, load_config
 from qtroupe.coordinator import coordinator as module
 from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
@@ -334,3 +335,26 @@ def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, transport, ready_second
     watcher.close()
     watcher._forks.close()
     assert ("its last words" in (run.coordinator.error or "")) == fails
+
+
+@pytest.mark.parametrize(("actors", "beat", "lease"), [(4, 0.2, 5), (200, 1, 5), (1000, 3, 10)])
+def test_a_large_run_beats_more_slowly_and_its_leases_last_longer(actors, beat, lease):
+    now = [0.0]
+    roster = Roster(load_config("cartpole", {"actors.count": actors}), lambda: now[0])
+    for number in range(actors):
+        member = roster.admit(Register(role="actor", incarnation=str(number), pid=1, config=""))
+    assert roster.beat_seconds == beat
+    for now[0], present in [(lease - 0.1, True), (lease + 0.1, False)]:
+        assert member.present == present
+
+
+def test_a_role_hears_of_a_new_phase_before_its_next_heartbeat(transport):
+    server, asked = Server(transport, "inproc://news"), []
+    member = Membership(transport, "inproc://news", "actor", patience=600)
+    member.beat_in_background(on_end=lambda: None)
+    orders = Orders(phase="running", addresses={}, beat_seconds=500)
+    server.serve(lambda _, request: asked.append(request) or orders, 10)
+    server.reply(asked[0], orders.model_copy(update={"phase": "stopping"}))
+    until(lambda: member.dismissed)
+    member._leaving.set()
+    member._thread.join()
