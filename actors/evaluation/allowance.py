@@ -12,14 +12,17 @@ _NEAR_FACTOR = 4
 class Allowance:
     """CPU seconds that accrue at `cpus` a second, and faster while the goal is near.
 
-    An evaluation may begin when there is no debt, and is never cut short.
+    An evaluation may begin when there is no debt, and is never cut short. `first` has the
+    shortfalls of a score of 0, which stands in for a bad one where even the first was good.
     """
 
-    def __init__(self, cpus: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, cpus: float, first: dict[str, float], clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self._cpus = self._rate = cpus
         self._clock, self._at = clock, clock()
         self._seconds = _SAVED_SECONDS * cpus
-        self._worst: dict[str, float] = {}
+        self._worst = {goal: abs(shortfall) for goal, shortfall in first.items()}
 
     @property
     def allows(self) -> bool:

@@ -94,7 +94,8 @@ class Evaluator:
         self._config, self._every = config, config.evaluation.every
         share, inline = config.evaluation.cpu_share, membership.transport.run_servers
         # A job may give it one CPU, which it then takes from nobody.
-        self._allowance = Allowance(share * max(2, usable_cpus())) if share and not inline else None
+        cpus = (share or 0) * max(2, usable_cpus())
+        self._allowance = Allowance(cpus, shortfalls(config, 0, 0)) if cpus and not inline else None
         self._scorer, self._membership = scorer, membership
         self._source, self._coordinator = learner, coordinator
         self._work: Stepwise[Score] | None = None

@@ -10,7 +10,7 @@ from qtroupe.configs.loading import load_config
 def share_taken(config, scores, cost=0.5):
     """Over 1,000 s, by an evaluator that always wants to play. The last score repeats."""
     now, spent, scores = [0.0], 0, list(scores)
-    allowance = Allowance(0.1, lambda: now[0])
+    allowance = Allowance(0.1, shortfalls(config, 0, 0), lambda: now[0])
     while now[0] < 1000:
         if allowance.allows:
             now[0], spent = now[0] + cost, spent + cost
@@ -33,6 +33,7 @@ COST = [
         (["stop.eval_return=null"], [(10, None), (499, None)], 0.1),
         ([], [(10, None), (200, None)], 0.1),
         ([], [(10, None), (450, None)], 0.4),
+        ([], [(450, None)], 0.4),
         ([], [(10, None), (450, None), (200, None)], 0.1),
         (COST, [(0, 10), (0, 8)], 0.1),
         (COST, [(0, 10), (0, 2)], 0.4),
@@ -46,7 +47,7 @@ def test_evaluations_take_their_share_and_more_near_a_goal(settings, scores, sha
 
 def test_a_long_rest_saves_up_no_more_than_ten_seconds_worth():
     now = [0.0]
-    allowance = Allowance(0.1, lambda: now[0])
+    allowance = Allowance(0.1, {}, lambda: now[0])
     now[0] = 1e4
     assert allowance.allows
     allowance.spend(0.9)
