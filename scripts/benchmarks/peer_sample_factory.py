@@ -30,7 +30,7 @@ SETTINGS = (
     "use_rnn=False recurrence=1 with_vtrace=False batch_size=512 device=cpu learning_rate=1e-3"
 )
 MODES = {
-    "serial": "serial_mode=True async_rl=False num_workers=1 num_envs_per_worker=32 num_epochs=4",
+    "serial": "serial_mode=True async_rl=False num_workers=1 num_envs_per_worker=16 num_epochs=4",
     "processes": "num_workers=1 num_envs_per_worker=64 num_epochs=2",
 }
 QUIET = "with_wandb=False decorrelate_envs_on_one_worker=False set_workers_cpu_affinity=False"
