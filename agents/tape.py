@@ -93,7 +93,8 @@ class _Recorder(TorchDispatchMode):
         if _reads_values(func, args):
             self.room = 0
         elif torch.Tag.inplace_view not in func.tags:
-            self._note(func, *given, tree_map_only(Tensor, Tensor.detach, tree_leaves(result)))
+            results = tree_map_only(Tensor, Tensor.detach, tree_leaves(result))
+            self._note(func, given[0], given[1], results)
         if self.room <= 0:
             self.calls.clear()
         return result

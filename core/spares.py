@@ -26,7 +26,9 @@ from .processes import Process
 
 # Apple's libraries do not work in a fork.
 CAN_FORK = sys.platform == "linux"
-ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+ONE_THREAD: dict[str, str] = dict.fromkeys(
+    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
+)
 _LINK = 3  # a new interpreter's descriptor
 _ROOM = " " * 256  # in its command line and its tags, for those of its forks
 _MOST_FILES = 16

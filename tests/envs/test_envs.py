@@ -140,3 +140,19 @@ def test_a_runs_own_evaluations_can_be_cut_below_the_time_limit():
     weights = Weights(Version("learner", 0), 0, policy.export())
     score = finish(Scorer(plan.config, envs, policy, 0).score(weights, "evaluator", final=False))
     assert (score.mean_return, score.cut) == (7, 2)
+
+
+@pytest.mark.parametrize(("last_return", "episodes"), [(7, 2), (8, 2), (9, 5)])
+def test_the_final_score_is_confirmed_only_if_it_beats_the_one_that_ended_the_run(
+    last_return, episodes
+):
+    evaluation = {"episodes": 2, "confirmation_episodes": 5}
+    plan = plan_for("Forever", evaluation=evaluation, stop__eval_return=6)
+    policy, envs = PolicyRunner(plan.agent), open_envs(plan.config.env, plan.spec, 2)
+    weights = Weights(Version("learner", 0), 0, policy.export())
+    scorer, envs.time_limit = Scorer(plan.config, envs, policy, 0), 8
+    first = finish(scorer.score(weights, "evaluator", final=False))
+    assert (first.mean_return, first.episodes, first.confirmed) == (8, 5, True)
+    envs.time_limit = last_return
+    last = finish(scorer.score(weights, "evaluator", final=True))
+    assert (last.mean_return, last.episodes) == (last_return, episodes)
