@@ -53,8 +53,9 @@ def alternatives(network: Network, may_mix: bool, transitions: bool) -> list[dic
     if network.own_encoder:  # the user's code may count its calls
         return []
     found: list[dict[str, object]] = [{"precision": "bfloat16"}] if may_mix else []
-    found += [{"layout": one} for one in LAYOUTS[1:] if network.spec.convolves]
-    return found + [{"one_pass": one} for one in (False, True) if transitions]
+    found.extend({"layout": one} for one in LAYOUTS[1:] if network.spec.convolves)
+    found.extend({"one_pass": one} for one in (False, True) if transitions)
+    return found
 
 
 def tune(

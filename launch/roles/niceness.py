@@ -6,9 +6,15 @@ import sys
 
 import psutil
 
+from ...configs.schema import Config
 from ...core.children import descendants
 
 NICENESS = 5
+
+
+def gives_way(role: str, config: Config) -> bool:
+    """An evaluator that keeps to a share of the CPUs does not, so that its scores come sooner."""
+    return role != "learner" and not (role == "evaluator" and config.evaluation.cpu_share)
 
 
 def give_way_to_learner() -> None:

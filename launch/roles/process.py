@@ -28,7 +28,7 @@ from ..memory_watch import MemoryWatch
 from ..plan import make_plan
 from ..startup import gc_paused
 from .learner_runner import torchrun_rank
-from .niceness import give_way_to_learner
+from .niceness import give_way_to_learner, gives_way
 from .runner import RoleContext, RoleRunner
 from .runners import RUNNERS
 from .watching import Deadline, exit_with_supervisor, watching
@@ -117,7 +117,7 @@ def _take_part(
                     runner = RUNNERS[member.role](context)
                 if member.role in ("learner", "inference"):
                     memory.accept_present_use()
-                if beat and member.role != "learner":
+                if beat and gives_way(member.role, config):
                     give_way_to_learner()
                 while not (member.dismissed or interrupts.caught):
                     loop = loop or runner.connect()

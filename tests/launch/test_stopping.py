@@ -87,6 +87,7 @@ def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(comman
 
     learner = psutil.Process(commands.pids()["learner", 0])
     assert worker.nice() == worker.parent().nice() == min(19, learner.nice() + 5)
+    assert psutil.Process(commands.pids()["evaluator", 0]).nice() == learner.nice()
 
     os.killpg(process.pid, signal.SIGTSTP)
     until(lambda: {one.status() for one in [*roles, worker]} == {psutil.STATUS_STOPPED})
