@@ -1,11 +1,11 @@
 # Ape-X on Pong from 84×84 pixels, tuned for two CPU cores. The best return is 21.
-env: {id: ALE/Pong-v5, sticky_actions: false, frame_stack: 2}  # two frames show the ball's velocity
+env: {id: ALE/Pong-v5, sticky_actions: false}
 agent:
   gamma: 0.97  # a point is decided within some 30 steps
   n_step: 5
   munchausen: 0.9  # which also spares a forward pass
   network:
-    conv: [[8, 4, 4], [16, 3, 2], [32, 4, 2]]  # a twentieth of the Nature network's arithmetic
+    conv: [[8, 4, 4], [16, 3, 2], [32, 4, 2]]  # a fifteenth of the Nature network's arithmetic
     hidden: [256]
     subtract_background: true  # the ball is a few pixels of 7,056
     normalize_inputs: false
@@ -14,7 +14,12 @@ actors: {envs: 16, epsilon: 0.3, epsilon_spread: 4, hold: 1, epsilon_decay_updat
 # At this ratio the emulator and the learner each fill about one core.
 replay: {capacity: 100_000, warmup: 4000, ratio: 4, block_length: 8, compression: lz4}
 learner:
-  {batch_size: 64, lr: 1e-3, lr_decay_updates: 30_000, lr_final: 3e-4, target_every: 40, soft_target: false}
+  batch_size: 64
+  lr: 1e-3
+  lr_decay_updates: 30_000
+  lr_final: 3e-4
+  target_every: 40
+  soft_target: false
 # A game has 2,000 steps or more, and evaluation takes its CPU time from training. Two
 # players can also keep a rally going for ever.
 evaluation: {episodes: 2, confirmation_episodes: 10, every: 25_000, time_limit: 3500}

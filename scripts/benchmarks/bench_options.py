@@ -52,7 +52,7 @@ STUDIES = {
         {
             "as shipped": [],
             "no munchausen": ["agent.munchausen=0"],
-            "convolution, no focus": ["agent.network.focus_channel=null"],
+            "convolution, not egocentric": ["agent.network.egocentric=false"],
             "no layer_norm": ["agent.network.layer_norm=false"],
             "constant lr": ["learner.lr_decay_updates=null"],
             "ratio 8": ["replay.ratio=8"],

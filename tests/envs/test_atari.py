@@ -7,6 +7,7 @@ from rig import LISTING, PLAIN, Rig, ScriptedPolicy, plan_of
 
 from qtroupe.actors.evaluation.rounds import finish
 from qtroupe.actors.evaluation.scoring import play_episodes
+from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
 from qtroupe.core import seeds
 from qtroupe.core.errors import ConfigError
@@ -143,3 +144,5 @@ def test_the_pong_preset_trains_and_tells_frames_from_steps(commands):
     summary = commands.read("summary.json")
     assert summary["frames"] == 4 * summary["env_steps"] >= 1600 and summary["updates"] > 5
     assert "expected memory: " in result.stdout and "Frames compress to" in result.stdout
+    stacks, _ = AtariVectorEnv("pong", 1).reset()  # as the manual plays it
+    assert load_policy(commands.run_dir).step(stacks[0]).action in range(6)
