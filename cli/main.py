@@ -292,14 +292,18 @@ def _add_role(role: Any, description: str) -> None:
         pulse: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
-            from ..configs.loading import load_config
+            from ..configs.former_presets import has_changed
             from ..launch.roles.process import run_role
             from ..launch.user_modules import find_user_modules
+            from ..tracking.resumption import open_place
             from ..tracking.run_folder import RunFolder
 
         find_user_modules()
         folder = RunFolder(run_dir) if run_dir else None
-        run_role(role, load_config(config, overrides or []), folder, index, lifeline, pulse)
+        stored = folder if has_changed(config) else None  # else the run's settings are not read
+        run_role(
+            role, open_place(config, overrides or [], stored)[0], folder, index, lifeline, pulse
+        )
 
 
 _add_role("replay", "Run the replay server of a coordinator's run.")

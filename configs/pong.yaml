@@ -3,7 +3,7 @@ env: {id: ALE/Pong-v5, sticky_actions: false}
 agent:
   gamma: 0.97  # a point is decided within some 30 steps
   n_step: 5
-  munchausen: 0.9  # which also spares a forward pass
+  action_gap: 0.8
   network:
     conv: [[8, 4, 4], [16, 3, 2], [32, 4, 2]]  # a fifteenth of the Nature network's arithmetic
     hidden: [256]
@@ -12,15 +12,9 @@ agent:
     output_scale: 1
 actors: {envs: 16, epsilon: 0.3, epsilon_spread: 4, hold: 1, epsilon_decay_updates: 0}
 # At this ratio the emulator and the learner each fill about one core.
-replay: {capacity: 100_000, warmup: 4000, ratio: 4, block_length: 8, compression: lz4}
-learner:
-  batch_size: 64
-  lr: 1e-3
-  lr_decay_updates: 30_000
-  lr_final: 3e-4
-  target_every: 40
-  soft_target: false
+replay: {capacity: 100_000, warmup: 4000, ratio: 3.5, block_length: 8, compression: lz4}
+learner: {batch_size: 64, lr: 9e-4, target_every: 40, soft_target: false}
 # A game has 2,000 steps or more, and evaluation takes its CPU time from training. Two
 # players can also keep a rally going for ever.
-evaluation: {episodes: 2, confirmation_episodes: 10, every: 25_000, time_limit: 3500}
+evaluation: {episodes: 2, confirmation_episodes: 10, every: 25_000, time_limit: 3500, cpu_share: 0.1}
 stop: {eval_return: 18.7, seconds: 800}

@@ -117,7 +117,8 @@ class Roster:
         return self._beat_seconds(len(self.members))
 
     def _beat_seconds(self, members: int) -> float:
-        slowest = min(_SLOWEST_BEAT, self._config.cluster.timeout / _BEATS_PER_LEASE)
+        # A lease must end well before the run gives up on a successor.
+        slowest = min(_SLOWEST_BEAT, self._config.cluster.timeout / 2 / _BEATS_PER_LEASE)
         return max(_QUICKEST_BEAT, min(slowest, members / _BEATS_PER_SECOND))
 
     def newest_weights(self) -> int:
@@ -195,7 +196,7 @@ class Roster:
         A relay's stays for as long as its successor may take. Then its readers go to the learner.
         """
         serving = [m for m in self.members.values() if m.addresses]
-        serving = [m for m in serving if m.role != "relay" or m.silence < 2 * LEASE_SECONDS]
+        serving = [m for m in serving if m.role != "relay" or m.silence < 2 * m.lease_seconds]
         return {name: at for m in serving for name, at in m.addresses.items()}
 
     def grant(self, actor: Member, env_steps: int) -> int:

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.changes import check_same_experiment
+from ..configs.former_presets import has_changed, source_of_run
 from ..configs.goals import GOALS, goal_reached
-from ..configs.loading import dump_config, load_config
+from ..configs.loading import Source, dump_config, load_config
 from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
 from ..core.drafts import drafts
@@ -93,8 +94,9 @@ def plan_sweep(
     points = list(itertools.islice(points, MAX_RUNS + 1))
     if len(points) * seeds > MAX_RUNS:
         raise ConfigError(f"a sweep may have {MAX_RUNS:,} runs")
-    configs = [_completed(load_config(source, [*overrides, *point])) for point in points]
     home, trials = user_path(home).absolute(), []
+    begun = _source_of_sweep(source, overrides, home)
+    configs = [_completed(load_config(begun, [*overrides, *point])) for point in points]
     for offset, (point, config) in itertools.product(
         range(seeds), zip(points, configs, strict=True)
     ):
@@ -150,6 +152,13 @@ def cpus_of(config: Config, inline: bool) -> int:
         return (learner.threads or 1) + workers
     servers = config.processes["inference"] * config.inference.threads
     return actors.count + workers + servers + learner.count * (learner.threads or 1)
+
+
+def _source_of_sweep(source: str, overrides: list[str], home: Path) -> Source:
+    """A preset as it was when the sweep began."""
+    folders = map(RunFolder, sorted(home.glob("*/")) if has_changed(source) else [])
+    first = next((folder for folder in folders if folder.holds_run()), None)
+    return source_of_run(source, overrides, StoredRun(first).config.trained) if first else source
 
 
 def _check_stored(trial: Trial, stored: StoredRun) -> None:

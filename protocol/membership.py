@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import socket
 import threading
@@ -31,6 +32,7 @@ _PROBE_SECONDS = 0.5  # for heartbeats, so that a restarted coordinator soon hea
 ASK_AGAIN_SECONDS = 0.5  # for a slot
 _LEAVE_SECONDS = 3.0
 _LOOK_SECONDS = 0.01  # whether the role has something to tell
+_LEARNER_BEAT_SECONDS = 0.2
 _KEPT_NOTICES = 16
 _log = logging.getLogger(__name__)
 
@@ -157,7 +159,9 @@ class Membership:
             self._told = heartbeat.ready, heartbeat.addresses
         if orders := self._heartbeat_client.receive(Orders, timeout):
             self.orders, self._heard_at = orders, self._clock()
-            self._beat_at = time.monotonic() + orders.beat_seconds
+            # Each line of progress needs news of the learner, however large the run.
+            longest = _LEARNER_BEAT_SECONDS if self.role == "learner" else math.inf
+            self._beat_at = time.monotonic() + min(orders.beat_seconds, longest)
         self._check_timeout()
 
     def beat_in_background(self, on_end: Callable[[], None]) -> None:

@@ -44,7 +44,7 @@ class KeptPolicies:
             best if best and (last is None or best.updates > last.updates) else last
         )
         self._scored_before = run.scored_updates
-        self._offered = False
+        self._offered = self._confirmed = False
 
     def offer_best(self, kept: Kept, confirmed: bool = False) -> None:
         """Weights that an earlier start has scored get no second try, unless `confirmed`."""
@@ -56,9 +56,10 @@ class KeptPolicies:
         else:
             counts = confirmed or kept.updates != self._scored_before
             better = counts and kept.score is not None
-            better = better and self._rank(kept) >= self._rank(best)
+            ours, theirs = self._rank(kept, confirmed), self._rank(best, self._confirmed)
+            better = better and ours >= theirs
         if better:
-            self.best = kept
+            self.best, self._confirmed = kept, confirmed
 
     def offer_last(self, kept: Kept) -> Kept:
         """Returns the last policy, which may be newer than `kept`."""
@@ -79,8 +80,8 @@ class KeptPolicies:
             write_policy(path, self._agent, kept.weights, kept.score, kept.metric)
             self._on_disk[path] = kept
 
-    def _rank(self, kept: Kept) -> tuple[float, ...]:
-        return *rank(self._agent.config, kept.score or 0, kept.metric), kept.updates
+    def _rank(self, kept: Kept, confirmed: bool) -> tuple[float, ...]:
+        return *rank(self._agent.config, kept.score or 0, kept.metric), confirmed, kept.updates
 
     def _read(self, run: StoredRun, path: Path) -> Kept | None:
         if not (policy := run.policy(path)):

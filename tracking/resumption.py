@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..agents.spec import AgentSpec
 from ..configs.changes import check_resumable
+from ..configs.former_presets import source_of_run
 from ..configs.loading import Overrides, Source, load_config, with_defaults
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
@@ -30,7 +31,7 @@ def open_place(
     if isinstance(source, str | Path) and user_path(source).resolve() == folder.config.resolve():
         return run.config.requested(overrides), run
     run.config.check_unedited()
-    return load_config(source, overrides), run
+    return load_config(source_of_run(source, overrides, run.config.trained), overrides), run
 
 
 def check_checkpoint(run: StoredRun, config: Config) -> None:

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ...agents.runner import PolicyRunner
 
 _MAX_MOVES = 16  # in one step
+_LEAST_OWN_CPU = 0.25  # of an evaluation's time. With less, the simulator runs elsewhere.
 
 
 class Scorer:
@@ -109,6 +110,7 @@ class Evaluator:
         self._work: Stepwise[Score] | None = None
         self._due = self._every
         self._played = self._played_before = 0
+        self._seconds = self._cpu_seconds = 0.0  # of all its playing
         self._watch = Stopwatch("playing")
 
     @property
@@ -130,29 +132,37 @@ class Evaluator:
             self._start(timeout)
             self._watch.lap(WAITING)
             return
-        used = time.process_time()
+        used, began, score = time.process_time(), time.monotonic(), None
         try:
-            # An inline run gives no timeout, and must not depend on the clock.
-            deadline = time.monotonic() + timeout
             for _ in range(_MAX_MOVES):
                 self._played += next(self._work)
-                if timeout and time.monotonic() > deadline:
+                # An inline run gives no timeout, and must not depend on the clock.
+                if timeout and time.monotonic() > began + timeout:
                     break
         except StopIteration as done:
-            score: Score = done.value
-            rest = self._every
-            if self._allowance:
-                self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
-            else:  # resting for as many steps as it played keeps it from starving the actors
-                rest = max(rest, self._played - self._played_before)
-            self._due, self._work = score.weights.env_steps + rest, None
-            self._membership.report(score)
+            score = done.value
+        used = time.process_time() - used
+        self._cpu_seconds += used
+        self._seconds += time.monotonic() - began
         if self._allowance:
-            self._allowance.spend(time.process_time() - used)
+            self._allowance.spend(used)
+        if score:
+            self._report(score)
         self._watch.lap("playing")
 
     def counters(self) -> dict[str, float]:
         return self._watch.counters() | {"played_steps": self._played}
+
+    def _report(self, score: Score) -> None:
+        rest = self._every
+        if self._allowance:
+            self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
+        paid = self._allowance and self._cpu_seconds >= _LEAST_OWN_CPU * self._seconds
+        if not paid or self._config.env.single_copy:
+            # Resting for as many steps as it played keeps it from starving the actors.
+            rest = max(rest, self._played - self._played_before)
+        self._due, self._work = score.weights.env_steps + rest, None
+        self._membership.report(score)
 
     def _start(self, timeout: float) -> None:
         final = self._source is self._coordinator

@@ -1,8 +1,13 @@
 """The bound on the CPU time of evaluations."""
 
+import time
+from types import SimpleNamespace
+from unittest.mock import Mock
+
 import pytest
 
 from qtroupe.actors.evaluation.allowance import Allowance
+from qtroupe.actors.evaluation.evaluator import Evaluator
 from qtroupe.configs.goals import shortfalls
 from qtroupe.configs.loading import load_config
 
@@ -54,3 +59,32 @@ def test_a_long_rest_saves_up_no_more_than_ten_seconds_worth():
     assert allowance.allows
     allowance.spend(0.2)
     assert not allowance.allows
+
+
+@pytest.mark.parametrize(
+    ("own_cpu", "settings", "due"),
+    [(1, [], 100), (0.01, [], 7000), (1, ["env.single_copy=true"], 7000)],
+)
+def test_it_rests_by_steps_where_its_own_cpu_time_is_not_the_cost(
+    monkeypatch, own_cpu, settings, due
+):
+    def score(weights, incarnation, final):
+        time.sleep(0.01)
+        yield 7000
+        return SimpleNamespace(mean_return=1, metric=None, weights=SimpleNamespace(env_steps=0))
+
+    monkeypatch.setattr(time, "process_time", lambda: own_cpu * time.monotonic())
+    config, member, learner = (
+        load_config("cartpole", ["evaluation.every=100", *settings]),
+        Mock(),
+        Mock(),
+    )
+    member.transport.run_servers = None
+    evaluator = Evaluator(config, SimpleNamespace(score=score), member, learner, Mock())
+    while not member.report.called:
+        evaluator.step(0)
+    learner.ask.reset_mock()
+    while not learner.ask.called:
+        learner.collect.return_value = None
+        evaluator.step(0.01)
+    learner.ask.assert_called_with(due)

@@ -95,7 +95,7 @@ def test_munchausen_terms_on_literal_numbers(array):
     q = array([[1e6, 2.0, 2.0 + math.log(3) / 2], [5.0, -90.0, 5.0], [1.0, 2.0, 3.0]])
     mask = array([[False, True, True], [True, True, False], [False, False, False]])
     assert td.soft_value(q, mask, 0.5).tolist() == pytest.approx([2 + math.log(2), 5, 0])
-    agent = {"munchausen": 0.9, "munchausen_temperature": 0.5}
+    agent = {"munchausen": 0.9, "munchausen_temperature": 0.5, "action_gap": 0}
     wanted = [0.9 * 0.5 * math.log(1 / 4), -0.9, 0]
     zeros = array([0.0, 0.0, 0.0])
     steps = Steps(array([1, 1, 0]), None, mask, None, returns=zeros, discounts=zeros[:1])

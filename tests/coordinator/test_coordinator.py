@@ -63,9 +63,9 @@ class Run:
             self.plan.config, self.plan.facts, results, self.server, False, lambda: self.now
         )
 
-    def score(self, updates, value, final=False):
+    def score(self, updates, value, final=False, confirmed=False):
         evaluator = self.roles["evaluator"]
-        facts = {"episodes": 1, "cut": 0, "confirmed": False, "final": final}
+        facts = {"episodes": 1, "cut": 0, "confirmed": confirmed, "final": final}
         evaluator.report(
             Score(
                 incarnation=evaluator.incarnation,
@@ -95,6 +95,13 @@ def test_the_best_weights_are_kept_and_ties_go_to_the_later(tmp_path, transport)
         -7,
     )
     assert [read_policy(path)[1]["w"][0] for path in (run.folder.best, run.folder.last)] == [3, 9]
+
+
+def test_an_unconfirmed_tie_does_not_replace_confirmed_weights(tmp_path, transport):
+    run = Run(tmp_path, transport)
+    run.score(1, 500, confirmed=True)
+    run.score(2, 500)
+    assert read_policy(run.folder.best)[1]["w"][0] == 1
 
 
 def test_weights_that_are_not_finite_never_reach_a_file(tmp_path, transport):
@@ -358,3 +365,12 @@ def test_a_role_hears_of_a_new_phase_before_its_next_heartbeat(transport):
     until(lambda: member.dismissed)
     member._leaving.set()
     member._thread.join()
+
+
+def test_a_lease_leaves_a_successor_time_before_the_runs_timeout():
+    now = [0.0]
+    config = load_config("cartpole", {"actors.count": 1000, "cluster.timeout": 12})
+    member = Roster(config, lambda: now[0]).admit(
+        Register(role="actor", incarnation="0", pid=1, config="")
+    )
+    assert member.lease_seconds == pytest.approx(6)

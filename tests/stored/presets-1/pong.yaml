@@ -1,0 +1,19 @@
+# Ape-X on Pong from 84×84 pixels, tuned for two CPU cores. The best return is 21.
+env: {id: ALE/Pong-v5, sticky_actions: false}
+agent:
+  gamma: 0.97  # a point is decided within some 30 steps
+  n_step: 5
+  network:
+    conv: [[16, 4, 4], [32, 3, 2], [32, 4, 2]]  # an eighth of the Nature network's arithmetic
+    hidden: [256]
+    subtract_background: true  # the ball is a few pixels of 7,056
+    normalize_inputs: false
+    output_scale: 1
+actors: {envs: 16, epsilon: 0.3, epsilon_spread: 4, hold: 1, epsilon_decay_updates: 0}
+# At this ratio the emulator and the learner each fill one core.
+replay: {capacity: 100_000, warmup: 4000, ratio: 2.5, block_length: 8}
+learner: {batch_size: 64, lr: 7e-4, target_every: 50, soft_target: false}
+# A game has 2,000 steps or more, and evaluation takes its CPU time from training. Two
+# players can also keep a rally going for ever.
+evaluation: {episodes: 2, confirmation_episodes: 20, every: 50_000, time_limit: 3500}
+stop: {eval_return: 18.7, seconds: 800}
