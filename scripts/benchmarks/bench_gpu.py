@@ -35,35 +35,40 @@ RUN_SECONDS = 150  # at most, for one command
 Check = Callable[[], dict[str, Any]]
 
 
-def moved_weights(preset: str, *settings: str) -> np.ndarray:
-    """By how much some updates, each on another batch, change the weights."""
+def moved_weights(preset: str, *settings: str) -> dict[str, np.ndarray]:
+    """By how much some updates, each on another batch, change each array of weights."""
     plan = plan_of(preset, *PLAIN, *SHORT, *settings)
     trainer = Trainer(plan.agent)
 
-    def weights() -> np.ndarray:
-        named = trainer.algorithm.network.named_parameters()
+    def weights() -> dict[str, np.ndarray]:
         arrays = export_weights(trainer.algorithm.network)
-        return np.concatenate([arrays[name].ravel() for name, _ in named])
+        return {
+            name: arrays[name].copy() for name, _ in trainer.algorithm.network.named_parameters()
+        }
 
     trainer.update(random_batch(plan, 0))  # whose calibration also changes them
     before = weights()
     for seed in range(1, UPDATES):
         trainer.update(random_batch(plan, seed))
-    return weights() - before
+    return {name: after - before[name] for name, after in weights().items()}
 
 
 @functools.cache
-def on_the_cpu(preset: str) -> np.ndarray:
+def on_the_cpu(preset: str) -> dict[str, np.ndarray]:
     plain = "learner.device=cpu", "learner.precision=float32", "learner.cuda_graphs=false"
     return moved_weights(preset, *plain)
 
 
 def check_updates(preset: str, limit: float, *settings: str) -> dict[str, Any]:
-    wanted = on_the_cpu(preset)
-    error = float(
-        np.linalg.norm(moved_weights(preset, *settings) - wanted) / np.linalg.norm(wanted)
-    )
-    return {"relative_error": error, "limit": limit, "passed": error <= limit}
+    """The worst array counts, since the head's large steps would hide a fault in a convolution."""
+    wanted, got = on_the_cpu(preset), moved_weights(preset, *settings)
+    errors = {
+        name: float(np.linalg.norm(got[name] - one) / (np.linalg.norm(one) + 1e-12))
+        for name, one in wanted.items()
+    }
+    worst = max(errors, key=lambda name: np.nan_to_num(errors[name], nan=np.inf))
+    found = {"relative_error": errors[worst], "of": worst, "limit": limit}
+    return found | {"passed": errors[worst] <= limit}
 
 
 def check_inference(device: str) -> dict[str, Any]:
@@ -156,9 +161,9 @@ def main() -> None:
     torch.set_num_threads(1)
     here, exact = f"learner.device={device}", "learner.precision=float32"
     ways = {
-        "eager": (0.01, here, exact, "learner.cuda_graphs=false"),
-        "graph": (0.01, here, exact),
-        "bfloat16": (0.2, here, "learner.precision=bfloat16"),
+        "eager": (0.05, here, exact, "learner.cuda_graphs=false"),
+        "graph": (0.05, here, exact),
+        "bfloat16": (0.5, here, "learner.precision=bfloat16"),
     }
     checks: dict[str, Check] = {
         f"{preset}, {way}": functools.partial(check_updates, preset, *settings)
