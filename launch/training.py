@@ -22,6 +22,7 @@ from ..core.import_paths import MAIN, only_inline
 from ..core.spec import EnvSpec
 from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
+from ..tracking.provenance import installed_packages
 from ..tracking.results import Results
 from ..tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
 from ..tracking.run_folder import RunFolder
@@ -167,6 +168,7 @@ class _Session:
                 check_environment(stored, config)
                 if self._mode != "by hand":  # where the learner may have another folder
                     check_checkpoint(stored, config)
+            packages = installed_packages()  # while the fork server imports torch
             cluster = self._cluster()
             placed = config.model_copy(update={"cluster": cluster})
             plan = self._plan(placed, stored and stored.spec)
@@ -196,7 +198,7 @@ class _Session:
             coordinator = Coordinator(
                 plan.config, plan.facts, results, server, self._mode != "by hand", clock
             )
-            self._announce(coordinator, folder, cluster)
+            self._announce(coordinator, folder, cluster, packages)
             if coordinator.phase != "ended":
                 for line in (*origin.describe(), describe_memory(plan, memory)):
                     _log.info("%s", line)
@@ -250,14 +252,18 @@ class _Session:
         )
 
     def _announce(
-        self, coordinator: Coordinator, folder: RunFolder, cluster: ClusterConfig
+        self,
+        coordinator: Coordinator,
+        folder: RunFolder,
+        cluster: ClusterConfig,
+        packages: dict[str, str],
     ) -> None:
         config = self._config
         if coordinator.phase == "ended":
             reason = coordinator.stop_reason
             _log.info("the run has met stop.%s already. Raise or clear that to go on.", reason)
             return
-        coordinator.results.note_start()
+        coordinator.results.note_start(packages)
         if self._resumption:
             self._resumption.begin(config)
             _log.info("going on from step %s", f"{coordinator.progress['env_steps']:,}")

@@ -14,11 +14,15 @@ from typing import Any
 from .lines import append_whole, open_lines
 
 
-def record_start(path: Path, origin: dict[str, Any]) -> None:
+def installed_packages() -> dict[str, str]:
+    """Their versions by name. Of several, the one that an import finds."""
+    found = [one.metadata for one in importlib.metadata.distributions()]
+    versions = {one["Name"]: one["Version"] for one in reversed(found) if one["Name"]}
+    return dict(sorted(versions.items()))
+
+
+def record_start(path: Path, origin: dict[str, Any], packages: dict[str, str]) -> None:
     """Appends a JSON line that describes this start or resume to the file at `path`."""
-    packages = {
-        one.name: one.version for one in reversed([*importlib.metadata.distributions()]) if one.name
-    }
     start = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": sys.orig_argv,
@@ -27,7 +31,7 @@ def record_start(path: Path, origin: dict[str, Any]) -> None:
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
-        "packages": dict(sorted(packages.items())),
+        "packages": packages,
     }
     start |= {"start": origin} if origin else {}
     with open_lines(path) as lines:

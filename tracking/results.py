@@ -72,10 +72,10 @@ class Results:
         with self._passing_over("the run's state"):
             self._states.add(Archive(state, {}))
 
-    def note_start(self) -> None:
+    def note_start(self, packages: dict[str, str]) -> None:
         with self._passing_over("the versions and the command"):
             origin = {kind: archive.facts for kind, archive in self.origin.items()}
-            record_start(self._folder.provenance, origin)
+            record_start(self._folder.provenance, origin, packages)
 
     def note_process(self, role: str, index: int, pid: int) -> None:
         """Notes a role's pid for `write_processes`, which writes a burst of them at once."""

@@ -128,10 +128,15 @@ def open_sides(revision: str, scratch: Path) -> dict[str, Side]:
     return {"old": Side(old), "new": Side(new)}
 
 
+def as_released(preset: str) -> str:
+    """A preset's file, so that both sides have the same settings."""
+    return str(CHECKOUT / "tests" / "stored" / "presets-1" / f"{preset}.yaml")
+
+
 def compare_weights(sides: dict[str, Side], preset: str) -> dict[str, Any]:
     """The difference is None if the two networks have other names or shapes."""
     settings = [*SEEDED[preset], "stop.eval_return=null", "stop.seconds=null", "--inline"]
-    runs = {name: side.train(preset, *settings) for name, side in sides.items()}
+    runs = {name: side.train(as_released(preset), *settings) for name, side in sides.items()}
     old, new = (load_file(runs[name] / "last.safetensors") for name in ("old", "new"))
     difference = None
     if old.keys() == new.keys() and all(old[name].shape == new[name].shape for name in old):
@@ -152,7 +157,8 @@ def live_rates(side: Side, workload: str, seconds: float, cpus: list[int]) -> Fi
         "checkpoint.replay=false",
         f"stop.seconds={stop + _OVERLAP_SECONDS}",
     ]
-    run = side.train(*LIVE[workload], *settings, cpus=cpus)
+    preset, *own = LIVE[workload]
+    run = side.train(as_released(preset), *own, *settings, cpus=cpus)
     return rates_in(run, workload, stop)
 
 
