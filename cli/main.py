@@ -292,7 +292,7 @@ def _add_role(role: Any, description: str) -> None:
         pulse: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
-            from ..configs.former_presets import has_changed
+            from ..configs.former_presets import former_settings
             from ..launch.roles.process import run_role
             from ..launch.user_modules import find_user_modules
             from ..tracking.resumption import open_place
@@ -300,7 +300,7 @@ def _add_role(role: Any, description: str) -> None:
 
         find_user_modules()
         folder = RunFolder(run_dir) if run_dir else None
-        stored = folder if has_changed(config) else None  # else the run's settings are not read
+        stored = folder if former_settings(config) else None  # only they need the run's own
         run_role(
             role, open_place(config, overrides or [], stored)[0], folder, index, lifeline, pulse
         )

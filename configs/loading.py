@@ -1,6 +1,7 @@
 """From a preset, a file or a mapping, plus overrides, to a checked `Config`."""
 
 import difflib
+import logging
 import os
 import re
 import reprlib
@@ -16,6 +17,7 @@ from ..core.errors import ConfigError, suggest
 from ..core.files import user_path
 from ..core.import_paths import path_of
 from .fields import explain
+from .former_presets import former_settings
 from .schema import (
     AGENT_PARTS,
     FORMER_DEFAULTS,
@@ -42,6 +44,7 @@ _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
 _PLAYING_KEYS = ("env.", "evaluation.env.", "evaluation.envs.", "evaluation.max_steps.")
 _SIMILAR = 0.8  # by difflib's ratio: about one wrong letter in five
 _NAMING_KEYS = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers", *_PARTS)
+_log = logging.getLogger(__name__)
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
@@ -49,7 +52,33 @@ def load_config(source: Source, overrides: Overrides = ()) -> Config:
     settings = _settings(_read(source))
     if _is_a_runs_own(source):
         settings = _as_it_ran(settings, known={})
-    return _overridden(settings, overrides)
+    pairs = list(_read_overrides(overrides))
+    try:
+        return _overridden(dict(settings), pairs)
+    except ConfigError as error:
+        if not (former := former_settings(source)):
+            raise
+        try:  # a command that the release took must go on working
+            config = _overridden(settings, [*former.items(), *pairs])
+        except ConfigError:
+            raise error from None
+        _log.warning(
+            "Using the former settings of the preset %s, since today's fail: %s", source, error
+        )
+        return config
+
+
+def source_of_run(source: Source, overrides: Overrides, trained: Config) -> Source:
+    """`source`, or the former settings of that preset if they are nearer to the `trained` ones."""
+    if not (former := former_settings(source)):
+        return source
+    wanted = dotted_values(trained)
+
+    def distance(one: Source) -> int:
+        values = dotted_values(load_config(one, overrides))
+        return sum(values[key] != wanted[key] for key in former)
+
+    return min(source, load_config(source, former).model_dump(exclude_unset=True), key=distance)
 
 
 def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = "") -> Config:
@@ -60,7 +89,7 @@ def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = 
     """
     known = _settings(_parse_tree(record, RUN_CONFIG, stored=True))
     settings = _settings(_parse_tree(text, RUN_CONFIG, stored=True))
-    return _overridden(_as_it_ran(settings, known), overrides)
+    return _overridden(_as_it_ran(settings, known), list(_read_overrides(overrides)))
 
 
 def _as_it_ran(settings: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
@@ -73,8 +102,7 @@ def _as_it_ran(settings: dict[str, Any], known: dict[str, Any]) -> dict[str, Any
     return former | settings
 
 
-def _overridden(settings: dict[str, Any], overrides: Overrides) -> Config:
-    pairs = list(_read_overrides(overrides))
+def _overridden(settings: dict[str, Any], pairs: list[tuple[str, Any]]) -> Config:
     for place, (key, value) in enumerate(pairs):
         _override(settings, key, value)
         if key in _PARTS and isinstance(value, str):  # its arguments may have come first

@@ -3,7 +3,7 @@ env: {id: ALE/Pong-v5, sticky_actions: false}
 agent:
   gamma: 0.97  # a point is decided within some 30 steps
   n_step: 5
-  action_gap: 0.8
+  munchausen: 0.9  # which also spares a forward pass
   network:
     conv: [[8, 4, 4], [16, 3, 2], [32, 4, 2]]  # a fifteenth of the Nature network's arithmetic
     hidden: [256]
@@ -12,7 +12,7 @@ agent:
     output_scale: 1
 actors: {envs: 16, epsilon: 0.3, epsilon_spread: 4, hold: 1, epsilon_decay_updates: 0}
 # At this ratio the emulator and the learner each fill about one core.
-replay: {capacity: 100_000, warmup: 4000, ratio: 3, block_length: 8, compression: lz4}
+replay: {capacity: 100_000, warmup: 4000, ratio: 3.5, block_length: 8, compression: lz4}
 learner: {batch_size: 64, lr: 9e-4, target_every: 40, soft_target: false}
 # A game has 2,000 steps or more, and evaluation takes its CPU time from training. Two
 # players can also keep a rally going for ever.

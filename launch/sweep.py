@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.changes import check_same_experiment
-from ..configs.former_presets import has_changed, source_of_run
+from ..configs.former_presets import former_settings
 from ..configs.goals import GOALS, goal_reached
-from ..configs.loading import Source, dump_config, load_config
+from ..configs.loading import Source, dump_config, load_config, source_of_run
 from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
 from ..core.drafts import drafts
@@ -156,7 +156,7 @@ def cpus_of(config: Config, inline: bool) -> int:
 
 def _source_of_sweep(source: str, overrides: list[str], home: Path) -> Source:
     """A preset as it was when the sweep began."""
-    folders = map(RunFolder, sorted(home.glob("*/")) if has_changed(source) else [])
+    folders = map(RunFolder, sorted(home.glob("*/")) if former_settings(source) else [])
     first = next((folder for folder in folders if folder.holds_run()), None)
     return source_of_run(source, overrides, StoredRun(first).config.trained) if first else source
 

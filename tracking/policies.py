@@ -47,7 +47,10 @@ class KeptPolicies:
         self._offered = self._confirmed = False
 
     def offer_best(self, kept: Kept, confirmed: bool = False) -> None:
-        """Weights that an earlier start has scored get no second try, unless `confirmed`."""
+        """Weights that an earlier start has scored get no second try, unless `confirmed`.
+
+        A confirmed best gives way only to another, since a score on few episodes may be luck.
+        """
         best, self._offered = self.best, True
         if best is None:
             better = True
@@ -56,8 +59,8 @@ class KeptPolicies:
         else:
             counts = confirmed or kept.updates != self._scored_before
             better = counts and kept.score is not None
-            ours, theirs = self._rank(kept, confirmed), self._rank(best, self._confirmed)
-            better = better and ours >= theirs
+            better = better and (confirmed or not self._confirmed)
+            better = better and self._rank(kept) >= self._rank(best)
         if better:
             self.best, self._confirmed = kept, confirmed
 
@@ -80,8 +83,8 @@ class KeptPolicies:
             write_policy(path, self._agent, kept.weights, kept.score, kept.metric)
             self._on_disk[path] = kept
 
-    def _rank(self, kept: Kept, confirmed: bool) -> tuple[float, ...]:
-        return *rank(self._agent.config, kept.score or 0, kept.metric), confirmed, kept.updates
+    def _rank(self, kept: Kept) -> tuple[float, ...]:
+        return *rank(self._agent.config, kept.score or 0, kept.metric), kept.updates
 
     def _read(self, run: StoredRun, path: Path) -> Kept | None:
         if not (policy := run.policy(path)):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from ..agents.spec import AgentSpec
 from ..configs.changes import check_resumable
-from ..configs.former_presets import source_of_run
-from ..configs.loading import Overrides, Source, load_config, with_defaults
+from ..configs.loading import Overrides, Source, load_config, source_of_run, with_defaults
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, lost_checkpoint

@@ -3,7 +3,7 @@
 import time
 from typing import TYPE_CHECKING
 
-from ...configs.goals import goal_reached, rank, shortfalls
+from ...configs.goals import goal_reached, shortfalls
 from ...configs.schema import Config
 from ...core import seeds
 from ...core.experience import Weights
@@ -36,22 +36,21 @@ class Scorer:
         self._seed = seeds.evaluation_seed(config.seed)
         # Past the usual seeds, and past those of an evaluator that went before.
         self._fresh_seed = self._seed + 2**20 * (1 + lease % 128)
-        self._confirmed: tuple[float, float] | None = None  # the rank of the score that met a goal
+        self._has_confirmed = False
 
     def score(self, weights: Weights, incarnation: str, final: bool) -> Stepwise[Score]:
-        """Plays them. A score that meets a stop rule gives way to a fresh one, unless the run
-        ends on one that is as good."""
+        """Plays them. A score that meets a stop rule gives way to a fresh one, unless it is
+        the final one of a run that has met its goal."""
         self._runner.load(weights.arrays, weights.version.updates)
         estimates = ValueEstimates(self._config.agent)
         episodes = yield from self._play(self._config.evaluation.episodes, self._seed, estimates)
         confirmed = False
-        settled = final and self._confirmed and self._rank(episodes) <= self._confirmed
-        if self._meets_goal(episodes) and not settled:
+        if self._meets_goal(episodes) and not (final and self._has_confirmed):
             seed, count = self._fresh_seed, self._config.evaluation.confirmation_episodes
             self._fresh_seed += count + self._envs.count
             episodes = yield from self._play(count, seed, estimates)
-            if confirmed := self._meets_goal(episodes):
-                self._confirmed = self._rank(episodes)
+            confirmed = self._meets_goal(episodes)
+            self._has_confirmed |= confirmed
         return Score(
             incarnation=incarnation,
             weights=weights,
@@ -68,10 +67,6 @@ class Scorer:
     def _meets_goal(self, episodes: Scores) -> bool:
         metric = episodes.mean_over_all(self._config.evaluation.metric)
         return goal_reached(self._config, episodes.mean_return, metric) is not None
-
-    def _rank(self, episodes: Scores) -> tuple[float, float]:
-        metric = episodes.mean_over_all(self._config.evaluation.metric)
-        return rank(self._config, episodes.mean_return, metric)
 
     def _play(self, count: int, seed: int, estimates: ValueEstimates) -> Stepwise[Scores]:
         options = self._config.evaluation

@@ -97,10 +97,11 @@ def test_the_best_weights_are_kept_and_ties_go_to_the_later(tmp_path, transport)
     assert [read_policy(path)[1]["w"][0] for path in (run.folder.best, run.folder.last)] == [3, 9]
 
 
-def test_an_unconfirmed_tie_does_not_replace_confirmed_weights(tmp_path, transport):
+def test_an_unconfirmed_score_does_not_replace_confirmed_weights(tmp_path, transport):
     run = Run(tmp_path, transport)
     run.score(1, 500, confirmed=True)
     run.score(2, 500)
+    run.score(3, 501)
     assert read_policy(run.folder.best)[1]["w"][0] == 1
 
 

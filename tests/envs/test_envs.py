@@ -142,17 +142,15 @@ def test_a_runs_own_evaluations_can_be_cut_below_the_time_limit():
     assert (score.mean_return, score.cut) == (7, 2)
 
 
-@pytest.mark.parametrize(("last_return", "episodes"), [(7, 2), (8, 2), (9, 5)])
-def test_the_final_score_is_confirmed_only_if_it_beats_the_one_that_ended_the_run(
-    last_return, episodes
-):
+@pytest.mark.parametrize(("first_return", "episodes"), [(8, 2), (5, 5)])
+def test_the_final_score_is_confirmed_only_if_no_earlier_one_was(first_return, episodes):
     evaluation = {"episodes": 2, "confirmation_episodes": 5}
     plan = plan_for("Forever", evaluation=evaluation, stop__eval_return=6)
     policy, envs = PolicyRunner(plan.agent), open_envs(plan.config.env, plan.spec, 2)
     weights = Weights(Version("learner", 0), 0, policy.export())
-    scorer, envs.time_limit = Scorer(plan.config, envs, policy, 0), 8
+    scorer, envs.time_limit = Scorer(plan.config, envs, policy, 0), first_return
     first = finish(scorer.score(weights, "evaluator", final=False))
-    assert (first.mean_return, first.episodes, first.confirmed) == (8, 5, True)
-    envs.time_limit = last_return
+    assert (first.mean_return, first.confirmed) == (first_return, first_return >= 6)
+    envs.time_limit = 9
     last = finish(scorer.score(weights, "evaluator", final=True))
-    assert (last.mean_return, last.episodes) == (last_return, episodes)
+    assert (last.mean_return, last.episodes) == (9, episodes)

@@ -4,8 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from qtroupe.configs.former_presets import source_of_run
-from qtroupe.configs.loading import load_config
+from qtroupe.configs.loading import load_config, source_of_run
 from qtroupe.launch import ConfigError, train
 from qtroupe.launch.sweep import plan_sweep, prepare
 from qtroupe.tracking.resumption import open_place
@@ -31,7 +30,17 @@ def test_a_sweep_of_a_retuned_preset_goes_on_and_still_refuses_other_settings(tm
         prepare(plan_sweep("cartpole", [*short, "agent.action_gap=0.5"], [], 1, tmp_path), True)
 
 
-@pytest.mark.parametrize("setting", ["agent.value_rescaling=true", "agent.custom=mine:Agent"])
-@pytest.mark.parametrize("preset", ["cartpole", "pong"])
-def test_a_retuned_preset_takes_the_overrides_that_it_took(preset, setting):
-    assert load_config(preset, setting) != load_config(preset)
+@pytest.mark.parametrize(
+    ("preset", "setting"),
+    [
+        ("pong", "agent.value_rescaling=true"),
+        ("pong", "agent.custom=mine:Agent"),
+        ("repeat-previous", "agent.sequence_length=8"),
+        ("repeat-previous", "learner.count=3"),
+    ],
+)
+def test_a_retuned_preset_takes_the_overrides_that_it_took(preset, setting, caplog):
+    assert load_config(preset, setting) == load_config(RELEASED / f"{preset}.yaml", setting)
+    assert f"former settings of the preset {preset}" in caplog.text
+    with pytest.raises(ConfigError, match=r"learner\.lr"):
+        load_config(preset, [setting, "learner.lr=-1"])
