@@ -17,7 +17,7 @@ _RELEASED: dict[str, dict[str, Any]] = {
         "evaluation.envs": 64,
     },
     "pong": {
-        "agent.munchausen": None,
+        "agent.action_gap": None,
         "agent.network.conv": [[16, 4, 4], [32, 3, 2], [32, 4, 2]],
         "replay.ratio": 2.5,
         "replay.compression": None,

@@ -3,7 +3,7 @@ env: {id: ALE/Pong-v5, sticky_actions: false}
 agent:
   gamma: 0.97  # a point is decided within some 30 steps
   n_step: 5
-  munchausen: 0.9  # which also spares a forward pass
+  action_gap: 0.8
   network:
     conv: [[8, 4, 4], [16, 3, 2], [32, 4, 2]]  # a fifteenth of the Nature network's arithmetic
     hidden: [256]

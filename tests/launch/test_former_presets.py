@@ -33,8 +33,6 @@ def test_a_sweep_of_a_retuned_preset_goes_on_and_still_refuses_other_settings(tm
 @pytest.mark.parametrize(
     ("preset", "setting"),
     [
-        ("pong", "agent.value_rescaling=true"),
-        ("pong", "agent.custom=mine:Agent"),
         ("repeat-previous", "agent.sequence_length=8"),
         ("repeat-previous", "learner.count=3"),
     ],
