@@ -354,8 +354,8 @@ class EvaluationConfig(Section):
     envs: Annotated[Positive, Field(le=16_384)] = 32
     """Episodes played at once."""
     every: Positive = 5000
-    """Least environment steps between evaluations. Where `evaluation.cpu_share` sets no bound,
-    the evaluator also waits until the actors have taken as many steps as it last played."""
+    """Least environment steps between evaluations. Where `evaluation.cpu_share` does not
+    bound them, the evaluator [also rests](speed.md#evaluation) for as many as it last played."""
     cpu_share: Annotated[Number, Field(gt=0, le=1)] | None = 0.05
     """Of its host's CPUs, [that evaluations may take](speed.md#evaluation), or four times as much
     near a goal in `stop`. `null` is no bound. An inline run has none."""

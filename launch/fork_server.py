@@ -21,6 +21,7 @@ _MODULES = {
     "light": (
         "cli.main",
         "launch.roles.process",
+        "tracking.resumption",
         "replay.server",
         "actors.evaluating_actor",
         "actors.curriculum",

@@ -105,7 +105,7 @@ class Evaluator:
         self._work: Stepwise[Score] | None = None
         self._due = self._every
         self._played = self._played_before = 0
-        self._seconds = self._cpu_seconds = 0.0  # of all its playing
+        self._cpu_seconds = 0.0  # of all its playing
         self._watch = Stopwatch("playing")
 
     @property
@@ -138,12 +138,11 @@ class Evaluator:
             score = done.value
         used = time.process_time() - used
         self._cpu_seconds += used
-        self._seconds += time.monotonic() - began
+        self._watch.lap("playing")
         if self._allowance:
             self._allowance.spend(used)
         if score:
             self._report(score)
-        self._watch.lap("playing")
 
     def counters(self) -> dict[str, float]:
         return self._watch.counters() | {"played_steps": self._played}
@@ -152,7 +151,8 @@ class Evaluator:
         rest = self._every
         if self._allowance:
             self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
-        paid = self._allowance and self._cpu_seconds >= _LEAST_OWN_CPU * self._seconds
+        least = _LEAST_OWN_CPU * self._watch.seconds["playing"]
+        paid = self._allowance and self._cpu_seconds >= least
         if not paid or self._config.env.single_copy:
             # Resting for as many steps as it played keeps it from starving the actors.
             rest = max(rest, self._played - self._played_before)

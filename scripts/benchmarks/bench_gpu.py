@@ -161,9 +161,9 @@ def main() -> None:
     torch.set_num_threads(1)
     here, exact = f"learner.device={device}", "learner.precision=float32"
     ways = {
-        "eager": (0.05, here, exact, "learner.cuda_graphs=false"),
-        "graph": (0.05, here, exact),
-        "bfloat16": (0.5, here, "learner.precision=bfloat16"),
+        "eager": (0.01, here, exact, "learner.cuda_graphs=false"),
+        "graph": (0.01, here, exact),
+        "bfloat16": (0.2, here, "learner.precision=bfloat16"),
     }
     checks: dict[str, Check] = {
         f"{preset}, {way}": functools.partial(check_updates, preset, *settings)

@@ -142,15 +142,15 @@ def test_a_runs_own_evaluations_can_be_cut_below_the_time_limit():
     assert (score.mean_return, score.cut) == (7, 2)
 
 
-@pytest.mark.parametrize(("first_return", "episodes"), [(8, 2), (5, 5)])
-def test_the_final_score_is_confirmed_only_if_no_earlier_one_was(first_return, episodes):
+@pytest.mark.parametrize(("first_score", "episodes"), [((8, 5, True), 2), ((5, 2, False), 5)])
+def test_the_final_score_is_confirmed_only_if_no_earlier_one_was(first_score, episodes):
     evaluation = {"episodes": 2, "confirmation_episodes": 5}
     plan = plan_for("Forever", evaluation=evaluation, stop__eval_return=6)
     policy, envs = PolicyRunner(plan.agent), open_envs(plan.config.env, plan.spec, 2)
     weights = Weights(Version("learner", 0), 0, policy.export())
-    scorer, envs.time_limit = Scorer(plan.config, envs, policy, 0), first_return
+    scorer, envs.time_limit = Scorer(plan.config, envs, policy, 0), first_score[0]
     first = finish(scorer.score(weights, "evaluator", final=False))
-    assert (first.mean_return, first.confirmed) == (first_return, first_return >= 6)
+    assert (first.mean_return, first.episodes, first.confirmed) == first_score
     envs.time_limit = 9
     last = finish(scorer.score(weights, "evaluator", final=True))
     assert (last.mean_return, last.episodes) == (9, episodes)
