@@ -353,6 +353,10 @@ class EvaluationConfig(Section):
     """Fresh episodes that must confirm a score which reaches `stop.eval_return`."""
     envs: Annotated[Positive, Field(le=16_384)] = 32
     """Episodes played at once."""
+    schedule: Literal["budget", "grid"] = "budget"
+    """[When scores are made](metrics.md#when-scores-are-made): as the `budget` of CPU time allows,
+    or on a `grid`, at each multiple of `evaluation.every`, even if training must wait. It is `grid`
+    where your own file or command sets `evaluation.every`, and in a sweep with `stop.env_steps`."""
     every: Positive = 5000
     """Least environment steps between evaluations. Where `evaluation.cpu_share` does not
     bound them, the evaluator [also rests](speed.md#evaluation) for as many as it last played."""
