@@ -19,6 +19,15 @@ _FOLDERS = sorted({_TESTS, *(test.parent for test in _TESTS.glob("*/test_*.py"))
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.getenv("PYTHONPATH"), *map(str, _FOLDERS)])
 )
+# The record of started runs and the user's key are the tests' own. The stored runs are not theirs.
+_STATE = tempfile.TemporaryDirectory()
+os.environ["XDG_STATE_HOME"] = _STATE.name
+_EXAMPLES = _TESTS.parent / "examples"
+os.environ["QTROUPE_ALLOW"] = ",".join(
+    path.stem
+    for folder in (*_FOLDERS, _EXAMPLES, _EXAMPLES / "algorithms")
+    for path in folder.glob("*.py")
+)
 
 settings.register_profile(
     "seeded",
