@@ -36,6 +36,7 @@ class StoredPolicy(NamedTuple):
     updates: int
     eval_return: float | None
     eval_metric: float | None = None  # the figure that `evaluation.metric` names
+    evaluation: dict[str, Any] | None = None  # more about its scores, which older files lack
 
 
 def write_policy(
@@ -44,6 +45,7 @@ def write_policy(
     weights: Weights,
     score: float | None = None,
     metric: float | None = None,
+    evaluation: dict[str, Any] | None = None,
 ) -> None:
     config, network = agent.config, dataclasses.asdict(agent.network)
     blueprint = {_STORED_NAMES.get(name, name): value for name, value in network.items()} | {
@@ -60,6 +62,7 @@ def write_policy(
         "eval_return": score,
     }
     description |= {} if metric is None else {"eval_metric": metric}
+    description |= {} if evaluation is None else {"evaluation": evaluation}
     write_atomic(path, safetensors.numpy.save(weights.arrays, {_KEY: json.dumps(description)}))
 
 
@@ -75,7 +78,10 @@ def read_policy(path: Path) -> StoredPolicy:
             check_format(path, description["format"], FORMAT)
             arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
             agent = _read_agent(description["blueprint"], description.get("settings"))
-            scores = description["eval_return"], description.get("eval_metric")
+            scores = (
+                description["eval_return"],
+                *map(description.get, ("eval_metric", "evaluation")),
+            )
             return StoredPolicy(agent, arrays, description["updates"], *scores)
     except ConfigError:
         raise
