@@ -220,9 +220,10 @@ def status(
 @app.command()
 def keygen(file: Annotated[Path, typer.Argument()] = Path("qtroupe.key")) -> None:
     """Make the key file that all roles of a cluster share."""
-    from ..protocol.keys import write_keys
+    from ..protocol.keys import hide_from_git, write_keys
 
     write_keys(file)
+    hide_from_git(file)
     print(f"wrote {file}. Copy it to each host, and set cluster.key_file to its path.")
 
 

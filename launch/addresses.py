@@ -1,15 +1,20 @@
 """Where a role listens, what it tells the others, and with which keys."""
 
 import contextlib
+import itertools
 import resource
 import socket
+import time
 
 import psutil
 
 from ..configs.cluster import ClusterConfig, is_loopback
 from ..core.files import user_path
 from ..protocol.keys import read_keys
-from ..protocol.sockets import Server, Transport
+from ..protocol.messages import GetStatus, Status
+from ..protocol.sockets import Client, Server, Transport
+
+_ASKED = "the coordinator"
 
 
 def open_transport(cluster: ClusterConfig) -> Transport:
@@ -18,7 +23,28 @@ def open_transport(cluster: ClusterConfig) -> Transport:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports no limit, but has one
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return Transport(read_keys(user_path(cluster.key_file)) if cluster.key_file else None)
+    if cluster.key_file:
+        return Transport(read_keys(user_path(cluster.key_file)))
+    return Transport()
+
+
+def ask_for_status(cluster: ClusterConfig, seconds: float) -> Status | None:
+    """The coordinator's status, or None if it does not answer in time.
+
+    Without a key file, the run may have this user's own keys or none, so it is asked both ways.
+    """
+    ways = [False] if cluster.key_file else [False, True]
+    with contextlib.ExitStack() as cleanup:
+        clients = []
+        for insecure in ways:
+            transport = open_transport(cluster.model_copy(update={"insecure": insecure}))
+            clients.append(Client(cleanup.enter_context(transport), cluster.coordinator, _ASKED))
+            clients[-1].send(GetStatus())
+        deadline = time.monotonic() + seconds
+        for client in itertools.cycle(clients):
+            if (status := client.receive(Status, 0.02)) or time.monotonic() > deadline:
+                return status
+    return None
 
 
 def coordinator_endpoint(cluster: ClusterConfig) -> str:
@@ -51,26 +77,28 @@ def advertised_host(cluster: ClusterConfig) -> str:
     return _on_route(cluster)
 
 
-def own_interface(cluster: ClusterConfig) -> str:
-    """The name of the network interface on which the other roles reach this machine.
+def own_address(cluster: ClusterConfig) -> str:
+    """The one address of this machine at which the other roles reach it.
 
-    It is the one with `cluster.advertise`, unless that lies outside a NAT. Next come the one with
-    the bound address, and the one on the route to the coordinator.
+    It is `cluster.advertise`, unless that lies outside a NAT. Next come the bound address, and the
+    one on the route to the coordinator.
     """
-    own = {
-        one.address: name
-        for name, addresses in psutil.net_if_addrs().items()
-        for one in addresses
-        if one.family == socket.AF_INET
-    }
-    address = "127.0.0.1"
-    if not cluster.local:
-        address = _on_route(cluster) if _interface(cluster) == "0.0.0.0" else _interface(cluster)
-        # A host's own name may resolve to 127.0.1.1, which no interface has.
-        with contextlib.suppress(OSError):
-            advertised = socket.gethostbyname(advertised_host(cluster))
-            address = advertised if advertised in own else address
+    # A host's own name may resolve to 127.0.1.1, which no interface has.
+    with contextlib.suppress(OSError):
+        if (advertised := socket.gethostbyname(advertised_host(cluster))) in _own_interfaces():
+            return advertised
+    return _on_route(cluster) if _interface(cluster) == "0.0.0.0" else _interface(cluster)
+
+
+def interface_with(address: str) -> str:
+    """The name of the network interface that has an address, or else of loopback."""
+    own = _own_interfaces()
     return own.get(address) or own["127.0.0.1"]
+
+
+def own_interface(cluster: ClusterConfig) -> str:
+    """The name of the network interface on which the other roles reach this machine."""
+    return interface_with("127.0.0.1" if cluster.local else own_address(cluster))
 
 
 def listening_socket(cluster: ClusterConfig) -> socket.socket:
@@ -88,6 +116,15 @@ def reserve_port() -> socket.socket:
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("", 0))
     return reservation
+
+
+def _own_interfaces() -> dict[str, str]:
+    return {
+        one.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for one in addresses
+        if one.family == socket.AF_INET
+    }
 
 
 def _on_route(cluster: ClusterConfig) -> str:

@@ -34,6 +34,10 @@ _LEAVE_SECONDS = 3.0
 _LOOK_SECONDS = 0.01  # whether the role has something to tell
 _LEARNER_BEAT_SECONDS = 0.2
 _KEPT_NOTICES = 16
+_NEVER_HEARD = (
+    ". If it is running, give both the same cluster.key_file and cluster.insecure: without those, "
+    "it answers only its own user."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -252,4 +256,5 @@ class Membership:
             raise RunError(
                 f"no answer from the coordinator at {self.coordinator} "
                 f"for {self._patience:g} s (cluster.timeout)"
+                + ("" if self._heard_at else _NEVER_HEARD)
             )

@@ -17,7 +17,7 @@ from ...core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Versio
 from ...core.files import user_path
 from ...core.spec import MASK, check_finite
 from ...core.trees import Tree, at_rows, flatten, unflatten
-from ...protocol.keys import read_keys
+from ...protocol.keys import own_keys_for, read_keys
 from ...protocol.messages import Described, GetDescription, Infer, Inferred, Message
 from ...protocol.sockets import Client, Server, Transport
 from .batcher import Batcher
@@ -38,7 +38,7 @@ def _transport(address: str, key_file: File | None) -> Transport:
         )
     if match[1] and not is_loopback(match[1]) and not key_file:
         raise ConfigError("address: beyond 127.0.0.1, give a key_file from `qtroupe keygen`")
-    return Transport(read_keys(user_path(key_file)) if key_file else None)
+    return Transport(read_keys(user_path(key_file)) if key_file else own_keys_for(address))
 
 
 class InferenceServer:
@@ -47,6 +47,7 @@ class InferenceServer:
     policy: what `load_policy` returned.
     address: where it listens. The attribute of this name then has the port that `*` stood for.
     batch_size, max_wait, device: as the `inference` keys of a config.
+    key_file: admits its holders. Without one, it admits only this user.
     """
 
     def __init__(
@@ -194,6 +195,7 @@ class InferenceClient:
         reply = self._client.call(request, expected, self._timeout)
         if reply is None:
             raise RunError(
-                f"no answer from an inference server at {self._address} for {self._timeout:g} s"
+                f"no answer from an inference server at {self._address} for {self._timeout:g} s. "
+                "One that has a key_file, or is another user's, answers only with that file."
             )
         return reply
