@@ -126,6 +126,10 @@ class Server:
             raise ConfigError(f"cluster: cannot listen on {address}: {error}") from None
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
+    def listen_again(self) -> None:
+        """Makes a new socket file for an `ipc://` address, in place of one that was deleted."""
+        self._socket.bind(self.address)
+
     def wait(self, timeout: float) -> bool:
         """Waits up to `timeout` seconds for a request, and returns whether one has come."""
         return bool(zmq.zmq_poll([(self._socket, zmq.POLLIN)], round(timeout * 1000)))
