@@ -33,8 +33,17 @@ class ImportPath:
         """Whether it is defined in one of them, and not just imported there. Imports no other."""
         if self.module not in modules:
             return False
-        home = getattr(find(self.id, "the policy's network"), "__module__", None)
-        return any(f"{home}.".startswith(f"{module}.") for module in modules)
+        return any(f"{self.home()}.".startswith(f"{module}.") for module in modules)
+
+    def target(self) -> Any:
+        """Imports its module, and gives what has its name there, or None."""
+        return _inside(import_for("allow", self.id, self.module), self.id.partition(":")[2])
+
+    def home(self) -> str:
+        """The module that defines it. That of `my_module:MyEnv-v0`, which is no function, is its
+        own."""
+        found = self.target()
+        return str(getattr(found, "__module__", None)) if callable(found) else self.module
 
     def bind(self, key: str) -> Callable[..., Any]:
         """Imports it, and binds a copy of its arguments. Errors name the setting `key`."""

@@ -1,6 +1,8 @@
 """What each start of a run was made with: packages, the git commit and the command."""
 
+import contextlib
 import datetime
+import hashlib
 import importlib.metadata
 import json
 import os
@@ -11,7 +13,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ..core.errors import ConfigError
+from ..core.state_folder import state_folder
 from .lines import append_whole, open_lines
+from .run_folder import RunFolder
+
+_WRITING_SECONDS = 3  # from the time in a line, which is rounded down, until it is in the file
 
 
 def installed_packages() -> dict[str, str]:
@@ -23,11 +30,12 @@ def installed_packages() -> dict[str, str]:
 
 def record_start(path: Path, origin: dict[str, Any], packages: dict[str, str]) -> None:
     """Appends a JSON line that describes this start or resume to the file at `path`."""
+    git = _git_state()
     start = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": sys.orig_argv,
         "directory": str(Path.cwd()),
-        "git": _git_state(),
+        "git": git,
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
@@ -35,7 +43,33 @@ def record_start(path: Path, origin: dict[str, Any], packages: dict[str, str]) -
     }
     start |= {"start": origin} if origin else {}
     with open_lines(path) as lines:
-        append_whole(lines, json.dumps(start).encode() + b"\n")
+        append_whole(lines, json.dumps(start | {"place": _place_of(path)}).encode() + b"\n")
+
+
+def was_started_here(folder: RunFolder, starts: list[dict[str, Any]]) -> bool:
+    """Whether this user made the last of a run's `starts`, in these very files and not in a copy.
+
+    Owning them does not show it, since a user also owns what they download. But only the kernel
+    sets the time of a file's last change, which for a copy is the time of copying.
+    """
+    try:
+        facts, start = folder.provenance.stat(), starts[-1]
+        delay = facts.st_ctime - datetime.datetime.fromisoformat(start["started"]).timestamp()
+        owners = {path.stat().st_uid for path in (folder.config, folder.marker) if path.exists()}
+    except (OSError, LookupError, ValueError, TypeError):
+        return False
+    as_written = facts.st_ctime_ns == facts.st_mtime_ns and -1 < delay < _WRITING_SECONDS
+    place = _place_of(folder.provenance)
+    owned = owners | {facts.st_uid} == {os.geteuid()}
+    return as_written and owned and start.get("place", place) == place
+
+
+def _place_of(path: Path) -> str:
+    """A digest of which file this is, and of who uses it, where several share one account."""
+    user = None
+    with contextlib.suppress(ConfigError):
+        user = state_folder()
+    return hashlib.sha256(os.fsencode(f"{path.stat().st_ino} {user}")).hexdigest()[:16]
 
 
 def _git_state() -> dict[str, Any] | None:
