@@ -22,6 +22,7 @@ from torch import Tensor, distributed
 
 from ..core.archive import Archive
 from ..core.errors import CrashError
+from ..core.machine_identity import machine_identity
 
 _POLL_SECONDS = 0.0002
 _PARTING_SECONDS = 5.0  # for which the first learner puts off its last checkpoint
@@ -43,6 +44,18 @@ def use_interface(name: str) -> None:
     """
     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without "=", it is a prefix
+
+
+def _gpu_names(device: torch.device) -> tuple[str, str]:
+    """A GPU's place on its machine's bus, and its UUID. Learners share it if either is the same.
+
+    MIG slices have UUIDs of their own, but NCCL goes by the bus. A sandbox may hide the machine.
+    """
+    if device.type != "cuda":
+        return "", ""
+    gpu: Any = torch.cuda.get_device_properties(device)
+    bus_id = f"{gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"
+    return f"{machine_identity()} {bus_id}", str(gpu.uuid)
 
 
 class Rendezvous:
@@ -96,10 +109,8 @@ class Group:
                 timeout=rendezvous.patience,
             )
             # NCCL needs a GPU for each learner; gloo also serves CPUs and a shared GPU.
-            cuda = device.type == "cuda"
-            gpu = str(torch.cuda.get_device_properties(device).uuid) if cuda else ""
-            gpus = self._gather_bytes(f"{socket.gethostname()}{gpu}" if cuda else "")
-            if all(gpus) and len(set(gpus)) == size:
+            names = [self._gather_bytes(name) for name in _gpu_names(device)]
+            if all(all(kind) and len(set(kind)) == size for kind in names):
                 torch.cuda.set_device(device)
                 self._gradients = distributed.new_group(backend="nccl", timeout=rendezvous.patience)
 
