@@ -10,6 +10,11 @@ from .fields import Number, Positive, Section
 
 _HOST = r"[A-Za-z0-9][\w.-]*"
 _MAX_SOCKET_PATH = 90  # the system allows 103 or more, and other roles add a suffix
+LEARNERS_APART = (
+    "learner.count: learners on several hosts or in several containers talk through "
+    "torch.distributed, which has no authentication and ignores cluster.key_file. Put them on one "
+    "host, or, if you trust everyone on their network, set cluster.insecure=true for all of them."
+)
 
 
 def is_loopback(host: str) -> bool:

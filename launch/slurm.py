@@ -7,12 +7,12 @@ import shutil
 import sys
 from pathlib import Path
 
-from ..configs.cluster import ClusterConfig
+from ..configs.cluster import LEARNERS_APART, ClusterConfig
 from ..configs.loading import Overrides, dump_config
 from ..configs.schema import Config
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
-from ..protocol.keys import read_keys, write_keys
+from ..protocol.keys import own_key_file
 from ..tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
@@ -22,6 +22,7 @@ from .slurm_commands import call_sbatch, job_states, sbatch_command
 from .slurm_job import GPU_LEARNER, JobFiles
 from .slurm_layout import count_slots, learner_has_gpu
 from .training import run_name
+from .trust import Allow, check_going_on
 from .user_modules import find_user_modules
 
 # The job's layout and its signals depend on these.
@@ -35,13 +36,20 @@ def submit(
     options: list[str],
     save_seconds: int,
     dry_run: bool,
+    allow: Allow = (),
 ) -> None:
     """`options` are sbatch's, as `--name=value`. A folder that holds a run is continued."""
     folder = RunFolder(run_dir) if run_dir else None
     config, stored = open_place(source, overrides, folder)
+    if stored:
+        check_going_on(stored, allow, source, overrides)
     # Addresses are known only once the job has its nodes.
-    config = config.model_copy(update={"cluster": ClusterConfig(timeout=config.cluster.timeout)})
+    cluster = ClusterConfig(timeout=config.cluster.timeout, insecure=config.cluster.insecure)
+    config = config.model_copy(update={"cluster": cluster})
     check_sbatch(options, dry_run)
+    several_nodes = any(re.match(r"--nodes=(?!1\b)", option) for option in options)
+    if several_nodes and config.learner.count > 1 and not cluster.insecure:
+        raise ConfigError(LEARNERS_APART)
     name = run_name(source, config)
     config = _check_start(config, folder, stored)
     folder = folder or RunFolder.fresh(name)
@@ -59,10 +67,8 @@ def submit(
     with drafts(files.config, files.script) as (config_draft, script_draft):
         config_draft.write_bytes(dump_config(config).encode())
         script_draft.write_bytes(script.encode(errors="surrogateescape"))
-    if files.keys.exists():
-        read_keys(files.keys)
-    else:
-        write_keys(files.keys)
+    own_key_file()  # now, since nodes may only be able to read the user's home
+    (files.folder / "qtroupe.key").unlink(missing_ok=True)  # where earlier releases kept a key
 
     command = sbatch_command([*own, *options], files.script)
     if dry_run:

@@ -13,6 +13,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ from ..core import children
 from ..core.errors import ConfigError, RunError
 from ..core.lifeline import Lifeline
 from ..core.user_code import take_arguments
+from ..protocol.keys import own_key_file
 from .addresses import reserve_port
 from .restarts import BackOff, describe_exit, is_stopped
 from .slurm_commands import ask, job_states, task_steps
@@ -32,6 +34,7 @@ from .threads import LEARNER_CPUS, start_with_one_thread
 HEALTHY_SECONDS = 120.0  # of life, after which a role's earlier deaths are forgiven
 INTERRUPTED = 130
 GPU_LEARNER = "--gpu-learner"
+_KEY_VARIABLE = "QTROUPE_JOB_KEY"  # carries the key through srun, since nodes may share no home
 _FIRST_BACK_OFF = 0.5
 _POLL_SECONDS = 0.1
 _STOPPED_POLLS = 50  # counted, not timed, since Slurm may suspend the whole job
@@ -51,7 +54,6 @@ class JobFiles:
         self.folder = folder = run_dir / "slurm"
         self.script = folder / "job.sh"
         self.config = folder / "config.yaml"
-        self.keys = folder / "qtroupe.key"
         self.job_id = folder / "job-id"
         self.log = folder / "job.log"
 
@@ -128,8 +130,9 @@ class BatchStep:
         self._files, self._flags, self._job = files, flags, os.environ["SLURM_JOB_ID"]
         self._reservation = reserve_port()
         self._address = f"tcp://{_node_address()}:{self._reservation.getsockname()[1]}"
+        self._key_file = own_key_file()
         self._restarter = RoleRestarter(
-            "coordinator", _role_command("coordinator", files, self._address)
+            "coordinator", _role_command("coordinator", files, self._address, str(self._key_file))
         )
         self._near_time_limit = self._failed = False
 
@@ -240,7 +243,10 @@ class BatchStep:
         # srun answers SIGTERM by killing its tasks, unsaved, and some sites send that signal to
         # all descendants of the batch step. So it runs as an orphan, and reports through a pipe.
         detached = ["sh", "-c", '("$@" >&2; echo $?) &', "sh", *srun]
-        result = subprocess.run(detached, stdout=subprocess.PIPE, text=True, start_new_session=True)
+        variables = os.environ | {_KEY_VARIABLE: self._key_file.read_text().strip()}
+        result = subprocess.run(
+            detached, stdout=subprocess.PIPE, text=True, env=variables, start_new_session=True
+        )
         return int(result.stdout or 128 + signal.SIGKILL)  # no word if the shell was killed too
 
 
@@ -248,20 +254,22 @@ def run_task(files: JobFiles, address: str, *flags: str) -> int:
     """Runs this Slurm task's role under a `RoleRestarter`, and tells the batch step if it fails."""
     slots = parse_slots(os.environ["SLURM_STEP_TASKS_PER_NODE"])
     node, place = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_LOCALID"])
-    tasks = job_tasks(load_config(files.config), GPU_LEARNER in flags)
-    on_node = deal_tasks(tasks, slots, _cpus_per_task())[node]
+    config = load_config(files.config)
+    tasks = job_tasks(config, GPU_LEARNER in flags)
+    on_node = deal_tasks(tasks, slots, _cpus_per_task(), config.cluster.insecure)[node]
     if place >= len(on_node):  # it only reserves CPUs
         return 0
     role, index, _ = on_node[place]
     os.environ["LOCAL_RANK"] = str(place)  # picks its GPU
     if role == "learner":
         os.environ[LEARNER_CPUS] = str(learner_cpus(on_node, slots[node] * _cpus_per_task()))
-    restarter = RoleRestarter(
-        f"{role} {index}", [*_role_command(role, files, address), f"--index={index}"]
-    )
-    for number in _STOP_SIGNALS:
-        signal.signal(number, restarter.stop)
-    status = restarter.run(lambda status: status in (0, 2))
+    with tempfile.NamedTemporaryFile("w", prefix="qtroupe-", suffix=".key", dir="/tmp") as key:
+        print(os.environ.pop(_KEY_VARIABLE), file=key, flush=True)
+        command = [*_role_command(role, files, address, key.name), f"--index={index}"]
+        restarter = RoleRestarter(f"{role} {index}", command)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, restarter.stop)
+        status = restarter.run(lambda status: status in (0, 2))
     if status in (1, 2):
         ask(["scancel", "--batch", "--signal=USR2", os.environ["SLURM_JOB_ID"]], _PATIENCE)
     return status
@@ -271,9 +279,9 @@ def _cpus_per_task() -> int:
     return int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
 
 
-def _role_command(role: str, files: JobFiles, address: str) -> list[str]:
+def _role_command(role: str, files: JobFiles, address: str, key_file: str) -> list[str]:
     """The command line that starts a role, given the coordinator's address."""
-    cluster = {"coordinator": address, "key_file": str(files.keys)}
+    cluster = {"coordinator": address, "key_file": key_file}
     if _spans_nodes() and role not in ("actor", "evaluator"):
         cluster |= {"bind": "0.0.0.0", "advertise": _node_address()}
     command = [sys.executable, "-u", "-P", "-m", "qtroupe.launch", role, str(files.config)]
@@ -306,7 +314,7 @@ def main(part: str, run_dir: str, *arguments: str) -> int:
     files = JobFiles(Path(run_dir))
     try:
         return BatchStep(files, arguments).run() if part == "batch" else run_task(files, *arguments)
-    except RunError as error:
+    except (RunError, ConfigError) as error:
         _log.error("%s", error)
         return 1
 

@@ -62,15 +62,22 @@ def parse_slots(text: str) -> list[int]:
     return [int(count) for count, nodes in runs for _ in range(int(nodes or 1))]
 
 
-def deal_tasks(tasks: list[Task], slots: list[int], cpus_per_task: int) -> list[list[Task]]:
-    """Each node's tasks. Those that use GPUs are spread out, and all go where most room is left."""
+def deal_tasks(
+    tasks: list[Task], slots: list[int], cpus_per_task: int, learners_apart: bool = True
+) -> list[list[Task]]:
+    """Each node's tasks. Those that use GPUs are spread out, and all go where most room is left.
+
+    Without `learners_apart`, the learners fill the largest node.
+    """
     nodes: list[list[Task]] = [[] for _ in slots]
     room, gpu_users = list(slots), [0] * len(slots)
     for task in tasks:
-        spreads = task.role in _GPU_ROLES
+        spreads, gathers = task.role in _GPU_ROLES, task.role == "learner" and not learners_apart
         node = min(
             (node for node, count in enumerate(slots) if len(nodes[node]) < count),
-            key=lambda node: (gpu_users[node] * spreads, -room[node]),
+            key=lambda node: (
+                (0, -slots[node]) if gathers else (gpu_users[node] * spreads, -room[node])
+            ),
         )
         nodes[node].append(task)
         room[node] -= task.slots(cpus_per_task)

@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import signal
-import stat
 import sys
 import time
 from types import SimpleNamespace
@@ -30,6 +29,7 @@ from qtroupe.launch.slurm_layout import (
     parse_slots,
 )
 from qtroupe.launch.sweep import plan_sweep
+from qtroupe.protocol.keys import own_key_file
 
 QTROUPE = (sys.executable, "-P", "-m", "qtroupe.launch")
 AWKWARD = """it's "%j" $HOME `id` \\ #1"""
@@ -55,7 +55,7 @@ def flaky(folder, *programs):
     return folder
 
 
-def test_a_dry_run_writes_the_job_and_keeps_its_keys(commands, monkeypatch):
+def test_a_dry_run_writes_the_job_and_no_key(commands, monkeypatch):
     monkeypatch.chdir(commands.folder)
     files = JobFiles(commands.run_dir)
     overrides = ["actors.count=5", "replay.shards=2", "cluster.port=9"]
@@ -64,11 +64,22 @@ def test_a_dry_run_writes_the_job_and_keeps_its_keys(commands, monkeypatch):
     for option in ("ntasks=9", "time=1:00:00", "exclusive", "signal=B:USR1@90", "requeue"):
         assert f"#SBATCH --{option}" in lines
     assert load_config(files.config) == load_config("cartpole", overrides[:2])
-    assert stat.S_IMODE(files.keys.stat().st_mode) == 0o600
+    assert sorted(commands.run_dir.rglob("*")) == [files.folder, files.config, files.script]
 
-    keys = files.keys.read_text()
+    (files.folder / "qtroupe.key").write_text("as earlier releases left it")
     submit("cartpole", [], commands.run_dir, [], 90, True)
-    assert files.keys.read_text() == keys and "--ntasks=4" in files.script.read_text()
+    assert not list(commands.run_dir.rglob("*.key")) and "--ntasks=4" in files.script.read_text()
+
+
+def test_learners_are_spread_over_nodes_only_in_an_insecure_job(tmp_path):
+    two = ["learner.count=2"]
+    with pytest.raises(ConfigError, match=r"cluster\.insecure=true"):
+        submit("cartpole", two, tmp_path, ["--nodes=12"], 90, True)
+    submit("cartpole", [*two, "cluster.insecure=true"], tmp_path, ["--nodes=2"], 90, True)
+    config = load_config(JobFiles(tmp_path).config)
+    assert config.cluster.insecure
+    nodes = deal_tasks(job_tasks(config, False), [2, 3], 1, learners_apart=False)
+    assert [sum(task.role == "learner" for task in node) for node in nodes] == [0, 2]
 
 
 @pytest.mark.parametrize(
@@ -144,13 +155,15 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
     job = Job(slurm, commands, commands.config(TEN_STEPS), *options, variables=variables)
     assert slurm.field(job.id, "Name") == AWKWARD
     commands.wait_for_updates()
+    assert slurm.run(*QTROUPE, "status", commands.run_dir, "--check", "learner").returncode == 0
 
     # No periodic save is due yet, so whatever is stored was saved at the pre-emption.
     slurm.run("sbatch", "--partition=urgent", "--ntasks=8", "--wrap=true")
     assert job.wait() == ("PENDING", 1)
     first = commands.read("summary.json")
     assert first["stop_reason"] == "interrupted" and first["updates"] > 0
-    assert restore_shard(commands.run_dir) is not None
+    saved_steps = restore_shard(commands.run_dir).table.steps
+    assert load_config(files.config).replay.warmup <= saved_steps <= first["env_steps"]
     with pytest.raises(AssertionError, match=f"job {job.id}, which is still in the queue"):
         Job(slurm, commands, "config.yaml")
 
@@ -176,9 +189,9 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
         curve = [row[counter] for row in commands.metrics("progress")]
         assert curve == sorted(curve)
     assert commands.survivors() == []
-    secret = files.keys.read_bytes().split()[1]
+    secret = own_key_file().read_bytes().split()[1]
     stored = [path for path in commands.run_dir.rglob("*") if path.is_file()]
-    assert [path for path in stored if secret in path.read_bytes()] == [files.keys]
+    assert [path for path in stored if secret in path.read_bytes()] == []
 
 
 def test_a_job_outlives_its_srun_and_is_saved_and_not_requeued_when_cancelled(slurm, commands):
