@@ -25,6 +25,7 @@ SAFE_KEYS = (
     "actors.inference",
     "env.on_error",
     "evaluation.every",
+    "evaluation.schedule",
     "inference.batch_size",
     "inference.count",
     "inference.max_wait",

@@ -1,7 +1,6 @@
 """From a preset, a file or a mapping, plus overrides, to a checked `Config`."""
 
 import difflib
-import logging
 import os
 import re
 import reprlib
@@ -31,9 +30,11 @@ from .yaml_text import MAX_BYTES, MAX_DEPTH, VALUE_BYTES, dump_yaml, parse_yaml
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str] | str
+Pairs = list[tuple[str, Any]]
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 RUN_CONFIG, RUN_MARKER = "config.yaml", "run.json"
+SCHEDULE = "evaluation.schedule"
 _FIELDS = schema_fields()
 _SECTIONS = {key for key, field in _FIELDS.items() if is_section(field)}
 _MAPPINGS = ("env.kwargs", "env.metrics", "evaluation.env")  # whose entries can be set one by one
@@ -44,28 +45,36 @@ _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
 _PLAYING_KEYS = ("env.", "evaluation.env.", "evaluation.envs.", "evaluation.max_steps.")
 _SIMILAR = 0.8  # by difflib's ratio: about one wrong letter in five
 _NAMING_KEYS = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers", *_PARTS)
-_log = logging.getLogger(__name__)
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
     """Reads and checks a config. A user's algorithm is not imported: see `with_defaults`."""
+    preset, own = read_layers(source, overrides)
+    settings = apply_settings(preset, own)
+    if "evaluation.every" in apply_settings({}, own):  # whoever asks for an interval gets just that
+        settings.setdefault(SCHEDULE, "grid")
+    return check_settings(settings)
+
+
+def preset_named(source: Source) -> str | None:
+    """The name of the preset that `source` stands for. None for a config of the user's own."""
+    if isinstance(source, Mapping):
+        return None
+    path = user_path(source)
+    if not path.is_file():
+        return str(source) if str(source) in PRESETS else None
+    return path.stem if path.stem in PRESETS and path.samefile(PRESETS[path.stem]) else None
+
+
+def read_layers(source: Source, overrides: Overrides) -> tuple[dict[str, Any], Pairs]:
+    """The settings of a preset, if `source` is one, and the user's own in their order."""
     settings = _settings(_read(source))
+    pairs = list(read_overrides(overrides))
+    if preset_named(source):
+        return settings, pairs
     if _is_a_runs_own(source):
         settings = _as_it_ran(settings, known={})
-    pairs = list(_read_overrides(overrides))
-    try:
-        return _overridden(dict(settings), pairs)
-    except ConfigError as error:
-        if not (former := former_settings(source)):
-            raise
-        try:  # a command that the release took must go on working
-            config = _overridden(settings, [*former.items(), *pairs])
-        except ConfigError:
-            raise error from None
-        _log.warning(
-            "Using the former settings of the preset %s, since today's fail: %s", source, error
-        )
-        return config
+    return {}, [*settings.items(), *pairs]
 
 
 def source_of_run(source: Source, overrides: Overrides, trained: Config) -> Source:
@@ -89,7 +98,8 @@ def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = 
     """
     known = _settings(_parse_tree(record, RUN_CONFIG, stored=True))
     settings = _settings(_parse_tree(text, RUN_CONFIG, stored=True))
-    return _overridden(_as_it_ran(settings, known), list(_read_overrides(overrides)))
+    pairs = list(read_overrides(overrides))
+    return check_settings(apply_settings(_as_it_ran(settings, known), pairs))
 
 
 def _as_it_ran(settings: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
@@ -99,15 +109,22 @@ def _as_it_ran(settings: dict[str, Any], known: dict[str, Any]) -> dict[str, Any
     if settings.get("agent.custom") and "agent.network.core" not in known | settings:
         scale = "agent.network.output_scale"
         settings = settings | {scale: settings.get(scale) or 1.0}
-    return former | settings
+    return {SCHEDULE: "budget"} | former | settings
 
 
-def _overridden(settings: dict[str, Any], pairs: list[tuple[str, Any]]) -> Config:
+def apply_settings(settings: dict[str, Any], pairs: Pairs) -> dict[str, Any]:
+    """A copy of the settings, with each of the pairs set in turn."""
+    settings = dict(settings)
     for place, (key, value) in enumerate(pairs):
         _override(settings, key, value)
         if key in _PARTS and isinstance(value, str):  # its arguments may have come first
             for argument in [one for one in pairs[:place] if one[0].startswith(f"{key}.kwargs.")]:
                 _override(settings, *argument)
+    return settings
+
+
+def check_settings(settings: dict[str, Any]) -> Config:
+    """The config of settings by dotted key, or a ConfigError that names each mistake."""
     config = _validate(settings)
     parse_yaml(dump_config(config), "the config, with its aliases expanded")  # as roles will
     return config
@@ -115,7 +132,7 @@ def _overridden(settings: dict[str, Any], pairs: list[tuple[str, Any]]) -> Confi
 
 def config_for_playing(config: Config, overrides: Overrides) -> Config:
     """The config whose `env` is this one's evaluation environment, with `overrides` on top."""
-    pairs = list(_read_overrides(overrides))
+    pairs = list(read_overrides(overrides))
     for key in [key for key, _ in pairs if not f"{key}.".startswith(_PLAYING_KEYS)]:
         raise ConfigError(
             f"{key}: a trained policy takes only keys of env, and evaluation.envs and max_steps. "
@@ -123,7 +140,7 @@ def config_for_playing(config: Config, overrides: Overrides) -> Config:
         )
     for section in ("evaluation", "env"):
         if own := [pair for pair in pairs if pair[0].partition(".")[0] == section]:
-            settings = dict(flatten_keys(_plain(config.model_dump())))
+            settings = settings_of(config)
             for key, value in own:
                 _override(settings, key, value)
             config = _validate(settings)
@@ -172,6 +189,11 @@ def dump_config(config: Config, only_given: bool = False) -> str:
 
 def dotted_values(config: Config) -> dict[str, Any]:
     return dict(flatten_keys(config.model_dump()))
+
+
+def settings_of(config: Config, only_given: bool = False) -> dict[str, Any]:
+    """Its values by dotted key, in the form in which a file gives them."""
+    return dict(flatten_keys(_plain(config.model_dump(exclude_unset=only_given))))
 
 
 def _is_a_runs_own(source: Source) -> bool:
@@ -244,7 +266,7 @@ def _plain(value: Any, keys: tuple[Any, ...] = ()) -> Any:
     raise ConfigError(f"{key}: should be text, a number or a list, not {reprlib.repr(value)}")
 
 
-def _read_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
+def read_overrides(overrides: Overrides) -> Iterator[tuple[str, Any]]:
     if isinstance(overrides, Mapping):
         yield from _read(overrides).items()
         return
@@ -290,6 +312,9 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     elif key == "evaluation.env" and isinstance(value, dict):  # merged, as a section is
         for inner, inner_value in sorted(value.items(), key=lambda item: "." in str(item[0])):
             _set_entry(settings, f"{key}.{inner}", inner_value)
+    elif key in _PARTS and isinstance(before := settings.get(key), dict) and value:
+        # A part that is named again keeps its arguments.
+        settings[key] = before if value == before.get("id") else value
     elif key not in _FIELDS:
         raise ConfigError(f"{key}: unknown key.{_suggest_key(key)}")
     elif key in _SECTIONS and value is None:
@@ -336,6 +361,8 @@ def _validate(settings: dict[str, Any], defaults: AlgorithmDefaults | None = Non
     name = settings.get("algorithm")
     if (name.get("id") if isinstance(name, dict) else name) == "r2d2":
         settings, sequences = R2D2_DEFAULTS | settings, True
+    if "evaluation.every" in settings:  # or a role would take the interval for the user's own
+        settings = {SCHEDULE: "budget"} | settings
     tree: dict[str, Any] = {"env": {}}
     for key, value in settings.items():
         *sections, name = key.split(".")

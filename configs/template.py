@@ -4,7 +4,7 @@ import re
 import textwrap
 from typing import Any
 
-from .loading import FREE_KEYS, dotted_values, flatten_keys
+from .loading import FREE_KEYS, SCHEDULE, dotted_values, flatten_keys
 from .options import PREFIX, Options
 from .schema import AGENT_PARTS, COMPOUND_DEFAULTS, Config, is_section, schema_fields
 from .yaml_text import flow_yaml
@@ -46,6 +46,8 @@ def commented(config: Config, plain: Config, options: type[Options], schema_name
         )
         # Left out, such a key would follow the kind of actions.
         pinned = key in COMPOUND_DEFAULTS and key in given and key not in algorithms_own
+        # And the schedule would follow an interval that is in the file.
+        pinned |= key == SCHEDULE and values["evaluation.every"] != defaults["evaluation.every"]
         unused = "# " * (values[key] == defaults[key] and not pinned)
         lines.append(f"{indent}{unused}{name}: {flow_yaml(values[key])}")
     return "\n".join(lines) + "\n"

@@ -1,10 +1,7 @@
 """`qtroupe sweep`: a run for each seed and point of a grid. The same command goes on with it."""
 
 import contextlib
-import functools
-import hashlib
 import itertools
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,15 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..configs.changes import check_same_experiment
-from ..configs.former_presets import former_settings
 from ..configs.goals import GOALS, goal_reached
-from ..configs.loading import Source, dump_config, load_config, source_of_run
+from ..configs.loading import dump_config
 from ..configs.schema import Config
 from ..configs.yaml_text import flow_yaml, parse_yaml
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..core.files import lock_folder, user_path, write_atomic
-from ..core.spec import EnvSpec
 from ..tracking.resumption import check_checkpoint
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
@@ -28,10 +23,10 @@ from .memory import run_bytes
 from .origin import Origin
 from .preflight import preflight
 from .slurm import check_not_queued
+from .sweep_configs import COMMANDS, Command, SweepConfigs, completed, dump_commands, read_commands
 from .user_modules import find_user_modules
 
 MAX_RUNS = 10_000
-_LONGEST_NAME = 120
 JOB_ID = "job-id"
 
 
@@ -41,6 +36,8 @@ class Trial:
 
     name: str
     config: Config
+    command: Command
+    stored: StoredRun | None  # what an earlier command has left of it
     home: Path  # of the sweep
 
     @property
@@ -50,11 +47,6 @@ class Trial:
     @property
     def file(self) -> Path:
         return self.home / "configs" / f"{self.name}.yaml"
-
-    @functools.cached_property
-    def stored(self) -> StoredRun | None:
-        """What an earlier command has left of it."""
-        return StoredRun(self.folder) if self.folder.holds_run() else None
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -94,21 +86,12 @@ def plan_sweep(
     points = list(itertools.islice(points, MAX_RUNS + 1))
     if len(points) * seeds > MAX_RUNS:
         raise ConfigError(f"a sweep may have {MAX_RUNS:,} runs")
-    home, trials = user_path(home).absolute(), []
-    begun = _source_of_sweep(source, overrides, home)
-    configs = [_completed(load_config(begun, [*overrides, *point])) for point in points]
-    for offset, (point, config) in itertools.product(
-        range(seeds), zip(points, configs, strict=True)
-    ):
-        if not (config.stop.env_steps or config.stop.seconds):
-            raise ConfigError("a sweep needs stop.env_steps or stop.seconds, so that each run ends")
-        seed = config.seed + offset
-        settings = [one for one in point if not one.startswith("seed=")]
-        trials.append(
-            Trial(
-                _name([*settings, f"seed={seed}"]), config.model_copy(update={"seed": seed}), home
-            )
-        )
+    home = user_path(home).absolute()
+    configs = SweepConfigs(source, overrides, keys, home)
+    by_point = [configs.members(list(point), seeds) for point in points]
+    trials = [Trial(*one, home) for by_seed in zip(*by_point, strict=True) for one in by_seed]
+    if not all(trial.config.stop.env_steps or trial.config.stop.seconds for trial in trials):
+        raise ConfigError("a sweep needs stop.env_steps or stop.seconds, so that each run ends")
     if len({trial.name for trial in trials}) < len(trials):
         raise ConfigError("--grid: a value is given twice")
     return trials
@@ -138,7 +121,9 @@ def taking_over(trials: list[Trial]) -> Iterator[None]:
     folder = trials[0].file.parent
     with lock_folder(folder):
         check_not_queued(folder / JOB_ID, trials[0].home)
-        with drafts(*(trial.file for trial in trials)) as written:
+        commands = read_commands(folder / COMMANDS) | {one.name: one.command for one in trials}
+        with drafts(folder / COMMANDS, *(trial.file for trial in trials)) as (record, *written):
+            record.write_text(dump_commands(commands), "utf-8")
             for draft, trial in zip(written, trials, strict=True):
                 draft.write_text(dump_config(trial.config, only_given=True), "utf-8")
         yield
@@ -154,33 +139,16 @@ def cpus_of(config: Config, inline: bool) -> int:
     return actors.count + workers + servers + learner.count * (learner.threads or 1)
 
 
-def _source_of_sweep(source: str, overrides: list[str], home: Path) -> Source:
-    """A preset as it was when the sweep began."""
-    folders = map(RunFolder, sorted(home.glob("*/")) if former_settings(source) else [])
-    first = next((folder for folder in folders if folder.holds_run()), None)
-    return source_of_run(source, overrides, StoredRun(first).config.trained) if first else source
-
-
 def _check_stored(trial: Trial, stored: StoredRun) -> None:
     try:
         configs = trial.config, stored.config.trained
-        check_same_experiment(*(_completed(one, stored.spec) for one in configs))
+        check_same_experiment(*(completed(one, stored.spec) for one in configs))
         stored.config.check_unedited()
         if not trial.is_finished:
             check_checkpoint(stored, trial.config)
     except ConfigError as error:
         raise ConfigError(f"{trial.folder.path}: {error}") from None
     stored.survey()
-
-
-def _completed(config: Config, spec: EnvSpec | None = None) -> Config:
-    """The config with the defaults of a user's algorithm, and with those for a `spec`'s actions."""
-    if config.algorithm.built_in and not (spec and spec.action_tree):
-        return config
-    from ..agents.loading import complete_config
-
-    find_user_modules()
-    return complete_config(config, spec)
 
 
 def _axis(text: str) -> tuple[str, list[Any]]:
@@ -191,15 +159,6 @@ def _axis(text: str) -> tuple[str, list[Any]]:
     if not values:
         raise ConfigError(f"--grid: {text!r} should list values, as in learner.lr=1e-3,3e-4")
     return key.strip(), values
-
-
-def _name(settings: list[str]) -> str:
-    """A run folder's name. Where characters had to go, a digest keeps names apart."""
-    whole = ",".join(settings)
-    name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", whole.replace(", ", "-"))
-    if name == whole and len(name) <= _LONGEST_NAME:
-        return name
-    return f"{name[-_LONGEST_NAME:]},{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
 
 
 def write_file(path: Path, text: str) -> None:

@@ -1,0 +1,100 @@
+"""An override changes its key alone, and who sets the interval decides the schedule."""
+
+from pathlib import Path
+
+import pytest
+
+from qtroupe.configs.loading import (
+    PRESETS,
+    dotted_values,
+    dump_config,
+    load_config,
+    load_run_config,
+    with_defaults,
+)
+from qtroupe.core.algorithm_facts import AlgorithmDefaults
+from qtroupe.core.errors import ConfigError
+from qtroupe.launch.sweep import plan_sweep
+from qtroupe.tools.scaffold import write_config
+
+OLDER_RUN = Path(__file__).parents[1] / "stored/run-4-dpg/config.yaml"
+
+
+def changed(source, overrides):
+    before, after = (dotted_values(load_config(source, one)) for one in ([], overrides))
+    return {key for key in before if before[key] != after[key]}
+
+
+@pytest.mark.parametrize(
+    ("setting", "needed"),
+    [("agent.sequence_length=8", "agent.stride=8"), ("learner.count=3", "learner.batch_size=33")],
+)
+def test_an_override_that_does_not_fit_its_preset_names_the_key_in_its_way(setting, needed):
+    keys = {one.partition("=")[0] for one in (setting, needed)}
+    with pytest.raises(ConfigError) as refusal:
+        load_config("repeat-previous", setting)
+    assert all(key in str(refusal.value) for key in keys)
+    assert changed("repeat-previous", [setting, needed]) == keys
+
+
+def test_a_part_that_is_named_again_keeps_its_arguments():
+    assert not changed("mujoco", "algorithm=dpg")
+    assert load_config("mujoco", "algorithm=apex").algorithm.kwargs == {}
+    assert load_config("mujoco", "algorithm={id: dpg}").algorithm.kwargs == {}
+    own = {"env.id": "X", "learner.optimizer": {"id": "sgd", "kwargs": {"momentum": 0.9}}}
+    assert not changed(own, "learner.optimizer=sgd")
+
+
+@pytest.mark.parametrize(
+    ("source", "overrides", "schedule"),
+    [
+        ("cartpole", [], "budget"),
+        ("minatar", [], "budget"),
+        (PRESETS["minatar"], [], "budget"),
+        ("minatar", ["evaluation.every=100_000"], "grid"),
+        ("cartpole", ["evaluation={every: 10}"], "grid"),
+        ("cartpole", ["evaluation.schedule=budget", "evaluation.every=10"], "budget"),
+        ("minatar", ["evaluation.schedule=grid"], "grid"),
+        ({"env.id": "X", "evaluation.every": 10}, [], "grid"),
+        ({"env.id": "X", "evaluation.every": 10}, ["evaluation.every=null"], "budget"),
+        (OLDER_RUN, ["evaluation.every=10"], "budget"),
+    ],
+)
+def test_the_schedule_is_a_grid_where_the_user_sets_the_interval(
+    tmp_path, source, overrides, schedule
+):
+    config = load_config(source, overrides)
+    assert config.evaluation.schedule == schedule
+    assert (
+        load_run_config(dump_config(config), "evaluation.every=7").evaluation.schedule == schedule
+    )
+    # As roles and a sweep's runs read it, also where the interval is the algorithm's.
+    for one in (
+        config,
+        with_defaults(config, AlgorithmDefaults({"evaluation.every": 9}, {}, False)),
+    ):
+        (tmp_path / "roles.yaml").write_text(dump_config(one, only_given=True))
+        assert load_config(tmp_path / "roles.yaml").evaluation.schedule == schedule
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides", "schedule"),
+    [
+        ("cartpole", [], "budget"),
+        ("cartpole", ["stop.env_steps=1000"], "grid"),
+        ("minatar", [], "grid"),
+        ("minatar", ["evaluation.schedule=budget"], "budget"),
+    ],
+)
+def test_a_sweep_with_a_budget_of_steps_is_scored_on_a_grid(tmp_path, preset, overrides, schedule):
+    (trial,) = plan_sweep(preset, overrides, [], 1, tmp_path)
+    assert trial.config.evaluation.schedule == schedule
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [("minatar", []), ("repeat-previous", []), ("cartpole", ["evaluation.every=5000"])],
+)
+def test_a_file_from_a_preset_has_the_presets_schedule(tmp_path, preset, overrides):
+    write_config(tmp_path / "my.yaml", preset, overrides)
+    assert load_config(tmp_path / "my.yaml") == load_config(preset, overrides)
