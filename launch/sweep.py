@@ -24,6 +24,7 @@ from .origin import Origin
 from .preflight import preflight
 from .slurm import check_not_queued
 from .sweep_configs import COMMANDS, Command, SweepConfigs, completed, dump_commands, read_commands
+from .trust import Allow
 from .user_modules import find_user_modules
 
 MAX_RUNS = 10_000
@@ -73,7 +74,7 @@ def trial_command(inline: bool) -> list[str]:
 
 
 def plan_sweep(
-    source: str, overrides: list[str], grid: list[str], seeds: int, home: Path
+    source: str, overrides: list[str], grid: list[str], seeds: int, home: Path, allow: Allow = ()
 ) -> list[Trial]:
     """The sweep's runs. Seeds count up, and come last so that a sweep cut short is even."""
     axes = [_axis(text) for text in grid]
@@ -87,7 +88,7 @@ def plan_sweep(
     if len(points) * seeds > MAX_RUNS:
         raise ConfigError(f"a sweep may have {MAX_RUNS:,} runs")
     home = user_path(home).absolute()
-    configs = SweepConfigs(source, overrides, keys, home)
+    configs = SweepConfigs(source, overrides, keys, home, allow)
     by_point = [configs.members(list(point), seeds) for point in points]
     trials = [Trial(*one, home) for by_seed in zip(*by_point, strict=True) for one in by_seed]
     if not all(trial.config.stop.env_steps or trial.config.stop.seconds for trial in trials):

@@ -29,6 +29,7 @@ from ..core.spec import EnvSpec
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from ..tracking.sweep_names import grid_keys, run_name
+from .trust import Allow, check_going_on
 from .user_modules import find_user_modules
 
 COMMANDS = "commands.json"
@@ -80,9 +81,11 @@ class SweepConfigs:
     another point, so that it can be compared with those however presets and defaults have changed.
     """
 
-    def __init__(self, source: str, overrides: list[str], keys: list[str], home: Path) -> None:
+    def __init__(
+        self, source: str, overrides: list[str], keys: list[str], home: Path, allow: Allow
+    ) -> None:
         self._source, self._overrides, self._keys, self._home = source, overrides, keys, home
-        self._preset = preset_named(source)
+        self._preset, self._allow = preset_named(source), allow
         self._commands = read_commands(home / "configs" / COMMANDS)
         self._models: dict[tuple[str, ...], StoredRun | None] = {}
 
@@ -94,6 +97,8 @@ class SweepConfigs:
         first = config_from_tree(given).seed
         names = {seed: run_name(point, seed) for seed in range(first, first + seeds)}
         stored = {seed: self._open(name) for seed, name in names.items()}
+        for run in filter(None, stored.values()):
+            check_going_on(run, self._allow, self._source, [*self._overrides, *point])
         configs = {seed: self._recorded(point, command, run) for seed, run in stored.items() if run}
         usual = next(iter(configs.values()), None) or self._new(point, command)
         return [
@@ -136,6 +141,7 @@ class SweepConfigs:
             self._models[keys] = next(self._runs_of(command), None)
         if not (run := self._models[keys]):
             return self._today(point)
+        check_going_on(run, self._allow, self._source, [*self._overrides, *point])
         following: set[str] = set()
         with contextlib.suppress(ConfigError):  # the overrides may fit only the record
             following = self._following(run, point)
