@@ -13,6 +13,10 @@ Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as learner.lr=1e-3.")
 ]
 RunDir = Annotated[Path | None, typer.Option(help="The run's folder. Default: a new one in runs/.")]
+Allowed = Annotated[
+    list[str] | None,
+    typer.Option(metavar="MODULE", help="Let a run from someone else call its code. Repeatable."),
+]
 
 Inline = Annotated[bool, typer.Option("--inline", help="Step all roles in this process.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print only JSON.")]

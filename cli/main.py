@@ -18,7 +18,7 @@ from ..launch.interrupts import Interrupts
 from ..launch.startup import gc_paused
 from ..launch.threads import start_with_one_thread
 from . import result_commands
-from .arguments import AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
+from .arguments import Allowed, AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
 from .formatting import aligned, format_check, format_profile, format_status
 
 if TYPE_CHECKING:
@@ -82,11 +82,12 @@ def resume(
 @app.command("carry-on", hidden=True)
 def carry_on(config: Path, run_dir: Path, inline: Inline = False) -> None:
     """One run of a sweep."""
-    from ..configs.loading import load_config
     from ..launch import training
+    from ..tracking.resumption import open_place
     from ..tracking.run_folder import RunFolder
 
-    training.carry_on(load_config(config), RunFolder(run_dir), inline)
+    folder = RunFolder(run_dir)
+    training.carry_on(open_place(config, [], folder)[0], folder, inline)
 
 
 @app.command()
@@ -109,6 +110,7 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check and list the runs, but start none.")
     ] = False,
+    allow: Allowed = None,
 ) -> None:
     """Train each seed and point of a grid. The same command goes on where a sweep stopped."""
     from ..launch.slurm import check_sbatch
@@ -119,7 +121,7 @@ def sweep(
     if sbatch and not slurm:
         raise ConfigError("--sbatch: needs --slurm")
     check_sbatch(sbatch or [], dry_run or not slurm)
-    planned = plan_sweep(config, overrides or [], grid or [], seeds, sweep_dir)
+    planned = plan_sweep(config, overrides or [], grid or [], seeds, sweep_dir, allow or [])
     bytes_each = prepare(planned, inline)
     folders = [trial.folder for trial in planned]
     if not (trials := [trial for trial in planned if not trial.is_finished]):
@@ -146,7 +148,7 @@ def _print_groups(folders: list["RunFolder"]) -> None:
     from ..tools.report.table import METHOD, group_table
 
     if paths := [folder.path for folder in folders if folder.holds_run()]:
-        table = group_table(group_runs(read_runs(paths), most_keys=None))
+        table = group_table(group_runs(read_runs(paths)))
         with outliving_the_reader():
             print("", *aligned(table), METHOD, sep="\n", flush=True)
 
@@ -252,6 +254,7 @@ def slurm(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Write the job, but do not submit it.")
     ] = False,
+    allow: Allowed = None,
 ) -> None:
     """Submit a run as a Slurm job, which saves and requeues at pre-emption or its time limit."""
     from ..launch.slurm import submit
@@ -266,7 +269,8 @@ def slurm(
         "job-name": job_name,
     }
     options = [f"--{name}={value}" for name, value in named.items() if value is not None]
-    submit(config, overrides or [], run_dir, options + (sbatch or []), save_seconds, dry_run)
+    options += sbatch or []
+    submit(config, overrides or [], run_dir, options, save_seconds, dry_run, allow or [])
 
 
 @app.command()
@@ -293,18 +297,15 @@ def _add_role(role: Any, description: str) -> None:
         pulse: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
-            from ..configs.former_presets import former_settings
             from ..launch.roles.process import run_role
+            from ..launch.roles.settings import role_settings
             from ..launch.user_modules import find_user_modules
-            from ..tracking.resumption import open_place
             from ..tracking.run_folder import RunFolder
 
         find_user_modules()
         folder = RunFolder(run_dir) if run_dir else None
-        stored = folder if former_settings(config) else None  # only they need the run's own
-        run_role(
-            role, open_place(config, overrides or [], stored)[0], folder, index, lifeline, pulse
-        )
+        settings, _ = role_settings(config, overrides or [], folder, lifeline is not None)
+        run_role(role, settings, folder, index, lifeline, pulse)
 
 
 _add_role("replay", "Run the replay server of a coordinator's run.")
