@@ -1,5 +1,6 @@
 """The learner role: updates on prefetched batches, and answers requests for weights in between."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from ..agents.tensors import export_weights
 from ..core.experience import Version, Weights
 from ..core.stopwatch import WAITING, Stopwatch
 from ..protocol.sockets import Server
-from ..protocol.weights import WeightsServer
+from ..protocol.weights import GridSender, WeightsServer
 from .checkpoints import Checkpoints
 from .policy_series import PolicySeries
 from .prefetch import Prefetcher
@@ -36,8 +37,9 @@ class Publisher:
         incarnation: str,
         every: int,
         env_steps: Callable[[], int],
+        grid: GridSender | None = None,
     ) -> None:
-        self._trainer, self._incarnation = trainer, incarnation
+        self._trainer, self._incarnation, self._grid = trainer, incarnation, grid
         self._every, self._env_steps = every, env_steps
         self._published: Weights | None = None
         self._server = WeightsServer(server, "the learner", self._current, env_steps)
@@ -46,8 +48,15 @@ class Publisher:
     def counters(self) -> dict[str, float]:
         return self._server.counters() | {"versions": self._versions}
 
+    @property
+    def held(self) -> bool:
+        """Whether training should wait for the evaluator."""
+        return self._grid is not None and self._grid.held
+
     def serve(self) -> None:
         self._server.serve(0)
+        if self._grid:
+            self._grid.step(self.newest)
 
     def newest(self) -> Weights:
         version = Version(self._incarnation, self._trainer.updates)
@@ -95,6 +104,11 @@ class Learner:
             if self._policies:
                 self._policies.step()
             watch.lap("checkpoints")
+        # The first of a group cannot pause alone. The replay ratio holds a group back.
+        if self._publisher and self._publisher.held and not self._group:
+            time.sleep(timeout)
+            watch.lap(WAITING)
+            return
         if self._staged is None and self._batches.fill(timeout):
             watch.lap(WAITING)
             self._staged = self._batches.take()

@@ -108,6 +108,9 @@ class Orders(Message):
     addresses: dict[str, str]
     env_steps: Natural = 0  # of the whole run
     beat_seconds: float = 0.2
+    weights_due: Natural | None = None  # the grid's multiple whose weights the learner should send
+    held: bool = False  # training waits for the evaluator
+    assigning: bool = False  # the coordinator has weights to score
     interrupted: bool = False
     error: str | None = None
 
@@ -131,6 +134,26 @@ class Grant(Message):
     env_steps: Natural  # the total that this actor may reach
 
 
+class GridWeights(Message):
+    """The learner's answer to `Orders.weights_due`."""
+
+    multiple: Natural
+    weights: Weights
+
+
+class GetAssignment(Message):
+    pass
+
+
+class Assignment(Message):
+    """Weights that the coordinator wants scored."""
+
+    weights: Weights
+    final: bool = False  # the run's last
+    fresh: bool = False  # on new episodes, since the usual ones have had a say in when it stopped
+    held_out: bool = False  # the best, on episodes that choose nothing
+
+
 class Score(Message):
     incarnation: Incarnation
     weights: Weights
@@ -139,6 +162,9 @@ class Score(Message):
     cut: Natural
     confirmed: bool  # it met a stop rule on fresh episodes
     final: bool
+    held_out: bool = False
+    distinct: Natural | None = None  # episodes
+    standard_error: float | None = None
     first_q: float | None = None  # the mean value estimate at the episodes' starts
     discounted_return: float = 0.0
     info: Annotated[dict[str, float], Field(max_length=MAX_NAMES)] = {}
@@ -155,7 +181,7 @@ class Leave(Message):
     weights: Weights | None = None  # the learner's last
 
 
-# To and from the learner or a relay. Once they have left, the coordinator has the last weights.
+# To and from the learner or a relay
 
 
 class GetWeights(Message):

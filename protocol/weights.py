@@ -1,9 +1,10 @@
-"""Both ends of a request for weights. A learner answers them, and so does a relay."""
+"""How weights travel: requests that a learner or a relay answers, and those of the grid."""
 
 from collections.abc import Callable
 
 from ..core.experience import Version, Weights
-from .messages import Done, GetWeights, Message, NewWeights
+from .membership import Membership
+from .messages import Done, GetWeights, GridWeights, Message, NewWeights, Orders
 from .sockets import Address, Client, Request, Server, Transport, unexpected
 
 
@@ -33,6 +34,29 @@ class WeightsReader:
             return None
         self.version = reply.weights.version
         return reply.weights
+
+
+class GridSender:
+    """Sends the coordinator the learner's weights, whenever the grid needs them."""
+
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._client = Client(membership.transport, membership.coordinator, "the coordinator")
+        self._answered: Orders | None = None
+
+    @property
+    def held(self) -> bool:
+        """Whether training should wait for the evaluator."""
+        return self._membership.orders.held
+
+    def step(self, newest: Callable[[], Weights]) -> None:
+        orders = self._membership.orders
+        if self._client.busy and not self._client.receive(Done, 0):
+            return
+        # Renewed orders are answered again, since a new coordinator may lack the last answer.
+        if orders.weights_due is not None and orders is not self._answered:
+            self._answered = orders
+            self._client.send(GridWeights(multiple=orders.weights_due, weights=newest()))
 
 
 class WeightsServer:
