@@ -3,7 +3,9 @@
 import hashlib
 
 from ..configs.changes import LOCAL_KEYS, differences
-from ..configs.loading import parse_config, with_defaults
+from ..configs.cluster import ClusterConfig
+from ..configs.loading import dump_config, parse_config, with_defaults
+from ..configs.recorded import override_recorded
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError
@@ -15,19 +17,33 @@ class Agreement:
 
     def __init__(self, config: Config, defaults: AlgorithmDefaults) -> None:
         self._config, self._defaults = config, defaults
-        self._accepted: str | None = None  # most roles send the same text, and parsing is slow
+        # Most roles send the same text, and parsing is slow.
+        self._accepted: tuple[tuple[str, list[str] | None], str | None] | None = None
         # Of all that a role keeps from the moment it joins, which includes the stop rules.
         kept = config.model_dump(exclude={"cluster", "checkpoint"})
         self.fingerprint = hashlib.sha256(repr(kept).encode()).hexdigest()
 
-    def check(self, config: str) -> None:
-        if config == self._accepted:
-            return
+    def check(self, config: str, own: list[str] | None = None) -> str | None:
+        """Raises ProtocolError unless the role may join. Returns the run's config if it needs that.
+
+        Given the user's `own` settings, only those must agree, since presets and defaults change.
+        """
+        if self._accepted and self._accepted[0] == (config, own):
+            return self._accepted[1]
+        needed = None
         try:
             given = with_defaults(parse_config(config), self._defaults)
             found = differences(given, self._config, LOCAL_KEYS)
+            if found and own is not None:
+                given = with_defaults(override_recorded(self._config, own), self._defaults)
+                found, needed = differences(given, self._config, LOCAL_KEYS), self._shared
         except ConfigError as error:
             raise ProtocolError(str(error)) from None
         if found:
             raise ProtocolError(f"this config disagrees with the run's: {found}")
-        self._accepted = config
+        self._accepted = (config, own), needed
+        return needed
+
+    @property
+    def _shared(self) -> str:
+        return dump_config(self._config.model_copy(update={"cluster": ClusterConfig()}))

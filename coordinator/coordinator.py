@@ -303,7 +303,7 @@ class Coordinator:
         known = request.incarnation in self.roster.members
         if not (known or self.needs(request.role, request.index or 0)):
             return self._current_orders()
-        self._agreement.check(request.config)
+        config = self._agreement.check(request.config, request.own if self._resumed else None)
         member = self.roster.admit(request)
         if member is None:
             self._spare_seen_at = time.monotonic()
@@ -328,6 +328,7 @@ class Coordinator:
             policy=self.results.newest_weights if restores else None,
             start_weights=origin.get(WEIGHTS) if restores else None,
             demonstrations=origin.get(DEMONSTRATIONS) if member.role == "learner" else None,
+            config=config,
             facts=self._facts,
             stop=self.config.stop.model_dump(),
         )

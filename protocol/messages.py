@@ -66,6 +66,7 @@ class Register(Message):
     host: Annotated[str, Field(max_length=255)] = ""
     config: str
     index: Natural | None = None  # the slot that it was started for
+    own: list[str] | None = None  # what the user's own file and command set, as `key=value`
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class Welcome(Message):
     policy: Weights | None = None
     start_weights: dict[str, np.ndarray] | None = None
     demonstrations: dict[str, np.ndarray] | None = None  # for every learner
+    config: str | None = None  # the run's, if the role's preset or defaults have changed since
     facts: RunFacts
     stop: dict[str, int | float | None]  # the run's stop rules, whatever the role's own config says
 

@@ -25,6 +25,7 @@ from ..envs.copies import command_copies
 from ..envs.fitting import misfit
 from ..envs.opening import open_envs, probe_env
 from ..launch.startup import gc_paused
+from ..launch.trust import Allow, check_playing, named_by_env
 from ..launch.user_modules import find_user_modules
 from ..tracking.run_folder import POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
@@ -32,6 +33,8 @@ from .baseline import find_baseline, score_function
 
 if TYPE_CHECKING:
     from ..agents.runner import PolicyRunner
+
+_TRAINING_PARTS = ("actors.exploration", "learner.optimizer")  # which playing never runs
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class PlayRequest:
     workers: int = 0
     overrides: Sequence[str] = ()
     source: str | None = None
+    allow: Allow = ()  # modules whose code a run from someone else may call
 
     @property
     def folder(self) -> RunFolder:
@@ -83,17 +87,27 @@ class PlayRequest:
             self.path.suffix == ".safetensors" and not self.path.is_dir()
         )
 
-    def read_config(self) -> Config:
-        """The config whose `env` is what to play: `evaluation.env`, with the overrides on top."""
+    def read_config(self, plays: bool = True) -> Config:
+        """The config whose `env` is what to play: `evaluation.env`, with the overrides on top.
+
+        It raises ConfigError for code that is not trusted: the environment's too, if it `plays`.
+        """
         if math.isnan(self.epsilon):
             raise ConfigError("--epsilon: should be between 0 and 1")
         run = self.run
         config = run.config.current if run and not self.source else load_config(self.source or "")
-        return config_for_playing(config, self.overrides)
+        config = config_for_playing(config, self.overrides)
+        if run and not self.source:
+            parts = [one for key, one in config.agent_import_paths if key not in _TRAINING_PARTS]
+            check_playing(run, parts + (named_by_env(config.env) if plays else []), self.allow)
+        return config
 
     def load(self, config: Config) -> "PolicyRunner":
         """Builds the policy. It trusts the classes that the config names, as training did."""
-        find_user_modules()
+        if (
+            config.import_paths
+        ):  # else the working directory, maybe a stranger's, stays off the path
+            find_user_modules()
         trusted = [part for _, part in config.import_paths]
         if self.source:  # which may leave their arguments to defaults
             names = {part.id for part in trusted}

@@ -7,9 +7,8 @@ from typing import get_args
 from ..configs.loading import load_config
 from ..coordinator.status import Report
 from ..core.errors import ConfigError, RunError
-from ..launch.addresses import open_transport
-from ..protocol.messages import GetStatus, Role, Status
-from ..protocol.sockets import Client
+from ..launch.addresses import ask_for_status
+from ..protocol.messages import Role
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 
@@ -36,9 +35,7 @@ def fetch_status(target: str, key_file: str | None) -> Report:
         address, key_file = contact["address"], key_file or contact["key_file"]
     settings = {"coordinator": address, "key_file": key_file, "insecure": True}
     cluster = load_config({"env": {"id": "any"}, "cluster": settings}).cluster
-    with open_transport(cluster) as transport:
-        client = Client(transport, cluster.coordinator, "the coordinator")
-        status = client.call(GetStatus(), Status, _ANSWER_SECONDS)
+    status = ask_for_status(cluster, _ANSWER_SECONDS)
     if status is None:
         hint = "" if key_file else " If the run has keys, give --key-file."
         raise RunError(f"no answer from a coordinator at {address}.{hint}")
