@@ -1,5 +1,7 @@
 """The exploring play of one actor, apart from where its policy runs and where its items go."""
 
+import copy
+
 import numpy as np
 
 from ..agents.acting import ActorState, PolicyInput
@@ -35,7 +37,8 @@ class Rollout:
 
     def record(self, answer: PolicyStep) -> ChunkDraft | None:
         """Keeps the policy's answer. Every few steps, that completes a chunk."""
-        self._state.advance(self.step.envs, answer)
+        if not self.step.repeats:
+            self._state.advance(self.step.envs, answer)
         return self._builder.add(self.step, self.inputs, answer)
 
     def advance(self, answer: PolicyStep) -> Step:
@@ -52,6 +55,9 @@ class Rollout:
 
     def _observe(self, step: Step) -> PolicyInput:
         envs, state = step.envs, self._state
-        rows, recurrent, _, stored = state.observe(envs, step.first, step.observation, step.reward)
-        exploring = Exploring(step.first, self._run_envs[envs], self._rng, state.carried(envs))
+        if step.repeats:  # so the policy must not remember it yet
+            state = copy.deepcopy(state)
+        first = step.first if step.resumed is None else step.first & ~step.resumed
+        rows, recurrent, _, stored = state.observe(envs, first, step.observation, step.input_reward)
+        exploring = Exploring(first, self._run_envs[envs], self._rng, state.carried(envs))
         return PolicyInput(rows, recurrent, exploring, stored)

@@ -19,7 +19,7 @@ from ..core.experience import (
     action_columns,
     no_action,
 )
-from ..core.spec import MASK
+from ..core.spec import AWAY, MASK
 from ..core.trees import Tree, flatten
 from .spec import AgentSpec, clip_rewards
 
@@ -45,7 +45,8 @@ class ActorState:
     ) -> None:
         spec, self._env_id = agent.env, agent.config.env.id
         self._players = players = players or spec.players
-        self._reward_clip, self._labels = agent.config.agent.reward_clip, spec.labels
+        self._reward_clip, self._labels = agent.input_reward_clip, spec.labels
+        self._shows_away = spec.has(AWAY)
         self._count = 0
         self._state = np.zeros((0, players, *state_shape), np.float32) if state_shape else None
         self._previous = {
@@ -83,6 +84,8 @@ class ActorState:
         if self._absent is not None:
             self._refuse_newcomers(self._absent, envs, first, observation)
         stored = observation | {name: column[envs] for name, column in self._previous.items()}
+        if not self._shows_away:  # every PettingZoo game gives it
+            stored.pop(AWAY.name, None)
         stored[REWARD] = clip_rewards(reward, self._reward_clip)
         rows = stored.copy()
         for name, stacks in self._stacks.items():
@@ -128,7 +131,7 @@ class ActorState:
         self, was_absent: np.ndarray, envs: np.ndarray, first: np.ndarray, observation: Arrays
     ) -> None:
         """Refuses a late player, whose memory has run on empty rows as a policy's never does."""
-        absent = ~observation[MASK].any(-1)
+        absent = ~observation[MASK].any(-1) | (observation.get(AWAY.name, 0) > 0)
         if (was_absent[envs] & ~absent)[~first].any():
             raise RunError(
                 f"a player joined {self._env_id} in the middle of an episode. An agent with "

@@ -12,6 +12,12 @@ from ..core.experience import Arrays
 from ..core.seats import SeatActions, own_actions
 from ..core.spec import GREEDY_MOVE, SEAT, EnvSpec
 
+_REMEMBERED = {
+    "reward": "the reward of the step before",
+    "previous_action": "the action of the step before",
+    "state": "the state that its last answer gave",
+}
+
 
 def batch_size_of(spec: EnvSpec, observation: Any) -> int:
     """The length of a batch of observations, going by its first array."""
@@ -33,6 +39,15 @@ def one_for_each(name: str, given: Any, count: int) -> np.ndarray:
     if values.shape not in ((), (count,)) or values.dtype.kind not in "biuf":
         raise BadValueError(f"{name} should be one number, or one for each of the {count} rows")
     return np.broadcast_to(values, count)
+
+
+def require_remembered(name: str, given: Any) -> None:
+    """Raises BadValueError if an input is missing that an agent with memory was trained with."""
+    if given is None:
+        raise BadValueError(
+            f"{name} is missing: this agent has memory, and was trained with {_REMEMBERED[name]}. "
+            f"Pass {name} at every step after an episode's first."
+        )
 
 
 def read_batch(spec: EnvSpec, observation: Any, batch: tuple[int, ...]) -> tuple[Arrays, Arrays]:

@@ -12,10 +12,10 @@ from ..core.errors import BadValueError, ConfigError
 from ..core.experience import Q_VALUES, REWARD, Arrays, PolicyStep
 from ..core.files import user_path
 from ..core.import_paths import ImportPath
-from ..core.spec import MASK, ON_TURN, check_finite
+from ..core.spec import AWAY, MASK, OMITTED, ON_TURN, SEAT, check_finite
 from ..core.trees import at_rows
 from .acting import ActorState
-from .inputs import PlayerView, batch_size_of, one_for_each, read_batch
+from .inputs import PlayerView, batch_size_of, one_for_each, read_batch, require_remembered
 from .policy_file import read_policy
 from .runner import PolicyRunner
 
@@ -55,25 +55,32 @@ class Policy:
         self._view = PlayerView(self._spec, 0)
         self._state = ActorState(runner.agent, runner.state_shape, players=1)
         self._state.reserve(1)
+        self._reads_reward = bool(runner.state_shape) and runner.agent.input_reward_clip != 0
+        self._needs_seat = self._spec.players > 1 and self._spec.has(SEAT)
         self.reset()
 
     def reset(self, seat: int | None = None) -> None:
         """Forgets the episode so far. Call it at each episode's start.
 
-        `seat` is the player's index in a team's game. It stays as it was, which is 0 at first.
+        `seat` is the player's index in a team's game. It stays until another is given.
         """
         if seat is not None:
-            self._view = PlayerView(self._spec, seat)
+            self._view, self._needs_seat = PlayerView(self._spec, seat), False
         self._first = True
 
     def step(
-        self, obs: Any, reward: float = 0.0, action_mask: Any = None, last_move: int | None = None
+        self,
+        obs: Any,
+        reward: float | None = None,
+        action_mask: Any = OMITTED,
+        last_move: int | None = None,
     ) -> Decision:
         """Chooses an action without exploring. `reward` is what was earned since the call before.
 
         A mask within the observation is used by itself; pass any other as `action_mask`.
         Where the agent stacks frames, give the newest one, or a whole stack of your own.
         An agent that was trained with SAD needs the `last_move` that any player has made.
+        It raises ValueError if an argument is missing that the agent was trained with.
         """
         own, actions = self._view.own, self._view.actions
         mask = actions.widen(own.mask_for(obs, action_mask))
@@ -86,9 +93,9 @@ class Policy:
     def step_batch(
         self,
         obs: Any,
-        state: Arrays | None = None,
-        reward: Any = 0.0,
-        action_mask: Any = None,
+        state: Arrays | None = OMITTED,
+        reward: Any = None,
+        action_mask: Any = OMITTED,
         first: Any = False,
     ) -> BatchDecision:
         """Like `step`, for observations as a vector environment gives them. It keeps nothing.
@@ -101,8 +108,16 @@ class Policy:
         count = batch_size_of(spec, obs)
         rows, whole_stacks = read_batch(spec, obs, (count,))
         rows[MASK] = spec.mask_for(obs, action_mask, (count,), finals=True)[:, None]
-        first = one_for_each("first", first, count).astype(bool) | (state is None)
-        earned = np.where(first, 0.0, one_for_each(REWARD, reward, count))[:, None]
+        first = one_for_each("first", first, count).astype(bool)
+        earned = one_for_each(REWARD, 0.0 if reward is None else reward, count)
+        if state is OMITTED:
+            state = None
+            if self.runner.state_shape and earned[~first].any():  # so an episode is under way
+                require_remembered("state", state)
+        first = first | (state is None)
+        if self._reads_reward and not first.all():
+            require_remembered(REWARD, reward)
+        earned = np.where(first, 0.0, earned)[:, None]
         check_finite(REWARD, earned)
 
         players, envs = ActorState(self.runner.agent, self.runner.state_shape), np.arange(count)
@@ -119,7 +134,7 @@ class Policy:
         action = spec.action_space.to_env(at_rows(step.action, np.s_[:, 0]))
         return BatchDecision(action, outputs.get(Q_VALUES), outputs, memory)
 
-    def watch(self, obs: Any, reward: float = 0.0, last_move: int | None = None) -> None:
+    def watch(self, obs: Any, reward: float | None = None, last_move: int | None = None) -> None:
         """Observes another player's turn. Call it in place of `step`."""
         spec = self._spec
         if not (spec.team and spec.team.takes_turns):
@@ -127,13 +142,22 @@ class Policy:
         self._take_step(obs, reward, last_move, self._view.actions.passing.copy())
 
     def _take_step(
-        self, obs: Any, reward: float, last_move: int | None, mask: np.ndarray
+        self, obs: Any, reward: float | None, last_move: int | None, mask: np.ndarray
     ) -> PolicyStep:
+        if self._needs_seat:
+            raise BadValueError(
+                "seat is missing: this agent was trained to know which player it is. Call "
+                "reset(seat=...) before its first step."
+            )
+        if self._reads_reward and not self._first:
+            require_remembered(REWARD, reward)
         rows, whole_stacks = self._view.read(obs, last_move, self._first)
         rows[MASK] = mask[None, None]
         if self._spec.has(ON_TURN):
             rows[ON_TURN.name] = ~rows[MASK][..., -1]
-        earned = np.full((1, 1), 0.0 if self._first else reward, np.float64)
+        if self._spec.has(AWAY):
+            rows[AWAY.name] = np.zeros((1, 1), AWAY.dtype)
+        earned = np.full((1, 1), 0.0 if self._first or reward is None else reward, np.float64)
         check_finite(REWARD, earned)
         inputs = self._state.observe(_ONLY_ENV, np.array([self._first]), rows, earned)
         inputs.rows.update(whole_stacks)

@@ -22,6 +22,11 @@ class AgentSpec:
         return self.network.env
 
     @property
+    def input_reward_clip(self) -> float | None:
+        """The limit of the reward that the network reads. It is 0 for one that reads none."""
+        return 0.0 if self.env.reward_input == "none" else self.config.agent.reward_clip
+
+    @property
     def policy_parts(self) -> list[ImportPath]:
         """The user's classes that playing this agent runs."""
         agent, network = self.config.agent, self.network
@@ -33,7 +38,7 @@ class AgentSpec:
     def has_network_of(self, other: "AgentSpec") -> bool:
         """Whether the other's weights would mean the same here."""
         ours, theirs = (
-            (one.network, one.policy_parts, one.config.agent.reward_clip, one._head_settings)
+            (one.network, one.policy_parts, one.input_reward_clip, one._head_settings)
             for one in (self, other)
         )
         return ours == theirs

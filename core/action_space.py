@@ -16,6 +16,8 @@ import numpy as np
 from .errors import BadValueError
 from .trees import Path, Tree, nest
 
+_ROUNDING = 1e-4  # of a range's radius, by which an action may pass its bounds
+
 
 @dataclass(frozen=True)
 class ActionLeaf:
@@ -74,8 +76,11 @@ class ActionLeaf:
             values = values if np.dtype(self.dtype).kind == "f" else np.rint(values)
         return np.array(values, self.dtype)
 
-    def from_env(self, action: Tree, batch: tuple[int, ...]) -> np.ndarray:
-        """This leaf of a user's `[*batch, ...]` action. Categories may come out of their range."""
+    def from_env(self, action: Tree, batch: tuple[int, ...], clip: bool = True) -> np.ndarray:
+        """This leaf of a user's `[*batch, ...]` action. Categories may come out of their range.
+
+        Continuous values beyond their bounds are clipped, or without `clip` are an error.
+        """
         try:
             values = np.asarray(self.of(action))
         except (LookupError, TypeError, ValueError) as error:
@@ -92,7 +97,14 @@ class ActionLeaf:
             raise BadValueError(f"{self.name} is not finite")
         if self.low:
             middle, radius = self.middle_and_radius
-            values = np.clip((values - middle) / np.where(radius, radius, 1), -1, 1)
+            scaled = (values - middle) / np.where(radius, radius, 1)
+            if not clip and (outside := abs(scaled) > 1 + _ROUNDING).any():
+                low, high = (np.broadcast_to(one, values.shape)[outside][0] for one in self.bounds)
+                raise BadValueError(
+                    f"{self.name} is {values[outside][0]:g}, outside its space of {low:g} to "
+                    f"{high:g}. Give it in those units, and clip it if it overshoots"
+                )
+            values = np.clip(scaled, -1, 1)
         return np.array(values, self.run_dtype)
 
     def none(self, batch: tuple[int, ...]) -> np.ndarray:
@@ -162,8 +174,8 @@ class ActionSpace:
         rows = zip(*columns, strict=True)
         return [_in_containers(list(zip(self.leaves, row, strict=True)), 0) for row in rows]
 
-    def from_env(self, action: Tree, batch: tuple[int, ...]) -> Tree:
-        return self.build(lambda leaf: leaf.from_env(action, batch))
+    def from_env(self, action: Tree, batch: tuple[int, ...], clip: bool = True) -> Tree:
+        return self.build(lambda leaf: leaf.from_env(action, batch, clip))
 
     def none(self, batch: tuple[int, ...]) -> Tree:
         """The previous action at an episode's start, as users give it: one less than the first

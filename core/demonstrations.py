@@ -11,6 +11,7 @@ from .spec import MASK, EnvSpec, check_finite
 from .trees import Tree, flatten
 
 LAST = "last"  # True in an episode's final row
+INPUT_REWARD = "input_reward"  # that an agent with memory reads, where that is not `REWARD`
 MAX_BYTES = 2**29  # which one message can carry
 
 

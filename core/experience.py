@@ -24,6 +24,7 @@ Values = TypeVar("Values", bound=Any)  # arrays or tensors
 # Columns of rows, beside the observation's.
 PREVIOUS_ACTION = "previous_action"
 REWARD = "reward"
+LEARNED_REWARD = "learned_reward"  # beside `REWARD`, where the network reads another than this
 EXTRAS = "extras"  # the tree that exploration stores with an action: in rows, or in a transition
 
 # Columns of records: a transition has the first three, and a sequence the others.
@@ -68,6 +69,12 @@ def input_columns(spec: EnvSpec) -> dict[str, Column]:
     """The columns of a whole row: the observation, with the action and reward that led to it."""
     reward = {REWARD: Column((spec.players,), "float32")}
     return observation_columns(spec) | action_columns(spec, PREVIOUS_ACTION) | reward
+
+
+def row_columns(spec: EnvSpec) -> dict[str, Column]:
+    """The columns of a stored row: the network's inputs, and the reward that is learned from."""
+    columns = input_columns(spec)
+    return columns | ({} if spec.reward_input == "learned" else {LEARNED_REWARD: columns[REWARD]})
 
 
 def no_action(dtype: np.dtype) -> int:

@@ -1,7 +1,6 @@
 """What an environment shows and accepts, with its observation tree flattened into leaves."""
 
 import operator
-import warnings
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from typing import Any, Literal, Self
@@ -19,6 +18,7 @@ WAY_OUT = "Correct it, or name the right mask in env.mask, or train with none: e
 OWN_CARDS = "own_cards"  # the labels of the auxiliary task
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 IMAGE_MIN_SIDE = 5
+OMITTED: Any = ...  # the default of an argument for which None has a meaning of its own
 
 
 def check_finite(name: str, values: np.ndarray) -> None:
@@ -145,6 +145,8 @@ SEAT = Leaf(("qtroupe", "seat"), (), "int16")
 GREEDY_MOVE = Leaf(("qtroupe", "greedy move"), (), "int32")
 # Where actions have several dimensions, none of them is a pass that would tell the turns apart.
 ON_TURN = Leaf(("qtroupe", "on turn"), (), "bool")
+# In a game whose players come back: for how many steps this one has been away.
+AWAY = Leaf(("qtroupe", "away"), (), "float32")
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,7 @@ class Team:
     other_play: bool = False
     guessed_cards: int = 0  # in the auxiliary task
     seat_trees: tuple[tuple[ActionLeaf, ...], ...] = ()  # each one's `action_tree`, if they differ
+    forbids_actions: bool = field(default=False, compare=False)  # its masks did, in random play
 
 
 @dataclass(frozen=True)
@@ -182,6 +185,10 @@ class EnvSpec:
     # Whether a mask counts wherever it turns up. Older runs keep to their `mask_source`.
     detects_masks: bool = field(default=False, compare=False)
     action_tree: tuple[ActionLeaf, ...] = ()
+    # The reward that an agent with memory reads: the one that it learns from, or the one beneath
+    # running statistics and `shaping_wrappers`, or none, where evaluation could not give the same.
+    reward_input: Literal["learned", "unshaped", "none"] = field(default="learned", compare=False)
+    shaping_wrappers: tuple[int, ...] = field(default=(), compare=False)  # in `env.wrappers`
 
     @classmethod
     def of(cls, leaves: tuple[Leaf, ...], space: ActionSpace) -> Self:
@@ -205,7 +212,7 @@ class EnvSpec:
     @property
     def game_leaves(self) -> tuple[Leaf, ...]:
         """The leaves of the environment's own observation, without those that teams add."""
-        added = SEAT.path, GREEDY_MOVE.path, ON_TURN.path
+        added = SEAT.path, GREEDY_MOVE.path, ON_TURN.path, AWAY.path
         return tuple(one for one in self.leaves if one.path not in added)
 
     @property
@@ -254,15 +261,30 @@ class EnvSpec:
 
         With `finals`, a row may be an episode's final observation, and so allow no action.
         """
-        if given is None and self.mask_source == "observation":
+        missing = given is None or given is OMITTED
+        if missing and self.mask_source == "observation":
             given = reduce(operator.getitem, self.mask_key, observation)
-        if given is None and (self.mask_source == "method" or self.mask_key != (MASK,)):
-            advice = f"this agent was trained with {self.mask_name}, so give that as {MASK}"
-            warnings.warn(advice, stacklevel=3)  # it may be left out where all are legal
+        elif missing:
+            self._require_mask(given)
+            given = None
         mask = self.read_mask(given, batch, own=not batch)
         if not (finals or mask.any(-1).all()):
             raise BadValueError(f"{MASK} allows no action")
         return mask
+
+    def _require_mask(self, given: Any) -> None:
+        """Raises BadValueError if the agent needs a mask. None is what `info.get("action_mask")`
+        gives at a step without one, so for a mask from there it means that all are legal."""
+        usual = self.mask_source == "info" and self.mask_key == (MASK,)
+        if not self.mask_source or (usual and given is None):
+            return
+        if usual and self.team and not (self.team.forbids_actions or self.team.hanabi):
+            return  # every game has a place for masks, and this one has shown none
+        source = "its game's legal actions" if self.team and usual else self.mask_name
+        raise BadValueError(
+            f"{MASK} is missing: this agent was trained with {source}, and would choose illegal "
+            f"actions. Pass that as {MASK}, or all ones where every action is legal."
+        )
 
     @cached_property
     def _lists_actions(self) -> bool:

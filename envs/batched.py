@@ -49,26 +49,35 @@ class Step:
     first: np.ndarray  # [batch]
     last: np.ndarray  # [batch], terminated or truncated
     terminated: np.ndarray  # [batch]
-    goes_on: bool = False  # these episodes end with a lost life, and their games do not
-    team_reward: np.ndarray | None = None  # [batch], the mean over those who were in the game
+    goes_on: bool = False  # these episodes end for learning alone, as at a lost life
+    team_reward: np.ndarray | None = None  # [batch], the mean over those who played or were paid
+    metered: np.ndarray | None = None  # [batch, 2]: `score` and `input_reward`, if not `reward`
+    repeats: bool = False  # the next `Step` shows these rows again, as `resumed`
+    resumed: np.ndarray | None = None  # [batch], first for learning, while the memory goes on
 
     @property
     def score(self) -> np.ndarray:
-        """`[batch]` rewards that count towards the episode's return: a team's mean, if any."""
+        """`[batch]` rewards that count towards the episode's return, in the task's own units."""
+        return self.learned_reward if self.metered is None else self.metered[:, 0]
+
+    @property
+    def learned_reward(self) -> np.ndarray:
+        """`[batch]` rewards in the units that the agent learns: a team's mean, if any."""
         return self.reward[:, 0] if self.team_reward is None else self.team_reward
+
+    @property
+    def input_reward(self) -> np.ndarray:
+        """`[batch, player]` rewards for an agent with memory to read."""
+        return self.reward if self.metered is None else self.metered[:, 1:]
 
     def select(self, which: np.ndarray) -> "Step":
         """The rows that a `[batch]` mask or an array of positions picks."""
-        return Step(
-            self.envs[which],
-            {name: column[which] for name, column in self.observation.items()},
-            self.reward[which],
-            self.first[which],
-            self.last[which],
-            self.terminated[which],
-            self.goes_on,
-            None if self.team_reward is None else self.team_reward[which],
-        )
+        picked: dict[str, Any] = {
+            name: value[which] if isinstance(value, np.ndarray) else value
+            for name, value in vars(self).items()
+        }
+        picked["observation"] = {name: column[which] for name, column in self.observation.items()}
+        return Step(**picked)
 
 
 class BatchedEnvs(Protocol):
@@ -98,6 +107,14 @@ class BatchedEnvs(Protocol):
     def set_progress(self, env_steps: int) -> None:
         """Tells the run's steps to the environments and wrappers that have such a method."""
 
+    def copies(self) -> Sequence[Any]:
+        """The Gymnasium environments themselves, if they live in this process. Else none."""
+        return ()
+
+    def first_alone(self) -> "BatchedEnvs":
+        """The same for those who need only the first environment, so a reset may skip the rest."""
+        return self
+
     def close(self) -> None: ...
 
 
@@ -110,6 +127,8 @@ def check_step(step: Step, spec: EnvSpec) -> Step:
     for leaf in spec.leaves:
         leaf.check(step.observation[leaf.name])
     check_finite("reward", step.reward)
+    if step.metered is not None:
+        check_finite("the reward beneath the wrappers", step.metered)
     if spec.mask_source and not (step.observation[MASK].any((1, 2)) | step.last).all():
         raise BadValueError(f"{MASK} allows no action, but the episode has not ended. {WAY_OUT}")
     return step

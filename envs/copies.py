@@ -1,12 +1,14 @@
-"""Copies of a simulator that holds a lock or a port: how many may be open, and each one's index."""
+"""An environment's copies: that each is an object of its own, how many may be open, and indices."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import gymnasium as gym
 
 from ..configs.schema import Config, EnvConfig
-from ..core.errors import RunError
+from ..core.errors import ConfigError, RunError
 
 CLOSE_ADVICE = "Its close() must release the simulator, and no other program may hold that."
 _GENERATIONS = 8  # ranges of indices that a slot's processes take in turn, so that ports stay low
@@ -36,10 +38,52 @@ def command_copies(config: Config, wanted: int) -> int:
     return min(wanted, config.evaluation.envs) if config.env.limits_copies else wanted
 
 
-def make_all(make: Callable[[EnvConfig], gym.Env], copies: Sequence[EnvConfig]) -> list[gym.Env]:
+_holders: "weakref.WeakValueDictionary[int, Copies]" = weakref.WeakValueDictionary()  # by id
+
+
+class Copies(list[gym.Env]):
+    """Open environments. It refuses one that is open in this process already, in any wrappers."""
+
+    def __init__(self, env_id: str) -> None:
+        self._id, self._cores = env_id, []
+
+    def append(self, env: gym.Env) -> None:
+        core = innermost(env)
+        if id(core) in _holders:
+            raise ConfigError(
+                f"env.id: two copies in {self._id} are one and the same {type(core).__name__} "
+                "object, so each would step and reset the other. Build a new environment at each "
+                "call of the function. If only one can exist, set env.single_copy=true."
+            )
+        _holders[id(core)] = self
+        self._cores.append(core)
+        super().append(env)
+
+    def release(self) -> None:
+        """Lets others use the environments, which have been closed."""
+        while self._cores:
+            del _holders[id(self._cores.pop())]
+
+
+def innermost(env: Any) -> Any:
+    """The environment inside all wrappers, those of games and the user's own adapters too."""
+    seen = [env]
+    while True:
+        own = getattr(seen[-1], "__dict__", {})
+        inner = [own.get(name) for name in ("env", "_env", "aec_env")]
+        inner = [one for one in inner if hasattr(one, "step") and id(one) not in map(id, seen)]
+        if not inner:
+            return seen[-1]
+        seen.append(inner[0])
+
+
+def make_all(make: Callable[[EnvConfig], gym.Env], copies: Sequence[EnvConfig]) -> Copies:
     """Makes each copy. If one fails, those before it are closed, so that no lock is left."""
+    envs = Copies(copies[0].id)
     with contextlib.ExitStack() as on_failure:
-        envs = [on_failure.enter_context(contextlib.closing(make(copy))) for copy in copies]
+        on_failure.callback(envs.release)
+        for copy in copies:
+            envs.append(on_failure.enter_context(contextlib.closing(make(copy))))
         on_failure.pop_all()
     return envs
 

@@ -211,7 +211,7 @@ def rival_mask(reader: MaskReader, info: Any, mask: np.ndarray) -> str | None:
 
 def refuse_unread_masks(env_id: str, env: Any, actions: ActionSpace) -> None:
     """For an environment that gave no mask: raises ConfigError if it has one out of reach."""
-    for layer in _layers(env):
+    for layer in layers(env):
         space = getattr(layer, "observation_space", None) if isinstance(layer, gym.Env) else None
         if path := observation_mask(space, actions, AUTO):
             raise ConfigError(
@@ -232,7 +232,7 @@ def likely_masks(env: Any, observation: Any, info: Any, actions: int) -> Iterato
             named = re.search("mask|legal|valid|avail|allowed", str(key), re.IGNORECASE)
             if (flags and named) or (key in NAMES and hasattr(value, "__len__")):
                 yield f"{source}.{key}"
-    for layer in _layers(env):
+    for layer in layers(env):
         for name in dir(type(layer)):
             named = re.fullmatch(r"(?!_)(.*action.*mask.*|.*mask.*action.*|(get_)?masks?)", name)
             if named or name in NAMES:
@@ -257,7 +257,7 @@ def _find_method(env: Any, name: str, agent: Any = None, chosen: bool = False) -
     """A function that gives the value of a method or attribute, if it can be a mask."""
     if (holder := _holder(env, name)) is None:
         return None
-    outer = itertools.takewhile(lambda layer: layer is not holder, _layers(env))
+    outer = itertools.takewhile(lambda layer: layer is not holder, layers(env))
     renumbered = any(isinstance(layer, gym.ActionWrapper) for layer in outer)
     if renumbered and not (chosen or name in MASK_NAMES):
         return None
@@ -279,17 +279,17 @@ def _find_method(env: Any, name: str, agent: Any = None, chosen: bool = False) -
     return lambda: given.get(agent) if isinstance(given := ask(), Mapping) else given
 
 
-def _layers(env: Any) -> Iterator[Any]:
+def layers(env: Any) -> Iterator[Any]:
     """An environment's wrappers from the outside in, and then itself."""
     yield env
     if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
-        yield from _layers(env.env)
+        yield from layers(env.env)
     elif hasattr(env, "aec_env"):  # the one wrapper of PettingZoo that forwards no attributes
         yield env.aec_env
 
 
 def _holder(env: Any, name: str) -> Any:
-    return next((layer for layer in _layers(env) if hasattr(layer, name)), None)
+    return next((layer for layer in layers(env) if hasattr(layer, name)), None)
 
 
 def _answer(ask: Ask, last: bool) -> Any:

@@ -20,7 +20,7 @@ from . import atari
 from .batched import BatchedEnvs, blame_environment
 from .copies import copy_config, make_all
 from .first_step import describe_vector, try_first_step
-from .masks import FORMER, as_in_run, may_depend_on_seed, settled
+from .masks import FORMER, as_in_run, layers, may_depend_on_seed, settled
 from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
 from .multiagent.teams import TeamEnvs
@@ -28,21 +28,34 @@ from .native import NativeEnvs, autoreset_mode
 from .pool.env_pool import EnvPool
 from .pool.pooled import PooledEnvs
 from .registry import blame_config, find_registration, modules_of
+from .rewards import METERED
+from .running_statistics import Adapting, find_adapting
 from .serial import SerialEnvs
-from .wrapping import Wrap, refuse_wrapping, wrapping
+from .wrapping import Metering, Wrap, refuse_wrapping, wrapping
 
 _PLAIN_TEAM = TeamConfig()
 _log = logging.getLogger(__name__)
 
 
 def probe_env(
-    config: EnvConfig, seed: int, team: TeamConfig = _PLAIN_TEAM, stored: EnvSpec | None = None
+    config: EnvConfig,
+    seed: int,
+    team: TeamConfig = _PLAIN_TEAM,
+    stored: EnvSpec | None = None,
+    new_run: bool = False,
 ) -> EnvSpec:
     """Builds the environment once, checks the settings against it, and returns its spec.
 
-    For a run that exists, it looks for masks only where that run's `stored` spec did.
+    For an agent that exists, it finds masks and rewards as that agent's `stored` spec did. What
+    could only be trained wrongly is refused for a `new_run` alone, so that older runs still open.
     """
-    config = as_in_run(config, stored)
+    spec = _probe_any(as_in_run(config, stored), seed, team, stored, new_run)
+    return dataclasses.replace(spec, reward_input=stored.reward_input) if stored else spec
+
+
+def _probe_any(
+    config: EnvConfig, seed: int, team: TeamConfig, stored: EnvSpec | None, new_run: bool
+) -> EnvSpec:
     for key in ("single_copy", "index_kwarg"):
         if getattr(config, key) and not has_separate_copies(config):
             raise ConfigError(f"env.{key}: {config.id} makes all its copies in one vector")
@@ -51,7 +64,8 @@ def probe_env(
         _refuse_atari_settings(config)
         if team.card_beliefs and (config.frame_stack or 1) > 1:
             raise ConfigError("env.frame_stack: team.card_beliefs reads one observation, no stack")
-        return _with_frame_stack(probe_game(config, team, seed), config.frame_stack or 1)
+        spec = probe_game(config, team, seed, stored, new_run)
+        return _with_frame_stack(spec, config.frame_stack or 1)
     refuse_team_settings(team)
     with blame_environment(config.id):
         registration = find_registration(config.id)
@@ -62,7 +76,7 @@ def probe_env(
             with contextlib.closing(_open_atari(config, registration, 1, False)) as game:
                 return _with_frame_stack(game.spec, config.frame_stack or atari.FRAME_STACK)
     _refuse_atari_settings(config)
-    spec = _probe(config, registration, seed)
+    spec = _probe(config, registration, seed, new_run)
     if stored and may_depend_on_seed(stored, spec):
         spec = dataclasses.replace(spec, mask_source=stored.mask_source, mask_key=stored.mask_key)
     return _with_frame_stack(spec, config.frame_stack or 1)
@@ -92,12 +106,35 @@ def _with_frame_stack(spec: EnvSpec, frames: int) -> EnvSpec:
     return dataclasses.replace(spec, leaves=tuple(leaves))
 
 
-def _probe(config: EnvConfig, registration: Registration, seed: int) -> EnvSpec:
+def _probe(config: EnvConfig, registration: Registration, seed: int, new_run: bool) -> EnvSpec:
     with blame_environment(config.id):
         single = registration.entry_point is not None
         env: Any = _make(config, registration) if single else _make_vector(config, registration, 1)
         with contextlib.closing(env):
-            return try_first_step(config, env, seed)
+            adapting = find_adapting(env)
+            _check_adapting(config, adapting, single, new_run)
+            spec = try_first_step(config, env, seed)
+    normalised = single and any(one.output == "reward" for one in adapting)
+    return dataclasses.replace(spec, reward_input="unshaped") if normalised else spec
+
+
+def _check_adapting(
+    config: EnvConfig, adapting: list[Adapting], single: bool, new_run: bool
+) -> None:
+    """Refuses running statistics, but for those of one environment's rewards, which are metered."""
+    for _, name, output in adapting:
+        if output == "reward" and single:
+            continue
+        problem = (
+            f"{name} changes the {output}s of {config.id} by running statistics. Each copy has its "
+            "own, and no policy file holds them, so evaluation would differ from training"
+        )
+        if new_run:
+            raise ConfigError(
+                f"env.wrappers: {problem}. Leave the wrapper out, there or in the function that "
+                "env.id names: the agent scales its inputs and values itself, and saves the scales."
+            )
+        _log.warning("%s. Train again without it.", problem)
 
 
 def open_envs(
@@ -122,12 +159,14 @@ def open_envs(
     config = as_in_run(config, spec)
     copies = [copy_config(config, first_index + index) for index in range(count)]
     mask = None if spec.team else settled(config.mask, spec)  # a game reads its own
+    metering = Metering(spec)
 
     def pooled(make: Callable[[EnvConfig], gym.Env], spec: EnvSpec) -> PooledEnvs:
         makers = [functools.partial(make, copy) for copy in copies]
         used = min(workers, count)
         buffers = min(2, count // used)
         options = {"mask": mask, "timeout": timeout, "global_seed": seed, "pin": False}
+        options["info"] = None if spec.team else {METERED: (np.float64, (2,))}
         pool = build_afresh(lambda: EnvPool(makers, workers=used, buffers=buffers, **options))
         return PooledEnvs(config.id, pool, spec, config.metrics)
 
@@ -153,7 +192,8 @@ def open_envs(
         if workers:
             if registration.entry_point is None:
                 raise ConfigError(f"actors.workers: {config.id} has only a vector form")
-            return pooled(functools.partial(_make_in_worker, registration, wrapping(config)), spec)
+            wrap = wrapping(config, metering)
+            return pooled(functools.partial(_make_in_worker, registration, wrap), spec)
         singly = singly or bool(config.wrappers or config.fields or config.index_kwarg)
         wanted = config.native and not singly and registration.vector_entry_point is not None
         if wanted or registration.entry_point is None:
@@ -163,7 +203,7 @@ def open_envs(
                 if registration.entry_point is None:
                     raise
                 _log.info("stepping environments one by one: %s", error)
-        envs = make_all(lambda one: _make(one, registration), copies)
+        envs = make_all(lambda one: _make(one, registration, wrapping(one, metering)), copies)
         return SerialEnvs(config.id, envs, spec, mask, config.metrics)
 
 
@@ -195,11 +235,18 @@ def _open_native(
         outside = spec.mask_source in ("info", "method") and config.mask != FORMER
         if outside and registration.entry_point is not None and not _gives_mask(env, spec):
             raise ConfigError(f"env.id: the vector form of {config.id} lacks {spec.mask_name}")
+        if registration.entry_point is not None and _rescales(env):
+            raise ConfigError(f"env.id: the vector form of {config.id} hides its own rewards")
         if autoreset_mode(env) == AutoresetMode.DISABLED:
             raise ConfigError(f"env.id: the vector form of {config.id} does not reset by itself")
         on_failure.pop_all()
     limit = _arguments(config).get("max_episode_steps", registration.max_episode_steps)
     return NativeEnvs(config.id, env, spec, limit, config.metrics)
+
+
+def _rescales(env: VectorEnv) -> bool:
+    clips = any(isinstance(one, gym.wrappers.vector.ClipReward) for one in layers(env))
+    return clips or bool(find_adapting(env))
 
 
 def _gives_mask(env: VectorEnv, spec: EnvSpec) -> bool:

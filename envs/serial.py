@@ -21,8 +21,10 @@ from .batched import (
     per_env_seeds,
     time_limit_of,
 )
+from .copies import Copies
 from .curriculum import progress_listeners
 from .masks import AUTO, MaskReader, late_mask
+from .rewards import METERED, RewardMeter
 from .tallies import Rules, Tally
 
 
@@ -41,8 +43,10 @@ class SerialEnvs(BatchedEnvs):
         rules: Rules | None = None,
     ) -> None:
         self.count = len(envs)
+        self._is_metered = isinstance(envs[0], RewardMeter)
         self.time_limit = time_limit_of(envs)
         self._id, self._envs, self._spec = env_id, envs, spec
+        self._settings = mask, rules
         self._columns = observation_columns(spec)
         self._masks = [MaskReader(env, spec, choice=mask) for env in envs]
         self._ended = np.zeros(self.count, bool)
@@ -66,7 +70,7 @@ class SerialEnvs(BatchedEnvs):
         step = self._empty_step(envs, self._ended[envs])
         moves = self._spec.action_space.each_for_env(at_rows(actions, np.s_[:, 0]))
         write, rewards, all_envs = self._writer(step), step.reward[:, 0], self._envs
-        tallies = self._tallies
+        tallies, metered = self._tallies, step.metered
         with blame_environment(self._id):
             rows = zip(range(len(envs)), envs.tolist(), step.first.tolist(), moves, strict=True)
             for row, index, first, move in rows:
@@ -80,6 +84,8 @@ class SerialEnvs(BatchedEnvs):
                         rewards[row] = reward
                     except ValueError:  # an array of one
                         step.reward[row] = reward
+                    if metered is not None:
+                        metered[row] = info[METERED]
                     tally.info = info
                     if tally.adds_up:
                         tally.add()
@@ -98,12 +104,20 @@ class SerialEnvs(BatchedEnvs):
             for listener in self._listeners:
                 listener(env_steps)
 
+    def copies(self) -> Sequence[gym.Env]:
+        return self._envs
+
+    def first_alone(self) -> BatchedEnvs:
+        return SerialEnvs(self._id, self._envs[:1], self._spec, *self._settings)
+
     @property
     def rendered(self) -> Any:
         """The first environment, for its `render` and `metadata`."""
         return self._envs[0]
 
     def close(self) -> None:
+        if isinstance(self._envs, Copies):
+            self._envs.release()
         with OwnDirectory(self._id):
             for env in self._envs:
                 env.close()
@@ -117,6 +131,7 @@ class SerialEnvs(BatchedEnvs):
             first,
             np.zeros(count, bool),
             np.zeros(count, bool),
+            metered=np.zeros((count, 2)) if self._is_metered else None,
         )
 
     def _writer(self, step: Step) -> Callable[[int, int, Any, dict[str, Any]], None]:

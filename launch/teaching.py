@@ -1,8 +1,10 @@
 """Gets the episodes of `start.demonstrations`: plays a function, or reads a Minari dataset."""
 
 import contextlib
+import dataclasses
 import importlib.util
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,15 +15,18 @@ from ..actors.evaluation.recording import RecordingLoop
 from ..actors.evaluation.rounds import episode_limit, finish, rounds_of
 from ..configs.schema import Config
 from ..core import seeds
-from ..core.demonstrations import MAX_BYTES, episode_rows
+from ..core.demonstrations import INPUT_REWARD, MAX_BYTES, episode_rows
 from ..core.errors import BadValueError, ConfigError
 from ..core.experience import Arrays
 from ..core.files import user_path
+from ..core.fitting import misfit
 from ..core.import_paths import ImportPath, is_import_path
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import at_rows
 from ..core.watchdog import raising_if_stuck
+from ..envs.batched import Step
 from ..envs.opening import open_envs
+from ..envs.spaces import describe_spaces
 
 _KEY = "start.demonstrations"
 _FUNCTION_EPISODES = 20
@@ -47,6 +52,18 @@ def gather_demonstrations(config: Config, spec: EnvSpec) -> Arrays:
     return {name: np.concatenate([rows[name] for rows in episodes]) for name in episodes[0]}
 
 
+class _TeachingLoop(RecordingLoop):
+    """One episode, with the rewards that an agent with memory would have read in it."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.input_rewards: list[np.ndarray] = []
+
+    def _see(self, step: Step, times: np.ndarray) -> None:
+        super()._see(step, times)
+        self.input_rewards.append(step.input_reward)
+
+
 def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
     """One episode after the other on the training environment, whose rewards the agent learns."""
     count, seed = config.start.episodes or _FUNCTION_EPISODES, seeds.teaching_seed(config.seed)
@@ -59,7 +76,8 @@ def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterato
         teacher = FunctionPolicy(_KEY, source, envs, spec)
         limit = episode_limit(envs, config.evaluation.max_steps)
         for starts in rounds_of(count, 1, seed):
-            played = finish(RecordingLoop(envs, spec, teacher, starts, limit).play())
+            loop = _TeachingLoop(envs, spec, teacher, starts, limit)
+            played = finish(loop.play())
             steps = (len(played.mask), 1)
             pairs = {
                 leaf.name: [
@@ -73,11 +91,14 @@ def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterato
                 name: np.concatenate([now[:1], then])[:, 0] for name, (now, then) in pairs.items()
             }
             action = at_rows(spec.action_space.from_env(played.action, steps), np.s_[:, 0])
-            yield episode_rows(spec, seen, action, played.reward[:, 0], played.terminated[-1, 0])
+            rows = episode_rows(spec, seen, action, played.reward[:, 0], played.terminated[-1, 0])
+            if spec.reward_input == "unshaped":
+                rows[INPUT_REWARD] = np.concatenate(loop.input_rewards)
+            yield rows
 
 
 def _read_dataset(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
-    episodes = _dataset_episodes(source.id)
+    episodes = _dataset_episodes(source.id, config.env.id, spec)
     for number, episode in enumerate(itertools.islice(episodes, config.start.episodes)):
         if not (length := len(episode.rewards)):
             continue
@@ -88,7 +109,7 @@ def _read_dataset(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator
                 seen[MASK] = spec.read_mask(_entry(observations, spec.mask_key), rows)
             elif spec.mask_source:
                 seen[MASK] = spec.read_mask(_stored_mask(episode.infos or {}, spec), rows)
-            action = spec.action_space.from_env(episode.actions, (length,))
+            action = spec.action_space.from_env(episode.actions, (length,), clip=False)
             reward = np.reshape(episode.rewards, length)
             yield episode_rows(spec, seen, action, reward, bool(episode.terminations[-1]))
         except BadValueError as error:
@@ -108,7 +129,26 @@ def _entry(tree: Any, path: tuple[str | int, ...]) -> Any:
     return tree
 
 
-def _dataset_episodes(name: str) -> Iterator[Any]:
+def _check_spaces(dataset: Any, name: str, env_id: str, spec: EnvSpec) -> None:
+    """Raises ConfigError unless the dataset has the run's spaces. It may have further fields."""
+    try:
+        spaces = dataset.observation_space, dataset.action_space
+        found = describe_spaces(name, *spaces, mask=None)
+    except ConfigError as error:
+        problem = str(error).removeprefix("env.id: ")
+    else:
+        leaves = {leaf.path: leaf for leaf in found.leaves}
+        used = tuple(
+            dataclasses.replace(leaves[own.path], stack=own.stack)
+            for own in spec.leaves
+            if own.path in leaves
+        )
+        problem = misfit(dataclasses.replace(found, leaves=used or found.leaves), spec, "learning")
+    if problem:
+        raise ConfigError(f"{_KEY}: the spaces of {name} do not fit {env_id}: {problem}")
+
+
+def _dataset_episodes(name: str, env_id: str, spec: EnvSpec) -> Iterator[Any]:
     """By its id among the local datasets, or by its folder. Nothing is downloaded."""
     if not all(map(importlib.util.find_spec, ("minari", "h5py", "PIL"))):
         raise ConfigError(
@@ -126,6 +166,17 @@ def _dataset_episodes(name: str) -> Iterator[Any]:
             f"here or in {get_dataset_path()}. `minari download` fetches a public one."
         )
     try:
-        yield from minari.MinariDataset(found[0]).iterate_episodes()
+        metadata = json.loads((found[0] / "metadata.json").read_bytes())
+        # Minari would run the code that the dataset names, to find them.
+        if not all(name in metadata for name in ("observation_space", "action_space")):
+            raise ConfigError(
+                f"{_KEY}: {found[0]} does not state its spaces. If you trust it, load it with "
+                "Minari and write it again."
+            )
+        dataset = minari.MinariDataset(found[0])
+        _check_spaces(dataset, name, env_id, spec)
+        yield from dataset.iterate_episodes()
+    except ConfigError:
+        raise
     except (OSError, ValueError, LookupError, AssertionError, ImportError) as error:
         raise ConfigError(f"{_KEY}: Minari cannot read {found[0]}: {error!r}") from None

@@ -10,6 +10,7 @@ from ..agents.spec import AgentSpec
 from ..core.archive import Archive, ArchiveSeries, DamagedError, read_archive
 from ..core.errors import ConfigError
 from ..core.files import user_path
+from ..core.fitting import misfit
 from .run_folder import RunFolder
 from .stored_run import StoredRun
 
@@ -28,10 +29,15 @@ def read_start_weights(agent: AgentSpec, shapes: dict[str, tuple[int, ...]]) -> 
         policy = read_policy(path)
     except ConfigError as error:
         raise ConfigError(f"{_KEY}: {error}") from None
-    if problem := _misfit(policy, agent, shapes):
+    if problem := misfit(agent.env, policy.agent.env, "learning"):
         raise ConfigError(
-            f"{_KEY}: {path} does not fit this run's network: {problem}. Give this run the spaces, "
-            "the algorithm and the agent.network of that one."
+            f"{_KEY}: the spaces of {agent.config.env.id} do not fit {path}: {problem}. Give the "
+            "environment those spaces, in a wrapper if need be."
+        )
+    if problem := _other_network(policy, agent, shapes):
+        raise ConfigError(
+            f"{_KEY}: {path} does not fit this run's network: {problem}. Give this run the "
+            "algorithm and the agent.network of that one."
         )
     origin = {
         "file": str(path.absolute()),
@@ -43,7 +49,9 @@ def read_start_weights(agent: AgentSpec, shapes: dict[str, tuple[int, ...]]) -> 
     return Archive(origin, policy.arrays)
 
 
-def _misfit(policy: StoredPolicy, agent: AgentSpec, shapes: dict[str, tuple[int, ...]]) -> str:
+def _other_network(
+    policy: StoredPolicy, agent: AgentSpec, shapes: dict[str, tuple[int, ...]]
+) -> str:
     theirs = {name: array.shape for name, array in policy.arrays.items()}
     # Layers before statistics, since a layer says more about the cause.
     for name in sorted(shapes | theirs, key=lambda name: not name.endswith("weight")):
@@ -56,10 +64,6 @@ def _misfit(policy: StoredPolicy, agent: AgentSpec, shapes: dict[str, tuple[int,
     meanings = {
         "agent.network.output_scale": (old.output_scale, new.output_scale),
         "agent.value_rescaling": (old.value_rescaling, new.value_rescaling),
-        "the observation": (
-            [one.name for one in old.env.leaves],
-            [one.name for one in new.env.leaves],
-        ),
     }
     for key, (there, here) in meanings.items():
         if there != here:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ..agents.spec import AgentSpec
 from ..configs.changes import check_resumable
-from ..configs.loading import Overrides, Source, load_config, source_of_run, with_defaults
+from ..configs.loading import Overrides, Source, load_config, with_defaults
+from ..configs.recorded import load_recorded
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, lost_checkpoint
@@ -30,7 +31,7 @@ def open_place(
     if isinstance(source, str | Path) and user_path(source).resolve() == folder.config.resolve():
         return run.config.requested(overrides), run
     run.config.check_unedited()
-    return load_config(source_of_run(source, overrides, run.config.trained), overrides), run
+    return load_recorded(source, overrides, run.config.trained), run
 
 
 def check_checkpoint(run: StoredRun, config: Config) -> None:

@@ -12,6 +12,7 @@ from ...core.algorithm_facts import AlgorithmFacts
 from ...core.experience import (
     ACTION,
     DISCOUNT,
+    LEARNED_REWARD,
     NEXT_MASK,
     NEXT_OUTPUTS,
     OUTPUTS,
@@ -56,7 +57,8 @@ class ChunkBuilder:
     def __init__(self, config: Config, spec: EnvSpec, facts: AlgorithmFacts, envs: int) -> None:
         self._config, self._facts, self._masked = config.agent, facts, bool(spec.mask_source)
         self._layout = choose_layout(config, spec, facts)
-        self._history = History(spec, facts, self._layout, envs)
+        self._history = History(spec, facts, self._layout, envs, config.agent.reward_clip)
+        self._reward = REWARD if spec.reward_input == "learned" else LEARNED_REWARD
         names = (action_columns(spec, root) for root in (ACTION, PREVIOUS_ACTION))
         self._action_names = list(zip(*names, strict=True))
         self._steps = 0
@@ -77,7 +79,7 @@ class ChunkBuilder:
         now, following = times[: layout.trained_steps], times[1 : layout.trained_steps + 1]
 
         terminated = history.read(TERMINATED, windows.env, times[-1])
-        rewards = history.read(REWARD, windows.env, times[1:])
+        rewards = history.read(self._reward, windows.env, times[1:])
         n_step = n_step_returns(rewards, windows.after, terminated, config.gamma, config.n_step)
         # The action of a row is stored in the row that follows it.
         steps = {

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...agents.acting import PolicyInput
+from ...agents.spec import clip_rewards
 from ...core.algorithm_facts import AlgorithmFacts
 from ...core.archive import add_prefix
 from ...core.experience import (
+    LEARNED_REWARD,
     OUTPUTS,
     STATE,
     TERMINATED,
@@ -17,7 +19,7 @@ from ...core.experience import (
     PolicyStep,
     allocate,
     count_bytes,
-    input_columns,
+    row_columns,
 )
 from ...core.spec import EnvSpec
 from ...envs.batched import Step
@@ -48,7 +50,7 @@ def _ring_size(layout: Layout) -> int:
 
 
 def _columns(spec: EnvSpec, facts: AlgorithmFacts) -> dict[str, Column]:
-    columns = input_columns(spec) | facts.extras | add_prefix(OUTPUTS, facts.outputs)
+    columns = row_columns(spec) | facts.extras | add_prefix(OUTPUTS, facts.outputs)
     if shape := facts.stored_state_shape:
         columns[STATE] = Column((spec.players, *shape), "float32")
     return columns | {
@@ -61,8 +63,10 @@ def _columns(spec: EnvSpec, facts: AlgorithmFacts) -> dict[str, Column]:
 class History:
     """A ring of rows for each environment. Each has its own count, since a `Step` may cover few."""
 
-    def __init__(self, spec: EnvSpec, facts: AlgorithmFacts, layout: Layout, envs: int) -> None:
-        self._layout = layout
+    def __init__(
+        self, spec: EnvSpec, facts: AlgorithmFacts, layout: Layout, envs: int, clip: float | None
+    ) -> None:
+        self._layout, self._reward_clip = layout, clip
         self._size = _ring_size(layout)
         self._written = np.zeros(envs, np.int64)
         self._shipped = np.zeros(envs, np.int64)
@@ -76,6 +80,8 @@ class History:
         envs = step.envs
         self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
         row = {_AGE: age, _LAST: step.last, TERMINATED: step.terminated}
+        if LEARNED_REWARD in self._columns:
+            row[LEARNED_REWARD] = clip_rewards(step.reward, self._reward_clip)
         if inputs.state is not None and STATE in self._columns:
             row[STATE] = inputs.state[..., : self._columns[STATE].shape[-1]]
         places = self._places(envs, self._written[envs])

@@ -14,8 +14,8 @@ from ...core.experience import (
     Layout,
     action_columns,
     count_bytes,
-    input_columns,
     observation_columns,
+    row_columns,
 )
 from ...core.spec import EnvSpec
 
@@ -46,7 +46,7 @@ def _sequences(config: Config, spec: EnvSpec, facts: AlgorithmFacts) -> Layout:
     agent, shape = config.agent, facts.stored_state_shape
     state = {STATE: Column((spec.players, *shape), "float32")} if shape else {}
     return Layout(
-        rows=input_columns(spec) | facts.extras,
+        rows=row_columns(spec) | facts.extras,
         records=state | {TERMINATED: Column((), "bool")},
         offsets=tuple(range(-agent.burn_in, agent.sequence_length + agent.n_step)),
         trained_steps=agent.sequence_length,

@@ -11,17 +11,20 @@ from ...core.spec import MASK, EnvSpec, Leaf
 from ...core.trees import Tree
 from ..action_spaces import gymnasium_space
 
-REWARDS = "rewards"
+REWARDS, STATUS = "rewards", "status"
+# A player's status. One that has left was terminated, or is `LEFT` if the game gave no reason. One
+# that is `TRUNCATED` has its final observation and mask in that step, and then is `GONE`.
+PLAYING, NOT_YET, LEFT, TERMINATED, TRUNCATED, GONE = range(6)
 
 
 def joint_spec(spec: EnvSpec) -> EnvSpec:
     """The spec of a `Game` as one Gymnasium environment, given the spec of one player.
 
-    Its observation holds all players' leaves, masks and rewards, each with a player axis in front.
+    Its observation holds all players' leaves, masks, rewards and status, with a player axis first.
     So code that knows nothing of teams can carry them to `TeamEnvs`, which takes them apart again.
     """
     leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
-    leaves += [(MASK, (spec.actions,), "bool"), (REWARDS, (), "float64")]
+    leaves += [(MASK, (spec.actions,), "bool"), (REWARDS, (), "float64"), (STATUS, (), "int8")]
     return EnvSpec.of(
         tuple(Leaf((key,), (spec.players, *shape), dtype) for key, shape, dtype in leaves),
         ActionSpace(tuple(_for_all(leaf, spec.players) for leaf in spec.action_space.leaves)),
@@ -42,20 +45,21 @@ class Game(gym.Env):
     """Base class of a game for several players, presented as one Gymnasium environment.
 
     `step` takes a run's `[player, ...]` actions. Subclasses fill `leaves` (each `[player, ...]`),
-    `masks` (`[player, action]`) and `rewards` (`[player]`) in place. These make up the observation,
-    and Gymnasium's own reward is always 0.
+    `masks` (`[player, action]`) `rewards` and `status` (`[player]`) in place. These make up the
+    observation, and Gymnasium's own reward is always 0.
     """
 
     def __init__(self, player_spec: EnvSpec) -> None:
         self.player_spec = player_spec
         """What one player sees and may do."""
+        self.names = [f"player {seat}" for seat in range(player_spec.players)]
         self.infos: dict[Any, Any] = {}
         """Each player's `info` after the last move, if the game has any."""
         joint = joint_spec(player_spec)
         self._observation = {
             str(one.path[0]): np.zeros(one.shape, one.dtype) for one in joint.leaves
         }
-        *self.leaves, self.masks, self.rewards = self._observation.values()
+        *self.leaves, self.masks, self.rewards, self.status = self._observation.values()
         # Only for their shapes and dtypes. Nothing reads these bounds.
         boxes = {
             key: gym.spaces.Box(0, 1, one.shape, one.dtype)

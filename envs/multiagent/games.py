@@ -7,13 +7,14 @@ import gymnasium as gym
 
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
-from ...core.spec import GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
+from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
 from ...core.user_code import build_afresh
 from ..batched import blame_environment
 from ..registry import blame_config, modules_of
 from ..wrapping import refuse_wrapping
 from .game import Game
 from .random_play import sample_rewards, why_moves_are_hidden
+from .rivals import find_rivals
 from .rules import SPECIAL_SETTINGS, game_rules
 from .spiel import SpielGame
 from .teams import UNEQUAL_REWARDS, rewards_are_equal
@@ -44,16 +45,22 @@ def refuse_team_settings(team: TeamConfig) -> None:
             raise ConfigError(f"team.{key}: needs a game for several players (env.library)")
 
 
-def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
+def probe_game(
+    config: EnvConfig, team: TeamConfig, seed: int, stored: EnvSpec | None, new_run: bool
+) -> EnvSpec:
     """Returns one player's spec, with all that the `team` settings add to it.
 
     It plays a little at random, to refuse a game that is competitive or does not suit the settings.
+    `stored` and `new_run` are as in `probe_env`.
     """
     with blame_environment(config.id), contextlib.closing(_open(config)) as game:
         spec = _apply_team_settings(config.id, game, team)
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
         sample = sample_rewards(game, seed)
+        # With `average_rewards`, the user says that all are on one side.
+        doubtful = new_run and not (team.average_rewards or sample.is_competitive)
+        rivals = find_rivals(game, seed) if doubtful and not sample.is_shared else None
         found = game.found_spec
         spec = dataclasses.replace(spec, mask_source=found.mask_source, mask_key=found.mask_key)
     if sample.is_competitive:
@@ -61,10 +68,23 @@ def probe_game(config: EnvConfig, team: TeamConfig, seed: int) -> EnvSpec:
             f"env.id: {config.id} is competitive: in random play, one player's gain is another's "
             "loss. Teams need a cooperative game."
         )
+    if rivals:
+        raise ConfigError(
+            f"env.id: {config.id} has opposed sides: in random play, what is better for "
+            f"{rivals[0]} is worse for {rivals[1]}. Teams need a cooperative game, so let the "
+            "environment play one side itself. If all are on one side after all, set "
+            "team.average_rewards=true."
+        )
     needs_equal = spec.vdn and not team.average_rewards
     if needs_equal and not rewards_are_equal(sample.rewards, sample.playing):
         raise ConfigError(f"team.method: in {config.id}, {UNEQUAL_REWARDS}")
-    return spec
+    assert spec.team is not None
+    away = stored.has(AWAY) if stored else sample.has_returners and not spec.vdn
+    return dataclasses.replace(
+        spec,
+        leaves=spec.leaves + (AWAY,) * away,
+        team=dataclasses.replace(spec.team, forbids_actions=sample.forbids_actions),
+    )
 
 
 def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
@@ -72,6 +92,7 @@ def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
     extras = [(SEAT, spec.players)] * seat + [(GREEDY_MOVE, spec.actions)] * greedy_move
     leaves = [dataclasses.replace(leaf, starts=(0,), sizes=(size,)) for leaf, size in extras]
     leaves += [ON_TURN] * bool(spec.action_tree and spec.team and spec.team.takes_turns)
+    leaves += [AWAY] * spec.has(AWAY)
     return dataclasses.replace(spec, leaves=(*spec.game_leaves, *leaves))
 
 

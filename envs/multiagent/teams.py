@@ -18,7 +18,8 @@ from ..batched import (
     check_step,
     per_env_seeds,
 )
-from .game import joint_spec
+from .absences import Absences
+from .game import PLAYING, joint_spec
 from .rules import game_rules
 
 UNEQUAL_REWARDS = (
@@ -57,6 +58,11 @@ class TeamEnvs(BatchedEnvs):
         self._masks = np.zeros((self.count, spec.players, spec.actions), bool)
         self._pass = spec.actions - 1  # which is also shown before the first move
         self._shown_moves = np.full(self.count, self._pass)
+        self._playing = np.zeros((self.count, spec.players), bool)
+        # Only there can players come and go.
+        self._absences = Absences(spec, self.count) if config.library == "pettingzoo" else None
+        self._splits = not (scoring or spec.vdn)
+        self._next_step: Step | None = None
 
     @property
     def cpu_seconds(self) -> float:
@@ -67,7 +73,7 @@ class TeamEnvs(BatchedEnvs):
         return getattr(self._games, "rendered", None)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        first = per_env_seeds(seed, options, self.count)[0][0]
+        first, self._next_step = per_env_seeds(seed, options, self.count)[0][0], None
         if self.symmetry and first is not None:
             self.symmetry.seed(first)
         return self._for_players(self._games.reset(seed, options))
@@ -78,6 +84,11 @@ class TeamEnvs(BatchedEnvs):
         With SAD (Hu and Foerster 2019), players are shown the `greedy` move, of the same shape, or
         the one that was played if it is None.
         """
+        if self._next_step:
+            step, self._next_step = self._next_step, None
+            return step
+        if self._absences:
+            self._absences.note_actions(envs, actions)
         if self._shows_move:
             shown = actions if greedy is None else greedy
             shown = self.symmetry.to_game(envs, shown) if self.symmetry else shown
@@ -98,9 +109,10 @@ class TeamEnvs(BatchedEnvs):
     def _for_players(self, step: Step) -> Step:
         """Turns a step of joint observations into one with a row for each player."""
         envs, team, players = step.envs, self._team, self._spec.players
-        *leaves, masks, rewards = (step.observation[name][:, 0] for name in self._joint_names)
-        playing = self._masks[envs].any(-1) | step.first[:, None]
-        self._masks[envs] = masks
+        joint = (step.observation[name][:, 0] for name in self._joint_names)
+        *leaves, masks, rewards, status = joint
+        playing = self._playing[envs] | step.first[:, None] | (rewards != 0)
+        self._masks[envs], self._playing[envs] = masks, status == PLAYING
         team_reward = rewards.sum(1) / playing.sum(1)
 
         observation = dict(zip(self._names, leaves, strict=True)) | {MASK: masks}
@@ -123,7 +135,12 @@ class TeamEnvs(BatchedEnvs):
                 raise BadValueError(UNEQUAL_REWARDS)
             if team.vdn or team.averages_rewards:
                 # A team's return goes on after a player has left, and the player's own does not.
-                rewards = team_reward[:, None] * (playing | team.vdn)
+                away = self._absences.away(envs) if self._absences else False
+                rewards = team_reward[:, None] * (playing | away | team.vdn)
             ends = (step.first, step.last, step.terminated)
             step = Step(envs, observation, rewards, *ends, team_reward=team_reward)
-            return check_step(step, self._spec)
+            check_step(step, self._spec)
+        if self._absences:
+            self._absences.hold(step, status)
+            step, self._next_step = self._absences.end_truncated(step, status, self._splits)
+        return step

@@ -1,5 +1,6 @@
 """PettingZoo's parallel and turn-based environments."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -19,7 +20,7 @@ from ..curriculum import progress_listeners
 from ..masks import MaskReader
 from ..registry import import_for
 from ..spaces import describe_spaces
-from .game import Game
+from .game import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
 _RESET = ("observations", "infos")
@@ -46,6 +47,7 @@ class ZooGame(Game):
         ]
         super().__init__(_common_spec(env_id, self._seats, takes_turns))
         self._actions = [SeatActions(self.player_spec, seat) for seat in range(len(self._seats))]
+        self.names = list(map(str, self._agents))
         self._playing: dict[Any, int] = {}  # each one's seat
         self.metadata = dict(getattr(env, "metadata", {}))
 
@@ -69,21 +71,35 @@ class ZooGame(Game):
         self._env.close()
 
     def _write_observations(
-        self, observe: Callable[[Any], Any], infos: Any, agents: Any, moving: Any, last: bool
+        self,
+        observations: dict[Any, Any],
+        infos: Any,
+        moving: Any,
+        ended: dict[Any, int],
     ) -> None:
-        """Fills `leaves` and `masks` for the `agents` that are in the game.
+        """Fills `leaves`, `masks` and `status`.
 
-        Those of them that are not `moving` may only pass. Agents outside the game see zeros.
+        observations: of the agents that go on, or have just been truncated. Others see zeros.
+        moving: those of them that may do more than pass.
+        ended: the status of each agent that has just been terminated or truncated.
         """
-        self._playing = {one: seat for seat, one in enumerate(self._agents) if one in agents}
+        shown = {one: seat for seat, one in enumerate(self._agents) if one in observations}
+        for seat, agent in enumerate(self._agents):
+            if agent in shown:
+                self.status[seat] = ended.get(agent, PLAYING)
+            elif self.status[seat] == PLAYING:
+                self.status[seat] = {None: LEFT, TERMINATED: TERMINATED}.get(ended.get(agent), GONE)
+            elif self.status[seat] == TRUNCATED:
+                self.status[seat] = GONE
+        self._playing = {one: seat for one, seat in shown.items() if one not in ended}
         self.infos = dict(infos)  # a copy, since players who leave are taken out of it
         for column in (*self.leaves, self.masks):
             column.fill(0)
         for leaf, column in zip(self.player_spec.leaves, self.leaves, strict=True):
             if leaf.sizes:
                 column[:] = np.reshape(leaf.starts, leaf.shape)
-        for agent, seat in self._playing.items():
-            own, observation = self._seats[seat], observe(agent)
+        for agent, seat in shown.items():
+            own, observation, last = self._seats[seat], observations[agent], agent in ended
             for leaf, column in zip(own.leaves, self.leaves, strict=True):
                 column[(seat, *map(slice, leaf.shape))] = leaf.read(observation)
             if agent in moving:
@@ -101,8 +117,7 @@ class ZooGame(Game):
                 )
 
     def _write_rewards(self, rewards: Any) -> None:
-        self.rewards.fill(0)
-        for agent, seat in self._playing.items():
+        for seat, agent in enumerate(self._agents):  # one that is away can be paid too
             self.rewards[seat : seat + 1] = rewards.get(agent, 0)
         check_finite("reward", self.rewards)
 
@@ -116,7 +131,8 @@ class ParallelGame(ZooGame):
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         check_returned(self._id, returned := self._env.reset(seed=seed, options=options), _RESET)
         (observations, infos), agents = returned, self._env.agents
-        self._write_observations(observations.__getitem__, infos, agents, agents, False)
+        self.status[:] = NOT_YET
+        self._write_observations({one: observations[one] for one in agents}, infos, agents, {})
         self._check_can_move()
 
     def _play(self, actions: Tree) -> tuple[bool, bool]:
@@ -125,12 +141,14 @@ class ParallelGame(ZooGame):
         check_returned(self._id, returned := self._env.step(moves), _STEP)
         observations, rewards, terminated, truncated, infos = returned
         self._write_rewards(rewards)
-        going = [one for one in self._env.agents if not (terminated.get(one) or truncated.get(one))]
-        cut = [one for one in observations if truncated.get(one) and not terminated.get(one)]
-        shown = going or cut
-        self._write_observations(observations.__getitem__, infos, shown, shown, not going)
-        if going:
-            self._check_can_move()
+        ended = _endings(self._agents, terminated, truncated)
+        going = [one for one in self._env.agents if one not in ended]
+        cut = [one for one in observations if ended.get(one) == TRUNCATED]
+        # A game may go on reporting one that it has truncated before.
+        shown = going + [one for one in cut if one in self._playing]
+        self._write_observations({one: observations[one] for one in shown}, infos, shown, ended)
+        self._check_can_move()
+        cut = shown[len(going) :]
         return not (going or cut), bool(cut and not going)
 
 
@@ -142,6 +160,7 @@ class TurnGame(ZooGame):
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self._env.reset(seed=seed, options=options)
+        self.status[:], self._playing = NOT_YET, {}
         if any(self._advance_to_decision()):
             raise BadValueError("the game ended before anyone had moved")
 
@@ -156,27 +175,37 @@ class TurnGame(ZooGame):
 
         Returns `(terminated, truncated)` for the whole game.
         """
-        env = self._env
-        while going := [one for one in env.agents if not self._is_done(one)]:
-            if not self._is_done(env.agent_selection):
-                self._write_observations(
-                    env.observe, env.infos, going, [env.agent_selection], False
-                )
+        env, ended, finals = self._env, {}, {}
+        while True:
+            ended |= _endings(env.agents, env.terminations, env.truncations)
+            cut = [one for one in env.agents if ended.get(one) == TRUNCATED]
+            # Now, since one that has left cannot be asked.
+            due = [one for one in cut if one in self._playing and one not in finals]
+            finals |= {one: copy.deepcopy(env.observe(one)) for one in due}
+            if not (going := [one for one in env.agents if one not in ended]):
+                break
+            if env.agent_selection not in ended:
+                seen = {one: env.observe(one) for one in going}
+                self._write_observations(seen | finals, env.infos, [env.agent_selection], ended)
                 self._check_can_move()
                 return False, False
             env.step(None)  # the turn with which a player leaves
-        cut = [one for one in env.agents if not env.terminations[one]]
         # Values bootstrap from the turn that was due, which `_deads_step_first` puts aside.
         due = getattr(env.unwrapped, "_skip_agent_selection", None)
-        self._write_observations(
-            env.observe, env.infos, cut, [env.agent_selection if due is None else due], True
-        )
+        moving = [env.agent_selection if due is None else due]
+        self._write_observations(finals, env.infos, moving, ended)
         for _ in range(len(env.agents)):  # as in any loop over it, so that it ends cleanly
             env.step(None)
-        return not cut, bool(cut)
+        return not finals, bool(finals)
 
-    def _is_done(self, agent: Any) -> bool:
-        return self._env.terminations[agent] or self._env.truncations[agent]
+
+def _endings(agents: Any, terminated: Any, truncated: Any) -> dict[Any, int]:
+    """The status of each of these agents that has a flag. Termination comes first."""
+    return {
+        one: TERMINATED if terminated.get(one) else TRUNCATED
+        for one in agents
+        if terminated.get(one) or truncated.get(one)
+    }
 
 
 def open_zoo_game(config: EnvConfig) -> ZooGame:

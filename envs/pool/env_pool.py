@@ -20,6 +20,7 @@ from ...core.spec import MASK_CHOICES
 from ...core.trees import map_tree
 from .. import trees
 from ..batched import Options, Seeds, longest_limit, per_env_seeds
+from ..copies import Copies
 from ..masks import AUTO, FORMER, SURE
 from ..registry import find_registration
 from .channel import MESSAGE, encode
@@ -35,6 +36,8 @@ from .workers import (
 
 EnvFactory = Callable[[], gym.Env]
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+
+_in_this_worker = Copies("the pool")
 
 
 class EnvPool(VectorEnv):
@@ -92,12 +95,13 @@ class EnvPool(VectorEnv):
         shares = [_split(group, workers) for group in groups]
         self._parts = [[share[worker] for share in shares] for worker in range(workers)]
         self._was_reset = False
+        own = [functools.partial(_make_own, make) for make in makers]
         with tempfile.TemporaryFile(dir=SHARED_FOLDER) as memory:
             self._workers = WorkerGroup(memory.fileno(), timeout)
             self._pending = self._workers.pending
             self._finalize = weakref.finalize(self, self._workers.close)
             try:
-                ready = self._workers.start(makers, self._parts, global_seed)
+                ready = self._workers.start(own, self._parts, global_seed)
                 if pin:
                     self._workers.pin()
                 observations, actions = _common_spaces(ready)
@@ -312,6 +316,12 @@ def _makers(env: str | EnvFactory | Sequence[EnvFactory], count: int | None) -> 
     if count not in (None, len(makers)):
         raise ConfigError(f"num_envs is {count}, but there are {len(makers)} functions")
     return makers
+
+
+def _make_own(make: EnvFactory) -> gym.Env:
+    """Makes an environment in a worker, and refuses one that the worker has already."""
+    _in_this_worker.append(env := make())
+    return env
 
 
 def _fields(info: Mapping[str, Any]) -> dict[str, np.dtype]:

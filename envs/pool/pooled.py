@@ -12,9 +12,12 @@ from ...core.spec import MASK, EnvSpec
 from ...core.trees import Tree, at_rows, subtree
 from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step
 from ..masks import late_mask
+from ..rewards import METERED
 from ..tallies import Rules
 from .env_pool import EnvPool
 from .workers import EnvPoolError
+
+_NOBODY = np.zeros(0, bool)
 
 
 class PooledEnvs(BatchedEnvs):
@@ -97,9 +100,11 @@ class PooledEnvs(BatchedEnvs):
             raise late_mask(self._id)
         terminated, first = shared.terminated[envs], self._ended[envs]
         self._ended[envs] = last = terminated | shared.truncated[envs]
-        return check_step(
-            Step(envs, observation, shared.rewards[envs, None], first, last, terminated), spec
-        )
+        values, given = self._info.get((METERED,), (None, _NOBODY))
+        metered = values[envs] * given[envs, None] if np.count_nonzero(given) else None  # pyright: ignore
+        rewards = shared.rewards[envs, None]
+        step = Step(envs, observation, rewards, first, last, terminated, metered=metered)
+        return check_step(step, spec)
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:

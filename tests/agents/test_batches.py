@@ -54,7 +54,8 @@ def test_a_batch_decides_as_a_policy_for_each_row_would(settings):
         observation, reward, terminated, truncated, info = envs.step(decision.action)
         ended = terminated | truncated
     with pytest.raises(BadValueError, match="state should be this policy's own, with 3 rows"):
-        batched.step_batch(observation, {name: column[:2] for name, column in state.items()})
+        fewer = {name: column[:2] for name, column in state.items()}
+        batched.step_batch(observation, fewer, reward, masks)
     with pytest.raises(BadValueError, match="a row for each observation"):
         batched.step_batch(own)
 

@@ -187,7 +187,7 @@ def test_a_policy_needs_no_leave_for_the_parts_that_only_training_runs(tmp_path)
     arrays["head.weight"][:], arrays["head.bias"][:] = 0, [0, 0, 3, 0]
     save(tmp_path / "policy", plan, arrays)
     policy = load_policy(tmp_path / "policy")
-    assert [policy.step([0, 0, t]).action for t in range(3)] == [1, 1, 1]
+    assert [policy.step([0, 0, t], 0).action for t in range(3)] == [1, 1, 1]
 
 
 # What the config says, and the same in plain torch. `learner.adam_eps` is 0.01.

@@ -77,11 +77,11 @@ def test_a_policy_honours_start_and_masks_and_speaks_in_returns(tmp_path):
     ]  # the dueling head takes the 7 off
     save(tmp_path / "best.safetensors", plan, arrays)
     policy = load_policy(tmp_path)
-    assert policy.step(10).q_values == pytest.approx([3, 8, 99], rel=1e-4)
-    assert policy.step(10).action == 7
+    assert policy.step(10, action_mask=None).q_values == pytest.approx([3, 8, 99], rel=1e-4)
+    assert policy.step(10, action_mask=None).action == 7
     assert policy.step(10, action_mask=[1, 1, 0]).action == 6
     for bad, message in [
-        ({"obs": 9}, "outside its space"),
+        ({"obs": 9, "action_mask": None}, "outside its space"),
         ({"obs": 10, "action_mask": [0] * 3}, "no action"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -176,9 +176,9 @@ def play_by_hand(folders, deal):
     move = None
     while not state.is_terminal():
         mover = state.current_player()
-        policies[1 - mover].watch(state.observation_tensor(1 - mover), last_move=move)
+        policies[1 - mover].watch(state.observation_tensor(1 - mover), 0, move)
         seen, mask = state.observation_tensor(mover), state.legal_actions_mask()
-        move = policies[mover].step(seen, action_mask=mask, last_move=move).action
+        move = policies[mover].step(seen, 0, mask, move).action
         state.apply_action(move)
     return state.returns()[0]
 
@@ -267,9 +267,10 @@ def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
             single(policy)
     with pytest.raises(ValueError, match="seat should be from 0 to 1"):
         policy.reset(2)
+    policy.reset(0)
     policy.watch([0] * 8)
     with pytest.raises(ValueError, match="last_move"):
-        policy.step([0] * 8)
+        policy.step([0] * 8, 0)
 
 
 def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):

@@ -77,6 +77,7 @@ def test_a_teams_first_q_is_the_sum_or_the_mean_of_its_players(tmp_path):
         settings = {"env": env, "team.method": method, "agent.gamma": 0.5}
         run_dir = train(TINY, settings, run_dir=tmp_path / method, inline=True).run_dir
         row, policy = rows_of(run_dir, "evaluation")[-1], load_policy(run_dir / "last.safetensors")
+        policy.reset(0)
         left = policy.step([0]).q_values.max()
         policy.reset(1)
         assert row["first_q"] == pytest.approx(combine([left, policy.step([0, 1]).q_values.max()]))

@@ -1,0 +1,76 @@
+"""The one comparison of spaces: for evaluation, resume, warm starts and demonstrations."""
+
+import dataclasses
+import itertools
+from typing import Any, Literal
+
+import numpy as np
+
+from .action_space import ActionLeaf
+from .spec import EnvSpec, Leaf
+
+Use = Literal["learning", "playing", "resuming"]
+
+
+def misfit(found: EnvSpec, agent: EnvSpec, use: Use = "playing") -> str:
+    """The first difference between `found` and an agent's spaces that matters, or "" if none does.
+
+    Each use asks for more than the one before it:
+
+    - learning from another's weights or episodes: the same observations and actions. Numbers may
+      have another dtype, since they are converted, but an image's dtype sets its scale.
+    - playing: also the same dtypes, players and team settings.
+    - resuming: also the same place for masks, and as many frames in a step.
+    """
+    converts = use == "learning"
+    for what, ours, theirs in (
+        ("it shows", found.leaves, agent.leaves),
+        ("it takes", found.action_space.leaves, agent.action_space.leaves),
+    ):
+        for here, there in itertools.zip_longest(ours, theirs):
+            if _meaning(here, converts) != _meaning(there, converts):
+                return f"{what} {_describe(here)}, where the agent has {_describe(there)}"
+    if converts:
+        return ""
+    if found.players != agent.players:
+        return f"it has {found.players} players, and the agent expects {agent.players}"
+    if found.team != agent.team:
+        return "its rules or team settings are not the agent's"
+    if use == "playing":
+        return ""
+    if (here := _mask(found)) != (there := _mask(agent)):
+        return f"it gives {here}, where the agent has {there}"
+    if found.frames_per_step != agent.frames_per_step:
+        return f"a step has {found.frames_per_step} frames, and had {agent.frames_per_step}"
+    return ""
+
+
+def _meaning(leaf: Leaf | ActionLeaf | None, converts: bool) -> Any:
+    if not (leaf and converts):
+        return leaf
+    if isinstance(leaf, Leaf):
+        pixels = leaf.height_axis is not None and leaf.dtype == "uint8"
+        return dataclasses.replace(leaf, dtype="uint8" if pixels else "")
+    bounds = np.array([leaf.low, leaf.high], np.float32).tolist()
+    return leaf.path, leaf.shape, leaf.starts, leaf.sizes, bounds
+
+
+def _describe(leaf: Leaf | ActionLeaf | None) -> str:
+    if leaf is None:
+        return "nothing more"
+    shape = leaf.seen_shape if isinstance(leaf, Leaf) else leaf.shape
+    text = f"{leaf.name} as {leaf.dtype}{list(shape)}"
+    if leaf.sizes:
+        text += f" with {_values(leaf.sizes)} categories from {_values(leaf.starts)}"
+    if isinstance(leaf, ActionLeaf):
+        text += f" from {_values(leaf.low)} to {_values(leaf.high)}" if leaf.low else ""
+        text += f" in a {leaf.kind}"
+    return text
+
+
+def _values(values: tuple[float, ...]) -> str:
+    return f"{values[0]:.9g}" if len(set(values)) == 1 else f"{list(values)!s:.200}"
+
+
+def _mask(spec: EnvSpec) -> str:
+    return f"the mask {spec.mask_name}" if spec.mask_source else "no mask"
