@@ -60,6 +60,13 @@ def settled(choice: str | None, spec: EnvSpec) -> str | None:
     return f"{'env' if spec.mask_source == 'method' else 'info'}.{name}"
 
 
+def mask_choice(spec: EnvSpec) -> str:
+    """The value of `env.mask` that finds an agent's mask: `auto`, unless its name is unusual."""
+    if spec.mask_source in (None, "observation") or (name := spec.mask_key[0]) in NAMES:
+        return AUTO
+    return f"{'env' if spec.mask_source == 'method' else 'info'}.{name}"
+
+
 def may_depend_on_seed(stored: EnvSpec, found: EnvSpec) -> bool:
     """Whether one environment's first steps could show the masks of both these specs."""
     if "observation" in (stored.mask_source, found.mask_source):
