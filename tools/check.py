@@ -11,7 +11,7 @@ from ..core.errors import ConfigError
 from ..core.figures import as_columns
 from ..core.spec import MASK
 from ..envs.action_spaces import gymnasium_space
-from ..envs.batched import BatchedEnvs
+from ..envs.batched import BatchedEnvs, Step
 from ..envs.opening import open_envs
 from ..launch.memory import check_fits, describe_memory, run_bytes
 from ..launch.origin import Origin
@@ -34,6 +34,7 @@ from .views import (
 _ENVS = 4
 _STEPS = 10_000
 _SECONDS = 2.0
+_LONG_STEPS, _LONG_SECONDS = 100_000, 5.0  # for one copy, until an episode has ended
 
 
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
@@ -87,6 +88,7 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "players": spec.players,
         "steps": stats.steps,
         "episodes": len(stats.returns),
+        "longest_episode": stats.longest,
         "random_return": float(np.mean(stats.returns)) if stats.returns else None,
         "rewards": stats.rewards,
         "info": {name: float(np.nanmean(one)) for name, one in as_columns(stats.figures).items()},
@@ -126,12 +128,20 @@ def _repeats(envs: BatchedEnvs) -> bool:
 
 
 def _play_at_random(plan: Plan, envs: BatchedEnvs, stats: RandomPlayStats) -> None:
+    """Plays all copies. If no episode has ended by then, one goes on, as episodes may be long."""
     spec, rng = plan.spec, np.random.default_rng(plan.config.seed)
+
+    def play(step: Step) -> Step:
+        mask, shape = step.observation.get(MASK), (len(step.envs), spec.players)
+        stats.add(step := envs.step(step.envs, spec.action_space.random(mask, shape, rng)))
+        if step.last.any():
+            stats.figures += envs.figures(step.envs[step.last].tolist())
+        return step
+
     step, deadline = envs.reset(plan.config.seed), time.monotonic() + _SECONDS
     stats.add(step)
     while not stats.steps or (stats.steps < _STEPS and time.monotonic() < deadline):
-        mask, shape = step.observation.get(MASK), (len(step.envs), spec.players)
-        step = envs.step(step.envs, spec.action_space.random(mask, shape, rng))
-        stats.add(step)
-        if step.last.any():
-            stats.figures += envs.figures(step.envs[step.last].tolist())
+        step = play(step)
+    step, deadline = step.select(np.arange(1)), time.monotonic() + _LONG_SECONDS
+    while not stats.returns and stats.longest < _LONG_STEPS and time.monotonic() < deadline:
+        step = play(step)

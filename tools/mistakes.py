@@ -16,6 +16,11 @@ _LARGE_INPUT = 100
 _LARGE_RETURN = 1000
 _SMALL_RETURN = 0.05
 _FAINT = 0.01  # of a reward, after discounting
+_LACKS = {
+    "last": "had a number for {} in its last info",
+    "mean": "had a number for {} in its info",
+    "sum": "had numbers for {} in its info that add up to more or less than 0",
+}
 
 
 class RandomPlayStats:
@@ -23,7 +28,8 @@ class RandomPlayStats:
 
     def __init__(self, spec: EnvSpec) -> None:
         self.spec = spec
-        self.steps = 0
+        self.steps = 0  # of all copies together
+        self.longest = 0  # the most steps of one episode, ended or not
         self.repeats = True
         self.time_limit: int | None = None
         self.ranges = {leaf.name: (math.inf, -math.inf) for leaf in spec.leaves}
@@ -35,6 +41,7 @@ class RandomPlayStats:
         self._first: dict[str, np.ndarray] = {}
         self._totals: Counter[int] = Counter()
         self._waited: Counter[int] = Counter()
+        self._lengths: Counter[int] = Counter()
 
     def add(self, step: Step) -> None:
         for name, seen in self.ranges.items():
@@ -50,11 +57,13 @@ class RandomPlayStats:
         ):
             self._totals[env] += reward
             self._waited[env] += 1
+            self._lengths[env] += 1
+            self.longest = max(self.longest, self._lengths[env])
             if reward:
                 self.waits.append(self._waited.pop(env))
             if last and not step.goes_on:
                 self.returns.append(self._totals.pop(env))
-                self._waited[env] = 0
+                self._waited[env] = self._lengths[env] = 0
 
 
 def _widened(seen: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
@@ -64,13 +73,17 @@ def _widened(seen: tuple[float, float], values: np.ndarray) -> tuple[float, floa
 
 
 def likely_mistakes(config: Config, seen: RandomPlayStats, has_values: bool) -> Iterator[str]:
-    """A warning for each. `has_values` says whether the network's outputs have a scale."""
+    """A warning for each. `has_values` says whether the network's outputs have a scale.
+
+    Each states what was seen, and makes any conclusion depend on what only the user can know.
+    """
     yield from _in_observations(config, seen)
     yield from _in_rewards(config, seen, has_values)
     if not seen.returns and not seen.time_limit:
         yield (
-            f"No episode ended in {seen.steps:,} steps, and there is no time limit. Set "
-            "env.max_episode_steps, or an agent that is stuck stays stuck."
+            f"An episode was still going after {seen.longest:,} random steps, and no time limit is "
+            "declared. If episodes can go on for ever, set env.max_episode_steps, or an agent "
+            "that is stuck stays stuck."
         )
     if not seen.repeats:
         yield (
@@ -90,11 +103,13 @@ def _in_figures(config: Config, seen: RandomPlayStats) -> Iterator[str]:
     summed = {name for name, rule in config.env.metrics.items() if rule == "sum"}
     given -= {name for name in summed if not any(one.get(name) for one in seen.figures)}
     keys = dict.fromkeys(config.env.metrics, "env.metrics")
-    if config.evaluation.metric and not {"id", "metrics"} & config.evaluation.env.keys():
+    own = config.evaluation.env.keys() & {"id", "kwargs", "wrappers", "metrics"}
+    if config.evaluation.metric and not own:  # else it comes from another environment
         keys[config.evaluation.metric] = "evaluation.metric"
     for name, key in keys.items() if seen.figures else ():
         if name not in given:
-            yield f"{key}: info never had a value for {name} in random play.{suggest(name, given)}"
+            lack = _LACKS[config.env.metrics.get(name, "last")].format(name)
+            yield f"{key}: no episode of random play {lack}.{suggest(name, given)}"
 
 
 def _in_observations(config: Config, seen: RandomPlayStats) -> Iterator[str]:
@@ -103,7 +118,10 @@ def _in_observations(config: Config, seen: RandomPlayStats) -> Iterator[str]:
         scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
         network = config.agent.network
         if leaf.name not in seen.varied:
-            yield f"{leaf.name} never changed, so the agent can learn nothing from it."
+            yield (
+                f"{leaf.name} never changed in {seen.steps:,} random steps. If it is a constant, "
+                "the agent can learn nothing from it."
+            )
         elif largest > _LARGE_INPUT and not (scaled or network.normalize_inputs or network.encoder):
             yield (
                 f"{leaf.name} reaches {largest:.4g}, and the network takes it unscaled. Set "
@@ -129,4 +147,7 @@ def _in_rewards(config: Config, seen: RandomPlayStats, has_values: bool) -> Iter
     if scale and value < _SMALL_RETURN * scale:
         yield f"Q-values may stay below {value:.2g}. Set agent.network.output_scale to about that."
     if agent.gamma ** ((wait := min(seen.waits)) - 1) < _FAINT:
-        yield f"Rewards came at least {wait} steps apart, too far for this agent.gamma."
+        yield (
+            f"In random play, rewards came at least {wait} steps apart. Over that many, "
+            "agent.gamma leaves under 1% of a reward, so raise it if actions count for so long."
+        )

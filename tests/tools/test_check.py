@@ -101,7 +101,8 @@ class Flawed(gym.Env):
         ({"reward": 1e4}, FIXED_SCALE, "Q-values may reach 1e+04"),
         ({"reward": 1e4}, FIXED_SCALE | {"agent.reward_clip": 1}, None),
         ({"reward": 1e-3}, FIXED_SCALE, "output_scale"),
-        ({"length": None}, {}, "no time limit"),
+        ({"length": None}, {}, "still going after 500 random steps, and no time limit"),
+        ({}, {"env.metrics.cost": "sum"}, "cost in its info that add up to more or less than 0"),
         ({"length": 100}, {"agent.gamma": 0.9}, "100 steps apart"),
         ({"seeded": False}, {}, "Two resets"),
         (
@@ -116,8 +117,16 @@ class Flawed(gym.Env):
 )
 def test_each_mistake_gets_its_warning_and_no_other(monkeypatch, kwargs, settings, warning):
     monkeypatch.setattr("qtroupe.tools.check._STEPS", 1000)
+    monkeypatch.setattr("qtroupe.tools.check._LONG_STEPS", 500)
     report = check({"env": {"id": Flawed, "kwargs": kwargs}, "stop.seconds": 9}, settings)
     assert [warning in one for one in report["warnings"]] == [True] * bool(warning)
+
+
+def test_one_copy_plays_on_until_a_long_episode_ends(monkeypatch):
+    monkeypatch.setattr("qtroupe.tools.check._STEPS", 1000)  # 250 for each copy
+    env = {"id": Flawed, "kwargs": {"length": 400, "reward": 3}}
+    report = check({"env": env, "agent.gamma": 1, "stop.seconds": 9}, [])
+    assert (report["episodes"], report["random_return"], report["warnings"]) == (1, 3, [])
 
 
 def test_check_reports_what_random_play_earns(commands):
