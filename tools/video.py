@@ -1,7 +1,9 @@
 """`qtroupe video`: films a run's policy."""
 
 import contextlib
+import reprlib
 import subprocess
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -21,6 +23,7 @@ from .evaluation import PlayRequest
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
 _ATARI_FPS = 60
 _FPS = 30
+_ADVICE = "In that mode, `render` should return a picture: an array of [height, width, 3]."
 
 
 class _Filmed(BatchedEnvs):
@@ -112,10 +115,13 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
         opened = request.opened(config.model_copy(update={"env": env}), 1, singly=True)
         try:
             envs, policy, _ = cleanup.enter_context(opened)
-        except ConfigError as error:
-            if "render_mode" not in str(error):
-                raise
-            raise ConfigError(f"video: {env.id} should take render_mode='rgb_array'") from None
+        except (ConfigError, RunError) as error:
+            with request.opened(config, 1, singly=True):  # raises any fault that has another cause
+                pass
+            raise ConfigError(
+                f"video: {env.id} should take render_mode='rgb_array', but fails with it: "
+                f"{_cause(error)}\n{_ADVICE}"
+            ) from None
         single: Any = getattr(envs, "rendered", None)
         if not (atari or single):
             raise ConfigError(f"video: {env.id} has only a vector form")
@@ -124,8 +130,9 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
         encoder = cleanup.enter_context(_Encoder(draft, fps or usual or _FPS))
 
         def shoot(step: Step) -> None:
-            with blame_environment(env.id):
-                frame = step.observation[spec.leaves[0].name][0, 0] if atari else single.render()
+            frame = (
+                step.observation[spec.leaves[0].name][0, 0] if atari else _render(env.id, single)
+            )
             encoder.add(_as_rgb(env.id, frame))
 
         options = config.evaluation
@@ -142,12 +149,38 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
     return {"path": str(path), "frames": encoder.frames, "returns": played.returns.tolist()}
 
 
+def _render(env_id: str, env: Any) -> Any:
+    try:
+        with blame_environment(env_id):
+            return env.render()
+    except (ConfigError, RunError) as error:
+        raise ConfigError(
+            f"video: {env_id} was made with render_mode='rgb_array', but cannot render: "
+            f"{_cause(error)}\n{_ADVICE}"
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    """The environment's own exception and where it was raised, or else our message about it."""
+    if not (raised := error.__cause__):
+        return str(error)
+    place = traceback.extract_tb(raised.__traceback__)[-1]
+    text = traceback.format_exception_only(raised)[0].strip()
+    return f"{text}, at {place.filename}:{place.lineno}"
+
+
 def _as_rgb(env_id: str, rendered: Any) -> np.ndarray:
-    frame = np.asarray(rendered)
+    try:
+        frame = np.asarray(rendered)
+    except ValueError:  # its parts have several shapes
+        frame = np.empty(0)
     if frame.ndim == 2:
         frame = frame[..., None].repeat(3, 2)
-    if frame.ndim != 3 or frame.shape[2] not in (3, 4):
-        raise ConfigError(f"video: {env_id} renders no picture with render_mode='rgb_array'")
-    if frame.dtype.kind == "f" and frame.max() <= 1:  # as MinAtar's
+    if frame.shape[2:] not in ((3,), (4,)) or not frame.size or frame.dtype.kind not in "buif":
+        raise ConfigError(
+            f"video: {env_id} was made with render_mode='rgb_array', but renders "
+            f"{reprlib.repr(rendered)}.\n{_ADVICE}"
+        )
+    if frame.dtype.kind in "bf" and frame.max() <= 1:  # as MinAtar's
         frame = frame * 255
     return frame[..., :3].astype(np.uint8)
