@@ -16,7 +16,6 @@ from ..core.errors import ConfigError, suggest
 from ..core.files import user_path
 from ..core.import_paths import path_of
 from .fields import explain
-from .former_presets import former_settings
 from .schema import (
     AGENT_PARTS,
     FORMER_DEFAULTS,
@@ -75,19 +74,6 @@ def read_layers(source: Source, overrides: Overrides) -> tuple[dict[str, Any], P
     if _is_a_runs_own(source):
         settings = _as_it_ran(settings, known={})
     return {}, [*settings.items(), *pairs]
-
-
-def source_of_run(source: Source, overrides: Overrides, trained: Config) -> Source:
-    """`source`, or the former settings of that preset if they are nearer to the `trained` ones."""
-    if not (former := former_settings(source)):
-        return source
-    wanted = dotted_values(trained)
-
-    def distance(one: Source) -> int:
-        values = dotted_values(load_config(one, overrides))
-        return sum(values[key] != wanted[key] for key in former)
-
-    return min(source, load_config(source, former).model_dump(exclude_unset=True), key=distance)
 
 
 def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = "") -> Config:

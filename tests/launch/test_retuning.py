@@ -1,0 +1,138 @@
+"""Runs and sweeps go on from what they recorded, however presets and defaults are retuned."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from rig import plan_of
+
+from qtroupe.configs.loading import PRESETS, dump_config, load_config
+from qtroupe.configs.schema import R2D2_DEFAULTS
+from qtroupe.core.errors import ConfigError
+from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.launch.sweep import plan_sweep, prepare, taking_over
+from qtroupe.tracking.resumption import open_place
+from qtroupe.tracking.run_folder import RunFolder
+from qtroupe.tracking.stored_run import StoredRun
+
+STORED = Path(__file__).parents[1] / "stored"
+SPEC = EnvSpec((Leaf((), (4,), "float32"),), actions=2)
+BEFORE = "{env.id: CartPole-v1, learner.lr: 0.01, agent.gamma: 0.9, stop.env_steps: 100}"
+AFTER = "{env.id: CartPole-v1, learner.lr: 0.02, replay.ratio: 3, stop.env_steps: 200}"
+
+
+@pytest.fixture
+def preset(tmp_path, monkeypatch):
+    """The file of a preset that is named `mine`."""
+    (file := tmp_path / "mine.yaml").write_text(BEFORE)
+    monkeypatch.setitem(PRESETS, "mine", file)
+    return file
+
+
+def record(config, path):
+    """Makes a run folder as the start of a run does."""
+    path.mkdir(parents=True)
+    (folder := RunFolder(path)).create(config, SPEC)
+    return folder
+
+
+def begin(trials, count):
+    with taking_over(trials):
+        for trial in trials[:count]:
+            record(trial.config, trial.folder.path)
+
+
+@pytest.mark.parametrize("name", ["cartpole", "repeat-previous", "pong", "hanabi"])
+def test_a_presets_name_gives_a_run_the_settings_that_it_began_with(tmp_path, name):
+    own = ["seed=3", "agent.sequence_length=8", "agent.stride=4"][: 3 - (name == "repeat-previous")]
+    began = load_config(STORED / f"presets-1/{name}.yaml", own)
+    assert open_place(name, own, record(began, tmp_path / "run"))[0] == began
+
+
+def test_only_the_users_own_settings_lie_over_a_record(tmp_path, preset, monkeypatch):
+    began = load_config("mine", "algorithm=r2d2")
+    folder = record(began, tmp_path / "run")
+    preset.write_text(AFTER)
+    monkeypatch.setitem(R2D2_DEFAULTS, "agent.n_step", 7)
+    assert open_place("mine", "algorithm=r2d2", folder)[0] == began
+    assert open_place("mine", "stop.env_steps=300", folder)[0].stop.env_steps == 300
+    own_file = open_place({"env.id": "CartPole-v1", "learner.lr": 0.5}, [], folder)[0]
+    assert (own_file.learner.lr, own_file.agent.n_step, own_file.stop.env_steps) == (0.5, 2, None)
+    assert open_place("pong", [], folder)[0].env.id == "ALE/Pong-v5"  # for which it is refused
+
+
+def test_an_algorithms_options_keep_their_recorded_values(tmp_path):
+    run = shutil.copytree(STORED / "run-4-dpg", tmp_path / "run")
+    source = {"env.id": "action_envs:Quadratic", "algorithm": "rdpg", "algorithm.kwargs.width": 8}
+    config, stored = open_place(source, [], RunFolder(run))
+    assert config.algorithm == stored.config.trained.algorithm
+    assert config.algorithm.kwargs["noise"] == 0.4
+
+
+def test_new_seeds_and_points_of_a_sweep_are_like_those_that_have_run(tmp_path, preset):
+    grid = ["algorithm=r2d2,apex", "agent.sequence_length=8,32"]
+    planned = plan_sweep("mine", [], grid, 2, tmp_path / "sweep")
+    begin(planned, 1)
+    preset.write_text(AFTER)
+    again = plan_sweep("mine", [], grid, 2, tmp_path / "sweep")
+    assert [trial.config for trial in again] == [trial.config for trial in planned]
+    assert [(one.config.agent.n_step, one.config.agent.stride) for one in again[:4]] == [
+        (2, 4),
+        (2, 16),
+        (5, None),
+        (5, None),
+    ]
+    # Another experiment in the same folder owes nothing to this one.
+    for overrides, grid in [([], ["replay.alpha=0"]), (["agent.gamma=0.5"], ["algorithm=apex"])]:
+        (other,) = plan_sweep("mine", overrides, grid, 1, tmp_path / "sweep")
+        assert other.config.learner.lr == 0.02
+
+
+@pytest.mark.parametrize(
+    ("source", "overrides", "reason"),
+    [
+        ("mine", [], "agent.n_step is 5 here and 3"),
+        ("mine", ["agent.n_step=3", "learner.lr=0.5"], "learner.lr is 0.5 here"),
+        ("cartpole", ["agent.n_step=3"], "learner.lr is 0.002 here"),
+    ],
+)
+def test_a_sweep_refuses_what_the_user_has_changed(tmp_path, preset, source, overrides, reason):
+    begin(plan_sweep("mine", ["agent.n_step=3", "stop.seconds=9"], [], 1, tmp_path / "sweep"), 1)
+    with pytest.raises(ConfigError, match=reason):
+        prepare(plan_sweep(source, overrides, [], 1, tmp_path / "sweep"), inline=True)
+    (trial,) = plan_sweep("mine", ["agent.n_step=3"], [], 1, tmp_path / "sweep")
+    assert trial.config.stop.seconds is None
+
+
+def test_a_sweep_of_the_first_release_gets_more_seeds_of_its_own_kind(tmp_path, preset):
+    run = shutil.copytree(STORED / "run-1-apex", tmp_path / "sweep/seed=0")
+    trained = StoredRun(RunFolder(run)).config.trained
+    preset.write_text(AFTER.replace("CartPole-v1", f"'{trained.env.id}'"))
+    old, new = trials = plan_sweep("mine", [], [], 2, run.parent)
+    assert old.is_finished and not new.is_finished
+    assert new.config == trained.model_copy(update={"seed": 1})
+    assert new.config.evaluation.schedule == "budget"
+    prepare(trials[:1], inline=True)
+
+
+def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):
+    from qtroupe.configs.recorded import with_run_settings
+    from qtroupe.coordinator.agreement import Agreement
+    from qtroupe.launch.roles.settings import role_settings
+    from qtroupe.protocol.codec import ProtocolError
+
+    plan = plan_of(load_config("mine", "learner.threads=3"), SPEC)
+    agreement = Agreement(plan.config, plan.facts.algorithm.defaults)
+    preset.write_text(AFTER)
+
+    def join(source, *overrides):
+        config, own = role_settings(source, overrides, None, supervised=False)
+        return with_run_settings(config, agreement.check(dump_config(config, True), own))
+
+    joined = join("mine", "actors.workers=2")
+    assert (joined.learner.lr, joined.agent.gamma, joined.replay.ratio) == (0.01, 0.9, 8)
+    assert (joined.actors.workers, joined.learner.threads) == (2, None)
+    with pytest.raises(ProtocolError, match=r": agent.gamma is 0.5 here and 0.9 in the run$"):
+        join("mine", "agent.gamma=0.5")
+    with pytest.raises(ProtocolError, match=r"env.id is 'MinAtar"):
+        join("minatar")
