@@ -9,6 +9,7 @@ import time
 from ..core.errors import RunError
 from ..core.lifeline import Lifeline
 from ..core.machine import usable_cpus, usable_memory
+from ..tracking.summary import describe_scores
 from .gpus import FIRST_GPU, gpus_wanted
 from .interrupts import Interrupts, pausing
 from .progress import outliving_the_reader
@@ -107,6 +108,5 @@ def _outcome(trial: Trial, status: int) -> str:
         return f"{trial.name}: failed with status {status}. See {trial.file.with_suffix('.log')}"
     if not (summary := trial.summary):
         return f"{trial.name}: ended"
-    score = "none" if summary["eval_return"] is None else f"{summary['eval_return']:.4g}"
     text = "after {env_steps:,} steps and {seconds:.0f} s"
-    return f"{trial.name}: best evaluation {score}, {text.format(**summary)}"
+    return f"{trial.name}: {describe_scores(summary)}, {text.format(**summary)}"

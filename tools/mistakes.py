@@ -34,7 +34,8 @@ class RandomPlayStats:
         self.time_limit: int | None = None
         self.ranges = {leaf.name: (math.inf, -math.inf) for leaf in spec.leaves}
         self.varied: set[str] = set()
-        self.rewards = (math.inf, -math.inf)
+        self.rewards = (math.inf, -math.inf)  # the task's own
+        self.learned_rewards = (math.inf, -math.inf)  # after any wrapper has scaled them
         self.returns: list[float] = []
         self.figures: list[Figures] = []  # of the episodes that ended
         self.waits: list[int] = []  # steps from an episode's start or a reward to the next reward
@@ -52,10 +53,10 @@ class RandomPlayStats:
         moved = step.select(~step.first)
         self.steps += len(moved.envs)
         self.rewards = _widened(self.rewards, moved.score)
-        for env, reward, last in zip(
-            moved.envs.tolist(), moved.score.tolist(), moved.last, strict=True
-        ):
-            self._totals[env] += reward
+        self.learned_rewards = _widened(self.learned_rewards, moved.learned_reward)
+        columns = moved.envs, moved.score, moved.learned_reward, moved.last
+        for env, score, reward, last in zip(*(one.tolist() for one in columns), strict=True):
+            self._totals[env] += score
             self._waited[env] += 1
             self._lengths[env] += 1
             self.longest = max(self.longest, self._lengths[env])
@@ -137,7 +138,7 @@ def _in_rewards(config: Config, seen: RandomPlayStats, has_values: bool) -> Iter
             "there is nothing to learn from."
         )
         return
-    largest = min(max(map(abs, seen.rewards)), agent.reward_clip or math.inf)
+    largest = min(max(map(abs, seen.learned_rewards)), agent.reward_clip or math.inf)
     rewarded = len(seen.waits) / seen.steps
     horizon = min(1 / max(1 - agent.gamma, 1e-9), seen.steps / max(1, len(seen.returns)))
     value = largest * max(1, rewarded * horizon)

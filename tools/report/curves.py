@@ -11,16 +11,15 @@ import numpy as np
 
 from ...configs.goals import GOALS
 from ...configs.loading import dotted_values
-from ...configs.schema import Config
-from ...configs.yaml_text import flow_yaml
+from ...configs.schema import AGENT_PARTS, Config
 from ...core.errors import ConfigError
 from ...tracking.run_folder import RunFolder, short_names
 from ...tracking.stored_run import StoredRun
+from .labels import Unlabelled, differing_keys, label_groups
 
 Row = dict[str, Any]
 _RESAMPLES = 2000
 _POINTS = 200
-_IGNORED_KEYS = ("seed", "cluster.", "checkpoint.")
 _log = logging.getLogger(__name__)
 
 
@@ -28,8 +27,7 @@ _log = logging.getLogger(__name__)
 class Run:
     """What a report reads from one run folder.
 
-    `rows` are the lines of `metrics.jsonl`, and `starts` those of `provenance.jsonl`. `notices`
-    name the files that were not whole.
+    `rows` are the lines of `metrics.jsonl`, and `starts` those of `provenance.jsonl`.
     """
 
     name: str
@@ -37,14 +35,25 @@ class Run:
     rows: list[Row]
     summary: Row
     starts: list[Row]
-    notices: Sequence[str] = ()
+    stored: StoredRun | None = None
+
+    @property
+    def notices(self) -> Sequence[str]:
+        """They name the files that were not whole."""
+        return self.stored.notices if self.stored else ()
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        """Its config by dotted key, down to each argument of its environments."""
-        settings = dotted_values(self.config)
-        arguments = settings.pop("env.kwargs")
-        return settings | {f"env.kwargs.{name}": value for name, value in arguments.items()}
+        """Its config by dotted key, down to each argument of its environments and parts."""
+        settings: dict[str, Any] = {}
+        for key, value in dotted_values(self.config).items():
+            if key in AGENT_PARTS and isinstance(value, dict):
+                settings[key], key, value = value["id"], f"{key}.kwargs", value["kwargs"]
+            if key.endswith(".kwargs"):
+                settings |= {f"{key}.{name}": one for name, one in value.items()}
+            else:
+                settings[key] = value
+        return settings
 
     def curve(
         self, metric: str, axis: str, kind: str | None = None
@@ -62,6 +71,10 @@ class Run:
     def last_return(self) -> float | None:
         """The score of the last evaluation, or None if there was none."""
         return self.last("eval_return")
+
+    def best(self, field: str = "eval_return") -> float | None:
+        """The best policy's score on episodes that did not choose it, if the summary has one."""
+        return self.summary.get(field) if self.summary.get("held_out") else None
 
     def last(self, metric: str) -> float | None:
         values = self.curve(metric, "env_steps", "evaluation")[1]
@@ -152,33 +165,19 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def differing_keys(runs: Sequence[Run]) -> list[str]:
-    """The config keys on which the runs differ, apart from seed, cluster and checkpoints."""
-    return [
-        key
-        for key in dict.fromkeys(key for run in runs for key in run.settings)
-        if not key.startswith(_IGNORED_KEYS)
-        and len({repr(run.settings.get(key)) for run in runs}) > 1
-    ]
-
-
-def group_runs(runs: Sequence[Run], most_keys: int | None = 2) -> list[Group]:
+def group_runs(runs: Sequence[Run]) -> list[Group]:
     """Groups runs with the same settings, and labels each group by what sets it apart."""
-    keys, groups = differing_keys(runs), {}
+    keys, groups = differing_keys([run.settings for run in runs]), {}
     for run in runs:
-        groups.setdefault(
-            tuple(f"{key}={flow_yaml(run.settings.get(key))}" for key in keys), []
-        ).append(run)
-    # Many differences would not fit a legend. The page has a table of them.
-    brief = 0 < len(keys) <= (most_keys or len(keys))
-    return [
-        Group(", ".join(own) if brief else alike[0].name + ", …" * (len(alike) > 1), alike)
-        for own, alike in groups.items()
-    ]
+        groups.setdefault(repr([run.settings.get(key) for key in keys]), []).append(run)
+    labels = label_groups(
+        [Unlabelled(alike[0].settings, [run.name for run in alike]) for alike in groups.values()]
+    )
+    return list(map(Group, labels, groups.values()))
 
 
 def _read(name: str, stored: StoredRun) -> Run:
     config, rows = stored.config.trained, stored.read_metrics()
     stored.survey(archives=False)
     summary = stored.ending.as_stored() if stored.ending else {}
-    return Run(name, config, rows, summary, stored.starts, stored.notices)
+    return Run(name, config, rows, summary, stored.starts, stored)

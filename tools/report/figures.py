@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import matplotlib as mpl
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from ...configs.yaml_text import flow_yaml
 from ...core.figures import MAX_NAMES
 from ...tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX
 from .baselines import Baseline
@@ -41,34 +43,62 @@ Painted = Sequence[tuple[Group, Any]]  # each with its colour
 def draw(
     groups: Sequence[Group], baselines: Sequence[Baseline] = ()
 ) -> Iterator[tuple[str, Figure]]:
-    """Scores and figures from `info` for each environment, the losses, and the runs' health.
+    """For each environment: the scores, the figures from `info`, the losses and the runs' health.
 
     Call it within `STYLE`.
     """
-    palette = mpl.color_sequences["tab10" if len(groups) <= 10 else "tab20"]
-    painted = [(group, palette[index % len(palette)]) for index, group in enumerate(groups)]
-    for env in dict.fromkeys(_env(group) for group in groups):
+    painted, envs = _paint(groups), dict.fromkeys(map(_env, groups))
+    for env in envs:
         own = [one for one in painted if _env(one[0]) == env]
         rivals = [one for one in baselines if _env(one.groups[0]) == env]
-        figure = _figure(own, 3.2, rivals)
-        for axes, axis in zip(figure.subplots(1, 2, sharey=True), _AXES, strict=True):
-            _plot(axes, own, "eval_return", axis)
-            _plot_baselines(axes, rivals, "eval_return")
-        figure.axes[0].set_ylabel("evaluation return")
-        figure.suptitle(env)
-        yield f"Return on {env}", figure
+        where = f" on {env}" * (len(envs) > 1)
+        yield f"Return on {env}", _returns(own, rivals, env)
         if names := _names(own, INFO_PREFIX):
-            figure, panels = _panels(own, names, rivals)
-            for name, axes in panels.items():
-                _plot(axes, own, name, "env_steps", kind="evaluation")
-                _plot(axes, own, name, "env_steps", kind="progress", faint=True)
-                _plot_baselines(axes, rivals, name)
-            figure.suptitle("in evaluation, and faintly in training")
-            yield f"Figures from info on {env}", figure
+            yield f"Figures from info on {env}", _info(own, rivals, names)
+        yield f"Losses and the algorithm's metrics{where}", _losses(own)
+        yield f"Health{where}", _health(own)
+
+
+def _paint(groups: Sequence[Group]) -> Painted:
+    """Each group with its colour, which the same settings have on every environment."""
+    variants = [group.label.replace(f"env.id={flow_yaml(_env(group))}", "") for group in groups]
+    distinct = list(dict.fromkeys(variants))
+    palette = mpl.color_sequences["tab10" if len(distinct) <= 10 else "tab20"]
+    if len(distinct) > len(palette):
+        palette = list(map(tuple, mpl.colormaps["turbo"](np.linspace(0, 1, len(distinct)))))
+    return [
+        (one, palette[distinct.index(name)]) for one, name in zip(groups, variants, strict=True)
+    ]
+
+
+def _returns(painted: Painted, baselines: Sequence[Baseline], env: str) -> Figure:
+    figure = _figure(painted, 3.2, baselines)
+    for axes, axis in zip(figure.subplots(1, 2, sharey=True), _AXES, strict=True):
+        _plot(axes, painted, "eval_return", axis)
+        _plot_baselines(axes, baselines, "eval_return")
+    figure.axes[0].set_ylabel("evaluation return")
+    figure.suptitle(env)
+    return figure
+
+
+def _info(painted: Painted, baselines: Sequence[Baseline], names: list[str]) -> Figure:
+    figure, panels = _panels(painted, names, baselines)
+    for name, axes in panels.items():
+        _plot(axes, painted, name, "env_steps", kind="evaluation")
+        _plot(axes, painted, name, "env_steps", kind="progress", faint=True)
+        _plot_baselines(axes, baselines, name)
+    figure.suptitle("in evaluation, and faintly in training")
+    return figure
+
+
+def _losses(painted: Painted) -> Figure:
     figure, panels = _panels(painted, ["loss", *_names(painted, ALGORITHM_PREFIX)])
     for name, axes in panels.items():
         _plot(axes, painted, name, "env_steps")
-    yield "Losses and the algorithm's metrics", figure
+    return figure
+
+
+def _health(painted: Painted) -> Figure:
     figure = _figure(painted, 5.2)
     for axes, (metric, title) in zip(figure.subplots(2, 3).flat, _HEALTH.items(), strict=True):
         axes.set_title(title, fontsize=9)
@@ -77,7 +107,7 @@ def draw(
             _plot(axes, painted, "discounted_return", "env_steps", "--")
         elif metric != "train_return":
             axes.set_ylim(bottom=0)
-    yield "Health", figure
+    return figure
 
 
 def _env(group: Group) -> str:

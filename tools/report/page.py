@@ -13,10 +13,12 @@ from matplotlib.figure import Figure
 
 from ...configs.yaml_text import flow_yaml
 from ...core.drafts import drafts
+from ...launch.trust import Allow, check_trusted, named_by_env
 from . import figures
 from .baselines import Baseline, score_baselines
-from .curves import Group, Run, differing_keys, group_runs, read_runs
-from .table import METHOD, group_table
+from .curves import Group, Run, group_runs, read_runs
+from .labels import differing_keys
+from .table import METHOD, group_table, score_text
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -45,8 +47,13 @@ def write_report(
     table: Path | None,
     pdf: Path | None,
     functions: Sequence[str] = (),
+    allow: Allow = (),
 ) -> None:
-    groups = group_runs(read_runs(paths))
+    runs = read_runs(paths)
+    for run in runs:
+        if functions and run.stored:  # which play in the run's environment
+            check_trusted(run.stored, named_by_env(run.config.evaluation_env), allow)
+    groups = group_runs(runs)
     baselines = score_baselines(groups, functions)
     wanted = [path for path in (page, table, pdf) if path]
     with drafts(*wanted) as written, mpl.rc_context(figures.STYLE):
@@ -76,7 +83,7 @@ def _page(
             f"<h2>{html.escape(title)}</h2>",
             f"<div><svg{svg.getvalue().partition('<svg')[2]}</div>",
         ]
-    if keys := differing_keys(runs):
+    if keys := differing_keys([run.settings for run in runs]):
         rows = (
             [key, *(flow_yaml(group.runs[0].settings.get(key)) for group in groups)] for key in keys
         )
@@ -84,8 +91,8 @@ def _page(
             "<h2>Settings that differ</h2>",
             _table(["key", *(group.label for group in groups)], rows),
         ]
-    heads = ["run", "seed", "last return", "stopped by", "git commit", "first command"]
-    parts += ["<h2>Runs</h2>", _table(heads, map(_run_row, runs))]
+    heads = ["run", "seed", "last return", "best return", "stopped by", "git commit"]
+    parts += ["<h2>Runs</h2>", _table([*heads, "first command"], map(_run_row, runs))]
     if notices := [[run.name, notice] for run in runs for notice in run.notices]:
         parts += ["<h2>Files that are not whole</h2>", _table(["run", "notice"], notices)]
     return "\n".join(parts) + "\n</html>\n"
@@ -97,7 +104,8 @@ def _run_row(run: Run) -> list[str]:
     return [
         run.name,
         str(run.settings["seed"]),
-        "-" if run.last_return is None else f"{run.last_return:.4g}",
+        score_text(run.last_return),
+        score_text(run.best()),
         run.summary.get("stop_reason", "not ended"),
         git["commit"][:10] + ", changed" * git["changed"] if git else "-",
         _as_typed(start.get("command", ["-"])),
