@@ -10,7 +10,7 @@ import psutil
 
 from ..configs.cluster import ClusterConfig, is_loopback
 from ..core.files import user_path
-from ..protocol.keys import read_keys
+from ..protocol.keys import own_keys_for, read_keys
 from ..protocol.messages import GetStatus, Status
 from ..protocol.sockets import Client, Server, Transport
 
@@ -18,14 +18,17 @@ _ASKED = "the coordinator"
 
 
 def open_transport(cluster: ClusterConfig) -> Transport:
-    """Makes a process's `Transport` with the cluster's keys, and lifts its limit on open files."""
+    """Makes a process's `Transport` with the cluster's keys or else the user's own.
+
+    It also lifts the limit on open files.
+    """
     # The usual limit of 1,024 files would stop a coordinator at some 500 actors.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS reports no limit, but has one
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if cluster.key_file:
         return Transport(read_keys(user_path(cluster.key_file)))
-    return Transport()
+    return Transport(None if cluster.insecure else own_keys_for(cluster.coordinator))
 
 
 def ask_for_status(cluster: ClusterConfig, seconds: float) -> Status | None:
