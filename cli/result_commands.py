@@ -9,8 +9,9 @@ import typer
 
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
+from ..core.readable import readable
 from ..tools.outputs import check_output, require_extra
-from .arguments import AsJson, keep_stdout
+from .arguments import Allowed, AsJson, keep_stdout
 from .formatting import format_crossplay, format_evaluation
 
 app = typer.Typer()
@@ -40,6 +41,7 @@ def collect(
     seed: Seed = 0,
     epsilon: Epsilon = 0.0,
     workers: PoolWorkers = 0,
+    allow: Allowed = None,
     as_json: AsJson = False,
 ) -> None:
     """Write episodes of a run's best policy as a Minari dataset, for offline RL."""
@@ -47,13 +49,16 @@ def collect(
     from ..tools.evaluation import PlayRequest
 
     output = keep_stdout()
-    request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides or [], config)
+    request = PlayRequest(
+        run_dir, episodes, seed, epsilon, workers, overrides or [], config, allow or []
+    )
     report = collect_dataset(request, dataset)
     text = (
-        "wrote {episodes} episodes ({steps:,} steps, mean return {mean_return:.4g}) to {path}. "
+        "wrote {episodes} episodes ({steps:,} steps, mean return {mean}) to {path}. "
         "Read them with minari.load_dataset({dataset!r})."
     )
-    print(json.dumps(report) if as_json else text.format(**report), file=output, flush=True)
+    text = text.format(**report, mean=readable(report["mean_return"]))
+    print(json.dumps(report) if as_json else text, file=output, flush=True)
 
 
 @app.command("eval")
@@ -69,13 +74,16 @@ def evaluate(
         str | None,
         typer.Option(metavar="MODULE:NAME", help="A function to play the same episodes."),
     ] = None,
+    allow: Allowed = None,
     as_json: AsJson = False,
 ) -> None:
     """Play a run's best policy, and print its mean return and its figures from info."""
     from ..tools.evaluation import PlayRequest, evaluate_run
 
     output = keep_stdout()
-    request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides or [], config)
+    request = PlayRequest(
+        run_dir, episodes, seed, epsilon, workers, overrides or [], config, allow or []
+    )
     report = evaluate_run(request, baseline)
     if report["cut_episodes"]:
         cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
@@ -93,6 +101,7 @@ def crossplay(
     seed: Seed = 0,
     heat_map: Annotated[Path, typer.Option(help="A .png, .svg or .pdf.")] = Path("crossplay.png"),
     workers: PoolWorkers = 0,
+    allow: Allowed = None,
     as_json: AsJson = False,
 ) -> None:
     """Pair separately trained policies of one game in every seat, for a table and a heat map."""
@@ -103,7 +112,8 @@ def crossplay(
         raise ConfigError("crossplay needs two runs or more. For one, use `qtroupe eval`.")
     require_extra("crossplay", "multiplayer", "matplotlib")
     output, heat_map = keep_stdout(), check_output("--heat-map", heat_map, ".png", ".svg", ".pdf")
-    report = pairs.crossplay([PlayRequest(path, episodes, seed, 0, workers) for path in run_dirs])
+    requests = [PlayRequest(one, episodes, seed, 0, workers, allow=allow or []) for one in run_dirs]
+    report = pairs.crossplay(requests)
     text = json.dumps(report) if as_json else format_crossplay(report)
     print(text, file=output, flush=True)
     pairs.draw_heat_map(report, heat_map)
@@ -152,6 +162,7 @@ def video(
     fps: Annotated[
         int | None, typer.Option(min=1, max=1000, help="Default: the environment's.")
     ] = None,
+    allow: Allowed = None,
     as_json: AsJson = False,
 ) -> None:
     """Film a run's best policy."""
@@ -159,7 +170,7 @@ def video(
     from ..tools.evaluation import PlayRequest
     from ..tools.video import record_video
 
-    request = PlayRequest(run_dir, episodes, seed, epsilon, 0, overrides or [], config)
+    request = PlayRequest(run_dir, episodes, seed, epsilon, 0, overrides or [], config, allow or [])
     stdout = keep_stdout()
     request.read_config()
     path = check_output("--output", output or request.folder.path / "video.mp4", ".mp4", ".gif")
@@ -173,13 +184,14 @@ def export(
     run_dir: Played,
     output: Annotated[Path | None, typer.Option(help="Default: policy.onnx in the run.")] = None,
     config: OwnConfig = None,
+    allow: Allowed = None,
 ) -> None:
     """Write a run's best policy as ONNX, with its recurrent state and action mask."""
     require_extra("export", "onnx", "onnx", "onnxscript")
     from ..tools.evaluation import PlayRequest
 
-    request = PlayRequest(run_dir, 1, 0, 0, source=config)
-    settings = request.read_config()
+    request = PlayRequest(run_dir, 1, 0, 0, source=config, allow=allow or [])
+    settings = request.read_config(plays=False)
     path = check_output("--output", output or request.folder.path / "policy.onnx", ".onnx")
     runner = request.load(settings)
     from ..agents.export import export_onnx

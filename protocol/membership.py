@@ -112,7 +112,11 @@ class Membership:
         return lambda: (known := self.orders.addresses).get(rather or name, known.get(name, first))
 
     def register(
-        self, config: str, index: int | None, cancelled: Callable[[], bool]
+        self,
+        config: str,
+        index: int | None,
+        cancelled: Callable[[], bool],
+        own: list[str] | None = None,
     ) -> Welcome | None:
         """Joins the run, waiting for the coordinator and for a free slot.
 
@@ -125,6 +129,7 @@ class Membership:
             host=socket.gethostname(),
             config=config,
             index=index,
+            own=own,
         )
         told = None
         self._client.send(request)

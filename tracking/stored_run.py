@@ -22,6 +22,7 @@ from ..core.spec import EnvSpec
 from . import records
 from .lines import read_lines
 from .run_folder import RunFolder
+from .scores import choosing_score, stored_scores, summary_fields
 from .stored_config import StoredConfig
 from .summary import Summary
 
@@ -106,9 +107,8 @@ class StoredRun:
         return Summary.at(
             self.progress,
             run_dir=self.folder.path,
-            eval_return=(best or last).eval_return,
-            eval_metric=(best or last).eval_metric,
-            final_eval_return=last.eval_return,
+            **summary_fields(stored_scores(best or last), stored_scores(last)),
+            held_out=(best or last).evaluation is not None,
             stop_reason=state["stop_reason"],
             error=None,
         )
@@ -152,13 +152,12 @@ class StoredRun:
     def confirmed_score(self) -> tuple[float, float | None] | None:
         """For a run that has met a goal: the return and the `evaluation.metric` that did."""
         policies = self.policies[::-1]
-        if not (policies and policies[0].eval_return is not None):
+        if not (policies and (chosen := choosing_score(policies[0]))):
             return None
-        best = policies[0].eval_return, policies[0].eval_metric
         # Where a figure chooses the best policy, the return of another may have met the goal.
-        if best[1] is not None and self.state and (confirmed := self.state.get("confirmed")):
+        if chosen.metric is not None and self.state and (confirmed := self.state.get("confirmed")):
             return confirmed[0], confirmed[1]
-        return best
+        return chosen.mean_return, chosen.metric
 
     @property
     def contact(self) -> dict[str, Any] | None:
