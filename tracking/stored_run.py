@@ -18,6 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from ..agents.policy_file import StoredPolicy, read_policy
 from ..core.archive import DamagedError, read_archive, run_id_of, series_paths
 from ..core.errors import ConfigError
+from ..core.fitting import misfit
 from ..core.spec import EnvSpec
 from . import records
 from .lines import read_lines
@@ -223,10 +224,10 @@ class StoredRun:
 
     def check_spec(self, spec: EnvSpec) -> None:
         """Raises ConfigError unless `spec` is the one with which the run was created."""
-        if self.spec and spec != self.spec:
+        if self.spec and (problem := misfit(spec, self.spec, "resuming")):
             raise ConfigError(
-                f"env.id: the environment no longer has the spaces of {self.folder.marker}. "
-                f"Restore the environment, or its settings in {self.folder.config.name}."
+                f"env.id: the environment no longer has the spaces of {self.folder.marker}: "
+                f"{problem}. Restore the environment, or its settings in {self.folder.config.name}."
             )
 
     def survey(self, archives: bool = True) -> None:

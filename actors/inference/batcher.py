@@ -140,7 +140,7 @@ class Batcher:
     def _handle(self, message: Message, request: Request) -> Message | None:
         runner = self._runner
         if isinstance(message, GetDescription):
-            limit = runner.agent.config.agent.reward_clip
+            limit = runner.agent.input_reward_clip
             return Described(
                 spec=runner.agent.env, state_shape=runner.state_shape, reward_clip=limit
             )

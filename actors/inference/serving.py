@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ...agents.inputs import read_batch
+from ...agents.inputs import read_batch, require_remembered
 from ...agents.spec import clip_rewards
 from ...configs.cluster import is_loopback
 from ...configs.loading import load_config
 from ...core.errors import BadValueError, ConfigError, RunError
 from ...core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Version, Weights
 from ...core.files import user_path
-from ...core.spec import MASK, check_finite
+from ...core.spec import MASK, OMITTED, check_finite
 from ...core.trees import Tree, at_rows, flatten, unflatten
 from ...protocol.keys import own_keys_for, read_keys
 from ...protocol.messages import Described, GetDescription, Infer, Inferred, Message
@@ -140,8 +140,8 @@ class InferenceClient:
         observation: Any,
         state: np.ndarray | None = None,
         previous_action: Any = None,
-        reward: Any = 0.0,
-        action_mask: Any = None,
+        reward: Any = None,
+        action_mask: Any = OMITTED,
     ) -> Answer:
         """Chooses an action for each row. All arguments are `[batch, ...]`.
 
@@ -150,6 +150,13 @@ class InferenceClient:
         agent stacks frames, give whole stacks.
         """
         spec, shape = self._described.spec, self._described.state_shape
+        if shape and state is not None and np.any(state):  # some episode is under way
+            require_remembered(PREVIOUS_ACTION, previous_action)
+            if self._described.reward_clip != 0:
+                require_remembered(REWARD, reward)
+        elif shape and reward is not None and np.any(reward):
+            require_remembered("state", state)
+        reward = 0.0 if reward is None else reward
         first = observation
         for key in spec.leaves[0].path:
             first = first[key]

@@ -296,9 +296,9 @@ def test_the_server_alone_answers_threads_as_load_policy_would(tmp_path):
                 pytest.raises(RunError, match="pass failed"),
             ):
                 patch.setattr(ScriptedPolicy, "forward", None)
-                client.step(np.zeros((1, 3)))
+                client.step(np.zeros((1, 3)), action_mask=None)
             server._batcher._runner = network
-            assert client.step(np.zeros((1, 3))).version == 1
+            assert client.step(np.zeros((1, 3)), action_mask=None).version == 1
         with pytest.raises(RunError, match="no answer"):
             InferenceClient(server.address, timeout=0.2)  # without the keys
     with pytest.raises(ConfigError, match="key_file"):
