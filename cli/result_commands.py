@@ -13,6 +13,7 @@ from ..core.readable import readable
 from ..tools.outputs import check_output, require_extra
 from .arguments import Allowed, AsJson, keep_stdout
 from .formatting import format_crossplay, format_evaluation
+from .sweep_formatting import format_sweep
 
 app = typer.Typer()
 
@@ -63,7 +64,9 @@ def collect(
 
 @app.command("eval")
 def evaluate(
-    run_dir: Played,
+    run_dir: Annotated[
+        Path, typer.Argument(help="A run folder, a policy file, or a sweep's folder.")
+    ],
     overrides: EnvOverrides = None,
     config: OwnConfig = None,
     episodes: EpisodeCount = 100,
@@ -79,11 +82,16 @@ def evaluate(
 ) -> None:
     """Play a run's best policy, and print its mean return and its figures from info."""
     from ..tools.evaluation import PlayRequest, evaluate_run
+    from ..tools.sweep_evaluation import evaluate_sweep, holds_sweep
 
     output = keep_stdout()
     request = PlayRequest(
         run_dir, episodes, seed, epsilon, workers, overrides or [], config, allow or []
     )
+    if holds_sweep(run_dir):
+        table = evaluate_sweep(request, baseline)
+        print(json.dumps(table) if as_json else format_sweep(table), file=output, flush=True)
+        return
     report = evaluate_run(request, baseline)
     if report["cut_episodes"]:
         cut = f"cut {report['cut_episodes']} episodes that did not end (evaluation.max_steps)"
@@ -134,6 +142,7 @@ def report(
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="A function to score as a line. Repeatable."),
     ] = None,
+    allow: Allowed = None,
 ) -> None:
     """Compare runs on one HTML page: curves, groups over seeds, settings and health."""
     require_extra("report", "report", "matplotlib")
@@ -144,7 +153,7 @@ def report(
         csv and check_output("--csv", csv, ".csv"),
         pdf and check_output("--pdf", pdf, ".pdf"),
     )
-    write_report(run_dirs, output, csv, pdf, baseline or [])
+    write_report(run_dirs, output, csv, pdf, baseline or [], allow or [])
     print("wrote", ", ".join(str(path) for path in (output, csv, pdf) if path))
 
 
