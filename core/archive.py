@@ -4,10 +4,13 @@ An archive is an uncompressed `.npz`, so each array has a CRC-32 and nothing is 
 `header` is JSON with the format's version, the run's id, the arrays' names and other facts.
 """
 
-import contextlib
+import errno
+import fnmatch
 import json
 import logging
-from collections.abc import Callable, Iterator
+import os
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,16 +18,18 @@ import numpy as np
 
 from .errors import ConfigError
 from .experience import Arrays
-from .files import atomic_file, check_format, lock_folder
+from .files import atomic_file, check_format, lock_folder, patiently
 from .npz import NpzReader
 
 Loaded = TypeVar("Loaded")
 Value = TypeVar("Value")
+# From a file that is missing, or from a seek to where damaged bytes point.
+_OF_DAMAGE = (errno.ENOENT, errno.EISDIR, errno.EINVAL, errno.EOVERFLOW)
 _log = logging.getLogger(__name__)
 
 
 class DamagedError(Exception):
-    """A stored file cannot be read back as it was written."""
+    """A stored file is missing, or its contents are not those that were written."""
 
 
 class Archive(NamedTuple):
@@ -96,12 +101,18 @@ class ArchiveSeries:
 
 def series_paths(folder: Path, stem: str) -> list[Path]:
     """The files of a series, newest first."""
-    return sorted(folder.glob(f"{stem}-{'[0-9]' * 9}.npz"), reverse=True)
+    try:
+        names = patiently(folder, os.listdir)  # `glob` would take an I/O error for an empty folder
+    except OSError:
+        return []
+    names = fnmatch.filter(names, f"{stem}-{'[0-9]' * 9}.npz")
+    return [folder / name for name in sorted(names, reverse=True)]
 
 
 def read_archive(path: Path, version: int, run_id: str, arrays: bool = True) -> Archive:
     """Reads one archive of this run, with a format up to `version`, and takes no lock."""
-    with _opened(path) as (header, members):
+
+    def parse(header: dict[str, Any], members: NpzReader) -> Archive:
         check_format(path, header["format"], version)
         if header["run_id"] != run_id:
             raise ConfigError(f"--run-dir: {path} belongs to another run")
@@ -110,24 +121,27 @@ def read_archive(path: Path, version: int, run_id: str, arrays: bool = True) -> 
         names = enumerate(header["arrays"] if arrays else [])
         return Archive(header["facts"], {name: members.read(f"arr_{i}") for i, name in names})
 
+    return patiently(path, lambda path: _read(path, parse))
+
 
 def run_id_of(path: Path) -> str:
     """The run that wrote an archive of any format. Raises DamagedError if the file is cut."""
-    with _opened(path) as (header, _):
-        return str(header["run_id"])
+    return patiently(path, lambda path: _read(path, lambda header, _: str(header["run_id"])))
 
 
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[tuple[dict[str, Any], NpzReader]]:
-    """An archive's header and members. What goes wrong within the block is a DamagedError."""
+def _read(path: Path, parse: Callable[[dict[str, Any], NpzReader], Loaded]) -> Loaded:
+    """Gives `parse` an archive's header and members. Any error but one of I/O is damage."""
     try:
         with path.open("rb") as file:
             members = NpzReader(file)
-            header = json.loads(members.read("header").tobytes())
-            yield header, members
-    except (ConfigError, PermissionError, MemoryError):
+            return parse(json.loads(members.read("header").tobytes()), members)
+    except (ConfigError, MemoryError):
         raise
     except Exception as error:  # zipfile and NumPy raise many kinds for bad bytes
+        # zipfile reports an I/O error in the table of contents as a bad file.
+        cause = error.__context__ if isinstance(error, zipfile.BadZipFile) else error
+        if isinstance(cause, OSError) and cause.errno not in _OF_DAMAGE:
+            raise cause from None
         raise DamagedError(f"{path} is damaged ({error})") from None
 
 

@@ -1,14 +1,24 @@
-"""Atomic writes, locks and format versions for everything that a run stores."""
+"""Atomic writes, patient reads, locks and format versions for everything that a run stores."""
 
 import contextlib
 import fcntl
 import json
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
-from .errors import ConfigError
+from .errors import ConfigError, RunError
+from .private_files import private
+
+Read = TypeVar("Read")
+_RETRY_SECONDS = (0.05, 0.5, 1.5)
+_ANSWERS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+
+
+class UnreadableError(RunError):
+    """The disk or the network does not deliver a file, whose contents may well be whole."""
 
 
 class BusyError(ConfigError):
@@ -18,6 +28,31 @@ class BusyError(ConfigError):
 def user_path(path: str | os.PathLike[str]) -> Path:
     """Expands `~` as a shell does: where it names no home, it stays."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def patiently(path: Path, read: Callable[[Path], Read]) -> Read:
+    """Calls `read(path)`, and again after an I/O error, such as a stale handle of NFS.
+
+    An error that lasts is an UnreadableError. That of a missing or forbidden file is left as it is.
+    """
+    pauses = list(_RETRY_SECONDS)
+    while True:
+        try:
+            return read(path)
+        except _ANSWERS:
+            raise
+        except OSError as error:
+            if not pauses:
+                raise UnreadableError(
+                    f"cannot read {path}: {error.strerror or error}. It is left as it is, so try "
+                    "again. If the disk has lost it, delete it."
+                ) from None
+        time.sleep(pauses.pop(0))
+
+
+def read_bytes(path: Path) -> bytes:
+    """A stored file's contents, read `patiently`."""
+    return patiently(path, Path.read_bytes)
 
 
 @contextlib.contextmanager
@@ -55,7 +90,7 @@ def lock_folder(folder: Path) -> BinaryIO:
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock = (folder / ".lock").open("ab")
+        lock = private((folder / ".lock").open("ab"))
     except OSError as error:
         raise ConfigError(f"--run-dir: cannot write to {folder}: {error}") from None
     try:

@@ -20,6 +20,7 @@ import numpy as np
 from ..core.archive import Archive, ArchiveSeries, DamagedError, add_prefix, strip_prefix
 from ..core.errors import ConfigError
 from ..core.experience import Arrays
+from ..core.files import UnreadableError
 from .blocks import SERIAL
 from .shard import Shard
 
@@ -50,7 +51,7 @@ class Snapshots:
         self._series, self._every = series, every
         self._due_at = time.monotonic() + every
         self._pieces: list[Piece] = []
-        self._warned_of_delay = False
+        self._warned_of_delay = self._failing = False
         self._saved_blocks = self._saved_records = 0
         self._writer = ThreadPoolExecutor(1)
         self._writing: tuple[Future[None], Piece | None, bool] | None = None
@@ -78,8 +79,10 @@ class Snapshots:
             return
         try:
             self._finish_write()
-        except OSError as error:
-            _log.warning("could not write a snapshot; the earlier ones stand: %s", error)
+        except (OSError, UnreadableError) as error:
+            if not self._failing:
+                _log.warning("could not write a snapshot; the earlier ones stand: %s", error)
+            self._failing = True
         late = time.monotonic() - self._due_at
         if late > max(self._every, _SLOW_SECONDS) and not self._warned_of_delay:
             self._warned_of_delay = True
@@ -89,8 +92,12 @@ class Snapshots:
 
     def save(self, shard: Shard) -> None:
         """Writes a snapshot of this very moment, and waits for it."""
-        with contextlib.suppress(OSError):  # what failed is tried again below
+        with contextlib.suppress(OSError, UnreadableError):  # what failed is tried again below
             self._finish_write()
+        folder = self._series.folder
+        if not all((folder / piece.name).exists() for piece in self._pieces):  # deleted meanwhile
+            self._pieces, self._saved_blocks, self._saved_records = [], 0, 0
+        folder.mkdir(parents=True, exist_ok=True)
         before = self.written
         while self.written == before:
             self._start_write(shard)
@@ -132,7 +139,8 @@ class Snapshots:
             if snapshot:
                 self._series.add(snapshot)
         finally:  # also on a full disk, or pieces of a snapshot that never ends would pile up
-            self._remove_unused(pieces)
+            with contextlib.suppress(UnreadableError):  # then any piece may still be needed
+                self._remove_unused(pieces)
 
     def _finish_write(self) -> None:
         """Waits for the write under way, if any, and notes what it saved or raises its error."""
@@ -143,6 +151,7 @@ class Snapshots:
             self._due_at = time.monotonic() + self._every
         future.result()
         self.written += last
+        self._failing &= not last
         if piece:
             self._pieces.append(piece)
             self._saved_blocks, self._saved_records = piece.end_block, piece.end_record

@@ -5,19 +5,26 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
+from ..core.files import patiently
+from ..core.private_files import private
+
 _LONGEST_LINE = 2**17
 
 
 def read_lines(path: Path, last_bytes: int | None = None) -> tuple[list[bytes], bool]:
     """A file's lines, or those in its `last_bytes`, and whether they are all of them."""
-    with path.open("rb") as file:
-        start = file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes)) if last_bytes else 0
-        return file.read().split(b"\n")[bool(start) :], not start
+
+    def read(path: Path) -> tuple[list[bytes], bool]:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes)) if last_bytes else 0
+            return file.read().split(b"\n")[bool(start) :], not start
+
+    return patiently(path, read)
 
 
 def open_lines(path: Path) -> BinaryIO:
     """Opens a file of JSON lines for appending. Half a line at its end is dropped."""
-    file = path.open("ab+", buffering=0)
+    file = private(path.open("ab+", buffering=0))
     start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
     whole, newline, rest = file.read().rpartition(b"\n")
     try:
