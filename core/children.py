@@ -1,20 +1,29 @@
-"""Ends the processes that environments and other user code start and leave behind."""
+"""Ends the processes that environments and other user code start and leave behind.
+
+They end with the process of ours in which they were started. In somebody else's program, such as a
+script that calls `train`, no process is ours but those that we have started ourselves.
+"""
 
 import atexit
 import contextlib
 import os
+import signal
 import sys
 import threading
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from typing import NoReturn
 
 import psutil
 
+from .processes import Process
+
 EXIT_SECONDS = 7.0  # for user code to return, once its process has nothing left to save
 TAGS = "QTROUPE_PROCESS_TAGS"
 _owned = False
 _not_ours: list[psutil.Process] = []
+_own_tags: list["Tag"] = []
 
 
 class Tag:
@@ -43,17 +52,35 @@ def own_process() -> None:
     global _owned
     _owned = True
     _not_ours[:] = psutil.Process().children()
-    atexit.register(lambda: kill(descendants()))  # after the handlers that user code adds later
+
+
+def is_owned() -> bool:
+    return _owned
+
+
+def tag_descendants() -> None:
+    """In a process of our own, makes its exit also end the daemons that it starts from now on."""
+    if _owned:
+        _own_tags.append(tag := Tag())
+        os.environ.update(tag.variables)
+
+
+def end_family(process: Process, tag: Tag) -> None:
+    """Kills a child that leads a group, with that group and with those that have left it."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    kill(tag.bearers())
 
 
 def exit_now(status: int) -> NoReturn:
     """Ends this process and what it has started, from any thread."""
-    kill(descendants())
+    _end_descendants()
     os._exit(status)
 
 
 def exit_despite_threads(status: int) -> None:
-    """Limits Python's wait, once the main thread has ended, for those that user code has left."""
+    """Limits Python's wait at its exit for the threads and processes that user code has left."""
     joined = threading.Event()
 
     def enforce() -> None:
@@ -62,39 +89,14 @@ def exit_despite_threads(status: int) -> None:
             with contextlib.suppress(OSError, ValueError):
                 sys.stdout.flush()
             exit_now(status)
+        time.sleep(EXIT_SECONDS)
+        if multiprocessing := sys.modules.get("multiprocessing"):  # which waits for its children
+            for child in multiprocessing.active_children():
+                if not child.daemon:
+                    child.kill()
 
     threading.Thread(target=enforce, daemon=True).start()
     atexit.register(joined.set)
-
-
-@contextlib.contextmanager
-def ending_new_children() -> Iterator[None]:
-    """Kills the processes that this block leaves behind.
-
-    In somebody else's program that waits for its exit, since it may go on to use them.
-    """
-    before, former, tag = set(descendants()), os.environ.get(TAGS, ""), Tag()
-    if _owned:
-        os.environ.update(tag.variables)
-    try:
-        yield
-    finally:
-        left = set(descendants()) - before
-        if _owned:
-            os.environ[TAGS] = former
-            kill([*left, *tag.bearers()])
-        elif left:
-            atexit.register(kill, left)
-
-
-@contextlib.contextmanager
-def leaving_alone(pid: int) -> Iterator[None]:
-    """Takes a child and all that it starts out of `descendants`, as another will end them."""
-    _not_ours.append(process := psutil.Process(pid))
-    try:
-        yield
-    finally:
-        _not_ours.remove(process)
 
 
 def descendants() -> list[psutil.Process]:
@@ -112,3 +114,12 @@ def kill(processes: Iterable[psutil.Process]) -> None:
             # That one ends by itself, once it has removed the shared memory of the others.
             if "multiprocessing.resource_tracker" not in " ".join(process.cmdline()):
                 process.kill()
+
+
+def _end_descendants() -> None:
+    kill([*descendants(), *(process for tag in _own_tags for process in tag.bearers())])
+
+
+# Registered first, so that it runs last: `multiprocessing` hangs on a pool whose workers are dead.
+atexit.register(lambda: _owned and _end_descendants())
+os.register_at_fork(after_in_child=_own_tags.clear)

@@ -1,6 +1,7 @@
 """The ways in which a run goes wrong. Each message is complete enough to show as it is."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
 
 
@@ -18,6 +19,13 @@ class CrashError(RunError):
 
 class BadValueError(ValueError):
     """An observation, action, reward or mask that cannot be used. The message names the field."""
+
+
+def describe_error(error: BaseException) -> str:
+    """An error as text: ours explain themselves, and any other gets its traceback."""
+    if isinstance(error, ConfigError | RunError):
+        return str(error)
+    return "".join(traceback.format_exception(error)).rstrip()
 
 
 def lost_checkpoint(fault: str) -> ConfigError:

@@ -1,11 +1,15 @@
 """A pipe that ends a child process when its parent dies, however the parent dies."""
 
+import contextlib
 import fcntl
 import os
 import signal
 import subprocess
+import threading
 from collections.abc import Sequence
 from typing import Any
+
+from .private_files import private
 
 
 class Lifeline:
@@ -18,6 +22,7 @@ class Lifeline:
 
     def __init__(self) -> None:
         self.child_end, self._own_end = os.pipe()
+        self._own_file = private(open(self._own_end, "wb", 0, closefd=False))  # noqa: SIM115
 
     def attach(self, pid: int, whole_group: bool = False) -> None:
         """Arms the pipe for the child that now holds `child_end`, or the group that it leads.
@@ -25,7 +30,8 @@ class Lifeline:
         The child must also watch the pipe, in case its parent dies before this call.
         """
         try:
-            self._arm(-pid if whole_group else pid, signal.SIGKILL)
+            with contextlib.suppress(ProcessLookupError):  # it has died already
+                self._arm(-pid if whole_group else pid, signal.SIGKILL)
         finally:
             os.close(self.child_end)
 
@@ -50,6 +56,7 @@ class Lifeline:
 
     def cut(self) -> None:
         """Closes the parent's end, which ends the child if it is still alive."""
+        self._own_file.close()
         os.close(self._own_end)
 
     def _arm(self, owner: int, by: signal.Signals) -> None:
@@ -57,3 +64,13 @@ class Lifeline:
         if hasattr(fcntl, "F_SETSIG"):  # Linux
             fcntl.fcntl(self.child_end, fcntl.F_SETSIG, by)
             fcntl.fcntl(self.child_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def exit_with_parent(child_end: int) -> None:
+    """Has a thread end the group that this process leads, where the kernel does not."""
+
+    def watch() -> None:
+        os.read(child_end, 1)  # returns when the parent's end closes, however it died
+        os.killpg(os.getpid(), signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()

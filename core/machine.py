@@ -1,5 +1,6 @@
-"""The CPUs and the memory that this process may really use, in a container or a job too."""
+"""The CPUs, memory and files that this process may really use, in a container or a job too."""
 
+import contextlib
 import ctypes
 import math
 import os
@@ -13,6 +14,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _CPUS = Path("/proc/cpuinfo")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MACOS_FILES = 10_240
 
 
 def usable_cpus() -> int:
@@ -26,6 +28,22 @@ def usable_memory() -> tuple[float, str]:
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     quota = memory_quota(_CGROUPS, _MEMBERSHIP)
     return (quota, "this container or job") if quota < installed else (installed, "this machine")
+
+
+def raise_file_limit() -> float:
+    """Raises this process's limit on open files as far as it may, and returns the new limit."""
+    allowed, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (most, max(allowed, _MACOS_FILES)):  # macOS reports no hard limit, but has one
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+            allowed = wanted
+            break
+    return math.inf if allowed == resource.RLIM_INFINITY else allowed
+
+
+def open_files() -> list[int]:
+    """This process's file descriptors, with the one that listing them has used and closed."""
+    return [int(name) for name in os.listdir("/dev/fd")]  # noqa: PTH208
 
 
 def processor() -> str:

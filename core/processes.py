@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import select
 import signal
 import socket
 import struct
@@ -63,6 +64,12 @@ class ServedProcess(Process):
     def __init__(self, reports: socket.socket) -> None:
         super().__init__(0)
         self._reports, self._look_at, self._gone = reports, 0.0, False
+
+    def wait_for_fork(self, timeout: float) -> bool:
+        """Whether the server has answered or died by then, so that `pid` will not wait."""
+        reports = select.poll()
+        reports.register(self._reports, select.POLLIN)
+        return bool(self._pid or reports.poll(1000 * timeout))
 
     @property
     def pid(self) -> int:

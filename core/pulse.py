@@ -5,10 +5,11 @@ takes as long as several of them. A beat of this counter needs one turn.
 """
 
 import mmap
-import tempfile
+import os
 from collections.abc import Callable
 
 from .clock import AwakeClock
+from .private_files import scratch_file
 
 _BYTES = 8
 
@@ -17,21 +18,19 @@ class Pulse:
     """The parent's side. Pass `child_end` to the child, which calls `beater` with it."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        self._file.truncate(_BYTES)
+        self._file, self._clock = scratch_file(), AwakeClock()
+        self._file.write(bytes(_BYTES))
         self.child_end = self._file.fileno()
-        self._memory, self._clock = mmap.mmap(self.child_end, _BYTES), AwakeClock()
         self._seen, self._seen_at = b"", 0.0
 
     def silence(self) -> float:
         """Seconds since the last beat, for a caller that asks often."""
-        now, count = self._clock(), self._memory[:]
+        now, count = self._clock(), os.pread(self.child_end, _BYTES, 0)
         if count != self._seen:
             self._seen, self._seen_at = count, now
         return now - self._seen_at
 
     def close(self) -> None:
-        self._memory.close()
         self._file.close()
 
 

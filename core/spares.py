@@ -22,6 +22,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from .children import TAGS
+from .machine import open_files, raise_file_limit
+from .private_files import private
 from .processes import Process
 
 # Apple's libraries do not work in a fork.
@@ -48,17 +50,21 @@ class Spare:
         arguments: Sequence[str | int],
         variables: Mapping[str, str] | None = None,
         output: int | None = None,
+        directory: Path | None = None,
     ) -> Process:
         """Has it call `module:function`, with `arguments` in `sys.argv`.
 
         Each int among them is a file descriptor, for which it gets its own. `variables` are laid
-        over this process's, and `output` replaces its standard output and error.
+        over this process's, `output` replaces its standard output and error, and `directory` its
+        working directory.
         """
+        directory = directory or working_directory()
         job = {
             "function": function,
             "arguments": arguments,
-            "variables": _variables() | dict(variables or {}),
-            "directory": str(Path.cwd()),
+            "variables": _variables(directory) | dict(variables or {}),
+            "directory": str(directory),
+            "search_path": _search_path(directory),
         }
         files = [one for one in (*arguments, output) if isinstance(one, int)]
         with self.link, contextlib.suppress(ConnectionError):  # its status tells that it died
@@ -68,18 +74,26 @@ class Spare:
 
 
 def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """A pair that blocks, whatever default timeout user code has set."""
+    """Our end, which no fork inherits, and a child's. They block, whatever user code has set."""
     pair = socket.socketpair()
     for end in pair:
         end.setblocking(True)
-    return pair
+    return private(pair[0]), pair[1]
+
+
+def working_directory() -> Path:
+    """This process's, or the root if that has been deleted."""
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        return Path("/")
 
 
 def new_interpreter(own_group: bool) -> Spare:
     """A spare that has nothing of this process: no module, and no lock of another thread."""
     ours, theirs = socket_pair()
-    code = f"from {__name__} import main; main()"
-    variables = _variables()
+    variables, path = _variables(here := working_directory()), _search_path(here)
+    code = f"import sys; sys.path[:] = {path!a}; from {__name__} import main; main()"
     with theirs:
         pid = os.posix_spawn(
             sys.executable,
@@ -100,8 +114,6 @@ def fork_spares(count: int) -> None:
     for _ in range(count * CAN_FORK):
         ours, theirs = socket_pair()
         if not (pid := os.fork()):
-            for link in (ours, *(spare.link for spare in _ready)):
-                link.close()
             _ready.clear()
             do_job(theirs)
         theirs.close()
@@ -128,7 +140,11 @@ def has_job() -> bool:
 
 
 def main() -> NoReturn:
-    os.closerange(_LINK + 1, os.sysconf("SC_OPEN_MAX"))
+    for inherited in open_files():
+        if inherited > _LINK:
+            with contextlib.suppress(OSError):
+                os.close(inherited)
+    raise_file_limit()  # a fork server has a file for each of its forks
     do_job(socket.socket(fileno=_LINK))
 
 
@@ -159,10 +175,17 @@ def _closed_outputs() -> list[int]:
     return [n for n, stream in ((1, sys.__stdout__), (2, sys.__stderr__)) if stream is None]
 
 
-def _variables() -> dict[str, str]:
-    """With these, a process finds the same modules, such as a script's own."""
-    search_path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
-    return os.environ | ONE_THREAD | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"}
+def _search_path(directory: Path) -> list[str]:
+    """With this, a process finds the same modules, such as a script's own."""
+    paths = {str(entry): directory / entry for entry in sys.path}
+    # An entry that is no file is an import hook's, such as that of an editable install.
+    return [str(path) if os.path.exists(path) else entry for entry, path in paths.items()]  # noqa: PTH110
+
+
+def _variables(directory: Path) -> dict[str, str]:
+    """PYTHONPATH is for what user code starts. It cannot hold a folder with a colon in its name."""
+    path = os.pathsep.join(entry for entry in _search_path(directory) if os.pathsep not in entry)
+    return os.environ | ONE_THREAD | {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
 
 
 def _receive(link: socket.socket) -> str | None:
@@ -184,7 +207,7 @@ def _receive(link: socket.socket) -> str | None:
     os.chdir(job["directory"])
     os.environ.clear()
     os.environ.update(job["variables"])
-    sys.path[:] = os.environ["PYTHONPATH"].split(os.pathsep)
+    sys.path[:] = job["search_path"]
     importlib.invalidate_caches()
     if numpy := sys.modules.get("numpy.random"):  # `random` sees to that by itself
         numpy.seed()

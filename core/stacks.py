@@ -1,5 +1,6 @@
 """The stack of another process that has hung or crashed, from its `faulthandler`'s file."""
 
+import contextlib
 import faulthandler
 import os
 import re
@@ -22,7 +23,8 @@ def write_stacks_to(descriptor: int) -> None:
 def ask_for_stack(pid: int, descriptor: int) -> str:
     """Signals a process that has called `write_stacks_to`, and returns as `last_stack` does."""
     start, deadline = os.fstat(descriptor).st_size, time.monotonic() + _ANSWER_SECONDS
-    os.kill(pid, STACK_SIGNAL)
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, STACK_SIGNAL)
     while not last_stack(descriptor, start) and time.monotonic() < deadline:
         time.sleep(0.05)
     time.sleep(0.05)  # it writes line by line

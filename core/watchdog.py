@@ -4,6 +4,7 @@ The watched thread does nothing for it, so a step that takes a microsecond pays 
 """
 
 import contextlib
+import contextvars
 import itertools
 import logging
 import signal
@@ -57,7 +58,8 @@ class Watchdog:
     def __enter__(self) -> Self:
         self._watched = threading.get_ident()
         self._outside = set(_stack(sys._getframe()))
-        self._thread = threading.Thread(target=self._watch, daemon=True)
+        context = contextvars.copy_context()  # which says whose log it writes to
+        self._thread = threading.Thread(target=context.run, args=[self._watch], daemon=True)
         self._thread.start()
         return self
 

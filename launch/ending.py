@@ -7,16 +7,18 @@ from typing import Protocol
 
 from ..actors.evaluation.rounds import finish
 from ..coordinator.coordinator import Coordinator
-from ..core.errors import ConfigError, RunError
+from ..core.errors import ConfigError, RunError, describe_error
+from ..core.experience import Weights
 from ..core.watchdog import raising_if_stuck
+from ..protocol.messages import Score
 from ..tracking.resumption import Resumption
 from ..tracking.run_folder import RunFolder
-from ..tracking.summary import Summary
+from ..tracking.summary import Summary, describe_scores
 from .callback import Callback
 from .interrupts import Interrupts, pausing
 from .plan import Plan
+from .probe import probe, probing
 from .progress import Progress
-from .roles.process import describe_error
 from .roles.runners import open_scorer
 
 _log = logging.getLogger(__name__)
@@ -48,9 +50,11 @@ class Ending:
         folder: RunFolder,
         resumption: Resumption | None,
         callback: Callback,
+        inline: bool,
     ) -> None:
         self._plan, self._coordinator, self._folder = plan, coordinator, folder
         self._resumption, self._callback = resumption, callback
+        self._inline, self._identity = inline, folder.read_identity()
 
     def see_through(
         self,
@@ -64,7 +68,12 @@ class Ending:
 
         def goes_on() -> bool:
             progress.show(coordinator)
-            self._callback.catch_up(coordinator)
+            try:
+                self._callback.catch_up(coordinator)
+            except KeyboardInterrupt:  # one that the callback raises is as good as a first Ctrl-C
+                if interrupts.caught:
+                    raise
+                interrupts.caught = True
             if interrupts.caught:
                 coordinator.interrupt()
             if seen_enough and seen_enough(coordinator):
@@ -100,9 +109,8 @@ class Ending:
         if weights and results.final_return is None and not coordinator.error:
             lease = coordinator.roster.starts["evaluator-0"] + 1
             timeout = self._plan.config.cluster.timeout
-            with raising_if_stuck(timeout), contextlib.ExitStack() as cleanup:
-                scorer = open_scorer(self._plan, lease, cleanup)
-                score = finish(scorer.score(weights, "", final=True))
+            with contextlib.nullcontext() if self._inline else probing(timeout):
+                score = probe(_score, self._plan, lease, weights, torch=True)
             results.add_score(score, coordinator.seconds)
 
     def _conclude(self, interrupts: Interrupts) -> Summary | None:
@@ -115,20 +123,24 @@ class Ending:
             else:
                 folder.abandon()
             return None
+        folder.restore_identity(self._identity)
         if self._resumption and coordinator.has_run:
             self._resumption.confirm()
         summary = coordinator.conclude()
         if summary.error:
             _log.debug("%s", summary.error)
-        score = "none" if summary.eval_return is None else f"{summary.eval_return:.4g}"
         _log.info(
-            "stopped (%s) after %s steps, %s updates and %.1f s. Best evaluation: %s. "
-            "The run is in %s",
+            "stopped (%s) after %s steps, %s updates and %.1f s. Scores: %s. The run is in %s",
             summary.stop_reason,
             f"{summary.env_steps:,}",
             f"{summary.updates:,}",
             summary.seconds,
-            score,
+            describe_scores(summary.as_stored()),
             folder.path,
         )
         return summary
+
+
+def _score(plan: Plan, lease: int, weights: Weights) -> Score:
+    with raising_if_stuck(plan.config.cluster.timeout), contextlib.ExitStack() as cleanup:
+        return finish(open_scorer(plan, lease, cleanup).score(weights, "", final=True))

@@ -25,12 +25,11 @@ _MODULES = {
         "replay.server",
         "actors.evaluating_actor",
         "actors.curriculum",
-        "envs.opening",
+        "launch.preflight",
         "envs.pool.worker",
     ),
     "torch": (
         "launch.trial",
-        "launch.trial_process",
         "agents.algorithms.q_learning",
         "learner.learner",
     ),

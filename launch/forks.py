@@ -4,19 +4,21 @@ It imports no large library, so a command can start them before its own imports.
 """
 
 import contextlib
+import math
 import os
 import signal
 import socket
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from ..core import children
+from ..core.clock import AwakeClock
 from ..core.lifeline import Lifeline
 from ..core.processes import ServedProcess
 from ..core.spares import CAN_FORK, Spare, new_interpreter, socket_pair
 from .fork_server import OWN_GROUP, READY, SAME_GROUP
 
 _SERVE = "qtroupe.launch.fork_server:main"
+_LOOK_SECONDS = 0.1
 _open: ContextVar["Forks | None"] = ContextVar("forks", default=None)
 
 
@@ -40,15 +42,33 @@ class Forks:
         if not states or b"" in states:
             self._start()
             return False
-        os.killpg(self._group, signal.SIGCONT)  # in case that somebody has stopped them
+        self.wake()
         return all(states)
 
-    def spare(self, torch: bool) -> Spare:
-        """A process that leads a group of its own, so that Ctrl-C does not reach it."""
+    def wake(self) -> None:
+        """Continues the servers, in case that somebody has stopped them."""
+        if self._requests:
+            _signal_group(self._group, signal.SIGCONT)
+
+    def spare(self, torch: bool, timeout: float = math.inf) -> Spare:
+        """A process that leads a group of its own, so that Ctrl-C does not reach it.
+
+        Raises ChildProcessError if its server dies, or has not made it after `timeout` seconds.
+        """
         if not CAN_FORK:
             return new_interpreter(own_group=True)
         self.is_ready()
-        return _fork(self._requests[torch], OWN_GROUP)
+        (process, link), clock = _fork(self._requests[torch], OWN_GROUP), AwakeClock()
+        while not process.wait_for_fork(_LOOK_SECONDS):
+            self.wake()
+            if clock() > timeout:
+                self.close()
+                raise ChildProcessError(
+                    f"the fork server has not answered for {timeout:g} s (cluster.timeout, and "
+                    "the time for imports)"
+                )
+        _ = process.pid
+        return Spare(process, link)
 
     def pause(self) -> None:
         """Ends the servers until the next request, unless one of their forks may still run."""
@@ -67,13 +87,13 @@ class Forks:
         with light_end, heavy_end:
             first = new_interpreter(own_group=True)
             self._group = first.process.pid
-            cleanup.enter_context(children.leaving_alone(self._group))
             cleanup.callback(first.process.wait)
             cleanup.callback(lifeline.cut)
-            cleanup.callback(_kill_group, self._group)
+            cleanup.callback(_signal_group, self._group, signal.SIGKILL)
             first.run(_SERVE, ["fork-server", "light", light_end.fileno(), lifeline.child_end])
             lifeline.attach(self._group, whole_group=True)
-            _fork(light, SAME_GROUP).run(_SERVE, ["fork-server", "torch", heavy_end.fileno()])
+            second = Spare(*_fork(light, SAME_GROUP))
+            second.run(_SERVE, ["fork-server", "torch", heavy_end.fileno()])
 
 
 @contextlib.contextmanager
@@ -88,11 +108,11 @@ def open_forks(start: bool = True) -> Iterator[Forks]:
         yield forks
 
 
-def _fork(requests: socket.socket, group: bytes) -> Spare:
+def _fork(requests: socket.socket, group: bytes) -> tuple[ServedProcess, socket.socket]:
     (link, link_end), (reports, reports_end) = socket_pair(), socket_pair()
     with link_end, reports_end, contextlib.suppress(ConnectionError):  # `pid` will tell
         socket.send_fds(requests, [group], [link_end.fileno(), reports_end.fileno()])
-    return Spare(ServedProcess(reports), link)
+    return ServedProcess(reports), link
 
 
 def _peek(requests: socket.socket) -> bytes | None:
@@ -106,6 +126,6 @@ def _peek(requests: socket.socket) -> bytes | None:
         return b""
 
 
-def _kill_group(group: int) -> None:
+def _signal_group(group: int, number: signal.Signals) -> None:
     with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, signal.SIGKILL)
+        os.killpg(group, number)

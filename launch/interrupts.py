@@ -4,29 +4,16 @@ import contextlib
 import math
 import os
 import signal
-import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Self
+
+from ..core.signals import handling
 
 # Schedulers signal a process both directly and through its parent or group.
 _DUPLICATE_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
 _TIDY_SECONDS = 2.0  # after a KeyboardInterrupt, for which a key that is held down raises no other
 _entered: list["Interrupts"] = []
-
-
-@contextlib.contextmanager
-def _handling(
-    numbers: Iterable[signal.Signals], handler: Callable[..., None]
-) -> Iterator[dict[signal.Signals, Any]]:
-    """Gives these signals to `handler`, and yields who gets them back. Only the main thread can."""
-    main = threading.current_thread() is threading.main_thread()
-    former: dict[signal.Signals, Any] = {n: signal.signal(n, handler) for n in numbers if main}
-    try:
-        yield former
-    finally:
-        for number, one in former.items():
-            signal.signal(number, one or signal.SIG_DFL)
 
 
 class Interrupts:
@@ -47,7 +34,7 @@ class Interrupts:
     def __enter__(self) -> Self:
         hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
         numbers = [*_DUPLICATE_SECONDS, *[signal.SIGHUP] * hangs_up]
-        self._later_handlers = self._cleanup.enter_context(_handling(numbers, self._catch))
+        self._later_handlers = self._cleanup.enter_context(handling(numbers, self._catch))
         _entered.append(self)
         return self
 
@@ -122,5 +109,5 @@ def pausing(
             on_continue(time.monotonic() - started)
 
     stoppable = signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
-    with _handling([signal.SIGTSTP] * stoppable, pause):
+    with handling([signal.SIGTSTP] * stoppable, pause):
         yield

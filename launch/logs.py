@@ -2,32 +2,74 @@
 
 import contextlib
 import logging
+import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 
 _FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+_run: ContextVar[object | None] = ContextVar("run", default=None)
+_package, _log = logging.getLogger("qtroupe"), logging.getLogger(__name__)
+_changing = threading.Lock()
+_callers_settings: list[tuple[int, bool]] = []  # once for each open `logging_to`, of any thread
+
+
+@contextlib.contextmanager
+def separate_log() -> Iterator[None]:
+    """Keeps this block's records and handlers apart from those of other runs in this process."""
+    token = _run.set(object())
+    try:
+        yield
+    finally:
+        _run.reset(token)
 
 
 @contextlib.contextmanager
 def logging_to(handler: logging.Handler) -> Iterator[None]:
     """Sends qtroupe's log to `handler` within this block, and closes the handler afterwards."""
-    logger = logging.getLogger("qtroupe")
-    former = logger.level, logger.propagate
-    logger.setLevel(logging.DEBUG)
-    logger.propagate = False  # some environments set up the root logger, which would repeat it all
-    logger.addHandler(handler)
+    if run := _run.get():
+        handler.addFilter(lambda _: _run.get() is run)
+    with _changing:
+        _callers_settings.extend(_callers_settings[:1] or [(_package.level, _package.propagate)])
+        _package.setLevel(logging.DEBUG)
+        _package.propagate = (
+            False  # some environments set up the root logger, which would repeat it
+        )
+        # A new list, since another thread may be going through the old one.
+        _package.handlers = [*_package.handlers, handler]
     try:
         yield
     finally:
-        logger.removeHandler(handler)
-        logger.setLevel(former[0])
-        logger.propagate = former[1]
+        with _changing:
+            _package.handlers = [one for one in _package.handlers if one is not handler]
+            level, propagate = _callers_settings.pop()
+            if not _callers_settings:
+                _package.setLevel(level)
+                _package.propagate = propagate
         handler.close()
 
 
 def timestamped_handler(path: Path | None = None, level: int = logging.DEBUG) -> logging.Handler:
     """A log handler that writes lines with the time, to a file or else to standard error."""
-    handler = logging.FileHandler(path, encoding="utf-8") if path else logging.StreamHandler()
+    handler = _FileLog(path) if path else logging.StreamHandler()
     handler.setFormatter(_FORMAT)
     handler.setLevel(level)
     return handler
+
+
+class _FileLog(logging.Handler):
+    """Opens its file for each line, so that it outlasts a deleted log and a full disk."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path, self._has_warned = path, False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(f"{self.format(record)}\n")
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                _log.warning("could not write to %s, and goes on without: %s", self._path, error)

@@ -1,6 +1,7 @@
 """Warns when a process takes far more memory than was expected, as with a leaking environment."""
 
 import contextlib
+import contextvars
 import logging
 import threading
 import time
@@ -28,7 +29,8 @@ class MemoryWatch:
         self._limit, self._closed = _TOLERANCE * expected, threading.Event()
 
     def __enter__(self) -> Self:
-        threading.Thread(target=self._watch, daemon=True).start()
+        context = contextvars.copy_context()  # which says whose log it writes to
+        threading.Thread(target=context.run, args=[self._watch], daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -8,18 +8,20 @@ import numpy as np
 
 from ..configs.schema import Config
 from ..core import seeds
-from ..core.errors import ConfigError, RunError
+from ..core.algorithm_facts import AlgorithmFacts
+from ..core.errors import RunError
 from ..core.experience import Arrays
 from ..core.machine import peak_memory
 from ..core.spec import MASK, EnvSpec, MemoryHints
 from ..core.watchdog import raising_if_stuck
 from ..envs.atari import plays_atari
-from ..envs.fitting import misfit
-from ..envs.opening import open_envs, probe_env
+from ..envs.opening import open_envs
+from ..envs.probing import match_reward_inputs, probe_run
+from ..envs.registrations import Registrations, refuse_other_registrations, registrations_here
 from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
 from .plan import Plan, make_plan
-from .trial_process import open_trial
+from .probe import probe, probing
 
 _SAMPLE_STEPS = 512
 _SAMPLE_SECONDS = 1.0
@@ -29,45 +31,64 @@ _MARGIN = 1.25  # a trained agent sees more than a random one does
 def preflight(
     config: Config, imports_algorithm: bool = False, stored: EnvSpec | None = None
 ) -> Plan:
-    """Unless it `imports_algorithm`, this process stays free of torch and of the user's classes.
+    """Unless it `imports_algorithm`, this process stays free of torch and of the user's code.
 
     `stored` is the spec of the run that is to go on.
     """
-    with open_trial(config, imports_algorithm) as try_algorithm:
-        seed, peak = seeds.evaluation_seed(config.seed) - 1, peak_memory()
-        with raising_if_stuck(config.cluster.timeout):
-            spec = probe_env(config.env, seed, config.team, stored)
-            evaluation = _probe_evaluation(config, seed, spec)
-        hints = MemoryHints(library_bytes=peak_memory() - peak, atari=plays_atari(config.env))
-        algorithm = try_algorithm(spec)
-    plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
-    if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
-        return plan
-    sample = _Sample(plan)
-    # An actor will meet an error too, under `env.on_error`.
-    with contextlib.suppress(RunError), raising_if_stuck(config.cluster.timeout):
-        sample.play(seed)
-    hints = replace(hints, compression=sample.compression, episode_steps=sample.episode_steps)
-    return make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
-
-
-def _probe_evaluation(config: Config, seed: int, training: EnvSpec) -> EnvSpec | None:
-    """The spec of evaluation's own environment, if it has one."""
-    if (env := config.evaluation_env) == config.env:
-        return None
-    try:
-        spec = probe_env(env, seed, config.team, training)
-    except ConfigError as error:
-        raise ConfigError(f"evaluation.env: {error}") from None
-    if problem := misfit(spec, training):
-        raise ConfigError(f"evaluation.env: its spaces do not fit those of training: {problem}")
-    return spec
+    with contextlib.nullcontext() if imports_algorithm else probing(config.cluster.timeout):
+        spec, evaluation, hints = probe(_probe_envs, config, stored, registrations_here(config))
+        algorithm = probe(_try_algorithm, config, spec, torch=True)
+        if evaluation and algorithm.state_shape and not stored:
+            spec, evaluation = probe(_match_reward_inputs, config, spec, evaluation)
+        plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
+        if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
+            return plan
+        return make_plan(config, RunFacts(spec, probe(_sample, plan), algorithm, evaluation))
 
 
 def preflight_from_spec(config: Config, spec: EnvSpec) -> Plan:
     """The plan of a run whose spec is known, made without opening its environment."""
-    with open_trial(config, False) as try_algorithm:
-        return make_plan(config, RunFacts(spec, MemoryHints(), try_algorithm(spec)))
+    with probing(config.cluster.timeout):
+        algorithm = probe(_try_algorithm, config, spec, torch=True)
+    return make_plan(config, RunFacts(spec, MemoryHints(), algorithm))
+
+
+def _seed(config: Config) -> int:
+    return seeds.evaluation_seed(config.seed) - 1
+
+
+def _probe_envs(
+    config: Config, stored: EnvSpec | None, callers: Registrations
+) -> tuple[EnvSpec, EnvSpec | None, MemoryHints]:
+    """The specs for training and for evaluation, and what the environment's libraries take."""
+    peak = peak_memory()
+    with raising_if_stuck(config.cluster.timeout):
+        spec, evaluation = probe_run(config, _seed(config), stored)
+    refuse_other_registrations(config, callers)  # once the modules have made their own
+    hints = MemoryHints(library_bytes=peak_memory() - peak, atari=plays_atari(config.env))
+    return spec, evaluation, hints
+
+
+def _match_reward_inputs(
+    config: Config, spec: EnvSpec, evaluation: EnvSpec
+) -> tuple[EnvSpec, EnvSpec]:
+    with raising_if_stuck(config.cluster.timeout):
+        return match_reward_inputs(config, _seed(config), spec, evaluation)
+
+
+def _try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
+    from .trial import try_algorithm
+
+    with raising_if_stuck(config.cluster.timeout):
+        return try_algorithm(config, spec)
+
+
+def _sample(plan: Plan) -> MemoryHints:
+    sample = _Sample(plan)
+    # An actor will meet an error too, under `env.on_error`.
+    with contextlib.suppress(RunError), raising_if_stuck(plan.config.cluster.timeout):
+        sample.play(_seed(plan.config))
+    return replace(plan.hints, compression=sample.compression, episode_steps=sample.episode_steps)
 
 
 class _Sample:

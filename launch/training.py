@@ -14,7 +14,7 @@ from ..configs.cluster import ClusterConfig
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config
 from ..coordinator.coordinator import Coordinator
-from ..core.children import ending_new_children
+from ..core.children import tag_descendants
 from ..core.clock import AwakeClock
 from ..core.errors import ConfigError
 from ..core.files import user_path, write_json
@@ -34,16 +34,20 @@ from .ending import Ending, Roles
 from .forks import open_forks
 from .inline import InlineRoles
 from .interrupts import Interrupts
-from .logs import logging_to, timestamped_handler
+from .logs import logging_to, separate_log, timestamped_handler
 from .memory import check_fits, describe_memory, run_bytes
+from .open_files import check_open_files
 from .origin import Origin
 from .plan import Plan, make_plan
 from .preflight import preflight, preflight_from_spec
+from .probe import probing
 from .progress import Progress
 from .supervisor import Supervisor
+from .trust import Allow, check_going_on, remember_run
 from .user_modules import find_user_modules
 
 Mode = Literal["processes", "inline", "by hand"]
+_PROCESSES = {"processes": "supervisor", "inline": "inline", "by hand": "coordinator"}
 RunDir = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
@@ -81,10 +85,15 @@ def resume(
     inline: bool = False,
     quiet: bool = False,
     on_evaluation: OnEvaluation | None = None,
+    allow: Allow = (),
 ) -> Summary:
-    """The same as `qtroupe resume`: goes on with a run. Returns and raises as `train` does."""
+    """The same as `qtroupe resume`: goes on with a run. Returns and raises as `train` does.
+
+    allow: modules whose code a run from someone else may call, as in `load_policy`.
+    """
     stored = StoredRun(RunFolder(Path(run_dir)))
     config = stored.config.requested(overrides)
+    check_going_on(stored, allow)
     return _Session(config, "inline" if inline else "processes", quiet, on_evaluation).run(stored)
 
 
@@ -94,10 +103,14 @@ def carry_on(config: Config, folder: RunFolder, inline: bool) -> Summary:
     return _Session(config, "inline" if inline else "processes", False).run(place)
 
 
-def coordinate(source: Source, overrides: Overrides, run_dir: RunDir | None) -> Summary:
+def coordinate(
+    source: Source, overrides: Overrides, run_dir: RunDir | None, allow: Allow = ()
+) -> Summary:
     """`qtroupe coordinator`, which starts a run or picks up the one that its folder holds."""
     folder = None if run_dir is None else RunFolder(Path(run_dir))
     config, stored = open_place(source, overrides, folder)
+    if stored:
+        check_going_on(stored, allow, source, overrides)
     return _Session(config, "by hand", False).run(stored or folder or run_name(source, config))
 
 
@@ -157,10 +170,12 @@ class _Session:
         config, cleanup = self._config, self._cleanup
         stored = place if isinstance(place, StoredRun) else None
         find_user_modules()
-        with cleanup:
+        check_open_files(config, _PROCESSES[self._mode])
+        with separate_log(), cleanup:
             cleanup.enter_context(self._interrupts)
             forks = cleanup.enter_context(open_forks(start=self._mode == "processes"))
-            cleanup.enter_context(ending_new_children())
+            if self._mode == "inline":
+                tag_descendants()
             cleanup.enter_context(logging_to(self._progress))
             if stored:
                 cleanup.enter_context(stored.lock())
@@ -171,24 +186,20 @@ class _Session:
             packages = installed_packages()  # while the fork server imports torch
             cluster = self._cluster()
             placed = config.model_copy(update={"cluster": cluster})
-            plan = self._plan(placed, stored and stored.spec)
-            if self._mode != "processes":
-                forks.pause()  # they were for the trial alone
-            self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
-            if self._mode == "inline" and config.learner.count > 1:
-                raise ConfigError("learner.count: an inline run has one process, so it must be 1")
-            if stored:
-                self._resumption = Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
-            memory = run_bytes(plan, self._mode == "inline")
-            if self._mode != "by hand":  # where each role checks its own machine
-                check_fits(plan, memory, stored is not None)
             with self._calling_user_code():
+                plan = self._plan(placed, stored and stored.spec)
+                self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
+                memory = self._check(plan, stored)
                 origin = Origin(plan, stored)
+            if self._mode != "processes":
+                forks.pause()  # they were for the probes alone
             transport = cleanup.enter_context(open_transport(cluster))
             server = Server(transport, coordinator_endpoint(cluster))
 
             stored = place if isinstance(place, StoredRun) else self._create(place, plan)
             folder = stored.folder
+            if not self._seen_enough:  # whose run is thrown away
+                remember_run(stored, config)
             origin.keep(stored)
             cleanup.enter_context(logging_to(timestamped_handler(folder.log_of("coordinator", 0))))
             results = cleanup.enter_context(
@@ -209,8 +220,10 @@ class _Session:
             if self._mode == "inline" and coordinator.phase != "ended":
                 roles = InlineRoles(plan, coordinator, transport, folder, self._interrupts)
             elif self._mode == "processes" and coordinator.phase != "ended":
-                roles = Supervisor(coordinator, folder, self._private, forks)
-            ending = Ending(plan, coordinator, folder, self._resumption, self._callback)
+                roles = Supervisor(coordinator, folder, self._private, forks, server.listen_again)
+            ending = Ending(
+                plan, coordinator, folder, self._resumption, self._callback, self._mode == "inline"
+            )
             return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
 
     def _create(self, place: RunFolder | str, plan: Plan) -> StoredRun:
@@ -222,17 +235,28 @@ class _Session:
     def _plan(self, config: Config, stored: EnvSpec | None) -> Plan:
         if self._facts:
             return make_plan(config, self._facts)
-        with self._calling_user_code():
-            if stored and self._mode == "by hand" and config.env.single_copy:
-                # An actor that has outlived the last coordinator holds the only copy.
-                return preflight_from_spec(config, stored)
-            return preflight(config, self._mode == "inline", stored)
+        if stored and self._mode == "by hand" and config.env.single_copy:
+            # An actor that has outlived the last coordinator holds the only copy.
+            return preflight_from_spec(config, stored)
+        return preflight(config, self._mode == "inline", stored)
+
+    def _check(self, plan: Plan, stored: StoredRun | None) -> dict[str, float]:
+        """Refuses a plan that does not suit the mode, the run or the machine. Gives its memory."""
+        if self._mode == "inline" and plan.config.learner.count > 1:
+            raise ConfigError("learner.count: an inline run has one process, so it must be 1")
+        if stored:
+            self._resumption = Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
+        memory = run_bytes(plan, self._mode == "inline")
+        if self._mode != "by hand":  # where each role checks its own machine
+            check_fits(plan, memory, stored is not None)
+        return memory
 
     @contextlib.contextmanager
     def _calling_user_code(self) -> Iterator[None]:
         # An inline run goes on to use what its modules have started.
-        tidying = contextlib.nullcontext() if self._mode == "inline" else ending_new_children()
-        with tidying, self._interrupts.at_once():
+        timeout = self._config.cluster.timeout
+        apart = contextlib.nullcontext() if self._mode == "inline" else probing(timeout)
+        with apart, self._interrupts.at_once():
             yield
 
     @functools.cached_property

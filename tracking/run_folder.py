@@ -13,7 +13,7 @@ from ..agents.policy_file import BEST, LAST
 from ..configs.loading import RUN_CONFIG, RUN_MARKER, dump_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from ..core.files import BusyError, is_locked, lock_folder, user_path, write_atomic
+from ..core.files import BusyError, is_locked, lock_folder, read_bytes, user_path, write_atomic
 from ..core.spec import EnvSpec
 from .records import Marker, dump_marker, new_run_id
 
@@ -104,6 +104,18 @@ class RunFolder:
         """Writes one of the folder's files atomically, or raises ConfigError."""
         with self._writing():
             write_atomic(path, data)
+
+    def read_identity(self) -> dict[Path, bytes]:
+        """The files without which its checkpoints are no run, for `restore_identity`."""
+        return {path: read_bytes(path) for path in (self.config, self.marker) if path.exists()}
+
+    def restore_identity(self, files: dict[Path, bytes]) -> None:
+        """Makes the folder a run again if it was deleted meanwhile, as far as the disk allows."""
+        with contextlib.suppress(OSError):
+            self.states.mkdir(parents=True, exist_ok=True)
+            for path, data in files.items():
+                if not path.exists():
+                    write_atomic(path, data)
 
     def abandon(self) -> None:
         """Frees the folder of a run that never started, for the corrected command to use."""

@@ -14,9 +14,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from ...core.children import own_process
 from ...core.errors import ConfigError
 from ...core.figures import Figures
+from ...core.private_files import private
 from ...core.seeds import seed_global_generators
+from ...core.signals import handling
 from ...core.spec import MASK, EnvSpec
 from ...core.stacks import write_stacks_to
 from ...core.user_code import OwnDirectory, build_afresh, take_arguments
@@ -249,7 +252,7 @@ def main() -> None:
     """Runs a worker on the file descriptors that its pool has sent."""
     connection, memory, _lifeline, stacks = map(int, take_arguments()[1:])
     write_stacks_to(stacks)
+    own_process()
     # These come to a whole group. The pool's owner decides.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
-    Worker(Channel(socket.socket(fileno=connection)), memory).run()
+    with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), lambda *_: None):
+        Worker(Channel(private(socket.socket(fileno=connection))), memory).run()

@@ -3,16 +3,16 @@
 import contextlib
 import logging
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable
 from pathlib import Path
 
 from ...configs.loading import dump_config
+from ...configs.recorded import with_run_settings
 from ...configs.schema import Config, StopConfig
-from ...core.errors import ConfigError, CrashError, RunError
+from ...core.errors import ConfigError, CrashError, RunError, describe_error
 from ...core.files import BusyError
+from ...core.lifeline import exit_with_parent
 from ...core.machine import keep_freed_memory
 from ...core.pulse import beater
 from ...core.spares import fork_spares
@@ -25,13 +25,15 @@ from ..interrupts import Interrupts
 from ..logs import logging_to, timestamped_handler
 from ..memory import check_fits, process_bytes
 from ..memory_watch import MemoryWatch
+from ..open_files import check_open_files
 from ..plan import make_plan
 from ..startup import gc_paused
 from .learner_runner import torchrun_rank
 from .niceness import give_way_to_learner, gives_way
+from .output import drop_unwritable_output
 from .runner import RoleContext, RoleRunner
 from .runners import RUNNERS
-from .watching import Deadline, exit_with_supervisor, watching
+from .watching import Deadline, watching
 
 WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
 _STATEFUL_ROLES = ("replay", "learner")
@@ -47,18 +49,25 @@ def run_role(
     index: int | None,
     lifeline: int | None,
     pulse: int | None,
+    own: list[str] | None = None,
 ) -> None:
-    """Takes part in a run. `lifeline` and `pulse` are a supervisor's, which also keeps the log."""
+    """Takes part in a run. `lifeline` and `pulse` are a supervisor's, which also keeps the log.
+
+    `own` is what the user's own file and command set.
+    """
     supervised = lifeline is not None
+    if not supervised:
+        check_open_files(config, role)
     deadline = Deadline(holds_state=role in _STATEFUL_ROLES)
     with contextlib.ExitStack() as cleanup:
         if role == "actor":
             fork_spares(config.actors.workers)
         if role == "learner":
             keep_freed_memory()
-        if supervised:
+        if lifeline is not None:
             write_stacks_to(sys.stderr.fileno())
-            threading.Thread(target=exit_with_supervisor, args=[lifeline], daemon=True).start()
+            drop_unwritable_output()
+            exit_with_parent(lifeline)
         elif role == "learner" and index is None:
             index = torchrun_rank(config.learner.count)
         cleanup.enter_context(logging_to(timestamped_handler()))
@@ -67,7 +76,7 @@ def run_role(
         member = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
         cleanup.enter_context(logging_to(member.notices))
         welcome = member.register(
-            dump_config(config, only_given=True), index, lambda: interrupts.caught
+            dump_config(config, only_given=True), index, lambda: interrupts.caught, own
         )
         if welcome:
             member.beat_in_background(on_end=lambda: deadline.start(_status(member.orders)))
@@ -77,6 +86,8 @@ def run_role(
                     logging_to(timestamped_handler(folder.log_of(role, welcome.index)))
                 )
             _log.info("%s %d joined the run at %s", role, welcome.index, member.coordinator)
+            if welcome.config:
+                config = with_run_settings(config, welcome.config)
             config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
             beat = None if pulse is None else beater(pulse)
             _take_part(config, member, welcome, folder, interrupts, deadline, cleanup, beat)
@@ -85,13 +96,6 @@ def run_role(
         if interrupts.caught or member.orders.interrupted:
             raise KeyboardInterrupt
         _log.info("the run has ended")
-
-
-def describe_error(error: BaseException) -> str:
-    """An error as text: ours explain themselves, and any other gets its traceback."""
-    if isinstance(error, ConfigError | RunError):
-        return str(error)
-    return "".join(traceback.format_exception(error)).rstrip()
 
 
 def _take_part(

@@ -4,8 +4,6 @@ import contextlib
 import faulthandler
 import logging
 import math
-import os
-import signal
 import threading
 from collections.abc import Callable, Iterator
 
@@ -66,9 +64,3 @@ def watching(member: Membership, timeout: float, beat: Callable[[], None] | None
             yield
     finally:
         faulthandler.cancel_dump_traceback_later()
-
-
-def exit_with_supervisor(lifeline: int) -> None:
-    """Ends the role with its supervisor, where the kernel does not: see `Lifeline`."""
-    os.read(lifeline, 1)  # returns when the supervisor's end closes, however it died
-    os.killpg(os.getpid(), signal.SIGKILL)  # our own group, with whatever the environments started
