@@ -23,6 +23,7 @@ from ..core.experience import (
     DISCOUNT,
     EXTRAS,
     IMITATION,
+    LEARNED_REWARD,
     PREVIOUS_ACTION,
     RETURN,
     REWARD,
@@ -131,7 +132,8 @@ class Sequences:
         reach = int(batch.after.max()) if self._trims else len(batch.rows[REWARD])
         length = min(config.sequence_length, reach)
         # A row holds the action and the reward that led to it, so those of row t are in row t + 1.
-        rewards = batch.rows[REWARD][first + 1 : first + length + config.n_step]
+        learned = batch.rows.get(LEARNED_REWARD, batch.rows[REWARD])
+        rewards = learned[first + 1 : first + length + config.n_step]
         n_step = n_step_returns(
             rewards, batch.after, batch.records[TERMINATED], config.gamma, config.n_step
         )

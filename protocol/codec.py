@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from .messages import KINDS, Message
 
-VERSION = 3
+VERSION = 4
 MAX_MESSAGE_BYTES = 2**30
 MAX_HEADER_BYTES = 2**22
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...actors.experience.builder import ChunkBuilder
 from ...agents.acting import ActorState
 from ...agents.runner import PolicyRunner
-from ...core.demonstrations import LAST
+from ...core.demonstrations import INPUT_REWARD, LAST
 from ...core.experience import (
     PREVIOUS_ACTION,
     REWARD,
@@ -71,7 +71,8 @@ class DemonstrationTable:
             observation = {name: rows[name][now] for name in observation_columns(plan.spec)}
             flags = rows[LAST][now - 1], rows[LAST][now], rows[TERMINATED][now]
             step = Step(envs, observation, rows[REWARD][now], *flags)
-            inputs = state.observe(envs, step.first, observation, step.reward)
+            read = rows.get(INPUT_REWARD, rows[REWARD])[now]
+            inputs = state.observe(envs, step.first, observation, read)
             after = runner.forward(inputs.rows, inputs.state, False).state if runner else None
             taken = np.minimum(now + 1, ends - 1)
             actions = {

@@ -2,8 +2,6 @@
 
 import logging
 import os
-import shutil
-from pathlib import Path
 
 from ...core import seeds
 from ...core.errors import ConfigError
@@ -13,12 +11,12 @@ from ...learner.policy_series import PolicySeries
 from ...learner.shards import ShardedSampler
 from ...protocol.clients import ReplaySampler, Sampler
 from ...protocol.messages import Sample
-from ..addresses import advertised_host, listening_socket, own_interface
+from ...protocol.weights import GridSender
 from ..gpus import gpu_place
 from ..threads import LEARNER_CPUS, learner_threads, prefetch_threads
+from .learner_meeting import RENDEZVOUS, LearnerMeeting
 from .runner import RoleContext, RoleLoop, RoleRunner
 
-_RENDEZVOUS = "learners"
 _HEAVY_PARAMETERS = 1_000_000
 _log = logging.getLogger(__name__)
 
@@ -41,10 +39,10 @@ class LearnerRunner(RoleRunner):
         self._announce_device("training", describe_device(trainer.device))
         self._context.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
-        self._peers = set(self._shards) | ({_RENDEZVOUS} if config.learner.count > 1 else set())
-        self._publisher = self._checkpoints = self._rendezvous = self._learner = None
+        self._peers = set(self._shards) | ({RENDEZVOUS} if config.learner.count > 1 else set())
+        self._publisher = self._checkpoints = self._learner = None
         self._policies = None
-        self._met_at = ""
+        self._meeting = LearnerMeeting(context)
         if self._index:
             return
         series = context.open_series("learner", "checkpoint", checkpoints.FORMAT)
@@ -59,7 +57,12 @@ class LearnerRunner(RoleRunner):
             _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
         every = config.learner.publish_every
         self._publisher = Publisher(
-            trainer, context.listen(), member.incarnation, every, lambda: member.orders.env_steps
+            trainer,
+            context.listen(),
+            member.incarnation,
+            every,
+            lambda: member.orders.env_steps,
+            GridSender(member),
         )
         if config.checkpoint.policy_every:
             self._policies = PolicySeries(
@@ -70,7 +73,7 @@ class LearnerRunner(RoleRunner):
                 self._publisher.newest,
             )
         if config.learner.count > 1:
-            self._open_rendezvous(series.folder)
+            self._meeting.open(series.folder)
 
     def wind_down(self) -> None:
         if self._learner:
@@ -116,43 +119,15 @@ class LearnerRunner(RoleRunner):
         torch.set_num_threads(threads)
         _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
 
-    def _open_rendezvous(self, own_folder: Path) -> None:
-        from ...learner.group import Rendezvous
-
-        cluster, member = self._config.cluster, self.membership
-        if cluster.local:
-            # Where a supervisor or a successor removes it, should this process be killed.
-            socket = cluster.coordinator.removeprefix("ipc://")
-            folder = own_folder / _RENDEZVOUS if cluster.host else Path(f"{socket}.{_RENDEZVOUS}")
-            shutil.rmtree(folder := folder.absolute(), ignore_errors=True)
-            folder.mkdir(0o700)
-            self._context.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            address = f"file://{folder}/{member.incarnation}"
-            self._rendezvous = Rendezvous(address, cluster.timeout)
-        else:
-            listener = listening_socket(cluster)
-            host, port = listener.getsockname()
-            inside = f"tcp://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}"
-            self._rendezvous = Rendezvous(inside, cluster.timeout, listener)
-            address = f"tcp://{advertised_host(cluster)}:{port}"
-        member.addresses = member.addresses | {_RENDEZVOUS: address}
-
     def _build(self) -> RoleLoop | None:
-        from ...learner.group import Group, Rendezvous, use_interface
+        from ...learner.group import Group
         from ...learner.learner import Learner
         from ...learner.prefetch import Prefetcher
 
         config, trainer, group = self._config, self._trainer, None
         if config.learner.count > 1:
-            address = self.membership.orders.addresses[_RENDEZVOUS]
-            if self._index and address != self._met_at:  # the first may have started anew
-                self._rendezvous = Rendezvous(address, config.cluster.timeout)
-                self._met_at = address
-            rendezvous = self._rendezvous
-            assert rendezvous
-            if not rendezvous.all_present(self._index, config.learner.count):
+            if not (rendezvous := self._meeting.attend()):
                 return None
-            use_interface(own_interface(config.cluster))
             group = Group(rendezvous, self._index, config.learner.count, trainer.device)
             self._context.cleanup.callback(group.close)  # after the last checkpoint
             trainer.import_state(group.first_learners(trainer.export_state()))

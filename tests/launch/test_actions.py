@@ -285,6 +285,6 @@ def test_dpg_learns_a_quadratics_best_action_and_value(tmp_path, algorithm, kwar
     for cue, best in enumerate(Quadratic.best):
         policy.reset()
         decision = policy.step(cue)
-        decision = policy.step(2) if "delay" in kwargs else decision
+        decision = policy.step(2, 0) if "delay" in kwargs else decision
         assert decision.action == pytest.approx(best, rel=0.05)
         assert decision.outputs["value"] == pytest.approx(value, rel=0.05)

@@ -58,7 +58,7 @@ def test_values_that_need_memory(tmp_path):
         cue = observation = env.reset(seed=seed)[0]
         cues.add(cue)
         for values in ([1.62, 1.62], [1.8, 1.8], [2 - cue, 1 + cue]):
-            decision = policy.step(observation)
+            decision = policy.step(observation, 0)
             assert decision.q_values == pytest.approx(values, rel=0.05)
             observation = env.step(decision.action)[0]
     assert cues == {0, 1}
