@@ -22,6 +22,7 @@ from ..tracking.stored_run import StoredRun
 from .memory import run_bytes
 from .origin import Origin
 from .preflight import preflight
+from .probe import probing
 from .slurm import check_not_queued
 from .sweep_configs import COMMANDS, Command, SweepConfigs, completed, dump_commands, read_commands
 from .trust import Allow
@@ -89,7 +90,8 @@ def plan_sweep(
         raise ConfigError(f"a sweep may have {MAX_RUNS:,} runs")
     home = user_path(home).absolute()
     configs = SweepConfigs(source, overrides, keys, home, allow)
-    by_point = [configs.members(list(point), seeds) for point in points]
+    with probing():
+        by_point = [configs.members(list(point), seeds) for point in points]
     trials = [Trial(*one, home) for by_seed in zip(*by_point, strict=True) for one in by_seed]
     if not all(trial.config.stop.env_steps or trial.config.stop.seconds for trial in trials):
         raise ConfigError("a sweep needs stop.env_steps or stop.seconds, so that each run ends")
@@ -102,17 +104,17 @@ def prepare(trials: list[Trial], inline: bool) -> float:
     """Makes each run's checks now. Returns the most bytes that one needs."""
     find_user_modules()
     needs: dict[str, float] = {}
-    for trial in trials:
-        if trial.stored:
-            _check_stored(trial, trial.stored)
-        else:
-            trial.folder.check_unused()
-        unseeded = repr(trial.config.model_copy(update={"seed": 0}))
-        if unseeded not in needs and not trial.is_finished:
-            stored = trial.stored and trial.stored.spec
-            plan = preflight(trial.config, imports_algorithm=True, stored=stored)
-            Origin(plan, trial.stored)
-            needs[unseeded] = sum(run_bytes(plan, inline).values())
+    with probing():
+        for trial in trials:
+            if trial.stored:
+                _check_stored(trial, trial.stored)
+            else:
+                trial.folder.check_unused()
+            unseeded = repr(trial.config.model_copy(update={"seed": 0}))
+            if unseeded not in needs and not trial.is_finished:
+                plan = preflight(trial.config, stored=trial.stored and trial.stored.spec)
+                Origin(plan, trial.stored)
+                needs[unseeded] = sum(run_bytes(plan, inline).values())
     return max(needs.values(), default=0)
 
 

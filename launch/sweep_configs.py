@@ -24,11 +24,12 @@ from ..configs.recorded import load_recorded, overlaps
 from ..configs.schema import COMPOUND_DEFAULTS, Config
 from ..configs.yaml_text import flow_yaml
 from ..core.errors import ConfigError
-from ..core.files import check_format
+from ..core.files import check_format, read_bytes
 from ..core.spec import EnvSpec
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from ..tracking.sweep_names import grid_keys, run_name
+from .probe import probe
 from .trust import Allow, check_going_on
 from .user_modules import find_user_modules
 
@@ -58,12 +59,12 @@ class Member(NamedTuple):
 def read_commands(path: Path) -> dict[str, Command]:
     """The command of each run, by its name. Older sweeps have none."""
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(read_bytes(path))
         check_format(path, fields["format"], _FORMAT)
         return TypeAdapter(dict[str, Command]).validate_python(fields["runs"])
     except ConfigError:
         raise
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return {}
     except (OSError, ValueError, TypeError, KeyError) as error:
         raise ConfigError(f"{path} cannot be read ({error}). Delete it to go on.") from None
@@ -180,6 +181,12 @@ def completed(config: Config, spec: EnvSpec | None = None) -> Config:
 
 
 def _with_defaults(config: Config, spec: EnvSpec | None) -> Config:
+    if config.algorithm.built_in:
+        return _import_defaults(config, spec)
+    return probe(_import_defaults, config, spec, torch=True)
+
+
+def _import_defaults(config: Config, spec: EnvSpec | None) -> Config:
     from ..agents.loading import complete_config
 
     find_user_modules()

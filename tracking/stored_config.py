@@ -9,6 +9,7 @@ from ..configs.loading import RUN_MARKER, Overrides, dump_config, load_run_confi
 from ..configs.schema import Config
 from ..configs.yaml_text import MAX_BYTES
 from ..core.errors import ConfigError
+from ..core.files import patiently
 
 
 class StoredConfig:
@@ -87,8 +88,7 @@ class StoredConfig:
     def _text(self) -> bytes:
         record = self._record.encode()
         try:
-            with self._path.open("rb") as file:
-                text = file.read(MAX_BYTES + 1)
+            text = patiently(self._path, _read_start)
         except OSError as error:
             fault = f"{self._path} cannot be read ({error.strerror})"
             if not record:
@@ -107,6 +107,11 @@ class StoredConfig:
             return _load(text) if text == self._record.encode() else _load(text, self._record)
         except ConfigError as error:
             raise ConfigError(f"{self._path} is not valid: {error}") from None
+
+
+def _read_start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_BYTES + 1)
 
 
 @functools.lru_cache(4)  # parsing is slow, and the file is nearly always its record
