@@ -12,6 +12,7 @@ from .trees import Tree, flatten
 
 LAST = "last"  # True in an episode's final row
 INPUT_REWARD = "input_reward"  # that an agent with memory reads, where that is not `REWARD`
+SCORE = "score"  # the reward in the task's own units, where that is not `REWARD`
 MAX_BYTES = 2**29  # which one message can carry
 
 
@@ -37,5 +38,5 @@ def describe_demonstrations(rows: Arrays) -> dict[str, float]:
     return {
         "episodes": episodes,
         "steps": len(rows[LAST]) - episodes,
-        "mean_return": float(rows[REWARD].sum() / episodes),
+        "mean_return": float(rows.get(SCORE, rows[REWARD]).sum() / episodes),
     }

@@ -71,7 +71,11 @@ def innermost(env: Any) -> Any:
     while True:
         own = getattr(seen[-1], "__dict__", {})
         inner = [own.get(name) for name in ("env", "_env", "aec_env")]
-        inner = [one for one in inner if hasattr(one, "step") and id(one) not in map(id, seen)]
+        # Not a simulator that is a pure function, which copies may well share.
+        inner = [
+            one for one in inner if isinstance(one, gym.Env) or hasattr(one, "possible_agents")
+        ]
+        inner = [one for one in inner if id(one) not in map(id, seen)]
         if not inner:
             return seen[-1]
         seen.append(inner[0])

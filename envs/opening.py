@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
+from gymnasium.envs.registration import load_env_creator
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from ..configs.schema import EnvConfig, TeamConfig
@@ -19,6 +20,7 @@ from ..core.user_code import build_afresh
 from . import atari
 from .batched import BatchedEnvs, blame_environment
 from .copies import copy_config, make_all
+from .curriculum import progress_listeners
 from .first_step import describe_vector, try_first_step
 from .masks import FORMER, as_in_run, layers, may_depend_on_seed, settled
 from .multiagent.game import joint_spec
@@ -237,11 +239,19 @@ def _open_native(
             raise ConfigError(f"env.id: the vector form of {config.id} lacks {spec.mask_name}")
         if registration.entry_point is not None and _rescales(env):
             raise ConfigError(f"env.id: the vector form of {config.id} hides its own rewards")
+        if _follows_progress(registration) and not progress_listeners([env]):
+            raise ConfigError(f"env.id: the vector form of {config.id} lacks set_progress")
         if autoreset_mode(env) == AutoresetMode.DISABLED:
             raise ConfigError(f"env.id: the vector form of {config.id} does not reset by itself")
         on_failure.pop_all()
     limit = _arguments(config).get("max_episode_steps", registration.max_episode_steps)
     return NativeEnvs(config.id, env, spec, limit, config.metrics)
+
+
+def _follows_progress(registration: Registration) -> bool:
+    """Whether the class of the single form has a curriculum."""
+    maker = registration.entry_point
+    return hasattr(load_env_creator(maker) if isinstance(maker, str) else maker, "set_progress")
 
 
 def _rescales(env: VectorEnv) -> bool:

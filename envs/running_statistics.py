@@ -14,7 +14,7 @@ from gymnasium import wrappers
 from ..core.trees import flatten, map_tree
 from .masks import layers
 
-_NAMES = re.compile(r"norm|standard|whiten|running|mean|rms|std|var|stat(?!e)|scal|max", re.I)
+_NAMES = re.compile(r"norm|standard|whiten|running|mean|rms|std|var|scal|max(?!_?(step|ep))", re.I)
 _STEPS = 12
 
 
@@ -26,11 +26,12 @@ class Adapting(NamedTuple):
     output: Literal["observation", "reward"]
 
 
-def find_adapting(env: Any) -> list[Adapting]:
+def find_adapting(env: Any, skipped: tuple[type, ...] = ()) -> list[Adapting]:
     """The wrappers with running statistics around an environment or a vector, outermost first."""
     return [
         Adapting(depth, type(layer).__name__, output)
         for depth, layer in enumerate(layers(env))
+        if not isinstance(layer, skipped)
         for output in _adapted_outputs(layer)
     ]
 
@@ -44,8 +45,9 @@ def _adapted_outputs(layer: Any) -> list[Literal["observation", "reward"]]:
         return []
     try:
         # Two pasts of equal length, so that neither a counter nor noise passes for statistics.
-        first, again, other = (_after_an_episode(layer, size) for size in (1, 1, 3))
-    except Exception:  # it needs the real environment, as no normaliser does
+        first, other = _after_an_episode(layer, 1), _after_an_episode(layer, 3)
+        again = first if first == other else _after_an_episode(layer, 1)
+    except (Exception, SystemExit):  # it needs the real environment, as no normaliser does
         return []
     outputs = zip(("observation", "reward"), first, again, other, strict=True)
     return [name for name, one, same, changed in outputs if one == same != changed]  # pyright: ignore
@@ -57,7 +59,10 @@ def _may_adapt(layer: Any) -> bool:
         return not hasattr(layer.func, "__name__") or hasattr(layer.func, "__self__")
     if not isinstance(layer, gym.Wrapper) or type(layer).__module__.startswith("gymnasium."):
         return False
-    named = any(map(_NAMES.search, (type(layer).__name__, *vars(layer))))
+    kinds = [type(one) for one in (layer, *vars(layer).values()) if one is not layer.env]
+    if any(hasattr(kind, "__del__") for kind in kinds):  # a copy would close what both hold
+        return False
+    named = any(map(_NAMES.search, (*(kind.__name__ for kind in kinds), *vars(layer))))
     return named or isinstance(layer, gym.ObservationWrapper | gym.RewardWrapper)
 
 
@@ -91,7 +96,9 @@ def _after_an_episode(layer: gym.Wrapper, size: int) -> tuple[list[bytes], list[
     """The observations and rewards that a copy of the wrapper makes of one fixed episode, after
     it has seen another with values of this `size`."""
     inner, actions = _MadeUp(layer.env), copy.deepcopy(layer.action_space)
-    twin = copy.deepcopy(layer, {id(one): inner for one in layers(layer.env)})
+    parts = [one for one in vars(layer.unwrapped).values() if hasattr(one, "__dict__")]
+    real = [*layers(layer.env), *(one for one in parts if not isinstance(one, gym.Space))]
+    twin = copy.deepcopy(layer, {id(one): inner for one in real})  # so it cannot reach them
     steps = []
     for inner.size in (size, 2):
         actions.seed(0)

@@ -27,7 +27,7 @@ class Metering:
 
     def __call__(self, env: gym.Env, stages: list[gym.Env]) -> gym.Env:
         if self._adapting is None:
-            self._adapting = find_adapting(env)
+            self._adapting = find_adapting(env, skipped=(gym.ObservationWrapper,))
         return metered(env, stages, self._adapting, self._spec)
 
 

@@ -6,6 +6,7 @@ from ..core.errors import ConfigError
 from ..tracking.origin import DEMONSTRATIONS, WEIGHTS, keep_origin, kept_origin, read_start_weights
 from ..tracking.stored_run import StoredRun
 from .plan import Plan
+from .probe import probe
 
 
 class Origin:
@@ -52,5 +53,5 @@ def _demonstrations(plan: Plan) -> Archive:
             "action, which a teacher does not give"
         )
     assert config.start.demonstrations
-    rows = gather_demonstrations(config, plan.spec)
+    rows = probe(gather_demonstrations, config, plan.spec)
     return Archive({"source": config.start.demonstrations.id} | describe_demonstrations(rows), rows)

@@ -15,7 +15,7 @@ from ..actors.evaluation.recording import RecordingLoop
 from ..actors.evaluation.rounds import episode_limit, finish, rounds_of
 from ..configs.schema import Config
 from ..core import seeds
-from ..core.demonstrations import INPUT_REWARD, MAX_BYTES, episode_rows
+from ..core.demonstrations import INPUT_REWARD, MAX_BYTES, SCORE, episode_rows
 from ..core.errors import BadValueError, ConfigError
 from ..core.experience import Arrays
 from ..core.files import user_path
@@ -53,15 +53,16 @@ def gather_demonstrations(config: Config, spec: EnvSpec) -> Arrays:
 
 
 class _TeachingLoop(RecordingLoop):
-    """One episode, with the rewards that an agent with memory would have read in it."""
+    """One episode, with the rewards beneath its wrappers, if it has any such."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.input_rewards: list[np.ndarray] = []
+        self.metered: list[np.ndarray] = []
 
     def _see(self, step: Step, times: np.ndarray) -> None:
         super()._see(step, times)
-        self.input_rewards.append(step.input_reward)
+        if step.metered is not None:
+            self.metered.append(step.metered)
 
 
 def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
@@ -92,8 +93,8 @@ def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterato
             }
             action = at_rows(spec.action_space.from_env(played.action, steps), np.s_[:, 0])
             rows = episode_rows(spec, seen, action, played.reward[:, 0], played.terminated[-1, 0])
-            if spec.reward_input == "unshaped":
-                rows[INPUT_REWARD] = np.concatenate(loop.input_rewards)
+            if loop.metered:
+                rows[SCORE], rows[INPUT_REWARD] = np.concatenate(loop.metered).T[..., None].copy()
             yield rows
 
 

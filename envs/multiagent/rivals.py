@@ -14,10 +14,12 @@ from .game import Game
 from .random_play import random_actions
 
 _EPISODE_STEPS = 200
-_STEPS, _SECONDS = 20_000, 2.0
+_STEPS, _CPU_SECONDS, _SECONDS = 10_000, 2.5, 6.0  # whichever comes first
 _LONGER = 5  # times as long, while some pair looks opposed and may be so by chance
-_OPPOSED = -0.4  # the correlation of two rivals' differences, at most
-_ENOUGH = 20  # seeds that show a link, after which a pair that does not look opposed is cleared
+# Rivals' differences have at most this correlation, and for one of the two, at most this slope: its
+# gain of 1 costs the other 0.4. The other may have large rewards of its own beside that.
+_CORRELATION, _SLOPE = -0.2, -0.4
+_ENOUGH = 30  # seeds that show a link, after which a pair that does not look opposed is cleared
 _USUAL = 0.2  # the share of steps that have a player's usual reward, such as a cost of time
 
 
@@ -26,7 +28,8 @@ def find_rivals(game: Game, seed: int) -> tuple[str, str] | None:
     players = game.player_spec.players
     if players < 2:
         return None
-    rng, began, steps, seeds = np.random.default_rng(seed), time.monotonic(), 0, 0
+    rng, steps, seeds = np.random.default_rng(seed), 0, 0
+    began, cpu = time.monotonic(), time.process_time()
     others = ~np.eye(players, dtype=bool)
     # Each is `[player, player]`, and a sum over the seeds.
     products, squares, own, linked = np.zeros((4, players, players))
@@ -52,11 +55,16 @@ def find_rivals(game: Game, seed: int) -> tuple[str, str] | None:
         )
         own = own + (change**2).sum(0)
 
-        opposed = others & (products < _OPPOSED * np.sqrt(own * own.T))
+        opposed = others & (products < _CORRELATION * np.sqrt(own * own.T))
+        opposed &= products < _SLOPE * np.minimum(own, own.T)
         if (found := opposed & (products < -sure * np.sqrt(squares))).any():
             one, other = np.argwhere(found)[0]
             return game.names[one], game.names[other]
-        spent = max(steps / _STEPS, (time.monotonic() - began) / _SECONDS)
+        spent = max(
+            steps / _STEPS,
+            (time.process_time() - cpu) / _CPU_SECONDS,
+            (time.monotonic() - began) / _SECONDS,
+        )
         if spent > _LONGER or not (opposed.any() or (spent < 1 and linked[others].min() < _ENOUGH)):
             return None
 
@@ -64,10 +72,11 @@ def find_rivals(game: Game, seed: int) -> tuple[str, str] | None:
 def _play(game: Game, seed: int, rng: np.random.Generator) -> np.ndarray:
     """The `[step, player]` rewards of one episode of random play, or of its beginning."""
     game.reset(seed=seed)
-    rewards, ended = [], False
+    rewards, ended, deadline = [], False, time.monotonic() + _SECONDS / 2
     while not ended and len(rewards) < _EPISODE_STEPS:
         ended = any(game.step(random_actions(game, rng))[2:4])
         rewards.append(game.rewards.copy())
+        ended |= time.monotonic() > deadline
     return np.array(rewards)
 
 

@@ -139,8 +139,9 @@ class TeamEnvs(BatchedEnvs):
                 rewards = team_reward[:, None] * (playing | away | team.vdn)
             ends = (step.first, step.last, step.terminated)
             step = Step(envs, observation, rewards, *ends, team_reward=team_reward)
+            if self._absences:
+                self._absences.hold(step, status)
             check_step(step, self._spec)
         if self._absences:
-            self._absences.hold(step, status)
             step, self._next_step = self._absences.end_truncated(step, status, self._splits)
         return step
