@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import resource
 import socket
 import time
 
@@ -10,6 +9,7 @@ import psutil
 
 from ..configs.cluster import ClusterConfig, is_loopback
 from ..core.files import user_path
+from ..core.machine import raise_file_limit
 from ..protocol.keys import own_keys_for, read_keys
 from ..protocol.messages import GetStatus, Status
 from ..protocol.sockets import Client, Server, Transport
@@ -22,10 +22,7 @@ def open_transport(cluster: ClusterConfig) -> Transport:
 
     It also lifts the limit on open files.
     """
-    # The usual limit of 1,024 files would stop a coordinator at some 500 actors.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS reports no limit, but has one
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    raise_file_limit()
     if cluster.key_file:
         return Transport(read_keys(user_path(cluster.key_file)))
     return Transport(None if cluster.insecure else own_keys_for(cluster.coordinator))
@@ -97,16 +94,6 @@ def interface_with(address: str) -> str:
     """The name of the network interface that has an address, or else of loopback."""
     own = _own_interfaces()
     return own.get(address) or own["127.0.0.1"]
-
-
-def own_interface(cluster: ClusterConfig) -> str:
-    """The name of the network interface on which the other roles reach this machine."""
-    return interface_with("127.0.0.1" if cluster.local else own_address(cluster))
-
-
-def listening_socket(cluster: ClusterConfig) -> socket.socket:
-    """A TCP socket on a free port, for a library that would listen on every interface."""
-    return socket.create_server((_interface(cluster), 0))
 
 
 def reserve_port() -> socket.socket:

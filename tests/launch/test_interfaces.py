@@ -1,5 +1,6 @@
 """On which network interface several learners talk."""
 
+import contextlib
 import os
 import socket
 from types import SimpleNamespace
@@ -8,8 +9,9 @@ import psutil
 import pytest
 
 from qtroupe.configs.cluster import ClusterConfig
-from qtroupe.launch import addresses
-from qtroupe.learner.group import Rendezvous, use_interface
+from qtroupe.configs.loading import load_config
+from qtroupe.launch import ConfigError, addresses
+from qtroupe.learner.group import use_interface
 from qtroupe.protocol.sockets import Server
 
 OWN = {"lo": "127.0.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
@@ -19,8 +21,6 @@ FAR = {"coordinator": "tcp://10.0.0.1:7700", "insecure": True}
 @pytest.mark.parametrize(
     ("settings", "interface"),
     [
-        ({}, "lo"),
-        ({"coordinator": "ipc:///tmp/run"}, "lo"),
         (FAR, "eth0"),
         (FAR | {"advertise": "10.1.0.5:9000"}, "ib0"),
         (FAR | {"bind": "10.1.0.5"}, "ib0"),
@@ -32,19 +32,62 @@ def test_gloo_and_nccl_follow_the_runs_addresses(monkeypatch, settings, interfac
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
     monkeypatch.setattr(addresses, "_on_route", lambda _: OWN["eth0"])
     monkeypatch.setattr(os, "environ", {})
-    use_interface(addresses.own_interface(ClusterConfig(**settings)))
+    use_interface(addresses.interface_with(addresses.own_address(ClusterConfig(**settings))))
     use_interface("later")  # as if the user had set them
     assert os.environ == {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
 
 
-def test_the_learners_store_listens_only_where_the_run_does():
-    listener = addresses.listening_socket(ClusterConfig())
-    host, port = listener.getsockname()
-    first = Rendezvous(f"tcp://{host}:{port}", 20, listener)
-    second = Rendezvous(f"tcp://{host}:{port}", 20)
-    assert not first.all_present(0, 2) and second.all_present(1, 2)
-    sockets = [one for one in psutil.Process().net_connections() if one.status == "LISTEN"]
-    assert [one.laddr.ip for one in sockets if one.laddr.port == port] == ["127.0.0.1"]
+@pytest.fixture
+def learners(tmp_path, monkeypatch):
+    """Makes two learners' meetings, in a run that listens on all interfaces, as under Slurm."""
+    from qtroupe.launch.roles.learner_meeting import LearnerMeeting
+
+    def make(*overrides):
+        cluster = ["cluster.bind=0.0.0.0", "cluster.key_file=unread", *overrides]
+        config = load_config("cartpole", ["learner.count=2", *cluster])
+        first = SimpleNamespace(addresses={"learner-0": f"tcp://127.0.0.1:{port}"})
+        first.incarnation = "first"
+        first.orders = first  # as if its heartbeats came straight back
+        common = {"plan": SimpleNamespace(config=config), "membership": first, "cleanup": cleanup}
+        contexts = [SimpleNamespace(welcome=SimpleNamespace(index=i), **common) for i in (0, 1)]
+        meetings = list(map(LearnerMeeting, contexts))
+        meetings[0].open(tmp_path)
+        return meetings
+
+    monkeypatch.setattr(os, "environ", os.environ | {"NCCL_SOCKET_IFNAME": "eth0"})
+    with contextlib.ExitStack() as cleanup:
+        make.weights_server = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        port = make.weights_server.getsockname()[1]
+        yield make
+
+
+def listening():
+    return {one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"}
+
+
+def test_the_learners_of_one_host_keep_to_loopback_whatever_the_runs_addresses(learners):
+    before = listening()
+    first, second = learners()
+    assert not first.attend() and second.attend() and first.attend()
+    assert listening() == before
+    loopback = addresses.interface_with("127.0.0.1")
+    assert os.environ["NCCL_SOCKET_IFNAME"] == f"={loopback}"
+
+
+def test_a_learner_on_another_host_is_refused_unless_the_first_is_gone(learners, monkeypatch):
+    _, second = learners()
+    monkeypatch.setattr("qtroupe.launch.roles.learner_meeting.network_identity", lambda: "other")
+    with pytest.raises(ConfigError, match=r"cluster\.insecure=true"):
+        second.attend()
+    learners.weights_server.close()  # so the address is from before a restart
+    assert second.attend() is None
+
+
+def test_in_an_insecure_run_the_learners_store_listens_on_one_interface(learners):
+    before = listening()
+    first, second = learners("cluster.insecure=true")
+    assert not first.attend() and second.attend()
+    assert [address.ip for address in listening() - before] == ["127.0.0.1"]
 
 
 def test_a_reserved_port_goes_to_no_one_else_but_serves_a_coordinator_again_and_again():
