@@ -71,12 +71,13 @@ def resume(
     run_dir: Annotated[Path, typer.Argument(help="A run folder.")],
     overrides: Overrides = None,
     inline: Inline = False,
+    allow: Allowed = None,
 ) -> None:
     """Go on with a run from its checkpoint and replay snapshot."""
     with open_forks(start=not inline):
         from ..launch import training
 
-        training.resume(run_dir, overrides or [], inline=inline)
+        training.resume(run_dir, overrides or [], inline=inline, allow=allow or [])
 
 
 @app.command("carry-on", hidden=True)
@@ -274,12 +275,14 @@ def slurm(
 
 
 @app.command()
-def coordinator(config: ConfigName, overrides: Overrides = None, run_dir: RunDir = None) -> None:
+def coordinator(
+    config: ConfigName, overrides: Overrides = None, run_dir: RunDir = None, allow: Allowed = None
+) -> None:
     """Own a run whose other roles are started one by one, and meet at cluster.coordinator."""
     with open_forks():
         from ..launch.training import coordinate
 
-        coordinate(config, overrides or [], run_dir)
+        coordinate(config, overrides or [], run_dir, allow or [])
 
 
 def _add_role(role: Any, description: str) -> None:
@@ -304,8 +307,8 @@ def _add_role(role: Any, description: str) -> None:
 
         find_user_modules()
         folder = RunFolder(run_dir) if run_dir else None
-        settings, _ = role_settings(config, overrides or [], folder, lifeline is not None)
-        run_role(role, settings, folder, index, lifeline, pulse)
+        settings, own = role_settings(config, overrides or [], folder, lifeline is not None)
+        run_role(role, settings, folder, index, lifeline, pulse, own)
 
 
 _add_role("replay", "Run the replay server of a coordinator's run.")

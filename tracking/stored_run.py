@@ -18,6 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 from ..agents.policy_file import StoredPolicy, read_policy
 from ..core.archive import DamagedError, read_archive, run_id_of, series_paths
 from ..core.errors import ConfigError
+from ..core.files import UnreadableError, read_bytes
 from ..core.fitting import misfit
 from ..core.spec import EnvSpec
 from . import records
@@ -273,7 +274,7 @@ class StoredRun:
 
     def _read(self, path: Path, parse: Callable[[bytes], Parsed]) -> Parsed | None:
         try:
-            return parse(path.read_bytes())
+            return parse(read_bytes(path))
         except _UNREADABLE as error:
             self._notice(_fault(path, error))
             return None
@@ -311,7 +312,7 @@ class StoredRun:
     def _noting(self) -> Iterator[None]:
         try:
             yield
-        except (ConfigError, DamagedError, OSError) as error:
+        except (ConfigError, DamagedError, OSError, UnreadableError) as error:
             self._notice(str(error))
 
     def _notice(self, text: str) -> None:
