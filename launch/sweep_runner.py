@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 
-from ..core.errors import RunError
+from ..core.errors import RunError, describe_error
 from ..core.lifeline import Lifeline
 from ..core.machine import usable_cpus, usable_memory
 from ..tracking.summary import describe_scores
@@ -30,24 +30,21 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
     jobs = jobs or max(1, min(usable_cpus() // cpus, int(usable_memory()[0] // bytes_each)))
     jobs = min(jobs, len(trials))
     print(f"{len(trials)} runs to go, {jobs} at once, in {trials[0].home}", flush=True)
-    waiting, failed = list(trials), []
+    waiting, failed, fault = list(trials), [], None
     running: dict[int, tuple[Trial, subprocess.Popen]] = {}
     pauses = pausing(lambda: [process.pid for _, process in running.values()], signal.SIGTSTP)
     with Interrupts() as interrupts, pauses, contextlib.ExitStack() as cleanup:
         lifelines = [cleanup.enter_context(contextlib.ExitStack()) for _ in range(jobs)]
         try:
-            while (waiting or running) and not interrupts.caught:
-                for place in [one for one in range(jobs) if one not in running][: len(waiting)]:
-                    trial = waiting.pop(0)
-                    running[place] = trial, _start(trial, inline, place, jobs, lifelines[place])
-                time.sleep(0.1)
-                for place, (trial, process) in list(running.items()):
-                    if process.poll() is not None:
-                        del running[place]
-                        lifelines[place].close()
-                        failed += [trial] * bool(process.returncode)
-                        with outliving_the_reader():
-                            print(_outcome(trial, process.returncode), flush=True)
+            try:
+                while (waiting or running) and not interrupts.caught:
+                    for place in [one for one in range(jobs) if one not in running][: len(waiting)]:
+                        trial = waiting.pop(0)
+                        running[place] = trial, _start(trial, inline, place, jobs, lifelines[place])
+                    time.sleep(0.1)
+                    failed += _reap(running, lifelines)
+            except Exception as error:  # the runs that are under way still save
+                fault = str(error) if isinstance(error, OSError) else describe_error(error)
             for _, process in running.values():
                 process.terminate()
             with contextlib.suppress(KeyboardInterrupt):
@@ -64,12 +61,29 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
     saved = (0, 130, -signal.SIGTERM)
     if lost := [trial.name for trial, one in running.values() if one.returncode not in saved]:
         raise RunError(f"the last state of {', '.join(lost)} was not saved. See their logs.")
+    if fault:
+        raise RunError(f"the sweep failed, and its runs are saved: {fault}")
     if interrupts.caught:
         raise KeyboardInterrupt
     if failed:
         raise RunError(
             f"{len(failed)} of {len(trials)} runs failed. The same command tries them again."
         )
+
+
+def _reap(
+    running: dict[int, tuple[Trial, subprocess.Popen]], lifelines: list[contextlib.ExitStack]
+) -> list[Trial]:
+    """Frees the places of the trials that have ended, and returns those that failed."""
+    failed = []
+    for place, (trial, process) in list(running.items()):
+        if process.poll() is not None:
+            del running[place]
+            lifelines[place].close()
+            failed += [trial] * bool(process.returncode)
+            with outliving_the_reader():
+                print(_outcome(trial, process.returncode), flush=True)
+    return failed
 
 
 def _end(process: subprocess.Popen) -> None:

@@ -102,3 +102,13 @@ def test_the_runs_of_a_killed_sweep_save_and_end(commands):
     sweep.kill()
     until(lambda: not commands.survivors())
     assert commands.read("summary.json")["stop_reason"] == "interrupted"
+
+
+def test_the_runs_of_a_sweep_that_fails_itself_are_saved(commands):
+    options = ["--grid=stop.env_steps=1e9,2000,101", "--inline", "--jobs=2", "--sweep-dir=."]
+    (commands.folder / "configs/stop.env_steps=101,seed=0.log").mkdir(parents=True)
+    result = commands.run("sweep", commands.config(TINY), *options)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "the sweep failed, and its runs are saved: [Errno 21]" in result.stderr
+    reasons = sorted(one["stop_reason"] for one in summaries(commands.folder).values())
+    assert reasons == ["env_steps", "interrupted"]
