@@ -1,6 +1,7 @@
 """The types of configuration values, and the base of every section."""
 
 import json
+import re
 import reprlib
 from typing import Annotated, Any
 
@@ -25,7 +26,11 @@ def whole(value: Any) -> Any:
 
 
 def _bytes(value: Any) -> Any:
-    return int(TypeAdapter(ByteSize).validate_python(value)) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if not re.fullmatch(r"\s*[\d.]+\s*[A-Za-z]*\s*", value):  # ByteSize would drop the rest
+        raise ValueError("should be a size such as 1.5 GiB, with no commas")
+    return int(TypeAdapter(ByteSize).validate_python(value))
 
 
 def _import_path_or(*built_in: str) -> BeforeValidator:

@@ -126,7 +126,7 @@ def config_for_playing(config: Config, overrides: Overrides) -> Config:
         )
     for section in ("evaluation", "env"):
         if own := [pair for pair in pairs if pair[0].partition(".")[0] == section]:
-            settings = settings_of(config)
+            settings = dotted_values(config)
             for key, value in own:
                 _override(settings, key, value)
             config = _validate(settings)
@@ -173,13 +173,8 @@ def dump_config(config: Config, only_given: bool = False) -> str:
     return dump_yaml(config.model_dump(exclude_unset=only_given), "config")
 
 
-def dotted_values(config: Config) -> dict[str, Any]:
-    return dict(flatten_keys(config.model_dump()))
-
-
-def settings_of(config: Config, only_given: bool = False) -> dict[str, Any]:
-    """Its values by dotted key, in the form in which a file gives them."""
-    return dict(flatten_keys(_plain(config.model_dump(exclude_unset=only_given))))
+def dotted_values(config: Config, only_given: bool = False) -> dict[str, Any]:
+    return dict(flatten_keys(config.model_dump(exclude_unset=only_given)))
 
 
 def _is_a_runs_own(source: Source) -> bool:

@@ -14,10 +14,10 @@ from .loading import (
     Source,
     apply_settings,
     check_settings,
+    dotted_values,
     parse_config,
     read_layers,
     read_overrides,
-    settings_of,
 )
 from .schema import Config
 from .yaml_text import flow_yaml
@@ -34,7 +34,7 @@ def load_recorded(
     afresh = [*afresh, _TASK, *(["cluster"] if preset else LOCAL_KEYS)]
     settings = {key: one for key, one in preset.items() if overlaps(key, afresh)}
     settings |= {
-        key: one for key, one in settings_of(recorded).items() if not overlaps(key, afresh)
+        key: one for key, one in dotted_values(recorded).items() if not overlaps(key, afresh)
     }
     return _laid_over(settings, own)
 
@@ -48,12 +48,12 @@ def own_overrides(source: Source, overrides: Overrides) -> list[str]:
 
 def override_recorded(recorded: Config, overrides: Overrides) -> Config:
     """A run's record with `overrides` on top."""
-    return _laid_over(settings_of(recorded), list(read_overrides(overrides)))
+    return _laid_over(dotted_values(recorded), list(read_overrides(overrides)))
 
 
 def with_run_settings(config: Config, run_config: str) -> Config:
     """A role's config with the run's settings, but for the keys that concern one process."""
-    run, own = settings_of(parse_config(run_config)), settings_of(config, only_given=True)
+    run, own = dotted_values(parse_config(run_config)), dotted_values(config, only_given=True)
     settings = {key: one for key, one in run.items() if not key.startswith(LOCAL_KEYS)}
     return check_settings(settings | {key: one for key, one in own.items() if key not in settings})
 

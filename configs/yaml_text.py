@@ -23,6 +23,7 @@ MAX_ALIASES = 1000
 VALUE_BYTES = 2  # that a value takes beside its own text, as in `a, ` or `- a`
 # Where a space would be syntax or would be stripped: at the ends of a word, and in a number.
 _SYNTAX = re.compile(r"[\s:,=?-].+|.+[\s#]|\d.\d", re.DOTALL)
+_AFTER_COMMA = re.compile(r",0\d\d+\b")
 _log = logging.getLogger(__name__)
 
 
@@ -49,6 +50,7 @@ def _check_events(text: str, source: str, stored: bool) -> None:
             done = _Extent(event.anchor, VALUE_BYTES + len(event.value.encode(errors="replace")))
             if not (event.style or stored):
                 _check_unquoted(text, event.start_mark.index, event.end_mark.index, source)
+                _check_comma(text, event.end_mark.index, event.value, source)
         elif isinstance(event, events.AliasEvent):
             aliases += 1
             if event.anchor not in anchors:
@@ -99,6 +101,15 @@ def _check_unquoted(text: str, start: int, end: int, source: str) -> None:
             )
     if spaces := [place for place in places if text[place].isspace()]:
         _log.warning("%s: %s. It stays in the text.", source, _name_invisible(text, spaces[0]))
+
+
+def _check_comma(text: str, end: int, scalar: str, source: str) -> None:
+    """Refuses a number such as `0,001` or `1,024` in a list, where YAML would read two."""
+    if (rest := _AFTER_COMMA.match(text, end)) and re.fullmatch(r"-?(0|[1-9]\d{0,2})", scalar):
+        raise ConfigError(
+            f"{source}: YAML reads {scalar}{rest[0]} as two numbers. Write one number with a "
+            "decimal point and no commas, or put a space between two."
+        )
 
 
 def _likely_cause(text: str, line: int) -> str:

@@ -18,7 +18,6 @@ from ..configs.loading import (
     load_config,
     preset_named,
     read_layers,
-    settings_of,
 )
 from ..configs.recorded import load_recorded, overlaps
 from ..configs.schema import COMPOUND_DEFAULTS, Config
@@ -132,7 +131,7 @@ class SweepConfigs:
         earlier = self._commands.get(run.folder.path.name, command)
         removed = {*earlier.keys} - {*command.keys}
         if earlier.preset != command.preset:  # which then has to agree with the record by itself
-            removed = settings_of(run.config.trained).keys() - {SCHEDULE}
+            removed = dotted_values(run.config.trained).keys() - {SCHEDULE}
         overrides = [*self._overrides, *point]
         return load_recorded(self._source, overrides, run.config.trained, [*afresh, *removed])
 
@@ -160,7 +159,7 @@ class SweepConfigs:
                     yield run
 
     def _point_of(self, run: StoredRun) -> list[str]:
-        values = settings_of(run.config.trained).items()
+        values = dotted_values(run.config.trained).items()
         return [f"{key}={flow_yaml(one)}" for key, one in values if overlaps(key, self._keys)]
 
     def _following(self, run: StoredRun, point: list[str]) -> set[str]:
@@ -169,7 +168,7 @@ class SweepConfigs:
         values, others = (dotted_values(_with_defaults(one, run.spec)) for one in (ours, theirs))
         keys = {key for key, value in values.items() if value != others[key]}
         if ours.env != theirs.env:  # whose actions may be of another kind
-            keys |= COMPOUND_DEFAULTS.keys() - settings_of(ours, only_given=True).keys()
+            keys |= COMPOUND_DEFAULTS.keys() - dotted_values(ours, only_given=True).keys()
         return {key for key in keys if not overlaps(key, self._keys)}
 
 

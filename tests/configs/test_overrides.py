@@ -1,11 +1,13 @@
 """An override changes its key alone, and who sets the interval decides the schedule."""
 
+import datetime
 from pathlib import Path
 
 import pytest
 
 from qtroupe.configs.loading import (
     PRESETS,
+    config_for_playing,
     dotted_values,
     dump_config,
     load_config,
@@ -98,3 +100,23 @@ def test_a_sweep_with_a_budget_of_steps_is_scored_on_a_grid(tmp_path, preset, ov
 def test_a_file_from_a_preset_has_the_presets_schedule(tmp_path, preset, overrides):
     write_config(tmp_path / "my.yaml", preset, overrides)
     assert load_config(tmp_path / "my.yaml") == load_config(preset, overrides)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "grid", "reason"),
+    [
+        (["agent.network.hidden=[1,024]"], [], "reads 1,024 as two numbers"),
+        ([], ["learner.lr=0,001"], "reads 0,001 as two numbers"),
+        (["replay.max_bytes=1,5 GiB"], [], "such as 1.5 GiB"),
+        (["replay.max_bytes=4 000 MB"], [], "such as 1.5 GiB"),
+    ],
+)
+def test_a_comma_or_a_space_within_a_number_is_refused(tmp_path, overrides, grid, reason):
+    with pytest.raises(ConfigError, match=reason):
+        plan_sweep("cartpole", overrides, grid, 1, tmp_path)
+
+
+def test_commas_between_numbers_and_dates_are_read_as_they_are_meant():
+    config = load_config("cartpole", "env.kwargs={a: [0,0.001,100,1], b: [001,002], c: 2024-02-01}")
+    kwargs = {"a": [0, 0.001, 100, 1], "b": [1, 2], "c": datetime.date(2024, 2, 1)}
+    assert config_for_playing(config, "env.kwargs.d=1").env.kwargs == kwargs | {"d": 1}
