@@ -43,6 +43,8 @@ class ReplayServer:
         self._samples: dict[tuple[int, int], tuple[Sample, Request]] = {}
         self._credits: dict[int, tuple[str, int]] = {}
         self._collected = self._trained = self._duplicates = 0
+        part = config.learner.batch_size // config.learner.count
+        self._trained_per_drawn = part / (part - config.demonstrated_items)
 
     def step(self, timeout: float) -> None:
         """Serves the requests that come within `timeout`, and moves a due snapshot on."""
@@ -146,7 +148,9 @@ class ReplayServer:
             else:
                 return
 
-    def _count_trained(self, steps: int) -> None:
+    def _count_trained(self, drawn: int) -> None:
+        """Counts steps drawn from replay, and the demonstrations that fill up their batches."""
+        steps = round(drawn * self._trained_per_drawn)
         self.limiter.trained += steps
         self._trained += steps
 
