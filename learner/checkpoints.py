@@ -61,6 +61,7 @@ class Checkpoints:
         self._series, self._every, self._trainer = series, every, trainer
         self._due_at = time.monotonic() + every
         self._saved_updates: int | None = None
+        self._failing = False
 
     @property
     def holds_training(self) -> bool:
@@ -101,8 +102,11 @@ class Checkpoints:
             return
         try:
             self.save()
+            self._failing = False
         except OSError as error:
-            _log.warning("could not write a checkpoint; the earlier ones stand: %s", error)
+            if not self._failing:
+                _log.warning("could not write a checkpoint; the earlier ones stand: %s", error)
+            self._failing = True
         self._due_at = time.monotonic() + self._every
 
     def save(self) -> None:
