@@ -49,6 +49,27 @@ class Unroller(Protocol):
     def current_and_next(self, network: "nn.Module") -> tuple[Columns, Columns]: ...
 
 
+class Learners:
+    """The learners that each have a part of a batch. This base class stands for one alone.
+
+    A loss that changes a buffer combines its values here, so that all learners keep the same.
+    Every learner must make the same calls, with shapes that do not depend on its part.
+    """
+
+    several = False
+
+    def sum(self, tensor: "Tensor") -> "Tensor":
+        """The sum of all learners' tensors, without gradients."""
+        return tensor.detach()
+
+    def gather(self, tensor: "Tensor") -> "Tensor":
+        """All learners' tensors as `[learner, ...]`, without gradients."""
+        return tensor.detach()[None]
+
+
+ALONE = Learners()
+
+
 @dataclass(frozen=True)
 class TrainingBatch(Steps):
     """A batch in the learner. It handles stored states, burn-in, padding and importance weights."""
@@ -59,6 +80,8 @@ class TrainingBatch(Steps):
     imitation: "Tensor | None" = None
     """`[1, batch, 1]` weights for a loss that imitates the actions: `start.imitation` as it fades
     for demonstrations, and 0 for the agent's own items. None in a run without demonstrations."""
+    learners: Learners = ALONE
+    """Combines values with the learners that have the other parts of this batch."""
 
     @property
     def valid(self) -> "Tensor":
@@ -100,6 +123,15 @@ class TrainingBatch(Steps):
         if not weighted:
             weights = (weights > 0) / (weights > 0).sum()
         return (values * weights).sum()
+
+    def whole_mean(self, values: "Tensor") -> "Tensor":
+        """The unweighted mean over the valid steps of all learners, for a running statistic."""
+        mean = self.mean(values.detach(), weighted=False)
+        if not self.learners.several:
+            return mean
+        each = self._player_weights
+        count = ((each if values.shape == each.shape else self._team_weights) > 0).sum().float()
+        return self.learners.sum(mean * count) / self.learners.sum(count)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields, such as `returns` with a bonus."""

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..core.spec import Leaf
+from .batch import ALONE, Learners
 from .tensors import Tensors
 
 _SLOTS = 2**19
@@ -53,24 +53,25 @@ class CellCounts(nn.Module):
         self.register_buffer("pairs", torch.tensor(pairs).T.contiguous(), persistent=False)
         self.register_buffer("salts", _stir(torch.arange(1, end + 1)), persistent=False)
 
-    def add(self, rows: Tensors, valid: Tensor) -> Tensor:
+    def add(self, rows: Tensors, valid: Tensor, learners: Learners = ALONE) -> Tensor:
         """Counts the `[n]` valid ones of `[n, ...]` observations, and gives their lowest counts."""
-        cells = self._cells(rows, valid)
-        ones = valid[:, None].float().expand_as(cells)
-        self.counts.index_add_(0, cells.flatten(), ones.flatten())
-        return self.counts.take(cells).amin(1)
+        cells = self._cells(rows, valid, learners)
+        _count(self.counts, cells, valid[:, None].float().expand_as(cells), learners)
+        return _look_up(self.counts, cells).amin(1)
 
-    def add_choices(self, rows: Tensors, made: Tensor) -> Tensor:
+    def add_choices(self, rows: Tensors, made: Tensor, learners: Learners = ALONE) -> Tensor:
         """Notes `[n, choice]` flags at each observation's rarest cell, and gives all it has had."""
-        cells = self._cells(rows)
-        rarest = cells.gather(1, self.counts.take(cells).min(1, keepdim=True).indices)
+        cells = self._cells(rows, None, learners)
+        rarest = cells.gather(1, _look_up(self.counts, cells).min(1, keepdim=True).indices)
         choices = torch.arange(made.shape[1], device=made.device)
         slots = _stir(_SLOTS * choices + rarest).bitwise_and_(_SLOTS - 1)
-        self.choices.index_add_(0, slots.flatten(), made.flatten().float())
-        return self.choices.take(slots) > 0
+        _count(self.choices, slots, made.float(), learners)
+        return _look_up(self.choices, slots) > 0
 
-    def _cells(self, rows: Tensors, valid: Tensor | None = None) -> Tensor:
-        rounded = [levels(rows[name], valid).flatten(1) for name, levels in self._levels.items()]
+    def _cells(self, rows: Tensors, valid: Tensor | None, learners: Learners) -> Tensor:
+        rounded = [
+            levels(rows[name], valid, learners).flatten(1) for name, levels in self._levels.items()
+        ]
         hashes = _stir(torch.cat(rounded, 1).view(torch.int32) + self.salts)
         first, second = (hashes.index_select(1, places) for places in self.pairs)
         return first.add_(second, alpha=_MIXER).bitwise_and_(_SLOTS - 1)
@@ -85,27 +86,32 @@ class _Levels(nn.Module):
 
     low: Tensor
     high: Tensor
+    down: Tensor
+    across: Tensor
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
         self._leaf, axis = leaf, leaf.height_axis
         self._sides = () if axis is None else leaf.shape[axis : axis + 2]
-        self._kept_sides = [min(side, _SIDE) for side in self._sides]
-        self.pixels = math.prod(self._kept_sides)
+        self.pixels = math.prod(min(side, _SIDE) for side in self._sides)
         self.channels = math.prod(leaf.shape) // math.prod(self._sides)
         self._shrinks = self.pixels < math.prod(self._sides)
         largest = torch.finfo(torch.float32).max
         self.register_buffer("low", torch.full((self.channels,), largest))
         self.register_buffer("high", -self.low)
+        for name, side in zip(("down", "across"), self._sides, strict=False):
+            self.register_buffer(name, _windows(side), persistent=False)
 
-    def forward(self, values: Tensor, valid: Tensor | None) -> Tensor:
+    def forward(self, values: Tensor, valid: Tensor | None, learners: Learners) -> Tensor:
         """The `[n]` valid ones widen the range first."""
         values = self._as_pixels(values)
         if self._leaf.sizes:
             return values
         if valid is not None:
-            self.low.clamp_(max=values.amin(1).where(valid[:, None], self.low).amin(0))
-            self.high.clamp_(min=values.amax(1).where(valid[:, None], self.high).amax(0))
+            low = values.amin(1).where(valid[:, None], self.low).amin(0)
+            high = values.amax(1).where(valid[:, None], self.high).amax(0)
+            self.low.clamp_(max=learners.gather(low).amin(0))
+            self.high.clamp_(min=learners.gather(high).amax(0))
         span = self.high - self.low
         step = (span / _LEVELS).where(span > 0, 1).log2().floor().exp2()
         if self._leaf.numpy_dtype.kind != "f" and not self._shrinks:
@@ -119,9 +125,30 @@ class _Levels(nn.Module):
             return values.reshape(-1, 1, self.channels)
         images = values.movedim((axis + 1, axis + 2), (-2, -1))
         images = images.reshape(-1, self.channels, *self._sides)
-        if self._shrinks:
-            images = functional.interpolate(images, self._kept_sides, mode="area")
+        if self._shrinks:  # as adaptive pooling would, which Apple's GPU lacks for uneven sides
+            down, across = self.down, self.across
+            images = down @ (images @ across.T) / down.sum(1, keepdim=True) / across.sum(1)
         return images.flatten(2).mT
+
+
+def _windows(side: int) -> Tensor:
+    """`[kept, side]` flags of the pixels along one side that each kept pixel averages."""
+    kept = min(side, _SIDE)
+    places, starts = torch.arange(side), side * torch.arange(kept)[:, None]
+    return ((places >= starts // kept) & (kept * places < starts + side)).float()
+
+
+def _count(table: Tensor, slots: Tensor, amounts: Tensor, learners: Learners) -> None:
+    """Adds every learner's amounts to these slots of a table."""
+    own = torch.zeros_like(table) if learners.several else table
+    own.index_add_(0, slots.flatten(), amounts.flatten())
+    if learners.several:
+        table += learners.sum(own)
+
+
+def _look_up(table: Tensor, slots: Tensor) -> Tensor:
+    """What `take` gives, which has no kernel on Apple's GPU."""
+    return table.index_select(0, slots.flatten()).view_as(slots)
 
 
 def _neighbours(places: list[int]) -> list[tuple[int, int]]:

@@ -21,7 +21,8 @@ _log = logging.getLogger(__name__)
 def choose_device(key: str, name: str, place: int = 0) -> torch.device:
     """The device that a setting names. The processes of one host take its GPUs by `place`.
 
-    It warns of a GPU that it passes over, and says why.
+    It warns of a GPU that it passes over, and says why. Choosing a CUDA GPU turns TF32 off, so that
+    learners and inference servers compute alike.
     """
     if name == "cpu":
         return CPU
@@ -33,6 +34,7 @@ def choose_device(key: str, name: str, place: int = 0) -> torch.device:
         device, problems = _first_working_gpu(name, place)
     why = "; ".join(problems)
     if device:
+        torch.backends.cudnn.allow_tf32 = False  # or float32 would keep only 10 bits
         if problems:
             _log.warning("%s: taking %s, since %s", key, device, why)
         return device

@@ -43,6 +43,14 @@ def export_weights(module: nn.Module) -> Arrays:
     return to_arrays(module.state_dict())
 
 
+def agree(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors are equal, but for sums that were taken in another order."""
+    alike = one.shape == other.shape and one.dtype == other.dtype
+    return alike and (
+        torch.equal(one, other) or torch.allclose(one, other, 1e-5, 1e-7, equal_nan=True)
+    )
+
+
 def span(tensor: Tensor) -> Tensor:
     """The memory under a view, flat. Overlapping frame stacks are moved once, not once each."""
     length = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

@@ -131,5 +131,5 @@ def learning(network: Network, rows: Tensors, tuning: Tuning, taped: bool = Fals
 
     if not taped or network.spec.convolves:  # whose kernels take all the time
         return lambda: update(rows)
-    tapes = Tapes(update, sightings=1)
+    tapes = Tapes(update, sightings=1, checked=False)  # only its time counts
     return lambda: tapes(rows)

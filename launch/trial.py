@@ -49,6 +49,7 @@ from ..replay.blocks import Streams
 from ..replay.table import Table
 from .memory import format_bytes
 from .trial_findings import LearnerWatch, watching_global_generators
+from .trial_group import check_learners_stay_alike
 
 # Unlike one another and most other lengths, so that swapped axes show.
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
@@ -83,6 +84,8 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
             trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
         if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
             _save_and_load(trainer)
+            if config.learner.count > 1:
+                check_learners_stay_alike(agent, batch)
         activations = _count_activations(trainer.algorithm.network, config, spec, facts)
     algorithm = trainer.algorithm
     return dataclasses.replace(

@@ -60,7 +60,8 @@ class Transitions:
     one_pass = False
 
     def prepare(self, batch: Batch) -> Prepared:
-        records = {name: column[None] for name, column in batch.records.items()}
+        # `column[None]` has a stride of 0, which a copy for alignment would change under a graph.
+        records = {name: one.reshape(1, *one.shape) for name, one in batch.records.items()}
         mask = batch.rows[MASK][:1] if MASK in batch.rows else None
         return Prepared(batch.rows, records, (batch.after > 0)[None, :, None], mask)
 
@@ -148,7 +149,7 @@ class Sequences:
         if STATE in batch.records:
             records[STATE] = batch.records[STATE]
         if IMITATION in batch.records:
-            records[IMITATION] = batch.records[IMITATION][None]
+            records[IMITATION] = batch.records[IMITATION].reshape(1, -1, 1)
         mask = batch.rows[MASK][first : first + length] if MASK in batch.rows else None
         return Prepared(at(batch.rows, slice(first + reach + 1)), records, n_step.valid, mask)
 

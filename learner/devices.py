@@ -1,18 +1,15 @@
 """How arrays reach the learner's device, an update runs there, and its result comes back."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents.tape import Tapes
-from ..agents.tensors import CPU, Tensors, moved, span, to_device, to_tensors
+from ..agents.tape import State, Tapes
+from ..agents.tensors import CPU, Tensors, moved, to_device, to_tensors
 from ..core.experience import Arrays
-
-Update = Callable[[Tensors], Tensor]
-_EAGER_UPDATES = 3  # before a graph is captured, so that cuDNN has chosen its kernels
+from .cuda_graph import CudaGraph, Update
 
 
 class Delivery(NamedTuple):
@@ -55,10 +52,10 @@ class Backend(Protocol):
 
 
 class CpuBackend:
-    """With `graphs`, updates replay from tapes."""
+    """With `graphs`, updates replay from tapes. `state` lists the tensors that they change."""
 
-    def __init__(self, graphs: bool = False) -> None:
-        self.graphs = graphs
+    def __init__(self, graphs: bool = False, state: State = list) -> None:
+        self.graphs, self._state = graphs, state
         self.tapes: Tapes[Tensor] | None = None
 
     def upload(self, arrays: Arrays) -> Delivery:
@@ -70,7 +67,7 @@ class CpuBackend:
     def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
         if not (repeatable and self.graphs):
             return Result(update(tensors))
-        self.tapes = self.tapes or Tapes(update)
+        self.tapes = self.tapes or Tapes(update, state=self._state)
         return Result(self.tapes(tensors).clone())
 
 
@@ -94,14 +91,12 @@ class CudaBackend:
     Uploads go through pinned memory on a side stream, in their own dtype.
     """
 
-    def __init__(self, device: torch.device, graphs: bool) -> None:
+    def __init__(self, device: torch.device, graphs: bool, state: State = list) -> None:
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True  # shapes never change
-        torch.backends.cudnn.allow_tf32 = False  # or float32 would keep only 10 bits
         self._device, self.graphs = device, graphs
-        self._uploads, self._warming = torch.cuda.Stream(device), torch.cuda.Stream(device)
-        self._eager = 0
-        self._graph: tuple[torch.cuda.CUDAGraph, Tensors, Tensor] | None = None
+        self._uploads = torch.cuda.Stream(device)
+        self.graph = CudaGraph(device, state)
 
     def upload(self, arrays: Arrays) -> Delivery:
         def send(flat: Tensor) -> Tensor:
@@ -120,34 +115,7 @@ class CudaBackend:
         return delivery.tensors
 
     def run(self, update: Update, tensors: Tensors, repeatable: bool) -> Result:
-        output = self._replay(update, tensors) if repeatable and self.graphs else update(tensors)
+        output = self.graph.run(update, tensors) if repeatable and self.graphs else update(tensors)
         host = torch.empty(output.shape, dtype=output.dtype, pin_memory=True)
         host.copy_(output, non_blocking=True)
         return Result(host, torch.cuda.current_stream(self._device).record_event())
-
-    def _replay(self, update: Update, tensors: Tensors) -> Tensor:
-        if self._eager < _EAGER_UPDATES:
-            self._eager += 1
-            main = torch.cuda.current_stream(self._device)
-            self._warming.wait_stream(main)
-            with torch.cuda.stream(self._warming):
-                output = update(tensors)
-            main.wait_stream(self._warming)
-            return output
-        if self._graph is None:
-            graph = torch.cuda.CUDAGraph()
-            inputs = {name: moved(tensor, torch.clone) for name, tensor in tensors.items()}
-            # Prefetch threads go on uploading meanwhile. Capturing makes no update.
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                self._graph = graph, inputs, update(inputs)
-        graph, inputs, output = self._graph
-        if _forms(tensors) != _forms(inputs):
-            return update(tensors)
-        for name, tensor in tensors.items():
-            span(inputs[name]).copy_(span(tensor))
-        graph.replay()
-        return output
-
-
-def _forms(tensors: Tensors) -> list[tuple[torch.Size, tuple[int, ...]]]:
-    return [(tensor.shape, tensor.stride()) for tensor in tensors.values()]

@@ -28,18 +28,24 @@ class Optimizers:
             )
         self.named, self._max_norm, self._owner = named, max_norm, owner
         self.parameters = {name: _parameters_of(one) for name, one in named.items()}
+        self._fused = [one for one in named.values() if isinstance(one, FusedAdam)]
 
     @property
     def stay_on_device(self) -> bool:
         """Whether a step reads nothing on the host, as a CUDA graph needs."""
-        return all(isinstance(one, FusedAdam) for one in self.named.values())
+        return len(self._fused) == len(self.named)
+
+    def follow_schedule(self, updates: int) -> None:
+        """Sets the rates that a graph reads. torch's optimisers set theirs as they step."""
+        for optimizer in self._fused:
+            optimizer.follow_schedule(updates)
 
     def step(
         self, total: Tensor | dict[str, Tensor], share: float, combine: Combine | None
     ) -> tuple[Tensor, Tensor]:
         """Steps along the gradients of `total × share`. Returns that loss and their norm.
 
-        Nothing changes unless both are finite, so the weights are clean when the host hears of it.
+        No gradient is used unless both are finite, so the weights are clean when the host hears.
         """
         loss, names, gradients = self._gradients(total, share)
         with torch.no_grad():
@@ -48,7 +54,7 @@ class Optimizers:
             parts, remaining = [], iter(gradients)
             for name in names:
                 own = [_laid_out_like(one, next(remaining)) for one in self.parameters[name]]
-                parts.append((name, own, _norm(own)))
+                parts.append((name, own, torch.nn.utils.get_total_norm(own)))
             norm = functools.reduce(torch.add, [part[2] for part in parts])
             skip = (loss + norm).mul_(0).ne_(0)  # 1 for NaN and infinity, in few operations
             for name, own, own_norm in parts:
@@ -124,16 +130,17 @@ class Optimizers:
         optimizer = self.named[name]
         if isinstance(optimizer, FusedAdam):
             optimizer.step(gradients, divisor, skip)
-        elif not skip:
-            for parameter, gradient in zip(self.parameters[name], gradients, strict=True):
-                parameter.grad = gradient if divisor is None else gradient / divisor
-            optimizer.step()
-            optimizer.zero_grad()
-
-
-def _norm(gradients: list[Tensor]) -> Tensor:
-    """What `torch.nn.utils.get_total_norm` gives, without its sorting by device."""
-    return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))  # pyright: ignore
+            return
+        # To spare the wait for a GPU's verdict, a bad gradient becomes 0, which torch's own
+        # optimisers can take. A user's might divide by it.
+        waits = skip.is_cpu or not type(optimizer).__module__.startswith("torch.optim.")
+        if waits and skip:
+            return
+        for parameter, gradient in zip(self.parameters[name], gradients, strict=True):
+            gradient = gradient if divisor is None else gradient / divisor
+            parameter.grad = gradient if waits else gradient.where(skip == 0, 0)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:

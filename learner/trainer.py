@@ -3,14 +3,14 @@
 import functools
 import logging
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..agents.algorithm import Loss
-from ..agents.batch import TrainingBatch
+from ..agents.batch import ALONE, Learners, TrainingBatch
 from ..agents.devices import choose_device, move_to, untimed_precision
 from ..agents.graphs import graph_obstacles
 from ..agents.loading import build_algorithm
@@ -28,11 +28,9 @@ from .batches import Sequences, Transitions
 from .calibration import Sample, calibrate, calibration_is_due, find_networks, take_sample
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, MpsBackend, Result
 from .metrics import MetricTotals
-from .optimization import Combine, Optimizers
+from .optimization import Optimizers
+from .sharing import DriftCheck, Exchange, SeveralLearners, named_state
 from .tuner import Tuner
-
-if TYPE_CHECKING:
-    from .group import Group
 
 _ONE_PASS_PRODUCTS = 2**19  # parameters × items, up to which calls cost more than arithmetic
 _PLAYER_WEIGHTS, _TEAM_WEIGHTS = "player_weights", "team_weights"
@@ -81,6 +79,8 @@ class Trainer:
         self._networks = find_networks(algorithm)
         self._acting = set(algorithm.network.modules())
         self._reported: tuple[int | None, tuple[str, ...]] = None, ()
+        self._drift: DriftCheck | None = None
+        self._has_had_small_batch = False
 
         self._backend = self._make_backend()
         if algorithm.items == "sequences":
@@ -106,7 +106,7 @@ class Trainer:
         return self.algorithm.updates
 
     def update(
-        self, batch: Batch, share: float = 1.0, group: "Group | None" = None
+        self, batch: Batch, share: float = 1.0, group: Exchange | None = None
     ) -> np.ndarray | None:
         """All three stages at once. Returns the batch's new priorities, if the loss gives any."""
         return self.finish(self.start(self.stage(batch), share, group))
@@ -121,7 +121,7 @@ class Trainer:
             arrays[name] = valid * batch.weights[:, None] / np.float32(valid.sum())
         return Staged(batch, {1: team, players.shape[2]: players}, self._backend.upload(arrays))
 
-    def start(self, staged: Staged, share: float = 1.0, group: "Group | None" = None) -> Started:
+    def start(self, staged: Staged, share: float = 1.0, group: Exchange | None = None) -> Started:
         """Starts an update. In a `group` of learners, `share` scales this one's loss."""
         tensors = self._backend.receive(staged.delivery)
         if calibration_is_due(self.updates):
@@ -129,13 +129,15 @@ class Trainer:
         if self.tuner.is_open:
             rows, taped = strip_prefix("rows", tensors), self._backend.graphs and not group
             self.use(self.tuner.settle(self.algorithm, rows, self.tuning, taped))
-        combine = group.sum if group else None
-        update = functools.partial(self.gradient_step, share=share, combine=combine)
-        # A batch is smaller while a shard is late.
-        usual = combine is None and len(staged.batch.keys) == self._config.learner.batch_size
+        if group and self._config.agent_import_paths and calibration_is_due(self.updates):
+            self._drift = self._drift or DriftCheck(self.algorithm, self.device)
+            self._drift.check(group)
+        update = functools.partial(self.gradient_step, share=share, group=group)
+        repeatable = group is None and share == 1 and self._is_full(staged.batch)
+        self.optimizers.follow_schedule(self.updates)
         with torch.no_grad():
             self.algorithm.before_update()
-        result = self._backend.run(update, tensors, repeatable=usual and share == 1)
+        result = self._backend.run(update, tensors, repeatable)
         self.algorithm.updates += 1
         with torch.no_grad():
             self.algorithm.after_update()
@@ -160,7 +162,7 @@ class Trainer:
         errors = values[scalars:].reshape(started.valid.shape)
         return item_priority(errors, started.valid, self._config.agent.priority_eta)
 
-    def view(self, tensors: Tensors) -> TrainingBatch:
+    def view(self, tensors: Tensors, learners: Learners = ALONE) -> TrainingBatch:
         """A staged batch as the algorithm sees it."""
         rows = strip_prefix("rows", tensors)
         for network in list(self._networks)[:1]:
@@ -175,11 +177,12 @@ class Trainer:
             _player_weights=each,
             _team_weights=team,
             imitation=records.get(IMITATION),
+            learners=learners,
         )
 
-    def gradient_step(self, tensors: Tensors, share: float, combine: Combine | None) -> Tensor:
+    def gradient_step(self, tensors: Tensors, share: float, group: Exchange | None) -> Tensor:
         """All that the device does. Returns the loss, the gradient's norm, metrics and errors."""
-        batch = self.view(tensors)
+        batch = self.view(tensors, SeveralLearners(group) if group else ALONE)
         loss = self.algorithm.loss(batch)
         if not isinstance(loss, Loss):
             raise ConfigError(f"{self._name}.loss should give a Loss, not {describe(loss)}")
@@ -190,7 +193,7 @@ class Trainer:
             check_shape(source, errors, *shapes, axes="time, batch, player")
             results.append(errors.detach().flatten())
         self._reported = None if errors is None else errors.shape[2], tuple(loss.metrics)
-        total, norm = self.optimizers.step(loss.total, share, combine)
+        total, norm = self.optimizers.step(loss.total, share, group.sum if group else None)
         return torch.cat([total[None], norm[None], *results])
 
     def export_state(self) -> Archive:
@@ -218,13 +221,29 @@ class Trainer:
     def _make_backend(self) -> Backend:
         device, wanted = self.device, self._config.learner.cuda_graphs
         obstacles = ["the optimiser"] * (not self.optimizers.stay_on_device)
+        obstacles += ["learner.count"] * (self._config.learner.count > 1)
         obstacles += graph_obstacles(self.algorithm)
         if wanted and obstacles:
             notice = {"notice": device.type == "cuda"}
             _log.info("no graph of the update, because of %s", ", ".join(obstacles), extra=notice)
+        graphs = wanted and not obstacles
         if device.type == "cuda":
-            return CudaBackend(device, wanted and not obstacles)
-        return MpsBackend(device) if device.type == "mps" else CpuBackend(wanted and not obstacles)
+            return CudaBackend(device, graphs, self._tensors)
+        return CpuBackend(graphs, self._tensors) if device.type == "cpu" else MpsBackend(device)
+
+    def _tensors(self) -> list[Tensor]:
+        """All that an update may change."""
+        plain = [one for module in self.algorithm.modules() for one in vars(module).values()]
+        found = [*named_state(self.algorithm).values(), *self.optimizers.export()[0].values()]
+        return found + [one for one in plain if isinstance(one, Tensor)]
+
+    def _is_full(self, batch: Batch) -> bool:
+        """Whether a batch has the size that graphs are made for. It lacks a late shard's items."""
+        full = len(batch.keys) == self._config.learner.batch_size
+        if self._backend.graphs and not (full or self._has_had_small_batch):
+            self._has_had_small_batch = True
+            _log.info("no graph for a batch of %d items", len(batch.keys))
+        return full
 
     def _sample(self, batch: Batch, tensors: Tensors) -> Sample:
         each = tensors[_PLAYER_WEIGHTS]
@@ -232,7 +251,7 @@ class Trainer:
         rows, returns = strip_prefix("rows", tensors), tensors[f"records/{RETURN}"]
         return take_sample(batch, rows, returns, valid, self._items.anchor, self._items.stride)
 
-    def _calibrate(self, batch: Batch, tensors: Tensors, group: "Group | None") -> None:
+    def _calibrate(self, batch: Batch, tensors: Tensors, group: Exchange | None) -> None:
         sample, gather = self._sample(batch, tensors), group.gather if group else alone
         for network, targets in self._networks.items():
             inherited = self._config.start.weights and network in self._acting

@@ -62,7 +62,6 @@ def against_one(agent, rank, group, ours, whole, earlier_updates=0):
 
 def main(store, rank, device="cpu"):
     rank = int(rank)
-    torch.backends.cudnn.allow_tf32 = False
     options = {"learner__adam_eps": 1e-2, "learner__max_grad_norm": 0.5, "learner__device": device}
     with Transport() as transport:
         frozen = Frozen(transport, algorithm="r2d2", **options)

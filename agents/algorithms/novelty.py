@@ -130,11 +130,12 @@ class Novelty(R2D2):
         # The row of a player who has just left is blank.
         valid = valid_players(batch.valid, batch.next_mask)
         first_visits = rows[EXTRAS] * valid
-        rarest = self.cells.add(_in_a_row(rows), valid.flatten())
+        rarest = self.cells.add(_in_a_row(rows), valid.flatten(), batch.learners)
         # With 1/√count, a place that never looks the same twice would stay the best for too long.
         novelty = first_visits / rarest.clamp_(min=1).view_as(first_visits)
         share = 1 / (self.counted_updates + 1).clamp_(max=_AVERAGED_UPDATES)
-        self.mean_novelty.lerp_(batch.mean(novelty, weighted=False), share)
+        share = share.where(self.mean_novelty > 0, 1)  # as after a lost checkpoint
+        self.mean_novelty.lerp_(batch.whole_mean(novelty), share)
         relative = (novelty / self.mean_novelty.clamp(min=1e-12)).clamp_(max=_LARGEST_BONUS)
         return _MEAN_BONUS * relative, {
             "first_visits": batch.mean(first_visits, weighted=False),
@@ -157,8 +158,8 @@ class Novelty(R2D2):
         made = (
             made.scatter_(-1, self._places_of(batch.action, places), True) & batch.valid[..., None]
         )
-        tried = self.cells.add_choices(_in_a_row(batch.rows), made.flatten(0, 2)).view_as(made)
-        untried = self.choices.split(~tried, None)[0]
+        tried = self.cells.add_choices(_in_a_row(batch.rows), made.flatten(0, 2), batch.learners)
+        untried = self.choices.split(~tried.view_as(made), None)[0]
         return untried if mask is None else untried & mask
 
     def _places_of(self, action: Tree, places: Array) -> Array:

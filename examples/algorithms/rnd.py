@@ -51,7 +51,8 @@ class RND(ApeX):
         errors = (predicted["output"] - wanted["output"]).square().mean(-1)  # [time, batch, player]
 
         with torch.no_grad():
-            mean_error = batch.mean(errors, weighted=False)
+            mean_error = batch.whole_mean(errors)  # so that several learners keep one average
+            self.usual_error.copy_(self.usual_error.where(self.usual_error > 0, mean_error))
             self.usual_error.lerp_(mean_error, 1 / min(self.updates + 1, _AVERAGED_UPDATES))
             bonus = self.options.bonus * errors / (self.usual_error + 1e-12)
 

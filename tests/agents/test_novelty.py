@@ -105,6 +105,14 @@ def test_pure_noise_stops_being_rare(leaf):
     assert np.median(counts) > 50
 
 
+@pytest.mark.parametrize("sides", [(84, 84), (21, 9), (32, 17)])
+def test_a_large_image_is_averaged_down_as_torchs_pooling_does(sides):
+    images = torch.randint(256, (5, 3, *sides), dtype=torch.uint8, generator=torch.Generator())
+    levels = CellCounts([Leaf((), (3, *sides), "uint8")]).levels[0]
+    wanted = torch.nn.functional.adaptive_avg_pool2d(images.float(), [min(n, 16) for n in sides])
+    assert torch.equal(levels._as_pixels(images), wanted.flatten(2).mT)
+
+
 def novel(transport, env="Spell", **settings):
     return Frozen(transport, env, algorithm="novelty", **settings)
 

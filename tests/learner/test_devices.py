@@ -1,5 +1,7 @@
 """The choice of a device, with stand-ins for the GPUs that a test machine lacks."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +76,13 @@ def test_a_machine_without_a_gpu_gets_no_warning(machine, caplog):
     assert choose_device("learner.device", "auto").type == "cpu" and not caplog.messages
 
 
+def test_every_role_on_a_gpu_computes_without_tf32(machine, monkeypatch):
+    machine("A100")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    assert choose_device("inference.device", "auto").type == "cuda"
+    assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
+
+
 def test_a_gpu_that_does_not_work_is_passed_over_for_the_next(machine, caplog):
     machine("A100", "V100", "A100")
     assert [choose_device("key", "auto", place).index for place in range(4)] == [0, 2, 2, 0]
@@ -104,6 +113,10 @@ def test_mps_is_a_device_where_torch_finds_one(machine):
         choose_device("learner.device", name)
 
 
+def without_scaling(kernel):
+    return lambda *args, grad_scale, found_inf, **kwargs: kernel(*args, **kwargs)
+
+
 class WithoutFloat64(TorchDispatchMode):
     """A CPU with the limits of Apple's GPU."""
 
@@ -121,8 +134,9 @@ def test_updates_are_the_same_within_the_limits_of_mps(transport, monkeypatch, a
     wanted = [frozen.trainer.update(frozen.batch) for _ in range(3)]
     for module in (devices, tensors):
         monkeypatch.setattr(module, "has_float64", lambda _: False)
-    monkeypatch.setattr(optimizers, "_kernel_ignores_scaling", lambda _: True)
-    narrow = Trainer(frozen.plan.agent)
+    monkeypatch.setattr(optimizers, "_kernel_is_right", optimizers._kernel_is_right.__wrapped__)
+    with mock.patch.object(torch, "_fused_adam_", without_scaling(torch._fused_adam_)):
+        narrow = Trainer(frozen.plan.agent)
     narrow._backend = MpsBackend(narrow.device)
     with WithoutFloat64():
         got = [narrow.update(frozen.batch) for _ in range(3)]

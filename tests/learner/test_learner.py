@@ -349,6 +349,7 @@ def test_the_learning_rate_falls_as_torchs_linear_schedule_does():
     schedule = torch.optim.lr_scheduler.LinearLR(plain, 1, 0.2, 4)
     for step in range(7):
         theirs.grad = torch.tensor([1.0, -step, 0.1])
+        adam.follow_schedule(step)
         adam.step([theirs.grad], None, torch.zeros(()))
         plain.step()
         schedule.step()

@@ -137,24 +137,6 @@ def test_one_pass_equals_two(transport):
     assert flat(trainers[1]) == pytest.approx(flat(trainers[0]), abs=2e-6)
 
 
-@algorithms
-def test_an_update_never_reads_a_value_on_the_host(transport, algorithm):
-    """Tensors on the meta device have no values, so whatever would wait for a GPU raises."""
-    frozen = filmed(transport, algorithm=algorithm, agent__value_rescaling=True)
-    trainer, meta = frozen.trainer, torch.device("meta")
-    tensors = trainer.stage(frozen.batch).delivery.tensors
-    wanted = trainer.gradient_step(tensors, 1.0, None)
-    trainer.algorithm.to(meta)
-    trainer.optimizers.parameters["main"] = list(trainer.algorithm.network.parameters())
-    steps, adam = [], trainer.optimizers.named["main"]
-    adam.step = lambda gradients, divisor, skip: steps.extend([divisor, skip])
-    result = trainer.gradient_step({name: one.to(meta) for name, one in tensors.items()}, 1.0, None)
-    assert len(steps) == 2
-    assert result.shape == wanted.shape and all(one.is_meta for one in (result, *steps))
-    with pytest.raises(RuntimeError, match="meta"):
-        result[0].item()
-
-
 def test_overlapping_stacks_move_as_single_frames(transport):
     frozen = filmed(transport, algorithm="r2d2")
     for tensor in to_tensors(frozen.batch.rows, CPU).values():
@@ -274,7 +256,7 @@ def test_cuda_updates_equal_the_cpus(transport, algorithm, graphs, dtype, tolera
         weights = frozen.batch.weights / (1 + update)  # so that a stale input would show
         batch = dataclasses.replace(frozen.batch, weights=weights)
         assert cuda.update(batch) == pytest.approx(frozen.trainer.update(batch), abs=tolerance)
-    assert (cuda._backend._graph is not None) == graphs
+    assert cuda._backend.graph.replays == 5 * graphs
     assert cuda.loss_sum == pytest.approx(frozen.trainer.loss_sum, rel=tolerance)
 
 

@@ -1,0 +1,151 @@
+"""Every algorithm on torch's meta device, which takes a GPU's branches and holds no values.
+
+So whatever would make the host wait for a GPU raises here, and a tensor left on the host shows.
+"""
+
+import contextlib
+import functools
+import re
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import pytest
+import torch
+import torchgen
+from rig import plan_of
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from qtroupe.agents import devices, optimizers, tensors
+from qtroupe.agents.runner import PolicyRunner, decide
+from qtroupe.configs.loading import load_config
+from qtroupe.envs.opening import open_envs
+from qtroupe.launch.trial import collect_batch
+from qtroupe.learner import trainer as trainer_module
+from qtroupe.learner.devices import MpsBackend, Result
+from qtroupe.learner.trainer import Trainer
+
+META = torch.device("meta")
+EXAMPLES = Path(__file__).parents[2] / "examples"
+SMALL = (
+    "agent.network.hidden=[8] agent.network.lstm=8 agent.sequence_length=2 agent.burn_in=1 "
+    "agent.stride=2 agent.n_step=1 replay.block_length=4 actors.envs=2 learner.lr_decay_updates=9"
+)
+POLE = "env.id=CartPole-v1"
+FILM = "env.id=known_envs:Film-v0 env.kwargs.shapes=[[21,19,3]] env.frame_stack=2"
+TEAM = "env.library=pettingzoo env.id=known_games:SpellInTurn"
+SETTINGS = {
+    "apex": f"{POLE} agent.value_rescaling=true learner.optimizer=adamw",
+    "masks": "env.id=Taxi-v4 agent.munchausen=0.9",
+    "tree": "env.id=action_envs:Checking-v0 env.kwargs.space=tree env.kwargs.mask=info",
+    "lstm": f"{POLE} algorithm=r2d2 agent.trace=0.5",
+    **{
+        core: f"{POLE} algorithm=r2d2 agent.network.core={core}"
+        for core in ("gru", "linear", "attention", "hybrid")
+    },
+    "images": f"{FILM} agent.network.subtract_background=true",
+    "egocentric": f"{FILM} agent.network.egocentric=true",
+    "novelty": f"{POLE} algorithm=novelty",
+    "novelty of images": f"{FILM} algorithm=novelty",
+    "dpg": "env.id=Pendulum-v1 algorithm=dpg algorithm.kwargs.target_noise=0.2",
+    "rdpg": "env.id=Pendulum-v1 algorithm=rdpg",
+    "independent": f"{TEAM} team.method=independent",
+    "vdn": f"{TEAM} env.kwargs.shared=true team.method=vdn algorithm=r2d2",
+}
+SOURCES = {name: ({"env.id": "-"}, settings) for name, settings in SETTINGS.items()}
+SOURCES |= {path.stem: (path, "") for path in sorted(EXAMPLES.glob("algorithms/*.yaml"))}
+SOURCES |= {"own_parts": (EXAMPLES / "own_parts.yaml", ""), "hanabi": ("hanabi-small", "")}
+COPIES = ("_to_copy", "copy_")
+
+
+class OnDevice(TorchDispatchMode):
+    """Notes the operators that run on the device, and those that also get a host's array."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators, self.with_host, self.wide = set(), set(), set()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        found = [one for one in tree_leaves((args, kwargs, result)) if torch.is_tensor(one)]
+        if any(one.is_meta for one in found):
+            self.operators.add(name := operator.__name__.removesuffix(".default"))
+            if any(one.is_cpu and one.dim() and one.numel() for one in found):
+                self.with_host.add(name)
+            if any(one.is_meta and one.dtype == torch.float64 for one in found):
+                self.wide.add(name)
+        return result
+
+
+class MetaBackend(MpsBackend):
+    def run(self, update, tensors, repeatable):
+        with OnDevice() as self.update:
+            return Result(update(tensors))
+
+
+@functools.cache
+def operators_without_mps():
+    """From the table of kernels that torch was built from."""
+    text = (
+        Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    ).read_text()
+    entries = {one.partition("(")[0]: one for one in text.split("\n- func: ")[1:]}
+
+    def has_kernel(entry):
+        own = re.findall(r"^ {4}([A-Z][\w, ]*):", entry, re.MULTILINE)
+        if re.search(r"\bMPS\b|Composite", " ".join(own)):
+            return True
+        if delegate := re.search(r"structured_delegate: (\S+)", entry):
+            return has_kernel(entries[delegate[1]])
+        return not own
+
+    return {name for name, entry in entries.items() if not has_kernel(entry)}
+
+
+def test_the_table_of_kernels_tells_what_apples_gpu_lacks():
+    assert "take" in operators_without_mps() and "add.Tensor" not in operators_without_mps()
+
+
+@pytest.fixture
+def examples(monkeypatch):
+    """Makes them importable. Their corridor has the id of a test's, so it is forgotten again."""
+    for folder in (EXAMPLES, EXAMPLES / "algorithms"):
+        monkeypatch.syspath_prepend(folder)
+    monkeypatch.delitem(gym.registry, "Corridor-v0")
+    new = {"corridor", "own_parts"} - sys.modules.keys()
+    yield
+    for name in new:
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, monkeypatch, kind):
+    source, settings = SOURCES[kind]
+    plan = plan_of(load_config(source, [*SMALL.split(), *settings.split()]))
+    with contextlib.closing(open_envs(plan.config.env, plan.spec, 2)) as envs:
+        batch, _ = collect_batch(PolicyRunner(plan.agent), plan.facts.algorithm, envs, 60)
+    monkeypatch.setattr(trainer_module, "choose_device", lambda *_: META)
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **__: None)  # it has no meta kernel
+
+    for apple in (False, True):
+        for module in (devices, tensors):
+            monkeypatch.setattr(module, "has_float64", lambda _, apple=apple: not apple)
+        monkeypatch.setattr(optimizers, "_kernel_is_right", lambda _, apple=apple: not apple)
+        trainer = Trainer(plan.agent)
+        trainer._backend = backend = MetaBackend(META)
+        runner = PolicyRunner(plan.agent, META)
+        with OnDevice() as whole:
+            staged = trainer.stage(batch)
+            for _ in range(2):  # the first may copy tables to the device
+                assert trainer.start(staged).result.tensor.is_meta
+            rows = {name: one[:1] for name, one in batch.rows.items()}
+            rows, shape = tensors.to_tensors(rows, META), runner.state_shape
+            state = shape and torch.zeros(len(batch.keys), plan.spec.players, *shape, device=META)
+            with torch.no_grad():
+                decide(runner.algorithm, runner.network(rows, state)[0], rows)
+        assert backend.update.operators and not backend.update.with_host
+        assert whole.with_host <= set(COPIES)
+        if apple:
+            assert not whole.wide and not whole.operators & operators_without_mps()
+            assert not any("adaptive" in one for one in whole.operators)  # only for even sides

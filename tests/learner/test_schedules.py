@@ -1,0 +1,49 @@
+"""What follows the count of updates goes on from it after a lost checkpoint."""
+
+import numpy as np
+import pytest
+from rig import LISTING, Rig, plan_for, weights_of
+
+from qtroupe.agents.runner import PolicyRunner
+from qtroupe.core.archive import ArchiveSeries
+from qtroupe.core.experience import Version, Weights
+from qtroupe.learner.checkpoints import FORMAT, Checkpoints, Fallback
+from qtroupe.learner.trainer import Trainer
+
+SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
+
+
+def going_on(transport, folder, updates, **settings):
+    """A trainer that has only the policy of this many updates, and a batch."""
+    plan = plan_for("Cue", **LISTING | SMALL | settings)
+    trainer = Trainer(plan.agent)
+    rig = Rig(plan, transport, arrays=weights_of(trainer))
+    rig.act(rig.actor(PolicyRunner), 100)
+    policy = Weights(Version("learner", updates), 0, weights_of(trainer))
+    series = ArchiveSeries(folder, "checkpoint", FORMAT, "run", 2)
+    Checkpoints(series, 60, trainer).restore(Fallback(True, True, policy))
+    return trainer, rig.everything()
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw"])
+@pytest.mark.parametrize(("updates", "rate"), [(4, 0.05), (60, 0.055), (500, 0.01)])
+def test_the_learning_rate_goes_on(transport, tmp_path, optimizer, updates, rate):
+    schedule = {"lr": 0.1, "lr_warmup_updates": 10, "lr_decay_updates": 100, "lr_final": 0.01}
+    settings = {f"learner__{key}": value for key, value in schedule.items()}
+    trainer, batch = going_on(
+        transport, tmp_path, updates, learner__optimizer=optimizer, **settings
+    )
+    before = weights_of(trainer)
+    trainer.update(batch)
+    # A new Adam's first step is as long as its learning rate.
+    steps = [abs(one - before[name]).max() for name, one in weights_of(trainer).items()]
+    assert np.max(steps) == pytest.approx(rate, rel=0.02)
+
+
+def test_the_usual_novelty_starts_from_the_first_batch(transport, tmp_path):
+    settings = {"algorithm": "novelty", "agent__n_step": 1}
+    trainer, batch = going_on(transport, tmp_path, 500, **settings)
+    new = Trainer(plan_for("Cue", **LISTING | SMALL | settings).agent)
+    for one in (trainer, new):
+        one.update(batch)
+    assert trainer.algorithm.mean_novelty == new.algorithm.mean_novelty > 0
