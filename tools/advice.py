@@ -66,9 +66,14 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
         not profile.idle_cpus
         and profile.roles.get("evaluator", replay).time.get("playing", 0) > _NOTABLE
     ):
-        every = f"evaluation.every={4 * plan.config.evaluation.every}"
-        suggestions.append(Suggestion(every, "evaluation takes CPU time from training"))
+        suggestions.append(_evaluate_less(plan.config, "evaluation takes CPU time from training"))
     return bottleneck, [one for one in suggestions if _fits(plan, one.setting, profile.cpus)]
+
+
+def _evaluate_less(config: Config, reason: str) -> Suggestion:
+    if config.evaluation.schedule == "budget":  # which an interval of the user's own would change
+        reason += ". Give evaluation.schedule=budget with it"
+    return Suggestion(f"evaluation.every={4 * config.evaluation.every}", reason)
 
 
 def _fits(plan: Plan, setting: str, cpus: int) -> bool:
@@ -138,8 +143,7 @@ def _for_actors(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
                 reason += ". If a step only sleeps, try more workers than CPUs"
             yield Suggestion(f"actors.workers={workers}", reason)
     if actor.time.get("evaluating", 0) > _NOTABLE:
-        setting = f"evaluation.every={4 * config.evaluation.every}"
-        yield Suggestion(setting, "training waits while the only environment is evaluated")
+        yield _evaluate_less(config, "training waits while the only environment is evaluated")
     wanted = round(actors.count / learner.busy + 0.4)
     # One that sleeps in its environment leaves its CPU to others.
     affordable = actors.count + int(profile.idle_cpus * actors.count / max(actor.cpus, 0.01))
