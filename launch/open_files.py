@@ -7,9 +7,9 @@ from ..core.errors import ConfigError
 from ..core.machine import open_files, raise_file_limit
 
 # For each role: its connections for heartbeats, for requests and for leaving.
-COORDINATOR_FILES = 3
+_COORDINATOR_FILES = 3
 # Besides those: the role's lifeline, its pulse, and the fork server's reports.
-SUPERVISOR_FILES = COORDINATOR_FILES + 3
+_SUPERVISOR_FILES = _COORDINATOR_FILES + 3
 _WORKER_FILES = 3  # in the actor, for each worker of its pool
 _OWN_FILES = 24  # ZeroMQ's own, locks, metrics, and what is open for a moment
 
@@ -32,13 +32,13 @@ def check_open_files(config: Config, process: str) -> None:
 def _files_for_peers(config: Config, process: str) -> int:
     counts, shards = config.processes, config.replay.shards
     roles, actors = sum(counts.values()), counts["actor"]
-    # A socket has a file for its mailbox, and one for its connection.
-    actor = _WORKER_FILES * config.actors.workers + 2 * shards
+    workers = _WORKER_FILES * config.actors.workers
+    actor = workers + 2 * shards  # a socket has a file for its mailbox, and one for its connection
     readers = counts["inference"] or actors
     return {
-        "supervisor": max(SUPERVISOR_FILES * roles, actor),
-        "coordinator": COORDINATOR_FILES * roles,
-        "inline": 3 * roles + actors * (actor - shards + 1),
+        "supervisor": max(_SUPERVISOR_FILES * roles, actor),
+        "coordinator": _COORDINATOR_FILES * roles,
+        "inline": 2 * roles + actors * (workers + shards + 1),
         "replay": actors + counts["learner"],
         "learner": counts["relay"] or readers,
         "relay": math.ceil(readers / (counts["relay"] or 1)),

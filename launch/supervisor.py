@@ -140,7 +140,8 @@ class Supervisor:
                 time.sleep(0.05)
         for _, process, member in holders:
             member.saved |= process.poll() == _INTERRUPTED
-        if saved := [child.name for child, _, member in holders if member.saved]:
+        saved = [child.name for child, _, member in holders if member.saved]
+        if saved and coordinator.has_run:
             coordinator.error = f"{coordinator.error}\nThe state of {' and '.join(saved)} is saved."
 
     def _write_config(self) -> None:

@@ -16,7 +16,7 @@ from ..configs.schema import Config
 from ..coordinator.coordinator import Coordinator
 from ..core.children import tag_descendants
 from ..core.clock import AwakeClock
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, describe_error
 from ..core.files import user_path, write_json
 from ..core.import_paths import MAIN, only_inline
 from ..core.spec import EnvSpec
@@ -133,8 +133,14 @@ class _RolesByHand:
         self._coordinator = coordinator
 
     def run(self, after_step: Callable[[], bool]) -> None:
-        while after_step():
-            self._coordinator.step(0.05)
+        coordinator = self._coordinator
+        try:
+            while after_step():
+                coordinator.step(0.05)
+        except Exception as error:  # the roles save once they hear of it
+            coordinator.fail(f"the coordinator failed: {describe_error(error)}")
+            while not coordinator.finished:
+                coordinator.step(0.05)
 
     def process_groups(self) -> list[int]:
         return []
