@@ -11,7 +11,7 @@ _COORDINATOR_FILES = 3
 # Besides those: the role's lifeline, its pulse, and the fork server's reports.
 _SUPERVISOR_FILES = _COORDINATOR_FILES + 3
 _WORKER_FILES = 3  # in the actor, for each worker of its pool
-_OWN_FILES = 24  # ZeroMQ's own, locks, metrics, and what is open for a moment
+_OWN_FILES = 20  # ZeroMQ's own, locks, metrics, and what is open for a moment
 
 
 def check_open_files(config: Config, process: str) -> None:
