@@ -26,23 +26,27 @@ class SharedRollout(Rollout):
         self._most_steps = envs.time_limit or agent.config.evaluation.max_steps
         self._steps_left: int | None = None  # for this episode, once evaluation waits for it
 
+    @property
+    def _between_episodes(self) -> bool:
+        return bool(self.step.last[0]) and not self.step.goes_on
+
     def borrow(self) -> bool:
         """Asks for the environment, and returns whether it is free until the next `advance`."""
         if self._steps_left is None:
             self._steps_left = self._most_steps
-        return bool(self.step.last[0])
+        return self._between_episodes
 
     def advance(self, answer: PolicyStep) -> Step:
         if self._steps_left is None:
             return super().advance(answer)
-        if self.step.last[0]:
+        if self._between_episodes:
             # Without a seed of its own, training would go on from evaluation's, the same each time.
             self.step, self._steps_left = self._envs.reset(next(self._seeds)), None
             return self.step
         step = super().advance(answer)
         self._steps_left -= 1
         if not self._steps_left:  # an endless episode is truncated
-            self.step = dataclasses.replace(step, last=step.last | True)
+            self.step = dataclasses.replace(step, last=step.last | True, goes_on=False)
         return self.step
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.readable import few_distinct, readable, with_error
 from ..core.stopwatch import WAITING
 
 _UNITS = {
@@ -22,21 +23,26 @@ def aligned(table: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
 
 
 def format_evaluation(report: dict[str, Any]) -> str:
-    text = "mean return {mean_return:.4g} over {episodes} episodes (std {std_return:.3g})"
+    mean, episodes = with_error(report["mean_return"], report["standard_error"]), report["episodes"]
+    text = f"mean return {mean} over {episodes} episodes (std {readable(report['std_return'], 3)})"
     if shares := [key for key in report if key.endswith("_share")]:
         text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
-    lines, sides = [text.format(**report)], {"policy": report}
+    lines, sides = [text], {"policy": report}
+    if few := few_distinct(report["distinct_episodes"], episodes):
+        lines.append(few)
     if rival := report.get("baseline"):
-        sides["baseline"] = rival
+        sides["baseline"], lead = rival, rival["lead"]
+        gap = with_error(abs(lead), rival["lead_standard_error"])
+        verdict = f"leads by {gap}" if lead > 0 else f"trails by {gap}" if lead else "ties with it"
         lines.append(
-            "{function} has {mean_return:.4g} on the same episodes, so the policy leads by "
-            "{lead:.3g} ± {lead_standard_error:.2g}".format(**rival)
+            f"{rival['function']} has {readable(rival['mean_return'])} on the same episodes, so "
+            f"the policy {verdict}"
         )
 
     def cell(side: dict[str, Any], name: str) -> str:
         count = side["info_episodes"].get(name)
         some = f" (in {count} episodes)" * (count != report["episodes"])
-        return f"{side['info'][name]:.4g}{some}" if count else "-"
+        return f"{readable(side['info'][name])}{some}" if count else "-"
 
     if names := dict.fromkeys(name for side in sides.values() for name in side["info"]):
         rows = [[name, *(cell(side, name) for side in sides.values())] for name in names]
@@ -47,14 +53,16 @@ def format_evaluation(report: dict[str, Any]) -> str:
 def format_status(report: dict[str, Any]) -> str:
     if report["phase"] == "dead":
         return "not running, and it did not end in order. `qtroupe resume` goes on with it."
-    score = "none" if report["eval_return"] is None else f"{report['eval_return']:.4g}"
+    from ..tracking.summary import describe_scores
+
     reason = f" ({report['stop_reason']})" if "stop_reason" in report else ""
     lines = [
         f"{report['phase']}{reason}: {report['env_steps']:,} steps, {report['updates']:,} updates, "
-        f"{report['seconds']:.0f} s, best evaluation {score}"
+        f"{report['seconds']:,.0f} s"
     ]
     if "bottleneck" not in report:
-        return "\n".join([*lines, report["error"]] if report["error"] else lines)
+        return "\n".join(filter(None, [*lines, describe_scores(report), report["error"]]))
+    lines.append(_live_scores(report))
     if report["phase"] == "running":
         lines.append(
             f"bottleneck: {report['bottleneck'] or 'none'} (actors wait "
@@ -85,6 +93,20 @@ def format_status(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _live_scores(report: dict[str, Any]) -> str:
+    if not (latest := report.get("latest_evaluation")):
+        return "no score yet"
+    score = with_error(latest["eval_return"], latest.get("eval_standard_error"))
+    behind = max(0, report["env_steps"] - latest["env_steps"])
+    best = "not yet played on held-out episodes"
+    if report["eval_return"] is not None:
+        best = with_error(report["eval_return"], report["eval_standard_error"])
+    return (
+        f"latest score {score}, from step {latest['env_steps']:,} ({behind:,} steps and "
+        f"{max(0, latest['age_seconds']):,.0f} s ago); best policy {best}"
+    )
+
+
 def format_check(report: dict[str, Any]) -> str:
     lines = ["{algorithm} on {env}, learning from {items}".format(**report)]
     for kind, entries in (("options", report["options"]), ("stores", report["extras"])):
@@ -93,23 +115,23 @@ def format_check(report: dict[str, Any]) -> str:
     for leaf in report["observation"]:
         low, high = leaf["seen"]
         lines.append(
-            f"{leaf['name']}: {leaf['space']}, seen from {low:.4g} to {high:.4g}; "
+            f"{leaf['name']}: {leaf['space']}, seen from {readable(low)} to {readable(high)}; "
             f"the network gets it {leaf['input']}"
         )
     lines += report["notes"]
     masked = f", with a mask from {report['mask']}" if report["mask"] else ""
     team = f", for each of {report['players']} players" * (report["players"] > 1)
-    low, high = report["rewards"]
+    low, high = map(readable, report["rewards"])
     ended = (
-        "{episodes:,} episodes with a mean return of {random_return:.4g}"
+        "{episodes:,} episodes with a mean return of ".format(**report)
+        + readable(report["random_return"])
         if report["episodes"]
         else "no episode ended"
     )
     lines += [
         f"actions: {report['actions'] or report['action_space']}{masked}{team}",
         *[f"  {report['choices']}"] * bool(report["choices"]),
-        f"random play: {report['steps']:,} steps, rewards from {low:.4g} to {high:.4g}, "
-        + ended.format(**report),
+        f"random play: {report['steps']:,} steps, rewards from {low} to {high}, " + ended,
         *[f"figures from info: {_pairs(report['info'])}"] * bool(report["info"]),
         *report["start"],
         "",
@@ -130,7 +152,7 @@ def format_check(report: dict[str, Any]) -> str:
 
 def _pairs(entries: dict[str, Any]) -> str:
     return ", ".join(
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        f"{name} {readable(value)}" if isinstance(value, float) else f"{name} {value}"
         for name, value in entries.items()
     )
 
@@ -164,6 +186,7 @@ def format_crossplay(report: dict[str, Any]) -> str:
             "",
             *aligned(table, "   "),
             "",
-            "self-play {self_play:.4g}, cross-play {cross_play:.4g}".format(**report),
+            f"self-play {readable(report['self_play'])}, "
+            f"cross-play {readable(report['cross_play'])}",
         ]
     )

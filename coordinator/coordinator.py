@@ -1,9 +1,11 @@
 """The coordinator role: brings the others together, and decides when the run starts and stops.
 
 Phases: `starting` until the roles are ready; `running`; `stopping`, in which the learner hands over
-its last weights and the evaluator scores them; `ended`, until replay and the learner have saved.
+its last weights and the evaluator scores them and the best; `ended`, until replay and the learner
+have saved.
 """
 
+import dataclasses
 import logging
 import math
 import os
@@ -13,6 +15,7 @@ from typing import Any
 
 from ..configs.goals import GOALS, goal_reached
 from ..configs.schema import Config
+from ..core.experience import Weights
 from ..protocol import messages as wire
 from ..protocol.codec import ProtocolError
 from ..protocol.membership import ASK_AGAIN_SECONDS
@@ -27,12 +30,12 @@ from .meter import Meter
 from .roster import Clock, Member, Roster
 from .saving import FinalSave
 from .state import stored_state
-from .status import status_report
+from .status import score_report, status_report
 
 METRICS_SECONDS = 1.0
 STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run could start
 EVALUATOR_SILENCE_SECONDS = 120.0  # after which the coordinator scores the last weights itself
-INTERRUPT_SECONDS = 4.0  # for the final evaluation after an interrupt
+INTERRUPT_SECONDS = 4.0  # for the last evaluations after an interrupt
 NOTICE_SECONDS = 3.0  # after which the user is told whom the run's end waits for
 LONG_CALL_SECONDS = 5.0  # from which a call that the run's end cuts short is reported
 CRASH_LIMIT = 5  # of one role, with no work in between, where no supervisor counts them
@@ -81,6 +84,8 @@ class Coordinator:
         self._orders: wire.Orders | None = None
         self._turns, self._has_news = 0, False
         self._unsaved = True
+        self._told: dict[str, Any] = {}  # of the orders that concern scores
+        self._grid_excused = False
         self._confirmed: tuple[float, float | None] | None = None  # the score that met a goal
         stored = stored_state(results.stored)
         self._resumed = bool(stored)
@@ -114,6 +119,23 @@ class Coordinator:
         spares_know = now > self._spare_seen_at + 3 * ASK_AGAIN_SECONDS
         return (not present and spares_know) or now - self._phase_at > FAREWELL_SECONDS
 
+    @property
+    def held(self) -> bool:
+        """Whether training waits for the evaluator to catch up with the grid."""
+        return self.phase == "running" and self.results.grid.is_full and self._has_scorer()
+
+    def assignment(self) -> wire.Assignment | None:
+        """The next weights that the evaluator should score, beside those that it fetches itself."""
+        return self.results.assignment(self.stop_reason)
+
+    def add_score(self, score: wire.Score) -> None:
+        self.results.add_score(score, self.seconds)
+        scores = score.mean_return, score.metric
+        if score.confirmed and (reason := goal_reached(self.config, *scores)):
+            self._confirmed = self._confirmed or scores
+            self.stop(reason)
+        self._unsaved |= score.final
+
     def needs(self, role: Role, index: int) -> bool:
         """Whether a new process in this slot would be of use."""
         if self.phase == "stopping":  # only to hand over the weights of its checkpoint
@@ -146,6 +168,8 @@ class Coordinator:
             self._end_when_scored()
         if self._stopped_at:
             self._announce_wait(time.monotonic() - self._stopped_at)
+        if (scoring := self._scoring_orders()) != self._told:
+            self._told, self._orders, self._has_news = scoring, None, True
         if self._has_news:
             self._spread_news()
 
@@ -195,6 +219,8 @@ class Coordinator:
         same = not self._launched and stored["config"] == self._agreement.fingerprint
         self.roster.restore(stored["roster"], keep_members=same)
         self._earlier_seconds = stored["seconds"]
+        covered = stored.get("grid_covered")
+        self.results.grid.cover(self._env_steps() if covered is None else covered)
         for member in self.roster.members.values():
             self.results.note_process(member.role, member.index, member.pid)
         if stored["stop_reason"] in GOALS:
@@ -211,7 +237,7 @@ class Coordinator:
                 self._spare_seen_at = time.monotonic() + FAREWELL_SECONDS
 
     def _save_state(self) -> None:
-        self._unsaved = False
+        self._unsaved, grid, steps = False, self.results.grid, self._env_steps()
         state = {
             "config": self._agreement.fingerprint,
             "seconds": self.seconds,
@@ -219,6 +245,7 @@ class Coordinator:
             "confirmed": self._confirmed,
             "handed_over": self.results.final_weights is not None,
             "had_checkpoint": self._had_checkpoint(),
+            "grid_covered": grid.covered if grid.due(steps) else max(grid.covered, steps),
             "roster": self.roster.export(),
         }
         self.results.save_state(state)
@@ -246,30 +273,24 @@ class Coordinator:
                 return self._current_orders()
             case wire.Claim():
                 actor = self.roster.mark_alive(message.incarnation)
-                return wire.Grant(env_steps=self.roster.grant(actor, message.env_steps))
+                return wire.Grant(env_steps=self._grant(actor, message.env_steps))
+            case wire.GridWeights():
+                if message.multiple == self._weights_due():
+                    self._take_grid_weights(message.weights)
+                return wire.Done()
+            case wire.GetAssignment():
+                return self.assignment() or wire.Done()
             case wire.Score():
                 self.roster.mark_alive(message.incarnation)
-                self.results.add_score(message, self.seconds)
-                scores = message.mean_return, message.metric
-                if message.confirmed and (reason := goal_reached(self.config, *scores)):
-                    self._confirmed = self._confirmed or scores
-                    self.stop(reason)
+                self.add_score(message)
                 return wire.Done()
-            case wire.GetWeights():
-                weights = self.results.final_weights
-                if weights is None or weights.version == message.have:
-                    return wire.Done()
-                return wire.NewWeights(weights=weights)
             case wire.Leave():
                 self._part(self._hear(message.incarnation, message.notices), message)
                 return wire.Done()
             case wire.GetStatus():
-                own = {
-                    "eval_return": self.results.best_return,
-                    "coordinator_refused": self._server.refused,
-                }
-                report = status_report(self.roster, self.phase, self.progress, self.meter.rates)
-                return wire.Status(report=report | own)
+                rates, own = self.meter.rates, {"coordinator_refused": self._server.refused}
+                report = status_report(self.roster, self.phase, self.progress, rates, self.held)
+                return wire.Status(report=report | score_report(self.results, self.seconds) | own)
         raise unexpected(message, "the coordinator")
 
     def _hear(self, incarnation: str, notices: list[tuple[int, str]]) -> Member:
@@ -285,12 +306,54 @@ class Coordinator:
             self._orders = wire.Orders(
                 phase=self.phase,
                 addresses=self.roster.addresses(),
-                env_steps=int(self.roster.total("actor", "env_steps")),
+                env_steps=self._env_steps(),
                 beat_seconds=self.roster.beat_seconds,
                 interrupted=self.stop_reason == "interrupted",
                 error=self.error,
+                **self._scoring_orders(),
             )
         return self._orders
+
+    def _scoring_orders(self) -> dict[str, Any]:
+        return {
+            "weights_due": self._weights_due(),
+            "held": self.held,
+            "assigning": self.assignment() is not None,
+        }
+
+    def _env_steps(self) -> int:
+        return int(self.roster.total("actor", "env_steps"))
+
+    def _has_scorer(self) -> bool:
+        """False for a run by hand to which no evaluator has ever come."""
+        return self._launched or self.roster.starts[f"{self.config.scoring_role}-0"] > 0
+
+    def _weights_due(self) -> int | None:
+        """The grid's multiple that waits for its weights. One at the run's end gets the final."""
+        grid = self.results.grid
+        due = grid.every and self.phase == "running" and grid.due(self._env_steps())
+        return grid.next_multiple if due and not self._spent() else None
+
+    def _take_grid_weights(self, weights: Weights) -> None:
+        grid, self._unsaved, self._orders = self.results.grid, True, None
+        if self._has_scorer() or not grid.is_full:
+            self.results.add_grid_weights(dataclasses.replace(weights, env_steps=self._env_steps()))
+            return
+        grid.cover(self._env_steps())
+        if not self._grid_excused:
+            self._grid_excused = True
+            _log.warning("no evaluator has joined, so the grid goes without scores until one does")
+
+    def _grant(self, actor: Member, env_steps: int) -> int:
+        """On a grid, actors pause at each multiple until its weights are in the queue."""
+        actor.counters["env_steps"] = max(env_steps, actor.env_steps)
+        grid, actors = self.results.grid, self.config.actors
+        if not (grid.every and grid.next_multiple):
+            return self.roster.grant(actor, env_steps)
+        # Small shares bound how far the others get past it, with no wait for a slow one.
+        left = grid.next_multiple - self._env_steps()
+        most = max(actors.envs, min(left // 2, grid.every // 8) // actors.count)
+        return self.roster.grant(actor, env_steps, 0 if left <= 0 or self.held else most)
 
     def _spread_news(self) -> None:
         """Answers each role's last heartbeat again, so that it need not wait for its next."""
@@ -352,7 +415,8 @@ class Coordinator:
             # However long the learner took, the evaluator gets its time.
             self._interrupted_at = self._interrupted_at and time.monotonic()
             try:
-                self.results.add_final_weights(leave.weights)
+                steps = self._env_steps()
+                self.results.add_final_weights(dataclasses.replace(leave.weights, env_steps=steps))
             except ProtocolError as error:
                 self.fail(f"{name}: {error}")
 
@@ -394,7 +458,7 @@ class Coordinator:
 
     def _spent(self) -> str | None:
         stop = self.config.stop
-        if stop.env_steps and self.roster.total("actor", "env_steps") >= stop.env_steps:
+        if stop.env_steps and self._env_steps() >= stop.env_steps:
             return "env_steps"
         return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
 
@@ -430,7 +494,7 @@ class Coordinator:
         total = self.roster.total
         done = total("actor", "env_steps") + total("learner", "updates")
         done += total("actor", "played_steps")  # training waits while an actor evaluates
-        if self.phase == "stopping":
+        if self.phase == "stopping" or self.held:
             done += total("evaluator", "played_steps")
         if done != self._work_done:
             self._work_done, self._active_at = done, self._clock()
@@ -451,7 +515,7 @@ class Coordinator:
         evaluators = [m for m in self.roster.members_of(self.config.scoring_role) if not m.left]
         unscorable = not any(m.silence < EVALUATOR_SILENCE_SECONDS for m in evaluators)
         waited = time.monotonic() - self._interrupted_at if self._interrupted_at else 0
-        scored = self.results.final_return is not None
+        scored = self.results.final_weights and not self.assignment()
         given_up = waited > INTERRUPT_SECONDS and not self._final_save.awaited
         if scored or given_up or (self.results.final_weights and unscorable):
             self._enter("ended")

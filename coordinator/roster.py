@@ -1,5 +1,6 @@
 """Who takes part in a run: slots, leases, counters and shares of the step budget."""
 
+import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -199,10 +200,11 @@ class Roster:
         serving = [m for m in serving if m.role != "relay" or m.silence < 2 * m.lease_seconds]
         return {name: at for m in serving for name, at in m.addresses.items()}
 
-    def grant(self, actor: Member, env_steps: int) -> int:
+    def grant(self, actor: Member, env_steps: int, most: int | None = None) -> int:
         """Gives an actor more of the step budget, and returns the total that it may reach.
 
-        Shares shrink toward the budget's end, so that all actors reach it together.
+        Shares shrink toward the budget's end, so that all actors reach it together. None is above
+        `most`.
         """
         actor.counters["env_steps"] = max(env_steps, actor.env_steps)
         if env_steps < actor.allowed_steps:  # the last grant did not reach it
@@ -213,9 +215,10 @@ class Roster:
         since = now - self._config.cluster.timeout / 2
         working = [m for m in self.members_of("actor") if m.present and m.moved_at >= since]
         promised = sum(max(0, m.allowed_steps - m.env_steps) for m in working)
-        left = (self._config.stop.env_steps or 0) - int(self.total("actor", "env_steps")) - promised
+        budget = self._config.stop.env_steps or sys.maxsize
+        left = budget - int(self.total("actor", "env_steps")) - promised
         share = min(max(left // (2 * actors.count), actors.envs), _MAX_GRANT_PER_ENV * actors.envs)
-        actor.allowed_steps = env_steps + max(0, min(left, share))
+        actor.allowed_steps = env_steps + max(0, min(left, share, share if most is None else most))
         return actor.allowed_steps
 
     def export(self) -> dict[str, Any]:

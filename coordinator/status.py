@@ -4,6 +4,7 @@ from typing import Any
 
 from ..protocol.messages import Phase
 from ..tracking.metrics import Row
+from ..tracking.results import Results
 from .roster import Member, Roster
 
 Report = dict[str, Any]
@@ -11,12 +12,14 @@ Report = dict[str, Any]
 _WAITING_SHARE = 0.1
 
 
-def bottleneck(roster: Roster, row: Row) -> str | None:
-    """The role for which the others wait, if any. A server that is missing comes first."""
+def bottleneck(roster: Roster, row: Row, held: bool = False) -> str | None:
+    """The role for which the others wait, if any. `held` says that the grid holds up training."""
     missing = roster.missing()
     for role in ("replay", "learner", "inference"):
         if role in missing:
             return role
+    if held:
+        return "evaluator"
     return bottleneck_from_waits(row["actors_waiting"], row["learner_waiting"])
 
 
@@ -29,7 +32,9 @@ def bottleneck_from_waits(actors: float, learner: float) -> str | None:
     return "learner" if actors > learner else "actors"
 
 
-def status_report(roster: Roster, phase: Phase, progress: Row, rates: dict[str, float]) -> Report:
+def status_report(
+    roster: Roster, phase: Phase, progress: Row, rates: dict[str, float], held: bool = False
+) -> Report:
     """The latest progress, the bottleneck, and a row for each role. `rates` are by incarnation."""
     newest, order = roster.newest_weights(), list(roster.slots)
     roles = [
@@ -50,10 +55,20 @@ def status_report(roster: Roster, phase: Phase, progress: Row, rates: dict[str, 
     ]
     return progress | {
         "phase": phase,
-        "bottleneck": bottleneck(roster, progress) if phase == "running" else None,
+        "bottleneck": bottleneck(roster, progress, held) if phase == "running" else None,
         "missing": roster.missing() if phase == "running" else {},
         "awaited": roster.missing() if phase == "starting" else {},
         "roles": sorted(roles, key=lambda row: (order.index(row["role"]), row["index"])),
+    }
+
+
+def score_report(results: Results, seconds: float) -> Report:
+    """The best policy's held-out score, if it has one yet, and the latest score with its age."""
+    best, latest = results.best and results.best.reported, results.latest
+    return {
+        "eval_return": best and best.mean_return,
+        "eval_standard_error": best and best.standard_error,
+        "latest_evaluation": latest and latest | {"age_seconds": seconds - latest["seconds"]},
     }
 
 

@@ -5,6 +5,7 @@ import datetime
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,8 @@ from rich.text import Text
 
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.status import bottleneck
+from ..core.readable import readable
+from ..tracking.metrics import INFO_PREFIX
 
 _PANEL_SECONDS = 0.25
 _LINE_SECONDS = 5.0
@@ -33,17 +36,20 @@ def describe(coordinator: Coordinator) -> dict[str, str]:
         "time": _duration(coordinator.seconds),
         "steps": f"{row.get('env_steps', 0):,} ({row.get('env_steps_per_second', 0):,.0f}/s)",
         "updates": f"{row.get('updates', 0):,} ({row.get('updates_per_second', 0):,.0f}/s)",
-        "train return": f"{row['train_return']:.4g}" if "train_return" in row else "-",
+        "train return": readable(row["train_return"]) if "train_return" in row else "-",
         "eval return": "-",
         "waiting": _waiting(coordinator),
         "time left": _time_left(coordinator),
     }
     if "frames" in row:
         facts["steps"] += f", {row['frames']:,} frames"
-    if results.latest_return is not None:
-        facts["eval return"] = f"{results.latest_return:.4g} (best {results.best_return:.4g})"
-    if results.best_metric is not None:
-        facts[f"best {coordinator.config.evaluation.metric}"] = f"{results.best_metric:.4g}"
+    if latest := results.latest:
+        facts["eval return"] = f"{readable(latest['eval_return'])} at step {latest['env_steps']:,}"
+        if best := results.best and results.best.reported:
+            facts["eval return"] += f" (best policy {readable(best.mean_return)})"
+        name = coordinator.config.evaluation.metric
+        if (figure := latest.get(f"{INFO_PREFIX}{name}")) is not None and name:
+            facts[f"eval {name}"] = readable(figure)
     return facts
 
 
@@ -54,11 +60,12 @@ def _waiting(coordinator: Coordinator) -> str:
         return "learner for the warm-up"
     return {
         None: "nobody",
+        "evaluator": "training for the evaluator",
         "replay": "actors and learner for replay",
         "inference": "actors for an inference server",
         "learner": f"actors for the learner ({row['actors_waiting']:.0%})",
         "actors": f"learner for the actors ({row['learner_waiting']:.0%})",
-    }[bottleneck(coordinator.roster, row)]
+    }[bottleneck(coordinator.roster, row, coordinator.held)]
 
 
 def _time_left(coordinator: Coordinator) -> str:
@@ -73,7 +80,7 @@ def _time_left(coordinator: Coordinator) -> str:
     if stop.eval_metric is not None:
         return f"until {coordinator.config.evaluation.metric} reaches {stop.eval_metric:g}"
     if stop.eval_return is not None:
-        return f"until a return of {stop.eval_return:g}"
+        return f"until a return of {readable(stop.eval_return, 6)}"
     return "-" if stop.env_steps else "until Ctrl-C"
 
 
@@ -99,7 +106,9 @@ class Progress(logging.Handler):
         self._quiet = quiet
         self._shown_at, self._shown_phase = 0.0, ""
         self._live = None
-        if not quiet and sys.stdout.isatty():
+        # Two panels would swap `sys.stdout` under each other.
+        main = threading.current_thread() is threading.main_thread()
+        if not quiet and main and sys.stdout.isatty():
             console = Console()
             if not console.is_dumb_terminal:
                 self._live = Live(console=console, auto_refresh=False, transient=True)

@@ -2,10 +2,11 @@
 
 import contextlib
 
-from ..actors.evaluation.episodes import Scores, join_scores
+from ..actors.evaluation.dealer import Dealer
+from ..actors.evaluation.episodes import Evaluation
 from ..actors.evaluation.function_policy import FunctionPolicy
 from ..actors.evaluation.recording import PolicyLoop
-from ..actors.evaluation.rounds import episode_limit, finish, rounds_of
+from ..actors.evaluation.rounds import EpisodeStarts, episode_limit, finish
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import ConfigError
@@ -35,17 +36,19 @@ def score_function(
     episodes: int,
     seed: int,
     time_limit: int | None = None,
-) -> Scores:
-    policy, wanted = FunctionPolicy(_KEY, path, envs, spec), config.figure_names
-    limit = episode_limit(envs, config.evaluation.max_steps, time_limit)
-    rounds = [
-        finish(PolicyLoop(envs, spec, policy, starts, limit, wanted).play())
-        for starts in rounds_of(episodes, envs.count, seed)
-    ]
-    return join_scores(rounds, wanted)
+) -> Evaluation:
+    limit, wanted = (
+        episode_limit(envs, config.evaluation.max_steps, time_limit),
+        config.figure_names,
+    )
+
+    def open_loop(envs: BatchedEnvs, starts: EpisodeStarts) -> PolicyLoop:
+        return PolicyLoop(envs, spec, FunctionPolicy(_KEY, path, envs, spec), starts, limit, wanted)
+
+    return finish(Dealer(envs).play(episodes, seed, open_loop, wanted))
 
 
-def score_as_in_run(path: ImportPath, config: Config) -> Scores:
+def score_as_in_run(path: ImportPath, config: Config) -> Evaluation:
     """On the very episodes of the run's own evaluations."""
     env, options, seed = (
         config.evaluation_env,

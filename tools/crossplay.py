@@ -1,6 +1,7 @@
 """`qtroupe crossplay`: how well separately trained policies play together."""
 
 import contextlib
+import dataclasses
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from ..actors.evaluation.scoring import play_episodes
 from ..configs.schema import EnvConfig, TeamConfig
 from ..core.drafts import drafts
 from ..core.errors import ConfigError
+from ..core.fitting import misfit
+from ..core.readable import with_error
 from ..core.seeds import seed_global_generators
 from ..core.spec import GREEDY_MOVE, SEAT
 from ..envs.copies import command_copies
@@ -41,9 +44,13 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
     if spec.players < 2:
         raise ConfigError(f"{env.id} has one player, and crossplay needs several")
     for run, policy in zip(runs, policies, strict=True):
-        own = policy.agent.env
-        if (own.game_leaves, own.action_space) != (spec.game_leaves, spec.action_space):
-            raise ConfigError(f"env.id: the environment no longer has the spaces of {run.file}")
+        here, own = (
+            dataclasses.replace(one, leaves=one.game_leaves) for one in (spec, policy.agent.env)
+        )
+        if problem := misfit(here, own, "learning"):
+            raise ConfigError(
+                f"env.id: the environment no longer has the spaces of {run.file}: {problem}"
+            )
     # Each network reads the extras that it was trained with.
     seat, move = (any(p.agent.env.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
     spec = with_extras(spec, seat, move)
@@ -89,7 +96,7 @@ def table_labels(report: dict[str, Any]) -> tuple[list[str], str, str]:
 
 def cell_texts(report: dict[str, Any], between: str) -> list[list[str]]:
     return [
-        [f"{mean:.4g}{between}± {error:.2g}" for mean, error in zip(*row, strict=True)]
+        [with_error(mean, error, between) for mean, error in zip(*row, strict=True)]
         for row in zip(report["mean_return"], report["standard_error"], strict=True)
     ]
 

@@ -10,19 +10,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..actors.evaluation.episodes import Scores
+from ..actors.evaluation.episodes import Evaluation
 from ..actors.evaluation.rounds import finish
-from ..actors.evaluation.scoring import GameScores, play_episodes
+from ..actors.evaluation.scoring import play_episodes
 from ..agents.policy_file import read_policy
 from ..configs.loading import config_for_playing, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
+from ..core.fitting import misfit
 from ..core.seeds import seed_global_generators
 from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
-from ..envs.fitting import misfit
 from ..envs.opening import open_envs, probe_env
 from ..launch.startup import gc_paused
 from ..launch.trust import Allow, check_playing, named_by_env
@@ -166,12 +166,12 @@ def evaluate_run(request: PlayRequest, baseline: str | None = None) -> dict[str,
     }
     if rival:
         lead = played.returns - rival.returns
-        compared = {"lead": float(lead.mean()), "lead_standard_error": _standard_error(lead)}
+        compared = {"lead": float(lead.mean()), "lead_standard_error": played.standard_error(lead)}
         report["baseline"] = {"function": baseline} | _describe(rival) | compared
     return report
 
 
-def _describe(played: Scores) -> dict[str, Any]:
+def _describe(played: Evaluation) -> dict[str, Any]:
     return summarise(played) | {
         "returns": played.returns.tolist(),
         "lengths": played.lengths.tolist(),
@@ -181,17 +181,11 @@ def _describe(played: Scores) -> dict[str, Any]:
     }
 
 
-def _standard_error(values: np.ndarray) -> float:
-    return float(values.std() / math.sqrt(max(1, len(values) - 1)))
-
-
-def summarise(played: Scores) -> dict[str, Any]:
+def summarise(played: Evaluation) -> dict[str, Any]:
     """The statistics of the returns, and the share of games with each known outcome."""
-    returns = played.returns
-    summary = {
+    return {
         "mean_return": played.mean_return,
-        "std_return": float(returns.std()),
-        "standard_error": _standard_error(returns),
-    }
-    outcomes = played.outcomes if isinstance(played, GameScores) else {}
-    return summary | {f"{name}_share": float(one.mean()) for name, one in outcomes.items()}
+        "std_return": float(played.returns.std()),
+        "standard_error": played.standard_error(),
+        "distinct_episodes": played.distinct,
+    } | {f"{name}_share": float(one.mean()) for name, one in played.outcomes.items()}

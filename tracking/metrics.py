@@ -8,6 +8,7 @@ import time
 from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ..core.private_files import private
 from .lines import append_whole, open_lines
 from .run_folder import RunFolder
 
@@ -24,7 +25,7 @@ class MetricsLog:
         folder.tensorboard.mkdir(exist_ok=True)
         self._lines = open_lines(folder.metrics)
         name = f"events.out.tfevents.{time.time():.6f}.{os.getpid()}"
-        self._events = (folder.tensorboard / name).open("ab", buffering=0)
+        self._events = private((folder.tensorboard / name).open("ab", buffering=0))
         self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def write(self, kind: str, row: Row) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from ..core.files import check_format
+from ..core.files import check_format, read_bytes
 from ..core.spec import EnvSpec
 
 MARKER_FORMAT = 1
@@ -52,7 +52,7 @@ def dump_marker(marker: Marker) -> bytes:
 
 def parse_marker(path: Path) -> Marker:
     """Raises ConfigError for the marker of a later release."""
-    fields = json.loads(path.read_bytes())
+    fields = json.loads(read_bytes(path))
     if not (isinstance(fields, dict) and "format" in fields):
         raise ValueError("it has no format")
     check_format(path, fields["format"], MARKER_FORMAT)

@@ -4,27 +4,37 @@ A write that fails while the run goes is reported and passed over, so a full dis
 """
 
 import contextlib
+import dataclasses
 import logging
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from ..agents.spec import AgentSpec
+from ..configs.goals import GOALS
 from ..core.archive import Archive, ArchiveSeries
 from ..core.errors import BadValueError, RunError, suggest
-from ..core.experience import Version, Weights
+from ..core.experience import Weights
 from ..core.figures import FigureNames, is_name
 from ..core.files import write_json
+from ..core.readable import few_distinct
 from ..core.spec import check_finite
 from ..protocol.codec import ProtocolError
-from ..protocol.messages import Score
+from ..protocol.messages import Assignment, Score
+from .grid import Grid
 from .metrics import INFO_PREFIX, MetricsLog, Row
 from .policies import Kept, KeptPolicies
 from .provenance import record_start
+from .scores import Measured, summary_fields
 from .stored_run import STATE_FORMAT, StoredRun
 from .summary import Summary
 
 _KEPT_STATES = 3
+_RECENT_BYTES = 2**20  # of the metrics, in which a resumed run looks for its latest score
+# Scores that the best policy must outlast before a live run plays it on held-out episodes. While
+# the scores still rise, that would only take time from the curve.
+_STANDING = 3
+_CURVE = 5  # scores, below which a run says why it has so few
 _log = logging.getLogger(__name__)
 
 
@@ -42,8 +52,12 @@ class Results:
         self.origin = origin or {}
         self.new_evaluations: deque[dict[str, Any]] = deque()  # lines, until they are taken out
         self._config, self._names = agent.config, FigureNames(agent.config.figure_names)
-        self.latest_return: float | None = None
-        self.final_return: float | None = None
+        earlier = stored.read_metrics(_RECENT_BYTES) if stored.progress else []
+        self.latest: Row | None = next(
+            (r for r in earlier[::-1] if r["kind"] == "evaluation"), None
+        )
+        self.grid = Grid(stored.folder.checkpoints / "unscored", agent)
+        self._final_score: Measured | None = None
         self.final_weights: Weights | None = None
         self._folder, self._policies = stored.folder, KeptPolicies(stored, agent)
         self._states = ArchiveSeries(
@@ -52,16 +66,17 @@ class Results:
         self._metrics: MetricsLog | None = None
         self._processes: dict[tuple[str, int], int] = {}
         self._processes_changed = False
-        self._scored: tuple[Version, bool] | None = None
+        self._scored: tuple[object, ...] | None = None
+        self._lines = self._best_stood = 0  # scores of this start, and those since the best's
         self._warned: set[str] = set()
 
     @property
-    def best_return(self) -> float | None:
-        return self._policies.best and self._policies.best.score
+    def best(self) -> Kept | None:
+        return self._policies.best
 
     @property
-    def best_metric(self) -> float | None:
-        return self._policies.best and self._policies.best.metric
+    def final_return(self) -> float | None:
+        return self._final_score and self._final_score.mean_return
 
     @property
     def newest_weights(self) -> Weights | None:
@@ -95,12 +110,48 @@ class Results:
             self._metrics = self._metrics or MetricsLog(self._folder)
             self._metrics.write(kind, row)
 
+    def add_grid_weights(self, weights: Weights) -> None:
+        with self._passing_over("the weights that wait for their score"):
+            self.grid.add(_checked(weights))
+
+    def assignment(self, stop_reason: str | None) -> Assignment | None:
+        """The next weights to score: the grid's, then the final ones, and then the best."""
+        if self.grid.queue:
+            return Assignment(weights=self.grid.queue[0].weights)
+        final, stop = self.final_weights, self._config.stop
+        if final and (self.final_return is None or self.grid.due(final.env_steps)):
+            goals = any(getattr(stop, goal) is not None for goal in GOALS)
+            return Assignment(weights=final, final=True, fresh=goals or stop_reason == "callback")
+        chosen = final is not None or self._policies.is_confirmed
+        standing = self._best_stood >= _STANDING and not stop_reason
+        if (chosen or standing) and self.best and self.best.reported is None:
+            return Assignment(weights=self.best.weights, held_out=True)
+        return None
+
     def add_score(self, score: Score, seconds: float) -> None:
         weights = _checked(score.weights)
-        if self._scored == (weights.version, score.final):  # sent again
-            return
-        self._scored, self.latest_return = (weights.version, score.final), score.mean_return
-        kept = Kept(weights, score.mean_return, score.metric)
+        identity = weights.version, weights.env_steps, score.final, score.held_out
+        measured = Measured(score.mean_return, score.metric, score.standard_error)
+        if score.held_out:
+            self._policies.report_best(weights.version, measured)
+        elif identity != self._scored:  # or it was sent again
+            self._scored = identity
+            self._keep(score, measured)
+            self._warn_about(score)
+            self._add_lines(score, seconds)
+        with self._passing_over("a policy"):
+            self._policies.write()
+
+    def _keep(self, score: Score, measured: Measured) -> None:
+        candidate, last = Kept(score.weights, measured), Kept(score.weights, measured, measured)
+        self._policies.offer_best(candidate, score.confirmed)
+        self._best_stood = 0 if self.best is candidate else self._best_stood + 1
+        if score.final:
+            self._final_score = self._policies.offer_last(last).reported
+        elif self.final_weights is None:  # so a killed run leaves a recent policy
+            self._policies.offer_last(last)
+
+    def _warn_about(self, score: Score) -> None:
         if (wanted := self._config.evaluation.metric) and score.metric is None:
             advice = (
                 suggest(wanted, score.info) or f" It had {', '.join(score.info) or 'no number'}."
@@ -112,25 +163,26 @@ class Results:
                 f"evaluation.metric: the last info of some episodes had no {wanted}, so such "
                 f"scores rank last, and stop nothing.{advice}",
             )
-        self._policies.offer_best(kept, score.confirmed)
-        if score.final:
-            self.final_return = self._policies.offer_last(kept).score
-        elif self.final_weights is None:  # so a killed run leaves a recent policy
-            self._policies.offer_last(kept)
-        with self._passing_over("a policy"):
-            self._policies.write()
         if score.cut:
             self._warn_once(
                 "cuts",
                 f"evaluation cut {score.cut} of {score.episodes} episodes that did not end "
                 "(evaluation.max_steps or time_limit)",
             )
+        if score.distinct and (few := few_distinct(score.distinct, score.episodes)):
+            self._warn_once("distinct", f"evaluation: {few}")
+
+    def _add_lines(self, score: Score, seconds: float) -> None:
+        """One line, or on a grid one for each multiple that the score stands for."""
+        weights, grid, lines = score.weights, self.grid, 1
         row = {
             "seconds": round(seconds, 3),
             "env_steps": weights.env_steps,
             "updates": weights.version.updates,
             "eval_return": score.mean_return,
+            "eval_standard_error": score.standard_error,
             "eval_episodes": score.episodes,
+            "distinct_episodes": score.distinct,
             "cut_episodes": score.cut,
             "first_q": score.first_q,
             "discounted_return": score.discounted_return,
@@ -141,32 +193,59 @@ class Results:
             for name, one in score.info.items()
             if is_name(name) and self._names.admits(name)
         }
-        self.write_metrics("evaluation", row)
-        self.new_evaluations.append({"kind": "evaluation"} | row)
+        if score.final:
+            lines = max(1, grid.due(weights.env_steps))
+            grid.cover(weights.env_steps)
+        elif grid.first_is(weights):
+            lines = grid.queue[0].multiples
+            with self._passing_over("the weights that wait for their score"):
+                grid.drop_first()
+        for _ in range(lines):
+            self.write_metrics("evaluation", row)
+            self.new_evaluations.append({"kind": "evaluation"} | row)
+        self.latest, self._lines = row, self._lines + lines
 
     def add_final_weights(self, weights: Weights) -> None:
         """Newer ones stand, if the learner has come back from an older checkpoint."""
-        last = self._policies.offer_last(Kept(_checked(weights), None))
-        self.final_weights, self.final_return, _ = last
+        last = self._policies.offer_last(Kept(_checked(weights)))
+        self._final_score = last.reported
+        self.final_weights = dataclasses.replace(last.weights, env_steps=weights.env_steps)
         with self._passing_over("a policy"):
             self._policies.write()
 
     def recall_final_weights(self) -> bool:
         """For a run that had stopped before this process started. False if their file is lost."""
         if self._policies.found_last and self._policies.last:
-            self.final_weights, self.final_return, _ = self._policies.last
+            self.final_weights, _, self._final_score = self._policies.last
         return self._policies.found_last
+
+    def _explain_short_curve(self, env_steps: int) -> None:
+        """Says why a run's first start has made only a few scores."""
+        every = self._config.evaluation.every
+        possible = env_steps // every
+        if possible < 2 and self._lines < 3:
+            cause = f"it was too short for more with evaluation.every={every}"
+        elif self._lines < min(_CURVE, possible) and not self.grid.every:
+            cause = (
+                "its evaluations take long, and the evaluator rests after each. For more, set "
+                "evaluation.schedule=grid, or lower evaluation.episodes or evaluation.time_limit"
+            )
+        else:
+            return
+        scores = "1 score" if self._lines == 1 else f"{self._lines} scores"
+        _log.info("the run's curve has only %s: %s", scores, cause)
 
     def conclude(self, progress: Row, stop_reason: str, error: str | None) -> Summary:
         self.write_metrics("progress", progress)
-        if self.final_weights and self.best_return is None:  # it stopped before any evaluation
-            self._policies.offer_best(Kept(self.final_weights, None))
+        if self.final_weights and not (self.best and self.best.score):  # it had no evaluation
+            self._policies.offer_best(Kept(self.final_weights))
+        if stop_reason not in (*GOALS, "callback", "failed") and not self.stored.progress:
+            self._explain_short_curve(int(progress["env_steps"]))
         summary = Summary.at(
             progress,
             run_dir=self._folder.path,
-            eval_return=self.best_return,
-            eval_metric=self.best_metric,
-            final_eval_return=self.final_return,
+            **summary_fields(self.best and self.best.reported, self._final_score),
+            held_out=True,
             stop_reason=stop_reason,
             error=error,
         )
@@ -191,7 +270,8 @@ class Results:
         try:
             yield
         except OSError as error:
-            self._warn_once(what, f"could not write {what}, and goes on without: {error}")
+            warning = f"could not write {what}, and goes on without what it cannot write: {error}"
+            self._warn_once("writing", warning)
 
     def _warn_once(self, topic: str, warning: str) -> None:
         if topic not in self._warned:

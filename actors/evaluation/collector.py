@@ -11,12 +11,14 @@ import numpy as np
 
 from ...core.errors import ConfigError, RunError
 from ...envs.batched import Options, Seeds, per_env_seeds
+from ...envs.copies import innermost
 from ...envs.masks import AUTO
 from ...envs.pool.env_pool import EnvPool
 from ...envs.pool.pooled import PooledEnvs
 from ...envs.serial import SerialEnvs
 from ...envs.spaces import describe_spaces
 from .episodes import EpisodePolicy, Episodes
+from .greedy import EpsilonGreedy
 from .recording import RecordingLoop
 from .rounds import EpisodeStarts
 
@@ -44,8 +46,10 @@ class EpisodeCollector:
             spaces = envs.plan.observation_space, envs.plan.action_space
         elif isinstance(envs, Sequence) and envs and all(isinstance(e, gym.Env) for e in envs):
             spaces = envs[0].observation_space, envs[0].action_space
-            if len(set(map(id, envs))) < len(envs):
-                raise ConfigError("envs: the list holds one environment twice")
+            if len({id(innermost(one)) for one in envs}) < len(envs):
+                raise ConfigError(
+                    "envs: the list holds one environment twice, perhaps in other wrappers"
+                )
         else:
             raise ConfigError("envs: should be an EnvPool or a list of Gymnasium environments")
         if not callable(policy):
@@ -55,7 +59,12 @@ class EpisodeCollector:
         self._rules = rules = dict(metrics or {})
         if not all(type(name) is str and rules[name] in ("last", "sum", "mean") for name in rules):
             raise ConfigError("metrics: should give each name one of last, sum and mean")
-        mask = envs.plan.mask if isinstance(envs, EnvPool) else AUTO
+        wanted = policy.mask if isinstance(policy, EpsilonGreedy) else AUTO
+        mask = envs.plan.mask if isinstance(envs, EnvPool) else wanted
+        if mask in (AUTO, None) and wanted != AUTO:
+            raise ConfigError(
+                f"envs: the policy was trained with a mask, so make the pool with mask={wanted!r}"
+            )
         spec = describe_spaces(_NAME, *spaces, mask, scaled=False)
         if spec.action_space.flags:
             spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
@@ -63,7 +72,7 @@ class EpisodeCollector:
         self._envs = (
             PooledEnvs(_NAME, envs, spec, rules)
             if isinstance(envs, EnvPool)
-            else SerialEnvs(_NAME, envs, spec, rules=rules)
+            else SerialEnvs(_NAME, envs, spec, mask, rules)
         )
         self._policy = policy
         self._max_steps = max_steps or self._envs.time_limit or _DEFAULT_MAX_STEPS

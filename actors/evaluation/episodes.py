@@ -1,8 +1,9 @@
 """What a policy is asked and answers while episodes are collected, and what comes of it."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -77,19 +78,57 @@ class Scores:
         return None if np.isnan(mean) else mean
 
 
-def join_scores(rounds: Sequence[Scores], wanted: Iterable[str] = ()) -> Scores:
-    """The episodes of all rounds in a row. Figures that are `wanted` are never left out."""
-    figures = [
-        {
-            name: column[episode]
-            for name, column in one.info.items()
-            if not np.isnan(column[episode])
-        }
-        for one in rounds
-        for episode in range(len(one.returns))
-    ]
-    columns = zip(*((one.returns, one.lengths, one.cut) for one in rounds), strict=True)
-    return Scores(*map(np.concatenate, columns), info=as_columns(figures, wanted))
+@dataclass(frozen=True)
+class GameScores(Scores):
+    """The scores of trained agents, with `[episode]` arrays by name."""
+
+    outcomes: Arrays
+    """Booleans, where the game's rules know any."""
+    estimates: Arrays
+    """What the agent expected and what it earned, if that was asked for."""
+
+
+@dataclass(frozen=True)
+class Evaluation(GameScores):
+    """All the episodes of one score."""
+
+    distinct: int
+    """Episodes that differ in some observation or reward."""
+    independent: int
+    """How many count as a sample: fewer than all where they only go round in a cycle."""
+
+    def standard_error(self, values: np.ndarray | None = None) -> float | None:
+        """Of the mean return, or of other `[episode]` values. One episode gives none."""
+        values = self.returns if values is None else values
+        if len(values) < 2:
+            return None
+        return float((values - values[0]).std() / math.sqrt(max(1, self.independent - 1)))
+
+
+def gather(
+    episodes: Sequence[tuple[Scores, int]], wanted: Iterable[str], distinct: int, independent: int
+) -> Evaluation:
+    """Joins episodes, each a row of its round. Figures that are `wanted` are never left out."""
+
+    def named(part: str) -> list[dict[str, Any]]:
+        columns = [(getattr(scores, part, {}), row) for scores, row in episodes]
+        return [
+            {name: one[row] for name, one in own.items() if not np.isnan(one[row])}
+            for own, row in columns
+        ]
+
+    rows = [(one.returns[row], one.lengths[row], one.cut[row]) for one, row in episodes]
+    returns, lengths, cut = map(np.array, zip(*rows, strict=True))
+    return Evaluation(
+        returns,
+        lengths,
+        cut,
+        info=as_columns(named("info"), wanted),
+        outcomes=as_columns(named("outcomes")),
+        estimates=as_columns(named("estimates")),
+        distinct=distinct,
+        independent=independent,
+    )
 
 
 @dataclass(frozen=True)

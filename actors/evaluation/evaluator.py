@@ -3,6 +3,8 @@
 import time
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ...configs.goals import goal_reached, shortfalls
 from ...configs.schema import Config
 from ...core import seeds
@@ -11,17 +13,22 @@ from ...core.machine import usable_cpus
 from ...core.stopwatch import WAITING, Stopwatch
 from ...envs.batched import BatchedEnvs
 from ...protocol.membership import Membership
-from ...protocol.messages import Score
+from ...protocol.messages import Assignment, Done, GetAssignment, Score
+from ...protocol.sockets import Client
 from ...protocol.weights import WeightsReader
 from .allowance import Allowance
-from .episodes import Scores
+from .dealer import Dealer
+from .episodes import Evaluation, Scores
 from .rounds import Stepwise
 from .scoring import play_episodes
-from .value_estimates import ValueEstimates
 
 if TYPE_CHECKING:
     from ...agents.runner import PolicyRunner
 
+# After the usual seeds come ranges for each lease's confirmations, and then two more.
+_SEED_RANGE, _LEASES = 2**20, 128
+_HELD_OUT, _FRESH = _LEASES + 16, _LEASES + 17
+_ANSWER_SECONDS = 1.0
 _MAX_MOVES = 16  # in one step
 _LEAST_OWN_CPU = 0.25  # of an evaluation's time. With less, the simulator runs elsewhere.
 
@@ -32,60 +39,69 @@ class Scorer:
     def __init__(
         self, config: Config, envs: BatchedEnvs, runner: "PolicyRunner", lease: int
     ) -> None:
-        self._config, self._envs, self._runner = config, envs, runner
+        self._config, self._runner = config, runner
+        self.dealer = Dealer(envs, repeatable=not config.evaluation.epsilon)
         self._seed = seeds.evaluation_seed(config.seed)
         # Past the usual seeds, and past those of an evaluator that went before.
-        self._fresh_seed = self._seed + 2**20 * (1 + lease % 128)
+        self._confirming_seed = self._seed + _SEED_RANGE * (1 + lease % _LEASES)
         self._has_confirmed = False
 
-    def score(self, weights: Weights, incarnation: str, final: bool) -> Stepwise[Score]:
-        """Plays them. A score that meets a stop rule gives way to a fresh one, unless it is
-        the final one of a run that has met its goal."""
+    def carry_out(self, assignment: Assignment, incarnation: str) -> Stepwise[Score]:
+        """Plays its weights. A score for the curve that meets a goal gives way to a fresh one."""
+        weights, options = assignment.weights, self._config.evaluation
         self._runner.load(weights.arrays, weights.version.updates)
-        estimates = ValueEstimates(self._config.agent)
-        episodes = yield from self._play(self._config.evaluation.episodes, self._seed, estimates)
+        apart = _HELD_OUT if assignment.held_out else _FRESH if assignment.fresh else 0
+        episodes = yield from self._play(options.episodes, self._seed + _SEED_RANGE * apart)
+        can_stop = not (assignment.final or assignment.held_out or self._has_confirmed)
         confirmed = False
-        if self._meets_goal(episodes) and not (final and self._has_confirmed):
-            seed, count = self._fresh_seed, self._config.evaluation.confirmation_episodes
-            self._fresh_seed += count + self._envs.count
-            episodes = yield from self._play(count, seed, estimates)
-            confirmed = self._meets_goal(episodes)
-            self._has_confirmed |= confirmed
+        if can_stop and self._meets_goal(episodes):
+            seed, count = self._confirming_seed, options.confirmation_episodes
+            self._confirming_seed += count + self.dealer.envs.count
+            episodes = yield from self._play(count, seed)
+            confirmed = self._has_confirmed = self._meets_goal(episodes)
         return Score(
             incarnation=incarnation,
             weights=weights,
             mean_return=episodes.mean_return,
+            standard_error=episodes.standard_error(),
             episodes=len(episodes.returns),
+            distinct=episodes.distinct,
             cut=int(episodes.cut.sum()),
             confirmed=confirmed,
-            final=final,
+            final=assignment.final,
+            held_out=assignment.held_out,
             info=episodes.mean_info,
-            metric=episodes.mean_over_all(self._config.evaluation.metric),
-            **estimates.means(),
+            metric=episodes.mean_over_all(options.metric),
+            **{name: float(np.nanmean(one)) for name, one in episodes.estimates.items()},
         )
+
+    def score(self, weights: Weights, incarnation: str, final: bool) -> Stepwise[Score]:
+        return self.carry_out(Assignment(weights=weights, final=final), incarnation)
 
     def _meets_goal(self, episodes: Scores) -> bool:
         metric = episodes.mean_over_all(self._config.evaluation.metric)
         return goal_reached(self._config, episodes.mean_return, metric) is not None
 
-    def _play(self, count: int, seed: int, estimates: ValueEstimates) -> Stepwise[Scores]:
+    def _play(self, count: int, seed: int) -> Stepwise[Evaluation]:
         options = self._config.evaluation
         return play_episodes(
-            self._envs,
+            self.dealer,
             self._runner,
             count,
             seed,
             options.epsilon,
             options.max_steps,
             options.time_limit,
-            estimates=estimates,
+            estimating=self._config.agent,
             wanted=self._config.figure_names,
         )
 
 
 class Evaluator:
-    """Scores the learner's weights while the run goes, and then the last ones, which the
-    coordinator holds."""
+    """Scores what the coordinator assigns: the grid's weights, the final ones and the best.
+
+    Under the `budget` schedule it also fetches the learner's newest, as often as it can afford.
+    """
 
     def __init__(
         self,
@@ -93,36 +109,39 @@ class Evaluator:
         scorer: Scorer,
         membership: Membership,
         learner: WeightsReader,
-        coordinator: WeightsReader,
+        coordinator: Client,
     ) -> None:
         self._config, self._every = config, config.evaluation.every
+        self._on_grid = config.evaluation.schedule == "grid"
         share, inline = config.evaluation.cpu_share, membership.transport.run_servers
         # A job may give it one CPU, which it then takes from nobody.
-        cpus = (share or 0) * max(2, usable_cpus())
-        self._allowance = Allowance(cpus, shortfalls(config, 0, 0)) if cpus and not inline else None
+        cpus = 0 if inline or self._on_grid else (share or 0) * max(2, usable_cpus())
+        self._allowance = Allowance(cpus, shortfalls(config, 0, 0)) if cpus else None
         self._scorer, self._membership = scorer, membership
-        self._source, self._coordinator = learner, coordinator
+        self._learner, self._coordinator = learner, coordinator
         self._work: Stepwise[Score] | None = None
+        self._assigned = False
         self._due = self._every
-        self._played = self._played_before = 0
+        self._played = self._charged = 0  # steps, and those that it has rested for
         self._cpu_seconds = 0.0  # of all its playing
         self._watch = Stopwatch("playing")
 
     @property
     def final(self) -> bool:
-        """Whether the run is stopping, so that only its last weights are left to score."""
+        """Whether the run is stopping, so that only assignments are left to score."""
         return self._membership.orders.phase == "stopping"
 
     def fetch(self) -> bool:
         """Asks for weights if a score is due, without waiting. Returns whether it has some."""
-        if self._work is None and self._membership.orders.env_steps >= self._due:
+        orders = self._membership.orders
+        if self._work is None and (orders.assigning or orders.env_steps >= self._due):
             self._start(0)
         return self._work is not None
 
     def step(self, timeout: float) -> None:
         """Plays some moves, or waits up to `timeout` for weights to be due."""
-        if self.final and self._source is not self._coordinator:
-            self._source, self._work = self._coordinator, None
+        if self.final and not self._assigned:
+            self._work = None
         if self._work is None:
             self._start(timeout)
             self._watch.lap(WAITING)
@@ -142,30 +161,50 @@ class Evaluator:
         if self._allowance:
             self._allowance.spend(used)
         if score:
-            self._report(score)
+            self._plan_rest(score)
+            self._work = None
+            self._membership.report(score)
 
     def counters(self) -> dict[str, float]:
         return self._watch.counters() | {"played_steps": self._played}
 
-    def _report(self, score: Score) -> None:
-        rest = self._every
+    def _plan_rest(self, score: Score) -> None:
+        # Finding out that copies mirror one another happens once, so it must not cost the curve.
+        dropped, self._scorer.dealer.dropped_steps = self._scorer.dealer.dropped_steps, 0
+        rest, self._charged = self._played - self._charged - dropped, self._played
         if self._allowance:
-            self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
+            self._allowance.spend(-self._cpu_seconds * dropped / max(1, self._played))
+            if not score.held_out:
+                self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
         least = _LEAST_OWN_CPU * self._watch.seconds["playing"]
-        paid = self._allowance and self._cpu_seconds >= least
-        if not paid or self._config.env.single_copy:
-            # Resting for as many steps as it played keeps it from starving the actors.
-            rest = max(rest, self._played - self._played_before)
-        self._due, self._work = score.weights.env_steps + rest, None
-        self._membership.report(score)
+        if self._allowance and self._cpu_seconds >= least and not self._config.env.single_copy:
+            rest = (
+                0  # else resting for as many steps as it played keeps it from starving the actors
+            )
+        if self._assigned:
+            self._due += rest
+        else:
+            self._due = score.weights.env_steps + max(self._every, rest)
 
     def _start(self, timeout: float) -> None:
-        final = self._source is self._coordinator
-        if final or not self._allowance or self._allowance.allows:
-            self._source.ask(0 if final else self._due)
-        weights = self._source.collect(timeout)
-        if weights is None:
+        affords = self.final or not self._allowance or self._allowance.allows
+        assignment = None
+        if affords and (self.final or self._membership.orders.assigning):
+            assignment = self._ask_coordinator()
+        self._assigned = assignment is not None
+        if not (assignment or self.final or self._on_grid):
+            if affords:
+                self._learner.ask(self._due)
+            if weights := self._learner.collect(timeout):
+                assignment = Assignment(weights=weights)
+        if assignment:
+            self._work = self._scorer.carry_out(assignment, self._membership.incarnation)
+        else:
             time.sleep(timeout)
-            return
-        self._played_before = self._played
-        self._work = self._scorer.score(weights, self._membership.incarnation, final)
+
+    def _ask_coordinator(self) -> Assignment | None:
+        """It waits for the answer: an actor that also evaluates would go on for a whole episode."""
+        if not self._coordinator.busy:
+            self._coordinator.send(GetAssignment())
+        reply = self._coordinator.receive((Assignment, Done), _ANSWER_SECONDS)
+        return reply if isinstance(reply, Assignment) else None

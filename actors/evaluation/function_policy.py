@@ -17,10 +17,16 @@ from .episodes import Choice, Turn
 
 
 class FunctionPolicy:
-    """An `EpisodePolicy` that calls the function for each episode. Errors name `key`."""
+    """An `EpisodePolicy` that calls the function for each episode. Errors name `key`.
 
-    def __init__(self, key: str, path: ImportPath, envs: BatchedEnvs, spec: EnvSpec) -> None:
+    Without `clip`, an action outside its bounds is an error.
+    """
+
+    def __init__(
+        self, key: str, path: ImportPath, envs: BatchedEnvs, spec: EnvSpec, clip: bool = True
+    ) -> None:
         spec.require_one_player(key)
+        self._clip = clip
         self._name, self._function = f"{key}: {path.id}", path.bind(key)
         self._module, self._envs, self._space = path.module, envs, spec.action_space
 
@@ -44,7 +50,7 @@ class FunctionPolicy:
         if self._space.is_discrete and isinstance(given, bool | np.bool_):  # as from a comparison
             given = int(given)
         try:
-            action = map_tree(np.asarray, self._space.from_env(given, ()))
+            action = map_tree(np.asarray, self._space.from_env(given, (), clip=self._clip))
         except BadValueError as error:
             raise ConfigError(f"{self._name} should return one action, but its {error}") from None
         if not self._space.allows(action, turn.action_mask[row]):

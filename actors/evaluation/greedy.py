@@ -9,6 +9,7 @@ from ...agents.inputs import read_batch
 from ...core.experience import REWARD
 from ...core.spec import MASK, check_finite
 from ...core.trees import at_rows
+from ...envs.masks import mask_choice
 from .episodes import Choice, Turn
 from .random_actions import RandomActions
 
@@ -26,6 +27,7 @@ class EpsilonGreedy:
     def __init__(self, policy: "Policy", epsilon: float = 0.0) -> None:
         agent = policy.runner.agent
         agent.env.require_one_player("EpsilonGreedy")
+        self.mask = mask_choice(agent.env)  # where a collector must look for the legal actions
         self._runner = type(policy.runner)(agent)  # its own, or `load` would change the caller's
         self.load(policy)
         self._epsilon, shape = epsilon, self._runner.state_shape

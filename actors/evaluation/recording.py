@@ -54,7 +54,7 @@ class PolicyLoop(EpisodeLoop):
             observation=nest({one.path: step.observation[one.name][:, 0] for one in spec.leaves}),
             action_mask=np.ones((len(envs), spec.actions), bool) if masks is None else masks[:, 0],
             previous_action=at_rows(self._previous, envs),
-            reward=step.reward[:, 0],
+            reward=step.input_reward[:, 0],
             state=at_rows(state, envs),
             settings={name: values[envs] for name, values in self._starts.settings.items()},
             seeds=[self._starts.seeds[index] for index in envs.tolist()],

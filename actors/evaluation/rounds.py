@@ -1,6 +1,6 @@
 """Plays rounds of one whole episode in each environment, so that short ones are not favoured."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -40,12 +40,13 @@ class EpisodeLoop:
         count = len(starts.seeds)
         self._scores = Scores(np.zeros(count), np.zeros(count, np.int64), np.zeros(count, bool))
 
-    def play(self) -> Stepwise[Any]:
+    def play(
+        self, step: Step | None = None, watch: Callable[[Step], None] | None = None
+    ) -> Stepwise[Any]:
+        """`step` is from `begin`, if the caller has reset them. `watch` gets every row."""
         envs, starts, scores = self._envs, self._starts, self._scores
-        spare = envs.count - len(starts.seeds)  # they start as the first does, and never step
         going = np.arange(envs.count) < len(starts.seeds)
-        seeds, options = starts.seeds, starts.options
-        step = envs.reset(seeds + seeds[:1] * spare, options + options[:1] * spare)
+        step = step or begin(envs, starts)
         actions: Tree = None
         figures: dict[int, Figures] = {}
         while True:
@@ -55,6 +56,8 @@ class EpisodeLoop:
             scores.lengths[step.envs] += ~step.first
             times = scores.lengths[step.envs]
             self._see(step, times)
+            if watch:
+                watch(step)
             scores.cut[step.envs] = cut = (times >= self._max_steps) & ~step.last
             if (over := step.last | cut).any():
                 ended = step.envs[over].tolist()
@@ -81,6 +84,12 @@ class EpisodeLoop:
 
     def _result(self) -> Scores:
         raise NotImplementedError
+
+
+def begin(envs: BatchedEnvs, starts: EpisodeStarts) -> Step:
+    """Resets the environments for a round. Those that are spare start as the first does."""
+    seeds, options, spare = starts.seeds, starts.options, envs.count - len(starts.seeds)
+    return envs.reset(seeds + seeds[:1] * spare, options + options[:1] * spare)
 
 
 def episode_limit(envs: BatchedEnvs, max_steps: int, time_limit: int | None = None) -> int:

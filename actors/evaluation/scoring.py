@@ -1,30 +1,26 @@
 """Plays trained agents for their score, alone or as a team. Nothing of it goes to replay."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...agents.acting import ActorState
 from ...agents.actions import select_action
-from ...core.experience import Arrays, allocate, observation_columns
+from ...configs.schema import AgentConfig
+from ...core.experience import allocate, observation_columns
 from ...core.spec import MASK
-from ...core.trees import Tree, map_tree
+from ...core.trees import Tree
 from ...envs.batched import BatchedEnvs, Step
 from ...envs.multiagent.rules import game_rules
-from .episodes import Scores, join_scores
+from .dealer import Dealer
+from .episodes import Evaluation, GameScores
 from .random_actions import RandomActions
-from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, episode_limit, rounds_of
+from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, episode_limit
 from .value_estimates import ValueEstimates
 
 if TYPE_CHECKING:
     from ...agents.runner import PolicyRunner
-
-
-@dataclass(frozen=True)
-class GameScores(Scores):
-    outcomes: Arrays  # [episode] booleans by name, where the game's rules know any
 
 
 class ScoringLoop(EpisodeLoop):
@@ -61,9 +57,9 @@ class ScoringLoop(EpisodeLoop):
         # Seats share nothing, so an agent may answer for all, and be heard only in its own.
         envs, answers = step.envs, []
         for runner, state in self._sides:
-            team, reward = runner.agent.env.team, step.reward
+            team, reward = runner.agent.env.team, step.input_reward
             if team and team.averages_rewards:
-                reward = np.broadcast_to(step.score[:, None], reward.shape)
+                reward = np.broadcast_to(step.learned_reward[:, None], reward.shape)
             inputs = state.observe(envs, step.first, step.observation, reward)
             answers.append((inputs, runner.step(inputs)))
         actions = answers[0][1].action
@@ -78,16 +74,17 @@ class ScoringLoop(EpisodeLoop):
             if self._estimates and step.first.any():
                 values = runner.value_estimate(inputs, taken)
                 if values is not None:
-                    self._estimates.add_estimates(values[step.first])
+                    self._estimates.add_estimates(step, values)
         return actions
 
     def _result(self) -> GameScores:
         outcomes = game_rules(self._spec).outcomes(self._latest, self._scores.returns)
-        return GameScores(**vars(self._scores), outcomes=outcomes)
+        estimates = self._estimates.columns if self._estimates else {}
+        return GameScores(**vars(self._scores), outcomes=outcomes, estimates=estimates)
 
 
 def play_episodes(
-    envs: BatchedEnvs,
+    envs: BatchedEnvs | Dealer,
     runner: "PolicyRunner",
     count: int,
     seed: int,
@@ -95,21 +92,22 @@ def play_episodes(
     max_steps: int,
     time_limit: int | None = None,
     partner: "PolicyRunner | None" = None,
-    estimates: ValueEstimates | None = None,
+    estimating: AgentConfig | None = None,
     wanted: Sequence[str] = (),
-) -> Stepwise[GameScores]:
+) -> Stepwise[Evaluation]:
     """Plays `count` episodes, the i-th with the seed `seed + i`.
 
     A `partner` takes all seats but one. That is the first of two, and goes round among more.
+    With `estimating`, the result has `estimates`. A `Dealer` remembers its earlier evaluations.
     """
-    spec, rounds = runner.agent.env, []
-    limit = episode_limit(envs, max_steps, time_limit)
-    own_seats = np.arange(count) % spec.players * (spec.players > 2)
-    seating = (np.arange(spec.players) != own_seats[:, None]) * int(partner is not None)
-    runners = [runner, partner] if partner else [runner]
-    for number, starts in enumerate(rounds_of(count, envs.count, seed)):
-        seats = seating[number * envs.count :][: envs.count]
-        loop = ScoringLoop(envs, runners, seats, starts, limit, epsilon, estimates, wanted)
-        rounds.append((yield from loop.play()))
-    outcomes = map_tree(lambda *parts: np.concatenate(parts), *(one.outcomes for one in rounds))
-    return GameScores(**vars(join_scores(rounds, wanted)), outcomes=outcomes)
+    dealer = envs if isinstance(envs, Dealer) else Dealer(envs, repeatable=not (epsilon or partner))
+    spec, runners = runner.agent.env, [runner, partner] if partner else [runner]
+    limit = episode_limit(dealer.envs, max_steps, time_limit)
+
+    def open_loop(envs: BatchedEnvs, starts: EpisodeStarts) -> ScoringLoop:
+        own_seats = (np.array(starts.seeds) - seed) % spec.players * (spec.players > 2)
+        seating = (np.arange(spec.players) != own_seats[:, None]) * int(partner is not None)
+        estimates = estimating and ValueEstimates(estimating, len(seating))
+        return ScoringLoop(envs, runners, seating, starts, limit, epsilon, estimates, wanted)
+
+    return dealer.play(count, seed, open_loop, wanted)

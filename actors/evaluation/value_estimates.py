@@ -8,22 +8,17 @@ from ...envs.batched import Step
 
 
 class ValueEstimates:
-    """Sums both over episodes, in the units that are learned: discounted, and clipped if set."""
+    """Both for each episode of a round, in the units that are learned: discounted, and clipped."""
 
-    def __init__(self, config: AgentConfig) -> None:
+    def __init__(self, config: AgentConfig, count: int) -> None:
         self._config = config
-        self._expected: float | None = None  # until the algorithm gives an estimate
-        self._earned = 0.0
-        self._episodes = 0
+        # An algorithm may give no estimate.
+        self.columns = {"first_q": np.full(count, np.nan), "discounted_return": np.zeros(count)}
 
-    def add_estimates(self, values: np.ndarray) -> None:
-        self._expected = (self._expected or 0) + float(values.sum())
+    def add_estimates(self, step: Step, values: np.ndarray) -> None:
+        self.columns["first_q"][step.envs[step.first]] = values[step.first]
 
     def add_rewards(self, step: Step, times: np.ndarray) -> None:
         discounts = self._config.gamma ** np.maximum(times - 1, 0)
-        self._earned += float(clip_rewards(step.score, self._config.reward_clip) @ discounts)
-        self._episodes += int(np.count_nonzero(step.first))
-
-    def means(self) -> dict[str, float]:
-        sums = {"first_q": self._expected, "discounted_return": self._earned}
-        return {name: total / self._episodes for name, total in sums.items() if total is not None}
+        rewards = clip_rewards(step.learned_reward, self._config.reward_clip)
+        self.columns["discounted_return"][step.envs] += rewards * discounts

@@ -10,6 +10,7 @@ from ...core.spares import dismiss_spares
 from ...protocol.clients import ReplayWriter
 from ...protocol.membership import Membership
 from ...protocol.messages import Role
+from ...protocol.sockets import Client
 from ...protocol.weights import WeightsReader
 from ..gpus import gpu_place
 from ..plan import Plan
@@ -138,10 +139,8 @@ class ActorRunner(RoleRunner):
         plan, lease = self._context.plan, self._context.welcome.lease
         curriculum = Curriculum(self._envs, lambda: member.orders.env_steps, self._context.timed)
         playing = plan.agent, plan.facts.algorithm, self._envs, self._index, lease
-        shard, claim = (
-            member.locate(self._shard),
-            member.claim if plan.config.stop.env_steps else None,
-        )
+        rationed = plan.config.stop.env_steps or plan.config.evaluation.schedule == "grid"
+        shard, claim = member.locate(self._shard), member.claim if rationed else None
         replay = ReplayWriter(member.transport, shard, self._index, member.incarnation)
         if not member.scores:
             return Actor(Rollout(*playing), inference, replay, claim, curriculum)
@@ -225,7 +224,7 @@ def _evaluator(plan: Plan, scorer: "Scorer", member: Membership) -> "Evaluator":
     from ...actors.evaluation.evaluator import Evaluator
 
     learner = WeightsReader(member.transport, member.locate(WEIGHTS))
-    coordinator = WeightsReader(member.transport, member.coordinator, "the coordinator")
+    coordinator = Client(member.transport, member.coordinator, "the coordinator")
     return Evaluator(plan.config, scorer, member, learner, coordinator)
 
 

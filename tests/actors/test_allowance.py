@@ -10,6 +10,7 @@ from qtroupe.actors.evaluation.allowance import Allowance
 from qtroupe.actors.evaluation.evaluator import Evaluator
 from qtroupe.configs.goals import shortfalls
 from qtroupe.configs.loading import load_config
+from qtroupe.core.experience import Version, Weights
 
 
 def share_taken(config, scores, cost=0.5):
@@ -68,19 +69,22 @@ def test_a_long_rest_saves_up_no_more_than_ten_seconds_worth():
 def test_it_rests_by_steps_where_its_own_cpu_time_is_not_the_cost(
     monkeypatch, own_cpu, settings, due
 ):
-    def score(weights, incarnation, final):
+    def carry_out(assignment, incarnation):
         time.sleep(0.01)
         yield 7000
-        return SimpleNamespace(mean_return=1, metric=None, weights=SimpleNamespace(env_steps=0))
+        return Mock(mean_return=1, metric=None, held_out=False, weights=assignment.weights)
 
     monkeypatch.setattr(time, "process_time", lambda: own_cpu * time.monotonic())
     config, member, learner = (
-        load_config("cartpole", ["evaluation.every=100", *settings]),
+        load_config("cartpole", ["evaluation={every: 100, schedule: budget}", *settings]),
         Mock(),
         Mock(),
     )
     member.transport.run_servers = None
-    evaluator = Evaluator(config, SimpleNamespace(score=score), member, learner, Mock())
+    member.orders.assigning = False
+    learner.collect.return_value = Weights(Version("learner", 0), 0, {})
+    scorer = SimpleNamespace(carry_out=carry_out, dealer=SimpleNamespace(dropped_steps=0))
+    evaluator = Evaluator(config, scorer, member, learner, Mock())
     while not member.report.called:
         evaluator.step(0)
     learner.ask.reset_mock()

@@ -63,7 +63,7 @@ class Run:
             self.plan.config, self.plan.facts, results, self.server, False, lambda: self.now
         )
 
-    def score(self, updates, value, final=False, confirmed=False):
+    def score(self, updates, value, final=False, confirmed=False, held_out=False):
         evaluator = self.roles["evaluator"]
         facts = {"episodes": 1, "cut": 0, "confirmed": confirmed, "final": final}
         evaluator.report(
@@ -71,6 +71,7 @@ class Run:
                 incarnation=evaluator.incarnation,
                 weights=weights(updates),
                 mean_return=value,
+                held_out=held_out,
                 **facts,
             )
         )
@@ -88,10 +89,12 @@ def test_the_best_weights_are_kept_and_ties_go_to_the_later(tmp_path, transport)
     run.roles["learner"].leave("finished", weights=weights(9))
     assert run.coordinator.phase == "stopping"
     run.score(9, -7, final=True)
+    assert run.coordinator.assignment().weights.version.updates == 3
+    run.score(3, -6, held_out=True)
     summary = run.coordinator.conclude()
     assert (run.coordinator.phase, summary.eval_return, summary.final_eval_return) == (
         "ended",
-        -2,
+        -6,
         -7,
     )
     assert [read_policy(path)[1]["w"][0] for path in (run.folder.best, run.folder.last)] == [3, 9]

@@ -15,6 +15,7 @@ from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.native import NativeEnvs
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.envs.serial import SerialEnvs
+from qtroupe.protocol.messages import Assignment
 
 
 def opened(count, **options):
@@ -138,19 +139,22 @@ def test_a_runs_own_evaluations_can_be_cut_below_the_time_limit():
     )
     policy, envs = PolicyRunner(plan.agent), open_envs(plan.config.env, plan.spec, 2)
     weights = Weights(Version("learner", 0), 0, policy.export())
-    score = finish(Scorer(plan.config, envs, policy, 0).score(weights, "evaluator", final=False))
+    score = finish(Scorer(plan.config, envs, policy, 0).carry_out(Assignment(weights=weights), ""))
     assert (score.mean_return, score.cut) == (7, 2)
 
 
 @pytest.mark.parametrize(("first_score", "episodes"), [((8, 5, True), 2), ((5, 2, False), 5)])
-def test_the_final_score_is_confirmed_only_if_no_earlier_one_was(first_score, episodes):
+def test_a_score_is_confirmed_only_if_no_earlier_one_was_and_the_final_never(first_score, episodes):
+    def score(time_limit, final=False):
+        envs.time_limit = time_limit
+        return finish(scorer.carry_out(Assignment(weights=weights, final=final), "evaluator"))
+
     evaluation = {"episodes": 2, "confirmation_episodes": 5}
     plan = plan_for("Forever", evaluation=evaluation, stop__eval_return=6)
     policy, envs = PolicyRunner(plan.agent), open_envs(plan.config.env, plan.spec, 2)
     weights = Weights(Version("learner", 0), 0, policy.export())
-    scorer, envs.time_limit = Scorer(plan.config, envs, policy, 0), first_score[0]
-    first = finish(scorer.score(weights, "evaluator", final=False))
+    scorer = Scorer(plan.config, envs, policy, 0)
+    first, final, later = score(first_score[0]), score(9, final=True), score(9)
     assert (first.mean_return, first.episodes, first.confirmed) == first_score
-    envs.time_limit = 9
-    last = finish(scorer.score(weights, "evaluator", final=True))
-    assert (last.mean_return, last.episodes) == (9, episodes)
+    assert (final.mean_return, final.episodes) == (9, 2)
+    assert (later.mean_return, later.episodes) == (9, episodes)

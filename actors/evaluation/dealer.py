@@ -1,0 +1,172 @@
+"""Deals an evaluation's episodes to the copies of an environment, so that they are a fair sample.
+
+Most environments follow their seeds, and all copies play at once. Two kinds do not:
+
+- One that moves on by itself, through its data or with a generator of its own, shows every copy the
+  same episodes. One copy then plays them all, as a plain loop would.
+- One that is deterministic repeats its episode. That is played once, and counted as often as asked.
+
+Equal episodes alone prove neither, since a likely outcome is just as equal. So every episode keeps
+its weight in the mean, and is left unplayed only if the environment's state says that it repeats.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ...envs.batched import BatchedEnvs, Step
+from .episodes import Evaluation, Scores, gather
+from .fingerprints import State, Trajectories, row_hashes, shared_generators, state_of
+from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, begin
+
+OpenLoop = Callable[[BatchedEnvs, EpisodeStarts], EpisodeLoop]
+
+_EVIDENCE = 32  # equal episodes before any is left out, in case some state is out of sight
+_VARIED = 8  # distinct episodes, with which a round does not recur by chance
+_PATIENCE = 10_000  # steps of equal episodes on one copy, whose state changes to no effect
+
+
+class _Episode(NamedTuple):
+    scores: Scores  # of its round
+    row: int
+    start: int  # the hash of its first observation
+    whole: int  # and of all that it showed and paid
+
+
+class Dealer:
+    """Plays evaluations on `envs`, and remembers what they have shown about the environment.
+
+    `repeatable` says that the policy acts alike whenever it sees the same.
+    """
+
+    def __init__(self, envs: BatchedEnvs, repeatable: bool = True) -> None:
+        self.envs, self._repeatable = envs, repeatable
+        self.dropped_steps = 0  # of episodes that turned out to be another copy's
+        self._tested = envs.count == 1
+        self._alone = envs if self._tested else None  # while one copy plays all
+        self._moves_on = False
+        self._evidence = 0
+        self._lucky = 0  # episodes that luck had a part in. One may just have had its own seed.
+
+    def play(
+        self, count: int, seed: int, open_loop: OpenLoop, wanted: Sequence[str] = ()
+    ) -> Stepwise[Evaluation]:
+        """Plays `count` episodes, the i-th with the seed `seed + i`."""
+        seeds, played = range(seed, seed + count), []
+        if not self._tested and count > 1:
+            played += yield from self._test(seeds[: self.envs.count], open_loop)
+        if self._alone:
+            played += yield from self._play_alone(self._alone, seeds[len(played) :], open_loop)
+        played += yield from self._play_together(seeds[len(played) :], open_loop, played)
+        wholes = [one.whole for one in played]
+        distinct = len(set(wholes))
+        independent = distinct if wholes[distinct:] == wholes[:-distinct] else count
+        return gather([(one.scores, one.row) for one in played], wanted, distinct, independent)
+
+    def _test(self, seeds: range, open_loop: OpenLoop) -> Stepwise[list[_Episode]]:
+        """Plays a first round, and finds out whether the copies only mirror one another."""
+        envs, last, shared = self.envs, len(seeds) - 1, self._shared()
+        step = begin(envs, _starts(seeds))
+        before = self._state(last, seeds[last]) if _all_equal(row_hashes(step)) else None
+        played = kept = yield from _round(envs, seeds, step, open_loop)
+        alike = _all_equal([one.whole for one in played])
+        after = before and alike and self._state(last, seeds[last])
+        without_luck = before and after and after.unused == before.unused
+        if without_luck and shared == self._shared() and after == self._state(last - 1, seeds[-2]):
+            self._evidence, kept = len(played), played[:1]
+        elif second := (yield from self._probe(played, seeds[1], alike, open_loop)):
+            self._moves_on, kept = True, [played[0], second]
+        self._tested = True
+        if kept is not played:
+            self._alone = envs.first_alone()
+            self.dropped_steps += int(played[0].scores.lengths[1:].sum())
+        return kept
+
+    def _probe(
+        self, played: list[_Episode], seed: int, alike: bool, open_loop: OpenLoop
+    ) -> Stepwise[_Episode | None]:
+        """Gives all copies the second one's seed. Returns their episode, if all have a new one."""
+        step = begin(self.envs, _starts([seed]))
+        starts = row_hashes(step)
+        if not _all_equal(starts):
+            return None
+        if len(starts) > 1 and starts[0] != played[1].start:
+            return (yield from _round(self.envs, [seed], step, open_loop))[0]
+        if not alike:
+            return None
+        one, other = yield from _round(self.envs, [seed, seed], step, open_loop)
+        return one if one.whole == other.whole != played[1].whole else None
+
+    def _play_alone(
+        self, envs: BatchedEnvs, seeds: range, open_loop: OpenLoop
+    ) -> Stepwise[list[_Episode]]:
+        """Plays on the first copy. It ends early if that turns out to be needless."""
+        played: list[_Episode] = []
+        known: State | None = None  # the start of the last episode, if luck had no part in that
+        idle_steps = 0
+        for seed in seeds:
+            shared, step = self._shared(), begin(envs, _starts([seed]))
+            before = self._state(0, seed)
+            repeats = known is not None and before == known
+            if repeats and self._evidence >= _EVIDENCE:
+                played.append(played[-1])
+                yield 0
+                continue
+            (episode,) = yield from _round(envs, [seed], step, open_loop)
+            same = not played or episode.whole == played[-1].whole
+            if repeats and not same:  # so its luck comes from where we cannot see
+                self._repeatable = False
+            after = before and self._state(0, seed)
+            without_luck = before and after and after.unused == before.unused
+            known = before if without_luck and shared == self._shared() else None
+            self._evidence += repeats and same
+            self._lucky += known is None
+            self._moves_on |= known is not None and not same
+            idle_steps += int(episode.scores.lengths[0]) if played and not repeats else 0
+            played.append(episode)
+            if not self._moves_on and (self._lucky > 1 or idle_steps > _PATIENCE):
+                self._alone = None
+                break
+        return played
+
+    def _play_together(
+        self, seeds: range, open_loop: OpenLoop, previous: list[_Episode]
+    ) -> Stepwise[list[_Episode]]:
+        envs, played, recurs = self.envs, [], False
+        for first in range(0, len(seeds), envs.count):
+            own = seeds[first : first + envs.count]
+            if not recurs:
+                new = yield from _round(envs, own, begin(envs, _starts(own)), open_loop)
+                # As where each reset gives a generator that the copies share one fixed seed.
+                wholes = [one.whole for one in new]
+                varied = len(set(wholes)) >= _VARIED
+                recurs = varied and wholes == [one.whole for one in previous[: len(own)]]
+                previous = previous if recurs else new
+            played += previous[: len(own)]
+        return played
+
+    def _shared(self) -> bytes | None:
+        copies = self.envs.copies()
+        return shared_generators(copies[0]) if copies else None
+
+    def _state(self, copy: int, seed: int) -> State | None:
+        copies = self.envs.copies() if self._repeatable else ()
+        return state_of(copies[copy], seed) if copies else None
+
+
+def _starts(seeds: Sequence[int]) -> EpisodeStarts:
+    return EpisodeStarts(list(seeds), [None] * len(seeds))
+
+
+def _round(
+    envs: BatchedEnvs, seeds: Sequence[int], step: Step, open_loop: OpenLoop
+) -> Stepwise[list[_Episode]]:
+    seen = Trajectories(len(seeds))
+    scores = yield from open_loop(envs, _starts(seeds)).play(step, seen.add)
+    hashes = zip(seen.starts.tolist(), seen.wholes.tolist(), strict=True)
+    return [_Episode(scores, row, *pair) for row, pair in enumerate(hashes)]
+
+
+def _all_equal(hashes: Sequence[int] | np.ndarray) -> bool:
+    return len(set(hashes)) == 1
