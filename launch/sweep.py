@@ -92,7 +92,7 @@ def plan_sweep(
     configs = SweepConfigs(source, overrides, keys, home, allow)
     with probing():
         by_point = [configs.members(list(point), seeds) for point in points]
-    trials = [Trial(*one, home) for by_seed in zip(*by_point, strict=True) for one in by_seed]
+    trials = [Trial(*members[offset], home) for offset in range(seeds) for members in by_point]
     if not all(trial.config.stop.env_steps or trial.config.stop.seconds for trial in trials):
         raise ConfigError("a sweep needs stop.env_steps or stop.seconds, so that each run ends")
     if len({trial.name for trial in trials}) < len(trials):
