@@ -77,6 +77,8 @@ class TrainingBatch(Steps):
     _unroller: Unroller
     _player_weights: "Tensor"  # [time, batch, player] of each step in the loss
     _team_weights: "Tensor"  # [time, batch, 1]
+    _oversampling: "Tensor"  # [1, batch, 1] that is left after the importance weights
+    _credible: "Tensor"  # the size up to which errors count in full
     imitation: "Tensor | None" = None
     """`[1, batch, 1]` weights for a loss that imitates the actions: `start.imitation` as it fades
     for demonstrations, and 0 for the agent's own items. None in a run without demonstrations."""
@@ -132,6 +134,15 @@ class TrainingBatch(Steps):
         each = self._player_weights
         count = ((each if values.shape == each.shape else self._team_weights) > 0).sum().float()
         return self.learners.sum(mean * count) / self.learners.sum(count)
+
+    def tail_weights(self, errors: "Tensor", unit: "Tensor") -> "Tensor":
+        """Factors on Huber's losses of `[time, batch, player]` errors, with its bend at `unit`.
+
+        Huber's loss alone would ignore a large loss or prize that comes seldom. With these it
+        counts in full, unless it is so rare that it is an outlier.
+        """
+        counted = errors.detach().abs().minimum(self._credible)
+        return (counted / (unit * self._oversampling)).clamp(min=1)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields, such as `returns` with a bonus."""

@@ -80,7 +80,7 @@ class _OneStep(nn.Module):
         if MASK in given:
             rows[MASK] = given[MASK]
         if state is not None:
-            limit, reward = self._agent.config.agent.reward_clip, given[REWARD]
+            limit, reward = self._agent.input_reward_clip, given[REWARD]
             for name, leaf in named_leaves(PREVIOUS_ACTION, actions).items():
                 rows[column_name(PREVIOUS_ACTION, leaf.path)] = _from_env(leaf, given[name])
             rows[REWARD] = reward if limit is None else reward.clamp(-limit, limit)

@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 
 import safetensors.numpy
 from pydantic import TypeAdapter
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
 from ..configs.loading import config_from_tree
 from ..core.errors import ConfigError
 from ..core.experience import Arrays, Weights
-from ..core.files import check_format, write_atomic
+from ..core.files import check_format, patiently, read_bytes, write_atomic
 from .networks.spec import NetworkSpec
 from .spec import AgentSpec
 
-FORMAT = 4
+FORMAT = 5
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 _KEY = "qtroupe"  # just one, because safetensors writes several in a random order
@@ -68,21 +68,19 @@ def write_policy(
 
 def read_policy(path: Path) -> StoredPolicy:
     """Reads a policy file, or a run folder's best. It imports nothing that the file names."""
-    if path.is_dir():
+    if patiently(path, Path.is_dir):
         path /= BEST
-    if not path.is_file():
+    if not patiently(path, Path.is_file):
         raise ConfigError(f"there is no policy at {path}")
     try:
-        with safe_open(path, "numpy") as file:
-            description = json.loads((file.metadata() or {})[_KEY])
-            check_format(path, description["format"], FORMAT)
-            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            agent = _read_agent(description["blueprint"], description.get("settings"))
-            scores = (
-                description["eval_return"],
-                *map(description.get, ("eval_metric", "evaluation")),
-            )
-            return StoredPolicy(agent, arrays, description["updates"], *scores)
+        data = read_bytes(path)  # since `safe_open` calls every I/O error a missing file
+        arrays = safetensors.numpy.load(data)  # which also checks the header
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        description = json.loads(header["__metadata__"][_KEY])
+        check_format(path, description["format"], FORMAT)
+        agent = _read_agent(description["blueprint"], description.get("settings"))
+        scores = description["eval_return"], *map(description.get, ("eval_metric", "evaluation"))
+        return StoredPolicy(agent, arrays, description["updates"], *scores)
     except ConfigError:
         raise
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:

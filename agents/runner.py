@@ -32,7 +32,7 @@ from .devices import move_to
 from .exploration import Acted, ExplorationContext
 from .graphs import graph_obstacles
 from .loading import build_algorithm
-from .networks.network import state_shape_of
+from .networks.network import largest_priority, state_shape_of
 from .shapes import check_leading, check_shape, describe
 from .spec import AgentSpec
 from .tape import Tapes
@@ -186,7 +186,9 @@ class PolicyRunner:
         if errors is None:
             return None
         source, axes = f"{self._name}.first_errors", "time, batch, player"
-        return np.asarray(check_shape(source, errors, returns.shape, discounts.shape, axes=axes))
+        errors = np.asarray(check_shape(source, errors, returns.shape, discounts.shape, axes=axes))
+        limit = largest_priority(self.network)
+        return errors if limit is None else errors.clip(-float(limit), float(limit))
 
     def value_estimate(self, inputs: PolicyInput, step: PolicyStep) -> np.ndarray | None:
         values = self.algorithm.value_estimate(step.outputs, step.action, inputs.rows.get(MASK))

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from ..agents.networks.heads import rescale_head
 from ..agents.networks.network import Network
-from ..agents.networks.scales import Gather, guess_value_size
+from ..agents.networks.standardizer import Gather
 from ..agents.networks.target import TargetNetwork
+from ..agents.networks.value_unit import ValueGuess
 from ..agents.td import rescale
 from ..agents.tensors import Tensors
 from ..core.experience import REWARD, Batch
 from ..core.spec import MASK
-
-_EVERY = 64  # updates
+from .return_sizes import CALIBRATION_PERIOD, Sizes
 
 
 class Sample(NamedTuple):
@@ -23,12 +23,15 @@ class Sample(NamedTuple):
 
     observations: Tensors  # [n, ...]
     rewards: Tensor | None  # [m], if the items are sequences
-    value_size: Tensor  # a guess, in units of reward
+    value_sizes: Tensor  # `Sizes`, in units of reward
 
 
-def calibration_is_due(updates: int) -> bool:
-    """True more often at first, while each batch still brings news."""
-    return updates % _EVERY == 0 or updates.bit_count() == 1
+def calibration_is_due(updates: int, inherited: bool = False) -> bool:
+    """True more often at first, while each batch still brings news.
+
+    `inherited` statistics know more than those batches, which all show the same few steps.
+    """
+    return updates % CALIBRATION_PERIOD == 0 or (updates.bit_count() == 1 and not inherited)
 
 
 def find_networks(algorithm: nn.Module) -> dict[Network, list[Network]]:
@@ -44,10 +47,8 @@ def find_networks(algorithm: nn.Module) -> dict[Network, list[Network]]:
     }
 
 
-def take_sample(
-    batch: Batch, rows: Tensors, returns: Tensor, valid: Tensor, anchor: int, stride: int
-) -> Sample:
-    """The sample of a batch whose `rows`, `returns` and `valid` steps are on the device.
+def take_sample(batch: Batch, rows: Tensors, sizes: Sizes, anchor: int, stride: int) -> Sample:
+    """The sample of a batch whose `rows` are on the device.
 
     Items overlap, so each gives only the `stride` steps from its `anchor` time to the next item's,
     and the last of an episode gives the final observation too. Then every stored row counts once.
@@ -62,16 +63,19 @@ def take_sample(
     steps = present & (time >= 0) & (time < np.minimum(after, stride))
     finals = present & (time == after) & (after <= stride)
 
+    def send(array: np.ndarray) -> Tensor:
+        device = next(iter(rows.values())).device
+        return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+
     def where(chosen: np.ndarray) -> tuple[Tensor, ...]:
         # Found on the host, or it would have to wait for a GPU to learn how many there are.
-        index = torch.from_numpy(np.stack(np.nonzero(chosen)))
-        return index.to(returns.device, non_blocking=returns.is_cuda).unbind()
+        return send(np.stack(np.nonzero(chosen))).unbind()
 
     seen = where(steps | finals)
     # A step's reward is in the next row. That of an episode's first row is a placeholder.
     rewards = rows[REWARD][1:][where(steps)] if REWARD in rows else None
     observations = {name: column[seen] for name, column in rows.items()}
-    return Sample(observations, rewards, guess_value_size(returns, valid))
+    return Sample(observations, rewards, send(np.array(sizes, np.float32)))
 
 
 @torch.no_grad()
@@ -87,9 +91,10 @@ def calibrate(
         network.revive(sample.observations, gather)
     network.observe(sample.observations, sample.rewards, gather)
     if network.unit:
-        guess = gather(sample.value_size).amax()
-        guess = rescale(guess) if network.spec.value_rescaling else guess
-        factor = network.unit.observe(guess * network.spec.scale_factor)
+        sizes, returns = gather(sample.value_sizes).amax(0).split([2, 1])
+        sizes = rescale(sizes) if network.spec.value_rescaling else sizes
+        typical, size = sizes * network.spec.scale_factor
+        factor = network.unit.observe(ValueGuess(typical, size, returns[0]))
         for one in (network, *targets):
             rescale_head(one.head, factor)
     for target in targets:

@@ -14,7 +14,8 @@ from ..agents.batch import ALONE, Learners, TrainingBatch
 from ..agents.devices import choose_device, move_to, untimed_precision
 from ..agents.graphs import graph_obstacles
 from ..agents.loading import build_algorithm
-from ..agents.networks.scales import alone
+from ..agents.networks.network import largest_priority
+from ..agents.networks.standardizer import alone
 from ..agents.returns import item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
@@ -23,17 +24,19 @@ from ..agents.tuning import Tuning
 from ..core import seeds
 from ..core.archive import Archive, add_prefix, strip_prefix
 from ..core.errors import ConfigError, RunError
-from ..core.experience import IMITATION, RETURN, Batch
+from ..core.experience import DISCOUNT, IMITATION, RETURN, Batch
 from .batches import Sequences, Transitions
 from .calibration import Sample, calibrate, calibration_is_due, find_networks, take_sample
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, MpsBackend, Result
 from .metrics import MetricTotals
 from .optimization import Optimizers
+from .return_sizes import Returns, ReturnSizes, oversampling
 from .sharing import DriftCheck, Exchange, SeveralLearners, named_state
 from .tuner import Tuner
 
 _ONE_PASS_PRODUCTS = 2**19  # parameters × items, up to which calls cost more than arithmetic
 _PLAYER_WEIGHTS, _TEAM_WEIGHTS = "player_weights", "team_weights"
+_OVERSAMPLING = "oversampling"
 _log = logging.getLogger(__name__)
 
 
@@ -43,6 +46,7 @@ class Staged(NamedTuple):
     batch: Batch
     valid: dict[int, np.ndarray]  # [time, batch, player] and [time, batch, 1], by that last length
     delivery: Delivery
+    returns: Returns
 
 
 class Started(NamedTuple):
@@ -77,6 +81,8 @@ class Trainer:
             self.optimizers = Optimizers(algorithm.make_optimizers(), learner.max_grad_norm, name)
         self.metrics = MetricTotals(name)
         self._networks = find_networks(algorithm)
+        self._returns, self._credible = ReturnSizes(config), torch.zeros((), device=device)
+        self._is_new = True  # until its networks have been calibrated, here or before a checkpoint
         self._acting = set(algorithm.network.modules())
         self._reported: tuple[int | None, tuple[str, ...]] = None, ()
         self._drift: DriftCheck | None = None
@@ -119,13 +125,19 @@ class Trainer:
         # The importance-weighted mean over valid steps, so padding changes nothing.
         for name, valid in [(_PLAYER_WEIGHTS, players), (_TEAM_WEIGHTS, team)][: players.shape[2]]:
             arrays[name] = valid * batch.weights[:, None] / np.float32(valid.sum())
-        return Staged(batch, {1: team, players.shape[2]: players}, self._backend.upload(arrays))
+        arrays[_OVERSAMPLING] = oversampling(batch.weights, self._config.replay.beta)[None, :, None]
+        valid = {1: team, players.shape[2]: players}
+        sizes, terminal = np.abs(records[RETURN]), records[DISCOUNT] == 0
+        returns = Returns(sizes, terminal, team if self._vdn else players, batch.weights.copy())
+        return Staged(batch, valid, self._backend.upload(arrays), returns)
 
     def start(self, staged: Staged, share: float = 1.0, group: Exchange | None = None) -> Started:
         """Starts an update. In a `group` of learners, `share` scales this one's loss."""
         tensors = self._backend.receive(staged.delivery)
-        if calibration_is_due(self.updates):
-            self._calibrate(staged.batch, tensors, group)
+        if self._is_new or calibration_is_due(self.updates, bool(self._config.start.weights)):
+            self._calibrate(staged, tensors, group)
+        else:
+            self._returns.add(staged.returns)
         if self.tuner.is_open:
             rows, taped = strip_prefix("rows", tensors), self._backend.graphs and not group
             self.use(self.tuner.settle(self.algorithm, rows, self.tuning, taped))
@@ -176,6 +188,8 @@ class Trainer:
             _unroller=unroller,
             _player_weights=each,
             _team_weights=team,
+            _oversampling=tensors[_OVERSAMPLING],
+            _credible=self._credible,
             imitation=records.get(IMITATION),
             learners=learners,
         )
@@ -191,7 +205,8 @@ class Trainer:
             shapes = batch.returns.shape, batch.discounts.shape
             source = f"{self._name}.loss, as its errors,"
             check_shape(source, errors, *shapes, axes="time, batch, player")
-            results.append(errors.detach().flatten())
+            sizes, limit = errors.detach().flatten(), largest_priority(self.algorithm.network)
+            results.append(sizes if limit is None else sizes.abs().minimum(limit))
         self._reported = None if errors is None else errors.shape[2], tuple(loss.metrics)
         total, norm = self.optimizers.step(loss.total, share, group.sum if group else None)
         return torch.cat([total[None], norm[None], *results])
@@ -203,6 +218,7 @@ class Trainer:
             "optimizers", tensors
         )
         facts = {"updates": self.updates, "optimizers": values, "tuning": self.tuner.record}
+        facts["credible_return"] = self._returns.credible
         return Archive(facts, to_arrays(tensors))
 
     def import_state(self, state: Archive) -> None:
@@ -216,6 +232,9 @@ class Trainer:
                 f"now: {error}"
             ) from None
         self.algorithm.updates = state.facts["updates"]
+        self._is_new = not self.updates
+        self._returns.credible = state.facts.get("credible_return", 0.0)
+        self._credible.fill_(self._returns.credible)
         self.tuner.recall(state.facts.get("tuning"))
 
     def _make_backend(self) -> Backend:
@@ -245,14 +264,16 @@ class Trainer:
             _log.info("no graph for a batch of %d items", len(batch.keys))
         return full
 
-    def _sample(self, batch: Batch, tensors: Tensors) -> Sample:
-        each = tensors[_PLAYER_WEIGHTS]
-        valid = (tensors.get(_TEAM_WEIGHTS, each) if self._vdn else each) > 0
-        rows, returns = strip_prefix("rows", tensors), tensors[f"records/{RETURN}"]
-        return take_sample(batch, rows, returns, valid, self._items.anchor, self._items.stride)
+    def _sample(self, staged: Staged, tensors: Tensors) -> Sample:
+        rows = strip_prefix("rows", tensors)
+        sizes = self._returns.measure(staged.returns, self.updates)
+        self._credible.fill_(self._returns.credible)
+        return take_sample(staged.batch, rows, sizes, self._items.anchor, self._items.stride)
 
-    def _calibrate(self, batch: Batch, tensors: Tensors, group: Exchange | None) -> None:
-        sample, gather = self._sample(batch, tensors), group.gather if group else alone
+    def _calibrate(self, staged: Staged, tensors: Tensors, group: Exchange | None) -> None:
+        sample, gather = self._sample(staged, tensors), group.gather if group else alone
+        # A policy file, from a warm start or for a lost checkpoint, holds the acting network alone.
+        loaded = self._acting if self.updates or self._config.start.weights else set()
         for network, targets in self._networks.items():
-            inherited = self._config.start.weights and network in self._acting
-            calibrate(network, targets, sample, not (self.updates or inherited), gather)
+            calibrate(network, targets, sample, self._is_new and network not in loaded, gather)
+        self._is_new = False

@@ -165,12 +165,17 @@ class DPG(Algorithm):
         taken = join_action(self.spec.action_space, batch.action)
         q = network.head.values(outputs["state"], taken) * network.output_scale
         errors = target[..., None] - q
-        scaled = network.in_units(errors)
+        scaled, errors = network.in_units(errors), errors.detach().mean(-1)
         if self.config.agent.loss == "huber":
-            losses = functional.huber_loss(scaled, torch.zeros_like(scaled), reduction="none")
+            losses = functional.huber_loss(scaled, torch.zeros_like(scaled), reduction="none").sum(
+                -1
+            )
+            losses = (
+                losses * batch.tail_weights(errors, network.unit.size) if network.unit else losses
+            )
         else:
-            losses = scaled.square() / 2
-        critic_loss = batch.mean(losses.sum(-1))
+            losses = scaled.square().sum(-1) / 2
+        critic_loss = batch.mean(losses)
         metrics: dict[str, Any] = {
             "critic_loss": critic_loss,
             "value": batch.mean(outputs["value"].detach(), False),
@@ -179,7 +184,7 @@ class DPG(Algorithm):
         if batch.imitation is not None:
             distances = (outputs["proposal"] - taken).square().mean(-1)
             policy_loss = policy_loss + batch.mean(batch.imitation * distances)
-        return Loss(critic_loss + policy_loss, errors.detach().mean(-1), metrics)
+        return Loss(critic_loss + policy_loss, errors, metrics)
 
     def after_update(self) -> None:
         self.target.follow(self.updates)

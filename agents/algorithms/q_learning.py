@@ -111,7 +111,9 @@ class ApeX(Algorithm):
         check_shape(f"{type(self).__name__}.bootstrap_value", next_value, next_q.shape[:-1])
         q, target = self._q_and_target(batch, outputs["q"], self.choices.combine(next_value))
 
-        losses = self._td_losses(q, target)
+        losses, errors = self._td_losses(q, target), target - q.detach()
+        if self._bends_at_unit:
+            losses = losses * batch.tail_weights(errors, self.network.output_scale)
         if self.spec.labels and hasattr(self.network, "guess"):
             auxiliary = self.network.guess.loss(outputs["features"], batch.rows)
             auxiliary = (
@@ -120,7 +122,7 @@ class ApeX(Algorithm):
             losses = losses + self.config.team.auxiliary_weight * auxiliary
         if batch.imitation is not None:
             losses = losses + batch.imitation * self._margin_losses(batch, outputs["q"])
-        return Loss(batch.mean(losses), errors=target - q.detach())
+        return Loss(batch.mean(losses), errors)
 
     def bootstrap_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
         """The `[...]` values of the next states, from both networks' `[..., action]` Q-values."""
@@ -214,6 +216,14 @@ class ApeX(Algorithm):
     @cached_property
     def _has_unit(self) -> bool:
         return isinstance(self.network, Network) and bool(self.network.values)
+
+    @cached_property
+    def _bends_at_unit(self) -> bool:
+        """Whether the loss is the built-in Huber's, on the automatic output scale."""
+        own = type(self).td_loss is ApeX.td_loss and not self._custom
+        return (
+            own and self.config.agent.loss == "huber" and self._has_unit and bool(self.network.unit)
+        )
 
     @cached_property
     def _custom(self) -> CustomAgent | None:

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...core.spec import Leaf
-from .scales import Gather, Standardizer, alone
 from .spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, image_shape
+from .standardizer import Gather, Standardizer, alone
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
 LAYOUTS = "sliced", "whole", "planar"
@@ -34,7 +34,7 @@ class Flat(Encoder):
     def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
         super().__init__()
         self.features = self._count(leaf, plan)
-        self.standardizer = Standardizer(self.features) if plan.normalize else None
+        self.standardizer = _standardizer(self.features, leaf, plan)
         self._scale = plan.scale
 
     def observe(self, values: Tensor, gather: Gather = alone) -> None:
@@ -42,16 +42,20 @@ class Flat(Encoder):
             self.standardizer.observe(self._flatten(values), gather)
 
     def forward(self, values: Tensor) -> Tensor:
-        values = as_bytes(self._flatten(values)).float()
+        values = as_bytes(self._flatten(values))
         if self.standardizer:
             return self.standardizer(values)
-        return values if self._scale == 1 else values * self._scale
+        return values.float() if self._scale == 1 else values.float() * self._scale
 
     def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
         return math.prod(leaf.seen_shape)
 
     def _flatten(self, values: Tensor) -> Tensor:
         return values if values.shape[1:] == (self.features,) else values.reshape(-1, self.features)
+
+
+def _standardizer(features: int, leaf: Leaf, plan: EncoderPlan) -> Standardizer | None:
+    return Standardizer(features, leaf.dtype, plan.soft_clip) if plan.normalize else None
 
 
 def as_bytes(values: Tensor) -> Tensor:
@@ -106,7 +110,9 @@ class Image(Encoder):
         self._axes, self._seen = (axis, axis + 1), len(leaf.seen_shape)
         self._scale, self.layout = plan.scale, LAYOUTS[0]
         height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
-        self.standardizer = Standardizer(channels) if plan.normalize else None
+        self.standardizer = _standardizer(channels, leaf, plan)
+        # Only bytes are sure to be near the scale that the first layer's weights could take over.
+        self._scales_first = plan.soft_clip and leaf.numpy_dtype.itemsize > 1
         background = torch.zeros(self._shape) if plan.subtract_background else None
         self.register_buffer("background", background)
         self.layers = nn.Sequential()
@@ -141,7 +147,12 @@ class Image(Encoder):
         mixed = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else torch.float32
         layers = self._convolutions
-        weight, bias, background = self._first_layer(pixels.is_floating_point())
+        if self._scales_first and (standardizer := self.standardizer):
+            centre = standardizer.shift if self.background is None else self.background
+            pixels = standardizer.scale(pixels.to(standardizer.shift.dtype) - centre)
+            weight, bias, background = layers[0].weight, layers[0].bias, None
+        else:
+            weight, bias, background = self._first_layer(pixels.is_floating_point())
         weights = [weight, *(layer.weight for layer in layers[1:])]
         order = torch.contiguous_format if self.layout == "planar" else torch.channels_last
         weights = [weight.to(dtype, memory_format=order) for weight in weights]
@@ -171,7 +182,7 @@ class Image(Encoder):
         layer, standardizer = self._convolutions[0], self.standardizer
         if standardizer is None:
             return layer.weight * self._scale, layer.bias, self.background
-        weight, shift = layer.weight * standardizer.gain[:, None, None], standardizer.shift
+        weight, shift = layer.weight * standardizer.gain[:, None, None], standardizer.shift.float()
         if self.background is not None:
             return weight, layer.bias, self.background
         whole = shift if floats else shift.round()

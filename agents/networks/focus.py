@@ -6,8 +6,8 @@ from torch.nn import functional
 
 from ...core.spec import Leaf
 from .encoders import Flat, as_bytes
-from .scales import Gather
 from .spec import EncoderPlan, image_shape
+from .standardizer import Gather
 
 
 class Focus(Flat):

@@ -21,11 +21,13 @@ from .encoders import Categorical, Encoder, Flat, Image
 from .focus import Focus
 from .hanabi import CardBeliefs
 from .parallel_core import ParallelCore
-from .scales import Gather, Standardizer, ValueUnit
 from .spec import EncoderPlan, NetworkSpec
+from .standardizer import Gather, Standardizer
+from .value_unit import ValueUnit
 
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _ALIVE = 1e-6
+_LARGEST_PRIORITY = 3  # in guesses at the size of values
 _ENCODERS = {
     "flat": Flat,
     "one_hot": Categorical,
@@ -52,9 +54,28 @@ def rebuilt_state_of(network: nn.Module, burn_in: int) -> int:
     return getattr(core, "window_size", 0) if covered else 0
 
 
+def largest_priority(network: nn.Module) -> Tensor | None:
+    """The error beyond which an item is drawn no more often, so that outliers cannot fill batches.
+
+    It follows the automatic output scale, and is infinite until that is set.
+    """
+    if not (isinstance(network, Network) and (unit := network.unit)):
+        return None
+    return unit.size * (_LARGEST_PRIORITY / network.spec.scale_factor) / (unit.batches > 0)
+
+
 def has_values(network: nn.Module) -> bool:
     """Whether any output of it follows `agent.network.output_scale`."""
     return any(isinstance(one, Network) and one.values for one in network.modules())
+
+
+def _unpadded(leaf: Leaf, observations: Tensors) -> Tensor:
+    """A leaf's `[n, ...]` values, with the newest frame in each place of a stack.
+
+    The other frames are zeros at an episode's start.
+    """
+    values = observations[leaf.name]
+    return values[:, -1:].expand_as(values) if leaf.stack > 1 else values
 
 
 class Network(nn.Module):
@@ -99,7 +120,8 @@ class Network(nn.Module):
             self._previous_action = ActionEncoder(env.action_space)
             self.core, width = build_core(spec, width + self._previous_action.features + 1)
             self.state_shape = self.core.state_shape
-        self.rewards = Standardizer(1) if spec.core_size and spec.normalize_rewards else None
+        scales_rewards = spec.core_size and spec.normalize_rewards
+        self.rewards = Standardizer(1, soft_clip=spec.soft_clip) if scales_rewards else None
         self.unit = ValueUnit() if self.values and spec.output_scale is None else None
         self.features = width
         """The width of what the head reads."""
@@ -190,9 +212,9 @@ class Network(nn.Module):
         """Sets each image's background, or where its agent is, from `[n, ...]` observations."""
         for leaf, encoder in self._leaves:
             if isinstance(encoder, Focus):
-                encoder.find_channel(observations[leaf.name], gather)
+                encoder.find_channel(_unpadded(leaf, observations), gather)
             if isinstance(encoder, Image) and encoder.background is not None:
-                images = observations[leaf.name]
+                images = _unpadded(leaf, observations)
                 median = encoder.median(images[:: -(-len(images) // _BACKGROUND_IMAGES)])
                 encoder.background.copy_(gather(median).median(0).values)
 
@@ -211,7 +233,7 @@ class Network(nn.Module):
     def observe(self, observations: Tensors, rewards: Tensor | None, gather: Gather) -> None:
         """Adds `[n, ...]` observations and `[m]` rewards to the statistics of the inputs."""
         for leaf, encoder in self._leaves:
-            encoder.observe(observations[leaf.name], gather)
+            encoder.observe(_unpadded(leaf, observations), gather)
         if self.rewards:
             assert rewards is not None, "a network with memory learns from sequences"
             self.rewards.observe(rewards, gather)

@@ -34,6 +34,8 @@ class EncoderPlan:
     normalize: bool = False
     focus_channel: int | None = 0  # None finds it
     focus_radius: int = 0
+    # Of standardised values beyond ±10. Policy files before format 5 cut them off.
+    soft_clip: bool = field(default=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class NetworkSpec:
     custom_encoder: ImportPath | None = None  # in place of `encoders`
     normalize_rewards: bool = False  # those that the core takes in
     scale_factor: float = 1.0  # on the automatic output scale
+    soft_clip: bool = field(default=False, compare=False)  # of rewards, as in `EncoderPlan`
 
     def replace(self, **changes: Any) -> "NetworkSpec":
         """A copy with other fields, such as `hidden`, or `core_size=0` for no memory."""
@@ -74,7 +77,7 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
     """The network for these settings and spaces. Only sequences can train a memory core."""
     network = config.agent.network
     core = network.core if sequences else None
-    encoders = [_plan(leaf, network) for leaf in spec.leaves]
+    encoders = [replace(_plan(leaf, network), soft_clip=True) for leaf in spec.leaves]
     if config.team.card_beliefs:
         encoders[0] = EncoderPlan("beliefs")
     if network.focus_channel is not None and (
@@ -94,6 +97,7 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
         custom_encoder=network.encoder,
         normalize_rewards=network.normalize_inputs and core is not None,
         scale_factor=network.scale_factor,
+        soft_clip=True,
     )
 
 

@@ -43,7 +43,8 @@ def reconfigured(agent, seed=None, **learner):
 
 def calibrate_on(trainer, batch):
     """The first update's calibration alone. The next update is then one that has none."""
-    trainer._calibrate(batch, trainer.stage(batch).delivery.tensors, None)
+    staged = trainer.stage(batch)
+    trainer._calibrate(staged, staged.delivery.tensors, None)
     trainer.algorithm.updates = 3
     assert not calibration_is_due(trainer.updates)
 
