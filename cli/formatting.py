@@ -30,6 +30,10 @@ def format_evaluation(report: dict[str, Any]) -> str:
     lines, sides = [text], {"policy": report}
     if few := few_distinct(report["distinct_episodes"], episodes):
         lines.append(few)
+    elif report["in_order"]:
+        lines.append(
+            f"the environment ignores its seeds, so these are its first {episodes:,} in order"
+        )
     if rival := report.get("baseline"):
         sides["baseline"], lead = rival, rival["lead"]
         gap = with_error(abs(lead), rival["lead_standard_error"])

@@ -166,6 +166,7 @@ class Score(Message):
     final: bool
     held_out: bool = False
     distinct: Natural | None = None  # episodes
+    in_order: bool = False  # the environment moves on by itself, whatever the seeds
     standard_error: float | None = None
     first_q: float | None = None  # the mean value estimate at the episodes' starts
     discounted_return: float = 0.0

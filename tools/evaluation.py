@@ -175,6 +175,7 @@ def _describe(played: Evaluation) -> dict[str, Any]:
     return summarise(played) | {
         "returns": played.returns.tolist(),
         "lengths": played.lengths.tolist(),
+        "in_order": played.in_order,
         "cut_episodes": int(played.cut.sum()),
         "info": played.mean_info,
         "info_episodes": {name: int(np.isfinite(one).sum()) for name, one in played.info.items()},

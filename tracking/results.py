@@ -171,6 +171,13 @@ class Results:
             )
         if score.distinct and (few := few_distinct(score.distinct, score.episodes)):
             self._warn_once("distinct", f"evaluation: {few}")
+        if score.in_order:
+            self._warn_once(
+                "order",
+                "evaluation: the environment moves on at each reset, whatever the seed, so scores "
+                "are from different episodes. They compare fairly if reset(seed=…) chooses the "
+                "episode, or if evaluation.episodes covers them all.",
+            )
 
     def _add_lines(self, score: Score, seconds: float) -> None:
         """One line, or on a grid one for each multiple that the score stands for."""

@@ -27,8 +27,10 @@ _VARIED = 8  # distinct episodes, with which a round does not recur by chance
 _PATIENCE = 10_000  # steps of equal episodes on one copy, whose state changes to no effect
 
 
-class _Episode(NamedTuple):
-    scores: Scores  # of its round
+class Dealt(NamedTuple):
+    """One episode, as a row of its round's result."""
+
+    scores: Scores
     row: int
     start: int  # the hash of its first observation
     whole: int  # and of all that it showed and paid
@@ -52,19 +54,29 @@ class Dealer:
     def play(
         self, count: int, seed: int, open_loop: OpenLoop, wanted: Sequence[str] = ()
     ) -> Stepwise[Evaluation]:
-        """Plays `count` episodes, the i-th with the seed `seed + i`."""
-        seeds, played = range(seed, seed + count), []
-        if not self._tested and count > 1:
-            played += yield from self._test(seeds[: self.envs.count], open_loop)
-        if self._alone:
-            played += yield from self._play_alone(self._alone, seeds[len(played) :], open_loop)
-        played += yield from self._play_together(seeds[len(played) :], open_loop, played)
+        """Deals `count` episodes, and joins their scores."""
+        played = yield from self.deal(range(seed, seed + count), open_loop)
         wholes = [one.whole for one in played]
         distinct = len(set(wholes))
         independent = distinct if wholes[distinct:] == wholes[:-distinct] else count
-        return gather([(one.scores, one.row) for one in played], wanted, distinct, independent)
+        return gather(
+            [(one.scores, one.row) for one in played],
+            wanted,
+            distinct=distinct,
+            independent=independent,
+            in_order=self._moves_on,
+        )
 
-    def _test(self, seeds: range, open_loop: OpenLoop) -> Stepwise[list[_Episode]]:
+    def deal(self, seeds: range, open_loop: OpenLoop) -> Stepwise[list[Dealt]]:
+        """Plays an episode for each seed."""
+        played = []
+        if not self._tested and len(seeds) > 1:
+            played += yield from self._test(seeds[: self.envs.count], open_loop)
+        if self._alone:
+            played += yield from self._play_alone(self._alone, seeds[len(played) :], open_loop)
+        return played + (yield from self._play_together(seeds[len(played) :], open_loop, played))
+
+    def _test(self, seeds: range, open_loop: OpenLoop) -> Stepwise[list[Dealt]]:
         """Plays a first round, and finds out whether the copies only mirror one another."""
         envs, last, shared = self.envs, len(seeds) - 1, self._shared()
         step = begin(envs, _starts(seeds))
@@ -84,8 +96,8 @@ class Dealer:
         return kept
 
     def _probe(
-        self, played: list[_Episode], seed: int, alike: bool, open_loop: OpenLoop
-    ) -> Stepwise[_Episode | None]:
+        self, played: list[Dealt], seed: int, alike: bool, open_loop: OpenLoop
+    ) -> Stepwise[Dealt | None]:
         """Gives all copies the second one's seed. Returns their episode, if all have a new one."""
         step = begin(self.envs, _starts([seed]))
         starts = row_hashes(step)
@@ -100,9 +112,9 @@ class Dealer:
 
     def _play_alone(
         self, envs: BatchedEnvs, seeds: range, open_loop: OpenLoop
-    ) -> Stepwise[list[_Episode]]:
+    ) -> Stepwise[list[Dealt]]:
         """Plays on the first copy. It ends early if that turns out to be needless."""
-        played: list[_Episode] = []
+        played: list[Dealt] = []
         known: State | None = None  # the start of the last episode, if luck had no part in that
         idle_steps = 0
         for seed in seeds:
@@ -131,8 +143,8 @@ class Dealer:
         return played
 
     def _play_together(
-        self, seeds: range, open_loop: OpenLoop, previous: list[_Episode]
-    ) -> Stepwise[list[_Episode]]:
+        self, seeds: range, open_loop: OpenLoop, previous: list[Dealt]
+    ) -> Stepwise[list[Dealt]]:
         envs, played, recurs = self.envs, [], False
         for first in range(0, len(seeds), envs.count):
             own = seeds[first : first + envs.count]
@@ -161,11 +173,11 @@ def _starts(seeds: Sequence[int]) -> EpisodeStarts:
 
 def _round(
     envs: BatchedEnvs, seeds: Sequence[int], step: Step, open_loop: OpenLoop
-) -> Stepwise[list[_Episode]]:
+) -> Stepwise[list[Dealt]]:
     seen = Trajectories(len(seeds))
     scores = yield from open_loop(envs, _starts(seeds)).play(step, seen.add)
     hashes = zip(seen.starts.tolist(), seen.wholes.tolist(), strict=True)
-    return [_Episode(scores, row, *pair) for row, pair in enumerate(hashes)]
+    return [Dealt(scores, row, *pair) for row, pair in enumerate(hashes)]
 
 
 def _all_equal(hashes: Sequence[int] | np.ndarray) -> bool:

@@ -96,6 +96,8 @@ class Evaluation(GameScores):
     """Episodes that differ in some observation or reward."""
     independent: int
     """How many count as a sample: fewer than all where they only go round in a cycle."""
+    in_order: bool
+    """They are the next ones of an environment that moves on by itself, whatever the seeds."""
 
     def standard_error(self, values: np.ndarray | None = None) -> float | None:
         """Of the mean return, or of other `[episode]` values. One episode gives none."""
@@ -106,7 +108,7 @@ class Evaluation(GameScores):
 
 
 def gather(
-    episodes: Sequence[tuple[Scores, int]], wanted: Iterable[str], distinct: int, independent: int
+    episodes: Sequence[tuple[Scores, int]], wanted: Iterable[str], **counts: Any
 ) -> Evaluation:
     """Joins episodes, each a row of its round. Figures that are `wanted` are never left out."""
 
@@ -126,8 +128,7 @@ def gather(
         info=as_columns(named("info"), wanted),
         outcomes=as_columns(named("outcomes")),
         estimates=as_columns(named("estimates")),
-        distinct=distinct,
-        independent=independent,
+        **counts,
     )
 
 

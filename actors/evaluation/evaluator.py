@@ -66,6 +66,7 @@ class Scorer:
             standard_error=episodes.standard_error(),
             episodes=len(episodes.returns),
             distinct=episodes.distinct,
+            in_order=episodes.in_order,
             cut=int(episodes.cut.sum()),
             confirmed=confirmed,
             final=assignment.final,

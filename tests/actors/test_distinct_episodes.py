@@ -112,7 +112,8 @@ def test_eval_and_the_run_count_distinct_episodes_and_say_when_few_are(tmp_path,
         report = evaluate_run(PlayRequest(tmp_path / "days", 100, 0, epsilon), "scored_envs:idle")
         assert (report["mean_return"], report["distinct_episodes"]) == (49.5, 100)
         assert report["baseline"]["lead"] == 0
-    assert "distinct" not in format_evaluation(report) + capsys.readouterr().out
+    said = format_evaluation(report) + capsys.readouterr().out
+    assert "distinct" not in said and "first 100 in order" in said and "whatever the seed" in said
 
     train(config, ["env.kwargs.days=4"], run_dir=tmp_path / "few", inline=True)
     few = "only 4 of the 100 episodes are distinct"
@@ -124,6 +125,11 @@ def test_eval_and_the_run_count_distinct_episodes_and_say_when_few_are(tmp_path,
 def test_eval_says_in_plain_numbers_who_is_ahead(lead, text):
     side = {"standard_error": 0.0, "std_return": 0.0, "info": {}, "distinct_episodes": 9}
     rival = side | {"function": "f", "mean_return": -12345.6, "lead_standard_error": 1234.0}
-    report = side | {"mean_return": -2e4, "episodes": 9, "baseline": rival | {"lead": lead}}
+    report = side | {
+        "mean_return": -2e4,
+        "episodes": 9,
+        "in_order": False,
+        "baseline": rival | {"lead": lead},
+    }
     said = format_evaluation(report)
     assert f"{text} ± 1,234" in said and "-12,346" in said and "e+" not in said
