@@ -74,7 +74,7 @@ def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterato
         contextlib.closing(open_envs(config.env, spec, 1, singly=True)) as envs,
     ):
         envs.set_progress(0)
-        teacher = FunctionPolicy(_KEY, source, envs, spec)
+        teacher = FunctionPolicy(_KEY, source, envs, spec, clip=False)
         limit = episode_limit(envs, config.evaluation.max_steps)
         for starts in rounds_of(count, 1, seed):
             loop = _TeachingLoop(envs, spec, teacher, starts, limit)

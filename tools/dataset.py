@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from ..actors.evaluation.dealer import Dealer
 from ..actors.evaluation.greedy import EpsilonGreedy
 from ..actors.evaluation.recording import RecordingLoop
-from ..actors.evaluation.rounds import episode_limit, finish, rounds_of
+from ..actors.evaluation.rounds import EpisodeStarts, episode_limit, finish
 from ..core.drafts import draft_folder, publish, signals_deferred
 from ..core.errors import ConfigError, RunError
+from ..envs.batched import BatchedEnvs
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
 from ..launch.user_modules import find_user_modules
@@ -59,13 +61,21 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
         storage = MinariStorage.new(
             draft / "data", form.space, form.action_space, registration, jpeg_encoding=False
         )
-        for starts in rounds_of(request.episodes, envs.count, request.seed):
-            episodes = finish(RecordingLoop(envs, spec, player, starts, limit).play())
-            returns.extend(episodes.returns.tolist())
+        dealer = Dealer(envs, repeatable=not request.epsilon)
+
+        def open_loop(envs: BatchedEnvs, starts: EpisodeStarts) -> RecordingLoop:
+            return RecordingLoop(envs, spec, player, starts, limit)
+
+        for start in range(0, request.episodes, envs.count):
+            seeds = range(request.seed, request.seed + request.episodes)[start:][: envs.count]
+            dealt: list[Any] = finish(dealer.deal(seeds, open_loop))
+            returns += [float(one.scores.returns[one.row]) for one in dealt]
             with signals_deferred():  # h5py's finalisers would swallow the KeyboardInterrupt
                 storage.update_episodes(
-                    EpisodeBuffer(seed=seed if own_seeds else None, **form.columns(episodes, index))
-                    for index, seed in enumerate(starts.seeds)
+                    EpisodeBuffer(
+                        seed=seed if own_seeds else None, **form.columns(one.scores, one.row)
+                    )
+                    for seed, one in zip(seeds, dealt, strict=True)
                 )
         facts = MinariStorage.read_raw_metadata(storage.data_path) | {
             "algorithm_name": f"qtroupe {config.algorithm.id}",

@@ -29,15 +29,14 @@ def read_start_weights(agent: AgentSpec, shapes: dict[str, tuple[int, ...]]) -> 
         policy = read_policy(path)
     except ConfigError as error:
         raise ConfigError(f"{_KEY}: {error}") from None
-    if problem := misfit(agent.env, policy.agent.env, "learning"):
+    problems = (
+        misfit(agent.env, policy.agent.env, "learning"),
+        _other_network(policy, agent, shapes),
+    )
+    if any(problems):
         raise ConfigError(
-            f"{_KEY}: the spaces of {agent.config.env.id} do not fit {path}: {problem}. Give the "
-            "environment those spaces, in a wrapper if need be."
-        )
-    if problem := _other_network(policy, agent, shapes):
-        raise ConfigError(
-            f"{_KEY}: {path} does not fit this run's network: {problem}. Give this run the "
-            "algorithm and the agent.network of that one."
+            f"{_KEY}: this run does not fit {path}: {'; '.join(filter(None, problems))}. Give this "
+            "run the spaces, the algorithm and the agent.network of that one."
         )
     origin = {
         "file": str(path.absolute()),

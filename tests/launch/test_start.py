@@ -138,7 +138,7 @@ def test_demonstrated_sequences_have_the_states_of_the_newest_weights():
         name, episode, first = batch.rows["observation"][0, item, 0].astype(int).tolist()
         policy, state, action, reward = Policy(runner), None, -1, 0
         for step in range(first):
-            decision = policy.step_batch([[name, episode, step]], state, reward)
+            decision = policy.step_batch([[name, episode, step]], state, reward, None)
             state, action = decision.state, spell_teacher([name, episode, step])
             state["previous_action"][:], reward = action, spell_reward(episode, step, action)
         assert batch.rows["previous_action"][0, item, 0] == action
@@ -186,7 +186,7 @@ def test_a_minari_dataset_gives_the_same_rows_as_its_teacher(tmp_path, old, monk
     chosen = policy.step_batch(rows["observation"][:-1, 0]).action
     assert (chosen == rows["previous_action"][1:, 0])[going].all()
     assert (rows["terminated"] == rows["last"]).all() and rows["last"].sum() == 3
-    with pytest.raises(ConfigError, match=r"episode 0 of lab/pole-v0 does not fit Acrobot-v1"):
+    with pytest.raises(ConfigError, match=r"spaces of lab/pole-v0 do not fit Acrobot-v1"):
         run(tmp_path / "other", {"env.id": "Acrobot-v1", "start.demonstrations": "lab/pole-v0"})
     Path(made["path"], "data/main_data.hdf5").write_text("a pointer to a large file")
     with pytest.raises(ConfigError, match="Minari cannot read"):

@@ -1,5 +1,0 @@
-"""Moving to `core/fitting.py`."""
-
-from ..core.fitting import misfit
-
-__all__ = ["misfit"]
