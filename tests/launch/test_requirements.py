@@ -38,6 +38,7 @@ def test_all_extras_bring_box2d_only_where_it_has_a_wheel(system, machine, pytho
     [
         ("pydantic", "2.8.2"),  # its JSON Schema has `allOf`, which `init` does not read
         ("matplotlib", "3.7.0"),  # built for NumPy 1, and does not say so
+        ("onnxscript", "0.6.0"),  # it exports some slices in a form that does not run
     ],
 )
 def test_versions_that_are_known_to_fail_are_not_allowed(name, version):
