@@ -1,8 +1,9 @@
-"""Through the real processes, both algorithms learn Q-values that are known, within 5%."""
+"""Through the real processes, each algorithm learns values that are known, within 5%."""
 
 import gymnasium as gym
 import known_envs  # noqa: F401
 import pytest
+from action_envs import Quadratic
 
 from qtroupe.agents import load_policy
 from qtroupe.launch import train
@@ -24,7 +25,7 @@ algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
 
 def learn(folder, algorithm, env, **overrides):
     config = SETTINGS | {"algorithm": algorithm, "env": env}
-    steps = {"apex": 12_000, "r2d2": 30_000}[algorithm]
+    steps = {"apex": 12_000, "r2d2": 30_000, "novelty": 12_000, "rdpg": 30_000}[algorithm]
     summary = train(config, {"stop.env_steps": steps} | overrides, run_dir=folder / "run")
     assert summary.stop_reason == "env_steps"
     return load_policy(summary.run_dir / "last.safetensors")
@@ -62,3 +63,28 @@ def test_values_that_need_memory(tmp_path):
             assert decision.q_values == pytest.approx(values, rel=0.05)
             observation = env.step(decision.action)[0]
     assert cues == {0, 1}
+
+
+def test_noveltys_bonus_stays_out_of_the_tasks_values(tmp_path):
+    # A trace leans towards the exploring policy's values, and a gap lowers the worse action's.
+    overrides = {"agent.trace": 0, "agent.action_gap": 0, "learner.batch_size": 32}
+    policy = learn(tmp_path, "novelty", {"id": "known_envs:Corridor-v0"}, **overrides)
+    for cell, going_on in enumerate([3.24, 3.6, 4]):
+        decision = policy.step(10 + cell, 0, action_mask=[1, 1, 0])
+        assert decision.q_values[:2] == pytest.approx([1, going_on], rel=0.05)
+
+
+def test_recurrent_dpg_learns_a_remembered_best_action_and_its_values(tmp_path):
+    overrides = {
+        "algorithm.kwargs.noise_decay_updates": 100,
+        "actors": None,
+        "agent": {"n_step": 1, "burn_in": 0},
+        "learner": {"batch_size": 32, "lr": 6e-3, "lr_decay_updates": 1700, "lr_final": 1e-4},
+    }
+    policy = learn(tmp_path, "rdpg", {"id": Quadratic, "kwargs": {"delay": 1}}, **overrides)
+    for cue, best in enumerate(Quadratic.best):
+        policy.reset()
+        assert policy.step(cue).outputs["value"] == pytest.approx(0.9, rel=0.05)
+        decision = policy.step(2, 0)
+        assert decision.action == pytest.approx(best, rel=0.05)
+        assert decision.outputs["value"] == pytest.approx(1, rel=0.05)
