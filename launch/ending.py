@@ -8,9 +8,8 @@ from typing import Protocol
 from ..actors.evaluation.rounds import finish
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, RunError, describe_error
-from ..core.experience import Weights
 from ..core.watchdog import raising_if_stuck
-from ..protocol.messages import Score
+from ..protocol.messages import Assignment, Score
 from ..tracking.resumption import Resumption
 from ..tracking.run_folder import RunFolder
 from ..tracking.summary import Summary, describe_scores
@@ -103,15 +102,15 @@ class Ending:
         return summary
 
     def _score_if_nobody_has(self) -> None:
-        """Scores the final weights, if the evaluator died at the end or was never started."""
+        """Scores what is left, if the evaluator died at the end or was never started."""
         coordinator = self._coordinator
-        results, weights = coordinator.results, coordinator.results.final_weights
-        if weights and results.final_return is None and not coordinator.error:
-            lease = coordinator.roster.starts["evaluator-0"] + 1
-            timeout = self._plan.config.cluster.timeout
-            with contextlib.nullcontext() if self._inline else probing(timeout):
-                score = probe(_score, self._plan, lease, weights, torch=True)
-            results.add_score(score, coordinator.seconds)
+        if coordinator.error or not coordinator.results.final_weights:
+            return
+        lease = coordinator.roster.starts["evaluator-0"] + 1
+        timeout = self._plan.config.cluster.timeout
+        with contextlib.nullcontext() if self._inline else probing(timeout):
+            while assignment := coordinator.assignment():
+                coordinator.add_score(probe(_score, self._plan, lease, assignment, torch=True))
 
     def _conclude(self, interrupts: Interrupts) -> Summary | None:
         interrupts.settle()
@@ -141,6 +140,6 @@ class Ending:
         return summary
 
 
-def _score(plan: Plan, lease: int, weights: Weights) -> Score:
+def _score(plan: Plan, lease: int, assignment: Assignment) -> Score:
     with raising_if_stuck(plan.config.cluster.timeout), contextlib.ExitStack() as cleanup:
-        return finish(open_scorer(plan, lease, cleanup).score(weights, "", final=True))
+        return finish(open_scorer(plan, lease, cleanup).carry_out(assignment, ""))
