@@ -99,7 +99,8 @@ def format_status(report: dict[str, Any]) -> str:
 
 def _live_scores(report: dict[str, Any]) -> str:
     if not (latest := report.get("latest_evaluation")):
-        return "no score yet"
+        played = sum(row["counters"].get("played_steps", 0) for row in report["roles"])
+        return "no score yet" + f": the first evaluation is {played:,.0f} steps in" * bool(played)
     score = with_error(latest["eval_return"], latest.get("eval_standard_error"))
     behind = max(0, report["env_steps"] - latest["env_steps"])
     best = "not yet played on held-out episodes"

@@ -22,7 +22,10 @@ from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, begin
 
 OpenLoop = Callable[[BatchedEnvs, EpisodeStarts], EpisodeLoop]
 
-_EVIDENCE = 32  # equal episodes before any is left out, in case some state is out of sight
+# In case some state is out of sight, episodes are left out only after this many have repeated as
+# foreseen, or two that have so many steps.
+_EVIDENCE_EPISODES, _EVIDENCE_STEPS = 31, 10_000
+_COMPARED = 8  # copies whose states must be equal
 _VARIED = 8  # distinct episodes, with which a round does not recur by chance
 _PATIENCE = 10_000  # steps of equal episodes on one copy, whose state changes to no effect
 
@@ -36,6 +39,12 @@ class Dealt(NamedTuple):
     whole: int  # and of all that it showed and paid
 
 
+class _Opening(NamedTuple):
+    envs: BatchedEnvs
+    shared: bytes | None  # the process's generators, before the reset
+    step: Step
+
+
 class Dealer:
     """Plays evaluations on `envs`, and remembers what they have shown about the environment.
 
@@ -44,11 +53,10 @@ class Dealer:
 
     def __init__(self, envs: BatchedEnvs, repeatable: bool = True) -> None:
         self.envs, self._repeatable = envs, repeatable
-        self.dropped_steps = 0  # of episodes that turned out to be another copy's
         self._tested = envs.count == 1
         self._alone = envs if self._tested else None  # while one copy plays all
         self._moves_on = False
-        self._evidence = 0
+        self._foreseen = self._foreseen_steps = 0
         self._lucky = 0  # episodes that luck had a part in. One may just have had its own seed.
 
     def play(
@@ -59,88 +67,99 @@ class Dealer:
         wholes = [one.whole for one in played]
         distinct = len(set(wholes))
         independent = distinct if wholes[distinct:] == wholes[:-distinct] else count
+        in_order = self._moves_on and self.envs.count > 1  # one copy cannot show what seeds do
         return gather(
             [(one.scores, one.row) for one in played],
             wanted,
             distinct=distinct,
             independent=independent,
-            in_order=self._moves_on,
+            in_order=in_order,
         )
 
     def deal(self, seeds: range, open_loop: OpenLoop) -> Stepwise[list[Dealt]]:
         """Plays an episode for each seed."""
-        played = []
+        played, opening = [], None
         if not self._tested and len(seeds) > 1:
-            played += yield from self._test(seeds[: self.envs.count], open_loop)
-        if self._alone:
-            played += yield from self._play_alone(self._alone, seeds[len(played) :], open_loop)
+            first = seeds[: self.envs.count]
+            opening = self._open(self.envs, first)
+            if self._start_alike(opening, first):
+                self._alone = self.envs.first_alone()
+            else:
+                played = yield from _round(self.envs, first, opening.step, open_loop)
+                if second := (yield from self._probe(played, seeds[1], open_loop)):
+                    self._alone, self._moves_on = self.envs.first_alone(), True
+                    played = [played[0], second]
+                opening = None
+            self._tested = True
+        played += yield from self._play_alone(seeds[len(played) :], open_loop, opening)
         return played + (yield from self._play_together(seeds[len(played) :], open_loop, played))
 
-    def _test(self, seeds: range, open_loop: OpenLoop) -> Stepwise[list[Dealt]]:
-        """Plays a first round, and finds out whether the copies only mirror one another."""
-        envs, last, shared = self.envs, len(seeds) - 1, self._shared()
-        step = begin(envs, _starts(seeds))
-        before = self._state(last, seeds[last]) if _all_equal(row_hashes(step)) else None
-        played = kept = yield from _round(envs, seeds, step, open_loop)
-        alike = _all_equal([one.whole for one in played])
-        after = before and alike and self._state(last, seeds[last])
-        without_luck = before and after and after.unused == before.unused
-        if without_luck and shared == self._shared() and after == self._state(last - 1, seeds[-2]):
-            self._evidence, kept = len(played), played[:1]
-        elif second := (yield from self._probe(played, seeds[1], alike, open_loop)):
-            self._moves_on, kept = True, [played[0], second]
-        self._tested = True
-        if kept is not played:
-            self._alone = envs.first_alone()
-            self.dropped_steps += int(played[0].scores.lengths[1:].sum())
-        return kept
+    def _open(self, envs: BatchedEnvs, seeds: Sequence[int]) -> _Opening:
+        return _Opening(envs, self._shared(), begin(envs, _starts(seeds)))
 
-    def _probe(
-        self, played: list[Dealt], seed: int, alike: bool, open_loop: OpenLoop
-    ) -> Stepwise[Dealt | None]:
-        """Gives all copies the second one's seed. Returns their episode, if all have a new one."""
+    def _start_alike(self, opening: _Opening, seeds: range) -> bool:
+        """Whether the seeds have left the copies in one and the same state."""
+        if not _all_equal(row_hashes(opening.step)) or opening.shared != self._shared():
+            return False
+        states = [self._state(copy, seeds[copy]) for copy in range(len(seeds))[-_COMPARED:]]
+        return states[0] is not None and len(set(states)) == 1
+
+    def _probe(self, played: list[Dealt], seed: int, open_loop: OpenLoop) -> Stepwise[Dealt | None]:
+        """Gives all copies the second one's seed again. Returns their episode if it is one and the
+        same, but not what that seed gave before."""
         step = begin(self.envs, _starts([seed]))
         starts = row_hashes(step)
         if not _all_equal(starts):
             return None
         if len(starts) > 1 and starts[0] != played[1].start:
             return (yield from _round(self.envs, [seed], step, open_loop))[0]
-        if not alike:
+        if not _all_equal([one.whole for one in played]):
             return None
         one, other = yield from _round(self.envs, [seed, seed], step, open_loop)
         return one if one.whole == other.whole != played[1].whole else None
 
     def _play_alone(
-        self, envs: BatchedEnvs, seeds: range, open_loop: OpenLoop
+        self, seeds: range, open_loop: OpenLoop, opening: _Opening | None
     ) -> Stepwise[list[Dealt]]:
-        """Plays on the first copy. It ends early if that turns out to be needless."""
+        """Plays on the first copy, for as long as that is of use."""
         played: list[Dealt] = []
         known: State | None = None  # the start of the last episode, if luck had no part in that
         idle_steps = 0
         for seed in seeds:
-            shared, step = self._shared(), begin(envs, _starts([seed]))
+            if self._alone is None:
+                break
+            (envs, shared, step), opening = opening or self._open(self._alone, [seed]), None
             before = self._state(0, seed)
             repeats = known is not None and before == known
-            if repeats and self._evidence >= _EVIDENCE:
+            if repeats and self._has_evidence:
                 played.append(played[-1])
                 yield 0
                 continue
+            luckless_start = before and before.unused and shared == self._shared()
             (episode,) = yield from _round(envs, [seed], step, open_loop)
-            same = not played or episode.whole == played[-1].whole
-            if repeats and not same:  # so its luck comes from where we cannot see
-                self._repeatable = False
+            previous, steps = played[-1] if played else episode, int(episode.scores.lengths[0])
+            same = episode.whole == previous.whole
+            if repeats:
+                self._foreseen += 1
+                self._foreseen_steps += steps
+                self._repeatable = same  # else its luck comes from where we cannot see
+            elif played:
+                idle_steps += steps
             after = before and self._state(0, seed)
             without_luck = before and after and after.unused == before.unused
             known = before if without_luck and shared == self._shared() else None
-            self._evidence += repeats and same
             self._lucky += known is None
-            self._moves_on |= known is not None and not same
-            idle_steps += int(episode.scores.lengths[0]) if played and not repeats else 0
+            self._moves_on |= bool(known and not same)
+            self._moves_on |= bool(luckless_start and episode.start != previous.start)
             played.append(episode)
             if not self._moves_on and (self._lucky > 1 or idle_steps > _PATIENCE):
                 self._alone = None
-                break
         return played
+
+    @property
+    def _has_evidence(self) -> bool:
+        long = self._foreseen > 1 and self._foreseen_steps >= _EVIDENCE_STEPS
+        return long or self._foreseen >= _EVIDENCE_EPISODES
 
     def _play_together(
         self, seeds: range, open_loop: OpenLoop, previous: list[Dealt]

@@ -8,7 +8,6 @@ import numpy as np
 from ...configs.goals import goal_reached, shortfalls
 from ...configs.schema import Config
 from ...core import seeds
-from ...core.experience import Weights
 from ...core.machine import usable_cpus
 from ...core.stopwatch import WAITING, Stopwatch
 from ...envs.batched import BatchedEnvs
@@ -40,7 +39,7 @@ class Scorer:
         self, config: Config, envs: BatchedEnvs, runner: "PolicyRunner", lease: int
     ) -> None:
         self._config, self._runner = config, runner
-        self.dealer = Dealer(envs, repeatable=not config.evaluation.epsilon)
+        self._dealer = Dealer(envs, repeatable=not config.evaluation.epsilon)
         self._seed = seeds.evaluation_seed(config.seed)
         # Past the usual seeds, and past those of an evaluator that went before.
         self._confirming_seed = self._seed + _SEED_RANGE * (1 + lease % _LEASES)
@@ -56,7 +55,7 @@ class Scorer:
         confirmed = False
         if can_stop and self._meets_goal(episodes):
             seed, count = self._confirming_seed, options.confirmation_episodes
-            self._confirming_seed += count + self.dealer.envs.count
+            self._confirming_seed += count + self._dealer.envs.count
             episodes = yield from self._play(count, seed)
             confirmed = self._has_confirmed = self._meets_goal(episodes)
         return Score(
@@ -76,9 +75,6 @@ class Scorer:
             **{name: float(np.nanmean(one)) for name, one in episodes.estimates.items()},
         )
 
-    def score(self, weights: Weights, incarnation: str, final: bool) -> Stepwise[Score]:
-        return self.carry_out(Assignment(weights=weights, final=final), incarnation)
-
     def _meets_goal(self, episodes: Scores) -> bool:
         metric = episodes.mean_over_all(self._config.evaluation.metric)
         return goal_reached(self._config, episodes.mean_return, metric) is not None
@@ -86,7 +82,7 @@ class Scorer:
     def _play(self, count: int, seed: int) -> Stepwise[Evaluation]:
         options = self._config.evaluation
         return play_episodes(
-            self.dealer,
+            self._dealer,
             self._runner,
             count,
             seed,
@@ -170,13 +166,9 @@ class Evaluator:
         return self._watch.counters() | {"played_steps": self._played}
 
     def _plan_rest(self, score: Score) -> None:
-        # Finding out that copies mirror one another happens once, so it must not cost the curve.
-        dropped, self._scorer.dealer.dropped_steps = self._scorer.dealer.dropped_steps, 0
-        rest, self._charged = self._played - self._charged - dropped, self._played
-        if self._allowance:
-            self._allowance.spend(-self._cpu_seconds * dropped / max(1, self._played))
-            if not score.held_out:
-                self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
+        rest, self._charged = self._played - self._charged, self._played
+        if self._allowance and not score.held_out:
+            self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
         least = _LEAST_OWN_CPU * self._watch.seconds["playing"]
         if self._allowance and self._cpu_seconds >= least and not self._config.env.single_copy:
             rest = (

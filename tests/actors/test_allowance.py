@@ -83,7 +83,7 @@ def test_it_rests_by_steps_where_its_own_cpu_time_is_not_the_cost(
     member.transport.run_servers = None
     member.orders.assigning = False
     learner.collect.return_value = Weights(Version("learner", 0), 0, {})
-    scorer = SimpleNamespace(carry_out=carry_out, dealer=SimpleNamespace(dropped_steps=0))
+    scorer = SimpleNamespace(carry_out=carry_out)
     evaluator = Evaluator(config, scorer, member, learner, Mock())
     while not member.report.called:
         evaluator.step(0)

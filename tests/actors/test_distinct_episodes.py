@@ -63,6 +63,14 @@ def test_an_episode_that_is_bound_to_repeat_is_not_played_again(task, copies):
     assert (played.distinct, played.standard_error()) == (1, 0)
 
 
+def test_long_episodes_need_few_repeats():
+    assert play("Task", length=5000).mean_return == 5000 and len(STEPS) == 3 * 5000
+
+
+def test_a_state_that_changes_to_no_effect_is_played_in_full():
+    assert play("Counting", 40, length=3).distinct == 1 and len(STEPS) == 40 * 3
+
+
 def test_a_round_that_recurs_is_not_played_again_and_adds_no_certainty():
     played = play("FixedSeed", 320, shared=True)
     assert len(STEPS) == 2 * 32 * 3 and played.distinct == 32

@@ -143,7 +143,7 @@ def test_under_a_budget_a_run_says_why_it_has_no_curve(tmp_path, capsys):
 
 
 def test_long_episodes_that_only_repeat_leave_time_for_a_curve(tmp_path):
-    year = {"env.id": "scored_envs:Task", "env.kwargs.length": 40, "stop.env_steps": 800}
+    year = {"env.id": "scored_envs:Task", "env.kwargs.length": 40, "stop.env_steps": 2000}
     run(tmp_path, year | {"evaluation.schedule": "budget", "evaluation.episodes": 32})
     assert len(scores(tmp_path)) >= 5
     assert {line["distinct_episodes"] for line in scores(tmp_path)} == {1}
