@@ -118,7 +118,7 @@ def _kernel_is_right(device: torch.device) -> bool:
     problem = "gives other weights"
     try:
         pairs = [[weights_after_steps(one, fused) for fused in (True, False)] for one in configs]
-        if all(torch.allclose(*pair, atol=1e-5) for pair in pairs):
+        if all(torch.allclose(fused, plain, atol=1e-5) for fused, plain in pairs):
             return True
     except Exception as error:  # whatever has become of a private function
         problem = f"fails with {error!r}"

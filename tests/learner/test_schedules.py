@@ -26,9 +26,9 @@ def going_on(transport, folder, updates, **settings):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamw"])
-@pytest.mark.parametrize(("updates", "rate"), [(4, 0.05), (60, 0.055), (500, 0.01)])
+@pytest.mark.parametrize(("updates", "rate"), [(4, 0.05), (60, 0.06), (500, 0.02)])
 def test_the_learning_rate_goes_on(transport, tmp_path, optimizer, updates, rate):
-    schedule = {"lr": 0.1, "lr_warmup_updates": 10, "lr_decay_updates": 100, "lr_final": 0.01}
+    schedule = {"lr": 0.1, "lr_warmup_updates": 10, "lr_decay_updates": 100, "lr_final": 0.02}
     settings = {f"learner__{key}": value for key, value in schedule.items()}
     trainer, batch = going_on(
         transport, tmp_path, updates, learner__optimizer=optimizer, **settings
