@@ -128,7 +128,8 @@ def collect_batch(
 
 def _for_trial(config: Config) -> Config:
     """The config on the CPU, with enough environments, and blocks that one episode fills."""
-    learner = config.learner.model_copy(update={"device": "cpu", "precision": "float32"})
+    plain = {"device": "cpu", "precision": "float32", "cuda_graphs": False}
+    learner = config.learner.model_copy(update=plain)
     replay = config.replay.model_copy(update={"block_length": _EPISODE_STEPS + 1})
     actors = config.actors.model_copy(update={"envs": max(config.actors.envs, _ENVS)})
     return config.model_copy(update={"actors": actors, "learner": learner, "replay": replay})

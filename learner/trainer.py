@@ -259,7 +259,7 @@ class Trainer:
     def _is_full(self, batch: Batch) -> bool:
         """Whether a batch has the size that graphs are made for. It lacks a late shard's items."""
         full = len(batch.keys) == self._config.learner.batch_size
-        if self._backend.graphs and not (full or self._has_had_small_batch):
+        if self._backend.graphs and batch.sources and not (full or self._has_had_small_batch):
             self._has_had_small_batch = True
             _log.info("no graph for a batch of %d items", len(batch.keys))
         return full
