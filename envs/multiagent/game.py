@@ -11,7 +11,7 @@ from ...core.spec import MASK, EnvSpec, Leaf
 from ...core.trees import Tree
 from ..action_spaces import gymnasium_space
 
-REWARDS, STATUS = "rewards", "status"
+OUTCOMES = "outcomes"  # each player's reward and status, in one array since each costs a copy
 # A player's status. One that has left was terminated, or is `LEFT` if the game gave no reason. One
 # that is `TRUNCATED` has its final observation and mask in that step, and then is `GONE`.
 PLAYING, NOT_YET, LEFT, TERMINATED, TRUNCATED, GONE = range(6)
@@ -24,7 +24,7 @@ def joint_spec(spec: EnvSpec) -> EnvSpec:
     So code that knows nothing of teams can carry them to `TeamEnvs`, which takes them apart again.
     """
     leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
-    leaves += [(MASK, (spec.actions,), "bool"), (REWARDS, (), "float64"), (STATUS, (), "int8")]
+    leaves += [(MASK, (spec.actions,), "bool"), (OUTCOMES, (2,), "float64")]
     return EnvSpec.of(
         tuple(Leaf((key,), (spec.players, *shape), dtype) for key, shape, dtype in leaves),
         ActionSpace(tuple(_for_all(leaf, spec.players) for leaf in spec.action_space.leaves)),
@@ -59,7 +59,8 @@ class Game(gym.Env):
         self._observation = {
             str(one.path[0]): np.zeros(one.shape, one.dtype) for one in joint.leaves
         }
-        *self.leaves, self.masks, self.rewards, self.status = self._observation.values()
+        *self.leaves, self.masks, outcomes = self._observation.values()
+        self.rewards, self.status = outcomes.T
         # Only for their shapes and dtypes. Nothing reads these bounds.
         boxes = {
             key: gym.spaces.Box(0, 1, one.shape, one.dtype)

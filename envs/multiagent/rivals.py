@@ -55,7 +55,8 @@ def find_rivals(game: Game, seed: int) -> tuple[str, str] | None:
         )
         own = own + (change**2).sum(0)
 
-        opposed = others & (products < _CORRELATION * np.sqrt(own * own.T))
+        size = np.sqrt(own * own.T)
+        opposed = others & (products < _CORRELATION * size)
         opposed &= products < _SLOPE * np.minimum(own, own.T)
         if (found := opposed & (products < -sure * np.sqrt(squares))).any():
             one, other = np.argwhere(found)[0]
@@ -65,7 +66,9 @@ def find_rivals(game: Game, seed: int) -> tuple[str, str] | None:
             (time.process_time() - cpu) / _CPU_SECONDS,
             (time.monotonic() - began) / _SECONDS,
         )
-        if spent > _LONGER or not (opposed.any() or (spent < 1 and linked[others].min() < _ENOUGH)):
+        leaning = products < np.minimum(_CORRELATION / 2 * size, -np.sqrt(squares))
+        suspected = (opposed | (others & leaning)).any()
+        if spent > _LONGER or not (suspected or (spent < 1 and linked[others].min() < _ENOUGH)):
             return None
 
 

@@ -109,8 +109,8 @@ class TeamEnvs(BatchedEnvs):
     def _for_players(self, step: Step) -> Step:
         """Turns a step of joint observations into one with a row for each player."""
         envs, team, players = step.envs, self._team, self._spec.players
-        joint = (step.observation[name][:, 0] for name in self._joint_names)
-        *leaves, masks, rewards, status = joint
+        *leaves, masks, outcomes = (step.observation[name][:, 0] for name in self._joint_names)
+        rewards, status = outcomes[..., 0], outcomes[..., 1]
         playing = self._playing[envs] | step.first[:, None] | (rewards != 0)
         self._masks[envs], self._playing[envs] = masks, status == PLAYING
         team_reward = rewards.sum(1) / playing.sum(1)
