@@ -279,8 +279,10 @@ def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
     report = evaluate_run(PlayRequest(tmp_path, 200, 0, 1))
     plan = planned(tmp_path / "config.yaml")
     envs = open_envs(plan.config.env, plan.spec, 200, True)
-    scores = finish(play_episodes(envs, load_policy(tmp_path).runner, 200, 0, 1, 99))
-    states = [one._state for one in envs._games._envs]
+    work = play_episodes(envs, load_policy(tmp_path).runner, 200, 0, 1, 99)
+    next(work)
+    states = [one._state for one in envs._games._envs]  # before any later reset replaces them
+    scores = finish(work)
     assert scores.outcomes.keys() == {"perfect", "lost"}
     assert scores.outcomes["lost"].tolist() == ["Life tokens: 0" in str(state) for state in states]
     assert scores.outcomes["perfect"].tolist() == [state.returns()[0] == 2 for state in states]
