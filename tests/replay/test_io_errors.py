@@ -13,6 +13,8 @@ from test_snapshots import Stored, series
 
 from qtroupe.core.archive import Archive
 from qtroupe.core.errors import RunError
+from qtroupe.tracking.run_folder import RunFolder
+from qtroupe.tracking.stored_run import StoredRun
 
 
 @pytest.fixture
@@ -82,3 +84,23 @@ def test_the_last_snapshot_is_whole_although_pieces_were_deleted(tmp_path):
     stored.insert()
     saved = stored.save()
     np.testing.assert_equal(contents(stored.reopen().shard), saved)
+
+
+def test_a_runs_other_files_are_read_again_too(monkeypatch):
+    opened, failed = Path.open, set()
+
+    def fail_once(path, mode="r", *rest, **options):
+        if mode == "rb" and path not in failed:
+            failed.add(path)
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        return opened(path, mode, *rest, **options)
+
+    folder = RunFolder(min(Path(__file__).parents[1].glob("stored/**/run.json")).parent)
+    before = StoredRun(folder)
+    before.survey()
+    monkeypatch.setattr(Path, "open", fail_once)
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    run = StoredRun(folder)
+    run.survey()
+    assert {folder.marker, folder.best, folder.metrics, folder.config} <= failed
+    assert run.notices == before.notices and run.best_file == folder.best
