@@ -16,7 +16,7 @@ from ..core.spec import MASK, EnvSpec, MemoryHints
 from ..core.watchdog import raising_if_stuck
 from ..envs.atari import plays_atari
 from ..envs.opening import open_envs
-from ..envs.probing import match_reward_inputs, probe_run
+from ..envs.probing import Specs, match_reward_inputs, probe_run
 from ..envs.registrations import Registrations, refuse_other_registrations, registrations_here
 from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
@@ -69,9 +69,7 @@ def _probe_envs(
     return spec, evaluation, hints
 
 
-def _match_reward_inputs(
-    config: Config, spec: EnvSpec, evaluation: EnvSpec
-) -> tuple[EnvSpec, EnvSpec]:
+def _match_reward_inputs(config: Config, spec: EnvSpec, evaluation: EnvSpec) -> Specs:
     with raising_if_stuck(config.cluster.timeout):
         return match_reward_inputs(config, _seed(config), spec, evaluation)
 

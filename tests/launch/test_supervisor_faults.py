@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -110,7 +111,12 @@ def test_a_fork_server_that_is_stopped_at_the_start_is_continued(commands):
             family = psutil.Process(run.pid).children(recursive=True)
             return [one for one in family if one.cmdline()[1:3] == ["fork-server", "torch"]]
 
-    until(with_torch)[0].suspend()
+    server = until(with_torch)[0]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for _ in range(5):  # so that one stop comes while the supervisor waits for the server
+            server.suspend()
+            time.sleep(0.05)
+            until(lambda: server.status() != psutil.STATUS_STOPPED, seconds=30)
     assert run.wait(60) == 0
 
 
