@@ -348,7 +348,8 @@ class LearnerConfig(Section):
 
 class EvaluationConfig(Section):
     episodes: Annotated[Positive, Field(le=1_000_000)] = 32
-    """Episodes in an evaluation. Each evaluation uses the same seeds, so scores compare fairly."""
+    """Episodes in an evaluation. The curve's use the same seeds, so they compare fairly, and the
+    best policy's [reported score](metrics.md#reported-scores) uses others."""
     confirmation_episodes: Annotated[Positive, Field(le=10_000)] = 100
     """Fresh episodes that must confirm a score which reaches `stop.eval_return`."""
     envs: Annotated[Positive, Field(le=16_384)] = 32
@@ -358,11 +359,11 @@ class EvaluationConfig(Section):
     or on a `grid`, at each multiple of `evaluation.every`, even if training must wait. It is `grid`
     where your own file or command sets `evaluation.every`, and in a sweep with `stop.env_steps`."""
     every: Positive = 5000
-    """Least environment steps between evaluations. Where `evaluation.cpu_share` does not
-    bound them, the evaluator [also rests](speed.md#evaluation) for as many as it last played."""
+    """Environment steps between evaluations. Under `budget` there may be more, since the evaluator
+    [rests](speed.md#evaluation) after each."""
     cpu_share: Annotated[Number, Field(gt=0, le=1)] | None = 0.05
     """Of its host's CPUs, [that evaluations may take](speed.md#evaluation), or four times as much
-    near a goal in `stop`. `null` is no bound. An inline run has none."""
+    near a goal in `stop`. `null` is no bound. A grid and an inline run have none."""
     epsilon: Fraction = 0.0
     """Probability of a random legal action in evaluation."""
     time_limit: Positive | None = None

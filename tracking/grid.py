@@ -1,5 +1,6 @@
 """The weights that wait for their score under `evaluation.schedule: grid`."""
 
+import contextlib
 import logging
 import re
 from collections import deque
@@ -61,12 +62,17 @@ class Grid:
         write_policy(self._path(waiting), self._agent, weights)
 
     def first_is(self, weights: Weights) -> bool:
-        first = self.queue[0].weights if self.queue else None
-        same_moment = first is not None and first.env_steps == weights.env_steps
-        return same_moment and first.version.updates == weights.version.updates  # pyright: ignore
+        """Whether these are the first in the queue. A file does not keep the whole version."""
+        if not self.queue:
+            return False
+        first = self.queue[0].weights
+        same_moment = first.env_steps == weights.env_steps
+        return same_moment and first.version.updates == weights.version.updates
 
     def drop_first(self) -> None:
         self._path(self.queue.popleft()).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # unless others wait
+            self._folder.rmdir()
 
     def _path(self, waiting: Waiting) -> Path:
         steps = waiting.weights.env_steps

@@ -63,6 +63,8 @@ def describe_scores(summary: dict[str, Any]) -> str:
         else with_error(mean, summary.get(f"{prefix}eval_standard_error"))
         for prefix in ("", "final_")
     )
-    if summary["eval_return"] is not None and not summary.get("held_out"):
+    if summary["eval_return"] is None:
+        best += " (`qtroupe eval` does that)"
+    elif not summary.get("held_out"):
         best += " (the highest of many scores; `qtroupe eval` gives a fair one)"
     return f"best policy {best}, final policy {final}"

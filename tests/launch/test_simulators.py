@@ -54,7 +54,7 @@ def test_one_copy_is_trained_resumed_and_evaluated_inline(tmp_path, monkeypatch)
 
     scoring = range(seeds.evaluation_seed(0), seeds.evaluation_seed(0) + 3)
     played = [one for one in episodes(tmp_path)[1:] if one[1]]
-    training = [length for seed, length in played if seed not in scoring]
+    training = [length for seed, length in played if seed < scoring[0]]
     assert training == [5] * 100, "evaluation cut an episode, or was counted as training"
     after = [b for (a, _), (b, _) in itertools.pairwise(played) if a == scoring[-1]]
     assert len(set(after)) == len(after) >= 3 and all(after), "training lacks new seeds"
