@@ -12,6 +12,7 @@ from .errors import ConfigError, suggest
 from .user_code import OwnDirectory
 
 MAIN = "__main__"
+STRANGERS_FOLDER = "QTROUPE_STRANGERS_FOLDER"  # a working directory to keep off the import path
 
 
 @dataclass(frozen=True)

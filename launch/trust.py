@@ -15,7 +15,7 @@ from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError
 from ..core.files import user_path
-from ..core.import_paths import ImportPath, is_import_path
+from ..core.import_paths import STRANGERS_FOLDER, ImportPath, is_import_path
 from ..core.state_folder import state_folder
 from ..tracking.provenance import was_started_here
 from ..tracking.stored_run import StoredRun
@@ -37,6 +37,7 @@ _STOCK_PACKAGES = (
     "qtroupe.agents",
     "torch.optim",
 )
+_THE_RUN = ImportPath("")  # whose record says that a run is the user's, whatever it names
 _WRITING_FILES = "RecordVideo"
 _NAMING_ANOTHER = ("GymV21Environment", "GymV26Environment")  # whose `env_id` may name a module
 
@@ -58,7 +59,7 @@ def named_by_env(env: EnvConfig) -> list[ImportPath]:
 def remember_run(run: StoredRun, config: Config) -> None:
     """Records that this user has started the run with `config`, wherever its folder may go."""
     with contextlib.suppress(OSError, ConfigError):  # in its place, it is known without this
-        for path in named_code(config):
+        for path in [_THE_RUN, *named_code(config)]:
             record = _record_of(run, path)
             record.parent.mkdir(exist_ok=True)
             record.touch()
@@ -71,10 +72,12 @@ def check_trusted(run: StoredRun, named: Iterable[ImportPath], allow: Allow = ()
     """
     modules = [allow] if isinstance(allow, str) else [*allow]
     modules += os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
-    unknown = [path for path in named if not _record_of(run, path).exists()]
+    unknown = [path for path in (_THE_RUN, *named) if not _record_of(run, path).exists()]
     if not unknown or was_started_here(run.folder, run.starts):
         return
-    unknown = [path for path in unknown if not _is_stock(path)]
+    if _THE_RUN in unknown:
+        _guard_working_directory(run, is_allowed=bool(modules))
+    unknown = [path for path in unknown if path != _THE_RUN and not _is_stock(path)]
     if any(path.module in modules for path in unknown):
         find_user_modules()
     if refused := [path for path in unknown if not path.comes_from(modules)]:
@@ -100,9 +103,17 @@ def check_playing(run: StoredRun, used: Iterable[ImportPath], allow: Allow) -> N
     check_trusted(run, [one for one in named_code(run.config.current) if one.id in names], allow)
 
 
+def _guard_working_directory(run: StoredRun, is_allowed: bool) -> None:
+    """Libraries try imports, as torch does `dill`, which files in a stranger's run could answer."""
+    with contextlib.suppress(OSError):
+        if Path.cwd().is_relative_to(run.folder.path.resolve()):
+            os.environ[STRANGERS_FOLDER] = "" if is_allowed else str(Path.cwd())  # for roles too
+
+
 def _record_of(run: StoredRun, path: ImportPath) -> Path:
     """The arguments count too, since someone could send a user's own run back with others."""
-    call = json.dumps([run.id, path.id, path.kwargs], default=repr, skipkeys=True)
+    arguments = json.loads(json.dumps(path.kwargs, default=repr, skipkeys=True))  # keys as text
+    call = json.dumps([run.id, path.id, arguments], sort_keys=True)
     return state_folder() / "started" / hashlib.sha256(call.encode()).hexdigest()
 
 
