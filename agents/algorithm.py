@@ -15,6 +15,7 @@ from ..configs.options import Options as BaseOptions
 from ..configs.options import validate_options
 from ..core.experience import Arrays
 from ..core.trees import Tree
+from .actions import Array
 from .batch import Steps, TrainingBatch
 from .exploration import Acted, ExplorationContext
 from .optimizers import Optimizer, configured_optimizer
@@ -106,6 +107,11 @@ class Algorithm(nn.Module):
     ) -> np.ndarray | None:
         """The `[batch]` discounted returns that it expects, for the metric `first_q`."""
         return None
+
+    def with_origin(self, values: Array) -> Array:
+        """Learned values as returns, in a task whose rewards count from an origin other than 0."""
+        origin = self.spec.reward_origin
+        return values + origin.value(self.config.agent.gamma) if origin else values
 
     def optimizer_for(self, parameters: Iterable[Tensor]) -> Optimizer:
         """The optimiser that `learner.optimizer` names, with `learner.lr` and its decay."""

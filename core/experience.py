@@ -74,7 +74,8 @@ def input_columns(spec: EnvSpec) -> dict[str, Column]:
 def row_columns(spec: EnvSpec) -> dict[str, Column]:
     """The columns of a stored row: the network's inputs, and the reward that is learned from."""
     columns = input_columns(spec)
-    return columns | ({} if spec.reward_input == "learned" else {LEARNED_REWARD: columns[REWARD]})
+    differs = spec.reward_input != "learned" or spec.reward_origin
+    return columns | ({LEARNED_REWARD: columns[REWARD]} if differs else {})
 
 
 def no_action(dtype: np.dtype) -> int:

@@ -11,6 +11,7 @@ from .action_space import ActionLeaf, ActionSpace
 from .errors import BadValueError, ConfigError
 from .hanabi import Hanabi
 from .mask_forms import as_numbers, read_compound_mask, read_flags, read_listed_choices
+from .reward_origin import RewardOrigin
 
 MASK = "action_mask"
 MASK_CHOICES = r"auto|later|(info|observation|env)\..+"  # of `env.mask`
@@ -189,6 +190,7 @@ class EnvSpec:
     # running statistics and `shaping_wrappers`, or none, where evaluation could not give the same.
     reward_input: Literal["learned", "unshaped", "none"] = field(default="learned", compare=False)
     shaping_wrappers: tuple[int, ...] = field(default=(), compare=False)  # in `env.wrappers`
+    reward_origin: RewardOrigin | None = field(default=None, compare=False)
 
     @classmethod
     def of(cls, leaves: tuple[Leaf, ...], space: ActionSpace) -> Self:

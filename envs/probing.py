@@ -2,20 +2,21 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
-import time
 
 import numpy as np
 
 from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError, RunError
 from ..core.fitting import misfit
-from ..core.spec import MASK, EnvSpec
+from ..core.spec import EnvSpec
 from .opening import open_envs, probe_env
+from .random_steps import random_steps
+from .reward_band import find_reward_origin
 
 Specs = tuple[EnvSpec, EnvSpec | None]  # training's, and evaluation's if it has its own
 
-_STEPS, _SECONDS = 300, 1.0
 _REPEATS = 3  # of a reward that is one of a few fixed values
 _OUTSIDE = 0.25  # the share of other rewards that may lie outside a familiar range
 _log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ def probe_run(config: Config, seed: int, stored: EnvSpec | None = None) -> Specs
     spec = probe_env(config.env, seed, config.team, stored, new)
     if stored:
         spec = dataclasses.replace(spec, shaping_wrappers=stored.shaping_wrappers)
+    origin = stored.reward_origin if stored else find_reward_origin(config, spec, seed)
+    spec = dataclasses.replace(spec, reward_origin=origin)
     if (env := config.evaluation_env) == config.env:
         return spec, None
     try:
@@ -67,15 +70,12 @@ def match_reward_inputs(config: Config, seed: int, spec: EnvSpec, evaluation: En
 
 def _play(config: EnvConfig, spec: EnvSpec, seed: int) -> list[tuple[list[bytes], list[float]]]:
     """The observations of a little random play, each with the rewards that the agent reads."""
-    rng, rows = np.random.default_rng(seed), []
+    rows = []
     with (
         contextlib.suppress(RunError),  # an actor will meet it too, under `env.on_error`
         contextlib.closing(open_envs(config, spec, 1, scoring=True, singly=True)) as envs,
     ):
-        step, deadline = envs.reset(seed), time.monotonic() + _SECONDS
-        while len(rows) < _STEPS and time.monotonic() < deadline:
-            actions = spec.action_space.random(step.observation.get(MASK), (1, spec.players), rng)
-            step = envs.step(step.envs, actions)
+        for step in itertools.islice(random_steps(envs, spec, seed), 1, None):
             seen = [step.observation[leaf.name].tobytes() for leaf in spec.leaves]
             rows.append((seen, [] if step.first[0] else step.input_reward[0].tolist()))
     return rows

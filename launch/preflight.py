@@ -1,7 +1,6 @@
 """Tries the environment and the algorithm once, for the plan of a run that is about to start."""
 
 import contextlib
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -12,19 +11,18 @@ from ..core.algorithm_facts import AlgorithmFacts
 from ..core.errors import RunError
 from ..core.experience import Arrays
 from ..core.machine import peak_memory
-from ..core.spec import MASK, EnvSpec, MemoryHints
+from ..core.spec import EnvSpec, MemoryHints
 from ..core.watchdog import raising_if_stuck
 from ..envs.atari import plays_atari
 from ..envs.opening import open_envs
 from ..envs.probing import Specs, match_reward_inputs, probe_run
+from ..envs.random_steps import random_steps
 from ..envs.registrations import Registrations, refuse_other_registrations, registrations_here
 from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
 from .plan import Plan, make_plan
 from .probe import probe, probing
 
-_SAMPLE_STEPS = 512
-_SAMPLE_SECONDS = 1.0
 _MARGIN = 1.25  # a trained agent sees more than a random one does
 
 
@@ -108,22 +106,17 @@ class _Sample:
         return self._steps / self._episodes if self._episodes else None
 
     def play(self, seed: int) -> None:
-        spec, layout = self._plan.spec, self._plan.layout
-        rng, shape = np.random.default_rng(seed), (1, spec.players)
+        spec, layout, block = self._plan.spec, self._plan.layout, []
         with contextlib.closing(open_envs(self._plan.config.env, spec, 1)) as envs:
-            step, block = envs.reset(seed), []
-            deadline = time.monotonic() + _SAMPLE_SECONDS
-            while self._steps < _SAMPLE_STEPS and time.monotonic() < deadline:
+            for step in random_steps(envs, spec, seed):
                 block.append(step.observation)
                 if len(block) == layout.block_length:
                     self._add(block)
                     block = []
-                actions = spec.action_space.random(step.observation.get(MASK), shape, rng)
-                step = envs.step(step.envs, actions)
                 self._steps += int(not step.first[0])
                 self._episodes += int(step.last[0])
             if not self._raw:
-                self._add([*block, step.observation])
+                self._add(block)
 
     def _add(self, block: list[Arrays]) -> None:
         for name in self._plan.layout.packed:

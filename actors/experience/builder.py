@@ -26,6 +26,7 @@ from ...core.experience import (
     PolicyStep,
     action_columns,
     at,
+    row_columns,
 )
 from ...core.spec import MASK, EnvSpec
 from ...envs.batched import Step
@@ -57,8 +58,8 @@ class ChunkBuilder:
     def __init__(self, config: Config, spec: EnvSpec, facts: AlgorithmFacts, envs: int) -> None:
         self._config, self._facts, self._masked = config.agent, facts, bool(spec.mask_source)
         self._layout = choose_layout(config, spec, facts)
-        self._history = History(spec, facts, self._layout, envs, config.agent.reward_clip)
-        self._reward = REWARD if spec.reward_input == "learned" else LEARNED_REWARD
+        self._history = History(spec, facts, self._layout, envs, config.agent)
+        self._reward = LEARNED_REWARD if LEARNED_REWARD in row_columns(spec) else REWARD
         names = (action_columns(spec, root) for root in (ACTION, PREVIOUS_ACTION))
         self._action_names = list(zip(*names, strict=True))
         self._steps = 0

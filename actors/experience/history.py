@@ -6,6 +6,7 @@ import numpy as np
 
 from ...agents.acting import PolicyInput
 from ...agents.spec import clip_rewards
+from ...configs.schema import AgentConfig
 from ...core.algorithm_facts import AlgorithmFacts
 from ...core.archive import add_prefix
 from ...core.experience import (
@@ -64,9 +65,9 @@ class History:
     """A ring of rows for each environment. Each has its own count, since a `Step` may cover few."""
 
     def __init__(
-        self, spec: EnvSpec, facts: AlgorithmFacts, layout: Layout, envs: int, clip: float | None
+        self, spec: EnvSpec, facts: AlgorithmFacts, layout: Layout, envs: int, agent: AgentConfig
     ) -> None:
-        self._layout, self._reward_clip = layout, clip
+        self._layout, self._agent, self._origin = layout, agent, spec.reward_origin
         self._size = _ring_size(layout)
         self._written = np.zeros(envs, np.int64)
         self._shipped = np.zeros(envs, np.int64)
@@ -81,7 +82,10 @@ class History:
         self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
         row = {_AGE: age, _LAST: step.last, TERMINATED: step.terminated}
         if LEARNED_REWARD in self._columns:
-            row[LEARNED_REWARD] = clip_rewards(step.reward, self._reward_clip)
+            reward = step.reward
+            if self._origin:
+                reward = self._origin.centre(reward, age, step.terminated, self._agent.gamma)
+            row[LEARNED_REWARD] = clip_rewards(reward, self._agent.reward_clip)
         if inputs.state is not None and STATE in self._columns:
             row[STATE] = inputs.state[..., : self._columns[STATE].shape[-1]]
         places = self._places(envs, self._written[envs])

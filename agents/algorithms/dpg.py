@@ -152,7 +152,7 @@ class DPG(Algorithm):
 
     def decide(self, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Any]:
         action = split_action(self.spec.action_space, outputs["action"])
-        return {"action": action, "value": outputs["value"]}
+        return {"action": action, "value": self.with_origin(outputs["value"])}
 
     def setup_learner(self) -> None:
         self.target = TargetNetwork(self.network, self.config.learner)
@@ -195,7 +195,7 @@ class DPG(Algorithm):
 
     def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
         playing = None if mask is None else mask.any(-1)
-        return np.average(outputs["value"], 1, playing)
+        return self.with_origin(np.average(outputs["value"], 1, playing))
 
     def _target(self, steps: Steps, next_value: Any) -> Any:
         if steps.next_mask is not None:  # a player who is out earns no more

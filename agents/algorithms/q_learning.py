@@ -84,7 +84,7 @@ class ApeX(Algorithm):
             axes="batch, player, action",
         )
         action = self.choices.action(greedy(*self.choices.split(q, mask)))
-        return {"action": action, "q_values": self._as_return(q)}
+        return {"action": action, "q_values": self.with_origin(self._as_return(q))}
 
     def setup_learner(self) -> None:
         self.target = TargetNetwork(self.network, self.config.learner)
@@ -157,7 +157,7 @@ class ApeX(Algorithm):
         q = q * playing
         if self.spec.vdn:
             return self._as_return(q.sum(1))
-        return self._as_return(q).sum(1) / playing.sum(1)
+        return self.with_origin(self._as_return(q).sum(1) / playing.sum(1))
 
     def _td_losses(self, q: Tensor, target: Tensor) -> Tensor:
         """In the output's unit. An `Agent` gets Q-values as they are, so its losses are divided."""

@@ -1,0 +1,79 @@
+"""On the defaults, neither a task's units nor a few wild values keep it from being solved."""
+
+import json
+
+import numpy as np
+import pytest
+
+from qtroupe.agents import load_policy
+from qtroupe.launch import resume, train
+
+
+def right_answers(folder, env="Side", steps=16_000, settings=None, **kwargs):
+    """The usual number of right answers in the second half of a run, of 20."""
+    config = {
+        "env": {"id": f"scaled_envs:{env}", "kwargs": kwargs},
+        "evaluation": {"every": steps // 14, "episodes": 8, "env": {"kwargs": {"rate": 0}}},
+        "checkpoint.replay": False,
+        "stop.env_steps": steps,
+    }
+    train(config, settings or {}, run_dir=folder, inline=True, quiet=True)
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    scores = [row["info/right"] for row in rows if "eval_return" in row]
+    return np.median(scores[len(scores) // 2 :])
+
+
+@pytest.mark.parametrize("spike", [-1e4, pytest.param(1e9, marks=pytest.mark.long)])
+def test_a_rare_reward_that_no_action_causes_changes_nothing(tmp_path, spike):
+    assert right_answers(tmp_path, steps=40_000, spike=spike, rate=2e-4) > 19.5
+
+
+def test_a_wild_first_reward_of_each_copy_changes_nothing(tmp_path):
+    assert right_answers(tmp_path, windfall=-1e6) > 19.5
+
+
+@pytest.mark.parametrize(("loss", "safe"), [(-2000, 20), (-100, 0)])
+def test_a_rare_loss_that_an_action_causes_counts_in_full_and_no_more(tmp_path, loss, safe):
+    right = right_answers(tmp_path, "Gamble", 40_000, spike=loss, rate=3e-3)
+    assert right == pytest.approx(safe, abs=2)
+
+
+def test_a_wild_first_reading_does_not_silence_its_feature(tmp_path):
+    assert right_answers(tmp_path, wild=9999) > 19.5
+
+
+def test_a_stacks_padding_does_not_squeeze_its_frames(tmp_path):
+    assert right_answers(tmp_path, "Rise", 24_000, {"env.frame_stack": 2}) > 17.5
+
+
+def test_times_that_float32_cannot_tell_apart_are_told_apart(tmp_path):
+    assert right_answers(tmp_path, "Deadline") > 17.5
+
+
+def test_a_warm_start_follows_other_units(tmp_path):
+    right_answers(tmp_path / "old", pay=1000, scale=1000)
+    settings = {"start.weights": str(tmp_path / "old" / "last.safetensors")}
+    assert right_answers(tmp_path / "new", settings=settings) > 19.5
+
+
+@pytest.mark.parametrize(("algorithm", "wage"), [("apex", 1e9), ("r2d2", -30)])
+def test_a_constant_in_every_reward_changes_only_the_values(tmp_path, algorithm, wage):
+    assert right_answers(tmp_path, settings={"algorithm": algorithm}, wage=wage) > 19
+    policy = load_policy(tmp_path / "last.safetensors")
+    value = policy.step(np.array([0.5])).q_values.max()
+    assert value == pytest.approx((wage + 1) * (1 - 0.99**20) / 0.01, rel=0.03)
+    resume(tmp_path, ["stop.env_steps=17000"], inline=True, quiet=True)
+    assert load_policy(tmp_path / "last.safetensors").runner.agent.env.reward_origin.level
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(one, marks=pytest.mark.long) for one in range(4, 40))]
+)
+def test_any_units_with_a_few_outliers_leave_the_task_solved(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    scale, pay = (10 ** rng.uniform(-6, 9, 2)).tolist()
+    shift, wage = (rng.choice([-1, 1], 2) * 10 ** rng.uniform(-6, 9, 2)).tolist()
+    wild, glitch, spike = (rng.choice([-1, 1], 3) * 10 ** rng.uniform(2, 9, 3)).tolist()
+    units = {"scale": scale, "pay": pay, "shift": shift, "wage": wage}
+    outliers = {"wild": wild, "glitch": glitch, "spike": spike, "rate": 2e-4}
+    assert right_answers(tmp_path, settings={"seed": seed}, **units, **outliers) > 19
