@@ -171,6 +171,14 @@ def test_gymnasiums_environments_and_stock_parts_need_no_flag(run):
     assert lengths(run, "--allow=their_task") == [5]
 
 
+def test_files_in_a_strangers_run_answer_no_import_of_a_library(run, commands):
+    rewrite(run, {"env.wrappers": ["gymnasium.wrappers:FlattenObservation"]})
+    (run / "dill.py").write_text("open('imported', 'w'); raise ImportError")  # torch tries it
+    commands.folder = run
+    assert commands.run("eval", ".", "--episodes=1").returncode == 0
+    assert not (run / "imported").exists()
+
+
 def test_no_preset_and_no_part_of_ours_needs_a_flag(run):
     from qtroupe.launch.trust import check_trusted, named_code
     from qtroupe.tracking.run_folder import RunFolder
