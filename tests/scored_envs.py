@@ -43,15 +43,15 @@ class Task(gym.Env):
         return np.float32([self.seen]), reward, self.t >= self.length, False, {}
 
 
-class Noise(Task):
-    """Each action pays its own draw from N(0, 1), so every policy's true mean is 0."""
+class ZeroMean(Task):
+    """One action wins a draw from N(0, 1) and the other loses it, so every policy's true mean is 0."""
 
     def start(self, seed):
         self.seen = self.np_random.normal()
 
     def pay(self, action):
         self.start(None)
-        return self.np_random.normal(size=2)[action]
+        return self.np_random.normal() * (2 * action - 1)
 
 
 class Days(Task):

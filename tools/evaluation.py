@@ -186,7 +186,7 @@ def summarise(played: Evaluation) -> dict[str, Any]:
     """The statistics of the returns, and the share of games with each known outcome."""
     return {
         "mean_return": played.mean_return,
-        "std_return": float(played.returns.std()),
+        "std_return": float((played.returns - played.returns[0]).std()),  # exactly 0 if all equal
         "standard_error": played.standard_error(),
         "distinct_episodes": played.distinct,
     } | {f"{name}_share": float(one.mean()) for name, one in played.outcomes.items()}

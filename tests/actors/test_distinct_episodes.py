@@ -81,7 +81,7 @@ def test_a_cycle_counts_once_for_the_standard_error_but_equal_draws_count_each()
     assert play("Days", days=10).standard_error() == pytest.approx(np.std(range(10)) / 3)
     coin = play("OwnGenerator", p=0.5)
     assert coin.standard_error() == pytest.approx(coin.returns.std(ddof=1) / 10)
-    assert play("Noise", 1).standard_error() is None
+    assert play("ZeroMean", 1).standard_error() is None
 
 
 @pytest.mark.parametrize("source", ["seeded", "own", "start", "global", "module"])

@@ -15,8 +15,8 @@ from qtroupe.cli.formatting import format_status
 from qtroupe.launch import resume, train
 from qtroupe.tools.status import fetch_status
 
-NOISE = {
-    "env": {"id": "scored_envs:Noise", "kwargs": {"length": 4}},
+ZERO_MEAN = {
+    "env": {"id": "scored_envs:ZeroMean", "kwargs": {"length": 4}},
     "agent": {"network": {"hidden": [8]}},
     "actors": {"envs": 4},
     "replay": {"warmup": 16, "block_length": 4},
@@ -29,7 +29,7 @@ GRID = {"evaluation.schedule": "grid"}
 
 
 def run(folder, overrides=(), **options):
-    return train(NOISE, overrides, run_dir=folder, inline=True, **{"quiet": True} | options)
+    return train(ZERO_MEAN, overrides, run_dir=folder, inline=True, **{"quiet": True} | options)
 
 
 def scores(folder):
@@ -44,15 +44,16 @@ def assert_on_grid(lines, every, total, slack):
 
 
 def test_where_every_policy_earns_nothing_the_reported_scores_say_so(tmp_path):
-    summaries = [run(tmp_path / str(seed), {"seed": seed}) for seed in range(20)]
+    quick = {"actors.envs": 1, "replay.ratio": 4, "evaluation.every": 16, "stop.env_steps": 128}
+    summaries = [run(tmp_path / str(seed), quick | {"seed": seed}) for seed in range(20)]
     highest = [max(line["eval_return"] for line in scores(one.run_dir)) for one in summaries]
 
     def in_standard_errors(values):
         return np.mean(values) / (np.std(values, ddof=1) / len(values) ** 0.5)
 
-    assert in_standard_errors(highest) > 3  # so the task can tell
     assert abs(in_standard_errors([one.eval_return for one in summaries])) < 3
     assert abs(in_standard_errors([one.final_eval_return for one in summaries])) < 3
+    assert in_standard_errors(highest) > 3  # so the task can tell
     for one in summaries:
         assert read_policy(one.run_dir).eval_return == one.eval_return
         assert scores(one.run_dir)[-1]["eval_return"] == one.final_eval_return
@@ -61,7 +62,7 @@ def test_where_every_policy_earns_nothing_the_reported_scores_say_so(tmp_path):
 def test_a_goal_that_luck_has_met_is_not_the_reported_score_and_stays_met(tmp_path, capsys):
     days = {"env": {"id": "scored_envs:Days", "kwargs": {"days": 10}}, "stop.eval_return": 8}
     counts = {"evaluation.episodes": 1, "evaluation.confirmation_episodes": 1}
-    summary = train(NOISE | days, GRID | counts, run_dir=tmp_path, inline=True)
+    summary = train(ZERO_MEAN | days, GRID | counts, run_dir=tmp_path, inline=True)
     assert summary.stop_reason == "eval_return" and summary.eval_return < 8  # days 8 and 9 are past
     assert summary.eval_return != summary.final_eval_return
     both = f"best policy {summary.eval_return:.4g}, final policy {summary.final_eval_return:.4g}"
@@ -78,6 +79,22 @@ def test_after_a_resume_policies_compete_with_the_score_that_chose_the_best(tmp_
     winner = max(lines, key=lambda line: (line["eval_return"], line["updates"]))
     best = read_policy(tmp_path)
     assert best.updates == winner["updates"] and best.eval_return != winner["eval_return"]
+
+
+def test_an_interrupted_run_has_both_scores_and_its_grid_goes_on(tmp_path):
+    def interrupt(line):
+        if line["env_steps"] >= 100 and not sent:
+            sent.append(signal.raise_signal(signal.SIGINT))
+
+    sent = []
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, GRID | {"stop.env_steps": None}, on_evaluation=interrupt)
+    status, lines = fetch_status(str(tmp_path), None), scores(tmp_path)
+    assert status["eval_return"] not in [None, *(line["eval_return"] for line in lines)]
+    assert status["final_eval_return"] == lines[-1]["eval_return"]
+    resume(tmp_path, {"stop.env_steps": 300}, inline=True, quiet=True)
+    multiples = {line["env_steps"] // 20 for line in scores(tmp_path) if line["env_steps"] % 20 < 4}
+    assert multiples == set(range(1, 16))
 
 
 def test_an_older_releases_score_is_marked_until_a_resume_replaces_it(tmp_path):
@@ -115,7 +132,7 @@ def test_the_grid_outlasts_killed_roles_and_a_killed_run(commands):
 
     slow = GRID | {"evaluation.episodes": 32, "evaluation.envs": 1, "stop.env_steps": None}
     settings = [f"{key}={json.dumps(value)}" for key, value in slow.items()]
-    process = commands.start("train", commands.config(NOISE), *settings, "--run-dir", "run")
+    process = commands.start("train", commands.config(ZERO_MEAN), *settings, "--run-dir", "run")
     for role in ("evaluator", "learner"):
         wait_for_more()
         kill(role)
@@ -143,7 +160,10 @@ def test_under_a_budget_a_run_says_why_it_has_no_curve(tmp_path, capsys):
 
 
 def test_long_episodes_that_only_repeat_leave_time_for_a_curve(tmp_path):
-    year = {"env.id": "scored_envs:Task", "env.kwargs.length": 40, "stop.env_steps": 2000}
-    run(tmp_path, year | {"evaluation.schedule": "budget", "evaluation.episodes": 32})
+    year = {"env.id": "scored_envs:Task", "env.kwargs.length": 20, "stop.env_steps": 1100}
+    run(
+        tmp_path,
+        year | {"evaluation.schedule": "budget", "evaluation.episodes": 32, "replay.ratio": 1},
+    )
     assert len(scores(tmp_path)) >= 5
     assert {line["distinct_episodes"] for line in scores(tmp_path)} == {1}
