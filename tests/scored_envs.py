@@ -44,7 +44,7 @@ class Task(gym.Env):
 
 
 class ZeroMean(Task):
-    """One action wins a draw from N(0, 1) and the other loses it, so every policy's true mean is 0."""
+    """One action wins a normal draw and the other loses it, so every true mean is 0."""
 
     def start(self, seed):
         self.seen = self.np_random.normal()
