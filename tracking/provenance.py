@@ -58,7 +58,8 @@ def was_started_here(folder: RunFolder, starts: list[dict[str, Any]]) -> bool:
         owners = {path.stat().st_uid for path in (folder.config, folder.marker) if path.exists()}
     except (OSError, LookupError, ValueError, TypeError):
         return False
-    as_written = facts.st_ctime_ns == facts.st_mtime_ns and -1 < delay < _WRITING_SECONDS
+    # An early release renamed the file after writing it, which changed it once more.
+    as_written = max(abs(facts.st_ctime - facts.st_mtime), delay) < _WRITING_SECONDS and delay > -1
     place = _place_of(folder.provenance)
     owned = owners | {facts.st_uid} == {os.geteuid()}
     return as_written and owned and start.get("place", place) == place

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -218,6 +219,9 @@ def test_a_run_of_an_earlier_release_is_known_where_it_was_written(run):
 
     write_start(datetime.now(UTC))
     assert lengths(run) == [7]
+    time.sleep(0.02)
+    (run / "provenance.jsonl").rename(run / "draft").rename(run / "provenance.jsonl")
+    assert lengths(run) == [7]  # as the first release wrote it
     os.utime(run / "provenance.jsonl", (1e9, 1e9))  # as unpacking an archive does
     with pytest.raises(ConfigError, match=REFUSAL):
         lengths(run)
