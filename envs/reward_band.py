@@ -14,7 +14,9 @@ from .batched import Step
 from .opening import open_envs
 from .random_steps import random_steps
 
-_FAR = 8  # widths of the band
+# In widths of the band. Values in the middle of a fixed horizon lose their meaning to an origin,
+# so there it is taken only where nothing could be learned without it.
+_FAR, _FAR_WITH_HORIZON = 8, 30
 _FIRST_LOOK = 12  # steps, after which most tasks need no more play
 _TRIMMED = 0.05  # at each end, as outliers
 
@@ -44,15 +46,16 @@ def origin_of(steps: Iterable[Step], gamma: float) -> RewardOrigin | None:
         rewards.append(step.reward[0, 0])
         if step.last[0]:
             horizons.add(age if step.terminated[0] else None)
-        if len(horizons) > 1 or (len(rewards) == _FIRST_LOOK and not _level(rewards[1:])):
+        if len(horizons) > 1 or (len(rewards) == _FIRST_LOOK and not _level(rewards[1:], _FAR)):
             return None
     horizon = next(iter(horizons), None)
-    level = _level(rewards) if len(rewards) >= _FIRST_LOOK else 0
+    far = _FAR if horizon in (None, 1) else _FAR_WITH_HORIZON
+    level = _level(rewards, far) if len(rewards) >= _FIRST_LOOK else 0
     return RewardOrigin(level, horizon) if level and (horizon or gamma < 1) else None
 
 
-def _level(rewards: list[float]) -> float:
+def _level(rewards: list[float], far: float) -> float:
     """The band's edge that is nearer to 0, so that costs stay costs. 0 without such a band."""
     low, high = np.quantile(rewards, [_TRIMMED, 1 - _TRIMMED], method="nearest").tolist()
     edge = min(low, high, key=abs)
-    return edge if abs(edge) >= _FAR * (high - low) > 0 else 0
+    return edge if abs(edge) >= far * (high - low) > 0 else 0

@@ -27,7 +27,8 @@ def test_every_episode_loses_the_same_value(horizon, gamma, length):
         ({"env.kwargs": {"wage": 50}, "env.max_episode_steps": 7}, RewardOrigin(50, None)),
         ({"env.kwargs": {"wage": 50}, "agent.reward_clip": 100}, None),
         ({"env.kwargs": {"wage": 50, "pay": 0}}, None),
-        ({"env.kwargs": {"wage": 2}}, None),
+        ({"env.kwargs": {"wage": 10}}, None),
+        ({"env.kwargs": {"wage": 10}, "env.max_episode_steps": 7}, RewardOrigin(10, None)),
         ({"env.id": "InvertedDoublePendulum-v5"}, None),  # whose 10 a step pays for staying up
     ],
 )
