@@ -38,7 +38,8 @@ class Algorithm(nn.Module):
     """A learning algorithm. Write `make_network`, `explore`, `decide` and `loss`.
 
     Modules, parameters and buffers that are its attributes are moved to the learner's device and
-    kept in checkpoints. Actors and policy files get `network` alone.
+    kept in checkpoints, as are its schedulers and plain values.
+    Actors and policy files get `network` alone.
     """
 
     Options: ClassVar[type[BaseOptions]] = BaseOptions

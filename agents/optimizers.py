@@ -18,6 +18,7 @@ from .shapes import blaming
 _KEY = "learner.optimizer"
 _TORCH_NAMES = {"adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "sgd": "SGD"}
 _BETAS = 0.9, 0.999
+SCHEDULED = "scheduled"  # marks a group of parameters whose rate follows the config
 _log = logging.getLogger(__name__)
 
 
@@ -173,4 +174,6 @@ def configured_optimizer(
 
     if _is_scheduled(config):
         optimizer.register_step_pre_hook(follow_decay)
+        for group in optimizer.param_groups:
+            group[SCHEDULED] = True
     return optimizer

@@ -30,6 +30,7 @@ from .calibration import Sample, calibrate, calibration_is_due, find_networks, t
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, MpsBackend, Result
 from .metrics import MetricTotals
 from .optimization import Optimizers
+from .plain_state import PlainState
 from .return_sizes import Returns, ReturnSizes, oversampling
 from .sharing import DriftCheck, Exchange, SeveralLearners, named_state
 from .tuner import Tuner
@@ -79,6 +80,7 @@ class Trainer:
         self._name = name = type(algorithm).__name__
         with blaming("algorithm", config.algorithm, "could not make its optimisers"):
             self.optimizers = Optimizers(algorithm.make_optimizers(), learner.max_grad_norm, name)
+        self._plain = PlainState(algorithm, self.optimizers.named, device)
         self.metrics = MetricTotals(name)
         self._networks = find_networks(algorithm)
         self._returns, self._credible = ReturnSizes(config), torch.zeros((), device=device)
@@ -212,20 +214,23 @@ class Trainer:
         return torch.cat([total[None], norm[None], *results])
 
     def export_state(self) -> Archive:
-        """A checkpoint: every module of the algorithm, and its optimisers."""
+        """A checkpoint: every module of the algorithm, its optimisers and its plain state."""
         tensors, values = self.optimizers.export()
         tensors = add_prefix("modules", self.algorithm.state_dict()) | add_prefix(
             "optimizers", tensors
         )
         facts = {"updates": self.updates, "optimizers": values, "tuning": self.tuner.record}
         facts["credible_return"] = self._returns.credible
-        return Archive(facts, to_arrays(tensors))
+        facts["plain"], plain = self._plain.export()
+        return Archive(facts, to_arrays(tensors) | add_prefix("plain", plain))
 
     def import_state(self, state: Archive) -> None:
         tensors = {name: torch.tensor(array) for name, array in state.arrays.items()}
+        plain = Archive(state.facts.get("plain", {}), strip_prefix("plain", state.arrays))
         try:
             self.algorithm.load_state_dict(strip_prefix("modules", tensors))
             self.optimizers.load(strip_prefix("optimizers", tensors) | state.facts["optimizers"])
+            self._plain.load(plain)
         except (RuntimeError, LookupError, ValueError) as error:
             raise ConfigError(
                 f"the checkpoint does not fit the modules and optimisers that {self._name} has "
