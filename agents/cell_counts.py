@@ -72,7 +72,7 @@ class CellCounts(nn.Module):
         rounded = [
             levels(rows[name], valid, learners).flatten(1) for name, levels in self._levels.items()
         ]
-        hashes = _stir(torch.cat(rounded, 1).view(torch.int32) + self.salts)
+        hashes = _stir(torch.cat(rounded, 1) + self.salts)
         first, second = (hashes.index_select(1, places) for places in self.pairs)
         return first.add_(second, alpha=_MIXER).bitwise_and_(_SLOTS - 1)
 
@@ -80,8 +80,8 @@ class CellCounts(nn.Module):
 class _Levels(nn.Module):
     """Rounds one leaf's `[n, *seen_shape]` values to `[n, pixel, channel]` levels of their range.
 
-    A leaf that is no image is one pixel. Steps are powers of two, so that the levels stay where
-    they are until a range has doubled.
+    A level is the bits of its lower edge. A leaf that is no image is one pixel. Steps are powers of
+    two, so that the levels stay where they are until a range has doubled.
     """
 
     low: Tensor
@@ -97,7 +97,10 @@ class _Levels(nn.Module):
         self.channels = math.prod(leaf.shape) // math.prod(self._sides)
         self._shrinks = self.pixels < math.prod(self._sides)
         largest = torch.finfo(torch.float32).max
-        self.register_buffer("low", torch.full((self.channels,), largest))
+        # Times and large counts differ by less than float32 can tell.
+        self._wide = not (leaf.sizes or self._sides or np.can_cast(leaf.dtype, np.float32))
+        dtype = torch.float64 if self._wide else torch.float32
+        self.register_buffer("low", torch.full((self.channels,), largest, dtype=dtype))
         self.register_buffer("high", -self.low)
         for name, side in zip(("down", "across"), self._sides, strict=False):
             self.register_buffer(name, _windows(side), persistent=False)
@@ -106,7 +109,7 @@ class _Levels(nn.Module):
         """The `[n]` valid ones widen the range first."""
         values = self._as_pixels(values)
         if self._leaf.sizes:
-            return values
+            return values.view(torch.int32)
         if valid is not None:
             low = values.amin(1).where(valid[:, None], self.low).amin(0)
             high = values.amax(1).where(valid[:, None], self.high).amax(0)
@@ -116,11 +119,15 @@ class _Levels(nn.Module):
         step = (span / _LEVELS).where(span > 0, 1).log2().floor().exp2()
         if self._leaf.numpy_dtype.kind != "f" and not self._shrinks:
             step = step.where(span > _WHOLE_RANGE, 1)
-        return (values / step).floor_() * step + 0.0  # which makes −0 into 0
+        edges = (values / step).floor_() * step + 0.0  # which makes −0 into 0
+        bits = (coarse := edges.float()).view(torch.int32)
+        if self._wide:  # stirred, so that the two parts do not cancel
+            return bits + _stir((edges - coarse).float().view(torch.int32).long()).int()
+        return bits
 
     def _as_pixels(self, values: Tensor) -> Tensor:
         leaf = self._leaf
-        values = (values[:, -1] if leaf.stack > 1 else values).float()
+        values = (values[:, -1] if leaf.stack > 1 else values).to(self.low.dtype)
         if (axis := leaf.height_axis) is None:
             return values.reshape(-1, 1, self.channels)
         images = values.movedim((axis + 1, axis + 2), (-2, -1))
