@@ -191,6 +191,8 @@ class EnvSpec:
     reward_input: Literal["learned", "unshaped", "none"] = field(default="learned", compare=False)
     shaping_wrappers: tuple[int, ...] = field(default=(), compare=False)  # in `env.wrappers`
     reward_origin: RewardOrigin | None = field(default=None, compare=False)
+    # For an inline run, the settings with which its script had the ids registered.
+    registered: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, leaves: tuple[Leaf, ...], space: ActionSpace) -> Self:

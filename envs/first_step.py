@@ -26,6 +26,7 @@ from .masks import (
     row_of,
     vector_method,
 )
+from .precision import with_precision
 from .spaces import describe_spaces
 
 _log = logging.getLogger(__name__)
@@ -36,10 +37,13 @@ def describe_vector(config: EnvConfig, env: VectorEnv) -> EnvSpec:
     return describe_spaces(config.id, *spaces, config.mask)
 
 
-def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
+def try_first_step(
+    config: EnvConfig, env: Any, seed: int, stored: EnvSpec | None = None
+) -> EnvSpec:
     """The spec of an environment, or of a vector of one, with the mask that it turns out to give.
 
     Raises ConfigError if it breaks Gymnasium's contract, or has a mask that cannot be used.
+    `stored` is the spec of an agent that exists.
     """
     name, vector = config.id, isinstance(env, VectorEnv)
     if vector:
@@ -74,17 +78,18 @@ def try_first_step(config: EnvConfig, env: Any, seed: int) -> EnvSpec:
     check_outcome(name, *returned[1:4])
     look(returned[0], returned[4], bool(returned[2] or returned[3]))
 
-    if reader.spec.mask_source:
-        _note_mask(name, reader.spec, next(filter(None, rivals), None))
+    found = reader.spec
+    if found.mask_source:
+        _note_mask(name, found, next(filter(None, rivals), None))
     elif config.mask in (AUTO, FORMER) and MASK in keys and space.flags:
         # It is None until some action is illegal.
-        return dataclasses.replace(spec, mask_source="info")
+        found = dataclasses.replace(spec, mask_source="info")
     elif spec.detects_masks:
         refuse_unread_masks(name, env, space)
         for place in dict.fromkeys(likely_masks(env, returned[0], returned[4], spec.actions)):
             fix = {"fix": f"If it marks the legal actions, set env.mask={place}."}
             _log.info("%s of %s is not used as a mask", place, name, extra=fix)
-    return reader.spec
+    return found if vector else with_precision(env, found, returned[0], seed, stored)
 
 
 def _note_mask(env_id: str, spec: EnvSpec, rival: str | None) -> None:

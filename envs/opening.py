@@ -29,6 +29,8 @@ from .multiagent.teams import TeamEnvs
 from .native import NativeEnvs, autoreset_mode
 from .pool.env_pool import EnvPool
 from .pool.pooled import PooledEnvs
+from .precision import widened, widened_space
+from .registrations import refuse_changed_registration
 from .registry import blame_config, find_registration, modules_of
 from .rewards import METERED
 from .running_statistics import Adapting, find_adapting
@@ -52,7 +54,10 @@ def probe_env(
     could only be trained wrongly is refused for a `new_run` alone, so that older runs still open.
     """
     spec = _probe_any(as_in_run(config, stored), seed, team, stored, new_run)
-    return dataclasses.replace(spec, reward_input=stored.reward_input) if stored else spec
+    if not stored:
+        return spec
+    refuse_changed_registration(config, stored.registered)
+    return dataclasses.replace(spec, reward_input=stored.reward_input, registered=stored.registered)
 
 
 def _probe_any(
@@ -78,7 +83,7 @@ def _probe_any(
             with contextlib.closing(_open_atari(config, registration, 1, False)) as game:
                 return _with_frame_stack(game.spec, config.frame_stack or atari.FRAME_STACK)
     _refuse_atari_settings(config)
-    spec = _probe(config, registration, seed, new_run)
+    spec = _probe(config, registration, seed, stored, new_run)
     if stored and may_depend_on_seed(stored, spec):
         spec = dataclasses.replace(spec, mask_source=stored.mask_source, mask_key=stored.mask_key)
     return _with_frame_stack(spec, config.frame_stack or 1)
@@ -108,14 +113,16 @@ def _with_frame_stack(spec: EnvSpec, frames: int) -> EnvSpec:
     return dataclasses.replace(spec, leaves=tuple(leaves))
 
 
-def _probe(config: EnvConfig, registration: Registration, seed: int, new_run: bool) -> EnvSpec:
+def _probe(
+    config: EnvConfig, registration: Registration, seed: int, stored: EnvSpec | None, new_run: bool
+) -> EnvSpec:
     with blame_environment(config.id):
         single = registration.entry_point is not None
         env: Any = _make(config, registration) if single else _make_vector(config, registration, 1)
         with contextlib.closing(env):
             adapting = find_adapting(env)
             _check_adapting(config, adapting, single, new_run)
-            spec = try_first_step(config, env, seed)
+            spec = try_first_step(config, env, seed, stored)
     normalised = single and any(one.output == "reward" for one in adapting)
     return dataclasses.replace(spec, reward_input="unshaped") if normalised else spec
 
@@ -195,7 +202,7 @@ def open_envs(
             if registration.entry_point is None:
                 raise ConfigError(f"actors.workers: {config.id} has only a vector form")
             wrap = wrapping(config, metering)
-            return pooled(functools.partial(_make_in_worker, registration, wrap), spec)
+            return pooled(functools.partial(_make_in_worker, registration, wrap, spec), spec)
         singly = singly or bool(config.wrappers or config.fields or config.index_kwarg)
         wanted = config.native and not singly and registration.vector_entry_point is not None
         if wanted or registration.entry_point is None:
@@ -286,14 +293,16 @@ def _make_wrapped(config: EnvConfig, registration: Registration, wrap: Wrap) -> 
         raise
 
 
-def _make_in_worker(registration: Registration, wrap: Wrap, config: EnvConfig) -> gym.Env:
+def _make_in_worker(
+    registration: Registration, wrap: Wrap, spec: EnvSpec, config: EnvConfig
+) -> gym.Env:
     """Makes an environment in a pool's worker.
 
     It first imports the module that registers the id, unless that is a script.
     """
     with contextlib.suppress(ConfigError):
         find_registration(config.id)
-    return _make(config, registration, wrap)
+    return widened(_make(config, registration, wrap), spec)
 
 
 def _make_vector(config: EnvConfig, registration: Registration, count: int) -> VectorEnv:
@@ -315,4 +324,4 @@ def single_spaces(config: EnvConfig, spec: EnvSpec) -> tuple[gym.Space, Registra
             with contextlib.closing(_make_vector(config, registration, 1)) as vector:
                 return vector.single_observation_space, None
         with contextlib.closing(_make(copy_config(config, 0), registration)) as env:
-            return env.observation_space, env.spec
+            return widened_space(env.observation_space, spec), env.spec

@@ -14,6 +14,7 @@ from ..core.spec import EnvSpec
 from .opening import open_envs, probe_env
 from .random_steps import random_steps
 from .reward_band import find_reward_origin
+from .switches import refuse_false_words
 
 Specs = tuple[EnvSpec, EnvSpec | None]  # training's, and evaluation's if it has its own
 
@@ -24,7 +25,8 @@ _log = logging.getLogger(__name__)
 
 def probe_run(config: Config, seed: int, stored: EnvSpec | None = None) -> Specs:
     """Raises ConfigError if either environment does not suit. `stored` is a resumed run's spec."""
-    new = stored is None
+    if new := stored is None:
+        refuse_false_words(config)
     spec = probe_env(config.env, seed, config.team, stored, new)
     if stored:
         spec = dataclasses.replace(spec, shaping_wrappers=stored.shaping_wrappers)

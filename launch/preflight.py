@@ -17,7 +17,12 @@ from ..envs.atari import plays_atari
 from ..envs.opening import open_envs
 from ..envs.probing import Specs, match_reward_inputs, probe_run
 from ..envs.random_steps import random_steps
-from ..envs.registrations import Registrations, refuse_other_registrations, registrations_here
+from ..envs.registrations import (
+    Registrations,
+    as_record,
+    refuse_other_registrations,
+    registrations_here,
+)
 from ..protocol.messages import RunFacts
 from ..protocol.packing import pack
 from .plan import Plan, make_plan
@@ -34,7 +39,10 @@ def preflight(
     `stored` is the spec of the run that is to go on.
     """
     with contextlib.nullcontext() if imports_algorithm else probing(config.cluster.timeout):
-        spec, evaluation, hints = probe(_probe_envs, config, stored, registrations_here(config))
+        callers = registrations_here(config)
+        spec, evaluation, hints = probe(_probe_envs, config, stored, callers)
+        if imports_algorithm and not stored:
+            spec = replace(spec, registered=as_record(callers))
         algorithm = probe(_try_algorithm, config, spec, torch=True)
         if evaluation and algorithm.state_shape and not stored:
             spec, evaluation = probe(_match_reward_inputs, config, spec, evaluation)
