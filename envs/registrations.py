@@ -19,6 +19,7 @@ import numpy as np
 
 from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError
+from ..core.import_paths import MAIN
 
 Registrations = dict[str, dict[str, str]]  # by registry and id: each setting, as text
 
@@ -113,12 +114,21 @@ def _settings(registration: Any) -> dict[str, str]:
     return {name: _text(value) for name, value in settings.items()}
 
 
+def _main_module() -> str:
+    """The name under which another process imports the calling script."""
+    main = sys.modules[MAIN]
+    spec = getattr(main, "__spec__", None)
+    return spec.name if spec else PurePath(getattr(main, "__file__", MAIN)).stem
+
+
 def _text(value: Any, depth: int = 6) -> str:
     """A value as text that is the same in every process, as an address or a set's order is not."""
+    if isinstance(value, str) and value.startswith(f"{MAIN}:"):
+        return repr(_main_module() + value.removeprefix(MAIN))
     if value is None or isinstance(value, str | bytes | numbers.Number):
         return repr(value)
     if hasattr(value, "__qualname__"):
-        return repr(f"{getattr(value, '__module__', '')}:{value.__qualname__}")
+        return _text(f"{getattr(value, '__module__', '')}:{value.__qualname__}")
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
         return f"an array {hashlib.sha256(value.tobytes()).hexdigest()[:8]} of shape {value.shape}"
     if not depth:

@@ -82,3 +82,24 @@ for name in ("shop:Till-v0", "CartPole"):
     assert "kwargs.price is 7 here and 1 there" in output
     assert "max_episode_steps is 5 here and 500 there" in output
     assert not (tmp_path / "shop").exists()
+
+
+def test_a_script_may_register_its_own_class_and_be_imported_for_it(tmp_path):
+    script = """
+import gymnasium as gym
+import wrapped_envs
+from qtroupe.configs.loading import load_config
+from qtroupe.launch.preflight import _probe_envs, probe, probing, registrations_here
+
+class Mine(wrapped_envs.Till):
+    pass
+
+gym.register("Class-v0", Mine)
+gym.register("Text-v0", f"{__name__}:Mine")
+if __name__ == "__main__":
+    config = load_config({"env.id": "mine:Class-v0", "evaluation.env.id": "mine:Text-v0"})
+    with probing():
+        print(probe(_probe_envs, config, None, registrations_here(config))[0].players)
+"""
+    (tmp_path / "mine.py").write_text(script)
+    assert subprocess.check_output([sys.executable, "mine.py"], cwd=tmp_path) == b"1\n"
