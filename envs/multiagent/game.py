@@ -74,6 +74,9 @@ class Game(gym.Env):
         """`player_spec`, with the place of the masks that play has shown so far."""
         return self.player_spec
 
+    def note_unseen(self) -> None:
+        """Logs the keys of the latest observations that their spaces lack."""
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:

@@ -58,6 +58,7 @@ def probe_game(
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
         sample = sample_rewards(game, seed)
+        game.note_unseen()
         # With `average_rewards`, the user says that all are on one side.
         doubtful = new_run and not (team.average_rewards or sample.is_competitive)
         rivals = find_rivals(game, seed) if doubtful and not sample.is_shared else None

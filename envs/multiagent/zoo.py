@@ -15,7 +15,7 @@ from ...core.errors import BadValueError, ConfigError, suggest
 from ...core.seats import SeatActions
 from ...core.spec import MASK, EnvSpec, Leaf, Team, check_finite
 from ...core.trees import Tree
-from ..contract import breach, check_returned
+from ..contract import breach, check_returned, note_undeclared
 from ..curriculum import progress_listeners
 from ..masks import MaskReader
 from ..registry import import_for
@@ -49,6 +49,7 @@ class ZooGame(Game):
         self._actions = [SeatActions(self.player_spec, seat) for seat in range(len(self._seats))]
         self.names = list(map(str, self._agents))
         self._playing: dict[Any, int] = {}  # each one's seat
+        self._observed: dict[Any, Any] = {}
         self.metadata = dict(getattr(env, "metadata", {}))
 
     @property
@@ -59,6 +60,10 @@ class ZooGame(Game):
         return dataclasses.replace(
             self.player_spec, mask_source=place.mask_source, mask_key=place.mask_key
         )
+
+    def note_unseen(self) -> None:
+        for agent, observation in list(self._observed.items())[:1]:
+            note_undeclared(self._id, self._env.observation_space(agent), observation)
 
     def render(self) -> Any:
         return self._env.render()
@@ -83,6 +88,7 @@ class ZooGame(Game):
         moving: those of them that may do more than pass.
         ended: the status of each agent that has just been terminated or truncated.
         """
+        self._observed = observations or self._observed
         shown = {one: seat for seat, one in enumerate(self._agents) if one in observations}
         for seat, agent in enumerate(self._agents):
             if agent in shown:

@@ -232,7 +232,7 @@ def test_a_policy_takes_the_mask_as_its_environment_gives_it():
         assert listed.step({"obs": 0}, action_mask=only).action == START + index
     with pytest.raises(ValueError, match=r"trained with legal_actions\(\)"):
         listed.step({"obs": 0})
-    with pytest.warns(UserWarning, match=r"trained with info\['action_masks'\]"):
+    with pytest.raises(ValueError, match=r"trained with info\['action_masks'\]"):
         policy_for("info:action_masks").step({"obs": 0})
 
 

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import pytest
+from pettingzoo import ParallelEnv
 
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.probing import probe_run
@@ -46,3 +47,26 @@ def test_an_inline_run_remembers_how_its_script_registered_the_id(tmp_path, monk
         evaluate_run(PlayRequest(tmp_path, 2, 0, 0))
     stated = PlayRequest(tmp_path, 2, 0, 0, overrides=["env.max_episode_steps=5"])
     assert evaluate_run(stated)["mean_return"] == 5
+
+
+class Hinted(ParallelEnv):
+    possible_agents = agents = ("left", "right")
+
+    def observation_space(self, agent):
+        return gym.spaces.Dict(place=gym.spaces.Discrete(2))
+
+    def action_space(self, agent):
+        return gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return {agent: {"place": 0, "goal": 1} for agent in self.agents}, {}
+
+    def step(self, actions):
+        paid, never = (dict.fromkeys(self.agents, one) for one in (1.0, False))
+        return self.reset()[0], paid, never, never, {}
+
+
+def test_a_games_field_that_its_space_lacks_is_named(caplog):
+    caplog.set_level("INFO", "qtroupe")
+    probe_run(load_config({"env": {"library": "pettingzoo", "id": Hinted}}), 0)
+    assert "observation['goal']" in caplog.text
