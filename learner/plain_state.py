@@ -83,7 +83,8 @@ class PlainState:
 
     def _holders(self) -> Iterator[_Holder]:
         for name, optimizer in self._optimizers.items():
-            for index, group in enumerate(getattr(optimizer, "param_groups", ())):
+            groups = optimizer.param_groups if isinstance(optimizer, torch.optim.Optimizer) else []
+            for index, group in enumerate(groups):
                 left_out = ("params", "lr") if group.get(SCHEDULED) else ("params",)
                 values = {key: one for key, one in group.items() if key not in left_out}
                 yield _Holder(f"optimizers.{name}.{index}", values, group.update)
@@ -113,8 +114,8 @@ def _objects(name: str, values: Mapping[Any, Any], depth: int = 2) -> Iterator[_
         ):
             continue
         if hasattr(one, "state_dict") and hasattr(one, "load_state_dict"):
-            state = one.state_dict()
-            yield _Holder(place, state, lambda new, a=one, b=state: a.load_state_dict(b | new))
+            if isinstance(state := one.state_dict(), dict):
+                yield _Holder(place, state, lambda new, a=one, b=state: a.load_state_dict(b | new))
         elif isinstance(one, dict | list | tuple):
             if depth:
                 inner = one if isinstance(one, dict) else dict(enumerate(one))

@@ -29,13 +29,13 @@ def encode(value: Any, arrays: Arrays) -> Any:
         return ["bytes", value.hex(), None]
     if kind in (Tensor, np.ndarray) or isinstance(value, np.generic):
         try:
-            array = np.array(value.numpy(force=True) if kind is Tensor else value)
+            array = np.array(value.numpy(force=True) if isinstance(value, Tensor) else value)
         except (TypeError, RuntimeError) as error:  # as for bfloat16, or a sparse tensor
             raise NotPlainError from error
         if array.dtype.kind not in "biuf":
             raise NotPlainError
         arrays[name := str(len(arrays))] = array
-        if kind is Tensor:
+        if isinstance(value, Tensor):
             return ["tensor", name, value.is_cpu]
         return ["array", name, kind is np.ndarray]
     if kind not in _KINDS.values():

@@ -70,7 +70,7 @@ def describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
         "less its background": plan.subtract_background,
         "standardised": plan.normalize,
         "divided by 255": plan.scale != 1,
-        "rounded to float32": leaf.dtype == "float64",
+        "rounded to float32": leaf.dtype == "float64" and not plan.normalize,
     }
     return ", ".join([*stack, form, *(text for text, applies in changes.items() if applies)])
 

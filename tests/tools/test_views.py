@@ -54,7 +54,7 @@ def test_check_names_what_is_left_out_or_changed(shown):
         ("observation['dice']: MultiDiscrete([6, 6], start=[1, 1]),", "one-hot"),
         ("observation['heat']: float32[40, 40],", "flattened to 1,600 numbers"),
         ("observation['camera']: uint8[3, 8, 9],", "height 8, width 9 and channels 3"),
-        ("observation['price']: float64[2],", "rounded to float32"),
+        ("observation['price']: float64[2],", "as numbers, standardised"),
         ("observation['nothing']", "is empty"),
         ("env.fields leaves out log",),
         ("rewards are clipped",),
