@@ -15,6 +15,7 @@ from .tensors import Tensors
 _SLOTS = 2**19
 _LEVELS = 6  # to twice as many, that a value's range is cut into
 _WHOLE_RANGE = 32  # up to which whole numbers are kept apart
+_WILD = 1000  # times a batch's range, at which the kept range is an outlier's and is given up
 _SIDE = 16  # pixels, to which larger images are averaged down
 _ALL_PAIRS = 16  # values, up to which each is paired with every other
 _MIXER = 0x9E3779B4  # even, so that a value paired with itself loses no bit
@@ -111,10 +112,12 @@ class _Levels(nn.Module):
         if self._leaf.sizes:
             return values.view(torch.int32)
         if valid is not None:
-            low = values.amin(1).where(valid[:, None], self.low).amin(0)
-            high = values.amax(1).where(valid[:, None], self.high).amax(0)
-            self.low.clamp_(max=learners.gather(low).amin(0))
-            self.high.clamp_(min=learners.gather(high).amax(0))
+            low = values.amin(1).where(valid[:, None], math.inf).amin(0)
+            high = values.amax(1).where(valid[:, None], -math.inf).amax(0)
+            low, high = learners.gather(low).amin(0), learners.gather(high).amax(0)
+            wild = (high > low) & (self.high - self.low > _WILD * (high - low))
+            self.low.copy_(low.where(wild, low.minimum(self.low)))
+            self.high.copy_(high.where(wild, high.maximum(self.high)))
         span = self.high - self.low
         step = (span / _LEVELS).where(span > 0, 1).log2().floor().exp2()
         if self._leaf.numpy_dtype.kind != "f" and not self._shrinks:

@@ -64,3 +64,11 @@ def test_novelty_tells_large_values_apart(dtype):
     seconds = np.array([0] * 9 + [20])[:, None]
     rows = {leaf.name: torch.tensor((1_700_000_000 + seconds).astype(dtype))}
     assert CellCounts([leaf]).add(rows, torch.ones(10, dtype=torch.bool)).tolist() == [9] * 9 + [1]
+
+
+def test_one_wild_value_does_not_blur_noveltys_cells_for_good():
+    leaf = Leaf((), (1,), "float32")
+    cells, valid = CellCounts([leaf]), torch.ones(10, dtype=torch.bool)
+    cells.add({leaf.name: torch.tensor([[5.0]] * 9 + [[1e9]])}, valid)
+    counts = cells.add({leaf.name: torch.tensor([[1.0]] * 9 + [[2.0]])}, valid)
+    assert counts.tolist() == [9] * 9 + [1]
