@@ -10,11 +10,12 @@ from ..actors.evaluation.rounds import EpisodeStarts, episode_limit, finish
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import ConfigError
-from ..core.import_paths import ImportPath, is_import_path
+from ..core.import_paths import ImportPath, find, is_import_path
 from ..core.spec import EnvSpec
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs, probe_env
 from ..launch.user_modules import find_user_modules
+from .remembering import may_remember
 
 _KEY = "--baseline"
 
@@ -26,6 +27,11 @@ def find_baseline(name: str) -> ImportPath:
     find_user_modules()
     (path := ImportPath(name)).bind(_KEY)
     return path
+
+
+def plays_alone(path: ImportPath) -> bool:
+    """Whether the function must get one episode after the other, as in a plain loop."""
+    return may_remember(find(path.id, _KEY))
 
 
 def score_function(
@@ -49,7 +55,7 @@ def score_function(
 
 
 def score_as_in_run(path: ImportPath, config: Config) -> Evaluation:
-    """On the very episodes of the run's own evaluations."""
+    """On the seeds of the run's own evaluations."""
     env, options, seed = (
         config.evaluation_env,
         config.evaluation,
@@ -57,6 +63,7 @@ def score_as_in_run(path: ImportPath, config: Config) -> Evaluation:
     )
     spec = probe_env(env, seed, config.team)
     seeds.seed_global_generators(seed)
-    count = min(options.envs, options.episodes)
-    with contextlib.closing(open_envs(env, spec, count, scoring=True)) as envs:
+    alone = plays_alone(path)
+    count = 1 if alone else min(options.envs, options.episodes)
+    with contextlib.closing(open_envs(env, spec, count, scoring=True, singly=alone)) as envs:
         return score_function(path, config, envs, spec, options.episodes, seed, options.time_limit)

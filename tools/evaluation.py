@@ -24,12 +24,13 @@ from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
 from ..envs.opening import open_envs, probe_env
+from ..envs.switches import refuse_in_env
 from ..launch.startup import gc_paused
 from ..launch.trust import Allow, check_playing, named_by_env
 from ..launch.user_modules import find_user_modules
 from ..tracking.run_folder import POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
-from .baseline import find_baseline, score_function
+from .baseline import find_baseline, plays_alone, score_function
 
 if TYPE_CHECKING:
     from ..agents.runner import PolicyRunner
@@ -123,6 +124,8 @@ class PlayRequest:
     ) -> Iterator[tuple[BatchedEnvs, "PolicyRunner", EnvSpec]]:
         """The environments, the policy, and the environments' own spec."""
         policy = self.load(config)
+        given = " ".join(self.overrides)
+        refuse_in_env(config.env, {k: one for k, one in config.env.kwargs.items() if k in given})
         spec = probe_env(config.env, self.seed, config.team, policy.agent.env)
         self._check_fit(config, spec, policy.agent.env)
         if self.workers and plays_atari(config.env):
@@ -147,11 +150,11 @@ def evaluate_run(request: PlayRequest, baseline: str | None = None) -> dict[str,
     """With a `baseline`, that function plays the same episodes too."""
     config, function = request.read_config(), baseline and find_baseline(baseline)
     options, episodes, seed = config.evaluation, request.episodes, request.seed
-    rival = None
+    rival, alone = None, bool(function and plays_alone(function))
     if function:  # on environments of its own, in case that they remember earlier episodes
-        with request.opened(config, options.envs) as (envs, _, spec):
+        with request.opened(config, 1 if alone else options.envs, alone) as (envs, _, spec):
             rival = score_function(function, config, envs, spec, episodes, seed)
-    with request.opened(config, options.envs) as (envs, policy, _):
+    with request.opened(config, options.envs, alone) as (envs, policy, _):
         wanted = config.figure_names
         played = finish(
             play_episodes(
