@@ -84,6 +84,7 @@ class Trainer:
         self.metrics = MetricTotals(name)
         self._networks = find_networks(algorithm)
         self._returns, self._credible = ReturnSizes(config), torch.zeros((), device=device)
+        self._largest_priority = torch.full((1,), math.inf, device=device)
         self._is_new = True  # until its networks have been calibrated, here or before a checkpoint
         self._acting = set(algorithm.network.modules())
         self._reported: tuple[int | None, tuple[str, ...]] = None, ()
@@ -173,7 +174,9 @@ class Trainer:
             self.metrics.add(started.metrics, metrics)
         if started.valid is None:
             return None
-        errors = values[scalars:].reshape(started.valid.shape)
+        errors = np.minimum(abs(values[scalars + 1 :]), values[scalars]).reshape(
+            started.valid.shape
+        )
         return item_priority(errors, started.valid, self._config.agent.priority_eta)
 
     def view(self, tensors: Tensors, learners: Learners = ALONE) -> TrainingBatch:
@@ -207,8 +210,7 @@ class Trainer:
             shapes = batch.returns.shape, batch.discounts.shape
             source = f"{self._name}.loss, as its errors,"
             check_shape(source, errors, *shapes, axes="time, batch, player")
-            sizes, limit = errors.detach().flatten(), largest_priority(self.algorithm.network)
-            results.append(sizes if limit is None else sizes.abs().minimum(limit))
+            results += [self._largest_priority, errors.detach().flatten()]
         self._reported = None if errors is None else errors.shape[2], tuple(loss.metrics)
         total, norm = self.optimizers.step(loss.total, share, group.sum if group else None)
         return torch.cat([total[None], norm[None], *results])
@@ -239,7 +241,7 @@ class Trainer:
         self.algorithm.updates = state.facts["updates"]
         self._is_new = not self.updates
         self._returns.credible = state.facts.get("credible_return", 0.0)
-        self._credible.fill_(self._returns.credible)
+        self._set_limits()
         self.tuner.recall(state.facts.get("tuning"))
 
     def _make_backend(self) -> Backend:
@@ -272,7 +274,6 @@ class Trainer:
     def _sample(self, staged: Staged, tensors: Tensors) -> Sample:
         rows = strip_prefix("rows", tensors)
         sizes = self._returns.measure(staged.returns, self.updates)
-        self._credible.fill_(self._returns.credible)
         return take_sample(staged.batch, rows, sizes, self._items.anchor, self._items.stride)
 
     def _calibrate(self, staged: Staged, tensors: Tensors, group: Exchange | None) -> None:
@@ -282,3 +283,11 @@ class Trainer:
         for network, targets in self._networks.items():
             calibrate(network, targets, sample, self._is_new and network not in loaded, gather)
         self._is_new = False
+        self._set_limits()
+
+    @torch.no_grad()
+    def _set_limits(self) -> None:
+        """Puts the limits on errors where a graph reads them."""
+        self._credible.fill_(self._returns.credible)
+        if (limit := largest_priority(self.algorithm.network)) is not None:
+            self._largest_priority.copy_(limit)

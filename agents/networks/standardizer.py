@@ -65,7 +65,7 @@ class Standardizer(nn.Module):
         if not self._soft_clip:
             return scaled.clamp_(-_LIMIT, _LIMIT)
         near = scaled.clamp(-_LIMIT, _LIMIT)
-        excess = (scaled - near).abs().clamp(max=_FARTHEST).log1p()
+        excess = (scaled - near).abs_().clamp_(max=_FARTHEST).log1p_()
         return near.addcmul(near, excess, value=1 / _LIMIT)
 
     def observe(self, values: Tensor, gather: Gather = alone) -> None:
