@@ -18,6 +18,7 @@ from ..configs.loading import config_for_playing, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
+from ..core.import_paths import ImportPath
 from ..core.seeds import seed_global_generators
 from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
@@ -99,8 +100,8 @@ class PlayRequest:
         config = run.config.current if run and not self.source else load_config(self.source or "")
         config = config_for_playing(config, self.overrides)
         if run and not self.source:
-            parts = [one for key, one in config.agent_import_paths if key not in _TRAINING_PARTS]
-            check_playing(run, parts + (named_by_env(config.env) if plays else []), self.allow)
+            used = _played_parts(config) + (named_by_env(config.env) if plays else [])
+            check_playing(run, used, self.allow)
         return config
 
     def load(self, config: Config) -> "PolicyRunner":
@@ -109,7 +110,7 @@ class PlayRequest:
             config.import_paths
         ):  # else the working directory, maybe a stranger's, stays off the path
             find_user_modules()
-        trusted = [part for _, part in config.import_paths]
+        trusted = _played_parts(config)  # only these have been checked
         if self.source:  # which may leave their arguments to defaults
             names = {part.id for part in trusted}
             trusted = [one for one in read_policy(self.file).agent.policy_parts if one.id in names]
@@ -193,3 +194,8 @@ def summarise(played: Evaluation) -> dict[str, Any]:
         "standard_error": played.standard_error(),
         "distinct_episodes": played.distinct,
     } | {f"{name}_share": float(one.mean()) for name, one in played.outcomes.items()}
+
+
+def _played_parts(config: Config) -> list[ImportPath]:
+    """The user's classes in an agent that plays."""
+    return [one for key, one in config.agent_import_paths if key not in _TRAINING_PARTS]

@@ -11,9 +11,13 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from qtroupe.agents.policy_file import read_policy, write_policy
+from qtroupe.agents.spec import AgentSpec
 from qtroupe.cli import result_commands
 from qtroupe.cli.main import app
 from qtroupe.configs.loading import PRESETS, load_config
+from qtroupe.core.experience import Version, Weights
+from qtroupe.core.import_paths import ImportPath
 from qtroupe.launch import ConfigError, resume, train
 
 MODULE = """
@@ -108,6 +112,17 @@ def rewrite(run, settings):
 def test_no_command_imports_what_a_strangers_run_names(run, home, command):
     with pytest.raises(ConfigError, match=f"{REFUSAL}.*--allow their_task"):
         qtroupe(*command.format(run=run).split())
+    assert not (home / "imported").exists()
+
+
+def test_a_policy_cannot_call_what_its_run_names_only_for_training(run, home):
+    rewrite(run, {"learner.optimizer": "their_task:make"})
+    policy = read_policy(run / "best.safetensors")
+    network = policy.agent.network.replace(custom_encoder=ImportPath("their_task:make"))
+    agent, weights = AgentSpec(policy.agent.config, network), Weights(Version("", 0), 0, {})
+    write_policy(run / "best.safetensors", agent, weights)
+    with pytest.raises(ConfigError, match="their_task"):
+        lengths(run)
     assert not (home / "imported").exists()
 
 
