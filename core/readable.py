@@ -20,5 +20,5 @@ def few_distinct(distinct: int, episodes: int) -> str | None:
         return None
     return (
         f"only {distinct:,} of the {episodes:,} episodes {'is' if distinct == 1 else 'are'} "
-        "distinct, so the score says nothing about other starts or other luck"
+        "distinct, so the score covers few starts and little luck"
     )

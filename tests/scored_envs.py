@@ -71,6 +71,16 @@ class Days(Task):
         return self.day
 
 
+class SlippingDays(Days):
+    """Its days are not shown, and each pays a little more or less by luck."""
+
+    def __init__(self):
+        super().__init__(shown=False)
+
+    def pay(self, action):
+        return self.day + self.np_random.normal(0, 0.1)
+
+
 class Cursor(Task):
     """Its steps walk round a table of 10 rows, and a reset does not move."""
 

@@ -113,7 +113,7 @@ class Dealer:
             return None
         if len(starts) > 1 and starts[0] != played[1].start:
             return (yield from _round(self.envs, [seed], step, open_loop))[0]
-        if not _all_equal([one.whole for one in played]):
+        if not _all_equal([one.start for one in played]):
             return None
         one, other = yield from _round(self.envs, [seed, seed], step, open_loop)
         return one if one.whole == other.whole != played[1].whole else None
@@ -152,9 +152,21 @@ class Dealer:
             self._moves_on |= bool(known and not same)
             self._moves_on |= bool(luckless_start and episode.start != previous.start)
             played.append(episode)
-            if not self._moves_on and (self._lucky > 1 or idle_steps > _PATIENCE):
+            can_tell = self.envs.count != 2  # which leaves no two unused copies to compare
+            if can_tell and not self._moves_on and (self._lucky > 1 or idle_steps > _PATIENCE):
                 self._alone = None
+                if (yield from self._has_moved_on(seed, open_loop)):
+                    self._alone, self._moves_on = envs, True
         return played
+
+    def _has_moved_on(self, seed: int, open_loop: OpenLoop) -> Stepwise[bool]:
+        """Whether one seed gives two unused copies the same episode, and the first one another."""
+        if self.envs.count == 1:
+            return False
+        seeds = [seed] * 3
+        step = begin(self.envs, _starts(seeds))
+        used, one, other = yield from _round(self.envs, seeds, step, open_loop)
+        return used.whole != one.whole == other.whole
 
     @property
     def _has_evidence(self) -> bool:

@@ -50,6 +50,12 @@ def test_copies_that_mirror_one_another_give_the_episodes_of_a_plain_loop(
     assert summarise(played)["distinct_episodes"] == distinct
 
 
+@pytest.mark.parametrize("copies", [1, 2, 32, 100])
+def test_luck_does_not_hide_that_they_mirror_one_another(copies):
+    # Finding that out may pass over one day.
+    assert play("SlippingDays", copies=copies).mean_return == pytest.approx(49.5, abs=0.1)
+
+
 @pytest.mark.parametrize("shown", [True, False])
 def test_they_do_so_in_a_pool_whose_state_is_out_of_sight(shown):
     assert play("Days", copies=4, workers=1, shown=shown).mean_return == 49.5
@@ -73,7 +79,7 @@ def test_a_state_that_changes_to_no_effect_is_played_in_full():
 
 def test_a_round_that_recurs_is_not_played_again_and_adds_no_certainty():
     played = play("FixedSeed", 320, shared=True)
-    assert len(STEPS) == 2 * 32 * 3 and played.distinct == 32
+    assert len(STEPS) == (2 * 32 + 2) * 3 and played.distinct == 32
     assert played.standard_error() == pytest.approx(played.returns[:32].std(ddof=1) / 32**0.5)
 
 
