@@ -79,6 +79,16 @@ class Hunt(Pair):
         return {"a": 10 * caught - 0.1 * actions["a"], "b": 0.05 - 6 * caught}
 
 
+class Escape(Pair):
+    """A catch pays a 10, and each step without one pays b 1. So no step pays both."""
+
+    length = 10
+
+    def pay(self, actions):
+        caught = actions["a"] == actions["b"] and self.rng.random() < 0.7
+        return {"a": 10.0 * caught, "b": 1.0 - caught}
+
+
 class Requests(Pair):
     """Each request goes to one player, who earns 1 with action 1. Every step costs both 0.1."""
 

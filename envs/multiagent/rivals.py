@@ -88,5 +88,5 @@ def _usual_rewards(rewards: np.ndarray) -> np.ndarray:
     usual = []
     for column in rewards.T:
         values, counts = np.unique(column, return_counts=True)
-        usual.append(min(values[counts >= max(3, _USUAL * len(column))], key=abs, default=0))
+        usual.append(values[counts.argmax()] if counts.max() >= max(3, _USUAL * len(column)) else 0)
     return np.array(usual)

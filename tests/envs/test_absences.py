@@ -86,7 +86,7 @@ def test_the_others_remember_across_an_early_truncation(game):
     assert len({sum(step.score[0] for step, _ in rows) for rows in played.values()}) == 1
 
 
-@pytest.mark.parametrize("game", [games.Hunt, "mpe/simple_push-v3"])
+@pytest.mark.parametrize("game", [games.Hunt, games.Escape, "mpe/simple_push-v3"])
 def test_opposed_sides_are_refused(game):
     with pytest.raises(ConfigError, match=r"opposed sides: .* better for a\w* is worse for \w+"):
         preflight(config_of(game), True)
