@@ -102,7 +102,7 @@ def check_run(device: str) -> dict[str, Any]:
             qtroupe(*arguments, *places, f"stop.env_steps={steps}", "stop.eval_return=475")
             summary = json.loads((run / "summary.json").read_text())
             updates.append(summary["updates"])
-    passed = 0 < updates[0] <= updates[1] <= updates[2] and summary["eval_return"] >= 475
+    passed = 0 < updates[0] <= updates[1] <= updates[2] and summary["stop_reason"] == "eval_return"
     return {"updates": updates, "score": summary["eval_return"], "passed": passed}
 
 

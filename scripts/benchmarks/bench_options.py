@@ -68,6 +68,7 @@ def late_return(config: str | dict[str, Any], overrides: list[str]) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
         settings = [*overrides, "learner.threads=1", "checkpoint.replay=false"]
+        settings += ["evaluation.schedule=budget"]
         train(config, settings, run_dir=folder, inline=True, quiet=True)
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
         scores = [row["eval_return"] for row in rows if "eval_return" in row]

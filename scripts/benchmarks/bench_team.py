@@ -16,7 +16,7 @@ FULL_ON_TWO_CORES = (
     "actors={count: 1, envs: 64}",
     "replay={capacity: 200000, warmup: 5000, ratio: 4}",
     "learner={lr: 5e-4, target_every: 50, publish_every: 2, threads: 2}",
-    "evaluation={episodes: 100, envs: 100, every: 20000}",
+    "evaluation={episodes: 100, envs: 100, every: 20000, schedule: budget}",
 )
 # The same network, with so small a batch that two cores make thousands of updates.
 SMALL_BATCHES = (

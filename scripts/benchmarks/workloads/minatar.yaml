@@ -6,5 +6,5 @@ agent:
 actors: {envs: 64, hold: 1, epsilon_decay_updates: 0}
 replay: {capacity: 500_000, warmup: 5000, ratio: 4, block_length: 32}
 learner: {batch_size: 128, lr: 1e-3, target_every: 200, soft_target: false}
-evaluation: {every: 25_000}
+evaluation: {every: 25_000, schedule: budget}
 stop: {env_steps: 5e6}
