@@ -35,8 +35,8 @@ _LOOK_SECONDS = 0.01  # whether the role has something to tell
 _LEARNER_BEAT_SECONDS = 0.2
 _KEPT_NOTICES = 16
 _NEVER_HEARD = (
-    ". If it is running, give both the same cluster.key_file and cluster.insecure: without those, "
-    "it answers only its own user."
+    ". If it is running, give both the same release of qtroupe, cluster.key_file and "
+    "cluster.insecure: without those keys, it answers only its own user."
 )
 _log = logging.getLogger(__name__)
 
