@@ -1,4 +1,7 @@
-"""One small task, in awkward units and with wild values. Chance scores 10 of 20."""
+"""One small task, in awkward units and with wild values. Chance scores 10 of 20.
+
+Runs in `stored` name `Side`, so it must stay as it is.
+"""
 
 import gymnasium as gym
 import numpy as np
@@ -43,6 +46,15 @@ class Side(gym.Env):
 
     def seldom(self, value):
         return value if value and self.np_random.random() < self.rate else 0
+
+
+class Timed(Side):
+    """It also shows the step."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+
+    def reading(self):
+        return np.append(super().reading(), self.steps)
 
 
 class Rise(Side):

@@ -47,8 +47,10 @@ class Standardizer(nn.Module):
 
     def __init__(self, features: int, dtype: str = "float32", soft_clip: bool = True) -> None:
         super().__init__()
-        # Times and large counts are centred before they become float32.
-        precise = torch.float32 if np.can_cast(dtype, np.float32) else torch.float64
+        # Times and large counts are centred before they become float32. The older policies, which
+        # have no `soft_clip`, were trained on rounded values.
+        is_wide = soft_clip and not np.can_cast(dtype, np.float32)
+        precise = torch.float64 if is_wide else torch.float32
         self._bytes = np.dtype(dtype).itemsize == 1  # which cannot be far out
         self._soft_clip = soft_clip and not self._bytes
         self.register_buffer("shift", torch.zeros(features, dtype=precise))
