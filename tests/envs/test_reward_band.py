@@ -24,11 +24,15 @@ def test_every_episode_loses_the_same_value(horizon, gamma, length):
     [
         ({"env.kwargs": {"wage": 1e9}}, RewardOrigin(1e9, 20)),
         ({"env.kwargs": {"wage": -50, "windfall": 1e6}}, RewardOrigin(-49, 20)),
-        ({"env.kwargs": {"wage": 50}, "env.max_episode_steps": 7}, RewardOrigin(50, None)),
+        ({"env.kwargs": {"wage": 1e5}, "env.max_episode_steps": 7}, RewardOrigin(1e5, None)),
         ({"env.kwargs": {"wage": 50}, "agent.reward_clip": 100}, None),
         ({"env.kwargs": {"wage": 50, "pay": 0}}, None),
-        ({"env.kwargs": {"wage": 10}}, None),
-        ({"env.kwargs": {"wage": 10}, "env.max_episode_steps": 7}, RewardOrigin(10, None)),
+        ({"env.kwargs": {"wage": 1}}, RewardOrigin(1, 20)),
+        ({"env.kwargs": {"wage": 0.2}}, None),
+        ({"env.kwargs": {"wage": 10}, "env.id": "scaled_envs:Timed"}, None),
+        ({"env.kwargs": {"wage": 50}, "env.id": "scaled_envs:Timed"}, RewardOrigin(50, 20)),
+        ({"env.kwargs": {"wage": 50}, "algorithm": "known_algorithms:Tagged"}, None),
+        ({"env.kwargs": {"wage": -1, "pay": 0.001}, "env.max_episode_steps": 7}, None),
         ({"env.id": "InvertedDoublePendulum-v5"}, None),  # whose 10 a step pays for staying up
     ],
 )

@@ -56,7 +56,7 @@ def test_a_warm_start_follows_other_units(tmp_path):
     assert right_answers(tmp_path / "new", settings=settings) > 19.5
 
 
-@pytest.mark.parametrize(("algorithm", "wage"), [("apex", 1e9), ("r2d2", -50)])
+@pytest.mark.parametrize(("algorithm", "wage"), [("apex", 1e9), ("apex", 3), ("r2d2", -50)])
 def test_a_constant_in_every_reward_changes_only_the_values(tmp_path, algorithm, wage):
     assert right_answers(tmp_path, settings={"algorithm": algorithm}, wage=wage) > 19
     policy = load_policy(tmp_path / "last.safetensors")
