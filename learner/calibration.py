@@ -91,10 +91,10 @@ def calibrate(
         network.revive(sample.observations, gather)
     network.observe(sample.observations, sample.rewards, gather)
     if network.unit:
-        sizes, returns = gather(sample.value_sizes).amax(0).split([2, 1])
+        sizes, returns = gather(sample.value_sizes).amax(0).split([3, 1])
         sizes = rescale(sizes) if network.spec.value_rescaling else sizes
-        typical, size = sizes * network.spec.scale_factor
-        factor = network.unit.observe(ValueGuess(typical, size, returns[0]))
+        typical, size, least = sizes * network.spec.scale_factor
+        factor = network.unit.observe(ValueGuess(typical, size, least, returns[0]))
         for one in (network, *targets):
             rescale_head(one.head, factor)
     for target in targets:

@@ -1,7 +1,7 @@
 """How large a task's returns are, and which of the large ones are more than outliers.
 
 A few huge returns say nothing about which action is better, and would only wreck what has been
-learned. Once a size keeps coming, it is part of the task, and counts in full.
+learned. Once a size keeps coming, or the network learns to foresee it, it is part of the task.
 """
 
 from typing import NamedTuple
@@ -15,6 +15,8 @@ _TYPICAL_RETURNS = 10  # that add up to a value, where rewards are steady
 _COMMON = 0.05  # of all returns: from this share on, values come near their size
 # A size is no outlier once replay holds many rewards of it, or a few that came at this rate.
 _MANY, _FEW, _RATE = 150, 20, 7e-4
+_AHEAD = 4  # times the part of a return that is foreseen
+_BELOW_ROUNDING = 1 - 1e-6
 _LOWEST, _OCTAVES = -150, 280  # the exponents of float32
 
 
@@ -32,6 +34,7 @@ class Sizes(NamedTuple):
 
     typical: float
     size: float
+    least: float
     returns: int
 
 
@@ -45,9 +48,19 @@ class ReturnSizes:
         danger because it has learned to avoid it."""
         self._first_events: np.ndarray | float = 0
         self._batches: list[Returns] = []
+        self._foreseen = 0.0
 
     def add(self, batch: Returns) -> None:
         self._batches.append(batch)
+
+    def add_errors(self, batch: Returns, errors: np.ndarray) -> None:
+        """Notes how much of any return was foreseen, given the sizes of the TD errors.
+
+        So the unit runs ahead of a rare prize that can be learned, and ignores one that is luck.
+        """
+        if not self._config.agent.value_rescaling:  # or errors would be in other units
+            foreseen = np.minimum(_AHEAD * (batch.sizes * _BELOW_ROUNDING - errors), batch.sizes)
+            self._foreseen = max(self._foreseen, float(foreseen.max()))
 
     def measure(self, newest: Returns, updates: int) -> Sizes:
         """The guess of this batch and of those added since the last call."""
@@ -65,7 +78,8 @@ class ReturnSizes:
         now, _, now_shares = batches[-1]
         typical = max(_TYPICAL_RETURNS * _median(now, now_shares), _median(sizes, rewarded))
         large = np.minimum(means, self.credible) * np.minimum(at_least / _COMMON, 1) ** 2
-        return Sizes(typical, max(typical, float(large.max())), int(np.count_nonzero(now)))
+        least, self._foreseen = self._foreseen, 0.0
+        return Sizes(typical, max(typical, float(large.max())), least, int(np.count_nonzero(now)))
 
     def _flat(self, batch: Returns) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The valid returns' sizes, which of them are terminal, and their shares of replay."""

@@ -58,6 +58,7 @@ class Started(NamedTuple):
     metrics: tuple[str, ...]
     number: int
     result: Result
+    returns: Returns
 
 
 class Trainer:
@@ -158,7 +159,7 @@ class Trainer:
             self.algorithm.after_update()
         players, metrics = self._reported
         valid = staged.valid[players] if players else None
-        return Started(staged.batch, valid, metrics, self.updates, result)
+        return Started(staged.batch, valid, metrics, self.updates, result, staged.returns)
 
     def finish(self, started: Started) -> np.ndarray | None:
         """Waits for an update. Returns the batch's new priorities, if the loss gives any."""
@@ -174,9 +175,9 @@ class Trainer:
             self.metrics.add(started.metrics, metrics)
         if started.valid is None:
             return None
-        errors = np.minimum(abs(values[scalars + 1 :]), values[scalars]).reshape(
-            started.valid.shape
-        )
+        largest, errors = values[scalars], abs(values[scalars + 1 :]).reshape(started.valid.shape)
+        self._returns.add_errors(started.returns, errors)
+        errors = np.minimum(errors, largest)
         return item_priority(errors, started.valid, self._config.agent.priority_eta)
 
     def view(self, tensors: Tensors, learners: Learners = ALONE) -> TrainingBatch:

@@ -27,7 +27,7 @@ from .value_unit import ValueUnit
 
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _ALIVE = 1e-6
-_LARGEST_PRIORITY = 3  # in guesses at the size of values
+_LARGEST_PRIORITY = 30  # in guesses at the size of values
 _ENCODERS = {
     "flat": Flat,
     "one_hot": Categorical,

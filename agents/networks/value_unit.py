@@ -6,16 +6,17 @@ import torch
 from torch import Tensor, nn
 
 _REMEMBERED_BATCHES = 64
-_TOO_LARGE, _FAR_TOO_LARGE = 4, 30  # times a guess, at which the unit shrinks, or is replaced
-_QUICK = 0.2  # of the way to a guess
+_OFF, _FAR_OFF = 4, 30  # factors to a guess, at which the unit moves quickly, or is replaced
+_QUICK = 0.3  # of the way to a guess
 _ENOUGH_RETURNS = 16  # that are not 0, to believe in a change of units at once
 
 
 class ValueGuess(NamedTuple):
-    """What recent returns say about the size of values. Both sizes are 0 without a reward."""
+    """What recent returns say about the size of values. The sizes are 0 without a reward."""
 
     typical: Tensor  # from the ordinary returns
     size: Tensor  # from large ones too
+    least: Tensor  # from those that the network has begun to foresee
     returns: Tensor  # how many were not 0
 
 
@@ -42,16 +43,16 @@ class ValueUnit(nn.Module):
         typical = self.total / self.batches.clamp(min=1)
         # A large reward that has not come lately is no change of units, so both must have fallen.
         excess = (before / guess.size).minimum(typical / guess.typical)
-        far = rewarded & ((excess > _FAR_TOO_LARGE) | (guess.typical > _FAR_TOO_LARGE * before))
+        far = rewarded & ((excess > _FAR_OFF) | (guess.typical > _FAR_OFF * before))
         batches = (self.batches + 1).clamp(max=_REMEMBERED_BATCHES)
-        rate = (1 / batches).maximum(_QUICK * (excess > _TOO_LARGE))
+        rate = (1 / batches).maximum(_QUICK * (excess > _OFF))
         trust = (guess.returns / _ENOUGH_RETURNS).clamp(max=1).where(~unset, 1)
 
         def moved(old: Tensor, new: Tensor) -> Tensor:
             replaced = old ** (1 - trust) * new**trust
             return replaced.where(far | unset, old.lerp(new, rate)).where(rewarded, old)
 
-        self.size.copy_(moved(before, guess.size))
+        self.size.copy_(moved(before, guess.size).maximum(guess.least))
         self.batches.copy_(batches.where(rewarded, self.batches))
         self.total.copy_(moved(typical, guess.typical) * self.batches)
         factor = before / self.size

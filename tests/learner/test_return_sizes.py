@@ -32,9 +32,9 @@ def test_the_guess_on_literal_numbers():
     def guess(*sizes):
         return ReturnSizes(CONFIG).measure(batch(sizes, valid=[True] * 3 + [False]), 0)
 
-    assert guess(1, 2, 3, 1e9) == (20, 20, 3)
-    assert guess(0, 0, 3, 1e9) == (3, 3, 1)
-    assert guess(0, 0, 0, 1e9) == (0, 0, 0)
+    assert guess(1, 2, 3, 1e9) == (20, 20, 0, 3)
+    assert guess(0, 0, 3, 1e9) == (3, 3, 0, 1)
+    assert guess(0, 0, 0, 1e9) == (0, 0, 0, 0)
 
 
 @pytest.mark.parametrize("boost", [1, 10])
@@ -46,6 +46,13 @@ def test_a_large_return_counts_once_it_keeps_coming_and_sets_the_unit_once_it_is
 
 def test_a_common_prize_sets_the_unit_beside_small_costs():
     assert after(20_000, 100, 0.1, ordinary=0.01) == pytest.approx((100, 256))
+
+
+@pytest.mark.parametrize(("error", "size"), [(1000, 1), (980, 80), (1, 1000)])
+def test_a_rare_prize_sets_the_unit_as_far_as_it_is_foreseen(error, size):
+    sizes, found = ReturnSizes(CONFIG), batch([1] * 9999 + [1000])
+    sizes.add_errors(found, np.where(found.sizes > 1, error, 0))
+    assert sizes.measure(found, 128).least == pytest.approx(size, rel=1e-3)
 
 
 def test_what_has_counted_goes_on_counting():
@@ -62,7 +69,7 @@ def test_oversampling_is_what_the_importance_weights_leave():
 
 
 def observed(unit, size, typical=None, returns=256):
-    guess = map(torch.tensor, (float(typical or size), float(size), float(returns)))
+    guess = map(torch.tensor, (float(typical or size), float(size), 0.0, float(returns)))
     factor = unit.observe(ValueGuess(*guess))
     return unit.size.item(), factor.item()
 
