@@ -34,9 +34,11 @@ class ClusterConfig(Section):
     """`HOST` or `HOST:PORT`. Where others reach this process. `null` is the bound address, or the
     one on the route to the coordinator."""
     key_file: str | None = None
-    """A file from `qtroupe keygen`, which encrypts all sockets and keeps other peers out."""
+    """A file from `qtroupe keygen`, which encrypts the roles' sockets and keeps other peers out.
+    It does not cover [the traffic among learners](cluster.md#several-learners)."""
     insecure: bool = False
-    """Allows addresses beyond loopback without keys. Anyone who reaches them can steer the run."""
+    """Runs without keys, also beyond loopback, and lets learners spread over hosts. Anyone who
+    reaches their addresses can steer the run."""
     timeout: Annotated[Number, Field(gt=0)] = 600.0
     """Seconds after which one call into an environment or a network is stuck, and its role is
     replaced. Also how long a role waits for the coordinator, and the coordinator for a role."""
