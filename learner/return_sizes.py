@@ -15,7 +15,7 @@ _TYPICAL_RETURNS = 10  # that add up to a value, where rewards are steady
 _COMMON = 0.05  # of all returns: from this share on, values come near their size
 # A size is no outlier once replay holds many rewards of it, or a few that came at this rate.
 _MANY, _FEW, _RATE = 150, 20, 7e-4
-_AHEAD = 4  # times the part of a return that is foreseen
+_AHEAD = 4  # times the part of a prize that is foreseen
 _BELOW_ROUNDING = 1 - 1e-6
 _LOWEST, _OCTAVES = -150, 280  # the exponents of float32
 
@@ -23,7 +23,7 @@ _LOWEST, _OCTAVES = -150, 280  # the exponents of float32
 class Returns(NamedTuple):
     """A batch's n-step returns. It holds no view, which would keep the whole batch alive."""
 
-    sizes: np.ndarray  # [time, batch, player]
+    values: np.ndarray  # [time, batch, player]
     terminal: np.ndarray  # [time, batch, 1]
     valid: np.ndarray  # either
     weights: np.ndarray  # [batch], for importance
@@ -54,12 +54,12 @@ class ReturnSizes:
         self._batches.append(batch)
 
     def add_errors(self, batch: Returns, errors: np.ndarray) -> None:
-        """Notes how much of any return was foreseen, given the sizes of the TD errors.
+        """Notes how much of any prize was foreseen, given the sizes of the TD errors.
 
         So the unit runs ahead of a rare prize that can be learned, and ignores one that is luck.
         """
         if not self._config.agent.value_rescaling:  # or errors would be in other units
-            foreseen = np.minimum(_AHEAD * (batch.sizes * _BELOW_ROUNDING - errors), batch.sizes)
+            foreseen = np.minimum(_AHEAD * (batch.values * _BELOW_ROUNDING - errors), batch.values)
             self._foreseen = max(self._foreseen, float(foreseen.max()))
 
     def measure(self, newest: Returns, updates: int) -> Sizes:
@@ -85,7 +85,9 @@ class ReturnSizes:
         """The valid returns' sizes, which of them are terminal, and their shares of replay."""
         # This undoes all the bias of prioritized sampling, and not only its share β.
         shares = batch.weights.astype(np.float64)[:, None] ** (1 / (self._config.replay.beta or 1))
-        valid, *columns = np.broadcast_arrays(batch.valid, batch.sizes, batch.terminal, shares)
+        valid, *columns = np.broadcast_arrays(
+            batch.valid, abs(batch.values), batch.terminal, shares
+        )
         sizes, terminal, shares = (one[valid] for one in columns)
         return sizes, terminal, shares / shares.sum()
 

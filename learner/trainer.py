@@ -131,8 +131,8 @@ class Trainer:
             arrays[name] = valid * batch.weights[:, None] / np.float32(valid.sum())
         arrays[_OVERSAMPLING] = oversampling(batch.weights, self._config.replay.beta)[None, :, None]
         valid = {1: team, players.shape[2]: players}
-        sizes, terminal = np.abs(records[RETURN]), records[DISCOUNT] == 0
-        returns = Returns(sizes, terminal, team if self._vdn else players, batch.weights.copy())
+        values, terminal = records[RETURN].copy(), records[DISCOUNT] == 0
+        returns = Returns(values, terminal, team if self._vdn else players, batch.weights.copy())
         return Staged(batch, valid, self._backend.upload(arrays), returns)
 
     def start(self, staged: Staged, share: float = 1.0, group: Exchange | None = None) -> Started:

@@ -52,7 +52,10 @@ class ValueUnit(nn.Module):
             replaced = old ** (1 - trust) * new**trust
             return replaced.where(far | unset, old.lerp(new, rate)).where(rewarded, old)
 
-        self.size.copy_(moved(before, guess.size).maximum(guess.least))
+        # Less than that may be the network's noise, which would grow with the unit.
+        outgrown = guess.least > _OFF * before
+        size = moved(before, guess.size)
+        self.size.copy_(size.maximum(guess.least).where(outgrown, size))
         self.batches.copy_(batches.where(rewarded, self.batches))
         self.total.copy_(moved(typical, guess.typical) * self.batches)
         factor = before / self.size

@@ -51,7 +51,7 @@ def test_a_common_prize_sets_the_unit_beside_small_costs():
 @pytest.mark.parametrize(("error", "size"), [(1000, 1), (980, 80), (1, 1000)])
 def test_a_rare_prize_sets_the_unit_as_far_as_it_is_foreseen(error, size):
     sizes, found = ReturnSizes(CONFIG), batch([1] * 9999 + [1000])
-    sizes.add_errors(found, np.where(found.sizes > 1, error, 0))
+    sizes.add_errors(found, np.where(found.values > 1, error, 0))
     assert sizes.measure(found, 128).least == pytest.approx(size, rel=1e-3)
 
 
@@ -92,6 +92,13 @@ def test_the_unit_follows_other_rewards_at_once():
     assert observed(settled(50), 50_000) == pytest.approx((50_000, 1e-3))
     unit = settled(50)
     assert [observed(unit, 5)[0] for _ in range(12)][-1] < 20
+
+
+def test_the_unit_outgrows_itself_only_for_more_than_noise():
+    for least, size in [(150, 50), (250, 250)]:
+        unit = settled(50)
+        unit.observe(ValueGuess(*map(torch.tensor, (50.0, 50.0, float(least), 256.0))))
+        assert unit.size.item() == pytest.approx(size)
 
 
 def test_neither_a_missing_prize_nor_a_lone_return_is_a_change_of_units():
