@@ -12,11 +12,12 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ..configs.loading import Overrides, Source, load_config
-from ..configs.schema import Config, EnvConfig
+from ..configs.schema import Config, EnvConfig, StartConfig
 from ..core.errors import ConfigError
 from ..core.files import user_path
 from ..core.import_paths import STRANGERS_FOLDER, ImportPath, is_import_path
 from ..core.state_folder import state_folder
+from ..tracking.origin import DEMONSTRATIONS, has_kept
 from ..tracking.provenance import was_started_here
 from ..tracking.stored_run import StoredRun
 from .user_modules import find_user_modules
@@ -93,7 +94,10 @@ def check_going_on(
     if source and not (is_file and user_path(source).resolve() == run.folder.config.resolve()):
         with contextlib.suppress(ConfigError):  # the command will say what is wrong with it
             given = {path.id for path in named_code(load_config(source, overrides))}
-    stored = [*named_code(run.config.trained), *named_code(run.config.current)]
+    configs = run.config.trained, run.config.current
+    if has_kept(run, DEMONSTRATIONS):  # so that their teacher is not called, and may be gone
+        configs = [one.model_copy(update={"start": StartConfig()}) for one in configs]
+    stored = [path for config in configs for path in named_code(config)]
     check_trusted(run, [path for path in stored if path.id not in given], allow)
 
 

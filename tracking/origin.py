@@ -88,5 +88,12 @@ def kept_origin(run: StoredRun, kind: str) -> Archive | None:
         return None
 
 
+def has_kept(run: StoredRun, kind: str) -> bool:
+    """Whether `kept_origin` would find the run's own copy."""
+    with contextlib.suppress(DamagedError, OSError):
+        return _path(run, kind).is_file() and bool(read_archive(_path(run, kind), FORMAT, run.id))
+    return False
+
+
 def _path(run: StoredRun, kind: str) -> Path:
     return run.folder.origin / f"{kind}.npz"
