@@ -97,7 +97,7 @@ class _ProbeProcess:
         self._pulse = cleanup.enter_context(contextlib.closing(Pulse()))
         self._stacks = cleanup.enter_context(scratch_file()).fileno()
         with theirs:
-            files = [theirs.fileno(), lifeline.child_end, self._pulse.child_end, self._stacks]
+            files = [theirs.fileno(), lifeline.child_end, self._pulse.child_end, self._stacks, 1]
             self._process = spare.run(f"{__name__}:main", ["probe", *files], self._tag.variables)
         cleanup.callback(self._end)
         lifeline.attach(self._process.pid, whole_group=True)
@@ -155,10 +155,10 @@ class _Sender(logging.handlers.QueueHandler):
 
 def main() -> None:
     """A probe's process: answers calls until the caller hangs up."""
-    connection, lifeline, pulse, stacks = map(int, take_arguments()[1:])
+    connection, lifeline, pulse, stacks, output = map(int, take_arguments()[1:])
     children.own_process()
     write_stacks_to(stacks)
-    os.dup2(2, 1)  # a command's own output may be JSON
+    os.dup2(output, 1)  # the caller's, which a command that prints JSON has redirected
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     exit_with_parent(lifeline)
     threading.Thread(target=_keep_beating, args=[beater(pulse)], daemon=True).start()
