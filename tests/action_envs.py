@@ -117,12 +117,13 @@ class Checking(gym.Env):
         if seed is not None:
             self.name, self.episode = seed % 64, -1
         self.episode, self.t = self.episode + 1, 0
-        TAKEN[self.name, self.episode] = []
         return self.show()
 
     def step(self, action):
         space = self.action_space
         check_action(space, action, gymnasium_mask(space, self.t) if self.place else None)
+        if self.t == 0:
+            TAKEN[self.name, self.episode] = []
         TAKEN[self.name, self.episode].append(numbers(space, action))
         self.t += 1
         over, terminates = self.t == 3 + self.episode % 5, self.episode % 2 == 0

@@ -86,6 +86,8 @@ def test_each_update_has_the_scheduled_rate(optimizer, schedule, quarter):
     stepper = configured_optimizer([weight], config, lambda: len(rates))
     for _ in range(8):
         before, weight.grad = weight.item(), torch.ones(())
+        if optimizer == "adam":
+            stepper.follow_schedule(len(rates))
         stepper.step(*([[weight.grad], None, torch.zeros(())] if optimizer == "adam" else []))
         rates.append(before - weight.item())
     assert rates == pytest.approx([0.5, 1, 1, quarter, 0.5, 1 - quarter, 0, 0], abs=1e-4)

@@ -46,7 +46,7 @@ def test_values_of_a_masked_corridor_whose_spaces_start_elsewhere(tmp_path, algo
     overrides = {"agent.n_step": 1, "agent.value_rescaling": algorithm == "apex"}
     policy = learn(tmp_path, algorithm, {"id": "known_envs:Corridor-v0"}, **overrides)
     for cell, going_on in enumerate([3.24, 3.6, 4]):
-        decision = policy.step(10 + cell, action_mask=[1, 1, 0])
+        decision = policy.step(10 + cell, reward=0.0, action_mask=[1, 1, 0])
         assert decision.q_values[:2] == pytest.approx([1, going_on], rel=0.05)
         assert decision.action == 6
 

@@ -144,7 +144,8 @@ def test_an_environments_fault_reaches_the_terminal(commands, fault, message):
     result = commands.run("train", commands.config(faulty(fault)), "--run-dir", "run")
     assert result.returncode == 1 and message in result.stderr
     assert commands.survivors() == [] and commands.read("summary.json")["stop_reason"] == "failed"
-    assert load_policy(commands.run_dir).step({"speed": [0, 0], "gear": 0}).action in (0, 1)
+    decision = load_policy(commands.run_dir).step({"speed": [0, 0], "gear": 0}, action_mask=[1, 1])
+    assert decision.action in (0, 1)
 
 
 def test_a_script_with_no_main_guard_trains_its_neighbouring_environment(tmp_path):

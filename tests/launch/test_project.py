@@ -108,6 +108,8 @@ def test_an_inline_runs_figures_are_exact_and_its_curriculum_goes_on_at_a_resume
     settings["evaluation.env"] = {"kwargs.log": str(tmp_path / "scored"), "wrappers": []}
     summary = run(folder, settings | {"checkpoint.policy_every": 200})
     progress, numbers = lines(folder, "progress"), list(map(int, log.read_text().split()))
+    tried = seeds.evaluation_seed(0) - 1  # the seed of the random play before the run
+    numbers = [number for number in numbers if number not in range(tried, tried + 12)]
     assert progress[-1]["episodes"] == len(numbers)
     counts = np.diff([0] + [row["episodes"] for row in progress])
     for name in (*RULES, "step"):

@@ -153,8 +153,11 @@ def test_runs_stored_by_earlier_releases_open_whole(stored, tmp_path):
     folder = shutil.copytree(stored, tmp_path / "run")
     expected = json.loads((folder / "expected.json").read_text())
     policy = load_policy(folder, allow="known_algorithms")
+    spec = policy.runner.agent.env
+    everything = np.ones(spec.team.seat_actions[0], bool) if spec.team else None
+    policy.reset(seat=0)
     for step in expected["steps"]:
-        decision = policy.step(step["obs"], step["reward"])
+        decision = policy.step(step["obs"], step["reward"], everything)
         assert decision.q_values == pytest.approx(step["q_values"], abs=1e-4)
         if "action" in step:
             action = np.hstack([*flatten("", decision.action).values()])

@@ -83,6 +83,7 @@ def test_the_background_is_found_once_and_goes_with_the_weights(transport):
     found = weights_of(frozen.trainer)[name]
     now, following = frozen.batch.rows[image][:, :, 0]
     seen = np.concatenate([now, following[frozen.batch.after == 1]])  # with the final frames
+    seen = seen[:, -1:].repeat(3, 1)  # the newest, since the others may be padding
     wanted = np.quantile(seen, 0.5, 0, method="lower").transpose(1, 2, 0, 3).reshape(12, 9, 9)
     assert (found == wanted).all() and (
         export_weights(frozen.trainer.algorithm.target.network)[name] == found

@@ -62,7 +62,7 @@ def test_the_codec_copies_no_array():
 
 BAD = {
     "not the qtroupe protocol": [b"GET / HTTP/1.1\r\n\r\n"],
-    "protocol version 2 was sent to a role that speaks 3": [header("Done", {}, version=2)],
+    "protocol version 2 was sent to a role that speaks 4": [header("Done", {}, version=2)],
     "unknown kind 'Launch'": [header("Launch", {})],
     "malformed GetWeights: have": [header("GetWeights", {"have": 3})],
     "malformed Done: extra": [header("Done", {"extra": 1})],
