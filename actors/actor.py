@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..core.experience import Chunk, PolicyStep
-from ..core.stopwatch import WAITING, Stopwatch
+from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.clients import ReplayWriter
 from .experience.builder import ChunkDraft
 from .inference.sources import Inference

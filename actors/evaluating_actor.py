@@ -8,9 +8,9 @@ from ..core import seeds
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import PolicyStep
 from ..envs.batched import BatchedEnvs, Step
+from ..evaluation.evaluator import Evaluator
 from ..protocol.clients import ReplayWriter
 from .actor import Actor
-from .evaluation.evaluator import Evaluator
 from .inference.sources import Inference
 from .rollout import Rollout
 

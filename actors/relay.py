@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..core.experience import Weights
-from ..core.stopwatch import WAITING, Stopwatch
+from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.sockets import Server
 from ..protocol.weights import WeightsReader, WeightsServer
 

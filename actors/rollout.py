@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 
-from ..agents.acting import ActorState, PolicyInput
+from ..agents.policy.acting import ActorState, PolicyInput
 from ..agents.spec import AgentSpec
 from ..core import seeds
 from ..core.algorithm_facts import AlgorithmFacts

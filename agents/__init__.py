@@ -8,14 +8,14 @@ if TYPE_CHECKING:
     from .algorithm import Algorithm, Loss
     from .algorithms.agent import Agent
     from .algorithms.dpg import DPG, RDPG
-    from .algorithms.novelty import Novelty
+    from .algorithms.novelty.novelty import Novelty
     from .algorithms.q_learning import R2D2, ApeX
     from .batch import Steps, TrainingBatch
     from .exploration import Acted, ExplorationContext, EzGreedy
     from .networks.heads import DuelingHead
     from .networks.network import Network
     from .networks.target import TargetNetwork
-    from .policy import BatchDecision, Decision, Policy, load_policy
+    from .policy.policy import BatchDecision, Decision, Policy, load_policy
     from .td import double_q_value, rescale, soft_value, unrescale
     from .traces import lambda_returns
 
@@ -58,14 +58,14 @@ _HOMES = (
     "batch",
     "traces",
     "algorithm",
-    "policy",
+    "policy.policy",
     "networks.network",
     "networks.heads",
     "networks.target",
     "algorithms.agent",
     "algorithms.q_learning",
     "algorithms.dpg",
-    "algorithms.novelty",
+    "algorithms.novelty.novelty",
 )
 
 

@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import nn
 
+from ..configs.import_paths import ImportPath, find
 from ..configs.loading import flatten_keys, with_defaults
 from ..configs.options import Options, option_defaults, validate_options
 from ..configs.schema import COMPOUND_DEFAULTS, Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError
-from ..core.import_paths import ImportPath, find
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
 from .algorithms.agent import Agent
 from .algorithms.dpg import DPG, RDPG
-from .algorithms.novelty import Novelty
+from .algorithms.novelty.novelty import Novelty
 from .algorithms.q_learning import R2D2, ApeX
 from .hooks import stray_names
 from .networks.network import state_shape_of

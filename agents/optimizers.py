@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..configs.import_paths import ImportPath, find
 from ..configs.schema import LearnerConfig
 from ..core.errors import ConfigError
-from ..core.import_paths import ImportPath, find
 from .shapes import blaming
 
 _KEY = "learner.optimizer"

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..configs.import_paths import ImportPath, import_for
 from ..core.errors import ConfigError
-from ..core.import_paths import ImportPath, import_for
-from ..core.user_code import OwnDirectory
+from ..processes.user_code import OwnDirectory
 
 _OUR_FOLDERS = ("actors", "agents", "configs", "core", "launch", "learner", "tools")
 _LIBRARIES = {"contextlib.py", "importlib", "pydantic", "torch"}

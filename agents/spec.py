@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..configs.import_paths import ImportPath
 from ..configs.schema import Config
-from ..core.import_paths import ImportPath
 from ..core.spec import EnvSpec
 from .networks.spec import NetworkSpec
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .scan import linear_scan
+from .networks.scan import linear_scan
 
 
 def lambda_returns(

@@ -16,9 +16,9 @@ from torch import nn
 from ..configs.schema import Config
 from ..core.experience import at
 from .devices import may_mix
+from .graphs.tape import Tapes
 from .networks.encoders import LAYOUTS, Image
 from .networks.network import Network
-from .tape import Tapes
 from .tensors import CPU, Tensors, to_tensors
 
 _GAIN = 1.02  # that another way must bring

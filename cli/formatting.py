@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..core.readable import few_distinct, readable, with_error
-from ..core.stopwatch import WAITING
+from ..processes.stopwatch import WAITING
 
 _UNITS = {
     "actor": "steps",

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..core.children import exit_despite_threads, own_process
 from ..core.errors import ConfigError, RunError
-from ..core.user_code import take_arguments
-from ..launch.forks import open_forks
-from ..launch.interrupts import Interrupts
-from ..launch.startup import gc_paused
-from ..launch.threads import start_with_one_thread
+from ..processes.children import exit_despite_threads, own_process
+from ..processes.forks import open_forks
+from ..processes.interrupts import Interrupts
+from ..processes.startup import gc_paused
+from ..processes.threads import start_with_one_thread
+from ..processes.user_code import take_arguments
 from . import result_commands
 from .arguments import Allowed, AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
 from .formatting import aligned, format_check, format_profile, format_status
@@ -114,10 +114,10 @@ def sweep(
     allow: Allowed = None,
 ) -> None:
     """Train each seed and point of a grid. The same command goes on where a sweep stopped."""
-    from ..launch.slurm import check_sbatch
-    from ..launch.slurm_array import submit_array
-    from ..launch.sweep import plan_sweep, prepare, taking_over
-    from ..launch.sweep_runner import run_trials
+    from ..launch.slurm.array import submit_array
+    from ..launch.slurm.submit import check_sbatch
+    from ..launch.sweep.runner import run_trials
+    from ..launch.sweep.sweep import plan_sweep, prepare, taking_over
 
     if sbatch and not slurm:
         raise ConfigError("--sbatch: needs --slurm")
@@ -258,7 +258,7 @@ def slurm(
     allow: Allowed = None,
 ) -> None:
     """Submit a run as a Slurm job, which saves and requeues at pre-emption or its time limit."""
-    from ..launch.slurm import submit
+    from ..launch.slurm.submit import submit
 
     named = {
         "partition": partition,
@@ -300,9 +300,9 @@ def _add_role(role: Any, description: str) -> None:
         pulse: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
+            from ..configs.user_modules import find_user_modules
             from ..launch.roles.process import run_role
             from ..launch.roles.settings import role_settings
-            from ..launch.user_modules import find_user_modules
             from ..tracking.run_folder import RunFolder
 
         find_user_modules()

@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..core.readable import readable
+from ..storage.drafts import drafts
 from ..tools.outputs import check_output, require_extra
 from .arguments import Allowed, AsJson, keep_stdout
 from .formatting import format_crossplay, format_evaluation
@@ -203,7 +203,7 @@ def export(
     settings = request.read_config(plays=False)
     path = check_output("--output", output or request.folder.path / "policy.onnx", ".onnx")
     runner = request.load(settings)
-    from ..agents.export import export_onnx
+    from ..agents.policy.export import export_onnx
 
     with drafts(path) as (draft,):
         graph = export_onnx(runner, draft)

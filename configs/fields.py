@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from ..core.figures import MAX_NAME_LENGTH, is_name
-from ..core.import_paths import ImportPath, is_import_path
+from .import_paths import ImportPath, is_import_path
 
 
 def whole(value: Any) -> Any:

@@ -13,9 +13,9 @@ from pydantic import ValidationError
 
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, suggest
-from ..core.files import user_path
-from ..core.import_paths import path_of
+from ..storage.files import user_path
 from .fields import explain
+from .import_paths import path_of
 from .schema import (
     AGENT_PARTS,
     FORMER_DEFAULTS,

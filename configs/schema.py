@@ -11,7 +11,6 @@ from pydantic import (
 )
 
 from ..core.figures import MAX_NAMES
-from ..core.import_paths import ImportPath
 from ..core.spec import MASK_CHOICES
 from .cluster import ClusterConfig
 from .evaluation_env import lay_over
@@ -30,6 +29,7 @@ from .fields import (
     Positive,
     Section,
 )
+from .import_paths import ImportPath
 
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
 AGENT_PARTS = (

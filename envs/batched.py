@@ -14,7 +14,7 @@ from ..core.experience import Arrays
 from ..core.figures import Figures
 from ..core.spec import MASK, WAY_OUT, EnvSpec, check_finite
 from ..core.trees import Tree
-from ..core.user_code import OwnDirectory
+from ..processes.user_code import OwnDirectory
 from .contract import explain_breach
 
 Seeds = int | Sequence[int | None] | None

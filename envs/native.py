@@ -11,7 +11,7 @@ from ..core.experience import Arrays
 from ..core.figures import Figures
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows
-from ..core.user_code import OwnDirectory
+from ..processes.user_code import OwnDirectory
 from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, per_env_seeds
 from .curriculum import progress_listeners
 from .masks import MASK_NAMES, late_mask, row_of, vector_method

@@ -16,7 +16,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from ..configs.schema import EnvConfig, TeamConfig
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec
-from ..core.user_code import build_afresh
+from ..processes.user_code import build_afresh
 from . import atari
 from .batched import BatchedEnvs, blame_environment
 from .copies import copy_config, make_all

@@ -17,9 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from ..configs.import_paths import MAIN
 from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError
-from ..core.import_paths import MAIN
 
 Registrations = dict[str, dict[str, str]]  # by registry and id: each setting, as text
 

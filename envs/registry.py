@@ -10,9 +10,9 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec as Registration
 from gymnasium.envs.registration import find_highest_version, get_env_id, parse_env_id
 
-from ..core import import_paths as parts
+from ..configs import import_paths as parts
 from ..core.errors import ConfigError
-from ..core.user_code import OwnDirectory
+from ..processes.user_code import OwnDirectory
 
 # Families that one of our extras installs: the id's prefix, the module and the extra.
 _FAMILIES = (

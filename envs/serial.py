@@ -10,7 +10,7 @@ from ..core.experience import allocate, observation_columns
 from ..core.figures import Figures
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows
-from ..core.user_code import OwnDirectory
+from ..processes.user_code import OwnDirectory
 from .batched import (
     BatchedEnvs,
     Options,

@@ -7,9 +7,9 @@ from typing import Any
 
 from gymnasium.envs.registration import load_env_creator
 
+from ..configs.import_paths import find, is_import_path
 from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError
-from ..core.import_paths import find, is_import_path
 from .registry import find_registration
 
 _FALSE_WORDS = ("no", "n", "off", "false", "none")

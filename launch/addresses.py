@@ -8,11 +8,11 @@ import time
 import psutil
 
 from ..configs.cluster import ClusterConfig, is_loopback
-from ..core.files import user_path
-from ..core.machine import raise_file_limit
+from ..processes.machine import raise_file_limit
 from ..protocol.keys import own_keys_for, read_keys
 from ..protocol.messages import GetStatus, Status
 from ..protocol.sockets import Client, Server, Transport
+from ..storage.files import user_path
 
 _ASKED = "the coordinator"
 

@@ -5,18 +5,18 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
-from ..actors.evaluation.rounds import finish
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, RunError, describe_error
-from ..core.watchdog import raising_if_stuck
+from ..evaluation.rounds import finish
+from ..processes.interrupts import Interrupts, pausing
+from ..processes.watchdog import raising_if_stuck
 from ..protocol.messages import Assignment, Score
 from ..tracking.resumption import Resumption
 from ..tracking.run_folder import RunFolder
 from ..tracking.summary import Summary, describe_scores
 from .callback import Callback
-from .interrupts import Interrupts, pausing
 from .plan import Plan
-from .probe import probe, probing
+from .preflight.probe import probe, probing
 from .progress import Progress
 from .roles.runners import open_scorer
 

@@ -13,14 +13,14 @@ from ..configs.cluster import ClusterConfig
 from ..configs.loading import dump_config
 from ..coordinator.coordinator import NOTICE_SECONDS, Coordinator
 from ..core.errors import RunError
-from ..core.watchdog import StuckError, raising_if_stuck
+from ..processes.interrupts import Interrupts
+from ..processes.watchdog import StuckError, raising_if_stuck
 from ..protocol.membership import Membership
 from ..protocol.sockets import Transport
 from ..tracking.run_folder import RunFolder
-from .interrupts import Interrupts
-from .memory import run_bytes
 from .memory_watch import MemoryWatch
 from .plan import Plan
+from .preflight.memory import run_bytes
 from .roles.process import WAIT_SECONDS, save
 from .roles.runner import RoleContext, RoleLoop, RoleRunner
 from .roles.runners import RUNNERS

@@ -9,8 +9,8 @@ from typing import Self
 
 import psutil
 
-from ..core.children import descendants
-from .memory import format_bytes
+from ..processes.children import descendants
+from .preflight.memory import format_bytes
 
 _TOLERANCE = 3
 _SHARE_OF_TIME = 0.002  # finding the children reads every process of the machine

@@ -14,18 +14,18 @@ from ..configs.loading import dump_config
 from ..configs.schema import Config
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
-from ..core import children
 from ..core.errors import RunError, describe_error
-from ..core.lifeline import Lifeline
-from ..core.processes import Process
-from ..core.pulse import Pulse
-from ..core.spares import working_directory
-from ..core.stacks import ask_for_stack, last_stack
-from ..core.watchdog import IMPORT_SECONDS
+from ..processes import children
+from ..processes.forks import Forks
+from ..processes.handles import Process
+from ..processes.lifeline import Lifeline
+from ..processes.pulse import Pulse
+from ..processes.restarts import BackOff, describe_exit
+from ..processes.spares import working_directory
+from ..processes.stacks import ask_for_stack, last_stack
+from ..processes.watchdog import IMPORT_SECONDS
 from ..protocol.messages import Role
 from ..tracking.run_folder import RunFolder
-from .forks import Forks
-from .restarts import BackOff, describe_exit
 
 STOPPED_SECONDS = 5.0  # after which a process that a signal has stopped is replaced
 HEALTHY_SECONDS = 20.0  # of being ready, after which its earlier deaths are forgiven

@@ -11,17 +11,21 @@ from pathlib import Path
 from typing import Literal
 
 from ..configs.cluster import ClusterConfig
+from ..configs.import_paths import MAIN, only_inline
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config
+from ..configs.user_modules import find_user_modules
 from ..coordinator.coordinator import Coordinator
-from ..core.children import tag_descendants
-from ..core.clock import AwakeClock
 from ..core.errors import ConfigError, describe_error
-from ..core.files import user_path, write_json
-from ..core.import_paths import MAIN, only_inline
 from ..core.spec import EnvSpec
+from ..processes.children import tag_descendants
+from ..processes.clock import AwakeClock
+from ..processes.forks import open_forks
+from ..processes.interrupts import Interrupts
+from ..processes.logs import logging_to, separate_log, timestamped_handler
 from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
+from ..storage.files import user_path, write_json
 from ..tracking.provenance import installed_packages
 from ..tracking.results import Results
 from ..tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
@@ -31,20 +35,16 @@ from ..tracking.summary import Summary
 from .addresses import coordinator_endpoint, open_transport
 from .callback import Callback, OnEvaluation
 from .ending import Ending, Roles
-from .forks import open_forks
 from .inline import InlineRoles
-from .interrupts import Interrupts
-from .logs import logging_to, separate_log, timestamped_handler
-from .memory import check_fits, describe_memory, run_bytes
-from .open_files import check_open_files
-from .origin import Origin
 from .plan import Plan, make_plan
-from .preflight import preflight, preflight_from_spec
-from .probe import probing
+from .preflight.memory import check_fits, describe_memory, run_bytes
+from .preflight.open_files import check_open_files
+from .preflight.origin import Origin
+from .preflight.preflight import preflight, preflight_from_spec
+from .preflight.probe import probing
 from .progress import Progress
 from .supervisor import Supervisor
 from .trust import Allow, check_going_on, remember_run
-from .user_modules import find_user_modules
 
 Mode = Literal["processes", "inline", "by hand"]
 _PROCESSES = {"processes": "supervisor", "inline": "inline", "by hand": "coordinator"}

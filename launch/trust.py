@@ -11,16 +11,16 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from ..configs.import_paths import STRANGERS_FOLDER, ImportPath, is_import_path
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, EnvConfig, StartConfig
+from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError
-from ..core.files import user_path
-from ..core.import_paths import STRANGERS_FOLDER, ImportPath, is_import_path
-from ..core.state_folder import state_folder
+from ..storage.files import user_path
+from ..storage.state_folder import state_folder
 from ..tracking.origin import DEMONSTRATIONS, has_kept
 from ..tracking.provenance import was_started_here
 from ..tracking.stored_run import StoredRun
-from .user_modules import find_user_modules
 
 ALLOW_VARIABLE = "QTROUPE_ALLOW"
 Allow = str | Collection[str]

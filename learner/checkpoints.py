@@ -8,9 +8,9 @@ import torch
 
 from ..agents.algorithm import Algorithm
 from ..agents.networks.target import TargetNetwork
-from ..core.archive import Archive, ArchiveSeries, DamagedError
 from ..core.errors import ConfigError, lost_checkpoint
 from ..core.experience import Arrays, Weights
+from ..storage.archive import Archive, ArchiveSeries, DamagedError
 from .trainer import Trainer
 
 FORMAT = 2

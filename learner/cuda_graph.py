@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..agents.tape import State, replacement
+from ..agents.graphs.tape import State, replacement
 from ..agents.tensors import Tensors, moved, span
 
 Update = Callable[[Tensors], Tensor]
@@ -60,7 +60,7 @@ class CudaGraph:
 
     def _try(self, update: Update, tensors: Tensors) -> Tensor:
         try:
-            from ..agents.dispatch import CaptureTrial
+            from ..agents.graphs.dispatch import CaptureTrial
 
             trial = CaptureTrial()
         except Exception as error:  # whatever has become of torch's private parts

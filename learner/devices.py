@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..agents.tape import State, Tapes
+from ..agents.graphs.tape import State, Tapes
 from ..agents.tensors import CPU, Tensors, moved, to_device, to_tensors
 from ..core.experience import Arrays
 from .cuda_graph import CudaGraph, Update

@@ -20,9 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from ..core.archive import Archive
 from ..core.errors import CrashError
-from ..core.machine_identity import machine_identity
+from ..processes.machine_identity import machine_identity
+from ..storage.archive import Archive
 
 _POLL_SECONDS = 0.0002
 _PARTING_SECONDS = 5.0  # for which the first learner puts off its last checkpoint

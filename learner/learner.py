@@ -9,7 +9,7 @@ import torch
 
 from ..agents.tensors import export_weights
 from ..core.experience import Version, Weights
-from ..core.stopwatch import WAITING, Stopwatch
+from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.sockets import Server
 from ..protocol.weights import GridSender, WeightsServer
 from .checkpoints import Checkpoints

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..agents.shapes import describe
-from ..core.archive import strip_prefix
 from ..core.errors import ConfigError
 from ..protocol.messages import METRIC_COUNT, METRIC_SUM
+from ..storage.archive import strip_prefix
 
 MAX_METRICS = 100
 _NAME = re.compile(r"[\w./ -]{1,64}")

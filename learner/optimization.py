@@ -10,8 +10,8 @@ from torch import Tensor
 from ..agents.optimizers import FusedAdam, Optimizer
 from ..agents.shapes import check_shape, describe
 from ..agents.tensors import Tensors
-from ..core.archive import add_prefix, strip_prefix
 from ..core.errors import ConfigError, suggest
+from ..storage.archive import add_prefix, strip_prefix
 
 Combine = Callable[[list[Tensor]], list[Tensor]]  # adds tensors up over a group of learners
 

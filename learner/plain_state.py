@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from ..agents.optimizers import SCHEDULED, Optimizer
-from ..core.archive import Archive
 from ..core.experience import Arrays
+from ..storage.archive import Archive
 from .plain_values import NotPlainError, decode, encode, overwrite
 
 _KEPT_ELSEWHERE = {*vars(nn.Module()), "updates"}

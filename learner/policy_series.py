@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from ..agents.policy_file import write_policy
+from ..agents.policy.file import write_policy
 from ..agents.spec import AgentSpec
 from ..core.experience import Weights
 

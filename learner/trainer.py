@@ -12,7 +12,7 @@ from torch import Tensor
 from ..agents.algorithm import Loss
 from ..agents.batch import ALONE, Learners, TrainingBatch
 from ..agents.devices import choose_device, move_to, untimed_precision
-from ..agents.graphs import graph_obstacles
+from ..agents.graphs.obstacles import graph_obstacles
 from ..agents.loading import build_algorithm
 from ..agents.networks.network import largest_priority
 from ..agents.networks.standardizer import alone
@@ -22,9 +22,9 @@ from ..agents.spec import AgentSpec
 from ..agents.tensors import Tensors, to_arrays
 from ..agents.tuning import Tuning
 from ..core import seeds
-from ..core.archive import Archive, add_prefix, strip_prefix
 from ..core.errors import ConfigError, RunError
 from ..core.experience import DISCOUNT, IMITATION, RETURN, Batch
+from ..storage.archive import Archive, add_prefix, strip_prefix
 from .batches import Sequences, Transitions
 from .calibration import Sample, calibrate, calibration_is_due, find_networks, take_sample
 from .devices import Backend, CpuBackend, CudaBackend, Delivery, MpsBackend, Result

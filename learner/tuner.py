@@ -9,12 +9,12 @@ import torch
 
 from ..agents.algorithm import Algorithm
 from ..agents.devices import may_mix
-from ..agents.graphs import graph_obstacles
+from ..agents.graphs.obstacles import graph_obstacles
 from ..agents.networks.network import Network
 from ..agents.tensors import Tensors
 from ..agents.tuning import Tuning, alternatives, learning, tune
 from ..configs.schema import Config
-from ..core.machine import processor
+from ..processes.machine import processor
 
 _log = logging.getLogger(__name__)
 

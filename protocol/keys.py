@@ -11,9 +11,9 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from ..core.drafts import drafts
 from ..core.errors import ConfigError
-from ..core.state_folder import is_private, state_folder
+from ..storage.drafts import drafts
+from ..storage.state_folder import is_private, state_folder
 
 _LABEL = "qtroupe-curve-secret-1"
 

@@ -10,9 +10,9 @@ import time
 import uuid
 from collections.abc import Callable
 
-from ..core.clock import AwakeClock
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Weights
+from ..processes.clock import AwakeClock
 from .messages import (
     Claim,
     Done,

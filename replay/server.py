@@ -4,7 +4,7 @@ import dataclasses
 
 from ..configs.schema import Config
 from ..core.experience import Layout, Source
-from ..core.stopwatch import WAITING, Stopwatch
+from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Batches, Done, Insert, Message, Sample, Wait
 from ..protocol.sockets import Request, Server, unexpected

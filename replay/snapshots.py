@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..core.archive import Archive, ArchiveSeries, DamagedError, add_prefix, strip_prefix
 from ..core.errors import ConfigError
 from ..core.experience import Arrays
-from ..core.files import UnreadableError
+from ..storage.archive import Archive, ArchiveSeries, DamagedError, add_prefix, strip_prefix
+from ..storage.files import UnreadableError
 from .blocks import SERIAL
 from .shard import Shard
 

@@ -9,10 +9,10 @@ import time
 import psutil
 from rig import plan_of
 
-from qtroupe.core.archive import ArchiveSeries
 from qtroupe.launch.addresses import reserve_port
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import FORMAT, Snapshots
+from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from qtroupe.launch.threads import start_with_one_thread
+from qtroupe.processes.threads import start_with_one_thread
 
 start_with_one_thread()
 # `nohup` and a shell's `&` have these ignored, which the processes that tests start would inherit.

@@ -10,7 +10,7 @@ import torch
 from rig import SCALED, plan_for, weights_of
 from test_learner import EPISODES, SMALL, Frozen, reconfigured
 
-from qtroupe.core.import_paths import ImportPath
+from qtroupe.configs.import_paths import ImportPath
 from qtroupe.learner.group import Group, Rendezvous
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport

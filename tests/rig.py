@@ -10,14 +10,14 @@ from qtroupe.actors.actor import Actor
 from qtroupe.actors.inference.sources import LocalInference
 from qtroupe.actors.rollout import Rollout
 from qtroupe.agents import greedy
-from qtroupe.agents.runner import Forward, PolicyRunner
+from qtroupe.agents.policy.runner import Forward, PolicyRunner
 from qtroupe.agents.tensors import export_weights
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.spec import MemoryHints
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch.plan import make_plan
-from qtroupe.launch.trial import try_algorithm
+from qtroupe.launch.preflight.trial import try_algorithm
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.messages import Done, NewWeights, RunFacts, Sample
 from qtroupe.protocol.packing import Unpacker

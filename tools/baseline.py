@@ -2,19 +2,19 @@
 
 import contextlib
 
-from ..actors.evaluation.dealer import Dealer
-from ..actors.evaluation.episodes import Evaluation
-from ..actors.evaluation.function_policy import FunctionPolicy
-from ..actors.evaluation.recording import PolicyLoop
-from ..actors.evaluation.rounds import EpisodeStarts, episode_limit, finish
+from ..configs.import_paths import ImportPath, find, is_import_path
 from ..configs.schema import Config
+from ..configs.user_modules import find_user_modules
 from ..core import seeds
 from ..core.errors import ConfigError
-from ..core.import_paths import ImportPath, find, is_import_path
 from ..core.spec import EnvSpec
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs, probe_env
-from ..launch.user_modules import find_user_modules
+from ..evaluation.dealer import Dealer
+from ..evaluation.episodes import Evaluation
+from ..evaluation.function_policy import FunctionPolicy
+from ..evaluation.recording import PolicyLoop
+from ..evaluation.rounds import EpisodeStarts, episode_limit, finish
 from .remembering import may_remember
 
 _KEY = "--baseline"

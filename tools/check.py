@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from ..configs.loading import Overrides, Source, load_config
+from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError
 from ..core.figures import as_columns
 from ..core.spec import MASK
 from ..envs.action_spaces import gymnasium_space
 from ..envs.batched import BatchedEnvs, Step
 from ..envs.opening import open_envs
-from ..launch.memory import check_fits, describe_memory, run_bytes
-from ..launch.origin import Origin
 from ..launch.plan import Plan
-from ..launch.preflight import preflight
-from ..launch.startup import gc_paused
-from ..launch.user_modules import find_user_modules
+from ..launch.preflight.memory import check_fits, describe_memory, run_bytes
+from ..launch.preflight.origin import Origin
+from ..launch.preflight.preflight import preflight
+from ..processes.startup import gc_paused
 from .copy_check import check_copies
 from .mistakes import RandomPlayStats, likely_mistakes
 from .views import (
@@ -45,10 +45,10 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     origin = Origin(plan)
     check_copies(plan.config, plan.spec)
     from ..agents.networks.network import has_values
-    from ..agents.runner import PolicyRunner
+    from ..agents.policy.runner import PolicyRunner
     from ..agents.shapes import blaming
     from ..agents.tensors import export_weights
-    from ..launch.trial import collect_batch
+    from ..launch.preflight.trial import collect_batch
     from ..learner.trainer import Trainer
 
     config, spec, facts, memory = plan.config, plan.spec, plan.facts.algorithm, run_bytes(plan)

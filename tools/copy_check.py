@@ -8,9 +8,9 @@ import numpy as np
 from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..core.spec import MASK, EnvSpec
-from ..core.watchdog import raising_if_stuck
 from ..envs.copies import CLOSE_ADVICE, copies_advice
 from ..envs.opening import has_separate_copies, open_envs
+from ..processes.watchdog import raising_if_stuck
 
 # A second copy that takes this much longer than the first is taken to be waiting for it.
 _SLOWER_FACTOR, _SLOWER_SECONDS = 10, 5.0

@@ -10,10 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..actors.evaluation.rounds import finish
-from ..actors.evaluation.scoring import play_episodes
 from ..configs.schema import EnvConfig, TeamConfig
-from ..core.drafts import drafts
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
 from ..core.readable import with_error
@@ -23,6 +20,9 @@ from ..envs.copies import command_copies
 from ..envs.multiagent.games import with_extras
 from ..envs.multiagent.rules import game_rules
 from ..envs.opening import open_envs, probe_env
+from ..evaluation.rounds import finish
+from ..evaluation.scoring import play_episodes
+from ..storage.drafts import drafts
 from ..tracking.run_folder import short_names
 from .evaluation import PlayRequest, summarise
 

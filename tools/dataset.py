@@ -11,16 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ..actors.evaluation.dealer import Dealer
-from ..actors.evaluation.greedy import EpsilonGreedy
-from ..actors.evaluation.recording import RecordingLoop
-from ..actors.evaluation.rounds import EpisodeStarts, episode_limit, finish
-from ..core.drafts import draft_folder, publish, signals_deferred
+from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError, RunError
 from ..envs.batched import BatchedEnvs
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
-from ..launch.user_modules import find_user_modules
+from ..evaluation.dealer import Dealer
+from ..evaluation.greedy import EpsilonGreedy
+from ..evaluation.recording import RecordingLoop
+from ..evaluation.rounds import EpisodeStarts, episode_limit, finish
+from ..storage.drafts import draft_folder, publish, signals_deferred
 from .dataset_format import EpisodeFormat, recoverable
 from .evaluation import PlayRequest
 from .outputs import require_extra
@@ -50,7 +50,7 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
         draft_folder(first[1]) as folder,
         _writing(first[1]),
     ):
-        from ..agents.policy import Policy
+        from ..agents.policy.policy import Policy
 
         player, form = EpsilonGreedy(Policy(policy), request.epsilon), EpisodeFormat(space, spec)
         for key, name in form.renamed.items():

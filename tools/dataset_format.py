@@ -10,14 +10,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from ..actors.evaluation.episodes import Episodes
-from ..core.import_paths import ImportPath
+from ..configs.import_paths import ImportPath
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import map_tree
-from ..core.user_code import OwnDirectory, build_afresh
 from ..envs import trees
 from ..envs.action_spaces import gymnasium_space
 from ..envs.registry import modules_of
+from ..evaluation.episodes import Episodes
+from ..processes.user_code import OwnDirectory, build_afresh
 
 _log = logging.getLogger(__name__)
 

@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..actors.evaluation.episodes import Evaluation
-from ..actors.evaluation.rounds import finish
-from ..actors.evaluation.scoring import play_episodes
-from ..agents.policy_file import read_policy
+from ..agents.policy.file import read_policy
+from ..configs.import_paths import ImportPath
 from ..configs.loading import config_for_playing, load_config
 from ..configs.schema import Config
+from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
-from ..core.import_paths import ImportPath
 from ..core.seeds import seed_global_generators
 from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
@@ -26,15 +24,17 @@ from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
 from ..envs.opening import open_envs, probe_env
 from ..envs.switches import refuse_in_env
-from ..launch.startup import gc_paused
+from ..evaluation.episodes import Evaluation
+from ..evaluation.rounds import finish
+from ..evaluation.scoring import play_episodes
 from ..launch.trust import Allow, check_playing, named_by_env
-from ..launch.user_modules import find_user_modules
+from ..processes.startup import gc_paused
 from ..tracking.run_folder import POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
 from .baseline import find_baseline, plays_alone, score_function
 
 if TYPE_CHECKING:
-    from ..agents.runner import PolicyRunner
+    from ..agents.policy.runner import PolicyRunner
 
 _TRAINING_PARTS = ("actors.exploration", "learner.optimizer")  # which playing never runs
 
@@ -115,7 +115,7 @@ class PlayRequest:
             names = {part.id for part in trusted}
             trusted = [one for one in read_policy(self.file).agent.policy_parts if one.id in names]
         with gc_paused():  # late, so that a wrong folder is named at once
-            from ..agents.policy import load_runner
+            from ..agents.policy.policy import load_runner
 
         return load_runner(self.file, trusted=trusted)
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from ..core.errors import ConfigError
-from ..core.files import user_path
+from ..storage.files import user_path
 
 
 def require_extra(command: str, extra: str, *modules: str) -> None:

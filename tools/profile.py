@@ -9,14 +9,14 @@ from typing import Any
 
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
+from ..configs.user_modules import find_user_modules
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError
-from ..core.machine import usable_cpus
-from ..core.stopwatch import PREFIX
 from ..launch.plan import Plan
-from ..launch.preflight import preflight
+from ..launch.preflight.preflight import preflight
 from ..launch.training import watch
-from ..launch.user_modules import find_user_modules
+from ..processes.machine import usable_cpus
+from ..processes.stopwatch import PREFIX
 from .advice import Profile, RoleProfile, advise
 
 _SETTLE_SECONDS = 2.0  # from the first update, in which kernels are built and queues fill

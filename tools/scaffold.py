@@ -5,9 +5,9 @@ from pathlib import Path
 from ..configs.loading import Overrides, load_config, with_defaults
 from ..configs.options import Options, validate_options
 from ..configs.template import commented, json_schema
-from ..core.drafts import drafts
-from ..core.files import user_path, write_json
-from ..launch.user_modules import find_user_modules
+from ..configs.user_modules import find_user_modules
+from ..storage.drafts import drafts
+from ..storage.files import user_path, write_json
 
 SCHEMA = "qtroupe.schema.json"
 

@@ -10,14 +10,14 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..actors.evaluation.rounds import finish
-from ..actors.evaluation.scoring import play_episodes
-from ..core.drafts import drafts
+from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError, RunError
 from ..core.trees import Tree
 from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
-from ..launch.user_modules import find_user_modules
+from ..evaluation.rounds import finish
+from ..evaluation.scoring import play_episodes
+from ..storage.drafts import drafts
 from .evaluation import PlayRequest
 
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor

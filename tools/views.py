@@ -12,7 +12,7 @@ from ..agents.networks.spec import EncoderPlan, image_shape
 from ..agents.spec import AgentSpec
 from ..core.spec import IMAGE_MIN_SIDE, Leaf
 from ..envs.atari import plays_atari
-from ..launch.logs import logging_to
+from ..processes.logs import logging_to
 
 
 class Notices(logging.Handler):

@@ -7,7 +7,7 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
-from ..agents.policy_file import read_policy, write_policy
+from ..agents.policy.file import read_policy, write_policy
 from ..agents.spec import AgentSpec
 from ..core.errors import ConfigError
 from ..core.experience import Version, Weights

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from ..core.files import patiently
-from ..core.private_files import private
+from ..processes.private_files import private
+from ..storage.files import patiently
 
 _LONGEST_LINE = 2**17
 

@@ -8,7 +8,7 @@ import time
 from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ..core.private_files import private
+from ..processes.private_files import private
 from .lines import append_whole, open_lines
 from .run_folder import RunFolder
 

@@ -5,12 +5,12 @@ import hashlib
 import logging
 from pathlib import Path
 
-from ..agents.policy_file import StoredPolicy, read_policy
+from ..agents.policy.file import StoredPolicy, read_policy
 from ..agents.spec import AgentSpec
-from ..core.archive import Archive, ArchiveSeries, DamagedError, read_archive
 from ..core.errors import ConfigError
-from ..core.files import user_path
 from ..core.fitting import misfit
+from ..storage.archive import Archive, ArchiveSeries, DamagedError, read_archive
+from ..storage.files import user_path
 from .run_folder import RunFolder
 from .stored_run import StoredRun
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..agents.networks.spec import NetworkSpec
-from ..agents.policy_file import write_policy
+from ..agents.policy.file import write_policy
 from ..agents.spec import AgentSpec
 from ..configs.goals import rank
 from ..core.experience import Version, Weights

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.state_folder import state_folder
+from ..storage.state_folder import state_folder
 from .lines import append_whole, open_lines
 from .run_folder import RunFolder
 

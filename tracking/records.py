@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from ..core.files import check_format, read_bytes
 from ..core.spec import EnvSpec
+from ..storage.files import check_format, read_bytes
 
 MARKER_FORMAT = 1
 _COUNTERS = ("seconds", "env_steps", "updates")

@@ -12,15 +12,15 @@ from typing import Any
 
 from ..agents.spec import AgentSpec
 from ..configs.goals import GOALS
-from ..core.archive import Archive, ArchiveSeries
 from ..core.errors import BadValueError, RunError, suggest
 from ..core.experience import Weights
 from ..core.figures import FigureNames, is_name
-from ..core.files import write_json
 from ..core.readable import few_distinct
 from ..core.spec import check_finite
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Assignment, Score
+from ..storage.archive import Archive, ArchiveSeries
+from ..storage.files import write_json
 from .grid import Grid
 from .metrics import INFO_PREFIX, MetricsLog, Row
 from .policies import Kept, KeptPolicies

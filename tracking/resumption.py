@@ -11,7 +11,7 @@ from ..configs.recorded import load_recorded
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, lost_checkpoint
-from ..core.files import user_path
+from ..storage.files import user_path
 from .policies import same_network
 from .records import Marker, dump_marker
 from .run_folder import RunFolder

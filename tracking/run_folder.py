@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
 
-from ..agents.policy_file import BEST, LAST
+from ..agents.policy.file import BEST, LAST
 from ..configs.loading import RUN_CONFIG, RUN_MARKER, dump_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from ..core.files import BusyError, is_locked, lock_folder, read_bytes, user_path, write_atomic
 from ..core.spec import EnvSpec
+from ..storage.files import BusyError, is_locked, lock_folder, read_bytes, user_path, write_atomic
 from .records import Marker, dump_marker, new_run_id
 
 POLICIES = "policies"

@@ -6,7 +6,7 @@ later policies must beat, and the one that is reported, from held-out episodes.
 
 from typing import Any, NamedTuple
 
-from ..agents.policy_file import StoredPolicy
+from ..agents.policy.file import StoredPolicy
 
 
 class Measured(NamedTuple):

@@ -9,7 +9,7 @@ from ..configs.loading import RUN_MARKER, Overrides, dump_config, load_run_confi
 from ..configs.schema import Config
 from ..configs.yaml_text import MAX_BYTES
 from ..core.errors import ConfigError
-from ..core.files import patiently
+from ..storage.files import patiently
 
 
 class StoredConfig:

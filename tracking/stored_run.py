@@ -15,12 +15,12 @@ from typing import Any, BinaryIO, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..agents.policy_file import StoredPolicy, read_policy
-from ..core.archive import DamagedError, read_archive, run_id_of, series_paths
+from ..agents.policy.file import StoredPolicy, read_policy
 from ..core.errors import ConfigError
-from ..core.files import UnreadableError, read_bytes
 from ..core.fitting import misfit
 from ..core.spec import EnvSpec
+from ..storage.archive import DamagedError, read_archive, run_id_of, series_paths
+from ..storage.files import UnreadableError, read_bytes
 from . import records
 from .lines import read_lines
 from .run_folder import RunFolder

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...agents.acting import PolicyInput
+from ...agents.policy.acting import PolicyInput
 from ...agents.returns import NStep, item_priority, n_step_returns, valid_players
 from ...configs.schema import Config
 from ...core.algorithm_facts import AlgorithmFacts

@@ -4,11 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...agents.acting import PolicyInput
+from ...agents.policy.acting import PolicyInput
 from ...agents.spec import clip_rewards
 from ...configs.schema import AgentConfig
 from ...core.algorithm_facts import AlgorithmFacts
-from ...core.archive import add_prefix
 from ...core.experience import (
     LEARNED_REWARD,
     OUTPUTS,
@@ -24,6 +23,7 @@ from ...core.experience import (
 )
 from ...core.spec import EnvSpec
 from ...envs.batched import Step
+from ...storage.archive import add_prefix
 
 _AGE = "age"  # steps since the episode's start
 _LAST = "last"

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ...agents.acting import PolicyInput
+from ...agents.policy.acting import PolicyInput
 from ...configs.schema import InferenceConfig
 from ...core.errors import BadValueError, ConfigError, RunError
 from ...core.experience import (
@@ -26,8 +26,8 @@ from ...core.experience import (
 )
 from ...core.seeds import dump_generator, load_generator
 from ...core.spec import MASK
-from ...core.stopwatch import WAITING, Stopwatch
 from ...core.trees import flatten
+from ...processes.stopwatch import WAITING, Stopwatch
 from ...protocol.codec import ProtocolError
 from ...protocol.messages import (
     Described,
@@ -43,7 +43,7 @@ from ...protocol.sockets import Request, Server, unexpected
 from ...protocol.weights import WeightsReader
 
 if TYPE_CHECKING:
-    from ...agents.runner import Forward, PolicyRunner
+    from ...agents.policy.runner import Forward, PolicyRunner
 
 _BATCHES_PER_ASK = 8  # for new weights
 

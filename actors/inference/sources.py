@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Protocol
 
-from ...agents.acting import PolicyInput
+from ...agents.policy.acting import PolicyInput
 from ...core.experience import ACTION, Arrays, PolicyStep, Version
 from ...core.seeds import dump_generator, load_generator
 from ...core.trees import unflatten
@@ -11,7 +11,7 @@ from ...protocol.sockets import Address, Client, Transport
 from ...protocol.weights import WeightsReader
 
 if TYPE_CHECKING:
-    from ...agents.runner import PolicyRunner
+    from ...agents.policy.runner import PolicyRunner
 
 
 class Inference(Protocol):

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ...configs.import_paths import ImportPath
 from ...core.errors import ConfigError
-from ...core.import_paths import ImportPath
 from ..shapes import blaming, check_shape
 from ..td import double_q_value
 

@@ -7,9 +7,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ...configs.import_paths import ImportPath
 from ...configs.options import Options, validate_options
 from ...core.errors import ConfigError
-from ...core.import_paths import ImportPath
 from ..shapes import blaming, check_shape, describe
 from .attention import WindowAttention
 from .parallel_core import ParallelCore

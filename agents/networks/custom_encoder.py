@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ...core.import_paths import ImportPath
+from ...configs.import_paths import ImportPath
 from ...core.spec import EnvSpec
 from ...core.trees import Tree, nest
 from ..shapes import blaming, check_shape

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...configs.import_paths import ImportPath
 from ...core.errors import ConfigError
-from ...core.import_paths import ImportPath
 from ..shapes import blaming, check_shape, describe
 
 _KEY = "agent.network.head"

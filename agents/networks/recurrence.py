@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..scan import linear_scan
+from .scan import linear_scan
 
 _SHORTEST, _LONGEST = 1.5, 200  # steps that the averages first span
 

@@ -7,9 +7,9 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from ...configs.import_paths import ImportPath
 from ...configs.schema import Config, NetworkConfig
 from ...core.errors import ConfigError
-from ...core.import_paths import ImportPath
 from ...core.spec import EnvSpec, Leaf
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride

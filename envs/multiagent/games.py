@@ -8,7 +8,7 @@ import gymnasium as gym
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
 from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
-from ...core.user_code import build_afresh
+from ...processes.user_code import build_afresh
 from ..batched import blame_environment
 from ..registry import blame_config, modules_of
 from ..wrapping import refuse_wrapping

@@ -15,9 +15,9 @@ from gymnasium.vector.utils import batch_space
 
 from ...core.errors import ConfigError
 from ...core.figures import Figures
-from ...core.machine import usable_cpus
 from ...core.spec import MASK_CHOICES
 from ...core.trees import map_tree
+from ...processes.machine import usable_cpus
 from .. import trees
 from ..batched import Options, Seeds, longest_limit, per_env_seeds
 from ..copies import Copies

@@ -14,15 +14,15 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ...core.children import own_process
 from ...core.errors import ConfigError
 from ...core.figures import Figures
-from ...core.private_files import private
 from ...core.seeds import seed_global_generators
-from ...core.signals import handling
 from ...core.spec import MASK, EnvSpec
-from ...core.stacks import write_stacks_to
-from ...core.user_code import OwnDirectory, build_afresh, take_arguments
+from ...processes.children import own_process
+from ...processes.private_files import private
+from ...processes.signals import handling
+from ...processes.stacks import write_stacks_to
+from ...processes.user_code import OwnDirectory, build_afresh, take_arguments
 from .. import trees
 from ..batched import time_limit_of
 from ..contract import explain_breach

@@ -11,13 +11,13 @@ from typing import IO, Any, NamedTuple, NoReturn
 import cloudpickle
 import numpy as np
 
-from ...core.clock import AwakeClock
 from ...core.errors import ConfigError, RunError
 from ...core.figures import Figures
-from ...core.lifeline import Lifeline
-from ...core.processes import Process
-from ...core.spares import socket_pair, take_spare
-from ...core.stacks import ask_for_stack, last_stack
+from ...processes.clock import AwakeClock
+from ...processes.handles import Process
+from ...processes.lifeline import Lifeline
+from ...processes.spares import socket_pair, take_spare
+from ...processes.stacks import ask_for_stack, last_stack
 from .channel import Channel, encode
 
 _CLOSE_SECONDS = 2.0  # for environments to close in order

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 from ...actors.experience.builder import ChunkBuilder
-from ...agents.acting import ActorState
-from ...agents.runner import PolicyRunner
+from ...agents.policy.acting import ActorState
+from ...agents.policy.runner import PolicyRunner
 from ...core.demonstrations import INPUT_REWARD, LAST
 from ...core.experience import (
     PREVIOUS_ACTION,

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ...configs.cluster import LEARNERS_APART
 from ...core.errors import ConfigError
-from ...core.machine_identity import network_identity
+from ...processes.machine_identity import network_identity
 from ..addresses import interface_with, own_address
 from .runner import RoleContext
 

@@ -6,14 +6,14 @@ import os
 from ...core import seeds
 from ...core.errors import ConfigError
 from ...core.experience import Weights
-from ...core.machine import usable_cpus
 from ...learner.policy_series import PolicySeries
 from ...learner.shards import ShardedSampler
+from ...processes.machine import usable_cpus
+from ...processes.threads import LEARNER_CPUS, learner_threads, prefetch_threads
 from ...protocol.clients import ReplaySampler, Sampler
 from ...protocol.messages import Sample
 from ...protocol.weights import GridSender
 from ..gpus import gpu_place
-from ..threads import LEARNER_CPUS, learner_threads, prefetch_threads
 from .learner_meeting import RENDEZVOUS, LearnerMeeting
 from .runner import RoleContext, RoleLoop, RoleRunner
 

@@ -7,7 +7,7 @@ import sys
 import psutil
 
 from ...configs.schema import Config
-from ...core.children import descendants
+from ...processes.children import descendants
 
 NICENESS = 5
 

@@ -11,23 +11,23 @@ from ...configs.loading import dump_config
 from ...configs.recorded import with_run_settings
 from ...configs.schema import Config, StopConfig
 from ...core.errors import ConfigError, CrashError, RunError, describe_error
-from ...core.files import BusyError
-from ...core.lifeline import exit_with_parent
-from ...core.machine import keep_freed_memory
-from ...core.pulse import beater
-from ...core.spares import fork_spares
-from ...core.stacks import write_stacks_to
+from ...processes.interrupts import Interrupts
+from ...processes.lifeline import exit_with_parent
+from ...processes.logs import logging_to, timestamped_handler
+from ...processes.machine import keep_freed_memory
+from ...processes.pulse import beater
+from ...processes.spares import fork_spares
+from ...processes.stacks import write_stacks_to
+from ...processes.startup import gc_paused
 from ...protocol.membership import Membership
 from ...protocol.messages import Orders, Outcome, Role, Welcome
+from ...storage.files import BusyError
 from ...tracking.run_folder import RunFolder
 from ..addresses import open_transport
-from ..interrupts import Interrupts
-from ..logs import logging_to, timestamped_handler
-from ..memory import check_fits, process_bytes
 from ..memory_watch import MemoryWatch
-from ..open_files import check_open_files
 from ..plan import make_plan
-from ..startup import gc_paused
+from ..preflight.memory import check_fits, process_bytes
+from ..preflight.open_files import check_open_files
 from .learner_runner import torchrun_rank
 from .niceness import give_way_to_learner, gives_way
 from .output import drop_unwritable_output

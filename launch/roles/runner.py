@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ...core import seeds
-from ...core.archive import ArchiveSeries
 from ...core.experience import Weights
 from ...protocol.membership import Membership
 from ...protocol.messages import Welcome
 from ...protocol.sockets import Server
+from ...storage.archive import ArchiveSeries
 from ...tracking.run_folder import RunFolder
 from ..addresses import listen
 from ..plan import Plan

@@ -6,7 +6,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from ...core import seeds
-from ...core.spares import dismiss_spares
+from ...processes.spares import dismiss_spares
 from ...protocol.clients import ReplayWriter
 from ...protocol.membership import Membership
 from ...protocol.messages import Role
@@ -18,9 +18,9 @@ from .learner_runner import LearnerRunner
 from .runner import WEIGHTS, RoleContext, RoleLoop, RoleRunner
 
 if TYPE_CHECKING:
-    from ...actors.evaluation.evaluator import Evaluator, Scorer
-    from ...agents.runner import PolicyRunner
+    from ...agents.policy.runner import PolicyRunner
     from ...envs.batched import BatchedEnvs
+    from ...evaluation.evaluator import Evaluator, Scorer
 
 _log = logging.getLogger(__name__)
 
@@ -179,7 +179,7 @@ def acting_policy(
 ) -> "PolicyRunner":
     """With `timed`, it tries the other ways to compute on large images."""
     from ...agents.devices import choose_device, untimed_precision
-    from ...agents.runner import PolicyRunner
+    from ...agents.policy.runner import PolicyRunner
     from ...agents.tuning import Tuning, tune_acting
 
     device = choose_device("inference.device", device_name, place)
@@ -214,14 +214,14 @@ def _scored_at_once(plan: Plan) -> int:
 
 
 def _scorer(plan: Plan, envs: "BatchedEnvs", lease: int) -> "Scorer":
-    from ...actors.evaluation.evaluator import Scorer
-    from ...agents.runner import PolicyRunner
+    from ...agents.policy.runner import PolicyRunner
+    from ...evaluation.evaluator import Scorer
 
     return Scorer(plan.config, envs, PolicyRunner(plan.agent, taped=True), lease)
 
 
 def _evaluator(plan: Plan, scorer: "Scorer", member: Membership) -> "Evaluator":
-    from ...actors.evaluation.evaluator import Evaluator
+    from ...evaluation.evaluator import Evaluator
 
     learner = WeightsReader(member.transport, member.locate(WEIGHTS))
     coordinator = Client(member.transport, member.coordinator, "the coordinator")

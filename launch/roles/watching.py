@@ -7,8 +7,8 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
-from ...core import children
-from ...core.watchdog import IMPORT_SECONDS, StuckError, Watchdog
+from ...processes import children
+from ...processes.watchdog import IMPORT_SECONDS, StuckError, Watchdog
 from ...protocol.membership import Membership
 
 _log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from plans import plan_for
-from processes import workload
 from torch import Tensor, nn
 
+from processes import workload
 from qtroupe.agents.tensors import CPU, Tensors, to_tensors
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import PREVIOUS_ACTION, REWARD, Batch, allocate

@@ -18,9 +18,10 @@ from typing import Any
 
 import numpy as np
 import psutil
-from processes import command, end, machine, proportional_mib
 from rounds import show, spread
 from safetensors.numpy import load_file
+
+from processes import command, end, machine, proportional_mib
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 RELEASE = "68d7c1d"

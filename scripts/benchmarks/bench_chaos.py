@@ -22,9 +22,9 @@ from chaos_faults import RECOVERY_SECONDS, Record, Recovery, deal_network_fault,
 from chaos_schedule import NetworkFault, Stop, draw_schedule
 from chaos_stops import deal_stop
 from namespaces import check_requirements
-from processes import command, machine
 
-from qtroupe.agents.policy_file import BEST, LAST, read_policy
+from processes import command, machine
+from qtroupe.agents.policy.file import BEST, LAST, read_policy
 
 MARK = 475
 EPISODES = 100

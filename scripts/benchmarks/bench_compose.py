@@ -21,6 +21,7 @@ from compose_base import provide_base
 from compose_checks import plain_run, troubled_run
 from compose_engine import CommandError, Engine, check_requirements
 from compose_project import REPOSITORY, CheckError, Project
+
 from processes import machine
 
 

@@ -12,9 +12,9 @@ import numpy as np
 import peers
 from env_workloads import ENVS, MAKERS, burn
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from processes import machine
 from rounds import interleave, rate_of, show, show_ratios
 
+from processes import machine
 from qtroupe.envs import EnvPool
 
 ROUND_SECONDS = 1.0

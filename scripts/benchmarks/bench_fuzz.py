@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from fuzz_target import MEMORY_MIB, TARGETS
+
 from processes import end, machine
 
 _HANG_SECONDS = 60

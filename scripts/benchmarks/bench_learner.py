@@ -14,10 +14,10 @@ from typing import Any
 
 import torch
 from bare_learner import Update, eager_nature, ours, plan_of
-from processes import command, end, machine, wait_for_seconds, workload
 from rounds import interleave, rate_of, show, show_ratios
 
-from qtroupe.core.machine import usable_cpus
+from processes import command, end, machine, wait_for_seconds, workload
+from qtroupe.processes.machine import usable_cpus
 from qtroupe.tools.status import fetch_status
 
 LIVE = {"minatar": "minatar", "r2d2": "r2d2"}

@@ -4,8 +4,9 @@ import argparse
 import json
 
 import beside_sb3
-from processes import machine
 from timed_training import Task, describe, measure_seeds
+
+from processes import machine
 
 
 def minatar(game: str, mark: float) -> Task:

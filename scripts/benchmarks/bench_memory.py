@@ -12,10 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from processes import command, end, machine, workload
-
 from qtroupe.configs.loading import load_config
-from qtroupe.launch.memory import process_bytes
-from qtroupe.launch.preflight import preflight
+from qtroupe.launch.preflight.memory import process_bytes
+from qtroupe.launch.preflight.preflight import preflight
 
 # Only when training starts and ends differs from the preset. Replay is predicted for these steps.
 RUNS = {

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from processes import machine
-
-from qtroupe.launch.threads import start_with_one_thread
+from qtroupe.processes.threads import start_with_one_thread
 
 
 class Study(NamedTuple):

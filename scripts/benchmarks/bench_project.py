@@ -13,10 +13,10 @@ from unittest import mock
 
 from bare_learner import plan_of
 from bench_actor import whole_actor
-from processes import machine
 from rounds import interleave, rate_of
 from timed_training import EXAMPLES, Task, describe, measure_seeds, qtroupe, use_examples
 
+from processes import machine
 from qtroupe.envs.tallies import Tally
 
 INVENTORY, LOCK = (str(EXAMPLES / f"{name}.yaml") for name in ("inventory", "lock"))

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import peers
-from processes import machine
 from replay_ours import Ours
 from rounds import interleave, show, show_ratios
 
+from processes import machine
 from qtroupe.configs.loading import load_config
 
 ROUND_SECONDS = 2.0

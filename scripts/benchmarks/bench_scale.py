@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from processes import machine
-
-from qtroupe.launch.threads import start_with_one_thread
+from qtroupe.processes.threads import start_with_one_thread
 
 LEAST_RATIO = 0.7
 PARTS = "connections", "heartbeats", "weights", "memory"

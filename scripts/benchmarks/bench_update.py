@@ -8,9 +8,9 @@ import time
 
 import torch
 from bare_learner import Update, ours, plan_of
-from processes import machine
 from rounds import interleave, rate_of, show, show_ratios
 
+from processes import machine
 from qtroupe.agents.devices import may_mix
 from qtroupe.agents.networks.encoders import LAYOUTS
 from qtroupe.agents.tuning import Tuning

@@ -14,12 +14,12 @@ from pathlib import Path
 from chaos_cluster import WORKLOADS, Cluster, Service
 from plans import plan_for
 
-from qtroupe.agents.policy_file import read_policy
-from qtroupe.core.archive import ArchiveSeries, DamagedError
+from qtroupe.agents.policy.file import read_policy
 from qtroupe.core.errors import ConfigError
 from qtroupe.replay.blocks import SERIAL
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
+from qtroupe.storage.archive import ArchiveSeries, DamagedError
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from namespaces import HUB, Host, Network
-from processes import command, end
 from tcp_proxy import Proxy
 
+from processes import command, end
 from qtroupe.protocol.keys import read_keys
 from qtroupe.protocol.messages import GetStatus, Status
 from qtroupe.protocol.sockets import Client, Transport

@@ -16,7 +16,7 @@ from compose_engine import Engine
 from compose_project import REPOSITORY, CheckError, Container, Project, wait_for
 from ruamel.yaml import YAML
 
-from qtroupe.agents.policy_file import BEST, read_policy
+from qtroupe.agents.policy.file import BEST, read_policy
 from qtroupe.coordinator.status import Report
 
 MARK = 475

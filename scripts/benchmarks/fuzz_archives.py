@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from fuzz_values import Scramble, mutated
 
-from qtroupe.core.archive import DamagedError, read_archive
 from qtroupe.core.errors import ConfigError
+from qtroupe.storage.archive import DamagedError, read_archive
 
 RUN_ID = "fuzz"
 _NPY_PREFIX = 10  # magic, version, and the length of the text that describes the array

@@ -11,11 +11,11 @@ import numpy as np
 from fuzz_archives import RUN_ID
 from fuzz_messages import ENVS, LAYOUTS, join_frames
 
-from qtroupe.core.archive import Archive, ArchiveSeries
 from qtroupe.core.experience import Layout
 from qtroupe.launch import train
 from qtroupe.protocol import codec, packing
 from qtroupe.protocol.messages import Message
+from qtroupe.storage.archive import Archive, ArchiveSeries
 
 _OF_EACH_KIND = 3
 _SMALL = {

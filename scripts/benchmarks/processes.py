@@ -54,7 +54,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def machine() -> dict[str, Any]:
-    from qtroupe.core.machine import processor  # late, since peers import this module
+    from qtroupe.processes.machine import processor  # late, since peers import this module
 
     return {
         "cpus": os.cpu_count(),

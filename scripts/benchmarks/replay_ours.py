@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 from plans import plan_for
-from processes import resident_mib
 from rounds import LEAD_IN_SECONDS, rate_of
 from scale_chunks import RandomActor
 from shard_process import PATIENCE_SECONDS, ShardProcess
 
+from processes import resident_mib
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import RETURN, REWARD, Batch
-from qtroupe.core.machine import usable_cpus
 from qtroupe.core.spec import EnvSpec, Leaf
 from qtroupe.envs.batched import Step
-from qtroupe.launch.threads import prefetch_threads
 from qtroupe.learner.prefetch import Prefetcher
+from qtroupe.processes.machine import usable_cpus
+from qtroupe.processes.threads import prefetch_threads
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.messages import Sample
 from qtroupe.protocol.sockets import Transport

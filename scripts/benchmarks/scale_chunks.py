@@ -6,7 +6,7 @@ import gymnasium
 import numpy as np
 
 from qtroupe.actors.experience.builder import ChunkBuilder
-from qtroupe.agents.acting import ActorState
+from qtroupe.agents.policy.acting import ActorState
 from qtroupe.core.experience import Chunk, PolicyStep
 from qtroupe.envs.batched import Step
 from qtroupe.envs.opening import open_envs
@@ -54,7 +54,7 @@ class RandomActor:
 
     def __init__(self, plan: Plan, envs: int, rng: np.random.Generator) -> None:
         # Late, since a shard's process imports the benchmark again, and must stay free of torch.
-        from qtroupe.agents.runner import PolicyRunner
+        from qtroupe.agents.policy.runner import PolicyRunner
 
         facts = plan.facts.algorithm
         self._actions, self._rng = plan.spec.actions, rng

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from processes import command, end, resident_mib
-
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.tools.status import fetch_status
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from processes import command, end, wait_for_seconds
 
-from qtroupe.core.stopwatch import PREFIX
+from processes import command, end, wait_for_seconds
+from qtroupe.processes.stopwatch import PREFIX
 from qtroupe.protocol.messages import GetStatus, Status
 from qtroupe.protocol.sockets import Client, Transport
 from qtroupe.protocol.weights import WeightsReader

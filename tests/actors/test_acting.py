@@ -7,7 +7,7 @@ from rig import LISTING, Rig, plan_for
 
 from qtroupe.actors.rollout import Rollout
 from qtroupe.agents.exploration import ExplorationContext, EzGreedy, epsilon_schedule
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.schema import ActorsConfig
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.core import seeds

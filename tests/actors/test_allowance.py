@@ -6,11 +6,11 @@ from unittest.mock import Mock
 
 import pytest
 
-from qtroupe.actors.evaluation.allowance import Allowance
-from qtroupe.actors.evaluation.evaluator import Evaluator
 from qtroupe.configs.goals import shortfalls
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
+from qtroupe.evaluation.allowance import Allowance
+from qtroupe.evaluation.evaluator import Evaluator
 
 
 def share_taken(config, scores, cost=0.5):

@@ -9,8 +9,8 @@ import scored_envs
 from scored_envs import STEPS
 
 from qtroupe.cli.formatting import format_evaluation
+from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import load_config
-from qtroupe.core.import_paths import ImportPath
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import train
 from qtroupe.tools.baseline import score_function

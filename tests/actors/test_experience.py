@@ -11,7 +11,7 @@ from known_envs import spell_mask
 from reference import Episode, shipped_anchors
 from rig import LISTING, OBSERVATION, PLAIN, Rig, plan_for, record_chunks, scripted_q, weights_of
 
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
 from qtroupe.learner.trainer import Trainer

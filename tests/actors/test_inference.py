@@ -20,7 +20,7 @@ from qtroupe.actors import InferenceClient, InferenceServer
 from qtroupe.actors.inference.batcher import Batcher
 from qtroupe.actors.inference.sources import RemoteInference
 from qtroupe.agents import load_policy
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.seeds import dump_generator

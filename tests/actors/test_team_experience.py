@@ -9,7 +9,7 @@ from known_games import LOG, legal
 from rig import LISTING, PLAIN, SPELL, Rig, plan_of, q_and_target, record_chunks, weights_of
 from test_experience import HALF_DECAYED, calibrated_trainer
 
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.spec import GREEDY_MOVE, SEAT

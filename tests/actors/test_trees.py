@@ -12,7 +12,7 @@ from test_inference import check_remote_against_local
 from qtroupe.agents import DPG
 from qtroupe.agents.algorithms.q_learning import R2D2, ApeX
 from qtroupe.agents.exploration import Acted
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.trees import map_tree, unflatten

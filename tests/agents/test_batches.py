@@ -10,7 +10,7 @@ from rig import plan_of
 
 from qtroupe.agents import Policy
 from qtroupe.agents.optimizers import configured_optimizer
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import LearnerConfig
 from qtroupe.core.errors import BadValueError

@@ -18,8 +18,8 @@ from rig import LISTING, Rig, plan_for, weights_of
 from test_recovery import wait_until_whole
 
 from qtroupe.agents import ExplorationContext, at_action, load_policy, mask_logits
-from qtroupe.agents.export import export_onnx
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.export import export_onnx
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.learner.trainer import Trainer
 from qtroupe.tools.check import check

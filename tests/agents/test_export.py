@@ -12,9 +12,9 @@ from rig import SCALED, plan_for, plan_of
 from test_policy import save
 from test_sweep import TINY
 
-from qtroupe.agents.export import export_onnx, named_leaves
-from qtroupe.agents.policy import load_policy
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.export import export_onnx, named_leaves
+from qtroupe.agents.policy.policy import load_policy
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import Leaf
 from qtroupe.envs.opening import open_envs

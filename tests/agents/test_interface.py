@@ -36,12 +36,12 @@ from qtroupe.agents import (
     mask_logits,
 )
 from qtroupe.agents.loading import complete_config
-from qtroupe.agents.policy_file import write_policy
+from qtroupe.agents.policy.file import write_policy
+from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import dump_config, load_config, parse_config
 from qtroupe.configs.options import validate_options
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.core.experience import Version, Weights
-from qtroupe.core.import_paths import ImportPath
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.learner.trainer import Trainer
 from qtroupe.tools.check import check

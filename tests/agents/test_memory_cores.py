@@ -11,8 +11,8 @@ from test_team_experience import Played
 
 from qtroupe.agents.networks.attention import WindowAttention
 from qtroupe.agents.networks.recurrence import LinearRecurrence
-from qtroupe.agents.runner import PolicyRunner
-from qtroupe.agents.scan import linear_scan
+from qtroupe.agents.networks.scan import linear_scan
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError
 
 WINDOW = 5

@@ -5,8 +5,8 @@ import pytest
 from rig import plan_of
 
 from qtroupe.actors import InferenceClient, InferenceServer
-from qtroupe.agents.policy import Policy
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.policy import Policy
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 
 POLE = np.zeros((2, 4), np.float32)

@@ -16,9 +16,9 @@ from test_learner import Frozen
 from test_team_experience import Played
 
 from qtroupe.agents import ExplorationContext, load_policy
-from qtroupe.agents.cell_counts import CellCounts
-from qtroupe.agents.episode_counts import EpisodeCounts
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.algorithms.novelty.cell_counts import CellCounts
+from qtroupe.agents.algorithms.novelty.episode_counts import EpisodeCounts
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.spec import Leaf
 from qtroupe.launch import resume, train
 from qtroupe.learner.trainer import Trainer

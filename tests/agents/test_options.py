@@ -15,7 +15,7 @@ from test_td import both
 from qtroupe.agents import ApeX, ExplorationContext, EzGreedy, Steps, td
 from qtroupe.agents.choices import Choices
 from qtroupe.agents.networks.network import build_encoder
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.tensors import export_weights
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import ActorsConfig

@@ -15,10 +15,10 @@ from test_learner import Frozen
 from torch import nn
 
 from qtroupe.agents import Agent, load_policy
-from qtroupe.agents.policy_file import write_policy
+from qtroupe.agents.policy.file import write_policy
+from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import dump_config, load_config, parse_config
 from qtroupe.core.experience import Version, Weights
-from qtroupe.core.import_paths import ImportPath
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.tools.check import check

@@ -20,12 +20,12 @@ from test_policy import save
 from torch import nn
 
 from qtroupe.agents import R2D2, Acted, Agent, ApeX, Loss, load_policy
-from qtroupe.agents.graphs import graph_obstacles
-from qtroupe.agents.runner import PolicyRunner
-from qtroupe.core.archive import ArchiveSeries
+from qtroupe.agents.graphs.obstacles import graph_obstacles
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.checkpoints import Checkpoints
 from qtroupe.learner.trainer import Trainer
+from qtroupe.storage.archive import ArchiveSeries
 
 
 class Leaky(nn.Module):

@@ -6,10 +6,11 @@ import safetensors.numpy
 import torch
 from rig import LISTING, Rig, plan_for
 
-from qtroupe.agents import load_policy, policy_file
+from qtroupe.agents import load_policy
 from qtroupe.agents.networks.network import build_encoder
 from qtroupe.agents.networks.spec import choose_network
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy import file as policy_file
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Version, Weights

@@ -14,7 +14,7 @@ from torch import nn
 from qtroupe.agents import R2D2, Agent, ApeX
 from qtroupe.agents.hooks import stray_names
 from qtroupe.agents.networks.heads import rescale_head
-from qtroupe.agents.policy_file import read_policy
+from qtroupe.agents.policy.file import read_policy
 from qtroupe.launch import resume, train
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 from rig import plan_of
 
-from qtroupe.agents import tape
-from qtroupe.agents.runner import PolicyRunner
-from qtroupe.agents.tape import Tapes
+from qtroupe.agents.graphs import tape
+from qtroupe.agents.graphs.tape import Tapes
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Batch, allocate, input_columns
 from qtroupe.learner.trainer import Trainer

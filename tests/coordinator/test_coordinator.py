@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rig import plan_for
 
-from qtroupe.agents.policy_file import read_policy
+from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status
 from qtroupe.configs.loading import dump_config, load_config
 from qtroupe.coordinator import coordinator as module
@@ -20,11 +20,12 @@ from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.coordinator.status import status_report
 from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
-from qtroupe.core.machine import cpu_quota
-from qtroupe.core.processes import Process
-from qtroupe.launch import restarts, supervisor
-from qtroupe.launch.forks import Forks
-from qtroupe.launch.threads import learner_threads
+from qtroupe.launch import supervisor
+from qtroupe.processes import restarts
+from qtroupe.processes.forks import Forks
+from qtroupe.processes.handles import Process
+from qtroupe.processes.machine import cpu_quota
+from qtroupe.processes.threads import learner_threads
 from qtroupe.protocol.membership import Membership
 from qtroupe.protocol.messages import Orders, Register, Score
 from qtroupe.protocol.sockets import Server

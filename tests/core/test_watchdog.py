@@ -7,9 +7,9 @@ import time
 
 import pytest
 
-from qtroupe.core import pulse
-from qtroupe.core.archive import Archive, ArchiveSeries
-from qtroupe.core.watchdog import StuckError, raising_if_stuck
+from qtroupe.processes import pulse
+from qtroupe.processes.watchdog import StuckError, raising_if_stuck
+from qtroupe.storage.archive import Archive, ArchiveSeries
 
 # A loop that the watchdog takes for one of qtroupe's own.
 OURS = {"__name__": "qtroupe.stand_in"}

@@ -7,11 +7,11 @@ from rig import plan_of
 
 from qtroupe.actors.rollout import Rollout
 from qtroupe.agents import load_policy
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, train
-from qtroupe.launch.preflight import preflight
+from qtroupe.launch.preflight.preflight import preflight
 
 LEARNING = {
     "agent": {"gamma": 0.5, "n_step": 1, "loss": "squared", "network": {"hidden": [32]}},

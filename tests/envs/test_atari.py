@@ -5,14 +5,14 @@ import pytest
 from ale_py import AtariVectorEnv
 from rig import LISTING, PLAIN, Rig, ScriptedPolicy, plan_of
 
-from qtroupe.actors.evaluation.rounds import finish
-from qtroupe.actors.evaluation.scoring import play_episodes
 from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
 from qtroupe.core import seeds
 from qtroupe.core.errors import ConfigError
 from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.evaluation.rounds import finish
+from qtroupe.evaluation.scoring import play_episodes
 
 GAME = "space_invaders"  # three lives, and rewards of 5 to 30
 FIRE = 1

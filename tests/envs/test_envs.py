@@ -5,16 +5,16 @@ import numpy as np
 import pytest
 from rig import ScriptedPolicy, plan_for, scripted_q
 
-from qtroupe.actors.evaluation.evaluator import Scorer
-from qtroupe.actors.evaluation.rounds import finish
-from qtroupe.actors.evaluation.scoring import play_episodes
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.schema import EnvConfig
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.native import NativeEnvs
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.envs.serial import SerialEnvs
+from qtroupe.evaluation.evaluator import Scorer
+from qtroupe.evaluation.rounds import finish
+from qtroupe.evaluation.scoring import play_episodes
 from qtroupe.protocol.messages import Assignment
 
 

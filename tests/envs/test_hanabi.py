@@ -12,7 +12,7 @@ from rig import LISTING, OBSERVATION, Rig, plan_of, weights_of
 
 from qtroupe.agents.actions import greedy as greedy_moves
 from qtroupe.agents.networks.hanabi import CardBeliefs
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.hanabi import NEEDED_LATER, NO_CARD, PLAYABLE, USELESS
 from qtroupe.core.spec import GREEDY_MOVE, MASK, OWN_CARDS

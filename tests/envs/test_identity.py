@@ -89,7 +89,7 @@ def test_a_script_may_register_its_own_class_and_be_imported_for_it(tmp_path):
 import gymnasium as gym
 import wrapped_envs
 from qtroupe.configs.loading import load_config
-from qtroupe.launch.preflight import _probe_envs, probe, probing, registrations_here
+from qtroupe.launch.preflight.preflight import _probe_envs, probe, probing, registrations_here
 
 class Mine(wrapped_envs.Till):
     pass

@@ -22,8 +22,8 @@ from masked_envs import (
 from rig import plan_of
 
 from qtroupe.actors import Choice, EpisodeCollector
-from qtroupe.agents.policy import Policy
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.policy import Policy
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.spec import EnvSpec

@@ -11,14 +11,14 @@ from known_games import Matrix
 from rig import OBSERVATION, Rig, ScriptedPolicy, plan_of
 
 from qtroupe.actors import EpsilonGreedy, InferenceServer
-from qtroupe.actors.evaluation.rounds import finish
-from qtroupe.actors.evaluation.scoring import play_episodes
 from qtroupe.agents import load_policy
 from qtroupe.agents.exploration import EzGreedy, epsilon_schedule
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import MASK
 from qtroupe.envs.opening import open_envs
+from qtroupe.evaluation.rounds import finish
+from qtroupe.evaluation.scoring import play_episodes
 from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.tools.crossplay import crossplay
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run

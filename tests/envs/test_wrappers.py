@@ -10,11 +10,11 @@ import wrapped_envs as made
 from gymnasium.wrappers import ClipReward, NormalizeObservation, NormalizeReward
 
 from qtroupe.agents import load_policy
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, resume, train
-from qtroupe.launch.preflight import preflight
+from qtroupe.launch.preflight.preflight import preflight
 from qtroupe.learner.trainer import Trainer
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 

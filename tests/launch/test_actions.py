@@ -25,7 +25,7 @@ from test_sweep import TINY
 
 from qtroupe.actors import Choice, EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer
 from qtroupe.agents import load_policy
-from qtroupe.agents.export import export_onnx, named_leaves
+from qtroupe.agents.policy.export import export_onnx, named_leaves
 from qtroupe.configs.loading import load_config
 from qtroupe.core.trees import at_rows
 from qtroupe.envs import EnvPool

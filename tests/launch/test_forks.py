@@ -14,9 +14,9 @@ import psutil
 import pytest
 from commands import alive, until
 
-from qtroupe.core.children import Tag
-from qtroupe.core.spares import CAN_FORK, new_interpreter
-from qtroupe.launch.forks import Forks
+from qtroupe.processes.children import Tag
+from qtroupe.processes.forks import Forks
+from qtroupe.processes.spares import CAN_FORK, new_interpreter
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="only Linux forks")
 JOBS = """

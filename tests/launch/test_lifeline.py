@@ -18,7 +18,7 @@ print(*pool.pids, flush=True)
 time.sleep(100)
 """
 SLURM_TASK = """
-from qtroupe.launch.slurm_job import RoleRestarter
+from qtroupe.launch.slurm.job import RoleRestarter
 RoleRestarter("role", ["sh", "-c", "sleep 100 & echo $$ $!; wait"]).run(lambda status: True)
 """
 
@@ -61,7 +61,7 @@ def test_roles_that_are_stopped_while_they_start_die_with_the_supervisor(command
 def test_a_child_is_tied_before_it_can_run():
     script = """
 import signal, time
-from qtroupe.core.lifeline import Lifeline
+from qtroupe.processes.lifeline import Lifeline
 command = ["sh", "-c", "echo $$; kill -KILL $PPID; exec sleep 100"]
 Lifeline().start(command, signal.SIGKILL, whole_group=True)
 time.sleep(100)

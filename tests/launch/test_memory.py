@@ -7,11 +7,12 @@ import pytest
 from rig import Rig, plan_for
 
 from qtroupe.configs.loading import load_config
-from qtroupe.core import machine
 from qtroupe.core.spec import MemoryHints
-from qtroupe.launch import ConfigError, memory, train
+from qtroupe.launch import ConfigError, train
 from qtroupe.launch.plan import make_plan
-from qtroupe.launch.preflight import preflight
+from qtroupe.launch.preflight import memory
+from qtroupe.launch.preflight.preflight import preflight
+from qtroupe.processes import machine
 from qtroupe.replay.footprint import bytes_per_step
 
 

@@ -58,8 +58,8 @@ import fcntl, os
 del fcntl.F_SETSIG, os.memfd_create, os.sched_getaffinity
 sysconf = os.sysconf
 os.sysconf = lambda name: 2**63 - 1 if name == "SC_OPEN_MAX" else sysconf(name)
-import qtroupe.core.spares
-qtroupe.core.spares.CAN_FORK = False
+import qtroupe.processes.spares
+qtroupe.processes.spares.CAN_FORK = False
 """
 
 

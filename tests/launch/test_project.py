@@ -11,7 +11,7 @@ from project_envs import RULES, ledger_figures
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qtroupe.agents import load_policy
-from qtroupe.agents.policy_file import read_policy, write_policy
+from qtroupe.agents.policy.file import read_policy, write_policy
 from qtroupe.agents.spec import AgentSpec
 from qtroupe.configs.loading import config_for_playing, load_config
 from qtroupe.core import seeds

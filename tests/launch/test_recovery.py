@@ -12,7 +12,8 @@ import pytest
 from commands import free_address, restore_shard, until
 from test_launch import ROLES, TEN_STEPS, faulty
 
-from qtroupe.launch import ConfigError, RunError, restarts, resume, supervisor, train
+from qtroupe.launch import ConfigError, RunError, resume, supervisor, train
+from qtroupe.processes import restarts
 from qtroupe.tools.status import fetch_status
 
 

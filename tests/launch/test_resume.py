@@ -16,12 +16,12 @@ from test_launch import TEN_STEPS
 
 from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
-from qtroupe.core.archive import ArchiveSeries
 from qtroupe.core.trees import flatten
 from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.learner.checkpoints import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.replay.server import ReplayServer
+from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.status import fetch_status
 from qtroupe.tracking.run_folder import RunFolder

@@ -10,7 +10,7 @@ from qtroupe.configs.loading import PRESETS, dump_config, load_config
 from qtroupe.configs.schema import R2D2_DEFAULTS
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.spec import EnvSpec, Leaf
-from qtroupe.launch.sweep import plan_sweep, prepare, taking_over
+from qtroupe.launch.sweep.sweep import plan_sweep, prepare, taking_over
 from qtroupe.tracking.resumption import open_place
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from commands import until
 
-from qtroupe.agents.policy_file import read_policy
+from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status
 from qtroupe.launch import resume, train
 from qtroupe.tools.status import fetch_status

@@ -16,19 +16,21 @@ from test_launch import TEN_STEPS
 from test_sweep import TINY, summaries
 
 from qtroupe.configs.loading import load_config
-from qtroupe.launch import ConfigError, RunError, slurm_commands, slurm_job
-from qtroupe.launch.interrupts import Interrupts
-from qtroupe.launch.slurm import check_not_queued, submit
-from qtroupe.launch.slurm_array import submit_array
-from qtroupe.launch.slurm_job import JobFiles, RoleRestarter
-from qtroupe.launch.slurm_layout import (
+from qtroupe.launch import ConfigError, RunError
+from qtroupe.launch.slurm import commands as slurm_commands
+from qtroupe.launch.slurm import job as slurm_job
+from qtroupe.launch.slurm.array import submit_array
+from qtroupe.launch.slurm.job import JobFiles, RoleRestarter
+from qtroupe.launch.slurm.layout import (
     count_slots,
     deal_tasks,
     job_tasks,
     learner_cpus,
     parse_slots,
 )
-from qtroupe.launch.sweep import plan_sweep
+from qtroupe.launch.slurm.submit import check_not_queued, submit
+from qtroupe.launch.sweep.sweep import plan_sweep
+from qtroupe.processes.interrupts import Interrupts
 from qtroupe.protocol.keys import own_key_file
 
 QTROUPE = (sys.executable, "-P", "-m", "qtroupe.launch")

@@ -14,11 +14,11 @@ from rig import plan_for
 from test_project import lines, run
 
 from qtroupe.agents import DPG, ExplorationContext, Policy, load_policy
-from qtroupe.agents.policy_file import read_policy
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.file import read_policy
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.launch import ConfigError, resume, train
+from qtroupe.launch.preflight.teaching import gather_demonstrations
 from qtroupe.launch.roles.demonstration_table import DemonstrationTable
-from qtroupe.launch.teaching import gather_demonstrations
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.packing import Unpacker
 from qtroupe.tools.dataset import collect_dataset

@@ -14,10 +14,10 @@ from commands import alive, until
 from known_envs import Forever
 from test_launch import QUICK, TEN_STEPS
 
-from qtroupe.core.archive import read_archive, run_id_of
 from qtroupe.launch import train
-from qtroupe.launch.interrupts import Interrupts
 from qtroupe.learner.checkpoints import FORMAT
+from qtroupe.processes.interrupts import Interrupts
+from qtroupe.storage.archive import read_archive, run_id_of
 
 
 class Gated(torch.nn.Module):

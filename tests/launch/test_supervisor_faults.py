@@ -14,11 +14,11 @@ from commands import until
 from test_launch import TEN_STEPS
 
 from qtroupe.coordinator.coordinator import Coordinator
-from qtroupe.core.archive import read_archive, run_id_of, series_paths
-from qtroupe.core.spares import CAN_FORK
 from qtroupe.launch import RunError, train
-from qtroupe.launch.forks import open_forks
 from qtroupe.launch.progress import Progress
+from qtroupe.processes.forks import open_forks
+from qtroupe.processes.spares import CAN_FORK
+from qtroupe.storage.archive import read_archive, run_id_of, series_paths
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 
@@ -124,7 +124,7 @@ def test_a_fork_server_that_is_stopped_at_the_start_is_continued(commands):
 def test_a_fork_server_that_never_answers_is_given_up(tmp_path, monkeypatch):
     (tmp_path / "gymnasium.py").write_text("import time; time.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("qtroupe.launch.probe.IMPORT_SECONDS", 0)
+    monkeypatch.setattr("qtroupe.launch.preflight.probe.IMPORT_SECONDS", 0)
     with open_forks(start=False) as forks:
         forks.close()
         with pytest.raises(RunError, match=r"fork server has not answered.*cluster\.timeout"):

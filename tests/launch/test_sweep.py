@@ -6,7 +6,7 @@ import pytest
 from commands import until
 
 from qtroupe.launch import ConfigError
-from qtroupe.launch.sweep import plan_sweep
+from qtroupe.launch.sweep.sweep import plan_sweep
 
 TINY = {
     "env": {"id": "known_envs:Forever-v0", "max_episode_steps": 5},

@@ -11,13 +11,13 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from qtroupe.agents.policy_file import read_policy, write_policy
+from qtroupe.agents.policy.file import read_policy, write_policy
 from qtroupe.agents.spec import AgentSpec
 from qtroupe.cli import result_commands
 from qtroupe.cli.main import app
+from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import PRESETS, load_config
 from qtroupe.core.experience import Version, Weights
-from qtroupe.core.import_paths import ImportPath
 from qtroupe.launch import ConfigError, resume, train
 
 MODULE = """

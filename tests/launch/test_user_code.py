@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from qtroupe.agents.shapes import blaming
+from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.core.import_paths import ImportPath
 from qtroupe.envs.opening import open_envs, probe_env
 
 SIMULATOR = """

@@ -12,7 +12,7 @@ from rig import LISTING, OBSERVATION, PLAIN, Rig, plan_for, q_and_target, record
 
 from qtroupe.agents.devices import choose_device
 from qtroupe.agents.optimizers import FusedAdam
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import dotted_values, load_config
 from qtroupe.configs.schema import LearnerConfig
 from qtroupe.core.errors import ConfigError, RunError

@@ -18,10 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qtroupe.agents import devices, optimizers, tensors
-from qtroupe.agents.runner import PolicyRunner, decide
+from qtroupe.agents.policy.runner import PolicyRunner, decide
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs
-from qtroupe.launch.trial import collect_batch
+from qtroupe.launch.preflight.trial import collect_batch
 from qtroupe.learner import trainer as trainer_module
 from qtroupe.learner.devices import MpsBackend, Result
 from qtroupe.learner.trainer import Trainer

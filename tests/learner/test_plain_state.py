@@ -10,9 +10,9 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents import ApeX
-from qtroupe.agents.runner import PolicyRunner
-from qtroupe.core.archive import Archive
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.learner.trainer import Trainer
+from qtroupe.storage.archive import Archive
 
 SMALL = {"agent__network": {"hidden": [16]}, "actors__envs": 3, "learner__device": "cpu"}
 

@@ -10,7 +10,7 @@ import torch
 from rig import plan_for
 
 from qtroupe.agents import optimizers
-from qtroupe.agents.tape import Tapes
+from qtroupe.agents.graphs.tape import Tapes
 from qtroupe.core.experience import Batch, allocate
 from qtroupe.learner.trainer import Trainer
 
@@ -68,7 +68,7 @@ def test_plain_adam_skips_a_bad_update_too():
         lambda patch: patch.setattr(torch.UntypedStorage, "_swap_data_ptr_", lambda *_: None),
         lambda patch: patch.setattr(torch.UntypedStorage, "_swap_data_ptr_", fails),
         lambda patch: patch.setattr(torch.ops.aten.mm.default, "_schema", None),
-        lambda patch: patch.setitem(sys.modules, "qtroupe.agents.dispatch", None),
+        lambda patch: patch.setitem(sys.modules, "qtroupe.agents.graphs.dispatch", None),
     ],
     ids=["wrong replay", "failing replay", "failing record", "failing import"],
 )

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from rig import LISTING, Rig, plan_for, weights_of
 
-from qtroupe.agents.runner import PolicyRunner
-from qtroupe.core.archive import ArchiveSeries
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.experience import Version, Weights
 from qtroupe.learner.checkpoints import FORMAT, Checkpoints, Fallback
 from qtroupe.learner.trainer import Trainer
+from qtroupe.storage.archive import ArchiveSeries
 
 SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
 

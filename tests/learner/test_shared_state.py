@@ -9,7 +9,7 @@ import pytest
 import torch
 from rig import LISTING, Rig, plan_for, weights_of
 
-from qtroupe.agents.runner import PolicyRunner
+from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import at
 from qtroupe.learner.trainer import Trainer

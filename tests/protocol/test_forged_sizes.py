@@ -11,8 +11,8 @@ import msgpack
 import numpy as np
 import pytest
 
-from qtroupe.core.archive import Archive, ArchiveSeries, DamagedError
 from qtroupe.protocol import codec
+from qtroupe.storage.archive import Archive, ArchiveSeries, DamagedError
 
 PREFIX = struct.pack("<2sHQ", b"QT", codec.VERSION, 7)
 NESTED_LISTS = b"\xdc\xea\x60" * 500 + bytes(60_000)  # each declares 60,000 items

@@ -99,7 +99,7 @@ def test_roles_that_start_together_make_one_private_key(become):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
 def test_a_state_folder_of_someone_else_is_not_used(become, tmp_path, monkeypatch):
-    from qtroupe.core import state_folder
+    from qtroupe.storage import state_folder
 
     become("other")
     (tmp_path / "other/qtroupe").mkdir(parents=True)

@@ -11,8 +11,8 @@ import pytest
 from rig import contents
 from test_snapshots import Stored, series
 
-from qtroupe.core.archive import Archive
 from qtroupe.core.errors import RunError
+from qtroupe.storage.archive import Archive
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 

@@ -19,7 +19,6 @@ from test_replay import LAYOUT, chunk
 
 from qtroupe.agents.spec import AgentSpec
 from qtroupe.configs.loading import load_config
-from qtroupe.core.archive import Archive, ArchiveSeries, DamagedError
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Column
 from qtroupe.learner.checkpoints import Checkpoints
@@ -29,6 +28,7 @@ from qtroupe.replay import snapshots as module
 from qtroupe.replay.server import ReplayServer
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
+from qtroupe.storage.archive import Archive, ArchiveSeries, DamagedError
 
 
 def series(folder, stem="snapshot", run_id="run", version=1):

@@ -13,9 +13,9 @@ import psutil
 import pytest
 from commands import until
 
-from qtroupe.core.drafts import drafts
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.launch import train
+from qtroupe.storage.drafts import drafts
 from qtroupe.tools import dataset, scaffold
 from qtroupe.tools.evaluation import PlayRequest
 from qtroupe.tools.report import page

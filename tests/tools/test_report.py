@@ -16,8 +16,8 @@ from rig import LISTING, OBSERVATION, Rig, plan_for
 from test_sweep import TINY
 
 from qtroupe.agents import load_policy
-from qtroupe.core.files import lock_folder
 from qtroupe.launch import train
+from qtroupe.storage.files import lock_folder
 from qtroupe.tools.report.curves import Group, Run, estimate, group_runs, read_runs
 
 HOSTILE = "=1+<img src=x>$^$"

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from test_coordinator import Run
 
-from qtroupe.agents.policy_file import read_policy
+from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status
 from qtroupe.configs.loading import dotted_values, dump_config
 from qtroupe.launch import ConfigError, resume, train
-from qtroupe.launch.slurm import submit
-from qtroupe.launch.sweep import plan_sweep, prepare
+from qtroupe.launch.slurm.submit import submit
+from qtroupe.launch.sweep.sweep import plan_sweep, prepare
 from qtroupe.launch.training import carry_on, coordinate
 from qtroupe.protocol.membership import Membership
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run

@@ -12,8 +12,8 @@ from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
 
 from ...configs.yaml_text import flow_yaml
-from ...core.drafts import drafts
 from ...launch.trust import Allow, check_trusted, named_by_env
+from ...storage.drafts import drafts
 from . import figures
 from .baselines import Baseline, score_baselines
 from .curves import Group, Run, group_runs, read_runs

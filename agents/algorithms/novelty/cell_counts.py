@@ -1,0 +1,171 @@
+"""How rare an observation is over a whole run, by counts of hashed cells (tile coding)."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ....core.spec import Leaf
+from ...batch import ALONE, Learners
+from ...tensors import Tensors
+
+_SLOTS = 2**19
+_LEVELS = 6  # to twice as many, that a value's range is cut into
+_WHOLE_RANGE = 32  # up to which whole numbers are kept apart
+_WILD = 1000  # times a batch's range, at which the kept range is an outlier's and is given up
+_SIDE = 16  # pixels, to which larger images are averaged down
+_ALL_PAIRS = 16  # values, up to which each is paired with every other
+_MIXER = 0x9E3779B4  # even, so that a value paired with itself loses no bit
+_ODD = 0x5851F42D4C957F2D  # multiplying by it stirs the bits upwards
+
+
+class CellCounts(nn.Module):
+    """Counts cells, each of which stands for one or two of an observation's values, rounded.
+
+    A pixel has a cell for each two neighbouring channels. Other values have one for each pair if
+    they are few, and else one each. A cell has few levels, so even pure noise soon has no rare one
+    to offer, while it would never repeat a whole observation.
+    """
+
+    counts: Tensor
+    choices: Tensor
+    pairs: Tensor
+    salts: Tensor
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        super().__init__()
+        self._levels = {leaf.name: _Levels(leaf) for leaf in leaves}
+        self.levels = nn.ModuleList(self._levels.values())
+        pairs, others, end = [], [], 0
+        for leaf, levels in zip(leaves, self._levels.values(), strict=True):
+            start, end = end, end + levels.pixels * levels.channels
+            if leaf.height_axis is None:
+                others += range(start, end)
+            else:
+                for pixel in np.arange(start, end).reshape(-1, levels.channels).tolist():
+                    pairs += _neighbours(pixel)
+        few = 1 < len(others) <= _ALL_PAIRS
+        pairs += itertools.combinations(others, 2) if few else zip(others, others, strict=True)
+        self.register_buffer("counts", torch.zeros(_SLOTS))
+        self.register_buffer("choices", torch.zeros(_SLOTS))
+        self.register_buffer("pairs", torch.tensor(pairs).T.contiguous(), persistent=False)
+        self.register_buffer("salts", _stir(torch.arange(1, end + 1)), persistent=False)
+
+    def add(self, rows: Tensors, valid: Tensor, learners: Learners = ALONE) -> Tensor:
+        """Counts the `[n]` valid ones of `[n, ...]` observations, and gives their lowest counts."""
+        cells = self._cells(rows, valid, learners)
+        _count(self.counts, cells, valid[:, None].float().expand_as(cells), learners)
+        return _look_up(self.counts, cells).amin(1)
+
+    def add_choices(self, rows: Tensors, made: Tensor, learners: Learners = ALONE) -> Tensor:
+        """Notes `[n, choice]` flags at each observation's rarest cell, and gives all it has had."""
+        cells = self._cells(rows, None, learners)
+        rarest = cells.gather(1, _look_up(self.counts, cells).min(1, keepdim=True).indices)
+        choices = torch.arange(made.shape[1], device=made.device)
+        slots = _stir(_SLOTS * choices + rarest).bitwise_and_(_SLOTS - 1)
+        _count(self.choices, slots, made.float(), learners)
+        return _look_up(self.choices, slots) > 0
+
+    def _cells(self, rows: Tensors, valid: Tensor | None, learners: Learners) -> Tensor:
+        rounded = [
+            levels(rows[name], valid, learners).flatten(1) for name, levels in self._levels.items()
+        ]
+        hashes = _stir(torch.cat(rounded, 1) + self.salts)
+        first, second = (hashes.index_select(1, places) for places in self.pairs)
+        return first.add_(second, alpha=_MIXER).bitwise_and_(_SLOTS - 1)
+
+
+class _Levels(nn.Module):
+    """Rounds one leaf's `[n, *seen_shape]` values to `[n, pixel, channel]` levels of their range.
+
+    A level is the bits of its lower edge. A leaf that is no image is one pixel. Steps are powers of
+    two, so that the levels stay where they are until a range has doubled.
+    """
+
+    low: Tensor
+    high: Tensor
+    down: Tensor
+    across: Tensor
+
+    def __init__(self, leaf: Leaf) -> None:
+        super().__init__()
+        self._leaf, axis = leaf, leaf.height_axis
+        self._sides = () if axis is None else leaf.shape[axis : axis + 2]
+        self.pixels = math.prod(min(side, _SIDE) for side in self._sides)
+        self.channels = math.prod(leaf.shape) // math.prod(self._sides)
+        self._shrinks = self.pixels < math.prod(self._sides)
+        largest = torch.finfo(torch.float32).max
+        # Times and large counts differ by less than float32 can tell.
+        self._wide = not (leaf.sizes or self._sides or np.can_cast(leaf.dtype, np.float32))
+        dtype = torch.float64 if self._wide else torch.float32
+        self.register_buffer("low", torch.full((self.channels,), largest, dtype=dtype))
+        self.register_buffer("high", -self.low)
+        for name, side in zip(("down", "across"), self._sides, strict=False):
+            self.register_buffer(name, _windows(side), persistent=False)
+
+    def forward(self, values: Tensor, valid: Tensor | None, learners: Learners) -> Tensor:
+        """The `[n]` valid ones widen the range first."""
+        values = self._as_pixels(values)
+        if self._leaf.sizes:
+            return values.view(torch.int32)
+        if valid is not None:
+            low = values.amin(1).where(valid[:, None], math.inf).amin(0)
+            high = values.amax(1).where(valid[:, None], -math.inf).amax(0)
+            low, high = learners.gather(low).amin(0), learners.gather(high).amax(0)
+            wild = (high > low) & (self.high - self.low > _WILD * (high - low))
+            self.low.copy_(low.where(wild, low.minimum(self.low)))
+            self.high.copy_(high.where(wild, high.maximum(self.high)))
+        span = self.high - self.low
+        step = (span / _LEVELS).where(span > 0, 1).log2().floor().exp2()
+        if self._leaf.numpy_dtype.kind != "f" and not self._shrinks:
+            step = step.where(span > _WHOLE_RANGE, 1)
+        edges = (values / step).floor_() * step + 0.0  # which makes −0 into 0
+        bits = (coarse := edges.float()).view(torch.int32)
+        if self._wide:  # stirred, so that the two parts do not cancel
+            return bits + _stir((edges - coarse).float().view(torch.int32).long()).int()
+        return bits
+
+    def _as_pixels(self, values: Tensor) -> Tensor:
+        leaf = self._leaf
+        values = (values[:, -1] if leaf.stack > 1 else values).to(self.low.dtype)
+        if (axis := leaf.height_axis) is None:
+            return values.reshape(-1, 1, self.channels)
+        images = values.movedim((axis + 1, axis + 2), (-2, -1))
+        images = images.reshape(-1, self.channels, *self._sides)
+        if self._shrinks:  # as adaptive pooling would, which Apple's GPU lacks for uneven sides
+            down, across = self.down, self.across
+            images = down @ (images @ across.T) / down.sum(1, keepdim=True) / across.sum(1)
+        return images.flatten(2).mT
+
+
+def _windows(side: int) -> Tensor:
+    """`[kept, side]` flags of the pixels along one side that each kept pixel averages."""
+    kept = min(side, _SIDE)
+    places, starts = torch.arange(side), side * torch.arange(kept)[:, None]
+    return ((places >= starts // kept) & (kept * places < starts + side)).float()
+
+
+def _count(table: Tensor, slots: Tensor, amounts: Tensor, learners: Learners) -> None:
+    """Adds every learner's amounts to these slots of a table."""
+    own = torch.zeros_like(table) if learners.several else table
+    own.index_add_(0, slots.flatten(), amounts.flatten())
+    if learners.several:
+        table += learners.sum(own)
+
+
+def _look_up(table: Tensor, slots: Tensor) -> Tensor:
+    """What `take` gives, which has no kernel on Apple's GPU."""
+    return table.index_select(0, slots.flatten()).view_as(slots)
+
+
+def _neighbours(places: list[int]) -> list[tuple[int, int]]:
+    """Each with the next, in a ring."""
+    return list(zip(places, places[1:] + places[:1], strict=True))
+
+
+def _stir(numbers: Tensor) -> Tensor:
+    numbers = numbers * _ODD
+    return numbers.bitwise_xor_(numbers >> 37)

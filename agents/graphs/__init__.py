@@ -1,0 +1,1 @@
+"""Recorded updates: CUDA graphs, and tapes on a CPU."""

@@ -1,0 +1,1 @@
+"""A trained agent: running it, saving it and exporting it."""

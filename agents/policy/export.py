@@ -1,0 +1,138 @@
+"""A policy as an ONNX graph that takes one step for a batch of players."""
+
+import json
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...core.action_space import ActionLeaf
+from ...core.errors import ConfigError, RunError
+from ...core.experience import ACTION, PREVIOUS_ACTION, REWARD, STATE
+from ...core.spec import MASK, EnvSpec, Leaf
+from ...core.trees import column_name
+from .runner import PolicyRunner, decide
+
+AnyLeaf = TypeVar("AnyLeaf", Leaf, ActionLeaf)
+_EXAMPLES = 2  # the exporter would take a batch of one for a constant
+
+
+def named_leaves(root: str, leaves: Sequence[AnyLeaf]) -> dict[str, AnyLeaf]:
+    """The leaves by their name in the graph. Keys with dots can spell one name twice."""
+    named: dict[str, AnyLeaf] = {}
+    for leaf in leaves:
+        name = ".".join(map(str, [root, *leaf.path]))
+        while name in named:
+            name += "_"
+        named[name] = leaf
+    return named
+
+
+def _to_env(leaf: ActionLeaf, values: Tensor) -> Tensor:
+    """`ActionLeaf.to_env`, for the graph."""
+    dtype = getattr(torch, leaf.dtype)
+    if leaf.sizes:
+        return (values + torch.tensor(leaf.start)).to(dtype)
+    middle, radius, low, high = map(torch.tensor, (*leaf.middle_and_radius, *leaf.bounds))
+    values = (middle + radius * values.double()).maximum(low).minimum(high)
+    return (values if dtype.is_floating_point else values.round()).to(dtype)
+
+
+def _from_env(leaf: ActionLeaf, values: Tensor) -> Tensor:
+    if leaf.sizes:
+        return values - torch.tensor(leaf.start)
+    middle, radius = leaf.middle_and_radius
+    scaled = (values.double() - torch.tensor(middle)) / torch.tensor(np.where(radius, radius, 1))
+    return scaled.float().clamp(-1, 1)
+
+
+def _require_one_scale(spec: EnvSpec) -> None:
+    """Refuses a team unless each seat's actions are the first dimensions of the graph's."""
+    for tree in spec.team.seat_trees if spec.team else ():
+        for own, common in zip(tree, spec.action_tree, strict=True):
+            pairs = (own.starts, common.starts), (own.low, common.low), (own.high, common.high)
+            if any(ours != theirs[: len(ours)] for ours, theirs in pairs):
+                raise ConfigError(
+                    f"export: the players' {own.name} differs in its bounds or starts, and a graph "
+                    "has one of each. Use load_policy, or give them one space in a wrapper."
+                )
+
+
+class _OneStep(nn.Module):
+    """A runner's forward pass and decision, on flat inputs with the environment's own actions."""
+
+    def __init__(self, runner: PolicyRunner, names: list[str]) -> None:
+        super().__init__()
+        self.algorithm, self._agent, self._names = runner.algorithm, runner.agent, names
+
+    def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.named_outputs(dict(zip(self._names, values, strict=True))).values())
+
+    def named_outputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        spec, state = self._agent.env, given.get(STATE)
+        observed, actions = named_leaves("observation", spec.leaves), spec.action_space.leaves
+        rows = {leaf.name: given[name] for name, leaf in observed.items()}
+        if MASK in given:
+            rows[MASK] = given[MASK]
+        if state is not None:
+            limit, reward = self._agent.input_reward_clip, given[REWARD]
+            for name, leaf in named_leaves(PREVIOUS_ACTION, actions).items():
+                rows[column_name(PREVIOUS_ACTION, leaf.path)] = _from_env(leaf, given[name])
+            rows[REWARD] = reward if limit is None else reward.clamp(-limit, limit)
+        rows = {name: column[None, :, None] for name, column in rows.items()}
+        outputs, after = self.algorithm.network(rows, None if state is None else state[:, None])
+        decision = decide(self.algorithm, outputs, rows)
+        results = {
+            name: _to_env(leaf, decision.pop(column_name(ACTION, leaf.path)))
+            for name, leaf in named_leaves(ACTION, actions).items()
+        }
+        results |= decision
+        results |= {} if state is None else {"next_state": after}
+        return {name: column[:, 0] for name, column in results.items()}
+
+
+def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
+    """Writes the graph, and returns the forms of its inputs and the names of its outputs."""
+    spec = runner.agent.env
+    _require_one_scale(spec)
+    leaves = named_leaves("observation", spec.leaves)
+    inputs = {name: torch.from_numpy(one.example(_EXAMPLES)) for name, one in leaves.items()}
+    if spec.mask_source:
+        inputs[MASK] = torch.ones(_EXAMPLES, spec.actions, dtype=torch.bool)
+    if runner.state_shape:
+        for name, leaf in named_leaves(PREVIOUS_ACTION, spec.action_space.leaves).items():
+            inputs[name] = torch.from_numpy(leaf.none((_EXAMPLES,)))
+        inputs[REWARD] = torch.zeros(_EXAMPLES)
+        inputs[STATE] = torch.zeros(_EXAMPLES, *runner.state_shape)
+    module = _OneStep(runner, list(inputs)).eval()
+    with torch.no_grad():
+        outputs = list(module.named_outputs(inputs))
+    batch = torch.export.Dim("batch")
+    # It warns about packages that are of no use here.
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            program = torch.onnx.export(
+                module,
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=outputs,
+                dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:  # as a user's own code may cause
+        raise RunError(f"torch cannot export this network: {error.__cause__ or error}") from None
+    assert program is not None
+    facts = {"env": runner.agent.config.env.id, "action_start": spec.action_start}
+    program.model.metadata_props["qtroupe"] = json.dumps(facts)
+    program.save(path, external_data=False)
+    shapes = {
+        name: f"{str(one.dtype).removeprefix('torch.')}{['batch', *one.shape[1:]]}".replace("'", "")
+        for name, one in inputs.items()
+    }
+    return {"inputs": shapes, "outputs": outputs}

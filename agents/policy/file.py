@@ -1,0 +1,108 @@
+"""The policy file: safetensors weights, with what is needed to rebuild their agent as metadata."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.numpy
+from pydantic import TypeAdapter
+from safetensors import SafetensorError
+
+from ...configs.loading import config_from_tree
+from ...core.errors import ConfigError
+from ...core.experience import Arrays, Weights
+from ...storage.files import check_format, patiently, read_bytes, write_atomic
+from ..networks.spec import NetworkSpec
+from ..spec import AgentSpec
+
+FORMAT = 5
+BEST = "best.safetensors"
+LAST = "last.safetensors"
+_KEY = "qtroupe"  # just one, because safetensors writes several in a random order
+_STORED_NAMES = {
+    "env": "spec",
+    "core_size": "lstm",
+    "core_layers": "lstm_layers",
+    "custom_encoder": "own_encoder",
+}
+_SECTIONS = {"algorithm", "agent", "team", "actors", "replay", "learner"}  # that hold no paths
+_TRAINING_PARTS = {"actors": {"exploration"}, "learner": {"optimizer"}}  # which playing never runs
+
+
+class StoredPolicy(NamedTuple):
+    agent: AgentSpec
+    arrays: Arrays
+    updates: int
+    eval_return: float | None
+    eval_metric: float | None = None  # the figure that `evaluation.metric` names
+    evaluation: dict[str, Any] | None = None  # more about its scores, which older files lack
+
+
+def write_policy(
+    path: Path,
+    agent: AgentSpec,
+    weights: Weights,
+    score: float | None = None,
+    metric: float | None = None,
+    evaluation: dict[str, Any] | None = None,
+) -> None:
+    config, network = agent.config, dataclasses.asdict(agent.network)
+    blueprint = {_STORED_NAMES.get(name, name): value for name, value in network.items()} | {
+        "algorithm": config.algorithm.id,
+        "env_id": config.env.id,
+        "reward_clip": config.agent.reward_clip,
+        "own_agent": config.agent.custom and dataclasses.asdict(config.agent.custom),
+    }
+    description = {
+        "format": FORMAT,
+        "blueprint": blueprint,
+        "settings": config.model_dump(include=_SECTIONS, exclude=_TRAINING_PARTS),
+        "updates": weights.version.updates,
+        "eval_return": score,
+    }
+    description |= {} if metric is None else {"eval_metric": metric}
+    description |= {} if evaluation is None else {"evaluation": evaluation}
+    write_atomic(path, safetensors.numpy.save(weights.arrays, {_KEY: json.dumps(description)}))
+
+
+def read_policy(path: Path) -> StoredPolicy:
+    """Reads a policy file, or a run folder's best. It imports nothing that the file names."""
+    if patiently(path, Path.is_dir):
+        path /= BEST
+    if not patiently(path, Path.is_file):
+        raise ConfigError(f"there is no policy at {path}")
+    try:
+        data = read_bytes(path)  # since `safe_open` calls every I/O error a missing file
+        arrays = safetensors.numpy.load(data)  # which also checks the header
+        header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
+        description = json.loads(header["__metadata__"][_KEY])
+        check_format(path, description["format"], FORMAT)
+        agent = _read_agent(description["blueprint"], description.get("settings"))
+        scores = description["eval_return"], *map(description.get, ("eval_metric", "evaluation"))
+        return StoredPolicy(agent, arrays, description["updates"], *scores)
+    except ConfigError:
+        raise
+    except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ConfigError(f"{path} is damaged or is no qtroupe policy: {error}") from None
+
+
+def _read_agent(blueprint: dict[str, Any], settings: dict[str, Any] | None) -> AgentSpec:
+    own_names = {stored: name for name, stored in _STORED_NAMES.items()}
+    network = TypeAdapter(NetworkSpec).validate_python(
+        {own_names.get(name, name): value for name, value in blueprint.items()}
+    )
+    # Formats 1 to 3 have only those settings on which playing Ape-X and R2D2 depends.
+    settings = settings or {
+        "algorithm": blueprint["algorithm"],
+        "agent.value_rescaling": network.value_rescaling,
+        "agent.reward_clip": blueprint.get("reward_clip"),
+        "agent.custom": blueprint.get("own_agent"),
+    }
+    try:
+        config = config_from_tree(settings | {"env.id": blueprint["env_id"]})
+    except ConfigError as error:
+        raise ValueError(error) from None
+    if config.actors.exploration or not config.learner.optimizer.built_in:
+        raise ValueError("it names classes that only training runs")
+    return AgentSpec(config, network)

@@ -1,0 +1,1 @@
+"""What is tried and checked before any role of a run starts."""

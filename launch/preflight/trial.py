@@ -1,0 +1,258 @@
+"""Tries an algorithm on made-up observations, and describes it as data.
+
+The trial takes the path of a run: acting, building items, sampling and one update. So a wrong shape
+shows before any role starts, and sizes come from the modules that were really built.
+"""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...actors.experience.items import choose_layout
+from ...actors.rollout import Rollout
+from ...agents.ignored_keys import KeyReads
+from ...agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
+from ...agents.networks.attention import WindowAttention
+from ...agents.networks.network import rebuilt_state_of
+from ...agents.networks.spec import choose_network
+from ...agents.policy.acting import ActorState
+from ...agents.policy.runner import Forward, PolicyRunner
+from ...agents.shapes import blaming
+from ...agents.spec import AgentSpec
+from ...agents.tensors import CPU, to_tensor
+from ...configs.schema import Config
+from ...core.algorithm_facts import AlgorithmDefaults, AlgorithmFacts
+from ...core.errors import ConfigError, RunError
+from ...core.experience import (
+    Arrays,
+    Batch,
+    Column,
+    Exploring,
+    allocate,
+    input_columns,
+    observation_columns,
+)
+from ...core.spec import MASK, EnvSpec
+from ...envs.batched import BatchedEnvs, Options, Seeds, Step
+from ...learner.trainer import Trainer
+from ...processes.machine import usable_memory
+from ...protocol.packing import Unpacker
+from ...replay.blocks import Streams
+from ...replay.table import Table
+from ...storage.archive import Archive
+from .memory import format_bytes
+from .trial_findings import LearnerWatch, watching_global_generators
+from .trial_group import check_learners_stay_alike
+
+# Unlike one another and most other lengths, so that swapped axes show.
+_ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
+_UPDATES = 4  # so that what happens only at every other update shows too
+_LONGEST_MEASURED = 2048
+_TABLE_STEPS = 2**16
+_TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
+
+
+def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
+    """Raises a `ConfigError` that names whatever the algorithm does wrong."""
+    config = complete_config(config, spec)
+    defaults = defaults_of(find_algorithm(config.algorithm), spec)
+    warnings: list[str] = []
+    reads = KeyReads(_for_trial(config))
+    agent = AgentSpec(reads.config, choose_network(config, spec, defaults.sequences))
+    with (
+        blaming("algorithm", config.algorithm, "failed in a trial on made-up observations"),
+        torch.random.fork_rng(devices=[]),
+        np.errstate(all="ignore"),
+    ):
+        with _within_memory():
+            runner = _ForgivingRunner(agent)
+        envs = _MadeUpEnvs(spec)
+        with watching_global_generators(warnings):
+            facts = _acting_facts(runner, envs, defaults)
+        batch, has_errors = collect_batch(runner, facts, envs, config.cluster.timeout)
+        reads.start_learning()
+        trainer = Trainer(agent)
+        watch = LearnerWatch(trainer)
+        for _ in range(1 if config.algorithm.built_in else _UPDATES):
+            trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
+        if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
+            _save_and_load(trainer)
+            if config.learner.count > 1:
+                check_learners_stay_alike(agent, batch)
+        activations = _count_activations(trainer.algorithm.network, config, spec, facts)
+    algorithm = trainer.algorithm
+    return dataclasses.replace(
+        facts,
+        outputs=facts.outputs if has_errors else {},
+        weights={name: array.shape for name, array in runner.export().items()},
+        acting_parameters=sum(one.numel() for one in runner.network.parameters()),
+        trained_parameters=sum(one.numel() for one in algorithm.parameters() if one.requires_grad),
+        activations=activations,
+        warnings=(
+            *reads.warnings(algorithm, defaults),
+            *unused_methods(config),
+            *watch.warnings(),
+            *warnings,
+        ),
+    )
+
+
+def collect_batch(
+    runner: PolicyRunner, facts: AlgorithmFacts, envs: BatchedEnvs, timeout: float
+) -> tuple[Batch, bool]:
+    """A few items from the algorithm's own acting, through the builder and the table of a run,
+    and whether they got first priorities."""
+    agent, started = runner.agent, time.monotonic()
+    layout = choose_layout(agent.config, agent.env, facts)
+    table = Table(layout, _TABLE_STEPS, 0, 0, np.random.default_rng(0))
+    streams, errors = Streams(envs.count, layout.depth), None
+    rollout = Rollout(agent, facts, envs, slot=0, lease=0)
+    while not len(table):
+        if time.monotonic() > started + timeout:
+            raise RunError("the environment gave no whole item within cluster.timeout")
+        answer = runner.step(rollout.inputs)
+        if draft := rollout.record(answer):
+            errors = runner.first_errors(draft.columns) if draft.columns else None
+            table.insert(streams, draft.chunk)
+        rollout.advance(answer)
+        rollout.observe()
+    return Unpacker(layout).unpack(table.sample(1, _ITEMS).at(0)), errors is not None
+
+
+def _for_trial(config: Config) -> Config:
+    """The config on the CPU, with enough environments, and blocks that one episode fills."""
+    plain = {"device": "cpu", "precision": "float32", "cuda_graphs": False}
+    learner = config.learner.model_copy(update=plain)
+    replay = config.replay.model_copy(update={"block_length": _EPISODE_STEPS + 1})
+    actors = config.actors.model_copy(update={"envs": max(config.actors.envs, _ENVS)})
+    return config.model_copy(update={"actors": actors, "learner": learner, "replay": replay})
+
+
+def _acting_facts(
+    runner: PolicyRunner, envs: BatchedEnvs, defaults: AlgorithmDefaults
+) -> AlgorithmFacts:
+    """From one step of evaluation, and one of exploration."""
+    state, step = ActorState(runner.agent, runner.state_shape), envs.reset(0)
+    state.reserve(envs.count)
+    inputs = state.observe(step.envs, step.first, step.observation, step.reward)
+    runner.value_estimate(inputs, runner.step(inputs))
+    exploring = Exploring(step.first, np.zeros_like(step.envs), np.random.default_rng(0), {})
+    answer = runner.step(inputs._replace(exploring=exploring))
+    outputs, extras = _columns(answer.outputs), _columns(answer.extras)
+    rebuilt = rebuilt_state_of(runner.network, runner.agent.config.agent.burn_in)
+    return AlgorithmFacts(defaults, runner.state_shape, outputs, extras, rebuilt_state=rebuilt)
+
+
+def _save_and_load(trainer: Trainer) -> None:
+    try:
+        facts, arrays = trainer.export_state()
+        trainer.import_state(Archive(json.loads(json.dumps(facts)), arrays))
+    except TypeError as error:
+        raise ConfigError(
+            "algorithm: a checkpoint holds tensors of NumPy's dtypes and plain values, and its "
+            f"modules or optimisers have something else: {error}"
+        ) from None
+
+
+def _columns(arrays: Arrays) -> dict[str, Column]:
+    return {name: Column(array.shape[1:], array.dtype.name) for name, array in arrays.items()}
+
+
+def _count_activations(
+    network: nn.Module, config: Config, spec: EnvSpec, facts: AlgorithmFacts
+) -> int:
+    """The float32 values that a backward pass needs for each further row."""
+    # With attention, a row costs more in a longer sequence, and shares its window with the others.
+    attends = any(isinstance(one, WindowAttention) for one in network.modules())
+    times = min(config.agent.sequence_length, _LONGEST_MEASURED) if attends else 1
+    items = 1 if attends else 8
+
+    def kept_bytes(count: int) -> int:
+        step, kept = _MadeUpEnvs(spec, count).reset(0), {}
+        rows = allocate(input_columns(spec), count) | step.observation
+        rows |= {leaf.name: np.stack([leaf.example(spec.players)] * count) for leaf in spec.leaves}
+        state = torch.zeros(count, spec.players, *facts.state_shape) if facts.state_shape else None
+
+        def keep(tensor: Tensor) -> Tensor:
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+            return tensor.detach()
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            network(
+                {
+                    name: to_tensor(column[None].repeat(times, 0), CPU)
+                    for name, column in rows.items()
+                },
+                state,
+            )
+        return sum(storage.nbytes() for storage in kept.values())
+
+    return max(0, (kept_bytes(2 * items) - kept_bytes(items)) // (items * times * 4))
+
+
+@contextlib.contextmanager
+def _within_memory() -> Iterator[None]:
+    """Refuses a network that cannot fit, before its weights are written to and take any room."""
+    (limit, whose), sizes = usable_memory(), []
+
+    def count(module: nn.Module, name: str, parameter: Tensor | None) -> None:
+        if parameter is not None and not nn.parameter.is_lazy(parameter):
+            sizes.append(parameter.nbytes)
+        if _TRIAL_COPIES * sum(sizes) > limit:
+            raise ConfigError(
+                f"expected memory: over {format_bytes(_TRIAL_COPIES * sum(sizes))} for the "
+                f"learner, but {whose} has {format_bytes(limit)}. Lower the network's size."
+            )
+
+    with nn.modules.module.register_module_parameter_registration_hook(count):
+        yield
+
+
+class _ForgivingRunner(PolicyRunner):
+    """Reads outputs that are not finite as 0. An encoder need not make sense of made-up values."""
+
+    def forward(self, rows: Arrays, state: np.ndarray | None, decides: bool) -> Forward:
+        forward = super().forward(rows, state, decides)
+        outputs = {name: np.nan_to_num(one, posinf=0) for name, one in forward.outputs.items()}
+        return forward._replace(outputs=outputs)
+
+
+class _MadeUpEnvs(BatchedEnvs):
+    """Short episodes with an environment's shapes: floats from 0 to 1, first categories, zeros."""
+
+    time_limit: int | None = None
+
+    def __init__(self, spec: EnvSpec, count: int = _ENVS) -> None:
+        self.count, self._spec, self._time = count, spec, 0
+        self._rng = np.random.default_rng(0)
+
+    def reset(self, seed: Seeds, options: Options = None) -> Step:
+        self._time = -1
+        return self.step(np.arange(self.count), None)
+
+    def step(self, envs: np.ndarray, actions: Any) -> Step:
+        spec, self._time = self._spec, (self._time + 1) % (_EPISODE_STEPS + 1)
+        observation = allocate(observation_columns(spec), self.count)
+        for leaf in spec.leaves:
+            column = observation[leaf.name]
+            if leaf.sizes:
+                column[:] = np.reshape(leaf.starts, leaf.shape)
+            elif column.dtype.kind == "f":
+                column[:] = self._rng.random(column.shape)
+        if MASK in observation:  # one legal action each, so that ignoring the mask shows
+            space = spec.action_space
+            flags = space.offsets + envs[:, None] % space.sizes if space.flags else 0
+            observation[MASK][envs[:, None], :, flags] = True
+        first, last = (np.full(self.count, self._time == end) for end in (0, _EPISODE_STEPS))
+        reward = self._rng.random((self.count, spec.players)) * (self._time > 0)
+        return Step(envs, observation, reward, first, last, last & (envs % 2 == 0))
+
+    def close(self) -> None:
+        """It holds nothing."""

@@ -1,0 +1,323 @@
+"""What runs inside a Slurm job: the batch step, with the coordinator, and a task for each role.
+
+SIGTERM to either means: save and leave. To the batch step, SIGUSR1 is Slurm's warning of the time
+limit, and SIGUSR2 is a task's word that its role keeps dying.
+"""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from ...configs.loading import load_config
+from ...core.errors import ConfigError, RunError
+from ...processes import children
+from ...processes.lifeline import Lifeline
+from ...processes.restarts import BackOff, describe_exit, is_stopped
+from ...processes.threads import LEARNER_CPUS, start_with_one_thread
+from ...processes.user_code import take_arguments
+from ...protocol.keys import own_key_file
+from ..addresses import reserve_port
+from .commands import ask, job_states, task_steps
+from .layout import deal_tasks, job_tasks, learner_cpus, parse_slots
+
+HEALTHY_SECONDS = 120.0  # of life, after which a role's earlier deaths are forgiven
+INTERRUPTED = 130
+GPU_LEARNER = "--gpu-learner"
+_KEY_VARIABLE = "QTROUPE_JOB_KEY"  # carries the key through srun, since nodes may share no home
+_FIRST_BACK_OFF = 0.5
+_POLL_SECONDS = 0.1
+_STOPPED_POLLS = 50  # counted, not timed, since Slurm may suspend the whole job
+_LEAVING_SECONDS, _STEP_EXIT_SECONDS = 2.0, 20.0
+_STEP_SAVE_SECONDS = 300.0  # for tasks that have outlived their srun
+_STEP_POLL_SECONDS = 2.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_PATIENCE = 1800.0  # with a controller that does not answer
+_log = logging.getLogger(__name__)
+
+
+class JobFiles:
+    """The paths of a Slurm job's files, in the run folder's `slurm/`."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self.run_dir = run_dir
+        self.folder = folder = run_dir / "slurm"
+        self.script = folder / "job.sh"
+        self.config = folder / "config.yaml"
+        self.job_id = folder / "job-id"
+        self.log = folder / "job.log"
+
+
+class RoleRestarter:
+    """Runs one role, and starts it again when it dies or is frozen."""
+
+    def __init__(self, name: str, command: list[str]) -> None:
+        self.stopping = False
+        self.last_status: int | None = None
+        self._name, self._command = name, command
+        self._process: subprocess.Popen | None = None
+
+    def stop(self, *_: object) -> None:
+        """Tells the role to save and leave. It also serves as a signal handler."""
+        self.stopping = True
+        if self._process:
+            self._process.terminate()
+            self._process.send_signal(signal.SIGCONT)  # a frozen one can still save
+
+    def run(self, is_final: Callable[[int], bool]) -> int:
+        """Runs and restarts the role until `is_final` accepts its exit status, and returns that.
+
+        Returns 1 if the role keeps dying, and INTERRUPTED if `stop` ended it in another way.
+        """
+        back_off = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS)
+        while not self.stopping:
+            started_at = time.monotonic()
+            status = self.last_status = self._run_once()
+            if is_final(status):
+                return status
+            if self.stopping:
+                break
+            # Roles also leave like that while the run saves, which is no reason to fail it.
+            weight = 0 if status == INTERRUPTED else 1
+            delay = back_off.after_death(time.monotonic() - started_at, weight)
+            how = describe_exit(status)
+            if delay is None:
+                _log.error("%s %s, and keeps dying", self._name, how)
+                return 1
+            time.sleep(delay)
+            if not self.stopping:
+                _log.warning("%s %s; restarting it", self._name, how)
+        return INTERRUPTED
+
+    def _run_once(self) -> int:
+        """Runs the role until it exits, killing it if it stays stopped. Returns its status."""
+        lifeline, tag = Lifeline(), children.Tag()
+        self._process = process = lifeline.start(
+            self._command, signal.SIGKILL, whole_group=True, env=os.environ | tag.variables
+        )
+        if self.stopping:  # the signal came while it was being started
+            process.terminate()
+        stopped = 0
+        while process.poll() is None:
+            stopped = stopped + 1 if is_stopped(process.pid) else 0
+            if stopped > _STOPPED_POLLS:
+                process.kill()
+            time.sleep(_POLL_SECONDS)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # whatever its environments started
+        children.kill(tag.bearers())
+        lifeline.cut()
+        return process.returncode
+
+
+class BatchStep:
+    """The job's batch step: runs the coordinator, starts the tasks, and requeues the job.
+
+    It lasts for one life of the job, from its start to its end or its return to the queue.
+    """
+
+    def __init__(self, files: JobFiles, flags: Sequence[str]) -> None:
+        self._files, self._flags, self._job = files, flags, os.environ["SLURM_JOB_ID"]
+        self._reservation = reserve_port()
+        self._address = f"tcp://{_node_address()}:{self._reservation.getsockname()[1]}"
+        self._key_file = own_key_file()
+        self._restarter = RoleRestarter(
+            "coordinator", _role_command("coordinator", files, self._address, str(self._key_file))
+        )
+        self._near_time_limit = self._failed = False
+
+    def run(self) -> int:
+        """Runs until the coordinator ends, requeues an interrupted run, and returns a status."""
+        for number in _STOP_SIGNALS:
+            signal.signal(number, self._restarter.stop)
+        signal.signal(signal.SIGUSR1, self._on_warning)
+        signal.signal(signal.SIGUSR2, self._on_failure)
+        requeues = os.environ.get("SLURM_RESTART_COUNT", "0")
+        _log.info("job %s starts, after %s requeues", self._job, requeues)
+        steps_before = self._summary().get("env_steps", 0)
+        tasks = threading.Thread(target=self._run_tasks, daemon=True)
+        tasks.start()
+        threading.Thread(target=self._pass_on_stop, daemon=True).start()
+        status = self._restarter.run(self._is_final)
+        tasks.join(_LEAVING_SECONDS)
+        self._restarter.stop()
+        if tasks.is_alive():  # perhaps they started after the signal
+            threading.Thread(target=self._stop_tasks, daemon=True).start()
+        tasks.join(_STEP_EXIT_SECONDS)
+        if status != INTERRUPTED:
+            return status
+        if (last := self._restarter.last_status) not in (None, INTERRUPTED, -signal.SIGTERM):
+            _log.error("the coordinator %s, so the run may not be saved", describe_exit(last))
+            return 1
+        if self._failed:
+            return 1
+        # After scancel, and when Slurm requeues the job itself, it no longer counts as running.
+        if job_states(self._job, _PATIENCE) != ["RUNNING"]:
+            return INTERRUPTED
+        if self._near_time_limit and self._summary().get("env_steps", 0) <= steps_before:
+            _log.error("the time limit came before any step, so a requeue would gain nothing")
+            return 1
+        _log.info("requeueing job %s", self._job)
+        ask(["scontrol", "requeue", self._job], _PATIENCE)
+        return INTERRUPTED
+
+    def _is_final(self, status: int) -> bool:
+        """Whether the coordinator's exit status ends the job, with no restart.
+
+        Status 1 is a failed run if the summary says so, and else a crash.
+        """
+        return status in (0, 2, INTERRUPTED) or (status == 1 and bool(self._summary().get("error")))
+
+    def _summary(self) -> dict:
+        try:
+            return json.loads((self._files.run_dir / "summary.json").read_bytes())
+        except (OSError, ValueError):
+            return {}
+
+    def _on_warning(self, *_: object) -> None:
+        _log.info("the time limit is near: saving")
+        self._near_time_limit = True
+        self._restarter.stop()
+
+    def _on_failure(self, *_: object) -> None:
+        self._failed = True
+        self._restarter.stop()
+
+    def _pass_on_stop(self) -> None:
+        """Tells the tasks to restart no role. Saving does not wait for this, or for Slurm."""
+        while not self._restarter.stopping:
+            time.sleep(_POLL_SECONDS)
+        self._stop_tasks()
+
+    def _stop_tasks(self) -> None:
+        with contextlib.suppress(RunError):  # they have ended meanwhile, or Slurm is ending them
+            ask(["scancel", "--signal=TERM", self._job], _PATIENCE)  # steps only
+
+    def _run_tasks(self) -> None:
+        """Runs the tasks, and starts them again if `srun` dies. Else it stops the coordinator."""
+        back_off = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS)
+        try:
+            while not self._restarter.stopping:
+                started_at = time.monotonic()
+                status = self._srun()
+                if status == INTERRUPTED:  # a pre-emption with a grace time signals the tasks alone
+                    self._restarter.stop()
+                if status == 0 or self._restarter.stopping:
+                    return
+                if (delay := back_off.after_death(time.monotonic() - started_at)) is None:
+                    raise RunError(f"srun exited with status {status}, and keeps failing")
+                time.sleep(delay)
+                _log.warning("srun exited with status %d; ending any task that is left", status)
+                self._clear_steps()
+        except (RunError, ConfigError, OSError) as error:
+            _log.error("%s", error)
+            self._on_failure()
+
+    def _clear_steps(self) -> None:
+        """Makes the tasks of a dead `srun` save and end. They still hold their CPUs and locks."""
+        self._stop_tasks()
+        deadline = time.monotonic() + _STEP_SAVE_SECONDS
+        while steps := task_steps(self._job, _PATIENCE):
+            if time.monotonic() > deadline:
+                ask(["scancel", "--quiet", *steps], _PATIENCE)
+            time.sleep(_STEP_POLL_SECONDS)
+
+    def _srun(self) -> int:
+        processes = sum(load_config(self._files.config).processes.values())
+        count = max(processes, int(os.environ["SLURM_NTASKS"]))
+        srun = ["srun", f"--ntasks={count}", "--distribution=cyclic", "--export=ALL", "--label"]
+        srun += ["--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--quiet", "--cpu-bind=none"]
+        srun.append(f"--cpus-per-task={_cpus_per_task()}")  # some versions do not pass it on
+        srun += [sys.executable, "-P", "-m", "qtroupe.launch.slurm.job", "task"]
+        srun += [str(self._files.run_dir), self._address, *self._flags]
+        # srun answers SIGTERM by killing its tasks, unsaved, and some sites send that signal to
+        # all descendants of the batch step. So it runs as an orphan, and reports through a pipe.
+        detached = ["sh", "-c", '("$@" >&2; echo $?) &', "sh", *srun]
+        variables = os.environ | {_KEY_VARIABLE: self._key_file.read_text().strip()}
+        result = subprocess.run(
+            detached, stdout=subprocess.PIPE, text=True, env=variables, start_new_session=True
+        )
+        return int(result.stdout or 128 + signal.SIGKILL)  # no word if the shell was killed too
+
+
+def run_task(files: JobFiles, address: str, *flags: str) -> int:
+    """Runs this Slurm task's role under a `RoleRestarter`, and tells the batch step if it fails."""
+    slots = parse_slots(os.environ["SLURM_STEP_TASKS_PER_NODE"])
+    node, place = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_LOCALID"])
+    config = load_config(files.config)
+    tasks = job_tasks(config, GPU_LEARNER in flags)
+    on_node = deal_tasks(tasks, slots, _cpus_per_task(), config.cluster.insecure)[node]
+    if place >= len(on_node):  # it only reserves CPUs
+        return 0
+    role, index, _ = on_node[place]
+    os.environ["LOCAL_RANK"] = str(place)  # picks its GPU
+    if role == "learner":
+        os.environ[LEARNER_CPUS] = str(learner_cpus(on_node, slots[node] * _cpus_per_task()))
+    with tempfile.NamedTemporaryFile("w", prefix="qtroupe-", suffix=".key", dir="/tmp") as key:
+        print(os.environ.pop(_KEY_VARIABLE), file=key, flush=True)
+        command = [*_role_command(role, files, address, key.name), f"--index={index}"]
+        restarter = RoleRestarter(f"{role} {index}", command)
+        for number in _STOP_SIGNALS:
+            signal.signal(number, restarter.stop)
+        status = restarter.run(lambda status: status in (0, 2))
+    if status in (1, 2):
+        ask(["scancel", "--batch", "--signal=USR2", os.environ["SLURM_JOB_ID"]], _PATIENCE)
+    return status
+
+
+def _cpus_per_task() -> int:
+    return int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
+
+
+def _role_command(role: str, files: JobFiles, address: str, key_file: str) -> list[str]:
+    """The command line that starts a role, given the coordinator's address."""
+    cluster = {"coordinator": address, "key_file": key_file}
+    if _spans_nodes() and role not in ("actor", "evaluator"):
+        cluster |= {"bind": "0.0.0.0", "advertise": _node_address()}
+    command = [sys.executable, "-u", "-P", "-m", "qtroupe.launch", role, str(files.config)]
+    command += [f"cluster.{k}={json.dumps(v, ensure_ascii=False)}" for k, v in cluster.items()]
+    return [*command, f"--run-dir={files.run_dir}"]
+
+
+def _spans_nodes() -> bool:
+    return int(os.environ["SLURM_JOB_NUM_NODES"]) > 1
+
+
+@functools.cache
+def _node_address() -> str:
+    """The address at which Slurm itself reaches this node. A job on one node uses loopback."""
+    if not _spans_nodes():
+        return "127.0.0.1"
+    node = os.environ["SLURMD_NODENAME"]
+    try:
+        shown = ask(["scontrol", "show", "node", node])
+    except RunError as error:  # some sites keep that private
+        _log.warning("%s. Using the node's name as its address", error)
+        return node
+    match = re.search(r"\bNodeAddr=(\S+)", shown)
+    return match[1] if match else node
+
+
+def main(part: str, run_dir: str, *arguments: str) -> int:
+    start_with_one_thread()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    files = JobFiles(Path(run_dir))
+    try:
+        return BatchStep(files, arguments).run() if part == "batch" else run_task(files, *arguments)
+    except (RunError, ConfigError) as error:
+        _log.error("%s", error)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(*take_arguments()))

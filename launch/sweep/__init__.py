@@ -1,0 +1,1 @@
+"""Sweeps: a run for each seed and point of a grid."""

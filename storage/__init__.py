@@ -1,0 +1,1 @@
+"""Atomic files, archives, and the upgrade of every older format."""

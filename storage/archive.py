@@ -1,0 +1,156 @@
+"""Checkpoints and snapshots on disk: atomic, checksummed, versioned, and kept in numbered series.
+
+An archive is an uncompressed `.npz`, so each array has a CRC-32 and nothing is pickled. Its member
+`header` is JSON with the format's version, the run's id, the arrays' names and other facts.
+"""
+
+import errno
+import fnmatch
+import json
+import logging
+import os
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ..core.errors import ConfigError
+from ..core.experience import Arrays
+from .files import atomic_file, check_format, lock_folder, patiently
+from .npz import NpzReader
+
+Loaded = TypeVar("Loaded")
+Value = TypeVar("Value")
+# From a file that is missing, or from a seek to where damaged bytes point.
+_OF_DAMAGE = (errno.ENOENT, errno.EISDIR, errno.EINVAL, errno.EOVERFLOW)
+_log = logging.getLogger(__name__)
+
+
+class DamagedError(Exception):
+    """A stored file is missing, or its contents are not those that were written."""
+
+
+class Archive(NamedTuple):
+    """The contents of one archive: JSON values (`facts`) and named arrays."""
+
+    facts: dict[str, Any]
+    arrays: Arrays
+
+
+class ArchiveSeries:
+    """A numbered series of archives, such as one role's checkpoints, of which `keep` are kept.
+
+    This process holds a lock on the folder until `close`.
+    """
+
+    def __init__(self, folder: Path, stem: str, version: int, run_id: str, keep: int) -> None:
+        self.folder = folder
+        self._stem, self._version, self._run_id, self._keep = stem, version, run_id, keep
+        self._lock = lock_folder(folder)
+        for draft in folder.glob(".*.tmp"):  # of a process that was killed while it wrote
+            draft.unlink()
+
+    def paths(self) -> list[Path]:
+        """The series' files, newest first."""
+        return series_paths(self.folder, self._stem)
+
+    def add(self, archive: Archive) -> None:
+        """Writes the next archive, and deletes the oldest only once it is whole on disk."""
+        older = self.paths()
+        number = int(older[0].stem[-9:]) + 1 if older else 1
+        self.write(self.folder / f"{self._stem}-{number:09}.npz", archive)
+        for path in older[self._keep - 1 :]:
+            path.unlink()
+
+    def newest(self, load: Callable[[Archive], Loaded]) -> Loaded | None:
+        """Loads the newest archive that is whole, or returns None if there is none at all.
+
+        Damaged newer ones are set aside. If all are damaged, it raises DamagedError.
+        """
+        damaged: dict[Path, DamagedError] = {}
+        for path in self.paths():
+            try:
+                loaded = load(self.read(path))
+            except DamagedError as error:
+                damaged[path] = error
+                continue
+            for newer, error in damaged.items():
+                _log.warning("%s. Falling back to %s.", error, path.name)
+                newer.rename(newer.with_suffix(".damaged"))  # so it does not count as kept
+            return loaded
+        if damaged:
+            raise DamagedError("; ".join(map(str, damaged.values())))
+        return None
+
+    def write(self, path: Path, archive: Archive) -> None:
+        """Writes one archive atomically, at any path. It is `add` that numbers and prunes."""
+        header = {"format": self._version, "run_id": self._run_id, "arrays": list(archive.arrays)}
+        text = json.dumps(header | {"facts": archive.facts}).encode()
+        with atomic_file(path) as file:
+            np.savez(file, *archive.arrays.values(), header=np.frombuffer(text, np.uint8))
+
+    def read(self, path: Path, arrays: bool = True) -> Archive:
+        """Reads one archive, checking its format and run. `arrays=False` reads only the facts."""
+        return read_archive(path, self._version, self._run_id, arrays)
+
+    def close(self) -> None:
+        self._lock.close()
+
+
+def series_paths(folder: Path, stem: str) -> list[Path]:
+    """The files of a series, newest first."""
+    try:
+        names = patiently(folder, os.listdir)  # `glob` would take an I/O error for an empty folder
+    except OSError:
+        return []
+    names = fnmatch.filter(names, f"{stem}-{'[0-9]' * 9}.npz")
+    return [folder / name for name in sorted(names, reverse=True)]
+
+
+def read_archive(path: Path, version: int, run_id: str, arrays: bool = True) -> Archive:
+    """Reads one archive of this run, with a format up to `version`, and takes no lock."""
+
+    def parse(header: dict[str, Any], members: NpzReader) -> Archive:
+        check_format(path, header["format"], version)
+        if header["run_id"] != run_id:
+            raise ConfigError(f"--run-dir: {path} belongs to another run")
+        if not (isinstance(header["facts"], dict) and {*map(type, header["arrays"])} <= {str}):
+            raise ValueError("its facts or arrays have no names")
+        names = enumerate(header["arrays"] if arrays else [])
+        return Archive(header["facts"], {name: members.read(f"arr_{i}") for i, name in names})
+
+    return patiently(path, lambda path: _read(path, parse))
+
+
+def run_id_of(path: Path) -> str:
+    """The run that wrote an archive of any format. Raises DamagedError if the file is cut."""
+    return patiently(path, lambda path: _read(path, lambda header, _: str(header["run_id"])))
+
+
+def _read(path: Path, parse: Callable[[dict[str, Any], NpzReader], Loaded]) -> Loaded:
+    """Gives `parse` an archive's header and members. Any error but one of I/O is damage."""
+    try:
+        with path.open("rb") as file:
+            members = NpzReader(file)
+            return parse(json.loads(members.read("header").tobytes()), members)
+    except (ConfigError, MemoryError):
+        raise
+    except Exception as error:  # zipfile and NumPy raise many kinds for bad bytes
+        # zipfile reports an I/O error in the table of contents as a bad file.
+        cause = error.__context__ if isinstance(error, zipfile.BadZipFile) else error
+        if isinstance(cause, OSError) and cause.errno not in _OF_DAMAGE:
+            raise cause from None
+        raise DamagedError(f"{path} is damaged ({error})") from None
+
+
+def add_prefix(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
+    """Puts `prefix/` before each name, so that several groups of arrays fit in one archive."""
+    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+
+
+def strip_prefix(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
+    """Selects the names that start with `prefix/`, and strips it: the inverse of `prefixed`."""
+    start = f"{prefix}/"
+    return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}

@@ -1,0 +1,97 @@
+"""A command's output, all or nothing: it is written as hidden drafts, and then moved into place."""
+
+import contextlib
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+
+from ..core.errors import ConfigError, RunError
+
+_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def drafts(*paths: Path, new: Collection[Path] = ()) -> Iterator[list[Path]]:
+    """Yields a path to write in place of each of these, and publishes all when the block ends.
+
+    After an error or an interrupt, nothing has changed. Those in `new` may not exist already.
+    """
+    for path in filter(os.path.lexists, new):
+        raise ConfigError(f"cannot write {path}: File exists")
+    with contextlib.ExitStack() as cleanup:
+        folders: dict[Path, Path] = {}
+        moves: dict[Path, Path] = {}
+        for number, path in enumerate(paths):
+            if path.parent not in folders:
+                folders[path.parent] = cleanup.enter_context(draft_folder(path))
+            # Libraries choose their format by the suffix.
+            moves[folders[path.parent] / f"{number}{path.suffix.lower()}"] = path
+        try:
+            yield list(moves)
+            publish(moves, new)
+        except OSError as error:
+            names = ", ".join(map(str, paths[:3])) + "…" * (len(paths) > 3)
+            raise RunError(f"could not write {names}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def draft_folder(path: Path) -> Iterator[Path]:
+    """A hidden folder on the file system that `path` will be on. It goes when the block ends."""
+    home = next(filter(os.path.exists, path.absolute().parents))
+    folder = None
+    try:
+        try:
+            with signals_deferred():
+                folder = tempfile.TemporaryDirectory(prefix=".qtroupe-draft-", dir=home)
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+        yield Path(folder.name)
+    finally:
+        if folder:
+            with signals_deferred():
+                folder.cleanup()
+
+
+def publish(moves: Mapping[Path, Path], new: Collection[Path] = ()) -> None:
+    """Moves each draft, a file or a folder, to its path. If one move fails, all are undone.
+
+    Raises FileExistsError if a path in `new` is taken, even by a process that publishes right now.
+    """
+    with signals_deferred(), contextlib.ExitStack() as undo:
+        for draft, path in moves.items():
+            for folder in [one for one in reversed(path.parents) if not one.exists()]:
+                folder.mkdir(exist_ok=True)
+                undo.callback(_remove_if_empty, folder)
+            if path in new and draft.is_dir():
+                path.mkdir()
+                undo.callback(_remove_if_empty, path)
+            elif path in new:
+                path.touch(exist_ok=False)
+                undo.callback(path.unlink, missing_ok=True)
+            elif len(moves) > 1 and (path.is_symlink() or path.is_file()):
+                undo.callback(path.rename(draft.with_name(f"{draft.name}.former")).replace, path)
+            undo.callback(draft.replace(path).replace, draft)
+        undo.pop_all()
+
+
+@contextlib.contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Makes Ctrl-C, SIGTERM and SIGHUP take effect only when this short block has ended."""
+    caught: list[int] = []
+    numbers = _STOPS if threading.current_thread() is threading.main_thread() else ()
+    former = {one: signal.signal(one, lambda number, _: caught.append(number)) for one in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in former.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+        for number in dict.fromkeys(caught):
+            signal.raise_signal(number)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

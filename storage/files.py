@@ -1,0 +1,125 @@
+"""Atomic writes, patient reads, locks and format versions for everything that a run stores."""
+
+import contextlib
+import fcntl
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar
+
+from ..core.errors import ConfigError, RunError
+from ..processes.private_files import private
+
+Read = TypeVar("Read")
+_RETRY_SECONDS = (0.05, 0.5, 1.5)
+_ANSWERS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
+
+
+class UnreadableError(RunError):
+    """The disk or the network does not deliver a file, whose contents may well be whole."""
+
+
+class BusyError(ConfigError):
+    """A folder cannot be locked, because a live process holds it."""
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """Expands `~` as a shell does: where it names no home, it stays."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def patiently(path: Path, read: Callable[[Path], Read]) -> Read:
+    """Calls `read(path)`, and again after an I/O error, such as a stale handle of NFS.
+
+    An error that lasts is an UnreadableError. That of a missing or forbidden file is left as it is.
+    """
+    pauses = list(_RETRY_SECONDS)
+    while True:
+        try:
+            return read(path)
+        except _ANSWERS:
+            raise
+        except OSError as error:
+            if not pauses:
+                raise UnreadableError(
+                    f"cannot read {path}: {error.strerror or error}. It is left as it is, so try "
+                    "again. If the disk has lost it, delete it."
+                ) from None
+        time.sleep(pauses.pop(0))
+
+
+def read_bytes(path: Path) -> bytes:
+    """A stored file's contents, read `patiently`."""
+    return patiently(path, Path.read_bytes)
+
+
+@contextlib.contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Opens a temporary file, which replaces `path` once the block has ended without error.
+
+    A reader, a crash or a full disk leaves the old file or the new one, and never a part.
+    """
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+    # The new name must be on disk before the caller removes an older file.
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_atomic(path: Path, data: bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+def lock_folder(folder: Path) -> BinaryIO:
+    """Creates and locks a folder, or raises BusyError.
+
+    The lock holds until the result is closed or the process ends, however it ends.
+    """
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = private((folder / ".lock").open("ab"))
+    except OSError as error:
+        raise ConfigError(f"--run-dir: cannot write to {folder}: {error}") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        lock.close()
+        raise BusyError(f"{folder} is in use by another process") from None
+    return lock
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a live process holds a folder's lock. It needs no right to write."""
+    try:
+        with (folder / ".lock").open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def write_json(path: Path, value: Any) -> None:
+    """Writes indented JSON atomically. NaN and infinity are refused."""
+    write_atomic(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def check_format(path: Path, found: object, newest: int) -> None:
+    """Raises ConfigError unless a file's format version is one that this release can read."""
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise ConfigError(
+            f"{path} has format version {found}, and this qtroupe reads up to {newest}. "
+            "Upgrade qtroupe to open it."
+        )
