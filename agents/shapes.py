@@ -10,7 +10,10 @@ from ..configs.import_paths import ImportPath, import_for
 from ..core.errors import ConfigError
 from ..processes.user_code import OwnDirectory
 
-_OUR_FOLDERS = ("actors", "agents", "configs", "core", "launch", "learner", "tools")
+_OUR_FOLDERS = (
+    *("actors", "agents", "configs", "core", "evaluation"),
+    *("launch", "learner", "processes", "storage", "tools"),
+)
 _LIBRARIES = {"contextlib.py", "importlib", "pydantic", "torch"}
 
 

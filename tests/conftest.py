@@ -10,12 +10,14 @@ from hypothesis import HealthCheck, Phase, settings
 from qtroupe.processes.threads import start_with_one_thread
 
 start_with_one_thread()
+pytest.register_assert_rewrite("support")
 # `nohup` and a shell's `&` have these ignored, which the processes that tests start would inherit.
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # So that the processes which tests start find `known_envs`, and parts that a test module defines.
 _TESTS = Path(__file__).parent
-_FOLDERS = sorted({_TESTS, *(test.parent for test in _TESTS.glob("*/test_*.py"))})
+_USER_CODE = _TESTS / "support/user_code"
+_FOLDERS = sorted({_TESTS, _USER_CODE, *(test.parent for test in _TESTS.rglob("test_*.py"))})
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [os.getenv("PYTHONPATH"), *map(str, _FOLDERS)])
 )
@@ -62,7 +64,7 @@ def transport():
 
 @pytest.fixture
 def commands(tmp_path):
-    from commands import Commands
+    from support.commands import Commands
 
     commands = Commands(tmp_path)
     yield commands

@@ -3,7 +3,8 @@
 import known_envs
 import numpy as np
 import pytest
-from rig import LISTING, Rig, plan_for
+from support.acting import actions_played, forcing
+from support.rig import LISTING, Rig, plan_for
 
 from qtroupe.actors.rollout import Rollout
 from qtroupe.agents.exploration import ExplorationContext, EzGreedy, epsilon_schedule
@@ -15,20 +16,6 @@ from qtroupe.core.experience import Version, Weights
 from qtroupe.core.spec import MASK
 from qtroupe.envs.opening import open_envs
 from qtroupe.protocol.messages import Register
-
-
-def forcing(plan, action):
-    arrays = PolicyRunner(plan.agent).export()
-    arrays["head.weight"][:] = arrays["head.bias"][:] = 0
-    arrays["head.bias"][1 + action] = 1e6
-    return arrays
-
-
-def actions_played():
-    played = [action for actions in known_envs.PLAYED.values() for action in actions]
-    for actions in known_envs.PLAYED.values():
-        actions.clear()
-    return played
 
 
 @pytest.mark.parametrize("count", [1, 2, 8])

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from known_envs import Flash, film_frame
-from rig import LISTING, SPELL, Rig, ScriptedPolicy, contents, plan_for, record_chunks
-from test_learner import Frozen
-from test_snapshots import series
+from support.frozen import Frozen
+from support.rig import LISTING, SPELL, Rig, ScriptedPolicy, contents, plan_for, record_chunks
+from support.snapshots import series
 
 from qtroupe.agents import load_policy
 from qtroupe.core.errors import ConfigError, RunError

@@ -11,75 +11,24 @@ import gymnasium as gym
 import numpy as np
 import psutil
 import pytest
-from commands import alive, until
-from rig import LISTING, Rig, ScriptedPolicy, plan_for, record_chunks
-from test_experience import HALF_DECAYED, algorithms, defaults
-from test_policy import save
+from support.commands import alive, until
+from support.experience import algorithms, defaults
+from support.inference import FILM, check_remote_against_local
+from support.policies import save
+from support.rig import ScriptedPolicy, plan_for
 
 from qtroupe.actors import InferenceClient, InferenceServer
 from qtroupe.actors.inference.batcher import Batcher
-from qtroupe.actors.inference.sources import RemoteInference
 from qtroupe.agents import load_policy
-from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.core.seeds import dump_generator
 from qtroupe.launch import train
 from qtroupe.protocol.keys import write_keys
 from qtroupe.protocol.messages import Explore, FirstErrors, GetFirstErrors, Infer, Inferred
-from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
+from qtroupe.protocol.sockets import Client, RefusedError, Server
 from qtroupe.protocol.weights import WeightsReader
 from qtroupe.tools.status import fetch_status
-
-FILM = {"episodes": [(3, True), (23, False), (1, False)], "masked": True}
-
-
-def check_remote_against_local(**settings):
-    """Returns the chunks that came by way of a server which restarted again and again."""
-    options = {"actors": {"count": 2, "envs": 3, "epsilon_spread": 0}, "env__frame_stack": 2}
-    plan = plan_for("Film", FILM, **LISTING | options | settings)
-    arrays, shipped = PolicyRunner(plan.agent).export(), []
-    for remote in (False, True):
-        with Transport() as transport:
-            rig = Rig(plan, transport)
-            rig.weights = Weights(Version("learner", HALF_DECAYED), 0, arrays)
-            chunks, servers = record_chunks(rig), []
-
-            def restart(rig=rig, servers=servers):
-                server = Server(rig.transport, f"inproc://inference-{len(servers)}")
-                policy = PolicyRunner(plan.agent)
-                servers.append(
-                    (server.address, Batcher(policy, server, plan.config.inference, rig.reader()))
-                )
-
-            restart()
-            actors = []
-            for slot in (0, 1):
-                client = RemoteInference(transport, lambda s=servers: s[-1][0])
-                actors.append(rig.actor(PolicyRunner, slot, slot, client if remote else None))
-            for turn in range(1000):
-                for actor in actors:
-                    actor.step(0)
-                if turn % 37 == 36:  # with requests that it has not answered
-                    restart()
-                servers[-1][1].step(0)
-                if len(chunks) >= 8:
-                    break
-            counters = servers[0][1].counters()
-            assert not remote or (
-                len(servers) > 2 and counters["requests"] == 2 * counters["batches"] > 0
-            )
-        shipped.append(
-            sorted(
-                chunks[:8], key=lambda chunk: chunk.packed["observation['image0']"].data.tobytes()
-            )
-        )
-    for local, remote in zip(*shipped, strict=True):
-        assert local.checksum == remote.checksum and (local.spans == remote.spans).all()
-        assert remote.priorities == pytest.approx(local.priorities, abs=1e-4)
-        for name, column in (local.rows | local.records).items():
-            assert np.allclose((remote.rows | remote.records)[name], column, atol=1e-5)
-    return shipped[1]
 
 
 @defaults

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 from action_envs import SPACES, TAKEN, gymnasium_mask, numbers, rows_of
-from reference import Episode
-from rig import LISTING, PLAIN, SPELL, Rig, plan_for, plan_of, weights_of
-from test_experience import defaults
-from test_inference import check_remote_against_local
+from support.experience import defaults
+from support.inference import check_remote_against_local
+from support.reference import Episode
+from support.rig import LISTING, PLAIN, SPELL, Rig, plan_for, plan_of, weights_of
 
 from qtroupe.agents import DPG
 from qtroupe.agents.algorithms.q_learning import R2D2, ApeX

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from rig import plan_of
+from support.rig import plan_of
 
 from qtroupe.agents import Policy
 from qtroupe.agents.optimizers import configured_optimizer

@@ -13,9 +13,9 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from commands import until
-from rig import LISTING, Rig, plan_for, weights_of
-from test_recovery import wait_until_whole
+from support.commands import until
+from support.recovery import wait_until_whole
+from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents import ExplorationContext, at_action, load_policy, mask_logits
 from qtroupe.agents.policy.export import export_onnx

@@ -12,13 +12,13 @@ import jsonschema
 import numpy as np
 import pytest
 import torch
-from commands import free_address
 from known_algorithms import Tagged
 from pydantic import Field
-from rig import plan_for
+from support.commands import free_address
+from support.frozen import EPISODES, Frozen
+from support.rig import plan_for
+from support.small_runs import TEN_STEPS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_launch import TEN_STEPS
-from test_learner import EPISODES, Frozen
 from torch import nn
 
 from qtroupe.actors import EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import torch
 from known_envs import Corridor, Forever
-from rig import plan_for
-from test_learner import Frozen
+from support.frozen import Frozen
+from support.rig import plan_for
 from torch import nn
 
 from qtroupe.agents import Agent, load_policy

@@ -6,9 +6,7 @@ import numpy as np
 import pytest
 import torch
 from known_envs import PLAYED
-from rig import LISTING, Rig, plan_for, weights_of
-from test_export import RECURRENT, SPELL, check_onnx_episodes
-from test_learner import (
+from support.frozen import (
     SHIPPED,
     Frozen,
     algorithms,
@@ -16,7 +14,9 @@ from test_learner import (
     check_q_values,
     reconfigured,
 )
-from test_policy import save
+from support.onnx_files import RECURRENT, SPELL, check_onnx_episodes
+from support.policies import save
+from support.rig import LISTING, Rig, plan_for, weights_of
 from torch import nn
 
 from qtroupe.agents import R2D2, Acted, Agent, ApeX, Loss, load_policy

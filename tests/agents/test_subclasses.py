@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from test_learner import SHIPPED, Frozen
+from support.frozen import SHIPPED, Frozen
 from torch import nn
 
 from qtroupe.agents import R2D2, Agent, ApeX

@@ -6,16 +6,16 @@ import time
 
 import numpy as np
 import pytest
-from commands import until
 from hypothesis import given
 from hypothesis import strategies as st
-from rig import plan_for
+from support.commands import until
+from support.coordinated import Run, weights
+from support.rig import plan_for
 
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status
-from qtroupe.configs.loading import dump_config, load_config
+from qtroupe.configs.loading import load_config
 from qtroupe.coordinator import coordinator as module
-from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.coordinator.status import status_report
 from qtroupe.core.errors import RunError
@@ -27,59 +27,8 @@ from qtroupe.processes.handles import Process
 from qtroupe.processes.machine import cpu_quota
 from qtroupe.processes.threads import learner_threads
 from qtroupe.protocol.membership import Membership
-from qtroupe.protocol.messages import Orders, Register, Score
+from qtroupe.protocol.messages import Orders, Register
 from qtroupe.protocol.sockets import Server
-from qtroupe.tracking.results import Results
-from qtroupe.tracking.run_folder import RunFolder
-from qtroupe.tracking.stored_run import StoredRun
-
-
-class Run:
-    def __init__(
-        self, path, transport, roles=("replay", "learner", "actor", "evaluator"), **settings
-    ):
-        plan = plan_for("Cue", **settings)
-        self.folder = RunFolder(path)
-        self.folder.create(plan.config, plan.spec)
-        self.plan, self.now, self.server = plan, 0.0, Server(transport, "inproc://c")
-        self.coordinator = Coordinator(
-            plan.config,
-            plan.facts,
-            Results(StoredRun(self.folder), plan.agent),
-            self.server,
-            False,
-            lambda: self.now,
-        )
-        transport.run_servers = lambda: self.coordinator.step(0)
-        self.roles = {role: Membership(transport, "inproc://c", role, 60) for role in roles}
-        for member in self.roles.values():
-            member.register(dump_config(plan.config), None, lambda: False)
-            member.ready = True
-            member.beat()
-
-    def restart(self):
-        self.coordinator.results.close()
-        results = Results(StoredRun(self.folder), self.plan.agent)
-        self.coordinator = Coordinator(
-            self.plan.config, self.plan.facts, results, self.server, False, lambda: self.now
-        )
-
-    def score(self, updates, value, final=False, confirmed=False, held_out=False):
-        evaluator = self.roles["evaluator"]
-        facts = {"episodes": 1, "cut": 0, "confirmed": confirmed, "final": final}
-        evaluator.report(
-            Score(
-                incarnation=evaluator.incarnation,
-                weights=weights(updates),
-                mean_return=value,
-                held_out=held_out,
-                **facts,
-            )
-        )
-
-
-def weights(updates):
-    return Weights(Version("l", updates), 0, {"w": np.float32([updates])})
 
 
 def test_the_best_weights_are_kept_and_ties_go_to_the_later(tmp_path, transport):

@@ -1,6 +1,6 @@
 """The coordinator's part in the grid, driven by messages alone."""
 
-from test_coordinator import Run, weights
+from support.coordinated import Run, weights
 
 from qtroupe.protocol.weights import GridSender
 

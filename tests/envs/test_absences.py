@@ -3,7 +3,7 @@
 import comings_and_goings as games
 import numpy as np
 import pytest
-from rig import plan_of
+from support.rig import plan_of
 
 from qtroupe.actors.rollout import Rollout
 from qtroupe.agents import load_policy

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ale_py import AtariVectorEnv
-from rig import LISTING, PLAIN, Rig, ScriptedPolicy, plan_of
+from support.rig import LISTING, PLAIN, Rig, ScriptedPolicy, plan_of
 
 from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config

@@ -3,7 +3,7 @@ import sys
 import gymnasium as gym
 import numpy as np
 import pytest
-from rig import ScriptedPolicy, plan_for, scripted_q
+from support.rig import ScriptedPolicy, plan_for, scripted_q
 
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.schema import EnvConfig

@@ -8,7 +8,7 @@ import numpy as np
 import pyspiel
 import pytest
 import torch
-from rig import LISTING, OBSERVATION, Rig, plan_of, weights_of
+from support.rig import LISTING, OBSERVATION, Rig, plan_of, weights_of
 
 from qtroupe.agents.actions import greedy as greedy_moves
 from qtroupe.agents.networks.hanabi import CardBeliefs

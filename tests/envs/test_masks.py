@@ -19,7 +19,7 @@ from masked_envs import (
     Undefined,
     legal_at,
 )
-from rig import plan_of
+from support.rig import plan_of
 
 from qtroupe.actors import Choice, EpisodeCollector
 from qtroupe.agents.policy.policy import Policy

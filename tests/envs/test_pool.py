@@ -14,14 +14,14 @@ import known_envs
 import numpy as np
 import psutil
 import pytest
-from commands import alive, until
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from known_envs import SPACES, Echo, Faulty, Forever, Spell
-from rig import LISTING, OBSERVATION, Rig, plan_for
-from test_experience import check_sequences, check_transitions
+from support.commands import alive, until
+from support.experience import check_sequences, check_transitions
+from support.rig import LISTING, OBSERVATION, Rig, plan_for
 
 from qtroupe.core.errors import ConfigError, CrashError
 from qtroupe.envs import EnvPool, EnvPoolError

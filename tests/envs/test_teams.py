@@ -8,7 +8,7 @@ import numpy as np
 import pyspiel
 import pytest
 from known_games import Matrix
-from rig import OBSERVATION, Rig, ScriptedPolicy, plan_of
+from support.rig import OBSERVATION, Rig, ScriptedPolicy, plan_of
 
 from qtroupe.actors import EpsilonGreedy, InferenceServer
 from qtroupe.agents import load_policy

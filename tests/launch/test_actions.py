@@ -20,8 +20,8 @@ from action_envs import (
     numbers,
 )
 from gymnasium import spaces
-from rig import plan_of
-from test_sweep import TINY
+from support.rig import plan_of
+from support.sweeps import TINY
 
 from qtroupe.actors import Choice, EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer
 from qtroupe.agents import load_policy

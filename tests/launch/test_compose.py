@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import free_address, until
 from ruamel.yaml import YAML
-from test_launch import TEN_STEPS
+from support.commands import free_address, until
+from support.small_runs import TEN_STEPS
 
 from qtroupe.configs.cluster import ClusterConfig
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from minari.data_collector import EpisodeBuffer
-from rig import plan_of
+from support.rig import plan_of
 
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, resume, train

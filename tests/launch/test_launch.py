@@ -9,26 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from commands import free_address, until
+from support.commands import free_address, until
+from support.small_runs import QUICK, ROLES, TEN_STEPS, faulty
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, RunError, train
-
-QUICK = {
-    "agent": {"network": {"hidden": [16], "lstm": 8}},
-    "actors": {"envs": 4},
-    "replay": {"warmup": 100},
-    "learner": {"batch_size": 64},
-    "evaluation": {"episodes": 4, "every": 500},
-}
-TEN_STEPS = QUICK | {"env": {"id": "known_envs:Forever-v0", "max_episode_steps": 10}}
-ROLES = {("coordinator", 0), ("replay", 0), ("learner", 0), ("evaluator", 0), ("actor", 0)}
-
-
-def faulty(fault, at=200):
-    return QUICK | {"env": {"id": "known_envs:Faulty-v0", "kwargs": {"fault": fault, "at": at}}}
 
 
 def test_three_actors_share_a_budget_and_fill_the_run_folder(commands):

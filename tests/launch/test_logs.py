@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from test_launch import TEN_STEPS
+from support.small_runs import TEN_STEPS
 
 from qtroupe.launch import train
 

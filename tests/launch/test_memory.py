@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 import pytest
-from rig import Rig, plan_for
+from support.rig import Rig, plan_for
 
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import MemoryHints

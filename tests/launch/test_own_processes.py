@@ -8,8 +8,8 @@ import sys
 
 import psutil
 import pytest
-from commands import alive, until
-from test_launch import QUICK
+from support.commands import alive, until
+from support.small_runs import QUICK
 
 from qtroupe.launch import RunError, train
 from qtroupe.tracking.run_folder import RunFolder

@@ -6,8 +6,9 @@ import signal
 
 import numpy as np
 import pytest
-from commands import until
 from project_envs import RULES, ledger_figures
+from support.commands import until
+from support.projects import SMALL, lines, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qtroupe.agents import load_policy
@@ -23,25 +24,6 @@ from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tracking.results import Results
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
-
-SMALL = {
-    "env": {"id": "project_envs:Ledger-v0"},
-    "agent.network.hidden": [8],
-    "actors.envs": 4,
-    "replay": {"warmup": 64, "ratio": 1},
-    "learner.batch_size": 32,
-    "evaluation": {"episodes": 6, "every": 200, "confirmation_episodes": 6},
-    "stop.env_steps": 600,
-}
-
-
-def run(folder, overrides=(), **options):
-    return train(SMALL, overrides, run_dir=folder, inline=True, quiet=True, **options)
-
-
-def lines(folder, kind):
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return [row for row in rows if row["kind"] == kind]
 
 
 def mean_figures(numbers):

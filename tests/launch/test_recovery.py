@@ -1,6 +1,5 @@
 """Real processes that are killed, frozen, slow or spread over TCP."""
 
-import contextlib
 import json
 import os
 import signal
@@ -9,31 +8,12 @@ import sys
 
 import psutil
 import pytest
-from commands import free_address, restore_shard, until
-from test_launch import ROLES, TEN_STEPS, faulty
+from support.commands import free_address, restore_shard, until
+from support.recovery import status, wait_until_whole
+from support.small_runs import ROLES, TEN_STEPS, faulty
 
 from qtroupe.launch import ConfigError, RunError, resume, supervisor, train
 from qtroupe.processes import restarts
-from qtroupe.tools.status import fetch_status
-
-
-def status(target, key_file=None):
-    with contextlib.suppress(RunError, ConfigError):
-        return fetch_status(str(target), key_file)
-    return {"roles": [], "updates": 0}
-
-
-def wait_until_whole(target, roles, key_file=None, without=()):
-    """Until this many roles are ready, none of them an old process, and training moves again."""
-
-    def whole():
-        report = status(target, key_file)
-        ready = [r for r in report["roles"] if r["state"] == "ready" and r["pid"] not in without]
-        return len(ready) == roles and report
-
-    updates = until(whole)["updates"]
-    until(lambda: status(target, key_file)["updates"] > updates + 5)
-    return status(target, key_file)
 
 
 def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import restore_shard
-from rig import contents, plan_of
-from test_launch import TEN_STEPS
+from support.commands import restore_shard
+from support.rig import contents, plan_of
+from support.small_runs import TEN_STEPS
 
 from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config

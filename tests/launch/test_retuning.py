@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from rig import plan_of
+from support.rig import plan_of
 
 from qtroupe.configs.loading import PRESETS, dump_config, load_config
 from qtroupe.configs.schema import R2D2_DEFAULTS

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import until
+from support.commands import until
 
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status

@@ -5,9 +5,9 @@ import os
 import signal
 
 import pytest
-from commands import until
 from known_simulators import events
-from test_coordinator import Run
+from support.commands import until
+from support.coordinated import Run
 
 from qtroupe.configs.loading import dump_config, load_config
 from qtroupe.core import seeds

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from known_envs import spell_reward
 from project_envs import spell_teacher
-from rig import plan_for
-from test_project import lines, run
+from support.projects import lines, run
+from support.rig import plan_for
 
 from qtroupe.agents import DPG, ExplorationContext, Policy, load_policy
 from qtroupe.agents.policy.file import read_policy

@@ -10,9 +10,9 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from commands import alive, until
 from known_envs import Forever
-from test_launch import QUICK, TEN_STEPS
+from support.commands import alive, until
+from support.small_runs import QUICK, TEN_STEPS
 
 from qtroupe.launch import train
 from qtroupe.learner.checkpoints import FORMAT

@@ -3,10 +3,10 @@
 import time
 
 import pytest
-from commands import until
 from known_envs import Forever
-from test_launch import QUICK, faulty
-from test_recovery import wait_until_whole
+from support.commands import until
+from support.recovery import wait_until_whole
+from support.small_runs import QUICK, faulty
 
 from qtroupe.launch import RunError, train
 

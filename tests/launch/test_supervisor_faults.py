@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 import pytest
-from commands import until
-from test_launch import TEN_STEPS
+from support.commands import until
+from support.small_runs import TEN_STEPS
 
 from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.launch import RunError, train

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from rig import plan_for
+from support.rig import plan_for
 
 from qtroupe.agents.tensors import CPU, to_tensors
 from qtroupe.core.experience import Batch, allocate

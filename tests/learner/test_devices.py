@@ -5,8 +5,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from rig import weights_of
-from test_learner import SHIPPED, Frozen, algorithms
+from support.frozen import SHIPPED, Frozen, algorithms
+from support.rig import weights_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

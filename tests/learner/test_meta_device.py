@@ -13,7 +13,7 @@ import gymnasium as gym
 import pytest
 import torch
 import torchgen
-from rig import plan_of
+from support.rig import plan_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.wrappers.utils import RunningMeanStd
-from rig import LISTING, Rig, plan_for, weights_of
+from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents import ApeX
 from qtroupe.agents.policy.runner import PolicyRunner

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from rig import plan_for
+from support.rig import plan_for
 
 from qtroupe.agents import optimizers
 from qtroupe.agents.graphs.tape import Tapes

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from rig import LISTING, Rig, plan_for, weights_of
+from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.experience import Version, Weights

@@ -7,7 +7,7 @@ import sys
 
 import numpy as np
 import pytest
-from test_replay import LAYOUT, chunk
+from support.served import LAYOUT, chunk
 
 from qtroupe.configs.loading import load_config
 from qtroupe.learner import shards
@@ -116,7 +116,7 @@ def test_training_goes_on_without_a_silent_shard_and_takes_it_back(transport, mo
 def results(tmp_path_factory):
     """What each of two learners reports."""
     store = tmp_path_factory.mktemp("learners") / "store"
-    command = [sys.executable, "-m", "half_batches", f"file://{store}"]
+    command = [sys.executable, "-m", "support.half_batches", f"file://{store}"]
     ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE) for rank in "01"]
     try:
         return [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]

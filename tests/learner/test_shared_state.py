@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from rig import LISTING, Rig, plan_for, weights_of
+from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 from known_envs import SPACES
-from rig import plan_for, weights_of
-from test_learner import Frozen, algorithms, reconfigured
+from support.filmed import FILM, filmed
+from support.frozen import Frozen, algorithms, reconfigured
+from support.rig import plan_for, weights_of
 
 from qtroupe.agents import devices
 from qtroupe.agents.networks import encoders
@@ -25,12 +26,6 @@ from qtroupe.protocol.clients import ReplaySampler
 from qtroupe.protocol.messages import Sample
 
 CPU = torch.device("cpu")
-FILM = {"episodes": [(3, True), (23, False), (1, False)], "shapes": [[12, 9, 3]], "masked": True}
-SHORT = {"agent__sequence_length": 4, "agent__burn_in": 3, "agent__stride": 2}
-
-
-def filmed(transport, **settings):
-    return Frozen(transport, "Film", FILM, **SHORT | {"env__frame_stack": 3} | settings)
 
 
 def twin(frozen, **changes):

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from rig import weights_of
-from test_tuned_learner import filmed
+from support.filmed import filmed
+from support.rig import weights_of
 
 from qtroupe.agents import tuning
 from qtroupe.agents.tuning import Tuning, alternatives, tune

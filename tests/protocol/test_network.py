@@ -8,9 +8,9 @@ import pytest
 import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import plan_for
-from test_coordinator import Run
-from test_replay import Served, chunk
+from support.coordinated import Run
+from support.rig import plan_for
+from support.served import Served, chunk
 
 from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.configs.loading import dump_config

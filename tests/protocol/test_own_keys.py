@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import free_address
+from support.commands import free_address
 
 from qtroupe.actors import InferenceClient, InferenceServer
 from qtroupe.agents import load_policy

@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from commands import until
+from support.commands import until
 
 from qtroupe.actors.relay import Relay
 from qtroupe.configs.loading import load_config

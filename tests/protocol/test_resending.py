@@ -3,7 +3,7 @@
 import types
 
 import pytest
-from test_replay import LAYOUT, Served, chunk
+from support.served import LAYOUT, Served, chunk
 
 from qtroupe.protocol import codec, sockets
 from qtroupe.protocol.messages import Done, Grant, Insert, Sample, Wait

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rig import contents
-from test_snapshots import Stored, series
+from support.rig import contents
+from support.snapshots import Stored, series
 
 from qtroupe.core.errors import RunError
 from qtroupe.storage.archive import Archive

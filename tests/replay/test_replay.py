@@ -5,34 +5,17 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import Rig, plan_for
+from support.rig import Rig, plan_for
+from support.served import LAYOUT, Served, chunk
 
-from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import CrashError
-from qtroupe.core.experience import Chunk, Column, Layout
+from qtroupe.core.experience import Column
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.codec import ProtocolError, SupersededError
-from qtroupe.protocol.messages import Batches, Done, Insert, Priorities, Sample
+from qtroupe.protocol.messages import Batches, Done, Priorities, Sample
 from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
 from qtroupe.replay.blocks import Streams
-from qtroupe.replay.server import ReplayServer
 from qtroupe.replay.table import Table
-
-LAYOUT = Layout({"row": Column((), "int64")}, {"value": Column((), "float32")}, (0, 1), 4, 1)
-
-
-def chunk(number, priorities=(1, 1, 1, 1)):
-    """Block `number` of an endless episode, with the one-step transitions that end in it."""
-    anchors = np.arange(-1 if number else 0, 3)
-    zeros = np.zeros_like(anchors)
-    return Chunk(
-        streams=np.array([0]),
-        block_numbers=np.array([number]),
-        rows={"row": 4 * number + np.arange(4)[None]},
-        spans=np.stack([zeros, anchors, zeros, zeros + 1, zeros + 1]),
-        priorities=np.float32(priorities)[: len(anchors)],
-        records={"value": np.float32(4 * number + anchors)},
-    )
 
 
 def table_of(priorities, capacity=100, alpha=0.5, beta=1.0):
@@ -131,25 +114,6 @@ def test_memory_follows_what_is_stored_and_then_levels_off():
     tracemalloc.stop()
     assert used[9] < 1.3 * 40 * 25_000
     assert 400 * 25_000 < used[-1] < 1.2 * 400 * 25_000
-
-
-class Served:
-    def __init__(self, transport, **replay):
-        tree = {"env": {"id": "any"}, "actors": {"count": 3, "envs": 1}}
-        tree |= {"learner": {"batch_size": 4, "prefetch": 1}}
-        config = load_config(tree | {"replay": {"warmup": 1, "ratio": None} | replay})
-        self.server = ReplayServer(config, LAYOUT, Server(transport, "inproc://replay"), "now")
-        transport.run_servers = lambda: self.server.step(0)
-        self.clients = [Client(transport, "inproc://replay", "replay") for _ in range(4)]
-
-    def insert(self, number, slot=0, incarnation="a", **changes):
-        changed = dataclasses.replace(chunk(number), **changes)
-        message = Insert(slot=slot, incarnation=incarnation, number=number, chunk=changed)
-        return self.clients[slot % 3].call(message, Done, 0)
-
-    def sample(self, priorities=None, batch_size=4):
-        message = Sample(batches=1, batch_size=batch_size, priorities=priorities)
-        return self.clients[3].call(message, Batches, 0)
 
 
 def test_a_resent_chunk_is_stored_once_and_a_restarted_actor_is_no_duplicate(transport):

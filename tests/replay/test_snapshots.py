@@ -7,15 +7,15 @@ import os
 import tempfile
 import threading
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rig import contents, weights_of
-from test_learner import Frozen
-from test_replay import LAYOUT, chunk
+from support.frozen import Frozen
+from support.rig import contents, weights_of
+from support.served import LAYOUT
+from support.snapshots import Stored, series
 
 from qtroupe.agents.spec import AgentSpec
 from qtroupe.configs.loading import load_config
@@ -26,44 +26,8 @@ from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Server
 from qtroupe.replay import snapshots as module
 from qtroupe.replay.server import ReplayServer
-from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
-from qtroupe.storage.archive import Archive, ArchiveSeries, DamagedError
-
-
-def series(folder, stem="snapshot", run_id="run", version=1):
-    return ArchiveSeries(Path(folder), stem, version, run_id, keep=2)
-
-
-class Stored:
-    """A shard of endless counting streams, with its snapshots."""
-
-    def __init__(self, folder, capacity=40, layout=LAYOUT, every=0):
-        tree = {"env.id": "any", "actors.envs": 1, "learner.batch_size": 1, "replay.warmup": 1}
-        config = load_config(tree | {"replay.capacity": capacity})
-        self.folder, self.snapshots = Path(folder), Snapshots(series(folder), every)
-        self.shard = self.snapshots.restore(lambda: Shard(config, layout))
-
-    def insert(self, slot=0, blocks=1, **changes):
-        sender = self.shard.senders.find(slot, f"actor {slot}")
-        for _ in range(blocks):
-            sender.stored += 1
-            block = chunk(sender.stored, self.shard.rng.random(4))
-            block = dataclasses.replace(
-                block, **{"rows": {"row": block.rows["row"] + 1000 * slot}} | changes
-            )
-            self.shard.limiter.collected += self.shard.table.insert(sender.streams, block)
-
-    def save(self):
-        self.snapshots.save(self.shard)
-        return contents(self.shard)
-
-    def reopen(self, **options):
-        self.snapshots.close()
-        return Stored(self.folder, **options)
-
-    def pieces(self):
-        return {path.name: path.stat().st_size for path in self.folder.glob("piece-*")}
+from qtroupe.storage.archive import Archive, DamagedError
 
 
 @settings(max_examples=25)

@@ -11,7 +11,7 @@ import minari
 import numpy as np
 import psutil
 import pytest
-from commands import until
+from support.commands import until
 
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.launch import train

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from rig import plan_for
+from support.rig import plan_for
 
 from qtroupe.cli.formatting import format_profile
 from qtroupe.configs.loading import load_config

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from rig import LISTING, OBSERVATION, Rig, plan_for
-from test_sweep import TINY
+from support.rig import LISTING, OBSERVATION, Rig, plan_for
+from support.sweeps import TINY
 
 from qtroupe.agents import load_policy
 from qtroupe.launch import train

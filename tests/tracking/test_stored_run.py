@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_coordinator import Run
+from support.coordinated import Run
 
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status
