@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 import numpy as np
 import torch
+from commands import workload
 from plans import plan_for
 from torch import Tensor, nn
 
-from processes import workload
 from qtroupe.agents.tensors import CPU, Tensors, to_tensors
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import PREVIOUS_ACTION, REWARD, Batch, allocate

@@ -15,10 +15,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 from bare_learner import plan_of
+from commands import command, end, machine, proportional_mib, wait_for_seconds, workload
 from rounds import interleave, rate_of, show, show_ratios, spread
 from shard_process import ShardProcess
 
-from processes import command, end, machine, proportional_mib, wait_for_seconds, workload
 from qtroupe.actors.actor import Actor
 from qtroupe.actors.inference.sources import LocalInference
 from qtroupe.actors.rollout import Rollout

@@ -1,6 +1,6 @@
 """This checkout against another git revision: the weights that seeded runs end with, and speed.
 
-Both sides run through the command line alone, with this interpreter, so any release will do.
+Both sides run through the command line alone, with this interpreter and their own presets.
 Most live runs go at once and share one CPU, since virtual CPUs drift by more than the sides.
 """
 
@@ -18,13 +18,12 @@ from typing import Any
 
 import numpy as np
 import psutil
+from commands import command, end, machine, proportional_mib
 from rounds import show, spread
 from safetensors.numpy import load_file
 
-from processes import command, end, machine, proportional_mib
-
 CHECKOUT = Path(__file__).resolve().parents[2]
-RELEASE = "68d7c1d"
+RELEASE = "e8629b6"
 SETTLING_SECONDS = 8  # of a live run, in which replay warms up
 
 SEEDED = {
@@ -32,7 +31,10 @@ SEEDED = {
     "repeat-previous": ["stop.env_steps=12000"],
     "minatar": ["stop.env_steps=30000", "evaluation.episodes=8"],
     "pong": ["stop.env_steps=6000", "evaluation.time_limit=100"],
-    "tiny-hanabi": ["stop.env_steps=20000"],
+    "mujoco": ["env.id=Hopper-v5", "stop.env_steps=8000"],
+    "explore": ["stop.env_steps=5000", "evaluation.episodes=4"],
+    "long-memory": ["stop.env_steps=20000"],
+    "hanabi-small": ["stop.env_steps=20000", "evaluation.episodes=20"],
 }
 FREE = "replay.ratio=null"  # so that neither the learner nor the actors wait for the other
 LIVE = {
@@ -129,15 +131,10 @@ def open_sides(revision: str, scratch: Path) -> dict[str, Side]:
     return {"old": Side(old), "new": Side(new)}
 
 
-def as_released(preset: str) -> str:
-    """A preset's file, so that both sides have the same settings."""
-    return str(CHECKOUT / "tests" / "stored" / "presets-1" / f"{preset}.yaml")
-
-
 def compare_weights(sides: dict[str, Side], preset: str) -> dict[str, Any]:
     """The difference is None if the two networks have other names or shapes."""
     settings = [*SEEDED[preset], "stop.eval_return=null", "stop.seconds=null", "--inline"]
-    runs = {name: side.train(as_released(preset), *settings) for name, side in sides.items()}
+    runs = {name: side.train(preset, *settings) for name, side in sides.items()}
     old, new = (load_file(runs[name] / "last.safetensors") for name in ("old", "new"))
     difference = None
     if old.keys() == new.keys() and all(old[name].shape == new[name].shape for name in old):
@@ -159,7 +156,7 @@ def live_rates(side: Side, workload: str, seconds: float, cpus: list[int]) -> Fi
         f"stop.seconds={stop + _OVERLAP_SECONDS}",
     ]
     preset, *own = LIVE[workload]
-    run = side.train(as_released(preset), *own, *settings, cpus=cpus)
+    run = side.train(preset, *own, *settings, cpus=cpus)
     return rates_in(run, workload, stop)
 
 

@@ -21,9 +21,9 @@ from chaos_cluster import DECAY_UPDATES, INTERRUPTED, ROLES, WORKLOADS, Cluster,
 from chaos_faults import RECOVERY_SECONDS, Record, Recovery, deal_network_fault, deal_round
 from chaos_schedule import NetworkFault, Stop, draw_schedule
 from chaos_stops import deal_stop
+from commands import command, machine
 from namespaces import check_requirements
 
-from processes import command, machine
 from qtroupe.agents.policy.file import BEST, LAST, read_policy
 
 MARK = 475

@@ -17,12 +17,11 @@ from collections.abc import Generator
 from pathlib import Path
 from typing import Any
 
+from commands import machine
 from compose_base import provide_base
 from compose_checks import plain_run, troubled_run
 from compose_engine import CommandError, Engine, check_requirements
 from compose_project import REPOSITORY, CheckError, Project
-
-from processes import machine
 
 
 def run(options: argparse.Namespace, folder: Path) -> Generator[str, None, None]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from beside_sb3 import logged
+from commands import machine
 from peers import python_with
 from timed_training import Task, describe, measure, measure_seeds, use_examples
 
-from processes import machine
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.tools.baseline import find_baseline, score_function

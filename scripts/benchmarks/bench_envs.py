@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 import peers
+from commands import machine
 from env_workloads import ENVS, MAKERS, burn
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from rounds import interleave, rate_of, show, show_ratios
 
-from processes import machine
 from qtroupe.envs import EnvPool
 
 ROUND_SECONDS = 1.0

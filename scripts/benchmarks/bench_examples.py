@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from processes import command, machine
+from commands import command, machine
 
 EXAMPLES = Path(__file__).parents[2] / "examples/algorithms"
 MARK = 475

@@ -12,9 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from commands import end, machine
 from fuzz_target import MEMORY_MIB, TARGETS
-
-from processes import end, machine
 
 _HANG_SECONDS = 60
 _MAX_INPUT_BYTES = 2**16

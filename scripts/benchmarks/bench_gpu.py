@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 import torch
 from bare_learner import eager_nature, eager_r2d2, ours, plan_of, random_batch
+from commands import command, machine
 from rounds import interleave, rate_of, show, show_ratios
 
-from processes import command, machine
 from qtroupe.agents.tensors import export_weights
 from qtroupe.launch.roles.runners import acting_policy
 from qtroupe.learner.trainer import Trainer

@@ -14,9 +14,9 @@ from typing import Any
 
 import torch
 from bare_learner import Update, eager_nature, ours, plan_of
+from commands import command, end, machine, wait_for_seconds, workload
 from rounds import interleave, rate_of, show, show_ratios
 
-from processes import command, end, machine, wait_for_seconds, workload
 from qtroupe.processes.machine import usable_cpus
 from qtroupe.tools.status import fetch_status
 

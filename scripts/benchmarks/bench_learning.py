@@ -4,9 +4,8 @@ import argparse
 import json
 
 import beside_sb3
+from commands import machine
 from timed_training import Task, describe, measure_seeds
-
-from processes import machine
 
 
 def minatar(game: str, mark: float) -> Task:

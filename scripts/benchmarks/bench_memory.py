@@ -11,7 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from processes import command, end, machine, workload
+from commands import command, end, machine, workload
+
 from qtroupe.configs.loading import load_config
 from qtroupe.launch.preflight.memory import process_bytes
 from qtroupe.launch.preflight.preflight import preflight

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 import peers
+from commands import machine
 from replay_ours import Ours
 from rounds import interleave, show, show_ratios
 
-from processes import machine
 from qtroupe.configs.loading import load_config
 
 ROUND_SECONDS = 2.0
@@ -87,23 +87,10 @@ def contenders(part: str, cleanup: contextlib.ExitStack) -> dict[str, Any]:
             "ours, one thread": ours(TRANSITIONS | blocks_of("atari-apex"), gpu=False),
             "reverb": peer("reverb", path, 7, 1, 7, BATCH),
         }
-    if part == "sequences":
-        return {
-            "ours": ours(SEQUENCES | blocks_of("atari-r2d2")),
-            "ours, one thread": ours(SEQUENCES | blocks_of("atari-r2d2"), gpu=False),
-            "reverb": peer("reverb", path, 120, 40, 40, SEQUENCE_BATCH),
-        }
-    kinds = {
-        "transitions": (TRANSITIONS, (4, 8, 16, 40)),
-        "sequences": (SEQUENCES, (8, 20, 40, 80)),
-    }
     return {
-        f"{kind}, {codec}, blocks of {length}": ours(
-            settings | {"replay.block_length": length, "replay.compression": codec}
-        )
-        for kind, (settings, lengths) in kinds.items()
-        for codec in ("zstd", "lz4")
-        for length in lengths
+        "ours": ours(SEQUENCES | blocks_of("atari-r2d2")),
+        "ours, one thread": ours(SEQUENCES | blocks_of("atari-r2d2"), gpu=False),
+        "reverb": peer("reverb", path, 120, 40, 40, SEQUENCE_BATCH),
     }
 
 
@@ -129,8 +116,6 @@ def ratios_of(part: str, sides: dict[str, dict[str, Any]]) -> dict[str, float]:
             "vector_1m_vs_100k": rate["ours, 1M"] / rate["ours, 100k"],
             "vector_memory_1m_vs_100k": size["ours, 100k"] / size["ours, 1M"],
         }
-    if part == "blocks":
-        return {}
     return {
         f"{part}_vs_reverb": rate["ours"] / rate["reverb"],
         f"{part}_memory_vs_reverb": size["reverb"] / size["ours"],
@@ -141,9 +126,7 @@ def main() -> None:
     parts = ["vector", "frames", "sequences"]
     parser = argparse.ArgumentParser("scripts/bench replay", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print only JSON")
-    parser.add_argument(
-        "--part", action="append", choices=[*parts, "blocks"], help="default: all but blocks"
-    )
+    parser.add_argument("--part", action="append", choices=parts, help="default: all")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
 

@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from processes import machine
+from commands import machine
+
 from qtroupe.processes.threads import start_with_one_thread
 
 LEAST_RATIO = 0.7

@@ -8,9 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from commands import machine
 from timed_training import Task, describe, measure_seeds, qtroupe
-
-from processes import machine
 
 # The published network, batch and sequences, with the rest cut down to two cores.
 FULL_ON_TWO_CORES = (

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from commands import command, end
 from namespaces import HUB, Host, Network
 from tcp_proxy import Proxy
 
-from processes import command, end
 from qtroupe.protocol.keys import read_keys
 from qtroupe.protocol.messages import GetStatus, Status
 from qtroupe.protocol.sockets import Client, Transport

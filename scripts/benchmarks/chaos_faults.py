@@ -10,8 +10,7 @@ from typing import Any
 from chaos_audit import Auditor, Copy, Problems
 from chaos_cluster import CHECKPOINT_SECONDS, Cluster, Report, Service
 from chaos_schedule import NetworkFault, Round
-
-from processes import end
+from commands import end
 
 RECOVERY_SECONDS = 120
 _WORK = {

@@ -16,9 +16,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 
 import numpy as np
+from commands import resident_mib
 from rounds import LEAD_IN_SECONDS, rate_of
-
-from processes import resident_mib
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS, IFF_UP

@@ -6,12 +6,12 @@ import time
 from typing import Any
 
 import numpy as np
+from commands import resident_mib
 from plans import plan_for
 from rounds import LEAD_IN_SECONDS, rate_of
 from scale_chunks import RandomActor
 from shard_process import PATIENCE_SECONDS, ShardProcess
 
-from processes import resident_mib
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import RETURN, REWARD, Batch
 from qtroupe.core.spec import EnvSpec, Leaf

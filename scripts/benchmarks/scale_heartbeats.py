@@ -9,9 +9,9 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
+from commands import command, cpu_seconds, end
 from tcp_proxy import Proxy
 
-from processes import command, cpu_seconds, end
 from qtroupe.configs.loading import dump_config, load_config
 from qtroupe.launch.addresses import reserve_port
 from qtroupe.protocol.keys import read_keys, write_keys

@@ -10,7 +10,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from processes import command, end, resident_mib
+from commands import command, end, resident_mib
+
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.tools.status import fetch_status
 

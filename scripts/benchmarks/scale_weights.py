@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from commands import command, end, wait_for_seconds
 
-from processes import command, end, wait_for_seconds
 from qtroupe.processes.stopwatch import PREFIX
 from qtroupe.protocol.messages import GetStatus, Status
 from qtroupe.protocol.sockets import Client, Transport

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from processes import command, machine
+from commands import command, machine
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
