@@ -1,17 +1,120 @@
 """The actor role: steps a batch of environments and ships what happens to replay."""
 
+import copy
+import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..core.experience import Chunk, PolicyStep
+from ..agents.policy.acting import ActorState, PolicyInput
+from ..agents.spec import AgentSpec
+from ..core import seeds
+from ..core.algorithm_facts import AlgorithmFacts
+from ..core.experience import ACTION, Chunk, Exploring, PolicyStep
+from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames, Figures
+from ..envs.batched import BatchedEnvs, Step
+from ..envs.multiagent.teams import TeamEnvs
 from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.clients import ReplayWriter
-from .experience.builder import ChunkDraft
-from .inference.sources import Inference
-from .rollout import Rollout
-from .totals import EpisodeTotals
+from .builder import ChunkBuilder, ChunkDraft
+from .inference import Inference
+
+if TYPE_CHECKING:
+    from ..evaluation.evaluator import Evaluator
+
+
+class Rollout:
+    """An actor's environments, with the state of its policy in each and its recent rows.
+
+    `inputs` is what the policy is asked next, `record` takes its answer, and `advance` acts on it.
+    Final observations are asked about too, since truncated episodes bootstrap there.
+    """
+
+    def __init__(
+        self, agent: AgentSpec, facts: AlgorithmFacts, envs: BatchedEnvs, slot: int, lease: int
+    ) -> None:
+        config, self._envs, self.count = agent.config, envs, envs.count
+        self.figures, self.figure_names = envs.figures, config.figure_names
+        self._rng = seeds.generator(config.seed, "exploration", lease)
+        # Dealt out in turn, so that a missing actor leaves no end of a range of epsilons bare.
+        self._run_envs = slot + config.actors.count * np.arange(envs.count)
+        self._state = ActorState(agent, facts.state_shape)
+        self._state.reserve(envs.count)
+        self._builder = ChunkBuilder(config, agent.env, facts, envs.count)
+        self.step = envs.reset(seeds.training_seed(config.seed, lease, envs.count))
+        self.inputs = self._observe(self.step)
+
+    def record(self, answer: PolicyStep) -> ChunkDraft | None:
+        """Keeps the policy's answer. Every few steps, that completes a chunk."""
+        if not self.step.repeats:
+            self._state.advance(self.step.envs, answer)
+        return self._builder.add(self.step, self.inputs, answer)
+
+    def advance(self, answer: PolicyStep) -> Step:
+        """Steps the environments. Call `observe` next."""
+        if answer.decision and isinstance(self._envs, TeamEnvs):
+            self.step = self._envs.step(self.step.envs, answer.action, answer.decision[ACTION])
+        else:
+            self.step = self._envs.step(self.step.envs, answer.action)
+        return self.step
+
+    def observe(self) -> None:
+        """Makes the newest step the policy's next input."""
+        self.inputs = self._observe(self.step)
+
+    def _observe(self, step: Step) -> PolicyInput:
+        envs, state = step.envs, self._state
+        if step.repeats:  # so the policy must not remember it yet
+            state = copy.deepcopy(state)
+        first = step.first if step.resumed is None else step.first & ~step.resumed
+        rows, recurrent, _, stored = state.observe(envs, first, step.observation, step.input_reward)
+        exploring = Exploring(first, self._run_envs[envs], self._rng, state.carried(envs))
+        return PolicyInput(rows, recurrent, exploring, stored)
+
+
+_SECONDS = 0.8  # heartbeats round it up to about one
+
+
+class Curriculum:
+    """Passes the run's total on: at once, so that first episodes have it too, and then when called.
+
+    Unless it is `timed`, it passes on every change, as an inline run must not depend on the clock.
+    """
+
+    def __init__(self, envs: BatchedEnvs, env_steps: Callable[[], int], timed: bool) -> None:
+        self._envs, self._env_steps, self._pause = envs, env_steps, _SECONDS * timed
+        self._told, self._due_at = -1, 0.0
+        self()
+
+    def __call__(self) -> None:
+        if (env_steps := self._env_steps()) > self._told and time.monotonic() >= self._due_at:
+            self._envs.set_progress(env_steps)
+            self._told, self._due_at = env_steps, time.monotonic() + self._pause
+
+
+class EpisodeTotals:
+    """`counters` has their number, and the sums of their returns and figures.
+
+    It is replaced and never changed, so the heartbeats' thread always sees whole episodes.
+    """
+
+    def __init__(self, wanted: Iterable[str]) -> None:
+        self.counters: dict[str, float] = {"episodes": 0, "return_sum": 0.0}
+        self._names = FigureNames(wanted)
+
+    def add(self, return_sum: float, episodes: list[Figures]) -> None:
+        counters = self.counters.copy()
+        counters["episodes"] += len(episodes)
+        counters["return_sum"] += return_sum
+        for figures in filter(None, episodes):
+            for name, value in figures.items():
+                if self._names.admits(name):
+                    total, count = FIGURE_SUM + name, FIGURE_COUNT + name
+                    counters[total] = counters.get(total, 0) + value
+                    counters[count] = counters.get(count, 0) + 1
+        self.counters = counters
 
 
 class Actor:
@@ -99,3 +202,66 @@ class Actor:
             self._returns[ended] = 0
         self._watch.lap("environment")
         self._rollout.observe()
+
+
+class SharedRollout(Rollout):
+    """A rollout of one environment, which evaluation borrows between two episodes."""
+
+    def __init__(
+        self, agent: AgentSpec, facts: AlgorithmFacts, envs: BatchedEnvs, slot: int, lease: int
+    ) -> None:
+        super().__init__(agent, facts, envs, slot, lease)
+        self._seeds = seeds.later_training_seeds(agent.config.seed, lease)
+        self._most_steps = envs.time_limit or agent.config.evaluation.max_steps
+        self._steps_left: int | None = None  # for this episode, once evaluation waits for it
+
+    @property
+    def _between_episodes(self) -> bool:
+        return bool(self.step.last[0]) and not self.step.goes_on
+
+    def borrow(self) -> bool:
+        """Asks for the environment, and returns whether it is free until the next `advance`."""
+        if self._steps_left is None:
+            self._steps_left = self._most_steps
+        return self._between_episodes
+
+    def advance(self, answer: PolicyStep) -> Step:
+        if self._steps_left is None:
+            return super().advance(answer)
+        if self._between_episodes:
+            # Without a seed of its own, training would go on from evaluation's, the same each time.
+            self.step, self._steps_left = self._envs.reset(next(self._seeds)), None
+            return self.step
+        step = super().advance(answer)
+        self._steps_left -= 1
+        if not self._steps_left:  # an endless episode is truncated
+            self.step = dataclasses.replace(step, last=step.last | True, goes_on=False)
+        return self.step
+
+
+class EvaluatingActor(Actor):
+    """Trains, and lets an `Evaluator` play on the same environment whenever a score is due."""
+
+    def __init__(
+        self,
+        rollout: SharedRollout,
+        inference: Inference,
+        replay: ReplayWriter,
+        claim: Callable[[int], int] | None,
+        curriculum: Callable[[], None],
+        evaluator: "Evaluator",
+    ) -> None:
+        super().__init__(rollout, inference, replay, claim, curriculum)
+        self._borrow, self._evaluator = rollout.borrow, evaluator
+        self._watch.seconds["evaluating"] = 0.0
+
+    def step(self, timeout: float) -> None:
+        evaluator = self._evaluator
+        if evaluator.final or (evaluator.fetch() and self._borrow()):
+            evaluator.step(timeout)
+            self._watch.lap("evaluating")
+        else:
+            super().step(timeout)
+
+    def counters(self) -> dict[str, float]:
+        return super().counters() | {"played_steps": self._evaluator.counters()["played_steps"]}

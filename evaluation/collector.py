@@ -17,7 +17,7 @@ from ..envs.pool.env_pool import EnvPool
 from ..envs.pool.pooled import PooledEnvs
 from ..envs.serial import SerialEnvs
 from ..envs.spaces import describe_spaces
-from .episodes import EpisodePolicy, Episodes
+from .episodes import Choice, EpisodePolicy, Episodes, Turn  # noqa: F401
 from .greedy import EpsilonGreedy
 from .recording import RecordingLoop
 from .rounds import EpisodeStarts

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..actors.experience.items import choose_layout
+from ..actors.layout import choose_layout
 from ..agents.networks.spec import choose_network
 from ..agents.spec import AgentSpec
 from ..configs.loading import with_defaults

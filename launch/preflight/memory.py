@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 
-from ...actors.experience.history import history_bytes
+from ...actors.builder import history_bytes
 from ...core.errors import ConfigError
 from ...core.experience import count_bytes
 from ...core.spec import MemoryHints

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...actors.experience.items import choose_layout
-from ...actors.rollout import Rollout
+from ...actors.actor import Rollout
+from ...actors.layout import choose_layout
 from ...agents.ignored_keys import KeyReads
 from ...agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
 from ...agents.networks.attention import WindowAttention

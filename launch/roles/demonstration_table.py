@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...actors.experience.builder import ChunkBuilder
+from ...actors.builder import ChunkBuilder
 from ...agents.policy.acting import ActorState
 from ...agents.policy.runner import PolicyRunner
 from ...core.demonstrations import INPUT_REWARD, LAST

@@ -92,7 +92,7 @@ class InferenceRunner(RoleRunner):
         self._peers = {WEIGHTS}
 
     def _build(self) -> RoleLoop:
-        from ...actors.inference.batcher import Batcher
+        from ...actors.inference import Batcher
 
         weights = _weights_reader(self._context)
         return Batcher(self._policy, self._server, self._config.inference, weights)
@@ -125,11 +125,8 @@ class ActorRunner(RoleRunner):
         return time.process_time() + getattr(self._envs, "cpu_seconds", 0)
 
     def _build(self) -> RoleLoop:
-        from ...actors.actor import Actor
-        from ...actors.curriculum import Curriculum
-        from ...actors.evaluating_actor import EvaluatingActor, SharedRollout
-        from ...actors.inference.sources import LocalInference, RemoteInference
-        from ...actors.rollout import Rollout
+        from ...actors.actor import Actor, Curriculum, EvaluatingActor, Rollout, SharedRollout
+        from ...actors.inference import LocalInference, RemoteInference
 
         member = self.membership
         if self._policy:

@@ -19,9 +19,8 @@ from commands import command, end, machine, proportional_mib, wait_for_seconds, 
 from rounds import interleave, rate_of, show, show_ratios, spread
 from shard_process import ShardProcess
 
-from qtroupe.actors.actor import Actor
-from qtroupe.actors.inference.sources import LocalInference
-from qtroupe.actors.rollout import Rollout
+from qtroupe.actors.actor import Actor, Rollout
+from qtroupe.actors.inference import LocalInference
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs

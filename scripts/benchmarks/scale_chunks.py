@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from qtroupe.actors.experience.builder import ChunkBuilder
+from qtroupe.actors.builder import ChunkBuilder
 from qtroupe.agents.policy.acting import ActorState
 from qtroupe.core.experience import Chunk, PolicyStep
 from qtroupe.envs.batched import Step

@@ -6,7 +6,7 @@ import pytest
 from support.acting import actions_played, forcing
 from support.rig import LISTING, Rig, plan_for
 
-from qtroupe.actors.rollout import Rollout
+from qtroupe.actors.actor import Rollout
 from qtroupe.agents.exploration import ExplorationContext, EzGreedy, epsilon_schedule
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.schema import ActorsConfig

@@ -241,7 +241,7 @@ def test_snapshots_keep_packed_blocks(transport, tmp_path, monkeypatch, piece_by
     rig, _ = filled(transport, {"shapes": [(50, 45), (6, 7)]}, 200, **options)
     written = rig.replay.shard
     if written_by == 1:
-        monkeypatch.setattr("qtroupe.actors.experience.items.PACKED_MIN_BYTES", 10**9)
+        monkeypatch.setattr("qtroupe.actors.layout.PACKED_MIN_BYTES", 10**9)
         with Transport() as other:
             written = filled(other, {"shapes": [(50, 45), (6, 7)]}, 200, **options)[0].replay.shard
         assert not written.table.blocks.packed_bytes

@@ -18,7 +18,7 @@ from support.policies import save
 from support.rig import ScriptedPolicy, plan_for
 
 from qtroupe.actors import InferenceClient, InferenceServer
-from qtroupe.actors.inference.batcher import Batcher
+from qtroupe.actors.inference import Batcher
 from qtroupe.agents import load_policy
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.rig import plan_of
 
-from qtroupe.actors.rollout import Rollout
+from qtroupe.actors.actor import Rollout
 from qtroupe.agents import load_policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config

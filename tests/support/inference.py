@@ -3,8 +3,7 @@
 import numpy as np
 import pytest
 
-from qtroupe.actors.inference.batcher import Batcher
-from qtroupe.actors.inference.sources import RemoteInference
+from qtroupe.actors.inference import Batcher, RemoteInference
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.experience import Version, Weights
 from qtroupe.protocol.sockets import Server, Transport

@@ -6,9 +6,8 @@ from unittest import mock
 import known_envs
 import numpy as np
 
-from qtroupe.actors.actor import Actor
-from qtroupe.actors.inference.sources import LocalInference
-from qtroupe.actors.rollout import Rollout
+from qtroupe.actors.actor import Actor, Rollout
+from qtroupe.actors.inference import LocalInference
 from qtroupe.agents import greedy
 from qtroupe.agents.policy.runner import Forward, PolicyRunner
 from qtroupe.agents.tensors import export_weights

@@ -1,4 +1,4 @@
-"""The inference role: answers many actors' requests with one forward pass."""
+"""Where an actor's policy runs: in its own process, or batched in an inference server."""
 
 import contextlib
 import math
@@ -6,30 +6,31 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from ...agents.policy.acting import PolicyInput
-from ...configs.schema import InferenceConfig
-from ...core.errors import BadValueError, ConfigError, RunError
-from ...core.experience import (
+from ..agents.policy.acting import PolicyInput
+from ..configs.schema import InferenceConfig
+from ..core.errors import BadValueError, ConfigError, RunError
+from ..core.experience import (
     ACTION,
     Arrays,
     Column,
     Exploring,
+    PolicyStep,
     Version,
     Weights,
     check_array,
     check_columns,
     input_columns,
 )
-from ...core.seeds import dump_generator, load_generator
-from ...core.spec import MASK
-from ...core.trees import flatten
-from ...processes.stopwatch import WAITING, Stopwatch
-from ...protocol.codec import ProtocolError
-from ...protocol.messages import (
+from ..core.seeds import dump_generator, load_generator
+from ..core.spec import MASK
+from ..core.trees import flatten, unflatten
+from ..processes.stopwatch import WAITING, Stopwatch
+from ..protocol.codec import ProtocolError
+from ..protocol.messages import (
     Described,
     Explore,
     FirstErrors,
@@ -39,11 +40,86 @@ from ...protocol.messages import (
     Inferred,
     Message,
 )
-from ...protocol.sockets import Request, Server, unexpected
-from ...protocol.weights import WeightsReader
+from ..protocol.sockets import Address, Client, Request, Server, Transport, unexpected
+from ..protocol.weights import WeightsReader
 
 if TYPE_CHECKING:
-    from ...agents.policy.runner import Forward, PolicyRunner
+    from ..agents.policy.runner import Forward, PolicyRunner
+
+
+class Inference(Protocol):
+    """An algorithm's acting side. A call gives None if it takes longer than `timeout`, and must
+    then be repeated with the same arguments."""
+
+    version: Version | None
+
+    def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None: ...
+
+    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors | None: ...
+
+    def refresh(self) -> None:
+        """Asks for newer weights."""
+
+
+class LocalInference:
+    """Runs the algorithm in the actor's own process, with weights from the learner."""
+
+    def __init__(self, runner: "PolicyRunner", learner: WeightsReader) -> None:
+        self.version: Version | None = None
+        self._runner, self._learner = runner, learner
+
+    def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
+        if self.version is None:
+            self._learner.ask()
+        if weights := self._learner.collect(0 if self.version else timeout):
+            self._runner.load(weights.arrays, weights.version.updates)
+            self.version = weights.version
+        return self._runner.step(inputs) if self.version else None
+
+    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors:
+        return FirstErrors(errors=self._runner.first_errors(columns))
+
+    def refresh(self) -> None:
+        self._learner.ask()
+
+
+class RemoteInference:
+    """Asks a server, so that the actor imports neither torch nor the algorithm.
+
+    All state stays here, the random generator's too. So the actor explores exactly as it would
+    locally, and an episode goes on whole across a server's restart.
+    """
+
+    def __init__(self, transport: Transport, address: Address) -> None:
+        self.version: Version | None = None
+        self._client = Client(transport, address, "the inference server")
+
+    def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
+        assert inputs.exploring
+        first, envs, rng, carried = inputs.exploring
+        if not self._client.busy:
+            explore = Explore(
+                first=first.tobytes(), envs=envs.tobytes(), rng=dump_generator(rng), carried=carried
+            )
+            self._client.send(Infer(rows=inputs.rows, state=inputs.state, explore=explore))
+        reply = self._client.receive(Inferred, timeout)
+        if reply is None:
+            return None
+        self.version = reply.version
+        load_generator(rng, reply.rng)
+        action = unflatten(ACTION, reply.action)
+        return PolicyStep(
+            action, reply.state, reply.outputs, reply.decision, reply.extras, reply.carried
+        )
+
+    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors | None:
+        if not self._client.busy:
+            self._client.send(GetFirstErrors(columns=columns))
+        return self._client.receive(FirstErrors, timeout)
+
+    def refresh(self) -> None:
+        """The server keeps its own weights fresh."""
+
 
 _BATCHES_PER_ASK = 8  # for new weights
 

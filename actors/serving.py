@@ -8,22 +8,22 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ...agents.policy.inputs import read_batch, require_remembered
-from ...agents.spec import clip_rewards
-from ...configs.cluster import is_loopback
-from ...configs.loading import load_config
-from ...core.errors import BadValueError, ConfigError, RunError
-from ...core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Version, Weights
-from ...core.spec import MASK, OMITTED, check_finite
-from ...core.trees import Tree, at_rows, flatten, unflatten
-from ...protocol.keys import own_keys_for, read_keys
-from ...protocol.messages import Described, GetDescription, Infer, Inferred, Message
-from ...protocol.sockets import Client, Server, Transport
-from ...storage.files import user_path
-from .batcher import Batcher
+from ..agents.policy.inputs import read_batch, require_remembered
+from ..agents.spec import clip_rewards
+from ..configs.cluster import is_loopback
+from ..configs.loading import load_config
+from ..core.errors import BadValueError, ConfigError, RunError
+from ..core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Version, Weights
+from ..core.spec import MASK, OMITTED, check_finite
+from ..core.trees import Tree, at_rows, flatten, unflatten
+from ..protocol.keys import own_keys_for, read_keys
+from ..protocol.messages import Described, GetDescription, Infer, Inferred, Message
+from ..protocol.sockets import Client, Server, Transport
+from ..storage.files import user_path
+from .inference import Batcher
 
 if TYPE_CHECKING:
-    from ...agents.policy.policy import Policy
+    from ..agents.policy.policy import Policy
 
 File = str | os.PathLike[str]
 Reply = TypeVar("Reply", bound=Message)
@@ -60,8 +60,8 @@ class InferenceServer:
         device: str | None = None,
         key_file: File | None = None,
     ) -> None:
-        from ...agents.devices import choose_device
-        from ...agents.policy.runner import PolicyRunner
+        from ..agents.devices import choose_device
+        from ..agents.policy.runner import PolicyRunner
 
         given = {"batch_size": batch_size, "max_wait": max_wait, "device": device}
         options = load_config({"env.id": "any", "inference": given}).inference

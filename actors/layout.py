@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ...configs.schema import Config
-from ...core.algorithm_facts import AlgorithmFacts
-from ...core.experience import (
+from ..configs.schema import Config
+from ..core.algorithm_facts import AlgorithmFacts
+from ..core.experience import (
     ACTION,
     DISCOUNT,
     RETURN,
@@ -17,7 +17,7 @@ from ...core.experience import (
     observation_columns,
     row_columns,
 )
-from ...core.spec import EnvSpec
+from ..core.spec import EnvSpec
 
 PACKED_MIN_BYTES = 2048  # a smaller image costs more to decode than it saves
 # Stored runs depend on these two.

@@ -1,1 +1,0 @@
-"""From an actor's steps to the transitions and sequences that it sends to replay."""
