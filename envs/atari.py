@@ -11,7 +11,7 @@ from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec, Leaf
 from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, per_env_seeds
-from .registry import find_registration
+from .making import find_registration
 
 FRAME_STACK = 4
 _STICKY_PROBABILITY = 0.25  # Machado et al. 2018

@@ -22,6 +22,7 @@ from .batched import BatchedEnvs, blame_environment
 from .copies import copy_config, make_all
 from .curriculum import progress_listeners
 from .first_step import describe_vector, try_first_step
+from .making import blame_config, find_registration, modules_of
 from .masks import FORMER, as_in_run, layers, may_depend_on_seed, settled
 from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
@@ -31,10 +32,9 @@ from .pool.env_pool import EnvPool
 from .pool.pooled import PooledEnvs
 from .precision import widened, widened_space
 from .registrations import refuse_changed_registration
-from .registry import blame_config, find_registration, modules_of
 from .rewards import METERED
-from .running_statistics import Adapting, find_adapting
 from .serial import SerialEnvs
+from .wrappers import Adapting, find_adapting
 from .wrapping import Metering, Wrap, refuse_wrapping, wrapping
 
 _PLAIN_TEAM = TeamConfig()

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..core.spec import EnvSpec
 from .masks import layers
-from .running_statistics import Adapting
+from .wrappers import Adapting
 
 METERED = "qtroupe rewards"
 """The key in `info` of a step's score and of the reward that the agent reads."""

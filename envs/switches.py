@@ -10,7 +10,7 @@ from gymnasium.envs.registration import load_env_creator
 from ..configs.import_paths import find, is_import_path
 from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError
-from .registry import find_registration
+from .making import find_registration
 
 _FALSE_WORDS = ("no", "n", "off", "false", "none")
 

@@ -10,10 +10,10 @@ from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .action_spaces import maskable_actions
+from .making import blame_config
 from .masks import observation_mask
-from .registry import blame_config
 from .rewards import metered
-from .running_statistics import Adapting, find_adapting
+from .wrappers import Adapting, find_adapting
 
 Wrap = Callable[[Any], Any]
 

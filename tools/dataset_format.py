@@ -15,7 +15,7 @@ from ..core.spec import MASK, EnvSpec
 from ..core.trees import map_tree
 from ..envs import trees
 from ..envs.action_spaces import gymnasium_space
-from ..envs.registry import modules_of
+from ..envs.making import modules_of
 from ..evaluation.episodes import Episodes
 from ..processes.user_code import OwnDirectory, build_afresh
 

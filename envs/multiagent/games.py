@@ -10,7 +10,7 @@ from ...core.errors import ConfigError
 from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
 from ...processes.user_code import build_afresh
 from ..batched import blame_environment
-from ..registry import blame_config, modules_of
+from ..making import blame_config, modules_of
 from ..wrapping import refuse_wrapping
 from .game import Game
 from .random_play import sample_rewards, why_moves_are_hidden

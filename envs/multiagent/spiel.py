@@ -7,7 +7,7 @@ from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
 from ...core.spec import EnvSpec, Leaf, Team
 from ...core.trees import Tree
-from ..registry import import_for
+from ..making import import_for
 from .game import Game
 from .rules import openspiel_rules
 

@@ -17,8 +17,8 @@ from ...core.spec import MASK, EnvSpec, Leaf, Team, check_finite
 from ...core.trees import Tree
 from ..contract import breach, check_returned, note_undeclared
 from ..curriculum import progress_listeners
+from ..making import import_for
 from ..masks import MaskReader
-from ..registry import import_for
 from ..spaces import describe_spaces
 from .game import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 

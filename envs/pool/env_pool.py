@@ -21,8 +21,8 @@ from ...processes.machine import usable_cpus
 from .. import trees
 from ..batched import Options, Seeds, longest_limit, per_env_seeds
 from ..copies import Copies
+from ..making import find_registration
 from ..masks import AUTO, FORMER, SURE
-from ..registry import find_registration
 from .channel import MESSAGE, encode
 from .shared_arrays import SHARED_FOLDER, ObservationArrays, SharedArrays, SharedLayout
 from .workers import (
