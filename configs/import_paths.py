@@ -3,9 +3,11 @@
 import copy
 import functools
 import importlib
+import os
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError, suggest
@@ -49,6 +51,15 @@ class ImportPath:
     def bind(self, key: str) -> Callable[..., Any]:
         """Imports it, and binds a copy of its arguments. Errors name the setting `key`."""
         return functools.partial(find(self.id, key), **copy.deepcopy(self.kwargs))
+
+
+def find_user_modules() -> None:
+    """Makes modules in the working directory importable, unless it is a stranger's run.
+
+    It comes last on the path, so that a user's `random.py` shadows nothing.
+    """
+    if str(Path.cwd()) not in (*sys.path, os.environ.get(STRANGERS_FOLDER)):
+        sys.path.append(str(Path.cwd()))
 
 
 def is_import_path(text: str) -> bool:

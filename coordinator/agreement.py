@@ -2,10 +2,9 @@
 
 import hashlib
 
-from ..configs.changes import LOCAL_KEYS, differences
+from ..configs.changes import LOCAL_KEYS, differences, override_recorded
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import dump_config, parse_config, with_defaults
-from ..configs.recorded import override_recorded
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError

@@ -11,10 +11,9 @@ from pathlib import Path
 from typing import Literal
 
 from ..configs.cluster import ClusterConfig
-from ..configs.import_paths import MAIN, only_inline
+from ..configs.import_paths import MAIN, find_user_modules, only_inline
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config
-from ..configs.user_modules import find_user_modules
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, describe_error
 from ..core.spec import EnvSpec

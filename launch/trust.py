@@ -11,10 +11,9 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from ..configs.import_paths import STRANGERS_FOLDER, ImportPath, is_import_path
+from ..configs.import_paths import STRANGERS_FOLDER, ImportPath, find_user_modules, is_import_path
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, EnvConfig, StartConfig
-from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError
 from ..storage.files import user_path
 from ..storage.state_folder import state_folder

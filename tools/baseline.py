@@ -2,9 +2,8 @@
 
 import contextlib
 
-from ..configs.import_paths import ImportPath, find, is_import_path
+from ..configs.import_paths import ImportPath, find, find_user_modules, is_import_path
 from ..configs.schema import Config
-from ..configs.user_modules import find_user_modules
 from ..core import seeds
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec

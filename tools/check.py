@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
-from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError
 from ..core.figures import as_columns
 from ..core.spec import MASK

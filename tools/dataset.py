@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..configs.user_modules import find_user_modules
+from ..configs.import_paths import find_user_modules
 from ..core.errors import ConfigError, RunError
 from ..envs.batched import BatchedEnvs
 from ..envs.native import NativeEnvs

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..agents.policy.file import read_policy
-from ..configs.import_paths import ImportPath
+from ..configs.import_paths import ImportPath, find_user_modules
 from ..configs.loading import config_for_playing, load_config
 from ..configs.schema import Config
-from ..configs.user_modules import find_user_modules
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
 from ..core.seeds import seed_global_generators

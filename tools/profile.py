@@ -7,9 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
-from ..configs.user_modules import find_user_modules
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError
 from ..launch.plan import Plan

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, load_config, with_defaults
 from ..configs.options import Options, validate_options
 from ..configs.template import commented, json_schema
-from ..configs.user_modules import find_user_modules
 from ..storage.drafts import drafts
 from ..storage.files import user_path, write_json
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..configs.user_modules import find_user_modules
+from ..configs.import_paths import find_user_modules
 from ..core.errors import ConfigError, RunError
 from ..core.trees import Tree
 from ..envs.atari import plays_atari

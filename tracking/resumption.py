@@ -5,9 +5,8 @@ import operator
 from pathlib import Path
 
 from ..agents.spec import AgentSpec
-from ..configs.changes import check_resumable
+from ..configs.changes import check_resumable, load_recorded
 from ..configs.loading import Overrides, Source, load_config, with_defaults
-from ..configs.recorded import load_recorded
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, lost_checkpoint

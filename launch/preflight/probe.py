@@ -17,7 +17,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from ...configs.cluster import ClusterConfig
-from ...configs.user_modules import find_user_modules
+from ...configs.import_paths import find_user_modules
 from ...core.errors import ConfigError, RunError, describe_error
 from ...envs.pool.channel import Channel, encode
 from ...processes import children

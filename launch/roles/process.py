@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ...configs.changes import with_run_settings
 from ...configs.loading import dump_config
-from ...configs.recorded import with_run_settings
 from ...configs.schema import Config, StopConfig
 from ...core.errors import ConfigError, CrashError, RunError, describe_error
 from ...processes.interrupts import Interrupts

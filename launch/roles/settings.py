@@ -1,7 +1,7 @@
 """The settings with which a role asks to join a run."""
 
+from ...configs.changes import own_overrides
 from ...configs.loading import Overrides, Source, load_config
-from ...configs.recorded import own_overrides
 from ...configs.schema import Config
 from ...core.errors import ConfigError
 from ...tracking.resumption import open_place

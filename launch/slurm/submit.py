@@ -8,9 +8,9 @@ import sys
 from pathlib import Path
 
 from ...configs.cluster import LEARNERS_APART, ClusterConfig
+from ...configs.import_paths import find_user_modules
 from ...configs.loading import Overrides, dump_config
 from ...configs.schema import Config
-from ...configs.user_modules import find_user_modules
 from ...core.errors import ConfigError
 from ...protocol.keys import own_key_file
 from ...storage.drafts import drafts

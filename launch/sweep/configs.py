@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from pydantic import TypeAdapter
 
-from ...configs.changes import check_same_experiment
+from ...configs.changes import check_same_experiment, load_recorded, overlaps
+from ...configs.import_paths import find_user_modules
 from ...configs.loading import (
     SCHEDULE,
     Pairs,
@@ -19,9 +20,7 @@ from ...configs.loading import (
     preset_named,
     read_layers,
 )
-from ...configs.recorded import load_recorded, overlaps
 from ...configs.schema import COMPOUND_DEFAULTS, Config
-from ...configs.user_modules import find_user_modules
 from ...configs.yaml_text import flow_yaml
 from ...core.errors import ConfigError
 from ...core.spec import EnvSpec

@@ -10,9 +10,9 @@ from typing import Any
 
 from ...configs.changes import check_same_experiment
 from ...configs.goals import GOALS, goal_reached
+from ...configs.import_paths import find_user_modules
 from ...configs.loading import dump_config
 from ...configs.schema import Config
-from ...configs.user_modules import find_user_modules
 from ...configs.yaml_text import flow_yaml, parse_yaml
 from ...core.errors import ConfigError
 from ...storage.drafts import drafts

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from ...configs.recorded import overlaps
+from ...configs.changes import overlaps
 from ...configs.yaml_text import flow_yaml
 from ...tracking.sweep_names import grid_keys
 
