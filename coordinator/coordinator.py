@@ -219,7 +219,7 @@ class Coordinator:
         same = not self._launched and stored["config"] == self._agreement.fingerprint
         self.roster.restore(stored["roster"], keep_members=same)
         self._earlier_seconds = stored["seconds"]
-        covered = stored.get("grid_covered")
+        covered = stored["grid_covered"]
         self.results.grid.cover(self._env_steps() if covered is None else covered)
         for member in self.roster.members.values():
             self.results.note_process(member.role, member.index, member.pid)

@@ -10,28 +10,10 @@ from ..agents.algorithm import Algorithm
 from ..agents.networks.target import TargetNetwork
 from ..core.errors import ConfigError, lost_checkpoint
 from ..core.experience import Arrays, Weights
-from ..storage.archive import Archive, ArchiveSeries, DamagedError
+from ..storage.archive import ArchiveSeries, DamagedError
 from .trainer import Trainer
 
-FORMAT = 2
-# Format 1 knew only Q-learning's two networks, and Adam.
-_FORMER_PREFIXES = {
-    "online": "modules/network.",
-    "target": "modules/target.network.",
-    "adam": "optimizers/main/",
-}
 _log = logging.getLogger(__name__)
-
-
-def _upgraded(archive: Archive) -> Archive:
-    """A checkpoint of any format, in today's."""
-    if "optimizers" in archive.facts:
-        return archive
-    names = [name.partition("/") for name in archive.arrays]
-    arrays = {
-        _FORMER_PREFIXES[part] + name: archive.arrays[f"{part}/{name}"] for part, _, name in names
-    }
-    return Archive(archive.facts | {"optimizers": {}}, arrays)
 
 
 def load_weights(algorithm: Algorithm, weights: Arrays) -> None:
@@ -73,7 +55,7 @@ class Checkpoints:
         had_one, allowed, policy = fallback or Fallback()
         trainer, fault = self._trainer, None
         try:
-            if saved := self._series.newest(_upgraded):
+            if saved := self._series.newest(lambda archive: archive):
                 trainer.import_state(saved)
                 self._saved_updates = trainer.updates
                 _log.info("restored the checkpoint of update %d", trainer.updates)

@@ -229,7 +229,7 @@ class Trainer:
 
     def import_state(self, state: Archive) -> None:
         tensors = {name: torch.tensor(array) for name, array in state.arrays.items()}
-        plain = Archive(state.facts.get("plain", {}), strip_prefix("plain", state.arrays))
+        plain = Archive(state.facts["plain"], strip_prefix("plain", state.arrays))
         try:
             self.algorithm.load_state_dict(strip_prefix("modules", tensors))
             self.optimizers.load(strip_prefix("optimizers", tensors) | state.facts["optimizers"])
@@ -241,9 +241,9 @@ class Trainer:
             ) from None
         self.algorithm.updates = state.facts["updates"]
         self._is_new = not self.updates
-        self._returns.credible = state.facts.get("credible_return", 0.0)
+        self._returns.credible = state.facts["credible_return"]
         self._set_limits()
-        self.tuner.recall(state.facts.get("tuning"))
+        self.tuner.recall(state.facts["tuning"])
 
     def _make_backend(self) -> Backend:
         device, wanted = self.device, self._config.learner.cuda_graphs

@@ -24,7 +24,6 @@ from ..storage.files import UnreadableError
 from .blocks import SERIAL
 from .shard import Shard
 
-FORMAT = 2
 PIECE_BYTES = 2**24
 _SLOW_SECONDS = 60.0
 _log = logging.getLogger(__name__)

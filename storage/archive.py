@@ -18,8 +18,9 @@ import numpy as np
 
 from ..core.errors import ConfigError
 from ..core.experience import Arrays
-from .files import atomic_file, check_format, lock_folder, patiently
+from .files import atomic_file, lock_folder, patiently
 from .npz import NpzReader
+from .upgrade import Format
 
 Loaded = TypeVar("Loaded")
 Value = TypeVar("Value")
@@ -45,22 +46,22 @@ class ArchiveSeries:
     This process holds a lock on the folder until `close`.
     """
 
-    def __init__(self, folder: Path, stem: str, version: int, run_id: str, keep: int) -> None:
+    def __init__(self, folder: Path, kind: Format, run_id: str, keep: int) -> None:
         self.folder = folder
-        self._stem, self._version, self._run_id, self._keep = stem, version, run_id, keep
+        self._kind, self._run_id, self._keep = kind, run_id, keep
         self._lock = lock_folder(folder)
         for draft in folder.glob(".*.tmp"):  # of a process that was killed while it wrote
             draft.unlink()
 
     def paths(self) -> list[Path]:
         """The series' files, newest first."""
-        return series_paths(self.folder, self._stem)
+        return series_paths(self.folder, self._kind.name)
 
     def add(self, archive: Archive) -> None:
         """Writes the next archive, and deletes the oldest only once it is whole on disk."""
         older = self.paths()
         number = int(older[0].stem[-9:]) + 1 if older else 1
-        self.write(self.folder / f"{self._stem}-{number:09}.npz", archive)
+        self.write(self.folder / f"{self._kind.name}-{number:09}.npz", archive)
         for path in older[self._keep - 1 :]:
             path.unlink()
 
@@ -86,14 +87,11 @@ class ArchiveSeries:
 
     def write(self, path: Path, archive: Archive) -> None:
         """Writes one archive atomically, at any path. It is `add` that numbers and prunes."""
-        header = {"format": self._version, "run_id": self._run_id, "arrays": list(archive.arrays)}
-        text = json.dumps(header | {"facts": archive.facts}).encode()
-        with atomic_file(path) as file:
-            np.savez(file, *archive.arrays.values(), header=np.frombuffer(text, np.uint8))
+        write_archive(path, self._kind, self._run_id, archive)
 
     def read(self, path: Path, arrays: bool = True) -> Archive:
         """Reads one archive, checking its format and run. `arrays=False` reads only the facts."""
-        return read_archive(path, self._version, self._run_id, arrays)
+        return read_archive(path, self._kind, self._run_id, arrays)
 
     def close(self) -> None:
         self._lock.close()
@@ -109,17 +107,27 @@ def series_paths(folder: Path, stem: str) -> list[Path]:
     return [folder / name for name in sorted(names, reverse=True)]
 
 
-def read_archive(path: Path, version: int, run_id: str, arrays: bool = True) -> Archive:
-    """Reads one archive of this run, with a format up to `version`, and takes no lock."""
+def write_archive(path: Path, kind: Format, run_id: str, archive: Archive) -> None:
+    """Writes one archive atomically."""
+    header = {"format": kind.number, "run_id": run_id, "arrays": list(archive.arrays)}
+    text = json.dumps(header | {"facts": archive.facts}).encode()
+    with atomic_file(path) as file:
+        np.savez(file, *archive.arrays.values(), header=np.frombuffer(text, np.uint8))
+
+
+def read_archive(path: Path, kind: Format, run_id: str, arrays: bool = True) -> Archive:
+    """Reads one archive of this run in today's form, and takes no lock."""
 
     def parse(header: dict[str, Any], members: NpzReader) -> Archive:
-        check_format(path, header["format"], version)
+        kind.check(path, header)
         if header["run_id"] != run_id:
             raise ConfigError(f"--run-dir: {path} belongs to another run")
         if not (isinstance(header["facts"], dict) and {*map(type, header["arrays"])} <= {str}):
             raise ValueError("its facts or arrays have no names")
         names = enumerate(header["arrays"] if arrays else [])
-        return Archive(header["facts"], {name: members.read(f"arr_{i}") for i, name in names})
+        stored = header | {"arrays": {name: members.read(f"arr_{i}") for i, name in names}}
+        upgraded = kind.upgrade(stored)
+        return Archive(upgraded["facts"], upgraded["arrays"])
 
     return patiently(path, lambda path: _read(path, parse))
 
@@ -151,6 +159,6 @@ def add_prefix(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
 
 
 def strip_prefix(prefix: str, arrays: dict[str, Value]) -> dict[str, Value]:
-    """Selects the names that start with `prefix/`, and strips it: the inverse of `prefixed`."""
+    """Selects the names that start with `prefix/`, and strips it: the inverse of `add_prefix`."""
     start = f"{prefix}/"
     return {name[len(start) :]: array for name, array in arrays.items() if name.startswith(start)}

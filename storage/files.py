@@ -1,4 +1,4 @@
-"""Atomic writes, patient reads, locks and format versions for everything that a run stores."""
+"""Atomic writes, patient reads and locks for everything that a run stores."""
 
 import contextlib
 import fcntl
@@ -114,12 +114,3 @@ def is_locked(folder: Path) -> bool:
 def write_json(path: Path, value: Any) -> None:
     """Writes indented JSON atomically. NaN and infinity are refused."""
     write_atomic(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
-
-
-def check_format(path: Path, found: object, newest: int) -> None:
-    """Raises ConfigError unless a file's format version is one that this release can read."""
-    if not isinstance(found, int) or not 1 <= found <= newest:
-        raise ConfigError(
-            f"{path} has format version {found}, and this qtroupe reads up to {newest}. "
-            "Upgrade qtroupe to open it."
-        )

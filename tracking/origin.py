@@ -9,12 +9,12 @@ from ..agents.policy.file import StoredPolicy, read_policy
 from ..agents.spec import AgentSpec
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
-from ..storage.archive import Archive, ArchiveSeries, DamagedError, read_archive
+from ..storage.archive import Archive, DamagedError, read_archive, write_archive
 from ..storage.files import user_path
+from ..storage.upgrade import ORIGIN
 from .run_folder import RunFolder
 from .stored_run import StoredRun
 
-FORMAT = 1
 WEIGHTS, DEMONSTRATIONS = "weights", "demonstrations"
 _KEY = "start.weights"
 _log = logging.getLogger(__name__)
@@ -72,9 +72,8 @@ def _other_network(
 
 def keep_origin(run: StoredRun, kind: str, archive: Archive) -> None:
     try:
-        series = ArchiveSeries(run.folder.origin, kind, FORMAT, run.id, 1)
-        with contextlib.closing(series):
-            series.write(_path(run, kind), archive)
+        run.folder.origin.mkdir(parents=True, exist_ok=True)
+        write_archive(_path(run, kind), ORIGIN, run.id, archive)
     except OSError as error:
         raise ConfigError(f"--run-dir: cannot write {_path(run, kind)}: {error}") from None
 
@@ -82,7 +81,7 @@ def keep_origin(run: StoredRun, kind: str, archive: Archive) -> None:
 def kept_origin(run: StoredRun, kind: str) -> Archive | None:
     """The run's own copy, or None with a warning if that is lost."""
     try:
-        return read_archive(_path(run, kind), FORMAT, run.id)
+        return read_archive(_path(run, kind), ORIGIN, run.id)
     except (DamagedError, OSError) as error:
         _log.warning("%s. Going back to start.%s.", error, kind)
         return None
@@ -91,7 +90,7 @@ def kept_origin(run: StoredRun, kind: str) -> Archive | None:
 def has_kept(run: StoredRun, kind: str) -> bool:
     """Whether `kept_origin` would find the run's own copy."""
     with contextlib.suppress(DamagedError, OSError):
-        return _path(run, kind).is_file() and bool(read_archive(_path(run, kind), FORMAT, run.id))
+        return _path(run, kind).is_file() and bool(read_archive(_path(run, kind), ORIGIN, run.id))
     return False
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from pydantic import BaseModel, TypeAdapter
 
 from ..core.spec import EnvSpec
-from ..storage.files import check_format, read_bytes
+from ..storage.files import read_bytes
+from ..storage.upgrade import RUN
 
-MARKER_FORMAT = 1
 _COUNTERS = ("seconds", "env_steps", "updates")
 _LARGEST_COUNT = 2**63
 
@@ -46,7 +46,7 @@ def new_run_id() -> str:
 
 
 def dump_marker(marker: Marker) -> bytes:
-    fields = {"format": MARKER_FORMAT} | dataclasses.asdict(marker)
+    fields = {"format": RUN.number} | dataclasses.asdict(marker)
     return json.dumps(fields, indent=2).encode() + b"\n"
 
 
@@ -55,8 +55,7 @@ def parse_marker(path: Path) -> Marker:
     fields = json.loads(read_bytes(path))
     if not (isinstance(fields, dict) and "format" in fields):
         raise ValueError("it has no format")
-    check_format(path, fields["format"], MARKER_FORMAT)
-    return TypeAdapter(Marker).validate_python(fields)
+    return TypeAdapter(Marker).validate_python(RUN.read(path, fields))
 
 
 def parse_metrics(line: bytes) -> dict[str, Any]:

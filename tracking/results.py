@@ -21,12 +21,13 @@ from ..protocol.codec import ProtocolError
 from ..protocol.messages import Assignment, Score
 from ..storage.archive import Archive, ArchiveSeries
 from ..storage.files import write_json
+from ..storage.upgrade import STATE
 from .grid import Grid
 from .metrics import INFO_PREFIX, MetricsLog, Row
 from .policies import Kept, KeptPolicies
 from .provenance import record_start
 from .scores import Measured, summary_fields
-from .stored_run import STATE_FORMAT, StoredRun
+from .stored_run import StoredRun
 from .summary import Summary
 
 _KEPT_STATES = 3
@@ -60,9 +61,7 @@ class Results:
         self._final_score: Measured | None = None
         self.final_weights: Weights | None = None
         self._folder, self._policies = stored.folder, KeptPolicies(stored, agent)
-        self._states = ArchiveSeries(
-            stored.folder.states, "state", STATE_FORMAT, self.run_id, _KEPT_STATES
-        )
+        self._states = ArchiveSeries(stored.folder.states, STATE, self.run_id, _KEPT_STATES)
         self._metrics: MetricsLog | None = None
         self._processes: dict[tuple[str, int], int] = {}
         self._processes_changed = False

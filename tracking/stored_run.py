@@ -21,6 +21,7 @@ from ..core.fitting import misfit
 from ..core.spec import EnvSpec
 from ..storage.archive import DamagedError, read_archive, run_id_of, series_paths
 from ..storage.files import UnreadableError, read_bytes
+from ..storage.upgrade import STATE
 from . import records
 from .lines import read_lines
 from .run_folder import RunFolder
@@ -28,7 +29,6 @@ from .scores import choosing_score, stored_scores, summary_fields
 from .stored_config import StoredConfig
 from .summary import Summary
 
-STATE_FORMAT = 1
 Parsed = TypeVar("Parsed")
 _RECENT_BYTES = 2**20  # of the metrics, which grow by about 50 MB a day
 _UNREADABLE = (OSError, ValueError, TypeError, RecursionError)
@@ -139,7 +139,7 @@ class StoredRun:
         faults: list[str] = []
         for path in series_paths(self.folder.states, "state"):
             try:
-                state = read_archive(path, STATE_FORMAT, self.id).facts
+                state = read_archive(path, STATE, self.id).facts
             except (DamagedError, OSError) as error:
                 faults.append(str(error))
                 continue
@@ -157,7 +157,7 @@ class StoredRun:
         if not (policies and (chosen := choosing_score(policies[0]))):
             return None
         # Where a figure chooses the best policy, the return of another may have met the goal.
-        if chosen.metric is not None and self.state and (confirmed := self.state.get("confirmed")):
+        if chosen.metric is not None and self.state and (confirmed := self.state["confirmed"]):
             return confirmed[0], confirmed[1]
         return chosen.mean_return, chosen.metric
 
@@ -199,7 +199,7 @@ class StoredRun:
     @property
     def had_checkpoint(self) -> bool:
         """Whether the learner has saved trained weights. A run that does not say is taken to."""
-        if self.state and "had_checkpoint" in self.state:
+        if self.state and self.state["had_checkpoint"] is not None:
             summary = self.summary
             return self.state["had_checkpoint"] or bool(
                 summary and summary.updates and not summary.error

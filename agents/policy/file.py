@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from ...configs.loading import config_from_tree
 from ...core.errors import ConfigError
 from ...core.experience import Arrays, Weights
-from ...storage.files import check_format, patiently, read_bytes, write_atomic
+from ...storage.files import patiently, read_bytes, write_atomic
+from ...storage.upgrade import POLICY
 from ..networks.spec import NetworkSpec
 from ..spec import AgentSpec
 
-FORMAT = 5
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 _KEY = "qtroupe"  # just one, because safetensors writes several in a random order
@@ -51,11 +51,9 @@ def write_policy(
     blueprint = {_STORED_NAMES.get(name, name): value for name, value in network.items()} | {
         "algorithm": config.algorithm.id,
         "env_id": config.env.id,
-        "reward_clip": config.agent.reward_clip,
-        "own_agent": config.agent.custom and dataclasses.asdict(config.agent.custom),
     }
     description = {
-        "format": FORMAT,
+        "format": POLICY.number,
         "blueprint": blueprint,
         "settings": config.model_dump(include=_SECTIONS, exclude=_TRAINING_PARTS),
         "updates": weights.version.updates,
@@ -76,10 +74,9 @@ def read_policy(path: Path) -> StoredPolicy:
         data = read_bytes(path)  # since `safe_open` calls every I/O error a missing file
         arrays = safetensors.numpy.load(data)  # which also checks the header
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-        description = json.loads(header["__metadata__"][_KEY])
-        check_format(path, description["format"], FORMAT)
-        agent = _read_agent(description["blueprint"], description.get("settings"))
-        scores = description["eval_return"], *map(description.get, ("eval_metric", "evaluation"))
+        description = POLICY.read(path, json.loads(header["__metadata__"][_KEY]))
+        agent = _read_agent(description["blueprint"], description["settings"])
+        scores = (description[name] for name in ("eval_return", "eval_metric", "evaluation"))
         return StoredPolicy(agent, arrays, description["updates"], *scores)
     except ConfigError:
         raise
@@ -87,18 +84,11 @@ def read_policy(path: Path) -> StoredPolicy:
         raise ConfigError(f"{path} is damaged or is no qtroupe policy: {error}") from None
 
 
-def _read_agent(blueprint: dict[str, Any], settings: dict[str, Any] | None) -> AgentSpec:
+def _read_agent(blueprint: dict[str, Any], settings: dict[str, Any]) -> AgentSpec:
     own_names = {stored: name for name, stored in _STORED_NAMES.items()}
     network = TypeAdapter(NetworkSpec).validate_python(
         {own_names.get(name, name): value for name, value in blueprint.items()}
     )
-    # Formats 1 to 3 have only those settings on which playing Ape-X and R2D2 depends.
-    settings = settings or {
-        "algorithm": blueprint["algorithm"],
-        "agent.value_rescaling": network.value_rescaling,
-        "agent.reward_clip": blueprint.get("reward_clip"),
-        "agent.custom": blueprint.get("own_agent"),
-    }
     try:
         config = config_from_tree(settings | {"env.id": blueprint["env_id"]})
     except ConfigError as error:

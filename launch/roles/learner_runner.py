@@ -13,6 +13,7 @@ from ...processes.threads import LEARNER_CPUS, learner_threads, prefetch_threads
 from ...protocol.clients import ReplaySampler, Sampler
 from ...protocol.messages import Sample
 from ...protocol.weights import GridSender
+from ...storage.upgrade import CHECKPOINT
 from ..gpus import gpu_place
 from .learner_meeting import RENDEZVOUS, LearnerMeeting
 from .runner import RoleContext, RoleLoop, RoleRunner
@@ -45,7 +46,7 @@ class LearnerRunner(RoleRunner):
         self._meeting = LearnerMeeting(context)
         if self._index:
             return
-        series = context.open_series("learner", "checkpoint", checkpoints.FORMAT)
+        series = context.open_series("learner", CHECKPOINT)
         self._checkpoints = checkpoints.Checkpoints(series, config.checkpoint.every, trainer)
         welcome, allowed = context.welcome, config.checkpoint.if_lost == "use_policy"
         if welcome.start_weights:

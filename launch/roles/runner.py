@@ -12,6 +12,7 @@ from ...protocol.membership import Membership
 from ...protocol.messages import Welcome
 from ...protocol.sockets import Server
 from ...storage.archive import ArchiveSeries
+from ...storage.upgrade import Format
 from ...tracking.run_folder import RunFolder
 from ..addresses import listen
 from ..plan import Plan
@@ -50,12 +51,10 @@ class RoleContext:
         member.addresses = member.addresses | {f"{member.role}-{self.welcome.index}": address}
         return server
 
-    def open_series(self, name: str, stem: str, version: int) -> ArchiveSeries:
+    def open_series(self, name: str, kind: Format) -> ArchiveSeries:
         """Opens the role's series of archives in `checkpoints/<name>`, until the role ends."""
         keep = self.plan.config.checkpoint.keep
-        series = ArchiveSeries(
-            self.folder.checkpoints / name, stem, version, self.welcome.run_id, keep
-        )
+        series = ArchiveSeries(self.folder.checkpoints / name, kind, self.welcome.run_id, keep)
         self.cleanup.callback(series.close)
         return series
 

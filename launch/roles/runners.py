@@ -12,6 +12,7 @@ from ...protocol.membership import Membership
 from ...protocol.messages import Role
 from ...protocol.sockets import Client
 from ...protocol.weights import WeightsReader
+from ...storage.upgrade import SNAPSHOT
 from ..gpus import gpu_place
 from ..plan import Plan
 from .learner_runner import LearnerRunner
@@ -35,7 +36,7 @@ class ReplayRunner(RoleRunner):
         super().__init__(context)
         snapshots = None
         if self._config.checkpoint.replay:
-            series = context.open_series(f"replay-{self._index}", "snapshot", module.FORMAT)
+            series = context.open_series(f"replay-{self._index}", SNAPSHOT)
             snapshots = module.Snapshots(series, self._config.checkpoint.every)
             context.cleanup.callback(snapshots.close)
         self._server = ReplayServer(

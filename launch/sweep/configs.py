@@ -24,7 +24,8 @@ from ...configs.schema import COMPOUND_DEFAULTS, Config
 from ...configs.yaml_text import flow_yaml
 from ...core.errors import ConfigError
 from ...core.spec import EnvSpec
-from ...storage.files import check_format, read_bytes
+from ...storage.files import read_bytes
+from ...storage.upgrade import SWEEP
 from ...tracking.run_folder import RunFolder
 from ...tracking.stored_run import StoredRun
 from ...tracking.sweep_names import grid_keys, run_name
@@ -32,7 +33,6 @@ from ..preflight.probe import probe
 from ..trust import Allow, check_going_on
 
 COMMANDS = "commands.json"
-_FORMAT = 1
 
 
 class Command(NamedTuple):
@@ -57,8 +57,7 @@ class Member(NamedTuple):
 def read_commands(path: Path) -> dict[str, Command]:
     """The command of each run, by its name. Older sweeps have none."""
     try:
-        fields = json.loads(read_bytes(path))
-        check_format(path, fields["format"], _FORMAT)
+        fields = SWEEP.read(path, json.loads(read_bytes(path)))
         return TypeAdapter(dict[str, Command]).validate_python(fields["runs"])
     except ConfigError:
         raise
@@ -70,7 +69,7 @@ def read_commands(path: Path) -> dict[str, Command]:
 
 def dump_commands(commands: Mapping[str, Command]) -> str:
     runs = {name: command._asdict() for name, command in commands.items()}
-    return json.dumps({"format": _FORMAT, "runs": runs}) + "\n"
+    return json.dumps({"format": SWEEP.number, "runs": runs}) + "\n"
 
 
 class SweepConfigs:

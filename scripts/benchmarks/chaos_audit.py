@@ -20,11 +20,11 @@ from qtroupe.replay.blocks import SERIAL
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
 from qtroupe.storage.archive import ArchiveSeries, DamagedError
+from qtroupe.storage.upgrade import CHECKPOINT, SNAPSHOT, STATE
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 
-_STEMS = {"coordinator": "state", "replay": "snapshot", "learner": "checkpoint"}
-_ANY_FORMAT = 2**31
+_FORMATS = {"coordinator": STATE, "replay": SNAPSHOT, "learner": CHECKPOINT}
 
 Problems = dict[str, list[str]]  # by the name of the check that they fail
 
@@ -78,7 +78,7 @@ class Auditor:
 
     def read(self, copy: Copy) -> Held | None:
         """Copies of replay must be read in the order in which they were taken."""
-        series = ArchiveSeries(copy.folder, _STEMS[copy.role], _ANY_FORMAT, self._run_id, keep=1)
+        series = ArchiveSeries(copy.folder, _FORMATS[copy.role], self._run_id, keep=1)
         try:
             for path in copy.folder.glob("*.damaged"):
                 self._problems["readable"].append(f"{copy.role} set {path.name} aside")

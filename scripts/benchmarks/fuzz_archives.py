@@ -13,6 +13,7 @@ from fuzz_values import Scramble, mutated
 
 from qtroupe.core.errors import ConfigError
 from qtroupe.storage.archive import DamagedError, read_archive
+from qtroupe.storage.upgrade import CHECKPOINT
 
 RUN_ID = "fuzz"
 _NPY_PREFIX = 10  # magic, version, and the length of the text that describes the array
@@ -27,7 +28,7 @@ class Target:
         """Reads an archive, and says how far that got."""
         self._path.write_bytes(data)
         try:
-            facts, arrays = read_archive(self._path, 9, RUN_ID)
+            facts, arrays = read_archive(self._path, CHECKPOINT, RUN_ID)
         except ConfigError:
             return "of another run or format"
         except DamagedError as error:

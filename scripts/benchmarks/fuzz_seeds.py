@@ -16,6 +16,7 @@ from qtroupe.launch import train
 from qtroupe.protocol import codec, packing
 from qtroupe.protocol.messages import Message
 from qtroupe.storage.archive import Archive, ArchiveSeries
+from qtroupe.storage.upgrade import Format
 
 _OF_EACH_KIND = 3
 _SMALL = {
@@ -53,7 +54,7 @@ class Dots(gym.Env):
 def write_seeds(folder: Path) -> None:
     """Fills `messages/` and `archives/`, and writes the runs' layouts beside them."""
     runs = [_record(overrides) for overrides in _RUNS]
-    series = ArchiveSeries(folder / "archives", "seed", 1, RUN_ID, keep=1000)
+    series = ArchiveSeries(folder / "archives", Format("seed", 2), RUN_ID, keep=1000)
     (folder / "layouts.json").write_bytes(LAYOUTS.dump_json([layout for layout, _, _ in runs]))
     (folder / "messages").mkdir()
     for run, (_, messages, archives) in enumerate(runs):

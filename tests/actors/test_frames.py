@@ -248,7 +248,7 @@ def test_snapshots_keep_packed_blocks(transport, tmp_path, monkeypatch, piece_by
     files = snapshots.Snapshots(series(tmp_path, version=written_by), 0)
     files.save(written)
     files.close()
-    files = snapshots.Snapshots(series(tmp_path, version=snapshots.FORMAT), 0)
+    files = snapshots.Snapshots(series(tmp_path), 0)
     restored = files.restore(lambda: Shard(rig.plan.config, rig.plan.layout))
     assert contents(restored) == contents(rig.replay.shard)
 

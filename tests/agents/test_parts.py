@@ -26,6 +26,7 @@ from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.checkpoints import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import ArchiveSeries
+from qtroupe.storage.upgrade import CHECKPOINT
 
 
 class Leaky(nn.Module):
@@ -245,7 +246,7 @@ def test_an_optimisers_updates_equal_a_plain_loop(transport, optimizer):
 @optimizers
 @pytest.mark.parametrize("before_break", [0, 2])
 def test_a_checkpoint_changes_no_later_update(transport, tmp_path, optimizer, before_break):
-    frozen, files = optimizing(transport, optimizer), ArchiveSeries(tmp_path, "c", 1, "run", 2)
+    frozen, files = optimizing(transport, optimizer), ArchiveSeries(tmp_path, CHECKPOINT, "run", 2)
     unbroken, restored = frozen.trainer, Trainer(reconfigured(frozen.plan.agent, seed=1))
     for _ in range(before_break):
         unbroken.update(frozen.batch)

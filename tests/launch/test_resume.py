@@ -21,7 +21,8 @@ from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.learner.checkpoints import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.replay.server import ReplayServer
-from qtroupe.storage.archive import ArchiveSeries
+from qtroupe.storage.archive import ArchiveSeries, read_archive
+from qtroupe.storage.upgrade import CHECKPOINT, Format
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.status import fetch_status
 from qtroupe.tracking.run_folder import RunFolder
@@ -179,10 +180,10 @@ def test_a_checkpoint_of_format_1_gives_back_both_networks_and_adam(stored, tmp_
     folder = RunFolder(shutil.copytree(stored, tmp_path / "run"))
     run = StoredRun(folder)
     trainer = Trainer(plan_of(run.config.current, run.spec).agent)
-    series = ArchiveSeries(folder.checkpoints / "learner", "checkpoint", 2, run.id, 2)
+    series = ArchiveSeries(folder.checkpoints / "learner", CHECKPOINT, run.id, 2)
     with contextlib.closing(series):
         Checkpoints(series, 60, trainer).restore()
-        facts, arrays = series.read(series.paths()[0])
+        facts, arrays = read_archive(series.paths()[0], Format("as it is", 1), run.id)
     algorithm = trainer.algorithm
     restored = {
         "online": algorithm.network.state_dict(),

@@ -15,9 +15,9 @@ from support.commands import alive, until
 from support.small_runs import QUICK, TEN_STEPS
 
 from qtroupe.launch import train
-from qtroupe.learner.checkpoints import FORMAT
 from qtroupe.processes.interrupts import Interrupts
 from qtroupe.storage.archive import read_archive, run_id_of
+from qtroupe.storage.upgrade import CHECKPOINT
 
 
 class Gated(torch.nn.Module):
@@ -53,7 +53,7 @@ def test_sigterm_in_a_slow_update_waits_for_it_and_saves(commands):
     gate.unlink()
     assert process.wait() == 130 and commands.survivors() == []
     (checkpoint,) = commands.run_dir.glob("checkpoints/learner/checkpoint-*")
-    stored = read_archive(checkpoint, FORMAT, run_id_of(checkpoint))
+    stored = read_archive(checkpoint, CHECKPOINT, run_id_of(checkpoint))
     summary = commands.read("summary.json")
     assert stored.facts["updates"] == summary["updates"] > 0
     assert (summary["stop_reason"], summary["error"]) == ("interrupted", None)

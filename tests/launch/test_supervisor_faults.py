@@ -19,6 +19,7 @@ from qtroupe.launch.progress import Progress
 from qtroupe.processes.forks import open_forks
 from qtroupe.processes.spares import CAN_FORK
 from qtroupe.storage.archive import read_archive, run_id_of, series_paths
+from qtroupe.storage.upgrade import CHECKPOINT
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 
@@ -33,7 +34,7 @@ def saved_updates(run_dir):
     """By the newest checkpoint of a run that has a snapshot too."""
     assert series_paths(run_dir / "checkpoints/replay-0", "snapshot")
     newest = series_paths(run_dir / "checkpoints/learner", "checkpoint")[0]
-    return read_archive(newest, 99, run_id_of(newest), arrays=False).facts["updates"]
+    return read_archive(newest, CHECKPOINT, run_id_of(newest), arrays=False).facts["updates"]
 
 
 def test_a_run_outlives_its_logs_its_sockets_and_its_working_directory(commands):

@@ -6,9 +6,10 @@ from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.experience import Version, Weights
-from qtroupe.learner.checkpoints import FORMAT, Checkpoints, Fallback
+from qtroupe.learner.checkpoints import Checkpoints, Fallback
 from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import ArchiveSeries
+from qtroupe.storage.upgrade import CHECKPOINT
 
 SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
 
@@ -20,7 +21,7 @@ def going_on(transport, folder, updates, **settings):
     rig = Rig(plan, transport, arrays=weights_of(trainer))
     rig.act(rig.actor(PolicyRunner), 100)
     policy = Weights(Version("learner", updates), 0, weights_of(trainer))
-    series = ArchiveSeries(folder, "checkpoint", FORMAT, "run", 2)
+    series = ArchiveSeries(folder, CHECKPOINT, "run", 2)
     Checkpoints(series, 60, trainer).restore(Fallback(True, True, policy))
     return trainer, rig.everything()
 

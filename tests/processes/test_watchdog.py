@@ -10,6 +10,7 @@ import pytest
 from qtroupe.processes import pulse
 from qtroupe.processes.watchdog import StuckError, raising_if_stuck
 from qtroupe.storage.archive import Archive, ArchiveSeries
+from qtroupe.storage.upgrade import CHECKPOINT
 
 # A loop that the watchdog takes for one of qtroupe's own.
 OURS = {"__name__": "qtroupe.stand_in"}
@@ -50,7 +51,7 @@ def test_a_call_that_catches_the_error_is_still_shown(caplog):
 
 def test_a_slow_disk_is_no_stuck_call(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", lambda _: time.sleep(0.4))
-    series = ArchiveSeries(tmp_path, "checkpoint", 1, "id", 1)
+    series = ArchiveSeries(tmp_path, CHECKPOINT, "id", 1)
     with contextlib.closing(series), raising_if_stuck(0.2):
         series.add(Archive({}, {}))
     assert len(series.paths()) == 1

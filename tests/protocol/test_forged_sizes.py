@@ -13,6 +13,7 @@ import pytest
 
 from qtroupe.protocol import codec
 from qtroupe.storage.archive import Archive, ArchiveSeries, DamagedError
+from qtroupe.storage.upgrade import SNAPSHOT
 
 PREFIX = struct.pack("<2sHQ", b"QT", codec.VERSION, 7)
 NESTED_LISTS = b"\xdc\xea\x60" * 500 + bytes(60_000)  # each declares 60,000 items
@@ -56,7 +57,7 @@ def npy(shape, data, dtype="|u1"):
 
 @pytest.fixture
 def series(tmp_path):
-    with contextlib.closing(ArchiveSeries(tmp_path, "saved", 1, "run", 2)) as series:
+    with contextlib.closing(ArchiveSeries(tmp_path, SNAPSHOT, "run", 2)) as series:
         yield series
 
 

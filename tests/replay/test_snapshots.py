@@ -170,7 +170,7 @@ def test_state_of_another_run_a_later_format_or_a_live_process_is_refused(tmp_pa
     ours.close()
     for options, reason in [
         ({"version": 2, "run_id": "other"}, "another run"),
-        ({}, "format version 2"),
+        ({"version": 1}, "format version 2"),
     ]:
         other = series(tmp_path, **options)
         with pytest.raises(ConfigError, match=reason):

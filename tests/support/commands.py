@@ -10,8 +10,9 @@ import psutil
 
 from qtroupe.launch.addresses import reserve_port
 from qtroupe.replay.shard import Shard
-from qtroupe.replay.snapshots import FORMAT, Snapshots
+from qtroupe.replay.snapshots import Snapshots
 from qtroupe.storage.archive import ArchiveSeries
+from qtroupe.storage.upgrade import SNAPSHOT
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 from support.rig import plan_of
@@ -38,7 +39,7 @@ def restore_shard(run_dir):
     folder = RunFolder(run_dir)
     run = StoredRun(folder)
     plan = plan_of(run.config.current, run.spec)
-    series = ArchiveSeries(folder.checkpoints / "replay-0", "snapshot", FORMAT, run.id, 2)
+    series = ArchiveSeries(folder.checkpoints / "replay-0", SNAPSHOT, run.id, 2)
     with contextlib.closing(Snapshots(series, 60)) as snapshots:
         return snapshots.restore(lambda: Shard(plan.config, plan.layout))
 

@@ -7,12 +7,13 @@ from qtroupe.configs.loading import load_config
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
 from qtroupe.storage.archive import ArchiveSeries
+from qtroupe.storage.upgrade import Format
 from support.rig import contents
 from support.served import LAYOUT, chunk
 
 
-def series(folder, stem="snapshot", run_id="run", version=1):
-    return ArchiveSeries(Path(folder), stem, version, run_id, keep=2)
+def series(folder, stem="snapshot", run_id="run", version=2):
+    return ArchiveSeries(Path(folder), Format(stem, version), run_id, keep=2)
 
 
 class Stored:

@@ -15,6 +15,7 @@ from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.storage.upgrade import Format
 
 
 def encoder_plan(leaf):
@@ -119,7 +120,7 @@ def test_files_that_are_no_policy_are_named(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="damaged"):
         load_policy(path)
     with monkeypatch.context() as later:
-        later.setattr(policy_file, "FORMAT", 99)
+        later.setattr(policy_file, "POLICY", Format("policy", 99))
         save(path, plan_for("Cue"))
     with pytest.raises(ConfigError, match="format version 99"):
         load_policy(path)

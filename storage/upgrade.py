@@ -1,0 +1,128 @@
+"""The format of each kind of stored file, and the upgrade of what earlier releases wrote.
+
+Whoever opens a file passes its plain contents through its `Format`, so all other code knows only
+today's form. A format's number rises only when earlier releases could no longer read the file. So
+a fact that was added in between gets its default here, whatever the number.
+
+Where stored weights depend on an earlier behaviour, a field of `EnvSpec` or `NetworkSpec` keeps
+it, such as `detects_masks` and `soft_clip`. The default of such a field is the earlier behaviour.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..core.errors import ConfigError
+
+Stored = dict[str, Any]  # a file's JSON. That of an archive has its `facts` and its `arrays`.
+
+
+@dataclass(frozen=True)
+class Format:
+    """A kind of file, the `number` that this release writes into it, and its upgrade."""
+
+    name: str
+    number: int
+    upgrade: Callable[[Stored], Stored] = dict
+
+    def check(self, path: Path, stored: Stored) -> None:
+        """Raises ConfigError for the file of a later release, and KeyError if it has no number."""
+        if not isinstance(found := stored["format"], int) or not 1 <= found <= self.number:
+            raise ConfigError(
+                f"{path} has format version {found}, and this qtroupe reads up to {self.number}. "
+                "Upgrade qtroupe to open it."
+            )
+
+    def read(self, path: Path, stored: Stored) -> Stored:
+        """The checked contents of the file at `path`, in today's form."""
+        self.check(path, stored)
+        return self.upgrade(stored)
+
+
+# Format 1 knew only Q-learning's two networks, and Adam.
+_CHECKPOINT_1_PREFIXES = {
+    "online": "modules/network.",
+    "target": "modules/target.network.",
+    "adam": "optimizers/main/",
+}
+
+
+def _upgrade_checkpoint(stored: Stored) -> Stored:
+    arrays = stored["arrays"]
+    if stored["format"] == 1:
+        arrays = {}
+        for name, array in stored["arrays"].items():
+            part, _, key = name.partition("/")
+            arrays[_CHECKPOINT_1_PREFIXES[part] + key] = array
+    added = {"optimizers": {}, "tuning": None, "credible_return": 0.0, "plain": {}}
+    return {"facts": added | stored["facts"], "arrays": arrays}
+
+
+def _upgrade_state(stored: Stored) -> Stored:
+    unknown = dict.fromkeys(("confirmed", "had_checkpoint", "grid_covered"))
+    return stored | {"facts": unknown | stored["facts"]}
+
+
+def _upgrade_policy(stored: Stored) -> Stored:
+    blueprint = stored["blueprint"]
+    if stored["format"] < 4:  # only the settings on which playing Ape-X and R2D2 depends
+        agent = {
+            "value_rescaling": blueprint["value_rescaling"],
+            "reward_clip": blueprint.get("reward_clip"),
+            "custom": blueprint.get("own_agent"),
+        }
+        settings = {"algorithm": blueprint["algorithm"], "agent": agent}
+    else:
+        settings = stored["settings"]
+    if custom := settings["agent"].pop("custom", None):
+        settings["algorithm"] = _agent_as_algorithm(custom, settings["algorithm"])
+    return {"eval_metric": None, "evaluation": None} | stored | {"settings": settings}
+
+
+RUN = Format("run", 1)  # `run.json`. The oldest have no record of their config.
+SWEEP = Format("commands", 1)  # which the oldest sweeps lack
+POLICY = Format("policy", 5, _upgrade_policy)
+STATE = Format("state", 1, _upgrade_state)
+CHECKPOINT = Format("checkpoint", 2, _upgrade_checkpoint)
+# Format 1 has its images uncompressed. Only replay's layout tells which columns those are, so
+# replay takes a column in either form.
+SNAPSHOT = Format("snapshot", 2)
+ORIGIN = Format("start", 1)
+
+# A run's config has no number, but states every key that its release knew. One that lacks these
+# is older than they are, and ran this way.
+_FORMER_DEFAULTS: dict[str, Any] = {
+    "agent.network.normalize_inputs": False,
+    "actors.hold": 1,
+    "actors.epsilon_decay_updates": 0,
+    "learner.soft_target": False,
+    "evaluation.cpu_share": None,
+}
+
+
+def upgrade_config(stored: dict[str, Any], recorded: Collection[str] = ()) -> dict[str, Any]:
+    """A stored run's settings by dotted key, before any check, in today's form.
+
+    `recorded` are the keys in the run's record of its config. Its release knew those, even if the
+    user has since deleted them from `config.yaml`.
+    """
+    former = {key: value for key, value in _FORMER_DEFAULTS.items() if key not in recorded}
+    settings = {"evaluation.schedule": "budget"} | former | stored
+    if custom := settings.pop("agent.custom", None):
+        settings["algorithm"] = _agent_as_algorithm(custom, settings.get("algorithm", "apex"))
+        # Before there was a choice of cores, an `Agent` turned the automatic output scale off.
+        if "agent.network.core" not in {*recorded, *settings}:
+            scale = "agent.network.output_scale"
+            settings[scale] = settings.get(scale) or 1.0
+    return settings
+
+
+def _agent_as_algorithm(custom: Any, algorithm: Any) -> Any:
+    """Names the class of `agent.custom` as the algorithm, which it becomes when it is ported."""
+    own, base = (one if isinstance(one, dict) else {"id": one} for one in (custom, algorithm))
+    if own.get("id") == "qtroupe.agents:Agent":  # which changed nothing
+        return algorithm
+    if all(isinstance(one.get("kwargs"), dict) for one in (own, base)):
+        return own | {"kwargs": base["kwargs"] | own["kwargs"]}
+    return base | own
