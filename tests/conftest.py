@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from qtroupe.processes.forks import open_forks
 from qtroupe.processes.threads import start_with_one_thread
 
 start_with_one_thread()
@@ -45,6 +46,14 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # Hypothesis collects garbage often, and would walk through all of torch each time
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_forks():
+    """One pair of fork servers for all runs and probes, so that torch is imported once for them."""
+    with open_forks(start=False) as forks:
+        forks.hosts_roles = True
+        yield forks
 
 
 @pytest.fixture

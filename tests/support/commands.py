@@ -15,6 +15,7 @@ from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.storage.upgrade import SNAPSHOT
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
+from support.forked import Forked
 from support.rig import plan_of
 
 
@@ -51,7 +52,14 @@ def alive(pid):
         return False
 
 
+def _completed(process):
+    output = process.communicate(timeout=200)
+    return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+
 class Commands:
+    """`start` and `run` use a new interpreter. `fork` and `invoke` save its seconds of imports."""
+
     def __init__(self, folder):
         self.folder, self.run_dir = folder, folder / "run"
         self._started = []
@@ -66,10 +74,15 @@ class Commands:
         self._started.append(subprocess.Popen(command, cwd=self.folder, **options))
         return self._started[-1]
 
+    def fork(self, *arguments):
+        self._started.append(Forked(list(map(str, arguments)), self.folder))
+        return self._started[-1]
+
     def run(self, *arguments):
-        process = self.start(*arguments)
-        output = process.communicate(timeout=200)
-        return subprocess.CompletedProcess(process.args, process.returncode, *output)
+        return _completed(self.start(*arguments))
+
+    def invoke(self, *arguments):
+        return _completed(self.fork(*arguments))
 
     def read(self, name):
         return json.loads((self.run_dir / name).read_text())

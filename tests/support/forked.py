@@ -1,0 +1,80 @@
+"""Commands that start as forks of the tests' fork server, and so import nothing anew."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from qtroupe.processes import forks as servers
+
+
+class Forked:
+    """A `qtroupe` command, with as much of `subprocess.Popen` as tests need.
+
+    Its roles and probes come from the same servers, so they are not its descendants.
+    """
+
+    def __init__(self, arguments, folder):
+        self.args = arguments
+        (output, its_output), (errors, its_errors) = os.pipe(), os.pipe()
+        self.stdout, self.stderr = open(output), open(errors)  # noqa: SIM115, PTH123
+        with servers.open_forks() as forks:
+            spare = forks.spare(torch=True)
+            files = [its_output, its_errors, *(one.fileno() for one in forks._requests)]
+            job = [*files, str(forks._group), *arguments]
+            self._process = spare.run(f"{__name__}:main", job, directory=folder)
+        os.close(its_output)
+        os.close(its_errors)
+        self.pid, self.poll = self._process.pid, self._process.poll
+
+    @property
+    def returncode(self):
+        return self.poll()
+
+    def wait(self, timeout=200):
+        if self._process.wait(timeout) is None:
+            raise subprocess.TimeoutExpired(self.args, timeout)
+        return self.returncode
+
+    def send_signal(self, number):
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+    def terminate(self):
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self):
+        self.send_signal(signal.SIGKILL)
+
+    def communicate(self, timeout=200):
+        with ThreadPoolExecutor(2) as threads:
+            texts = threads.map(_read_all, (self.stdout, self.stderr))
+            try:
+                self.wait(timeout)
+            finally:
+                self.kill()
+            return tuple(texts)
+
+
+def _read_all(stream):
+    if stream.closed:
+        return ""
+    with stream:
+        return stream.read()
+
+
+def main():
+    from qtroupe.cli.main import main as command
+
+    output, errors, light, heavy, group = map(int, sys.argv[1:6])
+    del sys.argv[1:6]
+    for ours, standard in ((output, 1), (errors, 2)):
+        os.dup2(ours, standard)
+        os.close(ours)
+    sys.stdout, sys.stderr = (open(n, "w", 1, closefd=False) for n in (1, 2))  # noqa: SIM115
+    with servers.open_forks(start=False) as forks:
+        forks._requests = [socket.socket(fileno=one) for one in (light, heavy)]
+        forks._group, forks.hosts_roles = group, True
+        command()
