@@ -18,7 +18,7 @@ from .callback import Callback
 from .plan import Plan
 from .preflight.probe import probe, probing
 from .progress import Progress
-from .roles.runners import open_scorer
+from .runner import open_scorer
 
 _log = logging.getLogger(__name__)
 

@@ -17,13 +17,13 @@ from ..processes.interrupts import Interrupts
 from ..processes.watchdog import StuckError, raising_if_stuck
 from ..protocol.membership import Membership
 from ..protocol.sockets import Transport
+from ..roles.place import RoleContext, RoleLoop, RoleRunner
 from ..tracking.run_folder import RunFolder
 from .memory_watch import MemoryWatch
 from .plan import Plan
 from .preflight.memory import run_bytes
-from .roles.process import WAIT_SECONDS, save
-from .roles.runner import RoleContext, RoleLoop, RoleRunner
-from .roles.runners import RUNNERS
+from .role_process import WAIT_SECONDS, save
+from .runner import RUNNERS
 
 _TURNS_PER_STEP = 16
 _log = logging.getLogger(__name__)

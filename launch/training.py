@@ -24,6 +24,7 @@ from ..processes.interrupts import Interrupts
 from ..processes.logs import logging_to, separate_log, timestamped_handler
 from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
+from ..roles.addresses import coordinator_endpoint, open_transport
 from ..storage.files import user_path, write_json
 from ..tracking.provenance import installed_packages
 from ..tracking.results import Results
@@ -31,7 +32,6 @@ from ..tracking.resumption import Resumption, check_checkpoint, check_environmen
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
-from .addresses import coordinator_endpoint, open_transport
 from .callback import Callback, OnEvaluation
 from .ending import Ending, Roles
 from .inline import InlineRoles

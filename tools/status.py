@@ -7,8 +7,8 @@ from typing import get_args
 from ..configs.loading import load_config
 from ..coordinator.status import Report
 from ..core.errors import ConfigError, RunError
-from ..launch.addresses import ask_for_status
 from ..protocol.messages import Role
+from ..roles.addresses import ask_for_status
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 

@@ -27,7 +27,7 @@ from ...processes.restarts import BackOff, describe_exit, is_stopped
 from ...processes.threads import LEARNER_CPUS, start_with_one_thread
 from ...processes.user_code import take_arguments
 from ...protocol.keys import own_key_file
-from ..addresses import reserve_port
+from ...roles.addresses import reserve_port
 from .commands import ask, job_states, task_steps
 from .layout import deal_tasks, job_tasks, learner_cpus, parse_slots
 

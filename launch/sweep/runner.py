@@ -10,8 +10,8 @@ from ...core.errors import RunError, describe_error
 from ...processes.interrupts import Interrupts, pausing
 from ...processes.lifeline import Lifeline
 from ...processes.machine import usable_cpus, usable_memory
+from ...roles.gpus import FIRST_GPU, gpus_wanted
 from ...tracking.summary import describe_scores
-from ..gpus import FIRST_GPU, gpus_wanted
 from ..progress import outliving_the_reader
 from .sweep import Trial, cpus_of, trial_command
 

@@ -25,7 +25,7 @@ from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.plan import Plan
-from qtroupe.launch.roles.runners import acting_policy
+from qtroupe.launch.runner import acting_policy
 from qtroupe.protocol.clients import ReplayWriter
 from qtroupe.protocol.messages import Done, GetWeights, NewWeights
 from qtroupe.protocol.sockets import Server, Transport

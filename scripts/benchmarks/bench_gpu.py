@@ -22,7 +22,7 @@ from commands import command, machine
 from rounds import interleave, rate_of, show, show_ratios
 
 from qtroupe.agents.tensors import export_weights
-from qtroupe.launch.roles.runners import acting_policy
+from qtroupe.launch.runner import acting_policy
 from qtroupe.learner.trainer import Trainer
 
 UPDATES = 8  # three are eager, and one is recorded

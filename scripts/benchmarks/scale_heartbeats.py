@@ -13,11 +13,11 @@ from commands import command, cpu_seconds, end
 from tcp_proxy import Proxy
 
 from qtroupe.configs.loading import dump_config, load_config
-from qtroupe.launch.addresses import reserve_port
 from qtroupe.protocol.keys import read_keys, write_keys
 from qtroupe.protocol.membership import new_incarnation
 from qtroupe.protocol.messages import Heartbeat, Orders, Register, Role, Welcome
 from qtroupe.protocol.sockets import Client, Transport
+from qtroupe.roles.addresses import reserve_port
 
 ACTORS = 1000
 SECONDS = 12.0

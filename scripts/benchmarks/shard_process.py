@@ -12,7 +12,7 @@ import numpy as np
 
 from qtroupe.core.experience import Chunk
 from qtroupe.launch.plan import Plan
-from qtroupe.launch.roles.process import WAIT_SECONDS
+from qtroupe.launch.role_process import WAIT_SECONDS
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.keys import Keys
 from qtroupe.protocol.messages import Sample

@@ -10,9 +10,10 @@ import pytest
 
 from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.configs.loading import load_config
-from qtroupe.launch import ConfigError, addresses
+from qtroupe.launch import ConfigError
 from qtroupe.learner.group import use_interface
 from qtroupe.protocol.sockets import Server
+from qtroupe.roles import addresses
 
 OWN = {"lo": "127.0.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
 FAR = {"coordinator": "tcp://10.0.0.1:7700", "insecure": True}
@@ -40,7 +41,7 @@ def test_gloo_and_nccl_follow_the_runs_addresses(monkeypatch, settings, interfac
 @pytest.fixture
 def learners(tmp_path, monkeypatch):
     """Makes two learners' meetings, in a run that listens on all interfaces, as under Slurm."""
-    from qtroupe.launch.roles.learner_meeting import LearnerMeeting
+    from qtroupe.learner.meeting import LearnerMeeting
 
     def make(*overrides):
         cluster = ["cluster.bind=0.0.0.0", "cluster.key_file=unread", *overrides]
@@ -76,7 +77,7 @@ def test_the_learners_of_one_host_keep_to_loopback_whatever_the_runs_addresses(l
 
 def test_a_learner_on_another_host_is_refused_unless_the_first_is_gone(learners, monkeypatch):
     _, second = learners()
-    monkeypatch.setattr("qtroupe.launch.roles.learner_meeting.network_identity", lambda: "other")
+    monkeypatch.setattr("qtroupe.learner.meeting.network_identity", lambda: "other")
     with pytest.raises(ConfigError, match=r"cluster\.insecure=true"):
         second.attend()
     learners.weights_server.close()  # so the address is from before a restart

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from qtroupe.launch import train
-from qtroupe.launch.roles.runner import RoleRunner
+from qtroupe.roles.place import RoleRunner
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 

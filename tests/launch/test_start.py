@@ -17,8 +17,8 @@ from qtroupe.agents import DPG, ExplorationContext, Policy, load_policy
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.launch import ConfigError, resume, train
+from qtroupe.launch.demonstration_table import DemonstrationTable
 from qtroupe.launch.preflight.teaching import gather_demonstrations
-from qtroupe.launch.roles.demonstration_table import DemonstrationTable
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.packing import Unpacker
 from qtroupe.tools.dataset import collect_dataset

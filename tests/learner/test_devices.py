@@ -14,9 +14,9 @@ from qtroupe.agents import devices, optimizers, tensors
 from qtroupe.agents.devices import choose_device
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.launch.gpus import FIRST_GPU, gpu_place
 from qtroupe.learner.devices import MpsBackend
 from qtroupe.learner.trainer import Trainer
+from qtroupe.roles.gpus import FIRST_GPU, gpu_place
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 11040)."
 

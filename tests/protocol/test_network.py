@@ -16,7 +16,6 @@ from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.configs.loading import dump_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Version, Weights
-from qtroupe.launch.addresses import coordinator_endpoint, listen
 from qtroupe.learner.learner import Publisher
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol import codec
@@ -24,6 +23,7 @@ from qtroupe.protocol import messages as wire
 from qtroupe.protocol.keys import Keys, read_keys, write_keys
 from qtroupe.protocol.sockets import Client, Server, Transport
 from qtroupe.protocol.weights import WeightsReader
+from qtroupe.roles.addresses import coordinator_endpoint, listen
 
 
 @pytest.fixture

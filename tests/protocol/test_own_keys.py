@@ -16,9 +16,9 @@ from qtroupe.agents import load_policy
 from qtroupe.cli.main import keygen
 from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.launch import RunError
-from qtroupe.launch.addresses import open_transport
 from qtroupe.protocol.messages import Done, GetStatus, Status
 from qtroupe.protocol.sockets import Client, Server, Transport
+from qtroupe.roles.addresses import open_transport
 from qtroupe.tools.status import fetch_status
 
 ROOT = Path(__file__).parents[2]

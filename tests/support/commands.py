@@ -8,9 +8,9 @@ import time
 
 import psutil
 
-from qtroupe.launch.addresses import reserve_port
 from qtroupe.replay.shard import Shard
-from qtroupe.replay.snapshots import Snapshots
+from qtroupe.replay.snapshots import FORMAT, Snapshots
+from qtroupe.roles.addresses import reserve_port
 from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.storage.upgrade import SNAPSHOT
 from qtroupe.tracking.run_folder import RunFolder

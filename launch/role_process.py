@@ -7,33 +7,33 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ...configs.changes import with_run_settings
-from ...configs.loading import dump_config
-from ...configs.schema import Config, StopConfig
-from ...core.errors import ConfigError, CrashError, RunError, describe_error
-from ...processes.interrupts import Interrupts
-from ...processes.lifeline import exit_with_parent
-from ...processes.logs import logging_to, timestamped_handler
-from ...processes.machine import keep_freed_memory
-from ...processes.pulse import beater
-from ...processes.spares import fork_spares
-from ...processes.stacks import write_stacks_to
-from ...processes.startup import gc_paused
-from ...protocol.membership import Membership
-from ...protocol.messages import Orders, Outcome, Role, Welcome
-from ...storage.files import BusyError
-from ...tracking.run_folder import RunFolder
-from ..addresses import open_transport
-from ..memory_watch import MemoryWatch
-from ..plan import make_plan
-from ..preflight.memory import check_fits, process_bytes
-from ..preflight.open_files import check_open_files
-from .learner_runner import torchrun_rank
-from .niceness import give_way_to_learner, gives_way
-from .output import drop_unwritable_output
-from .runner import RoleContext, RoleRunner
-from .runners import RUNNERS
-from .watching import Deadline, watching
+from ..configs.loading import dump_config
+from ..configs.recorded import with_run_settings
+from ..configs.schema import Config, StopConfig
+from ..core.errors import ConfigError, CrashError, RunError, describe_error
+from ..learner.role import torchrun_rank
+from ..processes.interrupts import Interrupts
+from ..processes.lifeline import exit_with_parent
+from ..processes.logs import logging_to, timestamped_handler
+from ..processes.machine import keep_freed_memory
+from ..processes.pulse import beater
+from ..processes.spares import fork_spares
+from ..processes.stacks import write_stacks_to
+from ..processes.startup import gc_paused
+from ..protocol.membership import Membership
+from ..protocol.messages import Orders, Outcome, Role, Welcome
+from ..roles.addresses import open_transport
+from ..roles.place import RoleContext, RoleRunner
+from ..storage.files import BusyError
+from ..tracking.run_folder import RunFolder
+from .memory_watch import MemoryWatch
+from .plan import make_plan
+from .preflight.memory import check_fits, process_bytes
+from .preflight.open_files import check_open_files
+from .roles.niceness import give_way_to_learner, gives_way
+from .roles.output import drop_unwritable_output
+from .roles.watching import Deadline, watching
+from .runner import RUNNERS
 
 WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
 _STATEFUL_ROLES = ("replay", "learner")

@@ -5,23 +5,22 @@ import logging
 import time
 from typing import TYPE_CHECKING, Any
 
-from ...core import seeds
-from ...processes.spares import dismiss_spares
-from ...protocol.clients import ReplayWriter
-from ...protocol.membership import Membership
-from ...protocol.messages import Role
-from ...protocol.sockets import Client
-from ...protocol.weights import WeightsReader
-from ...storage.upgrade import SNAPSHOT
-from ..gpus import gpu_place
-from ..plan import Plan
-from .learner_runner import LearnerRunner
-from .runner import WEIGHTS, RoleContext, RoleLoop, RoleRunner
+from ..core import seeds
+from ..learner.role import LearnerRunner
+from ..processes.spares import dismiss_spares
+from ..protocol.clients import ReplayWriter
+from ..protocol.membership import Membership
+from ..protocol.messages import Role
+from ..protocol.sockets import Client
+from ..protocol.weights import WeightsReader
+from ..roles.gpus import gpu_place
+from ..roles.place import WEIGHTS, RoleContext, RoleLoop, RoleRunner
+from .plan import Plan
 
 if TYPE_CHECKING:
-    from ...agents.policy.runner import PolicyRunner
-    from ...envs.batched import BatchedEnvs
-    from ...evaluation.evaluator import Evaluator, Scorer
+    from ..agents.policy.runner import PolicyRunner
+    from ..envs.batched import BatchedEnvs
+    from ..evaluation.evaluator import Evaluator, Scorer
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +29,8 @@ class ReplayRunner(RoleRunner):
     """Builds a replay shard, from its snapshot if there is one."""
 
     def __init__(self, context: RoleContext) -> None:
-        from ...replay import snapshots as module
-        from ...replay.server import ReplayServer
+        from ..replay import snapshots as module
+        from ..replay.server import ReplayServer
 
         super().__init__(context)
         snapshots = None
@@ -66,7 +65,7 @@ class RelayRunner(RoleRunner):
         self._peers = {WEIGHTS}
 
     def _build(self) -> RoleLoop:
-        from ...actors.relay import Relay
+        from ..actors.relay import Relay
 
         member = self.membership
         source = member.locate(WEIGHTS, rather="relay-0" if self._index else None)
@@ -80,7 +79,7 @@ class InferenceRunner(RoleRunner):
     def __init__(self, context: RoleContext) -> None:
         import torch
 
-        from ...agents.devices import describe_device
+        from ..agents.devices import describe_device
 
         super().__init__(context)
         options = self._config.inference
@@ -93,7 +92,7 @@ class InferenceRunner(RoleRunner):
         self._peers = {WEIGHTS}
 
     def _build(self) -> RoleLoop:
-        from ...actors.inference import Batcher
+        from ..actors.inference.batcher import Batcher
 
         weights = _weights_reader(self._context)
         return Batcher(self._policy, self._server, self._config.inference, weights)
@@ -126,8 +125,11 @@ class ActorRunner(RoleRunner):
         return time.process_time() + getattr(self._envs, "cpu_seconds", 0)
 
     def _build(self) -> RoleLoop:
-        from ...actors.actor import Actor, Curriculum, EvaluatingActor, Rollout, SharedRollout
-        from ...actors.inference import LocalInference, RemoteInference
+        from ..actors.actor import Actor
+        from ..actors.curriculum import Curriculum
+        from ..actors.evaluating_actor import EvaluatingActor, SharedRollout
+        from ..actors.inference.sources import LocalInference, RemoteInference
+        from ..actors.rollout import Rollout
 
         member = self.membership
         if self._policy:
@@ -176,9 +178,9 @@ def acting_policy(
     plan: Plan, device_name: str, place: int = 0, timed: bool = False
 ) -> "PolicyRunner":
     """With `timed`, it tries the other ways to compute on large images."""
-    from ...agents.devices import choose_device, untimed_precision
-    from ...agents.policy.runner import PolicyRunner
-    from ...agents.tuning import Tuning, tune_acting
+    from ..agents.devices import choose_device, untimed_precision
+    from ..agents.policy.runner import PolicyRunner
+    from ..agents.tuning import Tuning, tune_acting
 
     device = choose_device("inference.device", device_name, place)
     runner = PolicyRunner(plan.agent, device, taped=True)
@@ -193,7 +195,7 @@ def acting_policy(
 
 def open_scorer(plan: Plan, lease: int, cleanup: contextlib.ExitStack) -> "Scorer":
     """A scorer for the coordinator itself, once the roles have gone."""
-    from ...envs.opening import open_envs
+    from ..envs.opening import open_envs
 
     envs = open_envs(*plan.evaluation, _scored_at_once(plan), scoring=True)
     cleanup.callback(envs.close)
@@ -212,14 +214,14 @@ def _scored_at_once(plan: Plan) -> int:
 
 
 def _scorer(plan: Plan, envs: "BatchedEnvs", lease: int) -> "Scorer":
-    from ...agents.policy.runner import PolicyRunner
-    from ...evaluation.evaluator import Scorer
+    from ..agents.policy.runner import PolicyRunner
+    from ..evaluation.evaluator import Scorer
 
     return Scorer(plan.config, envs, PolicyRunner(plan.agent, taped=True), lease)
 
 
 def _evaluator(plan: Plan, scorer: "Scorer", member: Membership) -> "Evaluator":
-    from ...evaluation.evaluator import Evaluator
+    from ..evaluation.evaluator import Evaluator
 
     learner = WeightsReader(member.transport, member.locate(WEIGHTS))
     coordinator = Client(member.transport, member.coordinator, "the coordinator")
@@ -228,8 +230,8 @@ def _evaluator(plan: Plan, scorer: "Scorer", member: Membership) -> "Evaluator":
 
 def _open_own_envs(context: RoleContext, count: int, **options: Any) -> "BatchedEnvs":
     """Opens a role's environments, with the indices of its slot, until the role ends."""
-    from ...envs.copies import advising_on_copies, first_index
-    from ...envs.opening import open_envs
+    from ..envs.copies import advising_on_copies, first_index
+    from ..envs.opening import open_envs
 
     config, welcome = context.plan.config, context.welcome
     first = first_index(config, context.membership.role, welcome.index, welcome.generation)

@@ -10,14 +10,14 @@ import socket
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...configs.cluster import LEARNERS_APART
-from ...core.errors import ConfigError
-from ...processes.machine_identity import network_identity
-from ..addresses import interface_with, own_address
-from .runner import RoleContext
+from ..configs.cluster import LEARNERS_APART
+from ..core.errors import ConfigError
+from ..processes.machine_identity import network_identity
+from ..roles.addresses import interface_with, own_address
+from ..roles.place import RoleContext
 
 if TYPE_CHECKING:
-    from ...learner.group import Rendezvous
+    from .group import Rendezvous
 
 RENDEZVOUS = "learners"  # its name among the run's addresses
 _LOOPBACK = "127.0.0.1"
@@ -36,7 +36,7 @@ class LearnerMeeting:
 
     def open(self, own_folder: Path) -> None:
         """For the first learner: makes the meeting place, and announces it."""
-        from ...learner.group import Rendezvous
+        from .group import Rendezvous
 
         cluster, member, listener = self._cluster, self._member, None
         if self._on_network:
@@ -55,7 +55,7 @@ class LearnerMeeting:
 
     def attend(self) -> "Rendezvous | None":
         """The rendezvous, once all learners have come to it. It does not wait for them."""
-        from ...learner.group import Rendezvous, use_interface
+        from .group import Rendezvous, use_interface
 
         index, address = self._context.welcome.index, self._member.orders.addresses[RENDEZVOUS]
         if index and address != self._met_at:  # the first may have started anew

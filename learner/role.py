@@ -3,20 +3,19 @@
 import logging
 import os
 
-from ...core import seeds
-from ...core.errors import ConfigError
-from ...core.experience import Weights
-from ...learner.policy_series import PolicySeries
-from ...learner.shards import ShardedSampler
-from ...processes.machine import usable_cpus
-from ...processes.threads import LEARNER_CPUS, learner_threads, prefetch_threads
-from ...protocol.clients import ReplaySampler, Sampler
-from ...protocol.messages import Sample
-from ...protocol.weights import GridSender
-from ...storage.upgrade import CHECKPOINT
-from ..gpus import gpu_place
-from .learner_meeting import RENDEZVOUS, LearnerMeeting
-from .runner import RoleContext, RoleLoop, RoleRunner
+from ..core import seeds
+from ..core.errors import ConfigError
+from ..core.experience import Weights
+from ..processes.machine import usable_cpus
+from ..processes.threads import LEARNER_CPUS, learner_threads, prefetch_threads
+from ..protocol.clients import ReplaySampler, Sampler
+from ..protocol.messages import Sample
+from ..protocol.weights import GridSender
+from ..roles.gpus import gpu_place
+from ..roles.place import RoleContext, RoleLoop, RoleRunner
+from .meeting import RENDEZVOUS, LearnerMeeting
+from .policy_series import PolicySeries
+from .shards import ShardedSampler
 
 _HEAVY_PARAMETERS = 1_000_000
 _log = logging.getLogger(__name__)
@@ -28,10 +27,10 @@ class LearnerRunner(RoleRunner):
     def __init__(self, context: RoleContext) -> None:
         import torch
 
-        from ...agents.devices import describe_device
-        from ...learner import checkpoints
-        from ...learner.learner import Publisher
-        from ...learner.trainer import Trainer
+        from ..agents.devices import describe_device
+        from . import checkpoints
+        from .learner import Publisher
+        from .trainer import Trainer
 
         super().__init__(context)
         config, member = self._config, self.membership
@@ -92,7 +91,7 @@ class LearnerRunner(RoleRunner):
     def _budget_threads(self) -> None:
         import torch
 
-        from ...learner.threads import ThreadTuner
+        from .threads import ThreadTuner
 
         config, trainer = self._config, self._trainer
         size = sum(parameter.numel() for parameter in trainer.algorithm.network.parameters())
@@ -121,9 +120,9 @@ class LearnerRunner(RoleRunner):
         _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
 
     def _build(self) -> RoleLoop | None:
-        from ...learner.group import Group
-        from ...learner.learner import Learner
-        from ...learner.prefetch import Prefetcher
+        from .group import Group
+        from .learner import Learner
+        from .prefetch import Prefetcher
 
         config, trainer, group = self._config, self._trainer, None
         if config.learner.count > 1:
@@ -147,9 +146,9 @@ class LearnerRunner(RoleRunner):
     def _sampler(self) -> Sampler:
         if (rows := self._context.welcome.demonstrations) is None:
             return self._replay_sampler()
-        from ...agents.tensors import export_weights
-        from ...learner.demonstrations import MixingSampler
-        from .demonstration_table import DemonstrationTable
+        from ..agents.tensors import export_weights
+        from ..launch.demonstration_table import DemonstrationTable
+        from .demonstrations import MixingSampler
 
         config, trainer = self._config, self._trainer
         rng = seeds.generator(config.seed, "demonstrations", self._context.welcome.lease)

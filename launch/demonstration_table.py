@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...actors.builder import ChunkBuilder
-from ...agents.policy.acting import ActorState
-from ...agents.policy.runner import PolicyRunner
-from ...core.demonstrations import INPUT_REWARD, LAST
-from ...core.experience import (
+from ..actors.experience.builder import ChunkBuilder
+from ..agents.policy.acting import ActorState
+from ..agents.policy.runner import PolicyRunner
+from ..core.demonstrations import INPUT_REWARD, LAST
+from ..core.experience import (
     PREVIOUS_ACTION,
     REWARD,
     TERMINATED,
@@ -19,11 +19,11 @@ from ...core.experience import (
     action_columns,
     observation_columns,
 )
-from ...core.trees import unflatten
-from ...envs.batched import Step
-from ...replay.blocks import Streams
-from ...replay.table import Table
-from ..plan import Plan
+from ..core.trees import unflatten
+from ..envs.batched import Step
+from ..replay.blocks import Streams
+from ..replay.table import Table
+from .plan import Plan
 
 _STREAMS = 64  # episodes that are gone through at once
 _PASSES = 50  # over all items, after which their recurrent states are computed again

@@ -6,16 +6,15 @@ import time
 from dataclasses import dataclass
 from typing import Protocol
 
-from ...core import seeds
-from ...core.experience import Weights
-from ...protocol.membership import Membership
-from ...protocol.messages import Welcome
-from ...protocol.sockets import Server
-from ...storage.archive import ArchiveSeries
-from ...storage.upgrade import Format
-from ...tracking.run_folder import RunFolder
-from ..addresses import listen
-from ..plan import Plan
+from ..core import seeds
+from ..core.experience import Weights
+from ..launch.plan import Plan
+from ..protocol.membership import Membership
+from ..protocol.messages import Welcome
+from ..protocol.sockets import Server
+from ..storage.archive import ArchiveSeries
+from ..tracking.run_folder import RunFolder
+from .addresses import listen
 
 WEIGHTS = "learner-0"
 _log = logging.getLogger(__name__)
