@@ -300,9 +300,8 @@ def _add_role(role: Any, description: str) -> None:
         pulse: Annotated[int | None, typer.Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
-            from ..configs.user_modules import find_user_modules
-            from ..launch.role_process import run_role
-            from ..launch.roles.settings import role_settings
+            from ..configs.import_paths import find_user_modules
+            from ..launch.role_process import role_settings, run_role
             from ..tracking.run_folder import RunFolder
 
         find_user_modules()

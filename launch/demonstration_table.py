@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..actors.experience.builder import ChunkBuilder
+from ..actors.builder import ChunkBuilder
 from ..agents.policy.acting import ActorState
 from ..agents.policy.runner import PolicyRunner
 from ..core.demonstrations import INPUT_REWARD, LAST
@@ -23,7 +23,7 @@ from ..core.trees import unflatten
 from ..envs.batched import Step
 from ..replay.blocks import Streams
 from ..replay.table import Table
-from .plan import Plan
+from ..roles.place import Plan
 
 _STREAMS = 64  # episodes that are gone through at once
 _PASSES = 50  # over all items, after which their recurrent states are computed again

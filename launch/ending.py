@@ -7,18 +7,19 @@ from typing import Protocol
 
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, RunError, describe_error
+from ..envs.opening import open_envs
+from ..evaluation.role import make_scorer, scored_at_once
 from ..evaluation.rounds import finish
 from ..processes.interrupts import Interrupts, pausing
 from ..processes.watchdog import raising_if_stuck
 from ..protocol.messages import Assignment, Score
+from ..roles.place import Plan
 from ..tracking.resumption import Resumption
 from ..tracking.run_folder import RunFolder
 from ..tracking.summary import Summary, describe_scores
 from .callback import Callback
-from .plan import Plan
 from .preflight.probe import probe, probing
 from .progress import Progress
-from .runner import open_scorer
 
 _log = logging.getLogger(__name__)
 
@@ -142,4 +143,6 @@ class Ending:
 
 def _score(plan: Plan, lease: int, assignment: Assignment) -> Score:
     with raising_if_stuck(plan.config.cluster.timeout), contextlib.ExitStack() as cleanup:
-        return finish(open_scorer(plan, lease, cleanup).carry_out(assignment, ""))
+        envs = open_envs(*plan.evaluation, scored_at_once(plan), scoring=True)
+        cleanup.callback(envs.close)
+        return finish(make_scorer(plan, envs, lease).carry_out(assignment, ""))

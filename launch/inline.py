@@ -17,13 +17,11 @@ from ..processes.interrupts import Interrupts
 from ..processes.watchdog import StuckError, raising_if_stuck
 from ..protocol.membership import Membership
 from ..protocol.sockets import Transport
-from ..roles.place import RoleContext, RoleLoop, RoleRunner
+from ..roles.place import Place, Plan, Work
 from ..tracking.run_folder import RunFolder
 from .memory_watch import MemoryWatch
-from .plan import Plan
 from .preflight.memory import run_bytes
-from .role_process import WAIT_SECONDS, save
-from .runner import RUNNERS
+from .runner import WAIT_SECONDS, RoleRunner
 
 _TURNS_PER_STEP = 16
 _log = logging.getLogger(__name__)
@@ -43,10 +41,10 @@ class InlineRoles:
         self._plan, self._coordinator = plan, coordinator
         self._transport, self._folder = transport, folder
         self._cleanup = contextlib.ExitStack()
-        self._loops: dict[RoleRunner, RoleLoop] = {}
-        self._shards: list[RoleLoop] = []
+        self._loops: dict[RoleRunner, Work] = {}
+        self._shards: list[Work] = []
         self._interrupts = interrupts
-        self._half_changed: set[RoleLoop] = set()
+        self._half_changed: set[Work] = set()
         self._memory = MemoryWatch(sum(run_bytes(plan, inline=True).values()), "the inline run")
         self._notice_at: float | None = None
 
@@ -79,14 +77,14 @@ class InlineRoles:
                 member = Membership(self._transport, address, role, patience=math.inf)
                 welcome = member.register(config, index, cancelled=lambda: False)
                 assert welcome is not None
-                runner = RUNNERS[role](
-                    RoleContext(self._plan, member, welcome, self._folder, self._cleanup)
-                )
+                folders = self._folder.checkpoints, self._folder.policies
+                place = Place(self._plan, member, welcome, *folders, self._cleanup, timed=False)
+                runner = RoleRunner(place)
                 member.beat()
                 if (
                     member.dismissed
                 ):  # the run had stopped, and lacks only the learner's last weights
-                    member.leave("finished", weights=runner.last_weights())
+                    member.leave("finished", weights=runner.place.last_weights())
                     continue
                 loop = runner.connect()  # its peers come before it in the roster
                 assert loop is not None
@@ -97,9 +95,9 @@ class InlineRoles:
     def step(self) -> None:
         """Exchanges heartbeats, lets dismissed roles leave, and gives the others some turns."""
         for runner in self._loops:
-            runner.membership.beat()
+            runner.member.beat()
         self._coordinator.step(0)
-        for runner in [runner for runner in self._loops if runner.membership.dismissed]:
+        for runner in [runner for runner in self._loops if runner.member.dismissed]:
             self._leave(runner)
         if self._interrupts.caught and self._coordinator.stop_reason:
             for loop in self._loops.values():  # short turns, as the last evaluation is timed
@@ -111,7 +109,7 @@ class InlineRoles:
                     return
                 self._take_turn(loop)
 
-    def _take_turn(self, loop: RoleLoop, timeout: float = 0) -> None:
+    def _take_turn(self, loop: Work, timeout: float = 0) -> None:
         try:
             loop.step(timeout)
         except BaseException as error:
@@ -141,9 +139,9 @@ class InlineRoles:
         if loop in self._shards:
             self._shards.remove(loop)
         sound = loop not in self._half_changed
-        failure = save(runner) if sound and self._coordinator.phase != "starting" else None
+        failure = runner.save() if sound and self._coordinator.phase != "starting" else None
         outcome, error = ("failed", str(failure)) if failure else ("finished", None)
-        runner.membership.leave(outcome, error, runner.last_weights(), sound and not failure)
+        runner.member.leave(outcome, error, runner.place.last_weights(), sound and not failure)
 
     def _run_servers(self) -> None:
         """Gives the coordinator and replay a turn. A client calls this in place of waiting."""

@@ -1,56 +1,21 @@
 """What follows from a config and its environment, checked before any role starts."""
 
-from dataclasses import dataclass
-
 from ..actors.layout import choose_layout
 from ..agents.networks.spec import choose_network
 from ..agents.spec import AgentSpec
 from ..configs.loading import with_defaults
-from ..configs.schema import Config, EnvConfig
+from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
-from ..core.spec import EnvSpec, MemoryHints
 from ..protocol.codec import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES
 from ..protocol.messages import RunFacts
 from ..protocol.packing import largest_packed
 from ..replay.footprint import least_bytes
+from ..roles.place import Plan
 
 _MAX_BYTES = MAX_MESSAGE_BYTES - MAX_HEADER_BYTES
 _IMAGE_REQUEST_BYTES = 2**26  # both sides hold a few requests
 _RECORD_OVERHEAD = 64  # its span, key and priority
-
-
-@dataclass(frozen=True)
-class Plan:
-    """All that a role needs to know of its run. It is plain data, and needs no torch."""
-
-    agent: AgentSpec
-    facts: RunFacts
-    layout: Layout
-    prefetch: int  # batches in a request: `learner.prefetch`, or fewer of large images
-
-    @property
-    def config(self) -> Config:
-        """With the algorithm's defaults filled in."""
-        return self.agent.config
-
-    @property
-    def spec(self) -> EnvSpec:
-        return self.facts.spec
-
-    @property
-    def evaluation(self) -> tuple[EnvConfig, EnvSpec]:
-        """The environment on which scores are made."""
-        return self.config.evaluation_env, self.facts.evaluation_spec or self.spec
-
-    @property
-    def hints(self) -> MemoryHints:
-        return self.facts.hints
-
-    @property
-    def batch_bytes(self) -> float:
-        """The expected size of one whole batch on the wire."""
-        return _batch_bytes(self.config, self.layout, self.hints.compression or 0)
 
 
 def make_plan(config: Config, facts: RunFacts) -> Plan:
@@ -81,7 +46,7 @@ def make_plan(config: Config, facts: RunFacts) -> Plan:
             f"replay.max_bytes: should be at least {least:,}, to hold the blocks that are under "
             "way. Or lower actors.envs or replay.block_length."
         )
-    return Plan(agent, facts, layout, prefetch)
+    return Plan(agent, facts, layout, prefetch, expected)
 
 
 def _batch_bytes(config: Config, layout: Layout, compression: float) -> float:

@@ -2,16 +2,16 @@
 
 import contextlib
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ..configs.loading import dump_config
-from ..configs.recorded import with_run_settings
+from ..configs.changes import own_overrides, with_run_settings
+from ..configs.loading import Overrides, Source, dump_config, load_config
 from ..configs.schema import Config, StopConfig
 from ..core.errors import ConfigError, CrashError, RunError, describe_error
-from ..learner.role import torchrun_rank
 from ..processes.interrupts import Interrupts
 from ..processes.lifeline import exit_with_parent
 from ..processes.logs import logging_to, timestamped_handler
@@ -23,8 +23,9 @@ from ..processes.startup import gc_paused
 from ..protocol.membership import Membership
 from ..protocol.messages import Orders, Outcome, Role, Welcome
 from ..roles.addresses import open_transport
-from ..roles.place import RoleContext, RoleRunner
+from ..roles.place import Place
 from ..storage.files import BusyError
+from ..tracking.resumption import open_place
 from ..tracking.run_folder import RunFolder
 from .memory_watch import MemoryWatch
 from .plan import make_plan
@@ -33,13 +34,26 @@ from .preflight.open_files import check_open_files
 from .roles.niceness import give_way_to_learner, gives_way
 from .roles.output import drop_unwritable_output
 from .roles.watching import Deadline, watching
-from .runner import RUNNERS
+from .runner import WAIT_SECONDS, RoleRunner
 
-WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
 _STATEFUL_ROLES = ("replay", "learner")
 _PLAYING_ROLES = ("actor", "evaluator")
 _ORDERS_SECONDS = 1.0
 _log = logging.getLogger(__name__)
+
+
+def role_settings(
+    source: Source, overrides: Overrides, folder: RunFolder | None, supervised: bool
+) -> tuple[Config, list[str] | None]:
+    """The role's config, and the user's own part of it, which alone must agree with a resumed run.
+
+    A `supervised` role reads the run's very config, so it has no own part.
+    """
+    try:
+        config = load_config(source, overrides)
+    except ConfigError:  # the overrides may fit only the preset that the run began with
+        config = open_place(source, overrides, folder)[0]
+    return config, None if supervised else own_overrides(source, overrides)
 
 
 def run_role(
@@ -69,7 +83,7 @@ def run_role(
             drop_unwritable_output()
             exit_with_parent(lifeline)
         elif role == "learner" and index is None:
-            index = torchrun_rank(config.learner.count)
+            index = _torchrun_rank(config.learner.count)
         cleanup.enter_context(logging_to(timestamped_handler()))
         interrupts = cleanup.enter_context(Interrupts(lambda: deadline.start(130)))
         transport = cleanup.enter_context(open_transport(config.cluster))
@@ -108,7 +122,7 @@ def _take_part(
     cleanup: contextlib.ExitStack,
     beat: Callable[[], None] | None,
 ) -> None:
-    runner = loop = failure = None
+    runner = failure = None
     worked = saved = False
     try:
         try:
@@ -117,20 +131,20 @@ def _take_part(
             check_fits(plan, {member.role: expected}, welcome.resumed)
             with MemoryWatch(expected) as memory, watching(member, config.cluster.timeout, beat):
                 with gc_paused():
-                    context = RoleContext(plan, member, welcome, folder, cleanup)
-                    runner = RUNNERS[member.role](context)
+                    folders = folder.checkpoints, folder.policies
+                    runner = RoleRunner(Place(plan, member, welcome, *folders, cleanup, timed=True))
                 if member.role in ("learner", "inference"):
                     memory.accept_present_use()
                 if beat and gives_way(member.role, config):
                     give_way_to_learner()
                 while not (member.dismissed or interrupts.caught):
-                    loop = loop or runner.connect()
-                    if loop and member.orders.phase != "starting":
+                    if (work := runner.connect()) and member.orders.phase != "starting":
                         worked = True
-                        loop.step(WAIT_SECONDS)
+                        work.step(WAIT_SECONDS)
                     else:
                         time.sleep(WAIT_SECONDS)
-                runner.wind_down()
+                if runner.work:
+                    runner.work.wind_down()
         except CrashError as error:
             # At a run's end, another learner may hear of it first.
             time.sleep(_ORDERS_SECONDS)
@@ -143,7 +157,7 @@ def _take_part(
         # After a bug, what the role holds may be half changed.
         if runner and worked and isinstance(failure, RunError | None):
             with watching(member, config.cluster.timeout, beat):  # a long save is no stall
-                problem = save(runner)
+                problem = runner.save()
             saved, failure = not problem, problem or failure
     except KeyboardInterrupt:
         member.leave("interrupted", saved=saved or not worked)
@@ -153,7 +167,7 @@ def _take_part(
     outcome = _outcome(failure, config, member.role) or (
         "interrupted" if interrupts.caught else "finished"
     )
-    weights = runner.last_weights() if runner else None
+    weights = runner.place.last_weights() if runner else None
     member.leave(outcome, failure and describe_error(failure), weights, saved or not worked)
     status = 1 if failure else 130 if interrupts.caught else _status(member.orders)
     Deadline(holds_state=False).start(status)  # an environment's `close` may hang too
@@ -161,12 +175,13 @@ def _take_part(
         raise failure
 
 
-def save(runner: RoleRunner) -> RunError | None:
-    try:
-        runner.save()
-    except OSError as error:
-        return RunError(f"could not save its last state, so a resume starts from before: {error}")
-    return None
+def _torchrun_rank(count: int) -> int | None:
+    """The learner's slot, if `torchrun` started this process."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    if (started := int(os.environ["WORLD_SIZE"])) != count:
+        raise ConfigError(f"learner.count is {count}, but torchrun started {started} processes")
+    return int(os.environ["RANK"])
 
 
 def _status(orders: Orders) -> int:

@@ -25,6 +25,7 @@ from ..processes.logs import logging_to, separate_log, timestamped_handler
 from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
 from ..roles.addresses import coordinator_endpoint, open_transport
+from ..roles.place import Plan
 from ..storage.files import user_path, write_json
 from ..tracking.provenance import installed_packages
 from ..tracking.results import Results
@@ -35,7 +36,7 @@ from ..tracking.summary import Summary
 from .callback import Callback, OnEvaluation
 from .ending import Ending, Roles
 from .inline import InlineRoles
-from .plan import Plan, make_plan
+from .plan import make_plan
 from .preflight.memory import check_fits, describe_memory, run_bytes
 from .preflight.open_files import check_open_files
 from .preflight.origin import Origin

@@ -8,82 +8,71 @@ import os
 import shutil
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..configs.cluster import LEARNERS_APART
 from ..core.errors import ConfigError
 from ..processes.machine_identity import network_identity
 from ..roles.addresses import interface_with, own_address
-from ..roles.place import RoleContext
+from ..roles.place import LEARNER, Building, Place
+from .group import Rendezvous, use_interface
 
-if TYPE_CHECKING:
-    from .group import Rendezvous
-
-RENDEZVOUS = "learners"  # its name among the run's addresses
-_LOOPBACK = "127.0.0.1"
+_RENDEZVOUS = "learners"  # its name among the run's addresses
 _CONNECT_SECONDS = 1.0
 
 
-class LearnerMeeting:
-    """One learner's part in bringing all of them together."""
+def meet(place: Place, servers: list[str]) -> Building[Rendezvous]:
+    """Yields until the `servers` are known, and all learners have come to the rendezvous."""
+    cluster, count = place.config.cluster, place.config.learner.count
+    on_network = cluster.insecure and not cluster.local
+    rendezvous, met_at = (None, "") if place.index else _open(place, on_network)
+    while True:
+        yield from place.wait_for(_RENDEZVOUS, *servers)
+        address = place.member.orders.addresses[_RENDEZVOUS]
+        if place.index and address != met_at:  # the first may have started anew
+            if not _can_reach(place, address):
+                continue
+            rendezvous, met_at = Rendezvous(address, cluster.timeout), address
+        if rendezvous and rendezvous.all_present(place.index, count):
+            break
+    if on_network and not met_at.startswith("file://"):
+        use_interface(interface_with(own_address(cluster)))
+    else:
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # sites set these for all
+            os.environ.pop(name, None)
+        use_interface(interface_with("127.0.0.1"))
+    return rendezvous
 
-    def __init__(self, context: RoleContext) -> None:
-        self._context, self._member = context, context.membership
-        self._cluster = cluster = context.plan.config.cluster
-        self._on_network = cluster.insecure and not cluster.local
-        self._rendezvous: Rendezvous | None = None
-        self._met_at = ""
 
-    def open(self, own_folder: Path) -> None:
-        """For the first learner: makes the meeting place, and announces it."""
-        from .group import Rendezvous
+def _open(place: Place, on_network: bool) -> tuple[Rendezvous, str]:
+    """For the first learner: makes the rendezvous, and announces its address."""
+    cluster, member, listener = place.config.cluster, place.member, None
+    if on_network:
+        listener = socket.create_server((own_address(cluster), 0))
+        address = "tcp://{}:{}".format(*listener.getsockname())
+    else:
+        # Where a supervisor or a successor removes it, should this process be killed.
+        beside_socket = Path(f"{cluster.coordinator.removeprefix('ipc://')}.{_RENDEZVOUS}")
+        folder = place.checkpoints / "learner" / _RENDEZVOUS if cluster.host else beside_socket
+        shutil.rmtree(folder := folder.absolute(), ignore_errors=True)
+        folder.mkdir(0o700)
+        place.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        address = f"file://{folder}/{member.incarnation}.{network_identity()}"
+    rendezvous = Rendezvous(address, cluster.timeout, listener)
+    member.addresses = member.addresses | {_RENDEZVOUS: address}
+    return rendezvous, address
 
-        cluster, member, listener = self._cluster, self._member, None
-        if self._on_network:
-            listener = socket.create_server((own_address(cluster), 0))
-            address = "tcp://{}:{}".format(*listener.getsockname())
-        else:
-            # Where a supervisor or a successor removes it, should this process be killed.
-            path = cluster.coordinator.removeprefix("ipc://")
-            folder = own_folder / RENDEZVOUS if cluster.host else Path(f"{path}.{RENDEZVOUS}")
-            shutil.rmtree(folder := folder.absolute(), ignore_errors=True)
-            folder.mkdir(0o700)
-            self._context.cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-            address = f"file://{folder}/{member.incarnation}.{network_identity()}"
-        self._rendezvous = Rendezvous(address, cluster.timeout, listener)
-        member.addresses = member.addresses | {RENDEZVOUS: address}
 
-    def attend(self) -> "Rendezvous | None":
-        """The rendezvous, once all learners have come to it. It does not wait for them."""
-        from .group import Rendezvous, use_interface
-
-        index, address = self._context.welcome.index, self._member.orders.addresses[RENDEZVOUS]
-        if index and address != self._met_at:  # the first may have started anew
-            if not self._can_reach(address):
-                return None
-            self._rendezvous, self._met_at = Rendezvous(address, self._cluster.timeout), address
-        assert self._rendezvous
-        if not self._rendezvous.all_present(index, self._context.plan.config.learner.count):
-            return None
-        if self._on_network and not self._met_at.startswith("file://"):
-            use_interface(interface_with(own_address(self._cluster)))
-        else:
-            for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # sites set these for all
-                os.environ.pop(name, None)
-            use_interface(interface_with(_LOOPBACK))
-        return self._rendezvous
-
-    def _can_reach(self, address: str) -> bool:
-        """Raises ConfigError if it cannot, unless the address is that of a learner that is gone."""
-        if address.startswith("file://"):
-            same_host = address.endswith(network_identity()) and Path(address[7:]).parent.exists()
-            if same_host or self._cluster.local:
-                return True
-        elif self._cluster.insecure:
+def _can_reach(place: Place, address: str) -> bool:
+    """Raises ConfigError if it cannot, unless the address is that of a learner that is gone."""
+    if address.startswith("file://"):
+        same_host = address.endswith(network_identity()) and Path(address[7:]).parent.exists()
+        if same_host or place.config.cluster.local:
             return True
-        host, _, port = self._member.orders.addresses["learner-0"][6:].rpartition(":")
-        try:
-            socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
-        except (OSError, ValueError):
-            return False
-        raise ConfigError(LEARNERS_APART)
+    elif place.config.cluster.insecure:
+        return True
+    host, _, port = place.member.orders.addresses[LEARNER][6:].rpartition(":")
+    try:
+        socket.create_connection((host, int(port)), _CONNECT_SECONDS).close()
+    except (OSError, ValueError):
+        return False
+    raise ConfigError(LEARNERS_APART)

@@ -1,182 +1,139 @@
-"""Builds the learner: its threads, checkpoints, group and sampler."""
+"""Builds the learner role: its checkpoints, group, threads and sampler."""
 
 import logging
 import os
+from collections.abc import Callable
 
+import numpy as np
+import torch
+
+from ..agents.devices import describe_device
+from ..agents.tensors import export_weights
 from ..core import seeds
-from ..core.errors import ConfigError
-from ..core.experience import Weights
+from ..core.experience import Arrays, Batch
 from ..processes.machine import usable_cpus
 from ..processes.threads import LEARNER_CPUS, learner_threads, prefetch_threads
 from ..protocol.clients import ReplaySampler, Sampler
 from ..protocol.messages import Sample
 from ..protocol.weights import GridSender
 from ..roles.gpus import gpu_place
-from ..roles.place import RoleContext, RoleLoop, RoleRunner
-from .meeting import RENDEZVOUS, LearnerMeeting
+from ..roles.place import Building, Place, Plan, Work
+from ..storage.upgrade import CHECKPOINT
+from .checkpoints import Checkpoints, Fallback, load_weights
+from .demonstrations import MixingSampler
+from .group import Group
+from .learner import Learner, Publisher
+from .meeting import meet
 from .policy_series import PolicySeries
+from .prefetch import Prefetcher
 from .shards import ShardedSampler
+from .threads import ThreadTuner
+from .trainer import Trainer
 
+# From demonstrated rows and a source of the newest weights, to a function that draws items.
+Tabulate = Callable[
+    [Plan, Arrays, np.random.Generator, Callable[[], Arrays]], Callable[[int], Batch]
+]
 _HEAVY_PARAMETERS = 1_000_000
 _log = logging.getLogger(__name__)
 
 
-class LearnerRunner(RoleRunner):
-    """Builds a learner. The first of a group restores the checkpoint, and serves weights."""
-
-    def __init__(self, context: RoleContext) -> None:
-        import torch
-
-        from ..agents.devices import describe_device
-        from . import checkpoints
-        from .learner import Publisher
-        from .trainer import Trainer
-
-        super().__init__(context)
-        config, member = self._config, self.membership
-        place = gpu_place(config, "learner", self._index)
-        self._trainer = trainer = Trainer(context.plan.agent, place, context.timed)
-        self._announce_device("training", describe_device(trainer.device))
-        self._context.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-        self._shards = [f"replay-{index}" for index in range(config.replay.shards)]
-        self._peers = set(self._shards) | ({RENDEZVOUS} if config.learner.count > 1 else set())
-        self._publisher = self._checkpoints = self._learner = None
-        self._policies = None
-        self._meeting = LearnerMeeting(context)
-        if self._index:
-            return
-        series = context.open_series("learner", CHECKPOINT)
-        self._checkpoints = checkpoints.Checkpoints(series, config.checkpoint.every, trainer)
-        welcome, allowed = context.welcome, config.checkpoint.if_lost == "use_policy"
-        if welcome.start_weights:
-            checkpoints.load_weights(trainer.algorithm, welcome.start_weights)
-        self._checkpoints.restore(
-            checkpoints.Fallback(welcome.had_checkpoint, allowed, welcome.policy)
+def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
+    """A learner. The first of a group restores the checkpoint, saves, and serves the weights."""
+    plan, config, member = place.plan, place.config, place.member
+    trainer = Trainer(plan.agent, gpu_place(config, "learner", place.index), place.timed)
+    place.announce_device("training", describe_device(trainer.device))
+    place.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    checkpoints = publisher = policies = group = None
+    if not place.index:
+        checkpoints, every = _restore(place, trainer), config.learner.publish_every
+        publisher = Publisher(
+            trainer, place.listen(), member.incarnation, every, place.run_steps, GridSender(member)
         )
-        if welcome.has_trained and not trainer.updates:
-            _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
-        every = config.learner.publish_every
-        self._publisher = Publisher(
-            trainer,
-            context.listen(),
-            member.incarnation,
-            every,
-            lambda: member.orders.env_steps,
-            GridSender(member),
-        )
-        if config.checkpoint.policy_every:
-            self._policies = PolicySeries(
-                context.folder.policies,
-                config.checkpoint.policy_every,
-                context.plan.agent,
-                lambda: member.orders.env_steps,
-                self._publisher.newest,
+        place.last_weights = publisher.newest
+        if every := config.checkpoint.policy_every:
+            policies = PolicySeries(
+                place.policies, every, plan.agent, place.run_steps, publisher.newest
             )
-        if config.learner.count > 1:
-            self._meeting.open(series.folder)
 
-    def wind_down(self) -> None:
-        if self._learner:
-            self._learner.wind_down()
+    shards = [f"replay-{index}" for index in range(config.replay.shards)]
+    if config.learner.count == 1:
+        yield from place.wait_for(*shards)
+    else:
+        rendezvous = yield from meet(place, shards)
+        group = Group(rendezvous, place.index, config.learner.count, trainer.device)
+        place.cleanup.callback(group.close)  # after the last checkpoint
+        trainer.import_state(group.first_learners(trainer.export_state()))
 
-    def save(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.save()
-        if self._policies:
-            self._policies.step()
+    tuner, sampler = _budget_threads(place, trainer), _replay_sampler(place, shards)
+    if (rows := place.welcome.demonstrations) is not None:
+        rng = seeds.generator(config.seed, "demonstrations", place.welcome.lease)
+        draw = tabulate(plan, rows, rng, lambda: export_weights(trainer.algorithm.network))
+        sampler = MixingSampler(config, sampler, draw, lambda: trainer.updates)
+    gpu = trainer.device.type == "cuda"
+    threads = prefetch_threads(usable_cpus(), bool(plan.layout.packed), gpu)
+    batches = Prefetcher(sampler, plan.layout, trainer.stage, threads)
+    place.cleanup.callback(batches.close)
+    learner = Learner(trainer, batches, publisher, checkpoints, group, tuner, policies)
 
-    def last_weights(self) -> Weights | None:
-        return self._publisher.newest() if self._publisher else None
+    def save() -> None:
+        if checkpoints:
+            checkpoints.save()
+        if policies:
+            policies.step()
 
-    def _budget_threads(self) -> None:
-        import torch
-
-        from .threads import ThreadTuner
-
-        config, trainer = self._config, self._trainer
-        size = sum(parameter.numel() for parameter in trainer.algorithm.network.parameters())
-        network = self._context.plan.agent.network
-        large = size > _HEAVY_PARAMETERS or network.has_large_images
-        heavy = (large or network.convolves) and trainer.device.type == "cpu"
-        # Beyond loopback, the other roles are taken to have hosts or CPUs of their own.
-        neighbours = config.actors.count * (1 + config.actors.workers) + config.replay.shards
-        neighbours += config.processes["inference"] * config.inference.threads
-        neighbours *= config.cluster.local
-        sharing = config.learner.count if config.cluster.local else 1
-        sharing = int(os.environ.get("LOCAL_WORLD_SIZE", sharing))
-        cpus = usable_cpus()
-        if LEARNER_CPUS in os.environ:
-            cpus, neighbours, sharing = min(cpus, int(os.environ[LEARNER_CPUS])), 0, 1
-        threads = config.learner.threads or learner_threads(cpus, neighbours, sharing, heavy)
-        # Only long operations gain from a core that another role also wants.
-        most = learner_threads(cpus, 0, sharing, heavy) if large else threads
-        # An inline run must not depend on the clock, and a group's speed is not one learner's.
-        fixed = config.learner.threads or config.learner.count > 1 or not self._context.timed
-        self._tuner = None
-        if most > 1 and not fixed:
-            threads = min(most, trainer.tuner.threads or threads)
-            self._tuner = ThreadTuner(1, most, torch.set_num_threads, first=threads)
-        torch.set_num_threads(threads)
-        _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
-
-    def _build(self) -> RoleLoop | None:
-        from .group import Group
-        from .learner import Learner
-        from .prefetch import Prefetcher
-
-        config, trainer, group = self._config, self._trainer, None
-        if config.learner.count > 1:
-            if not (rendezvous := self._meeting.attend()):
-                return None
-            group = Group(rendezvous, self._index, config.learner.count, trainer.device)
-            self._context.cleanup.callback(group.close)  # after the last checkpoint
-            trainer.import_state(group.first_learners(trainer.export_state()))
-        self._budget_threads()
-        layout = self._context.plan.layout
-        threads = prefetch_threads(
-            usable_cpus(), bool(layout.packed), trainer.device.type == "cuda"
-        )
-        batches = Prefetcher(self._sampler(), layout, trainer.stage, threads)
-        self._context.cleanup.callback(batches.close)
-        self._learner = Learner(
-            trainer, batches, self._publisher, self._checkpoints, group, self._tuner, self._policies
-        )
-        return self._learner
-
-    def _sampler(self) -> Sampler:
-        if (rows := self._context.welcome.demonstrations) is None:
-            return self._replay_sampler()
-        from ..agents.tensors import export_weights
-        from ..launch.demonstration_table import DemonstrationTable
-        from .demonstrations import MixingSampler
-
-        config, trainer = self._config, self._trainer
-        rng = seeds.generator(config.seed, "demonstrations", self._context.welcome.lease)
-        table = DemonstrationTable(
-            self._context.plan, rows, rng, lambda: export_weights(trainer.algorithm.network)
-        )
-        return MixingSampler(config, self._replay_sampler(), table.sample, lambda: trainer.updates)
-
-    def _replay_sampler(self) -> Sampler:
-        config, member = self._config, self.membership
-        part = config.learner.batch_size // config.learner.count - config.demonstrated_items
-        request = Sample(slot=self._index, batches=self._context.plan.prefetch, batch_size=part)
-        if config.replay.shards == 1:
-            return ReplaySampler(member.transport, member.locate(self._shards[0]), request)
-        return ShardedSampler(
-            member.transport,
-            [member.locate(shard) for shard in self._shards],
-            request,
-            member.incarnation,
-            config.replay.warmup,
-            self._context.plan.layout.trained_steps,
-        )
+    return Work(learner.step, learner.counters, save, learner.wind_down)
 
 
-def torchrun_rank(count: int) -> int | None:
-    """The learner's slot, if `torchrun` started this process."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return None
-    if (started := int(os.environ["WORLD_SIZE"])) != count:
-        raise ConfigError(f"learner.count is {count}, but torchrun started {started} processes")
-    return int(os.environ["RANK"])
+def _restore(place: Place, trainer: Trainer) -> Checkpoints:
+    """Gives the trainer the run's first weights, and then its newest checkpoint if it has one."""
+    options, welcome = place.config.checkpoint, place.welcome
+    series = place.open_series("learner", CHECKPOINT)
+    checkpoints = Checkpoints(series, options.every, trainer)
+    if welcome.start_weights:
+        load_weights(trainer.algorithm, welcome.start_weights)
+    allowed = options.if_lost == "use_policy"
+    checkpoints.restore(Fallback(welcome.had_checkpoint, allowed, welcome.policy))
+    if welcome.has_trained and not trainer.updates:
+        _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
+    return checkpoints
+
+
+def _budget_threads(place: Place, trainer: Trainer) -> ThreadTuner | None:
+    """Sets torch's threads. Returns a tuner where other counts are worth trying."""
+    config, network = place.config, place.plan.agent.network
+    size = sum(parameter.numel() for parameter in trainer.algorithm.network.parameters())
+    large = size > _HEAVY_PARAMETERS or network.has_large_images
+    heavy = (large or network.convolves) and trainer.device.type == "cpu"
+    # Beyond loopback, the other roles are taken to have hosts or CPUs of their own.
+    neighbours = config.actors.count * (1 + config.actors.workers) + config.replay.shards
+    neighbours += config.processes["inference"] * config.inference.threads
+    neighbours *= config.cluster.local
+    sharing = config.learner.count if config.cluster.local else 1
+    sharing = int(os.environ.get("LOCAL_WORLD_SIZE", sharing))
+    cpus = usable_cpus()
+    if LEARNER_CPUS in os.environ:
+        cpus, neighbours, sharing = min(cpus, int(os.environ[LEARNER_CPUS])), 0, 1
+    threads = config.learner.threads or learner_threads(cpus, neighbours, sharing, heavy)
+    # Only long operations gain from a core that another role also wants.
+    most = learner_threads(cpus, 0, sharing, heavy) if large else threads
+    # An inline run must not depend on the clock, and a group's speed is not one learner's.
+    fixed = config.learner.threads or config.learner.count > 1 or not place.timed
+    tuner = None
+    if most > 1 and not fixed:
+        threads = min(most, trainer.tuner.threads or threads)
+        tuner = ThreadTuner(1, most, torch.set_num_threads, first=threads)
+    torch.set_num_threads(threads)
+    _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
+    return tuner
+
+
+def _replay_sampler(place: Place, shards: list[str]) -> Sampler:
+    plan, config, member = place.plan, place.config, place.member
+    part = config.learner.batch_size // config.learner.count - config.demonstrated_items
+    request = Sample(slot=place.index, batches=plan.prefetch, batch_size=part)
+    addresses = [member.locate(shard) for shard in shards]
+    if len(shards) == 1:
+        return ReplaySampler(member.transport, addresses[0], request)
+    warmup, steps = config.replay.warmup, plan.layout.trained_steps
+    return ShardedSampler(member.transport, addresses, request, member.incarnation, warmup, steps)

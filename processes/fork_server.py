@@ -20,18 +20,18 @@ READY, SAME_GROUP, OWN_GROUP = b"r", b"s", b"o"
 _MODULES = {
     "light": (
         "cli.main",
-        "launch.roles.process",
+        "launch.role_process",
         "tracking.resumption",
-        "replay.server",
-        "actors.evaluating_actor",
-        "actors.curriculum",
+        "replay.role",
+        "actors.role",
         "launch.preflight.preflight",
         "envs.pool.worker",
     ),
     "torch": (
         "launch.preflight.trial",
         "agents.algorithms.q_learning",
-        "learner.learner",
+        "learner.role",
+        "launch.demonstration_table",
     ),
 }
 

@@ -1,117 +1,129 @@
-"""What every role has in a run, and the steps by which it comes up."""
+"""A role's place in a run, from which the role's own package builds it.
+
+A *builder* is a generator function from a `Place` to the role's `Work`. It first does what is slow
+and needs nobody, such as opening environments, and then yields until its peers have addresses. So
+all roles start at once.
+"""
 
 import contextlib
 import logging
-import time
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Protocol
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from ..core import seeds
-from ..core.experience import Weights
-from ..launch.plan import Plan
+from ..agents.spec import AgentSpec
+from ..configs.schema import Config, EnvConfig
+from ..core.experience import Layout, Weights
+from ..core.spec import EnvSpec, MemoryHints
 from ..protocol.membership import Membership
-from ..protocol.messages import Welcome
+from ..protocol.messages import RunFacts, Welcome
 from ..protocol.sockets import Server
+from ..protocol.weights import WeightsReader
 from ..storage.archive import ArchiveSeries
-from ..tracking.run_folder import RunFolder
+from ..storage.upgrade import Format
 from .addresses import listen
 
-WEIGHTS = "learner-0"
+LEARNER = "learner-0"  # the server of the run's weights
+Built = TypeVar("Built")
+Building = Generator[None, None, Built]
 _log = logging.getLogger(__name__)
 
 
-class RoleLoop(Protocol):
-    """A role at work, such as an actor or a replay server: it is stepped until the run ends."""
-
-    def step(self, timeout: float) -> None: ...
-
-    def counters(self) -> dict[str, float]: ...
-
-
 @dataclass(frozen=True)
-class RoleContext:
+class Plan:
+    """All that a role needs to know of its run. It is plain data, and needs no torch."""
+
+    agent: AgentSpec
+    facts: RunFacts
+    layout: Layout
+    prefetch: int  # batches in a request: `learner.prefetch`, or fewer of large images
+    batch_bytes: float  # the expected size of one whole batch on the wire
+
+    @property
+    def config(self) -> Config:
+        """With the algorithm's defaults filled in."""
+        return self.agent.config
+
+    @property
+    def spec(self) -> EnvSpec:
+        return self.facts.spec
+
+    @property
+    def evaluation(self) -> tuple[EnvConfig, EnvSpec]:
+        """The environment on which scores are made."""
+        return self.config.evaluation_env, self.facts.evaluation_spec or self.spec
+
+    @property
+    def hints(self) -> MemoryHints:
+        return self.facts.hints
+
+
+class Work(NamedTuple):
+    """A role that is ready. It is stepped until the run ends, and then winds down and saves."""
+
+    step: Callable[[float], None]  # waits no longer than the given seconds
+    counters: Callable[[], dict[str, float]]  # `cpu_seconds` among them are its child processes'
+    save: Callable[[], None] = lambda: None  # whatever a successor needs
+    wind_down: Callable[[], None] = lambda: None  # ends what it does along with other processes
+
+
+@dataclass
+class Place:
     """What a role has once the coordinator has welcomed it."""
 
     plan: Plan
-    membership: Membership
+    member: Membership
     welcome: Welcome
-    folder: RunFolder
-    cleanup: contextlib.ExitStack
+    checkpoints: Path
+    policies: Path
+    cleanup: contextlib.ExitStack  # which is closed when the role has left
+    timed: bool  # whether it may go by the clock. An inline run must be repeatable.
+    # The first learner sets this before it waits for peers, as it may be there for nothing else.
+    last_weights: Callable[[], Weights | None] = lambda: None
 
     @property
-    def timed(self) -> bool:
-        """Whether the role may go by the clock. An inline run must be repeatable."""
-        return self.membership.transport.run_servers is None
+    def config(self) -> Config:
+        return self.plan.config
+
+    @property
+    def index(self) -> int:
+        return self.welcome.index
+
+    def run_steps(self) -> int:
+        """The environment steps of the whole run, as of the last heartbeat."""
+        return self.member.orders.env_steps
+
+    def wait_for(self, *servers: str) -> Building[None]:
+        """Yields at least once, and until the coordinator has told where these servers are."""
+        yield
+        while not self.member.orders.addresses.keys() >= set(servers):
+            yield
 
     def listen(self) -> Server:
         """Opens the role's server, whose address the next heartbeat announces."""
-        member = self.membership
-        server, address = listen(member.transport, self.plan.config.cluster, member.incarnation)
-        member.addresses = member.addresses | {f"{member.role}-{self.welcome.index}": address}
+        member = self.member
+        server, address = listen(member.transport, self.config.cluster, member.incarnation)
+        member.addresses = member.addresses | {f"{member.role}-{self.index}": address}
         return server
+
+    def read_weights(self, relay: int | None = None) -> WeightsReader:
+        """A reader from the learner, or from a relay while that is there. Wait for `LEARNER` first.
+
+        Any number can name the relay, since they are counted round.
+        """
+        relays = self.config.processes["relay"]
+        rather = f"relay-{relay % relays}" if relays and relay is not None else None
+        return WeightsReader(self.member.transport, self.member.locate(LEARNER, rather))
 
     def open_series(self, name: str, kind: Format) -> ArchiveSeries:
         """Opens the role's series of archives in `checkpoints/<name>`, until the role ends."""
-        keep = self.plan.config.checkpoint.keep
-        series = ArchiveSeries(self.folder.checkpoints / name, kind, self.welcome.run_id, keep)
+        keep = self.config.checkpoint.keep
+        series = ArchiveSeries(self.checkpoints / name, kind, self.welcome.run_id, keep)
         self.cleanup.callback(series.close)
         return series
 
-
-class RoleRunner:
-    """Base class that builds one role's `RoleLoop`, and saves its state at the end.
-
-    It works in two stages, the constructor and `connect`. So slow imports and environments start in
-    all roles at once, before any needs another's address. Subclasses name the servers that they
-    need in `_peers`, and implement `_build`.
-    """
-
-    def __init__(self, context: RoleContext) -> None:
-        self.membership = context.membership
-        self._context, self._config, self._index = (
-            context,
-            context.plan.config,
-            context.welcome.index,
-        )
-        self._peers: set[str] = set()
-        role, lease = self.membership.role, context.welcome.lease
-        seeds.seed_global_generators(seeds.role_seed(self._config.seed, role, lease))
-
-    def connect(self) -> RoleLoop | None:
-        """Builds the role's loop and marks the role as ready.
-
-        Returns None until the coordinator has told it where its peers are, so call it again.
-        """
-        known = self._peers <= self.membership.orders.addresses.keys()
-        loop = self._build() if known else None
-        if loop is None:
-            return None
-        ready_at = time.monotonic()
-        self.membership.counters = lambda: (
-            loop.counters()
-            | {"cpu_seconds": self._cpu_seconds(), "clock": time.monotonic() - ready_at}
-        )
-        self.membership.ready = True
-        return loop
-
-    def wind_down(self) -> None:
-        """Ends the work that it shares with other processes, before it saves."""
-
-    def save(self) -> None:
-        """Stores whatever a successor needs."""
-
-    def last_weights(self) -> Weights | None:
-        """The weights to hand to the coordinator on leaving. Only a learner has any."""
-        return None
-
-    def _announce_device(self, work: str, device: str = "cpu") -> None:
+    def announce_device(self, work: str, device: str = "cpu") -> None:
         """Tells the user where the role computes. One actor speaks for all."""
-        notice = self.membership.role != "actor" or not self._index
+        notice = self.member.role != "actor" or not self.index
         _log.info("%s on %s", work, device, extra={"notice": notice})
-
-    def _cpu_seconds(self) -> float:
-        return time.process_time()
-
-    def _build(self) -> RoleLoop | None:
-        """Makes the loop, once the peers' addresses are known. None means "not yet"."""
-        raise NotImplementedError

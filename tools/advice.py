@@ -7,9 +7,10 @@ from ..configs.loading import load_config
 from ..configs.schema import Config
 from ..coordinator.status import bottleneck_from_waits
 from ..core.errors import ConfigError
-from ..launch.plan import Plan, make_plan
+from ..launch.plan import make_plan
 from ..launch.preflight.memory import check_fits, run_bytes
 from ..processes.stopwatch import WAITING
+from ..roles.place import Plan
 
 _NOTABLE = 0.2  # of a role's time
 _SATURATED = 0.8

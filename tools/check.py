@@ -14,11 +14,11 @@ from ..core.spec import MASK
 from ..envs.action_spaces import gymnasium_space
 from ..envs.batched import BatchedEnvs, Step
 from ..envs.opening import open_envs
-from ..launch.plan import Plan
 from ..launch.preflight.memory import check_fits, describe_memory, run_bytes
 from ..launch.preflight.origin import Origin
 from ..launch.preflight.preflight import preflight
 from ..processes.startup import gc_paused
+from ..roles.place import Plan
 from .copy_check import check_copies
 from .mistakes import RandomPlayStats, likely_mistakes
 from .views import (

@@ -12,11 +12,11 @@ from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError
-from ..launch.plan import Plan
 from ..launch.preflight.preflight import preflight
 from ..launch.training import watch
 from ..processes.machine import usable_cpus
 from ..processes.stopwatch import PREFIX
+from ..roles.place import Plan
 from .advice import Profile, RoleProfile, advise
 
 _SETTLE_SECONDS = 2.0  # from the first update, in which kernels are built and queues fill

@@ -12,7 +12,7 @@ from ...processes.machine import usable_memory
 from ...processes.threads import prefetch_threads
 from ...replay.footprint import bytes_per_step, reserve_bytes
 from ...replay.snapshots import PIECE_BYTES
-from ..plan import Plan
+from ...roles.place import Plan
 
 _MIB = 2**20
 # Measured, with the libraries loaded and nothing else.

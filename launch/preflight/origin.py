@@ -2,10 +2,10 @@
 
 from ...core.demonstrations import describe_demonstrations
 from ...core.errors import ConfigError
+from ...roles.place import Plan
 from ...storage.archive import Archive
 from ...tracking.origin import DEMONSTRATIONS, WEIGHTS, keep_origin, kept_origin, read_start_weights
 from ...tracking.stored_run import StoredRun
-from ..plan import Plan
 from .probe import probe
 
 

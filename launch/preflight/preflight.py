@@ -25,7 +25,8 @@ from ...processes.machine import peak_memory
 from ...processes.watchdog import raising_if_stuck
 from ...protocol.messages import RunFacts
 from ...protocol.packing import pack
-from ..plan import Plan, make_plan
+from ...roles.place import Plan
+from ..plan import make_plan
 from .probe import probe, probing
 
 _MARGIN = 1.25  # a trained agent sees more than a random one does

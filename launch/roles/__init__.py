@@ -1,1 +1,1 @@
-"""Builds each role from a run's plan, and runs it in a process."""
+"""What keeps the process of a role in hand."""

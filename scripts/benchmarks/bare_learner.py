@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from qtroupe.agents.tensors import CPU, Tensors, to_tensors
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import PREVIOUS_ACTION, REWARD, Batch, allocate
-from qtroupe.launch.plan import Plan
 from qtroupe.learner.trainer import Trainer
+from qtroupe.roles.place import Plan
 
 Update = Callable[[], int]
 

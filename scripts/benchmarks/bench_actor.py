@@ -21,15 +21,15 @@ from shard_process import ShardProcess
 
 from qtroupe.actors.actor import Actor, Rollout
 from qtroupe.actors.inference import LocalInference
+from qtroupe.actors.role import acting_policy
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs
-from qtroupe.launch.plan import Plan
-from qtroupe.launch.runner import acting_policy
 from qtroupe.protocol.clients import ReplayWriter
 from qtroupe.protocol.messages import Done, GetWeights, NewWeights
 from qtroupe.protocol.sockets import Server, Transport
 from qtroupe.protocol.weights import WeightsReader
+from qtroupe.roles.place import Plan
 from qtroupe.tools.status import fetch_status
 
 ROUND_SECONDS = 1.5

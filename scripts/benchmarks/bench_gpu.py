@@ -21,8 +21,8 @@ from bare_learner import eager_nature, eager_r2d2, ours, plan_of, random_batch
 from commands import command, machine
 from rounds import interleave, rate_of, show, show_ratios
 
+from qtroupe.actors.role import acting_policy
 from qtroupe.agents.tensors import export_weights
-from qtroupe.launch.runner import acting_policy
 from qtroupe.learner.trainer import Trainer
 
 UPDATES = 8  # three are eager, and one is recorded

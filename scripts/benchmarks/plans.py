@@ -3,8 +3,8 @@
 from qtroupe.configs.schema import Config
 from qtroupe.core.spec import EnvSpec
 from qtroupe.envs.opening import probe_env
-from qtroupe.launch.plan import Plan
 from qtroupe.launch.preflight.preflight import preflight_from_spec
+from qtroupe.roles.place import Plan
 
 
 def plan_for(config: Config, spec: EnvSpec | None = None) -> Plan:

@@ -10,7 +10,7 @@ from qtroupe.agents.policy.acting import ActorState
 from qtroupe.core.experience import Chunk, PolicyStep
 from qtroupe.envs.batched import Step
 from qtroupe.envs.opening import open_envs
-from qtroupe.launch.plan import Plan
+from qtroupe.roles.place import Plan
 
 _NOISE = "scale_chunks:Noise-v0"
 

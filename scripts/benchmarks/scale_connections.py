@@ -13,9 +13,9 @@ from tcp_proxy import Proxy
 
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import count_bytes
-from qtroupe.launch.plan import Plan
 from qtroupe.protocol.keys import Keys
 from qtroupe.protocol.sockets import Transport
+from qtroupe.roles.place import Plan
 
 CONNECTIONS = 256
 ROUNDS = 5

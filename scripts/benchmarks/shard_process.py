@@ -11,13 +11,13 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from qtroupe.core.experience import Chunk
-from qtroupe.launch.plan import Plan
-from qtroupe.launch.role_process import WAIT_SECONDS
+from qtroupe.launch.runner import WAIT_SECONDS
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.keys import Keys
 from qtroupe.protocol.messages import Sample
 from qtroupe.protocol.sockets import Server, Transport
 from qtroupe.replay.server import ReplayServer
+from qtroupe.roles.place import Plan
 
 PATIENCE_SECONDS = 60
 _IDLE_SECONDS = 0.001

@@ -12,8 +12,10 @@ from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError
 from qtroupe.learner.group import use_interface
+from qtroupe.learner.meeting import meet
 from qtroupe.protocol.sockets import Server
 from qtroupe.roles import addresses
+from qtroupe.roles.place import Place
 
 OWN = {"lo": "127.0.0.1", "eth0": "10.0.0.5", "ib0": "10.1.0.5"}
 FAR = {"coordinator": "tcp://10.0.0.1:7700", "insecure": True}
@@ -41,7 +43,6 @@ def test_gloo_and_nccl_follow_the_runs_addresses(monkeypatch, settings, interfac
 @pytest.fixture
 def learners(tmp_path, monkeypatch):
     """Makes two learners' meetings, in a run that listens on all interfaces, as under Slurm."""
-    from qtroupe.learner.meeting import LearnerMeeting
 
     def make(*overrides):
         cluster = ["cluster.bind=0.0.0.0", "cluster.key_file=unread", *overrides]
@@ -49,10 +50,11 @@ def learners(tmp_path, monkeypatch):
         first = SimpleNamespace(addresses={"learner-0": f"tcp://127.0.0.1:{port}"})
         first.incarnation = "first"
         first.orders = first  # as if its heartbeats came straight back
-        common = {"plan": SimpleNamespace(config=config), "membership": first, "cleanup": cleanup}
-        contexts = [SimpleNamespace(welcome=SimpleNamespace(index=i), **common) for i in (0, 1)]
-        meetings = list(map(LearnerMeeting, contexts))
-        meetings[0].open(tmp_path)
+        (tmp_path / "learner").mkdir()
+        plan, welcomes = SimpleNamespace(config=config), [SimpleNamespace(index=i) for i in (0, 1)]
+        places = [Place(plan, first, one, tmp_path, tmp_path, cleanup, True) for one in welcomes]
+        meetings = [meet(place, []) for place in places]
+        assert not any(map(attend, meetings))  # their first stages
         return meetings
 
     monkeypatch.setattr(os, "environ", os.environ | {"NCCL_SOCKET_IFNAME": "eth0"})
@@ -62,6 +64,14 @@ def learners(tmp_path, monkeypatch):
         yield make
 
 
+def attend(meeting):
+    """The rendezvous, if all have come."""
+    try:
+        return next(meeting)
+    except StopIteration as met:
+        return met.value
+
+
 def listening():
     return {one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"}
 
@@ -69,25 +79,28 @@ def listening():
 def test_the_learners_of_one_host_keep_to_loopback_whatever_the_runs_addresses(learners):
     before = listening()
     first, second = learners()
-    assert not first.attend() and second.attend() and first.attend()
+    assert not attend(first) and attend(second) and attend(first)
     assert listening() == before
     loopback = addresses.interface_with("127.0.0.1")
     assert os.environ["NCCL_SOCKET_IFNAME"] == f"={loopback}"
 
 
-def test_a_learner_on_another_host_is_refused_unless_the_first_is_gone(learners, monkeypatch):
+@pytest.mark.parametrize("gone", [False, True])
+def test_a_learner_on_another_host_is_refused_unless_the_first_is_gone(learners, monkeypatch, gone):
     _, second = learners()
     monkeypatch.setattr("qtroupe.learner.meeting.network_identity", lambda: "other")
-    with pytest.raises(ConfigError, match=r"cluster\.insecure=true"):
-        second.attend()
-    learners.weights_server.close()  # so the address is from before a restart
-    assert second.attend() is None
+    if gone:  # so the address is from before a restart
+        learners.weights_server.close()
+        assert attend(second) is None
+    else:
+        with pytest.raises(ConfigError, match=r"cluster\.insecure=true"):
+            attend(second)
 
 
 def test_in_an_insecure_run_the_learners_store_listens_on_one_interface(learners):
     before = listening()
     first, second = learners("cluster.insecure=true")
-    assert not first.attend() and second.attend()
+    assert not attend(first) and attend(second)
     assert [address.ip for address in listening() - before] == ["127.0.0.1"]
 
 

@@ -118,7 +118,7 @@ def test_a_sweep_of_the_first_release_gets_more_seeds_of_its_own_kind(tmp_path, 
 def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):
     from qtroupe.configs.changes import with_run_settings
     from qtroupe.coordinator.agreement import Agreement
-    from qtroupe.launch.roles.settings import role_settings
+    from qtroupe.launch.role_process import role_settings
     from qtroupe.protocol.codec import ProtocolError
 
     plan = plan_of(load_config("mine", "learner.threads=3"), SPEC)

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from qtroupe.launch import train
-from qtroupe.roles.place import RoleRunner
+from qtroupe.launch import runner, train
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 
@@ -78,12 +77,12 @@ def test_each_role_has_draws_of_its_own_that_follow_from_the_seed(tmp_path, monk
         train(CONFIG, settings, run_dir=tmp_path / name, inline=True, quiet=True)
         return found.copy()
 
-    def noting(runner, context):
-        build(runner, context)
-        found[context.membership.role, context.welcome.index] = draws()
+    def noting(place):
+        found[place.member.role, place.index] = draws()
+        return (yield from builder(place.member.role)(place))
 
-    build, found = RoleRunner.__init__, {}
-    monkeypatch.setattr(RoleRunner, "__init__", noting)
+    builder, found = runner._builder, {}
+    monkeypatch.setattr(runner, "_builder", lambda _: noting)
     first = first_draws("first")
     assert first_draws("again") == first
     assert len(first) == 6 and len(np.unique(list(first.values()))) == 6 * 3

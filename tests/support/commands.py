@@ -9,7 +9,7 @@ import time
 import psutil
 
 from qtroupe.replay.shard import Shard
-from qtroupe.replay.snapshots import FORMAT, Snapshots
+from qtroupe.replay.snapshots import Snapshots
 from qtroupe.roles.addresses import reserve_port
 from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.storage.upgrade import SNAPSHOT

@@ -1,0 +1,97 @@
+"""Builds the roles on the acting side. Only those that hold a network import torch."""
+
+from typing import TYPE_CHECKING
+
+from ..core import seeds
+from ..evaluation.role import make_evaluator, make_scorer, open_role_envs
+from ..processes.spares import dismiss_spares
+from ..protocol.clients import ReplayWriter
+from ..roles.gpus import gpu_place
+from ..roles.place import LEARNER, Building, Place, Plan, Work
+from .actor import Actor, Curriculum, EvaluatingActor, Rollout, SharedRollout
+from .inference import Batcher, LocalInference, RemoteInference
+from .relay import Relay
+
+if TYPE_CHECKING:
+    from ..agents.policy.runner import PolicyRunner
+
+
+def build_actor(place: Place) -> Building[Work]:
+    """An actor, with a network unless inference is remote. It scores too, if no evaluator can."""
+    plan, config, member, index = place.plan, place.config, place.member, place.index
+    actors, lease, policy = config.actors, place.welcome.lease, None
+    if actors.inference != "remote":
+        policy = acting_policy(plan, "cpu", timed=place.timed)
+        place.announce_device("acting")
+    seed = seeds.training_seed(config.seed, lease, actors.envs)
+    envs = open_role_envs(
+        place, actors.envs, workers=actors.workers, seed=seed, timeout=config.cluster.timeout
+    )
+    dismiss_spares()  # Atari's workers are threads
+    member.scores = config.scoring_role == "actor"
+    source = LEARNER if policy else f"inference-{index % config.inference.count}"
+    shard = f"replay-{index % config.replay.shards}"
+    yield from place.wait_for(source, shard)
+
+    if policy:
+        inference = LocalInference(policy, place.read_weights(relay=index))
+    else:
+        inference = RemoteInference(member.transport, member.locate(source))
+    curriculum = Curriculum(envs, place.run_steps, place.timed)
+    playing = plan.agent, plan.facts.algorithm, envs, index, lease
+    rationed = config.stop.env_steps or config.evaluation.schedule == "grid"
+    claim = member.claim if rationed else None
+    replay = ReplayWriter(member.transport, member.locate(shard), index, member.incarnation)
+    if member.scores:
+        evaluator = make_evaluator(place, make_scorer(plan, envs, lease))
+        rollout = SharedRollout(*playing)
+        actor = EvaluatingActor(rollout, inference, replay, claim, curriculum, evaluator)
+    else:
+        actor = Actor(Rollout(*playing), inference, replay, claim, curriculum)
+    return Work(
+        actor.step, lambda: actor.counters() | {"cpu_seconds": getattr(envs, "cpu_seconds", 0)}
+    )
+
+
+def build_inference(place: Place) -> Building[Work]:
+    import torch
+
+    from ..agents.devices import describe_device
+
+    options = place.config.inference
+    if place.timed:  # inline, the threads are the learner's
+        torch.set_num_threads(options.threads)
+    gpu = gpu_place(place.config, "inference", place.index)
+    policy = acting_policy(place.plan, options.device, gpu, place.timed)
+    place.announce_device("serving", describe_device(policy.device))
+    server = place.listen()
+    yield from place.wait_for(LEARNER)
+    batcher = Batcher(policy, server, options, place.read_weights(relay=place.index))
+    return Work(batcher.step, batcher.counters)
+
+
+def build_relay(place: Place) -> Building[Work]:
+    """The first relay gets its weights from the learner, and the others from the first."""
+    server = place.listen()
+    yield from place.wait_for(LEARNER)
+    relay = Relay(place.read_weights(relay=0 if place.index else None), server, place.run_steps)
+    return Work(relay.step, relay.counters)
+
+
+def acting_policy(
+    plan: Plan, device_name: str, place: int = 0, timed: bool = False
+) -> "PolicyRunner":
+    """With `timed`, it tries the other ways to compute on large images."""
+    from ..agents.devices import choose_device, untimed_precision
+    from ..agents.policy.runner import PolicyRunner
+    from ..agents.tuning import Tuning, tune_acting
+
+    device = choose_device("inference.device", device_name, place)
+    runner = PolicyRunner(plan.agent, device, taped=True)
+    if plan.agent.network.has_large_images:
+        if device.type != "cpu":
+            tuning = Tuning(untimed_precision(plan.config, plan.agent.network, device))
+        else:  # where even a learner's `bfloat16` may be emulated
+            tuning = tune_acting(runner.network, plan.config) if timed else Tuning()
+        tuning.apply(runner.algorithm)
+    return runner

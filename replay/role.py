@@ -1,0 +1,26 @@
+"""Builds the replay role."""
+
+import logging
+
+from ..roles.place import Building, Place, Work
+from ..storage.upgrade import SNAPSHOT
+from .server import ReplayServer
+from .snapshots import Snapshots
+
+_log = logging.getLogger(__name__)
+
+
+def build_replay(place: Place) -> Building[Work]:
+    """A shard's server, from its snapshot if there is one."""
+    config, snapshots = place.config, None
+    if config.checkpoint.replay:
+        series = place.open_series(f"replay-{place.index}", SNAPSHOT)
+        snapshots = Snapshots(series, config.checkpoint.every)
+        place.cleanup.callback(snapshots.close)
+    server = ReplayServer(
+        config, place.plan.layout, place.listen(), place.member.incarnation, place.index, snapshots
+    )
+    if place.welcome.has_trained and not len(server.table):
+        _log.warning("no snapshot in %s, so it fills anew", place.checkpoints)
+    yield
+    return Work(server.step, server.counters, server.save)
