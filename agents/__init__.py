@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .actions import at_action, greedy, join_action, mask_logits, split_action
     from .algorithm import Algorithm, Loss
-    from .algorithms.agent import Agent
     from .algorithms.dpg import DPG, RDPG
     from .algorithms.novelty.novelty import Novelty
     from .algorithms.q_learning import R2D2, ApeX
@@ -24,7 +23,6 @@ __all__ = [
     "R2D2",
     "RDPG",
     "Acted",
-    "Agent",
     "Algorithm",
     "ApeX",
     "BatchDecision",
@@ -62,7 +60,6 @@ _HOMES = (
     "networks.network",
     "networks.heads",
     "networks.target",
-    "algorithms.agent",
     "algorithms.q_learning",
     "algorithms.dpg",
     "algorithms.novelty.novelty",
@@ -71,6 +68,11 @@ _HOMES = (
 
 def __getattr__(name: str) -> Any:
     """Imports a public name on first use, so that roles without a network never import torch."""
+    if name == "Agent":
+        raise ImportError(
+            "qtroupe.agents.Agent is gone. Subclass ApeX or R2D2, and rename the methods head, "
+            "value and loss to make_head, bootstrap_value and td_loss: see CHANGELOG.md."
+        )
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := importlib.import_module(f".{home}", __name__), name):
             return getattr(module, name)

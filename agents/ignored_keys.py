@@ -24,7 +24,6 @@ _ALGORITHM_KEYS = (
     *_LOSS_KEYS,
     "agent.bins",
     "agent.joint_limit",
-    "agent.custom",
     "agent.network.",
     "team.card_beliefs",
     "actors.exploration",

@@ -13,7 +13,6 @@ from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
-from .algorithms.agent import Agent
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.novelty.novelty import Novelty
 from .algorithms.q_learning import R2D2, ApeX
@@ -60,13 +59,9 @@ def _problem_of(found: Any) -> str | None:
 
 
 def unused_methods(config: Config) -> Iterator[str]:
-    """A warning for each method of the user's algorithm or `Agent` that nothing will ever call."""
-    for key, path in config.agent_import_paths:
-        found = find(path.id, key)
-        if isinstance(found, type) and issubclass(found, Algorithm | Agent):
-            for name, hook in stray_names(found):
-                hint = f" Did you mean {hook}?" if hook else ""
-                yield f"{path.id} defines {name}, which is no hook, and nothing calls it.{hint}"
+    """A warning for each method of the user's algorithm that nothing will ever call."""
+    for name, _ in stray_names(find_algorithm(config.algorithm)):
+        yield f"{config.algorithm.id} defines {name}, which is no hook, and nothing calls it."
 
 
 def defaults_of(cls: type[Algorithm], spec: EnvSpec | None = None) -> AlgorithmDefaults:

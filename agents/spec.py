@@ -31,9 +31,7 @@ class AgentSpec:
         """The user's classes that playing this agent runs."""
         agent, network = self.config.agent, self.network
         named = [one for one in (self.config.algorithm, network.core) if not one.built_in]
-        return named + [
-            one for one in (network.custom_encoder, agent.network.head, agent.custom) if one
-        ]
+        return named + [one for one in (network.custom_encoder, agent.network.head) if one]
 
     def has_network_of(self, other: "AgentSpec") -> bool:
         """Whether the other's weights would mean the same here."""

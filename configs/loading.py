@@ -14,11 +14,11 @@ from pydantic import ValidationError
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, suggest
 from ..storage.files import user_path
+from ..storage.upgrade import upgrade_config
 from .fields import explain
 from .import_paths import path_of
 from .schema import (
     AGENT_PARTS,
-    FORMER_DEFAULTS,
     R2D2_DEFAULTS,
     Config,
     is_section,
@@ -43,7 +43,9 @@ FREE_KEYS = (*(f"{key}." for key in _MAPPINGS), *(f"{owner}.kwargs." for owner i
 _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
 _PLAYING_KEYS = ("env.", "evaluation.env.", "evaluation.envs.", "evaluation.max_steps.")
 _SIMILAR = 0.8  # by difflib's ratio: about one wrong letter in five
-_NAMING_KEYS = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers", *_PARTS)
+_CUSTOM = "agent.custom"  # which is gone. Copies of older runs' configs state it as null.
+_ENV_NAMES = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers")
+_NAMING_KEYS = (*_ENV_NAMES, *_PARTS, _CUSTOM)
 
 
 def load_config(source: Source, overrides: Overrides = ()) -> Config:
@@ -67,12 +69,11 @@ def preset_named(source: Source) -> str | None:
 
 def read_layers(source: Source, overrides: Overrides) -> tuple[dict[str, Any], Pairs]:
     """The settings of a preset, if `source` is one, and the user's own in their order."""
-    settings = _settings(_read(source))
+    given = _flat(_read(source))
+    settings = _settings(upgrade_config(given) if _is_a_runs_own(source) else given)
     pairs = list(read_overrides(overrides))
     if preset_named(source):
         return settings, pairs
-    if _is_a_runs_own(source):
-        settings = _as_it_ran(settings, known={})
     return {}, [*settings.items(), *pairs]
 
 
@@ -82,20 +83,9 @@ def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = 
     Keys that the run's release did not know keep that release's behaviour. They are those that
     the run's `record` of its config lacks.
     """
-    known = _settings(_parse_tree(record, RUN_CONFIG, stored=True))
-    settings = _settings(_parse_tree(text, RUN_CONFIG, stored=True))
+    known, stored = (_flat(_parse_tree(one, RUN_CONFIG, stored=True)) for one in (record, text))
     pairs = list(read_overrides(overrides))
-    return check_settings(apply_settings(_as_it_ran(settings, known), pairs))
-
-
-def _as_it_ran(settings: dict[str, Any], known: dict[str, Any]) -> dict[str, Any]:
-    """A run's settings, with the behaviour of a release that had only their keys and `known`."""
-    former = {key: value for key, value in FORMER_DEFAULTS.items() if key not in known}
-    # Before there was a choice of cores, an `Agent` turned the automatic output scale off.
-    if settings.get("agent.custom") and "agent.network.core" not in known | settings:
-        scale = "agent.network.output_scale"
-        settings = settings | {scale: settings.get(scale) or 1.0}
-    return {SCHEDULE: "budget"} | former | settings
+    return check_settings(apply_settings(_settings(upgrade_config(stored, known)), pairs))
 
 
 def apply_settings(settings: dict[str, Any], pairs: Pairs) -> dict[str, Any]:
@@ -270,15 +260,20 @@ def flatten_keys(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
             yield key, value
 
 
+def _flat(tree: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {}
+    for key, value in flatten_keys(tree):
+        if key in flat:
+            raise ConfigError(f"{key}: repeated key")
+        flat[key] = value
+    return flat
+
+
 def _settings(tree: Mapping[str, Any]) -> dict[str, Any]:
     """The tree's values by dotted key, which is also a way to write a key in a file."""
     settings: dict[str, Any] = {}
-    seen = set()
     # Single arguments come last, or the key that they belong to would replace them.
-    for key, value in sorted(flatten_keys(tree), key=lambda item: item[0].startswith(FREE_KEYS)):
-        if key in seen:
-            raise ConfigError(f"{key}: repeated key")
-        seen.add(key)
+    for key, value in sorted(_flat(tree).items(), key=lambda item: item[0].startswith(FREE_KEYS)):
         if key not in _SECTIONS or value is not None:
             _override(settings, key, value)
     return settings
@@ -296,6 +291,13 @@ def _override(settings: dict[str, Any], key: str, value: Any) -> None:
     elif key in _PARTS and isinstance(before := settings.get(key), dict) and value:
         # A part that is named again keeps its arguments.
         settings[key] = before if value == before.get("id") else value
+    elif f"{key}.".startswith(f"{_CUSTOM}."):
+        if value is not None:
+            raise ConfigError(
+                f"{_CUSTOM} is gone. Make the class a subclass of ApeX or R2D2, with the methods "
+                "make_head, bootstrap_value and td_loss in place of head, value and loss, and name "
+                "it as `algorithm`: see CHANGELOG.md."
+            )
     elif key not in _FIELDS:
         raise ConfigError(f"{key}: unknown key.{_suggest_key(key)}")
     elif key in _SECTIONS and value is None:

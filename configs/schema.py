@@ -34,7 +34,6 @@ from .import_paths import ImportPath
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
 AGENT_PARTS = (
     "algorithm",
-    "agent.custom",
     "agent.network.encoder",
     "agent.network.core",
     "agent.network.head",
@@ -46,14 +45,6 @@ R2D2_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "learner.batch_size": 32, "l
 # Where the defaults differ for actions that are not one `Discrete`. Many actions lie close together
 # there, so the noise of exploring steps within a return, or of large updates, hides the best.
 COMPOUND_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "agent.network.scale_factor": 0.1}
-# A run's config states every key. One that lacks these is older than they are, and ran this way.
-FORMER_DEFAULTS: dict[str, Any] = {
-    "agent.network.normalize_inputs": False,
-    "actors.hold": 1,
-    "actors.epsilon_decay_updates": 0,
-    "learner.soft_target": False,
-    "evaluation.cpu_share": None,
-}
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
 _READERS_OF_LEARNER, _READERS_PER_RELAY = 8, 256  # of the weights, at most
@@ -202,8 +193,6 @@ class AgentConfig(Section):
     joint_limit: Annotated[Positive, Field(le=2**20)] = 256
     """The most combinations of choices that get [a Q-value each](actions.md#q-learning). In a
     larger space, each dimension has its own."""
-    custom: ImportPathField | None = None
-    """[Your own agent](custom.md#agents), with its own head, targets or loss."""
     network: NetworkConfig = NetworkConfig()
 
     @property
@@ -522,8 +511,8 @@ class Config(Section):
             return self  # until the user's class has added its defaults
         agent, replay, batch = self.agent, self.replay, self.learner.batch_size
         problems = []
-        if agent.munchausen and (agent.value_rescaling or agent.custom):
-            problems.append("agent.munchausen goes with neither agent.value_rescaling nor custom")
+        if agent.munchausen and agent.value_rescaling:
+            problems.append("agent.munchausen does not go with agent.value_rescaling")
         if replay.shards > self.actors.count:
             problems.append(
                 f"replay.shards ({replay.shards}) is above actors.count ({self.actors.count}), "

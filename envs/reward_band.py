@@ -28,7 +28,7 @@ def find_reward_origin(config: Config, spec: EnvSpec, seed: int) -> RewardOrigin
     """The origin of a new run, unless the user's own scale or code needs rewards as they are."""
     agent = config.agent
     scaled = agent.reward_clip or agent.value_rescaling or agent.network.output_scale
-    own = agent.custom or not config.algorithm.built_in
+    own = not config.algorithm.built_in
     if scaled or own or spec.team or config.env.limits_copies or plays_atari(config.env):
         return None
     with (

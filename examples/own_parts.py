@@ -1,4 +1,4 @@
-"""Your own factory, wrapper, encoder and agent. From here: `qtroupe train own_parts.yaml`."""
+"""Your own factory, wrapper, encoder and algorithm. From here: `qtroupe train own_parts.yaml`."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 from corridor import Corridor
 from torch import Tensor, nn
 
-from qtroupe.agents import Agent
+from qtroupe.agents import ApeX
 
 
 def make_corridor(length: int) -> gym.Env:
@@ -40,14 +40,14 @@ class Waves(nn.Module):
         return torch.cat([angles.sin(), angles.cos()], 1)
 
 
-class PlainDQN(Agent):
+class PlainDQN(ApeX):
     """Neither dueling nor double (Mnih et al. 2015)."""
 
-    def head(self, features: int, actions: int) -> nn.Module:
-        return nn.Linear(features, actions)
+    def make_head(self, features: int) -> nn.Module:
+        return nn.Linear(features, self.choices.count)
 
-    def value(self, online_q: Tensor, target_q: Tensor, mask: Tensor) -> Tensor:
-        return target_q.masked_fill(~mask, -torch.inf).amax(-1)
+    def bootstrap_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor) -> Tensor:
+        return next_target_q.masked_fill(~mask, -torch.inf).amax(-1)
 
-    def loss(self, q: Tensor, target: Tensor) -> Tensor:
+    def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
         return (q - target).square()

@@ -1,3 +1,4 @@
+algorithm: own_parts:PlainDQN
 env:
   id: own_parts:make_corridor
   kwargs: {length: 6}
@@ -5,7 +6,6 @@ env:
     - {id: own_parts:WithNoise, kwargs: {size: 4}}
   fields: [cell]
 agent:
-  custom: own_parts:PlainDQN
   network:
     encoder: {id: own_parts:Waves, kwargs: {waves: 8}}
 stop: {eval_return: -5, env_steps: 100_000}

@@ -121,7 +121,8 @@ def upgrade_config(stored: dict[str, Any], recorded: Collection[str] = ()) -> di
 def _agent_as_algorithm(custom: Any, algorithm: Any) -> Any:
     """Names the class of `agent.custom` as the algorithm, which it becomes when it is ported."""
     own, base = (one if isinstance(one, dict) else {"id": one} for one in (custom, algorithm))
-    if own.get("id") == "qtroupe.agents:Agent":  # which changed nothing
+    # Our own base class changed nothing, and DPG never read the key.
+    if str(own.get("id")).startswith("qtroupe.") or base.get("id") in ("dpg", "rdpg"):
         return algorithm
     if all(isinstance(one.get("kwargs"), dict) for one in (own, base)):
         return own | {"kwargs": base["kwargs"] | own["kwargs"]}

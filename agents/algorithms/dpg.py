@@ -119,6 +119,7 @@ class DPG(Algorithm):
         width: Annotated[int, Field(ge=4, le=65536)] = 128
         """Of a critic's first layer. Its second has a quarter of that, and the policy's half."""
 
+    config_keys = ("agent.loss", "learner.target_every", "learner.soft_target")
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 3,
         "agent.network.hidden": [128],

@@ -13,14 +13,13 @@ Departures from the papers:
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...configs.schema import R2D2_DEFAULTS
 from ...core.experience import Arrays
 from ...core.trees import Tree
 from .. import td
@@ -35,7 +34,6 @@ from ..networks.network import Network
 from ..networks.target import TargetNetwork
 from ..shapes import blaming, check_shape
 from ..traces import lambda_returns
-from .agent import CustomAgent
 
 _MARGIN = 0.05  # in the output's unit
 
@@ -46,6 +44,15 @@ class ApeX(Algorithm):
     A variant overrides `make_head`, `explore`, `bootstrap_value` or `td_loss`.
     """
 
+    config_keys: ClassVar[tuple[str, ...]] = (
+        *("agent.loss", "agent.value_rescaling", "agent.action_gap"),
+        *("agent.munchausen", "agent.munchausen_temperature"),
+        *("agent.bins", "agent.joint_limit", "agent.network.head"),
+        *("team.method", "team.auxiliary_weight"),
+        *("actors.exploration", "actors.hold", "actors.redraw_epsilon"),
+        *("actors.epsilon", "actors.epsilon_spread", "actors.epsilon_decay_updates"),
+        *("learner.target_every", "learner.soft_target"),
+    )
     cuda_graphs = True
     network: Any
 
@@ -66,8 +73,6 @@ class ApeX(Algorithm):
         count = self.choices.count
         if path := self.config.agent.network.head:
             return build_custom_head(path, features, count)
-        if self._custom and (head := self._custom.head(features, count)) is not None:
-            return head
         if (basis := self.choices.basis()) is None:
             return DuelingHead(features, count)
         return SharingHead(features, basis, own_terms=self.choices.interacts)
@@ -107,8 +112,7 @@ class ApeX(Algorithm):
     ) -> Loss:
         """The loss, for a variant that makes the networks' passes itself to use further outputs."""
         next_q, mask = self.choices.split(next_q, batch.next_mask)
-        next_value = self.bootstrap_value(next_q, self.choices.split(next_target_q, None)[0], mask)
-        check_shape(f"{type(self).__name__}.bootstrap_value", next_value, next_q.shape[:-1])
+        next_value = self._next_value(next_q, self.choices.split(next_target_q, None)[0], mask)
         q, target = self._q_and_target(batch, outputs["q"], self.choices.combine(next_value))
 
         losses, errors = self._td_losses(q, target), target - q.detach()
@@ -124,10 +128,8 @@ class ApeX(Algorithm):
             losses = losses + batch.imitation * self._margin_losses(batch, outputs["q"])
         return Loss(batch.mean(losses), errors)
 
-    def bootstrap_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
+    def bootstrap_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor) -> Tensor:
         """The `[...]` values of the next states, from both networks' `[..., action]` Q-values."""
-        if self._custom:
-            return self._custom.value(next_q, next_target_q, mask)
         return self._standard_value(next_q, next_target_q, mask)
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
@@ -159,11 +161,19 @@ class ApeX(Algorithm):
             return self._as_return(q.sum(1))
         return self.with_origin(self._as_return(q).sum(1) / playing.sum(1))
 
+    def _next_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
+        if type(self).bootstrap_value is ApeX.bootstrap_value:
+            return self._standard_value(next_q, next_target_q, mask)
+        # A variant always gets a mask, and need not know of states without a legal action.
+        mask = torch.ones_like(next_q, dtype=torch.bool) if mask is None else mask
+        over = ~mask.any(-1)
+        value = self.bootstrap_value(next_q, next_target_q, mask | over[..., None])
+        check_shape(f"{type(self).__name__}.bootstrap_value", value, over.shape)
+        return value.masked_fill(over, 0)
+
     def _td_losses(self, q: Tensor, target: Tensor) -> Tensor:
-        """In the output's unit. An `Agent` gets Q-values as they are, so its losses are divided."""
+        """In the output's unit."""
         in_units = self.network.in_units if self._has_unit else lambda values: values
-        if self._custom and (losses := self._custom.loss(q, target)) is not None:
-            return in_units(losses)
         losses = self.td_loss(in_units(q), in_units(target))
         return check_shape(f"{type(self).__name__}.td_loss", losses, q.shape)
 
@@ -220,15 +230,10 @@ class ApeX(Algorithm):
     @cached_property
     def _bends_at_unit(self) -> bool:
         """Whether the loss is the built-in Huber's, on the automatic output scale."""
-        own = type(self).td_loss is ApeX.td_loss and not self._custom
+        own = type(self).td_loss is ApeX.td_loss
         return (
             own and self.config.agent.loss == "huber" and self._has_unit and bool(self.network.unit)
         )
-
-    @cached_property
-    def _custom(self) -> CustomAgent | None:
-        path = self.config.agent.custom
-        return CustomAgent(path) if path else None
 
     @cached_property
     def _exploration(self) -> Callable[[Arrays, ExplorationContext], Acted]:
@@ -242,5 +247,10 @@ class R2D2(ApeX):
     """The same learning rule on sequences, with a memory core in the network."""
 
     items = "sequences"
-    defaults = R2D2_DEFAULTS
+    config_keys = ("agent.trace",)
+    defaults: ClassVar[dict[str, Any]] = {
+        "agent.n_step": 2,
+        "learner.batch_size": 32,
+        "learner.lr": 1e-3,
+    }
     cuda_graphs = True

@@ -13,7 +13,7 @@ _MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", 
 
 def graph_obstacles(algorithm: Algorithm) -> list[str]:
     """Names for the parts that rule a graph out."""
-    found = ["agent.custom"] * bool(algorithm.config.agent.custom)
+    found = []
     for module in algorithm.modules():
         name, own = type(module).__name__, vars(module)
         # Not inherited: a subclass may do what its parent does not.

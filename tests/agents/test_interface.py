@@ -25,7 +25,6 @@ from qtroupe.actors import EpisodeCollector, EpsilonGreedy, InferenceClient, Inf
 from qtroupe.agents import (
     R2D2,
     Acted,
-    Agent,
     Algorithm,
     ApeX,
     Loss,
@@ -232,11 +231,6 @@ def from_outside(algorithm, q):
     return algorithm.q_loss(q)
 
 
-class Misspelt(Agent):
-    def values(self, online_q, target_q, mask):
-        return target_q.mean(-1)
-
-
 def with_a_spare_layer(self):
     ApeX.setup_learner(self)
     self.spare = nn.Linear(1, 1)
@@ -305,7 +299,6 @@ def with_a_spare_layer(self):
             {"algorithm": variant(ApeX, select_action=lambda self: 0)},
             "select_action, which is no hook",
         ),
-        ({"agent.custom": Misspelt}, "nothing calls it. Did you mean value?"),
         (
             {
                 "algorithm": variant(

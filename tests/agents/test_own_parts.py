@@ -1,4 +1,4 @@
-"""Factories, wrappers, fields, encoders and agents of the user's own."""
+"""Factories, wrappers, fields, encoders and learning rules of the user's own."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ from support.frozen import Frozen
 from support.rig import plan_for
 from torch import nn
 
-from qtroupe.agents import Agent, load_policy
+from qtroupe.agents import R2D2, ApeX, load_policy
 from qtroupe.agents.policy.file import write_policy
 from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import dump_config, load_config, parse_config
@@ -67,8 +67,8 @@ def needs(size):
     return Forever()
 
 
-class Detached(Agent):
-    def loss(self, q, target):
+class Detached(ApeX):
+    def td_loss(self, q, target):
         return (q - target).detach()
 
 
@@ -77,22 +77,31 @@ class Unbatched(nn.Identity):
         return observation.flatten()
 
 
-class Pessimist(Agent):
-    def __init__(self, scale=1):
-        self.scale = scale
+class Pessimist(ApeX):
+    class Options(ApeX.Options):
+        scale: float = 1
 
-    def head(self, features, actions):
-        return nn.Linear(features, actions)
+    def make_head(self, features):
+        return nn.Linear(features, self.choices.count)
 
-    def value(self, online_q, target_q, mask):
-        return target_q.masked_fill(~mask, torch.inf).amin(-1)
+    def bootstrap_value(self, next_q, next_target_q, mask):
+        return next_target_q.masked_fill(~mask, torch.inf).amin(-1)
 
-    def loss(self, q, target):
-        return self.scale * (q - target).abs()
+    def td_loss(self, q, target):
+        return self.options.scale * (q - target).abs()
 
 
-class Averages(Agent):
-    def loss(self, q, target):
+class RecurrentPessimist(Pessimist, R2D2):
+    pass
+
+
+@dataclasses.dataclass
+class Keeps:
+    sizes: list
+
+
+class Averages(ApeX):
+    def td_loss(self, q, target):
         return (q - target).square().mean()
 
 
@@ -115,10 +124,10 @@ def test_a_factory_comes_before_a_registered_environment_of_its_name():
 
 def test_each_use_of_a_part_gets_its_own_copy_of_the_arguments():
     part = load_config(
-        {"env.id": "X", "agent.custom": Pessimist}, "agent.custom.kwargs.scale=[1]"
-    ).agent.custom
-    part.bind("")().scale.append(2)
-    assert part.bind("")().scale == [1]
+        {"env.id": "X", "agent.network.head": Keeps}, "agent.network.head.kwargs.sizes=[1]"
+    ).agent.network.head
+    part.bind("")().sizes.append(2)
+    assert part.bind("")().sizes == [1]
 
 
 @pytest.mark.parametrize("name", ["subprocess.run", "train"])
@@ -126,8 +135,7 @@ def test_what_an_allowed_module_has_only_imported_is_not_run(tmp_path, name):
     agent = plan_for("Forever").agent
     part = ImportPath(f"test_own_parts:{name}", {"args": ["touch", str(tmp_path / "ran")]})
     weights = Weights(Version("", 0), 0, {})
-    settings = agent.config.agent.model_copy(update={"custom": part})
-    config = agent.config.model_copy(update={"agent": settings})
+    config = agent.config.model_copy(update={"algorithm": part})
     write_policy(tmp_path / "policy", dataclasses.replace(agent, config=config), weights)
     with pytest.raises(ConfigError, match="would run"):
         load_policy(tmp_path / "policy", allow=["test_own_parts"])
@@ -141,10 +149,10 @@ def test_wrappers_apply_where_there_is_a_native_vector():
     assert envs.time_limit == 500
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
-def test_an_agents_value_and_loss_make_the_update(transport, algorithm):
-    own = {"id": Pessimist, "kwargs": {"scale": 3}}
-    frozen = Frozen(transport, algorithm=algorithm, agent__custom=own, agent__burn_in=24)
+@pytest.mark.parametrize("algorithm", [Pessimist, RecurrentPessimist])
+def test_a_variants_value_and_loss_make_the_update(transport, algorithm):
+    own = {"id": algorithm, "kwargs": {"scale": 3}}
+    frozen = Frozen(transport, algorithm=own, agent__burn_in=24)
     assert frozen.trainer.algorithm.network.head.out_features == 3
     q, goal, real = frozen.targets()
     for time, item, episode, t in frozen.trained_steps():
@@ -156,8 +164,8 @@ def test_an_agents_value_and_loss_make_the_update(transport, algorithm):
     assert frozen.trainer.loss_sum == pytest.approx(3 * (q - goal).abs()[real].mean().item())
 
 
-def test_a_state_without_legal_actions_is_worth_nothing_to_any_agent():
-    assert np.isfinite(check({"env.id": Corridor, "agent.custom": Pessimist}, {})["loss"])
+def test_a_state_without_legal_actions_is_worth_nothing_to_any_variant():
+    assert np.isfinite(check({"env.id": Corridor, "algorithm": Pessimist}, {})["loss"])
 
 
 @pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
@@ -209,10 +217,10 @@ except ValueError as error:
         ),
         ({"agent.network.encoder": {"id": Normed, "kwargs": {"w": 1}}}, "could not be built"),
         ({"env.id": needs}, "env.kwargs do not suit .* missing 1 required"),
-        ({"agent.custom": Detached}, "not be detached"),
-        ({"agent.custom": {"id": Pessimist, "kwargs": {"a": {1: 2}}}}, "only text as keys"),
-        ({"agent.custom": Forever}, "should be a subclass"),
-        ({"agent.custom": Averages}, "loss should give a tensor of shape"),
+        ({"algorithm": Detached}, "gradient"),
+        ({"algorithm": {"id": Pessimist, "kwargs": {"a": {1: 2}}}}, "only text as keys"),
+        ({"algorithm": Forever}, "should be a subclass"),
+        ({"algorithm": Averages}, "loss should give a tensor of shape"),
     ],
 )
 def test_a_mistake_in_a_part_is_named(settings, reason):

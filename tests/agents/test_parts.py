@@ -19,7 +19,7 @@ from support.policies import save
 from support.rig import LISTING, Rig, plan_for, weights_of
 from torch import nn
 
-from qtroupe.agents import R2D2, Acted, Agent, ApeX, Loss, load_policy
+from qtroupe.agents import R2D2, Acted, ApeX, Loss, load_policy
 from qtroupe.agents.graphs.obstacles import graph_obstacles
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
@@ -346,7 +346,6 @@ class CapturableLeaky(Leaky):
         ({"agent__network__core": Leaky}, False),
         ({"agent__network__core": CapturableLeaky}, True),
         ({"agent__network__core": CapturableLeaky, "agent__network__head": Ramp}, False),
-        ({"agent__custom": Agent}, False),
     ],
 )
 def test_cuda_graphs_need_the_word_of_each_class_of_the_users(settings, allowed):

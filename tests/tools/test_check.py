@@ -39,7 +39,10 @@ def test_a_written_config_says_the_same_with_or_without_its_comments(source):
     ("text", "valid"),
     [
         ("{env.id: X, env.kwargs.size: 3, replay: {max_bytes: 4 GiB, ratio: null}}", True),
-        ("{env.id: X, agent: {network.hidden: [8], custom: {id: 'm:A', kwargs: {a: 1}}}}", True),
+        (
+            "{env.id: X, agent: {network.hidden: [8], network.head: {id: 'm:A', kwargs: {a: 1}}}}",
+            True,
+        ),
         ("{env.id: X, learner: {rl: 1}}", False),
         ("{env.id: X, agent.gamma: 1.5}", False),
         ("{env.id: X, actors: {count: 0}}", False),

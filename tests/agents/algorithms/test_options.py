@@ -177,7 +177,7 @@ def test_an_egocentric_network_finds_the_channel_with_one_cell_and_keeps_it(chan
     [
         ("board", {"agent__network__focus_channel": 4}, "channels 0 to 3"),
         ("vector", {"agent__network__focus_channel": 0}, "needs an image"),
-        ("vector", {"agent__munchausen": 0.9, "agent__value_rescaling": True}, "goes with neither"),
+        ("vector", {"agent__munchausen": 0.9, "agent__value_rescaling": True}, "does not go with"),
         ("vector", {"agent__munchausen": 1}, "less than 1"),
     ],
 )
