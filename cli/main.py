@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..core.errors import ConfigError, RunError
-from ..processes.children import exit_despite_threads, own_process
-from ..processes.forks import open_forks
+from ..launch.forks import open_forks
 from ..processes.interrupts import Interrupts
-from ..processes.startup import gc_paused
-from ..processes.threads import start_with_one_thread
+from ..processes.machine import start_with_one_thread
+from ..processes.own_process import exit_despite_threads, gc_paused, own_process
 from ..processes.user_code import take_arguments
 from . import result_commands
 from .arguments import Allowed, AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout

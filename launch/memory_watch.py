@@ -9,7 +9,7 @@ from typing import Self
 
 import psutil
 
-from ..processes.children import descendants
+from ..processes.own_process import descendants
 from .preflight.memory import format_bytes
 
 _TOLERANCE = 3

@@ -16,10 +16,10 @@ from ..processes.interrupts import Interrupts
 from ..processes.lifeline import exit_with_parent
 from ..processes.logs import logging_to, timestamped_handler
 from ..processes.machine import keep_freed_memory
+from ..processes.own_process import gc_paused
 from ..processes.pulse import beater
 from ..processes.spares import fork_spares
 from ..processes.stacks import write_stacks_to
-from ..processes.startup import gc_paused
 from ..protocol.membership import Membership
 from ..protocol.messages import Orders, Outcome, Role, Welcome
 from ..roles.addresses import open_transport

@@ -15,7 +15,7 @@ from ..configs.schema import Config
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
 from ..core.errors import RunError, describe_error
-from ..processes import children
+from ..processes import own_process as children
 from ..processes.forks import Forks
 from ..processes.handles import Process
 from ..processes.lifeline import Lifeline

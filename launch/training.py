@@ -17,11 +17,10 @@ from ..configs.schema import Config
 from ..coordinator.coordinator import Coordinator
 from ..core.errors import ConfigError, describe_error
 from ..core.spec import EnvSpec
-from ..processes.children import tag_descendants
-from ..processes.clock import AwakeClock
-from ..processes.forks import open_forks
 from ..processes.interrupts import Interrupts
 from ..processes.logs import logging_to, separate_log, timestamped_handler
+from ..processes.own_process import tag_descendants
+from ..processes.watchdog import AwakeClock
 from ..protocol.messages import RunFacts
 from ..protocol.sockets import Server
 from ..roles.addresses import coordinator_endpoint, open_transport
@@ -35,6 +34,7 @@ from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
 from .callback import Callback, OnEvaluation
 from .ending import Ending, Roles
+from .forks import open_forks
 from .inline import InlineRoles
 from .plan import make_plan
 from .preflight.memory import check_fits, describe_memory, run_bytes

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, distributed
 
 from ..core.errors import CrashError
-from ..processes.machine_identity import machine_identity
+from ..processes.machine import machine_identity
 from ..storage.archive import Archive
 
 _POLL_SECONDS = 0.0002

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..configs.cluster import LEARNERS_APART
 from ..core.errors import ConfigError
-from ..processes.machine_identity import network_identity
+from ..processes.machine import network_identity
 from ..roles.addresses import interface_with, own_address
 from ..roles.place import LEARNER, Building, Place
 from .group import Rendezvous, use_interface

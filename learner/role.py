@@ -11,8 +11,7 @@ from ..agents.devices import describe_device
 from ..agents.tensors import export_weights
 from ..core import seeds
 from ..core.experience import Arrays, Batch
-from ..processes.machine import usable_cpus
-from ..processes.threads import LEARNER_CPUS, learner_threads, prefetch_threads
+from ..processes.machine import LEARNER_CPUS, learner_threads, prefetch_threads, usable_cpus
 from ..protocol.clients import ReplaySampler, Sampler
 from ..protocol.messages import Sample
 from ..protocol.weights import GridSender

@@ -8,18 +8,15 @@ import math
 import os
 import signal
 import socket
-from collections.abc import Iterator
-from contextvars import ContextVar
 
-from .clock import AwakeClock
 from .fork_server import OWN_GROUP, READY, SAME_GROUP
 from .handles import ServedProcess
 from .lifeline import Lifeline
 from .spares import CAN_FORK, Spare, new_interpreter, socket_pair
+from .watchdog import AwakeClock
 
 _SERVE = "qtroupe.processes.fork_server:main"
 _LOOK_SECONDS = 0.1
-_open: ContextVar["Forks | None"] = ContextVar("forks", default=None)
 
 
 class Forks:
@@ -94,18 +91,6 @@ class Forks:
             lifeline.attach(self._group, whole_group=True)
             second = Spare(*_fork(light, SAME_GROUP))
             second.run(_SERVE, ["fork-server", "torch", heavy_end.fileno()])
-
-
-@contextlib.contextmanager
-def open_forks(start: bool = True) -> Iterator[Forks]:
-    """The fork servers of an enclosing block, or else new ones. With `start`, they import now."""
-    with contextlib.ExitStack() as cleanup:
-        if (forks := _open.get()) is None:
-            forks = cleanup.enter_context(contextlib.closing(Forks()))
-            cleanup.callback(_open.reset, _open.set(forks))
-        if start:
-            forks.is_ready()
-        yield forks
 
 
 def _fork(requests: socket.socket, group: bytes) -> tuple[ServedProcess, socket.socket]:

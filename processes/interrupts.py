@@ -4,16 +4,19 @@ import contextlib
 import math
 import os
 import signal
+import threading
 import time
-from collections.abc import Callable, Iterator
-from typing import Self
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
 
-from .signals import handling
+from .own_process import is_owned
 
+Handlers = dict[signal.Signals, Any]
 # Schedulers signal a process both directly and through its parent or group.
 _DUPLICATE_SECONDS = {signal.SIGINT: 0.1, signal.SIGTERM: 1.0}
 _TIDY_SECONDS = 2.0  # after a KeyboardInterrupt, for which a key that is held down raises no other
 _entered: list["Interrupts"] = []
+_replaced: list[Handlers] = []
 
 
 class Interrupts:
@@ -111,3 +114,36 @@ def pausing(
     stoppable = signal.getsignal(signal.SIGTSTP) == signal.SIG_DFL
     with handling([signal.SIGTSTP] * stoppable, pause):
         yield
+
+
+@contextlib.contextmanager
+def handling(numbers: Iterable[signal.Signals], handler: Callable[..., None]) -> Iterator[Handlers]:
+    """Gives these signals to `handler`, and yields who gets them back. Only the main thread can."""
+    if threading.current_thread() is not threading.main_thread():
+        yield {}
+        return
+    former: Handlers = {number: signal.signal(number, handler) for number in numbers}
+    _replaced.append(former)
+    try:
+        yield former
+    finally:
+        del _replaced[-1:]
+        _restore(former)
+
+
+def _restore(handlers: Handlers) -> None:
+    for number, handler in handlers.items():
+        signal.signal(number, handler or signal.SIG_DFL)
+
+
+def _restore_in_fork() -> None:
+    """Otherwise `multiprocessing` could not terminate a worker, and would wait for it for ever."""
+    # Ctrl-C reaches a whole group, and a run may need these forks until it has saved.
+    shielded = bool(_replaced) and is_owned()
+    while _replaced:
+        _restore(_replaced.pop())
+    if shielded:
+        signal.signal(signal.SIGINT, lambda *_: None)
+
+
+os.register_at_fork(after_in_child=_restore_in_fork)

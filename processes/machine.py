@@ -1,11 +1,13 @@
-"""The CPUs, memory and files that this process may really use, in a container or a job too."""
+"""This machine: what a process may really use of it, in a container or a job too, and its name."""
 
 import contextlib
 import ctypes
+import hashlib
 import math
 import os
 import platform
 import resource
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +17,11 @@ _CPUS = Path("/proc/cpuinfo")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MACOS_FILES = 10_240
+_MAX_LEARNER_THREADS = 8
+_MAX_PREFETCH_THREADS = 4
+GPU_LEARNER_CPUS = _MAX_PREFETCH_THREADS  # its own thread mostly waits
+LEARNER_CPUS = "QTROUPE_LEARNER_CPUS"  # set by a job that knows who else runs on the node
+ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 def usable_cpus() -> int:
@@ -95,3 +102,46 @@ def keep_freed_memory() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_TRIM_THRESHOLD, 2**28)
         mallopt(_M_MMAP_THRESHOLD, 2**25)
+
+
+def start_with_one_thread() -> None:
+    """Limits the thread pools of OpenMP and BLAS to one thread each.
+
+    Call it before NumPy or torch is imported. Left alone, each takes every core of the machine.
+    """
+    os.environ.update(ONE_THREAD)
+
+
+def learner_threads(cpus: int, neighbours: int, learners: int, heavy: bool) -> int:
+    """How many threads each of this host's `learners` should compute on.
+
+    It leaves a CPU to each of the `neighbours`, the host's actor and replay processes, and shares
+    out the rest. A network that is not `heavy` gets one thread, since its operations are shorter
+    than the handover to another.
+    """
+    return max(1, min((cpus - neighbours) // learners, _MAX_LEARNER_THREADS)) if heavy else 1
+
+
+def prefetch_threads(cpus: float, packed: bool, gpu: bool) -> int:
+    """How many threads should prepare the learner's batches. With 0, it does that itself.
+
+    One thread decodes far faster than a CPU updates. A GPU can outrun several.
+    """
+    return int(min(cpus, _MAX_PREFETCH_THREADS)) if packed and gpu else int(packed or gpu)
+
+
+def machine_identity() -> str:
+    """The same for all processes on one running kernel, in whichever container."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()
+
+
+def network_identity() -> str:
+    """The same for all processes that share one loopback interface."""
+    try:
+        namespace = Path("/proc/self/ns/net").readlink()
+    except OSError:
+        namespace = ""
+    return hashlib.sha256(f"{machine_identity()} {namespace}".encode()).hexdigest()[:16]

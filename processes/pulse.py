@@ -8,8 +8,8 @@ import mmap
 import os
 from collections.abc import Callable
 
-from .clock import AwakeClock
 from .private_files import scratch_file
+from .watchdog import AwakeClock
 
 _BYTES = 8
 

@@ -21,16 +21,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from .children import TAGS
 from .handles import Process
-from .machine import open_files, raise_file_limit
+from .machine import ONE_THREAD, open_files, raise_file_limit
+from .own_process import TAGS
 from .private_files import private
 
 # Apple's libraries do not work in a fork.
 CAN_FORK = sys.platform == "linux"
-ONE_THREAD: dict[str, str] = dict.fromkeys(
-    ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"
-)
 _LINK = 3  # a new interpreter's descriptor
 _ROOM = " " * 256  # in its command line and its tags, for those of its forks
 _MOST_FILES = 16

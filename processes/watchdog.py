@@ -10,18 +10,19 @@ import logging
 import signal
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Self
 
 from ..core.errors import CrashError
-from .clock import AwakeClock
 from .stacks import SHOWN_FRAMES, STACK_SIGNAL
 
 IMPORT_SECONDS = 60.0  # of importing, which do not count: torch is slow to load on a busy machine
 _LOOKS_PER_LIMIT = 10
 _LONGEST_WAIT = 1.0
+_LONGEST_GAP = 2.0
 _TRIES_UNTOLD = 10
 _DEBUGGERS = ("bdb", "pydevd", "_pydevd")
 _STORAGE = "qtroupe.storage.archive"  # a slow disk is no reason to lose what is being saved
@@ -33,6 +34,22 @@ Call = tuple[FrameType, int | None]
 
 class StuckError(CrashError):
     """One call has outlasted `cluster.timeout`. The message holds its stack."""
+
+
+class AwakeClock:
+    """Seconds for which this process has run, for a caller that looks at least every two.
+
+    A longer gap counts as two: the process was stopped, by Ctrl-Z for instance, or held up.
+    """
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        gap, self._read_at = now - self._read_at, now
+        self._seconds += min(gap, _LONGEST_GAP)
+        return self._seconds
 
 
 class Watchdog:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Weights
-from ..processes.clock import AwakeClock
+from ..processes.watchdog import AwakeClock
 from .messages import (
     Claim,
     Done,

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from qtroupe.processes.forks import open_forks
-from qtroupe.processes.threads import start_with_one_thread
+from qtroupe.launch.forks import open_forks
+from qtroupe.processes.machine import start_with_one_thread
 
 start_with_one_thread()
 pytest.register_assert_rewrite("support")

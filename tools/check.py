@@ -17,7 +17,7 @@ from ..envs.opening import open_envs
 from ..launch.preflight.memory import check_fits, describe_memory, run_bytes
 from ..launch.preflight.origin import Origin
 from ..launch.preflight.preflight import preflight
-from ..processes.startup import gc_paused
+from ..processes.own_process import gc_paused
 from ..roles.place import Plan
 from .copy_check import check_copies
 from .mistakes import RandomPlayStats, likely_mistakes

@@ -27,7 +27,7 @@ from ..evaluation.episodes import Evaluation
 from ..evaluation.rounds import finish
 from ..evaluation.scoring import play_episodes
 from ..launch.trust import Allow, check_playing, named_by_env
-from ..processes.startup import gc_paused
+from ..processes.own_process import gc_paused
 from ..tracking.run_folder import POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
 from .baseline import find_baseline, plays_alone, score_function

@@ -18,9 +18,9 @@ from ...core.errors import ConfigError
 from ...core.figures import Figures
 from ...core.seeds import seed_global_generators
 from ...core.spec import MASK, EnvSpec
-from ...processes.children import own_process
+from ...processes.interrupts import handling
+from ...processes.own_process import own_process
 from ...processes.private_files import private
-from ...processes.signals import handling
 from ...processes.stacks import write_stacks_to
 from ...processes.user_code import OwnDirectory, build_afresh, take_arguments
 from .. import trees

@@ -13,11 +13,11 @@ import numpy as np
 
 from ...core.errors import ConfigError, RunError
 from ...core.figures import Figures
-from ...processes.clock import AwakeClock
 from ...processes.handles import Process
 from ...processes.lifeline import Lifeline
 from ...processes.spares import socket_pair, take_spare
 from ...processes.stacks import ask_for_stack, last_stack
+from ...processes.watchdog import AwakeClock
 from .channel import Channel, encode
 
 _CLOSE_SECONDS = 2.0  # for environments to close in order

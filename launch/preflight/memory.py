@@ -8,8 +8,7 @@ from ...actors.builder import history_bytes
 from ...core.errors import ConfigError
 from ...core.experience import count_bytes
 from ...core.spec import MemoryHints
-from ...processes.machine import usable_memory
-from ...processes.threads import prefetch_threads
+from ...processes.machine import prefetch_threads, usable_memory
 from ...replay.footprint import bytes_per_step, reserve_bytes
 from ...replay.snapshots import PIECE_BYTES
 from ...roles.place import Plan

@@ -20,8 +20,8 @@ from ...configs.cluster import ClusterConfig
 from ...configs.import_paths import find_user_modules
 from ...core.errors import ConfigError, RunError, describe_error
 from ...envs.pool.channel import Channel, encode
-from ...processes import children
-from ...processes.forks import Forks, open_forks
+from ...processes import own_process as children
+from ...processes.forks import Forks
 from ...processes.lifeline import Lifeline, exit_with_parent
 from ...processes.logs import logging_to
 from ...processes.private_files import private, scratch_file
@@ -31,6 +31,7 @@ from ...processes.spares import CAN_FORK, socket_pair
 from ...processes.stacks import ask_for_stack, last_stack, write_stacks_to
 from ...processes.user_code import take_arguments
 from ...processes.watchdog import IMPORT_SECONDS
+from ..forks import open_forks
 
 Result = TypeVar("Result")
 _EXIT_SECONDS = 2.0  # for the exit handlers of user code

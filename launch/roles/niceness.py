@@ -7,7 +7,7 @@ import sys
 import psutil
 
 from ...configs.schema import Config
-from ...processes.children import descendants
+from ...processes.own_process import descendants
 
 NICENESS = 5
 

@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 
-from ...processes import children
+from ...processes import own_process as children
 from ...processes.watchdog import IMPORT_SECONDS, StuckError, Watchdog
 from ...protocol.membership import Membership
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ...configs.schema import Config
 from ...core.errors import RunError
-from ...processes.threads import GPU_LEARNER_CPUS
+from ...processes.machine import GPU_LEARNER_CPUS
 from ..sweep.sweep import JOB_ID, Trial, cpus_of, trial_command, write_file
 from .commands import DEFAULT_ARRAY_SIZE, call_sbatch, largest_array, sbatch_command
 from .layout import learner_has_gpu

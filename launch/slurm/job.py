@@ -21,10 +21,10 @@ from pathlib import Path
 
 from ...configs.loading import load_config
 from ...core.errors import ConfigError, RunError
-from ...processes import children
+from ...processes import own_process as children
 from ...processes.lifeline import Lifeline
+from ...processes.machine import LEARNER_CPUS, start_with_one_thread
 from ...processes.restarts import BackOff, describe_exit, is_stopped
-from ...processes.threads import LEARNER_CPUS, start_with_one_thread
 from ...processes.user_code import take_arguments
 from ...protocol.keys import own_key_file
 from ...roles.addresses import reserve_port

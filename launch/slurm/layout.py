@@ -10,7 +10,7 @@ import re
 from typing import NamedTuple
 
 from ...configs.schema import Config
-from ...processes.threads import GPU_LEARNER_CPUS
+from ...processes.machine import GPU_LEARNER_CPUS
 
 _GPU_ROLES = ("learner", "inference")
 _GPU_REQUEST = re.compile(r"--gpus\b.*|--gres=(.*,)?gpu.*|SBATCH_GPUS.*|SBATCH_GRES=(.*,)?gpu.*")

@@ -14,7 +14,7 @@ from typing import Any
 
 from commands import machine
 
-from qtroupe.processes.threads import start_with_one_thread
+from qtroupe.processes.machine import start_with_one_thread
 
 LEAST_RATIO = 0.7
 PARTS = "connections", "heartbeats", "weights", "memory"

@@ -17,8 +17,7 @@ from qtroupe.core.experience import RETURN, REWARD, Batch
 from qtroupe.core.spec import EnvSpec, Leaf
 from qtroupe.envs.batched import Step
 from qtroupe.learner.prefetch import Prefetcher
-from qtroupe.processes.machine import usable_cpus
-from qtroupe.processes.threads import prefetch_threads
+from qtroupe.processes.machine import prefetch_threads, usable_cpus
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.messages import Sample
 from qtroupe.protocol.sockets import Transport

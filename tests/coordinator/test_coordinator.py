@@ -24,8 +24,7 @@ from qtroupe.launch import supervisor
 from qtroupe.processes import restarts
 from qtroupe.processes.forks import Forks
 from qtroupe.processes.handles import Process
-from qtroupe.processes.machine import cpu_quota
-from qtroupe.processes.threads import learner_threads
+from qtroupe.processes.machine import cpu_quota, learner_threads
 from qtroupe.protocol.membership import Membership
 from qtroupe.protocol.messages import Orders, Register
 from qtroupe.protocol.sockets import Server

@@ -15,8 +15,8 @@ from support.small_runs import TEN_STEPS
 
 from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.launch import RunError, train
+from qtroupe.launch.forks import open_forks
 from qtroupe.launch.progress import Progress
-from qtroupe.processes.forks import open_forks
 from qtroupe.processes.spares import CAN_FORK
 from qtroupe.storage.archive import read_archive, run_id_of, series_paths
 from qtroupe.storage.upgrade import CHECKPOINT

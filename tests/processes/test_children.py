@@ -6,7 +6,7 @@ import sys
 
 from support.commands import until
 
-from qtroupe.processes.children import Tag, kill
+from qtroupe.processes.own_process import Tag, kill
 
 
 def test_a_tag_finds_what_left_the_session_and_the_family_and_nothing_else():
@@ -27,6 +27,8 @@ def test_a_tag_finds_what_left_the_session_and_the_family_and_nothing_else():
 
 
 def test_a_command_spares_the_children_that_it_has_from_a_shell():
-    code = "from qtroupe.processes.children import own_process; own_process(); print('all of it')"
+    code = (
+        "from qtroupe.processes.own_process import own_process; own_process(); print('all of it')"
+    )
     script = 'exec "$0" -c "$1" > >(lines=$(cat); echo "$lines")'
     assert subprocess.check_output(["bash", "-c", script, sys.executable, code]) == b"all of it\n"

@@ -14,8 +14,8 @@ import psutil
 import pytest
 from support.commands import alive, until
 
-from qtroupe.processes.children import Tag
 from qtroupe.processes.forks import Forks
+from qtroupe.processes.own_process import Tag
 from qtroupe.processes.spares import CAN_FORK, new_interpreter
 
 pytestmark = pytest.mark.skipif(not CAN_FORK, reason="only Linux forks")

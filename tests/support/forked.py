@@ -7,7 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from qtroupe.processes import forks as servers
+from qtroupe.launch import forks as servers
 
 
 class Forked:

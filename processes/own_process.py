@@ -6,6 +6,7 @@ script that calls `train`, no process is ours but those that we have started our
 
 import atexit
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -71,6 +72,23 @@ def end_family(process: Process, tag: Tag) -> None:
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
     kill(tag.bearers())
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Pauses the garbage collector within this block, and exempts what exists at its end.
+
+    What is imported lives for ever, so collecting it, now or at exit, only costs time.
+    """
+    from .spares import has_job
+
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not has_job():  # its imports are exempt already, and its exit looks for open files
+            gc.freeze()
+        gc.enable()
 
 
 def exit_now(status: int) -> NoReturn:

@@ -1,0 +1,24 @@
+"""A run's fork servers, and what they import ahead.
+
+This module imports no large library, so a command can start them before its own imports.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+from ..processes.forks import Forks
+
+_open: ContextVar[Forks | None] = ContextVar("forks", default=None)
+
+
+@contextlib.contextmanager
+def open_forks(start: bool = True) -> Iterator[Forks]:
+    """The fork servers of an enclosing block, or else new ones. With `start`, they import now."""
+    with contextlib.ExitStack() as cleanup:
+        if (forks := _open.get()) is None:
+            forks = cleanup.enter_context(contextlib.closing(Forks()))
+            cleanup.callback(_open.reset, _open.set(forks))
+        if start:
+            forks.is_ready()
+        yield forks
