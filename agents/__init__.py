@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ..core.errors import ConfigError
+
 if TYPE_CHECKING:
     from .actions import at_action, greedy, join_action, mask_logits, split_action
     from .algorithm import Algorithm, Loss
@@ -69,7 +71,7 @@ _HOMES = (
 def __getattr__(name: str) -> Any:
     """Imports a public name on first use, so that roles without a network never import torch."""
     if name == "Agent":
-        raise ImportError(
+        raise ConfigError(
             "qtroupe.agents.Agent is gone. Subclass ApeX or R2D2, and rename the methods head, "
             "value and loss to make_head, bootstrap_value and td_loss: see CHANGELOG.md."
         )
