@@ -1,4 +1,5 @@
 """The algorithm interface, the built-in algorithms, their parts, and trained policies."""
+# ruff: noqa: F401
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -9,63 +10,32 @@ if TYPE_CHECKING:
     from .actions import at_action, greedy, join_action, mask_logits, split_action
     from .algorithm import Algorithm, Loss
     from .algorithms.dpg import DPG, RDPG
+    from .algorithms.epsilon_greedy import EzGreedy
     from .algorithms.novelty.novelty import Novelty
     from .algorithms.q_learning import R2D2, ApeX
+    from .algorithms.td import double_q_value, lambda_returns, rescale, soft_value, unrescale
     from .batch import Steps, TrainingBatch
-    from .exploration import Acted, ExplorationContext, EzGreedy
+    from .exploration import Acted, ExplorationContext
     from .networks.heads import DuelingHead
-    from .networks.network import Network
-    from .networks.target import TargetNetwork
+    from .networks.network import Network, TargetNetwork
     from .policy.policy import BatchDecision, Decision, Policy, load_policy
-    from .td import double_q_value, rescale, soft_value, unrescale
-    from .traces import lambda_returns
 
-__all__ = [
-    "DPG",
-    "R2D2",
-    "RDPG",
-    "Acted",
-    "Algorithm",
-    "ApeX",
-    "BatchDecision",
-    "Decision",
-    "DuelingHead",
-    "ExplorationContext",
-    "EzGreedy",
-    "Loss",
-    "Network",
-    "Novelty",
-    "Policy",
-    "Steps",
-    "TargetNetwork",
-    "TrainingBatch",
-    "at_action",
-    "double_q_value",
-    "greedy",
-    "join_action",
-    "lambda_returns",
-    "load_policy",
-    "mask_logits",
-    "rescale",
-    "soft_value",
-    "split_action",
-    "unrescale",
-]
-_HOMES = (
-    "actions",
-    "td",
-    "exploration",
-    "batch",
-    "traces",
-    "algorithm",
-    "policy.policy",
-    "networks.network",
-    "networks.heads",
-    "networks.target",
-    "algorithms.q_learning",
-    "algorithms.dpg",
-    "algorithms.novelty.novelty",
-)
+_NAMES = {  # by module
+    "actions": ("at_action", "greedy", "join_action", "mask_logits", "split_action"),
+    "algorithm": ("Algorithm", "Loss"),
+    "algorithms.dpg": ("DPG", "RDPG"),
+    "algorithms.epsilon_greedy": ("EzGreedy",),
+    "algorithms.novelty.novelty": ("Novelty",),
+    "algorithms.q_learning": ("R2D2", "ApeX"),
+    "algorithms.td": ("double_q_value", "lambda_returns", "rescale", "soft_value", "unrescale"),
+    "batch": ("Steps", "TrainingBatch"),
+    "exploration": ("Acted", "ExplorationContext"),
+    "networks.heads": ("DuelingHead",),
+    "networks.network": ("Network", "TargetNetwork"),
+    "policy.policy": ("BatchDecision", "Decision", "Policy", "load_policy"),
+}
+_HOMES = {name: home for home, names in _NAMES.items() for name in names}
+__all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:
@@ -75,7 +45,6 @@ def __getattr__(name: str) -> Any:
             "qtroupe.agents.Agent is gone. Subclass ApeX or R2D2, and rename the methods head, "
             "value and loss to make_head, bootstrap_value and td_loss: see CHANGELOG.md."
         )
-    for home in _HOMES if name in __all__ else ():
-        if hasattr(module := importlib.import_module(f".{home}", __name__), name):
-            return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

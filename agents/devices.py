@@ -10,7 +10,7 @@ from torch import nn
 
 from ..configs.schema import Config
 from ..core.errors import ConfigError
-from .networks.spec import NetworkSpec
+from .networks.plan import NetworkSpec
 from .tensors import CPU, has_float64
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")

@@ -7,7 +7,7 @@ import numpy as np
 from ..configs.import_paths import ImportPath
 from ..configs.schema import Config
 from ..core.spec import EnvSpec
-from .networks.spec import NetworkSpec
+from .networks.plan import NetworkSpec
 
 
 @dataclass(frozen=True)

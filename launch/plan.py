@@ -1,7 +1,7 @@
 """What follows from a config and its environment, checked before any role starts."""
 
 from ..actors.layout import choose_layout
-from ..agents.networks.spec import choose_network
+from ..agents.networks.plan import choose_network
 from ..agents.spec import AgentSpec
 from ..configs.loading import with_defaults
 from ..configs.schema import Config

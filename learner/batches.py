@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..agents.batch import Steps, Unroller
-from ..agents.networks.network import Network, state_shape_of
-from ..agents.networks.target import TargetNetwork
+from ..agents.networks.network import Network, TargetNetwork, state_shape_of
 from ..agents.returns import n_step_returns
 from ..agents.tensors import Tensors
 from ..configs.schema import AgentConfig

@@ -6,12 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..agents.algorithms.td import rescale
 from ..agents.networks.heads import rescale_head
-from ..agents.networks.network import Network
-from ..agents.networks.standardizer import Gather
-from ..agents.networks.target import TargetNetwork
-from ..agents.networks.value_unit import ValueGuess
-from ..agents.td import rescale
+from ..agents.networks.network import Network, TargetNetwork
+from ..agents.networks.scales import Gather, ValueGuess
 from ..agents.tensors import Tensors
 from ..core.experience import REWARD, Batch
 from ..core.spec import MASK

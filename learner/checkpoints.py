@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..agents.algorithm import Algorithm
-from ..agents.networks.target import TargetNetwork
+from ..agents.networks.network import TargetNetwork
 from ..core.errors import ConfigError, lost_checkpoint
 from ..core.experience import Arrays, Weights
 from ..storage.archive import ArchiveSeries, DamagedError

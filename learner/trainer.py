@@ -15,7 +15,7 @@ from ..agents.devices import choose_device, move_to, untimed_precision
 from ..agents.graphs.obstacles import graph_obstacles
 from ..agents.loading import build_algorithm
 from ..agents.networks.network import largest_priority
-from ..agents.networks.standardizer import alone
+from ..agents.networks.scales import alone
 from ..agents.returns import item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec

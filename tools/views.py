@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..agents.choices import BranchingChoices, JointChoices
-from ..agents.networks.spec import EncoderPlan, image_shape
+from ..agents.algorithms.choices import BranchingChoices, JointChoices
+from ..agents.networks.plan import EncoderPlan, image_shape
 from ..agents.spec import AgentSpec
 from ..core.spec import IMAGE_MIN_SIDE, Leaf
 from ..envs.atari import plays_atari

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from ..agents.networks.spec import NetworkSpec
+from ..agents.networks.plan import NetworkSpec
 from ..agents.policy.file import write_policy
 from ..agents.spec import AgentSpec
 from ..configs.goals import rank

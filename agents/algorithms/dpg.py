@@ -25,9 +25,8 @@ from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import rescale_head
-from ..networks.network import Network
-from ..networks.target import TargetNetwork
-from ..td import td_target
+from ..networks.network import Network, TargetNetwork
+from .td import td_target
 
 _STEP = 0.1  # towards a better action, as the root mean square over its dimensions
 

@@ -22,18 +22,18 @@ from torch.nn import functional
 
 from ...core.experience import Arrays
 from ...core.trees import Tree
-from .. import td
 from ..actions import Array, at_action, greedy
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
-from ..choices import Choices, make_choices
-from ..exploration import Acted, ExplorationContext, EzGreedy
+from ..exploration import Acted, ExplorationContext
 from ..networks.hanabi import CardGuess
 from ..networks.heads import DuelingHead, SharingHead, build_custom_head
-from ..networks.network import Network
-from ..networks.target import TargetNetwork
+from ..networks.network import Network, TargetNetwork
 from ..shapes import blaming, check_shape
-from ..traces import lambda_returns
+from . import td
+from .choices import Choices, make_choices
+from .epsilon_greedy import EzGreedy
+from .td import lambda_returns
 
 _MARGIN = 0.05  # in the output's unit
 

@@ -11,10 +11,8 @@ from ...configs.import_paths import ImportPath
 from ...configs.options import Options, validate_options
 from ...core.errors import ConfigError
 from ..shapes import blaming, check_shape, describe
-from .attention import WindowAttention
-from .parallel_core import ParallelCore
-from .recurrence import LinearRecurrence
-from .spec import NetworkSpec
+from .parallel_core import LinearRecurrence, ParallelCore, WindowAttention
+from .plan import NetworkSpec
 
 _KEY = "agent.network.core"
 

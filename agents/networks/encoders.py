@@ -1,18 +1,27 @@
-"""From one leaf of an observation, in its own dtype, to float features."""
+"""Encoders: from an observation's leaves, in their own dtypes, or an action, to float features."""
 
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...core.spec import Leaf
-from .spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, image_shape
-from .standardizer import Gather, Standardizer, alone
+from ...configs.import_paths import ImportPath
+from ...core.action_space import ActionSpace
+from ...core.spec import EnvSpec, Leaf
+from ...core.trees import Tree, nest
+from ..actions import concatenate, join_action
+from ..shapes import blaming, check_shape
+from ..tensors import Tensors
+from .plan import EMBEDDING_SIZE, EncoderPlan, NetworkSpec, convolved_side, image_shape
+from .scales import Gather, Standardizer, alone
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
 LAYOUTS = "sliced", "whole", "planar"
+_KEY = "agent.network.encoder"
+_ROWS_PER_CATEGORY = 16
 
 
 class Encoder(nn.Module):
@@ -190,3 +199,145 @@ class Image(Encoder):
 
     def _pixels(self, values: Tensor) -> Tensor:
         return self.arrange(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)
+
+
+class Focus(Flat):
+    """A window around one channel's first maximum, and then the whole grid. What is learned about
+    the window holds wherever the agent stands. Beyond the grid, it shows zeros."""
+
+    channel: Tensor
+    countdown: Tensor
+    corners: Tensor
+    lines: Tensor
+
+    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+        super().__init__(leaf, plan)
+        axis = plan.height_axis - len(leaf.shape)
+        self._axes, self._radius = (axis, axis + 1), plan.focus_radius
+        height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
+        self._finds = plan.focus_channel is None
+        self.register_buffer("channel", torch.tensor([plan.focus_channel or 0]), self._finds)
+        # Places in a padded grid: where each cell's window starts, and each line of a window.
+        line = (width + 2 * self._radius) * channels
+        corners = line * torch.arange(height)[:, None] + channels * torch.arange(width)
+        self.register_buffer("corners", corners.flatten().flip(0), persistent=False)
+        self.register_buffer("lines", line * torch.arange(2 * self._radius + 1), persistent=False)
+        self.register_buffer("countdown", torch.arange(height * width - 1.0, -1, -1), False)
+
+    def find_channel(self, values: Tensor, gather: Gather) -> None:
+        """Takes the first of the channels in which these grids most often have one cell alone."""
+        if self._finds:
+            alone = ((self._grids(values) != 0).sum((1, 2)) == 1).sum(0)
+            self.channel.copy_(gather(alone.float()).sum(0).argmax())
+
+    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
+        height, width, channels = image_shape(leaf, plan.height_axis)
+        return ((2 * plan.focus_radius + 1) ** 2 + height * width) * channels
+
+    def _flatten(self, values: Tensor) -> Tensor:
+        grids, radius = self._grids(values), self._radius
+        marks = grids.flatten(1, 2).mT.index_select(1, self.channel).flatten(1).float()
+        # Ten times as quick as `argmax`.
+        from_last = (marks - marks.amax(1, keepdim=True)).sign_().add_(1).mul_(self.countdown)
+        starts = self.corners[from_last.amax(1).long()][:, None] + self.lines
+        padded = functional.pad(grids, (0, 0, *[radius] * 4)).flatten(1)
+        return torch.cat(
+            [_runs(padded, starts, len(self.lines) * self._shape[2]), grids.flatten(1)], 1
+        )
+
+    def _grids(self, values: Tensor) -> Tensor:
+        return as_bytes(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)
+
+
+def _runs(values: Tensor, starts: Tensor, length: int) -> Tensor:
+    """From `[n, value]`, the `length` values at each of `[n, run]` starts, side by side."""
+    if torch.compiler.is_exporting():
+        return values.gather(1, (starts[..., None] + torch.arange(length)).flatten(1))
+    # Copies whole runs, where `gather` would go value by value.
+    starts = (
+        starts + torch.arange(0, values.numel(), values.shape[1], device=values.device)[:, None]
+    )
+    return (
+        values.flatten()
+        .unfold(0, length, 1)
+        .index_select(0, starts.flatten())
+        .view(len(values), -1)
+    )
+
+
+class CustomEncoder(nn.Module):
+    """Gives the user's module the observation's tree, as `[n, ...]` tensors in their own dtypes."""
+
+    def __init__(self, path: ImportPath, spec: EnvSpec) -> None:
+        super().__init__()
+        self._paths = [leaf.path for leaf in spec.leaves]
+        example = [torch.from_numpy(leaf.example(2)) for leaf in spec.leaves]
+        with blaming(_KEY, path), torch.no_grad():
+            self.module = path.bind(_KEY)(self._tree(example))
+            # This also gives lazy layers their sizes.
+            features = self.module.eval()(self._tree(example))
+            self.module.train()
+        self.features = features.shape[-1] if isinstance(features, Tensor) and features.dim() else 0
+        check_shape(f"{_KEY}: {path.id}, for 2 observations,", features, (2, self.features))
+
+    def forward(self, leaves: list[Tensor]) -> Tensor:
+        return self.module(self._tree(leaves))
+
+    def _tree(self, leaves: list[Tensor]) -> Tree:
+        return nest(dict(zip(self._paths, leaves, strict=True)))
+
+
+class Categories:
+    """The values of an observation that is one `Discrete`."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self._name, self._start, self.count = leaf.name, leaf.starts[0], leaf.sizes[0]
+
+    @classmethod
+    def of(cls, spec: NetworkSpec) -> "Categories | None":
+        """None for another observation, or a network with no dense layer to spare."""
+        leaf, *others = spec.env.leaves
+        single = leaf.sizes and not (others or leaf.seen_shape or spec.custom_encoder)
+        return cls(leaf) if single and spec.hidden else None
+
+    def are_few(self, rows: Tensors) -> bool:
+        if torch.compiler.is_exporting():  # whose batch has no size yet
+            return False
+        return _ROWS_PER_CATEGORY * self.count <= rows[self._name].numel()
+
+    def every(self, rows: Tensors) -> Tensor:
+        """One observation of each, on the device of these rows."""
+        return torch.arange(self._start, self._start + self.count, device=rows[self._name].device)
+
+    def indices(self, rows: Tensors) -> Tensor:
+        return rows[self._name].long() - self._start
+
+    def one_hot(self, rows: Tensors) -> Tensor:
+        return (rows[self._name][..., None] == self.every(rows)).float()
+
+
+class ActionEncoder(nn.Module):
+    """One-hot categories, and then the continuous values. No action at all is zeros."""
+
+    dimensions: Tensor
+    choices: Tensor
+
+    def __init__(self, space: ActionSpace) -> None:
+        super().__init__()
+        self._categorical = ActionSpace(tuple(leaf for leaf in space.leaves if leaf.sizes))
+        self._continuous = ActionSpace(tuple(leaf for leaf in space.leaves if not leaf.sizes))
+        self.features = space.flags + self._continuous.dimensions
+        dimensions = np.repeat(np.arange(len(space.sizes)), space.sizes)
+        choices = np.arange(space.flags) - space.offsets[dimensions]
+        self.register_buffer("dimensions", torch.from_numpy(dimensions), persistent=False)
+        self.register_buffer("choices", torch.from_numpy(choices), persistent=False)
+
+    def forward(self, action: Tree) -> Tensor:
+        parts = []
+        if count := self._categorical.dimensions:
+            indices = join_action(self._categorical, action)
+            indices = indices if count == 1 else indices[..., self.dimensions]
+            parts.append((indices == self.choices).float())
+        if self._continuous.leaves:
+            parts.append(join_action(self._continuous, action))
+        return concatenate(parts)

@@ -1,29 +1,37 @@
-"""The standard network: an encoder for each leaf, dense layers, a memory core and a head."""
+"""The standard network: an encoder for each leaf, dense layers, a memory core and a head. And a
+target network, which follows any other."""
 
 import contextlib
+import copy
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from ...configs.schema import LearnerConfig
 from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
 from ...core.spec import EnvSpec, Leaf
 from ...core.trees import unflatten
 from ..tensors import Tensors
-from .action_encoder import ActionEncoder
-from .categories import Categories
 from .cores import LSTMCore, build_core
-from .custom_encoder import CustomEncoder
-from .encoders import Categorical, Encoder, Flat, Image
-from .focus import Focus
+from .encoders import (
+    ActionEncoder,
+    Categorical,
+    Categories,
+    CustomEncoder,
+    Encoder,
+    Flat,
+    Focus,
+    Image,
+)
 from .hanabi import CardBeliefs
 from .parallel_core import ParallelCore
-from .spec import EncoderPlan, NetworkSpec
-from .standardizer import Gather, Standardizer
-from .value_unit import ValueUnit
+from .plan import EncoderPlan, NetworkSpec
+from .scales import Gather, Standardizer, ValueUnit
 
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _ALIVE = 1e-6
@@ -272,3 +280,47 @@ class Network(nn.Module):
                 ]
             features = self.torso(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
         return features.float()
+
+
+class TargetNetwork(nn.Module):
+    """A copy of any module, which is called like it, and stays in evaluation mode.
+
+    `follow` moves it as `learner.target_every` and `learner.soft_target` say.
+    """
+
+    def __init__(self, network: nn.Module, config: LearnerConfig) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(network).requires_grad_(False).eval()
+        self.state_shape = getattr(network, "state_shape", None)
+        self._every, self._soft = config.target_every, config.soft_target
+        self.has_followed = False
+        self._source = [network]  # in a list, or it would count as a part of this module
+        self._pairs = list(self.network.parameters()), list(network.parameters())
+
+    @property
+    def source(self) -> nn.Module:
+        return self._source[0]
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.network(*inputs, **named)
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    @torch.no_grad()
+    def follow(self, updates: int) -> None:
+        """Call it after each update, with their count."""
+        if not isinstance(updates, int):
+            raise ConfigError(
+                f"TargetNetwork.follow takes self.updates, not {updates!r}. "
+                "Its speed is learner.target_every."
+            )
+        if not self.has_followed:  # setting a module's attribute is slow
+            self.has_followed = True
+        if self._soft:
+            torch._foreach_lerp_(*self._pairs, 1 / self._every)  # pyright: ignore
+        if updates % self._every == 0:
+            if not self._soft:
+                torch._foreach_copy_(*self._pairs)  # pyright: ignore
+            for ours, theirs in zip(self.network.buffers(), self.source.buffers(), strict=True):
+                ours.copy_(theirs)

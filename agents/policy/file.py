@@ -14,7 +14,7 @@ from ...core.errors import ConfigError
 from ...core.experience import Arrays, Weights
 from ...storage.files import patiently, read_bytes, write_atomic
 from ...storage.upgrade import POLICY
-from ..networks.spec import NetworkSpec
+from ..networks.plan import NetworkSpec
 from ..spec import AgentSpec
 
 BEST = "best.safetensors"

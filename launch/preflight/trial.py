@@ -19,9 +19,9 @@ from ...actors.actor import Rollout
 from ...actors.layout import choose_layout
 from ...agents.ignored_keys import KeyReads
 from ...agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
-from ...agents.networks.attention import WindowAttention
 from ...agents.networks.network import rebuilt_state_of
-from ...agents.networks.spec import choose_network
+from ...agents.networks.parallel_core import WindowAttention
+from ...agents.networks.plan import choose_network
 from ...agents.policy.acting import ActorState
 from ...agents.policy.runner import Forward, PolicyRunner
 from ...agents.shapes import blaming

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ...agents.networks.target import TargetNetwork
+from ...agents.networks.network import TargetNetwork
 from ...core.errors import ConfigError
 from ...learner.trainer import Trainer
 

@@ -7,7 +7,8 @@ from support.acting import actions_played, forcing
 from support.rig import LISTING, Rig, plan_for
 
 from qtroupe.actors.actor import Rollout
-from qtroupe.agents.exploration import ExplorationContext, EzGreedy, epsilon_schedule
+from qtroupe.agents.algorithms.epsilon_greedy import EzGreedy, epsilon_schedule
+from qtroupe.agents.exploration import ExplorationContext
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.schema import ActorsConfig
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster

@@ -12,7 +12,7 @@ from support.rig import OBSERVATION, Rig, ScriptedPolicy, plan_of
 
 from qtroupe.actors import EpsilonGreedy, InferenceServer
 from qtroupe.agents import load_policy
-from qtroupe.agents.exploration import EzGreedy, epsilon_schedule
+from qtroupe.agents.algorithms.epsilon_greedy import EzGreedy, epsilon_schedule
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import MASK

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from qtroupe.agents.networks.value_unit import ValueGuess, ValueUnit
+from qtroupe.agents.networks.scales import ValueGuess, ValueUnit
 from qtroupe.configs.loading import load_config
 from qtroupe.learner.return_sizes import Returns, ReturnSizes, oversampling
 

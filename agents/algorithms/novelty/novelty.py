@@ -29,11 +29,9 @@ from ...batch import Steps, TrainingBatch
 from ...exploration import Acted, ExplorationContext
 from ...networks.heads import DuelingHead, rescale_head
 from ...returns import valid_players
-from ...td import advantage, double_q_value
-from ...traces import lambda_returns
 from ..q_learning import R2D2
-from .cell_counts import CellCounts
-from .episode_counts import EpisodeCounts
+from ..td import advantage, double_q_value, lambda_returns
+from .counts import CellCounts, EpisodeCounts
 
 _MEAN_BONUS = 0.04  # for a step, so that its values are near 1, as the task's are in their unit
 _LOSS_WEIGHT = 0.25  # the shared layers serve the task first

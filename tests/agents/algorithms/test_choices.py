@@ -10,7 +10,7 @@ from gymnasium import spaces
 from support.rig import plan_of
 
 from qtroupe.agents import ExplorationContext, EzGreedy, Steps, greedy
-from qtroupe.agents.choices import BranchingChoices, JointChoices, make_choices
+from qtroupe.agents.algorithms.choices import BranchingChoices, JointChoices, make_choices
 from qtroupe.agents.loading import build_algorithm
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import ActorsConfig, AgentConfig

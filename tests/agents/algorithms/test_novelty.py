@@ -16,8 +16,7 @@ from support.played import Played
 from support.rig import OBSERVATION, plan_for
 
 from qtroupe.agents import ExplorationContext, load_policy
-from qtroupe.agents.algorithms.novelty.cell_counts import CellCounts
-from qtroupe.agents.algorithms.novelty.episode_counts import EpisodeCounts
+from qtroupe.agents.algorithms.novelty.counts import CellCounts, EpisodeCounts
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.spec import Leaf
 from qtroupe.launch import resume, train

@@ -12,8 +12,9 @@ from support.arrays import both
 from support.frozen import Frozen, algorithms
 from support.rig import LISTING, Rig, plan_for, weights_of
 
-from qtroupe.agents import ApeX, ExplorationContext, EzGreedy, Steps, td
-from qtroupe.agents.choices import Choices
+from qtroupe.agents import ApeX, ExplorationContext, EzGreedy, Steps
+from qtroupe.agents.algorithms import td
+from qtroupe.agents.algorithms.choices import Choices
 from qtroupe.agents.networks.network import build_encoder
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.tensors import export_weights

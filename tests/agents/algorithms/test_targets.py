@@ -8,7 +8,8 @@ from support.frozen import Frozen
 from support.played import Played
 from support.reference import h, h_inverse
 
-from qtroupe.agents import lambda_returns, td
+from qtroupe.agents import lambda_returns
+from qtroupe.agents.algorithms import td
 
 
 def test_a_lambda_return_by_hand():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from support.arrays import both
 
-from qtroupe.agents import td
+from qtroupe.agents.algorithms import td
 from qtroupe.agents.returns import item_priority, n_step_returns
 
 

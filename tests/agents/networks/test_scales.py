@@ -16,7 +16,7 @@ from support.rig import OBSERVATION, SCALED, plan_for
 
 from qtroupe.agents import load_policy
 from qtroupe.agents.networks.network import build_encoder
-from qtroupe.agents.networks.standardizer import Standardizer, alone
+from qtroupe.agents.networks.scales import Standardizer, alone
 from qtroupe.core.experience import Batch
 from qtroupe.launch import train
 from qtroupe.learner.calibration import calibrate, take_sample

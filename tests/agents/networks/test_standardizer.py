@@ -8,7 +8,7 @@ import torch
 from support.rig import SCALED, plan_for
 
 from qtroupe.agents.networks.network import build_encoder
-from qtroupe.agents.networks.standardizer import Standardizer
+from qtroupe.agents.networks.scales import Standardizer
 
 
 def fed(*batches, dtype="float32"):

@@ -9,7 +9,7 @@ from support.rig import LISTING, Rig, plan_for
 
 from qtroupe.agents import load_policy
 from qtroupe.agents.networks.network import build_encoder
-from qtroupe.agents.networks.spec import choose_network
+from qtroupe.agents.networks.plan import choose_network
 from qtroupe.agents.policy import file as policy_file
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config

@@ -1,4 +1,4 @@
-"""Running statistics that keep a network's inputs near 1, whatever units a task has.
+"""Running statistics that keep a network's inputs and values near 1, whatever units a task has.
 
 They are buffers, so they travel with the weights. Only the learner changes them.
 """
@@ -26,6 +26,10 @@ _TOO_WIDE, _FAR_TOO_WIDE = 2, 100
 _SHRINKING = 0.8
 
 Gather = Callable[[Tensor], Tensor]  # stacks a tensor with those of the other learners
+_REMEMBERED_GUESSES = 64
+_OFF, _FAR_OFF = 4, 30  # factors to a guess, at which the unit moves quickly, or is replaced
+_QUICK = 0.3  # of the way to a guess
+_ENOUGH_RETURNS = 16  # that are not 0, to believe in a change of units at once
 
 
 def alone(tensor: Tensor) -> Tensor:
@@ -186,3 +190,54 @@ def _narrowed(moments: Tensor, batch: Tensor, varied: Tensor) -> Tensor:
     narrower[1] = batch[1].lerp(moments[1], _SHRINKING**2)
     narrower = narrower.where(excess > _TOO_WIDE * doubt, moments)
     return batch.where(excess > doubt.clamp(min=_FAR_TOO_WIDE), narrower)
+
+
+class ValueGuess(NamedTuple):
+    """What recent returns say about the size of values. The sizes are 0 without a reward."""
+
+    typical: Tensor  # from the ordinary returns
+    size: Tensor  # from large ones too
+    least: Tensor  # from those that the network has begun to foresee
+    returns: Tensor  # how many were not 0
+
+
+class ValueUnit(nn.Module):
+    """The return that an output of 1 stands for: a running mean of guesses. It starts at 1."""
+
+    size: Tensor
+    total: Tensor  # of the typical sizes in `batches` guesses
+    batches: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+        self.register_buffer("batches", torch.zeros(()))
+        self.register_buffer("size", torch.ones(()))
+
+    def observe(self, guess: ValueGuess) -> Tensor:
+        """Adds a guess. Returns the factor for the last layer.
+
+        That keeps values as they are (van Hasselt et al. 2016), unless they come from before any
+        reward or from far larger rewards. Those mean nothing now, and shrink with the unit.
+        """
+        before, unset, rewarded = self.size.clone(), self.batches == 0, guess.size > 0
+        typical = self.total / self.batches.clamp(min=1)
+        # A large reward that has not come lately is no change of units, so both must have fallen.
+        excess = (before / guess.size).minimum(typical / guess.typical)
+        far = rewarded & ((excess > _FAR_OFF) | (guess.typical > _FAR_OFF * before))
+        batches = (self.batches + 1).clamp(max=_REMEMBERED_GUESSES)
+        rate = (1 / batches).maximum(_QUICK * (excess > _OFF))
+        trust = (guess.returns / _ENOUGH_RETURNS).clamp(max=1).where(~unset, 1)
+
+        def moved(old: Tensor, new: Tensor) -> Tensor:
+            replaced = old ** (1 - trust) * new**trust
+            return replaced.where(far | unset, old.lerp(new, rate)).where(rewarded, old)
+
+        # Less than that may be the network's noise, which would grow with the unit.
+        outgrown = guess.least > _OFF * before
+        size = moved(before, guess.size)
+        self.size.copy_(size.maximum(guess.least).where(outgrown, size))
+        self.batches.copy_(batches.where(rewarded, self.batches))
+        self.total.copy_(moved(typical, guess.typical) * self.batches)
+        factor = before / self.size
+        return factor.clamp(max=1).where(far | unset, factor)

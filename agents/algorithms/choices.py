@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..configs.schema import AgentConfig
-from ..core.action_space import ActionLeaf, ActionSpace
-from ..core.trees import Tree
-from .actions import Array, concatenate, join_action, split_action
+from ...configs.schema import AgentConfig
+from ...core.action_space import ActionLeaf, ActionSpace
+from ...core.trees import Tree
+from ..actions import Array, concatenate, join_action, split_action
 
 _MAX_BASIS = 1024  # choices of all dimensions, up to which a product with their patterns is cheap
 

@@ -1,10 +1,14 @@
-"""The equations of Q-learning. Actors call them on NumPy arrays, the learner on tensors."""
+"""The equations of temporal-difference learning. All but `lambda_returns` take NumPy arrays, as in
+actors, or tensors, as in the learner."""
 
 import math
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from .actions import Array, at_action, greedy
+from ..actions import Array, at_action, greedy
+from ..networks.parallel_core import linear_scan
 
 RESCALING_EPS = 1e-3
 
@@ -68,3 +72,24 @@ def td_target(returns: Array, discounts: Array, value: Array, rescaling: bool) -
 def team_sum(values: Array) -> Array:
     """Value decomposition (Sunehag et al. 2017): `[..., player]` values as one, `[..., 1]`."""
     return values.sum(-1)[..., None]
+
+
+def lambda_returns(
+    targets: Tensor, next_values: Tensor, discounts: Tensor, valid: Tensor, trace: float, n: int
+) -> Tensor:
+    """Peng's Q(λ) (Peng and Williams 1996), from `[time, batch, player]` n-step targets.
+
+    The share `trace` of each target's next value gives way to the λ-return of that next step, if
+    it is a valid step of the same sequence.
+    """
+    if (count := len(targets) - n) <= 0:
+        return targets
+    decays = trace * discounts[:count] * valid[n:]
+    gaps = decays * (targets[n:] - next_values[:count])
+    # Steps that are n apart form a chain, which is followed from its end.
+    padding = gaps.new_zeros(-count % n, *gaps.shape[1:])
+    decays, gaps = (
+        torch.cat([padding, one.flip(0)]).unflatten(0, (-1, n)) for one in (decays, gaps)
+    )
+    sums = linear_scan(decays, gaps, torch.zeros_like(gaps[0])).flatten(0, 1).flip(0)
+    return torch.cat([targets[:count] + sums[:count], targets[count:]])
