@@ -40,8 +40,7 @@ class Rollout:
         self._rng = seeds.generator(config.seed, "exploration", lease)
         # Dealt out in turn, so that a missing actor leaves no end of a range of epsilons bare.
         self._run_envs = slot + config.actors.count * np.arange(envs.count)
-        self._state = ActorState(agent, facts.state_shape)
-        self._state.reserve(envs.count)
+        self._state = ActorState(agent.env, facts.state_shape, agent.input_reward_clip, envs.count)
         self._builder = ChunkBuilder(config, agent.env, facts, envs.count)
         self.step = envs.reset(seeds.training_seed(config.seed, lease, envs.count))
         self.inputs = self._observe(self.step)

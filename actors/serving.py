@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ..agents.policy.inputs import read_batch, require_remembered
-from ..agents.spec import clip_rewards
+from ..agents.policy.inputs import InputReader, missing
 from ..configs.cluster import is_loopback
 from ..configs.loading import load_config
 from ..core.errors import BadValueError, ConfigError, RunError
-from ..core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, REWARD, Version, Weights
-from ..core.spec import MASK, OMITTED, check_finite
-from ..core.trees import Tree, at_rows, flatten, unflatten
+from ..core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, STATE, Version, Weights
+from ..core.spec import OMITTED
+from ..core.trees import Tree, map_tree, unflatten
 from ..protocol.keys import own_keys_for, read_keys
 from ..protocol.messages import Described, GetDescription, Infer, Inferred, Message
 from ..protocol.sockets import Client, Server, Transport
@@ -131,8 +130,10 @@ class InferenceClient:
         with contextlib.ExitStack() as cleanup:
             transport = cleanup.enter_context(_transport(address, key_file))
             self._client = Client(transport, address, "the inference server")
-            self._described = self._call(GetDescription(), Described)
-            self._described.spec.require_one_player("InferenceClient")
+            agent = self._call(GetDescription(), Described)
+            agent.spec.require_one_player("InferenceClient")
+            self._spec, self._remembers = agent.spec, bool(agent.state_shape)
+            self._reader = InputReader(agent.spec, agent.state_shape, agent.reward_clip)
             self._cleanup = cleanup.pop_all()
 
     def step(
@@ -149,45 +150,29 @@ class InferenceClient:
         previous action is one less than the first category, or the middle of a range. Where the
         agent stacks frames, give whole stacks.
         """
-        spec, shape = self._described.spec, self._described.state_shape
-        if shape and state is not None and np.any(state):  # some episode is under way
-            require_remembered(PREVIOUS_ACTION, previous_action)
-            if self._described.reward_clip != 0:
-                require_remembered(REWARD, reward)
-        elif shape and reward is not None and np.any(reward):
-            require_remembered("state", state)
-        reward = 0.0 if reward is None else reward
-        first = observation
-        for key in spec.leaves[0].path:
-            first = first[key]
-        batch = np.shape(first)[:1]
-        space = spec.action_space
-        previous = space.none(batch) if previous_action is None else previous_action
+        spec, space, reader = self._spec, self._spec.action_space, self._reader
+        count, state = reader.batch_size(observation), state if self._remembers else None
+        if state is not None and np.any(state):  # some episode is under way
+            if previous_action is None:
+                raise missing(PREVIOUS_ACTION)
+        elif reward is None:
+            reward = 0.0
+        elif self._remembers and state is None and np.any(reward):
+            raise missing(STATE)
+        previous = space.none((count,)) if previous_action is None else previous_action
         if space.is_discrete:
-            previous = np.broadcast_to(previous, batch).astype(np.int64)
-        earned = np.broadcast_to(reward, batch).astype(np.float64)
-        check_finite(REWARD, earned)
-        rows, stacks = read_batch(spec, observation, batch)
-        rows |= flatten(PREVIOUS_ACTION, at_rows(space.from_env(previous, batch), np.s_[:, None]))
-        rows[REWARD] = clip_rewards(earned[:, None], self._described.reward_clip)
+            previous = np.broadcast_to(previous, count).astype(np.int64)
+        players = reader.restore(reader.columns_of(previous, state, count), count)
+        mask = spec.mask_for(observation, action_mask, (count,))
+        inputs = reader.pack(players, np.zeros(count, bool), observation, mask, reward)
         for leaf in spec.leaves:
-            if leaf.stack > 1 and leaf.name not in stacks:
+            if leaf.stack > 1 and leaf.read_stack(observation, (count,)) is None:
                 raise BadValueError(f"{leaf.name} should have stacks of {leaf.stack} frames")
-        rows[MASK] = spec.mask_for(observation, action_mask, batch)[:, None]
-        sent = None
-        if shape:
-            state = np.zeros((*batch, *shape)) if state is None else state
-            sent = np.asarray(state, np.float32)[:, None]
-        reply = self._call(Infer(rows=rows | stacks, state=sent), Inferred)
-        values = reply.decision.get(Q_VALUES)
-        return Answer(
-            space.to_env(at_rows(unflatten(ACTION, reply.action), np.s_[:, 0])),
-            None if values is None else values[:, 0].copy(),
-            np.zeros((*batch, 2, 0), np.float32)
-            if reply.state is None
-            else reply.state[:, 0].copy(),
-            reply.version.updates,
-        )
+        reply = self._call(Infer(rows=inputs.rows, state=inputs.state), Inferred)
+        given = unflatten(ACTION, reply.action), reply.decision.get(Q_VALUES), reply.state
+        action, values, after = map_tree(lambda column: column[:, 0].copy(), given)
+        after = np.zeros((count, 2, 0), np.float32) if after is None else after
+        return Answer(space.to_env(action), values, after, reply.version.updates)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -81,8 +81,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Play a run's best policy, and print its mean return and its figures from info."""
-    from ..tools.evaluation import PlayRequest, evaluate_run
-    from ..tools.sweep_evaluation import evaluate_sweep, holds_sweep
+    from ..tools.evaluation import PlayRequest, evaluate_run, evaluate_sweep, holds_sweep
 
     output = keep_stdout()
     request = PlayRequest(

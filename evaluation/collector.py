@@ -1,36 +1,96 @@
-"""Whole episodes from the user's environments and policy."""
+"""`EpisodeCollector`: whole episodes from a user's environments and policy, as padded arrays."""
 
 import dataclasses
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
 
 import gymnasium as gym
 import numpy as np
 
-from ..core.errors import ConfigError, RunError
-from ..envs.batched import Options, Seeds, per_env_seeds
+from ..core.errors import BadValueError, ConfigError, RunError
+from ..core.experience import PREVIOUS_ACTION, REWARD, STATE, TERMINATED, Arrays
+from ..core.spec import MASK, EnvSpec
+from ..core.trees import Tree, at_rows, flatten, map_tree, nest, unflatten
+from ..envs.batched import Options, Seeds, Step, per_env_seeds
 from ..envs.copies import innermost
-from ..envs.masks import AUTO
+from ..envs.masks import AUTO, mask_choice
 from ..envs.pool.env_pool import EnvPool
 from ..envs.pool.pooled import PooledEnvs
 from ..envs.serial import SerialEnvs
 from ..envs.spaces import describe_spaces
-from .episodes import Choice, EpisodePolicy, Episodes, Turn  # noqa: F401
-from .greedy import EpsilonGreedy
-from .recording import RecordingLoop
-from .rounds import EpisodeStarts
+from .players import move_generator, with_random_moves
+from .rounds import Player, Recorder, Round, Scores, Stepwise, Tape, episode_limit
+
+if TYPE_CHECKING:
+    from ..agents.policy.policy import Policy
 
 _NAME = "the collector"
 _DEFAULT_MAX_STEPS = 100_000
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The episodes that need an action now. Every array has one row for each of them."""
+
+    episodes: np.ndarray
+    """Their indices in the collection."""
+    time: np.ndarray
+    """Steps that each has taken."""
+    observation: Tree
+    action_mask: np.ndarray
+    """`[episode, flag]`, all True where the environment has no mask."""
+    previous_action: Tree
+    """At an episode's start, one less than the first category, or 0 for continuous values."""
+    reward: np.ndarray
+    """That the previous action earned."""
+    state: Tree
+    """As the policy returned it a step ago, or its initial state."""
+    settings: Arrays
+    """Each episode's own, such as `epsilon`."""
+    seeds: list[int | None]
+    """With which they were reset."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A policy's answer to a `Turn`."""
+
+    action: Tree
+    """A row for each episode, ready for `env.step`."""
+    state: Tree = None
+    outputs: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """Whatever else should be recorded, such as log-probabilities."""
+
+
+@dataclass(frozen=True)
+class Episodes(Scores):
+    """Recorded episodes, as `[time, episode, ...]` arrays with zeros past each one's end."""
+
+    mask: np.ndarray
+    """True for real steps."""
+    observation: Tree
+    next_observation: Tree
+    action_mask: np.ndarray
+    next_action_mask: np.ndarray
+    action: Tree
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    """Also True at the last step of an episode that was cut."""
+    outputs: Arrays
+    state: Tree
+    """From which the action was chosen. None if the policy has no state."""
+    next_state: Tree
 
 
 class EpisodeCollector:
     """Collects one whole episode from each environment. Closing it closes them.
 
     envs: an `EnvPool`, or a list of Gymnasium environments to step in this process.
-    policy: takes a `Turn` and returns a `Choice`.
+    policy: takes a `Turn` and returns a `Choice`. It may have an `initial_state`, and `load`.
     max_steps: where episodes are cut. The default is their time limit, or else 100,000.
     metrics: the figures from `info` that are a `sum` or a `mean` over steps, as in `env.metrics`.
     """
@@ -38,7 +98,7 @@ class EpisodeCollector:
     def __init__(
         self,
         envs: EnvPool | Sequence[gym.Env],
-        policy: EpisodePolicy,
+        policy: Callable[[Turn], Choice],
         max_steps: int | None = None,
         metrics: Mapping[str, str] | None = None,
     ) -> None:
@@ -74,8 +134,8 @@ class EpisodeCollector:
             if isinstance(envs, EnvPool)
             else SerialEnvs(_NAME, envs, spec, mask, rules)
         )
-        self._policy = policy
-        self._max_steps = max_steps or self._envs.time_limit or _DEFAULT_MAX_STEPS
+        self._policy: Any = policy
+        self._max_steps = max_steps or episode_limit(self._envs, _DEFAULT_MAX_STEPS)
         self._background = ThreadPoolExecutor(1, "collector")
         self._started: Future[Episodes] | None = None
         self._closing = threading.Event()
@@ -118,7 +178,7 @@ class EpisodeCollector:
     def load(self, weights: Any) -> None:
         """Passes weights to the policy's `load`, between collections so that no episode has two."""
         self._check_idle()
-        self._policy.load(weights)  # pyright: ignore[reportAttributeAccessIssue]
+        self._policy.load(weights)
 
     def close(self) -> None:
         self._closing.set()
@@ -141,7 +201,8 @@ class EpisodeCollector:
 
     def _round(
         self, seeds: Any, options: Options, settings: Mapping[str, Any] | None
-    ) -> RecordingLoop:
+    ) -> Stepwise[Episodes]:
+        """Checks the arguments now, and leaves the rest to whoever runs the work."""
         self._check_idle()
         count = len(seeds) if np.ndim(seeds) else self._envs.count
         if not 1 <= count <= self._envs.count:
@@ -153,13 +214,15 @@ class EpisodeCollector:
                 raise ValueError(
                     f"settings[{name!r}] has {len(values)} values for {count} episodes"
                 )
-        starts = EpisodeStarts(*per_env_seeds(seeds, options, count), each)
-        return RecordingLoop(
-            self._envs, self._spec, self._policy, starts, self._max_steps, [*self._rules]
-        )
+        return self._work(*per_env_seeds(seeds, options, count), each)
 
-    def _play(self, one: RecordingLoop, owner: threading.Thread | None = None) -> Episodes:
-        work = one.play()
+    def _work(self, seeds: list[Any], options: list[Any], settings: Arrays) -> Stepwise[Episodes]:
+        round_ = Round(self._envs, seeds, options)
+        player = _UserPlayer(round_, self._spec, self._policy, settings)
+        yield from round_.play(Recorder(round_, player), self._max_steps)
+        return player.recorded([*self._rules])
+
+    def _play(self, work: Stepwise[Episodes], owner: threading.Thread | None = None) -> Episodes:
         try:
             # An interpreter that exits waits for our thread.
             while not self._closing.is_set() and (owner is None or owner.is_alive()):
@@ -167,3 +230,152 @@ class EpisodeCollector:
         except StopIteration as done:
             return done.value
         raise RunError("the collector is closed")
+
+
+class _UserPlayer(Player):
+    """A user's policy for one player. It is asked with `Turn`s, and its `Choice`s are checked."""
+
+    def __init__(self, round_: Round, spec: EnvSpec, policy: Any, settings: Arrays) -> None:
+        self._round, self._spec, self._policy, self._settings = round_, spec, policy, settings
+        count, initial = len(round_.seeds), getattr(policy, "initial_state", None)
+        self._previous = spec.action_space.none((count,))
+        self._state = map_tree(lambda one: np.stack([one] * count), initial)
+        self._outputs: list[str] | None = None
+        self._choices = Tape()
+
+    def act(self, step: Step) -> Tree:
+        envs, space = step.envs, self._spec.action_space
+        turn = Turn(
+            episodes=envs,
+            time=self._round.times[envs],
+            previous_action=at_rows(self._previous, envs),
+            reward=step.input_reward[:, 0],
+            state=at_rows(self._state, envs),
+            settings=at_rows(self._settings, envs),
+            seeds=[self._round.seeds[env] for env in envs.tolist()],
+            **self._shown(step.observation),
+        )
+        choice = self._policy(turn)
+        action = self._checked(turn, choice)
+        kept = {"action": space.to_env(action), "state": at_rows(self._state, envs)}
+        for leaf in space.leaves:
+            leaf.of(self._previous)[envs] = leaf.of(kept["action"])
+        map_tree(lambda states, new: _keep_state(envs, states, new), self._state, choice.state)
+        self._choices.add(envs, kept | {"next_state": choice.state, "outputs": {**choice.outputs}})
+        return at_rows(action, np.s_[:, None])
+
+    def recorded(self, wanted: Sequence[str]) -> Episodes:
+        """The round's result, once a `Recorder` has seen it to its end."""
+        episodes, steps = self._round.episodes, self._choices.by_episode()
+        for episode, own in zip(episodes, steps, strict=True):
+            shown, terminated = self._shown(episode.rows), episode.rows[TERMINATED][1:]
+            last = np.arange(episode.length) == episode.length - 1
+            own |= at_rows(shown, np.s_[:-1])
+            own |= {f"next_{name}": at_rows(one, np.s_[1:]) for name, one in shown.items()}
+            own |= {"mask": np.ones_like(last), "reward": episode.rows[REWARD][1:, 0]}
+            own |= {"terminated": terminated, "truncated": last & ~terminated}
+        return Episodes.of(episodes, wanted, **map_tree(_side_by_side, *steps))
+
+    def _shown(self, rows: Arrays) -> dict[str, Any]:
+        """The observation and the mask of `[row, player, ...]` columns, as a user gets them."""
+        leaves = {leaf.path: rows[leaf.name][:, 0] for leaf in self._spec.leaves}
+        shape = len(next(iter(leaves.values()))), self._spec.actions
+        mask = rows[MASK][:, 0] if MASK in rows else np.ones(shape, bool)
+        return {"observation": nest(leaves), "action_mask": mask}
+
+    def _checked(self, turn: Turn, choice: Choice) -> Tree:
+        """The actions, as a run has them."""
+        if not isinstance(choice, Choice):
+            raise TypeError(f"the policy should return a Choice, not a {type(choice).__name__}")
+        if (choice.state is None) != (self._state is None):
+            raise ValueError(
+                "a policy should return a state if, and only if, it has an initial_state"
+            )
+        space, count, names = self._spec.action_space, len(turn.episodes), [*choice.outputs]
+        self._outputs = names if self._outputs is None else self._outputs
+        if set(names) != set(self._outputs):
+            raise ValueError(f"the policy's outputs were {self._outputs}, and now are {names}")
+        for name, values in flatten("outputs", {**choice.outputs}).items():
+            if len(values) != count:
+                raise ValueError(f"the policy gave {len(values)} rows of {name}, not {count}")
+        try:
+            action = space.from_env(choice.action, (count,))
+        except BadValueError as error:
+            raise ValueError(f"the policy's {error}") from None
+        if not (legal := space.allows(action, turn.action_mask)).all():
+            row = legal.argmin()
+            given = map_tree(lambda one: one[row].tolist(), space.to_env(action))
+            raise ValueError(
+                f"the policy chose the illegal action {given} in episode {turn.episodes[row]}"
+            )
+        return action
+
+
+def _keep_state(envs: np.ndarray, states: np.ndarray, new: Any) -> None:
+    new, shape = np.asarray(new), (len(envs), *states.shape[1:])
+    if new.shape != shape or not np.can_cast(new.dtype, states.dtype, "same_kind"):
+        raise ValueError(
+            f"the policy's state is {new.dtype}{new.shape}, "
+            f"and its initial_state asks for {states.dtype}{shape}"
+        )
+    states[envs] = new
+
+
+def _side_by_side(*episodes: np.ndarray) -> np.ndarray:
+    """`[time, episode, ...]`, with zeros past each episode's end."""
+    longest = max(episodes, key=len)
+    array = np.zeros((len(longest), len(episodes), *longest.shape[1:]), longest.dtype)
+    for index, steps in enumerate(episodes):
+        array[: len(steps), index] = steps
+    return array
+
+
+class EpsilonGreedy:
+    """Plays what `load_policy` returned. An episode's setting `epsilon` overrides the default.
+
+    Its outputs are those of a `Decision`, such as `q_values` in units of return. An episode's
+    random moves follow from its seed.
+    """
+
+    def __init__(self, policy: "Policy", epsilon: float = 0.0) -> None:
+        agent, shape = policy.runner.agent, policy.runner.state_shape
+        agent.env.require_one_player("EpsilonGreedy")
+        self.mask = mask_choice(agent.env)  # where a collector must look for the legal actions
+        self.initial_state = np.zeros(shape, np.float32) if shape else None
+        # Its own, or `load` would change the caller's.
+        self._policy, self._epsilon = type(policy)(type(policy.runner)(agent)), epsilon
+        self.load(policy)
+        # By episode. The collector keeps the rest of the memory, and would record these too.
+        self._generators: dict[int, np.random.Generator] = {}
+        self._stacks = {leaf: {} for leaf in agent.env.leaves if leaf.stack > 1}
+
+    def load(self, policy: "Policy") -> None:
+        """Takes the weights of another policy with the same network."""
+        if not policy.runner.agent.has_network_of(self._policy.runner.agent):
+            raise ValueError("that policy has another network than the one being played")
+        self._policy.runner.load(policy.runner.export(), policy.runner.updates)
+
+    def __call__(self, turn: Turn) -> Choice:
+        spec, episodes, mask = self._policy.runner.agent.env, turn.episodes, turn.action_mask
+        if mask.shape[1] != spec.actions:
+            raise ValueError(f"the policy has {spec.actions} actions, and the environment has not")
+        epsilons = turn.settings.get("epsilon", np.full(len(episodes), self._epsilon))
+        if not ((epsilons >= 0) & (epsilons <= 1)).all():
+            raise ValueError("epsilon: should be between 0 and 1")
+        if spec.mask_source == "observation":  # the collector may not know its key
+            mask = mask & spec.mask_for(turn.observation, None, episodes.shape)
+        for row in np.flatnonzero(first := turn.time == 0):
+            self._generators[episodes[row]] = move_generator(turn.seeds[row])
+
+        state = self._policy.reader.columns_of(turn.previous_action, turn.state, len(episodes))
+        for leaf, kept in self._stacks.items():
+            state[leaf.name] = np.stack([kept.get(one, leaf.example(1)[0]) for one in episodes])
+        decision = self._policy.step_batch(turn.observation, state, turn.reward, mask, first)
+        for leaf, kept in self._stacks.items():
+            kept |= zip(episodes, map(np.copy, decision.state[leaf.name]), strict=True)
+
+        greedy = at_rows(unflatten(PREVIOUS_ACTION, decision.state), np.s_[:, None])
+        chances = [(one, self._generators[i]) for one, i in zip(epsilons, episodes, strict=True)]
+        actions = with_random_moves(spec.action_space, greedy, mask[:, None], chances)
+        action = spec.action_space.to_env(at_rows(actions, np.s_[:, 0]))
+        return Choice(action, decision.state.get(STATE), decision.outputs)

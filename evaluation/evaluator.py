@@ -1,6 +1,9 @@
 """The evaluator role: plays the newest weights and reports each score with their version."""
 
+import functools
+import math
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,11 +18,9 @@ from ..protocol.membership import Membership
 from ..protocol.messages import Assignment, Done, GetAssignment, Score
 from ..protocol.sockets import Client
 from ..protocol.weights import WeightsReader
-from .allowance import Allowance
-from .dealer import Dealer
-from .episodes import Evaluation, Scores
+from .players import AgentPlayer
 from .rounds import Stepwise
-from .scoring import play_episodes
+from .scoring import Dealer, Evaluation
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
@@ -30,6 +31,9 @@ _HELD_OUT, _FRESH = _LEASES + 16, _LEASES + 17
 _ANSWER_SECONDS = 1.0
 _MAX_MOVES = 16  # in one step
 _LEAST_OWN_CPU = 0.25  # of an evaluation's time. With less, the simulator runs elsewhere.
+_SAVED_SECONDS = 10.0  # of allowance that it starts with, and can save up
+_NEAR = 0.7  # of the way from the worst score to the goal
+_NEAR_FACTOR = 4
 
 
 class Scorer:
@@ -38,8 +42,11 @@ class Scorer:
     def __init__(
         self, config: Config, envs: BatchedEnvs, runner: "PolicyRunner", lease: int
     ) -> None:
-        self._config, self._runner = config, runner
-        self._dealer = Dealer(envs, repeatable=not config.evaluation.epsilon)
+        self._config, self._runner, options = config, runner, config.evaluation
+        seat = functools.partial(AgentPlayer, runner=runner, epsilon=options.epsilon)
+        self._dealer = Dealer(
+            envs, seat, options.max_steps, options.time_limit, not options.epsilon
+        )
         self._seed = seeds.evaluation_seed(config.seed)
         # Past the usual seeds, and past those of an evaluator that went before.
         self._confirming_seed = self._seed + _SEED_RANGE * (1 + lease % _LEASES)
@@ -50,13 +57,14 @@ class Scorer:
         weights, options = assignment.weights, self._config.evaluation
         self._runner.load(weights.arrays, weights.version.updates)
         apart = _HELD_OUT if assignment.held_out else _FRESH if assignment.fresh else 0
-        episodes = yield from self._play(options.episodes, self._seed + _SEED_RANGE * apart)
+        play = functools.partial(self._dealer.score, wanted=self._config.figure_names)
+        episodes = yield from play(options.episodes, self._seed + _SEED_RANGE * apart)
         can_stop = not (assignment.final or assignment.held_out or self._has_confirmed)
         confirmed = False
         if can_stop and self._meets_goal(episodes):
             seed, count = self._confirming_seed, options.confirmation_episodes
             self._confirming_seed += count + self._dealer.envs.count
-            episodes = yield from self._play(count, seed)
+            episodes = yield from play(count, seed)
             confirmed = self._has_confirmed = self._meets_goal(episodes)
         return Score(
             incarnation=incarnation,
@@ -75,23 +83,44 @@ class Scorer:
             **{name: float(np.nanmean(one)) for name, one in episodes.estimates.items()},
         )
 
-    def _meets_goal(self, episodes: Scores) -> bool:
+    def _meets_goal(self, episodes: Evaluation) -> bool:
         metric = episodes.mean_over_all(self._config.evaluation.metric)
         return goal_reached(self._config, episodes.mean_return, metric) is not None
 
-    def _play(self, count: int, seed: int) -> Stepwise[Evaluation]:
-        options = self._config.evaluation
-        return play_episodes(
-            self._dealer,
-            self._runner,
-            count,
-            seed,
-            options.epsilon,
-            options.max_steps,
-            options.time_limit,
-            estimating=self._config.agent,
-            wanted=self._config.figure_names,
-        )
+
+class Allowance:
+    """CPU seconds that accrue at `cpus` a second, and faster while the goal is near.
+
+    An evaluation may begin when there is no debt, and is never cut short. `first` has the
+    shortfalls of a score of 0, which stands in for a bad one where even the first was good.
+    """
+
+    def __init__(
+        self, cpus: float, first: dict[str, float], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._cpus = self._rate = cpus
+        self._clock, self._at = clock, clock()
+        self._seconds = _SAVED_SECONDS * cpus
+        self._worst = {goal: abs(shortfall) for goal, shortfall in first.items()}
+
+    @property
+    def allows(self) -> bool:
+        self.spend(0)
+        return self._seconds >= 0
+
+    def spend(self, seconds: float) -> None:
+        now = self._clock()
+        earned, self._at = (now - self._at) * self._rate, now
+        self._seconds = min(self._seconds + earned - seconds, _SAVED_SECONDS * self._cpus)
+
+    def note(self, shortfalls: dict[str, float]) -> None:
+        """Takes by how much the newest score falls short of each of the run's goals."""
+        self.spend(0)
+        near = False
+        for goal, shortfall in shortfalls.items():
+            worst = self._worst[goal] = max(shortfall, self._worst.get(goal, -math.inf))
+            near |= shortfall <= (1 - _NEAR) * worst
+        self._rate = self._cpus * (_NEAR_FACTOR if near else 1)
 
 
 class Evaluator:
@@ -170,10 +199,10 @@ class Evaluator:
         if self._allowance and not score.held_out:
             self._allowance.note(shortfalls(self._config, score.mean_return, score.metric))
         least = _LEAST_OWN_CPU * self._watch.seconds["playing"]
+        # Where its own CPU time is not the cost, resting for as many steps as it has played keeps
+        # it from starving the actors.
         if self._allowance and self._cpu_seconds >= least and not self._config.env.single_copy:
-            rest = (
-                0  # else resting for as many steps as it played keeps it from starving the actors
-            )
+            rest = 0
         if self._assigned:
             self._due += rest
         else:

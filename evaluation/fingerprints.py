@@ -61,7 +61,7 @@ class State(NamedTuple):
     """Generators that are still as the episode's seed made them. The hash leaves these out."""
 
 
-def state_of(env: gym.Env, seed: int) -> State | None:
+def state_of(env: gym.Env, seed: int | None) -> State | None:
     """The state of an environment that was reset with `seed`.
 
     None if some of it is out of sight, as behind a socket or in native code, or is too large.
@@ -109,7 +109,7 @@ class _Hasher(pickle.Pickler):
     constructor's arguments, and a closure does not pickle at all.
     """
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int | None) -> None:
         self.sink = _Sink()
         super().__init__(self.sink, protocol=5)
         self.contents: list[Any] = []

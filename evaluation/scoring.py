@@ -1,113 +1,244 @@
-"""Plays trained agents for their score, alone or as a team. Nothing of it goes to replay."""
+"""Deals an evaluation's episodes to the copies of an environment, so that they are a fair sample.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+Most environments follow their seeds, and all copies play at once. Two kinds do not:
+
+- One that moves on by itself, through its data or with a generator of its own, shows every copy the
+  same episodes. One copy then plays them all, as a plain loop would.
+- One that is deterministic repeats its episode. That is played once, and counted as often as asked.
+
+Equal episodes alone prove neither, since a likely outcome is just as equal. So every episode keeps
+its weight in the mean, and is left unplayed only if the environment's state says that it repeats.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from ..agents.actions import select_action
-from ..agents.policy.acting import ActorState
-from ..configs.schema import AgentConfig
-from ..core.experience import allocate, observation_columns
-from ..core.spec import MASK
-from ..core.trees import Tree
-from ..envs.batched import BatchedEnvs, Step
-from ..envs.multiagent.rules import game_rules
-from .dealer import Dealer
-from .episodes import Evaluation, GameScores
-from .random_actions import RandomActions
-from .rounds import EpisodeLoop, EpisodeStarts, Stepwise, episode_limit
-from .value_estimates import ValueEstimates
+from ..core.experience import Arrays
+from ..core.figures import as_columns
+from ..envs.batched import BatchedEnvs
+from .fingerprints import State, Trajectories, row_hashes, shared_generators, state_of
+from .players import AgentPlayer, Table
+from .rounds import Episode, Player, Round, Scores, Stepwise, episode_limit
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
 
+# In case some state is out of sight, episodes are left out only after this many have repeated as
+# foreseen, or two that have so many steps.
+_EVIDENCE_EPISODES, _EVIDENCE_STEPS = 31, 10_000
+_COMPARED = 8  # copies whose states must be equal
+_VARIED = 8  # distinct episodes, with which a round does not recur by chance
+_PATIENCE = 10_000  # steps of equal episodes on one copy, whose state changes to no effect
 
-class ScoringLoop(EpisodeLoop):
-    """One round of trained agents. `seating` says which of them plays each `[episode, player]`."""
+
+@dataclass(frozen=True)
+class Evaluation(Scores):
+    """All the episodes of one score."""
+
+    outcomes: Arrays
+    estimates: Arrays
+    distinct: int  # episodes that differ in some observation or reward
+    independent: int  # that count as a sample: fewer than all where they go round in a cycle
+    in_order: bool  # the next ones of an environment that moves on by itself, whatever the seeds
+
+    def standard_error(self, values: np.ndarray | None = None) -> float | None:
+        """Of the mean return, or of other `[episode]` values. One episode gives none."""
+        values = self.returns if values is None else values
+        if len(values) < 2:
+            return None
+        return float((values - values[0]).std() / math.sqrt(max(1, self.independent - 1)))
+
+    def mean_over_all(self, name: str | None) -> float | None:
+        """A figure's mean, unless an episode lacks it: a success may be told, and a failure not."""
+        mean = float(np.mean(self.info.get(name or "", np.nan)))
+        return None if np.isnan(mean) else mean
+
+
+class Dealt(NamedTuple):
+    episode: Episode
+    start: int  # the hash of its first observation
+    whole: int  # and of all that it showed and paid
+
+
+class Dealer:
+    """Plays evaluations on `envs`, and remembers what they have shown about the environment.
+
+    `seat` makes each round's player. `repeatable` says that it acts alike whenever it sees the
+    same. The limits are those of `episode_limit`.
+    """
 
     def __init__(
         self,
         envs: BatchedEnvs,
-        runners: Sequence["PolicyRunner"],
-        seating: np.ndarray,
-        starts: EpisodeStarts,
+        seat: Callable[[Round], Player],
         max_steps: int,
-        epsilon: float,
-        estimates: ValueEstimates | None,
-        wanted: Sequence[str],
+        time_limit: int | None = None,
+        repeatable: bool = True,
     ) -> None:
-        super().__init__(envs, starts, max_steps, wanted)
-        self._spec = spec = runners[0].agent.env
-        self._seating, self._epsilon, self._estimates = seating, epsilon, estimates
-        self._sides = [(one, ActorState(one.agent, one.state_shape)) for one in runners]
-        for _, state in self._sides:
-            state.reserve(len(seating))
-        self._random = RandomActions(spec.action_space)
-        game = {leaf.name: observation_columns(spec)[leaf.name] for leaf in spec.game_leaves}
-        self._latest = allocate(game if spec.team else {}, len(seating))
+        self.envs, self._seat, self._limits = envs, seat, (max_steps, time_limit)
+        self._repeatable, self._tested, self._moves_on = repeatable, envs.count == 1, False
+        self._alone = envs if self._tested else None  # while one copy plays all
+        self._foreseen = self._foreseen_steps = 0
+        self._lucky = 0  # episodes that luck had a part in. One may just have had its own seed.
 
-    def _see(self, step: Step, times: np.ndarray) -> None:
-        for name, column in self._latest.items():
-            column[step.envs] = step.observation[name]
-        if self._estimates:
-            self._estimates.add_rewards(step, times)
+    def score(self, count: int, seed: int, wanted: Sequence[str] = ()) -> Stepwise[Evaluation]:
+        """Deals `count` episodes, the i-th with the seed `seed + i`, and joins their scores."""
+        dealt = yield from self.deal(range(seed, seed + count))
+        episodes, _, wholes = zip(*dealt, strict=True)
+        distinct = len(set(wholes))
+        return Evaluation.of(
+            episodes,
+            wanted,
+            outcomes=as_columns([one.outcomes for one in episodes]),
+            estimates=as_columns([one.estimates for one in episodes]),
+            distinct=distinct,
+            independent=distinct if wholes[distinct:] == wholes[:-distinct] else count,
+            in_order=self._moves_on and self.envs.count > 1,  # one copy cannot show what seeds do
+        )
 
-    def _choose(self, step: Step) -> Tree:
-        # Seats share nothing, so an agent may answer for all, and be heard only in its own.
-        envs, answers = step.envs, []
-        for runner, state in self._sides:
-            team, reward = runner.agent.env.team, step.input_reward
-            if team and team.averages_rewards:
-                reward = np.broadcast_to(step.learned_reward[:, None], reward.shape)
-            inputs = state.observe(envs, step.first, step.observation, reward)
-            answers.append((inputs, runner.step(inputs)))
-        actions = answers[0][1].action
-        for side, (_, answer) in enumerate(answers[1:], 1):
-            actions = select_action(self._seating[envs] == side, answer.action, actions)
-        if self._epsilon:
-            epsilons, mask = np.full(len(envs), self._epsilon), step.observation.get(MASK)
-            seeds = [self._starts.seeds[env] for env in envs.tolist()]
-            actions = self._random.apply(actions, mask, epsilons, envs, step.first, seeds)
-        for (runner, state), (inputs, answer) in zip(self._sides, answers, strict=True):
-            state.advance(envs, taken := answer._replace(action=actions))
-            if self._estimates and step.first.any():
-                values = runner.value_estimate(inputs, taken)
-                if values is not None:
-                    self._estimates.add_estimates(step, values)
-        return actions
+    def deal(self, seeds: range) -> Stepwise[list[Dealt]]:
+        """Plays an episode for each seed."""
+        played, opened = [], None
+        if not self._tested and len(seeds) > 1:
+            shared, first = self._shared(), Round(self.envs, seeds[: self.envs.count])
+            if shared == self._shared() and self._start_alike(first):
+                self._alone = self.envs.first_alone()
+                opened = shared, Round(self.envs, seeds[:1], opening=first.opening)
+            else:
+                played = yield from self._play(first)
+                if second := (yield from self._probe(played, seeds[1])):
+                    self._alone, self._moves_on = self.envs.first_alone(), True
+                    played = [played[0], second]
+            self._tested = True
+        played += yield from self._play_alone(seeds[len(played) :], opened)
+        return played + (yield from self._play_together(seeds[len(played) :], played))
 
-    def _result(self) -> GameScores:
-        outcomes = game_rules(self._spec).outcomes(self._latest, self._scores.returns)
-        estimates = self._estimates.columns if self._estimates else {}
-        return GameScores(**vars(self._scores), outcomes=outcomes, estimates=estimates)
+    def _play(self, round_: Round) -> Stepwise[list[Dealt]]:
+        seen, limit = Trajectories(len(round_.seeds)), episode_limit(self.envs, *self._limits)
+        episodes = yield from round_.play(self._seat(round_), limit, seen.add)
+        return list(map(Dealt, episodes, seen.starts.tolist(), seen.wholes.tolist()))
+
+    def _start_alike(self, round_: Round) -> bool:
+        """Whether the seeds have left the copies in one and the same state."""
+        if len(set(row_hashes(round_.opening))) > 1:
+            return False
+        states = {self._state(*pair) for pair in list(enumerate(round_.seeds))[-_COMPARED:]}
+        return len(states) == 1 and None not in states
+
+    def _probe(self, played: list[Dealt], seed: int) -> Stepwise[Dealt | None]:
+        """Gives all copies the second one's seed again. Returns their episode if it is one and the
+        same, but not what that seed gave before."""
+        again = Round(self.envs, [seed, seed])
+        starts = row_hashes(again.opening)
+        if len(set(starts)) > 1:
+            return None
+        if len(starts) > 1 and starts[0] != played[1].start:
+            return (yield from self._play(Round(self.envs, [seed], opening=again.opening)))[0]
+        if len({one.start for one in played}) > 1:
+            return None
+        one, other = yield from self._play(again)
+        return one if one.whole == other.whole != played[1].whole else None
+
+    def _play_alone(
+        self, seeds: range, opened: tuple[bytes | None, Round] | None
+    ) -> Stepwise[list[Dealt]]:
+        """Plays on the first copy, for as long as that is of use.
+
+        `opened` is the first round, if it has begun, after the generators' state before it.
+        """
+        played: list[Dealt] = []
+        known: State | None = None  # the start of the last episode, if luck had no part in that
+        idle_steps = 0
+        for seed in seeds:
+            if self._alone is None:
+                break
+            (shared, round_), opened = opened or (self._shared(), Round(self._alone, [seed])), None
+            before = self._state(0, seed)
+            repeats = known is not None and before == known
+            long = self._foreseen > 1 and self._foreseen_steps >= _EVIDENCE_STEPS
+            if repeats and (long or self._foreseen >= _EVIDENCE_EPISODES):
+                played.append(played[-1])
+                yield 0
+                continue
+            luckless_start = before and before.unused and shared == self._shared()
+            (new,) = yield from self._play(round_)
+            previous = played[-1] if played else new
+            same = new.whole == previous.whole
+            if repeats:
+                self._foreseen += 1
+                self._foreseen_steps += new.episode.length
+                self._repeatable = same  # else its luck comes from where we cannot see
+            elif played:
+                idle_steps += new.episode.length
+            after = before and self._state(0, seed)
+            without_luck = before and after and after.unused == before.unused
+            known = before if without_luck and shared == self._shared() else None
+            self._lucky += known is None
+            self._moves_on |= bool(known and not same)
+            self._moves_on |= bool(luckless_start and new.start != previous.start)
+            played.append(new)
+            can_tell = self.envs.count != 2  # which leaves no two unused copies to compare
+            if can_tell and not self._moves_on and (self._lucky > 1 or idle_steps > _PATIENCE):
+                self._moves_on = yield from self._has_moved_on(seed)
+                self._alone = self._alone if self._moves_on else None
+        return played
+
+    def _has_moved_on(self, seed: int) -> Stepwise[bool]:
+        """Whether one seed gives two unused copies the same episode, and the first one another."""
+        if self.envs.count == 1:
+            return False
+        used, one, other = yield from self._play(Round(self.envs, [seed] * 3))
+        return used.whole != one.whole == other.whole
+
+    def _play_together(self, seeds: range, previous: list[Dealt]) -> Stepwise[list[Dealt]]:
+        played, recurs = [], False
+        for first in range(0, len(seeds), self.envs.count):
+            own = seeds[first : first + self.envs.count]
+            if not recurs:
+                new = yield from self._play(Round(self.envs, own))
+                # As where each reset gives a generator that the copies share one fixed seed.
+                wholes = [one.whole for one in new]
+                varied = len(set(wholes)) >= _VARIED
+                recurs = varied and wholes == [one.whole for one in previous[: len(own)]]
+                previous = previous if recurs else new
+            played += previous[: len(own)]
+        return played
+
+    def _shared(self) -> bytes | None:
+        copies = self.envs.copies()
+        return shared_generators(copies[0]) if copies else None
+
+    def _state(self, copy: int, seed: int | None) -> State | None:
+        copies = self.envs.copies() if self._repeatable else ()
+        return state_of(copies[copy], seed) if copies else None
 
 
 def play_episodes(
-    envs: BatchedEnvs | Dealer,
+    envs: BatchedEnvs,
     runner: "PolicyRunner",
     count: int,
     seed: int,
     epsilon: float,
     max_steps: int,
-    time_limit: int | None = None,
     partner: "PolicyRunner | None" = None,
-    estimating: AgentConfig | None = None,
     wanted: Sequence[str] = (),
 ) -> Stepwise[Evaluation]:
-    """Plays `count` episodes, the i-th with the seed `seed + i`.
+    """Scores a trained agent on `count` episodes, the i-th with the seed `seed + i`.
 
     A `partner` takes all seats but one. That is the first of two, and goes round among more.
-    With `estimating`, the result has `estimates`. A `Dealer` remembers its earlier evaluations.
     """
-    dealer = envs if isinstance(envs, Dealer) else Dealer(envs, repeatable=not (epsilon or partner))
-    spec, runners = runner.agent.env, [runner, partner] if partner else [runner]
-    limit = episode_limit(dealer.envs, max_steps, time_limit)
+    seats = runner.agent.env.players
 
-    def open_loop(envs: BatchedEnvs, starts: EpisodeStarts) -> ScoringLoop:
-        own_seats = (np.array(starts.seeds) - seed) % spec.players * (spec.players > 2)
-        seating = (np.arange(spec.players) != own_seats[:, None]) * int(partner is not None)
-        estimates = estimating and ValueEstimates(estimating, len(seating))
-        return ScoringLoop(envs, runners, seating, starts, limit, epsilon, estimates, wanted)
+    def seat(round_: Round) -> Player:
+        player = AgentPlayer(round_, runner, epsilon)
+        if not partner:
+            return player
+        own = (np.array(round_.seeds) - seed) % seats * (seats > 2)
+        return Table([player, AgentPlayer(round_, partner)], np.arange(seats) != own[:, None])
 
-    return dealer.play(count, seed, open_loop, wanted)
+    dealer = Dealer(envs, seat, max_steps, repeatable=not (epsilon or partner))
+    return dealer.score(count, seed, wanted)

@@ -60,8 +60,7 @@ class DemonstrationTable:
         starts, envs = np.append(0, ends[:-1]), np.arange(len(ends))
         facts = dataclasses.replace(plan.facts.algorithm, outputs={})
         builder = ChunkBuilder(plan.config, plan.spec, facts, len(envs))
-        state = ActorState(plan.agent, facts.state_shape)
-        state.reserve(len(envs))
+        state = ActorState(plan.spec, facts.state_shape, plan.agent.input_reward_clip, len(envs))
         table = Table(layout, int(ends[-1]), 0, 0, self._rng)
         streams = Streams(len(envs), layout.depth)
         if runner:

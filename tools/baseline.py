@@ -1,6 +1,12 @@
 """Scores a user's function, such as a rule of thumb, on the episodes that a policy gets."""
 
 import contextlib
+import dis
+import functools
+import inspect
+import numbers
+import types
+from typing import Any
 
 from ..configs.import_paths import ImportPath, find, find_user_modules, is_import_path
 from ..configs.schema import Config
@@ -9,14 +15,14 @@ from ..core.errors import ConfigError
 from ..core.spec import EnvSpec
 from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs, probe_env
-from ..evaluation.dealer import Dealer
-from ..evaluation.episodes import Evaluation
-from ..evaluation.function_policy import FunctionPolicy
-from ..evaluation.recording import PolicyLoop
-from ..evaluation.rounds import EpisodeStarts, episode_limit, finish
-from .remembering import may_remember
+from ..evaluation.players import FunctionPlayer
+from ..evaluation.rounds import finish
+from ..evaluation.scoring import Dealer, Evaluation
 
 _KEY = "--baseline"
+_STORES = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+_CONSTANT = type(None) | numbers.Number | str | bytes | frozenset | range
+_CODE = type | types.ModuleType | types.BuiltinFunctionType
 
 
 def find_baseline(name: str) -> ImportPath:
@@ -30,7 +36,7 @@ def find_baseline(name: str) -> ImportPath:
 
 def plays_alone(path: ImportPath) -> bool:
     """Whether the function must get one episode after the other, as in a plain loop."""
-    return may_remember(find(path.id, _KEY))
+    return _may_remember(find(path.id, _KEY))
 
 
 def score_function(
@@ -42,27 +48,34 @@ def score_function(
     seed: int,
     time_limit: int | None = None,
 ) -> Evaluation:
-    limit, wanted = (
-        episode_limit(envs, config.evaluation.max_steps, time_limit),
-        config.figure_names,
-    )
-
-    def open_loop(envs: BatchedEnvs, starts: EpisodeStarts) -> PolicyLoop:
-        return PolicyLoop(envs, spec, FunctionPolicy(_KEY, path, envs, spec), starts, limit, wanted)
-
-    return finish(Dealer(envs).play(episodes, seed, open_loop, wanted))
+    seat = functools.partial(FunctionPlayer, key=_KEY, path=path, spec=spec)
+    dealer = Dealer(envs, seat, config.evaluation.max_steps, time_limit)
+    return finish(dealer.score(episodes, seed, config.figure_names))
 
 
 def score_as_in_run(path: ImportPath, config: Config) -> Evaluation:
-    """On the seeds of the run's own evaluations."""
-    env, options, seed = (
-        config.evaluation_env,
-        config.evaluation,
-        seeds.evaluation_seed(config.seed),
-    )
-    spec = probe_env(env, seed, config.team)
+    """Scores the function on the seeds of the run's own evaluations."""
+    env, options, alone = config.evaluation_env, config.evaluation, plays_alone(path)
+    spec = probe_env(env, seed := seeds.evaluation_seed(config.seed), config.team)
     seeds.seed_global_generators(seed)
-    alone = plays_alone(path)
     count = 1 if alone else min(options.envs, options.episodes)
     with contextlib.closing(open_envs(env, spec, count, scoring=True, singly=alone)) as envs:
         return score_function(path, config, envs, spec, options.episodes, seed, options.time_limit)
+
+
+def _may_remember(thing: Any, seen: frozenset[Any] = frozenset()) -> bool:
+    """Whether it may remember earlier calls, as a PID controller does. A function cannot if it
+    assigns only to its own variables, and reaches nothing mutable."""
+    if isinstance(thing, tuple):
+        return any(_may_remember(one, seen) for one in thing)
+    if not isinstance(thing, types.FunctionType):
+        return not isinstance(thing, _CONSTANT | _CODE)
+    if thing in seen:
+        return False
+    for one in dis.get_instructions(thing):
+        if one.opname in _STORES and one.argval not in thing.__code__.co_cellvars:
+            return True
+    outer = inspect.getclosurevars(thing)
+    reached = outer.globals, outer.nonlocals, thing.__kwdefaults__ or {}, vars(thing)
+    values = (*(one for many in reached for one in many.values()), thing.__defaults__)
+    return _may_remember(values, seen | {thing})

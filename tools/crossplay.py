@@ -1,7 +1,7 @@
 """`qtroupe crossplay`: how well separately trained policies play together."""
 
-import contextlib
 import dataclasses
+import functools
 import itertools
 import statistics
 from collections.abc import Sequence
@@ -14,14 +14,10 @@ from ..configs.schema import EnvConfig, TeamConfig
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
 from ..core.readable import with_error
-from ..core.seeds import seed_global_generators
 from ..core.spec import GREEDY_MOVE, SEAT
-from ..envs.copies import command_copies
 from ..envs.multiagent.games import with_extras
 from ..envs.multiagent.rules import game_rules
-from ..envs.opening import open_envs, probe_env
-from ..evaluation.rounds import finish
-from ..evaluation.scoring import play_episodes
+from ..envs.opening import probe_env
 from ..storage.drafts import drafts
 from ..tracking.run_folder import short_names
 from .evaluation import PlayRequest, summarise
@@ -53,19 +49,12 @@ def crossplay(runs: Sequence[PlayRequest]) -> dict[str, Any]:
             )
     # Each network reads the extras that it was trained with.
     seat, move = (any(p.agent.env.has(one) for p in policies) for one in (SEAT, GREEDY_MOVE))
-    spec = with_extras(spec, seat, move)
-    count = command_copies(configs[0], min(_WIDTH, request.episodes))
-    seed_global_generators(request.seed)
-    envs = open_envs(env, spec, count, True, request.workers, request.seed)
-
-    def pair(first: Any, second: Any) -> dict[str, Any]:
-        partner = None if first is second else second
-        limit = configs[0].evaluation.max_steps
-        work = play_episodes(envs, first, request.episodes, request.seed, 0, limit, partner=partner)
-        return summarise(finish(work))
-
-    with contextlib.closing(envs):
-        cells = [[pair(first, second) for second in policies] for first in policies]
+    with request.open(configs[0], with_extras(spec, seat, move), _WIDTH) as envs:
+        score = functools.partial(request.score, configs[0], envs)
+        cells = [
+            [summarise(score(first, None if first is second else second)) for second in policies]
+            for first in policies
+        ]
     tables = {key: [[cell[key] for cell in row] for row in cells] for key in cells[0][0]}
     means = tables["mean_return"]
     strangers = [means[i][j] for i, j in itertools.permutations(range(len(runs)), 2)]

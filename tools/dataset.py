@@ -1,27 +1,34 @@
 """`qtroupe collect`: writes a run's policy's episodes as a Minari dataset, for offline RL."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec as Registration
 
-from ..configs.import_paths import find_user_modules
+from ..configs.import_paths import ImportPath, find_user_modules
 from ..core.errors import ConfigError, RunError
-from ..envs.batched import BatchedEnvs
+from ..core.experience import REWARD, TERMINATED
+from ..core.spec import MASK, EnvSpec
+from ..core.trees import Path as Keys
+from ..core.trees import map_tree
+from ..envs.action_spaces import gymnasium_space
+from ..envs.making import modules_of
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
-from ..evaluation.dealer import Dealer
-from ..evaluation.greedy import EpsilonGreedy
-from ..evaluation.recording import RecordingLoop
-from ..evaluation.rounds import EpisodeStarts, episode_limit, finish
+from ..evaluation.players import AgentPlayer
+from ..evaluation.rounds import Episode, Recorder, Round, finish
+from ..evaluation.scoring import Dealer
+from ..processes.user_code import OwnDirectory, build_afresh
 from ..storage.drafts import draft_folder, publish, signals_deferred
-from .dataset_format import EpisodeFormat, recoverable
 from .evaluation import PlayRequest
 from .outputs import require_extra
 
@@ -43,39 +50,33 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
     find_user_modules()
     # Before the environments that play are opened, since a simulator may allow only one copy.
     space, registration = single_spaces(config.env, spec)
-    registration = recoverable(registration, config.env.wrappers)
-    returns: list[float] = []
+    registration = _recoverable(registration, config.env.wrappers)
+    policy = request.load(config)
+    spec = request.probe(config, policy.agent.env)
+    form, returns = _EpisodeFormat(space, spec), []
+
+    def seat(round_: Round) -> Recorder:
+        return Recorder(round_, AgentPlayer(round_, policy, request.epsilon))
+
     with (
-        request.opened(config, max(_WIDTH, request.workers), singly=True) as (envs, policy, spec),
+        request.open(config, spec, max(_WIDTH, request.workers), singly=True) as envs,
         draft_folder(first[1]) as folder,
         _writing(first[1]),
     ):
-        from ..agents.policy.policy import Policy
-
-        player, form = EpsilonGreedy(Policy(policy), request.epsilon), EpisodeFormat(space, spec)
-        for key, name in form.renamed.items():
-            _log.warning("Minari cannot store the key %s, so the dataset calls it %r", key, name)
-        limit = episode_limit(envs, config.evaluation.max_steps)
-        own_seeds = not isinstance(envs, NativeEnvs)
         (draft := folder / "dataset").mkdir()
         storage = MinariStorage.new(
             draft / "data", form.space, form.action_space, registration, jpeg_encoding=False
         )
-        dealer = Dealer(envs, repeatable=not request.epsilon)
-
-        def open_loop(envs: BatchedEnvs, starts: EpisodeStarts) -> RecordingLoop:
-            return RecordingLoop(envs, spec, player, starts, limit)
-
+        dealer = Dealer(envs, seat, config.evaluation.max_steps, repeatable=not request.epsilon)
+        own_seeds = not isinstance(envs, NativeEnvs)
         for start in range(0, request.episodes, envs.count):
             seeds = range(request.seed, request.seed + request.episodes)[start:][: envs.count]
-            dealt: list[Any] = finish(dealer.deal(seeds, open_loop))
-            returns += [float(one.scores.returns[one.row]) for one in dealt]
+            episodes = [one.episode for one in finish(dealer.deal(seeds))]
+            returns += [one.score for one in episodes]
             with signals_deferred():  # h5py's finalisers would swallow the KeyboardInterrupt
                 storage.update_episodes(
-                    EpisodeBuffer(
-                        seed=seed if own_seeds else None, **form.columns(one.scores, one.row)
-                    )
-                    for seed, one in zip(seeds, dealt, strict=True)
+                    EpisodeBuffer(seed=seed if own_seeds else None, **form.columns(one))
+                    for seed, one in zip(seeds, episodes, strict=True)
                 )
         facts = MinariStorage.read_raw_metadata(storage.data_path) | {
             "algorithm_name": f"qtroupe {config.algorithm.id}",
@@ -90,6 +91,87 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
         "steps": facts["total_steps"],
         "mean_return": float(np.mean(returns)),
     }
+
+
+class _EpisodeFormat:
+    """The spaces without the parts that are not recorded, and with keys that HDF5 takes."""
+
+    def __init__(self, space: gym.Space, spec: EnvSpec) -> None:
+        self._spec = spec
+        self.space, self._tree = self._select(space, {one.path: one for one in spec.leaves})
+        actions = spec.action_space
+        self.action_space, self._action_tree = self._select(
+            gymnasium_space(actions), {one.path: one for one in actions.leaves}
+        )
+
+    def columns(self, episode: Episode) -> dict[str, Any]:
+        """A recorded episode. Like a run, Minari has one more observation than steps."""
+        rows, terminated = episode.rows, episode.rows[TERMINATED][1:]
+        apart = self._spec.mask_source not in (None, "observation")
+        return {
+            "observations": map_tree(lambda leaf: rows[leaf.name][:, 0], self._tree),
+            "actions": map_tree(
+                lambda leaf: leaf.to_env(leaf.of(episode.actions)[:, 0]), self._action_tree
+            ),
+            "rewards": rows[REWARD][1:, 0],
+            "terminations": terminated,
+            "truncations": (np.arange(episode.length) == episode.length - 1) & ~terminated,
+            "infos": {MASK: rows[MASK][:, 0].astype(np.int8)} if apart else {},
+        }
+
+    def _select(self, space: Any, known: dict[Keys, Any], path: Keys = ()) -> tuple[Any, Any]:
+        """The stored space, and a tree of the same form with the `Leaf` for each array."""
+        if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+            return space, known.get(path)
+        named = isinstance(space, gym.spaces.Dict)
+        spaces, tree = {}, {}
+        for key, inner in space.items() if named else enumerate(space.spaces):
+            stored, leaves = self._select(inner, known, (*path, key))
+            if leaves is not None:
+                name = _storable_key(key, {*space.keys(), *tree}) if named else key
+                if name != key:
+                    old = "".join(f"[{one!r}]" for one in (*path, key))
+                    _log.warning(
+                        "Minari cannot store the key %s, so the dataset calls it %r", old, name
+                    )
+                spaces[name], tree[name] = stored, leaves
+        if named:
+            return gym.spaces.Dict(list(spaces.items())), tree
+        return gym.spaces.Tuple(spaces.values()), tuple(tree.values())
+
+
+def _storable_key(key: Any, taken: set[Any]) -> str:
+    """HDF5 reads a name as a path, which is UTF-8 and ends at a NUL."""
+    name = re.sub(r"[/\0\ud800-\udfff]|\A\.?\Z", "_", key if isinstance(key, str) else str(key))
+    while name != key and name in taken:
+        name += "_"
+    return name
+
+
+def _recoverable(
+    registration: Registration | None, wrappers: Sequence[ImportPath]
+) -> Registration | None:
+    """The registration from which Minari's `recover_environment` works, if there is one.
+
+    A wrapper that does not record its arguments gets those from `env.wrappers`.
+    """
+    if registration is None:
+        return None
+    given, layers = list(wrappers), []
+    for layer in reversed(registration.additional_wrappers):
+        if given and layer.name == given[-1].id.rpartition(":")[2]:
+            kwargs = given.pop().kwargs
+            layer = layer if layer.kwargs is not None else dataclasses.replace(layer, kwargs=kwargs)
+        layers.insert(0, layer)
+    registration = dataclasses.replace(registration, additional_wrappers=tuple(layers))
+    try:
+        stored = Registration.from_json(registration.to_json())
+        with OwnDirectory(stored.id):
+            build_afresh(lambda: gym.make(stored), modules_of("", stored)).close()
+    except Exception as error:  # of JSON, of Gymnasium or of the user's constructors
+        _log.warning("the dataset's recover_environment() will not work: %s", error)
+        return None
+    return registration
 
 
 def _free_places(dataset_id: str | None, run_name: str) -> Iterator[tuple[str, Path]]:

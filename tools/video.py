@@ -4,19 +4,19 @@ import contextlib
 import reprlib
 import subprocess
 import traceback
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from ..configs.import_paths import find_user_modules
+from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
-from ..core.trees import Tree
 from ..envs.atari import plays_atari
-from ..envs.batched import BatchedEnvs, Options, Seeds, Step, blame_environment
-from ..evaluation.rounds import finish
-from ..evaluation.scoring import play_episodes
+from ..envs.batched import BatchedEnvs, Step, blame_environment
+from ..evaluation.players import AgentPlayer
+from ..evaluation.rounds import Round, episode_limit, finish
 from ..storage.drafts import drafts
 from .evaluation import PlayRequest
 
@@ -24,82 +24,6 @@ _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
 _ATARI_FPS = 60
 _FPS = 30
 _ADVICE = "In that mode, `render` should return a picture: an array of [height, width, 3]."
-
-
-class _Filmed(BatchedEnvs):
-    """One environment, with a frame for each of its rows."""
-
-    def __init__(self, envs: BatchedEnvs, shoot: Callable[[Step], None]) -> None:
-        self.count, self.time_limit = envs.count, envs.time_limit
-        self._envs, self._shoot = envs, shoot
-
-    def reset(self, seed: Seeds, options: Options = None) -> Step:
-        self._shoot(step := self._envs.reset(seed, options))
-        return step
-
-    def step(self, envs: np.ndarray, actions: Tree) -> Step:
-        self._shoot(step := self._envs.step(envs, actions))
-        return step
-
-    def close(self) -> None:
-        """The environment is its opener's to close."""
-
-
-class _Encoder:
-    """Frames go straight to ffmpeg, so a long film takes no memory."""
-
-    def __init__(self, path: Path, fps: float) -> None:
-        self.frames = 0
-        self._path, self._fps = path, fps
-        self._process: Any = None
-
-    def add(self, frame: np.ndarray) -> None:
-        if not self._process:
-            self._start(frame.shape)
-        if frame.shape != self._shape:
-            raise RunError(f"the frames changed their shape, from {self._shape} to {frame.shape}")
-        self._process.stdin.write(frame.tobytes())
-        self.frames += 1
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """Finishes the film, unless the block failed. Either way, ffmpeg has ended afterwards."""
-        if not self._process:
-            return
-        try:
-            if not failure:
-                self._process.communicate()
-                if self._process.returncode:
-                    raise RunError("ffmpeg could not write the video")  # it has said why
-        finally:
-            self._process.kill()
-            self._process.wait()
-            with contextlib.suppress(BrokenPipeError):
-                self._process.stdin.close()
-
-    def _start(self, shape: tuple[int, ...]) -> None:
-        from imageio_ffmpeg import get_ffmpeg_exe
-
-        self._shape, zoom = shape, -(-_LEAST_SIDE // max(shape[:2]))
-        source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {self._fps} -i -"
-        filters = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor"
-        if self._path.suffix == ".mp4":  # as browsers want it
-            filters += ",pad=ceil(iw/2)*2:ceil(ih/2)*2,format=yuv420p"
-        else:
-            filters += ",split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
-        command = [
-            get_ffmpeg_exe(),
-            "-v",
-            "error",
-            "-y",
-            *source.split(),
-            "-vf",
-            filters,
-            self._path,
-        ]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE)
 
 
 def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[str, Any]:
@@ -111,12 +35,16 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
     atari = plays_atari(env)  # its vector does not render, so we film what the agent sees
     if not atari:
         env = env.model_copy(update={"kwargs": env.kwargs | {"render_mode": "rgb_array"}})
+    policy, filmed = request.load(config), config.model_copy(update={"env": env})
+
+    def opened(config: Config) -> contextlib.closing[BatchedEnvs]:
+        return request.open(config, request.probe(config, policy.agent.env), 1, singly=True)
+
     with contextlib.ExitStack() as cleanup:
-        opened = request.opened(config.model_copy(update={"env": env}), 1, singly=True)
         try:
-            envs, policy, _ = cleanup.enter_context(opened)
+            envs = cleanup.enter_context(opened(filmed))
         except (ConfigError, RunError) as error:
-            with request.opened(config, 1, singly=True):  # raises any fault that has another cause
+            with opened(config):  # raises any fault that has another cause
                 pass
             raise ConfigError(
                 f"video: {env.id} should take render_mode='rgb_array', but fails with it: "
@@ -127,26 +55,54 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
             raise ConfigError(f"video: {env.id} has only a vector form")
         usual = _ATARI_FPS / spec.frames_per_step if atari else single.metadata.get("render_fps")
         (draft,) = cleanup.enter_context(drafts(path))
-        encoder = cleanup.enter_context(_Encoder(draft, fps or usual or _FPS))
+        shape, pipe, episodes = None, None, []
 
         def shoot(step: Step) -> None:
-            frame = (
-                step.observation[spec.leaves[0].name][0, 0] if atari else _render(env.id, single)
-            )
-            encoder.add(_as_rgb(env.id, frame))
+            nonlocal shape, pipe
+            seen = step.observation[spec.leaves[0].name][0, 0] if atari else _render(env.id, single)
+            frame = _as_rgb(env.id, seen)
+            if frame.shape != (shape := shape or frame.shape):
+                raise RunError(f"the frames changed their shape, from {shape} to {frame.shape}")
+            pipe = pipe or cleanup.enter_context(_encoder(draft, frame, fps or usual or _FPS))
+            pipe.write(frame.tobytes())
 
-        options = config.evaluation
-        played = finish(
-            play_episodes(
-                _Filmed(envs, shoot),
-                policy,
-                request.episodes,
-                request.seed,
-                request.epsilon,
-                options.max_steps,
-            )
-        )
-    return {"path": str(path), "frames": encoder.frames, "returns": played.returns.tolist()}
+        limit = episode_limit(envs, config.evaluation.max_steps)
+        for seed in range(request.seed, request.seed + request.episodes):
+            round_ = Round(envs, [seed])
+            player = AgentPlayer(round_, policy, request.epsilon)
+            episodes += finish(round_.play(player, limit, shoot))
+    frames = sum(one.length + 1 for one in episodes)
+    return {"path": str(path), "frames": frames, "returns": [one.score for one in episodes]}
+
+
+@contextlib.contextmanager
+def _encoder(path: Path, first: np.ndarray, fps: float) -> Iterator[Any]:
+    """A pipe to ffmpeg for frames like the `first`, so that a long film takes no memory.
+
+    It finishes the film, unless the block fails. Either way, ffmpeg has ended afterwards.
+    """
+    from imageio_ffmpeg import get_ffmpeg_exe
+
+    height, width, _ = first.shape
+    zoom = -(-_LEAST_SIDE // max(height, width))
+    options = f"-v error -y -f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i - -vf"
+    filters = f"scale=iw*{zoom}:ih*{zoom}:flags=neighbor"
+    if path.suffix == ".mp4":  # as browsers want it
+        filters += ",pad=ceil(iw/2)*2:ceil(ih/2)*2,format=yuv420p"
+    else:
+        filters += ",split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"
+    command = [get_ffmpeg_exe(), *options.split(), filters, path]
+    process: Any = subprocess.Popen(command, stdin=subprocess.PIPE)
+    try:
+        yield process.stdin
+        process.communicate()
+        if process.returncode:
+            raise RunError("ffmpeg could not write the video")  # it has said why
+    finally:
+        process.kill()
+        process.wait()
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.close()
 
 
 def _render(env_id: str, env: Any) -> Any:

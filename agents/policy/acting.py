@@ -1,6 +1,6 @@
 """The one way to step a policy, in NumPy: `ActorState.observe`, a policy's step, and `advance`.
 
-Actors, evaluation, `Policy` and `EpsilonGreedy` all go through it. The step in the middle is a
+Actors, evaluation and every public way to play a policy go through it. The step in the middle is a
 `PolicyRunner`'s, in the same process or in an inference server.
 """
 
@@ -19,9 +19,9 @@ from ...core.experience import (
     action_columns,
     no_action,
 )
-from ...core.spec import AWAY, MASK
-from ...core.trees import Tree, flatten
-from ..spec import AgentSpec, clip_rewards
+from ...core.spec import AWAY, MASK, EnvSpec
+from ...core.trees import flatten
+from ..spec import clip_rewards
 
 
 class PolicyInput(NamedTuple):
@@ -34,66 +34,55 @@ class PolicyInput(NamedTuple):
 
 
 class ActorState:
-    """Per-environment state of whoever plays: recurrent state, previous action, frame stacks, and
-    what exploration carries along.
+    """What a policy remembers in each of `count` environments, as `[env, player, ...]` arrays.
 
-    `players` may be 1 for a single seat of a team. It grows to hold any environment's index.
+    `memory` has all that its next step depends on: the recurrent state, the previous action and
+    the frame stacks. `players` is 1 for a single seat of a team.
     """
 
     def __init__(
-        self, agent: AgentSpec, state_shape: tuple[int, ...] | None, players: int | None = None
+        self,
+        spec: EnvSpec,
+        state_shape: tuple[int, ...] | None,
+        reward_clip: float | None,
+        count: int,
+        players: int | None = None,
     ) -> None:
-        spec, self._env_id = agent.env, agent.config.env.id
-        self._players = players = players or spec.players
-        self._reward_clip, self._labels = agent.input_reward_clip, spec.labels
-        self._shows_away = spec.has(AWAY)
-        self._count = 0
-        self._state = np.zeros((0, players, *state_shape), np.float32) if state_shape else None
-        self._previous = {
-            name: np.zeros((0, players, *shape[1:]), dtype)
-            for name, (shape, dtype) in action_columns(spec, PREVIOUS_ACTION).items()
-        }
-        self._stacks = {
-            leaf.name: np.zeros((0, players, *leaf.seen_shape), leaf.dtype)
-            for leaf in spec.leaves
-            if leaf.stack > 1
-        }
-        self._carried: Arrays = {}
-        self._absent = np.zeros((0, players), bool) if state_shape and players > 1 else None
-
-    def reserve(self, envs: int) -> None:
-        """Makes room for the environments 0 to `envs` − 1."""
-        if (missing := envs - self._count) <= 0:
-            return
-
-        def grown(array: np.ndarray) -> np.ndarray:
-            return np.concatenate([array, np.zeros((missing, *array.shape[1:]), array.dtype)])
-
-        self._count = envs
-        self._state = None if self._state is None else grown(self._state)
-        self._absent = None if self._absent is None else grown(self._absent)
-        for arrays in (self._previous, self._stacks, self._carried):
-            arrays |= {name: grown(array) for name, array in arrays.items()}
+        self._reward_clip, self._labels, self._shows_away = reward_clip, spec.labels, spec.has(AWAY)
+        self._count, leading = count, (count, players or spec.players)
+        previous = action_columns(spec, PREVIOUS_ACTION)
+        stacks = {one.name: (one.seen_shape, one.dtype) for one in spec.leaves if one.stack > 1}
+        forms = {STATE: (state_shape, "float32")} if state_shape else {}
+        forms |= {name: (shape[1:], dtype) for name, (shape, dtype) in previous.items()} | stacks
+        self.memory = {name: np.zeros(leading + own, dtype) for name, (own, dtype) in forms.items()}
+        self._previous, self._stacks = list(previous), list(stacks)
+        self._carried: Arrays = {}  # by exploration
+        self._absent = np.zeros(leading, bool) if state_shape and leading[1] > 1 else None
 
     def observe(
         self, envs: np.ndarray, first: np.ndarray, observation: Arrays, reward: np.ndarray
     ) -> PolicyInput:
-        """The policy's input for one new row of each of these environments."""
+        """The policy's input for one new row of each of these environments.
+
+        Where frames are stacked, the observation has the newest frame or a whole stack.
+        """
+        memory = self.memory
         if first.any():
             self._forget(envs[first])
         if self._absent is not None:
             self._refuse_newcomers(self._absent, envs, first, observation)
-        stored = observation | {name: column[envs] for name, column in self._previous.items()}
+        stored = observation | {name: memory[name][envs] for name in self._previous}
         if not self._shows_away:  # every PettingZoo game gives it
             stored.pop(AWAY.name, None)
         stored[REWARD] = clip_rewards(reward, self._reward_clip)
         rows = stored.copy()
-        for name, stacks in self._stacks.items():
-            frames = np.concatenate([stacks[envs, :, 1:], observation[name][:, :, None]], 2)
-            stacks[envs] = rows[name] = frames
+        for name in self._stacks:
+            if rows[name].ndim < memory[name].ndim:
+                rows[name] = np.concatenate([memory[name][envs, :, 1:], rows[name][:, :, None]], 2)
+            memory[name][envs] = rows[name]
         for name in self._labels:
             rows.pop(name, None)
-        return PolicyInput(rows, None if self._state is None else self._state[envs], None, stored)
+        return PolicyInput(rows, memory[STATE][envs] if STATE in memory else None, None, stored)
 
     def carried(self, envs: np.ndarray) -> Arrays:
         """What exploration has kept for these environments."""
@@ -101,31 +90,21 @@ class ActorState:
 
     def advance(self, envs: np.ndarray, step: PolicyStep) -> None:
         """Keeps what the next `observe` needs."""
-        self.remember(envs, step.action, step.state)
+        for name, values in flatten(PREVIOUS_ACTION, step.action).items():
+            self.memory[name][envs] = values
+        if STATE in self.memory:
+            self.memory[STATE][envs] = step.state
         for name, values in step.carried.items():
             if name not in self._carried:
                 self._carried[name] = np.zeros((self._count, *values.shape[1:]), values.dtype)
             self._carried[name][envs] = values
 
-    def remember(self, envs: np.ndarray, action: Tree, state: np.ndarray | None) -> None:
-        """Sets the previous action and the recurrent state."""
-        for name, values in flatten(PREVIOUS_ACTION, action).items():
-            self._previous[name][envs] = values
-        if self._state is not None:
-            self._state[envs] = state
-
-    def memory(self) -> Arrays:
-        """All that a policy's next step depends on, as its own `[env, player, ...]` arrays."""
-        recurrent = {} if self._state is None else {STATE: self._state}
-        return recurrent | self._previous | self._stacks
-
     def _forget(self, envs: np.ndarray) -> None:
         """Starts episodes. Their first stacks are filled with zeros, as in ale-py."""
-        for column in self._previous.values():
-            column[envs] = no_action(column.dtype)
-        for column in (self._state, *self._stacks.values(), *self._carried.values()):
-            if column is not None:
-                column[envs] = 0
+        for name, column in self.memory.items():
+            column[envs] = no_action(column.dtype) if name in self._previous else 0
+        for column in self._carried.values():
+            column[envs] = 0
 
     def _refuse_newcomers(
         self, was_absent: np.ndarray, envs: np.ndarray, first: np.ndarray, observation: Arrays
@@ -134,7 +113,7 @@ class ActorState:
         absent = ~observation[MASK].any(-1) | (observation.get(AWAY.name, 0) > 0)
         if (was_absent[envs] & ~absent)[~first].any():
             raise RunError(
-                f"a player joined {self._env_id} in the middle of an episode. An agent with "
-                "memory, such as R2D2, needs all from the start, so use algorithm=apex."
+                "a player joined the game in the middle of an episode. An agent with memory, such "
+                "as R2D2, needs all from the start, so use algorithm=apex."
             )
         was_absent[envs] = absent

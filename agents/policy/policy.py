@@ -10,13 +10,12 @@ import numpy as np
 
 from ...configs.import_paths import ImportPath
 from ...core.errors import BadValueError, ConfigError
-from ...core.experience import Q_VALUES, REWARD, Arrays, PolicyStep
-from ...core.spec import AWAY, MASK, OMITTED, ON_TURN, SEAT, check_finite
+from ...core.experience import Q_VALUES, STATE, Arrays, PolicyStep
+from ...core.spec import OMITTED, SEAT
 from ...core.trees import at_rows
 from ...storage.files import user_path
-from .acting import ActorState
 from .file import read_policy
-from .inputs import PlayerView, batch_size_of, one_for_each, read_batch, require_remembered
+from .inputs import InputReader, missing, one_for_each
 from .runner import PolicyRunner
 
 _ONLY_ENV = np.zeros(1, np.int64)
@@ -50,12 +49,10 @@ class Policy:
     """
 
     def __init__(self, runner: PolicyRunner) -> None:
-        self.runner = runner
-        self._spec = runner.agent.env
-        self._view = PlayerView(self._spec, 0)
-        self._state = ActorState(runner.agent, runner.state_shape, players=1)
-        self._state.reserve(1)
-        self._reads_reward = bool(runner.state_shape) and runner.agent.input_reward_clip != 0
+        self.runner, self._spec = runner, runner.agent.env
+        self._form = self._spec, runner.state_shape, runner.agent.input_reward_clip
+        self.reader = InputReader(*self._form)
+        self._state = self.reader.new_state(1)
         self._needs_seat = self._spec.players > 1 and self._spec.has(SEAT)
         self.reset()
 
@@ -65,7 +62,7 @@ class Policy:
         `seat` is the player's index in a team's game. It stays until another is given.
         """
         if seat is not None:
-            self._view, self._needs_seat = PlayerView(self._spec, seat), False
+            self.reader, self._needs_seat = InputReader(*self._form, seat), False
         self._first = True
 
     def step(
@@ -82,7 +79,7 @@ class Policy:
         An agent that was trained with SAD needs the `last_move` that any player has made.
         It raises ValueError if an argument is missing that the agent was trained with.
         """
-        own, actions = self._view.own, self._view.actions
+        own, actions = self.reader.own, self.reader.actions
         mask = actions.widen(own.mask_for(obs, action_mask))
         step = self._take_step(obs, reward, last_move, mask)
         outputs = {name: values[0, 0] for name, values in step.shown.items()}
@@ -103,35 +100,23 @@ class Policy:
         state: from the decision before. None starts an episode in every row.
         first: a flag for each row, True where a new episode starts.
         """
-        spec = self._spec
+        spec, reader = self._spec, self.reader
         spec.require_one_player("step_batch")
-        count = batch_size_of(spec, obs)
-        rows, whole_stacks = read_batch(spec, obs, (count,))
-        rows[MASK] = spec.mask_for(obs, action_mask, (count,), finals=True)[:, None]
-        first = one_for_each("first", first, count).astype(bool)
-        earned = one_for_each(REWARD, 0.0 if reward is None else reward, count)
-        if state is OMITTED:
-            state = None
-            if self.runner.state_shape and earned[~first].any():  # so an episode is under way
-                require_remembered("state", state)
-        first = first | (state is None)
-        if self._reads_reward and not first.all():
-            require_remembered(REWARD, reward)
-        earned = np.where(first, 0.0, earned)[:, None]
-        check_finite(REWARD, earned)
-
-        players, envs = ActorState(self.runner.agent, self.runner.state_shape), np.arange(count)
-        players.reserve(count)
-        memory = {name: column[:, 0] for name, column in players.memory().items()}
-        for name, column in memory.items() if state is not None else ():
-            if not isinstance(state, Mapping) or np.shape(state.get(name)) != column.shape:  # pyright: ignore
-                raise BadValueError(f"state should be this policy's own, with {count} rows")
-            column[:] = state[name]
-        inputs = players.observe(envs, first, rows, earned)
-        inputs.rows.update(whole_stacks)
-        players.advance(envs, step := self.runner.step(inputs))
-        outputs = {name: values[:, 0] for name, values in step.shown.items()}
-        action = spec.action_space.to_env(at_rows(step.action, np.s_[:, 0]))
+        count = reader.batch_size(obs)
+        mask = spec.mask_for(obs, action_mask, (count,), finals=True)
+        first = np.full(count, one_for_each("first", first, count), bool)
+        earned = one_for_each("reward", 0 if reward is None else reward, count)
+        if state is OMITTED and self.runner.state_shape and np.where(first, 0, earned).any():
+            raise missing(STATE)  # since an episode is under way
+        if state is None or state is OMITTED:
+            state, first[:] = {}, True
+        elif not (isinstance(state, Mapping) and state.keys() >= self._state.memory.keys()):
+            raise BadValueError(f"state should be this policy's own, with {count} rows")
+        players = reader.restore(state, count)
+        step = self.runner.step(reader.pack(players, first, obs, mask, reward))
+        players.advance(np.arange(count), step)
+        action, outputs, memory = at_rows((step.action, step.shown, players.memory), np.s_[:, 0])
+        action = spec.action_space.to_env(action)
         return BatchDecision(action, outputs.get(Q_VALUES), outputs, memory)
 
     def watch(self, obs: Any, reward: float | None = None, last_move: int | None = None) -> None:
@@ -139,7 +124,7 @@ class Policy:
         spec = self._spec
         if not (spec.team and spec.team.takes_turns):
             raise ConfigError("watch is for games with turns, and this agent was trained on none")
-        self._take_step(obs, reward, last_move, self._view.actions.passing.copy())
+        self._take_step(obs, reward, last_move, self.reader.actions.passing.copy())
 
     def _take_step(
         self, obs: Any, reward: float | None, last_move: int | None, mask: np.ndarray
@@ -149,19 +134,8 @@ class Policy:
                 "seat is missing: this agent was trained to know which player it is. Call "
                 "reset(seat=...) before its first step."
             )
-        if self._reads_reward and not self._first:
-            require_remembered(REWARD, reward)
-        rows, whole_stacks = self._view.read(obs, last_move, self._first)
-        rows[MASK] = mask[None, None]
-        if self._spec.has(ON_TURN):
-            rows[ON_TURN.name] = ~rows[MASK][..., -1]
-        if self._spec.has(AWAY):
-            rows[AWAY.name] = np.zeros((1, 1), AWAY.dtype)
-        earned = np.full((1, 1), 0.0 if self._first or reward is None else reward, np.float64)
-        check_finite(REWARD, earned)
-        inputs = self._state.observe(_ONLY_ENV, np.array([self._first]), rows, earned)
-        inputs.rows.update(whole_stacks)
-        step = self.runner.step(inputs)
+        first = np.array([self._first])
+        step = self.runner.step(self.reader.pack(self._state, first, obs, mask, reward, last_move))
         self._state.advance(_ONLY_ENV, step)
         self._first = False
         return step

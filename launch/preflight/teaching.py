@@ -15,16 +15,14 @@ from ...configs.schema import Config
 from ...core import seeds
 from ...core.demonstrations import INPUT_REWARD, MAX_BYTES, SCORE, episode_rows
 from ...core.errors import BadValueError, ConfigError
-from ...core.experience import Arrays
+from ...core.experience import REWARD, TERMINATED, Arrays, observation_columns
 from ...core.fitting import misfit
 from ...core.spec import MASK, EnvSpec
 from ...core.trees import at_rows
-from ...envs.batched import Step
 from ...envs.opening import open_envs
 from ...envs.spaces import describe_spaces
-from ...evaluation.function_policy import FunctionPolicy
-from ...evaluation.recording import RecordingLoop
-from ...evaluation.rounds import episode_limit, finish, rounds_of
+from ...evaluation.players import FunctionPlayer
+from ...evaluation.rounds import Recorder, Round, episode_limit, finish
 from ...processes.watchdog import raising_if_stuck
 from ...storage.files import user_path
 
@@ -52,19 +50,6 @@ def gather_demonstrations(config: Config, spec: EnvSpec) -> Arrays:
     return {name: np.concatenate([rows[name] for rows in episodes]) for name in episodes[0]}
 
 
-class _TeachingLoop(RecordingLoop):
-    """One episode, with the rewards beneath its wrappers, if it has any such."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.metered: list[np.ndarray] = []
-
-    def _see(self, step: Step, times: np.ndarray) -> None:
-        super()._see(step, times)
-        if step.metered is not None:
-            self.metered.append(step.metered)
-
-
 def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
     """One episode after the other on the training environment, whose rewards the agent learns."""
     count, seed = config.start.episodes or _FUNCTION_EPISODES, seeds.teaching_seed(config.seed)
@@ -74,28 +59,18 @@ def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterato
         contextlib.closing(open_envs(config.env, spec, 1, singly=True)) as envs,
     ):
         envs.set_progress(0)
-        teacher = FunctionPolicy(_KEY, source, envs, spec, clip=False)
         limit = episode_limit(envs, config.evaluation.max_steps)
-        for starts in rounds_of(count, 1, seed):
-            loop = _TeachingLoop(envs, spec, teacher, starts, limit)
-            played = finish(loop.play())
-            steps = (len(played.mask), 1)
-            pairs = {
-                leaf.name: [
-                    leaf.read(one, steps) for one in (played.observation, played.next_observation)
-                ]
-                for leaf in spec.leaves
-            }
-            if spec.mask_source:
-                pairs[MASK] = [played.action_mask, played.next_action_mask]
-            seen = {
-                name: np.concatenate([now[:1], then])[:, 0] for name, (now, then) in pairs.items()
-            }
-            action = at_rows(spec.action_space.from_env(played.action, steps), np.s_[:, 0])
-            rows = episode_rows(spec, seen, action, played.reward[:, 0], played.terminated[-1, 0])
-            if loop.metered:
-                rows[SCORE], rows[INPUT_REWARD] = np.concatenate(loop.metered).T[..., None].copy()
-            yield rows
+        for own_seed in range(seed, seed + count):
+            round_ = Round(envs, [own_seed])
+            teacher = FunctionPlayer(round_, _KEY, source, spec, clip=False)
+            (episode,) = finish(round_.play(Recorder(round_, teacher), limit))
+            rows, action = episode.rows, at_rows(episode.actions, np.s_[:, 0])
+            seen = {name: rows[name][:, 0] for name in observation_columns(spec)}
+            beneath = {name: rows[name] for name in (SCORE, INPUT_REWARD)}  # any wrappers
+            yield (
+                episode_rows(spec, seen, action, rows[REWARD][1:, 0], rows[TERMINATED][-1])
+                | beneath
+            )
 
 
 def _read_dataset(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:

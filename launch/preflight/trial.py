@@ -139,8 +139,8 @@ def _acting_facts(
     runner: PolicyRunner, envs: BatchedEnvs, defaults: AlgorithmDefaults
 ) -> AlgorithmFacts:
     """From one step of evaluation, and one of exploration."""
-    state, step = ActorState(runner.agent, runner.state_shape), envs.reset(0)
-    state.reserve(envs.count)
+    agent, step = runner.agent, envs.reset(0)
+    state = ActorState(agent.env, runner.state_shape, agent.input_reward_clip, envs.count)
     inputs = state.observe(step.envs, step.first, step.observation, step.reward)
     runner.value_estimate(inputs, runner.step(inputs))
     exploring = Exploring(step.first, np.zeros_like(step.envs), np.random.default_rng(0), {})

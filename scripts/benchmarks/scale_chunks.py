@@ -59,8 +59,7 @@ class RandomActor:
         facts = plan.facts.algorithm
         self._actions, self._rng = plan.spec.actions, rng
         self._runner = PolicyRunner(plan.agent)  # for first priorities
-        self._state = ActorState(plan.agent, facts.state_shape)
-        self._state.reserve(envs)
+        self._state = ActorState(plan.spec, facts.state_shape, plan.agent.input_reward_clip, envs)
         self._builder = ChunkBuilder(plan.config, plan.spec, facts, envs)
 
     def play(self, step: Step) -> tuple[np.ndarray, Chunk | None]:

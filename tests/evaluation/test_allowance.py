@@ -9,8 +9,7 @@ import pytest
 from qtroupe.configs.goals import shortfalls
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
-from qtroupe.evaluation.allowance import Allowance
-from qtroupe.evaluation.evaluator import Evaluator
+from qtroupe.evaluation.evaluator import Allowance, Evaluator
 
 
 def share_taken(config, scores, cost=0.5):
