@@ -81,17 +81,12 @@ def build_relay(place: Place) -> Building[Work]:
 def acting_policy(
     plan: Plan, device_name: str, place: int = 0, timed: bool = False
 ) -> "PolicyRunner":
-    """With `timed`, it tries the other ways to compute on large images."""
-    from ..agents.devices import choose_device, untimed_precision
+    """With `timed`, it may choose its precision by the clock."""
+    from ..agents.devices import choose_device
     from ..agents.policy.runner import PolicyRunner
-    from ..agents.tuning import Tuning, tune_acting
+    from ..agents.tuning import tune_acting
 
     device = choose_device("inference.device", device_name, place)
     runner = PolicyRunner(plan.agent, device, taped=True)
-    if plan.agent.network.has_large_images:
-        if device.type != "cpu":
-            tuning = Tuning(untimed_precision(plan.config, plan.agent.network, device))
-        else:  # where even a learner's `bfloat16` may be emulated
-            tuning = tune_acting(runner.network, plan.config) if timed else Tuning()
-        tuning.apply(runner.algorithm)
+    tune_acting(runner.algorithm, device, timed)
     return runner

@@ -8,7 +8,7 @@ from ..core.errors import ConfigError
 
 if TYPE_CHECKING:
     from .actions import at_action, greedy, join_action, mask_logits, split_action
-    from .algorithm import Algorithm, Loss
+    from .algorithm import Algorithm, Histogram, Loss
     from .algorithms.dpg import DPG, RDPG
     from .algorithms.epsilon_greedy import EzGreedy
     from .algorithms.novelty.novelty import Novelty
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 _NAMES = {  # by module
     "actions": ("at_action", "greedy", "join_action", "mask_logits", "split_action"),
-    "algorithm": ("Algorithm", "Loss"),
+    "algorithm": ("Algorithm", "Histogram", "Loss"),
     "algorithms.dpg": ("DPG", "RDPG"),
     "algorithms.epsilon_greedy": ("EzGreedy",),
     "algorithms.novelty.novelty": ("Novelty",),

@@ -23,6 +23,15 @@ from .spec import AgentSpec
 
 
 @dataclass(frozen=True)
+class Histogram:
+    """A metric that TensorBoard shows as the distribution of a tensor's finite values."""
+
+    values: Tensor
+    where: Tensor | None = None
+    """Which of them count, over their first axes, as `batch.valid`. Indexing would bar a graph."""
+
+
+@dataclass(frozen=True)
 class Loss:
     """What `Algorithm.loss` returns."""
 
@@ -30,8 +39,8 @@ class Loss:
     """A scalar for all optimisers, or one for each of those that should step, by their names."""
     errors: Tensor | None = None
     """`[time, batch, player]` errors whose sizes become priorities. None leaves those alone."""
-    metrics: dict[str, Tensor | float] = field(default_factory=dict)
-    """Scalars to log, as `algorithm/NAME`."""
+    metrics: dict[str, Tensor | float | Histogram] = field(default_factory=dict)
+    """Scalars and histograms to log, as `algorithm/NAME`."""
 
 
 class Algorithm(nn.Module):

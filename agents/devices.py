@@ -1,4 +1,4 @@
-"""Which device a network runs on, and in which precision."""
+"""Which device a network runs on."""
 
 import logging
 import os
@@ -8,9 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from ..configs.schema import Config
 from ..core.errors import ConfigError
-from .networks.plan import NetworkSpec
 from .tensors import CPU, has_float64
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -114,18 +112,3 @@ def _has_nvidia_card() -> bool:
         and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
         for vendor in _PCI_DEVICES.glob("*/vendor")
     )
-
-
-def may_mix(config: Config, network: NetworkSpec) -> bool:
-    """Whether `auto` may take bfloat16. Its 8 bits hold a byte, but too little of a float."""
-    exact = all(leaf.sizes or leaf.numpy_dtype.itemsize == 1 for leaf in network.env.leaves)
-    wanted = config.learner.precision == "auto"
-    return wanted and exact and network.convolves and not network.custom_encoder
-
-
-def untimed_precision(config: Config, network: NetworkSpec, device: torch.device) -> str:
-    """The precision before any timing. A GPU's is not timed: it has bfloat16 from Ampere on."""
-    if config.learner.precision != "auto":
-        return config.learner.precision
-    fast = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
-    return "bfloat16" if fast and may_mix(config, network) else "float32"

@@ -1,135 +1,124 @@
-"""Chooses how a network computes on this CPU, by timing the ways that give the same values.
+"""The two choices that are made by timing: a network's precision, and the learner's threads.
 
-A processor's flags do not tell: on some that have bfloat16, it is slower than float32.
+A processor's flags do not tell what is fast: on some that have bfloat16, it is slower than float32.
 """
 
-import dataclasses
+import logging
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import nn
 
-from ..configs.schema import Config
-from ..core.experience import at
-from .devices import may_mix
-from .graphs.tape import Tapes
-from .networks.encoders import LAYOUTS, Image
+from .algorithm import Algorithm
 from .networks.network import Network
-from .tensors import CPU, Tensors, to_tensors
 
-_GAIN = 1.02  # that another way must bring
+_BFLOAT16_GAIN = 1.02
 _CLEAR = 1.4  # a ratio that needs no further rounds
 _HOPELESS = 3  # a ratio on a few rows, as of bfloat16 that is emulated
-_FEW_ITEMS = 4
-_ROUNDS = 5
+_FEW_ROWS, _ROUNDS = 4, 5
 _MOST_VALUES = 2**23  # of the observations of one pass that is timed
-
-Work = Callable[[], object]
-Clock = Callable[[], float]
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """One way to compute. All give the same values, up to rounding."""
-
-    precision: str = "float32"
-    layout: str = "sliced"  # of images, one of `LAYOUTS`
-    one_pass: bool = False  # for a transition's two observations
-
-    def apply(self, root: nn.Module) -> None:
-        for module in root.modules():
-            if isinstance(module, Network):
-                module.mixed = self.precision == "bfloat16"
-            elif isinstance(module, Image):
-                module.layout = self.layout
+_WINDOW_SECONDS, _WINDOW_UPDATES = 2.0, 8
+_THREADS_GAIN = 1.05  # that more threads must bring, to be worth their cores
+_MAX_REST = 32  # windows between trials
+_log = logging.getLogger(__name__)
 
 
-def alternatives(network: Network, may_mix: bool, transitions: bool) -> list[dict[str, object]]:
-    """The changes to a `Tuning` that are worth a try, each by itself."""
-    if network.own_encoder:  # the user's code may count its calls
-        return []
-    found: list[dict[str, object]] = [{"precision": "bfloat16"}] if may_mix else []
-    found.extend({"layout": one} for one in LAYOUTS[1:] if network.spec.convolves)
-    found.extend({"one_pass": one} for one in (False, True) if transitions)
-    return found
+def tune_learning(algorithm: Algorithm, device: torch.device, timed: bool) -> None:
+    """Sets the precision of a learner's networks. Unless `timed`, `auto` on a CPU is float32."""
+    config = algorithm.config
+    steps = config.agent.sequence_length if algorithm.items == "sequences" else 1
+    rows = steps * config.learner.batch_size // config.learner.count
+    _set_precision(algorithm, device, rows if timed else 0, learning=True)
 
 
-def tune(
-    network: Network,
-    rows: Tensors,
-    start: Tuning,
-    changes: list[dict[str, object]],
-    make_work: Callable[[Network, Tensors, Tuning], Work],
-    clock: Clock = time.perf_counter,
-) -> Tuning:
-    """Keeps each change that is faster on `[time, batch, player, ...]` rows."""
-    rows = {leaf.name: rows[leaf.name] for leaf in network.spec.env.leaves}
-    times, items = next(iter(rows.values())).shape[:2]
-    share = _MOST_VALUES * min(times, 2) / sum(one.numel() for one in rows.values())
-    best = start
-
-    def speedup(other: Tuning, count: int, rounds: int) -> float:
-        part = {name: one[:, :count] for name, one in rows.items()}
-        sides = [(one, make_work(network, part, one)) for one in (best, other)]
-        least = [math.inf, math.inf]
-        for turn in range(1 + rounds):  # the first builds kernels
-            for side, (tuning, work) in enumerate(sides):
-                tuning.apply(network)
-                started = clock()
-                work()
-                least[side] = min(least[side], clock() - started) if turn else math.inf
-            if turn and max(least) > _CLEAR * min(least):
-                break
-        return least[0] / least[1]
-
-    for change in changes:
-        if (other := dataclasses.replace(best, **change)) == best:
-            continue
-        if "precision" in change and speedup(other, _FEW_ITEMS, 1) < 1 / _HOPELESS:
-            continue
-        if speedup(other, math.ceil(items * min(1, share)), _ROUNDS) > _GAIN:
-            best = other
-    best.apply(network)
-    return best
+def tune_acting(algorithm: Algorithm, device: torch.device, timed: bool) -> None:
+    """Sets the precision of an actor's network. Only large images gain from bfloat16 there."""
+    if algorithm.network_spec.has_large_images:
+        rows = algorithm.config.actors.envs
+        _set_precision(algorithm, device, rows if timed else 0, learning=False)
 
 
-def tune_acting(network: nn.Module, config: Config) -> Tuning:
-    """For an actor's forward pass, on blank observations."""
-    if not isinstance(network, Network):
-        return Tuning()
+def _set_precision(algorithm: Algorithm, device: torch.device, rows: int, learning: bool) -> None:
+    """A CPU times a pass over so many `rows`, if any. A GPU has bfloat16 from Ampere on."""
+    network, spec = algorithm.network, algorithm.network_spec
+    wanted = algorithm.config.learner.precision
+    # The 8 bits of bfloat16 hold a byte, but too little of a float.
+    exact = all(leaf.sizes or leaf.numpy_dtype.itemsize == 1 for leaf in spec.env.leaves)
+    allowed = wanted == "bfloat16" or (wanted == "auto" and exact)
+    if wanted == "bfloat16" and (learning or device.type != "cpu"):  # an actor's may emulate it
+        mixed = True
+    elif not allowed or not spec.convolves or spec.custom_encoder:
+        mixed = False
+    elif device.type == "cpu" and rows and isinstance(network, Network):
+        size = spec.env.players * sum(math.prod(leaf.seen_shape) for leaf in spec.env.leaves)
+        rows = min(rows, math.ceil(_MOST_VALUES / size))
+        hopeless = _speedup(network, _FEW_ROWS, 1, learning) < 1 / _HOPELESS
+        mixed = not hopeless and _speedup(network, rows, _ROUNDS, learning) > _BFLOAT16_GAIN
+        _log.debug("the faster precision here is %s", "bfloat16" if mixed else "float32")
+    else:
+        mixed = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
+    for module in algorithm.modules():
+        if isinstance(module, Network):
+            module.mixed = mixed
+
+
+def _speedup(network: Network, count: int, rounds: int, learning: bool) -> float:
+    """How many times as fast bfloat16 encodes `count` blank observations as float32 does."""
     env = network.spec.env
-    blank = {leaf.name: leaf.example(env.players) for leaf in env.leaves}
-    rows = {name: np.stack([one] * config.actors.envs)[None] for name, one in blank.items()}
-    mixes = config.learner.precision == "bfloat16" or may_mix(config, network.spec)
-    changes = alternatives(network, mixes, transitions=False)
-    return tune(network, to_tensors(rows, CPU), Tuning(), changes, _acting)
+    blank = {leaf.name: np.stack([leaf.example(env.players)] * count) for leaf in env.leaves}
+    rows = {name: torch.from_numpy(column[None]) for name, column in blank.items()}
+    trained = [one for one in network.parameters() if one.requires_grad]
+    least = {False: math.inf, True: math.inf}
+    for turn in range(1 + rounds):  # the first builds kernels
+        for mixed in least:
+            network.mixed, started = mixed, time.perf_counter()
+            if learning and (features := network.encode(rows)).requires_grad:
+                torch.autograd.grad(features, trained, features.detach(), allow_unused=True)
+            with torch.no_grad():
+                network.encode(rows)
+            least[mixed] = min(least[mixed], time.perf_counter() - started) if turn else math.inf
+        if max(least.values()) > _CLEAR * min(least.values()):
+            break
+    return least[False] / least[True]
 
 
-def _acting(network: Network, rows: Tensors, _: Tuning) -> Work:
-    return torch.no_grad()(lambda: network.encode(rows))
+class ThreadTuner:
+    """Tries another count of torch's threads now and then, and keeps it if the run goes faster.
 
+    Under a replay ratio, updates per second are the whole run's speed. So a thread that only takes
+    a core from the actors shows as a loss. It starts with `first`, and tries from 1 to `most`.
+    """
 
-def learning(network: Network, rows: Tensors, tuning: Tuning, taped: bool = False) -> Work:
-    """The part of an update that a `Tuning` changes: a pass with gradients, one for the next
-    rows, and the target's."""
-    parameters = [*network.encoders.parameters(), *network.torso.parameters()]
-    parameters = [one for one in parameters if one.requires_grad]
-    pair = len(next(iter(rows.values()))) == 2
+    def __init__(self, first: int, most: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.threads = self._kept = first
+        self._most, self._clock = most, clock
+        self._opened: float | None = None
+        self._updates, self._rate = 0, 0.0
+        self._rest = self._rest_left = 2
+        self._upward = True
 
-    def update(rows: Tensors) -> None:
-        now, following = (at(rows, slice(i, i + 1)) if pair else rows for i in (0, 1))
-        features = network.encode(rows if tuning.one_pass else now)
-        if features.requires_grad:
-            torch.autograd.grad(features, parameters, features.detach(), allow_unused=True)
-        with torch.no_grad():
-            for _ in range(2 if pair and not tuning.one_pass else 1):
-                network.encode(following)
+    def count_update(self) -> None:
+        now, self._updates = self._clock(), self._updates + 1
+        if self._opened is None:  # the first update with new threads also builds its kernels
+            self._opened, self._updates = now, 0
+        elif now - self._opened >= _WINDOW_SECONDS and self._updates >= _WINDOW_UPDATES:
+            self._judge(self._updates / (now - self._opened))
+            torch.set_num_threads(self.threads)
+            self._opened = None
 
-    if not taped or network.spec.convolves:  # whose kernels take all the time
-        return lambda: update(rows)
-    tapes = Tapes(update, sightings=1, checked=False)  # only its time counts
-    return lambda: tapes(rows)
+    def _judge(self, rate: float) -> None:
+        kept = self._kept
+        if self.threads == kept:
+            self._rate, self._rest_left = rate, self._rest_left - 1
+            if self._rest_left <= 0:
+                self._upward = kept == 1 or (self._upward and kept < self._most)
+                self.threads = min(2 * kept, self._most) if self._upward else kept // 2
+            return
+        if rate > self._rate * (_THREADS_GAIN if self.threads > kept else 1 / _THREADS_GAIN):
+            self._kept, self._rest = self.threads, 2
+        else:
+            self._upward, self._rest = not self._upward, min(4 * self._rest, _MAX_REST)
+            self.threads = kept
+        self._rest_left = self._rest

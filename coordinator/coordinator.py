@@ -211,8 +211,8 @@ class Coordinator:
             self.error = f"{self.error}\nAlso, {problem}" if self.error else problem
             self.stop_reason = "failed"
         self._save_state()
-        progress = self.meter.read(self.seconds)
-        return self.results.conclude(progress, self.stop_reason or "failed", self.error)
+        progress, histograms = self.meter.read(self.seconds), self.meter.histograms()
+        return self.results.conclude(progress, self.stop_reason or "failed", self.error, histograms)
 
     def _continue(self, stored: dict[str, Any]) -> None:
         # Roles that hold an earlier config must start anew.
@@ -480,7 +480,7 @@ class Coordinator:
         elif self.seconds >= self.progress["seconds"] + METRICS_SECONDS:
             self.progress = self.meter.read(self.seconds)
             self._save_state()  # first, so that no restart can take the curves back
-            self.results.write_metrics("progress", self.progress)
+            self.results.write_metrics("progress", self.progress, self.meter.histograms())
             for member in [m for role in _NEEDED for m in self.roster.members_of(role)]:
                 # A supervisor replaces a silent role, and counts its deaths.
                 if member.silence > self.config.cluster.timeout and not self._launched:

@@ -3,7 +3,8 @@
 from collections.abc import Iterable, Iterator
 
 from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames
-from ..protocol.messages import METRIC_COUNT, METRIC_SUM, Role
+from ..protocol.messages import HISTOGRAM, METRIC_COUNT, METRIC_SUM, Role
+from ..storage.archive import strip_prefix
 from ..tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX, Row
 from .roster import Roster
 
@@ -61,12 +62,13 @@ class Meter:
             "learner_waiting": min(1, self._gain("learner", "waited_seconds") / interval),
         }
         returns, loss = self._gain("actor", "return_sum"), self._gain("learner", "loss_sum")
+        grad_norm = self._gain("learner", "grad_norm_sum")
         if self._frames_per_step > 1:
             row["frames"] = row["env_steps"] * self._frames_per_step
         if episodes:
             row["train_return"] = returns / episodes
         if updates:
-            row["loss"] = loss / updates
+            row["loss"], row["grad_norm"] = loss / updates, grad_norm / updates
         if row["updates"] and actors:
             newest = roster.newest_weights()
             row["weight_lag"] = sum(actor.lag_behind(newest) for actor in actors) / len(actors)
@@ -80,6 +82,11 @@ class Meter:
                 row[INFO_PREFIX + name] = mean
         self._has_read = True
         return row | {name: int(roster.total("replay", name)) for name in _REPLAY_COUNTERS}
+
+    def histograms(self) -> Row:
+        """The gauges of the first learner's newest histograms."""
+        learners = [one for one in self._roster.members_of("learner") if not one.index]
+        return strip_prefix(HISTOGRAM, learners[0].counters) if learners else {}
 
     def _means(self, role: Role, sums: str, counts: str) -> Iterator[tuple[str, float]]:
         """Each name's mean over the updates or episodes that gave it, from counters by prefix."""

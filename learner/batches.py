@@ -1,17 +1,15 @@
 """From a sampled batch to the `TrainingBatch` that an algorithm's loss gets.
 
-It has two stages. `prepare` works in NumPy, ahead of time. `view` works on tensors and never
+It has two stages. `prepare` works in NumPy, ahead of time. An unroller works on tensors and never
 looks at their values, so a GPU runs it without waiting for the host, and a graph can hold it.
 """
 
 import itertools
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..agents.batch import Steps, Unroller
 from ..agents.networks.network import Network, TargetNetwork, state_shape_of
 from ..agents.returns import n_step_returns
 from ..agents.tensors import Tensors
@@ -32,7 +30,6 @@ from ..core.experience import (
     Batch,
     at,
 )
-from ..core.spec import MASK
 from ..core.trees import unflatten
 
 _NEXT_TIME = "next_time"  # [time, batch]: the row, after the burn-in, where a target bootstraps
@@ -40,78 +37,62 @@ _START = "start"  # [batch]: the time of an item's first real row
 _SKIPPED = "skipped"  # as long as the burn-in that is padding in every item
 
 
-class Prepared(NamedTuple):
-    rows: Arrays  # [time, batch, player, ...]
-    records: Arrays  # all else that `view` needs
-    valid: np.ndarray  # [time, batch, 1]: False for padding
-    mask: np.ndarray | None  # where the actions were taken
-
-
 class Transitions:
-    """Items with two rows: where their action was taken, and where their target bootstraps.
+    """Items with two rows: where their action was taken, and where their target bootstraps."""
 
-    With `one_pass`, a network takes both at once. That saves calls, and costs a backward pass over
-    rows that need none.
-    """
+    # The time of an item's first trained row, the steps between items, and those that it trains.
+    anchor, stride, length = 0, 1, 1
 
-    anchor, stride = 0, 1  # the time of an item's first trained row, and the steps between items
-
-    one_pass = False
-
-    def prepare(self, batch: Batch) -> Prepared:
+    def prepare(self, batch: Batch) -> tuple[Arrays, Arrays, np.ndarray]:
+        """The rows, all else that `unroller` needs, and `[time, batch, 1]`: False for padding."""
         # `column[None]` has a stride of 0, which a copy for alignment would change under a graph.
         records = {name: one.reshape(1, *one.shape) for name, one in batch.records.items()}
-        mask = batch.rows[MASK][:1] if MASK in batch.rows else None
-        return Prepared(batch.rows, records, (batch.after > 0)[None, :, None], mask)
+        return batch.rows, records, (batch.after > 0)[None, :, None]
 
-    def view(self, rows: Tensors, records: Tensors) -> tuple[Steps, Unroller]:
-        unroller = _TransitionUnroller(rows, self.one_pass)
-        steps = Steps(
-            action=unflatten(ACTION, records),
-            extras=unflatten(EXTRAS, records),
-            mask=unroller.rows().get(MASK),
-            next_mask=unroller.next_rows().get(MASK),
-            returns=records[RETURN],
-            discounts=records[DISCOUNT],
-        )
-        return steps, unroller
+    def unroller(self, rows: Tensors, records: Tensors) -> "_Unroller":
+        return _Unroller(rows, records)
 
 
-class _TransitionUnroller:
-    def __init__(self, rows: Tensors, one_pass: bool) -> None:
-        self._both, self._one_pass = rows, one_pass
-        self._now, self._next = at(rows, slice(1)), at(rows, slice(1, 2))
+class _Unroller:
+    """Runs networks on one batch of transitions."""
+
+    def __init__(self, rows: Tensors, records: Tensors) -> None:
+        self.action, self.extras = unflatten(ACTION, records), unflatten(EXTRAS, records)
+        self._rows, self._now = rows, at(rows, slice(1))
 
     def rows(self) -> Tensors:
         return self._now
 
     def next_rows(self) -> Tensors:
-        return self._next
+        return {name: self.at_next(column) for name, column in self._rows.items()}
+
+    def next_column(self, name: str) -> Tensor | None:
+        return self.at_next(self._rows[name]) if name in self._rows else None
+
+    def at_next(self, column: Tensor) -> Tensor:
+        return column[1:2]
 
     def current(self, network: nn.Module) -> Tensors:
-        return _forward_without_memory(network, self._now)
+        return self._run(network, self._now)
 
+    @torch.no_grad()
     def next(self, network: nn.Module) -> Tensors:
-        with torch.no_grad():
-            return _forward_without_memory(network, self._next)
+        return self._run(network, self.next_rows())
 
     def current_and_next(self, network: nn.Module) -> tuple[Tensors, Tensors]:
-        if not self._one_pass:
-            return self.current(network), self.next(network)
-        outputs = _forward_without_memory(network, self._both)
-        return at(outputs, slice(1)), {name: one.detach()[1:] for name, one in outputs.items()}
+        return self.current(network), self.next(network)
 
+    def _run(self, network: nn.Module, rows: Tensors) -> Tensors:
+        shape = state_shape_of(network)
+        result = network(rows, self._first_state(network, shape) if shape else None)
+        if not (isinstance(result, tuple) and isinstance(result[0], dict)):
+            raise ConfigError(
+                "a network that a batch runs should give (a dict of outputs, its state)"
+            )
+        return result[0]
 
-def _forward_without_memory(network: nn.Module, rows: Tensors) -> Tensors:
-    if state_shape_of(network):
+    def _first_state(self, network: nn.Module, shape: tuple[int, ...]) -> Tensor:
         raise ConfigError('a network with memory needs an algorithm with items = "sequences"')
-    return _checked(network(rows, None))[0]
-
-
-def _checked(result: object) -> tuple[Tensors, Tensor]:
-    if not (isinstance(result, tuple) and isinstance(result[0], dict)):
-        raise ConfigError("a network that a batch runs should give (a dict of outputs, its state)")
-    return result
 
 
 class Sequences:
@@ -122,18 +103,18 @@ class Sequences:
     """
 
     def __init__(self, config: AgentConfig, acting: nn.Module, trims: bool) -> None:
-        self._config, self._acting, self._trims = config, acting, trims
+        self._config, self.acting, self._trims = config, acting, trims
         self.anchor, self.stride = config.burn_in, config.sequence_stride
+        self.length = config.sequence_length
         # Anchors are a stride apart, so items can start at only these times.
-        self._starts = sorted({0, *range(config.burn_in, 0, -config.sequence_stride)})
+        self.starts = sorted({0, *range(self.anchor, 0, -self.stride)})
 
-    def prepare(self, batch: Batch) -> Prepared:
-        config, first = self._config, self._config.burn_in
+    def prepare(self, batch: Batch) -> tuple[Arrays, Arrays, np.ndarray]:
+        config, first = self._config, self.anchor
         reach = int(batch.after.max()) if self._trims else len(batch.rows[REWARD])
-        length = min(config.sequence_length, reach)
         # A row holds the action and the reward that led to it, so those of row t are in row t + 1.
         learned = batch.rows.get(LEARNED_REWARD, batch.rows[REWARD])
-        rewards = learned[first + 1 : first + length + config.n_step]
+        rewards = learned[first + 1 : first + min(self.length, reach) + config.n_step]
         n_step = n_step_returns(
             rewards, batch.after, batch.records[TERMINATED], config.gamma, config.n_step
         )
@@ -149,78 +130,48 @@ class Sequences:
             records[STATE] = batch.records[STATE]
         if IMITATION in batch.records:
             records[IMITATION] = batch.records[IMITATION].reshape(1, -1, 1)
-        mask = batch.rows[MASK][first : first + length] if MASK in batch.rows else None
-        return Prepared(at(batch.rows, slice(first + reach + 1)), records, n_step.valid, mask)
+        return at(batch.rows, slice(first + reach + 1)), records, n_step.valid
 
-    def view(self, rows: Tensors, records: Tensors) -> tuple[Steps, Unroller]:
-        first, length = self._config.burn_in, len(records[RETURN])
-        unroller = _SequenceUnroller(rows, records, first, self._starts, self._acting)
-        actions = {
-            name: column[first + 1 : first + length + 1]
-            for name, column in rows.items()
-            if name.startswith(PREVIOUS_ACTION)
-        }
-        steps = Steps(
-            action=unflatten(PREVIOUS_ACTION, actions),
-            extras=unflatten(EXTRAS, unroller.rows()),
-            mask=unroller.rows().get(MASK),
-            next_mask=unroller.at_next(rows[MASK][first:]) if MASK in rows else None,
-            returns=records[RETURN],
-            discounts=records[DISCOUNT],
-        )
-        return steps, unroller
+    def unroller(self, rows: Tensors, records: Tensors) -> _Unroller:
+        return _SequenceUnroller(self, rows, records)
 
 
-class _SequenceUnroller:
-    def __init__(
-        self, rows: Tensors, records: Tensors, burn_in: int, starts: list[int], acting: nn.Module
-    ) -> None:
-        self._acting = acting
-        self._all, self._records, self._starts = rows, records, starts
-        self._sequence = at(rows, slice(burn_in, None))
-        self._trained = slice(len(records[RETURN]))
-        self._now = at(self._sequence, self._trained)
+class _SequenceUnroller(_Unroller):
+    """Runs networks on one batch of sequences, from the states after their burn-in."""
+
+    def __init__(self, items: Sequences, rows: Tensors, records: Tensors) -> None:
+        self._items, self._all, self._records = items, rows, records
         times = records[_NEXT_TIME]
         self._next = times, torch.arange(times.shape[1], device=times.device)
-
-    def rows(self) -> Tensors:
-        return self._now
-
-    def next_rows(self) -> Tensors:
-        return {name: self.at_next(column) for name, column in self._sequence.items()}
+        self._rows, self._trained = at(rows, slice(items.anchor, None)), slice(len(times))
+        self._now = at(self._rows, self._trained)
+        self.action = unflatten(PREVIOUS_ACTION, at(self._rows, slice(1, len(times) + 1)))
+        self.extras = unflatten(EXTRAS, self._now)
 
     def at_next(self, column: Tensor) -> Tensor:
         return column[self._next]
 
-    def current(self, network: nn.Module) -> Tensors:
-        return self._unroll(network, self._now)
-
+    @torch.no_grad()
     def next(self, network: nn.Module) -> Tensors:
-        with torch.no_grad():
-            return self.current_and_next(network)[1]
+        return self.current_and_next(network)[1]
 
     def current_and_next(self, network: nn.Module) -> tuple[Tensors, Tensors]:
-        outputs = self._unroll(network, self._sequence)
+        outputs = self._run(network, self._rows)
         following = {name: self.at_next(one.detach()) for name, one in outputs.items()}
         return at(outputs, self._trained), following
 
-    def _unroll(self, network: nn.Module, rows: Tensors) -> Tensors:
-        shape = state_shape_of(network)
-        return _checked(network(rows, self._burn_in(network, shape) if shape else None))[0]
-
     @torch.no_grad()
-    def _burn_in(self, network: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    def _first_state(self, network: nn.Module, shape: tuple[int, ...]) -> Tensor:
         """The state after the burn-in. An item that has not started keeps its stored state."""
-        inner, source = network, network
+        inner, source, records = network, network, self._records
         if isinstance(network, TargetNetwork):
             inner, source = network.network, network.source
         stored = self._all[REWARD].new_zeros(*self._all[REWARD].shape[1:], *shape)
-        if source is self._acting and STATE in self._records:  # it would mean nothing to another
-            kept = self._records[STATE]
-            stored[..., : kept.shape[-1]] = kept
-        first_times, state = self._records[_START].view(-1, *[1] * (stored.dim() - 1)), stored
-        earliest = len(self._records.get(_SKIPPED, ()))
-        for start, end in itertools.pairwise(one for one in self._starts if one >= earliest):
+        if source is self._items.acting and STATE in records:  # it would mean nothing to another
+            stored[..., : records[STATE].shape[-1]] = records[STATE]
+        first_times, state = records[_START].view(-1, *[1] * (stored.dim() - 1)), stored
+        earliest = len(records.get(_SKIPPED, ()))
+        for start, end in itertools.pairwise(one for one in self._items.starts if one >= earliest):
             rows = at(self._all, slice(start, end))
             state = inner.advance(rows, state) if type(inner) is Network else inner(rows, state)[1]
             state = torch.where(first_times <= start, state, stored)

@@ -1,19 +1,22 @@
 """Sets the statistics of an algorithm's networks from some of the batches that it trains on."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..agents.algorithm import Algorithm
 from ..agents.algorithms.td import rescale
+from ..agents.batch import Learners
 from ..agents.networks.heads import rescale_head
-from ..agents.networks.network import Network, TargetNetwork
+from ..agents.networks.network import Network, TargetNetwork, largest_priority
 from ..agents.networks.scales import Gather, ValueGuess
 from ..agents.tensors import Tensors
 from ..core.experience import REWARD, Batch
 from ..core.spec import MASK
-from .return_sizes import CALIBRATION_PERIOD, Sizes
+from .return_sizes import CALIBRATION_PERIOD, Returns, ReturnSizes, Sizes
 
 
 class Sample(NamedTuple):
@@ -24,6 +27,50 @@ class Sample(NamedTuple):
     value_sizes: Tensor  # `Sizes`, in units of reward
 
 
+class Calibrator:
+    """Calibrates all networks of an algorithm, and keeps the limits on errors that follow.
+
+    An item's trained rows begin at the time `anchor`, and items are `stride` steps apart.
+    """
+
+    def __init__(
+        self, algorithm: Algorithm, anchor: int, stride: int, device: torch.device
+    ) -> None:
+        self._algorithm, self._anchor, self._stride = algorithm, anchor, stride
+        self.networks, self.sizes = _find_networks(algorithm), ReturnSizes(algorithm.config)
+        # The limits are tensors, so that a graph follows them.
+        self.credible = torch.zeros((), device=device)
+        self.largest_priority = torch.full((1,), math.inf, device=device)
+        self._is_new = True  # until the first calibration, here or before a checkpoint
+
+    def add(self, batch: Batch, rows: Tensors, returns: Returns, learners: Learners) -> None:
+        """Takes the batch of each update, whose `rows` are on the device."""
+        updates, inherited = self._algorithm.updates, bool(self._algorithm.config.start.weights)
+        if not (self._is_new or calibration_is_due(updates, inherited)):
+            self.sizes.add(returns)
+            return
+        sizes = self.sizes.measure(returns, updates)
+        sample = take_sample(batch, rows, sizes, self._anchor, self._stride)
+        # A policy file, from a warm start or for a lost checkpoint, holds the acting network alone.
+        loaded = set(self._algorithm.network.modules()) if updates or inherited else set()
+        for network, targets in self.networks.items():
+            first = self._is_new and network not in loaded
+            calibrate(network, targets, sample, first, learners.gather)
+        self._is_new = False
+        self._set_limits()
+
+    def resume(self, credible: float) -> None:
+        """Goes on from a checkpoint that the algorithm has loaded."""
+        self._is_new, self.sizes.credible = not self._algorithm.updates, credible
+        self._set_limits()
+
+    @torch.no_grad()
+    def _set_limits(self) -> None:
+        self.credible.fill_(self.sizes.credible)
+        if (limit := largest_priority(self._algorithm.network)) is not None:
+            self.largest_priority.copy_(limit)
+
+
 def calibration_is_due(updates: int, inherited: bool = False) -> bool:
     """True more often at first, while each batch still brings news.
 
@@ -32,17 +79,14 @@ def calibration_is_due(updates: int, inherited: bool = False) -> bool:
     return updates % CALIBRATION_PERIOD == 0 or (updates.bit_count() == 1 and not inherited)
 
 
-def find_networks(algorithm: nn.Module) -> dict[Network, list[Network]]:
+def _find_networks(algorithm: nn.Module) -> dict[Network, list[Network]]:
     """Each `Network` of the algorithm that is no target, with its copies in target networks."""
-    copies: dict[nn.Module, nn.Module] = {}
+    sources: dict[nn.Module, nn.Module] = {}
     for target in [one for one in algorithm.modules() if isinstance(one, TargetNetwork)]:
-        copies |= zip(target.network.modules(), target.source.modules(), strict=True)
+        sources |= zip(target.network.modules(), target.source.modules(), strict=True)
     networks = [one for one in algorithm.modules() if isinstance(one, Network)]
-    return {
-        network: [copy for copy in networks if copies.get(copy) is network]
-        for network in networks
-        if network not in copies
-    }
+    originals = [one for one in networks if one not in sources]
+    return {one: [copy for copy in networks if sources.get(copy) is one] for one in originals}
 
 
 def take_sample(batch: Batch, rows: Tensors, sizes: Sizes, anchor: int, stride: int) -> Sample:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from typing import NamedTuple
 
 import torch
 
@@ -28,42 +27,32 @@ def load_weights(algorithm: Algorithm, weights: Arrays) -> None:
             module.network.load_state_dict(module.source.state_dict())
 
 
-class Fallback(NamedTuple):
-    """What a learner needs to know if it finds no checkpoint."""
-
-    had_one: bool = False  # the run has saved trained weights, so finding none is a loss
-    allowed: bool = False  # to go on after such a loss
-    policy: Weights | None = None  # the newest that the coordinator keeps
-
-
 class Checkpoints:
     """Restores a trainer from the newest whole checkpoint, and saves it `every` so many seconds."""
 
     def __init__(self, series: ArchiveSeries, every: float, trainer: Trainer) -> None:
         self._series, self._every, self._trainer = series, every, trainer
         self._due_at = time.monotonic() + every
-        self._saved_updates: int | None = None
+        self.saved_updates: int | None = None  # of the checkpoint last written or read
         self._failing = False
 
-    @property
-    def holds_training(self) -> bool:
-        """Whether a checkpoint with trained weights has been written or read."""
-        return bool(self._saved_updates)
+    def restore(self, had_one: bool = False, policy: Weights | None = None) -> None:
+        """Loads the newest checkpoint, or else the run's newest `policy`.
 
-    def restore(self, fallback: Fallback | None = None) -> None:
-        """Raises ConfigError if the run's checkpoint is lost, unless `fallback` allows that."""
-        had_one, allowed, policy = fallback or Fallback()
+        If the run `had_one` with trained weights, finding none is a loss. That raises ConfigError,
+        unless `checkpoint.if_lost` allows it.
+        """
         trainer, fault = self._trainer, None
         try:
             if saved := self._series.newest(lambda archive: archive):
                 trainer.import_state(saved)
-                self._saved_updates = trainer.updates
+                self.saved_updates = trainer.updates
                 _log.info("restored the checkpoint of update %d", trainer.updates)
         except DamagedError as error:
             fault = f"{error}. No checkpoint is whole"
         if had_one and not (fault or trainer.updates):
             fault = f"the run has trained, but {self._series.folder} holds no checkpoint of that"
-        if fault and not allowed:
+        if fault and trainer.agent.config.checkpoint.if_lost != "use_policy":
             raise lost_checkpoint(fault)
         reached = policy.version.updates if policy else 0
         fault = fault or f"no checkpoint in {self._series.folder}"
@@ -72,12 +61,8 @@ class Checkpoints:
             trainer.algorithm.updates = reached
             _log.warning("%s. Going on from the policy of update %d.", fault, reached)
         elif reached > trainer.updates:
-            _log.warning(
-                "the newest checkpoint in %s is of update %d, and the run had reached %d",
-                self._series.folder,
-                trainer.updates,
-                reached,
-            )
+            text = "the newest checkpoint in %s is of update %d, and the run had reached %d"
+            _log.warning(text, self._series.folder, trainer.updates, reached)
 
     def step(self) -> None:
         if time.monotonic() < self._due_at:
@@ -92,7 +77,7 @@ class Checkpoints:
         self._due_at = time.monotonic() + self._every
 
     def save(self) -> None:
-        if self._saved_updates != self._trainer.updates:
+        if self.saved_updates != self._trainer.updates:
             self._series.folder.mkdir(parents=True, exist_ok=True)  # if it was deleted meanwhile
             self._series.add(self._trainer.export_state())
-            self._saved_updates = self._trainer.updates
+            self.saved_updates = self._trainer.updates

@@ -8,10 +8,8 @@ update they vote, over gloo: it is made only if all have a batch, and then all m
 """
 
 import contextlib
-import datetime
+import io
 import json
-import os
-import socket
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
+from ..agents.batch import Learners
 from ..core.errors import CrashError
 from ..processes.machine import machine_identity
 from ..storage.archive import Archive
@@ -30,20 +29,12 @@ _LEAVING = -1  # in place of a batch's steps
 
 
 @contextlib.contextmanager
-def _together() -> Iterator[None]:
+def together() -> Iterator[None]:
+    """Around each call of `torch.distributed`, whose errors mean that a learner has gone."""
     try:
         yield
     except RuntimeError as error:
         raise CrashError(f"lost touch with another learner: {error}") from None
-
-
-def use_interface(name: str) -> None:
-    """Keeps gloo and NCCL to one network interface, unless the user's variables name another.
-
-    Left alone, gloo takes the address of the host's name, and NCCL any interface but loopback.
-    """
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # without "=", it is a prefix
 
 
 def _gpu_names(device: torch.device) -> tuple[str, str]:
@@ -58,80 +49,39 @@ def _gpu_names(device: torch.device) -> tuple[str, str]:
     return f"{machine_identity()} {bus_id}", str(gpu.uuid)
 
 
-class Rendezvous:
-    """Where learners find one another: a `file://` on one host, or else a `tcp://` store.
+class Group(Learners):
+    """One learner's link to the others, whom it has found through the `store`."""
 
-    The first learner serves that store, on its `listener`.
-    """
+    several = True
 
-    def __init__(
-        self, address: str, patience: float, listener: socket.socket | None = None
-    ) -> None:
-        self.patience = datetime.timedelta(seconds=patience)
-        scheme, _, place = address.partition("://")
-        if scheme == "file":
-            self.store: Any = distributed.FileStore(place, -1)  # pyright: ignore
-            return
-        host, _, port = place.rpartition(":")
-        with _together():
-            self.store = distributed.TCPStore(  # pyright: ignore
-                host,
-                int(port),
-                is_master=listener is not None,
-                timeout=self.patience,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach() if listener else None,
-            )
-
-    def all_present(self, rank: int, size: int) -> bool:
-        """Whether all have come. Unlike forming the group, it does not block."""
-        with _together():
-            self.store.set(f"present-{rank}", "yes")
-            return self.store.check([f"present-{other}" for other in range(size)])
-
-
-class Group:
-    """One learner's link to the others."""
-
-    def __init__(self, rendezvous: Rendezvous, rank: int, size: int, device: torch.device) -> None:
-        self._size = size
-        self._patience = rendezvous.patience.total_seconds() if rank else _PARTING_SECONDS
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
+        self._rank, self._size = rank, size
+        self._patience = store.timeout.total_seconds() if rank else _PARTING_SECONDS
         self._vote: tuple[Any, list[Tensor]] | None = None
         self._ours = 0.0, 0
         self._parted = False
         self._gradients = None  # the default group, which is gloo
-        with _together():
+        with together():
+            store.set(f"gpu-{rank}", json.dumps(_gpu_names(device)))
+            gpus = [json.loads(store.get(f"gpu-{other}")) for other in range(size)]
             distributed.init_process_group(
-                "gloo",
-                store=rendezvous.store,
-                rank=rank,
-                world_size=size,
-                timeout=rendezvous.patience,
+                "gloo", store=store, rank=rank, world_size=size, timeout=store.timeout
             )
             # NCCL needs a GPU for each learner; gloo also serves CPUs and a shared GPU.
-            names = [self._gather_bytes(name) for name in _gpu_names(device)]
-            if all(all(kind) and len(set(kind)) == size for kind in names):
+            if all(all(names) and len(set(names)) == size for names in zip(*gpus, strict=True)):
                 torch.cuda.set_device(device)
-                self._gradients = distributed.new_group(backend="nccl", timeout=rendezvous.patience)
+                self._gradients = distributed.new_group(backend="nccl", timeout=store.timeout)
 
     def first_learners(self, state: Archive) -> Archive:
         """The first learner's state, since it alone keeps checkpoints."""
-        # Its form comes first, since an optimiser that has not stepped yet has no state at all.
-        forms = {name: (one.dtype.name, one.shape) for name, one in state.arrays.items()}
-        text = torch.frombuffer(
-            bytearray(json.dumps([state.facts, forms]).encode()), dtype=torch.uint8
-        )
-        length, first = torch.tensor(len(text)), distributed.get_rank() == 0
-        with _together():
-            distributed.broadcast(length, 0)
-            text = text if first else torch.empty(int(length), dtype=torch.uint8)
-            distributed.broadcast(text, 0)
-            facts, forms = json.loads(text.numpy().tobytes())
-            empty = {name: np.empty(shape, dtype) for name, (dtype, shape) in forms.items()}
-            arrays = state.arrays if first else empty
-            for array in arrays.values():
-                distributed.broadcast(torch.from_numpy(array), 0)
-        return Archive(facts, arrays)
+        members: dict[str, Any] = {**state.arrays, "facts": json.dumps(state.facts)}
+        np.savez(packed := io.BytesIO(), **members)
+        data = torch.frombuffer(packed.getbuffer(), dtype=torch.uint8)
+        with together():
+            distributed.broadcast(length := torch.tensor(len(data)), 0)
+            distributed.broadcast(data := data.new_empty(int(length)) if self._rank else data, 0)
+        arrays = dict(np.load(io.BytesIO(data.numpy().tobytes())))
+        return Archive(json.loads(arrays.pop("facts").item()), arrays)
 
     @property
     def committed(self) -> bool:
@@ -167,32 +117,30 @@ class Group:
         if self._parted:
             distributed.destroy_process_group()
 
-    def sum(self, tensors: list[Tensor]) -> list[Tensor]:
-        flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
-        total = flat.cpu() if flat.is_mps else flat  # gloo does not know that device
-        with _together():
+    def sum(self, tensor: Tensor) -> Tensor:
+        place = "cpu" if tensor.is_mps else tensor.device  # gloo does not know that device
+        total = tensor.detach().reshape(-1).to(place, copy=True)
+        with together():
             distributed.all_reduce(total, group=self._gradients)
-        parts = total.to(flat.device).split([tensor.numel() for tensor in tensors])
-        return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+        return total.to(tensor.device).view_as(tensor)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        """All learners' tensors, stacked. It is a sum, which every backend has for every device."""
         stacked = tensor.new_zeros(self._size, *tensor.shape)
-        stacked[distributed.get_rank()] = tensor
-        return self.sum([stacked])[0]
+        stacked[self._rank] = tensor.detach()
+        return self.sum(stacked)  # which every backend has for every device
 
     def _cast(self, weight_scale: float, steps: int) -> None:
         self._ours = weight_scale, steps
         ours = torch.tensor(self._ours, dtype=torch.float64)
         votes = [torch.empty_like(ours) for _ in range(self._size)]
-        with _together():
+        with together():
             self._vote = distributed.all_gather(votes, ours, async_op=True), votes
 
     def _count(self, timeout: float) -> float | None:
         """Waits for the vote under way. Returns this learner's share, if it is for an update."""
         assert self._vote
         (work, votes), deadline = self._vote, time.monotonic() + timeout
-        with _together():
+        with together():
             while not work.is_completed():
                 if time.monotonic() > deadline:
                     return None
@@ -202,10 +150,3 @@ class Group:
         self._vote, self._parted = None, _LEAVING in counts
         weight_scale, steps = self._ours
         return weight_scale / max(scales) * steps / sum(counts) if min(counts) > 0 else None
-
-    def _gather_bytes(self, text: str) -> list[bytes]:
-        """Each learner's short text. `all_gather_object` would pickle."""
-        ours = torch.tensor(list(text.encode()[-128:].ljust(128, b"\0")), dtype=torch.uint8)
-        parts = [torch.empty_like(ours) for _ in range(self._size)]
-        distributed.all_gather(parts, ours)
-        return [part.numpy().tobytes().rstrip(b"\0") for part in parts]

@@ -1,33 +1,35 @@
 """The learner role: updates on prefetched batches, and answers requests for weights in between."""
 
+import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 import torch
 
+from ..agents.batch import ALONE
+from ..agents.policy.file import write_policy
 from ..agents.tensors import export_weights
+from ..agents.tuning import ThreadTuner
 from ..core.experience import Version, Weights
 from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.sockets import Server
 from ..protocol.weights import GridSender, WeightsServer
 from .checkpoints import Checkpoints
-from .policy_series import PolicySeries
-from .prefetch import Prefetcher
-from .threads import ThreadTuner
+from .drift import DriftCheck
+from .group import Group
+from .sampling import Prefetcher
 from .trainer import Staged, Started, Trainer
 
-if TYPE_CHECKING:
-    from .group import Group
-
-_AHEAD = 2
+_AHEAD = 2  # updates that a GPU may still be working on
+_log = logging.getLogger(__name__)
 
 
 class Publisher:
-    """Answers requests for weights, with a new version `every` so many updates.
+    """Gives out the weights: to whoever asks, to the `grid` of scores, and to files in `policies`.
 
-    `env_steps` tells the run's total, with which weights are stamped.
+    Those who ask get a new version `every` so many updates. `env_steps` tells the run's total.
     """
 
     def __init__(
@@ -38,29 +40,45 @@ class Publisher:
         every: int,
         env_steps: Callable[[], int],
         grid: GridSender | None = None,
+        policies: Path | None = None,
     ) -> None:
-        self._trainer, self._incarnation, self._grid = trainer, incarnation, grid
-        self._every, self._env_steps = every, env_steps
-        self._published: Weights | None = None
+        self._trainer, self._incarnation, self._every = trainer, incarnation, every
+        self._env_steps, self.grid, self._policies = env_steps, grid, policies
         self._server = WeightsServer(server, "the learner", self._current, env_steps)
+        self._published: Weights | None = None
+        self._passed: int | None = None  # until the first call, when the run's total is known
         self._versions = 0
 
     def counters(self) -> dict[str, float]:
         return self._server.counters() | {"versions": self._versions}
 
-    @property
-    def held(self) -> bool:
-        """Whether training should wait for the evaluator."""
-        return self._grid is not None and self._grid.held
-
     def serve(self) -> None:
         self._server.serve(0)
-        if self._grid:
-            self._grid.step(self.newest)
+        if self.grid:
+            self.grid.step(self.newest)
 
     def newest(self) -> Weights:
         version = Version(self._incarnation, self._trainer.updates)
         return Weights(version, self._env_steps(), export_weights(self._trainer.algorithm.network))
+
+    def keep_policy(self) -> None:
+        """Writes a file if the run has passed a multiple of `checkpoint.policy_every` steps.
+
+        It is named after that multiple, and is never replaced.
+        """
+        agent = self._trainer.agent
+        if not (self._policies and (every := agent.config.checkpoint.policy_every)):
+            return
+        before, self._passed = self._passed, self._env_steps() // every * every
+        if before is None or self._passed <= before:
+            return
+        path = self._policies / f"step-{self._passed:012}.safetensors"
+        try:
+            self._policies.mkdir(exist_ok=True)
+            if not path.exists():
+                write_policy(path, agent, self.newest())
+        except OSError as error:
+            _log.warning("could not write %s, and goes on without: %s", path, error)
 
     def _current(self) -> Weights:
         # Copied only on demand, and then shared by all who ask.
@@ -80,40 +98,37 @@ class Learner:
         batches: Prefetcher[Staged],
         publisher: Publisher | None,
         checkpoints: Checkpoints | None = None,
-        group: "Group | None" = None,
+        group: Group | None = None,
         tuner: ThreadTuner | None = None,
-        policies: PolicySeries | None = None,
     ) -> None:
         self._trainer, self._batches, self._group = trainer, batches, group
         self._publisher, self._checkpoints, self._tuner = publisher, checkpoints, tuner
-        self._policies = policies
+        self._drift = DriftCheck(trainer, group) if group else None
         self._staged: Staged | None = None
         self._started: deque[Started] = deque()
-        self._first_update = trainer.updates
-        self._threads = torch.get_num_threads()
+        self._first_update, self._threads = trainer.updates, torch.get_num_threads()
         self._watch = Stopwatch("updating", "unpacking", "weights", "checkpoints")
 
     def step(self, timeout: float) -> None:
         """Makes one update, or waits up to `timeout` for a batch or for the other learners."""
-        watch = self._watch
-        if self._publisher:
-            self._publisher.serve()
+        watch, group, publisher = self._watch, self._group, self._publisher
+        if publisher:
+            publisher.serve()
             watch.lap("weights")
-        if self._checkpoints:
-            self._checkpoints.step()
-            if self._policies:
-                self._policies.step()
+            if self._checkpoints:
+                self._checkpoints.step()
+            publisher.keep_policy()
             watch.lap("checkpoints")
-        # The first of a group cannot pause alone. The replay ratio holds a group back.
-        if self._publisher and self._publisher.held and not self._group:
-            time.sleep(timeout)
-            watch.lap(WAITING)
-            return
+            # The first of a group cannot wait for the evaluator alone. The replay ratio holds it.
+            if publisher.grid and publisher.grid.held and not group:
+                time.sleep(timeout)
+                watch.lap(WAITING)
+                return
         if self._staged is None and self._batches.fill(timeout):
             watch.lap(WAITING)
             self._staged = self._batches.take()
             watch.lap("unpacking")
-        staged, group, share = self._staged, self._group, 1.0
+        staged, share = self._staged, 1.0
         if group and staged:
             steps = staged.batch.count_trained(self._trainer.steps_per_item)
             share = group.agree(float(staged.batch.weight_scale), steps, timeout)
@@ -131,32 +146,33 @@ class Learner:
         if self._group:
             self._group.leave(self._update)
 
+    def save(self) -> None:
+        if self._checkpoints and self._publisher:
+            self._checkpoints.save()
+            self._publisher.keep_policy()
+
     def counters(self) -> dict[str, float]:
-        own = self._watch.counters() | {
-            "weights_updates": self._trainer.updates,
-            "threads": self._tuner.threads if self._tuner else self._threads,
-        }
+        trainer, threads = self._trainer, self._tuner.threads if self._tuner else self._threads
+        own = self._watch.counters() | {"weights_updates": trainer.updates, "threads": threads}
         if self._publisher is None:  # the first learner counts for all
             return own
-        return (
-            own
-            | self._trainer.metrics.counters
-            | self._publisher.counters()
-            | {
-                "updates": self._trainer.updates - self._first_update,
-                "checkpointed": int(bool(self._checkpoints and self._checkpoints.holds_training)),
-                "loss_sum": self._trainer.loss_sum,
-                "waited_seconds": self._watch.seconds[WAITING],
-            }
-        )
+        for_all = {
+            "updates": trainer.updates - self._first_update,
+            "checkpointed": int(bool(self._checkpoints and self._checkpoints.saved_updates)),
+            "loss_sum": trainer.loss_sum,
+            "grad_norm_sum": trainer.grad_norm_sum,
+            "waited_seconds": self._watch.seconds[WAITING],
+        }
+        return own | for_all | trainer.metrics.counters | self._publisher.counters()
 
     def _update(self, share: float) -> None:
         assert self._staged
         staged, self._staged = self._staged, None
-        self._started.append(self._trainer.start(staged, share, self._group))
+        if self._drift:
+            self._drift.before_update()
+        self._started.append(self._trainer.start(staged, share, self._group or ALONE))
         if self._tuner:
             self._tuner.count_update()
-            self._trainer.tuner.threads = self._tuner.kept
 
     def _return_priorities(self) -> None:
         """Finishes updates, but leaves a GPU some, so that it never waits for the host."""

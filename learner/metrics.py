@@ -1,77 +1,109 @@
-"""The metrics that an algorithm's loss returns, as running totals for the coordinator."""
+"""The metrics that an algorithm's loss returns, as counters for the coordinator."""
 
+import functools
 import logging
 import math
 import re
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..agents.algorithm import Histogram
 from ..agents.shapes import describe
 from ..core.errors import ConfigError
-from ..protocol.messages import METRIC_COUNT, METRIC_SUM
+from ..protocol.messages import HISTOGRAM, METRIC_COUNT, METRIC_SUM
 from ..storage.archive import strip_prefix
 
-MAX_METRICS = 100
+MAX_METRICS, MAX_HISTOGRAMS = 100, 16
+_BINS = 30  # as many as TensorBoard draws
 _NAME = re.compile(r"[\w./ -]{1,64}")
 _log = logging.getLogger(__name__)
 
 
-class MetricTotals:
-    """Each metric's sum, and the number of updates that gave it. `owner` names the algorithm."""
+class Metrics:
+    """Each scalar's sum and count over all updates, and each histogram of the newest update.
+
+    `owner` names the algorithm.
+    """
 
     def __init__(self, owner: str) -> None:
         self.counters: dict[str, float] = {}
         self._source = f"{owner}.loss"
-        self._names: set[str] = set()
-        self._not_finite: set[str] = set()
+        self._is_histogram: dict[str, bool] = {}
+        self._warn_once = functools.cache(_log.warning)
 
     def as_tensors(self, metrics: Any, device: torch.device) -> list[Tensor]:
-        """Checks one update's metrics, and gives each as one float32 on the device."""
+        """Checks one update's metrics, and gives each as a row of float32 on the device."""
         if not isinstance(metrics, dict):
-            raise ConfigError(
-                f"{self._source}: its metrics should be a dict, not {describe(metrics)}"
-            )
+            raise self._mistake(f"its metrics should be a dict, not {describe(metrics)}")
         tensors = []
         for name, value in metrics.items():
-            if name not in self._names:
-                self._admit(name)
-            if not (isinstance(value, int | float) or getattr(value, "shape", None) == ()):
-                raise ConfigError(
-                    f"{self._source}: the metric {name} should be a scalar, not {describe(value)}"
-                )
-            if isinstance(value, Tensor):
+            if self._is_histogram.get(name) != isinstance(value, Histogram):
+                self._admit(name, isinstance(value, Histogram))
+            if isinstance(value, Histogram):
+                tensors.append(self._binned(name, value).to(device))
+            elif not (isinstance(value, int | float) or getattr(value, "shape", None) == ()):
+                raise self._mistake(f"the metric {name} should be a scalar, not {describe(value)}")
+            elif isinstance(value, Tensor):
                 tensors.append(value.detach().to(device, torch.float32)[None])
             else:  # filled on the device, since a CUDA graph cannot copy from the host
                 tensors.append(torch.full((1,), float(value), device=device))
         return tensors
 
-    def add(self, names: Sequence[str], values: Sequence[float]) -> None:
+    def add(self, names: tuple[str, ...], values: list[float]) -> None:
+        """Takes the rows of `as_tensors`, end to end."""
         counters = self.counters.copy()  # the heartbeat's thread may be reading the old ones
-        for name, value in zip(names, values, strict=True):
-            if math.isfinite(value):
+        rest = iter(values)
+        for name in names:
+            if self._is_histogram[name]:
+                row = {f"{HISTOGRAM}/{name}/{i:02}": next(rest) for i in range(2 + _BINS)}
+                counters |= row if all(map(math.isfinite, row.values())) else {}
+            elif math.isfinite(value := next(rest)):
                 counters[METRIC_SUM + name] = counters.get(METRIC_SUM + name, 0) + value
                 counters[METRIC_COUNT + name] = counters.get(METRIC_COUNT + name, 0) + 1
-            elif name not in self._not_finite:
-                self._not_finite.add(name)
-                _log.warning("the metric %s was %s. Such values are left out.", name, value)
+            else:
+                self._warn_once(f"the metric {name} was {value}. Such values are left out.")
         self.counters = counters
 
     def means(self) -> dict[str, float]:
-        """Over all updates so far."""
+        """Of the scalars, over all updates so far."""
         counts = strip_prefix(METRIC_COUNT.removesuffix("/"), self.counters)
         return {name: self.counters[METRIC_SUM + name] / count for name, count in counts.items()}
 
-    def _admit(self, name: Any) -> None:
+    def _binned(self, name: str, histogram: Histogram) -> Tensor:
+        """The least and the greatest of the finite values, and the counts of the bins between."""
+        values, where = histogram.values, histogram.where
+        if not isinstance(values, Tensor):
+            raise self._mistake(f"the histogram {name} should be of a tensor: {describe(values)}")
+        values = values.detach().float()
+        if where is not None:
+            if not (isinstance(where, Tensor) and where.shape == values.shape[: where.dim()]):
+                raise self._mistake(
+                    f"`where` of the histogram {name} should have the first axes of its values, "
+                    f"{describe(values)}, and is {describe(where)}"
+                )
+            where = where.bool().reshape(where.shape + (1,) * (values.dim() - where.dim()))
+            values = values.where(where, math.nan)
+        values = torch.cat([values.flatten(), values.new_full((1,), math.nan)])  # never empty
+        counted = values.isfinite()
+        low, high = values.where(counted, math.inf).amin(), values.where(counted, -math.inf).amax()
+        bins = ((values - low) / (high - low) * _BINS).nan_to_num().clamp(0, _BINS - 1).long()
+        counts = values.new_zeros(_BINS).scatter_add(0, bins, counted.float())
+        return torch.cat([low[None], high[None], counts])
+
+    def _admit(self, name: Any, is_histogram: bool) -> None:
         if not (isinstance(name, str) and _NAME.fullmatch(name)):
-            raise ConfigError(
-                f"{self._source}: a metric's name should be up to 64 letters, digits, spaces or "
-                f"any of _./-, not {name!r}"
+            raise self._mistake(
+                f"a metric's name should be up to 64 letters, digits, spaces or any of _./-, "
+                f"not {name!r}"
             )
-        if len(self._names) == MAX_METRICS:
-            raise ConfigError(
-                f"{self._source} may give {MAX_METRICS} metrics, and {name} is one more"
-            )
-        self._names.add(name)
+        if name in self._is_histogram:
+            raise self._mistake(f"the metric {name} should be always a Histogram, or never")
+        most, kind = (MAX_HISTOGRAMS, "histograms") if is_histogram else (MAX_METRICS, "metrics")
+        if list(self._is_histogram.values()).count(is_histogram) == most:
+            raise ConfigError(f"{self._source} may give {most} {kind}, and {name} is one more")
+        self._is_histogram[name] = is_histogram
+
+    def _mistake(self, text: str) -> ConfigError:
+        return ConfigError(f"{self._source}: {text}")

@@ -1,19 +1,17 @@
 """Gradients, their exchange and clipping, and the steps and state of an algorithm's optimisers."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..agents.batch import Learners
 from ..agents.optimizers import FusedAdam, Optimizer
 from ..agents.shapes import check_shape, describe
 from ..agents.tensors import Tensors
 from ..core.errors import ConfigError, suggest
 from ..storage.archive import add_prefix, strip_prefix
-
-Combine = Callable[[list[Tensor]], list[Tensor]]  # adds tensors up over a group of learners
 
 
 class Optimizers:
@@ -41,21 +39,27 @@ class Optimizers:
             optimizer.follow_schedule(updates)
 
     def step(
-        self, total: Tensor | dict[str, Tensor], share: float, combine: Combine | None
+        self, total: Tensor | dict[str, Tensor], share: float, learners: Learners
     ) -> tuple[Tensor, Tensor]:
-        """Steps along the gradients of `total × share`. Returns that loss and their norm.
+        """Steps along the gradients of all learners' `total × share`.
 
-        No gradient is used unless both are finite, so the weights are clean when the host hears.
+        Returns that loss, and the norm of all gradients before any is clipped. None is used unless
+        both are finite, so the weights are clean when the host hears of it.
         """
-        loss, names, gradients = self._gradients(total, share)
+        losses = [(total, list(self.named))]
+        if isinstance(total, dict) and total:
+            losses = [(loss, [name]) for name, loss in total.items()]
+        found = [self._gradients(loss, names, share, len(losses) > 1) for loss, names in losses]
+        loss = functools.reduce(torch.add, [own[0] for own in found])
+        gradients = [gradient for own in found for gradient in own[1]]
         with torch.no_grad():
-            if combine:
-                loss, *gradients = combine([loss, *gradients])
+            if learners.several:
+                loss, *gradients = _summed(learners, [loss, *gradients])
             parts, remaining = [], iter(gradients)
-            for name in names:
+            for name in [name for _, names in losses for name in names]:
                 own = [_laid_out_like(one, next(remaining)) for one in self.parameters[name]]
                 parts.append((name, own, torch.nn.utils.get_total_norm(own)))
-            norm = functools.reduce(torch.add, [part[2] for part in parts])
+            norm = functools.reduce(torch.hypot, [part[2] for part in parts])
             skip = (loss + norm).mul_(0).ne_(0)  # 1 for NaN and infinity, in few operations
             for name, own, own_norm in parts:
                 divisor = (own_norm / self._max_norm).clamp_(min=1) if self._max_norm else None
@@ -89,30 +93,9 @@ class Optimizers:
             optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
 
     def _gradients(
-        self, total: Tensor | dict[str, Tensor], share: float
-    ) -> tuple[Tensor, list[str], list[Tensor]]:
-        """The sum of the losses, the optimisers that step, and their gradients in that order."""
-        losses: list[tuple[Any, list[str]]]
-        if isinstance(total, dict) and total:
-            losses = [(loss, [name]) for name, loss in total.items()]
-        else:
-            losses = [(total, list(self.named))]
-        values, gradients = [], []
-        for loss, names in losses:
-            self._check(loss, names)
-            loss = loss if share == 1 else loss * share
-            parameters = [one for name in names for one in self.parameters[name]]
-            gradients += torch.autograd.grad(
-                loss, parameters, materialize_grads=True, retain_graph=len(losses) > 1
-            )
-            values.append(loss.detach())
-        return (
-            functools.reduce(torch.add, values),
-            [n for _, names in losses for n in names],
-            gradients,
-        )
-
-    def _check(self, loss: Any, names: list[str]) -> None:
+        self, loss: Any, names: list[str], share: float, retain: bool
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """`loss × share`, and its gradients for the optimisers with these names."""
         source = f"{self._owner}.loss"
         if names[0] not in self.named:
             hint = suggest(str(names[0]), self.named) or f" There are {', '.join(self.named)}."
@@ -123,6 +106,10 @@ class Optimizers:
                 f"{source}, for {' and '.join(names)}, should depend on the weights, and "
                 "not be detached. The outputs of batch.next have no gradients."
             )
+        loss = loss if share == 1 else loss * share
+        trained = [one for name in names for one in self.parameters[name]]
+        gradients = torch.autograd.grad(loss, trained, materialize_grads=True, retain_graph=retain)
+        return loss.detach(), gradients
 
     def _apply(
         self, name: str, gradients: list[Tensor], divisor: Tensor | None, skip: Tensor
@@ -141,6 +128,13 @@ class Optimizers:
             parameter.grad = gradient if waits else gradient.where(skip == 0, 0)
         optimizer.step()
         optimizer.zero_grad()
+
+
+def _summed(learners: Learners, tensors: list[Tensor]) -> list[Tensor]:
+    """Each tensor's sum over the learners, from one exchange."""
+    flat = learners.sum(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
 
 
 def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:

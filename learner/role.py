@@ -9,6 +9,7 @@ import torch
 
 from ..agents.devices import describe_device
 from ..agents.tensors import export_weights
+from ..agents.tuning import ThreadTuner
 from ..core import seeds
 from ..core.experience import Arrays, Batch
 from ..processes.machine import LEARNER_CPUS, learner_threads, prefetch_threads, usable_cpus
@@ -18,15 +19,11 @@ from ..protocol.weights import GridSender
 from ..roles.gpus import gpu_place
 from ..roles.place import Building, Place, Plan, Work
 from ..storage.upgrade import CHECKPOINT
-from .checkpoints import Checkpoints, Fallback, load_weights
-from .demonstrations import MixingSampler
+from .checkpoints import Checkpoints, load_weights
 from .group import Group
 from .learner import Learner, Publisher
 from .meeting import meet
-from .policy_series import PolicySeries
-from .prefetch import Prefetcher
-from .shards import ShardedSampler
-from .threads import ThreadTuner
+from .sampling import MixingSampler, Prefetcher, ShardedSampler
 from .trainer import Trainer
 
 # From demonstrated rows and a source of the newest weights, to a function that draws items.
@@ -43,24 +40,21 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     trainer = Trainer(plan.agent, gpu_place(config, "learner", place.index), place.timed)
     place.announce_device("training", describe_device(trainer.device))
     place.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-    checkpoints = publisher = policies = group = None
+    checkpoints = publisher = group = None
     if not place.index:
         checkpoints, every = _restore(place, trainer), config.learner.publish_every
+        server, grid = place.listen(), GridSender(member)
         publisher = Publisher(
-            trainer, place.listen(), member.incarnation, every, place.run_steps, GridSender(member)
+            trainer, server, member.incarnation, every, place.run_steps, grid, place.policies
         )
         place.last_weights = publisher.newest
-        if every := config.checkpoint.policy_every:
-            policies = PolicySeries(
-                place.policies, every, plan.agent, place.run_steps, publisher.newest
-            )
 
     shards = [f"replay-{index}" for index in range(config.replay.shards)]
     if config.learner.count == 1:
         yield from place.wait_for(*shards)
     else:
-        rendezvous = yield from meet(place, shards)
-        group = Group(rendezvous, place.index, config.learner.count, trainer.device)
+        store = yield from meet(place, shards)
+        group = Group(store, place.index, config.learner.count, trainer.device)
         place.cleanup.callback(group.close)  # after the last checkpoint
         trainer.import_state(group.first_learners(trainer.export_state()))
 
@@ -73,15 +67,8 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     threads = prefetch_threads(usable_cpus(), bool(plan.layout.packed), gpu)
     batches = Prefetcher(sampler, plan.layout, trainer.stage, threads)
     place.cleanup.callback(batches.close)
-    learner = Learner(trainer, batches, publisher, checkpoints, group, tuner, policies)
-
-    def save() -> None:
-        if checkpoints:
-            checkpoints.save()
-        if policies:
-            policies.step()
-
-    return Work(learner.step, learner.counters, save, learner.wind_down)
+    learner = Learner(trainer, batches, publisher, checkpoints, group, tuner)
+    return Work(learner.step, learner.counters, learner.save, learner.wind_down)
 
 
 def _restore(place: Place, trainer: Trainer) -> Checkpoints:
@@ -91,8 +78,7 @@ def _restore(place: Place, trainer: Trainer) -> Checkpoints:
     checkpoints = Checkpoints(series, options.every, trainer)
     if welcome.start_weights:
         load_weights(trainer.algorithm, welcome.start_weights)
-    allowed = options.if_lost == "use_policy"
-    checkpoints.restore(Fallback(welcome.had_checkpoint, allowed, welcome.policy))
+    checkpoints.restore(welcome.had_checkpoint, welcome.policy)
     if welcome.has_trained and not trainer.updates:
         _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
     return checkpoints
@@ -118,13 +104,9 @@ def _budget_threads(place: Place, trainer: Trainer) -> ThreadTuner | None:
     most = learner_threads(cpus, 0, sharing, heavy) if large else threads
     # An inline run must not depend on the clock, and a group's speed is not one learner's.
     fixed = config.learner.threads or config.learner.count > 1 or not place.timed
-    tuner = None
-    if most > 1 and not fixed:
-        threads = min(most, trainer.tuner.threads or threads)
-        tuner = ThreadTuner(1, most, torch.set_num_threads, first=threads)
     torch.set_num_threads(threads)
     _log.debug("training %d parameters on %s with %d threads", size, trainer.device, threads)
-    return tuner
+    return ThreadTuner(threads, most) if most > 1 and not fixed else None
 
 
 def _replay_sampler(place: Place, shards: list[str]) -> Sampler:

@@ -17,10 +17,11 @@ Outcome = Literal["finished", "interrupted", "crashed", "failed", "misconfigured
 Notices = Annotated[list[tuple[int, str]], Field(max_length=16)]  # its newest warnings, numbered
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Incarnation = Annotated[str, Field(max_length=64)]
-Counters = Annotated[dict[str, float], Field(max_length=256)]
+Counters = Annotated[dict[str, float], Field(max_length=1024)]
 
 # Prefixes of the learner's counters for each of its algorithm's metrics.
 METRIC_SUM, METRIC_COUNT = "metric_sum/", "metric_count/"
+HISTOGRAM = "histogram"  # of the gauges that make up its newest histograms
 
 
 class Message(BaseModel):

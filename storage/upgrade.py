@@ -55,7 +55,7 @@ def _upgrade_checkpoint(stored: Stored) -> Stored:
         for name, array in stored["arrays"].items():
             part, _, key = name.partition("/")
             arrays[_CHECKPOINT_1_PREFIXES[part] + key] = array
-    added = {"optimizers": {}, "tuning": None, "credible_return": 0.0, "plain": {}}
+    added = {"optimizers": {}, "credible_return": 0.0, "plain": {}}
     return {"facts": added | stored["facts"], "arrays": arrays}
 
 

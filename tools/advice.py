@@ -16,6 +16,11 @@ _NOTABLE = 0.2  # of a role's time
 _SATURATED = 0.8
 _SLOW_STEP_SECONDS = 50e-6  # well above what a pool adds to a step
 _SHORT_UPDATE_SECONDS = 0.003  # mostly the cost of calls, whatever the batch
+_RATIO_REASONS = {
+    "learner": "the actors would wait less, and each step be trained on less",
+    "actors": "the learner would wait less, and train on each step more",
+}
+Advice = Iterator[tuple[str, str]]  # the fields of each `Suggestion`
 
 
 class RoleProfile(NamedTuple):
@@ -55,26 +60,86 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
     server = profile.roles.get("inference")
     if bottleneck == "actors" and server and server.busy > _SATURATED:
         bottleneck = "inference"
-    helpers = {
-        "inference": _for_inference,
-        "learner": _for_learner,
-        "actors": _for_actors,
-        "replay": _for_replay,
-        None: _for_all,
-    }
-    suggestions = list(helpers[bottleneck](plan, profile))
+    found = map(Suggestion._make, _settings(plan, profile, bottleneck))
+    return bottleneck, [one for one in found if _fits(plan, one.setting, profile.cpus)]
+
+
+def _for_learner(plan: Plan, profile: Profile) -> Advice:
+    learner, options = profile.roles["learner"], plan.config.learner
+    transitions = not plan.facts.algorithm.defaults.sequences
+    if learner.time["unpacking"] > _NOTABLE and plan.layout.block_length > 8 and transitions:
+        yield "replay.block_length=8", "each transition then decodes fewer frames"
+    if learner.time["weights"] > _NOTABLE:
+        reason = "the learner spends much of its time on sending weights"
+        yield f"learner.publish_every={4 * options.publish_every}", reason
+    if learner.busy / profile.updates_per_second < _SHORT_UPDATE_SECONDS:
+        reason = "an update is so short that twice the batch costs little more"
+        yield f"learner.batch_size={2 * options.batch_size}", reason
+        return
+    if profile.idle_cpus and options.threads:
+        yield f"learner.threads={learner.threads + profile.idle_cpus}", "CPUs are idle"
+    if options.precision == "float32" and plan.agent.network.convolves:
+        yield "learner.precision=auto", "uses bfloat16 where that pays"
+
+
+def _for_actors(plan: Plan, profile: Profile) -> Advice:
+    actor, actors = profile.roles["actor"], plan.config.actors
+    step_seconds = actors.count * actor.time["environment"] / max(profile.steps_per_second, 1e-9)
+    if actor.time["environment"] > 0.5 and step_seconds > _SLOW_STEP_SECONDS and not actors.workers:
+        # A step that takes little of our CPU time may sleep. But it may as well wait for a CPU, or
+        # for a simulator in another process, so only the user can know that more would fit.
+        waits = actor.cpus < min(actors.count * actor.busy, profile.cpus) / 2
+        spare = profile.cpus if waits else min(actors.count + profile.idle_cpus, profile.cpus)
+        if (workers := min(actors.envs, spare // actors.count)) > 1:
+            reason = f"a step takes {step_seconds * 1000:.2g} ms, and a pool takes several at once"
+            if waits and workers < actors.envs:
+                reason += ". If a step only sleeps, try more workers than CPUs"
+            yield f"actors.workers={workers}", reason
+    wanted = round(actors.count / profile.roles["learner"].busy + 0.4)
+    # One that sleeps in its environment leaves its CPU to others.
+    affordable = actors.count + int(profile.idle_cpus * actors.count / max(actor.cpus, 0.01))
+    room = profile.cpus // max(actors.workers, 1)
+    if (count := min(wanted, affordable, 8 * actors.count, room)) > actors.count:
+        yield f"actors.count={count}", "the learner waits for steps, and CPUs are idle"
+    if actor.time["policy"] + actor.time["building"] > 0.5:
+        yield f"actors.envs={2 * actors.envs}", "one forward pass then serves more environments"
+
+
+def _settings(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
+    config, roles = plan.config, profile.roles
+    if bottleneck == "learner":
+        yield from _for_learner(plan, profile)
+    elif bottleneck == "actors":
+        yield from _for_actors(plan, profile)
+    elif bottleneck == "inference":
+        if config.inference.count < config.actors.count:
+            yield f"inference.count={config.inference.count + 1}", "the servers are busy"
+        if roles["inference"].time["messages"] > _NOTABLE:
+            yield f"actors.envs={2 * config.actors.envs}", "fewer, larger requests"
+        yield "actors.inference=local", "each actor then computes on its own CPU"
+    elif bottleneck == "replay":
+        if roles["replay"].busy > _SATURATED and config.replay.shards < config.actors.count:
+            yield f"replay.shards={config.replay.shards + 1}", "one more server shares the load"
+        if (prefetch := min(2 * config.learner.prefetch, 64)) > config.learner.prefetch:
+            yield f"learner.prefetch={prefetch}", "fewer, larger requests"
+        if roles["replay"].time["inserting"] > _NOTABLE:
+            yield f"replay.block_length={2 * plan.layout.block_length}", "fewer, larger chunks"
+    elif profile.idle_cpus:
+        yield f"actors.count={config.actors.count + profile.idle_cpus}", "CPUs are idle"
+
+    # The actor itself evaluates where there is only one copy of the environment.
+    playing = roles["evaluator"].time.get("playing", 0) if "evaluator" in roles else 0
     if (
-        not profile.idle_cpus
-        and profile.roles.get("evaluator", replay).time.get("playing", 0) > _NOTABLE
+        max(0 if profile.idle_cpus else playing, roles["actor"].time.get("evaluating", 0))
+        > _NOTABLE
     ):
-        suggestions.append(_evaluate_less(plan.config, "evaluation takes CPU time from training"))
-    return bottleneck, [one for one in suggestions if _fits(plan, one.setting, profile.cpus)]
-
-
-def _evaluate_less(config: Config, reason: str) -> Suggestion:
-    if config.evaluation.schedule == "budget":  # which an interval of the user's own would change
-        reason += ". Give evaluation.schedule=budget with it"
-    return Suggestion(f"evaluation.every={4 * config.evaluation.every}", reason)
+        reason = "evaluation takes time from training"
+        if config.evaluation.schedule == "budget":  # which the user's own interval would change
+            reason += ". Give evaluation.schedule=budget with it"
+        yield f"evaluation.every={4 * config.evaluation.every}", reason
+    if config.replay.ratio and bottleneck in _RATIO_REASONS:
+        factor = min(max(roles["actor"].busy / roles["learner"].busy, 1 / 4), 4)
+        yield f"replay.ratio={config.replay.ratio * factor:.2g}", _RATIO_REASONS[bottleneck]
 
 
 def _fits(plan: Plan, setting: str, cpus: int) -> bool:
@@ -100,90 +165,3 @@ def _widths(config: Config) -> tuple[int, ...]:
         config.inference.count * config.inference.threads,
         config.replay.shards,
     )
-
-
-def _for_learner(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
-    config = plan.config
-    learner, options = profile.roles["learner"], config.learner
-    short = learner.busy / profile.updates_per_second < _SHORT_UPDATE_SECONDS
-    if (
-        learner.time["unpacking"] > _NOTABLE
-        and plan.layout.block_length > 8
-        and not plan.facts.algorithm.defaults.sequences
-    ):
-        yield Suggestion("replay.block_length=8", "each transition then decodes fewer frames")
-    if learner.time["weights"] > _NOTABLE:
-        setting = f"learner.publish_every={4 * options.publish_every}"
-        yield Suggestion(setting, "the learner spends much of its time on sending weights")
-    if profile.idle_cpus and options.threads and not short:
-        setting = f"learner.threads={learner.threads + profile.idle_cpus}"
-        yield Suggestion(setting, "CPUs are idle")
-    if options.precision == "float32" and not short:
-        yield Suggestion("learner.precision=auto", "uses bfloat16 where that pays")
-    if short:
-        setting = f"learner.batch_size={2 * options.batch_size}"
-        yield Suggestion(setting, "an update is so short that twice the batch costs little more")
-    if ratio := config.replay.ratio:
-        setting = f"replay.ratio={max(ratio * profile.roles['actor'].busy, ratio / 4):.2g}"
-        yield Suggestion(setting, "the actors would wait less, and each step be trained on less")
-
-
-def _for_actors(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
-    config = plan.config
-    actor, learner, actors = profile.roles["actor"], profile.roles["learner"], config.actors
-    step_seconds = actors.count * actor.time["environment"] / max(profile.steps_per_second, 1e-9)
-    if actor.time["environment"] > 0.5 and step_seconds > _SLOW_STEP_SECONDS and not actors.workers:
-        # A step that takes little of our CPU time may sleep. But it may as well wait for a CPU, or
-        # for a simulator in another process, so only the user can know that more would fit.
-        waits = actor.cpus < min(actors.count * actor.busy, profile.cpus) / 2
-        spare = profile.cpus if waits else actors.count + profile.idle_cpus
-        workers = min(actors.envs, min(spare, profile.cpus) // actors.count)
-        if workers > 1:
-            reason = f"a step takes {step_seconds * 1000:.2g} ms, and a pool takes several at once"
-            if waits and workers < actors.envs:
-                reason += ". If a step only sleeps, try more workers than CPUs"
-            yield Suggestion(f"actors.workers={workers}", reason)
-    if actor.time.get("evaluating", 0) > _NOTABLE:
-        yield _evaluate_less(config, "training waits while the only environment is evaluated")
-    wanted = round(actors.count / learner.busy + 0.4)
-    # One that sleeps in its environment leaves its CPU to others.
-    affordable = actors.count + int(profile.idle_cpus * actors.count / max(actor.cpus, 0.01))
-    room = profile.cpus // max(actors.workers, 1)
-    if (count := min(wanted, affordable, 8 * actors.count, room)) > actors.count:
-        yield Suggestion(f"actors.count={count}", "the learner waits for steps, and CPUs are idle")
-    if actor.time["policy"] + actor.time["building"] > 0.5:
-        setting = f"actors.envs={2 * actors.envs}"
-        yield Suggestion(setting, "one forward pass then serves more environments")
-    if ratio := config.replay.ratio:
-        setting = f"replay.ratio={min(ratio / learner.busy, 4 * ratio):.2g}"
-        yield Suggestion(setting, "the learner would wait less, and train on each step more")
-
-
-def _for_inference(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
-    config = plan.config
-    if config.inference.count < config.actors.count:
-        yield Suggestion(f"inference.count={config.inference.count + 1}", "the servers are busy")
-    if profile.roles["inference"].time["messages"] > _NOTABLE:
-        yield Suggestion(f"actors.envs={2 * config.actors.envs}", "fewer, larger requests")
-    yield Suggestion("actors.inference=local", "each actor then computes on its own CPU")
-
-
-def _for_replay(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
-    config = plan.config
-    replay = config.replay
-    if profile.roles["replay"].busy > _SATURATED and replay.shards < config.actors.count:
-        yield Suggestion(f"replay.shards={replay.shards + 1}", "one more server shares the load")
-    if config.learner.prefetch < 64:
-        setting = f"learner.prefetch={min(2 * config.learner.prefetch, 64)}"
-        yield Suggestion(setting, "fewer, larger requests")
-    if profile.roles["replay"].time["inserting"] > _NOTABLE:
-        yield Suggestion(
-            f"replay.block_length={2 * plan.layout.block_length}", "fewer, larger chunks"
-        )
-
-
-def _for_all(plan: Plan, profile: Profile) -> Iterator[Suggestion]:
-    config = plan.config
-    if profile.idle_cpus:
-        setting = f"actors.count={config.actors.count + profile.idle_cpus}"
-        yield Suggestion(setting, "CPUs are idle")

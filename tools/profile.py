@@ -11,7 +11,7 @@ from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
 from ..coordinator.coordinator import Coordinator
-from ..core.errors import ConfigError
+from ..core.errors import ConfigError, RunError
 from ..launch.preflight.preflight import preflight
 from ..launch.training import watch
 from ..processes.machine import usable_cpus
@@ -29,30 +29,23 @@ class _Watcher:
     """Reads the roles' counters twice: once training has settled, and `seconds` later."""
 
     def __init__(self, seconds: float) -> None:
-        self.readings: list[Reading] = []
-        self._waits = [_SETTLE_SECONDS, seconds]
-        self._since, self._updates = math.inf, 0.0
+        self.measured: Profile | None = None
+        self._first: Reading = {}
+        self._seconds, self._due_at, self._enough = seconds, 0.0, 0.0
 
     def __call__(self, coordinator: Coordinator) -> bool:
         now, updates = time.monotonic(), coordinator.roster.total("learner", "updates")
-        if updates:
-            self._since = min(self._since, now)
-        if self._waits and now - self._since >= self._waits[0]:
-            members = coordinator.roster.members
-            reading = {key: (m.role, dict(m.counters)) for key, m in members.items()}
-            if self.readings and not (
-                updates >= self._updates + _LEAST_UPDATES and _all_moved(self.readings[0], reading)
-            ):
-                return False
-            self.readings.append(reading)
-            self._since, self._updates, self._waits = now, updates, self._waits[1:]
-        return not self._waits
-
-
-def _all_moved(first: Reading, last: Reading) -> bool:
-    """Whether each role has worked. One slow step can outlast the whole measurement."""
-    measured = summarize(first, last, 1)
-    return measured.steps_per_second > 0 and {"actor", "learner", "replay"} <= measured.roles.keys()
+        if updates and not self._due_at:
+            self._due_at = now + _SETTLE_SECONDS
+        if updates and now >= self._due_at and updates >= self._enough and not self.measured:
+            members = coordinator.roster.members.items()
+            reading = {key: (member.role, dict(member.counters)) for key, member in members}
+            if self._first:
+                self.measured = summarize(self._first, reading, usable_cpus())
+            else:
+                self._first, self._enough = reading, updates + _LEAST_UPDATES
+                self._due_at = now + self._seconds
+        return self.measured is not None
 
 
 def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, Any]:
@@ -63,8 +56,8 @@ def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, A
     plan, watcher = preflight(config), _Watcher(seconds)
     with tempfile.TemporaryDirectory(prefix="qtroupe-profile-") as folder:
         watch(_shortened(plan), plan.facts, Path(folder), watcher)
-    first, last = watcher.readings
-    measured = summarize(first, last, usable_cpus())
+    if not (measured := watcher.measured):
+        raise RunError("the run ended before it was measured")
     bottleneck, suggestions = advise(plan, measured)
     return {
         "cpus": measured.cpus,
@@ -86,8 +79,11 @@ def _shortened(plan: Plan) -> Config:
     )
 
 
-def summarize(first: Reading, last: Reading, cpus: int) -> Profile:
-    """The rates between two readings, each by its process's own clock."""
+def summarize(first: Reading, last: Reading, cpus: int) -> Profile | None:
+    """The rates between two readings, each by its process's own clock.
+
+    None until each role has worked, since one slow step can outlast the whole measurement.
+    """
     rates: dict[str, Counter[str]] = {}
     for key, (role, counters) in last.items():
         before = first[key][1] if key in first else {}
@@ -98,6 +94,8 @@ def summarize(first: Reading, last: Reading, cpus: int) -> Profile:
             own |= {name: gain / sum(parts.values()) for name, gain in parts.items()}
             own |= {"processes": 1, "threads": counters.get("threads", 1)}
             rates.setdefault(role, Counter()).update(own)
+    if not ({"actor", "learner", "replay"} <= rates.keys() and rates["actor"]["env_steps"]):
+        return None
     roles = {
         role: RoleProfile(
             processes=int(rate["processes"]),
@@ -111,6 +109,4 @@ def summarize(first: Reading, last: Reading, cpus: int) -> Profile:
         )
         for role, rate in sorted(rates.items())
     }
-    idle: Counter[str] = Counter()
-    steps, updates = rates.get("actor", idle)["env_steps"], rates.get("learner", idle)["updates"]
-    return Profile(cpus, steps, updates, roles)
+    return Profile(cpus, rates["actor"]["env_steps"], rates["learner"]["updates"], roles)

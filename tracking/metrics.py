@@ -4,7 +4,9 @@ import io
 import json
 import os
 import time
+from collections.abc import Iterator
 
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -28,12 +30,15 @@ class MetricsLog:
         self._events = private((folder.tensorboard / name).open("ab", buffering=0))
         self._add_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
-    def write(self, kind: str, row: Row) -> None:
+    def write(self, kind: str, row: Row, histograms: Row | None = None) -> None:
+        """Only TensorBoard gets the `histograms`."""
         append_whole(self._lines, json.dumps({"kind": kind} | row).encode() + b"\n")
         event = Event(wall_time=time.time(), step=int(row["env_steps"]))
         for name, value in row.items():
             if name != "env_steps":
                 event.summary.value.add(tag=f"{kind}/{name}", simple_value=value)  # pyright: ignore
+        for name, histogram in _histograms(histograms or {}):
+            event.summary.value.add(tag=f"{kind}/{ALGORITHM_PREFIX}{name}", histo=histogram)  # pyright: ignore
         self._add_event(event)
 
     def close(self) -> None:
@@ -44,3 +49,15 @@ class MetricsLog:
         record = io.BytesIO()
         RecordWriter(record).write(event.SerializeToString())
         append_whole(self._events, record.getvalue())
+
+
+def _histograms(gauges: Row) -> Iterator[tuple[str, dict[str, object]]]:
+    """`NAME/00`, `NAME/01`, … are the least value, the greatest, and the counts of equal bins."""
+    series: dict[str, list[float]] = {}
+    for key in sorted(gauges):
+        series.setdefault(key.rpartition("/")[0], []).append(gauges[key])
+    for name, values in series.items():
+        low, high, counts = min(values[:2]), max(values[:2]), values[2:]
+        limits = np.linspace(low, high, len(counts) + 1)[1:]
+        bins = {"bucket_limit": limits, "bucket": counts}
+        yield name, {"min": low, "max": high, "num": sum(counts), **bins}

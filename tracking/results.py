@@ -104,10 +104,10 @@ class Results:
             with self._passing_over("the process list"):
                 write_json(self._folder.processes, rows)
 
-    def write_metrics(self, kind: str, row: Row) -> None:
+    def write_metrics(self, kind: str, row: Row, histograms: Row | None = None) -> None:
         with self._passing_over("metrics"):
             self._metrics = self._metrics or MetricsLog(self._folder)
-            self._metrics.write(kind, row)
+            self._metrics.write(kind, row, histograms)
 
     def add_grid_weights(self, weights: Weights) -> None:
         with self._passing_over("the weights that wait for their score"):
@@ -241,8 +241,10 @@ class Results:
         scores = "1 score" if self._lines == 1 else f"{self._lines} scores"
         _log.info("the run's curve has only %s: %s", scores, cause)
 
-    def conclude(self, progress: Row, stop_reason: str, error: str | None) -> Summary:
-        self.write_metrics("progress", progress)
+    def conclude(
+        self, progress: Row, stop_reason: str, error: str | None, histograms: Row | None = None
+    ) -> Summary:
+        self.write_metrics("progress", progress, histograms)
         if self.final_weights and not (self.best and self.best.score):  # it had no evaluation
             self._policies.offer_best(Kept(self.final_weights))
         if stop_reason not in (*GOALS, "callback", "failed") and not self.stored.progress:

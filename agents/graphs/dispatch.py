@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from .obstacles import broken_by
+
 Call = Callable[[], object]
 _SWAPPED_BYTES = 2**14
 _CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # not in older versions
@@ -36,7 +38,7 @@ class CaptureTrial(_Watch):
         try:
             self.obstacle = self.obstacle or _exchange_with_host(func, args, kwargs, result)
         except Exception as error:  # which must not break off an update halfway
-            self.obstacle = f"its trial fails in torch {torch.__version__} with {error!r}"
+            self.obstacle = broken_by("its trial", error)
         return result
 
 

@@ -5,7 +5,7 @@ before, so views cost nothing and little is allocated. Small networks spend much
 those things.
 """
 
-import logging
+from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -13,12 +13,11 @@ import torch
 from torch import Tensor
 
 from ..tensors import Tensors, agree, moved, span
+from .obstacles import State, broken_by, log_obstacle, replacement
 
 Output = TypeVar("Output")
-State = Callable[[], list[Tensor]]  # lists the tensors that a function may change
 _MOST_BYTES = 2**26  # of all results together. Beyond that, the kernels take all the time anyway.
 _MOST_FORMS = 256
-_log = logging.getLogger(__name__)
 
 
 class Tapes(Generic[Output]):
@@ -27,21 +26,17 @@ class Tapes(Generic[Output]):
     The function must do the same for all inputs of one form. It may change the tensors that `state`
     lists, in place. A replay's output is overwritten by the next.
 
-    Recording rests on private parts of torch. So, unless `checked` is off, each tape's first replay
-    is compared with the function itself. After a difference or an error, only the function runs.
+    Recording rests on private parts of torch. So each tape's first replay is compared with the
+    function itself. After a difference or an error, only the function runs.
     """
 
     def __init__(
-        self,
-        function: Callable[[Tensors], Output],
-        sightings: int = 3,
-        state: State = list,
-        checked: bool = True,
+        self, function: Callable[[Tensors], Output], sightings: int = 3, state: State = list
     ) -> None:
         self.replays = 0
-        self._function, self._room, self._worthwhile = function, _MOST_BYTES, sightings
-        self._state, self._checked = state, checked
-        self._sightings: dict[Hashable, int] = {}
+        self._function, self._worthwhile, self._state = function, sightings, state
+        self._room = _MOST_BYTES  # 0 once nothing more is recorded
+        self._sightings: Counter[Hashable] = Counter()
         self._unchecked: dict[Hashable, _Tape[Output]] = {}
         self._tapes: dict[Hashable, _Tape[Output]] = {}
 
@@ -52,8 +47,8 @@ class Tapes(Generic[Output]):
             return tape.replay(tensors)
         if form in self._unchecked:
             return self._check(form, tensors)
-        if self._room > 0 and (form in self._sightings or len(self._sightings) < _MOST_FORMS):
-            self._sightings[form] = self._sightings.get(form, 0) + 1
+        if self._room and (form in self._sightings or len(self._sightings) < _MOST_FORMS):
+            self._sightings[form] += 1
             if self._sightings[form] == self._worthwhile:
                 return self._record(form, tensors)
         return self._function(tensors)
@@ -69,45 +64,37 @@ class Tapes(Generic[Output]):
                 with Recorder(self._room) as recorder:
                     output = self._function(inputs)
         except Exception as error:  # if it is the function's own, it comes again below
-            self._give_up(f"recording fails in torch {torch.__version__} with {error!r}")
+            self._give_up(broken_by("recording", error))
             saved.restore()
             return self._function(tensors)
-        self._room = recorder.room
         if obstacle := recorder.obstacle or replacement(saved.tensors, self._state()):
-            self._stop_recording(obstacle)
+            self._room = 0
+            log_obstacle(f"for further shapes, {obstacle}" if self._tapes else obstacle)
         else:
             places = [one if one.is_contiguous() else span(one) for one in inputs.values()]
-            tapes = self._unchecked if self._checked else self._tapes
-            tapes[form] = _Tape(places, recorder.calls, output)
+            self._room, self._unchecked[form] = recorder.room, _Tape(places, recorder.calls, output)
         return output
 
     def _check(self, form: Hashable, tensors: Tensors) -> Output:
         """Runs a tape and then the function, from the same state. The function's results stand."""
         tape, saved = self._unchecked.pop(form), _Saved(self._state())
+        replayed, obstacle = None, "a replay gave other values than the code itself"
         try:
             replayed = [*_leaves(tape.replay(tensors)), *_Saved(saved.tensors).values]
         except Exception as error:
-            self._give_up(f"a replay fails in torch {torch.__version__} with {error!r}")
-            replayed = None
+            obstacle = broken_by("a replay", error)
         saved.restore()
         output = self._function(tensors)
-        if replayed is None:
-            return output
-        if all(map(agree, replayed, [*_leaves(output), *self._state()])):
+        if replayed is not None and all(map(agree, replayed, [*_leaves(output), *self._state()])):
             self._tapes[form] = tape
             self.replays += 1
         else:
-            self._give_up("a replay gave other values than the code itself")
+            self._give_up(obstacle)
         return output
 
     def _give_up(self, obstacle: str) -> None:
-        self._tapes.clear()
-        self._unchecked.clear()
-        self._stop_recording(obstacle)
-
-    def _stop_recording(self, obstacle: str) -> None:
-        self._room = 0
-        _log.info("no %s, because %s", "further tapes" if self._tapes else "tapes", obstacle)
+        self._tapes, self._unchecked, self._room = {}, {}, 0
+        log_obstacle(obstacle)
 
 
 class _Tape(NamedTuple, Generic[Output]):
@@ -136,12 +123,6 @@ class _Saved:
         for tensor, values in zip(self.tensors, self.values, strict=True):
             if not torch.equal(tensor, values):
                 tensor.detach().copy_(values)
-
-
-def replacement(before: list[Tensor], after: list[Tensor]) -> str | None:
-    """The obstacle to a graph, if a call has replaced a tensor: a replay would use the old one."""
-    same = list(map(id, before)) == list(map(id, after))
-    return None if same else "the code assigns a new tensor to an attribute"
 
 
 def _leaves(output: object) -> list[Tensor]:

@@ -41,6 +41,7 @@ from ...core.experience import (
 )
 from ...core.spec import MASK, EnvSpec
 from ...envs.batched import BatchedEnvs, Options, Seeds, Step
+from ...learner.drift import check_learners_stay_alike
 from ...learner.trainer import Trainer
 from ...processes.machine import usable_memory
 from ...protocol.packing import Unpacker
@@ -49,7 +50,6 @@ from ...replay.table import Table
 from ...storage.archive import Archive
 from .memory import format_bytes
 from .trial_findings import LearnerWatch, watching_global_generators
-from .trial_group import check_learners_stay_alike
 
 # Unlike one another and most other lengths, so that swapped axes show.
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3

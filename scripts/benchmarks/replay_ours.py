@@ -16,7 +16,7 @@ from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import RETURN, REWARD, Batch
 from qtroupe.core.spec import EnvSpec, Leaf
 from qtroupe.envs.batched import Step
-from qtroupe.learner.prefetch import Prefetcher
+from qtroupe.learner.sampling import Prefetcher
 from qtroupe.processes.machine import prefetch_threads, usable_cpus
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.messages import Sample
@@ -36,7 +36,7 @@ class Ours:
         self, data: np.ndarray, steps: int, stack: int, settings: dict[str, Any], gpu: bool = True
     ) -> None:
         common = {"env.id": "any", "agent.gamma": 0, "actors.envs": steps // _STEPS_PER_STREAM}
-        common |= {"replay.capacity": steps, "replay.ratio": None, "learner.prefetch": 8}
+        common |= {"replay.capacity": steps, "replay.ratio": None, "learner.sampling": 8}
         leaf = Leaf((), data.shape[1:], data.dtype.name, stack=stack)
         self._plan = plan = plan_for(load_config(common | settings), EnvSpec((leaf,), actions=9))
         self._data, self._rng = data, np.random.default_rng(0)
@@ -47,7 +47,7 @@ class Ours:
         self.facts = self._fill()
 
         learner = plan.config.learner
-        request = Sample(batches=learner.prefetch, batch_size=learner.batch_size)
+        request = Sample(batches=learner.sampling, batch_size=learner.batch_size)
         sampler = ReplaySampler(self._transport, self._shard.address, request)
         # A learner on a GPU leaves the CPUs to decoding, as Reverb has them. One on a CPU does not.
         packed = bool(plan.layout.packed)

@@ -18,7 +18,7 @@ from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Packed
 from qtroupe.core.spec import MemoryHints
 from qtroupe.launch import train
-from qtroupe.learner.shards import merge
+from qtroupe.learner.sampling import merge
 from qtroupe.protocol import packing
 from qtroupe.protocol.codec import ProtocolError
 from qtroupe.protocol.compression import CODECS

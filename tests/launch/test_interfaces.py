@@ -11,8 +11,7 @@ import pytest
 from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError
-from qtroupe.learner.group import use_interface
-from qtroupe.learner.meeting import meet
+from qtroupe.learner.meeting import meet, use_interface
 from qtroupe.protocol.sockets import Server
 from qtroupe.roles import addresses
 from qtroupe.roles.place import Place

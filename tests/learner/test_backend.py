@@ -26,7 +26,7 @@ from qtroupe.learner import group
 def test_nccl_is_chosen_only_for_gpus_of_their_own(monkeypatch, other, backend):
     first = {"uuid": "a", "host": "a", "machine": "a"}
     first |= {"pci_domain_id": 0, "pci_bus_id": 1, "pci_device_id": 0}
-    gpu, chosen, sent = SimpleNamespace(**first | other), ["gloo"], []
+    gpu, chosen = SimpleNamespace(**first | other), ["gloo"]
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(socket, "gethostname", lambda: gpu.host)
@@ -34,19 +34,11 @@ def test_nccl_is_chosen_only_for_gpus_of_their_own(monkeypatch, other, backend):
     monkeypatch.setattr(distributed, "init_process_group", lambda *_, **__: None)
     monkeypatch.setattr(distributed, "new_group", lambda backend, **_: chosen.append(backend))
 
-    def join(rank, gather):
-        monkeypatch.setattr(distributed, "all_gather", gather)
-        place = SimpleNamespace(store=None, patience=datetime.timedelta(seconds=1))
-        group.Group(place, rank, 2, torch.device("cuda"))
-
-    def record(parts, ours):
-        sent.append(ours)
-        parts[:] = [ours, ours]
-
-    def exchange(parts, ours):
-        parts[:] = [ours, sent.pop(0)]
-
-    join(1, record)
+    # The second learner comes first here, and finds a like GPU in place of the missing one.
+    stored = {}
+    store = SimpleNamespace(set=stored.__setitem__, timeout=datetime.timedelta(seconds=1))
+    store.get = lambda key: stored.get(key, stored["gpu-1"])
+    group.Group(store, 1, 2, torch.device("cuda"))
     vars(gpu).update(first)
-    join(0, exchange)
+    group.Group(store, 0, 2, torch.device("cuda"))
     assert chosen[-1] == backend

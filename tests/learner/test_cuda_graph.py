@@ -10,13 +10,14 @@ import pytest
 import torch
 from support.rig import plan_for
 
+from qtroupe.agents.graphs.cuda import CudaGraph
 from qtroupe.agents.tensors import CPU, to_tensors
 from qtroupe.core.experience import Batch, allocate
 from qtroupe.learner import trainer as trainer_module
-from qtroupe.learner.devices import CudaBackend
+from qtroupe.learner.backends import CudaBackend
 from qtroupe.learner.trainer import Trainer
 
-META = torch.device("meta")
+META, CUDA = torch.device("meta"), torch.device("cuda", 0)
 
 
 class Graph:
@@ -84,13 +85,14 @@ class Cuda:
 
 @pytest.fixture
 def cuda(monkeypatch, caplog):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG)
     return Cuda(monkeypatch)
 
 
-@pytest.fixture
-def backend(cuda):
-    return CudaBackend(torch.device("cuda", 0), True)
+def graphed(update):
+    """Runs it as a trainer on a GPU does, and gives its output on the host."""
+    graph, backend = CudaGraph(update, list, CUDA), CudaBackend(CUDA)
+    return lambda tensors: backend.download(graph(tensors)).tensor
 
 
 def notices(caplog):
@@ -116,37 +118,37 @@ def batches_that_lose_their_alignment(plan):
         yield dataclasses.replace(batch, rows=rows, records=records)
 
 
-def test_a_graph_and_a_tape_stay_in_use_when_batches_lose_their_alignment(cuda, backend):
+def test_a_graph_and_a_tape_stay_in_use_when_batches_lose_their_alignment(cuda):
     plan = plan_for("Spell", learner__batch_size=8, learner__device="cpu")
-    trainer = Trainer(plan.agent)
+    trainer, run = Trainer(plan.agent), graphed(cuda.update)
     for batch in batches_that_lose_their_alignment(plan):
         tensors = trainer.stage(batch).delivery.tensors
-        assert torch.equal(backend.run(cuda.update, tensors, True).tensor, cuda.update(tensors))
+        assert torch.equal(run(tensors), cuda.update(tensors))
         trainer.update(batch)
-    assert cuda.graphs[0].replays == trainer._backend.tapes.replays == 6
+    assert cuda.graphs[0].replays == trainer.graph.replays == 6
 
 
-def test_a_graph_takes_any_strides_and_says_once_that_a_shape_does_not_fit(cuda, backend, caplog):
-    rng = np.random.default_rng(0)
+def test_a_graph_takes_any_strides_and_says_once_that_a_shape_does_not_fit(cuda, caplog):
+    rng, run = np.random.default_rng(0), graphed(cuda.update)
     arrays = [rng.random((3, 3), np.float32) for _ in range(9)]
     for array in [*arrays[:4], arrays[4].T, arrays[5][:2], arrays[6][:1], arrays[7].T, arrays[8]]:
         tensors = to_tensors({"x": array}, CPU)
-        assert torch.equal(backend.run(cuda.update, tensors, True).tensor, cuda.update(tensors))
+        assert torch.equal(run(tensors), cuda.update(tensors))
     assert cuda.graphs[0].replays == 4
     assert len(notices(caplog)) == 1 and "another shape" in notices(caplog)[0]
 
 
-def test_a_failed_capture_falls_back(cuda, backend, caplog):
-    cuda.fails = True
+def test_a_failed_capture_falls_back(cuda, caplog):
+    cuda.fails, run = True, graphed(cuda.update)
     for update in range(6):
         tensors = {"x": torch.tensor([0.0, update])}
-        assert backend.run(cuda.update, tensors, True).tensor.item() == update
+        assert run(tensors).item() == update
         assert cuda.current is cuda.main
     assert [graph.replays for graph in cuda.graphs] == [0]
     cuda.generator.graphsafe_set_state.assert_called_once_with(cuda.generator.clone_state())
     assert notices(caplog) == [
-        "no graph of the update, because its capture failed: CUDA error: operation failed during "
-        "capture"
+        "computing without a graph, which affects only the speed: its capture failed: CUDA error: "
+        "operation failed during capture"
     ]
 
 
@@ -162,7 +164,7 @@ def test_a_failed_capture_falls_back(cuda, backend, caplog):
         (lambda x: x.where(x > 0, 1.0) * torch.ones(()), None),
     ],
 )
-def test_the_trial_vetoes_an_exchange_with_the_host(cuda, backend, caplog, code, obstacle):
+def test_the_trial_vetoes_an_exchange_with_the_host(cuda, caplog, code, obstacle):
     class WithValues(torch.utils._python_dispatch.TorchDispatchMode):
         """Answers the reads that a meta tensor cannot."""
 
@@ -176,9 +178,10 @@ def test_the_trial_vetoes_an_exchange_with_the_host(cuda, backend, caplog, code,
         code(tensors["x"])
         return torch.zeros(1)
 
+    run = graphed(update)
     with WithValues():
         for _ in range(5):
-            backend.run(update, {"x": torch.ones(2, device=META)}, True)
+            run({"x": torch.ones(2, device=META)})
     assert len(cuda.graphs) == (obstacle is None)
     assert [obstacle in one for one in notices(caplog)] == [True] * bool(obstacle)
 
@@ -191,9 +194,21 @@ def test_the_trial_lets_the_built_in_updates_through(cuda, monkeypatch, caplog, 
     plan = plan_for("Spell", algorithm=algorithm, **small | env)
     monkeypatch.setattr(trainer_module, "choose_device", lambda *_: META)
     trainer = Trainer(plan.agent)
-    graph = CudaBackend(torch.device("cuda", 0), True, trainer._tensors).graph
+    graph = CudaGraph(trainer.gradient_step, trainer._tensors, CUDA)
     delivery = trainer.stage(next(batches_that_lose_their_alignment(plan))).delivery
     tensors = trainer._backend.receive(delivery)
     for _ in range(4):
-        graph.run(lambda one: trainer.gradient_step(one, 1, None), tensors)
+        graph(tensors)
     assert graph.replays == 1 and not notices(caplog)
+
+
+def test_a_trainer_on_a_gpu_takes_a_graph_unless_it_says_quietly_why_not(cuda, caplog):
+    plans = [plan_for("Spell", learner__optimizer=name) for name in ("adam", "sgd")]
+    trainers = [Trainer(plan.agent) for plan in plans]
+    assert trainers[0].graph and not trainers[1].graph
+    (record,) = [one for one in caplog.records if "without a graph" in one.getMessage()]
+    assert record.levelno == logging.DEBUG and not notices(caplog)
+    for trainer in trainers:
+        trainer.device = CUDA
+    assert [type(one._make_graph()) for one in trainers] == [CudaGraph, type(None)]
+    assert [one.endswith("allowed for the optimiser") for one in notices(caplog)] == [True]

@@ -14,7 +14,7 @@ from qtroupe.agents import devices, optimizers, tensors
 from qtroupe.agents.devices import choose_device
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.learner.devices import MpsBackend
+from qtroupe.learner.backends import Backend
 from qtroupe.learner.trainer import Trainer
 from qtroupe.roles.gpus import FIRST_GPU, gpu_place
 
@@ -137,7 +137,7 @@ def test_updates_are_the_same_within_the_limits_of_mps(transport, monkeypatch, a
     monkeypatch.setattr(optimizers, "_kernel_is_right", optimizers._kernel_is_right.__wrapped__)
     with mock.patch.object(torch, "_fused_adam_", without_scaling(torch._fused_adam_)):
         narrow = Trainer(frozen.plan.agent)
-    narrow._backend = MpsBackend(narrow.device)
+    narrow._backend, narrow.graph = Backend(torch.device("cpu", 0)), None  # which is not `CPU`
     with WithoutFloat64():
         got = [narrow.update(frozen.batch) for _ in range(3)]
     assert np.array(got) == pytest.approx(np.array(wanted), rel=1e-3)

@@ -30,7 +30,7 @@ from qtroupe.configs.loading import dotted_values, load_config
 from qtroupe.configs.schema import LearnerConfig
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.learner import Learner, Publisher
-from qtroupe.learner.prefetch import Prefetcher
+from qtroupe.learner.sampling import Prefetcher
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.clients import ReplaySampler
 from qtroupe.protocol.messages import Sample

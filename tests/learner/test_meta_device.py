@@ -23,7 +23,7 @@ from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.preflight.trial import collect_batch
 from qtroupe.learner import trainer as trainer_module
-from qtroupe.learner.devices import MpsBackend, Result
+from qtroupe.learner.backends import Backend, Result
 from qtroupe.learner.trainer import Trainer
 
 META = torch.device("meta")
@@ -48,6 +48,7 @@ SETTINGS = {
     "egocentric": f"{FILM} agent.network.egocentric=true",
     "novelty": f"{POLE} algorithm=novelty",
     "novelty of images": f"{FILM} algorithm=novelty",
+    "histograms": f"{POLE} algorithm=test_metrics:Watched",
     "dpg": "env.id=Pendulum-v1 algorithm=dpg algorithm.kwargs.target_noise=0.2",
     "rdpg": "env.id=Pendulum-v1 algorithm=rdpg",
     "independent": f"{TEAM} team.method=independent",
@@ -78,10 +79,10 @@ class OnDevice(TorchDispatchMode):
         return result
 
 
-class MetaBackend(MpsBackend):
-    def run(self, update, tensors, repeatable):
-        with OnDevice() as self.update:
-            return Result(update(tensors))
+class MetaTrainer(Trainer):
+    def gradient_step(self, *arguments):
+        with OnDevice() as self.newest:
+            return super().gradient_step(*arguments)
 
 
 @functools.cache
@@ -126,15 +127,14 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
     with contextlib.closing(open_envs(plan.config.env, plan.spec, 2)) as envs:
         batch, _ = collect_batch(PolicyRunner(plan.agent), plan.facts.algorithm, envs, 60)
     monkeypatch.setattr(trainer_module, "choose_device", lambda *_: META)
+    monkeypatch.setattr(Backend, "download", lambda _, output: Result(output))
     monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **__: None)  # it has no meta kernel
 
     for apple in (False, True):
         for module in (devices, tensors):
             monkeypatch.setattr(module, "has_float64", lambda _, apple=apple: not apple)
         monkeypatch.setattr(optimizers, "_kernel_is_right", lambda _, apple=apple: not apple)
-        trainer = Trainer(plan.agent)
-        trainer._backend = backend = MetaBackend(META)
-        runner = PolicyRunner(plan.agent, META)
+        trainer, runner = MetaTrainer(plan.agent), PolicyRunner(plan.agent, META)
         with OnDevice() as whole:
             staged = trainer.stage(batch)
             for _ in range(2):  # the first may copy tables to the device
@@ -144,7 +144,7 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
             state = shape and torch.zeros(len(batch.keys), plan.spec.players, *shape, device=META)
             with torch.no_grad():
                 decide(runner.algorithm, runner.network(rows, state)[0], rows)
-        assert backend.update.operators and not backend.update.with_host
+        assert trainer.newest.operators and not trainer.newest.with_host
         assert whole.with_host <= set(COPIES)
         if apple:
             assert not whole.wide and not whole.operators & operators_without_mps()

@@ -73,10 +73,10 @@ def test_plain_adam_skips_a_bad_update_too():
     ids=["wrong replay", "failing replay", "failing record", "failing import"],
 )
 def test_a_changed_torch_gives_the_weights_of_eager_updates(monkeypatch, caplog, change):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG)
     wanted, _ = trained(graphs=False), plan(True)
     change(monkeypatch)
-    assert (trained(graphs=True) == wanted).all() and caplog.text.count("no tapes") == 1
+    assert (trained(graphs=True) == wanted).all() and caplog.text.count("without a graph") == 1
 
 
 def test_code_that_a_tape_would_freeze_runs_as_it_is():

@@ -6,7 +6,7 @@ from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.experience import Version, Weights
-from qtroupe.learner.checkpoints import Checkpoints, Fallback
+from qtroupe.learner.checkpoints import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.storage.upgrade import CHECKPOINT
@@ -16,13 +16,13 @@ SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "lear
 
 def going_on(transport, folder, updates, **settings):
     """A trainer that has only the policy of this many updates, and a batch."""
-    plan = plan_for("Cue", **LISTING | SMALL | settings)
+    plan = plan_for("Cue", **LISTING | SMALL | settings, checkpoint__if_lost="use_policy")
     trainer = Trainer(plan.agent)
     rig = Rig(plan, transport, arrays=weights_of(trainer))
     rig.act(rig.actor(PolicyRunner), 100)
     policy = Weights(Version("learner", updates), 0, weights_of(trainer))
     series = ArchiveSeries(folder, CHECKPOINT, "run", 2)
-    Checkpoints(series, 60, trainer).restore(Fallback(True, True, policy))
+    Checkpoints(series, 60, trainer).restore(True, policy)
     return trainer, rig.everything()
 
 

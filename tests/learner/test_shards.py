@@ -10,8 +10,8 @@ import pytest
 from support.served import LAYOUT, chunk
 
 from qtroupe.configs.loading import load_config
-from qtroupe.learner import shards
-from qtroupe.learner.shards import ShardedSampler
+from qtroupe.learner import sampling
+from qtroupe.learner.sampling import ShardedSampler
 from qtroupe.protocol.clients import ReplayWriter
 from qtroupe.protocol.messages import Sample
 from qtroupe.protocol.sockets import Server
@@ -96,7 +96,7 @@ def test_the_ratio_holds_for_the_run_however_uneven_the_actors(transport, second
 
 
 def test_training_goes_on_without_a_silent_shard_and_takes_it_back(transport, monkeypatch):
-    monkeypatch.setattr(shards, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(sampling, "PATIENCE_SECONDS", 0)
     cluster = Cluster(transport)
     for shard in (0, 1):
         cluster.offer(shard)

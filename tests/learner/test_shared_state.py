@@ -9,9 +9,11 @@ import pytest
 import torch
 from support.rig import LISTING, Rig, plan_for, weights_of
 
+from qtroupe.agents.batch import Learners
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import at
+from qtroupe.learner.drift import DriftCheck
 from qtroupe.learner.trainer import Trainer
 
 SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
@@ -19,21 +21,23 @@ SMALL |= {"learner__count": 2, "learner__adam_eps": 1e-2}
 EPISODES = {"episodes": [(3, True), (23, False), (1, False), (14, True)]}
 
 
-class ThreadGroup:
+class ThreadGroup(Learners):
     """A `Group`'s exchanges, between two threads."""
+
+    several = True
 
     def __init__(self, rank, given, barrier):
         self._rank, self._given, self._barrier = rank, given, barrier
 
     def gather(self, tensor):
-        self._given[self._rank] = tensor
+        self._given[self._rank] = tensor.detach()
         self._barrier.wait()
         stacked = torch.stack(self._given)
         self._barrier.wait()
         return stacked
 
-    def sum(self, tensors):
-        return [self.gather(one).sum(0) for one in tensors]
+    def sum(self, tensor):
+        return self.gather(tensor).sum(0)
 
 
 def part_of(batch, part):
@@ -54,8 +58,10 @@ def two_and_one(transport, algorithm, updates):
     def learn(rank):
         own = part_of(whole, slice(5, None) if rank else slice(5))
         share = own.count_trained(steps) / whole.count_trained(steps)
+        drift = DriftCheck(trainers[rank], group := ThreadGroup(rank, given, barrier))
         for _ in range(updates):
-            trainers[rank].update(own, share, ThreadGroup(rank, given, barrier))
+            drift.before_update()
+            trainers[rank].update(own, share, group)
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(learn, range(2)))
@@ -101,3 +107,8 @@ def test_state_that_parts_only_later_ends_the_run(transport):
 def test_schedules_and_noise_are_not_refused(transport):
     first, second, _ = two_and_one(transport, "stateful_algorithms:Harmless", 3)
     assert first.updates == 3 and first.algorithm.noise != second.algorithm.noise
+
+
+def test_the_gradients_norm_is_that_of_the_whole_batch(transport):
+    first, second, alone = (one.grad_norm_sum for one in two_and_one(transport, "apex", 1))
+    assert first == second == pytest.approx(alone, rel=1e-5) and alone > 0

@@ -11,16 +11,13 @@ from support.filmed import FILM, filmed
 from support.frozen import Frozen, algorithms, reconfigured
 from support.rig import plan_for, weights_of
 
-from qtroupe.agents import devices
 from qtroupe.agents.networks import encoders
 from qtroupe.agents.networks.network import build_encoder
 from qtroupe.agents.tensors import export_weights, moved, span, to_tensors
-from qtroupe.agents.tuning import Tuning
 from qtroupe.core.errors import RunError
-from qtroupe.learner.devices import CpuBackend, Result
+from qtroupe.learner.backends import Backend, Result
 from qtroupe.learner.learner import Learner
-from qtroupe.learner.prefetch import Prefetcher
-from qtroupe.learner.threads import ThreadTuner
+from qtroupe.learner.sampling import Prefetcher
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.clients import ReplaySampler
 from qtroupe.protocol.messages import Sample
@@ -39,14 +36,12 @@ def flat(trainer):
 @pytest.mark.parametrize("stack", [1, 3])
 @pytest.mark.parametrize("shape", [(12, 9), (12, 9, 3), (2, 12, 9), (2, 12, 9, 3)])
 @pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("layout", encoders.LAYOUTS)
-def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, background, layout):
+def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, background):
     monkeypatch.setattr(encoders, "SLICE_VALUES", 250 * stack)
     network = {"conv": [[5, 3, 2], [4, 2, 1]], "subtract_background": background}
     plan = plan_for("Film", {"shapes": [shape]}, env__frame_stack=stack, agent__network=network)
     leaf = plan.spec.leaves[0]
     encoder = build_encoder(leaf, plan.agent.network.encoders[0], plan.spec)
-    encoder.layout = layout
     frames = np.random.default_rng(0).integers(256, size=(7, *leaf.seen_shape), dtype=np.uint8)
     axis = frames.shape.index(12)
     images = np.moveaxis(frames, (axis, axis + 1), (-2, -1)).reshape(7, -1, 12, 9).astype("f")
@@ -108,31 +103,6 @@ def test_bfloat16_follows_float32_and_keeps_values_in_float32(transport, algorit
     assert 0 < np.linalg.norm(ours - wanted) < 0.05 * np.linalg.norm(wanted)
 
 
-@pytest.mark.parametrize(
-    ("space", "allowed"), [("pixels", True), ("vector", False), ("tree", False)]
-)
-@pytest.mark.parametrize("generation", [7, 8])
-def test_bfloat16_is_considered_only_where_it_is_exact(monkeypatch, space, allowed, generation):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
-    plan = plan_for("Noise", {"space": space})
-    parts = plan.config, plan.agent.network
-    assert devices.may_mix(*parts) == allowed
-    assert devices.untimed_precision(*parts, CPU) == "float32"
-    on_a_gpu = devices.untimed_precision(*parts, torch.device("cuda"))
-    assert (on_a_gpu == "bfloat16") == (allowed and generation == 8)
-
-
-def test_one_pass_equals_two(transport):
-    frozen = Frozen(transport, learner__adam_eps=1e-2, learner__target_every=2)
-    trainers = twin(frozen), twin(frozen)
-    for trainer, one_pass in zip(trainers, (False, True), strict=True):
-        trainer.use(Tuning(one_pass=one_pass))
-    for _ in range(3):
-        two, one = (trainer.update(frozen.batch) for trainer in trainers)
-        assert one == pytest.approx(two, abs=1e-4)
-    assert flat(trainers[1]) == pytest.approx(flat(trainers[0]), abs=2e-6)
-
-
 def test_overlapping_stacks_move_as_single_frames(transport):
     frozen = filmed(transport, algorithm="r2d2")
     for tensor in to_tensors(frozen.batch.rows, CPU).values():
@@ -142,17 +112,17 @@ def test_overlapping_stacks_move_as_single_frames(transport):
     assert span(stacks).numel() == (time + 2) * items * 12 * 9 * 3
 
 
-class SlowDevice(CpuBackend):
+class SlowDevice(Backend):
     """Is never done until the host waits for it."""
 
     query = staticmethod(lambda: False)
     synchronize = staticmethod(lambda: None)
 
-    def run(self, update, tensors, repeatable):
-        return Result(update(tensors), self)
+    def download(self, output):
+        return Result(output.clone(), self)
 
 
-@pytest.mark.parametrize(("threads", "backend"), [(1, CpuBackend), (3, SlowDevice)])
+@pytest.mark.parametrize(("threads", "backend"), [(1, Backend), (3, SlowDevice)])
 def test_prefetched_and_overlapped_updates_equal_plain_ones(transport, threads, backend):
     frozen = filmed(transport, algorithm="r2d2")
     sampler = ReplaySampler(transport, frozen.rig.address, Sample(batches=2, batch_size=5))
@@ -160,13 +130,13 @@ def test_prefetched_and_overlapped_updates_equal_plain_ones(transport, threads, 
     sampler.next = lambda timeout: (batch := draw(timeout)) and (drawn.append(batch) or batch)
     sampler.reprioritize = lambda batch, values: returned.append((batch.keys, values))
     ours = twin(frozen)
-    ours._backend = backend()
+    ours._backend = backend(CPU)
     batches = Prefetcher(sampler, frozen.plan.layout, ours.stage, threads)
     learner = Learner(ours, batches, None)
     while ours.updates < 9:
         learner.step(0)
     batches.close()
-    assert len(returned) == (9 if backend is CpuBackend else 7)
+    assert len(returned) == (9 if backend is Backend else 7)
     for batch, (keys, values) in zip(drawn, returned, strict=False):
         alone = type(batches._unpackers[0])(frozen.plan.layout).unpack(batch)
         assert (keys == batch.keys).all() and (values == frozen.trainer.update(alone)).all()
@@ -181,31 +151,6 @@ def test_a_bad_update_is_skipped_before_the_host_hears_of_it(transport):
     assert (flat(ours) == flat(plain)).all()
     with pytest.raises(RunError, match="not finite at update 1"):
         ours.finish(bad)
-
-
-@pytest.mark.parametrize(
-    ("rates", "best"),
-    [
-        ({1: 10, 2: 18, 4: 30, 8: 25}, 4),
-        ({1: 10, 2: 10.2, 4: 6, 8: 3}, 1),
-        ({1: 1, 2: 2, 4: 4, 8: 7}, 8),
-    ],
-)
-def test_the_tuner_settles_on_the_fastest_threads_and_follows_a_change(rates, best):
-    now, applied = 0.0, [1]
-    tuner = ThreadTuner(1, 8, applied.append, lambda: now)
-
-    def share_at(threads, rates):
-        nonlocal now
-        start, spent = now, 0.0
-        while now < start + 2000:
-            now += 1 / rates[applied[-1]]
-            spent += (applied[-1] == threads) / rates[applied[-1]]
-            tuner.count_update()
-        return spent / 2000
-
-    assert share_at(best, rates) > 0.9
-    assert share_at(2, {1: 10, 2: 15, 4: 9, 8: 5}) > 0.8
 
 
 # Worked out from the layers' widths, without building a network.
@@ -252,7 +197,7 @@ def test_cuda_updates_equal_the_cpus(transport, algorithm, graphs, dtype, tolera
         weights = frozen.batch.weights / (1 + update)  # so that a stale input would show
         batch = dataclasses.replace(frozen.batch, weights=weights)
         assert cuda.update(batch) == pytest.approx(frozen.trainer.update(batch), abs=tolerance)
-    assert cuda._backend.graph.replays == 5 * graphs
+    assert cuda.graph.replays == 5 if graphs else cuda.graph is None
     assert cuda.loss_sum == pytest.approx(frozen.trainer.loss_sum, rel=tolerance)
 
 

@@ -1,83 +1,137 @@
-"""Choices by timing: with a clock that is made up, and through a run's checkpoints."""
+"""Choices by timing, with clocks that are made up."""
+
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from support.filmed import filmed
-from support.rig import weights_of
+from support.frozen import Frozen, algorithms
+from support.rig import plan_for, weights_of
 
-from qtroupe.agents import tuning
-from qtroupe.agents.tuning import Tuning, alternatives, tune
+from qtroupe.agents import Network, tuning
+from qtroupe.agents.policy.runner import PolicyRunner
+from qtroupe.agents.tensors import CPU
+from qtroupe.agents.tuning import ThreadTuner, tune_acting, tune_learning
 from qtroupe.launch import train
-from qtroupe.learner import tuner
 from qtroupe.learner.trainer import Trainer
 
-ODD = Tuning(layout="planar", one_pass=True)
+
+def mixed(algorithm):
+    return {one.mixed for one in algorithm.modules() if isinstance(one, Network)}
+
+
+def make_bfloat16_cost(monkeypatch, factor):
+    """A pass over n rows then takes n seconds in float32, and computes nothing."""
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+
+    def encode(network, rows):
+        clock.now += next(iter(rows.values())).shape[1] * (factor if network.mixed else 1)
+        return torch.zeros(())
+
+    monkeypatch.setattr(tuning, "time", clock)
+    monkeypatch.setattr(Network, "encode", encode)
+    return clock
 
 
 @pytest.mark.parametrize(
-    ("factors", "wanted"),
-    [
-        ({"bfloat16": 0.6, "planar": 1.2}, Tuning("bfloat16")),
-        ({"bfloat16": 1.33, "whole": 0.9, "planar": 0.8}, Tuning(layout="planar")),
-        (
-            {"bfloat16": 0.99, "whole": 0.8, "planar": 0.9, True: 0.9},
-            Tuning("float32", "whole", True),
-        ),
-        ({"bfloat16": 50}, Tuning()),
-    ],
+    ("factor", "wanted", "updates"),
+    [(0.6, True, 4), (0.9, True, 12), (0.99, False, 12), (1.33, False, 15), (50, False, 2)],
 )
-def test_the_fastest_way_is_chosen_briefly(transport, factors, wanted):
-    network, spent = filmed(transport).trainer.algorithm.network, [0.0]
-    rows = {leaf.name: torch.zeros(2, 256, 1, *leaf.seen_shape) for leaf in network.spec.env.leaves}
-
-    def make_work(network, rows, way):
-        def work():
-            assert network.mixed == (way.precision == "bfloat16")
-            cost = np.prod([factors.get(one, 1) for one in vars(way).values()])
-            spent[0] += cost * rows["observation['image0']"].shape[1] / 256
-
-        return work
-
-    changes = alternatives(network, may_mix=True, transitions=True)
-    assert tune(network, rows, Tuning(), changes, make_work, lambda: spent[0]) == wanted
-    assert network.mixed == (wanted.precision == "bfloat16") and spent[0] < 60
+def test_the_faster_precision_is_chosen_briefly(monkeypatch, factor, wanted, updates):
+    plan = plan_for("Noise", {"space": "pixels"}, learner__batch_size=256, learner__device="cpu")
+    clock = make_bfloat16_cost(monkeypatch, factor)
+    assert mixed(Trainer(plan.agent, timed=True).algorithm) == {wanted}
+    assert 0 < clock.now < (updates + 0.1) * 2 * 256  # an update has two passes
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
-def test_timing_changes_no_weight(transport, monkeypatch, algorithm):
-    monkeypatch.setattr(tuning, "_GAIN", np.inf)
-    frozen = filmed(transport, algorithm=algorithm, learner__precision="auto")
+@pytest.mark.parametrize("precision", ["auto", "bfloat16"])
+@pytest.mark.parametrize(
+    ("space", "factor", "wanted"),
+    [("pixels", 0.5, True), ("pixels", 2, False), ("gray", 0.5, False)],
+)
+def test_actors_take_bfloat16_for_large_images_if_faster(
+    monkeypatch, precision, space, factor, wanted
+):
+    plan = plan_for("Noise", {"space": space}, learner__precision=precision)
+    algorithm = PolicyRunner(plan.agent).algorithm
+    make_bfloat16_cost(monkeypatch, factor)
+    tune_acting(algorithm, CPU, timed=True)
+    assert mixed(algorithm) == {wanted}
+
+
+@pytest.mark.parametrize(("space", "exact"), [("pixels", True), ("vector", False), ("tree", False)])
+def test_bfloat16_is_considered_only_where_it_is_exact(monkeypatch, space, exact):
+    algorithm = Trainer(plan_for("Noise", {"space": space}).agent).algorithm
+    assert mixed(algorithm) == {False}
+    make_bfloat16_cost(monkeypatch, 0.5)
+    tune_learning(algorithm, CPU, timed=True)
+    assert mixed(algorithm) == {exact}
+    for generation in (7, 8):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, g=generation: (g, 0))
+        tune_learning(algorithm, torch.device("cuda"), timed=False)
+        assert mixed(algorithm) == {exact and generation == 8}
+
+
+@algorithms
+def test_timing_changes_no_weight(transport, monkeypatch, caplog, algorithm):
+    monkeypatch.setattr(tuning, "_BFLOAT16_GAIN", np.inf)
+    caplog.set_level("DEBUG")
+    frozen = Frozen(
+        transport, "Noise", {"space": "gray"}, algorithm=algorithm, learner__precision="auto"
+    )
     timed = Trainer(frozen.plan.agent, timed=True)
     for trainer in (frozen.trainer, timed):
         trainer.update(frozen.batch)
-    assert timed.tuner.record and not frozen.trainer.tuner.record
+    assert caplog.text.count("the faster precision here is float32") == 1
     np.testing.assert_equal(weights_of(timed), weights_of(frozen.trainer))
 
 
-@pytest.mark.parametrize("timed", [False, True])
-@pytest.mark.parametrize("moved", [False, True])
-def test_a_resume_repeats_the_choice_on_the_same_processor(transport, monkeypatch, timed, moved):
-    frozen, answers = filmed(transport), [Tuning(layout="whole"), ODD]
-    monkeypatch.setattr(tuner, "tune", lambda *_: answers.pop())
-    first = Trainer(frozen.plan.agent, timed=True)
-    first.update(frozen.batch)
-    first.tuner.threads = 3
-    if moved:
-        monkeypatch.setattr(tuner, "processor", lambda: "another")
-    second = Trainer(frozen.plan.agent, timed=timed)
-    second.import_state(first.export_state())
-    second.update(frozen.batch)
-    anew = Tuning(layout="whole") if timed else Tuning()
-    assert (second.tuning, second.tuner.threads) == ((anew, None) if moved else (ODD, 3))
+def test_a_checkpoint_with_a_record_of_earlier_choices_opens(transport):
+    frozen = filmed(transport)
+    frozen.trainer.update(frozen.batch)
+    state, restored = frozen.trainer.export_state(), Trainer(frozen.plan.agent)
+    choices = {"precision": "float32", "layout": "planar", "one_pass": True}
+    state.facts["tuning"] = {"setting": "any", "threads": 3, "tuning": choices}
+    restored.import_state(state)
+    assert (restored.update(frozen.batch) == frozen.trainer.update(frozen.batch)).all()
 
 
 def test_an_inline_run_times_nothing(tmp_path, monkeypatch):
-    def refuse(*_):
-        pytest.fail("it was timed")
-
-    for module in (tuner, tuning):
-        monkeypatch.setattr(module, "tune", refuse)
-    settings = ["stop.env_steps=300", "replay.warmup=64", "actors.envs=2", "learner.batch_size=8"]
+    for name in ("_speedup", "ThreadTuner.count_update"):
+        monkeypatch.setattr(f"qtroupe.agents.tuning.{name}", lambda *_: pytest.fail("it was timed"))
+    env = {"id": "known_envs:Noise-v0", "kwargs": {"space": "pixels"}}
+    settings = [
+        "stop.env_steps=100",
+        "replay={warmup: 32, capacity: 1000, ratio: 1}",
+        "actors.envs=2",
+    ]
+    settings += ["learner.batch_size=8", "agent.network={conv: [[4, 4, 4]], hidden: [8]}"]
     settings += ["evaluation={episodes: 1, time_limit: 5}"]
-    assert train("pong", settings, run_dir=tmp_path / "run", inline=True, quiet=True).updates
+    assert train({"env": env}, settings, run_dir=tmp_path, inline=True, quiet=True).updates
+
+
+@pytest.mark.parametrize(
+    ("rates", "best"),
+    [
+        ({1: 10, 2: 18, 4: 30, 8: 25}, 4),
+        ({1: 10, 2: 10.2, 4: 6, 8: 3}, 1),
+        ({1: 1, 2: 2, 4: 4, 8: 7}, 8),
+    ],
+)
+def test_the_tuner_settles_on_the_fastest_threads_and_follows_a_change(monkeypatch, rates, best):
+    now, applied = 0.0, [1]
+    monkeypatch.setattr(torch, "set_num_threads", applied.append)
+    tuner = ThreadTuner(1, 8, lambda: now)
+
+    def share_at(threads, rates):
+        nonlocal now
+        start, spent = now, 0.0
+        while now < start + 2000:
+            now += 1 / rates[applied[-1]]
+            spent += (applied[-1] == threads) / rates[applied[-1]]
+            tuner.count_update()
+        return spent / 2000
+
+    assert share_at(best, rates) > 0.9
+    assert share_at(2, {1: 10, 2: 15, 4: 9, 8: 5}) > 0.8

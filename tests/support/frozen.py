@@ -4,9 +4,11 @@ import dataclasses
 
 import pytest
 
+from qtroupe.agents.batch import ALONE
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.learner.calibration import calibration_is_due
 from qtroupe.learner.trainer import Trainer
+from qtroupe.storage.archive import strip_prefix
 from support.reference import Episode
 from support.rig import (
     LISTING,
@@ -37,7 +39,8 @@ def reconfigured(agent, seed=None, **learner):
 def calibrate_on(trainer, batch):
     """The first update's calibration alone. The next update is then one that has none."""
     staged = trainer.stage(batch)
-    trainer._calibrate(staged, staged.delivery.tensors, None)
+    rows = strip_prefix("rows", staged.delivery.tensors)
+    trainer._calibrator.add(batch, rows, staged.returns, ALONE)
     trainer.algorithm.updates = 3
     assert not calibration_is_due(trainer.updates)
 

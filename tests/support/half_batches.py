@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from qtroupe.configs.import_paths import ImportPath
-from qtroupe.learner.group import Group, Rendezvous
+from qtroupe.learner.group import Group
+from qtroupe.learner.meeting import open_store
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport
 from support import parting
@@ -81,7 +82,7 @@ def main(store, rank, device="cpu"):
         records={name: column[half] for name, column in whole.records.items()},
     )
 
-    group = Group(Rendezvous(store, 60), rank, 2, frozen.trainer.device)
+    group = Group(open_store(store, 60), rank, 2, frozen.trainer.device)
     adamw = reconfigured(
         agent, optimizer=ImportPath("adamw", {"weight_decay": 0.1}), lr_decay_updates=8
     )

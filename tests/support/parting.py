@@ -8,8 +8,9 @@ from unittest import mock
 import torch
 
 from qtroupe.core.errors import CrashError
-from qtroupe.learner.group import Group, Rendezvous
+from qtroupe.learner.group import Group
 from qtroupe.learner.learner import Learner
+from qtroupe.learner.meeting import open_store
 
 BATCH = SimpleNamespace(batch=SimpleNamespace(weight_scale=1, count_trained=lambda steps: steps))
 
@@ -18,11 +19,12 @@ class Counting:
     """A trainer whose update is one collective. With NCCL, one begun alone would never return."""
 
     updates = begun = 0
-    steps_per_item = 1
+    steps_per_item, device = 1, torch.device("cpu")
+    agent = SimpleNamespace(config=SimpleNamespace(agent_import_paths=()))
 
     def start(self, staged, share, group):
         self.begun += 1
-        group.sum([torch.ones(1)])
+        group.sum(torch.ones(1))
         self.updates += 1
         return SimpleNamespace(result=SimpleNamespace(ready=True))
 
@@ -32,7 +34,7 @@ class Counting:
 
 def stop_after(store, rank, steps, has_batch):
     """Returns the updates that it began and ended, and whether the group outlived it."""
-    trainer, group = Counting(), Group(Rendezvous(store, 60), rank, 2, torch.device("cpu"))
+    trainer, group = Counting(), Group(open_store(store, 60), rank, 2, torch.device("cpu"))
     batches = SimpleNamespace(fill=lambda timeout: has_batch(), take=lambda: BATCH)
     learner = Learner(trainer, batches, None, group=group)
     with contextlib.suppress(CrashError):

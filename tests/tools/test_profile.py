@@ -8,7 +8,7 @@ from support.rig import plan_for
 from qtroupe.cli.formatting import format_profile
 from qtroupe.configs.loading import load_config
 from qtroupe.tools.advice import Profile, RoleProfile, advise
-from qtroupe.tools.profile import _all_moved, summarize
+from qtroupe.tools.profile import summarize
 
 
 def test_a_slow_environment_is_named_and_nothing_is_left_behind(commands):
@@ -33,7 +33,8 @@ def test_shares_are_means_and_rates_are_sums_over_processes():
         return "actor", parts | {"clock": clock, "env_steps": steps, "cpu_seconds": environment}
 
     first = {"a": actor(1, 100, 1), "b": actor(3, 0, 0)}
-    profile = summarize(first, {"a": actor(5, 500, 5), "b": actor(5, 20, 1)}, 4)
+    others = {role: (role, {"clock": 5, "seconds/waiting": 5}) for role in ("learner", "replay")}
+    profile = summarize(first, {"a": actor(5, 500, 5), "b": actor(5, 20, 1)} | others, 4)
     assert profile.steps_per_second == 110
     assert profile.roles["actor"] == (2, 1, 1.5, {"environment": 0.75, "waiting": 0.25})
 
@@ -124,6 +125,12 @@ def test_a_measurement_goes_on_until_a_slow_actor_has_taken_a_step():
         actor = {"clock": clock, "seconds/environment": steps, "env_steps": steps}
         return {"r": ("replay", counters), "l": ("learner", counters), "a": ("actor", actor)}
 
-    assert not _all_moved(reading(1, 5), reading(11, 5)) and _all_moved(
-        reading(1, 5), reading(20, 6)
-    )
+    assert not summarize(reading(1, 5), reading(11, 5), 2)
+    assert summarize(reading(1, 5), reading(20, 6), 2)
+
+
+@pytest.mark.parametrize(("space", "suggested"), [("pixels", True), ("vector", False)])
+def test_another_precision_is_suggested_only_for_images(space, suggested):
+    plan = plan_for("Noise", {"space": space}, learner__precision="float32")
+    _, suggestions = advise(plan, profile_with(2, {}, {"updating": 1}))
+    assert ("learner.precision=auto" in [one.setting for one in suggestions]) == suggested

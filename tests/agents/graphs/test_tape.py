@@ -62,7 +62,7 @@ def test_replayed_updates_equal_eager_ones_bit_for_bit(kind):
         priorities = [trainer.update(random_batch(plan, seed)) for seed in range(12)]
         results.append([priorities, trainer.export_state().arrays, trainer.metrics.counters])
     # Attention looks at how full its windows are, so it gets no tape.
-    assert (trainer._backend.tapes.replays >= 6) == (kind != "hybrid")
+    assert (trainer.graph.replays >= 6) == (kind != "hybrid")
     np.testing.assert_equal(*results)
 
 

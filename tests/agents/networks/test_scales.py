@@ -20,14 +20,16 @@ from qtroupe.agents.networks.scales import Standardizer, alone
 from qtroupe.core.experience import Batch
 from qtroupe.launch import train
 from qtroupe.learner.calibration import calibrate, take_sample
-from qtroupe.learner.return_sizes import Sizes
+from qtroupe.learner.return_sizes import ReturnSizes, Sizes
 from qtroupe.learner.trainer import Trainer
+from qtroupe.storage.archive import strip_prefix
 
 
 def sample_of(frozen, device="cpu"):
     staged = frozen.trainer.stage(frozen.batch)
-    tensors = {name: one.to(device) for name, one in staged.delivery.tensors.items()}
-    return frozen.trainer._sample(staged, tensors)
+    rows = {k: one.to(device) for k, one in strip_prefix("rows", staged.delivery.tensors).items()}
+    items, sizes = frozen.trainer._items, ReturnSizes(frozen.config).measure(staged.returns, 0)
+    return take_sample(frozen.batch, rows, sizes, items.anchor, items.stride)
 
 
 class InOtherUnits(gym.Wrapper):

@@ -1,27 +1,29 @@
-"""Batches from several shards, drawn and weighted as if from one table.
-
-Each shard fills a share of every batch that follows its share of the total priority mass. No shard
-sees the run's balance, so the learner keeps the replay ratio: it draws while any shard is owed
-training, and credits the steps that it drew to the shards in proportion to what they are owed.
-"""
+"""Where the learner's batches come from: replay's shards, demonstrations, and prefetch threads."""
 
 import dataclasses
+import functools
 import time
 from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from ..core.experience import Batch, Packed
-from ..protocol.clients import PriorityOutbox
+from ..configs.schema import Config
+from ..core.experience import IMITATION, Batch, Layout, Packed
+from ..protocol.clients import PriorityOutbox, Sampler
 from ..protocol.messages import Batches, Sample
+from ..protocol.packing import Unpacker
 from ..protocol.sockets import Address, Client, Transport
 
+Ready = TypeVar("Ready")
 PATIENCE_SECONDS = 1.0  # after which a round goes on without a shard
 _IDLE_SECONDS = 0.005
 
 
-def apportion(total: int, shares: np.ndarray) -> np.ndarray:
+def _apportion(total: int, shares: np.ndarray) -> np.ndarray:
     """Whole numbers that add up to `total`, in proportion to `shares`."""
     ends = np.round(total * shares.cumsum() / shares.sum()).astype(np.int64)
     return np.diff(ends, prepend=0)
@@ -38,13 +40,13 @@ def merge(parts: list[Batch], masses: list[float]) -> Batch:
     )
     largest = weights.max(1)
     return dataclasses.replace(
-        side_by_side(parts),
+        _side_by_side(parts),
         weights=(weights / largest[:, None]).astype(np.float32),
         weight_scale=largest * weights.shape[1],
     )
 
 
-def side_by_side(parts: list[Batch]) -> Batch:
+def _side_by_side(parts: list[Batch]) -> Batch:
     """The items of several batches in one. They may all be stacked on a leading axis."""
     axis, first = parts[0].keys.ndim - 1, parts[0]
 
@@ -79,10 +81,17 @@ class _Link:
 
 
 class ShardedSampler:
+    """A `Sampler` of several shards, whose batches are drawn and weighted as if from one table.
+
+    Each shard fills a share of every batch that follows its share of the total priority mass. No
+    shard sees the run's balance, so the learner keeps the replay ratio: it draws while any shard is
+    owed training, and credits the steps that it drew in proportion to what each is owed.
+    """
+
     def __init__(
         self,
         transport: Transport,
-        addresses: list[Address],
+        addresses: Sequence[Address],
         request: Sample,
         incarnation: str,
         warmup: int,
@@ -131,7 +140,7 @@ class ShardedSampler:
     def _credit(self, steps: int) -> None:
         owed = self._owed()
         shares = owed if owed.any() else np.array([link.reply is not None for link in self._links])
-        for link, credit in zip(self._links, apportion(steps, shares).tolist(), strict=True):
+        for link, credit in zip(self._links, _apportion(steps, shares).tolist(), strict=True):
             link.credit += credit
 
     def _plan_draws(self) -> np.ndarray:
@@ -142,7 +151,7 @@ class ShardedSampler:
             return np.zeros(len(replies), np.int64)
         # At least one from each, or no weight could make up for its absence.
         filled = masses > 0
-        return filled + apportion(self._request.batch_size - int(filled.sum()), masses)
+        return filled + _apportion(self._request.batch_size - int(filled.sum()), masses)
 
     def _ask(self, draws: np.ndarray) -> None:
         for link, count in zip(self._links, draws.tolist(), strict=True):
@@ -154,3 +163,77 @@ class ShardedSampler:
                 )
                 link.reply, link.credit = None, 0
         self._asked_at = time.monotonic()
+
+
+class MixingSampler:
+    """A `Sampler` that puts demonstrated items behind those of `replay`.
+
+    They have no priorities. Each weighs as much as replay's items do on average, so that the share
+    holds in the loss too (Hester et al. 2018, Paine et al. 2020). `updates` tells the learner's
+    count, by which imitation fades.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        replay: Sampler,
+        draw: Callable[[int], Batch],
+        updates: Callable[[], int],
+    ) -> None:
+        self._replay, self._draw, self._updates = replay, draw, updates
+        self._start, self._count = config.start, config.demonstrated_items
+
+    def next(self, timeout: float) -> Batch | None:
+        if (own := self._replay.next(timeout)) is None:
+            return None
+        batch, start = _side_by_side([own, self._draw(self._count)]), self._start
+        demonstrated = np.arange(len(batch.keys)) >= len(own.keys)
+        imitation = start.imitation * max(0, 1 - self._updates() / start.imitation_updates)
+        return dataclasses.replace(
+            batch,
+            weights=np.where(demonstrated, own.weights.mean(), batch.weights),
+            weight_scale=own.weight_scale,
+            records=batch.records | {IMITATION: demonstrated[:, None] * np.float32(imitation)},
+        )
+
+    def reprioritize(self, batch: Batch, priorities: np.ndarray) -> None:
+        own = slice(-self._count)
+        self._replay.reprioritize(dataclasses.replace(batch, keys=batch.keys[own]), priorities[own])
+
+
+class Prefetcher(Generic[Ready]):
+    """Threads unpack each batch and pass it to `stage`. The sockets stay with the caller's thread.
+
+    With 0 threads, the caller does it all, which is quicker for batches with nothing to decode.
+    """
+
+    def __init__(
+        self, sampler: Sampler, layout: Layout, stage: Callable[[Batch], Ready], threads: int
+    ) -> None:
+        self.sampler = sampler
+        self._stage = stage
+        self._pool = ThreadPoolExecutor(threads, "prefetch") if threads else None
+        # One for each batch under way, and one for the batch in use.
+        self._unpackers = deque(Unpacker(layout) for _ in range(threads + 1))
+        self._coming: deque[Callable[[], Ready]] = deque()
+
+    def fill(self, timeout: float) -> bool:
+        """Whether a batch is on its way. This overwrites the one that `take` gave last."""
+        while len(self._coming) < len(self._unpackers):
+            batch = self.sampler.next(0 if self._coming else timeout)
+            if batch is None:
+                break
+            self._unpackers.rotate()
+            ready = functools.partial(self._ready, self._unpackers[0], batch)
+            self._coming.append(self._pool.submit(ready).result if self._pool else ready)
+        return bool(self._coming)
+
+    def take(self) -> Ready:
+        return self._coming.popleft()()
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown(cancel_futures=True)
+
+    def _ready(self, unpacker: Unpacker, batch: Batch) -> Ready:
+        return self._stage(unpacker.unpack(batch) if batch.packed else batch)
