@@ -14,7 +14,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from .errors import BadValueError
-from .trees import Path, Tree, nest
+from .trees import Path, Tree, nest, place_name
 
 _ROUNDING = 1e-4  # of a range's radius, by which an action may pass its bounds
 
@@ -38,7 +38,7 @@ class ActionLeaf:
 
     @property
     def name(self) -> str:
-        return "action" + "".join(f"[{key!r}]" for key in self.path)
+        return place_name("action", self.path)
 
     @property
     def dimensions(self) -> int:

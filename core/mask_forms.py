@@ -1,6 +1,7 @@
-"""The forms that a mask takes where an action has several dimensions, read as one row of flags.
+"""The forms that a mask of legal actions takes, each read as one row of flags.
 
-Gymnasium's is what `space.sample(mask=…)` takes. sb3-contrib's has all flags in a row already.
+Gymnasium's form is what `space.sample(mask=…)` takes. sb3-contrib's has all flags in a row already.
+A third lists the legal choices themselves.
 """
 
 from collections.abc import Mapping
@@ -54,32 +55,37 @@ def read_compound_mask(
     return flags
 
 
-def read_listed_choices(name: str, space: ActionSpace, given: Any) -> np.ndarray | None:
-    """The flags for a rising list of legal choices in each dimension. None for any other form."""
+def read_listed(name: str, space: ActionSpace, given: Any) -> np.ndarray | None:
+    """The flags for a list of the legal choices in each dimension. None for any other form."""
+    leaves = [leaf for leaf in space.leaves if leaf.sizes]
     try:
-        leaves = [leaf for leaf in space.leaves if leaf.sizes]
-        rows = [
-            as_numbers(name, row)
-            for leaf in leaves
-            for row in _dimensions(leaf.of(given), len(leaf.shape))
-        ]
+        parts = [row for leaf in leaves for row in _dimensions(leaf.of(given), len(leaf.shape))]
+        rows = [as_numbers(name, row) for row in parts]
     except (LookupError, TypeError, BadValueError):
         return None
-    if len(rows) != len(space.sizes) or not all(map(_is_rising_list, rows)):
-        return None
-    starts = [start for leaf in leaves for start in leaf.starts]
-    parts = [
-        np.isin(start + np.arange(size), row)
-        for row, start, size in zip(rows, starts, space.sizes, strict=True)
+    choices = [
+        range(start, start + size)
+        for leaf in leaves
+        for start, size in zip(leaf.starts, leaf.sizes, strict=True)
     ]
-    if any(part.sum() != len(row) for part, row in zip(parts, rows, strict=True)):
-        raise BadValueError(f"{name} lists {given}, and not all are choices (see env.mask)")
-    return np.concatenate(parts)
+    if len(rows) != len(choices) or not all(map(_is_list, rows, choices)):
+        return None
+    flags = np.zeros(space.flags, bool)
+    for row, own, offset in zip(rows, choices, space.offsets.tolist(), strict=True):
+        if not all(one in own for one in row.tolist()):
+            raise BadValueError(f"{name} lists {given}, and not all are choices (see env.mask)")
+        flags[offset + row.astype(np.int64) - own.start] = True
+    return flags
 
 
-def _is_rising_list(row: np.ndarray) -> bool:
-    whole = row.dtype.kind in "iu" and row.itemsize > 1  # bytes are flags
-    return row.ndim == 1 and (not row.size or (whole and bool((row[1:] > row[:-1]).all())))
+def _is_list(row: np.ndarray, choices: range) -> bool:
+    """Whether the row lists choices. A 0 or 1 for each is flags, unless that lists them all."""
+    if row.ndim != 1 or (row.size and row.dtype.kind not in "iu"):
+        return False
+    values = row.tolist()
+    if len(values) == len(choices) and set(values) <= {0, 1}:
+        return row.itemsize > 1 and values == list(choices)  # bytes are flags
+    return len(values) == len(set(values)) or not set(values) <= {0, 1}
 
 
 def _has_parts(mask: Any, batch: tuple[int, ...]) -> bool:

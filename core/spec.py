@@ -1,8 +1,7 @@
 """What an environment shows and accepts, with its observation tree flattened into leaves."""
 
-import operator
-from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,8 +9,9 @@ import numpy as np
 from .action_space import ActionLeaf, ActionSpace
 from .errors import BadValueError, ConfigError
 from .hanabi import Hanabi
-from .mask_forms import as_numbers, read_compound_mask, read_flags, read_listed_choices
+from .mask_forms import read_compound_mask, read_flags, read_listed
 from .reward_origin import RewardOrigin
+from .trees import part_at, place_name
 
 MASK = "action_mask"
 MASK_CHOICES = r"auto|later|(info|observation|env)\..+"  # of `env.mask`
@@ -66,7 +66,7 @@ class Leaf:
 
     @cached_property
     def name(self) -> str:
-        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+        return place_name("observation", self.path)
 
     @cached_property
     def numpy_dtype(self) -> np.dtype:
@@ -186,6 +186,7 @@ class EnvSpec:
     # Whether a mask counts wherever it turns up. Older runs keep to their `mask_source`.
     detects_masks: bool = field(default=False, compare=False)
     action_tree: tuple[ActionLeaf, ...] = ()
+    mask_is_flags: bool = field(default=False, compare=False)  # even if its name allows a list
     # The reward that an agent with memory reads: the one that it learns from, or the one beneath
     # running statistics and `shaping_wrappers`, or none, where evaluation could not give the same.
     reward_input: Literal["learned", "unshaped", "none"] = field(default="learned", compare=False)
@@ -223,6 +224,12 @@ class EnvSpec:
     def vdn(self) -> bool:
         return self.team is not None and self.team.vdn
 
+    def with_frame_stack(self, frames: int) -> Self:
+        """The spec in which the network sees so many frames of each image, or else of all."""
+        stacked = [one for one in self.leaves if one.height_axis is not None] or self.game_leaves
+        leaves = [replace(one, stack=frames) if one in stacked else one for one in self.leaves]
+        return replace(self, leaves=tuple(leaves))
+
     def has(self, leaf: Leaf) -> bool:
         """Whether the observation has a leaf at this one's path."""
         return any(one.path == leaf.path for one in self.leaves)
@@ -231,32 +238,28 @@ class EnvSpec:
         if self.team:
             raise ConfigError(f"{user} is for Gymnasium environments, and this agent plays a team")
 
-    @property
+    @cached_property
     def mask_name(self) -> str:
         """The mask's place, as its environment's author would write it."""
         if self.mask_source == "method":
             return f"{self.mask_key[0]}()"
-        return f"{self.mask_source or 'info'}" + "".join(f"[{key!r}]" for key in self.mask_key)
+        return place_name(self.mask_source or "info", self.mask_key)
 
     def read_mask(self, mask: Any, batch: tuple[int, ...] = (), own: bool = False) -> np.ndarray:
         """The mask as `[*batch, action]` booleans. Without one, every action is legal.
 
         The environment's `own` mask may list the legal actions instead, if its name says so.
         """
-        shape = (*batch, self.actions)
+        name, space, shape = self.mask_name, self.action_space, (*batch, self.actions)
         if mask is None:
             return np.ones(shape, bool)
+        if not space.flags:
+            return read_flags(f"{name}, for continuous actions,", mask, shape)
+        if own and self.lists_actions and (listed := read_listed(name, space, mask)) is not None:
+            mask = listed
         if self.action_tree:
-            if not self.action_space.flags:
-                return read_flags(f"{self.mask_name}, for continuous actions,", mask, shape)
-            if own and self._lists_actions:
-                listed = read_listed_choices(self.mask_name, self.action_space, mask)
-                mask = mask if listed is None else listed
-            return read_compound_mask(self.mask_name, self.action_space, mask, batch)
-        mask = as_numbers(self.mask_name, mask)
-        if own and self._lists_actions and (listed := self._read_list(mask)) is not None:
-            return listed
-        return read_flags(self.mask_name, mask, shape)
+            return read_compound_mask(name, space, mask, batch)
+        return read_flags(name, mask, shape)
 
     def mask_for(
         self, observation: Any, given: Any, batch: tuple[int, ...] = (), finals: bool = False
@@ -267,7 +270,7 @@ class EnvSpec:
         """
         missing = given is None or given is OMITTED
         if missing and self.mask_source == "observation":
-            given = reduce(operator.getitem, self.mask_key, observation)
+            given = part_at(observation, self.mask_key)
         elif missing:
             self._require_mask(given)
             given = None
@@ -291,20 +294,8 @@ class EnvSpec:
         )
 
     @cached_property
-    def _lists_actions(self) -> bool:
+    def lists_actions(self) -> bool:
+        """Whether the mask's place may hold a list of the legal actions, in place of flags."""
         name = str(self.mask_key[-1])
-        return self.mask_source != "observation" and "mask" not in name and name != "avail_actions"
-
-    def _read_list(self, values: np.ndarray) -> np.ndarray | None:
-        """The mask for a list of legal actions. None if the values are flags after all."""
-        if values.ndim != 1 or (values.size and values.dtype.kind not in "iu"):
-            return None
-        indices = values.astype(np.int64) - self.action_start
-        flags = len(values) == self.actions and set(values.tolist()) <= {0, 1}
-        if flags and (values.itemsize == 1 or not np.array_equal(indices, range(self.actions))):
-            return None
-        if ((indices < 0) | (indices >= self.actions)).any():
-            raise BadValueError(
-                f"{self.mask_name} lists {values}, and not all are actions (see env.mask)"
-            )
-        return np.bincount(indices, minlength=self.actions) > 0
+        flags = self.mask_is_flags or "mask" in name or name == "avail_actions"
+        return not (flags or self.mask_source == "observation")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,6 +14,15 @@ _MAX_GAPS = 1024  # in a tuple. Numbers that lie further apart are the keys of a
 def column_name(root: str, path: Path) -> str:
     """The name under which one array of a tree is stored, such as `extras["log_prob"]`."""
     return root + json.dumps(path) if path else root
+
+
+def place_name(root: str, path: Path) -> str:
+    """The name of a part of a tree in messages, as its author would write it."""
+    return root + "".join(f"[{key!r}]" for key in path)
+
+
+def part_at(tree: Tree, path: Path) -> Any:
+    return functools.reduce(operator.getitem, path, tree)
 
 
 def flatten(root: str, tree: Tree, path: Path = ()) -> dict[str, Any]:

@@ -5,7 +5,6 @@ import inspect
 from typing import Any
 
 import numpy as np
-from gymnasium.envs.registration import EnvSpec as Registration
 
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError
@@ -30,30 +29,26 @@ _RESERVED_ARGUMENTS = {
 }
 
 
-def is_atari(config: EnvConfig, registration: Registration) -> bool:
+def plays_atari(config: EnvConfig) -> bool:
     """Whether the environment is an Atari game that ale-py's vector environment should step.
 
-    With `obs_type`, users ask for the RAM or the raw screen, which `gym.make` gives.
+    With `obs_type`, users ask for the RAM or the raw screen, which `gym.make` gives. A spec does
+    not tell, since a game may skip no frames.
     """
-    game = registration.entry_point == _ENTRY_POINT and not registration.additional_wrappers
-    return game and config.native and "obs_type" not in config.kwargs
+    if config.library != "gymnasium" or not config.native or "obs_type" in config.kwargs:
+        return False
+    registration = find_registration(config.id)
+    return registration.entry_point == _ENTRY_POINT and not registration.additional_wrappers
 
 
-def plays_atari(config: EnvConfig) -> bool:
-    """`is_atari` for any config. A spec does not tell: a game may skip no frames."""
-    return config.library == "gymnasium" and is_atari(config, find_registration(config.id))
-
-
-def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
+def _arguments(config: EnvConfig) -> dict[str, Any]:
     """The arguments of `AtariVectorEnv`: the id's own, overridden by the checked `env.*` keys."""
     from ale_py import AtariVectorEnv
 
     known = inspect.signature(AtariVectorEnv).parameters
     for name in config.kwargs:
         if name in _RESERVED_ARGUMENTS:
-            instead = (
-                f". Set {_RESERVED_ARGUMENTS[name]} instead" if _RESERVED_ARGUMENTS[name] else ""
-            )
+            instead = f". Set {key} instead" if (key := _RESERVED_ARGUMENTS[name]) else ""
             raise ConfigError(f"env.kwargs.{name}: cannot be set for Atari{instead}")
         if name not in known:
             raise ConfigError(
@@ -61,7 +56,8 @@ def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
                 "env.native=false gives the game as gym.make does, without preprocessing."
             )
     # Older ids skip a random number of frames, or leave the skipping to a wrapper.
-    given = {k: v for k, v in registration.kwargs.items() if k in known and k != "frameskip"}
+    registered = find_registration(config.id).kwargs
+    given = {k: v for k, v in registered.items() if k in known and k != "frameskip"}
     arguments = {"frameskip": 4} | given | config.kwargs
     if type(arguments["frameskip"]) is not int or arguments["frameskip"] < 1:
         raise ConfigError("env.kwargs.frameskip: should be a whole number from 1 up")
@@ -79,39 +75,36 @@ def _arguments(config: EnvConfig, registration: Registration) -> dict[str, Any]:
 class AtariEnvs(BatchedEnvs):
     """Atari games as `BatchedEnvs`, with single frames and the games' own unclipped rewards.
 
-    An episode is a whole game. A vector always steps all of its games, so where some will be left
-    out, as in evaluation, `separate` gives each game a vector of its own.
+    A vector always steps all of its games, so for `scoring`, where some will be left out, each game
+    gets a vector of its own. An episode is a whole game, or in training with `env.life_loss` a
+    life. The frame at which a life is lost is then shown twice: as the final row of one episode,
+    and in the next `Step` as the first row of another.
     """
 
-    def __init__(
-        self,
-        config: EnvConfig,
-        registration: Registration,
-        count: int,
-        separate: bool,
-        threads: int,
-    ) -> None:
+    def __init__(self, config: EnvConfig, count: int, scoring: bool, threads: int = 1) -> None:
         from ale_py import AtariVectorEnv
 
-        arguments = {"num_threads": threads} | _arguments(config, registration)
-        self.count, self._id, self._separate = count, config.id, separate
+        arguments = {"num_threads": 1 if scoring else threads} | _arguments(config)
+        self.count, self._id, self._separate = count, config.id, scoring
+        self._lives_end = config.life_loss == "terminal" and not scoring
         skip = arguments["frameskip"]
         self.time_limit: int | None = -(-arguments["max_num_frames_per_episode"] // skip)
-        sizes = [1] * count if separate else [count]
-        self._vectors: list[Any] = [AtariVectorEnv(num_envs=size, **arguments) for size in sizes]
+        sizes = [1] * count if scoring else [count]
+        try:
+            self._vectors: list[Any] = [AtariVectorEnv(num_envs=n, **arguments) for n in sizes]
+        except TypeError as error:  # its message lists every signature of the binding
+            reason = str(error).partition("\n")[0]
+            raise ConfigError(f"env.kwargs do not suit {config.id}: {reason:.200}") from None
         first = self._vectors[0]
         screen = Leaf((), first.single_observation_space.shape[1:], "uint8")
         self.spec = EnvSpec((screen,), int(first.single_action_space.n), frames_per_step=skip)
-        self.lives = np.zeros(count, np.int64)
-        self._ended = np.zeros(count, bool)
+        self._lives, self._ended = np.zeros(count, np.int64), np.zeros(count, bool)
+        self._next_step: Step | None = None
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        # ALE takes an int32, and -1 for none.
-        seeds = [
-            -1 if one is None else one % 2**31 for one in per_env_seeds(seed, None, self.count)[0]
-        ]
-        self._ended[:] = True
-        results = []
+        given = per_env_seeds(seed, None, self.count)[0]
+        seeds = [-1 if one is None else one % 2**31 for one in given]  # ALE's int32, or -1 for none
+        self._ended[:], self._next_step, results = True, None, []
         with blame_environment(self._id):
             for index, vector in enumerate(self._vectors):
                 screens, info = vector.reset(seed=np.array(seeds[index : index + vector.num_envs]))
@@ -120,6 +113,9 @@ class AtariEnvs(BatchedEnvs):
         return self._combine(np.arange(self.count), results)
 
     def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
+        if self._next_step:
+            step, self._next_step = self._next_step, None
+            return step
         with blame_environment(self._id):
             if self._separate:
                 results = [self._vectors[i].step(a) for i, a in zip(envs, actions, strict=True)]
@@ -135,45 +131,16 @@ class AtariEnvs(BatchedEnvs):
         """Joins the vectors' results into one `Step`, and notes lives and ended games."""
         *columns, infos = zip(*results, strict=True)
         screens, reward, terminated, truncated = map(np.concatenate, columns)
-        self.lives[envs] = np.concatenate([info["lives"] for info in infos])
         first, last = self._ended[envs], terminated | truncated
-        self._ended[envs] = last
+        lives = np.concatenate([info["lives"] for info in infos])
+        # A last life is counted off some frames before its game ends.
+        lost = (lives < self._lives[envs]) & (lives > 0) & ~first & ~last
+        self._ended[envs], self._lives[envs] = last, lives
         # The stack of one frame stands in for the player axis.
         observation = {self.spec.leaves[0].name: screens}
-        return Step(envs, observation, reward[:, None].astype(np.float64), first, last, terminated)
-
-
-class EpisodicLife(BatchedEnvs):
-    """Wraps `AtariEnvs` so that each life is an episode (`env.life_loss=terminal`).
-
-    The frame at which a life is lost is shown twice: as the final row of one episode, and in the
-    next `Step` as the first row of another.
-    """
-
-    def __init__(self, games: AtariEnvs) -> None:
-        self.count, self.time_limit = games.count, games.time_limit
-        self._games = games
-        self._next_step: Step | None = None
-
-    def reset(self, seed: Seeds, options: Options = None) -> Step:
-        self._next_step = None
-        return self._games.reset(seed)
-
-    def step(self, envs: np.ndarray, actions: np.ndarray) -> Step:
-        if self._next_step:
-            step, self._next_step = self._next_step, None
-            return step
-        before = self._games.lives.copy()
-        step = self._games.step(envs, actions)
-        # A last life is counted off some frames before its game ends.
-        lives = self._games.lives[step.envs]
-        lost = (lives < before[step.envs]) & (lives > 0) & ~step.first & ~step.last
-        if not lost.any():
+        step = Step(envs, observation, reward[:, None].astype(np.float64), first, last, terminated)
+        if not (self._lives_end and lost.any()):
             return step
         reward = np.where(lost[:, None], 0, step.reward)
-        self._next_step = dataclasses.replace(step, reward=reward, first=step.first | lost)
-        ended = dataclasses.replace(step, last=lost, terminated=lost, goes_on=True)
-        return ended.select(lost)
-
-    def close(self) -> None:
-        self._games.close()
+        self._next_step = dataclasses.replace(step, reward=reward, first=first | lost)
+        return dataclasses.replace(step, last=lost, terminated=lost, goes_on=True).select(lost)

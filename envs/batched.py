@@ -2,8 +2,9 @@
 
 import contextlib
 import operator
+import time
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -157,11 +158,15 @@ def blame_environment(env_id: str) -> Iterator[None]:
         ) from error
 
 
-def longest_limit(limits: list[int | None]) -> int | None:
-    """The longest of some time limits, where None means unlimited."""
-    return None if None in limits else max(limit or 0 for limit in limits)
-
-
-def time_limit_of(envs: Iterable[Any]) -> int | None:
-    """The longest time limit among Gymnasium environments, or None if one has none."""
-    return longest_limit([env.spec.max_episode_steps if env.spec else None for env in envs])
+def random_steps(
+    envs: BatchedEnvs, spec: EnvSpec, seed: int, steps: int = 512, seconds: float = 1.0
+) -> Iterator[Step]:
+    """Random play: a reset, and then so many steps. If they take too long, it is at least one."""
+    rng = np.random.default_rng(seed)
+    yield (step := envs.reset(seed))
+    deadline = time.monotonic() + seconds
+    for _ in range(steps):
+        mask, shape = step.observation.get(MASK), (len(step.envs), spec.players)
+        yield (step := envs.step(step.envs, spec.action_space.random(mask, shape, rng)))
+        if time.monotonic() > deadline:
+            return

@@ -131,22 +131,3 @@ def note_undeclared(env_id: str, space: Any, observation: Any, name: str = "obse
                     *(name, key, env_id),
                     extra={"fix": "If the task depends on it, add it to the space."},
                 )
-
-
-def require_space(env_id: str, name: str, space: Any) -> None:
-    if not isinstance(space, gym.Space):
-        kind = f"{type(space).__module__}.{type(space).__name__}".removeprefix("builtins.")
-        fix = OLD_GYM if kind.startswith("gym.") else "Set it to one of gymnasium.spaces."
-        raise breach(env_id, f"{name} is a {kind}, and no space of Gymnasium", fix)
-
-
-def plain_key(env_id: str, name: str, key: Any) -> str | int:
-    """A `Dict`'s key as it is stored: that of an enum or of NumPy, as the value that it equals."""
-    if isinstance(key, str):
-        return "".join(key)
-    if isinstance(key, int | np.integer):
-        return int(key)
-    raise ConfigError(
-        f"env.id: {name} of {env_id} has the key {key!r}. Keys should be text or whole numbers, so "
-        "rename it, or do that in a wrapper (env.wrappers)."
-    )

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -44,10 +44,16 @@ _holders: "weakref.WeakValueDictionary[int, Copies]" = weakref.WeakValueDictiona
 class Copies(list[gym.Env]):
     """Open environments. It refuses one that is open in this process already, in any wrappers."""
 
-    def __init__(self, env_id: str) -> None:
+    def __init__(self, env_id: str, makers: Iterable[Callable[[], gym.Env]]) -> None:
+        """Makes each copy. If one fails, those before it are closed, so that no lock is left."""
         self._id, self._cores = env_id, []
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.release)
+            for make in makers:
+                self._add(on_failure.enter_context(contextlib.closing(make())))
+            on_failure.pop_all()
 
-    def append(self, env: gym.Env) -> None:
+    def _add(self, env: gym.Env) -> None:
         core = innermost(env)
         if id(core) in _holders:
             raise ConfigError(
@@ -57,7 +63,7 @@ class Copies(list[gym.Env]):
             )
         _holders[id(core)] = self
         self._cores.append(core)
-        super().append(env)
+        self.append(env)
 
     def release(self) -> None:
         """Lets others use the environments, which have been closed."""
@@ -79,17 +85,6 @@ def innermost(env: Any) -> Any:
         if not inner:
             return seen[-1]
         seen.append(inner[0])
-
-
-def make_all(make: Callable[[EnvConfig], gym.Env], copies: Sequence[EnvConfig]) -> Copies:
-    """Makes each copy. If one fails, those before it are closed, so that no lock is left."""
-    envs = Copies(copies[0].id)
-    with contextlib.ExitStack() as on_failure:
-        on_failure.callback(envs.release)
-        for copy in copies:
-            envs.append(on_failure.enter_context(contextlib.closing(make(copy))))
-        on_failure.pop_all()
-    return envs
 
 
 def copies_advice(config: EnvConfig) -> str:

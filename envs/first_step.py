@@ -1,8 +1,16 @@
-"""One reset and one step of an environment, for what its spaces do not show."""
+"""Tries one copy of a Gymnasium environment, for what its spaces do not show.
+
+That is whether it keeps Gymnasium's contract, where its mask is, whether a wrapper has running
+statistics, and whether the dtype that it declares can hold its observations.
+"""
 
 import contextlib
-import dataclasses
+import itertools
 import logging
+import re
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,48 +20,74 @@ from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
 from ..core.errors import BadValueError, ConfigError
-from ..core.spec import MASK, WAY_OUT, EnvSpec
+from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
+from ..core.trees import part_at
+from .batched import random_steps
 from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared
+from .making import Maker, refuse_wrapping
 from .masks import (
     AUTO,
     FORMER,
     MASK_NAMES,
     NAMES,
     MaskReader,
-    likely_masks,
-    refuse_unread_masks,
-    rival_mask,
+    is_row,
     row_of,
+    settled,
+    takes,
     vector_method,
 )
-from .precision import with_precision
-from .spaces import describe_spaces
+from .serial import SerialEnvs
+from .spaces import describe_spaces, observation_mask
+from .wrappers import find_adapting, layers
 
+_STARTS, _STEPS, _SECONDS = 8, 8, 0.5  # of random play, in which slow features vary by their start
+_LEVELS = 64  # of the declared dtype, that a feature's values should span at least
+_NOISE = 64 * np.finfo(np.float64).eps  # of a value's size, by which mere rounding may move it
 _log = logging.getLogger(__name__)
 
 
-def describe_vector(config: EnvConfig, env: VectorEnv) -> EnvSpec:
-    spaces = env.single_observation_space, env.single_action_space
-    return describe_spaces(config.id, *spaces, config.mask)
+def probe_gymnasium(maker: Maker, seed: int, stored: EnvSpec | None, new_run: bool) -> EnvSpec:
+    """The spec of an environment, or a ConfigError. The arguments are as in `probe_env`."""
+    config, single = maker.config, maker.has_single_form
+    if not single:
+        refuse_wrapping(config, f"{config.id} has only a vector form")
+    env: Any = maker.single() if single else maker.vector(1)
+    with contextlib.closing(env):
+        adapting = find_adapting(env)
+        for _, name, output in adapting:
+            if not (single and output == "reward"):  # which is metered
+                _refuse_statistics(f"{name} changes the {output}s of {config.id}", new_run)
+        spec, observation = _try_first_step(config, env, seed)
+        if single:
+            spec = _with_precision(config, env, spec, observation, seed, stored)
+    if stored and _may_depend_on_seed(stored, spec):
+        spec = replace(spec, mask_source=stored.mask_source, mask_key=stored.mask_key)
+    normalised = single and any(one.output == "reward" for one in adapting)
+    return replace(spec, reward_input="unshaped") if normalised else spec
 
 
-def try_first_step(
-    config: EnvConfig, env: Any, seed: int, stored: EnvSpec | None = None
-) -> EnvSpec:
-    """The spec of an environment, or of a vector of one, with the mask that it turns out to give.
+def _refuse_statistics(change: str, new_run: bool) -> None:
+    problem = (
+        f"{change} by running statistics. Each copy has its own, and no policy file holds them, so "
+        "evaluation would differ from training"
+    )
+    if new_run:
+        raise ConfigError(
+            f"env.wrappers: {problem}. Leave the wrapper out, there or in the function that "
+            "env.id names: the agent scales its inputs and values itself, and saves the scales."
+        )
+    _log.warning("%s. Train again without it.", problem)
 
-    Raises ConfigError if it breaks Gymnasium's contract, or has a mask that cannot be used.
-    `stored` is the spec of an agent that exists.
-    """
+
+def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, Any]:
+    """The spec with the mask that a reset and a step turn out to give, and that observation."""
     name, vector = config.id, isinstance(env, VectorEnv)
-    if vector:
-        spec = describe_vector(config, env)
-    else:
-        spec = describe_spaces(name, env.observation_space, env.action_space, config.mask)
-
+    spaces = (getattr(env, f"{'single_' * vector}{one}_space") for one in ("observation", "action"))
+    spec = describe_spaces(name, *spaces, mask=config.mask)
     check_returned(name, returned := env.reset(seed=seed, options=None), RESET)
-    reader = MaskReader(_first_of(env, spec) if vector else env, spec)
-    keys, rivals = set(), []
+    searched = replace(spec, mask_source=spec.mask_source or "info") if spec.detects_masks else spec
+    reader, keys, rivals = MaskReader(_first_of(env, spec) if vector else env, searched), set(), []
 
     def look(observation: Any, info: Any, last: bool) -> np.ndarray | None:
         if config.on_error == "stop":  # or else a bad value is no reason to end the run
@@ -65,42 +99,29 @@ def try_first_step(
         except BadValueError as error:
             raise ConfigError(f"env.mask: in {name}, {error}. {WAY_OUT}") from None
         if mask is not None and not last and spec.detects_masks:
-            rivals.append(rival_mask(reader, info, mask))
+            rivals.extend(_rival_masks(reader, info, mask))
         return mask
 
-    mask = look(returned[0], returned[1], False)
+    mask, space = look(returned[0], returned[1], False), spec.action_space
     if not vector:
         _note_unseen(config, env, returned[0])
-    space = spec.action_space
     action = space.first_legal(None if mask is None else mask[None], (1,))
     action = space.to_env(action) if vector else space.each_for_env(action)[0]
     check_returned(name, returned := env.step(action), STEP)
     check_outcome(name, *returned[1:4])
     look(returned[0], returned[4], bool(returned[2] or returned[3]))
 
-    found = reader.spec
+    found = spec if reader.searching else reader.spec
     if found.mask_source:
-        _note_mask(name, found, next(filter(None, rivals), None))
+        _note_mask(name, found, rivals)
     elif config.mask in (AUTO, FORMER) and MASK in keys and space.flags:
-        # It is None until some action is illegal.
-        found = dataclasses.replace(spec, mask_source="info")
+        found = replace(spec, mask_source="info")  # it is None until some action is illegal
     elif spec.detects_masks:
-        refuse_unread_masks(name, env, space)
-        for place in dict.fromkeys(likely_masks(env, returned[0], returned[4], spec.actions)):
+        _refuse_unread_masks(name, env, spec)
+        for place in dict.fromkeys(_likely_masks(env, returned[0], returned[4], spec.actions)):
             fix = {"fix": f"If it marks the legal actions, set env.mask={place}."}
             _log.info("%s of %s is not used as a mask", place, name, extra=fix)
-    return found if vector else with_precision(env, found, returned[0], seed, stored)
-
-
-def _note_mask(env_id: str, spec: EnvSpec, rival: str | None) -> None:
-    """Logs a choice that may be wrong. Only the key `action_mask` may overrule a `rival`."""
-    if rival and (spec.mask_source == "method" or spec.mask_key != (MASK,)):
-        raise ConfigError(f"env.mask: in {env_id}, {rival}. {WAY_OUT}")
-    if rival:
-        fix = {"fix": "Name the right one in env.mask."}
-        _log.warning("in %s, %s, and the first is used", env_id, rival, extra=fix)
-    elif spec.detects_masks and spec.mask_key[-1] not in MASK_NAMES:
-        _log.info("%s is taken for the legal actions. If not, set env.mask=null", spec.mask_name)
+    return found, returned[0]
 
 
 def _first_info(info: dict[str, Any], spec: EnvSpec) -> dict[str, Any]:
@@ -127,3 +148,107 @@ def _note_unseen(config: EnvConfig, env: Any, observation: Any) -> None:
         whole: Any = env.env.observation_space
         if dropped := [str(key) for key in whole if key not in env.filter_keys]:
             _log.info("env.fields leaves out %s", ", ".join(dropped))
+
+
+def _rival_masks(reader: MaskReader, info: Any, mask: np.ndarray) -> Iterator[str]:
+    """Says how each other mask that is on offer contradicts the one that was read."""
+    try:
+        for spec, given in reader.candidates(info, False):
+            if spec.mask_key[0] in MASK_NAMES and (spec.read_mask(given) != mask).any():
+                yield f"{reader.spec.mask_name} and {spec.mask_name} differ"
+    except Exception as error:  # of the reading, or of the user's method
+        yield f"a mask beside {reader.spec.mask_name} fails: {error}"
+
+
+def _note_mask(env_id: str, spec: EnvSpec, rivals: list[str]) -> None:
+    """Logs a choice that may be wrong. Only the key `action_mask` may overrule `rivals`."""
+    if rivals and (spec.mask_source == "method" or spec.mask_key != (MASK,)):
+        raise ConfigError(f"env.mask: in {env_id}, {rivals[0]}. {WAY_OUT}")
+    if rivals:
+        fix = {"fix": "Name the right one in env.mask."}
+        _log.warning("in %s, %s, and the first is used", env_id, rivals[0], extra=fix)
+    elif spec.detects_masks and spec.mask_key[-1] not in MASK_NAMES:
+        _log.info("%s is taken for the legal actions. If not, set env.mask=null", spec.mask_name)
+
+
+def _refuse_unread_masks(env_id: str, env: Any, spec: EnvSpec) -> None:
+    """For an environment that gave no mask: raises ConfigError if it has one out of reach."""
+    for layer in layers(env):
+        space = getattr(layer, "observation_space", None) if isinstance(layer, gym.Env) else None
+        if path := observation_mask(space, spec.action_space, AUTO):
+            raise ConfigError(
+                f"env.mask: a wrapper or env.fields takes {path[-1]} out of the observation of "
+                f"{env_id}. Keep that field, or copy it to info[{MASK!r}], or train with no mask: "
+                "env.mask=null."
+            )
+        for name in sorted(MASK_NAMES):
+            if callable(found := getattr(layer, name, None)) and not takes(found):
+                raise ConfigError(f"env.mask: {name} of {env_id} needs arguments. {WAY_OUT}")
+
+
+def _likely_masks(env: Any, observation: Any, info: Any, actions: int) -> Iterator[str]:
+    """As values of `env.mask`, the places that look as if they hold a mask, where none is used."""
+    for source, holder in (("observation", observation), ("info", info)):
+        for key, value in holder.items() if isinstance(holder, Mapping) else ():
+            flags = is_row(value) and len(value) == actions and set(value) <= {0, 1}
+            named = re.search("mask|legal|valid|avail|allowed", str(key), re.IGNORECASE)
+            if (flags and named) or (key in NAMES and hasattr(value, "__len__")):
+                yield f"{source}.{key}"
+    for name in itertools.chain(*(dir(type(layer)) for layer in layers(env))):
+        named = re.fullmatch(r"(?!_)(.*action.*mask.*|.*mask.*action.*|(get_)?masks?)", name)
+        if named or name in NAMES:
+            yield f"env.{name}"
+
+
+def _may_depend_on_seed(stored: EnvSpec, found: EnvSpec) -> bool:
+    """Whether one environment's first steps could show the masks of both these specs."""
+    if "observation" in (stored.mask_source, found.mask_source):
+        return False
+    ambiguous = not MASK_NAMES.issuperset(stored.mask_key + found.mask_key)
+    return ambiguous or (stored.mask_source == "info" and found.mask_source != "method")
+
+
+def _with_precision(
+    config: EnvConfig, env: Any, spec: EnvSpec, observation: Any, seed: int, stored: EnvSpec | None
+) -> EnvSpec:
+    """The spec with float64 for the leaves that their declared dtype would destroy.
+
+    An environment often declares float32 and returns float64. For a time or a large count, the
+    differences that matter are then lost in rounding. A `stored` agent's leaves stay as they are.
+    """
+
+    def widened(chosen: list[Leaf]) -> EnvSpec:
+        leaves = (replace(one, dtype="float64") if one in chosen else one for one in spec.leaves)
+        return replace(spec, leaves=tuple(leaves))
+
+    with contextlib.suppress(Exception):  # an actor will meet it too, under `env.on_error`
+        narrowed = [
+            leaf
+            for leaf in spec.leaves
+            if leaf.dtype in ("float16", "float32")
+            and not np.can_cast(np.asarray(part_at(observation, leaf.path)).dtype, leaf.dtype)
+        ]
+        if stored or not narrowed:
+            kept = {leaf.path for leaf in (stored or spec).leaves if leaf.dtype == "float64"}
+            return widened([leaf for leaf in narrowed if leaf.path in kept])
+        wide = settled(widened(narrowed), config.mask)
+        envs, rows, deadline = SerialEnvs(config.id, [env], wide), [], time.monotonic() + _SECONDS
+        for start in range(_STARTS):
+            if (left := deadline - time.monotonic()) > 0:
+                rows += [
+                    one.observation for one in random_steps(envs, wide, seed + start, _STEPS, left)
+                ]
+        return widened(
+            [one for one in narrowed if _is_destroyed(one, [row[one.name] for row in rows])]
+        )
+    return spec
+
+
+def _is_destroyed(leaf: Leaf, rows: list[np.ndarray]) -> bool:
+    """Whether the middle half of some feature's values lies within a few steps of the dtype."""
+    values = np.stack(rows).astype(np.float64)
+    low, high = np.quantile(values, [0.25, 0.75], axis=0, method="nearest")
+    spread, size = high - low, np.abs(high)
+    lost = (spread > _NOISE * size) & (spread < _LEVELS * np.finfo(leaf.dtype).eps * size)
+    cosines = (size <= 1) & (size > 0.99)  # of small angles, which say as much in their sines
+    return bool((lost & ~cosines).any())

@@ -1,56 +1,54 @@
 """An environment's own vector implementation, in either autoreset mode."""
 
-import functools
-import operator
+import contextlib
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
+from ..core.errors import ConfigError
 from ..core.experience import Arrays
 from ..core.figures import Figures
+from ..core.fitting import misfit
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows
 from ..processes.user_code import OwnDirectory
 from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, per_env_seeds
-from .curriculum import progress_listeners
-from .masks import MASK_NAMES, late_mask, row_of, vector_method
-from .tallies import Rules, VectorTally
-
-
-def autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    return AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+from .making import Maker, creator_of
+from .masks import MASK_NAMES, late_mask, observed_mask, read_given, row_of, vector_method
+from .spaces import describe_spaces
+from .tallies import VectorTally
+from .wrappers import find_adapting, layers, progress_listeners
 
 
 class NativeEnvs(BatchedEnvs):
-    """A Gymnasium `VectorEnv` as `BatchedEnvs`.
+    """A Gymnasium `VectorEnv` as `BatchedEnvs`, or a ConfigError if that is another task.
 
     In same-step autoreset mode, one step of the vector may give two `Step`s: first the final
     observations, and at the next call the rest.
     """
 
-    def __init__(
-        self,
-        env_id: str,
-        env: VectorEnv,
-        spec: EnvSpec,
-        time_limit: int | None,
-        rules: Rules | None = None,
-    ) -> None:
-        self.count = env.num_envs
-        self.time_limit = time_limit
-        self._id, self._env, self._spec = env_id, env, spec
-        self._same_step = autoreset_mode(env) == AutoresetMode.SAME_STEP
-        self._all = np.arange(self.count)
-        self._none = np.zeros(self.count, bool)
+    def __init__(self, maker: Maker, spec: EnvSpec, count: int) -> None:
+        self._id, self._spec, self.count = maker.config.id, spec, count
+        if maker.registration.additional_wrappers:
+            raise ConfigError(f"env.id: the wrappers of {self._id} do not apply to its vector form")
+        self._env = env = maker.vector(count)
+        self._mode = AutoresetMode(env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._listeners, self._key = progress_listeners([env]), str(spec.mask_key[0])
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(env.close)
+            if difference := self._difference(maker):
+                raise ConfigError(f"env.id: the vector form of {self._id} {difference}")
+            on_failure.pop_all()
+        limit = maker.registration.max_episode_steps
+        self.time_limit = maker.arguments().get("max_episode_steps", limit)
+        self._same_step = self._mode == AutoresetMode.SAME_STEP
+        self._all, self._none = np.arange(count), np.zeros(count, bool)
         self._ended = self._none
         self._next_step: Step | None = None
-        self._tally, self._listeners = (
-            VectorTally(rules or {}, self.count),
-            progress_listeners([env]),
-        )
+        self._tally = VectorTally(maker.config.metrics, count)
         self._masks: np.ndarray | None = None
-        self._key = str(spec.mask_key[0])
         self._ask = vector_method(env, self._key) if spec.mask_source == "method" else None
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
@@ -110,29 +108,53 @@ class NativeEnvs(BatchedEnvs):
         with OwnDirectory(self._id):
             self._env.close()
 
+    def _difference(self, maker: Maker) -> str | None:
+        """How the vector differs from what `gym.make` gives, on which users will run the policy."""
+        env, spec = self._env, self._spec
+        spaces = env.single_observation_space, env.single_action_space
+        found = describe_spaces(self._id, *spaces, mask=None)
+        if misfit(found.with_frame_stack(maker.config.frame_stack or 1), spec):
+            return "has other spaces"
+        if self._mode == AutoresetMode.DISABLED:
+            return "does not reset by itself"
+        if not maker.has_single_form:
+            return None
+        in_info = spec.mask_source == "info"
+        if spec.mask_source == "method" or (in_info and self._key not in env.reset(seed=0)[1]):
+            return f"lacks {spec.mask_name}"
+        clips = any(isinstance(one, gym.wrappers.vector.ClipReward) for one in layers(env))
+        if clips or find_adapting(env):
+            return "hides its own rewards"
+        has_curriculum = hasattr(creator_of(maker.registration), "set_progress")
+        return "lacks set_progress" if has_curriculum and not self._listeners else None
+
     def _read(self, observation: Any, info: dict[str, Any], last: np.ndarray) -> Arrays:
         """Copies a vector's observation and masks into `[env, 1, ...]` columns."""
-        spec, batch = self._spec, (self.count,)
-        columns = {leaf.name: leaf.read(observation, batch)[:, None].copy() for leaf in spec.leaves}
-        if spec.mask_source == "observation":
-            mask = spec.read_mask(self._mask_in(observation), batch)
-        elif spec.mask_source:
-            mask = self._read_masks({self._key: self._ask(last)} if self._ask else info)
-        elif spec.detects_masks and not MASK_NAMES.isdisjoint(info):
-            raise late_mask(self._id)
-        else:
-            return columns
-        columns[MASK], self._masks = mask[:, None], mask.copy()
+        leaves, batch = self._spec.leaves, (self.count,)
+        columns = {leaf.name: leaf.read(observation, batch)[:, None].copy() for leaf in leaves}
+        self._add_mask(columns, {self._key: self._ask(last)} if self._ask else info, slice(None))
+        self._masks = columns[MASK][:, 0].copy() if MASK in columns else None
         return columns
 
-    def _mask_in(self, observation: Any) -> Any:
-        return functools.reduce(operator.getitem, self._spec.mask_key, observation)
+    def _read_final(self, info: dict[str, Any], ended: np.ndarray) -> Arrays:
+        """The same for the final observations of the `ended` environments in a same-step `info`."""
+        leaves, finals = self._spec.leaves, [info["final_obs"][index] for index in ended]
+        columns = {one.name: np.stack(list(map(one.read, finals)))[:, None] for one in leaves}
+        if self._spec.mask_source:
+            self._add_mask(columns, info.get("final_info", {}), ended)
+        return columns
 
-    def _read_masks(self, info: dict[str, Any]) -> np.ndarray:
-        """Reads `[env, action]` masks from an `info`.
+    def _add_mask(self, columns: Arrays, info: dict[str, Any], rows: Any) -> None:
+        spec = self._spec
+        if spec.mask_source == "observation":
+            columns[MASK] = observed_mask(spec, columns)
+        elif spec.mask_source:
+            columns[MASK] = self._masks_in(info)[rows, None]
+        elif spec.detects_masks and not MASK_NAMES.isdisjoint(info):
+            raise late_mask(self._id)
 
-        It marks which environments gave a value. The others may take any action.
-        """
+    def _masks_in(self, info: dict[str, Any]) -> np.ndarray:
+        """The `[env, action]` masks in an `info`. Those that gave none may take any action."""
         spec, key = self._spec, self._key
         if key not in info and spec.detects_masks:
             key = min(MASK_NAMES.intersection(info), default=key)
@@ -143,15 +165,4 @@ class NativeEnvs(BatchedEnvs):
         if whole or masks is None:
             return spec.read_mask(masks, (self.count,)) | ~given[:, None]
         rows = zip(masks, given, strict=True)
-        return np.stack([spec.read_mask(row if has else None, own=True) for row, has in rows])
-
-    def _read_final(self, info: dict[str, Any], ended: np.ndarray) -> Arrays:
-        """Reads the final observations of the `ended` environments from a same-step `info`."""
-        spec = self._spec
-        finals = [info["final_obs"][index] for index in ended]
-        columns = {leaf.name: np.stack([leaf.read(one) for one in finals]) for leaf in spec.leaves}
-        if spec.mask_source == "observation":
-            columns[MASK] = np.stack([spec.read_mask(self._mask_in(one)) for one in finals])
-        elif spec.mask_source:
-            columns[MASK] = self._read_masks(info.get("final_info", {}))[ended]
-        return {name: column[:, None] for name, column in columns.items()}
+        return np.stack([read_given(spec, row if has else None) for row, has in rows])

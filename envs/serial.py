@@ -1,119 +1,257 @@
-"""Ordinary Gymnasium environments, stepped one after another."""
+"""Gymnasium environments that are stepped one after another: here, or in a pool's worker.
 
-from collections.abc import Callable, Sequence
+Either way a `Stepper` steps them and writes their results to a `Board`, from which each `Step` is
+copied. Only the board's memory differs.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from ..core.experience import allocate, observation_columns
 from ..core.figures import Figures
-from ..core.spec import MASK, EnvSpec
-from ..core.trees import Tree, at_rows
+from ..core.spec import MASK, EnvSpec, Leaf
+from ..core.trees import Tree, at_rows, place_name
 from ..processes.user_code import OwnDirectory
-from .batched import (
-    BatchedEnvs,
-    Options,
-    Seeds,
-    Step,
-    blame_environment,
-    check_step,
-    per_env_seeds,
-    time_limit_of,
-)
+from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, per_env_seeds
 from .copies import Copies
-from .curriculum import progress_listeners
-from .masks import AUTO, MaskReader, late_mask
-from .rewards import METERED, RewardMeter
+from .masks import MaskReader, late_mask, observed_mask
 from .tallies import Rules, Tally
+from .wrappers import METERED, METERED_FIELD, RewardMeter, progress_listeners
+
+FIRST, TERMINATED, TRUNCATED = 1, 2, 4  # flags in `Board.status`
+
+
+@dataclasses.dataclass(frozen=True)
+class Field(Leaf):
+    """A leaf of an action or an `info`, which errors name by that `root`."""
+
+    root: str = "info"
+
+    @cached_property
+    def name(self) -> str:
+        return place_name(self.root, self.path)
+
+
+class Board:
+    """The latest results of `count` environments, as `[env, ...]` arrays that `allocate` gives.
+
+    It has the leaves of `spec`, and the `fields` of `info` with whether each was given. A mask
+    from outside the observation is among those, as one row of flags.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        fields: Mapping[str, Any],
+        count: int,
+        allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.zeros,
+    ) -> None:
+        self.spec = spec
+        self.reads_masks = spec.mask_source != "observation" and bool(
+            spec.mask_source or spec.detects_masks
+        )
+        self.observation = {
+            one.path: allocate((count, *one.shape), one.dtype) for one in spec.leaves
+        }
+        fields = ({MASK: (np.int8, (spec.actions,))} if self.reads_masks else {}) | dict(fields)
+        self.info = {
+            name: (allocate((count, *dtype.shape), dtype.base), allocate((count,), bool))
+            for name, dtype in zip(fields, map(np.dtype, fields.values()), strict=True)
+        }
+        self.rewards, self.status = allocate((count,), np.float64), allocate((count,), np.uint8)
+
+    def step_of(self, env_id: str, spec: EnvSpec, envs: np.ndarray) -> Step:
+        """A checked copy of these environments' results, for an agent with this spec."""
+        observation = {leaf.name: self.observation[leaf.path][envs, None] for leaf in spec.leaves}
+        if spec.mask_source == "observation":
+            observation[MASK] = observed_mask(spec, observation)
+        elif spec.mask_source:
+            masks, given = self._given(MASK, envs)
+            observation[MASK] = (spec.read_mask(masks, (len(envs),)) | ~given)[:, None]
+        elif self._given(MASK, envs)[0] is not None:
+            raise late_mask(env_id)
+        status, metered = self.status[envs], self._given(METERED, envs)[0]
+        ends = status == FIRST, status > FIRST, (status & TERMINATED).astype(bool)
+        step = Step(envs, observation, self.rewards[envs, None], *ends, metered=metered)
+        return check_step(step, spec)
+
+    def _given(self, name: str, envs: np.ndarray) -> tuple[np.ndarray | None, Any]:
+        """A field's values, or None if no environment gave it, and who did, as `[batch, 1]`."""
+        values, given = self.info.get(name, (None, ()))
+        if values is None or not np.count_nonzero(given):
+            return None, np.False_
+        return values[envs], given[envs, None]  # pyright: ignore
+
+
+class Stepper:
+    """Resets and steps environments by index, and writes what they return to a `Board`.
+
+    An environment whose episode has ended is reset in place of its next step. With a `final` board
+    it is reset at once, and its final observation goes there. The index of the environment that
+    is being called is in `current[0]`, and `shown` has each one's observation as it gave it.
+    """
+
+    def __init__(
+        self,
+        envs: Mapping[int, gym.Env],
+        board: Board,
+        final: Board | None = None,
+        current: Any = None,
+    ) -> None:
+        self.shown: dict[int, Any] = {}
+        self._envs, self._board, self._current = envs, board, current or [0]
+        self._status = board.status.data  # which is quicker than NumPy for one element
+        self._readers = {index: MaskReader(env, board.spec) for index, env in envs.items()}
+        self._listeners = {index: progress_listeners([env]) for index, env in envs.items()}
+        self._write, self._write_final = self._writer(board), final and self._writer(final)
+        self._tallies: dict[int, Tally] = {}
+
+    def reset(self, index: int, **arguments: Any) -> None:
+        self._current[0] = index
+        self._write(index, *self._envs[index].reset(**arguments), False)
+        self._board.rewards[index], self._status[index] = 0, FIRST
+        if self._tallies:
+            self._tallies[index].restart()
+
+    def step(self, indices: list[int], actions: Iterable[Any]) -> dict[int, Figures]:
+        """Returns the figures of the episodes that end now, if it keeps any."""
+        envs, write, status, current = self._envs, self._write, self._status, self._current
+        rewards, tallies, figures = self._board.rewards, self._tallies, {}
+        for index, action in zip(indices, actions, strict=True):
+            if status[index] > FIRST and not self._write_final:
+                self.reset(index)
+                continue
+            current[0] = index
+            observation, reward, terminated, truncated, info = envs[index].step(action)
+            try:
+                rewards[index] = reward
+            except ValueError:  # an array of one
+                rewards[index : index + 1] = reward
+            status[index] = end = (TERMINATED if terminated else 0) | (
+                TRUNCATED if truncated else 0
+            )
+            if tallies:
+                tally = tallies[index]
+                tally.info = info
+                if tally.adds_up:
+                    tally.add()
+                if end and (own := tally.end()):
+                    figures[index] = own
+            if end and self._write_final:
+                self._write_final(index, observation, info, True)
+                (observation, info), end = envs[index].reset(), False
+            write(index, observation, info, end)
+        return figures
+
+    def keep_figures(self, rules: Rules) -> dict[int, Figures]:
+        """From now on, gathers each episode's figures as `env.metrics` says."""
+        self._tallies = {index: Tally(rules) for index in self._envs}
+        return {}
+
+    def figures(self, indices: Iterable[int] | None = None) -> dict[int, Figures]:
+        """The figures so far of these environments' episodes, or of all."""
+        return {i: self._tallies[i].figures() for i in (self._envs if indices is None else indices)}
+
+    def set_progress(self, env_steps: int) -> None:
+        for index, listeners in self._listeners.items():
+            self._current[0] = index
+            for listener in listeners:
+                listener(env_steps)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> dict[int, Any]:
+        """Each environment's attribute, or what its method returns."""
+        results = {}
+        for index, env in self._envs.items():
+            self._current[0] = index
+            found = env.get_wrapper_attr(name)
+            results[index] = found(*args, **kwargs) if callable(found) else found
+        return results
+
+    def _writer(self, board: Board) -> Callable[[int, Any, dict[str, Any], Any], None]:
+        """A function that copies one environment's observation, mask and `info` to a board.
+
+        It copies at once: an environment may reuse its array, or share it with the others.
+        """
+        columns = [(leaf.read, board.observation[leaf.path]) for leaf in board.spec.leaves]
+        fields = {
+            name: (Field((name,), values.shape[1:], values.dtype.name).read, values, given.data)
+            for name, (values, given) in board.info.items()
+        }
+        readers = self._readers if board.reads_masks else None
+        _, masks, has_mask = fields.pop(MASK) if readers else (None, [], [])
+        shown = self.shown
+
+        def write(index: int, observation: Any, info: dict[str, Any], last: Any) -> None:
+            shown[index] = observation
+            for read, column in columns:
+                column[index] = read(observation)
+            if readers and (info or not readers[index].idle):
+                mask = readers[index].read(observation, info, last)
+                has_mask[index] = mask is not None
+                if mask is not None:
+                    masks[index] = mask
+            if fields:
+                for name, (read, values, given) in fields.items():
+                    given[index] = present = bool(info) and info.get(name) is not None
+                    if present:
+                        values[index] = read(info)
+
+        return write
+
+
+def time_limit_of(envs: Iterable[gym.Env]) -> int | None:
+    """The longest time limit among environments, or None if one has none."""
+    limits = [env.spec and env.spec.max_episode_steps for env in envs]
+    return max(limits) if all(limits) else None  # pyright: ignore
 
 
 class SerialEnvs(BatchedEnvs):
-    """A list of Gymnasium environments as `BatchedEnvs`, stepped in a loop in this process.
+    """A list of Gymnasium environments as `BatchedEnvs`, stepped in this process.
 
     `shown` has each one's latest observation, as the environment gave it.
     """
 
     def __init__(
-        self,
-        env_id: str,
-        envs: Sequence[gym.Env],
-        spec: EnvSpec,
-        mask: str | None = AUTO,
-        rules: Rules | None = None,
+        self, env_id: str, envs: Sequence[gym.Env], spec: EnvSpec, rules: Rules | None = None
     ) -> None:
-        self.count = len(envs)
-        self._is_metered = isinstance(envs[0], RewardMeter)
-        self.time_limit = time_limit_of(envs)
-        self._id, self._envs, self._spec = env_id, envs, spec
-        self._settings = mask, rules
-        self._columns = observation_columns(spec)
-        self._masks = [MaskReader(env, spec, choice=mask) for env in envs]
-        self._ended = np.zeros(self.count, bool)
-        self._tallies = [Tally(rules or {}) for _ in envs]
-        self._listeners = progress_listeners(envs)
-        self.shown: list[Any] = [None] * self.count
+        self.count, self.time_limit, self.rendered = len(envs), time_limit_of(envs), envs[0]
+        self._id, self._envs, self._spec, self._rules = env_id, envs, spec, rules
+        self._board = Board(
+            spec, METERED_FIELD if isinstance(envs[0], RewardMeter) else {}, len(envs)
+        )
+        self._stepper = Stepper(dict(enumerate(envs)), self._board)
+        self._stepper.keep_figures(rules or {})
+        self.shown = self._stepper.shown
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         seeds, each = per_env_seeds(seed, options, self.count)
-        step = self._empty_step(np.arange(self.count), np.ones(self.count, bool))
-        write = self._writer(step)
         with blame_environment(self._id):
-            for index, env in enumerate(self._envs):
-                observation, info = env.reset(seed=seeds[index], options=each[index])
-                self._tallies[index].restart()
-                write(index, index, observation, info)
-            self._ended[:] = False
-            return check_step(step, self._spec)
+            for index in range(self.count):
+                self._stepper.reset(index, seed=seeds[index], options=each[index])
+            return self._board.step_of(self._id, self._spec, np.arange(self.count))
 
     def step(self, envs: np.ndarray, actions: Tree) -> Step:
-        step = self._empty_step(envs, self._ended[envs])
         moves = self._spec.action_space.each_for_env(at_rows(actions, np.s_[:, 0]))
-        write, rewards, all_envs = self._writer(step), step.reward[:, 0], self._envs
-        tallies, metered = self._tallies, step.metered
         with blame_environment(self._id):
-            rows = zip(range(len(envs)), envs.tolist(), step.first.tolist(), moves, strict=True)
-            for row, index, first, move in rows:
-                tally = tallies[index]
-                if first:
-                    observation, info = all_envs[index].reset()
-                    tally.restart()
-                else:
-                    observation, reward, terminated, truncated, info = all_envs[index].step(move)
-                    try:
-                        rewards[row] = reward
-                    except ValueError:  # an array of one
-                        step.reward[row] = reward
-                    if metered is not None:
-                        metered[row] = info[METERED]
-                    tally.info = info
-                    if tally.adds_up:
-                        tally.add()
-                    if terminated or truncated:
-                        tally.end()
-                        step.last[row], step.terminated[row] = True, bool(terminated)
-                write(row, index, observation, info)
-            self._ended[envs] = step.last
-            return check_step(step, self._spec)
+            self._stepper.step(envs.tolist(), moves)
+            return self._board.step_of(self._id, self._spec, envs)
 
     def figures(self, envs: list[int]) -> list[Figures]:
-        return [self._tallies[index].figures() for index in envs]
+        return list(self._stepper.figures(envs).values())
 
     def set_progress(self, env_steps: int) -> None:
         with blame_environment(self._id):
-            for listener in self._listeners:
-                listener(env_steps)
+            self._stepper.set_progress(env_steps)
 
     def copies(self) -> Sequence[gym.Env]:
         return self._envs
 
     def first_alone(self) -> BatchedEnvs:
-        return SerialEnvs(self._id, self._envs[:1], self._spec, *self._settings)
-
-    @property
-    def rendered(self) -> Any:
-        """The first environment, for its `render` and `metadata`."""
-        return self._envs[0]
+        return SerialEnvs(self._id, self._envs[:1], self._spec, self._rules)
 
     def close(self) -> None:
         if isinstance(self._envs, Copies):
@@ -121,37 +259,3 @@ class SerialEnvs(BatchedEnvs):
         with OwnDirectory(self._id):
             for env in self._envs:
                 env.close()
-
-    def _empty_step(self, envs: np.ndarray, first: np.ndarray) -> Step:
-        count = len(envs)
-        return Step(
-            envs,
-            allocate(self._columns, count),
-            np.zeros((count, 1)),
-            first,
-            np.zeros(count, bool),
-            np.zeros(count, bool),
-            metered=np.zeros((count, 2)) if self._is_metered else None,
-        )
-
-    def _writer(self, step: Step) -> Callable[[int, int, Any, dict[str, Any]], None]:
-        """Returns a function that copies one environment's observation and mask into `step`.
-
-        It copies at once: an environment may reuse its array, or share it with the others.
-        """
-        spec, readers, masks = self._spec, self._masks, step.observation.get(MASK)
-        columns = [(leaf.read, step.observation[leaf.name][:, 0]) for leaf in spec.leaves]
-        shown = self.shown
-
-        def write(row: int, env: int, observation: Any, info: dict[str, Any]) -> None:
-            for read, column in columns:
-                column[row] = read(observation)
-            reader, mask, shown[env] = readers[env], None, observation
-            if info or not reader.idle:
-                mask = reader.read(observation, info, step.last[row])
-            if masks is not None:
-                masks[row] = True if mask is None else mask
-            elif mask is not None:
-                raise late_mask(self._id)
-
-        return write

@@ -1,25 +1,54 @@
-"""Recognises wrappers with running statistics, whose output depends on earlier episodes.
+"""Looks into an environment's wrappers: for running statistics, and for the rewards beneath them.
 
-Each copy of an environment has its own statistics, and no policy file holds them.
+An agent learns from the outermost reward. A score is the reward beneath any wrapper that clips or
+normalises it. An agent with memory reads the reward that evaluation will give it too.
 """
 
 import copy
 import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import wrappers
 
+from ..core.spec import EnvSpec
 from ..core.trees import flatten, map_tree
-from .masks import layers
 
+METERED = "qtroupe rewards"  # in `info`: a step's score, and the reward that the agent reads
+METERED_FIELD = {METERED: (np.float64, (2,))}
 _NAMES = re.compile(r"norm|standard|whiten|running|mean|rms|std|var|scal|max(?!_?(step|ep))", re.I)
 _STEPS = 12
 
 
+def layers(env: Any) -> Iterator[Any]:
+    """An environment's wrappers from the outside in, and then itself."""
+    yield env
+    if isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        yield from layers(env.env)
+    elif hasattr(env, "aec_env"):  # the one wrapper of PettingZoo that forwards no attributes
+        yield env.aec_env
+
+
+def progress_listeners(envs: Iterable[Any]) -> list[Callable[[int], object]]:
+    """The `set_progress` of each environment, and of each wrapper around it, that has one."""
+    listeners = []
+    for layer in envs:
+        own = getattr(layer, "__dict__", {})  # and no `__getattr__`, which would ask the next layer
+        if "set_progress" in own or hasattr(type(layer), "set_progress"):
+            listeners.append(layer.set_progress)
+        # As Gymnasium's and PettingZoo's wrappers and vectors keep what they wrap.
+        inner = [own.get("env"), own.get("aec_env")]
+        inner += own["envs"] if isinstance(own.get("envs"), list) else []
+        listeners += progress_listeners(
+            one for one in inner if one is not layer and hasattr(one, "step")
+        )
+    return listeners
+
+
 class Adapting(NamedTuple):
-    """A wrapper with running statistics, and which of its outputs they change."""
+    """A wrapper with running statistics. Each copy has its own, and no policy file holds them."""
 
     depth: int  # the number of wrappers outside it
     name: str
@@ -108,3 +137,72 @@ def _after_an_episode(layer: gym.Wrapper, size: int) -> tuple[list[bytes], list[
     observations, rewards = zip(*steps[_STEPS // 2 :], strict=True)
     arrays = [one for seen in observations for one in flatten("", seen).values()]
     return [np.asarray(one).tobytes() for one in arrays], list(map(float, rewards))
+
+
+class _Tap:
+    """Takes the place of one layer's `step`, and adds up the rewards that the layer gives.
+
+    A further wrapper would hide the layer's attributes from the one around it.
+    """
+
+    def __init__(self, layer: Any) -> None:
+        self._step, self.total = layer.step, 0.0
+        layer.step = self
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        returned = self._step(*arguments, **options)
+        self.total += np.asarray(returned[1], np.float64).sum().item()
+        return returned
+
+
+class RewardMeter(gym.Wrapper):
+    """Puts `METERED` into each `info`.
+
+    score, read: the layers whose rewards those are.
+    shaping: the layers inside and outside each wrapper that evaluation lacks, outermost first.
+    """
+
+    def __init__(self, env: gym.Env, score: Any, read: Any, shaping: list[tuple[Any, Any]]) -> None:
+        super().__init__(env)
+        self._score, self._read = _Tap(score), _Tap(read)
+        self._shaping = [(_Tap(inside), _Tap(outside)) for inside, outside in shaping]
+        self._taps = [self._score, self._read, *(tap for pair in self._shaping for tap in pair)]
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._clear()  # a wrapper may take steps of its own there
+        return observation, {**info, METERED: (0.0, 0.0)}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        read = self._read.total
+        for inside, outside in self._shaping:
+            read = inside.total + (read - outside.total)
+        info = {**info, METERED: (self._score.total, read)}
+        self._clear()
+        return observation, reward, terminated, truncated, info
+
+    def _clear(self) -> None:
+        for tap in self._taps:
+            tap.total = 0.0
+
+
+def metered(
+    env: gym.Env, stages: Sequence[gym.Env], adapting: Sequence[Adapting], spec: EnvSpec
+) -> gym.Env:
+    """The environment, in a `RewardMeter` if its scores or its agent's inputs are not its rewards.
+
+    `stages` has the environment before each of `env.wrappers`, and after the last.
+    """
+    stack = list(layers(env))
+    normalising = [one.depth + 1 for one in adapting if one.output == "reward"]
+    clipping = [i + 1 for i, one in enumerate(stack) if isinstance(one, wrappers.ClipReward)]
+    score = max(normalising + clipping, default=0)
+    read = max(normalising, default=0) if spec.reward_input == "unshaped" else 0
+    inside = set(map(id, stack[read:]))
+    shaping = [
+        (stages[index], stages[index + 1])
+        for index in reversed(spec.shaping_wrappers)
+        if not read or id(stages[index + 1]) in inside
+    ]
+    return RewardMeter(env, stack[score], stack[read], shaping) if score or shaping else env

@@ -132,7 +132,7 @@ class EpisodeCollector:
         self._envs = (
             PooledEnvs(_NAME, envs, spec, rules)
             if isinstance(envs, EnvPool)
-            else SerialEnvs(_NAME, envs, spec, mask, rules)
+            else SerialEnvs(_NAME, envs, spec, rules)
         )
         self._policy: Any = policy
         self._max_steps = max_steps or episode_limit(self._envs, _DEFAULT_MAX_STEPS)

@@ -11,9 +11,9 @@ from ..configs.loading import Overrides, Source, load_config
 from ..core.errors import ConfigError
 from ..core.figures import as_columns
 from ..core.spec import MASK
-from ..envs.action_spaces import gymnasium_space
 from ..envs.batched import BatchedEnvs, Step
 from ..envs.opening import open_envs
+from ..envs.spaces import gymnasium_space
 from ..launch.preflight.memory import check_fits, describe_memory, run_bytes
 from ..launch.preflight.origin import Origin
 from ..launch.preflight.preflight import preflight

@@ -20,10 +20,10 @@ from ..core.experience import REWARD, TERMINATED
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Path as Keys
 from ..core.trees import map_tree
-from ..envs.action_spaces import gymnasium_space
 from ..envs.making import modules_of
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
+from ..envs.spaces import gymnasium_space
 from ..evaluation.players import AgentPlayer
 from ..evaluation.rounds import Episode, Recorder, Round, finish
 from ..evaluation.scoring import Dealer

@@ -25,7 +25,7 @@ from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
 from ..envs.opening import open_envs, probe_env
-from ..envs.switches import refuse_in_env
+from ..envs.probing import refuse_in_env
 from ..evaluation.rounds import finish
 from ..evaluation.scoring import Evaluation, play_episodes
 from ..launch.trust import Allow, check_playing, named_by_env

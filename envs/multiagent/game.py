@@ -9,7 +9,7 @@ import numpy as np
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.spec import MASK, EnvSpec, Leaf
 from ...core.trees import Tree
-from ..action_spaces import gymnasium_space
+from ..spaces import gymnasium_space
 
 OUTCOMES = "outcomes"  # each player's reward and status, in one array since each costs a copy
 # A player's status. One that has left was terminated, or is `LEFT` if the game gave no reason. One

@@ -9,9 +9,8 @@ from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
 from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
 from ...processes.user_code import build_afresh
-from ..batched import blame_environment
-from ..making import blame_config, modules_of
-from ..wrapping import refuse_wrapping
+from ..copies import copy_config
+from ..making import blame_config, modules_of, refuse_wrapping
 from .game import Game
 from .random_play import sample_rewards, why_moves_are_hidden
 from .rivals import find_rivals
@@ -21,9 +20,9 @@ from .teams import UNEQUAL_REWARDS, rewards_are_equal
 from .zoo import open_zoo_game
 
 
-def make_game(config: EnvConfig) -> gym.Env:
-    """Builds the configured PettingZoo or OpenSpiel game, with its time limit."""
-    game = _open(config)
+def make_game(config: EnvConfig, index: int) -> gym.Env:
+    """Builds a copy of the configured PettingZoo or OpenSpiel game, with its time limit."""
+    game = _open(copy_config(config, index))
     limit = config.max_episode_steps
     return gym.wrappers.TimeLimit(game, limit) if limit else game
 
@@ -53,7 +52,9 @@ def probe_game(
     It plays a little at random, to refuse a game that is competitive or does not suit the settings.
     `stored` and `new_run` are as in `probe_env`.
     """
-    with blame_environment(config.id), contextlib.closing(_open(config)) as game:
+    if team.card_beliefs and (config.frame_stack or 1) > 1:
+        raise ConfigError("env.frame_stack: team.card_beliefs reads one observation, no stack")
+    with contextlib.closing(_open(config)) as game:
         spec = _apply_team_settings(config.id, game, team)
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")

@@ -16,10 +16,10 @@ from ...core.seats import SeatActions
 from ...core.spec import MASK, EnvSpec, Leaf, Team, check_finite
 from ...core.trees import Tree
 from ..contract import breach, check_returned, note_undeclared
-from ..curriculum import progress_listeners
 from ..making import import_for
 from ..masks import MaskReader
 from ..spaces import describe_spaces
+from ..wrappers import progress_listeners
 from .game import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."

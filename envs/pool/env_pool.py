@@ -6,6 +6,8 @@ import re
 import tempfile
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from operator import methodcaller
 from typing import Any, Self
 
 import gymnasium as gym
@@ -14,30 +16,19 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from ...core.errors import ConfigError
-from ...core.figures import Figures
-from ...core.spec import MASK_CHOICES
-from ...core.trees import map_tree
+from ...core.spec import MASK, MASK_CHOICES, EnvSpec
 from ...processes.machine import usable_cpus
-from .. import trees
-from ..batched import Options, Seeds, longest_limit, per_env_seeds
-from ..copies import Copies
+from ..batched import Options, Seeds, per_env_seeds
 from ..making import find_registration
-from ..masks import AUTO, FORMER, SURE
+from ..masks import AUTO
+from ..serial import TERMINATED, TRUNCATED, Board, Field, Stepper
+from ..spaces import ARRAY_SPACES, arrays_of, as_space, build, maskable_actions, with_mask
 from .channel import MESSAGE, encode
-from .shared_arrays import SHARED_FOLDER, ObservationArrays, SharedArrays, SharedLayout
-from .workers import (
-    CallCommand,
-    EnvPoolError,
-    FiguresCommand,
-    ResetCommand,
-    WorkerGroup,
-    WorkerReady,
-)
+from .shared_arrays import SHARED_FOLDER, SharedArrays, SharedLayout, copy_rows
+from .workers import EnvPoolError, WorkerGroup, WorkerReady
 
 EnvFactory = Callable[[], gym.Env]
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
-
-_in_this_worker = Copies("the pool")
 
 
 class EnvPool(VectorEnv):
@@ -54,6 +45,7 @@ class EnvPool(VectorEnv):
     timeout: seconds that a worker may take for a step or a reset. None is for ever.
     global_seed: seeds each worker's `random` and `numpy.random`, for environments that use them.
     pin: where there is a worker for every CPU, keep each on its own.
+    spec: for a run, what to read from each environment, in place of its spaces and `mask`.
     """
 
     def __init__(
@@ -69,6 +61,7 @@ class EnvPool(VectorEnv):
         timeout: float | None = 60.0,
         global_seed: int | None = None,
         pin: bool = True,
+        spec: EnvSpec | None = None,
     ) -> None:
         makers = _makers(env, num_envs)
         self.num_envs = count = len(makers)
@@ -85,7 +78,7 @@ class EnvPool(VectorEnv):
             raise ConfigError("autoreset_mode: a pool always resets by itself")
         if timeout is not None and not 0 < timeout < 1e6:
             raise ConfigError("timeout: should be between 0 and 1e6 seconds, or None")
-        if mask not in (None, FORMER, SURE) and not re.fullmatch(MASK_CHOICES, mask):
+        if mask is not None and not re.fullmatch(MASK_CHOICES, mask):
             raise ConfigError("mask: should be auto, None, info.KEY, observation.KEY or env.NAME")
         fields = _fields(info or {})
 
@@ -95,79 +88,83 @@ class EnvPool(VectorEnv):
         shares = [_split(group, workers) for group in groups]
         self._parts = [[share[worker] for share in shares] for worker in range(workers)]
         self._was_reset = False
-        own = [functools.partial(_make_own, make) for make in makers]
         with tempfile.TemporaryFile(dir=SHARED_FOLDER) as memory:
-            self._workers = WorkerGroup(memory.fileno(), timeout)
-            self._pending = self._workers.pending
-            self._finalize = weakref.finalize(self, self._workers.close)
+            self.group = WorkerGroup(memory.fileno(), timeout)
+            self._finalize = weakref.finalize(self, self.group.close)
             try:
-                ready = self._workers.start(own, self._parts, global_seed)
+                ready = self.group.start(makers, self._parts, global_seed)
                 if pin:
-                    self._workers.pin()
-                observations, actions = _common_spaces(ready)
-                same_step = mode == AutoresetMode.SAME_STEP
-                layout = SharedLayout(
-                    observations, actions, fields, count, workers, same_step, mask
+                    self.group.pin()
+                observations, actions = spaces = _common_spaces(ready)
+                spec = spec or _spec_to_read(observations, actions, mask, MASK in fields)
+                sizes = count, workers, mode == AutoresetMode.SAME_STEP
+                self.plan = SharedLayout(
+                    *spaces, mask, spec, _leaves(actions, "action"), fields, *sizes
                 )
-                self.shared = SharedArrays(layout, memory.fileno(), allocate=True)
+                self.shared = SharedArrays(self.plan, memory.fileno(), allocate=True)
             except BaseException:
-                self._workers.close(0)
+                self.group.close(0)
                 raise
-        self._workers.current_env = self.shared.current_env
+        self.group.current_env = self.shared.current_env
         self.shared.current_env[:] = [parts[0].start for parts in self._parts]
         for worker in range(workers):
-            self._workers.send(worker, encode(layout))
+            self.group.send(worker, encode(self.plan))
 
-        self.plan, self.render_mode = layout, ready[0].render_mode
-        self.time_limit = longest_limit([one.time_limit for one in ready])
+        limits = [one.time_limit or 0 for one in ready]
+        self.time_limit = max(limits) if all(limits) else None
+        self.render_mode = ready[0].render_mode
         self.metadata = ready[0].metadata | {"autoreset_mode": mode}
-        self.single_observation_space = trees.without_text(observations)
+        kept = arrays_of(observations)
+        self.single_observation_space = as_space(
+            build(observations, lambda path, _: kept.get(path))
+        )
         self.single_action_space = actions
         self.observation_space = batch_space(self.single_observation_space, count)
         self.action_space = batch_space(actions, count)
-        self._observations = self._tree(self.shared.latest)
 
     @property
     def pids(self) -> list[int]:
         """The workers' process ids."""
-        return self._workers.pids
+        return self.group.pids
 
     def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
         """Resets the environments, giving environment i the seed `seed + i`.
 
         Seeds and options may also be lists with one for each.
         """
-        chosen = self.begin_reset(seed, options)
-        self._finish_pending()
-        return self._observation(slice(None)), _info(self.shared.latest, slice(None), chosen)
+        chosen, board, everyone = self.begin_reset(seed, options), self.shared.latest, slice(None)
+        self.finish_pending()
+        return self._observation(board, everyone), _info(board, everyone, chosen)
 
     def step(self, actions: Any) -> Result:
         """Steps all buffers."""
         self._check_idle()
-        self._write(actions, slice(0, self.num_envs))
+        self._write(actions, everyone := slice(0, self.num_envs))
         for buffer in range(len(self.buffers)):
             self.begin_step(buffer)
-        self._finish_pending()
-        return self._result(slice(None))
+        self.finish_pending()
+        return self._result(everyone)
 
     def send(self, actions: Any, buffer: int = 0) -> None:
         """Starts a step of one buffer, with an action for each of its environments."""
         if buffer not in range(len(self.buffers)):
             raise ValueError(f"there is no buffer {buffer}: the pool has {len(self.buffers)}")
-        if buffer in self._pending:
+        if buffer in self.group.pending:
             raise EnvPoolError(f"buffer {buffer} is still under way: call recv first")
         self._write(actions, self.buffers[buffer])
         self.begin_step(int(buffer))
 
     def recv(self, buffer: int = 0) -> Result:
         """Waits for a buffer's step, and returns what `step` would for its environments."""
-        self.finish(buffer)
+        if not (buffer in self.group.pending or self.group.closed):
+            raise EnvPoolError(f"buffer {buffer} has no step under way: call send first")
+        self.group.finish(buffer)
         return self._result(self.buffers[buffer])
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Calls a method of each environment, or reads an attribute. This is pickled."""
         self._check_idle()
-        results = self._workers.ask_all(encode(CallCommand(name, args, kwargs)))
+        results = self.ask("call", name, *args, **kwargs)
         return tuple(results[index] for index in range(self.num_envs))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
@@ -177,7 +174,7 @@ class EnvPool(VectorEnv):
         return self.call("render")
 
     def close_extras(self, **kwargs: Any) -> None:
-        self._workers.close()
+        self.group.close()
 
     def __enter__(self) -> Self:
         return self
@@ -200,104 +197,114 @@ class EnvPool(VectorEnv):
                 raise ValueError(
                     "reset_mask: needs one bool for each environment, and a full reset before"
                 )
-        seeds, each = per_env_seeds(seed, options, self.num_envs)
-        commands = [
-            [
-                encode(
-                    ResetCommand(
-                        buffer, {i: (seeds[i], each[i]) for i in parts[buffer] if chosen[i]}
-                    )
-                )
-                for parts in self._parts
-            ]
-            for buffer in range(len(self.buffers))
-        ]
-        self._finish_pending()
+        starts = list(zip(*per_env_seeds(seed, options, self.num_envs), strict=True))
+
+        def command(buffer: int, envs: range) -> bytes:
+            own = {index: starts[index] for index in envs if chosen[index]}
+            return encode(functools.partial(_reset, buffer, own))
+
+        buffers = range(len(self.buffers))
+        commands = [[command(one, parts[one]) for parts in self._parts] for one in buffers]
+        self.finish_pending()
         self._was_reset = True
-        for buffer, own in enumerate(commands):
-            self._workers.begin(buffer, own)
+        for buffer in buffers:
+            self.group.begin(buffer, commands[buffer])
         return chosen
 
     def begin_step(self, buffer: int) -> None:
         """Starts a step of one buffer, with the actions that are in the shared arrays."""
         if not self._was_reset:
             raise gym.error.ResetNeeded("call reset before the first step")
-        self._workers.begin(buffer, [bytes([buffer])] * len(self._parts))
+        self.group.begin(buffer, [bytes([buffer])] * len(self._parts))
 
-    def finish(self, buffer: int) -> None:
-        """Waits until a buffer's step or reset is in the shared arrays."""
-        if not self.is_pending(buffer):
-            raise EnvPoolError(f"buffer {buffer} has no step under way: call send first")
-        self._workers.finish(buffer)
+    def finish_pending(self) -> None:
+        """Waits until every step and reset that is under way is in the shared arrays."""
+        while self.group.pending:
+            self.group.finish(self.group.pending[0])
 
-    @property
-    def ended_figures(self) -> dict[int, Figures]:
-        """The figures from `info` of episodes that have ended, for the caller to take out."""
-        return self._workers.figures
-
-    def ask_figures(self, rules: dict[str, str] | None = None) -> dict[int, Figures]:
-        """Finishes all steps, and returns each episode's figures so far.
-
-        Workers keep none until they have been given `rules`, as in `env.metrics`.
-        """
-        self._finish_pending()
-        return self._workers.ask_all(encode(FiguresCommand(rules)))
-
-    def is_pending(self, buffer: int) -> bool:
-        return buffer in self._pending or self._workers.closed
+    def ask(self, method: str, /, *args: Any, **kwargs: Any) -> dict[int, Any]:
+        """Finishes all steps, calls a method of each worker's `Stepper`, and joins the results."""
+        self.finish_pending()
+        return self.group.ask_all(encode(methodcaller(method, *args, **kwargs)))
 
     def _check_idle(self) -> None:
-        if self._pending:
-            raise EnvPoolError(f"buffer {self._pending[0]} is still under way: call recv first")
-
-    def _finish_pending(self) -> None:
-        while self._pending:
-            self.finish(self._pending[0])
-
-    def _tree(self, observed: ObservationArrays) -> Any:
-        """The shared observation arrays, uncopied, nested as the observation space is."""
-        arrays = {leaf.path: array for leaf, array in observed.observation}
-        return trees.build(self.plan.observation_space, lambda path, _: arrays[path])
-
-    def _single_observation(self, observed: ObservationArrays, index: int) -> Any:
-        """One environment's observation, in the types that its space's samples have."""
-        arrays = {leaf.path: array for leaf, array in observed.observation}
-        return trees.sample_at(self.plan.observation_space, arrays, index)
+        if pending := self.group.pending:
+            raise EnvPoolError(f"buffer {pending[0]} is still under way: call recv first")
 
     def _write(self, actions: Any, envs: slice) -> None:
-        for leaf, array in self.shared.actions:
-            array[envs] = leaf.read(actions, (envs.stop - envs.start,))
-        self.shared.skipped[envs] = False
+        for leaf in self.plan.actions:
+            self.shared.actions[leaf.path][envs] = leaf.read(actions, (envs.stop - envs.start,))
+        self.shared.moving[envs] = True
 
-    def _observation(self, envs: slice) -> Any:
-        return map_tree(lambda array: array[envs].copy(), self._observations)
+    def _observation(self, board: Board, rows: int | slice) -> Any:
+        return copy_rows(self.plan.observation_space, board.observation, rows)
 
     def _result(self, envs: slice) -> Result:
         """Copies out what Gymnasium's `step` returns, for some environments."""
-        shared = self.shared
-        terminated, truncated = shared.terminated[envs].copy(), shared.truncated[envs].copy()
-        info = _info(shared.latest, envs)
-        if shared.final and (ended := terminated | truncated).any():
+        board, final = self.shared.latest, self.shared.final
+        status, info = board.status[envs], _info(board, envs)
+        terminated, truncated = (status & TERMINATED).astype(bool), status >= TRUNCATED
+        if final and (ended := terminated | truncated).any():
             finals = np.full(len(ended), None, object)
             for index in np.flatnonzero(ended).tolist():
-                finals[index] = self._single_observation(shared.final, (envs.start or 0) + index)
+                finals[index] = self._observation(final, envs.start + index)
             info |= {"final_obs": finals, "_final_obs": ended, "_final_info": ended.copy()}
-            info["final_info"] = _info(shared.final, envs, ended)
-        return self._observation(envs), shared.rewards[envs].copy(), terminated, truncated, info
+            info["final_info"] = _info(final, envs, ended)
+        return (
+            self._observation(board, envs),
+            board.rewards[envs].copy(),
+            terminated,
+            truncated,
+            info,
+        )
 
 
-def _info(observed: ObservationArrays, envs: slice, among: Any = True) -> dict[str, Any]:
+def _reset(buffer: int, starts: dict[int, tuple[Any, Any]], stepper: Stepper) -> int:
+    """In a worker, resets some of a buffer's environments, and answers as for a step."""
+    for index, (seed, options) in starts.items():
+        stepper.reset(index, seed=seed, options=options)
+    return buffer
+
+
+def _info(board: Board, envs: slice, among: Any = True) -> dict[str, Any]:
     """Builds a vector `info` for some environments, or only for those `among` them.
 
     As in Gymnasium, it has zeros where a field was not given, and `_name` to say where it was.
     """
     info = {}
-    for leaf, array, given in observed.info:
+    for name, (array, given) in board.info.items():
         if np.count_nonzero(given) and (present := given[envs] & among).any():
             values = array[envs].copy()
             values[~present] = 0
-            info |= {leaf.path[0]: values, f"_{leaf.path[0]}": present}
+            info |= {name: values, f"_{name}": present}
     return info
+
+
+def _leaves(space: gym.Space, root: str) -> list[Field]:
+    """The arrays that a space consists of. `root` names the space in error messages."""
+    leaves = []
+    for path, one in arrays_of(space).items():
+        if not isinstance(one, ARRAY_SPACES):
+            raise ConfigError(
+                f"the {root} has a {type(one).__name__} space. A pool takes Box, Discrete, "
+                "MultiDiscrete and MultiBinary, alone or in a Tuple or Dict."
+            )
+        leaves.append(Field(path, tuple(one.shape or ()), np.dtype(one.dtype).name, root=root))
+    return leaves
+
+
+def _spec_to_read(observations: gym.Space, actions: Any, mask: str | None, listed: bool) -> EnvSpec:
+    """All arrays of the observation, and where to find the mask that goes into `info`.
+
+    A mask for several dimensions that the user has `listed` in `info` is kept in its own form.
+    """
+    leaves, space = tuple(_leaves(observations, "observation")), maskable_actions(actions)
+    if not (space and mask) or (listed and not space.is_discrete):
+        return EnvSpec(leaves, 0)
+    spec = with_mask(plain := EnvSpec.of(leaves, space), observations, mask)
+    if spec.mask_source == "observation":
+        return replace(plain, mask_source="info")
+    return replace(spec, mask_source=spec.mask_source or "info")
 
 
 def _makers(env: str | EnvFactory | Sequence[EnvFactory], count: int | None) -> list[EnvFactory]:
@@ -316,12 +323,6 @@ def _makers(env: str | EnvFactory | Sequence[EnvFactory], count: int | None) -> 
     if count not in (None, len(makers)):
         raise ConfigError(f"num_envs is {count}, but there are {len(makers)} functions")
     return makers
-
-
-def _make_own(make: EnvFactory) -> gym.Env:
-    """Makes an environment in a worker, and refuses one that the worker has already."""
-    _in_this_worker.append(env := make())
-    return env
 
 
 def _fields(info: Mapping[str, Any]) -> dict[str, np.dtype]:

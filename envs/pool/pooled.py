@@ -6,18 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ...core.errors import BadValueError, ConfigError, CrashError
+from ...core.errors import ConfigError, CrashError
 from ...core.figures import Figures
-from ...core.spec import MASK, EnvSpec
-from ...core.trees import Tree, at_rows, subtree
-from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step
-from ..masks import late_mask
-from ..rewards import METERED
+from ...core.spec import EnvSpec
+from ...core.trees import Tree
+from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment
+from ..serial import FIRST
 from ..tallies import Rules
 from .env_pool import EnvPool
 from .workers import EnvPoolError
-
-_NOBODY = np.zeros(0, bool)
 
 
 class PooledEnvs(BatchedEnvs):
@@ -30,20 +27,15 @@ class PooledEnvs(BatchedEnvs):
             raise ConfigError("the pool should reset in next-step mode, which is its default")
         self.count, self.time_limit = pool.num_envs, pool.time_limit
         self._id, self._pool, self._spec = env_id, pool, spec
-        observed = pool.shared.latest
-        self._arrays = {leaf.path: array for leaf, array in observed.observation}
-        self._info = {leaf.path: (array, given) for leaf, array, given in observed.info}
-        self._ended = np.zeros(self.count, bool)
         self._pending: deque[tuple[int, np.ndarray]] = deque()
         self._buffer = 0
         with self._translating_errors():
-            pool.ask_figures(dict(rules or {}))
+            pool.ask("keep_figures", dict(rules or {}))
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         with self._translating_errors():
             self._pool.begin_reset(seed, options)
-            self._pool.ended_figures.clear()
-            self._ended[:] = True
+            self._pool.group.figures.clear()
             everyone = np.arange(self.count)
             self._pending = deque(enumerate(everyone[envs] for envs in self._pool.buffers))
             return self._next()
@@ -53,20 +45,19 @@ class PooledEnvs(BatchedEnvs):
         with self._translating_errors():
             if len(envs):
                 shared = self._pool.shared
-                shared.skipped[self._pool.buffers[self._buffer]] = True
-                shared.skipped[envs] = False
-                leaves = self._spec.action_space.leaves
-                for leaf, (_, array) in zip(leaves, shared.actions, strict=True):
-                    array[envs] = leaf.to_env(leaf.of(actions)[:, 0])
+                shared.moving[self._pool.buffers[self._buffer]] = False
+                shared.moving[envs] = True
+                for leaf in self._spec.action_space.leaves:
+                    shared.actions[leaf.path][envs] = leaf.to_env(leaf.of(actions)[:, 0])
                 self._pool.begin_step(self._buffer)
                 self._pending.append((self._buffer, envs))
             return self._next()
 
     def figures(self, envs: list[int]) -> list[Figures]:
-        if self._ended[envs].all():
-            return [self._pool.ended_figures.pop(index, {}) for index in envs]
+        if (self._pool.shared.latest.status[envs] > FIRST).all():
+            return [self._pool.group.figures.pop(index, {}) for index in envs]
         with self._translating_errors():  # some were cut, which their workers cannot know
-            so_far = self._pool.ask_figures()
+            so_far = self._pool.ask("figures")
         return [so_far[index] for index in envs]
 
     def set_progress(self, env_steps: int) -> None:
@@ -83,28 +74,10 @@ class PooledEnvs(BatchedEnvs):
     def _next(self) -> Step:
         """Waits for the oldest buffer under way, and copies its results into a `Step`."""
         self._buffer, envs = self._pending.popleft()
-        if self._pool.is_pending(self._buffer):  # unless `figures` had to wait for it
-            self._pool.finish(self._buffer)
-        shared, spec = self._pool.shared, self._spec
-        observation = {leaf.name: self._arrays[leaf.path][envs, None] for leaf in spec.leaves}
-        if spec.mask_source == "observation":
-            masks = at_rows(subtree(self._arrays, spec.mask_key), envs)
-            observation[MASK] = spec.read_mask(masks, (len(envs),))[:, None]
-        elif spec.mask_source:
-            if spec.action_tree and shared.unread_masks.any():
-                raise BadValueError("its mask is unreadable (see the warning). Or use mask=None.")
-            masks, given = self._info[MASK,]
-            legal = spec.read_mask(masks[envs], (len(envs),)) | ~given[envs, None]
-            observation[MASK] = legal[:, None]
-        elif spec.detects_masks and np.count_nonzero(self._info[MASK,][1]):
-            raise late_mask(self._id)
-        terminated, first = shared.terminated[envs], self._ended[envs]
-        self._ended[envs] = last = terminated | shared.truncated[envs]
-        values, given = self._info.get((METERED,), (None, _NOBODY))
-        metered = values[envs] * given[envs, None] if np.count_nonzero(given) else None  # pyright: ignore
-        rewards = shared.rewards[envs, None]
-        step = Step(envs, observation, rewards, first, last, terminated, metered=metered)
-        return check_step(step, spec)
+        group = self._pool.group
+        if self._buffer in group.pending or group.closed:  # unless `figures` had to wait for it
+            group.finish(self._buffer)
+        return self._pool.shared.latest.step_of(self._id, self._spec, envs)
 
     @contextlib.contextmanager
     def _translating_errors(self) -> Iterator[None]:

@@ -12,9 +12,9 @@ from ...core.errors import RunError
 from ...core.experience import Arrays
 from ...core.spec import EnvSpec, MemoryHints
 from ...envs.atari import plays_atari
+from ...envs.batched import random_steps
 from ...envs.opening import open_envs
 from ...envs.probing import Specs, match_reward_inputs, probe_run
-from ...envs.random_steps import random_steps
 from ...envs.registrations import (
     Registrations,
     as_record,

@@ -16,7 +16,7 @@ from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.trees import map_tree, unflatten
-from qtroupe.envs.action_spaces import gymnasium_space
+from qtroupe.envs.spaces import gymnasium_space
 from qtroupe.learner.trainer import Trainer
 
 SEQUENCES = {"agent__sequence_length": 4, "agent__stride": 3, "agent__burn_in": 2}

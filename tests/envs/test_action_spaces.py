@@ -11,12 +11,10 @@ from action_envs import SPACES, Checking, check_action, gymnasium_mask, numbers,
 from gymnasium import spaces
 from pydantic import TypeAdapter
 
-from qtroupe.actors import EpisodeCollector
 from qtroupe.core.errors import BadValueError, ConfigError, RunError
 from qtroupe.core.spec import EnvSpec
 from qtroupe.envs import EnvPool
-from qtroupe.envs.action_spaces import describe_actions, gymnasium_space
-from qtroupe.envs.spaces import describe_spaces
+from qtroupe.envs.spaces import describe_actions, describe_spaces, gymnasium_space
 
 every_space = pytest.mark.parametrize("name", SPACES)
 MASKED = ["multi", "grid", "wide", "switches", "pair", "tree"]
@@ -141,14 +139,10 @@ def test_a_pool_gives_one_row_of_flags_unless_its_user_has_another_form():
     make = functools.partial(Checking, "multi", "info")
     with EnvPool([make]) as pool:
         assert pool.reset(seed=0)[1]["action_mask"].tolist() == [[0, 1, 0, 1, 1, 0, 1, 1, 1]]
-    with EnvPool([lambda: OddMask(make())]) as pool:
-        assert "action_mask" not in pool.reset(seed=0)[1]
-        with (
-            EpisodeCollector(pool, print) as collector,
-            pytest.raises(RunError, match="unreadable"),
-        ):
-            collector.collect(0)
-    with EnvPool([lambda: FailingMask(Checking("multi"))]) as pool:
+    for odd in (lambda: OddMask(make()), lambda: FailingMask(Checking("multi"))):
+        with EnvPool([odd]) as pool, pytest.raises(RunError, match=r"action_mask|not_set_yet"):
+            pool.reset(seed=0)
+    with EnvPool([lambda: OddMask(make())], mask=None) as pool:
         assert pool.reset(seed=0)[1] == {}
     with EnvPool([lambda: OddMask(make())], info={"action_mask": (np.int8, 2)}) as pool:
         assert pool.reset(seed=0)[1]["action_mask"].tolist() == [[1, 0]]

@@ -12,8 +12,8 @@ from qtroupe.actors import Choice, EpisodeCollector
 from qtroupe.configs.schema import EnvConfig
 from qtroupe.core.figures import MAX_NAMES, read_figures
 from qtroupe.envs import EnvPool
-from qtroupe.envs.curriculum import progress_listeners
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.envs.wrappers import progress_listeners
 
 WAYS = {
     "serial": ({"id": "project_envs:Ledger-v0"}, 0),

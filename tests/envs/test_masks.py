@@ -5,6 +5,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+from gymnasium.spaces import Discrete
 from masked_envs import (
     LENGTH,
     START,
@@ -26,10 +27,10 @@ from qtroupe.agents.policy.policy import Policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.core.spec import EnvSpec
 from qtroupe.envs import EnvPool
 from qtroupe.envs.masks import MaskReader
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.envs.spaces import describe_spaces
 
 
 def configured(way, **env):
@@ -177,11 +178,29 @@ def test_legal_moves_that_are_no_actions_are_passed_over(caplog, kind, workers):
             assert "action_mask" not in step.observation
 
 
-@pytest.mark.parametrize("values", [[[1, 1], [0, 1], [1, 0]], [[0, 1], [1], [0]]])
-def test_two_actions_may_have_flags_or_a_list(values):
-    reader = MaskReader(None, EnvSpec((), 2, detects_masks=True))
-    masks = [reader.read(None, {"valid_actions": one}, False) for one in values]
-    assert np.array_equal(masks, [[1, 1], [0, 1], [1, 0]])
+def read_of_two(values, choice="auto"):
+    spec = describe_spaces("Two", Discrete(2), Discrete(2), choice)
+    reader = MaskReader(None, dataclasses.replace(spec, mask_source="info"))
+    return [reader.read(None, {"valid_actions": one}, False).tolist() for one in values]
+
+
+@pytest.mark.parametrize(
+    ("values", "choice"),
+    [
+        ([[0, 1], [1], [0]], "auto"),
+        (np.int8([[1, 1], [0, 1], [1, 0]]), "auto"),
+        ([[True, True], [False, True], [True, False]], "auto"),
+        ([[1, 1], [0, 1], [1, 0]], "info.valid_actions:flags"),
+    ],
+)
+def test_two_actions_may_have_flags_or_a_list(values, choice):
+    assert read_of_two(values, choice) == [[1, 1], [0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("values", [[[1, 1]], [[0, 1], [1, 0]]])
+def test_two_flags_that_could_be_taken_for_a_list_are_refused(values):
+    with pytest.raises(ConfigError, match=r"set env\.mask=info\.valid_actions:flags"):
+        read_of_two(values)
 
 
 def test_a_base_class_may_leave_action_masks_undefined():

@@ -85,7 +85,7 @@ def test_noise_filters_and_frozen_statistics_are_not_refused():
 
 
 def test_a_stored_run_with_running_statistics_goes_on(tmp_path, caplog):
-    with mock.patch("qtroupe.envs.opening.find_adapting", return_value=[]):  # as it was made
+    with mock.patch("qtroupe.envs.first_step.find_adapting", return_value=[]):  # as it was made
         train(BRIEF, {"env.id": made.normalised}, run_dir=tmp_path, inline=True)
     assert resume(tmp_path, {"stop.env_steps": 400}, inline=True).env_steps >= 400
     assert evaluate_run(PlayRequest(tmp_path, 1, 0, 0))["returns"] == [100]

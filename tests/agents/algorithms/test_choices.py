@@ -15,8 +15,7 @@ from qtroupe.agents.loading import build_algorithm
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import ActorsConfig, AgentConfig
 from qtroupe.core.trees import flatten, map_tree
-from qtroupe.envs.action_spaces import describe_actions
-from qtroupe.envs.spaces import describe_spaces
+from qtroupe.envs.spaces import describe_actions, describe_spaces
 
 forms = pytest.mark.parametrize("form", [JointChoices, BranchingChoices])
 
