@@ -1,19 +1,14 @@
 """The tools' results as text for a terminal."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..core.readable import few_distinct, readable, with_error
 from ..processes.stopwatch import WAITING
 
-_UNITS = {
-    "actor": "steps",
-    "replay": "steps",
-    "learner": "updates",
-    "relay": "versions",
-    "inference": "steps",
-    "evaluator": "steps",
-}
+Report = dict[str, Any]  # a command's result, as `--json` prints it
+_UNITS = {"learner": "updates", "relay": "versions"}  # of a role's rate, where that is not steps
 
 
 def aligned(table: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
@@ -22,7 +17,7 @@ def aligned(table: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
     return [gap.join(map(str.ljust, row, widths)).rstrip() for row in table]
 
 
-def format_evaluation(report: dict[str, Any]) -> str:
+def format_evaluation(report: Report) -> str:
     mean, episodes = with_error(report["mean_return"], report["standard_error"]), report["episodes"]
     text = f"mean return {mean} over {episodes} episodes (std {readable(report['std_return'], 3)})"
     if shares := [key for key in report if key.endswith("_share")]:
@@ -54,7 +49,56 @@ def format_evaluation(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def format_status(report: dict[str, Any]) -> str:
+def format_sweep(report: Report) -> str:
+    runs, groups, episodes = report["runs"], report["groups"], report["episodes"]
+    names = list(dict.fromkeys(name for run in runs for name in run["info"]))
+    rival = runs[0].get("baseline")
+    heads = ["mean return", *(["baseline", "lead"] if rival else []), *names]
+
+    def scores(one: dict[str, Any]) -> list[str]:
+        cells = [with_error(one["mean_return"], one["standard_error"])]
+        if other := one.get("baseline"):
+            lead = with_error(other["lead"], other["lead_standard_error"])
+            cells += [readable(other["mean_return"]), lead]
+        return cells + [readable(one["info"][n]) if n in one["info"] else "-" for n in names]
+
+    lines = [
+        *aligned([["run", *heads], *([run["run"], *scores(run)] for run in runs)]),
+        "",
+        *aligned(
+            [["group", "runs", *heads]]
+            + [[one["group"], str(len(one["runs"])), *scores(one)] for one in groups]
+        ),
+        "",
+        f"Each run's best policy played {episodes:,} episodes. ± is the standard error: "
+        "a run's over its episodes, and a group's over its runs.",
+    ]
+    lines += [f"The baseline is {rival['function']}."] if rival else []
+    for run in runs:
+        if repeats := few_distinct(run["distinct_episodes"], episodes):
+            lines.append(f"{run['run']}: {repeats}")
+        if cut := run["cut_episodes"]:
+            lines.append(f"{run['run']}: cut {cut:,} that did not end (evaluation.max_steps)")
+    lines += [f"{name} is left out: {reason}" for name, reason in report["left_out"].items()]
+    return "\n".join(lines)
+
+
+def format_groups(paths: Sequence[Path]) -> str:
+    """The table that ends a sweep of these runs."""
+    from ..tools.report.curves import group_runs, read_runs
+    from ..tools.report.table import METHOD, group_table
+
+    return "\n".join(["", *aligned(group_table(group_runs(read_runs(paths)))), METHOD])
+
+
+def format_dataset(report: Report) -> str:
+    return (
+        "wrote {episodes} episodes ({steps:,} steps, mean return {mean}) to {path}. "
+        "Read them with minari.load_dataset({dataset!r})."
+    ).format(**report, mean=readable(report["mean_return"]))
+
+
+def format_status(report: Report) -> str:
     if report["phase"] == "dead":
         return "not running, and it did not end in order. `qtroupe resume` goes on with it."
     from ..tracking.summary import describe_scores
@@ -82,7 +126,7 @@ def format_status(report: dict[str, Any]) -> str:
             row["host"],
             str(row["pid"]),
             row["state"],
-            f"{row['rate']:,.0f} {_UNITS[row['role']]}/s",
+            f"{row['rate']:,.0f} {_UNITS.get(row['role'], 'steps')}/s",
             "-" if row["lag_updates"] is None else str(row["lag_updates"]),
             str(row["restarts"]),
         )
@@ -97,7 +141,7 @@ def format_status(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _live_scores(report: dict[str, Any]) -> str:
+def _live_scores(report: Report) -> str:
     if not (latest := report.get("latest_evaluation")):
         played = sum(row["counters"].get("played_steps", 0) for row in report["roles"])
         return "no score yet" + f": the first evaluation is {played:,.0f} steps in" * bool(played)
@@ -112,47 +156,46 @@ def _live_scores(report: dict[str, Any]) -> str:
     )
 
 
-def format_check(report: dict[str, Any]) -> str:
-    lines = ["{algorithm} on {env}, learning from {items}".format(**report)]
-    for kind, entries in (("options", report["options"]), ("stores", report["extras"])):
-        lines += [f"{kind}: {_pairs(entries)}"] * bool(entries)
-    lines.append("")
-    for leaf in report["observation"]:
-        low, high = leaf["seen"]
-        lines.append(
-            f"{leaf['name']}: {leaf['space']}, seen from {readable(low)} to {readable(high)}; "
-            f"the network gets it {leaf['input']}"
-        )
-    lines += report["notes"]
+def format_check(report: Report) -> str:
+    def listed(title: str, key: str) -> list[str]:
+        return [f"{title}: {_pairs(report[key])}"] if report[key] else []
+
     masked = f", with a mask from {report['mask']}" if report["mask"] else ""
     team = f", for each of {report['players']} players" * (report["players"] > 1)
-    low, high = map(readable, report["rewards"])
-    ended = (
-        "{episodes:,} episodes with a mean return of ".format(**report)
-        + readable(report["random_return"])
-        if report["episodes"]
-        else "no episode ended"
-    )
-    lines += [
+    ended = "no episode ended"
+    if episodes := report["episodes"]:
+        ended = f"{episodes:,} episodes with a mean return of {readable(report['random_return'])}"
+    lines = [
+        "{algorithm} on {env}, learning from {items}".format(**report),
+        *listed("options", "options"),
+        *listed("stores", "extras"),
+        "",
+        *(
+            f"{leaf['name']}: {leaf['space']}, seen {_span(*leaf['seen'])}; "
+            f"the network gets it {leaf['input']}"
+            for leaf in report["observation"]
+        ),
+        *report["notes"],
         f"actions: {report['actions'] or report['action_space']}{masked}{team}",
         *[f"  {report['choices']}"] * bool(report["choices"]),
-        f"random play: {report['steps']:,} steps, rewards from {low} to {high}, " + ended,
-        *[f"figures from info: {_pairs(report['info'])}"] * bool(report["info"]),
+        f"random play: {report['steps']:,} steps, rewards {_span(*report['rewards'])}, {ended}",
+        *listed("figures from info", "info"),
         *report["start"],
         "",
         report["network"],
-        "{parameters:,} parameters. One update on {device} gave a loss of {loss:.3g}.".format(
-            **report
-        ),
-        f"parameters of each optimiser: {_pairs(report['optimizers'])}",
-        *[f"metrics: {_pairs(report['metrics'])}"] * bool(report["metrics"]),
+        f"{report['parameters']:,} parameters. One update on {report['device']} gave a loss of "
+        f"{report['loss']:.3g}.",
+        *listed("parameters of each optimiser", "optimizers"),
+        *listed("metrics", "metrics"),
         report["memory"],
         "",
+        *([f"warning: {one}" for one in report["warnings"]] or ["no likely mistake was found"]),
     ]
-    return "\n".join(
-        lines
-        + ([f"warning: {one}" for one in report["warnings"]] or ["no likely mistake was found"])
-    )
+    return "\n".join(lines)
+
+
+def _span(low: float, high: float) -> str:
+    return f"from {readable(low)} to {readable(high)}"
 
 
 def _pairs(entries: dict[str, Any]) -> str:
@@ -162,7 +205,7 @@ def _pairs(entries: dict[str, Any]) -> str:
     )
 
 
-def format_profile(report: dict[str, Any]) -> str:
+def format_profile(report: Report) -> str:
     used = sum(role["cpus"] for role in report["roles"].values())
     lines = [
         f"{report['env_steps_per_second']:,.0f} steps/s and {report['updates_per_second']:,.1f} "
@@ -178,7 +221,7 @@ def format_profile(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def format_crossplay(report: dict[str, Any]) -> str:
+def format_crossplay(report: Report) -> str:
     from ..tools.crossplay import cell_texts, table_labels
 
     names, rows, columns = table_labels(report)

@@ -4,79 +4,125 @@ import contextlib
 import faulthandler
 import io
 import json
+import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
+from typer import Argument, Context, Exit, Option, Typer
 
-from ..core.errors import ConfigError, RunError
+from ..core.errors import ConfigError, RunError, require_extra
 from ..launch.forks import open_forks
 from ..processes.interrupts import Interrupts
 from ..processes.machine import start_with_one_thread
 from ..processes.own_process import exit_despite_threads, gc_paused, own_process
 from ..processes.user_code import take_arguments
-from . import result_commands
-from .arguments import Allowed, AsJson, ConfigName, Inline, Overrides, RunDir, keep_stdout
-from .formatting import aligned, format_check, format_profile, format_status
+from ..storage.drafts import check_output, drafts
+from . import formatting
 
-if TYPE_CHECKING:
-    from ..tracking.run_folder import RunFolder
+ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A preset's name or a YAML path.")]
+Overrides = Annotated[
+    list[str], Argument(metavar="[KEY=VALUE]...", help="Such as learner.lr=1e-3.")
+]
+RunDir = Annotated[Path | None, Option(help="The run's folder. Default: a new one in runs/.")]
+Allowed = Annotated[
+    list[str],
+    Option(metavar="MODULE", help="Let a run from someone else call its code. Repeatable."),
+]
+Inline = Annotated[bool, Option("--inline", help="Step all roles in this process.")]
+AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
+DryRun = Annotated[
+    bool, Option("--dry-run", help="Check and prepare, but start or submit nothing.")
+]
+Sbatch = Annotated[
+    list[str], Option(metavar="OPTION", help="As in --sbatch=--mem=32G. Repeatable.")
+]
 
-app = typer.Typer(
+Played = Annotated[Path, Argument(help="A run folder, or a policy file.")]
+EnvOverrides = Annotated[
+    list[str], Argument(metavar="[KEY=VALUE]...", help="Such as env.kwargs.size=8.")
+]
+OwnConfig = Annotated[str | None, Option(help="A preset or a file, for a policy outside its run.")]
+EpisodeCount = Annotated[int, Option(min=1, max=10**6)]
+Seed = Annotated[int, Option(min=0, max=2**32 - 2 * 10**6, help="Episode i gets seed + i.")]
+Epsilon = Annotated[float, Option(min=0, max=1, help="Chance of a random action.")]
+PoolWorkers = Annotated[int, Option(min=0, max=1024, help="Step environments in a pool.")]
+
+_ROLES = {
+    "replay": "Run the replay server of a coordinator's run.",
+    "learner": "Run the learner of a coordinator's run.",
+    "relay": "Run a relay of the weights, for a run with many actors.",
+    "inference": "Run an inference server of a run with actors.inference=remote.",
+    "actor": "Run one actor of a coordinator's run.",
+    "evaluator": "Run the evaluator of a coordinator's run.",
+}
+
+app = Typer(
     help="Train Ape-X, R2D2 or your own algorithm with actor, replay and learner processes.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(result_commands.app)
 
 
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
+def keep_stdout() -> io.TextIOWrapper:
+    """Returns a private handle to standard output, and sends all else to standard error.
 
-        print(f"qtroupe {version('qtroupe')}")
-        raise typer.Exit
+    So what environments print, from C too, cannot get into a command's own output.
+    """
+    kept = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
+    return kept
 
 
-@app.callback()
+def _printer(as_json: bool) -> Callable[[Any, Callable[[Any], str]], None]:
+    """Keeps standard output for the function that it returns, which prints a command's result."""
+    output = keep_stdout()
+    return lambda result, as_text: print(
+        json.dumps(result) if as_json else as_text(result), file=output, flush=True
+    )
+
+
+@app.callback(invoke_without_command=True, subcommand_metavar="COMMAND [ARGS]...")
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
+    context: Context,
+    version: Annotated[bool, Option("--version", help="Show the version and exit.")] = False,
 ) -> None:
-    pass
+    if version:
+        from importlib import metadata
+
+        print(f"qtroupe {metadata.version('qtroupe')}")
+        raise Exit
+    if not context.invoked_subcommand:
+        context.fail("Missing command.")
 
 
 @app.command()
 def train(
-    config: ConfigName,
-    overrides: Overrides = None,
-    run_dir: RunDir = None,
-    inline: Inline = False,
+    config: ConfigName, overrides: Overrides = [], run_dir: RunDir = None, inline: Inline = False
 ) -> None:
     """Train on this machine, with a process for each role."""
     with open_forks(start=not inline):
         with gc_paused():
             from ..launch import training
 
-        training.train(config, overrides or [], run_dir=run_dir, inline=inline)
+        training.train(config, overrides, run_dir=run_dir, inline=inline)
 
 
 @app.command()
 def resume(
-    run_dir: Annotated[Path, typer.Argument(help="A run folder.")],
-    overrides: Overrides = None,
+    run_dir: Annotated[Path, Argument(help="A run folder.")],
+    overrides: Overrides = [],
     inline: Inline = False,
-    allow: Allowed = None,
+    allow: Allowed = [],
 ) -> None:
     """Go on with a run from its checkpoint and replay snapshot."""
     with open_forks(start=not inline):
         from ..launch import training
 
-        training.resume(run_dir, overrides or [], inline=inline, allow=allow or [])
+        training.resume(run_dir, overrides, inline=inline, allow=allow)
 
 
 @app.command("carry-on", hidden=True)
@@ -93,64 +139,50 @@ def carry_on(config: Path, run_dir: Path, inline: Inline = False) -> None:
 @app.command()
 def sweep(
     config: ConfigName,
-    sweep_dir: Annotated[Path, typer.Option(help="Holds a folder for each run.")],
-    overrides: Overrides = None,
-    grid: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=A,B", help="Values to try. Repeatable.")
-    ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="Runs for each point of the grid.")] = 1,
-    jobs: Annotated[
-        int | None, typer.Option(min=1, help="Runs at once. Default: all that fit.")
-    ] = None,
+    sweep_dir: Annotated[Path, Option(help="Holds a folder for each run.")],
+    overrides: Overrides = [],
+    grid: Annotated[list[str], Option(metavar="KEY=A,B", help="Values to try. Repeatable.")] = [],
+    seeds: Annotated[int, Option(min=1, help="Runs for each point of the grid.")] = 1,
+    jobs: Annotated[int | None, Option(min=1, help="Runs at once. Default: all that fit.")] = None,
     inline: Inline = False,
-    slurm: Annotated[bool, typer.Option("--slurm", help="Submit the runs as a job array.")] = False,
-    sbatch: Annotated[
-        list[str] | None, typer.Option(help="As in --sbatch=--time=60. Repeatable.")
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check and list the runs, but start none.")
-    ] = False,
-    allow: Allowed = None,
+    slurm: Annotated[bool, Option("--slurm", help="Submit the runs as a job array.")] = False,
+    sbatch: Sbatch = [],
+    dry_run: DryRun = False,
+    allow: Allowed = [],
 ) -> None:
     """Train each seed and point of a grid. The same command goes on where a sweep stopped."""
+    from ..launch.progress import outliving_the_reader
     from ..launch.slurm.array import submit_array
     from ..launch.slurm.submit import check_sbatch
     from ..launch.sweep.runner import run_trials
     from ..launch.sweep.sweep import plan_sweep, prepare, taking_over
 
+    def print_groups() -> None:
+        if paths := [trial.folder.path for trial in planned if trial.folder.holds_run()]:
+            with outliving_the_reader():
+                print(formatting.format_groups(paths), flush=True)
+
     if sbatch and not slurm:
         raise ConfigError("--sbatch: needs --slurm")
-    check_sbatch(sbatch or [], dry_run or not slurm)
-    planned = plan_sweep(config, overrides or [], grid or [], seeds, sweep_dir, allow or [])
+    check_sbatch(sbatch, dry_run or not slurm)
+    planned = plan_sweep(config, overrides, grid, seeds, sweep_dir, allow)
     bytes_each = prepare(planned, inline)
-    folders = [trial.folder for trial in planned]
     if not (trials := [trial for trial in planned if not trial.is_finished]):
         print("every run has finished")
-        _print_groups(folders)
-    elif dry_run and not slurm:
+        print_groups()
+    elif slurm:
+        with taking_over(trials):
+            submit_array(trials, inline, jobs, sbatch, dry_run)
+    elif dry_run:
         print(*(trial.name for trial in trials), sep="\n")
     else:
         with taking_over(trials):
-            if slurm:
-                submit_array(trials, inline, jobs, sbatch or [], dry_run)
-                return
             try:
                 run_trials(trials, inline, jobs, bytes_each)
             except RunError:
-                _print_groups(folders)
+                print_groups()
                 raise
-        _print_groups(folders)
-
-
-def _print_groups(folders: list["RunFolder"]) -> None:
-    from ..launch.progress import outliving_the_reader
-    from ..tools.report.curves import group_runs, read_runs
-    from ..tools.report.table import METHOD, group_table
-
-    if paths := [folder.path for folder in folders if folder.holds_run()]:
-        table = group_table(group_runs(read_runs(paths)))
-        with outliving_the_reader():
-            print("", *aligned(table), METHOD, sep="\n", flush=True)
+        print_groups()
 
 
 @app.command()
@@ -164,49 +196,46 @@ def presets() -> None:
 
 @app.command()
 def init(
-    file: Annotated[Path, typer.Argument(help="The config to write, such as my.yaml.")],
-    overrides: Overrides = None,
-    preset: Annotated[str | None, typer.Option(help="Start from this preset or file.")] = None,
+    file: Annotated[Path, Argument(help="The config to write, such as my.yaml.")],
+    overrides: Overrides = [],
+    preset: Annotated[str | None, Option(help="Start from this preset or file.")] = None,
 ) -> None:
     """Write a config with every key and its meaning, and a JSON Schema for editors."""
-    from ..tools.outputs import check_output
     from ..tools.scaffold import SCHEMA, write_config
 
-    write_config(check_output("FILE", file, ".yaml", ".yml"), preset, overrides or [])
+    write_config(check_output("FILE", file, ".yaml", ".yml"), preset, overrides)
     print(f"wrote {file} and {SCHEMA}. Try it with `qtroupe check {file}`.")
 
 
 @app.command()
-def check(config: ConfigName, overrides: Overrides = None, as_json: AsJson = False) -> None:
+def check(config: ConfigName, overrides: Overrides = [], as_json: AsJson = False) -> None:
     """Try the environment and one update, and show spaces, network, memory and likely mistakes."""
     from ..tools import check
 
-    output = keep_stdout()
-    report = check.check(config, overrides or [])
-    print(json.dumps(report) if as_json else format_check(report), file=output, flush=True)
+    show = _printer(as_json)
+    show(check.check(config, overrides), formatting.format_check)
 
 
 @app.command()
 def profile(
     config: ConfigName,
-    overrides: Overrides = None,
-    seconds: Annotated[float, typer.Option(help="How long to measure, once it trains.")] = 10.0,
+    overrides: Overrides = [],
+    seconds: Annotated[float, Option(help="How long to measure, once it trains.")] = 10.0,
     as_json: AsJson = False,
 ) -> None:
     """Run briefly, show where each role's time goes, and suggest what would speed it up."""
     from ..tools import profile
 
-    output = keep_stdout()
-    report = profile.profile(config, overrides or [], seconds)
-    print(json.dumps(report) if as_json else format_profile(report), file=output, flush=True)
+    show = _printer(as_json)
+    show(profile.profile(config, overrides, seconds), formatting.format_profile)
 
 
 @app.command()
 def status(
-    target: Annotated[str, typer.Argument(metavar="RUN_DIR|ADDRESS")],
-    key_file: Annotated[str | None, typer.Option(help="The run's keys, for an address.")] = None,
+    target: Annotated[str, Argument(metavar="RUN_DIR|ADDRESS")],
+    key_file: Annotated[str | None, Option(help="The run's keys, for an address.")] = None,
     check: Annotated[
-        str | None, typer.Option(metavar="ROLE", help="Fail unless this host's ROLE is ready.")
+        str | None, Option(metavar="ROLE", help="Fail unless this host's ROLE is ready.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -214,13 +243,13 @@ def status(
     from ..tools.status import check_health, fetch_status
 
     report = fetch_status(target, key_file)
-    print(json.dumps(report) if as_json else format_status(report))
+    print(json.dumps(report) if as_json else formatting.format_status(report))
     if check:
         check_health(report, check)
 
 
 @app.command()
-def keygen(file: Annotated[Path, typer.Argument()] = Path("qtroupe.key")) -> None:
+def keygen(file: Annotated[Path, Argument()] = Path("qtroupe.key")) -> None:
     """Make the key file that all roles of a cluster share."""
     from ..protocol.keys import hide_from_git, write_keys
 
@@ -229,32 +258,24 @@ def keygen(file: Annotated[Path, typer.Argument()] = Path("qtroupe.key")) -> Non
     print(f"wrote {file}. Copy it to each host, and set cluster.key_file to its path.")
 
 
-def _for_sbatch(description: str) -> Any:
-    return typer.Option(help=f"For sbatch: {description}.")
-
-
 @app.command()
 def slurm(
     config: ConfigName,
-    overrides: Overrides = None,
+    overrides: Overrides = [],
     run_dir: RunDir = None,
-    partition: Annotated[str | None, _for_sbatch("the partition")] = None,
-    account: Annotated[str | None, _for_sbatch("the account to charge")] = None,
-    time: Annotated[str | None, _for_sbatch("the time limit between requeues")] = None,
-    nodes: Annotated[str | None, _for_sbatch("how many nodes")] = None,
-    gpus_per_node: Annotated[str | None, _for_sbatch("GPUs on each node, for learners")] = None,
-    cpus_per_task: Annotated[str | None, _for_sbatch("CPUs for each role")] = None,
-    job_name: Annotated[str | None, _for_sbatch("the job's name")] = None,
-    sbatch: Annotated[
-        list[str] | None, _for_sbatch("any other option, as in --sbatch=--mem=32G. Repeatable")
-    ] = None,
+    partition: Annotated[str | None, Option(help="The partition.")] = None,
+    account: Annotated[str | None, Option(help="The account to charge.")] = None,
+    time: Annotated[str | None, Option(help="The time limit between requeues.")] = None,
+    nodes: Annotated[str | None, Option(help="How many nodes.")] = None,
+    gpus_per_node: Annotated[str | None, Option(help="GPUs on each node, for learners.")] = None,
+    cpus_per_task: Annotated[str | None, Option(help="CPUs for each role.")] = None,
+    job_name: Annotated[str | None, Option(help="The job's name.")] = None,
+    sbatch: Sbatch = [],
     save_seconds: Annotated[
-        int, typer.Option(min=1, max=65535, help="Save this long before the time limit.")
+        int, Option(min=1, max=65535, help="Save this long before the time limit.")
     ] = 120,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Write the job, but do not submit it.")
-    ] = False,
-    allow: Allowed = None,
+    dry_run: DryRun = False,
+    allow: Allowed = [],
 ) -> None:
     """Submit a run as a Slurm job, which saves and requeues at pre-emption or its time limit."""
     from ..launch.slurm.submit import submit
@@ -269,34 +290,29 @@ def slurm(
         "job-name": job_name,
     }
     options = [f"--{name}={value}" for name, value in named.items() if value is not None]
-    options += sbatch or []
-    submit(config, overrides or [], run_dir, options, save_seconds, dry_run, allow or [])
+    submit(config, overrides, run_dir, options + sbatch, save_seconds, dry_run, allow)
 
 
 @app.command()
 def coordinator(
-    config: ConfigName, overrides: Overrides = None, run_dir: RunDir = None, allow: Allowed = None
+    config: ConfigName, overrides: Overrides = [], run_dir: RunDir = None, allow: Allowed = []
 ) -> None:
     """Own a run whose other roles are started one by one, and meet at cluster.coordinator."""
     with open_forks():
         from ..launch.training import coordinate
 
-        coordinate(config, overrides or [], run_dir, allow or [])
+        coordinate(config, overrides, run_dir, allow)
 
 
 def _add_role(role: Any, description: str) -> None:
     @app.command(role, help=description)
     def command(
         config: ConfigName,
-        overrides: Overrides = None,
-        run_dir: Annotated[
-            Path | None, typer.Option(help="A folder for this role's log and state.")
-        ] = None,
-        index: Annotated[
-            int | None, typer.Option(min=0, help="Its slot. Default: a free one.")
-        ] = None,
-        lifeline: Annotated[int | None, typer.Option(hidden=True)] = None,
-        pulse: Annotated[int | None, typer.Option(hidden=True)] = None,
+        overrides: Overrides = [],
+        run_dir: Annotated[Path | None, Option(help="A folder for its log and state.")] = None,
+        index: Annotated[int | None, Option(min=0, help="Its slot. Default: a free one.")] = None,
+        lifeline: Annotated[int | None, Option(hidden=True)] = None,
+        pulse: Annotated[int | None, Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
             from ..configs.import_paths import find_user_modules
@@ -305,16 +321,165 @@ def _add_role(role: Any, description: str) -> None:
 
         find_user_modules()
         folder = RunFolder(run_dir) if run_dir else None
-        settings, own = role_settings(config, overrides or [], folder, lifeline is not None)
+        settings, own = role_settings(config, overrides, folder, lifeline is not None)
         run_role(role, settings, folder, index, lifeline, pulse, own)
 
 
-_add_role("replay", "Run the replay server of a coordinator's run.")
-_add_role("learner", "Run the learner of a coordinator's run.")
-_add_role("relay", "Run a relay of the weights, for a run with many actors.")
-_add_role("inference", "Run an inference server of a run with actors.inference=remote.")
-_add_role("actor", "Run one actor of a coordinator's run.")
-_add_role("evaluator", "Run the evaluator of a coordinator's run.")
+for _role, _description in _ROLES.items():
+    _add_role(_role, _description)
+
+
+@app.command()
+def collect(
+    run_dir: Played,
+    overrides: EnvOverrides = [],
+    config: OwnConfig = None,
+    dataset: Annotated[
+        str | None, Option(help="Its id. Default: qtroupe/RUN-vN, with the first free N.")
+    ] = None,
+    episodes: EpisodeCount = 100,
+    seed: Seed = 0,
+    epsilon: Epsilon = 0.0,
+    workers: PoolWorkers = 0,
+    allow: Allowed = [],
+    as_json: AsJson = False,
+) -> None:
+    """Write episodes of a run's best policy as a Minari dataset, for offline RL."""
+    from ..tools.dataset import collect_dataset
+    from ..tools.evaluation import PlayRequest
+
+    show = _printer(as_json)
+    request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides, config, allow)
+    show(collect_dataset(request, dataset), formatting.format_dataset)
+
+
+@app.command("eval")
+def evaluate(
+    run_dir: Annotated[Path, Argument(help="A run folder, a policy file, or a sweep's folder.")],
+    overrides: EnvOverrides = [],
+    config: OwnConfig = None,
+    episodes: EpisodeCount = 100,
+    seed: Seed = 0,
+    epsilon: Epsilon = 0.0,
+    workers: PoolWorkers = 0,
+    baseline: Annotated[
+        str | None, Option(metavar="MODULE:NAME", help="A function to play the same episodes.")
+    ] = None,
+    allow: Allowed = [],
+    as_json: AsJson = False,
+) -> None:
+    """Play a run's best policy, and print its mean return and its figures from info."""
+    from ..tools.evaluation import PlayRequest, evaluate_run, evaluate_sweep, holds_sweep
+
+    show = _printer(as_json)
+    request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides, config, allow)
+    if holds_sweep(run_dir):
+        show(evaluate_sweep(request, baseline), formatting.format_sweep)
+        return
+    report = evaluate_run(request, baseline)
+    if cut := report["cut_episodes"]:
+        print(f"cut {cut} episodes that did not end (evaluation.max_steps)", file=sys.stderr)
+    show(report, formatting.format_evaluation)
+
+
+@app.command()
+def crossplay(
+    run_dirs: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="Runs, or policy files.")],
+    episodes: EpisodeCount = 1000,
+    seed: Seed = 0,
+    heat_map: Annotated[Path, Option(help="A .png, .svg or .pdf.")] = Path("crossplay.png"),
+    workers: PoolWorkers = 0,
+    allow: Allowed = [],
+    as_json: AsJson = False,
+) -> None:
+    """Pair separately trained policies of one game in every seat, for a table and a heat map."""
+    from ..tools import crossplay as pairs
+    from ..tools.evaluation import PlayRequest
+
+    if len(run_dirs) < 2:
+        raise ConfigError("crossplay needs two runs or more. For one, use `qtroupe eval`.")
+    require_extra("crossplay", "multiplayer", "matplotlib")
+    show, heat_map = _printer(as_json), check_output("--heat-map", heat_map, ".png", ".svg", ".pdf")
+    requests = [PlayRequest(one, episodes, seed, 0, workers, allow=allow) for one in run_dirs]
+    report = pairs.crossplay(requests)
+    show(report, formatting.format_crossplay)
+    pairs.draw_heat_map(report, heat_map)
+    print(f"wrote {heat_map}", file=sys.stderr)
+
+
+@app.command()
+def report(
+    run_dirs: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="Runs, or their folders.")],
+    output: Annotated[Path, Option(help="The page.")] = Path("report.html"),
+    csv: Annotated[Path | None, Option(help="Also write every metric here.")] = None,
+    pdf: Annotated[Path | None, Option(help="Also write the figures here, one a page.")] = None,
+    baseline: Annotated[
+        list[str], Option(metavar="MODULE:NAME", help="A function to score as a line. Repeatable.")
+    ] = [],
+    allow: Allowed = [],
+) -> None:
+    """Compare runs on one HTML page: curves, groups over seeds, settings and health."""
+    require_extra("report", "report", "matplotlib")
+    output = check_output("--output", output, ".html")
+    csv = csv and check_output("--csv", csv, ".csv")
+    pdf = pdf and check_output("--pdf", pdf, ".pdf")
+    from ..tools.report.page import write_report
+
+    write_report(run_dirs, output, csv, pdf, baseline, allow)
+    print("wrote", ", ".join(str(path) for path in (output, csv, pdf) if path))
+
+
+@app.command()
+def video(
+    run_dir: Played,
+    overrides: EnvOverrides = [],
+    config: OwnConfig = None,
+    output: Annotated[
+        Path | None, Option(help="An .mp4 or .gif. Default: video.mp4 in the run.")
+    ] = None,
+    episodes: EpisodeCount = 1,
+    seed: Seed = 0,
+    epsilon: Epsilon = 0.0,
+    fps: Annotated[int | None, Option(min=1, max=1000, help="Default: the environment's.")] = None,
+    allow: Allowed = [],
+    as_json: AsJson = False,
+) -> None:
+    """Film a run's best policy."""
+    require_extra("video", "report", "imageio_ffmpeg")
+    from ..tools.evaluation import PlayRequest
+    from ..tools.video import record_video
+
+    show = _printer(as_json)
+    request = PlayRequest(run_dir, episodes, seed, epsilon, 0, overrides, config, allow)
+    request.read_config()
+    path = check_output("--output", output or request.folder.path / "video.mp4", ".mp4", ".gif")
+    text = "wrote {frames:,} frames to {path}. The returns were {returns}."
+    show(record_video(request, path, fps), text.format_map)
+
+
+@app.command()
+def export(
+    run_dir: Played,
+    output: Annotated[Path | None, Option(help="Default: policy.onnx in the run.")] = None,
+    config: OwnConfig = None,
+    allow: Allowed = [],
+) -> None:
+    """Write a run's best policy as ONNX, with its recurrent state and action mask."""
+    require_extra("export", "onnx", "onnx", "onnxscript")
+    from ..tools.evaluation import PlayRequest
+
+    request = PlayRequest(run_dir, 1, 0, 0, source=config, allow=allow)
+    settings = request.read_config(plays=False)
+    path = check_output("--output", output or request.folder.path / "policy.onnx", ".onnx")
+    runner = request.load(settings)
+    from ..agents.policy.export import export_onnx
+
+    with drafts(path) as (draft,):
+        graph = export_onnx(runner, draft)
+    print(f"wrote {path}")
+    for name, form in graph["inputs"].items():
+        print(f"input {name}: {form}")
+    print("outputs", ", ".join(graph["outputs"]))
 
 
 def main() -> None:

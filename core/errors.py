@@ -1,6 +1,7 @@
 """The ways in which a run goes wrong. Each message is complete enough to show as it is."""
 
 import difflib
+import importlib.util
 import traceback
 from collections.abc import Iterable
 
@@ -34,6 +35,12 @@ def lost_checkpoint(fault: str) -> ConfigError:
         f"{fault}. Put a whole checkpoint back, or add checkpoint.if_lost=use_policy to go on "
         "from the newest policy file, with a new optimiser."
     )
+
+
+def require_extra(command: str, extra: str, *modules: str) -> None:
+    """Raises a ConfigError that names the extra to install, if one of the modules is missing."""
+    if missing := [name for name in modules if not importlib.util.find_spec(name)]:
+        raise ConfigError(f"{command} needs {missing[0]}. Install the extra qtroupe[{extra}].")
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

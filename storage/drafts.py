@@ -9,8 +9,28 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from ..core.errors import ConfigError, RunError
+from .files import user_path
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def check_output(option: str, path: Path, *suffixes: str) -> Path:
+    """Checks an output path's suffix and folder, and returns it with `~` expanded.
+
+    Call it before the work, which may take long.
+    """
+    path = user_path(path)
+    try:
+        fits = path.suffix.lower() in suffixes and path.parent.is_dir() and not path.is_dir()
+    except OSError as error:
+        raise ConfigError(f"{option}: cannot write {path}: {error.strerror}") from None
+    if not fits:
+        raise ConfigError(
+            f"{option}: {path} should be a {' or '.join(suffixes)} file in a folder that exists"
+        )
+    if not os.access(path.parent, os.W_OK):
+        raise ConfigError(f"{option}: cannot write {path}: its folder is read-only")
+    return path
 
 
 @contextlib.contextmanager

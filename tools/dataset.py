@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from ..configs.import_paths import ImportPath, find_user_modules
-from ..core.errors import ConfigError, RunError
+from ..core.errors import ConfigError, RunError, require_extra
 from ..core.experience import REWARD, TERMINATED
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Path as Keys
@@ -30,7 +30,6 @@ from ..evaluation.scoring import Dealer
 from ..processes.user_code import OwnDirectory, build_afresh
 from ..storage.drafts import draft_folder, publish, signals_deferred
 from .evaluation import PlayRequest
-from .outputs import require_extra
 
 _DATASET_ID = r"([-\w]{2,}/)*[-\w]+-v\d+"
 _WIDTH = 8  # episodes that are in memory at once

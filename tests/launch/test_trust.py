@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 from qtroupe.agents.policy.file import read_policy, write_policy
 from qtroupe.agents.spec import AgentSpec
-from qtroupe.cli import result_commands
 from qtroupe.cli.main import app
 from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import PRESETS, load_config
@@ -69,7 +68,7 @@ def run(home, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "their_task", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.delenv("QTROUPE_ALLOW", raising=False)
-    monkeypatch.setattr(result_commands, "keep_stdout", lambda: sys.stdout)
+    monkeypatch.setattr("qtroupe.cli.main.keep_stdout", lambda: sys.stdout)
     monkeypatch.chdir(tmp_path)
     (home / "imported").unlink(missing_ok=True)
     return shutil.copytree(home / "run", tmp_path / "sweep/seed=0")

@@ -112,7 +112,7 @@ def push_left(observation):
 
 
 def test_eval_scores_each_run_and_each_group_of_a_sweep(commands):
-    from qtroupe.cli.sweep_formatting import format_sweep
+    from qtroupe.cli.formatting import format_sweep
     from qtroupe.tools.evaluation import evaluate_sweep
 
     home, settings = commands.folder / "sweep", {"env.id": "CartPole-v1", "stop.env_steps": 8}
