@@ -11,8 +11,8 @@ from ..core.errors import ConfigError
 from ..processes.user_code import OwnDirectory
 
 _OUR_FOLDERS = (
-    *("actors", "agents", "configs", "core", "evaluation"),
-    *("launch", "learner", "processes", "storage", "tools"),
+    *("actors", "agents", "configs", "core", "evaluation", "games"),
+    *("launch", "learner", "processes", "roles", "storage", "tools"),
 )
 _LIBRARIES = {"contextlib.py", "importlib", "pydantic", "torch"}
 

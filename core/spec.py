@@ -8,7 +8,6 @@ import numpy as np
 
 from .action_space import ActionLeaf, ActionSpace
 from .errors import BadValueError, ConfigError
-from .hanabi import Hanabi
 from .mask_forms import read_compound_mask, read_flags, read_listed
 from .reward_origin import RewardOrigin
 from .trees import part_at, place_name
@@ -157,11 +156,13 @@ class Team:
     seat_actions: tuple[int, ...]  # `EnvSpec.actions` for each player's own space
     takes_turns: bool  # then a mask's last flag is a pass, which is all that the others may do
     seat_widths: tuple[tuple[int, ...], ...] = ()  # of each player's leaves, if some are padded
-    hanabi: Hanabi | None = None
+    game: str = ""  # its key in `games.RULES`, if its rules are known
+    parameters: dict[str, Any] = field(default_factory=dict, hash=False)  # of those rules
     vdn: bool = False
     averages_rewards: bool = False
     other_play: bool = False
     guessed_cards: int = 0  # in the auxiliary task
+    guessed_kinds: int = 3  # of each
     seat_trees: tuple[tuple[ActionLeaf, ...], ...] = ()  # each one's `action_tree`, if they differ
     forbids_actions: bool = field(default=False, compare=False)  # its masks did, in random play
 
@@ -285,7 +286,7 @@ class EnvSpec:
         usual = self.mask_source == "info" and self.mask_key == (MASK,)
         if not self.mask_source or (usual and given is None):
             return
-        if usual and self.team and not (self.team.forbids_actions or self.team.hanabi):
+        if usual and self.team and not (self.team.forbids_actions or self.team.game):
             return  # every game has a place for masks, and this one has shown none
         source = "its game's legal actions" if self.team and usual else self.mask_name
         raise BadValueError(

@@ -17,8 +17,8 @@ from ..core.errors import BadValueError, ConfigError
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows, map_tree, nest
 from ..envs.batched import Step
-from ..envs.multiagent.rules import game_rules
 from ..envs.serial import SerialEnvs
+from ..games import game_rules
 from ..processes.user_code import OwnDirectory
 from .rounds import Player, Round
 

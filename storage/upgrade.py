@@ -64,8 +64,17 @@ def _upgrade_state(stored: Stored) -> Stored:
     return stored | {"facts": unknown | stored["facts"]}
 
 
+def _upgrade_spec(holder: Stored) -> Stored:
+    """Teams once had a field for the one game whose rules were known."""
+    spec = holder.get("spec")
+    team = spec.get("team") if isinstance(spec, dict) else None
+    if isinstance(team, dict) and (parameters := team.pop("hanabi", None)):
+        team |= {"game": "hanabi", "parameters": parameters}
+    return holder
+
+
 def _upgrade_policy(stored: Stored) -> Stored:
-    blueprint = stored["blueprint"]
+    blueprint = _upgrade_spec(stored["blueprint"])
     if stored["format"] < 4:  # only the settings on which playing Ape-X and R2D2 depends
         agent = {
             "value_rescaling": blueprint["value_rescaling"],
@@ -80,7 +89,7 @@ def _upgrade_policy(stored: Stored) -> Stored:
     return {"eval_metric": None, "evaluation": None} | stored | {"settings": settings}
 
 
-RUN = Format("run", 1)  # `run.json`. The oldest have no record of their config.
+RUN = Format("run", 1, _upgrade_spec)  # `run.json`. The oldest have no record of their config.
 SWEEP = Format("commands", 1)  # which the oldest sweeps lack
 POLICY = Format("policy", 5, _upgrade_policy)
 STATE = Format("state", 1, _upgrade_state)

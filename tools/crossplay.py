@@ -16,8 +16,8 @@ from ..core.fitting import misfit
 from ..core.readable import with_error
 from ..core.spec import GREEDY_MOVE, SEAT
 from ..envs.multiagent.games import with_extras
-from ..envs.multiagent.rules import game_rules
 from ..envs.opening import probe_env
+from ..games import game_rules
 from ..storage.drafts import drafts
 from ..tracking.run_folder import short_names
 from .evaluation import PlayRequest, summarise

@@ -21,13 +21,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...core.experience import Arrays
+from ...core.spec import OWN_CARDS
 from ...core.trees import Tree
 from ..actions import Array, at_action, greedy
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
-from ..networks.hanabi import CardGuess
-from ..networks.heads import DuelingHead, SharingHead, build_custom_head
+from ..networks.heads import DuelingHead, GuessHead, SharingHead, build_custom_head
 from ..networks.network import Network, TargetNetwork
 from ..shapes import blaming, check_shape
 from . import td
@@ -64,8 +64,8 @@ class ApeX(Algorithm):
     def make_network(self) -> nn.Module:
         guesses = bool(self.spec.labels)
         network = Network(self.network_spec, self.make_head, values="q", show_features=guesses)
-        if guesses:
-            network.guess = CardGuess(network.features, self.spec)
+        if guesses and self.spec.team:
+            network.guess = GuessHead(network.features, self.spec.team)
         return network
 
     def make_head(self, features: int) -> nn.Module:
@@ -119,7 +119,7 @@ class ApeX(Algorithm):
         if self._bends_at_unit:
             losses = losses * batch.tail_weights(errors, self.network.output_scale)
         if self.spec.labels and hasattr(self.network, "guess"):
-            auxiliary = self.network.guess.loss(outputs["features"], batch.rows)
+            auxiliary = self.network.guess.loss(outputs["features"], batch.rows[OWN_CARDS])
             auxiliary = (
                 auxiliary if auxiliary.shape == q.shape else auxiliary.mean(-1, keepdim=True)
             )

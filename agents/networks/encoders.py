@@ -265,6 +265,17 @@ def _runs(values: Tensor, starts: Tensor, length: int) -> Tensor:
     )
 
 
+class Wrapped(Encoder):
+    """A game's own module for a leaf. It has `features`, and keeps no statistics."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__()
+        self.module, self.features = module, module.features
+
+    def forward(self, values: Tensor) -> Tensor:
+        return self.module(values)
+
+
 class CustomEncoder(nn.Module):
     """Gives the user's module the observation's tree, as `[n, ...]` tensors in their own dtypes."""
 

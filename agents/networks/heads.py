@@ -3,9 +3,11 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ...configs.import_paths import ImportPath
 from ...core.errors import ConfigError
+from ...core.spec import Team
 from ..shapes import blaming, check_shape, describe
 
 _KEY = "agent.network.head"
@@ -59,6 +61,23 @@ class SharingHead(nn.Linear):
 
     def rescale(self, factor: Tensor) -> None:
         _rescale_linear(self, factor)
+
+
+class GuessHead(nn.Linear):
+    """The auxiliary task of Hu and Foerster 2019: each player guesses the kinds of what is hidden
+    from it, such as its own cards."""
+
+    def __init__(self, features: int, team: Team) -> None:
+        super().__init__(features, team.guessed_cards * team.guessed_kinds)
+        self._kinds = team.guessed_kinds
+
+    def loss(self, features: Tensor, labels: Tensor) -> Tensor:
+        """`[time, batch, player]` cross-entropies, each a mean over the cards that are held."""
+        logits, absent = self(features).reshape(-1, self._kinds), self._kinds
+        losses = functional.cross_entropy(
+            logits, labels.long().flatten(), ignore_index=absent, reduction="none"
+        )
+        return losses.view_as(labels).sum(-1) / (labels != absent).sum(-1).clamp(min=1)
 
 
 def rescale_head(head: nn.Module, factor: Tensor) -> None:

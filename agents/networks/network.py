@@ -16,6 +16,7 @@ from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
 from ...core.spec import EnvSpec, Leaf
 from ...core.trees import unflatten
+from ...games import card_beliefs
 from ..tensors import Tensors
 from .cores import LSTMCore, build_core
 from .encoders import (
@@ -27,8 +28,8 @@ from .encoders import (
     Flat,
     Focus,
     Image,
+    Wrapped,
 )
-from .hanabi import CardBeliefs
 from .parallel_core import ParallelCore
 from .plan import EncoderPlan, NetworkSpec
 from .scales import Gather, Standardizer, ValueUnit
@@ -46,7 +47,9 @@ _ENCODERS = {
 
 
 def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Encoder:
-    return CardBeliefs(env) if plan.kind == "beliefs" else _ENCODERS[plan.kind](leaf, plan)
+    return (
+        Wrapped(card_beliefs(env)) if plan.kind == "beliefs" else _ENCODERS[plan.kind](leaf, plan)
+    )
 
 
 def state_shape_of(network: nn.Module) -> tuple[int, ...] | None:

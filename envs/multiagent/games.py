@@ -8,13 +8,14 @@ import gymnasium as gym
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
 from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
+from ...games import COUNTS_CARDS, GameRules, find_rules
+from ...games.rules import OtherPlay
 from ...processes.user_code import build_afresh
 from ..copies import copy_config
 from ..making import blame_config, modules_of, refuse_wrapping
 from .game import Game
 from .random_play import sample_rewards, why_moves_are_hidden
 from .rivals import find_rivals
-from .rules import SPECIAL_SETTINGS, game_rules
 from .spiel import SpielGame
 from .teams import UNEQUAL_REWARDS, rewards_are_equal
 from .zoo import open_zoo_game
@@ -39,7 +40,7 @@ def refuse_team_settings(team: TeamConfig) -> None:
 
     A team of one is fine with either `team.method`.
     """
-    for key in ("sad", *SPECIAL_SETTINGS):
+    for key in ("sad", "auxiliary_weight", "card_beliefs", "other_play"):
         if getattr(team, key):
             raise ConfigError(f"team.{key}: needs a game for several players (env.library)")
 
@@ -55,7 +56,7 @@ def probe_game(
     if team.card_beliefs and (config.frame_stack or 1) > 1:
         raise ConfigError("env.frame_stack: team.card_beliefs reads one observation, no stack")
     with contextlib.closing(_open(config)) as game:
-        spec = _apply_team_settings(config.id, game, team)
+        spec = _apply_team_settings(config, game, team)
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
         sample = sample_rewards(game, seed)
@@ -98,17 +99,34 @@ def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:
     return dataclasses.replace(spec, leaves=(*spec.game_leaves, *leaves))
 
 
-def _apply_team_settings(env_id: str, game: Game, settings: TeamConfig) -> EnvSpec:
+def _apply_team_settings(config: EnvConfig, game: Game, settings: TeamConfig) -> EnvSpec:
     """The game's spec under the `team.*` keys. Those that the game cannot support are refused."""
     spec, team = game.player_spec, game.player_spec.team
     assert team is not None
-    rules = game_rules(spec)
-    for key, need in SPECIAL_SETTINGS.items():
-        if getattr(settings, key) and key not in rules.settings:
-            raise ConfigError(f"team.{key}: needs {need}, and {env_id} has none that are known")
+    name, rules = find_rules(config)
+    if not rules.fits(spec):
+        name, rules = "", GameRules()
+    if settings.card_beliefs and name != COUNTS_CARDS:
+        raise _unknown(config, "card_beliefs", "cards that it knows how to count")
+    if settings.other_play:
+        if not (symmetries := rules.symmetries()):
+            raise _unknown(config, "other_play", "symmetries, such as of colours")
+        OtherPlay(symmetries, spec, games=0)  # which checks them
+    if settings.auxiliary_weight:
+        cards, kinds = rules.hidden()
+        if not (cards > 0 and 0 < kinds < 128):
+            raise _unknown(config, "auxiliary_weight", "hidden cards, of from 1 to 127 kinds")
+        team = dataclasses.replace(team, guessed_cards=cards, guessed_kinds=kinds)
     team = dataclasses.replace(
-        rules.configure(team, settings),
+        team,
+        game=name,
+        parameters=rules.parameters,
+        other_play=settings.other_play,
         vdn=settings.method == "vdn",
         averages_rewards=settings.average_rewards,
     )
     return dataclasses.replace(with_extras(spec, settings.show_seat, settings.sad), team=team)
+
+
+def _unknown(config: EnvConfig, key: str, need: str) -> ConfigError:
+    return ConfigError(f"team.{key}: needs {need}, and {config.id} has none that are known")

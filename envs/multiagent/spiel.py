@@ -7,9 +7,9 @@ from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
 from ...core.spec import EnvSpec, Leaf, Team
 from ...core.trees import Tree
+from ...games import find_rules
 from ..making import import_for
 from .game import Game
-from .rules import openspiel_rules
 
 _WAY_OUT = "Choose another game, or write a Gymnasium or PettingZoo environment around it."
 _NO_TENSOR = f"gives its observations only as text, which no network can read. {_WAY_OUT}"
@@ -25,6 +25,7 @@ class SpielGame(Game):
         spiel: Any = import_for(config.id, "pyspiel", "Install the extra qtroupe[multiplayer].")
         from open_spiel.python.observation import make_observation
 
+        _, rules = find_rules(config)  # which imports any module, and checks the kwargs
         self._game = game = _load(spiel, config)
         kind, players, actions = game.get_type(), game.num_players(), game.num_distinct_actions()
         if reason := _why_unsuitable(kind, players, actions):
@@ -38,8 +39,7 @@ class SpielGame(Game):
         except (spiel.SpielError, AttributeError):  # whatever its type says
             raise ConfigError(f"env.id: {config.id} {_NO_TENSOR}") from None
         self._turns = kind.dynamics.name == "SEQUENTIAL"
-        rules = openspiel_rules(kind.short_name)
-        team = rules.describe(Team((actions,) * players, self._turns), game.get_parameters(), size)
+        team = Team((actions,) * players, self._turns)
         leaf = Leaf((), (size,), rules.observation_dtype)
         super().__init__(EnvSpec((leaf,), actions + self._turns, 0, "info", players, team=team))
         self._chance = random.Random()
@@ -93,15 +93,12 @@ class SpielGame(Game):
 
 def _load(spiel: Any, config: EnvConfig) -> Any:
     """Loads the configured game, and turns OpenSpiel's complaints into a ConfigError."""
-    module, _, name = config.id.rpartition(":")
-    if module:
-        import_for(config.id, module)
+    name = config.id.rpartition(":")[2]
     if name not in spiel.registered_names():
         raise ConfigError(
             f"env.id: OpenSpiel has no game {name}.{suggest(name, spiel.registered_names())} "
             "Parameters go in env.kwargs."
         )
-    openspiel_rules(name).check_kwargs(config.kwargs)
     try:
         return spiel.load_game(name, config.kwargs)
     except (spiel.SpielError, TypeError, LookupError) as error:

@@ -6,9 +6,12 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError
+from ...core.experience import Arrays
 from ...core.figures import Figures
-from ...core.spec import GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec
+from ...core.spec import GREEDY_MOVE, MASK, ON_TURN, OWN_CARDS, SEAT, EnvSpec
 from ...core.trees import Tree, at_rows
+from ...games import find_rules
+from ...games.rules import OtherPlay
 from ..batched import (
     BatchedEnvs,
     Options,
@@ -20,7 +23,6 @@ from ..batched import (
 )
 from .absences import Absences
 from .game import PLAYING, joint_spec
-from .rules import game_rules
 
 UNEQUAL_REWARDS = (
     "the players' rewards differ, and vdn needs one for the whole team. Use "
@@ -53,8 +55,9 @@ class TeamEnvs(BatchedEnvs):
         self._names = [leaf.name for leaf in spec.game_leaves]
         self._shows_seat, self._shows_move = spec.has(SEAT), spec.has(GREEDY_MOVE)
         self._shows_turn = spec.has(ON_TURN)
-        self._rules = game_rules(spec)
-        self.symmetry = None if scoring else self._rules.symmetry(self.count)
+        _, self._rules = find_rules(config)
+        relabels = spec.team.other_play and not scoring
+        self.symmetry = OtherPlay(self._rules.symmetries(), spec, self.count) if relabels else None
         self._masks = np.zeros((self.count, spec.players, spec.actions), bool)
         self._pass = spec.actions - 1  # which is also shown before the first move
         self._shown_moves = np.full(self.count, self._pass)
@@ -106,6 +109,14 @@ class TeamEnvs(BatchedEnvs):
     def close(self) -> None:
         self._games.close()
 
+    def _labels(self, observation: Arrays) -> np.ndarray:
+        with blame_environment(self._id):
+            labels, team = self._rules.labels(observation), self._team
+            shape = (*observation[MASK].shape[:2], team.guessed_cards)
+            if labels.shape != shape or labels.min() < 0 or labels.max() > team.guessed_kinds:
+                raise BadValueError(f"its labels should be {shape} from 0 to {team.guessed_kinds}")
+        return labels.astype(np.int8)
+
     def _for_players(self, step: Step) -> Step:
         """Turns a step of joint observations into one with a row for each player."""
         envs, team, players = step.envs, self._team, self._spec.players
@@ -125,7 +136,8 @@ class TeamEnvs(BatchedEnvs):
             )
         if self._shows_turn:
             observation[ON_TURN.name] = masks.any(-1) & ~masks[..., self._pass]
-        observation |= self._rules.labels(observation)
+        if team.guessed_cards:
+            observation[OWN_CARDS] = self._labels(observation)
         if self.symmetry:
             self.symmetry.draw(envs[step.first])
             self.symmetry.show(envs, observation)

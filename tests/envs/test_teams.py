@@ -55,7 +55,7 @@ def planned(tree, overrides=()):
         (game("openspiel", "coop_box_pushing", sad=True), "team.sad: .* move at once"),
         (game("openspiel", "trade_comm", sad=True), "look the same to a partner"),
         (game("pettingzoo", "known_games:SpellInTurn", {"loud": False}, sad=True), "look the same"),
-        (game("openspiel", "tiny_hanabi", other_play=True), "team.other_play: needs the cards"),
+        (game("openspiel", "tiny_hanabi", other_play=True), "team.other_play: needs symmetries"),
         (game("openspiel", "tiny_hanabi", auxiliary_weight=1), "team.auxiliary_weight: needs"),
         (game("gymnasium", "CartPole-v1", sad=True), "team.sad: needs a game for several"),
         (game("pettingzoo", "known_games:Matrix", {"alike": False}), "share one network"),

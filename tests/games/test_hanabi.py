@@ -11,12 +11,13 @@ import torch
 from support.rig import LISTING, OBSERVATION, Rig, plan_of, weights_of
 
 from qtroupe.agents.actions import greedy as greedy_moves
-from qtroupe.agents.networks.hanabi import CardBeliefs
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.core.hanabi import NEEDED_LATER, NO_CARD, PLAYABLE, USELESS
 from qtroupe.core.spec import GREEDY_MOVE, MASK, OWN_CARDS
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.games import game_rules
+from qtroupe.games.hanabi import NEEDED_LATER, NO_CARD, PLAYABLE, USELESS
+from qtroupe.games.hanabi_beliefs import CardBeliefs
 from qtroupe.learner.trainer import Trainer
 
 SMALL = load_config("hanabi-small").env.kwargs
@@ -44,7 +45,7 @@ def state_of(envs, index):
 
 @rules
 def test_a_permuted_game_with_permuted_moves_is_the_original(rules):
-    hanabi, game = team_of(rules)[1].team.hanabi, pyspiel.load_game("hanabi", rules)
+    hanabi, game = game_rules(team_of(rules)[1]), pyspiel.load_game("hanabi", rules)
     rng, scores, recoloured = random.Random(0), set(), 0
     for _ in range(30):
         order = rng.sample(range(hanabi.colours), hanabi.colours)
@@ -79,7 +80,7 @@ def test_a_permuted_game_with_permuted_moves_is_the_original(rules):
 @rules
 def test_other_play_recolours_for_each_player_and_episode(rules):
     config, spec = team_of(rules, other_play=True, sad=True, auxiliary_weight=1)
-    hanabi, rng = spec.team.hanabi, np.random.default_rng(0)
+    hanabi, rng = game_rules(spec), np.random.default_rng(0)
     mixed, plain = (open_envs(config.env, spec, 3, scoring) for scoring in (False, True))
     orders = list(itertools.permutations(range(hanabi.colours)))
     seen, true, drawn = mixed.reset(5), plain.reset(5), [mixed.symmetry.orders.copy()]
@@ -108,7 +109,7 @@ def test_other_play_recolours_for_each_player_and_episode(rules):
 @rules
 def test_own_cards_lives_and_the_score_are_the_games(rules):
     config, spec = team_of(rules, auxiliary_weight=1)
-    hanabi, rng, envs = spec.team.hanabi, np.random.default_rng(1), open_envs(config.env, spec, 1)
+    hanabi, rng, envs = game_rules(spec), np.random.default_rng(1), open_envs(config.env, spec, 1)
     step, score, kinds, lost = envs.reset(0), 0, set(), 0
     for _ in range(500):
         state = state_of(envs, 0)
@@ -125,7 +126,7 @@ def test_own_cards_lives_and_the_score_are_the_games(rules):
             )
         score = 0 if step.first[0] else score + step.score[0]
         assert score == state.returns()[0]
-        dead = hanabi.is_lost(step.observation[OBSERVATION][0, 0])
+        dead = hanabi.outcomes(step.observation, step.score)["lost"][0]
         assert dead == ("Life tokens: 0" in table)
         lost += dead
         step = envs.step(step.envs, careful_moves(step, hanabi, rng))
@@ -135,8 +136,8 @@ def test_own_cards_lives_and_the_score_are_the_games(rules):
 @rules
 def test_card_beliefs_equal_a_count_of_the_games_own_cards(rules):
     config, spec = team_of(rules)
-    hanabi, rng, envs = spec.team.hanabi, np.random.default_rng(2), open_envs(config.env, spec, 1)
-    encoder, step, met = CardBeliefs(spec), envs.reset(0), set()
+    hanabi, rng, envs = game_rules(spec), np.random.default_rng(2), open_envs(config.env, spec, 1)
+    encoder, step, met = CardBeliefs(hanabi), envs.reset(0), set()
     kinds = [f"{c}{r + 1}" for c in "RYGWB"[: hanabi.colours] for r in range(hanabi.ranks)]
     copies = dict(zip(kinds, hanabi.copies * hanabi.colours, strict=True))
 
@@ -218,7 +219,7 @@ def test_the_auxiliary_task_is_learned_from_labels_that_no_actor_takes_in(transp
             trainer.view(trainer.stage(batch).delivery.tensors),
             trainer.algorithm.network,
         )
-        losses = network.guess.loss(view.current(network)["features"], view.rows)
+        losses = network.guess.loss(view.current(network)["features"], view.rows[OWN_CARDS])
         return view.mean(losses.mean(-1, keepdim=True)).item()
 
     before = guessing()
@@ -234,7 +235,7 @@ def test_the_guessing_loss_is_a_mean_over_the_cards_that_are_held():
         network.guess.weight.zero_()
         network.guess.bias.copy_(torch.tensor([0.5, 0.25, 0.25, 0.1, 0.1, 0.8]).log())
     labels = torch.tensor([[0, 2], [1, NO_CARD], [NO_CARD, NO_CARD]], dtype=torch.int8)
-    losses = network.guess.loss(torch.zeros(3, 128), {OWN_CARDS: labels})
+    losses = network.guess.loss(torch.zeros(3, 128), labels)
     assert losses.tolist() == pytest.approx([-np.log(0.5 * 0.8) / 2, -np.log(0.25), 0])
 
 

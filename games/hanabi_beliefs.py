@@ -1,17 +1,13 @@
-"""Hanabi's parts of a network: an encoder that counts cards, and the auxiliary task's head."""
+"""Hanabi's encoder, which counts cards."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from ...core.hanabi import NO_CARD
-from ...core.spec import OWN_CARDS, EnvSpec
-from ..tensors import Tensors
-from .encoders import Encoder
+from .hanabi import Hanabi
 
 
-class CardBeliefs(Encoder):
+class CardBeliefs(nn.Module):
     """An encoder that gives a player's own observation, and what follows from it by counting:
 
     - the chance of each card in each of one's own slots (the V0 belief of Foerster et al. 2019,
@@ -24,15 +20,14 @@ class CardBeliefs(Encoder):
     counting: Tensor
     offsets: Tensor
 
-    def __init__(self, env: EnvSpec) -> None:
+    def __init__(self, hanabi: Hanabi) -> None:
         super().__init__()
-        assert env.team and env.team.hanabi
-        hanabi = env.team.hanabi
         parts, kinds = hanabi.parts, hanabi.perfect_score
-        self.features = hanabi.size + hanabi.belief_size
         self._hand, self._grid = hanabi.hand_size, (hanabi.colours, hanabi.ranks)
         self._hinted = hanabi.players * hanabi.hand_size
         cards = [parts[name].reshape(-1) for name in ("possible_cards", "hands", "moved_card")]
+        judged = sum(map(len, cards)) // kinds
+        self.features = hanabi.size + hanabi.hand_size * kinds + 3 * judged
 
         # Four counts for each kind of card are linear in the bits.
         weights = np.zeros((4, hanabi.size, *self._grid), np.float32)
@@ -71,20 +66,3 @@ class CardBeliefs(Encoder):
         cards /= cards.sum(2, keepdim=True).clamp_(min=1)
         chances = torch.bmm(cards, traits.mT).float()
         return torch.cat([bits, cards[:, :hand].flatten(1), chances.flatten(1)], 1)
-
-
-class CardGuess(nn.Linear):
-    """The auxiliary task of Hu and Foerster 2019: each player guesses whether each of its own
-    cards is playable, useless or needed later."""
-
-    def __init__(self, features: int, env: EnvSpec) -> None:
-        super().__init__(features, env.labels[OWN_CARDS].shape[0] * NO_CARD)
-
-    def loss(self, features: Tensor, rows: Tensors) -> Tensor:
-        """`[time, batch, player]` cross-entropies, each a mean over the cards that are held."""
-        labels = rows[OWN_CARDS].long()
-        logits = self(features).reshape(-1, NO_CARD)
-        losses = functional.cross_entropy(
-            logits, labels.flatten(), ignore_index=NO_CARD, reduction="none"
-        )
-        return losses.view_as(labels).sum(-1) / (labels != NO_CARD).sum(-1).clamp(min=1)

@@ -1,13 +1,30 @@
-"""Hanabi's canonical observation and moves (Bard et al. 2020), as OpenSpiel gives them."""
+"""OpenSpiel's Hanabi: its parameters, and its canonical observation (Bard et al. 2020)."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 
+from ..core.errors import ConfigError
+from ..core.experience import Arrays
+from ..core.spec import EnvSpec
+from .rules import GameRules, Symmetry
+
 PLAYABLE, USELESS, NEEDED_LATER, NO_CARD = range(4)  # what the auxiliary task tells apart
 
+# Of `env.kwargs`, in the order of the fields: the default, and the range beyond which OpenSpiel's
+# C++ aborts the process.
+_KWARGS = {
+    "players": (2, 2, 5),
+    "colors": (5, 1, 5),
+    "ranks": (5, 1, 5),
+    "hand_size": (5, 1, 8),
+    "max_information_tokens": (8, 0, 1000),
+    "max_life_tokens": (3, 1, 1000),
+}
 # The parts that name a colour, and on which of their axes.
 _COLOUR_AXES = {
     "hands": 2,
@@ -21,7 +38,7 @@ _COLOUR_AXES = {
 
 
 @dataclass(frozen=True)
-class Hanabi:
+class Hanabi(GameRules):
     """The parameters of a Hanabi game, and the layout of the observation that follows from them.
 
     `hints` and `lives` are the numbers of information and life tokens at the start.
@@ -33,6 +50,27 @@ class Hanabi:
     hand_size: int
     hints: int
     lives: int
+    observation_dtype = "bool"
+
+    @classmethod
+    def from_kwargs(cls, kwargs: dict[str, Any]) -> Self:
+        if kwargs.get("players") in (4, 5):
+            kwargs = {"hand_size": 4} | kwargs
+        values = []
+        for name, (default, low, high) in _KWARGS.items():
+            values.append(value := kwargs.get(name, default))
+            if type(value) is not int or not low <= value <= high:
+                raise ConfigError(
+                    f"env.kwargs.{name}: should be from {low} to {high}, not {value!r}"
+                )
+        if kwargs.get("random_start_player"):
+            raise ConfigError(
+                "env.kwargs.random_start_player: its draw cannot be seeded. Seats are alike."
+            )
+        hanabi = cls(*values)
+        if hanabi.players * hanabi.hand_size > hanabi.colours * sum(hanabi.copies):
+            raise ConfigError("env.kwargs: the deck has too few cards for these hands")
+        return hanabi
 
     @property
     def perfect_score(self) -> int:
@@ -83,18 +121,15 @@ class Hanabi:
         """The number of bits in one player's observation."""
         return sum(part.size for part in self.parts.values())
 
-    @property
-    def belief_size(self) -> int:
-        """The number of features that card counting (`team.card_beliefs`) adds to the bits."""
-        cards = (2 * self.players - 1) * self.hand_size + 1
-        return self.hand_size * self.colours * self.ranks + 3 * cards
+    def fits(self, spec: EnvSpec) -> bool:
+        return spec.leaves[0].shape == (self.size,)
 
-    def recolouring(self, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Index tables for a player who sees the true colour `order[c]` as colour c.
+    def symmetries(self) -> list[Symmetry]:
+        orders = itertools.permutations(range(self.colours))
+        return [self.recolouring(np.array(order)) for order in orders]
 
-        Returns `[bit]`, the true place of each bit that it sees, and `[move]`, the true move for
-        each of its own.
-        """
+    def recolouring(self, order: np.ndarray) -> Symmetry:
+        """The symmetry in which a player sees the true colour `order[c]` as colour c."""
         bits = np.arange(self.size)
         for name, axis in _COLOUR_AXES.items():
             bits[self.parts[name]] = self.parts[name].take(order, axis)
@@ -105,20 +140,20 @@ class Hanabi:
         moves[hints] = hints[:, order]
         return bits, moves
 
-    def own_cards(self, observations: np.ndarray) -> np.ndarray:
-        """Labels each player's own cards as PLAYABLE, USELESS, NEEDED_LATER or NO_CARD.
+    def hidden(self) -> tuple[int, int]:
+        return self.hand_size, NO_CARD
 
-        Maps all players' `[batch, player, bit]` observations to `[batch, player, slot]`. A player
-        cannot see its own hand, so that is read from a partner's observation.
-        """
-        seen_by_the_one_before = np.roll(observations[..., self.parts["hands"][0]], 1, 1)
-        heights = observations[:, 0, self.parts["fireworks"]] @ np.arange(1, self.ranks + 1)
+    def labels(self, observation: Arrays) -> np.ndarray:
+        """Each player's own cards, which are read from a partner's observation."""
+        bits = observation["observation"]
+        seen_by_the_one_before = np.roll(bits[..., self.parts["hands"][0]], 1, 1)
+        heights = bits[:, 0, self.parts["fireworks"]] @ np.arange(1, self.ranks + 1)
         gaps = (np.arange(self.ranks) - heights[..., None]).reshape(len(heights), -1)
         kinds = np.select([gaps == 0, gaps < 0], [PLAYABLE, USELESS], NEEDED_LATER)
         cards = seen_by_the_one_before.reshape(*seen_by_the_one_before.shape[:3], -1)
         held = kinds[np.arange(len(kinds))[:, None, None], cards.argmax(-1)]
-        return np.where(cards.any(-1), held, NO_CARD).astype(np.int8)
+        return np.where(cards.any(-1), held, NO_CARD)
 
-    def is_lost(self, observations: np.ndarray) -> np.ndarray:
-        """Whether no life is left, for `[..., bit]` observations."""
-        return observations[..., self.parts["lives"]].sum(-1) == 0
+    def outcomes(self, final_observation: Arrays, returns: np.ndarray) -> Arrays:
+        lives = final_observation["observation"][:, 0, self.parts["lives"]]
+        return {"perfect": returns == self.perfect_score, "lost": lives.sum(-1) == 0}
