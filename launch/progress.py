@@ -1,4 +1,7 @@
-"""What the user sees of a run: a live panel on a terminal, and plain lines anywhere else."""
+"""What the user sees of a run: a live panel on a terminal, and plain lines anywhere else.
+
+Whatever else writes to the terminal, such as a `print` or a debugger, first takes the panel down.
+"""
 
 import contextlib
 import datetime
@@ -7,9 +10,10 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -23,6 +27,7 @@ from ..tracking.metrics import INFO_PREFIX
 
 _PANEL_SECONDS = 0.25
 _LINE_SECONDS = 5.0
+_DEBUGGERS = ("bdb", "pdb")
 
 
 def describe(coordinator: Coordinator) -> dict[str, str]:
@@ -89,64 +94,141 @@ def _duration(seconds: float) -> str:
 
 
 @contextlib.contextmanager
-def outliving_the_reader() -> Iterator[None]:
+def outliving_the_reader(stream: TextIO | None = None) -> Iterator[None]:
     """Drops all further output once a terminal or pipe has closed: the run is worth more."""
     try:
         yield
     except OSError:
         with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+            os.dup2(nowhere.fileno(), (stream or sys.stdout).fileno())
+
+
+class _SharedStream:
+    """Stands in for a standard stream, and gives what is written to `write` instead."""
+
+    def __init__(self, stream: TextIO, write: Callable[[TextIO, str], None]) -> None:
+        self._stream, self._write = stream, write
+
+    def write(self, text: str) -> int:
+        self._write(self._stream, text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class Progress(logging.Handler):
-    """Shows a run's progress. As a log handler, it also shows the coordinator's log above that."""
+    """Shows a run's progress. As a log handler, it also shows the coordinator's log above that.
+
+    As a context manager, it takes over the standard streams. Each line that the main thread then
+    prints starts with the name of the `speaker`, if there is one.
+    """
 
     def __init__(self, quiet: bool) -> None:
         super().__init__(logging.INFO)
-        self._quiet = quiet
+        self.speaker: str | None = None
+        self._quiet, self._stdout, self._cleanup = quiet, sys.stdout, contextlib.ExitStack()
         self._shown_at, self._shown_phase = 0.0, ""
-        self._live = None
-        # Two panels would swap `sys.stdout` under each other.
-        main = threading.current_thread() is threading.main_thread()
-        if not quiet and main and sys.stdout.isatty():
-            console = Console()
-            if not console.is_dumb_terminal:
-                self._live = Live(console=console, auto_refresh=False, transient=True)
+        self._writing = threading.RLock()
+        self._console: Console | None = None  # on a terminal
+        self._panel: Live | None = None  # while it is on the screen
+        self._open_line: tuple[TextIO, str] | None = None  # an unfinished one's stream and prefix
+        self._prompted_at: float | None = None
 
     def __enter__(self) -> Self:
-        if self._live:
-            with outliving_the_reader():
-                self._live.start()
+        if _in_main_thread():  # two runs would swap the streams under each other
+            if not self._quiet and sys.stdout.isatty():
+                console = Console(file=sys.stdout)
+                self._console = None if console.is_dumb_terminal else console
+            for name in ("stdout", "stderr"):
+                self._cleanup.callback(setattr, sys, name, stream := getattr(sys, name))
+                setattr(sys, name, stream and _SharedStream(stream, self._pass_on))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._live:
-            with outliving_the_reader():
-                self._live.stop()
+        self._make_room()
+        self.speaker = None
+        self._cleanup.close()
+
+    @contextlib.contextmanager
+    def speaking(self, speaker: str) -> Iterator[None]:
+        former, self.speaker = self.speaker, speaker
+        try:
+            yield
+        finally:
+            self.speaker = former
+
+    def take_debugger_seconds(self) -> float:
+        """How long ago a debugger first spoke since the last call, or 0 if none has."""
+        prompted_at, self._prompted_at = self._prompted_at, None
+        return time.monotonic() - prompted_at if prompted_at else 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.say(record.getMessage())
-
-    def say(self, line: str) -> None:
-        """Prints a line, above the panel if there is one."""
-        with outliving_the_reader():
-            if self._live:
-                self._live.console.print(Text(line), soft_wrap=True)
-            elif not self._quiet:
-                print(line, flush=True)
+        self._say(record.getMessage())
 
     def show(self, coordinator: Coordinator) -> None:
         """Redraws the panel or prints a progress line, if one is due or the phase has changed."""
-        due = time.monotonic() - self._shown_at > (_PANEL_SECONDS if self._live else _LINE_SECONDS)
-        if coordinator.phase == "ended" or not (due or coordinator.phase != self._shown_phase):
+        pause = _PANEL_SECONDS if self._console else _LINE_SECONDS
+        due = time.monotonic() - self._shown_at > pause or coordinator.phase != self._shown_phase
+        taken_down = self._console and not (self._panel or self._open_line)
+        if coordinator.phase == "ended" or not (due or taken_down):
             return
         self._shown_at, self._shown_phase = time.monotonic(), coordinator.phase
         facts = describe(coordinator)
-        if self._live:
-            panel = Table.grid(padding=(0, 2))
-            for name, fact in facts.items():
-                panel.add_row(Text(name, "bold"), Text(fact))
-            with outliving_the_reader():
-                self._live.update(panel, refresh=True)
-        else:
-            self.say(" | ".join(f"{name}: {fact}" for name, fact in facts.items()))
+        if not self._console:
+            self._say(" | ".join(f"{name}: {fact}" for name, fact in facts.items()))
+            return
+        table = Table.grid(padding=(0, 2))
+        for name, fact in facts.items():
+            table.add_row(Text(name, "bold"), Text(fact))
+        with self._writing, outliving_the_reader():
+            if not self._panel:
+                self._make_room()
+                self._panel = Live(
+                    console=self._console,
+                    auto_refresh=False,
+                    transient=True,
+                    redirect_stdout=False,
+                    redirect_stderr=False,
+                )
+                self._panel.start()
+            self._panel.update(table, refresh=True)
+
+    def _say(self, line: str) -> None:
+        if not self._quiet:
+            with self._writing, outliving_the_reader():
+                self._make_room()
+                print(line, file=self._stdout, flush=True)
+
+    def _pass_on(self, stream: TextIO, text: str) -> None:
+        """Writes what others print. A debugger's text goes out as it is."""
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+        debugging = any(module in _DEBUGGERS for module in modules)
+        if debugging:
+            self._prompted_at = self._prompted_at or time.monotonic()
+        prefix = f"[{self.speaker}] " if self.speaker and _in_main_thread() else ""
+        with self._writing, outliving_the_reader(stream):
+            if debugging or not (prefix or self._console):
+                self._make_room()
+                stream.write(text)
+                return
+            for line in text.splitlines(keepends=True):
+                if self._open_line != (stream, prefix):
+                    self._make_room()
+                    stream.write(prefix)
+                stream.write(line)
+                self._open_line = None if line[-1] in "\r\n" else (stream, prefix)
+            stream.flush()
+
+    def _make_room(self) -> None:
+        """Takes the panel down, or ends a line that was left unfinished."""
+        panel, line, self._panel, self._open_line = self._panel, self._open_line, None, None
+        with outliving_the_reader():
+            if panel:
+                panel.stop()
+            if line:
+                print(file=line[0], flush=True)
+
+
+def _in_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

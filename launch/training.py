@@ -1,53 +1,46 @@
-"""A whole run: the coordinator, with its roles as processes, inline, or started by someone else."""
+"""A whole run, from its checks to its summary. A `Launcher` brings its roles about."""
 
 import contextlib
 import functools
 import logging
 import os
 import re
-import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from ..configs.cluster import ClusterConfig
-from ..configs.import_paths import MAIN, find_user_modules, only_inline
+import numpy as np
+
+from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config
 from ..coordinator.coordinator import Coordinator
-from ..core.errors import ConfigError, describe_error
-from ..core.spec import EnvSpec
-from ..processes.interrupts import Interrupts
+from ..core.errors import ConfigError, RunError, describe_error
+from ..envs.opening import open_envs
+from ..evaluation.role import make_scorer, scored_at_once
+from ..evaluation.rounds import finish
+from ..processes.interrupts import Interrupts, pausing
 from ..processes.logs import logging_to, separate_log, timestamped_handler
-from ..processes.own_process import tag_descendants
-from ..processes.watchdog import AwakeClock
-from ..protocol.messages import RunFacts
-from ..protocol.sockets import Server
-from ..roles.addresses import coordinator_endpoint, open_transport
+from ..processes.watchdog import raising_if_stuck
+from ..protocol.messages import Assignment, RunFacts, Score
 from ..roles.place import Plan
-from ..storage.files import user_path, write_json
 from ..tracking.provenance import installed_packages
 from ..tracking.results import Results
 from ..tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
-from ..tracking.summary import Summary
-from .callback import Callback, OnEvaluation
-from .ending import Ending, Roles
-from .forks import open_forks
-from .inline import InlineRoles
+from ..tracking.summary import Summary, describe_scores
+from .inline import Inline
+from .launchers import ByHand, Launcher, Supervised, serve_alone
 from .plan import make_plan
-from .preflight.memory import check_fits, describe_memory, run_bytes
-from .preflight.open_files import check_open_files
+from .preflight.memory import check_fits, describe_memory
 from .preflight.origin import Origin
-from .preflight.preflight import preflight, preflight_from_spec
-from .preflight.probe import probing
+from .preflight.probe import probe
 from .progress import Progress
-from .supervisor import Supervisor
 from .trust import Allow, check_going_on, remember_run
 
-Mode = Literal["processes", "inline", "by hand"]
-_PROCESSES = {"processes": "supervisor", "inline": "inline", "by hand": "coordinator"}
+OnEvaluation = Callable[[dict[str, Any]], object]
 RunDir = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
@@ -74,8 +67,8 @@ def train(
     folder = None if run_dir is None else RunFolder(Path(run_dir))
     if folder:
         folder.check_unused()
-    mode = "inline" if inline else "processes"
-    return _Session(loaded, mode, quiet, on_evaluation).run(folder or run_name(config, loaded))
+    place = folder or run_name(config, loaded)
+    return _Session(loaded, quiet, on_evaluation).run(_local(inline), place)
 
 
 def resume(
@@ -94,13 +87,13 @@ def resume(
     stored = StoredRun(RunFolder(Path(run_dir)))
     config = stored.config.requested(overrides)
     check_going_on(stored, allow)
-    return _Session(config, "inline" if inline else "processes", quiet, on_evaluation).run(stored)
+    return _Session(config, quiet, on_evaluation).run(_local(inline), stored)
 
 
 def carry_on(config: Config, folder: RunFolder, inline: bool) -> Summary:
     """Starts the run, or goes on with it."""
     place = StoredRun(folder) if folder.holds_run() else folder
-    return _Session(config, "inline" if inline else "processes", False).run(place)
+    return _Session(config).run(_local(inline), place)
 
 
 def coordinate(
@@ -111,14 +104,14 @@ def coordinate(
     config, stored = open_place(source, overrides, folder)
     if stored:
         check_going_on(stored, allow, source, overrides)
-    return _Session(config, "by hand", False).run(stored or folder or run_name(source, config))
+    return _Session(config).run(ByHand, stored or folder or run_name(source, config))
 
 
 def watch(
     config: Config, facts: RunFacts, run_dir: Path, seen_enough: Callable[[Coordinator], bool]
 ) -> None:
     """A run for the sake of its roles' counters, which ends with no evaluation."""
-    _Session(config, "processes", True, None, seen_enough, facts).run(RunFolder(run_dir))
+    _Session(config, True, None, seen_enough, facts).run(Supervised, RunFolder(run_dir))
 
 
 def run_name(source: Source, config: Config) -> str:
@@ -126,182 +119,203 @@ def run_name(source: Source, config: Config) -> str:
     return re.sub(r"[^\w.-]+", "-", name)
 
 
-class _RolesByHand:
-    """Roles that someone else starts, or none at all where the run is over already."""
-
-    def __init__(self, coordinator: Coordinator) -> None:
-        self._coordinator = coordinator
-
-    def run(self, after_step: Callable[[], bool]) -> None:
-        coordinator = self._coordinator
-        try:
-            while after_step():
-                coordinator.step(0.05)
-        except Exception as error:  # the roles save once they hear of it
-            coordinator.fail(f"the coordinator failed: {describe_error(error)}")
-            while not coordinator.finished:
-                coordinator.step(0.05)
-
-    def process_groups(self) -> list[int]:
-        return []
-
-    def close(self) -> None:
-        """They leave by themselves, when they hear that the run has ended."""
+def _local(inline: bool) -> type[Launcher]:
+    return Inline if inline else Supervised
 
 
+@dataclass
 class _Session:
     """One process's time as a run's coordinator."""
 
-    def __init__(
-        self,
-        config: Config,
-        mode: Mode,
-        quiet: bool,
-        on_evaluation: OnEvaluation | None = None,
-        seen_enough: Callable[[Coordinator], bool] | None = None,
-        facts: RunFacts | None = None,
-    ) -> None:
-        for key, part in config.import_paths:
-            if part.module == MAIN and mode != "inline":
-                raise ConfigError(only_inline(key, part.id))
-        self._config, self._mode, self._seen_enough = config, mode, seen_enough
-        self._facts = facts  # if the caller has made the preflight already
-        self._progress, self._callback = Progress(quiet), Callback(on_evaluation)
-        self._interrupts = Interrupts()
-        self._cleanup = contextlib.ExitStack()
-        self._resumption: Resumption | None = None
+    config: Config
+    quiet: bool = False
+    on_evaluation: OnEvaluation | None = None
+    seen_enough: Callable[[Coordinator], bool] | None = None  # ends a run that is thrown away
+    facts: RunFacts | None = None  # if the caller has made the preflight already
 
-    def run(self, place: StoredRun | RunFolder | str) -> Summary:
-        """Sees the run through. `place` is a run to go on with, an unused folder, or a name."""
-        config, cleanup = self._config, self._cleanup
+    def __post_init__(self) -> None:
+        if not (self.on_evaluation is None or callable(self.on_evaluation)):
+            raise ConfigError("on_evaluation: should be a function that takes a line of metrics")
+        self._interrupts, self._progress = Interrupts(), Progress(self.quiet)
+        self._resumption: Resumption | None = None  # to undo, if a stored run's new settings fail
+        self._callback_error: BaseException | None = None
+
+    def run(self, kind: type[Launcher], place: StoredRun | RunFolder | str) -> Summary:
+        """Sees the run through. `place` is a run to go on with, an unused folder, or a name.
+
+        Raises KeyboardInterrupt if the run was interrupted and saved, and RunError if it failed.
+        """
         stored = place if isinstance(place, StoredRun) else None
         find_user_modules()
-        check_open_files(config, _PROCESSES[self._mode])
-        with separate_log(), cleanup:
-            cleanup.enter_context(self._interrupts)
-            forks = cleanup.enter_context(open_forks(start=self._mode == "processes"))
-            if self._mode == "inline":
-                tag_descendants()
+        with separate_log(), self._interrupts, self._progress, contextlib.ExitStack() as cleanup:
             cleanup.enter_context(logging_to(self._progress))
+            launcher = kind(self.config, cleanup, self._interrupts, self._progress)
             if stored:
                 cleanup.enter_context(stored.lock())
                 stored.survey(archives=False)  # each role names its own
-                check_environment(stored, config)
-                if self._mode != "by hand":  # where the learner may have another folder
-                    check_checkpoint(stored, config)
+                check_environment(stored, self.config)
+                if launcher.starts_roles:  # else the learner may have another folder
+                    check_checkpoint(stored, self.config)
             packages = installed_packages()  # while the fork server imports torch
-            cluster = self._cluster()
-            placed = config.model_copy(update={"cluster": cluster})
-            with self._calling_user_code():
-                plan = self._plan(placed, stored and stored.spec)
-                self._config = config = plan.config.model_copy(update={"cluster": config.cluster})
-                memory = self._check(plan, stored)
-                origin = Origin(plan, stored)
-            if self._mode != "processes":
-                forks.pause()  # they were for the probes alone
-            transport = cleanup.enter_context(open_transport(cluster))
-            server = Server(transport, coordinator_endpoint(cluster))
+            plan, origin, expectations = self._preflight(launcher, stored)
+            config = plan.config.model_copy(update={"cluster": self.config.cluster})
+            server = launcher.listen()
 
-            stored = place if isinstance(place, StoredRun) else self._create(place, plan)
-            folder = stored.folder
-            if not self._seen_enough:  # whose run is thrown away
-                remember_run(stored, config)
-            origin.keep(stored)
+            run = place if isinstance(place, StoredRun) else _create(place, config, plan, cleanup)
+            folder = run.folder
+            if not self.seen_enough:
+                remember_run(run, config)
+            origin.keep(run)
             cleanup.enter_context(logging_to(timestamped_handler(folder.log_of("coordinator", 0))))
-            results = cleanup.enter_context(
-                contextlib.closing(Results(stored, plan.agent, origin.archives))
-            )
-            clock = (lambda: 0.0) if self._mode == "inline" else AwakeClock()
+            results = Results(run, plan.agent, origin.archives)
+            cleanup.callback(results.close)
             coordinator = Coordinator(
-                plan.config, plan.facts, results, server, self._mode != "by hand", clock
+                plan.config, plan.facts, results, server, launcher.starts_roles, launcher.clock
             )
-            self._announce(coordinator, folder, cluster, packages)
-            if coordinator.phase != "ended":
-                for line in (*origin.describe(), describe_memory(plan, memory)):
+            if coordinator.phase == "ended":
+                reason = coordinator.stop_reason
+                _log.info("the run has met stop.%s already. Raise or clear that to go on.", reason)
+            else:
+                results.note_start(packages)
+                if self._resumption:
+                    self._resumption.begin(config)
+                    _log.info("going on from step %s", f"{coordinator.progress['env_steps']:,}")
+                _log.info("%s on %s, in %s", config.algorithm.id, config.env.id, folder.path)
+                launcher.announce(folder)
+                for line in expectations:
                     _log.info("%s", line)
                 for warning in plan.facts.algorithm.warnings:
                     _log.warning("warning: %s", warning)
+            return self._see_through(launcher, plan, coordinator, folder)
 
-            roles: Roles = _RolesByHand(coordinator)
-            if self._mode == "inline" and coordinator.phase != "ended":
-                roles = InlineRoles(plan, coordinator, transport, folder, self._interrupts)
-            elif self._mode == "processes" and coordinator.phase != "ended":
-                roles = Supervisor(coordinator, folder, self._private, forks, server.listen_again)
-            ending = Ending(
-                plan, coordinator, folder, self._resumption, self._callback, self._mode == "inline"
-            )
-            return ending.see_through(roles, self._interrupts, self._progress, self._seen_enough)
+    def _preflight(
+        self, launcher: Launcher, stored: StoredRun | None
+    ) -> tuple[Plan, Origin, list[str]]:
+        """Refuses what does not suit the run or the machine. Also gives what to tell the user."""
+        config = self.config.model_copy(update={"cluster": launcher.cluster})
+        with launcher.calling_user_code("trial"), self._interrupts.at_once():
+            if self.facts:
+                plan = make_plan(config, self.facts)
+            else:
+                plan = launcher.preflight(config, stored and stored.spec)
+            if stored:
+                self._resumption = Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
+            memory = launcher.expected_memory(plan)
+            if launcher.starts_roles:  # else each checks its own machine
+                check_fits(plan, memory, stored is not None)
+            origin = Origin(plan, stored)
+        return plan, origin, [*origin.describe(), describe_memory(plan, memory)]
 
-    def _create(self, place: RunFolder | str, plan: Plan) -> StoredRun:
-        folder = RunFolder.fresh(place) if isinstance(place, str) else place
-        self._cleanup.enter_context(folder.lock())
-        folder.create(self._config, plan.spec)
-        return StoredRun(folder)
+    def _see_through(
+        self, launcher: Launcher, plan: Plan, coordinator: Coordinator, folder: RunFolder
+    ) -> Summary:
+        interrupts, identity = self._interrupts, folder.read_identity()
+        goes_on = functools.partial(self._goes_on, coordinator)
+        try:
+            with pausing(launcher.process_groups, on_continue=coordinator.discount_pause):
+                if coordinator.phase == "ended":
+                    serve_alone(coordinator, goes_on)
+                else:
+                    launcher.run(plan, coordinator, folder, goes_on)
+            if not (interrupts.caught or self.seen_enough):
+                with interrupts.at_once():  # all is saved
+                    _score_what_is_left(launcher, plan, coordinator)
+        except KeyboardInterrupt:
+            coordinator.interrupt()
+        except Exception as error:  # an inline role's, which a debugger should see as it is
+            coordinator.fail(describe_error(error), isinstance(error, ConfigError))
+            self._conclude(coordinator, folder, identity)
+            raise
+        summary = self._conclude(coordinator, folder, identity)
+        if summary is None or summary.error:
+            raise (RunError if summary else ConfigError)(coordinator.error)
+        if summary.stop_reason == "interrupted" or interrupts.caught:
+            raise KeyboardInterrupt
+        self._call_back(coordinator)
+        if self._callback_error:
+            raise self._callback_error
+        return summary
 
-    def _plan(self, config: Config, stored: EnvSpec | None) -> Plan:
-        if self._facts:
-            return make_plan(config, self._facts)
-        if stored and self._mode == "by hand" and config.env.single_copy:
-            # An actor that has outlived the last coordinator holds the only copy.
-            return preflight_from_spec(config, stored)
-        return preflight(config, self._mode == "inline", stored)
+    def _goes_on(self, coordinator: Coordinator) -> bool:
+        """Does what lies between two of the coordinator's steps."""
+        self._progress.show(coordinator)
+        try:
+            self._call_back(coordinator)
+        except KeyboardInterrupt:  # one that the callback raises is as good as a first Ctrl-C
+            if self._interrupts.caught:
+                raise
+            self._interrupts.caught = True
+        if self._interrupts.caught:
+            coordinator.interrupt()
+        if self.seen_enough and self.seen_enough(coordinator):
+            coordinator.dismiss()
+        return not coordinator.finished
 
-    def _check(self, plan: Plan, stored: StoredRun | None) -> dict[str, float]:
-        """Refuses a plan that does not suit the mode, the run or the machine. Gives its memory."""
-        if self._mode == "inline" and plan.config.learner.count > 1:
-            raise ConfigError("learner.count: an inline run has one process, so it must be 1")
-        if stored:
-            self._resumption = Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
-        memory = run_bytes(plan, self._mode == "inline")
-        if self._mode != "by hand":  # where each role checks its own machine
-            check_fits(plan, memory, stored is not None)
-        return memory
+    def _call_back(self, coordinator: Coordinator) -> None:
+        """Gives `on_evaluation` each new line. If it returns True or raises, the run stops."""
+        lines = coordinator.results.new_evaluations
+        while lines:
+            line = lines.popleft()
+            if not self.on_evaluation or self._callback_error:
+                continue
+            try:
+                answer = self.on_evaluation(line)
+            except (Exception, SystemExit) as error:
+                self._callback_error, answer = error, True
+            if isinstance(answer, bool | np.bool_) and answer:  # and not a logger's receipt
+                coordinator.stop("callback")
 
-    @contextlib.contextmanager
-    def _calling_user_code(self) -> Iterator[None]:
-        # An inline run goes on to use what its modules have started.
-        timeout = self._config.cluster.timeout
-        apart = contextlib.nullcontext() if self._mode == "inline" else probing(timeout)
-        with apart, self._interrupts.at_once():
-            yield
-
-    @functools.cached_property
-    def _private(self) -> Path:
-        # Not under TMPDIR, which on clusters can be longer than a socket's path may be.
-        folder = tempfile.TemporaryDirectory(prefix="qtroupe-", dir="/tmp")
-        return Path(self._cleanup.enter_context(folder))
-
-    def _cluster(self) -> ClusterConfig:
-        if self._mode == "by hand":
-            return self._config.cluster
-        address = "inproc://coordinator"
-        if self._mode == "processes":
-            address = f"ipc://{self._private}/run"
-        return ClusterConfig.model_construct(
-            coordinator=address, timeout=self._config.cluster.timeout
+    def _conclude(
+        self, coordinator: Coordinator, folder: RunFolder, identity: dict[Path, bytes]
+    ) -> Summary | None:
+        """Writes and reports the results, or takes back a start whose settings did not work."""
+        self._interrupts.settle()
+        if coordinator.misconfigured:
+            if self._resumption:
+                coordinator.conclude()
+                self._resumption.undo()
+            else:
+                folder.abandon()
+            return None
+        folder.restore_identity(identity)
+        if self._resumption and coordinator.has_run:
+            self._resumption.confirm()
+        summary = coordinator.conclude()
+        if summary.error:
+            _log.debug("%s", summary.error)
+        _log.info(
+            "stopped (%s) after %s steps, %s updates and %.1f s. Scores: %s. The run is in %s",
+            summary.stop_reason,
+            f"{summary.env_steps:,}",
+            f"{summary.updates:,}",
+            summary.seconds,
+            describe_scores(summary.as_stored()),
+            folder.path,
         )
+        return summary
 
-    def _announce(
-        self,
-        coordinator: Coordinator,
-        folder: RunFolder,
-        cluster: ClusterConfig,
-        packages: dict[str, str],
-    ) -> None:
-        config = self._config
-        if coordinator.phase == "ended":
-            reason = coordinator.stop_reason
-            _log.info("the run has met stop.%s already. Raise or clear that to go on.", reason)
-            return
-        coordinator.results.note_start(packages)
-        if self._resumption:
-            self._resumption.begin(config)
-            _log.info("going on from step %s", f"{coordinator.progress['env_steps']:,}")
-        _log.info("%s on %s, in %s", config.algorithm.id, config.env.id, folder.path)
-        self._cleanup.callback(folder.contact.unlink, missing_ok=True)
-        if self._mode == "by hand":
-            _log.info("listening on %s", coordinator_endpoint(cluster))
-        if self._mode != "inline":
-            keys = cluster.key_file and str(user_path(cluster.key_file).absolute())
-            with contextlib.suppress(OSError):  # only `qtroupe status` needs it
-                write_json(folder.contact, {"address": cluster.coordinator, "key_file": keys})
+
+def _create(
+    place: RunFolder | str, config: Config, plan: Plan, cleanup: contextlib.ExitStack
+) -> StoredRun:
+    folder = RunFolder.fresh(place) if isinstance(place, str) else place
+    cleanup.enter_context(folder.lock())
+    folder.create(config, plan.spec)
+    return StoredRun(folder)
+
+
+def _score_what_is_left(launcher: Launcher, plan: Plan, coordinator: Coordinator) -> None:
+    """Does the evaluator's last work, if it died at the end or was never started."""
+    if coordinator.error or not coordinator.results.final_weights:
+        return
+    lease = coordinator.roster.starts["evaluator-0"] + 1
+    with launcher.calling_user_code("evaluator"):
+        while assignment := coordinator.assignment():
+            coordinator.add_score(probe(_score, plan, lease, assignment, torch=True))
+
+
+def _score(plan: Plan, lease: int, assignment: Assignment) -> Score:
+    with raising_if_stuck(plan.config.cluster.timeout), contextlib.ExitStack() as cleanup:
+        envs = open_envs(*plan.evaluation, scored_at_once(plan), scoring=True)
+        cleanup.callback(envs.close)
+        return finish(make_scorer(plan, envs, lease).carry_out(assignment, ""))
