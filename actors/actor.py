@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,16 +13,18 @@ from ..agents.spec import AgentSpec
 from ..core import seeds
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import ACTION, Chunk, Exploring, PolicyStep
-from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames, Figures
+from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames
 from ..envs.batched import BatchedEnvs, Step
 from ..envs.multiagent.teams import TeamEnvs
 from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.clients import ReplayWriter
 from .builder import ChunkBuilder, ChunkDraft
-from .inference import Inference
+from .inference import LocalInference, RemoteInference
 
 if TYPE_CHECKING:
     from ..evaluation.evaluator import Evaluator
+
+_CURRICULUM_SECONDS = 0.8  # heartbeats round it up to about one
 
 
 class Rollout:
@@ -36,7 +38,7 @@ class Rollout:
         self, agent: AgentSpec, facts: AlgorithmFacts, envs: BatchedEnvs, slot: int, lease: int
     ) -> None:
         config, self._envs, self.count = agent.config, envs, envs.count
-        self.figures, self.figure_names = envs.figures, config.figure_names
+        self.figures, self.figure_names = envs.figures, FigureNames(config.figure_names)
         self._rng = seeds.generator(config.seed, "exploration", lease)
         # Dealt out in turn, so that a missing actor leaves no end of a range of epsilons bare.
         self._run_envs = slot + config.actors.count * np.arange(envs.count)
@@ -71,136 +73,6 @@ class Rollout:
         rows, recurrent, _, stored = state.observe(envs, first, step.observation, step.input_reward)
         exploring = Exploring(first, self._run_envs[envs], self._rng, state.carried(envs))
         return PolicyInput(rows, recurrent, exploring, stored)
-
-
-_SECONDS = 0.8  # heartbeats round it up to about one
-
-
-class Curriculum:
-    """Passes the run's total on: at once, so that first episodes have it too, and then when called.
-
-    Unless it is `timed`, it passes on every change, as an inline run must not depend on the clock.
-    """
-
-    def __init__(self, envs: BatchedEnvs, env_steps: Callable[[], int], timed: bool) -> None:
-        self._envs, self._env_steps, self._pause = envs, env_steps, _SECONDS * timed
-        self._told, self._due_at = -1, 0.0
-        self()
-
-    def __call__(self) -> None:
-        if (env_steps := self._env_steps()) > self._told and time.monotonic() >= self._due_at:
-            self._envs.set_progress(env_steps)
-            self._told, self._due_at = env_steps, time.monotonic() + self._pause
-
-
-class EpisodeTotals:
-    """`counters` has their number, and the sums of their returns and figures.
-
-    It is replaced and never changed, so the heartbeats' thread always sees whole episodes.
-    """
-
-    def __init__(self, wanted: Iterable[str]) -> None:
-        self.counters: dict[str, float] = {"episodes": 0, "return_sum": 0.0}
-        self._names = FigureNames(wanted)
-
-    def add(self, return_sum: float, episodes: list[Figures]) -> None:
-        counters = self.counters.copy()
-        counters["episodes"] += len(episodes)
-        counters["return_sum"] += return_sum
-        for figures in filter(None, episodes):
-            for name, value in figures.items():
-                if self._names.admits(name):
-                    total, count = FIGURE_SUM + name, FIGURE_COUNT + name
-                    counters[total] = counters.get(total, 0) + value
-                    counters[count] = counters.get(count, 0) + 1
-        self.counters = counters
-
-
-class Actor:
-    """The actor's loop. `claim` turns its steps so far into the total that the budget allows.
-
-    `curriculum` is called before each step.
-    """
-
-    def __init__(
-        self,
-        rollout: Rollout,
-        inference: Inference,
-        replay: ReplayWriter,
-        claim: Callable[[int], int] | None = None,
-        curriculum: Callable[[], None] = lambda: None,
-    ) -> None:
-        self._rollout, self._inference = rollout, inference
-        self._replay, self._claim, self._curriculum = replay, claim, curriculum
-        self._draft: ChunkDraft | None = None  # waits for its first priorities
-        self._unsent: Chunk | None = None
-        self._returns = np.zeros(rollout.count)
-        self._env_steps = self._allowed_steps = 0
-        self._totals = EpisodeTotals(rollout.figure_names)
-        self._watch = Stopwatch("environment", "policy", "building")
-
-    def step(self, timeout: float) -> None:
-        """Steps each environment once, or waits up to `timeout` for whatever holds it back."""
-        if self._draft is not None and not self._prioritize(self._draft, timeout):
-            return
-        if self._unsent is not None:
-            sent = self._replay.offer(self._unsent, timeout)
-            self._watch.lap(WAITING)
-            if not sent:
-                return
-            self._unsent = None
-            self._inference.refresh()
-        if not self._has_budget(timeout):
-            self._watch.lap(WAITING)
-            return
-        answer = self._inference.step(self._rollout.inputs, timeout)
-        self._watch.lap("policy")
-        if answer:
-            self._act(answer)
-
-    def counters(self) -> dict[str, float]:
-        version = self._inference.version
-        return (
-            self._watch.counters()
-            | self._totals.counters
-            | {
-                "env_steps": self._env_steps,
-                "waited_seconds": self._watch.seconds[WAITING],
-                "weights_updates": version.updates if version else 0,
-            }
-        )
-
-    def _prioritize(self, draft: ChunkDraft, timeout: float) -> bool:
-        """Makes the draft a chunk, unless a server takes longer than `timeout` for its errors."""
-        reply = self._inference.first_errors(draft.columns, timeout) if draft.columns else None
-        if reply or not draft.columns:
-            self._draft, self._unsent = None, draft.finish(reply.errors if reply else None)
-        self._watch.lap("building")
-        return self._draft is None
-
-    def _has_budget(self, timeout: float) -> bool:
-        if self._claim and self._env_steps >= self._allowed_steps:
-            self._allowed_steps = self._claim(self._env_steps)
-            if self._env_steps >= self._allowed_steps:
-                time.sleep(timeout)
-                return False
-        return True
-
-    def _act(self, answer: PolicyStep) -> None:
-        self._draft = self._rollout.record(answer)
-        self._watch.lap("building")
-        self._curriculum()
-        step = self._rollout.advance(answer)
-        self._env_steps += len(step.envs) - int(np.count_nonzero(step.first))
-        self._returns[step.envs] += step.score
-        if step.last.any() and not step.goes_on:
-            ended = step.envs[step.last]
-            self._totals.add(
-                float(self._returns[ended].sum()), self._rollout.figures(ended.tolist())
-            )
-            self._returns[ended] = 0
-        self._watch.lap("environment")
-        self._rollout.observe()
 
 
 class SharedRollout(Rollout):
@@ -238,29 +110,124 @@ class SharedRollout(Rollout):
         return self.step
 
 
-class EvaluatingActor(Actor):
-    """Trains, and lets an `Evaluator` play on the same environment whenever a score is due."""
+class Curriculum:
+    """Tells environments the run's steps: at once, for their first episodes, and then when called.
+
+    Unless it is `timed`, it passes on every change, as an inline run must not depend on the clock.
+    """
+
+    def __init__(self, envs: BatchedEnvs, env_steps: Callable[[], int], timed: bool) -> None:
+        self._envs, self._env_steps, self._pause = envs, env_steps, _CURRICULUM_SECONDS * timed
+        self._told, self._due_at = -1, 0.0
+        self()
+
+    def __call__(self) -> None:
+        if (env_steps := self._env_steps()) > self._told and time.monotonic() >= self._due_at:
+            self._envs.set_progress(env_steps)
+            self._told, self._due_at = env_steps, time.monotonic() + self._pause
+
+
+class Actor:
+    """The actor's loop. `claim` turns its steps so far into the total that the budget allows.
+
+    `curriculum` is called before each step. Where only one copy of the environment can exist, the
+    rollout is a `SharedRollout`, on which the `evaluator` plays whenever a score is due.
+    """
 
     def __init__(
         self,
-        rollout: SharedRollout,
-        inference: Inference,
+        rollout: Rollout,
+        inference: LocalInference | RemoteInference,
         replay: ReplayWriter,
-        claim: Callable[[int], int] | None,
-        curriculum: Callable[[], None],
-        evaluator: "Evaluator",
+        claim: Callable[[int], int] | None = None,
+        curriculum: Callable[[], None] = lambda: None,
+        evaluator: "Evaluator | None" = None,
     ) -> None:
-        super().__init__(rollout, inference, replay, claim, curriculum)
-        self._borrow, self._evaluator = rollout.borrow, evaluator
-        self._watch.seconds["evaluating"] = 0.0
+        self._rollout, self._inference, self._evaluator = rollout, inference, evaluator
+        self._replay, self._claim, self._curriculum = replay, claim, curriculum
+        self._draft: ChunkDraft | None = None  # waits for its first priorities
+        self._unsent: Chunk | None = None
+        self._returns = np.zeros(rollout.count)
+        self._env_steps = self._allowed_steps = 0
+        self._totals: dict[str, float] = {"episodes": 0, "return_sum": 0.0}
+        phases = ["environment", "policy", "building"] + ["evaluating"] * bool(evaluator)
+        self._watch = Stopwatch(*phases)
 
     def step(self, timeout: float) -> None:
-        evaluator = self._evaluator
-        if evaluator.final or (evaluator.fetch() and self._borrow()):
-            evaluator.step(timeout)
+        """Steps each environment once, or waits up to `timeout` for whatever holds it back."""
+        if self._evaluator and self._lends_environment(self._evaluator):
+            self._evaluator.step(timeout)
             self._watch.lap("evaluating")
-        else:
-            super().step(timeout)
+            return
+        if self._draft is not None and not self._prioritize(self._draft, timeout):
+            return
+        if self._unsent is not None:
+            sent = self._replay.offer(self._unsent, timeout)
+            self._watch.lap(WAITING)
+            if not sent:
+                return
+            self._unsent = None
+            self._inference.refresh()
+        if not self._has_budget(timeout):
+            self._watch.lap(WAITING)
+            return
+        answer = self._inference.step(self._rollout.inputs, timeout)
+        self._watch.lap("policy")
+        if answer:
+            self._act(answer)
 
     def counters(self) -> dict[str, float]:
-        return super().counters() | {"played_steps": self._evaluator.counters()["played_steps"]}
+        version = self._inference.version
+        counters = self._watch.counters() | self._totals
+        if self._evaluator:
+            counters["played_steps"] = self._evaluator.counters()["played_steps"]
+        return counters | {
+            "env_steps": self._env_steps,
+            "waited_seconds": self._watch.seconds[WAITING],
+            "weights_updates": version.updates if version else 0,
+        }
+
+    def _lends_environment(self, evaluator: "Evaluator") -> bool:
+        assert isinstance(self._rollout, SharedRollout)
+        return evaluator.final or (evaluator.fetch() and self._rollout.borrow())
+
+    def _prioritize(self, draft: ChunkDraft, timeout: float) -> bool:
+        """Makes the draft a chunk, unless a server takes longer than `timeout` for its errors."""
+        reply = self._inference.first_errors(draft.columns, timeout) if draft.columns else None
+        if reply or not draft.columns:
+            self._draft, self._unsent = None, draft.finish(reply.errors if reply else None)
+        self._watch.lap("building")
+        return self._draft is None
+
+    def _has_budget(self, timeout: float) -> bool:
+        if self._claim and self._env_steps >= self._allowed_steps:
+            self._allowed_steps = self._claim(self._env_steps)
+            if self._env_steps >= self._allowed_steps:
+                time.sleep(timeout)
+                return False
+        return True
+
+    def _act(self, answer: PolicyStep) -> None:
+        self._draft = self._rollout.record(answer)
+        self._watch.lap("building")
+        self._curriculum()
+        step = self._rollout.advance(answer)
+        self._env_steps += len(step.envs) - int(np.count_nonzero(step.first))
+        self._returns[step.envs] += step.score
+        if step.last.any() and not step.goes_on:
+            self._count_episodes(step.envs[step.last])
+        self._watch.lap("environment")
+        self._rollout.observe()
+
+    def _count_episodes(self, ended: np.ndarray) -> None:
+        # Replaced and never changed, so that the heartbeats' thread always sees whole episodes.
+        totals = self._totals.copy()
+        totals["episodes"] += len(ended)
+        totals["return_sum"] += float(self._returns[ended].sum())
+        for figures in filter(None, self._rollout.figures(ended.tolist())):
+            for name, value in figures.items():
+                if self._rollout.figure_names.admits(name):
+                    total, count = FIGURE_SUM + name, FIGURE_COUNT + name
+                    totals[total] = totals.get(total, 0) + value
+                    totals[count] = totals.get(count, 0) + 1
+        self._totals, self._returns[ended] = totals, 0

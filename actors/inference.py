@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from ..core.experience import (
 )
 from ..core.seeds import dump_generator, load_generator
 from ..core.spec import MASK
-from ..core.trees import flatten, unflatten
+from ..core.trees import at_rows, flatten, map_tree, unflatten
 from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import (
@@ -46,19 +46,7 @@ from ..protocol.weights import WeightsReader
 if TYPE_CHECKING:
     from ..agents.policy.runner import Forward, PolicyRunner
 
-
-class Inference(Protocol):
-    """An algorithm's acting side. A call gives None if it takes longer than `timeout`, and must
-    then be repeated with the same arguments."""
-
-    version: Version | None
-
-    def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None: ...
-
-    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors | None: ...
-
-    def refresh(self) -> None:
-        """Asks for newer weights."""
+_BATCHES_PER_ASK = 8  # for new weights
 
 
 class LocalInference:
@@ -69,6 +57,7 @@ class LocalInference:
         self._runner, self._learner = runner, learner
 
     def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
+        """None if there are no weights within `timeout`."""
         if self.version is None:
             self._learner.ask()
         if weights := self._learner.collect(0 if self.version else timeout):
@@ -80,6 +69,7 @@ class LocalInference:
         return FirstErrors(errors=self._runner.first_errors(columns))
 
     def refresh(self) -> None:
+        """Asks for newer weights."""
         self._learner.ask()
 
 
@@ -87,7 +77,8 @@ class RemoteInference:
     """Asks a server, so that the actor imports neither torch nor the algorithm.
 
     All state stays here, the random generator's too. So the actor explores exactly as it would
-    locally, and an episode goes on whole across a server's restart.
+    locally, and an episode goes on whole across a server's restart. A call gives None if it takes
+    longer than `timeout`, and must then be repeated with the same arguments.
     """
 
     def __init__(self, transport: Transport, address: Address) -> None:
@@ -119,9 +110,6 @@ class RemoteInference:
 
     def refresh(self) -> None:
         """The server keeps its own weights fresh."""
-
-
-_BATCHES_PER_ASK = 8  # for new weights
 
 
 class _Waiting(NamedTuple):
@@ -216,13 +204,11 @@ class Batcher:
     def _handle(self, message: Message, request: Request) -> Message | None:
         runner = self._runner
         if isinstance(message, GetDescription):
-            limit = runner.agent.input_reward_clip
-            return Described(
-                spec=runner.agent.env, state_shape=runner.state_shape, reward_clip=limit
-            )
+            spec, limit = runner.agent.env, runner.agent.input_reward_clip
+            return Described(spec=spec, state_shape=runner.state_shape, reward_clip=limit)
         if isinstance(message, GetFirstErrors) and self._learner:
-            with _failing_alone():
-                return FirstErrors(errors=runner.first_errors(_own_copies(message.columns)))
+            with _failing_alone():  # on copies, which an algorithm may change as a local actor's
+                return FirstErrors(errors=runner.first_errors(map_tree(np.copy, message.columns)))
         if not isinstance(message, Infer) or (message.explore and not self._learner):
             raise unexpected(message, "this inference server")
         try:
@@ -273,7 +259,9 @@ class Batcher:
             del self._waiting[one.request.peer]
             try:
                 with _failing_alone():
-                    reply = self._choose(one, forward.part(slice(start, end)), version)
+                    reply = self._choose(
+                        one, forward._make(at_rows(forward, slice(start, end))), version
+                    )
                 self._server.reply(one.request, reply)
             except ProtocolError as error:
                 self._server.refuse(one.request, str(error))
@@ -292,13 +280,8 @@ class Batcher:
         inputs, spec = [one.inputs for one in batch], self._runner.agent.env
         rows = {name: np.concatenate([one.rows[name] for one in inputs]) for name in self._columns}
         if any(MASK in one.rows for one in inputs):
-            masks = [one.rows.get(MASK) for one in inputs]
-            rows[MASK] = np.concatenate(
-                [
-                    np.ones((one.size, spec.players, spec.actions), bool) if mask is None else mask
-                    for one, mask in zip(batch, masks, strict=True)
-                ]
-            )
+            free = (np.ones((one.size, spec.players, spec.actions), bool) for one in batch)
+            rows[MASK] = np.concatenate([one.rows.get(MASK, next(free)) for one in inputs])
         states = [one.state for one in inputs if one.state is not None]
         decides = any(map(self._runner.decides, inputs))
         return self._runner.forward(rows, np.concatenate(states) if states else None, decides)
@@ -324,12 +307,7 @@ def _read_explore(explore: Explore, count: int, rng: np.random.Generator) -> Exp
     first, envs = np.frombuffer(explore.first, bool), np.frombuffer(explore.envs, np.int64)
     if not len(first) == len(envs) == count:
         raise BadValueError(f"its exploration is not for {count} environments")
-    return Exploring(first, envs, rng, _own_copies(explore.carried))
-
-
-def _own_copies(arrays: Arrays) -> Arrays:
-    """Arrays that an algorithm may change, as it may those of a local actor."""
-    return {name: array.copy() for name, array in arrays.items()}
+    return Exploring(first, envs, rng, map_tree(np.copy, explore.carried))
 
 
 @contextlib.contextmanager

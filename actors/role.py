@@ -3,12 +3,13 @@
 from typing import TYPE_CHECKING
 
 from ..core import seeds
-from ..evaluation.role import make_evaluator, make_scorer, open_role_envs
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.role import make_scorer, open_role_envs
 from ..processes.spares import dismiss_spares
 from ..protocol.clients import ReplayWriter
 from ..roles.gpus import gpu_place
 from ..roles.place import LEARNER, Building, Place, Plan, Work
-from .actor import Actor, Curriculum, EvaluatingActor, Rollout, SharedRollout
+from .actor import Actor, Curriculum, Rollout, SharedRollout
 from .inference import Batcher, LocalInference, RemoteInference
 from .relay import Relay
 
@@ -38,16 +39,13 @@ def build_actor(place: Place) -> Building[Work]:
     else:
         inference = RemoteInference(member.transport, member.locate(source))
     curriculum = Curriculum(envs, place.run_steps, place.timed)
-    playing = plan.agent, plan.facts.algorithm, envs, index, lease
     rationed = config.stop.env_steps or config.evaluation.schedule == "grid"
     claim = member.claim if rationed else None
     replay = ReplayWriter(member.transport, member.locate(shard), index, member.incarnation)
-    if member.scores:
-        evaluator = make_evaluator(place, make_scorer(plan, envs, lease))
-        rollout = SharedRollout(*playing)
-        actor = EvaluatingActor(rollout, inference, replay, claim, curriculum, evaluator)
-    else:
-        actor = Actor(Rollout(*playing), inference, replay, claim, curriculum)
+    evaluator = Evaluator(place, make_scorer(plan, envs, lease)) if member.scores else None
+    kind = SharedRollout if evaluator else Rollout
+    rollout = kind(plan.agent, plan.facts.algorithm, envs, index, lease)
+    actor = Actor(rollout, inference, replay, claim, curriculum, evaluator)
     return Work(
         actor.step, lambda: actor.counters() | {"cpu_seconds": getattr(envs, "cpu_seconds", 0)}
     )

@@ -40,7 +40,20 @@ def _transport(address: str, key_file: File | None) -> Transport:
     return Transport(read_keys(user_path(key_file)) if key_file else own_keys_for(address))
 
 
-class InferenceServer:
+class _Closable:
+    _cleanup: contextlib.ExitStack
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class InferenceServer(_Closable):
     """Answers `InferenceClient`s in batches, from a thread, until it is closed.
 
     policy: what `load_policy` returned.
@@ -72,10 +85,11 @@ class InferenceServer:
             self.address = server.address
             self._batcher = Batcher(runner, server, options)
             self.load(policy)
+            self._closing = threading.Event()
+            (thread := threading.Thread(target=self._serve, name="inference", daemon=True)).start()
+            cleanup.callback(thread.join)
+            cleanup.callback(self._closing.set)
             self._cleanup = cleanup.pop_all()
-        self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._serve, name="inference", daemon=True)
-        self._thread.start()
 
     def load(self, policy: "Policy") -> int:
         """Swaps the weights between two batches. Returns the version that answers will carry."""
@@ -84,17 +98,6 @@ class InferenceServer:
         version, self._loaded = self._loaded, self._loaded + 1
         self._batcher.load(Weights(Version("", version), 0, policy.runner.export()))
         return version
-
-    def close(self) -> None:
-        self._closing.set()
-        self._thread.join()
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _serve(self) -> None:
         while not self._closing.is_set():
@@ -117,7 +120,7 @@ class Answer(NamedTuple):
     """Of the weights."""
 
 
-class InferenceClient:
+class InferenceClient(_Closable):
     """Asks an `InferenceServer` for actions, and needs no torch.
 
     Use one in each thread. It waits up to `timeout` for each answer.
@@ -173,15 +176,6 @@ class InferenceClient:
         action, values, after = map_tree(lambda column: column[:, 0].copy(), given)
         after = np.zeros((count, 2, 0), np.float32) if after is None else after
         return Answer(space.to_env(action), values, after, reply.version.updates)
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def _call(self, request: Message, expected: type[Reply]) -> Reply:
         reply = self._client.call(request, expected, self._timeout)

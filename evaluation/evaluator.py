@@ -14,10 +14,9 @@ from ..core import seeds
 from ..envs.batched import BatchedEnvs
 from ..processes.machine import usable_cpus
 from ..processes.stopwatch import WAITING, Stopwatch
-from ..protocol.membership import Membership
 from ..protocol.messages import Assignment, Done, GetAssignment, Score
 from ..protocol.sockets import Client
-from ..protocol.weights import WeightsReader
+from ..roles.place import Place
 from .players import AgentPlayer
 from .rounds import Stepwise
 from .scoring import Dealer, Evaluation
@@ -129,22 +128,17 @@ class Evaluator:
     Under the `budget` schedule it also fetches the learner's newest, as often as it can afford.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        scorer: Scorer,
-        membership: Membership,
-        learner: WeightsReader,
-        coordinator: Client,
-    ) -> None:
-        self._config, self._every = config, config.evaluation.every
-        self._on_grid = config.evaluation.schedule == "grid"
-        share, inline = config.evaluation.cpu_share, membership.transport.run_servers
+    def __init__(self, place: Place, scorer: Scorer) -> None:
+        self._config = config = place.config
+        self._scorer, self._membership, self._learner = scorer, place.member, place.read_weights()
+        self._coordinator = Client(
+            place.member.transport, place.member.coordinator, "the coordinator"
+        )
+        self._every, self._on_grid = config.evaluation.every, config.evaluation.schedule == "grid"
+        share = config.evaluation.cpu_share if place.timed and not self._on_grid else None
         # A job may give it one CPU, which it then takes from nobody.
-        cpus = 0 if inline or self._on_grid else (share or 0) * max(2, usable_cpus())
+        cpus = share and share * max(2, usable_cpus())
         self._allowance = Allowance(cpus, shortfalls(config, 0, 0)) if cpus else None
-        self._scorer, self._membership = scorer, membership
-        self._learner, self._coordinator = learner, coordinator
         self._work: Stepwise[Score] | None = None
         self._assigned = False
         self._due = self._every

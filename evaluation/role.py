@@ -5,7 +5,6 @@ from typing import Any
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import advising_on_copies, first_index
 from ..envs.opening import open_envs
-from ..protocol.sockets import Client
 from ..roles.place import LEARNER, Building, Place, Plan, Work
 from .evaluator import Evaluator, Scorer
 
@@ -15,7 +14,7 @@ def build_evaluator(place: Place) -> Building[Work]:
     scorer = make_scorer(place.plan, envs, place.welcome.lease)
     place.announce_device("evaluating")
     yield from place.wait_for(LEARNER)
-    evaluator = make_evaluator(place, scorer)
+    evaluator = Evaluator(place, scorer)
     return Work(evaluator.step, evaluator.counters)
 
 
@@ -27,13 +26,6 @@ def make_scorer(plan: Plan, envs: BatchedEnvs, lease: int) -> Scorer:
     from ..agents.policy.runner import PolicyRunner
 
     return Scorer(plan.config, envs, PolicyRunner(plan.agent, taped=True), lease)
-
-
-def make_evaluator(place: Place, scorer: Scorer) -> Evaluator:
-    member = place.member
-    learner = place.read_weights()
-    coordinator = Client(member.transport, member.coordinator, "the coordinator")
-    return Evaluator(place.config, scorer, member, learner, coordinator)
 
 
 def open_role_envs(place: Place, count: int, **options: Any) -> BatchedEnvs:

@@ -48,13 +48,6 @@ class Forward(NamedTuple):
     state: np.ndarray | None
     decision: Arrays  # what `decide` gave, as columns, if it was asked for
 
-    def part(self, rows: slice) -> "Forward":
-        outputs, decision = (
-            {name: column[rows] for name, column in columns.items()}
-            for columns in (self.outputs, self.decision)
-        )
-        return Forward(outputs, None if self.state is None else self.state[rows], decision)
-
 
 def _own_array(tensor: Tensor) -> np.ndarray:
     """A copy, since a tape's next replay would overwrite it."""

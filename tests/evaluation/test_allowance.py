@@ -74,16 +74,13 @@ def test_it_rests_by_steps_where_its_own_cpu_time_is_not_the_cost(
         return Mock(mean_return=1, metric=None, held_out=False, weights=assignment.weights)
 
     monkeypatch.setattr(time, "process_time", lambda: own_cpu * time.monotonic())
-    config, member, learner = (
-        load_config("cartpole", ["evaluation={every: 100, schedule: budget}", *settings]),
-        Mock(),
-        Mock(),
-    )
-    member.transport.run_servers = None
+    monkeypatch.setattr("qtroupe.evaluation.evaluator.Client", Mock())
+    config = load_config("cartpole", ["evaluation={every: 100, schedule: budget}", *settings])
+    place = Mock(config=config, timed=True)
+    member, learner = place.member, place.read_weights()
     member.orders.assigning = False
     learner.collect.return_value = Weights(Version("learner", 0), 0, {})
-    scorer = SimpleNamespace(carry_out=carry_out)
-    evaluator = Evaluator(config, scorer, member, learner, Mock())
+    evaluator = Evaluator(place, SimpleNamespace(carry_out=carry_out))
     while not member.report.called:
         evaluator.step(0)
     learner.ask.reset_mock()
