@@ -8,24 +8,26 @@ import errno
 import fnmatch
 import json
 import logging
+import math
 import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.lib import format as npy
 
 from ..core.errors import ConfigError
 from ..core.experience import Arrays
 from .files import atomic_file, lock_folder, patiently
-from .npz import NpzReader
 from .upgrade import Format
 
 Loaded = TypeVar("Loaded")
 Value = TypeVar("Value")
 # From a file that is missing, or from a seek to where damaged bytes point.
 _OF_DAMAGE = (errno.ENOENT, errno.EISDIR, errno.EINVAL, errno.EOVERFLOW)
+_MAX_DESCRIPTION = 1024  # bytes of Python that give an array's dtype and shape
 _log = logging.getLogger(__name__)
 
 
@@ -118,7 +120,7 @@ def write_archive(path: Path, kind: Format, run_id: str, archive: Archive) -> No
 def read_archive(path: Path, kind: Format, run_id: str, arrays: bool = True) -> Archive:
     """Reads one archive of this run in today's form, and takes no lock."""
 
-    def parse(header: dict[str, Any], members: NpzReader) -> Archive:
+    def parse(header: dict[str, Any], members: _NpzReader) -> Archive:
         kind.check(path, header)
         if header["run_id"] != run_id:
             raise ConfigError(f"--run-dir: {path} belongs to another run")
@@ -137,11 +139,40 @@ def run_id_of(path: Path) -> str:
     return patiently(path, lambda path: _read(path, lambda header, _: str(header["run_id"])))
 
 
-def _read(path: Path, parse: Callable[[dict[str, Any], NpzReader], Loaded]) -> Loaded:
+class _NpzReader:
+    """Reads each array once, into no more memory in all than the file has bytes.
+
+    `np.load` would allocate whatever a damaged shape asks for, and where that is too little, stop
+    short of the member's end, which is where its CRC-32 is checked.
+    """
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._unread = file.seek(0, os.SEEK_END)
+        self._members = zipfile.ZipFile(file)
+
+    def read(self, name: str) -> np.ndarray:
+        entry = self._members.getinfo(f"{name}.npy")
+        if entry.compress_type != zipfile.ZIP_STORED or entry.compress_size != entry.file_size:
+            raise ValueError(f"{name} is compressed")
+        self._unread -= entry.file_size
+        if self._unread < 0:
+            raise ValueError(f"{name} is larger than the file")
+        with self._members.open(entry) as member:
+            if npy.read_magic(member) != (1, 0):
+                raise ValueError(f"{name} has an unknown version")
+            shape, _, dtype = npy.read_array_header_1_0(member, _MAX_DESCRIPTION)
+            stored = entry.file_size - member.tell()
+            if dtype.kind not in "biufc" or math.prod(shape) * dtype.itemsize != stored:
+                raise ValueError(f"{name} has {stored} bytes for shape {shape} of {dtype}")
+            member.seek(0)
+            return npy.read_array(member)
+
+
+def _read(path: Path, parse: Callable[[dict[str, Any], _NpzReader], Loaded]) -> Loaded:
     """Gives `parse` an archive's header and members. Any error but one of I/O is damage."""
     try:
         with path.open("rb") as file:
-            members = NpzReader(file)
+            members = _NpzReader(file)
             return parse(json.loads(members.read("header").tobytes()), members)
     except (ConfigError, MemoryError):
         raise

@@ -4,11 +4,11 @@ import contextlib
 import os
 import signal
 import tempfile
-import threading
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 
 from ..core.errors import ConfigError, RunError
+from ..processes.interrupts import handling
 from .files import user_path
 
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -101,13 +101,10 @@ def publish(moves: Mapping[Path, Path], new: Collection[Path] = ()) -> None:
 def signals_deferred() -> Iterator[None]:
     """Makes Ctrl-C, SIGTERM and SIGHUP take effect only when this short block has ended."""
     caught: list[int] = []
-    numbers = _STOPS if threading.current_thread() is threading.main_thread() else ()
-    former = {one: signal.signal(one, lambda number, _: caught.append(number)) for one in numbers}
     try:
-        yield
+        with handling(_STOPS, lambda number, _: caught.append(number)):
+            yield
     finally:
-        for number, handler in former.items():
-            signal.signal(number, handler or signal.SIG_DFL)
         for number in dict.fromkeys(caught):
             signal.raise_signal(number)
 

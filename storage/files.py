@@ -1,4 +1,4 @@
-"""Atomic writes, patient reads and locks for everything that a run stores."""
+"""Patient reads, atomic writes, whole lines and locks for everything that a run stores."""
 
 import contextlib
 import fcntl
@@ -14,6 +14,7 @@ from ..processes.private_files import private
 
 Read = TypeVar("Read")
 _RETRY_SECONDS = (0.05, 0.5, 1.5)
+_LONGEST_LINE = 2**17
 _ANSWERS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
 
 
@@ -83,6 +84,44 @@ def write_atomic(path: Path, data: bytes) -> None:
         file.write(data)
 
 
+def write_json(path: Path, value: Any) -> None:
+    """Writes indented JSON atomically. NaN and infinity are refused."""
+    write_atomic(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def read_lines(path: Path, last_bytes: int | None = None) -> tuple[list[bytes], bool]:
+    """A file's lines, or those in its `last_bytes`, and whether they are all of them."""
+
+    def read(path: Path) -> tuple[list[bytes], bool]:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes)) if last_bytes else 0
+            return file.read().split(b"\n")[bool(start) :], not start
+
+    return patiently(path, read)
+
+
+def open_lines(path: Path) -> BinaryIO:
+    """Opens a file of JSON lines for appending. Half a line at its end is dropped."""
+    file = private(path.open("ab+", buffering=0))
+    start = file.seek(max(0, file.seek(0, os.SEEK_END) - _LONGEST_LINE))
+    whole, newline, rest = file.read().rpartition(b"\n")
+    try:
+        json.loads(rest)
+    except (ValueError, RecursionError):
+        file.truncate(start + len(whole + newline))
+    else:  # some editors save no last newline
+        file.write(b"\n")
+    return file
+
+
+def append_whole(file: BinaryIO, data: bytes) -> None:
+    """Appends all of `data` or nothing, since a part would spoil the next entry too."""
+    end = file.seek(0, os.SEEK_END)
+    if file.write(data) != len(data):
+        file.truncate(end)
+        raise OSError("the disk is full")
+
+
 def lock_folder(folder: Path) -> BinaryIO:
     """Creates and locks a folder, or raises BusyError.
 
@@ -109,8 +148,3 @@ def is_locked(folder: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
-
-
-def write_json(path: Path, value: Any) -> None:
-    """Writes indented JSON atomically. NaN and infinity are refused."""
-    write_atomic(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")

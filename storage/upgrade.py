@@ -86,7 +86,9 @@ def _upgrade_policy(stored: Stored) -> Stored:
         settings = stored["settings"]
     if custom := settings["agent"].pop("custom", None):
         settings["algorithm"] = _agent_as_algorithm(custom, settings["algorithm"])
-    return {"eval_metric": None, "evaluation": None} | stored | {"settings": settings}
+    added = {"eval_metric": None, "evaluation": {"standard_error": None, "chosen_by": None}}
+    # Before there was an `evaluation`, a file reported the very score that had chosen it.
+    return added | stored | {"settings": settings, "held_out": "evaluation" in stored}
 
 
 RUN = Format("run", 1, _upgrade_spec)  # `run.json`. The oldest have no record of their config.

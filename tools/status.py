@@ -32,7 +32,7 @@ def fetch_status(target: str, key_file: str | None) -> Report:
                 f"the run is live, but {run.folder.contact} gives no address: it is inline, or its "
                 "coordinator is not listening yet"
             )
-        address, key_file = contact["address"], key_file or contact["key_file"]
+        address, key_file = contact.address, key_file or contact.key_file
     settings = {"coordinator": address, "key_file": key_file, "insecure": True}
     cluster = load_config({"env": {"id": "any"}, "cluster": settings}).cluster
     status = ask_for_status(cluster, _ANSWER_SECONDS)

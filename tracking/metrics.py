@@ -11,7 +11,7 @@ from tensorboard.compat.proto.event_pb2 import Event  # pyright: ignore
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ..processes.private_files import private
-from .lines import append_whole, open_lines
+from ..storage.files import append_whole, open_lines
 from .run_folder import RunFolder
 
 Row = dict[str, float]

@@ -1,17 +1,22 @@
-"""Decides which weights a run keeps as its best and its last policy."""
+"""The weights that a run keeps as policy files: the best, the last, and those yet to be scored."""
 
+import contextlib
 import logging
+import re
+from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
 from ..agents.networks.plan import NetworkSpec
-from ..agents.policy.file import write_policy
+from ..agents.policy.file import Measured, read_policy, write_policy
 from ..agents.spec import AgentSpec
 from ..configs.goals import rank
+from ..core.errors import ConfigError
 from ..core.experience import Version, Weights
-from .scores import Measured, choosing_score, file_fields, stored_scores
 from .stored_run import StoredRun
 
+_GRID_CAPACITY = 2  # one is being played, and the next is ready
+_WAITING_NAME = re.compile(r"step-(\d+)-x(\d+)\.safetensors")
 _log = logging.getLogger(__name__)
 
 
@@ -37,7 +42,7 @@ class KeptPolicies:
 
     def __init__(self, run: StoredRun, agent: AgentSpec) -> None:
         self._folder, self._agent = run.folder, agent
-        self._older: set[Path] = set()  # files that report the score which chose them
+        self._older_best: Weights | None = None  # whose file reports the score that chose them
         self._on_disk = {path: self._read(run, path) for path in (run.folder.best, run.folder.last)}
         best, last = self._on_disk.values()
         self.found_last = last is not None
@@ -45,7 +50,8 @@ class KeptPolicies:
         self.last = self._inherited = (
             best if best and (last is None or best.updates > last.updates) else last
         )
-        self._scored_before = run.scored_updates
+        line = run.latest("evaluation")
+        self._scored_before = last.updates if last and last.reported else line and line["updates"]
         self._offered = self.is_confirmed = False
 
     def offer_best(self, kept: Kept, confirmed: bool = False) -> None:
@@ -86,12 +92,11 @@ class KeptPolicies:
             stored = self._on_disk[path]
             if not (self._offered and kept) or (kept is stored and path.exists()):
                 continue
-            if stored and path in self._older and kept.weights is stored.weights and path.exists():
+            if path == self._folder.best and kept.weights is self._older_best and path.exists():
                 continue  # an older release's file is not rewritten for a score alone
             if stored is None and path.exists():  # others may be able to read it
                 path.replace(path.with_name(f"{path.name}.damaged"))
-            write_policy(path, self._agent, kept.weights, **file_fields(kept.score, kept.reported))
-            self._older.discard(path)
+            write_policy(path, self._agent, kept.weights, kept.score, kept.reported)
             self._on_disk[path] = kept
 
     def _rank(self, kept: Kept) -> tuple[float, ...]:
@@ -106,10 +111,10 @@ class KeptPolicies:
             return None
         steps = int(run.progress["env_steps"]) if run.progress else 0
         weights = Weights(Version("", policy.updates), steps, policy.arrays)
-        if path == run.folder.best and policy.evaluation is None:
-            self._older.add(path)
-            return Kept(weights, choosing_score(policy))
-        return Kept(weights, choosing_score(policy), stored_scores(policy))
+        if path == run.folder.best and not policy.held_out:
+            self._older_best = weights
+            return Kept(weights, policy.chosen_by)
+        return Kept(weights, policy.chosen_by, policy.reported)
 
 
 def same_network(one: NetworkSpec, other: NetworkSpec) -> bool:
@@ -119,3 +124,76 @@ def same_network(one: NetworkSpec, other: NetworkSpec) -> bool:
         for spec in (one, other)
     )
     return first == second
+
+
+class Waiting(NamedTuple):
+    weights: Weights
+    multiples: int  # that they stand for: one step of all environments may pass several
+
+
+class Grid:
+    """Which multiples of `evaluation.every` have their weights, and the queue to score those.
+
+    Each entry is also a policy file in `folder`, so a resumed run scores what was left. Under the
+    `budget` schedule, no multiple is ever due.
+    """
+
+    def __init__(self, folder: Path, agent: AgentSpec) -> None:
+        self._folder, self._agent = folder, agent
+        options = agent.config.evaluation
+        self.every = options.every if options.schedule == "grid" else None
+        self.queue = deque(filter(None, map(_read_waiting, sorted(folder.glob("step-*")))))
+        self.covered = self.queue[-1].weights.env_steps if self.queue else 0
+        """The steps up to which every multiple has its weights."""
+
+    @property
+    def next_multiple(self) -> int | None:
+        return self.every and (self.covered // self.every + 1) * self.every
+
+    @property
+    def is_full(self) -> bool:
+        # The only copy of an environment is free only after its episode, which must go on.
+        return len(self.queue) >= _GRID_CAPACITY and not self._agent.config.env.single_copy
+
+    def due(self, env_steps: int) -> int:
+        """How many multiples up to `env_steps` lack their weights."""
+        return max(0, env_steps // self.every - self.covered // self.every) if self.every else 0
+
+    def cover(self, env_steps: int) -> None:
+        self.covered = max(self.covered, env_steps)
+
+    def add(self, weights: Weights) -> None:
+        """Queues the weights for all multiples that are due, even if their file raises OSError."""
+        waiting = Waiting(weights, self.due(weights.env_steps))
+        self.queue.append(waiting)
+        self.cover(weights.env_steps)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        write_policy(self._path(waiting), self._agent, weights)
+
+    def first_is(self, weights: Weights) -> bool:
+        """Whether these are the first in the queue. A file does not keep the whole version."""
+        if not self.queue:
+            return False
+        first = self.queue[0].weights
+        same_moment = first.env_steps == weights.env_steps
+        return same_moment and first.version.updates == weights.version.updates
+
+    def drop_first(self) -> None:
+        self._path(self.queue.popleft()).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # unless others wait
+            self._folder.rmdir()
+
+    def _path(self, waiting: Waiting) -> Path:
+        steps = waiting.weights.env_steps
+        return self._folder / f"step-{steps:015}-x{waiting.multiples}.safetensors"
+
+
+def _read_waiting(path: Path) -> Waiting | None:
+    if not (name := _WAITING_NAME.fullmatch(path.name)):
+        return None
+    try:
+        policy = read_policy(path)
+    except ConfigError as error:
+        _log.warning("%s. Step %s gets no score.", error, f"{int(name[1]):,}")
+        return None
+    return Waiting(Weights(Version("", policy.updates), int(name[1]), policy.arrays), int(name[2]))

@@ -7,18 +7,35 @@ import importlib.metadata
 import json
 import os
 import platform
+import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from ..core.errors import ConfigError
+from ..storage.files import append_whole, open_lines
 from ..storage.state_folder import state_folder
-from .lines import append_whole, open_lines
 from .run_folder import RunFolder
 
 _WRITING_SECONDS = 3  # from the time in a line, which is rounded down, until it is in the file
+
+
+class GitState(BaseModel, strict=True):
+    commit: str
+    changed: bool  # whether tracked files differ from the commit
+
+
+class Start(BaseModel, strict=True):
+    """What commands read from a line of `provenance.jsonl`."""
+
+    command: list[str]
+    started: str = ""
+    git: GitState | None = None
+    place: str | None = None  # which the earliest releases did not record
 
 
 def installed_packages() -> dict[str, str]:
@@ -30,12 +47,11 @@ def installed_packages() -> dict[str, str]:
 
 def record_start(path: Path, origin: dict[str, Any], packages: dict[str, str]) -> None:
     """Appends a JSON line that describes this start or resume to the file at `path`."""
-    git = _git_state()
     start = {
         "started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         "command": sys.orig_argv,
         "directory": str(Path.cwd()),
-        "git": git,
+        "git": _git_state(),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
@@ -46,7 +62,7 @@ def record_start(path: Path, origin: dict[str, Any], packages: dict[str, str]) -
         append_whole(lines, json.dumps(start | {"place": _place_of(path)}).encode() + b"\n")
 
 
-def was_started_here(folder: RunFolder, starts: list[dict[str, Any]]) -> bool:
+def was_started_here(folder: RunFolder, starts: list[Start]) -> bool:
     """Whether this user made the last of a run's `starts`, in these very files and not in a copy.
 
     Owning them does not show it, since a user also owns what they download. But only the kernel
@@ -54,15 +70,14 @@ def was_started_here(folder: RunFolder, starts: list[dict[str, Any]]) -> bool:
     """
     try:
         facts, start = folder.provenance.stat(), starts[-1]
-        delay = facts.st_ctime - datetime.datetime.fromisoformat(start["started"]).timestamp()
+        delay = facts.st_ctime - datetime.datetime.fromisoformat(start.started).timestamp()
         owners = {path.stat().st_uid for path in (folder.config, folder.marker) if path.exists()}
-    except (OSError, LookupError, ValueError, TypeError):
+    except (OSError, LookupError, ValueError):
         return False
     # An early release renamed the file after writing it, which changed it once more.
     as_written = max(abs(facts.st_ctime - facts.st_mtime), delay) < _WRITING_SECONDS and delay > -1
-    place = _place_of(folder.provenance)
     owned = owners | {facts.st_uid} == {os.geteuid()}
-    return as_written and owned and start.get("place", place) == place
+    return as_written and owned and start.place in (None, _place_of(folder.provenance))
 
 
 def _place_of(path: Path) -> str:
@@ -74,20 +89,10 @@ def _place_of(path: Path) -> str:
 
 
 def _git_state() -> dict[str, Any] | None:
-    """The working directory's commit, and whether tracked files differ.
-
-    None outside a repository.
-    """
+    """The working directory's `GitState`, or None outside a repository."""
     if not shutil.which("git"):
         return None
-    command = [
-        "git",
-        "--no-optional-locks",
-        "status",
-        "--porcelain=v2",
-        "--branch",
-        "--untracked-files=no",
-    ]
+    command = shlex.split("git --no-optional-locks status --porcelain=v2 --branch -uno")
     result = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
     lines = result.stdout.decode(errors="replace").splitlines()
     if result.returncode:

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from ..agents.policy.file import Measured
 from ..agents.spec import AgentSpec
 from ..configs.goals import GOALS
 from ..core.errors import BadValueError, RunError, suggest
@@ -22,16 +23,13 @@ from ..protocol.messages import Assignment, Score
 from ..storage.archive import Archive, ArchiveSeries
 from ..storage.files import write_json
 from ..storage.upgrade import STATE
-from .grid import Grid
 from .metrics import INFO_PREFIX, MetricsLog, Row
-from .policies import Kept, KeptPolicies
+from .policies import Grid, Kept, KeptPolicies
 from .provenance import record_start
-from .scores import Measured, summary_fields
 from .stored_run import StoredRun
 from .summary import Summary
 
 _KEPT_STATES = 3
-_RECENT_BYTES = 2**20  # of the metrics, in which a resumed run looks for its latest score
 # Scores that the best policy must outlast before a live run plays it on held-out episodes. While
 # the scores still rise, that would only take time from the curve.
 _STANDING = 3
@@ -53,10 +51,7 @@ class Results:
         self.origin = origin or {}
         self.new_evaluations: deque[dict[str, Any]] = deque()  # lines, until they are taken out
         self._config, self._names = agent.config, FigureNames(agent.config.figure_names)
-        earlier = stored.read_metrics(_RECENT_BYTES) if stored.progress else []
-        self.latest: Row | None = next(
-            (r for r in earlier[::-1] if r["kind"] == "evaluation"), None
-        )
+        self.latest: Row | None = stored.latest("evaluation")
         self.grid = Grid(stored.folder.checkpoints / "unscored", agent)
         self._final_score: Measured | None = None
         self.final_weights: Weights | None = None
@@ -251,8 +246,9 @@ class Results:
             self._explain_short_curve(int(progress["env_steps"]))
         summary = Summary.at(
             progress,
+            self.best and self.best.reported,
+            self._final_score,
             run_dir=self._folder.path,
-            **summary_fields(self.best and self.best.reported, self._final_score),
             held_out=True,
             stop_reason=stop_reason,
             error=error,

@@ -12,8 +12,7 @@ from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, lost_checkpoint
 from ..storage.files import user_path
 from .policies import same_network
-from .records import Marker, dump_marker
-from .run_folder import RunFolder
+from .run_folder import Marker, RunFolder, dump_marker
 from .stored_run import StoredRun
 
 # What policy files of every format tell about the config.

@@ -1,10 +1,13 @@
 """The folder in which a run keeps its config, metrics, logs, policies and checkpoints."""
 
 import contextlib
+import dataclasses
 import itertools
+import json
 import os
 import shutil
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -15,18 +18,32 @@ from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec
 from ..storage.files import BusyError, is_locked, lock_folder, read_bytes, user_path, write_atomic
-from .records import Marker, dump_marker, new_run_id
+from ..storage.upgrade import RUN
 
 POLICIES = "policies"
 _LOCK_TRIES = 5
 
 
-class RunFolder:
-    """The paths in a run's folder, and the operations that create and lock it.
+@dataclasses.dataclass(frozen=True)
+class Marker:
+    """`run.json`, which makes a folder a run. `config` is the text with which it last trained."""
 
-    The *marker* is the file that makes a folder a run. It holds the format version, the run's id,
-    the environment's spec and a record of the config. `StoredRun` reads the folder.
-    """
+    id: str
+    spec: EnvSpec | None
+    config: str | None = None
+
+
+def new_run_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def dump_marker(marker: Marker) -> bytes:
+    fields = {"format": RUN.number} | dataclasses.asdict(marker)
+    return json.dumps(fields, indent=2).encode() + b"\n"
+
+
+class RunFolder:
+    """The paths in a run's folder, and what creates and locks it. `StoredRun` reads it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path = user_path(path).absolute()
@@ -46,6 +63,9 @@ class RunFolder:
         self.policies = path / POLICIES
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
+        self.results = self.summary, self.best, self.last
+        records = self.metrics, self.provenance, self.processes, self.contact
+        self._files = self.config, *records, *self.results
 
     @classmethod
     def fresh(cls, name: str) -> Self:
@@ -74,7 +94,7 @@ class RunFolder:
                 f"--run-dir: {self.path} already holds a run. Go on with `qtroupe resume`, "
                 "or choose another folder."
             )
-        for file in (*self._files(), self.checkpoints):
+        for file in (*self._files, self.checkpoints):
             if file.exists():
                 raise ConfigError(
                     f"--run-dir: {self.path} already holds {file.name}, which a run would "
@@ -119,7 +139,7 @@ class RunFolder:
 
     def abandon(self) -> None:
         """Frees the folder of a run that never started, for the corrected command to use."""
-        for file in (self.marker, *self._files()):
+        for file in (self.marker, *self._files):
             file.unlink(missing_ok=True)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
@@ -128,18 +148,6 @@ class RunFolder:
         with self._writing():
             self.logs.mkdir(parents=True, exist_ok=True)
         return self.logs / f"{role}-{index}.log"
-
-    def _files(self) -> tuple[Path, ...]:
-        return (
-            self.config,
-            self.metrics,
-            self.provenance,
-            self.processes,
-            self.contact,
-            self.summary,
-            self.best,
-            self.last,
-        )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

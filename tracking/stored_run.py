@@ -13,26 +13,32 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from ..agents.policy.file import StoredPolicy, read_policy
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
 from ..core.spec import EnvSpec
 from ..storage.archive import DamagedError, read_archive, run_id_of, series_paths
-from ..storage.files import UnreadableError, read_bytes
-from ..storage.upgrade import STATE
-from . import records
-from .lines import read_lines
-from .run_folder import RunFolder
-from .scores import choosing_score, stored_scores, summary_fields
+from ..storage.files import UnreadableError, read_bytes, read_lines
+from ..storage.upgrade import RUN, STATE
+from .provenance import Start
+from .run_folder import Marker, RunFolder, new_run_id
 from .stored_config import StoredConfig
 from .summary import Summary
 
 Parsed = TypeVar("Parsed")
 _RECENT_BYTES = 2**20  # of the metrics, which grow by about 50 MB a day
-_UNREADABLE = (OSError, ValueError, TypeError, RecursionError)
+_LARGEST_COUNT = 2**63
+_UNREADABLE = (OSError, ValueError, TypeError, KeyError, RecursionError)
 _log = logging.getLogger(__name__)
+
+
+class Contact(BaseModel):
+    """`coordinator.json`, with which `qtroupe status` finds a live run."""
+
+    address: str
+    key_file: str | None
 
 
 class StoredRun:
@@ -47,7 +53,8 @@ class StoredRun:
         self._policies: dict[Path, StoredPolicy | None] = {}
         self._is_ours = False
         try:
-            marker = records.parse_marker(folder.marker)
+            fields = RUN.read(folder.marker, json.loads(read_bytes(folder.marker)))
+            marker = TypeAdapter(Marker).validate_python(fields)
         except ConfigError:
             raise
         except _UNREADABLE as error:
@@ -72,26 +79,27 @@ class StoredRun:
     def read_metrics(self, last_bytes: int | None = None) -> list[dict[str, Any]]:
         """The whole lines of `metrics.jsonl`, or of its `last_bytes`."""
         path, summary = self.folder.metrics, self.summary
-        rows = self._read_lines(path, records.parse_metrics, self._has_results(), last_bytes)
+        rows = self._read_lines(path, _checked_metrics, self._has_results(), last_bytes)
         ends = summary is None or (rows and rows[-1]["seconds"] >= summary.seconds)
         if not (ends or self._has_named(path)):
             self._notice(f"{path} is cut: it ends before the run does")
         return rows
 
+    def latest(self, kind: str) -> dict[str, Any] | None:
+        """The newest line of this kind among the recent metrics."""
+        return next((row for row in reversed(self._recent_metrics) if row["kind"] == kind), None)
+
     @functools.cached_property
-    def starts(self) -> list[dict[str, Any]]:
+    def starts(self) -> list[Start]:
         """The whole lines of `provenance.jsonl`, which the oldest runs do not have."""
         expected = self.config.is_recorded and self._has_results()
-        return self._read_lines(self.folder.provenance, records.parse_start, expected)
+        return self._read_lines(self.folder.provenance, Start.model_validate, expected)
 
     @functools.cached_property
     def summary(self) -> Summary | None:
         """`summary.json`, if it is there and whole."""
-        path = self.folder.summary
-        if not path.exists():
-            return None
         adapter, place = TypeAdapter(Summary), {"run_dir": self.folder.path}
-        return self._read(path, lambda data: adapter.validate_python(json.loads(data) | place))
+        return self._read(self.folder.summary, lambda one: adapter.validate_python(one | place))
 
     @functools.cached_property
     def ending(self) -> Summary | None:
@@ -102,15 +110,16 @@ class StoredRun:
         if not (state and state["handed_over"] and state["stop_reason"] not in (None, "failed")):
             return None
         last, best = self.policy(self.folder.last), self.policy(self.folder.best)
-        if not (self.progress and last and last.eval_return is not None):
+        if not (self.progress and last and last.reported):
             return None
         if not self.folder.summary.exists():
             self._notice(f"{self.folder.summary} is missing")
         return Summary.at(
             self.progress,
+            (best or last).reported,
+            last.reported,
             run_dir=self.folder.path,
-            **summary_fields(stored_scores(best or last), stored_scores(last)),
-            held_out=(best or last).evaluation is not None,
+            held_out=(best or last).held_out,
             stop_reason=state["stop_reason"],
             error=None,
         )
@@ -118,20 +127,9 @@ class StoredRun:
     @functools.cached_property
     def progress(self) -> dict[str, float] | None:
         """The newest counters in the metrics or the summary: steps, updates and seconds."""
-        rows = [row for row in self._recent_metrics if row["kind"] == "progress"][-1:]
-        if self.summary:
-            rows.append(self.summary.as_stored())
-        newest = max(rows, key=operator.itemgetter("env_steps"), default=None)
+        rows = self.latest("progress"), self.summary and self.summary.as_stored()
+        newest = max(filter(None, rows), key=operator.itemgetter("env_steps"), default=None)
         return newest and {name: one for name, one in newest.items() if type(one) in (int, float)}
-
-    @property
-    def scored_updates(self) -> int | None:
-        """The update count of the weights that were evaluated last."""
-        rows = [row for row in self._recent_metrics if row["kind"] == "evaluation"]
-        last = self.policy(self.folder.last)
-        if last and last.eval_return is not None:
-            return last.updates
-        return rows[-1]["updates"] if rows else None
 
     @functools.cached_property
     def state(self) -> dict[str, Any] | None:
@@ -153,8 +151,7 @@ class StoredRun:
     @property
     def confirmed_score(self) -> tuple[float, float | None] | None:
         """For a run that has met a goal: the return and the `evaluation.metric` that did."""
-        policies = self.policies[::-1]
-        if not (policies and (chosen := choosing_score(policies[0]))):
+        if not (self.policies and (chosen := self.policies[-1].chosen_by)):
             return None
         # Where a figure chooses the best policy, the return of another may have met the goal.
         if chosen.metric is not None and self.state and (confirmed := self.state["confirmed"]):
@@ -162,10 +159,8 @@ class StoredRun:
         return chosen.mean_return, chosen.metric
 
     @property
-    def contact(self) -> dict[str, Any] | None:
-        """The `address` and `key_file` of a live coordinator, if it has written them."""
-        path = self.folder.contact
-        return self._read(path, records.parse_contact) if path.exists() else None
+    def contact(self) -> Contact | None:
+        return self._read(self.folder.contact, Contact.model_validate)
 
     def policy(self, path: Path) -> StoredPolicy | None:
         """One of the run's policy files, if it is there and whole."""
@@ -238,8 +233,7 @@ class StoredRun:
         with self._noting():
             _ = self.ending, self.state
         _ = self.progress, self.starts, self.policies
-        if self.folder.processes.exists():
-            self._read(self.folder.processes, json.loads)
+        self._read(self.folder.processes, list)
         if not archives or self.is_live:  # whose archives come and go
             return
         for path in self._archives():
@@ -257,24 +251,26 @@ class StoredRun:
     def _archives(self) -> list[Path]:
         return sorted(self.folder.checkpoints.glob("*/*.npz"))
 
-    def _rebuild_marker(self) -> records.Marker:
+    def _rebuild_marker(self) -> Marker:
         """Archives know the run's id, and policy files its spaces."""
         spec = next((policy.agent.env for policy in self.policies), None)
         for path in self._archives():
             with contextlib.suppress(DamagedError, OSError):
-                return records.Marker(run_id_of(path), spec)
-        return records.Marker(records.new_run_id(), spec)
+                return Marker(run_id_of(path), spec)
+        return Marker(new_run_id(), spec)
 
     def _has_results(self) -> bool:
-        folder = self.folder
-        return any(path.exists() for path in (folder.summary, folder.best, folder.last))
+        return any(path.exists() for path in self.folder.results)
 
     def _has_named(self, path: Path) -> bool:
         return any(str(path) in notice for notice in self.notices)
 
-    def _read(self, path: Path, parse: Callable[[bytes], Parsed]) -> Parsed | None:
+    def _read(self, path: Path, parse: Callable[[Any], Parsed]) -> Parsed | None:
+        """A JSON file, if it is there and whole."""
+        if not path.exists():
+            return None
         try:
-            return parse(read_bytes(path))
+            return parse(json.loads(read_bytes(path)))
         except _UNREADABLE as error:
             self._notice(_fault(path, error))
             return None
@@ -282,7 +278,7 @@ class StoredRun:
     def _read_lines(
         self,
         path: Path,
-        parse: Callable[[bytes], Parsed],
+        parse: Callable[[Any], Parsed],
         expected: bool,
         last_bytes: int | None = None,
     ) -> list[Parsed]:
@@ -295,7 +291,7 @@ class StoredRun:
         rows, damaged = [], []
         for number, line in enumerate(lines, 1):
             try:
-                rows += [parse(line)] if line.strip() else []
+                rows += [parse(json.loads(line))] if line.strip() else []
             except _UNREADABLE:
                 # A live run may be in the middle of its last line.
                 if number < len(lines) or not self.is_live:
@@ -321,10 +317,20 @@ class StoredRun:
             _log.warning("%s", text)
 
 
+def _checked_metrics(row: Any) -> dict[str, Any]:
+    if not (isinstance(row, dict) and isinstance(row.get("kind"), str)):
+        raise ValueError("it has no kind")
+    numbers = all(isinstance(one, int | float) for name, one in row.items() if name != "kind")
+    counters = row["seconds"], row["env_steps"], row["updates"]
+    if not (numbers and all(0 <= counter < _LARGEST_COUNT for counter in counters)):
+        raise ValueError("it should have counters, and only numbers")
+    return row
+
+
 def _fault(path: Path, error: Exception) -> str:
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return f"{path} is missing"
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         return f"{path} is damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})"
-    return f"{path} is damaged ({error})"
+    return f"{path} is damaged ({'it has no ' * isinstance(error, KeyError)}{error})"

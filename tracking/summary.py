@@ -1,11 +1,14 @@
 """How a run ended."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from ..agents.policy.file import Measured
 from ..core.readable import with_error
+
+_COUNTERS = ("env_steps", "updates", "frames")
+_IF_SET = ("eval_metric", "final_eval_metric")
 
 
 @dataclass(frozen=True)
@@ -35,24 +38,24 @@ class Summary:
     """False where an older release wrote `eval_return`, as the highest of the run's scores."""
 
     @classmethod
-    def at(cls, progress: dict[str, float], **others: Any) -> Self:
-        """A summary with the counters of a progress line."""
-        return cls(
-            env_steps=int(progress["env_steps"]),
-            updates=int(progress["updates"]),
-            seconds=progress["seconds"],
-            frames=int(progress["frames"]) if "frames" in progress else None,
-            **others,
-        )
+    def at(
+        cls,
+        progress: dict[str, float],
+        best: Measured | None,
+        final: Measured | None,
+        **others: Any,
+    ) -> Self:
+        """A summary with the counters of a progress line, and the two policies' scores."""
+        for prefix, score in (("eval", best), ("final_eval", final)):
+            names = f"{prefix}_return", f"{prefix}_metric", f"{prefix}_standard_error"
+            others |= zip(names, score or (None,) * 3, strict=True)
+        counters = {name: int(progress[name]) for name in _COUNTERS if name in progress}
+        return cls(seconds=progress["seconds"], **counters, **others)
 
     def as_stored(self) -> dict[str, Any]:
         """The fields of the file. The folder is not among them, since it may move."""
-        fields = dataclasses.asdict(self)
-        del fields["run_dir"]
-        for name in ("eval_metric", "final_eval_metric"):
-            if fields[name] is None:
-                del fields[name]
-        return fields
+        left_out = {"run_dir", *(name for name in _IF_SET if getattr(self, name) is None)}
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
 
 def describe_scores(summary: dict[str, Any]) -> str:

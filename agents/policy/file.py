@@ -30,23 +30,43 @@ _SECTIONS = {"algorithm", "agent", "team", "actors", "replay", "learner"}  # tha
 _TRAINING_PARTS = {"actors": {"exploration"}, "learner": {"optimizer"}}  # which playing never runs
 
 
+class Measured(NamedTuple):
+    """The mean return of some episodes, and their mean of `evaluation.metric`."""
+
+    mean_return: float
+    metric: float | None = None
+    standard_error: float | None = None
+
+
 class StoredPolicy(NamedTuple):
+    """The contents of a policy file.
+
+    The highest of many noisy scores flatters. So a best policy has two: the one that it was
+    `chosen_by`, which later policies must beat, and the `reported` one, from held-out episodes.
+    """
+
     agent: AgentSpec
     arrays: Arrays
     updates: int
-    eval_return: float | None
-    eval_metric: float | None = None  # the figure that `evaluation.metric` names
-    evaluation: dict[str, Any] | None = None  # more about its scores, which older files lack
+    reported: Measured | None
+    chosen_by: Measured | None
+    held_out: bool  # False where an earlier release has reported the score that chose it
+
+    @property
+    def eval_return(self) -> float | None:
+        return self.reported and self.reported.mean_return
 
 
 def write_policy(
     path: Path,
     agent: AgentSpec,
     weights: Weights,
-    score: float | None = None,
-    metric: float | None = None,
-    evaluation: dict[str, Any] | None = None,
+    chosen_by: Measured | None = None,
+    reported: Measured | None = None,
 ) -> None:
+    """Writes a policy file atomically."""
+    mean_return, metric, error = reported or (None, None, None)
+    chosen = chosen_by and {"return": chosen_by.mean_return, "metric": chosen_by.metric}
     config, network = agent.config, dataclasses.asdict(agent.network)
     blueprint = {_STORED_NAMES.get(name, name): value for name, value in network.items()} | {
         "algorithm": config.algorithm.id,
@@ -57,10 +77,10 @@ def write_policy(
         "blueprint": blueprint,
         "settings": config.model_dump(include=_SECTIONS, exclude=_TRAINING_PARTS),
         "updates": weights.version.updates,
-        "eval_return": score,
+        "eval_return": mean_return,
+        "evaluation": {"standard_error": error, "chosen_by": chosen},
     }
     description |= {} if metric is None else {"eval_metric": metric}
-    description |= {} if evaluation is None else {"evaluation": evaluation}
     write_atomic(path, safetensors.numpy.save(weights.arrays, {_KEY: json.dumps(description)}))
 
 
@@ -76,12 +96,21 @@ def read_policy(path: Path) -> StoredPolicy:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         description = POLICY.read(path, json.loads(header["__metadata__"][_KEY]))
         agent = _read_agent(description["blueprint"], description["settings"])
-        scores = (description[name] for name in ("eval_return", "eval_metric", "evaluation"))
-        return StoredPolicy(agent, arrays, description["updates"], *scores)
+        return StoredPolicy(agent, arrays, description["updates"], *_read_scores(description))
     except ConfigError:
         raise
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConfigError(f"{path} is damaged or is no qtroupe policy: {error}") from None
+
+
+def _read_scores(description: dict[str, Any]) -> tuple[Measured | None, Measured | None, bool]:
+    more, reported = description["evaluation"], None
+    if (mean_return := description["eval_return"]) is not None:
+        reported = Measured(mean_return, description["eval_metric"], more["standard_error"])
+    chosen = more["chosen_by"] and Measured(
+        more["chosen_by"]["return"], more["chosen_by"]["metric"]
+    )
+    return reported, chosen or reported, description["held_out"]
 
 
 def _read_agent(blueprint: dict[str, Any], settings: dict[str, Any]) -> AgentSpec:
