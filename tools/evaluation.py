@@ -217,7 +217,6 @@ def evaluate_sweep(request: PlayRequest, baseline: str | None = None) -> Report:
     for group in group_runs(read_runs([request.path])):
         played = []
         for run in group.runs:
-            assert run.stored is not None
             if run.summary.get("error"):
                 left_out[run.name] = "it failed"
             elif not run.stored.policies:

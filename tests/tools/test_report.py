@@ -46,7 +46,7 @@ def test_estimates_agree_with_scipy(count):
 def test_a_curve_ends_with_its_shortest_run_unless_that_met_its_goal():
     def run(reason, *points):
         rows = [{"kind": "evaluation", "env_steps": x, "eval_return": y} for x, y in points]
-        return Run("", {}, rows, {"stop_reason": reason}, [])
+        return Run("", {}, rows, {"stop_reason": reason}, None)
 
     long = run("env_steps", (0, 0), (100, 10))
     for reason, end, last in [("interrupted", 50, 12.5), ("eval_return", 100, 15)]:

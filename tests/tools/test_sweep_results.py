@@ -28,7 +28,7 @@ def run_of(name, config, scores=(1,), summary=None):
         {"kind": "evaluation", "env_steps": step, "seconds": step, "eval_return": score}
         for step, score in enumerate(scores)
     ]
-    return Run(name, config, rows, summary or {}, [])
+    return Run(name, config, rows, summary or {}, None)
 
 
 def labels(runs):

@@ -1,7 +1,7 @@
-"""A report's figures."""
+"""A report's figures. Each is a list of panels, and each panel a few traces for every group."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -12,32 +12,54 @@ from matplotlib.ticker import EngFormatter
 from ...configs.yaml_text import flow_yaml
 from ...core.figures import MAX_NAMES
 from ...tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX
-from .baselines import Baseline
 from .curves import Group
+from .table import Baseline
 
 STYLE: Any = {
     "text.parse_math": False,
     "svg.fonttype": "none",
     "pdf.fonttype": 42,  # journals refuse the default, Type 3
     "font.size": 9,
+    "axes.titlesize": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "grid.alpha": 0.25,
+    "lines.linewidth": 1.3,
 }
 _AXES = {"env_steps": "environment steps", "seconds": "seconds"}
 _COLUMNS = 3
-_HEALTH = {
-    "env_steps_per_second": "steps per second",
-    "updates_per_second": "updates per second",
-    "weight_lag": "actors' weights behind, in updates",
-    "sample_age": "age of a sample, in steps",
-    "first_q": "first Q (solid), discounted return (dashed)",
-    "train_return": "return while exploring",
-}
-
-
 Painted = Sequence[tuple[Group, Any]]  # each with its colour
+
+
+class Trace(NamedTuple):
+    """One metric's curve. `kind` chooses the lines, for a metric that both kinds have."""
+
+    metric: str
+    kind: str | None = None
+    line: str = "-"
+    faint: bool = False
+
+
+class Panel(NamedTuple):
+    title: str
+    traces: list[Trace]
+    axis: str = "env_steps"
+    bottom: float | None = None
+
+
+_RETURNS = [Panel("evaluation return", [Trace("eval_return")], axis) for axis in _AXES]
+_HEALTH = [
+    Panel("steps per second", [Trace("env_steps_per_second")], bottom=0),
+    Panel("updates per second", [Trace("updates_per_second")], bottom=0),
+    Panel("actors' weights behind, in updates", [Trace("weight_lag")], bottom=0),
+    Panel("age of a sample, in steps", [Trace("sample_age")], bottom=0),
+    Panel(
+        "first Q (solid), discounted return (dashed)",
+        [Trace("first_q"), Trace("discounted_return", line="--")],
+    ),
+    Panel("return while exploring", [Trace("train_return")]),
+]
 
 
 def draw(
@@ -47,128 +69,78 @@ def draw(
 
     Call it within `STYLE`.
     """
-    painted, envs = _paint(groups), dict.fromkeys(map(_env, groups))
+    painted, envs = _paint(groups), dict.fromkeys(group.config.env.id for group in groups)
     for env in envs:
-        own = [one for one in painted if _env(one[0]) == env]
-        rivals = [one for one in baselines if _env(one.groups[0]) == env]
+        own = [one for one in painted if one[0].config.env.id == env]
+        rivals = [one for one in baselines if one.env == env]
         where = f" on {env}" * (len(envs) > 1)
-        yield f"Return on {env}", _returns(own, rivals, env)
-        if names := _names(own, INFO_PREFIX):
-            yield f"Figures from info on {env}", _info(own, rivals, names)
-        yield f"Losses and the algorithm's metrics{where}", _losses(own)
-        yield f"Health{where}", _health(own)
+        yield f"Return on {env}", _figure(own, _RETURNS, rivals, env)
+        if info := [
+            Panel(title, [Trace(name, "evaluation"), Trace(name, "progress", faint=True)])
+            for name, title in _titles(own, INFO_PREFIX).items()
+        ]:
+            caption = "in evaluation, and faintly in training"
+            yield f"Figures from info on {env}", _figure(own, info, rivals, caption)
+        titles = {"loss": "loss"} | _titles(own, "grad_norm") | _titles(own, ALGORITHM_PREFIX)
+        losses = [Panel(title, [Trace(name)]) for name, title in titles.items()]
+        yield f"Losses and the algorithm's metrics{where}", _figure(own, losses)
+        yield f"Health{where}", _figure(own, _HEALTH)
 
 
 def _paint(groups: Sequence[Group]) -> Painted:
     """Each group with its colour, which the same settings have on every environment."""
-    variants = [group.label.replace(f"env.id={flow_yaml(_env(group))}", "") for group in groups]
+    variants = [one.label.replace(f"env.id={flow_yaml(one.config.env.id)}", "") for one in groups]
     distinct = list(dict.fromkeys(variants))
     palette = mpl.color_sequences["tab10" if len(distinct) <= 10 else "tab20"]
     if len(distinct) > len(palette):
         palette = list(map(tuple, mpl.colormaps["turbo"](np.linspace(0, 1, len(distinct)))))
-    return [
-        (one, palette[distinct.index(name)]) for one, name in zip(groups, variants, strict=True)
-    ]
+    return list(zip(groups, (palette[distinct.index(one)] for one in variants), strict=True))
 
 
-def _returns(painted: Painted, baselines: Sequence[Baseline], env: str) -> Figure:
-    figure = _figure(painted, 3.2, baselines)
-    for axes, axis in zip(figure.subplots(1, 2, sharey=True), _AXES, strict=True):
-        _plot(axes, painted, "eval_return", axis)
-        _plot_baselines(axes, baselines, "eval_return")
-    figure.axes[0].set_ylabel("evaluation return")
-    figure.suptitle(env)
-    return figure
+def _titles(painted: Painted, prefix: str) -> dict[str, str]:
+    """The title of each metric of these groups whose name starts with `prefix`."""
+    names = {name for group, _ in painted for run in group.runs for row in run.rows for name in row}
+    chosen = sorted(name for name in names if name.startswith(prefix))[:MAX_NAMES]
+    return {name: name.partition("/")[2] or name for name in chosen}
 
 
-def _info(painted: Painted, baselines: Sequence[Baseline], names: list[str]) -> Figure:
-    figure, panels = _panels(painted, names, baselines)
-    for name, axes in panels.items():
-        _plot(axes, painted, name, "env_steps", kind="evaluation")
-        _plot(axes, painted, name, "env_steps", kind="progress", faint=True)
-        _plot_baselines(axes, baselines, name)
-    figure.suptitle("in evaluation, and faintly in training")
-    return figure
-
-
-def _losses(painted: Painted) -> Figure:
-    figure, panels = _panels(painted, ["loss", *_names(painted, ALGORITHM_PREFIX)])
-    for name, axes in panels.items():
-        _plot(axes, painted, name, "env_steps")
-    return figure
-
-
-def _health(painted: Painted) -> Figure:
-    figure = _figure(painted, 5.2)
-    for axes, (metric, title) in zip(figure.subplots(2, 3).flat, _HEALTH.items(), strict=True):
-        axes.set_title(title, fontsize=9)
-        _plot(axes, painted, metric, "env_steps")
-        if metric == "first_q":
-            _plot(axes, painted, "discounted_return", "env_steps", "--")
-        elif metric != "train_return":
-            axes.set_ylim(bottom=0)
-    return figure
-
-
-def _env(group: Group) -> str:
-    return group.runs[0].config.env.id
-
-
-def _names(painted: Painted, prefix: str) -> list[str]:
-    rows = [row for group, _ in painted for run in group.runs for row in run.rows]
-    return sorted({name for row in rows for name in row if name.startswith(prefix)})[:MAX_NAMES]
-
-
-def _figure(painted: Painted, height: float, baselines: Sequence[Baseline] = ()) -> Figure:
+def _figure(
+    painted: Painted, panels: list[Panel], baselines: Sequence[Baseline] = (), caption: str = ""
+) -> Figure:
+    dashes = [(0, (6, 2, *(1, 2) * index)) for index in range(len(baselines))]
+    styles: list[Any] = [{"color": "0.25", "linewidth": 1, "linestyle": one} for one in dashes]
     lines = [Line2D([], [], color=colour) for _, colour in painted]
-    lines += [Line2D([], [], **_baseline_style(index)) for index in range(len(baselines))]
+    lines += [Line2D([], [], **style) for style in styles]
     labels = [f" {group.label:.120} (n = {len(group.counted)})" for group, _ in painted]
     labels += [f" {baseline.label:.120}" for baseline in baselines]
-    figure = Figure((10, height + 0.2 * len(lines)), layout="constrained")
+    rows, columns = -(-len(panels) // _COLUMNS), min(len(panels), _COLUMNS)
+    figure = Figure((10, 0.8 + 2.3 * rows + 0.2 * len(lines)), layout="constrained")
     figure.legend(lines, labels, loc="outside lower center", frameon=False)
+    figure.suptitle(caption)
+    by_metric: dict[str, Any] = {}  # panels of one metric share their scale
+    for place, panel in enumerate(panels, 1):
+        metric = panel.traces[0].metric
+        axes = figure.add_subplot(rows, columns, place, sharey=by_metric.get(metric))
+        by_metric[metric] = axes
+        for baseline, style in zip(baselines, styles, strict=True):
+            if metric in baseline.metrics:
+                axes.axhline(baseline.metrics[metric], **style)
+        _plot(axes, panel, painted)
     return figure
 
 
-def _panels(
-    painted: Painted, names: Sequence[str], baselines: Sequence[Baseline] = ()
-) -> tuple[Figure, dict[str, Any]]:
-    """A figure with a panel for each metric."""
-    rows, columns = -(-len(names) // _COLUMNS), min(len(names), _COLUMNS)
-    figure = _figure(painted, 0.2 + 2.4 * rows, baselines)
-    panels = {name: figure.add_subplot(rows, columns, at) for at, name in enumerate(names, 1)}
-    for name, axes in panels.items():
-        axes.set_title(name.partition("/")[2] or name, fontsize=9)
-    return figure, panels
-
-
-def _plot(
-    axes: Any,
-    painted: Painted,
-    metric: str,
-    axis: str,
-    line: str = "-",
-    kind: str | None = None,
-    faint: bool = False,
-) -> None:
-    for group, colour in painted:
-        if curve := group.curve(metric, axis, kind):
-            x, (middle, low, high) = curve
-            style = {"linewidth": 0.8, "alpha": 0.35} if faint else {"linewidth": 1.3}
-            axes.plot(x, middle, line if len(x) > 1 else "o", color=colour, **style)
-            if not faint:
-                axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
-    axes.set_xlabel(_AXES[axis])
+def _plot(axes: Any, panel: Panel, painted: Painted) -> None:
+    for metric, kind, line, faint in panel.traces:
+        for group, colour in painted:
+            if curve := group.curve(metric, panel.axis, kind):
+                x, (middle, low, high) = curve
+                style = {"linewidth": 0.8, "alpha": 0.35} if faint else {}
+                axes.plot(x, middle, line if len(x) > 1 else "o", color=colour, **style)
+                if not faint:
+                    axes.fill_between(x, low, high, color=colour, alpha=0.15, linewidth=0)
+    axes.set(title=panel.title, xlabel=_AXES[panel.axis], xmargin=0)
     axes.update_datalim([(0, 0)], updatey=False)  # so that it starts at 0, and can still grow
-    axes.margins(x=0)
-    if axis == "env_steps":
+    if panel.bottom is not None:
+        axes.set_ylim(bottom=panel.bottom)
+    if panel.axis == "env_steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-
-
-def _plot_baselines(axes: Any, baselines: Sequence[Baseline], metric: str) -> None:
-    for index, baseline in enumerate(baselines):
-        if metric in baseline.metrics:
-            axes.axhline(baseline.metrics[metric], **_baseline_style(index))
-
-
-def _baseline_style(index: int) -> dict[str, Any]:
-    return {"color": "0.25", "linewidth": 1, "linestyle": (0, (6, 2, *(1, 2) * index))}

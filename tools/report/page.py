@@ -4,7 +4,7 @@ import csv
 import html
 import io
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib as mpl
@@ -14,11 +14,10 @@ from matplotlib.figure import Figure
 from ...configs.yaml_text import flow_yaml
 from ...launch.trust import Allow, check_trusted, named_by_env
 from ...storage.drafts import drafts
+from ...tracking.provenance import Start
 from . import figures
-from .baselines import Baseline, score_baselines
-from .curves import Group, Run, group_runs, read_runs
-from .labels import differing_keys
-from .table import METHOD, group_table, score_text
+from .curves import Group, Run, differing_keys, group_runs, read_runs
+from .table import METHOD, Baseline, group_table, score_baselines, score_text
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -38,6 +37,15 @@ div:last-of-type td { white-space: nowrap }
 p { color: #555 }
 </style>
 <h1>qtroupe report</h1>"""
+_RUN_HEADS = (
+    "run",
+    "seed",
+    "last return",
+    "best return",
+    "stopped by",
+    "git commit",
+    "first command",
+)
 _INTERPRETER_WORDS = 4  # at most, as in `python -u -P -m`
 
 
@@ -49,12 +57,13 @@ def write_report(
     functions: Sequence[str] = (),
     allow: Allow = (),
 ) -> None:
+    """Writes the `page`, and any CSV `table` and `pdf`: all of them or none."""
     runs = read_runs(paths)
-    for run in runs:
-        if functions and run.stored:  # which play in the run's environment
+    groups, baselines = group_runs(runs), []
+    if functions:  # which play in the runs' environments
+        for run in runs:
             check_trusted(run.stored, named_by_env(run.config.evaluation_env), allow)
-    groups = group_runs(runs)
-    baselines = score_baselines(groups, functions)
+        baselines = score_baselines(groups, functions)
     wanted = [path for path in (page, table, pdf) if path]
     with drafts(*wanted) as written, mpl.rc_context(figures.STYLE):
         draft_of = dict(zip(wanted, written, strict=True))
@@ -72,73 +81,55 @@ def _page(
     groups: Sequence[Group], baselines: Sequence[Baseline], drawn: Sequence[tuple[str, Figure]]
 ) -> str:
     runs = [run for group in groups for run in group.runs]
-    heads, *rows = group_table(groups, baselines)
-    parts = [_HEAD, f"<p>{METHOD} Lines and bands show the same.</p>", _table(heads, rows)]
-    for title, figure in drawn:
-        svg = io.StringIO()
-        figure.savefig(
-            svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
-        parts += [
-            f"<h2>{html.escape(title)}</h2>",
-            f"<div><svg{svg.getvalue().partition('<svg')[2]}</div>",
-        ]
-    if keys := differing_keys([run.settings for run in runs]):
+    parts = [_HEAD, f"<p>{METHOD} Lines and bands show the same.</p>"]
+    sections = [(title, _svg(figure)) for title, figure in drawn]
+    if keys := differing_keys(runs):
         rows = (
-            [key, *(flow_yaml(group.runs[0].settings.get(key)) for group in groups)] for key in keys
+            [key, *(flow_yaml(one.runs[0].settings.get(key)) for one in groups)] for key in keys
         )
-        parts += [
-            "<h2>Settings that differ</h2>",
-            _table(["key", *(group.label for group in groups)], rows),
-        ]
-    heads = ["run", "seed", "last return", "best return", "stopped by", "git commit"]
-    parts += ["<h2>Runs</h2>", _table([*heads, "first command"], map(_run_row, runs))]
-    if notices := [[run.name, notice] for run in runs for notice in run.notices]:
-        parts += ["<h2>Files that are not whole</h2>", _table(["run", "notice"], notices)]
+        heads = ["key", *(group.label for group in groups)]
+        sections.append(("Settings that differ", _table(heads, *rows)))
+    sections.append(("Runs", _table(_RUN_HEADS, *map(_run_row, runs))))
+    if notices := [[run.name, notice] for run in runs for notice in run.stored.notices]:
+        sections.append(("Files that are not whole", _table(["run", "notice"], *notices)))
+    parts.append(_table(*group_table(groups, baselines)))
+    parts += [f"<h2>{html.escape(title)}</h2>\n{body}" for title, body in sections]
     return "\n".join(parts) + "\n</html>\n"
 
 
+def _svg(figure: Figure) -> str:
+    svg = io.StringIO()
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return f"<div><svg{svg.getvalue().partition('<svg')[2]}</div>"
+
+
 def _run_row(run: Run) -> list[str]:
-    start = run.starts[0] if run.starts else {}
-    git = start.get("git")
-    return [
-        run.name,
-        str(run.settings["seed"]),
-        score_text(run.last_return),
-        score_text(run.best()),
-        run.summary.get("stop_reason", "not ended"),
-        git["commit"][:10] + ", changed" * git["changed"] if git else "-",
-        _as_typed(start.get("command", ["-"])),
-    ]
+    start = next(iter(run.stored.starts), Start(command=["-"]))
+    commit = start.git.commit[:10] + ", changed" * start.git.changed if start.git else "-"
+    scores = map(score_text, (run.last(), run.best()))
+    return [run.name, str(run.config.seed), *scores, run.stop_reason, commit, _typed(start.command)]
 
 
-def _as_typed(command: list[str]) -> str:
+def _typed(command: list[str]) -> str:
     """A recorded command without its interpreter. A sweep starts its runs by one of its own."""
     ours = [i for i, word in enumerate(command) if Path(word).name in ("qtroupe", "qtroupe.launch")]
     if not ours or ours[0] > _INTERPRETER_WORDS:
         return shlex.join(command)
-    arguments = command[ours[0] + 1 :]
-    return (
-        "qtroupe sweep …" if arguments[:1] == ["carry-on"] else shlex.join(["qtroupe", *arguments])
-    )
+    typed = ["qtroupe", *command[ours[0] + 1 :]]
+    return "qtroupe sweep …" if typed[1:2] == ["carry-on"] else shlex.join(typed)
 
 
-def _table(heads: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def _table(heads: Sequence[str], *rows: Sequence[str]) -> str:
     def line(tag: str, cells: Sequence[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    return "\n".join(
-        ["<div><table>", line("th", heads), *(line("td", row) for row in rows), "</table></div>"]
-    )
+    lines = [line("th", heads), *(line("td", row) for row in rows)]
+    return "\n".join(["<div><table>", *lines, "</table></div>"])
 
 
 def _write_csv(groups: Sequence[Group], path: Path) -> None:
     rows = [
-        {
-            "run": _no_formula(run.name),
-            "group": _no_formula(group.label),
-            "seed": run.settings["seed"],
-        }
+        {"run": _no_formula(run.name), "group": _no_formula(group.label), "seed": run.config.seed}
         | row
         for group in groups
         for run in group.runs

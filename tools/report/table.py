@@ -1,13 +1,15 @@
-"""The table of groups, which opens a report and ends a sweep."""
+"""The table of groups and baselines, which opens a report and ends a sweep."""
 
-from collections.abc import Callable, Iterable, Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ...core.readable import readable
 from ...tracking.metrics import INFO_PREFIX
-from .baselines import Baseline
-from .curves import Group, estimate
+from .curves import Group, Run, estimate
 
 METHOD = (
     "Runs that differ only in their seed are a group. Figures are interquartile means, "
@@ -17,27 +19,52 @@ METHOD = (
 )
 
 
+class Baseline(NamedTuple):
+    """A user's function, with its mean scores on the evaluation episodes of some groups' runs."""
+
+    label: str
+    env: str  # the id on which those trained
+    metrics: dict[str, float]  # by the names of an evaluation's line
+
+
+def score_baselines(groups: Sequence[Group], names: Sequence[str]) -> list[Baseline]:
+    """One for each function, and for each environment on which the groups were scored."""
+    from ..baseline import find_baseline, score_as_in_run
+
+    by_env, baselines = defaultdict(list), []
+    for group in groups:
+        config = group.config
+        by_env[repr((config.evaluation_env, config.evaluation.time_limit))].append(group)
+    for path in [find_baseline(name) for name in dict.fromkeys(names)]:
+        for alike in by_env.values():
+            configs = [run.config for group in alike for run in group.counted]
+            scores = defaultdict(list)
+            for config in {(one.seed, one.evaluation.episodes): one for one in configs}.values():
+                played = score_as_in_run(path, config)
+                scores["eval_return"].append(played.mean_return)
+                for name, mean in played.mean_info.items():
+                    scores[INFO_PREFIX + name].append(mean)
+            means = {name: statistics.fmean(values) for name, values in scores.items()}
+            label = path.id + f", as for {alike[0].label}" * (len(by_env) > 1)
+            baselines.append(Baseline(label, alike[0].config.env.id, means))
+    return baselines
+
+
 def group_table(groups: Sequence[Group], baselines: Sequence[Baseline] = ()) -> list[list[str]]:
     """The heads, and then a row for each. A figure that chooses the best policy gets columns."""
-    chosen = dict.fromkeys(filter(None, (g.runs[0].config.evaluation.metric for g in groups)))
+    chosen = dict.fromkeys(filter(None, (group.config.evaluation.metric for group in groups)))
     heads = [f"{policy} {name}" for name in ("return", *chosen) for policy in ("last", "best")]
     table = [["group", "runs", *heads, "steps", "seconds"]]
     for group in groups:
-        runs, own = group.counted, group.runs[0].config.evaluation.metric
+        runs, own = group.counted, group.config.evaluation.metric
         left_out = len(group.runs) - len(runs)
-        scores = [[run.last_return for run in runs], [run.best() for run in runs]]
+        scores = [[run.last() for run in runs], [run.best() for run in runs]]
         for name in chosen:
             scores.append([run.last(INFO_PREFIX + name) for run in runs])
             scores.append([run.best("eval_metric") if name == own else None for run in runs])
-        table.append(
-            [
-                group.label,
-                str(len(runs)) + f" (and {left_out} failed or unscored)" * bool(left_out),
-                *map(_over_seeds, scores),
-                _over_seeds(_reached(group, "env_steps"), "{:,.0f}".format),
-                _over_seeds(_reached(group, "seconds"), "{:,.0f}".format),
-            ]
-        )
+        count = str(len(runs)) + f" (and {left_out} failed or unscored)" * bool(left_out)
+        reached = [_reached(runs, counter) for counter in ("env_steps", "seconds")]
+        table.append([group.label, count, *map(_over_seeds, scores), *reached])
     for baseline in baselines:
         names = ["eval_return", *(INFO_PREFIX + name for name in chosen)]
         cells = [score_text(baseline.metrics.get(name)) for name in names for _ in range(2)]
@@ -49,13 +76,13 @@ def score_text(score: float | None) -> str:
     return "-" if score is None else readable(score)
 
 
-def _reached(group: Group, counter: str) -> list[float | None]:
-    return [max(run.curve(counter, "seconds")[1], default=None) for run in group.counted]
+def _reached(runs: Sequence[Run], counter: str) -> str:
+    ends = [max((row[counter] for row in run.rows), default=None) for run in runs]
+    return _over_seeds(ends, "{:,.0f}".format)
 
 
-def _over_seeds(values: Iterable[float | None], text: Callable[[float], str] = readable) -> str:
+def _over_seeds(values: Sequence[float | None], text: Callable[[float], str] = readable) -> str:
     """The estimate over the runs that have a value, with their number if that is not all."""
-    values = list(values)
     if not (known := [value for value in values if value is not None]):
         return "-"
     middle, low, high = (text(float(one)) for one in estimate(np.array(known)))
