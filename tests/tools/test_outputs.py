@@ -146,7 +146,7 @@ def test_a_signal_leaves_nothing(run_dir, commands, monkeypatch, command, number
     (out := commands.folder / "out").mkdir()
     monkeypatch.setenv("MINARI_DATASETS_PATH", str(out))
     monkeypatch.setenv("TROUBLE", "wait")
-    process = commands.start(*command, run_dir, "--episodes=12")
+    process = commands.fork(*command, run_dir, "--episodes=12")
     until((commands.folder / "waiting").exists)
     assert contents(out)
     process.send_signal(number)

@@ -111,7 +111,7 @@ def test_a_start_records_versions_the_commit_and_the_command(commands):
     commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
     commands.run("train", config, "--inline", "--run-dir=run")
     commands.config({})
-    commands.run(
+    commands.invoke(
         "resume", "run", "stop={env_steps: null, seconds: 2.5}", "learner.publish_every=40"
     )
     first, second = map(
@@ -142,7 +142,7 @@ def test_a_report_groups_seeds_and_keeps_text_as_text(commands):
 
     shutil.copytree(Path(__file__).parents[1] / "stored/run-1-r2d2", home / "old")
     with lock_folder(home / "b"):  # a live run's unfinished line is no damage
-        result = commands.run("report", home, "--csv", "all.csv", "--pdf", "all.pdf")
+        result = commands.invoke("report", home, "--csv", "all.csv", "--pdf", "all.pdf")
     assert result.returncode == 0 and not result.stderr
     page = (commands.folder / "report.html").read_text()
     assert "<td>2</td><td>5</td>" in page and "=1+&lt;img src=x&gt;$^$" in page
@@ -157,5 +157,5 @@ def test_a_report_groups_seeds_and_keeps_text_as_text(commands):
         (["nowhere"], "no run folder"),
         ([home, "--csv", "no/a.csv"], "--csv"),
     ]:
-        result = commands.run("report", *arguments)
+        result = commands.invoke("report", *arguments)
         assert result.returncode == 2 and reason in result.stderr

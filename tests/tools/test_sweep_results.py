@@ -126,7 +126,7 @@ def test_eval_scores_each_run_and_each_group_of_a_sweep(commands):
 
     longer, baseline = "env.max_episode_steps=50", f"{__name__}:push_left"
     options = ["--episodes=6", "--seed=3", "--epsilon=0.5", f"--baseline={baseline}", "--json"]
-    report = json.loads(commands.run("eval", home, longer, *options).stdout)
+    report = json.loads(commands.invoke("eval", home, longer, *options).stdout)
     singly = [
         evaluate_run(PlayRequest(home / name, 6, 3, 0.5, 0, [longer]), baseline) for name in names
     ]

@@ -37,15 +37,6 @@ div:last-of-type td { white-space: nowrap }
 p { color: #555 }
 </style>
 <h1>qtroupe report</h1>"""
-_RUN_HEADS = (
-    "run",
-    "seed",
-    "last return",
-    "best return",
-    "stopped by",
-    "git commit",
-    "first command",
-)
 _INTERPRETER_WORDS = 4  # at most, as in `python -u -P -m`
 
 
@@ -89,7 +80,8 @@ def _page(
         )
         heads = ["key", *(group.label for group in groups)]
         sections.append(("Settings that differ", _table(heads, *rows)))
-    sections.append(("Runs", _table(_RUN_HEADS, *map(_run_row, runs))))
+    heads = ["run", "seed", "last return", "best return", "stopped by", "git commit"]
+    sections.append(("Runs", _table([*heads, "first command"], *map(_run_row, runs))))
     if notices := [[run.name, notice] for run in runs for notice in run.stored.notices]:
         sections.append(("Files that are not whole", _table(["run", "notice"], *notices)))
     parts.append(_table(*group_table(groups, baselines)))
