@@ -199,7 +199,7 @@ def test_a_return_stops_a_run_for_good_whose_best_policy_has_less(tmp_path):
     rising = ["env.id=project_envs:Rising", "evaluation.metric=falling", "stop.eval_return=20"]
     summary = run(tmp_path, [*rising, "evaluation.envs=1", "stop.env_steps=9000"])
     assert summary.stop_reason == "eval_return"
-    assert read_policy(tmp_path).evaluation["chosen_by"]["return"] < 20
+    assert read_policy(tmp_path).chosen_by.mean_return < 20
     assert resume(tmp_path, inline=True, quiet=True) == summary
     alone, beside = (
         evaluate_run(PlayRequest(tmp_path, 3, 0, 0), name) for name in (None, "project_envs:always")
