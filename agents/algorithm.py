@@ -13,13 +13,19 @@ from torch import Tensor, nn
 
 from ..configs.options import Options as BaseOptions
 from ..configs.options import validate_options
+from ..configs.schema import Config
 from ..core.experience import Arrays
+from ..core.spec import EnvSpec
 from ..core.trees import Tree
 from .actions import Array
 from .batch import Steps, TrainingBatch
 from .exploration import Acted, ExplorationContext
 from .optimizers import Optimizer, configured_optimizer
 from .spec import AgentSpec
+
+# The defaults for actions that are not one `Discrete`. Many actions lie close together there, so
+# the noise of exploring steps within a return, or of large updates, hides the best.
+COMPOUND_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "agent.network.scale_factor": 0.1}
 
 
 @dataclass(frozen=True)
@@ -57,6 +63,9 @@ class Algorithm(nn.Module):
     """What replay stores. A network with memory needs sequences."""
     defaults: ClassVar[dict[str, Any]] = {}
     """Its own defaults for config keys, such as `{"agent.n_step": 1}`. Subclasses add to them."""
+    config_keys: ClassVar[tuple[str, ...]] = ()
+    """Which keys it reads of those that only some algorithms do, such as `actors.epsilon`. If a
+    class states this itself, a user who sets one of the others gets a warning."""
     cuda_graphs: ClassVar[bool] = False
     """Whether `loss` and the network may be replayed as graphs. Each subclass must say so anew."""
 
@@ -69,6 +78,14 @@ class Algorithm(nn.Module):
         self.updates = 0
         """How many the learner has made, over all of its restarts."""
         self.network = self.make_network()
+
+    @staticmethod
+    def defaults_for(spec: EnvSpec, config: Config) -> dict[str, Any]:
+        """Defaults that follow from the spaces, or from the user's settings, such as the stop rule.
+
+        Each class's lie over its own `defaults`, and under those of its subclasses.
+        """
+        return COMPOUND_DEFAULTS if spec.action_tree else {}
 
     def make_network(self) -> nn.Module:
         """The network that acts, from `(rows, state)` to `(outputs, state)` as in `Network`."""

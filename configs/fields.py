@@ -33,19 +33,20 @@ def _bytes(value: Any) -> Any:
     return int(TypeAdapter(ByteSize).validate_python(value))
 
 
-def _import_path_or(*built_in: str) -> BeforeValidator:
-    """Reads `NAME` or `{id: NAME, kwargs: {…}}`."""
+def _import_path_or(*built_in: str, any_word: bool = False) -> BeforeValidator:
+    """Reads `NAME` or `{id: NAME, kwargs: {…}}`. With `any_word`, others check a bare name."""
 
     def read(value: Any) -> Any:
         value = {"id": value} if isinstance(value, str) else value
         if isinstance(value, dict) and value.keys() <= {"id", "kwargs"}:
             if "id" not in value:
                 raise ValueError("has arguments, so set it to the name of what they are for too")
-            if value["id"] in built_in or is_import_path(str(value["id"])):
+            name = str(value["id"])
+            if name in built_in or is_import_path(name) or (any_word and name.isidentifier()):
                 if json.loads(json.dumps(value, default=repr)) != value:  # as policy files keep it
                     raise ValueError("should have only text as keys, and only plain values")
                 return value
-        names = "".join(f"{name}, " for name in built_in)
+        names = "".join(f"{name}, " for name in built_in) or "a built-in name, " * any_word
         raise ValueError(
             f"should be {names}my_module:name, or {{id: my_module:name, kwargs: {{…}}}}"
         )
@@ -68,12 +69,9 @@ def _figure_name(text: str) -> str:
 _SHORTEST_FORM = PlainSerializer(lambda path: vars(path) if path.kwargs else path.id)
 
 ImportPathField = Annotated[ImportPath, _import_path_or()]
-_ALGORITHMS = ["apex", "r2d2", "novelty", "dpg", "rdpg"]
 _CORES = ["lstm", "gru", "attention", "linear", "hybrid"]
 _OPTIMIZERS = ["adam", "adamw", "rmsprop", "sgd"]
-AlgorithmName = Annotated[
-    ImportPath, _import_path_or(*_ALGORITHMS), _SHORTEST_FORM, Field(examples=_ALGORITHMS)
-]
+AlgorithmName = Annotated[ImportPath, _import_path_or(any_word=True), _SHORTEST_FORM]
 CoreName = Annotated[ImportPath, _import_path_or(*_CORES), _SHORTEST_FORM, Field(examples=_CORES)]
 OptimizerName = Annotated[
     ImportPath, _import_path_or(*_OPTIMIZERS), _SHORTEST_FORM, Field(examples=_OPTIMIZERS)

@@ -1,25 +1,12 @@
 # R2D2 with VDN and SAD on Hanabi-Small, from the game's own observation. The best score is 10.
+extends: hanabi-small
 algorithm: r2d2
-env:
-  library: openspiel
-  id: hanabi
-  kwargs: {players: 2, colors: 2, ranks: 5, hand_size: 2, max_information_tokens: 3, max_life_tokens: 1}
-team: {method: vdn, sad: true, auxiliary_weight: 0.5, show_seat: false}
+team: {sad: true, card_beliefs: false}
 agent:
   gamma: 0.98
-  n_step: 2
   sequence_length: 8
   stride: 8
   burn_in: 0
-  network: {hidden: [256], core: gru, lstm: 96, normalize_inputs: false, output_scale: 1}
-actors: {envs: 256, epsilon: 0.3, redraw_epsilon: true, hold: 1, epsilon_decay_updates: 0}
-replay: {capacity: 500_000, warmup: 10_000, ratio: 2}
-learner:
-  batch_size: 48
-  lr: 1.5e-3
-  lr_decay_updates: 75_000
-  lr_final: 2e-5
-  target_every: 100
-  soft_target: false
-evaluation: {episodes: 2000, envs: 500, every: 500_000}
+  network: {hidden: [256], core: gru, lstm: 96}
+learner: {batch_size: 48, lr_decay_updates: 75_000}
 stop: {env_steps: 1.6e7}

@@ -5,7 +5,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from ..processes.user_code import OwnDirectory
 
 MAIN = "__main__"
 STRANGERS_FOLDER = "QTROUPE_STRANGERS_FOLDER"  # a working directory to keep off the import path
+MODULE_FOLDERS = "QTROUPE_MODULE_FOLDERS"  # of the config files that have a module beside them
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class ImportPath:
     @property
     def module(self) -> str:
         return self.id.partition(":")[0]
+
+    def lies_in(self, folder: Path) -> bool:
+        """Whether its module is a file or a package in the folder."""
+        name = self.module.partition(".")[0]
+        places = (folder / name, folder / f"{name}.py")
+        return not self.built_in and name.isidentifier() and any(map(os.path.exists, places))
 
     def comes_from(self, modules: Collection[str]) -> bool:
         """Whether it is defined in one of them, and not just imported there. Imports no other."""
@@ -54,12 +61,24 @@ class ImportPath:
 
 
 def find_user_modules() -> None:
-    """Makes modules in the working directory importable, unless it is a stranger's run.
+    """Makes the modules in the working directory and beside config files importable.
 
-    It comes last on the path, so that a user's `random.py` shadows nothing.
+    They come last on the path, so that a user's `random.py` shadows nothing. A stranger's run
+    stays off it.
     """
-    if str(Path.cwd()) not in (*sys.path, os.environ.get(STRANGERS_FOLDER)):
-        sys.path.append(str(Path.cwd()))
+    for folder in (str(Path.cwd()), *_module_folders()):
+        if folder not in (*sys.path, os.environ.get(STRANGERS_FOLDER)):
+            sys.path.append(folder)
+
+
+def _module_folders() -> list[str]:
+    return [one for one in os.environ.get(MODULE_FOLDERS, "").split(os.pathsep) if one]
+
+
+def add_module_folders(folders: Iterable[Path | str]) -> None:
+    """Notes them for `find_user_modules`, here and in every process that starts from now on."""
+    if added := [str(one) for one in folders if one]:
+        os.environ[MODULE_FOLDERS] = os.pathsep.join(dict.fromkeys([*added, *_module_folders()]))
 
 
 def is_import_path(text: str) -> bool:

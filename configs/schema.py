@@ -4,11 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from ..core.figures import MAX_NAMES
 from ..core.spec import MASK_CHOICES
@@ -40,13 +36,9 @@ AGENT_PARTS = (
     "actors.exploration",
     "learner.optimizer",
 )
-# Where R2D2's defaults differ from Ape-X's.
-R2D2_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "learner.batch_size": 32, "learner.lr": 1e-3}
-# Where the defaults differ for actions that are not one `Discrete`. Many actions lie close together
-# there, so the noise of exploring steps within a return, or of large updates, hides the best.
-COMPOUND_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "agent.network.scale_factor": 0.1}
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
+_IDLE = "a process would stay idle"
 _READERS_OF_LEARNER, _READERS_PER_RELAY = 8, 256  # of the weights, at most
 
 
@@ -59,7 +51,8 @@ class EnvConfig(Section):
     """The environment's id in its library. `my_module:MyEnv-v0` imports `my_module` first, and
     `my_module:make_env` may name a function or class that makes it."""
     library: Literal["gymnasium", "pettingzoo", "openspiel"] = "gymnasium"
-    """`gymnasium`, or `pettingzoo` or `openspiel` for [a team of players](teams.md)."""
+    """Where the environment comes from: `gymnasium`, or for [a team of players](teams.md),
+    `pettingzoo` or `openspiel`."""
     kwargs: dict[str, Any] = Field(default={})
     """Arguments for the environment's constructor."""
     wrappers: tuple[ImportPathField, ...] = ()
@@ -72,8 +65,8 @@ class EnvConfig(Section):
     max_episode_steps: Positive | None = None
     """Truncates episodes at this length. `null` keeps the environment's own limit."""
     native: bool = True
-    """Use the environment's own vector implementation where it has one. For Atari, that is also
-    what preprocesses the frames."""
+    """Use the environment's own vector implementation where it has one. For Atari, it also
+    preprocesses the frames."""
     frame_stack: Annotated[Positive, Field(le=64)] | None = None
     """Frames of each image that the network sees at once, or whole observations if there is no
     image. `null` is 4 for Atari, and else 1."""
@@ -91,8 +84,8 @@ class EnvConfig(Section):
     on_error: Literal["stop", "restart"] = "stop"
     """When an environment raises or gives a bad value: `stop` the run, or `restart` its process."""
     single_copy: bool = False
-    """For [a simulator of which only one copy can exist](custom.md#only-one-copy). The one actor
-    also evaluates, and `actors.envs` and `evaluation.envs` become 1."""
+    """Set it for [a simulator of which only one copy can exist](custom.md#only-one-copy). The one
+    actor also evaluates, and `actors.envs` and `evaluation.envs` become 1."""
     index_kwarg: Annotated[str, Field(min_length=1)] | None = None
     """An argument, such as `port`, in which each copy gets [an index of its
     own](custom.md#a-port-for-each-copy), added to any value that it has in `env.kwargs`."""
@@ -130,9 +123,9 @@ class NetworkConfig(Section):
     head: ImportPathField | None = None
     """[Your own module](custom.md#heads), in place of the dueling head."""
     lstm: Annotated[Positive, Field(le=65536)] = 64
-    """Size of a built-in core."""
+    """The size of a built-in memory core, of any kind."""
     lstm_layers: Annotated[Positive, Field(le=16)] = 1
-    """Layers of a built-in core."""
+    """The number of layers in a built-in memory core."""
     normalize_inputs: bool = True
     """[Standardise](algorithms.md#scales) numeric observations with running statistics, which are
     part of the weights."""
@@ -141,9 +134,9 @@ class NetworkConfig(Section):
     also gets [a window around it](algorithms.md#networks), and has no convolutions. It gives way
     to `conv` and `encoder`."""
     focus_channel: Annotated[Count, Field(ge=0)] | None = None
-    """The same, around the cell that this channel marks."""
+    """Like `egocentric`, but names the channel that marks the agent's cell."""
     focus_radius: Annotated[Positive, Field(le=64)] = 4
-    """Cells from the centre of that window to its edge."""
+    """Cells from the centre of the window around the agent to its edge."""
     layer_norm: bool = True
     """Normalise each fully connected layer."""
     subtract_background: bool = False
@@ -153,8 +146,8 @@ class NetworkConfig(Section):
     """Multiplies the network's output, and should be near the size of the Q-values. `null`
     [follows the rewards](algorithms.md#scales), and measures the loss in that unit too."""
     scale_factor: Annotated[Number, Field(gt=0)] = 1.0
-    """Multiplies that automatic scale. Below 1, values take longer to grow, and small differences
-    between actions are resolved better, as with steady costs."""
+    """Multiplies the automatic `output_scale`. Below 1, values take longer to grow, and small
+    differences between actions are resolved better, as with steady costs."""
 
 
 class AgentConfig(Section):
@@ -179,7 +172,7 @@ class AgentConfig(Section):
     """α of [Munchausen targets](algorithms.md#options), usually 0.9. They widen the gaps between
     actions, so Q-values are no longer expected returns."""
     munchausen_temperature: Annotated[Number, Field(gt=0)] = 0.03
-    """Their τ, in units of reward."""
+    """The temperature τ of Munchausen targets, in units of reward."""
     sequence_length: Annotated[Positive, Field(le=10_000)] = 16
     """Trained steps in a sequence, without the burn-in."""
     burn_in: Annotated[Count, Field(ge=0, le=10_000)] = 4
@@ -231,26 +224,26 @@ class ActorsConfig(Section):
     inference: Literal["local", "remote"] = "local"
     """With `remote`, actors hold no network and ask the inference servers."""
     exploration: ImportPathField | None = None
-    """[Your own class](custom.md#exploration), in place of epsilon-greedy and its five keys."""
+    """[Your own class](custom.md#exploration), in place of epsilon-greedy exploration."""
     epsilon: Fraction = 0.4
     """Environment i of the run's N explores with probability epsilon^(1 + spread·i/(N−1))."""
     epsilon_spread: Annotated[Number, Field(ge=0)] = 7.0
-    """The spread of that schedule. 0 gives every environment `epsilon`."""
+    """How much the environments' epsilons differ. 0 gives every environment `epsilon`."""
     epsilon_decay_updates: Annotated[Count, Field(ge=0)] = 600
     """Updates over which a floor under all epsilons falls from 1 to 0. 0 is no floor."""
     hold: Annotated[Positive, Field(le=10_000)] = 100
     """An exploring action is [held](algorithms.md#options) for k steps, up to this many, with
     probability ∝ 1/k². 1 is plain epsilon-greedy."""
     redraw_epsilon: bool = False
-    """Each player draws one of those epsilons for each episode. Otherwise an environment keeps
-    its own."""
+    """Each player draws one of the run's epsilons for each episode. Otherwise each environment
+    keeps its own."""
 
 
 class InferenceConfig(Section):
     count: Annotated[Positive, Field(le=256)] = 1
-    """Servers, with `actors.inference: remote`. Actors are dealt out to them in turn."""
+    """Inference servers, if `actors.inference` is `remote`. Actors are dealt out in turn."""
     batch_size: Annotated[Positive, Field(le=1_000_000)] = 1024
-    """Observations in a forward pass, at most. One actor's are never split."""
+    """The most observations in one forward pass. An actor's request is never split."""
     max_wait: Annotated[Number, Field(ge=0, le=1)] = 0.002
     """Seconds that a request may wait for others to join its batch."""
     device: Device = "auto"
@@ -278,8 +271,8 @@ class ReplayConfig(Section):
     blocks of images save memory, and short ones save decoding. `null` is 16, or for transitions
     as many as fit 256 KiB of images if that is fewer."""
     compression: Literal["zstd", "lz4"] = "zstd"
-    """Of [blocks of images](pixels.md#frames-are-stored-once). With `lz4`, transitions decode
-    faster and take more memory."""
+    """How [blocks of images](pixels.md#frames-are-stored-once) are compressed. With `lz4`,
+    transitions decode faster and take more memory."""
     shards: Annotated[Positive, Field(le=256)] = 1
     """Replay servers. They share the capacity equally, and actors are dealt out to them in turn."""
 
@@ -300,7 +293,7 @@ class LearnerConfig(Section):
     lr_decay_updates: Annotated[Positive, Field(le=2**24)] | None = None
     """Updates over which the rate falls to `lr_final`. `null` keeps it constant."""
     lr_schedule: Literal["linear", "cosine"] = "linear"
-    """The shape of that fall: `linear`, or `cosine` for half a wave."""
+    """The shape of the learning rate's decay: `linear`, or `cosine` for half a wave."""
     lr_warmup_updates: Annotated[Count, Field(ge=0, le=2**24)] = 0
     """Updates over which the rate rises linearly from 0 to `lr`, before any fall begins."""
     lr_final: Annotated[Number, Field(ge=0)] = 1e-5
@@ -312,7 +305,7 @@ class LearnerConfig(Section):
     target_every: Positive = 15
     """Updates between copies to the target network."""
     soft_target: bool = True
-    """In place of those copies, each update moves the target 1/`target_every` of the way."""
+    """Moves the target network 1/`target_every` of the way at each update, in place of copies."""
     publish_every: Positive = 10
     """Updates between versions of the weights that actors get."""
     relays: Annotated[Count, Field(ge=0, le=256)] | None = None
@@ -327,8 +320,8 @@ class LearnerConfig(Section):
     """CPU threads. `null` takes what the other roles leave, if the network can use them, and tries
     more while the run goes."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the convolutions and the dense layers. `auto` takes `bfloat16` for images of bytes or
-    booleans, [if that is faster](speed.md#the-learner).
+    """The precision of the convolutions and dense layers. `auto` takes `bfloat16` for images of
+    bytes or booleans, [if that is faster](speed.md#the-learner).
     Weights, the core, outputs and targets stay `float32`."""
     cuda_graphs: bool = True
     """Replay each update as one [graph](speed.md#graphs), on CUDA or on a CPU, if there is one
@@ -337,8 +330,8 @@ class LearnerConfig(Section):
 
 class EvaluationConfig(Section):
     episodes: Annotated[Positive, Field(le=1_000_000)] = 32
-    """Episodes in an evaluation. The curve's use the same seeds, so they compare fairly, and the
-    best policy's [reported score](metrics.md#reported-scores) uses others."""
+    """Episodes in an evaluation. All points of the curve use the same seeds, so they compare
+    fairly. The best policy's [reported score](metrics.md#reported-scores) uses other seeds."""
     confirmation_episodes: Annotated[Positive, Field(le=10_000)] = 100
     """Fresh episodes that must confirm a score which reaches `stop.eval_return`."""
     envs: Annotated[Positive, Field(le=16_384)] = 32
@@ -351,8 +344,8 @@ class EvaluationConfig(Section):
     """Environment steps between evaluations. Under `budget` there may be more, since the evaluator
     [rests](speed.md#evaluation) after each."""
     cpu_share: Annotated[Number, Field(gt=0, le=1)] | None = 0.05
-    """Of its host's CPUs, [that evaluations may take](speed.md#evaluation), or four times as much
-    near a goal in `stop`. `null` is no bound. A grid and an inline run have none."""
+    """The share of the host's CPUs [that evaluations may take](speed.md#evaluation), or four times
+    as much near a goal in `stop`. `null` is no bound. A grid and an inline run have no bound."""
     epsilon: Fraction = 0.0
     """Probability of a random legal action in evaluation."""
     time_limit: Positive | None = None
@@ -367,7 +360,7 @@ class EvaluationConfig(Section):
     """[A figure from `info`](projects.md#choosing-the-best-policy), such as `is_success`, that
     chooses the best policy. `null` is the return."""
     lower_is_better: bool = False
-    """For that figure, if it is a cost."""
+    """Set it if `evaluation.metric` is a cost."""
 
 
 class StartConfig(Section):
@@ -377,21 +370,21 @@ class StartConfig(Section):
     """[Episodes to learn from](projects.md#demonstrations): `my_module:teacher`, a function from an
     observation to an action, or the id or the folder of a Minari dataset."""
     episodes: Annotated[Positive, Field(le=1_000_000)] | None = None
-    """How many of them. `null` is 20 of a function, and all of a dataset."""
+    """The number of demonstrated episodes. `null` is 20 of a function, and all of a dataset."""
     share: Annotated[Number, Field(gt=0, lt=1)] = 0.25
-    """Of each batch, that is drawn from the demonstrations."""
+    """The share of each batch that is drawn from the demonstrations."""
     imitation: Annotated[Number, Field(ge=0)] = 1.0
     """The first weight of a loss that makes the policy prefer the demonstrated actions. With 0, it
     learns from their rewards alone."""
     imitation_updates: Positive = 2000
-    """Updates over which that weight falls to 0, so that the agent can outgrow its teacher."""
+    """Updates over which `imitation` falls to 0, so that the agent can outgrow its teacher."""
 
 
 class CheckpointConfig(Section):
     every: Annotated[Number, Field(gt=0)] = 60.0
     """Seconds between checkpoints, and between replay snapshots. An orderly end writes both too."""
     keep: Annotated[Positive, Field(le=1000)] = 2
-    """How many of each are kept."""
+    """How many checkpoints, and how many snapshots, are kept."""
     replay: bool = True
     """Write replay snapshots. Without them, replay fills anew after a restart."""
     if_lost: Literal["refuse", "use_policy"] = "refuse"
@@ -410,7 +403,7 @@ class StopConfig(Section):
     eval_return: Number | None = None
     """Stop when an evaluation reaches this mean return, and fresh episodes confirm it."""
     eval_metric: Number | None = None
-    """The same for the mean of `evaluation.metric`."""
+    """Stop when the mean of `evaluation.metric` reaches this, and fresh episodes confirm it."""
 
 
 class Config(Section):
@@ -505,84 +498,53 @@ class Config(Section):
             raise ValueError("evaluation.env: with env.single_copy, there is no second environment")
         return self
 
-    @model_validator(mode="after")
-    def _keys_agree(self, info: ValidationInfo) -> Self:
-        if not (self.algorithm.built_in or info.context):
-            return self  # until the user's class has added its defaults
-        agent, replay, batch = self.agent, self.replay, self.learner.batch_size
-        problems = []
-        if agent.munchausen and agent.value_rescaling:
-            problems.append("agent.munchausen does not go with agent.value_rescaling")
-        if replay.shards > self.actors.count:
-            problems.append(
-                f"replay.shards ({replay.shards}) is above actors.count ({self.actors.count}), "
-                "so a shard would stay empty"
-            )
-        if self.processes["inference"] > self.actors.count:
-            problems.append(
-                f"inference.count ({self.inference.count}) is above actors.count "
-                f"({self.actors.count}), so a server would stay idle"
-            )
-        if self.actors.workers > self.actors.envs:
-            problems.append(
-                f"actors.workers ({self.actors.workers}) is above actors.envs "
-                f"({self.actors.envs}), so a worker would stay idle"
-            )
-        if batch % self.learner.count or batch < self.learner.count * replay.shards:
-            problems.append(
-                f"learner.batch_size ({batch}) should be a multiple of learner.count "
-                f"({self.learner.count}), with an item for each of replay.shards in each part"
-            )
-        elif batch // self.learner.count - self.demonstrated_items < replay.shards:
-            problems.append(
-                f"start.share ({self.start.share}) leaves replay nothing of learner.batch_size "
-                f"({batch})"
-            )
-        if self.learner.lr_schedule != "linear" and not self.learner.lr_decay_updates:
-            problems.append("learner.lr_schedule: also needs learner.lr_decay_updates")
-        if self.stop.eval_metric is not None and not self.evaluation.metric:
-            problems.append("stop.eval_metric: also needs evaluation.metric, the figure's name")
-        if self.evaluation.lower_is_better and not self.evaluation.metric:
-            problems.append("evaluation.lower_is_better: also needs evaluation.metric")
-        if replay.capacity < batch:
-            problems.append(
-                f"replay.capacity ({replay.capacity} steps) is too small for one batch, "
-                f"learner.batch_size ({batch})"
-            )
-        if replay.capacity < replay.warmup:
-            problems.append(
-                f"replay.capacity ({replay.capacity} steps) is too small for the warm-up, "
-                f"replay.warmup ({replay.warmup})"
-            )
-        if problems:
-            raise ValueError("\n".join(problems))
-        return self
 
-
-def sequence_problems(config: Config) -> Iterator[str]:
-    """The disagreements among keys that matter only to an algorithm that learns from sequences."""
-    agent, capacity, batch = config.agent, config.replay.capacity, config.learner.batch_size
-    if agent.sequence_stride > agent.sequence_length:
+def disagreements(config: Config, sequences: bool) -> Iterator[str]:
+    """What is wrong between the keys of a config that has its algorithm's defaults."""
+    agent, actors, replay, learner = config.agent, config.actors, config.replay, config.learner
+    batch = learner.batch_size
+    if agent.munchausen and agent.value_rescaling:
+        yield "agent.munchausen does not go with agent.value_rescaling"
+    for key, count, bound_key, bound, consequence in [
+        ("replay.shards", replay.shards, "actors.count", actors.count, "a shard would stay empty"),
+        ("inference.count", config.processes["inference"], "actors.count", actors.count, _IDLE),
+        ("actors.workers", actors.workers, "actors.envs", actors.envs, _IDLE),
+    ]:
+        if count > bound:
+            yield f"{key} ({count}) is above {bound_key} ({bound}), so {consequence}"
+    if sequences and agent.sequence_stride > agent.sequence_length:
         yield (
             f"agent.stride ({agent.stride}) is above agent.sequence_length "
             f"({agent.sequence_length}), so some steps would never be trained on"
         )
-    if capacity < batch * agent.sequence_length:
+    if batch % learner.count or batch < learner.count * replay.shards:
         yield (
-            f"replay.capacity ({capacity} steps) is too small for one batch, "
-            f"learner.batch_size ({batch}) × agent.sequence_length ({agent.sequence_length})"
+            f"learner.batch_size ({batch}) should be a multiple of learner.count "
+            f"({learner.count}), with an item for each of replay.shards in each part"
         )
+    elif batch // learner.count - config.demonstrated_items < replay.shards:
+        share = config.start.share
+        yield f"start.share ({share}) leaves replay nothing of learner.batch_size ({batch})"
+    if learner.lr_schedule != "linear" and not learner.lr_decay_updates:
+        yield "learner.lr_schedule: also needs learner.lr_decay_updates"
+    if config.stop.eval_metric is not None and not config.evaluation.metric:
+        yield "stop.eval_metric: also needs evaluation.metric, the figure's name"
+    if config.evaluation.lower_is_better and not config.evaluation.metric:
+        yield "evaluation.lower_is_better: also needs evaluation.metric"
+    too_small = f"replay.capacity ({replay.capacity} steps) is too small for"
+    if replay.capacity < batch * (agent.sequence_length if sequences else 1):
+        length = f" × agent.sequence_length ({agent.sequence_length})" * sequences
+        yield f"{too_small} one batch, learner.batch_size ({batch}){length}"
+    if replay.capacity < replay.warmup:
+        yield f"{too_small} the warm-up, replay.warmup ({replay.warmup})"
 
 
-def schema_fields(section: type[Section] = Config, prefix: str = "") -> dict[str, Any]:
-    """Pydantic's field for every dotted key, sections included."""
-    fields = {}
+def _fields_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, field in section.model_fields.items():
-        fields[prefix + name] = field
-        if is_section(field):
-            fields |= schema_fields(field.annotation, f"{prefix}{name}.")  # pyright: ignore
-    return fields
+        yield prefix + name, field
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _fields_of(field.annotation, f"{prefix}{name}.")
 
 
-def is_section(field: Any) -> bool:
-    return isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+FIELDS = dict(_fields_of(Config))  # pydantic's field for every dotted key, sections included
+SECTIONS = tuple(dict.fromkeys(key.rpartition(".")[0] for key in FIELDS if "." in key))

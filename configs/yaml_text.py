@@ -1,6 +1,7 @@
 """YAML 1.2 in and out, within limits that stop a small file from becoming a huge value."""
 
 import io
+import itertools
 import json
 import logging
 import re
@@ -151,6 +152,14 @@ def parse_yaml(text: bytes | str, source: str, stored: bool = False) -> Any:
         raise ConfigError(message) from None
     except (YAMLError, ValueError, TypeError, LookupError, AssertionError) as error:
         raise ConfigError(f"{source}: not valid YAML: {error}") from None
+
+
+def blank_keys(data: bytes) -> Iterator[str]:
+    """The keys of a valid file that have nothing after them, not even `null`."""
+    found = YAML(typ="safe", pure=True).parse(_decode(data, ""))
+    for key, value in itertools.pairwise(getattr(event, "value", None) for event in found):
+        if key and value == "":
+            yield key
 
 
 class _Representer(SafeRepresenter):

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from ..configs.changes import LOCAL_KEYS, differences, override_recorded
+from ..configs.changes import other_experiment, override_recorded
 from ..configs.cluster import ClusterConfig
 from ..configs.loading import dump_config, parse_config, with_defaults
 from ..configs.schema import Config
@@ -23,26 +23,19 @@ class Agreement:
         self.fingerprint = hashlib.sha256(repr(kept).encode()).hexdigest()
 
     def check(self, config: str, own: list[str] | None = None) -> str | None:
-        """Raises ProtocolError unless the role may join. Returns the run's config if it needs that.
+        """Raises ProtocolError unless the role may join.
 
-        Given the user's `own` settings, only those must agree, since presets and defaults change.
+        Of a role that gives the user's `own` settings, only those must agree, since presets and
+        defaults change. It gets the run's config in return.
         """
-        if self._accepted and self._accepted[0] == (config, own):
-            return self._accepted[1]
-        needed = None
-        try:
-            given = with_defaults(parse_config(config), self._defaults)
-            found = differences(given, self._config, LOCAL_KEYS)
-            if found and own is not None:
-                given = with_defaults(override_recorded(self._config, own), self._defaults)
-                found, needed = differences(given, self._config, LOCAL_KEYS), self._shared
-        except ConfigError as error:
-            raise ProtocolError(str(error)) from None
-        if found:
-            raise ProtocolError(f"this config disagrees with the run's: {found}")
-        self._accepted = (config, own), needed
-        return needed
-
-    @property
-    def _shared(self) -> str:
-        return dump_config(self._config.model_copy(update={"cluster": ClusterConfig()}))
+        if not (self._accepted and self._accepted[0] == (config, own)):
+            run = self._config.model_copy(update={"cluster": ClusterConfig()})
+            try:
+                given = parse_config(config) if own is None else override_recorded(run, own)
+                found = other_experiment(with_defaults(given, self._defaults), run)
+            except ConfigError as error:
+                raise ProtocolError(str(error)) from None
+            if found:
+                raise ProtocolError(f"this config disagrees with the run's: {found}")
+            self._accepted = (config, own), None if own is None else dump_config(run)
+        return self._accepted[1]

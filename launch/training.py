@@ -37,6 +37,7 @@ from .plan import make_plan
 from .preflight.memory import check_fits, describe_memory
 from .preflight.origin import Origin
 from .preflight.probe import probe
+from .preflight.resuming import check_resumption
 from .progress import Progress
 from .trust import Allow, check_going_on, remember_run
 
@@ -199,7 +200,7 @@ class _Session:
             else:
                 plan = launcher.preflight(config, stored and stored.spec)
             if stored:
-                self._resumption = Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
+                self._resumption = check_resumption(plan, stored)
             memory = launcher.expected_memory(plan)
             if launcher.starts_roles:  # else each checks its own machine
                 check_fits(plan, memory, stored is not None)

@@ -11,7 +11,14 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from ..configs.import_paths import STRANGERS_FOLDER, ImportPath, find_user_modules, is_import_path
+from ..configs.import_paths import (
+    MODULE_FOLDERS,
+    STRANGERS_FOLDER,
+    ImportPath,
+    add_module_folders,
+    find_user_modules,
+    is_import_path,
+)
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, EnvConfig, StartConfig
 from ..core.errors import ConfigError
@@ -63,6 +70,8 @@ def remember_run(run: StoredRun, config: Config) -> None:
             record = _record_of(run, path)
             record.parent.mkdir(exist_ok=True)
             record.touch()
+        # Here and not in the run, where a stranger could choose what is imported.
+        _record_of(run, _THE_RUN).write_bytes(os.fsencode(os.environ.get(MODULE_FOLDERS, "")))
 
 
 def check_trusted(run: StoredRun, named: Iterable[ImportPath], allow: Allow = ()) -> None:
@@ -72,6 +81,8 @@ def check_trusted(run: StoredRun, named: Iterable[ImportPath], allow: Allow = ()
     """
     modules = [allow] if isinstance(allow, str) else [*allow]
     modules += os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
+    with contextlib.suppress(OSError):
+        add_module_folders(os.fsdecode(_record_of(run, _THE_RUN).read_bytes()).split(os.pathsep))
     unknown = [path for path in (_THE_RUN, *named) if not _record_of(run, path).exists()]
     if not unknown or was_started_here(run.folder, run.starts):
         return

@@ -5,10 +5,9 @@ import operator
 from pathlib import Path
 
 from ..agents.spec import AgentSpec
-from ..configs.changes import check_resumable, load_recorded
-from ..configs.loading import Overrides, Source, load_config, with_defaults
+from ..configs.changes import load_recorded, refuse_changes, unresumable
+from ..configs.loading import Overrides, Source, load_config, read_layers
 from ..configs.schema import Config
-from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, lost_checkpoint
 from ..storage.files import user_path
 from .policies import same_network
@@ -29,7 +28,7 @@ def open_place(
     if isinstance(source, str | Path) and user_path(source).resolve() == folder.config.resolve():
         return run.config.requested(overrides), run
     run.config.check_unedited()
-    return load_recorded(source, overrides, run.config.trained), run
+    return load_recorded(read_layers(source, overrides), run.config.trained), run
 
 
 def check_checkpoint(run: StoredRun, config: Config) -> None:
@@ -45,21 +44,22 @@ def check_environment(run: StoredRun, config: Config) -> None:
 
 
 def _check_settings(run: StoredRun, config: Config, trained: Config) -> None:
-    try:
-        check_resumable(config, trained)
-    except ConfigError as error:
+    if changes := unresumable(config, trained):
         edited = run.config.current != run.config.trained
-        raise ConfigError(f"{error}\n{run.config.way_back}" if edited else str(error)) from None
+        raise refuse_changes(changes, run.config.way_back if edited else "")
 
 
 class Resumption:
-    """One start of a stored run as `agent`. Raises ConfigError if what is stored does not fit."""
+    """One start of a stored run as `agent`. Raises ConfigError if what is stored does not fit.
 
-    def __init__(self, run: StoredRun, agent: AgentSpec, defaults: AlgorithmDefaults) -> None:
+    `trained` is the run's config, with the algorithm's defaults for what it does not state.
+    """
+
+    def __init__(self, run: StoredRun, agent: AgentSpec, trained: Config) -> None:
         self._run, self._spec = run, agent.env
         self._former: dict[Path, bytes] = {}
         self._text = ""
-        _check_settings(run, agent.config, with_defaults(run.config.trained, defaults))
+        _check_settings(run, agent.config, trained)
         run.check_spec(agent.env)
         if not run.config.is_recorded:
             self._check_policies(agent)

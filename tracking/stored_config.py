@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from ..configs.changes import SAFE_KEYS, differences
+from ..configs.changes import refuse_changes, unresumable
 from ..configs.loading import RUN_MARKER, Overrides, dump_config, load_run_config
 from ..configs.schema import Config
 from ..configs.yaml_text import MAX_BYTES
@@ -48,7 +48,7 @@ class StoredConfig:
         except ConfigError as error:
             self._notice(f"{error}\nUsing the settings that the run has recorded.")
             return self._recorded
-        if edits := differences(config, self._recorded, SAFE_KEYS):
+        if edits := unresumable(config, self._recorded):
             self._notice(f"{self._path} was edited: {edits}")
         return config
 
@@ -64,8 +64,8 @@ class StoredConfig:
 
     def check_unedited(self) -> None:
         """For a start with settings from elsewhere, which would drop the file's edits silently."""
-        if edits := differences(self.current, self.trained, SAFE_KEYS):
-            raise ConfigError(f"a run cannot go on with other settings: {edits}. {self.way_back}")
+        if edits := unresumable(self.current, self.trained):
+            raise refuse_changes(edits, self.way_back)
 
     @property
     def way_back(self) -> str:

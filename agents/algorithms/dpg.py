@@ -118,7 +118,10 @@ class DPG(Algorithm):
         width: Annotated[int, Field(ge=4, le=65536)] = 128
         """Of a critic's first layer. Its second has a quarter of that, and the policy's half."""
 
-    config_keys = ("agent.loss", "learner.target_every", "learner.soft_target")
+    config_keys = (
+        *("agent.loss", "agent.network.output_scale", "agent.network.scale_factor"),
+        *("learner.target_every", "learner.soft_target"),
+    )
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 3,
         "agent.network.hidden": [128],

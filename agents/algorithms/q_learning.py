@@ -48,6 +48,7 @@ class ApeX(Algorithm):
         *("agent.loss", "agent.value_rescaling", "agent.action_gap"),
         *("agent.munchausen", "agent.munchausen_temperature"),
         *("agent.bins", "agent.joint_limit", "agent.network.head"),
+        *("agent.network.output_scale", "agent.network.scale_factor"),
         *("team.method", "team.auxiliary_weight"),
         *("actors.exploration", "actors.hold", "actors.redraw_epsilon"),
         *("actors.epsilon", "actors.epsilon_spread", "actors.epsilon_decay_updates"),
@@ -247,7 +248,7 @@ class R2D2(ApeX):
     """The same learning rule on sequences, with a memory core in the network."""
 
     items = "sequences"
-    config_keys = ("agent.trace",)
+    config_keys = (*ApeX.config_keys, "agent.trace")
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 2,
         "learner.batch_size": 32,

@@ -51,6 +51,11 @@ class QRDQN(ApeX):
         """Errors below this many output units are squared, which learns faster. Only 0 gives the
         true quantiles."""
 
+    # Its own loss reads none of Q-learning's options, so users who set one get a warning.
+    config_keys = tuple(
+        key for key in ApeX.config_keys if key.startswith(("actors.", "learner.")) or "scale" in key
+    )
+
     def make_network(self) -> nn.Module:
         def make_head(features: int) -> nn.Module:
             return QuantileHead(features, self.spec.actions, self.options.quantiles)

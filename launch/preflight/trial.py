@@ -17,8 +17,7 @@ from torch import Tensor, nn
 
 from ...actors.actor import Rollout
 from ...actors.layout import choose_layout
-from ...agents.ignored_keys import KeyReads
-from ...agents.loading import complete_config, defaults_of, find_algorithm, unused_methods
+from ...agents.loading import algorithm_warnings, complete_config, defaults_of, find_algorithm
 from ...agents.networks.network import rebuilt_state_of
 from ...agents.networks.parallel_core import WindowAttention
 from ...agents.networks.plan import choose_network
@@ -61,11 +60,10 @@ _TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
 
 def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     """Raises a `ConfigError` that names whatever the algorithm does wrong."""
+    defaults = defaults_of(find_algorithm(config.algorithm), config, spec)
     config = complete_config(config, spec)
-    defaults = defaults_of(find_algorithm(config.algorithm), spec)
     warnings: list[str] = []
-    reads = KeyReads(_for_trial(config))
-    agent = AgentSpec(reads.config, choose_network(config, spec, defaults.sequences))
+    agent = AgentSpec(_for_trial(config), choose_network(config, spec, defaults.sequences))
     with (
         blaming("algorithm", config.algorithm, "failed in a trial on made-up observations"),
         torch.random.fork_rng(devices=[]),
@@ -77,7 +75,6 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         with watching_global_generators(warnings):
             facts = _acting_facts(runner, envs, defaults)
         batch, has_errors = collect_batch(runner, facts, envs, config.cluster.timeout)
-        reads.start_learning()
         trainer = Trainer(agent)
         watch = LearnerWatch(trainer)
         for _ in range(1 if config.algorithm.built_in else _UPDATES):
@@ -95,12 +92,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         acting_parameters=sum(one.numel() for one in runner.network.parameters()),
         trained_parameters=sum(one.numel() for one in algorithm.parameters() if one.requires_grad),
         activations=activations,
-        warnings=(
-            *reads.warnings(algorithm, defaults),
-            *unused_methods(config),
-            *watch.warnings(),
-            *warnings,
-        ),
+        warnings=(*algorithm_warnings(config, spec), *watch.warnings(), *warnings),
     )
 
 

@@ -6,14 +6,14 @@ from pathlib import Path
 from ...configs.schema import Config
 from ...core.errors import RunError
 from ...processes.machine import GPU_LEARNER_CPUS
-from ..sweep.sweep import JOB_ID, Trial, cpus_of, trial_command, write_file
+from ..sweep.sweep import JOB_ID, SweepRun, cpus_of, run_command, write_file
 from .commands import DEFAULT_ARRAY_SIZE, call_sbatch, largest_array, sbatch_command
 from .layout import learner_has_gpu
 from .submit import sbatch_lines
 
 
 def submit_array(
-    trials: list[Trial], inline: bool, jobs: int | None, options: list[str], dry_run: bool
+    trials: list[SweepRun], inline: bool, jobs: int | None, options: list[str], dry_run: bool
 ) -> None:
     """Submits as many arrays as the site's limit on their size makes necessary."""
     home, size = trials[0].home, DEFAULT_ARRAY_SIZE if dry_run else largest_array()
@@ -62,7 +62,7 @@ def _cpus(config: Config, inline: bool, options: list[str]) -> int:
     return cpus_of(config, inline) + learner.count * extra
 
 
-def _script(trials: list[Trial], inline: bool, options: list[str]) -> str:
+def _script(trials: list[SweepRun], inline: bool, options: list[str]) -> str:
     """Its argument is the number of the array's first run."""
     lines = [
         *sbatch_lines(options),
@@ -72,6 +72,6 @@ def _script(trials: list[Trial], inline: bool, options: list[str]) -> str:
         f"sweep={shlex.quote(str(trials[0].home))}",
         'exec >>"$sweep/configs/$1.log" 2>&1',
         f"cd {shlex.quote(str(Path.cwd()))} || exit 1",
-        f'exec {shlex.join(trial_command(inline))} "$sweep/configs/$1.yaml" "$sweep/$1"',
+        f'exec {shlex.join(run_command(inline))} "$sweep/configs/$1.yaml" "$sweep/$1"',
     ]
     return "\n".join(lines) + "\n"

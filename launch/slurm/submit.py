@@ -8,17 +8,19 @@ import sys
 from pathlib import Path
 
 from ...configs.cluster import LEARNERS_APART, ClusterConfig
-from ...configs.import_paths import find_user_modules
+from ...configs.import_paths import MODULE_FOLDERS, find_user_modules
 from ...configs.loading import Overrides, dump_config
 from ...configs.schema import Config
 from ...core.errors import ConfigError
 from ...protocol.keys import own_key_file
 from ...storage.drafts import drafts
-from ...tracking.resumption import Resumption, check_checkpoint, check_environment, open_place
+from ...tracking.resumption import check_checkpoint, check_environment, open_place
 from ...tracking.run_folder import RunFolder
 from ...tracking.stored_run import StoredRun
 from ..preflight.origin import Origin
 from ..preflight.preflight import preflight
+from ..preflight.probe import probing
+from ..preflight.resuming import check_resumption
 from ..training import run_name
 from ..trust import Allow, check_going_on
 from .commands import call_sbatch, job_states, sbatch_command
@@ -92,7 +94,9 @@ def job_script(options: list[str], files: JobFiles, gpu_learner: bool) -> str:
 
 
 def sbatch_lines(options: list[str]) -> list[str]:
-    return ["#!/bin/sh", *(f"#SBATCH {_quote_for_sbatch(option)}" for option in options)]
+    lines = ["#!/bin/sh", *(f"#SBATCH {_quote_for_sbatch(option)}" for option in options)]
+    folders = os.environ.get(MODULE_FOLDERS)  # a dry run's script is submitted without it
+    return [*lines, f"export {MODULE_FOLDERS}={shlex.quote(folders)}"] if folders else lines
 
 
 def check_sbatch(options: list[str], dry_run: bool) -> None:
@@ -139,7 +143,8 @@ def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | N
     find_user_modules()
     plan = preflight(config, stored=stored and stored.spec)
     if stored:
-        Resumption(stored, plan.agent, plan.facts.algorithm.defaults)
+        with probing():
+            check_resumption(plan, stored)
     Origin(plan, stored)
     return plan.config
 

@@ -13,13 +13,13 @@ from ...processes.machine import usable_cpus, usable_memory
 from ...roles.gpus import FIRST_GPU, gpus_wanted
 from ...tracking.summary import describe_scores
 from ..progress import outliving_the_reader
-from .sweep import Trial, cpus_of, trial_command
+from .sweep import SweepRun, cpus_of, run_command
 
 _TIDY_SECONDS = 5.0
 _WAITING = "waiting for the runs to finish and save. Interrupting again gives that up."
 
 
-def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: float) -> None:
+def run_trials(trials: list[SweepRun], inline: bool, jobs: int | None, bytes_each: float) -> None:
     """Runs the trials, `jobs` at once, or by default as many as the CPUs and memory allow.
 
     A run that fails does not stop the others. After an interrupt, all save and end.
@@ -31,7 +31,7 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
     jobs = min(jobs, len(trials))
     print(f"{len(trials)} runs to go, {jobs} at once, in {trials[0].home}", flush=True)
     waiting, failed, fault = list(trials), [], None
-    running: dict[int, tuple[Trial, subprocess.Popen]] = {}
+    running: dict[int, tuple[SweepRun, subprocess.Popen]] = {}
     pauses = pausing(lambda: [process.pid for _, process in running.values()], signal.SIGTSTP)
     with Interrupts() as interrupts, pauses, contextlib.ExitStack() as cleanup:
         lifelines = [cleanup.enter_context(contextlib.ExitStack()) for _ in range(jobs)]
@@ -72,8 +72,8 @@ def run_trials(trials: list[Trial], inline: bool, jobs: int | None, bytes_each: 
 
 
 def _reap(
-    running: dict[int, tuple[Trial, subprocess.Popen]], lifelines: list[contextlib.ExitStack]
-) -> list[Trial]:
+    running: dict[int, tuple[SweepRun, subprocess.Popen]], lifelines: list[contextlib.ExitStack]
+) -> list[SweepRun]:
     """Frees the places of the trials that have ended, and returns those that failed."""
     failed = []
     for place, (trial, process) in list(running.items()):
@@ -96,10 +96,10 @@ def _end(process: subprocess.Popen) -> None:
 
 
 def _start(
-    trial: Trial, inline: bool, place: int, jobs: int, cleanup: contextlib.ExitStack
+    trial: SweepRun, inline: bool, place: int, jobs: int, cleanup: contextlib.ExitStack
 ) -> subprocess.Popen:
     """Starts a trial's process, on the share of the CPUs that belongs to its `place` of `jobs`."""
-    command = [*trial_command(inline), trial.file, trial.folder.path]
+    command = [*run_command(inline), trial.file, trial.folder.path]
     env = os.environ | {FIRST_GPU: str(place * gpus_wanted(trial.config))}
     lifeline = Lifeline()
     cleanup.callback(lifeline.cut)
@@ -116,7 +116,7 @@ def _start(
     return process
 
 
-def _outcome(trial: Trial, status: int) -> str:
+def _outcome(trial: SweepRun, status: int) -> str:
     """The line to print for a trial that has ended."""
     if status:
         return f"{trial.name}: failed with status {status}. See {trial.file.with_suffix('.log')}"

@@ -8,33 +8,36 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...configs.changes import check_same_experiment
+from ...configs.changes import other_experiment, shared_settings
 from ...configs.goals import GOALS, goal_reached
 from ...configs.import_paths import find_user_modules
 from ...configs.loading import dump_config
 from ...configs.schema import Config
+from ...configs.settings import dotted_values
 from ...configs.yaml_text import flow_yaml, parse_yaml
 from ...core.errors import ConfigError
+from ...core.spec import EnvSpec
 from ...storage.drafts import drafts
 from ...storage.files import lock_folder, user_path, write_atomic
 from ...tracking.resumption import check_checkpoint
 from ...tracking.run_folder import RunFolder
 from ...tracking.stored_run import StoredRun
+from ..plan import Plan
 from ..preflight.memory import run_bytes
 from ..preflight.origin import Origin
 from ..preflight.preflight import preflight
-from ..preflight.probe import probing
+from ..preflight.probe import probe, probing
 from ..slurm.submit import check_not_queued
 from ..trust import Allow
-from .configs import COMMANDS, Command, SweepConfigs, completed, dump_commands, read_commands
+from .configs import COMMANDS, Command, SweepConfigs, dump_commands, read_commands
 
 MAX_RUNS = 10_000
 JOB_ID = "job-id"
 
 
-@dataclass(frozen=True)
-class Trial:
-    """One run of a sweep."""
+@dataclass
+class SweepRun:
+    """One run of a sweep. `prepare` gives its config the algorithm's defaults."""
 
     name: str
     config: Config
@@ -69,14 +72,14 @@ class Trial:
         return any(goal is not None and reached >= goal for reached, goal in rules)
 
 
-def trial_command(inline: bool) -> list[str]:
+def run_command(inline: bool) -> list[str]:
     """The command for one run, to be followed by a config and a run folder."""
     return [sys.executable, "-P", "-m", "qtroupe.launch", "carry-on", *["--inline"] * inline]
 
 
 def plan_sweep(
     source: str, overrides: list[str], grid: list[str], seeds: int, home: Path, allow: Allow = ()
-) -> list[Trial]:
+) -> list[SweepRun]:
     """The sweep's runs. Seeds count up, and come last so that a sweep cut short is even."""
     axes = [_axis(text) for text in grid]
     keys = [key for key, _ in axes]
@@ -89,46 +92,49 @@ def plan_sweep(
     if len(points) * seeds > MAX_RUNS:
         raise ConfigError(f"a sweep may have {MAX_RUNS:,} runs")
     home = user_path(home).absolute()
-    configs = SweepConfigs(source, overrides, keys, home, allow)
+    configs = SweepConfigs(source, overrides, home, allow)
     with probing():
-        by_point = [configs.members(list(point), seeds) for point in points]
-    trials = [Trial(*members[offset], home) for offset in range(seeds) for members in by_point]
-    if not all(trial.config.stop.env_steps or trial.config.stop.seconds for trial in trials):
+        by_point = [[*configs.runs_of(list(point), seeds)] for point in points]
+    runs = [SweepRun(*seeded[offset], home) for offset in range(seeds) for seeded in by_point]
+    if not all(run.config.stop.env_steps or run.config.stop.seconds for run in runs):
         raise ConfigError("a sweep needs stop.env_steps or stop.seconds, so that each run ends")
-    if len({trial.name for trial in trials}) < len(trials):
+    if len({run.name for run in runs}) < len(runs):
         raise ConfigError("--grid: a value is given twice")
-    return trials
+    return runs
 
 
-def prepare(trials: list[Trial], inline: bool) -> float:
-    """Makes each run's checks now. Returns the most bytes that one needs."""
+def prepare(runs: list[SweepRun], inline: bool) -> float:
+    """Makes each run's checks now, and completes its config. Returns the most bytes for one."""
     find_user_modules()
-    needs: dict[str, float] = {}
+    plans: dict[str, Plan] = {}
     with probing():
-        for trial in trials:
-            if trial.stored:
-                _check_stored(trial, trial.stored)
+        for run in runs:
+            if run.stored:
+                _check_stored(run, run.stored)
             else:
-                trial.folder.check_unused()
-            unseeded = repr(trial.config.model_copy(update={"seed": 0}))
-            if unseeded not in needs and not trial.is_finished:
-                plan = preflight(trial.config, stored=trial.stored and trial.stored.spec)
-                Origin(plan, trial.stored)
-                needs[unseeded] = sum(run_bytes(plan, inline).values())
-    return max(needs.values(), default=0)
+                run.folder.check_unused()
+            if run.is_finished:
+                continue
+            unseeded = repr(dotted_values(run.config, only_given=True) | {"seed": 0})
+            if unseeded not in plans:
+                plans[unseeded] = preflight(run.config, stored=run.stored and run.stored.spec)
+                Origin(plans[unseeded], run.stored)
+            run.config = plans[unseeded].config.model_copy(update={"seed": run.config.seed})
+    return max((sum(run_bytes(plan, inline).values()) for plan in plans.values()), default=0)
 
 
 @contextlib.contextmanager
-def taking_over(trials: list[Trial]) -> Iterator[None]:
+def taking_over(runs: list[SweepRun]) -> Iterator[None]:
     """Writes their configs, unless waiting runs of an earlier command have yet to read them."""
-    folder = trials[0].file.parent
+    folder = runs[0].file.parent
     with lock_folder(folder):
-        check_not_queued(folder / JOB_ID, trials[0].home)
-        commands = read_commands(folder / COMMANDS) | {one.name: one.command for one in trials}
-        with drafts(folder / COMMANDS, *(trial.file for trial in trials)) as (record, *written):
+        check_not_queued(folder / JOB_ID, runs[0].home)
+        path = runs[0].home / COMMANDS
+        commands = read_commands(path) | {one.name: one.command for one in runs}
+        with drafts(path, *(run.file for run in runs)) as (record, *written):
             record.write_text(dump_commands(commands), "utf-8")
-            for draft, trial in zip(written, trials, strict=True):
-                draft.write_text(dump_config(trial.config, only_given=True), "utf-8")
+            for draft, run in zip(written, runs, strict=True):
+                draft.write_text(dump_config(run.config), "utf-8")
         yield
 
 
@@ -142,16 +148,27 @@ def cpus_of(config: Config, inline: bool) -> int:
     return actors.count + workers + servers + learner.count * (learner.threads or 1)
 
 
-def _check_stored(trial: Trial, stored: StoredRun) -> None:
+def _check_stored(run: SweepRun, stored: StoredRun) -> None:
     try:
-        configs = trial.config, stored.config.trained
-        check_same_experiment(*(completed(one, stored.spec) for one in configs))
+        config, trained = run.config, stored.config.trained
+        if not shared_settings(trained).items() <= dotted_values(config, only_given=True).items():
+            config, trained = (
+                probe(_complete, one, stored.spec, torch=True) for one in (config, trained)
+            )
+        if changes := other_experiment(config, trained):
+            raise ConfigError(f"it has other settings: {changes}")
         stored.config.check_unedited()
-        if not trial.is_finished:
-            check_checkpoint(stored, trial.config)
+        if not run.is_finished:
+            check_checkpoint(stored, run.config)
     except ConfigError as error:
-        raise ConfigError(f"{trial.folder.path}: {error}") from None
+        raise ConfigError(f"{run.folder.path}: {error}") from None
     stored.survey()
+
+
+def _complete(config: Config, spec: EnvSpec | None) -> Config:
+    from ...agents.loading import complete_config
+
+    return complete_config(config, spec)
 
 
 def _axis(text: str) -> tuple[str, list[Any]]:

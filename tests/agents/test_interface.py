@@ -16,7 +16,7 @@ from known_algorithms import Tagged
 from pydantic import Field
 from support.commands import free_address
 from support.frozen import EPISODES, Frozen
-from support.rig import plan_for
+from support.rig import plan_for, plan_of
 from support.small_runs import TEN_STEPS
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -41,7 +41,7 @@ from qtroupe.configs.loading import dump_config, load_config, parse_config
 from qtroupe.configs.options import validate_options
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.core.experience import Version, Weights
-from qtroupe.launch import ConfigError, resume, train
+from qtroupe.launch import ConfigError, train
 from qtroupe.learner.trainer import Trainer
 from qtroupe.tools.check import check
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
@@ -49,6 +49,8 @@ from qtroupe.tools.report.page import write_report
 from qtroupe.tools.scaffold import SCHEMA, write_config
 
 CORRIDOR = {"env.id": "known_envs:Corridor-v0", "stop.env_steps": 2000}
+BRIEF_SCORES = {"evaluation.episodes": 2, "evaluation.time_limit": 20}
+pytestmark = pytest.mark.xdist_group("interface")
 
 
 class Cloning(Algorithm):
@@ -59,6 +61,7 @@ class Cloning(Algorithm):
         """Only an option."""
         pair: tuple[float, float] = (0.0, 1.0)
 
+    config_keys = ()
     defaults = {"learner": {"batch_size": 16}, "agent.network.hidden": [8]}
 
     def make_network(self):
@@ -143,6 +146,8 @@ MISTAKES = [
     (variant(ApeX, make_optimisers=lambda self: {}), "Did you mean make_optimizers"),
     (variant(ApeX, item="sequences"), "defines item, .* Did you mean items"),
     (variant(ApeX, items="episodes"), "as its items, not 'episodes'"),
+    (variant(ApeX, config_keys=("agent.los",)), "in its config_keys, .* Did you mean agent.loss"),
+    (variant(ApeX, defaults_for=lambda spec: {}), "failed in defaults_for"),
     (variant(ApeX, Options=dict), r"class Options\(Algorithm.Options\)"),
     (variant(ApeX, defaults={"agent.gama": 1}), "in the defaults of .* Did you mean agent.gamma"),
     (variant(ApeX, defaults={"team.sad": True}), r"team.sad: only agent.\*, .* can have defaults"),
@@ -241,7 +246,12 @@ def with_a_spare_layer(self):
     [
         ({"algorithm": WithHelpers}, None),
         ({"algorithm": Cloning, "agent.gamma": 0.5, "learner.lr": 0.1}, None),
-        ({"algorithm": WithHelpers, "agent.loss": "squared"}, "ignores agent.loss."),
+        # A class that does not say which keys it reads may read any.
+        ({"algorithm": variant(Cloning), "actors.epsilon": 0.1, "agent.loss": "squared"}, None),
+        (
+            {"algorithm": variant(ApeX, config_keys=()), "agent.loss": "squared"},
+            "ignores agent.loss.",
+        ),
         (
             {"algorithm": Cloning, "actors.epsilon": 0.1, "learner.target_every": 3},
             "ignores actors.epsilon, learner.target_every.",
@@ -313,10 +323,9 @@ def with_a_spare_layer(self):
         ),
     ],
 )
-def test_what_has_no_effect_is_reported_and_nothing_else(monkeypatch, settings, warning):
-    monkeypatch.setattr("qtroupe.tools.check._STEPS", 300)
-    report = check(CORRIDOR | {"env.max_episode_steps": 50}, settings)
-    assert [warning in one for one in report["warnings"]] == [True] * bool(warning)
+def test_what_has_no_effect_is_reported_and_nothing_else(settings, warning):
+    warnings = plan_of(load_config(CORRIDOR, settings)).facts.algorithm.warnings
+    assert [warning in one for one in warnings] == [True] * bool(warning)
 
 
 @pytest.mark.parametrize(
@@ -349,11 +358,29 @@ def test_settings_beat_the_algorithms_defaults_which_beat_its_parents():
     assert parse_config(dump_config(config)) == config
 
 
+def test_defaults_may_follow_the_stop_rule_and_give_way_to_a_subclass_and_the_user():
+    def defaults_for(spec, config):
+        return {"learner": {"lr_decay_updates": config.stop.env_steps // spec.actions, "lr": 1}}
+
+    parent = variant(ApeX, defaults_for=staticmethod(defaults_for))
+    tree = CORRIDOR | {"algorithm": variant(parent, defaults={"learner.lr": 0.5})}
+    learner = plan_of(load_config(tree, "stop.env_steps=300")).config.learner
+    assert (learner.lr_decay_updates, learner.lr) == (100, 0.5)
+    assert (
+        plan_of(load_config(tree, "learner.lr_decay_updates=7")).config.learner.lr_decay_updates
+        == 7
+    )
+
+
 @pytest.mark.parametrize(("name", "parent"), [("apex", ApeX), ("r2d2", R2D2)])
 def test_a_subclass_that_changes_nothing_makes_the_same_run(tmp_path, name, parent):
     weights = []
     for folder, algorithm in (("ours", name), ("theirs", variant(parent))):
-        settings = {"algorithm": algorithm, "replay.warmup": 200, "stop.env_steps": 700}
+        settings = {
+            "algorithm": algorithm,
+            "replay.warmup": 200,
+            "stop.env_steps": 700,
+        } | BRIEF_SCORES
         train(CORRIDOR, settings, run_dir=tmp_path / folder, inline=True, quiet=True)
         weights.append(load_policy(tmp_path / folder / "last.safetensors", __name__).runner)
     ours, theirs = (one.export() for one in weights)
@@ -404,10 +431,8 @@ def test_the_reference_has_every_metric_of_a_run(cloned):
     assert len(names) > 20 and not [name for name in names if f"`{name}`" not in page]
 
 
-def test_a_run_keeps_its_options_and_refuses_others(cloned):
+def test_a_run_records_its_options(cloned):
     assert load_config(cloned / "config.yaml").algorithm.kwargs == {"width": 5, "pair": [0, 1]}
-    with pytest.raises(ConfigError, match="cannot go on with other settings: algorithm"):
-        resume(cloned, "algorithm.kwargs.width=6", inline=True)
 
 
 def test_every_way_of_playing_works_without_q_values(cloned, address):
@@ -437,7 +462,7 @@ def test_roles_by_hand_take_the_algorithms_defaults_and_the_coordinator_never_im
     own |= {"cluster": {"coordinator": free_address()}, "actors.inference": "remote"}
     config = commands.config(TEN_STEPS | own)
     roles = ("coordinator", "replay", "actor", "learner", "inference", "evaluator")
-    started = {role: commands.start(role, config, "--run-dir", "run") for role in roles}
+    started = {role: commands.fork(role, config, "--run-dir", "run") for role in roles}
     assert [one.wait(120) for one in started.values()] == [0] * 6
     importers = set(map(int, (commands.folder / "importers").read_text().split()))
     assert [one.pid in importers for one in started.values()] == [False] * 3 + [True] * 3
@@ -451,7 +476,7 @@ class Late(ApeX):
 
 
 def test_train_names_a_mistake_before_it_makes_a_folder(commands):
-    result = commands.run("train", "cartpole", f"algorithm={__name__}:Late")
+    result = commands.invoke("train", "cartpole", f"algorithm={__name__}:Late")
     assert result.returncode == 2 and "Did you mean after_update?" in result.stderr
     assert not list(commands.folder.iterdir())
 

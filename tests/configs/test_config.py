@@ -4,10 +4,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from qtroupe.agents.loading import complete_config
 from qtroupe.cli.main import main
 from qtroupe.configs.loading import PRESETS, dump_config, load_config, load_run_config, parse_config
-from qtroupe.configs.reference import reference_page
 from qtroupe.core.errors import ConfigError
+from qtroupe.tools.reference import reference_page
 
 ENV = "env: {id: CartPole-v1}\n"
 CLEAN = ENV + "learner:\n  lr: 0.002\nreplay:\n  capacity: 2000000\n"
@@ -86,6 +87,7 @@ def test_no_break_spaces_stay_where_they_are_text(caplog):
 
 def test_defaults_follow_the_algorithm_and_the_sequence_length():
     config = load_config({"env.id": "X"}, ["algorithm=r2d2", "agent.sequence_length=80"])
+    config = complete_config(config)
     assert (config.learner.batch_size, config.agent.stride) == (32, 40)
 
 
@@ -223,5 +225,5 @@ def refused(folder, monkeypatch, capsys, *arguments):
 def test_the_reference_page_is_the_schemas():
     page = Path(__file__).parents[2] / "docs/configuration.md"
     assert page.read_text(encoding="utf-8") == reference_page(), (
-        "run: python -m qtroupe.configs.reference > docs/configuration.md"
+        "run: python -m qtroupe.tools.reference > docs/configuration.md"
     )

@@ -5,15 +5,16 @@ from pathlib import Path
 
 import pytest
 
+from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import (
     PRESETS,
     config_for_playing,
-    dotted_values,
     dump_config,
     load_config,
     load_run_config,
     with_defaults,
 )
+from qtroupe.configs.settings import dotted_values
 from qtroupe.core.algorithm_facts import AlgorithmDefaults
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch.sweep.sweep import plan_sweep
@@ -34,7 +35,7 @@ def changed(source, overrides):
 def test_an_override_that_does_not_fit_its_preset_names_the_key_in_its_way(setting, needed):
     keys = {one.partition("=")[0] for one in (setting, needed)}
     with pytest.raises(ConfigError) as refusal:
-        load_config("repeat-previous", setting)
+        complete_config(load_config("repeat-previous", setting))
     assert all(key in str(refusal.value) for key in keys)
     assert changed("repeat-previous", [setting, needed]) == keys
 
@@ -71,10 +72,8 @@ def test_the_schedule_is_a_grid_where_the_user_sets_the_interval(
         load_run_config(dump_config(config), "evaluation.every=7").evaluation.schedule == schedule
     )
     # As roles and a sweep's runs read it, also where the interval is the algorithm's.
-    for one in (
-        config,
-        with_defaults(config, AlgorithmDefaults({"evaluation.every": 9}, {}, False)),
-    ):
+    for defaults in ({}, {"evaluation.every": 9}):
+        one = with_defaults(config, AlgorithmDefaults(defaults))
         (tmp_path / "roles.yaml").write_text(dump_config(one, only_given=True))
         assert load_config(tmp_path / "roles.yaml").evaluation.schedule == schedule
 
@@ -89,8 +88,8 @@ def test_the_schedule_is_a_grid_where_the_user_sets_the_interval(
     ],
 )
 def test_a_sweep_with_a_budget_of_steps_is_scored_on_a_grid(tmp_path, preset, overrides, schedule):
-    (trial,) = plan_sweep(preset, overrides, [], 1, tmp_path)
-    assert trial.config.evaluation.schedule == schedule
+    (run,) = plan_sweep(preset, overrides, [], 1, tmp_path)
+    assert run.config.evaluation.schedule == schedule
 
 
 @pytest.mark.parametrize(

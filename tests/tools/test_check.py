@@ -10,9 +10,9 @@ import pytest
 
 from qtroupe.agents.loading import complete_config, find_algorithm
 from qtroupe.configs.loading import PRESETS, load_config, parse_config
-from qtroupe.configs.template import commented, json_schema
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.tools.check import check
+from qtroupe.tools.scaffold import commented, json_schema
 
 SCHEMA = jsonschema.Draft202012Validator(json_schema())
 FIXED_SCALE = {"agent.network.output_scale": 1}
@@ -23,10 +23,8 @@ AWKWARD = {
 
 @pytest.mark.parametrize("source", [*PRESETS, AWKWARD], ids=str)
 def test_a_written_config_says_the_same_with_or_without_its_comments(source):
-    config = load_config(source)
-    plain = load_config({"algorithm": config.algorithm.id, "env.id": "?"})
-    config, plain = complete_config(config), complete_config(plain)
-    text = commented(config, plain, find_algorithm(config.algorithm).Options, "schema.json")
+    config = complete_config(given := load_config(source))
+    text = "\n".join(commented(given, config, find_algorithm(config.algorithm).Options))
     uncommented = re.sub(r"^( *)# (?!yaml-l)", r"\1", text, flags=re.M)
     assert complete_config(parse_config(text)) == parse_config(uncommented) == config
     assert uncommented.count("# ") < text.count("# ") - 30
@@ -48,7 +46,8 @@ def test_a_written_config_says_the_same_with_or_without_its_comments(source):
         ("{env.id: X, actors: {count: 0}}", False),
         ("{env.id: X, agent: {network: {hidden: [0]}}}", False),
         ("{env.id: X, algorithm: dqn}", False),
-        ("{env.id: X, algorithm: {id: 'a:B', kwargs: {c: 1}}, agent.network.core: gru}", True),
+        ("{env.id: X, algorithm: {id: 'known_algorithms:Tagged', kwargs: {c: 1}}}", True),
+        ("{env.id: X, agent.network.core: gru}", True),
         ("{env.id: X, learner.optimizer: adamw, learner.optimizer.kwargs.weight_decay: 0}", True),
         ("{env.id: X, agent.network.core: rnn}", False),
         ("{env.id: X, learner.device: gpu}", False),
@@ -57,10 +56,10 @@ def test_a_written_config_says_the_same_with_or_without_its_comments(source):
 def test_the_schema_agrees_with_the_loader(text, valid):
     assert SCHEMA.is_valid(parse_yaml(text, "config")) == valid
     if valid:
-        parse_config(text)
+        find_algorithm(parse_config(text).algorithm)
     else:
         with pytest.raises(ValueError):
-            parse_config(text)
+            find_algorithm(parse_config(text).algorithm)
 
 
 def test_init_and_presets_on_the_command_line(commands):

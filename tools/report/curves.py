@@ -12,8 +12,8 @@ import numpy as np
 
 from ...configs.changes import overlaps
 from ...configs.goals import GOALS
-from ...configs.loading import dotted_values
 from ...configs.schema import AGENT_PARTS, Config
+from ...configs.settings import dotted_values
 from ...configs.yaml_text import flow_yaml
 from ...core.errors import ConfigError
 from ...tracking.run_folder import RunFolder, short_names

@@ -11,10 +11,10 @@ from qtroupe.launch.sweep.sweep import plan_sweep
 
 def test_a_grid_has_every_point_with_every_seed_and_safe_names(tmp_path):
     grid = ["learner.lr=1e-3, 0.01", "agent.network.hidden=[8], [8, 8]", "env.id=../a,.. a"]
-    trials = plan_sweep("cartpole", ["seed=5"], grid, 2, tmp_path)
+    runs = plan_sweep("cartpole", ["seed=5"], grid, 2, tmp_path)
     points = [
         (t.config.seed, t.config.learner.lr, t.config.agent.network.hidden, t.config.env.id)
-        for t in trials
+        for t in runs
     ]
     assert points == [
         (seed, lr, hidden, env)
@@ -23,7 +23,7 @@ def test_a_grid_has_every_point_with_every_seed_and_safe_names(tmp_path):
         for hidden in ((8,), (8, 8))
         for env in ("../a", ".. a")
     ]
-    assert {trial.folder.path.resolve().parent for trial in trials} == {tmp_path.resolve()}
+    assert {run.folder.path.resolve().parent for run in runs} == {tmp_path.resolve()}
     assert plan_sweep("cartpole", [], grid[:1], 1, tmp_path)[1].name == "learner.lr=0.01,seed=0"
 
 
@@ -47,32 +47,32 @@ def test_a_bad_sweep_is_refused(tmp_path, overrides, grid, seeds, reason):
 def test_a_sweep_outlives_a_failure_and_an_interrupt_and_repeats_no_work(commands):
     home = commands.folder / "sweep"
     sweep = ["sweep", commands.config(TINY), "--inline", "--jobs=2", "--sweep-dir", home]
-    first = commands.run(*sweep, "agent.loss=squared", "--grid", "learner.lr=1e30,0.001")
+    first = commands.invoke(*sweep, "agent.loss=squared", "--grid", "learner.lr=1e30,0.001")
     assert first.returncode == 1 and "1 of 2 runs failed" in first.stderr
     done = summaries(home)["learner.lr=0.001,seed=0"]
     assert (done["stop_reason"], done["eval_return"]) == ("env_steps", 5)
 
     sweep += ["agent.loss=squared", "--grid", "learner.lr=[0.001]"]
-    changed = commands.run(*sweep, "actors.count=2")
+    changed = commands.invoke(*sweep, "actors.count=2")
     assert changed.returncode == 2 and "actors.count is 2 here" in changed.stderr
-    listed = commands.run(*sweep, "--seeds=2", "stop.env_steps=100", "--dry-run")
+    listed = commands.invoke(*sweep, "--seeds=2", "stop.env_steps=100", "--dry-run")
     assert listed.stdout == "learner.lr=0.001,seed=1\n" and not list(home.glob("configs/*seed=1*"))
-    longer = commands.start(*sweep, "--seeds=2", "stop.env_steps=1e9")
+    longer = commands.fork(*sweep, "--seeds=2", "stop.env_steps=1e9")
     commands.run_dir = home / "learner.lr=0.001,seed=1"
     commands.wait_for_updates()
     until(lambda: "learner.lr=0.001,seed=0" not in summaries(home))
-    second = commands.run(*sweep, "stop.env_steps=2e9")
+    second = commands.invoke(*sweep, "stop.env_steps=2e9")
     assert second.returncode == 2 and "in use" in second.stderr
     longer.send_signal(signal.SIGINT)
     assert longer.wait(60) == 130 and not commands.survivors()
     assert "to finish and save" in longer.stdout.read()
     steps = summaries(home)[commands.run_dir.name]["env_steps"]
 
-    assert commands.run(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}").returncode == 0
+    assert commands.invoke(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}").returncode == 0
     after = summaries(home)
     assert steps + 100 <= after[commands.run_dir.name]["env_steps"] <= steps + 104
     assert len((commands.run_dir / "provenance.jsonl").read_text().splitlines()) == 2
-    last = commands.run(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}")
+    last = commands.invoke(*sweep, "--seeds=2", f"stop.env_steps={steps + 100}")
     assert last.stdout.startswith("every run has finished\n") and summaries(home) == after
     # They form two groups if the first run was already past the new budget, and else one.
     rows = [re.split(" {2,}", row) for row in last.stdout.splitlines()[3:-1]]
@@ -92,7 +92,7 @@ def test_the_runs_of_a_killed_sweep_save_and_end(commands):
 def test_the_runs_of_a_sweep_that_fails_itself_are_saved(commands):
     options = ["--grid=stop.env_steps=1e9,2000,101", "--inline", "--jobs=2", "--sweep-dir=."]
     (commands.folder / "configs/stop.env_steps=101,seed=0.log").mkdir(parents=True)
-    result = commands.run("sweep", commands.config(TINY), *options)
+    result = commands.invoke("sweep", commands.config(TINY), *options)
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "the sweep failed, and its runs are saved: [Errno 21]" in result.stderr
     reasons = sorted(one["stop_reason"] for one in summaries(commands.folder).values())

@@ -6,17 +6,17 @@ from pathlib import Path
 import pytest
 from support.rig import plan_of
 
+from qtroupe.agents import R2D2
+from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import PRESETS, dump_config, load_config
-from qtroupe.configs.schema import R2D2_DEFAULTS
 from qtroupe.core.errors import ConfigError
-from qtroupe.core.spec import EnvSpec, Leaf
 from qtroupe.launch.sweep.sweep import plan_sweep, prepare, taking_over
 from qtroupe.tracking.resumption import open_place
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 
 STORED = Path(__file__).parents[1] / "stored"
-SPEC = EnvSpec((Leaf((), (4,), "float32"),), actions=2)
+SPEC = plan_of(load_config("cartpole")).spec
 BEFORE = "{env.id: CartPole-v1, learner.lr: 0.01, agent.gamma: 0.9, stop.env_steps: 100}"
 AFTER = "{env.id: CartPole-v1, learner.lr: 0.02, replay.ratio: 3, stop.env_steps: 200}"
 
@@ -24,7 +24,7 @@ AFTER = "{env.id: CartPole-v1, learner.lr: 0.02, replay.ratio: 3, stop.env_steps
 @pytest.fixture
 def preset(tmp_path, monkeypatch):
     """The file of a preset that is named `mine`."""
-    (file := tmp_path / "mine.yaml").write_text(BEFORE)
+    (file := tmp_path.resolve() / "mine.yaml").write_text(BEFORE)
     monkeypatch.setitem(PRESETS, "mine", file)
     return file
 
@@ -36,10 +36,11 @@ def record(config, path):
     return folder
 
 
-def begin(trials, count):
-    with taking_over(trials):
-        for trial in trials[:count]:
-            record(trial.config, trial.folder.path)
+def begin(runs, count):
+    prepare(runs, inline=True)
+    with taking_over(runs):
+        for run in runs[:count]:
+            record(run.config, run.folder.path)
 
 
 @pytest.mark.parametrize("name", ["cartpole", "repeat-previous", "pong", "hanabi"])
@@ -50,10 +51,10 @@ def test_a_presets_name_gives_a_run_the_settings_that_it_began_with(tmp_path, na
 
 
 def test_only_the_users_own_settings_lie_over_a_record(tmp_path, preset, monkeypatch):
-    began = load_config("mine", "algorithm=r2d2")
+    began = complete_config(load_config("mine", "algorithm=r2d2"))
     folder = record(began, tmp_path / "run")
     preset.write_text(AFTER)
-    monkeypatch.setitem(R2D2_DEFAULTS, "agent.n_step", 7)
+    monkeypatch.setitem(R2D2.defaults, "agent.n_step", 7)
     assert open_place("mine", "algorithm=r2d2", folder)[0] == began
     assert open_place("mine", "stop.env_steps=300", folder)[0].stop.env_steps == 300
     own_file = open_place({"env.id": "CartPole-v1", "learner.lr": 0.5}, [], folder)[0]
@@ -74,8 +75,8 @@ def test_new_seeds_and_points_of_a_sweep_are_like_those_that_have_run(tmp_path, 
     planned = plan_sweep("mine", [], grid, 2, tmp_path / "sweep")
     begin(planned, 1)
     preset.write_text(AFTER)
-    again = plan_sweep("mine", [], grid, 2, tmp_path / "sweep")
-    assert [trial.config for trial in again] == [trial.config for trial in planned]
+    prepare(again := plan_sweep("mine", [], grid, 2, tmp_path / "sweep"), inline=True)
+    assert [run.config for run in again] == [run.config for run in planned]
     assert [(one.config.agent.n_step, one.config.agent.stride) for one in again[:4]] == [
         (2, 4),
         (2, 16),
@@ -100,19 +101,19 @@ def test_a_sweep_refuses_what_the_user_has_changed(tmp_path, preset, source, ove
     begin(plan_sweep("mine", ["agent.n_step=3", "stop.seconds=9"], [], 1, tmp_path / "sweep"), 1)
     with pytest.raises(ConfigError, match=reason):
         prepare(plan_sweep(source, overrides, [], 1, tmp_path / "sweep"), inline=True)
-    (trial,) = plan_sweep("mine", ["agent.n_step=3"], [], 1, tmp_path / "sweep")
-    assert trial.config.stop.seconds is None
+    (run,) = plan_sweep("mine", ["agent.n_step=3"], [], 1, tmp_path / "sweep")
+    assert run.config.stop.seconds is None
 
 
 def test_a_sweep_of_the_first_release_gets_more_seeds_of_its_own_kind(tmp_path, preset):
     run = shutil.copytree(STORED / "run-1-apex", tmp_path / "sweep/seed=0")
     trained = StoredRun(RunFolder(run)).config.trained
     preset.write_text(AFTER.replace("CartPole-v1", f"'{trained.env.id}'"))
-    old, new = trials = plan_sweep("mine", [], [], 2, run.parent)
+    old, new = runs = plan_sweep("mine", [], [], 2, run.parent)
     assert old.is_finished and not new.is_finished
     assert new.config == trained.model_copy(update={"seed": 1})
     assert new.config.evaluation.schedule == "budget"
-    prepare(trials[:1], inline=True)
+    prepare(runs[:1], inline=True)
 
 
 def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):

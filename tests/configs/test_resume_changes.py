@@ -1,0 +1,125 @@
+"""A resume takes every setting on which nothing stored depends, and each of them applies."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+from qtroupe.agents import R2D2, Acted, ApeX
+from qtroupe.launch import ConfigError, resume, train
+
+pytestmark = pytest.mark.xdist_group("resume_changes")
+STEPS = 400
+BRIEF = {
+    "env": {"id": "CartPole-v1", "max_episode_steps": 20},
+    "agent.network": {"hidden": [8]},
+    "actors": {"envs": 4, "epsilon_decay_updates": 0},
+    "replay": {"warmup": 100, "ratio": 4, "capacity": 300, "block_length": 4},
+    "learner": {"batch_size": 32, "prefetch": 1, "soft_target": False, "cuda_graphs": False},
+    "evaluation": {"episodes": 1, "envs": 1},
+    "stop.env_steps": STEPS,
+}
+
+
+class Tunable(ApeX):
+    class Options(ApeX.Options):
+        power: float = 2.0
+        spare: int = 1
+        level: float = 0.0
+        tagged: bool = False
+
+    def setup_learner(self):
+        super().setup_learner()
+        self.register_buffer("spares", torch.zeros(self.options.spare))
+        self.register_buffer("level", torch.tensor(self.options.level))
+        self.register_buffer("unseeded", torch.tensor(np.random.default_rng().random()))
+
+    def explore(self, outputs, context):
+        action = super().explore(outputs, context).action
+        return Acted(action, {"tag": action} if self.options.tagged else {})
+
+    def td_loss(self, q, target):
+        return super().td_loss(q, target) * self.options.power
+
+
+class Sequential(R2D2):
+    """With a small unit, so that its errors reach the bend of Huber's loss."""
+
+    defaults = {"agent": {"sequence_length": 2, "network": {"lstm": 4, "output_scale": 0.01}}}
+
+
+@pytest.fixture(scope="module")
+def going_on(tmp_path_factory):
+    """Resumes a copy of a short run of the algorithm, and gives its summary."""
+    home = tmp_path_factory.mktemp("runs")
+
+    def going_on(*overrides, algorithm=Tunable, steps=160):
+        if not (first := home / algorithm.__name__).exists():
+            train(BRIEF, {"algorithm": algorithm}, run_dir=first, inline=True, quiet=True)
+        run = shutil.copytree(first, tmp_path_factory.mktemp("copy") / "run")
+        before = {path: path.read_bytes() for path in run.rglob("*.*") if "logs" not in path.parts}
+        overrides = [*overrides, f"stop.env_steps={STEPS + steps}"]
+        try:
+            return resume(run, overrides, inline=True, quiet=True)
+        except ConfigError:
+            assert all(path.read_bytes() == data for path, data in before.items())
+            raise
+
+    return going_on
+
+
+def weights(summary):
+    return {
+        name: one.tolist() for name, one in load_file(summary.run_dir / "last.safetensors").items()
+    }
+
+
+@pytest.fixture(scope="module")
+def unchanged(going_on):
+    found = {one: weights(going_on(algorithm=one)) for one in (Tunable, Sequential)}
+    assert weights(going_on()) == found[Tunable]  # so any difference comes from a setting
+    return found
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *("algorithm.kwargs.power=0", "learner.target_every=2", "learner.soft_target=true"),
+        *("learner.adam_eps=1", "learner.max_grad_norm=1e-9", "replay.beta=1"),
+        *("agent.action_gap=0.5", "agent.munchausen=0.9", "agent.loss=squared"),
+        *("actors.epsilon=1", "actors.hold=1", "agent.trace=0.9", "agent.priority_eta=0"),
+    ],
+)
+def test_a_new_value_changes_what_is_learned(going_on, unchanged, setting):
+    algorithm = Sequential if setting.startswith("agent.") else Tunable
+    assert weights(going_on(setting, algorithm=algorithm)) != unchanged[algorithm]
+
+
+@pytest.mark.parametrize(("batch", "ratio"), [(64, 12), (16, 1)])
+def test_a_new_batch_size_ratio_and_capacity_hold_for_the_steps_that_follow(going_on, batch, ratio):
+    before = going_on(steps=0)
+    settings = f"learner.batch_size={batch}", f"replay.ratio={ratio}", "replay.capacity=5000"
+    after = going_on(*settings, steps=600)
+    assert (after.updates - before.updates) * batch == pytest.approx(600 * ratio, rel=0.15)
+    rows = map(json.loads, (after.run_dir / "metrics.jsonl").read_text().splitlines())
+    assert max(row.get("stored_steps", 0) for row in rows) > 800
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        ("algorithm.kwargs.spare=2", "spare is 2 here and 1 in the run. The tensor spares"),
+        ("algorithm.kwargs.level=1", "level is 1 here and 0.0 in the run. The tensor level"),
+        ("algorithm.kwargs.tagged=true", "tagged is True here and False in the run. The column"),
+        ("replay.capacity=200", "capacity is 200 here and 300 in the run, and may only grow"),
+        ("replay.alpha=1", "alpha is 1.0 here and 0.6 in the run"),
+        ("agent.gamma=0.5", "gamma is 0.5 here"),
+    ],
+)
+def test_what_stored_data_depends_on_is_refused_by_name(going_on, setting, reason):
+    with pytest.raises(ConfigError, match=reason) as refusal:
+        going_on("algorithm.kwargs.power=3", setting)
+    assert "power" not in str(refusal.value)

@@ -1,0 +1,120 @@
+"""Prints the configuration reference: `python -m qtroupe.tools.reference`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic.fields import FieldInfo
+
+from ..agents.algorithm import COMPOUND_DEFAULTS, Algorithm
+from ..agents.loading import ALGORITHM_KEYS, BUILT_IN
+from ..configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
+from ..configs.loading import MAX_CHAIN, describe_presets
+from ..configs.options import PREFIX, option_defaults
+from ..configs.schema import FIELDS
+from ..configs.yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
+from .scaffold import value_schemas
+
+_INTRODUCTION = f"""\
+<!-- Generated from configs/schema.py by `python -m qtroupe.tools.reference`. -->
+
+# Configuration
+
+`CONFIG` is a preset's name or the path of a YAML file. Only `env.id` is required.
+
+```yaml
+extends: cartpole
+env: {{id: my_module:MyEnv-v0}}
+learner: {{lr: 3e-4}}
+```
+
+A value comes from your own file and command, or else from the configs that your file extends, or
+else from the algorithm's defaults. A run records every value, so its `config.yaml` needs no base.
+
+- `key=value` arguments override the file: `learner.lr=3e-4`, `env.kwargs.size=8`,
+  `'agent.network.hidden=[256, 256]'`. Dotted keys work in files too.
+- A key that names a class takes `NAME` or `{{id: NAME, kwargs: {{…}}}}`, and one argument can be
+  set alone: `algorithm.kwargs.quantiles=64`. A module is looked for on `PYTHONPATH`, in the working
+  directory, and then beside your file and the files that it extends.
+- `key=null` clears a setting. A key that cannot be `null` goes back to its default.
+- Files are YAML 1.2, in UTF-8 or UTF-16. `1e-3` is a number, a count may be `2e6` or `2_000_000`,
+  and a repeated key is an error. In `env.kwargs`, `yes` and `no` are text: write `true`, `false`.
+- A file may have {MAX_BYTES // 1024} KiB, {MAX_DEPTH} levels of nesting, and
+  {MAX_ALIASES:,} aliases. The size counts with the aliases expanded.
+- Pasted text may hold no-break or zero-width spaces, which YAML reads as letters. They are an error
+  with their line and column, or within prose a warning. Comments and quotes may hold them.
+- The first stop rule that is met ends the run. With none, it goes on until Ctrl-C.
+
+## Building on another config
+
+`extends` names one preset, or one file by its path from the extending file's folder. That file may
+extend another, in a chain of up to {MAX_CHAIN}. All other paths start at the working directory.
+
+- Mappings such as `env.kwargs` are merged by key, and so are a class's `kwargs` unless you name
+  another class. Lists are replaced.
+- `null` clears what the base sets: a key, an entry of a mapping, or a section, as in `stop: null`.
+
+## Presets
+
+| name | what it trains |
+|---|---|"""
+_TABLE = """
+| key | default | range | on resume | meaning |
+|---|---|---|---|---|"""
+_BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
+
+
+def reference_page() -> str:
+    forms = {key: found[0] for key, found in value_schemas().items()}
+    lines = [
+        _INTRODUCTION,
+        *(f"| `{name}` | {text} |" for name, text in describe_presets().items()),
+    ]
+    lines += ["\n## Keys of every algorithm", _TABLE]
+    shared = [key for key in forms if key not in ALGORITHM_KEYS]
+    lines += [_row(key, FIELDS[key], FIELDS[key].default, forms[key]) for key in shared]
+    lines += [
+        "\n## Keys of each algorithm\n",
+        "`check` and the start of a run name a key that you set and the algorithm ignores.",
+        "On a resume, an option's new value fits unless stored weights or columns depend on it.",
+    ]
+    for name, cls in BUILT_IN.items():
+        lines += _algorithm_section(name, cls, forms)
+    return "\n".join(lines) + "\n"
+
+
+def _algorithm_section(name: str, cls: type[Algorithm], forms: dict[str, Any]) -> Iterator[str]:
+    """What the class adds to its parent."""
+    parent, declared = cls.__bases__[0], vars(cls)
+    keys = [key for key in forms if key in cls.config_keys and key not in parent.config_keys]
+    defaults = declared.get("defaults", {})
+    yield f"\n### `{name}`"
+    for parents_name in [one for one in BUILT_IN if BUILT_IN[one] is parent]:
+        yield f"\nIt builds on the keys and defaults of [`{parents_name}`](#{parents_name})."
+    if other := [f"`{key}: {json.dumps(one)}`" for key, one in defaults.items() if key not in keys]:
+        yield f"\nIts own defaults are {', '.join(other)}."
+    rows = [
+        _row(key, FIELDS[key], defaults.get(key, FIELDS[key].default), forms[key]) for key in keys
+    ]
+    if "Options" in declared:
+        values, nodes = option_defaults(cls.Options), cls.Options.model_json_schema()["properties"]
+        for option, field in cls.Options.model_fields.items():
+            rows.append(_row(PREFIX + option, field, values[option], nodes[option]))
+    yield from [_TABLE, *rows] if rows else []
+
+
+def _row(key: str, field: FieldInfo, value: Any, form: dict[str, Any]) -> str:
+    default = "required" if field.is_required() else f"`{json.dumps(value)}`"
+    if key in COMPOUND_DEFAULTS and value == field.default:
+        default += f", [other actions](actions.md#defaults) `{COMPOUND_DEFAULTS[key]}`"
+    limits = {sign: form[word] for word, sign in _BOUNDS.items() if form.get(word, 2**63) < 2**63}
+    bounds = ", ".join(f"{sign} {limit:,.10g}" for sign, limit in limits.items())
+    resume = "may change" if key.startswith(RESUMABLE_KEYS) else "fixed"
+    resume = "if it fits" if key.startswith(PREFIX) else resume
+    resume = f"may {LIMITED_KEYS[key][0]}" if key in LIMITED_KEYS else resume
+    meaning = " ".join((field.description or "").split()).replace("|", "\\|")
+    return f"| `{key}` | {default} | {bounds} | {resume} | {meaning} |"
+
+
+if __name__ == "__main__":
+    print(reference_page(), end="")
