@@ -10,12 +10,10 @@ import logging
 import math
 import os
 import time
-from collections import Counter
 from typing import Any
 
 from ..configs.goals import GOALS, goal_reached
 from ..configs.schema import Config
-from ..core.experience import Weights
 from ..protocol import messages as wire
 from ..protocol.codec import ProtocolError
 from ..protocol.membership import ASK_AGAIN_SECONDS
@@ -24,12 +22,13 @@ from ..protocol.sockets import Request, Server, unexpected
 from ..tracking.metrics import Row
 from ..tracking.origin import DEMONSTRATIONS, WEIGHTS
 from ..tracking.results import Results
+from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
 from .agreement import Agreement
+from .budget import Budget
+from .health import Health
 from .meter import Meter
 from .roster import Clock, Member, Roster
-from .saving import FinalSave
-from .state import stored_state
 from .status import score_report, status_report
 
 METRICS_SECONDS = 1.0
@@ -37,12 +36,9 @@ STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run c
 EVALUATOR_SILENCE_SECONDS = 120.0  # after which the coordinator scores the last weights itself
 INTERRUPT_SECONDS = 4.0  # for the last evaluations after an interrupt
 NOTICE_SECONDS = 3.0  # after which the user is told whom the run's end waits for
-LONG_CALL_SECONDS = 5.0  # from which a call that the run's end cuts short is reported
-CRASH_LIMIT = 5  # of one role, with no work in between, where no supervisor counts them
 FAREWELL_SECONDS = 3.0  # for roles to leave an ended run
 _MEMBERS_PER_TURN = 50  # larger runs renew their orders and files less often, and nap
 _NAP_PER_MEMBER = 5e-5  # seconds, in which requests gather for one turn
-_NEEDED: tuple[Role, ...] = ("replay", "learner", "inference")
 _log = logging.getLogger(__name__)
 
 
@@ -69,25 +65,22 @@ class Coordinator:
         self.stop_reason: str | None = None
         self.error: str | None = None
         self.misconfigured = False
-        self._facts, self._server, self._launched, self._clock = facts, server, launched, clock
+        self._facts, self._server, self._launched = facts, server, launched
         self._agreement = Agreement(config, facts.algorithm.defaults)
-        self._phase_at, self._active_at = time.monotonic(), clock()
+        self._health = Health(config, self.roster, launched)
+        self._budget = Budget(config, self.roster, results, launched)
+        self._phase_at = time.monotonic()
         self._viable_at: float | None = None
         self._started_at: float | None = None
         self._stopped_at: float | None = None
         self._interrupted_at: float | None = None
         self._spare_seen_at = -math.inf
-        self._final_save = FinalSave(config, self.roster, launched)
-        self._wait_announced = False
-        self._idle_crashes: Counter[str] = Counter()
-        self._work_done = self._earlier_seconds = 0.0
-        self._orders: wire.Orders | None = None
-        self._turns, self._has_news = 0, False
-        self._unsaved = True
-        self._told: dict[str, Any] = {}  # of the orders that concern scores
-        self._grid_excused = False
+        self._earlier_seconds, self._turns = 0.0, 0
+        self._orders: wire.Orders | None = None  # a cache, since making them takes a while
+        self._told: object = None  # the news that every role has been sent
+        self._unsaved, self._wait_announced = True, False
         self._confirmed: tuple[float, float | None] | None = None  # the score that met a goal
-        stored = stored_state(results.stored)
+        stored = _stored_state(results.stored)
         self._resumed = bool(stored)
         if stored:
             self._continue(stored)
@@ -112,8 +105,8 @@ class Coordinator:
     def finished(self) -> bool:
         if self.phase != "ended":
             return False
-        if self._final_save.awaited:
-            return self._stalled()
+        if self._health.still_saving():
+            return self._health.stalled(scoring_counts=False)
         now = time.monotonic()
         present = [member for member in self.roster.members.values() if member.present]
         spares_know = now > self._spare_seen_at + 3 * ASK_AGAIN_SECONDS
@@ -122,7 +115,7 @@ class Coordinator:
     @property
     def held(self) -> bool:
         """Whether training waits for the evaluator to catch up with the grid."""
-        return self.phase == "running" and self.results.grid.is_full and self._has_scorer()
+        return self.phase == "running" and self._budget.waits_for_scores
 
     def assignment(self) -> wire.Assignment | None:
         """The next weights that the evaluator should score, beside those that it fetches itself."""
@@ -144,12 +137,12 @@ class Coordinator:
         return self.phase != "ended"
 
     def serve(self, timeout: float) -> None:
+        """Answers the requests that come within `timeout`."""
         # Renewing the orders and the files takes a pass over all members.
-        self._turns += 1
-        renew = self._turns % (1 + len(self.roster.members) // _MEMBERS_PER_TURN) == 0
+        self._turns, members = self._turns + 1, len(self.roster.members)
+        renew = self._turns % (1 + members // _MEMBERS_PER_TURN) == 0
         if renew:
             self._orders = None
-        members = len(self.roster.members)
         if members >= _MEMBERS_PER_TURN and self.phase == "running" and not self._server.wait(0):
             time.sleep(min(timeout, _NAP_PER_MEMBER * members))
         self._server.serve(self._handle, timeout)
@@ -166,12 +159,8 @@ class Coordinator:
             self._watch()
         elif self.phase == "stopping":
             self._end_when_scored()
-        if self._stopped_at:
-            self._announce_wait(time.monotonic() - self._stopped_at)
-        if (scoring := self._scoring_orders()) != self._told:
-            self._told, self._orders, self._has_news = scoring, None, True
-        if self._has_news:
-            self._spread_news()
+        self._announce_wait()
+        self._spread_news()
 
     def discount_pause(self, seconds: float) -> None:
         """Takes the time for which the whole run was paused off its clock."""
@@ -181,7 +170,14 @@ class Coordinator:
     def excuse_stall(self) -> None:
         """Says that the run waits for something which is sure to come or to fail."""
         if self.phase in ("starting", "running"):
-            self._active_at = self._clock()
+            self._health.excuse_stall()
+
+    def stop(self, reason: str) -> None:
+        """Ends the run in order. Only the first reason counts."""
+        if self.stop_reason is None:
+            self.stop_reason = reason
+            self._enter("stopping" if self.phase == "running" else "ended")
+            self._save_state()
 
     def interrupt(self) -> None:
         self._interrupted_at = self._interrupted_at or time.monotonic()
@@ -202,12 +198,7 @@ class Coordinator:
 
     def conclude(self) -> Summary:
         """Writes the results. A run whose state was not saved has failed."""
-        for member in self.roster.members.values():
-            age, place = member.long_call or (0, "")
-            if age > LONG_CALL_SECONDS and not member.saved:
-                name = self.roster.name(member)
-                _log.warning("%s was last seen %.0f s into one call, in %s", name, age, place)
-        if problem := self._final_save.problem:
+        if problem := self._health.last_word():
             self.error = f"{self.error}\nAlso, {problem}" if self.error else problem
             self.stop_reason = "failed"
         self._save_state()
@@ -220,15 +211,13 @@ class Coordinator:
         self.roster.restore(stored["roster"], keep_members=same)
         self._earlier_seconds = stored["seconds"]
         covered = stored["grid_covered"]
-        self.results.grid.cover(self._env_steps() if covered is None else covered)
+        self.results.grid.cover(self.roster.env_steps if covered is None else covered)
         for member in self.roster.members.values():
             self.results.note_process(member.role, member.index, member.pid)
         if stored["stop_reason"] in GOALS:
             self._confirmed = self.results.stored.confirmed_score
-        if (
-            reason := (self._confirmed and goal_reached(self.config, *self._confirmed))
-            or self._spent()
-        ):
+        reached = self._confirmed and goal_reached(self.config, *self._confirmed)
+        if reason := reached or self._spent():
             self.stop_reason, self.phase = reason, "stopping"
             if not (stored["handed_over"] and self.results.recall_final_weights()):
                 return
@@ -237,7 +226,7 @@ class Coordinator:
                 self._spare_seen_at = time.monotonic() + FAREWELL_SECONDS
 
     def _save_state(self) -> None:
-        self._unsaved, grid, steps = False, self.results.grid, self._env_steps()
+        self._unsaved, grid, steps = False, self.results.grid, self.roster.env_steps
         state = {
             "config": self._agreement.fingerprint,
             "seconds": self.seconds,
@@ -258,25 +247,15 @@ class Coordinator:
             case wire.Register():
                 return self._register(message)
             case wire.Heartbeat():
-                member = self._hear(message.incarnation, message.notices)
-                if not member.left:
-                    if member.addresses != message.addresses:
-                        self._orders, self._has_news = None, True
-                    member.last_beat = request
-                    member.ready, member.addresses = message.ready, message.addresses
-                    member.long_call = message.long_call
-                    # A claim may have overtaken this heartbeat.
-                    steps = max(member.env_steps, message.counters.get("env_steps", 0))
-                    if steps > member.env_steps:
-                        member.moved_at = member.heard_at
-                    member.counters = message.counters | {"env_steps": steps}
+                self._take_beat(self._hear(message), message, request)
                 return self._current_orders()
             case wire.Claim():
                 actor = self.roster.mark_alive(message.incarnation)
-                return wire.Grant(env_steps=self._grant(actor, message.env_steps))
+                return wire.Grant(env_steps=self._budget.grant(actor, message.env_steps))
             case wire.GridWeights():
                 if message.multiple == self._weights_due():
-                    self._take_grid_weights(message.weights)
+                    self._budget.take_weights(message.weights)
+                    self._unsaved, self._orders = True, None
                 return wire.Done()
             case wire.GetAssignment():
                 return self.assignment() or wire.Done()
@@ -285,7 +264,7 @@ class Coordinator:
                 self.add_score(message)
                 return wire.Done()
             case wire.Leave():
-                self._part(self._hear(message.incarnation, message.notices), message)
+                self._part(self._hear(message), message)
                 return wire.Done()
             case wire.GetStatus():
                 rates, own = self.meter.rates, {"coordinator_refused": self._server.refused}
@@ -293,20 +272,33 @@ class Coordinator:
                 return wire.Status(report=report | score_report(self.results, self.seconds) | own)
         raise unexpected(message, "the coordinator")
 
-    def _hear(self, incarnation: str, notices: list[tuple[int, str]]) -> Member:
-        member = self.roster.mark_alive(incarnation)
-        for number, notice in notices:
+    def _hear(self, message: wire.Heartbeat | wire.Leave) -> Member:
+        member = self.roster.mark_alive(message.incarnation)
+        for number, notice in message.notices:
             if number > member.notices_shown:
                 member.notices_shown = number
-                _log.warning("%s: %s", self.roster.name(member), notice)
+                _log.warning("%s: %s", member.name, notice)
         return member
+
+    def _take_beat(self, member: Member, beat: wire.Heartbeat, request: Request) -> None:
+        if member.left:
+            return
+        if member.addresses != beat.addresses:
+            self._orders = self._told = None
+        member.last_beat, member.long_call = request, beat.long_call
+        member.ready, member.addresses = beat.ready, beat.addresses
+        # A claim may have overtaken this heartbeat.
+        steps = max(member.env_steps, beat.counters.get("env_steps", 0))
+        if steps > member.env_steps:
+            member.moved_at = member.heard_at
+        member.counters = beat.counters | {"env_steps": steps}
 
     def _current_orders(self) -> wire.Orders:
         if self._orders is None:
             self._orders = wire.Orders(
                 phase=self.phase,
                 addresses=self.roster.addresses(),
-                env_steps=self._env_steps(),
+                env_steps=self.roster.env_steps,
                 beat_seconds=self.roster.beat_seconds,
                 interrupted=self.stop_reason == "interrupted",
                 error=self.error,
@@ -321,43 +313,16 @@ class Coordinator:
             "assigning": self.assignment() is not None,
         }
 
-    def _env_steps(self) -> int:
-        return int(self.roster.total("actor", "env_steps"))
-
-    def _has_scorer(self) -> bool:
-        """False for a run by hand to which no evaluator has ever come."""
-        return self._launched or self.roster.starts[f"{self.config.scoring_role}-0"] > 0
-
     def _weights_due(self) -> int | None:
         """The grid's multiple that waits for its weights. One at the run's end gets the final."""
-        grid = self.results.grid
-        due = grid.every and self.phase == "running" and grid.due(self._env_steps())
-        return grid.next_multiple if due and not self._spent() else None
-
-    def _take_grid_weights(self, weights: Weights) -> None:
-        grid, self._unsaved, self._orders = self.results.grid, True, None
-        if self._has_scorer() or not grid.is_full:
-            self.results.add_grid_weights(dataclasses.replace(weights, env_steps=self._env_steps()))
-            return
-        grid.cover(self._env_steps())
-        if not self._grid_excused:
-            self._grid_excused = True
-            _log.warning("no evaluator has joined, so the grid goes without scores until one does")
-
-    def _grant(self, actor: Member, env_steps: int) -> int:
-        """On a grid, actors pause at each multiple until its weights are in the queue."""
-        actor.counters["env_steps"] = max(env_steps, actor.env_steps)
-        grid, actors = self.results.grid, self.config.actors
-        if not (grid.every and grid.next_multiple):
-            return self.roster.grant(actor, env_steps)
-        # Small shares bound how far the others get past it, with no wait for a slow one.
-        left = grid.next_multiple - self._env_steps()
-        most = max(actors.envs, min(left // 2, grid.every // 8) // actors.count)
-        return self.roster.grant(actor, env_steps, 0 if left <= 0 or self.held else most)
+        due = self._budget.multiple_due()
+        return due if due and self.phase == "running" and not self._spent() else None
 
     def _spread_news(self) -> None:
-        """Answers each role's last heartbeat again, so that it need not wait for its next."""
-        self._has_news = False
+        """Answers each role's last heartbeat again if there is news, so that it need not wait."""
+        if (news := (self.phase, self.error, self._scoring_orders())) == self._told:
+            return
+        self._told, self._orders = news, None
         for member in self.roster.members.values():
             if member.last_beat and not member.left:
                 self._server.reply(member.last_beat, self._current_orders())
@@ -377,14 +342,13 @@ class Coordinator:
                 self.results.final_weights = None
             self._unsaved = True
             self.results.note_process(member.role, member.index, member.pid)
-        earlier = self.roster.starts[f"{member.role}-{member.index}"] - 1
         restores = (member.role, member.index) == ("learner", 0)
         origin = {kind: archive.arrays for kind, archive in self.results.origin.items()}
         return wire.Welcome(
             run_id=self.results.run_id,
             index=member.index,
             lease=member.lease,
-            generation=0 if self._launched else earlier,  # a supervisor has killed them
+            generation=0 if self._launched else member.restarts,  # a supervisor has killed them
             has_trained=self.roster.total("learner", "updates") > 0,
             resumed=self._resumed,
             had_checkpoint=self._had_checkpoint(),
@@ -399,12 +363,13 @@ class Coordinator:
     def _part(self, member: Member, leave: wire.Leave) -> None:
         if member.left:
             return
-        name = self.roster.name(member)
+        name = member.name
         _log.debug("%s left: %s", name, leave.outcome)
         member.left, member.ready, member.counters = True, False, leave.counters
         member.saved, self._unsaved = leave.saved, True
-        if leave.outcome == "crashed":
-            self._note_crash(name, leave.error)
+        scoring_counts = self.phase == "stopping" or self.held
+        if leave.outcome == "crashed" and self._health.keeps_crashing(name, scoring_counts):
+            self.fail(f"{name} keeps crashing, and the run stands still: {leave.error}")
         # A latecomer on a host that is not set up for the run must not end it for the others.
         alone = leave.outcome == "misconfigured" and self._started_at and not self._launched
         if alone or leave.outcome == "crashed":
@@ -414,23 +379,15 @@ class Coordinator:
         if leave.weights:
             # However long the learner took, the evaluator gets its time.
             self._interrupted_at = self._interrupted_at and time.monotonic()
+            weights = dataclasses.replace(leave.weights, env_steps=self.roster.env_steps)
             try:
-                steps = self._env_steps()
-                self.results.add_final_weights(dataclasses.replace(leave.weights, env_steps=steps))
+                self.results.add_final_weights(weights)
             except ProtocolError as error:
                 self.fail(f"{name}: {error}")
 
-    def _note_crash(self, name: str, error: str | None) -> None:
-        """Gives a successor time to come, unless none of them gets any work done."""
-        self._stalled()
-        self._active_at = self._clock()
-        self._idle_crashes[name] += 1
-        if self._idle_crashes[name] >= CRASH_LIMIT and not self._launched:
-            self.fail(f"{name} keeps crashing, and the run stands still: {error}")
-
-    def _announce_wait(self, waited: float) -> None:
-        awaited = self._final_save.awaited
-        if awaited and waited > NOTICE_SECONDS and not self._wait_announced:
+    def _announce_wait(self) -> None:
+        late = self._stopped_at and time.monotonic() - self._stopped_at > NOTICE_SECONDS
+        if late and not self._wait_announced and (awaited := self._health.still_saving()):
             self._wait_announced = True
             _log.warning(
                 "waiting for %s to finish and save. Interrupting %s gives that up.",
@@ -441,24 +398,17 @@ class Coordinator:
     def _enter(self, phase: Phase) -> None:
         _log.debug("%s", phase)
         if self.phase == "running":
-            self._final_save.begin()
+            self._health.expect_saves()
         self.phase, self._phase_at, self._orders = phase, time.monotonic(), None
-        self._active_at, self._has_news = self._clock(), True
+        self._health.excuse_stall()
         if phase == "running":
             self._started_at = self._phase_at
         else:
             self._stopped_at = self._stopped_at or self._phase_at
 
-    def stop(self, reason: str) -> None:
-        """Ends the run in order. Only the first reason counts."""
-        if self.stop_reason is None:
-            self.stop_reason = reason
-            self._enter("stopping" if self.phase == "running" else "ended")
-            self._save_state()
-
     def _spent(self) -> str | None:
         stop = self.config.stop
-        if stop.env_steps and self._env_steps() >= stop.env_steps:
+        if stop.env_steps and self.roster.env_steps >= stop.env_steps:
             return "env_steps"
         return "seconds" if stop.seconds and self.seconds >= stop.seconds else None
 
@@ -471,7 +421,7 @@ class Coordinator:
         overdue = self._viable_at and now - self._viable_at > STRAGGLER_SECONDS
         if not missing or (overdue and not self._launched):
             self._enter("running")
-        elif self._stalled():
+        elif self._health.stalled(scoring_counts=False):
             self.fail(f"not ready within cluster.timeout: {', '.join(missing)}")
 
     def _watch(self) -> None:
@@ -481,43 +431,37 @@ class Coordinator:
             self.progress = self.meter.read(self.seconds)
             self._save_state()  # first, so that no restart can take the curves back
             self.results.write_metrics("progress", self.progress, self.meter.histograms())
-            for member in [m for role in _NEEDED for m in self.roster.members_of(role)]:
-                # A supervisor replaces a silent role, and counts its deaths.
-                if member.silence > self.config.cluster.timeout and not self._launched:
-                    self.fail(f"{self.roster.name(member)} did not return within cluster.timeout")
-            if self._stalled():
+            if name := self._health.lost_server():
+                self.fail(f"{name} did not return within cluster.timeout")
+            if self._health.stalled(scoring_counts=self.held):
                 missing = ", ".join(self.roster.missing()) or "no role"
                 self.fail(f"no step and no update within cluster.timeout, with {missing} missing")
-
-    def _stalled(self) -> bool:
-        """Whether no work was done within the timeout, and none is under way."""
-        total = self.roster.total
-        done = total("actor", "env_steps") + total("learner", "updates")
-        done += total("actor", "played_steps")  # training waits while an actor evaluates
-        if self.phase == "stopping" or self.held:
-            done += total("evaluator", "played_steps")
-        if done != self._work_done:
-            self._work_done, self._active_at = done, self._clock()
-            self._idle_crashes.clear()
-        if any(map(self._is_in_hand, self.roster.members.values())):
-            self._active_at = self._clock()
-        return self._clock() - self._active_at > self.config.cluster.timeout
-
-    def _is_in_hand(self, member: Member) -> bool:
-        """Whether a role is in a long call, on which its watchdog or a supervisor will decide."""
-        if member.left:
-            return False
-        # Slow native calls that hold the GIL delay the very heartbeat that would tell of them.
-        late = not member.present or member.silence > self.config.cluster.timeout / 2
-        return (member.present and member.long_call is not None) or (late and self._launched)
 
     def _end_when_scored(self) -> None:
         evaluators = [m for m in self.roster.members_of(self.config.scoring_role) if not m.left]
         unscorable = not any(m.silence < EVALUATOR_SILENCE_SECONDS for m in evaluators)
         waited = time.monotonic() - self._interrupted_at if self._interrupted_at else 0
         scored = self.results.final_weights and not self.assignment()
-        given_up = waited > INTERRUPT_SECONDS and not self._final_save.awaited
+        given_up = waited > INTERRUPT_SECONDS and not self._health.still_saving()
         if scored or given_up or (self.results.final_weights and unscorable):
             self._enter("ended")
-        elif self._stalled():
+        elif self._health.stalled(scoring_counts=True):
             self.fail("the final weights were not handed over and scored within cluster.timeout")
+
+
+def _stored_state(run: StoredRun) -> dict[str, Any] | None:
+    """The newest whole state. If all are lost, the metrics or the summary give the totals."""
+    if run.state or not run.progress:
+        return run.state
+    progress, summary = run.progress, run.summary
+    totals = {
+        "actor": {"env_steps": progress["env_steps"], "episodes": progress.get("episodes", 0)},
+        "learner": {"updates": progress["updates"]},
+    }
+    return {
+        "config": None,
+        "seconds": progress["seconds"],
+        "stop_reason": summary and summary.stop_reason,
+        "handed_over": summary is not None and not summary.error,
+        "roster": {"members": {}, "retired": totals, "starts": {}, "next_lease": {}},
+    }

@@ -43,13 +43,13 @@ class Meter:
         work = {key: m.counters.get(_WORK[m.role], 0) for key, m in roster.members.items()}
         self.rates = {key: (now - self._work.get(key, now)) / interval for key, now in work.items()}
         self._work = work
-        actors = [actor for actor in roster.members_of("actor") if actor.ready]
+        lags = roster.weight_lags()  # of the actors that are ready
         steps, episodes = self._gain("actor", "env_steps"), self._gain("actor", "episodes")
         updates = self._gain("learner", "updates")
-        actor_wait = self._gain("actor", "waited_seconds") / max(1, len(actors))
+        actor_wait = self._gain("actor", "waited_seconds") / max(1, len(lags))
         row: Row = {
             "seconds": round(seconds, 3),
-            "env_steps": int(roster.total("actor", "env_steps")),
+            "env_steps": roster.env_steps,
             "updates": int(roster.total("learner", "updates")),
             "episodes": int(roster.total("actor", "episodes")),
             "stored_steps": int(roster.current("replay", "stored_steps")),
@@ -69,9 +69,8 @@ class Meter:
             row["train_return"] = returns / episodes
         if updates:
             row["loss"], row["grad_norm"] = loss / updates, grad_norm / updates
-        if row["updates"] and actors:
-            newest = roster.newest_weights()
-            row["weight_lag"] = sum(actor.lag_behind(newest) for actor in actors) / len(actors)
+        if row["updates"] and lags:
+            row["weight_lag"] = sum(lags.values()) / len(lags)
             row["sample_age"] = roster.current("replay", "sample_age")
         if collected := roster.total("replay", "collected_steps"):
             row["replay_ratio"] = roster.total("replay", "trained_steps") / collected

@@ -1,6 +1,5 @@
-"""Who takes part in a run: slots, leases, counters and shares of the step budget."""
+"""Who takes part in a run: slots, leases and counters."""
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -17,23 +16,11 @@ LEASE_SECONDS = 5.0
 _BEATS_PER_LEASE = 10 / 3  # at least, so a large run's leases are longer
 _BEATS_PER_SECOND = 200  # from all roles together, as far as the next bounds allow
 _QUICKEST_BEAT, _SLOWEST_BEAT = 0.2, 3.0
-_MAX_GRANT_PER_ENV = 256
 _WHY_NONE = {
     "relay": "relay. Set learner.relays for all roles",
     "inference": "inference servers, since actors.inference is local",
     "evaluator": "evaluator, since with env.single_copy the actor evaluates",
 }
-_STORED_FIELDS = (
-    "role",
-    "index",
-    "lease",
-    "pid",
-    "host",
-    "left",
-    "addresses",
-    "allowed_steps",
-    "counters",
-)
 
 Clock = Callable[[], float]
 
@@ -43,7 +30,7 @@ def role_name(role: Role, index: int, slots: int) -> str:
     return f"{role} {index}" if role == "actor" or slots > 1 else role
 
 
-@dataclass
+@dataclass(eq=False)
 class Member:
     """What the coordinator knows of one process that has registered.
 
@@ -56,9 +43,8 @@ class Member:
     lease: int
     pid: int
     host: str
-    clock: Clock
+    roster: "Roster"
     heard_at: float
-    lease_seconds: float = LEASE_SECONDS
     ready: bool = False
     left: bool = False
     addresses: dict[str, str] = field(default_factory=dict)
@@ -73,29 +59,29 @@ class Member:
     @property
     def silence(self) -> float:
         """Seconds since it was last heard from."""
-        return self.clock() - self.heard_at
+        return self.roster.clock() - self.heard_at
 
     @property
     def present(self) -> bool:
         """Whether it still holds its slot: it has not left, and was heard from lately."""
-        return not self.left and self.silence < self.lease_seconds
+        return not self.left and self.silence < self.roster.lease_seconds
 
     @property
     def env_steps(self) -> int:
         return int(self.counters.get("env_steps", 0))
 
     @property
-    def weights_updates(self) -> int:
-        """How many updates its current weights have had."""
-        return int(self.counters.get("weights_updates", 0))
+    def name(self) -> str:
+        return role_name(self.role, self.index, self.roster.slots[self.role])
 
-    def lag_behind(self, newest: int) -> int:
-        """By how many updates its weights are older than the `newest`."""
-        return max(0, newest - self.weights_updates)
+    @property
+    def restarts(self) -> int:
+        """How many processes had its slot before it."""
+        return max(0, self.roster.starts[f"{self.role}-{self.index}"] - 1)
 
 
 class Roster:
-    """The coordinator's list of members. It gives out slots, leases and shares of the step budget.
+    """The coordinator's list of members. It gives out slots and leases.
 
     A member that has been replaced is *retired*: only its counters remain, in the run's totals.
     """
@@ -104,13 +90,17 @@ class Roster:
         self.members: dict[str, Member] = {}  # by incarnation: each slot's newest process
         self.slots = cast("dict[Role, int]", config.processes)
         self.starts: Counter[str] = Counter()  # by `role-index`
-        self._config, self._clock = config, clock
+        self._config, self.clock = config, clock
         self._retired: dict[str, Counter[str]] = {role: Counter() for role in self.slots}
         # A slot's first lease is its index, whatever the order of joining. Later ones count on.
-        self._next_lease: dict[str, int] = {role: slots for role, slots in self.slots.items()}  # noqa: C416
+        self._next_lease: dict[str, int] = dict(config.processes)
         self._first_leases = dict(self._next_lease)
         longest_beat = self._beat_seconds(sum(self.slots.values()))
-        self._lease_seconds = max(LEASE_SECONDS, _BEATS_PER_LEASE * longest_beat)
+        self.lease_seconds = max(LEASE_SECONDS, _BEATS_PER_LEASE * longest_beat)
+
+    @property
+    def env_steps(self) -> int:
+        return int(self.total("actor", "env_steps"))
 
     @property
     def beat_seconds(self) -> float:
@@ -122,9 +112,12 @@ class Roster:
         slowest = min(_SLOWEST_BEAT, self._config.cluster.timeout / 2 / _BEATS_PER_LEASE)
         return max(_QUICKEST_BEAT, min(slowest, members / _BEATS_PER_SECOND))
 
-    def newest_weights(self) -> int:
-        """The update count of the newest weights that a learner has reported."""
-        return max((one.weights_updates for one in self.members_of("learner")), default=0)
+    def weight_lags(self) -> dict[str, int]:
+        """By incarnation: how many updates each ready actor's weights are behind the learner's."""
+        have = {key: int(m.counters.get("weights_updates", 0)) for key, m in self.members.items()}
+        newest = max([0, *(have[key] for key, m in self.members.items() if m.role == "learner")])
+        actors = [key for key, m in self.members.items() if m.role == "actor" and m.ready]
+        return {key: max(0, newest - have[key]) for key in actors}
 
     def admit(self, request: Register) -> Member | None:
         """Gives a registering process a slot and a lease, or returns None if no slot is free.
@@ -152,8 +145,7 @@ class Roster:
             lease = self._next_lease[role]
             self._next_lease[role] += 1
         self.starts[f"{role}-{index}"] += 1
-        member = Member(role, index, lease, request.pid, request.host, self._clock, self._clock())
-        member.lease_seconds = self._lease_seconds
+        member = Member(role, index, lease, request.pid, request.host, self, self.clock())
         self.members[request.incarnation] = member
         return member
 
@@ -161,11 +153,8 @@ class Roster:
         """Notes that a member has spoken, and returns it. One that was replaced is refused."""
         if incarnation not in self.members:
             raise ProtocolError("this process's place has gone to another, so it must start anew")
-        self.members[incarnation].heard_at = self._clock()
+        self.members[incarnation].heard_at = self.clock()
         return self.members[incarnation]
-
-    def name(self, member: Member) -> str:
-        return role_name(member.role, member.index, self.slots[member.role])
 
     def members_of(self, role: Role) -> list[Member]:
         return [member for member in self.members.values() if member.role == role]
@@ -197,36 +186,14 @@ class Roster:
         A relay's stays for as long as its successor may take. Then its readers go to the learner.
         """
         serving = [m for m in self.members.values() if m.addresses]
-        serving = [m for m in serving if m.role != "relay" or m.silence < 2 * m.lease_seconds]
+        serving = [m for m in serving if m.role != "relay" or m.silence < 2 * self.lease_seconds]
         return {name: at for m in serving for name, at in m.addresses.items()}
-
-    def grant(self, actor: Member, env_steps: int, most: int | None = None) -> int:
-        """Gives an actor more of the step budget, and returns the total that it may reach.
-
-        Shares shrink toward the budget's end, so that all actors reach it together. None is above
-        `most`.
-        """
-        actor.counters["env_steps"] = max(env_steps, actor.env_steps)
-        if env_steps < actor.allowed_steps:  # the last grant did not reach it
-            return actor.allowed_steps
-        actors = self._config.actors
-        actor.moved_at = now = self._clock()
-        # One that is stuck in its environment still beats, but must not hold the run's end.
-        since = now - self._config.cluster.timeout / 2
-        working = [m for m in self.members_of("actor") if m.present and m.moved_at >= since]
-        promised = sum(max(0, m.allowed_steps - m.env_steps) for m in working)
-        budget = self._config.stop.env_steps or sys.maxsize
-        left = budget - int(self.total("actor", "env_steps")) - promised
-        share = min(max(left // (2 * actors.count), actors.envs), _MAX_GRANT_PER_ENV * actors.envs)
-        actor.allowed_steps = env_steps + max(0, min(left, share, share if most is None else most))
-        return actor.allowed_steps
 
     def export(self) -> dict[str, Any]:
         """The roster as JSON values, for `restore` in a later coordinator."""
-        members = {
-            key: {name: getattr(m, name) for name in _STORED_FIELDS}
-            for key, m in self.members.items()
-        }
+        kept = ("role", "index", "lease", "pid", "host", "left")
+        kept += ("addresses", "allowed_steps", "counters")
+        members = {key: {one: getattr(m, one) for one in kept} for key, m in self.members.items()}
         return {
             "members": members,
             "retired": self._retired,
@@ -239,10 +206,9 @@ class Roster:
 
         Members that are kept go on as they were, once their heartbeats come through again.
         """
-        now = self._clock()
+        now = self.clock()
         for key, fields in stored["members"].items():
-            self.members[key] = Member(**fields, clock=self._clock, heard_at=now, moved_at=now)
-            self.members[key].lease_seconds = self._lease_seconds
+            self.members[key] = Member(**fields, roster=self, heard_at=now, moved_at=now)
         self._retired |= {role: Counter(totals) for role, totals in stored["retired"].items()}
         self.starts = Counter(stored["starts"])
         self._next_lease |= stored["next_lease"]

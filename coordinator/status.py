@@ -36,7 +36,7 @@ def status_report(
     roster: Roster, phase: Phase, progress: Row, rates: dict[str, float], held: bool = False
 ) -> Report:
     """The latest progress, the bottleneck, and a row for each role. `rates` are by incarnation."""
-    newest, order = roster.newest_weights(), list(roster.slots)
+    lags, order = roster.weight_lags(), list(roster.slots)
     roles = [
         {
             "role": member.role,
@@ -47,8 +47,8 @@ def status_report(
             "silent_seconds": round(member.silence, 1),
             "long_call": None if member.left else member.long_call,
             "rate": rates.get(incarnation, 0.0),
-            "lag_updates": _lag(member, newest),
-            "restarts": max(0, roster.starts[f"{member.role}-{member.index}"] - 1),
+            "lag_updates": lags.get(incarnation),
+            "restarts": member.restarts,
             "counters": member.counters,
         }
         for incarnation, member in roster.members.items()
@@ -76,8 +76,3 @@ def _state(member: Member) -> str:
     if not member.present:
         return "left" if member.left else "silent"
     return "ready" if member.ready else "starting"
-
-
-def _lag(member: Member, newest: int) -> int | None:
-    """By how many updates a ready actor's weights are behind. None for any other member."""
-    return member.lag_behind(newest) if member.role == "actor" and member.ready else None

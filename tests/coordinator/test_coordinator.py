@@ -1,8 +1,8 @@
 """The coordinator's decisions, driven by messages alone."""
 
-import os
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -10,20 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.commands import until
 from support.coordinated import Run, weights
-from support.rig import plan_for
 
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status
 from qtroupe.configs.loading import load_config
 from qtroupe.coordinator import coordinator as module
+from qtroupe.coordinator.budget import Budget
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.coordinator.status import status_report
 from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
-from qtroupe.launch import supervisor
-from qtroupe.processes import restarts
-from qtroupe.processes.forks import Forks
-from qtroupe.processes.handles import Process
 from qtroupe.processes.machine import cpu_quota, learner_threads
 from qtroupe.protocol.membership import Membership
 from qtroupe.protocol.messages import Orders, Register
@@ -100,24 +96,29 @@ def test_a_role_gives_up_on_a_coordinator_that_never_comes(transport, address):
         Membership(transport, address, "actor", 0.1).register("", None, lambda: False)
 
 
+def budget_of(env_steps, actors, clock=time.monotonic):
+    """With no grid. Also gives the roster, which the actors have joined."""
+    settings = {"env.id": "any", "stop.env_steps": env_steps, "actors.count": actors}
+    roster = Roster(config := load_config(settings | {"actors.envs": 4}), clock)
+    for name in range(actors):
+        roster.admit(Register(role="actor", incarnation=str(name), pid=1, config=""))
+    results = SimpleNamespace(grid=SimpleNamespace(every=None))
+    return Budget(config, roster, results, launched=True), roster
+
+
 @given(st.integers(1, 5000), st.integers(1, 4), st.randoms(use_true_random=True), st.booleans())
 def test_actors_of_any_speed_use_up_the_budget_and_no_more(budget, count, random, one_dies):
-    roster = Roster(
-        plan_for("Cue", stop__env_steps=budget, actors={"count": count, "envs": 4}).config
-    )
-    actors = [
-        roster.admit(Register(role="actor", incarnation=str(i), pid=1, config=""))
-        for i in range(count)
-    ]
+    shares, roster = budget_of(budget, count)
+    actors = roster.members_of("actor")
     if one_dies and count > 1:
         dead = actors.pop()
-        assert roster.grant(dead, 0) == roster.grant(dead, 0) > 0
+        assert shares.grant(dead, 0) == shares.grant(dead, 0) > 0
         dead.heard_at -= LEASE_SECONDS
     steps = [0] * len(actors)
     for _ in range(200):
         random.shuffle(order := list(range(len(actors))))
         for i in order:
-            steps[i] += -(-max(0, roster.grant(actors[i], steps[i]) - steps[i]) // 4) * 4
+            steps[i] += -(-max(0, shares.grant(actors[i], steps[i]) - steps[i]) // 4) * 4
     assert budget <= sum(steps) == roster.total("actor", "env_steps") < budget + 4 * count
 
 
@@ -178,8 +179,7 @@ def test_a_run_waits_for_a_role_that_is_only_slow(tmp_path, transport, monkeypat
 
 def test_a_late_heartbeat_is_left_to_the_supervisor(tmp_path, transport, monkeypatch):
     monkeypatch.setattr(module, "METRICS_SECONDS", 0)
-    run = Run(tmp_path, transport, cluster__timeout=4)
-    run.coordinator._launched = True
+    run = Run(tmp_path, transport, launched=True, cluster__timeout=4)
     for run.now, roles in ((1, ["actor"]), (2.5, ["learner", "replay", "evaluator"]), (4.4, [])):
         for role in roles:
             run.roles[role].beat()
@@ -254,15 +254,12 @@ def test_a_latecomer_that_cannot_start_ends_only_itself(tmp_path, transport, cap
 
 def test_a_stuck_actor_loses_its_share_of_the_budget():
     now = [0]
-    config = plan_for("Cue", stop__env_steps=8, actors={"count": 2, "envs": 4}).config
-    roster = Roster(config, lambda: now[0])
-    stuck, busy = (
-        roster.admit(Register(role="actor", incarnation=n, pid=1, config="")) for n in "ab"
-    )
-    assert (roster.grant(stuck, 0), roster.grant(busy, 0), roster.grant(busy, 4)) == (4, 4, 4)
+    shares, roster = budget_of(8, 2, lambda: now[0])
+    stuck, busy = roster.members_of("actor")
+    assert (shares.grant(stuck, 0), shares.grant(busy, 0), shares.grant(busy, 4)) == (4, 4, 4)
     now[0] = 301
-    roster.mark_alive("a")
-    assert roster.grant(busy, 4) == 8
+    roster.mark_alive("0")
+    assert shares.grant(busy, 4) == 8
 
 
 def test_a_role_is_told_once_that_the_run_has_ended_even_if_it_is_stuck(transport, address):
@@ -277,24 +274,6 @@ def test_a_role_is_told_once_that_the_run_has_ended_even_if_it_is_stuck(transpor
     member._leaving.set()
     member._thread.join()
     assert told == ["ended"]
-
-
-@pytest.mark.parametrize(
-    ("ready_seconds", "fails"), [(1, True), (supervisor.HEALTHY_SECONDS + 1, False)]
-)
-def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, transport, ready_seconds, fails):
-    run = Run(tmp_path, transport)
-    watcher = supervisor.Supervisor(run.coordinator, run.folder, tmp_path, Forks())
-    child = watcher._children[2]
-    child.log.write_text("its last words")
-    for _ in range(restarts.DEATH_LIMIT):
-        child.process = Process(os.posix_spawnp("false", ["false"], os.environ, setpgroup=0))
-        child.process.wait()
-        child.ready_at = time.monotonic() - ready_seconds
-        watcher.step()
-    watcher.close()
-    watcher._forks.close()
-    assert ("its last words" in (run.coordinator.error or "")) == fails
 
 
 @pytest.mark.parametrize(("actors", "beat", "lease"), [(4, 0.2, 5), (200, 1, 5), (1000, 3, 10)])
@@ -321,9 +300,5 @@ def test_a_role_hears_of_a_new_phase_before_its_next_heartbeat(transport):
 
 
 def test_a_lease_leaves_a_successor_time_before_the_runs_timeout():
-    now = [0.0]
     config = load_config("cartpole", {"actors.count": 1000, "cluster.timeout": 12})
-    member = Roster(config, lambda: now[0]).admit(
-        Register(role="actor", incarnation="0", pid=1, config="")
-    )
-    assert member.lease_seconds == pytest.approx(6)
+    assert Roster(config).lease_seconds == pytest.approx(6)

@@ -13,11 +13,11 @@ from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 from support.rig import plan_for
 
+ALL = ("replay", "learner", "actor", "evaluator")
+
 
 class Run:
-    def __init__(
-        self, path, transport, roles=("replay", "learner", "actor", "evaluator"), **settings
-    ):
+    def __init__(self, path, transport, roles=ALL, launched=False, **settings):
         plan = plan_for("Cue", **settings)
         self.folder = RunFolder(path)
         self.folder.create(plan.config, plan.spec)
@@ -27,7 +27,7 @@ class Run:
             plan.facts,
             Results(StoredRun(self.folder), plan.agent),
             self.server,
-            False,
+            launched,
             lambda: self.now,
         )
         transport.run_servers = lambda: self.coordinator.step(0)
