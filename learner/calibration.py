@@ -130,7 +130,6 @@ def calibrate(
     """
     if first:
         network.survey(sample.observations, gather)
-        network.revive(sample.observations, gather)
     network.observe(sample.observations, sample.rewards, gather)
     if network.unit:
         sizes, returns = gather(sample.value_sizes).amax(0).split([3, 1])

@@ -6,7 +6,7 @@ DecQN (Seyde et al. 2023) and BDQ (Tavakoli et al. 2018). All methods take array
 """
 
 import math
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from ...configs.schema import AgentConfig
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.trees import Tree
-from ..actions import Array, concatenate, join_action, split_action
+from ..actions import Array, at_action, concatenate, join_action, split_action
 
 _MAX_BASIS = 1024  # choices of all dimensions, up to which a product with their patterns is cheap
 
@@ -44,6 +44,15 @@ class Choices:
         """The `[...]` value of whole actions, from those of their choices."""
         return values
 
+    def value_of(self, q: Array, action: Tree) -> Array:
+        """The `[...]` values of these actions, from `[..., count]` Q-values."""
+        return self.combine(at_action(self.split(q, None)[0], self.indices(action)))
+
+    def state_value(self, rule: Callable[..., Array], q: Array, other: Array, mask: Array) -> Array:
+        """The `[...]` values that a rule such as `double_q_value` gives to two sets of Q-values."""
+        q, mask = self.split(q, mask)
+        return self.combine(rule(q, self.split(other, None)[0], mask))
+
     def basis(self) -> np.ndarray | None:
         """`[term, count]` patterns by which similar choices share what they learn, if any do."""
         return None
@@ -55,6 +64,7 @@ class _Dimensions(Choices):
     def __init__(self, space: ActionSpace, bins: int) -> None:
         super().__init__(space)
         self.bins, self._tensors = bins, {}
+        self._levels = np.linspace(-1, 1, bins, dtype=np.float32)
         self.sizes = dimension_sizes(space, bins)
         self._binned = np.array(
             [not one.sizes for one in space.leaves for _ in range(one.dimensions)]
@@ -78,10 +88,6 @@ class _Dimensions(Choices):
     def _from_digits(self, digits: Array) -> Tree:
         parts, levels = split_action(self.space, digits), self._table("_levels", digits)
         return self.space.build(lambda one: one.of(parts) if one.sizes else levels[one.of(parts)])
-
-    @cached_property
-    def _levels(self) -> np.ndarray:
-        return np.linspace(-1, 1, self.bins, dtype=np.float32)
 
     def _flags(self, mask: Array) -> Array:
         """The mask with a last flag for all bins: whether the player is in the game."""

@@ -24,20 +24,11 @@ from ..actions import concatenate, join_action, split_action
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
-from ..networks.heads import rescale_head
+from ..networks.heads import LastLayer
 from ..networks.network import Network, TargetNetwork
-from .td import td_target
+from .td import error_loss, td_target
 
 _STEP = 0.1  # towards a better action, as the root mean square over its dimensions
-
-
-def _small_layer(inputs: int, outputs: int) -> nn.Linear:
-    """A last layer, whose outputs start near 0."""
-    layer = nn.Linear(inputs, outputs)
-    with torch.no_grad():
-        layer.weight.mul_(0.1)
-        layer.bias.zero_()
-    return layer
 
 
 class Critic(nn.Module):
@@ -48,7 +39,7 @@ class Critic(nn.Module):
         self.from_state = nn.Linear(features, width)
         self.from_action = nn.Linear(2 * dimensions, width, bias=False)
         self.hidden = nn.Linear(width, width // 4)
-        self.last = _small_layer(width // 4, 1)
+        self.last = LastLayer(width // 4, 1)
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         """`[..., 1]` values, given what `from_state` made of the features."""
@@ -68,7 +59,7 @@ class ActorCritic(nn.Module):
         self.policy = nn.Sequential(
             nn.Linear(features, width // 2),
             nn.ReLU(inplace=True),
-            _small_layer(width // 2, dimensions),
+            LastLayer(width // 2, dimensions),
         )
         self.critics: Any = nn.ModuleList(
             Critic(features, dimensions, width) for _ in range(critics)
@@ -94,7 +85,7 @@ class ActorCritic(nn.Module):
 
     def rescale(self, factor: Tensor) -> None:
         for critic in self.critics:
-            rescale_head(critic.last, factor)
+            critic.last.rescale(factor)
 
 
 class DPG(Algorithm):
@@ -169,25 +160,15 @@ class DPG(Algorithm):
         q = network.head.values(outputs["state"], taken) * network.output_scale
         errors = target[..., None] - q
         scaled, errors = network.in_units(errors), errors.detach().mean(-1)
-        if self.config.agent.loss == "huber":
-            losses = functional.huber_loss(scaled, torch.zeros_like(scaled), reduction="none").sum(
-                -1
-            )
-            losses = (
-                losses * batch.tail_weights(errors, network.unit.size) if network.unit else losses
-            )
-        else:
-            losses = scaled.square().sum(-1) / 2
-        critic_loss = batch.mean(losses)
-        metrics: dict[str, Any] = {
-            "critic_loss": critic_loss,
-            "value": batch.mean(outputs["value"].detach(), False),
-        }
+        losses = error_loss(self.config.agent.loss, scaled, torch.zeros_like(scaled)).sum(-1)
+        if self.config.agent.loss == "huber" and network.unit:
+            losses = losses * batch.tail_weights(errors, network.unit.size)
+        critic_loss, value = batch.mean(losses), batch.mean(outputs["value"].detach(), False)
         policy_loss = self._policy_loss(batch, outputs)
         if batch.imitation is not None:
             distances = (outputs["proposal"] - taken).square().mean(-1)
             policy_loss = policy_loss + batch.mean(batch.imitation * distances)
-        return Loss(critic_loss + policy_loss, errors, metrics)
+        return Loss(critic_loss + policy_loss, errors, {"critic_loss": critic_loss, "value": value})
 
     def after_update(self) -> None:
         self.target.follow(self.updates)

@@ -1,5 +1,5 @@
 """Ape-X (Horgan et al. 2018) and R2D2 (Kapturowski et al. 2019): n-step double Q-learning with a
-dueling network, on transitions and on sequences. Teams learn independently, or by VDN.
+dueling network, on transitions and on sequences. `q_parts.py` has what plugs into it.
 
 Departures from the papers:
 - The replay ratio is enforced, and the optimiser is Adam.
@@ -18,24 +18,21 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ...core.experience import Arrays
-from ...core.spec import OWN_CARDS
 from ...core.trees import Tree
-from ..actions import Array, at_action, greedy
+from ..actions import Array, greedy
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import DuelingHead, GuessHead, SharingHead, build_custom_head
 from ..networks.network import Network, TargetNetwork
 from ..shapes import blaming, check_shape
+from ..tensors import Tensors
 from . import td
 from .choices import Choices, make_choices
 from .epsilon_greedy import EzGreedy
-from .td import lambda_returns
-
-_MARGIN = 0.05  # in the output's unit
+from .q_parts import FURTHER_LOSSES, MIXERS
 
 
 class ApeX(Algorithm):
@@ -63,32 +60,27 @@ class ApeX(Algorithm):
         return make_choices(self.spec.action_space, self.config.agent)
 
     def make_network(self) -> nn.Module:
-        guesses = bool(self.spec.labels)
-        network = Network(self.network_spec, self.make_head, values="q", show_features=guesses)
-        if guesses and self.spec.team:
-            network.guess = GuessHead(network.features, self.spec.team)
+        team = self.spec.team if self.spec.labels else None
+        network = Network(self.network_spec, self.make_head, values="q", show_features=bool(team))
+        if team:
+            network.guess = GuessHead(network.features, team)
         return network
 
     def make_head(self, features: int) -> nn.Module:
         """A module from `[..., features]` to `[..., choices.count]` Q-values."""
-        count = self.choices.count
         if path := self.config.agent.network.head:
-            return build_custom_head(path, features, count)
+            return build_custom_head(path, features, self.choices.count)
         if (basis := self.choices.basis()) is None:
-            return DuelingHead(features, count)
+            return DuelingHead(features, self.choices.count)
         return SharingHead(features, basis, own_terms=self.choices.interacts)
 
     def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
         return self._exploration(outputs, context)
 
-    def decide(self, outputs: dict[str, Tensor], mask: Tensor | None) -> dict[str, Tree]:
-        leading = next(iter(outputs.values())).shape[:2]
-        q = check_shape(
-            f"{type(self).__name__}: the head, as the output q,",
-            outputs.get("q"),
-            (*leading, self.choices.count),
-            axes="batch, player, action",
-        )
+    def decide(self, outputs: Tensors, mask: Tensor | None) -> dict[str, Tree]:
+        shape = (*next(iter(outputs.values())).shape[:2], self.choices.count)
+        source = f"{type(self).__name__}: the head, as the output q,"
+        q = check_shape(source, outputs.get("q"), shape, axes="batch, player, action")
         action = self.choices.action(greedy(*self.choices.split(q, mask)))
         return {"action": action, "q_values": self.with_origin(self._as_return(q))}
 
@@ -105,39 +97,34 @@ class ApeX(Algorithm):
         return self.loss_from(batch, outputs, next_q, next_target_q)
 
     def loss_from(
-        self,
-        batch: TrainingBatch,
-        outputs: dict[str, Tensor],
-        next_q: Tensor,
-        next_target_q: Tensor,
+        self, batch: TrainingBatch, outputs: Tensors, next_q: Tensor, next_target_q: Tensor
     ) -> Loss:
         """The loss, for a variant that makes the networks' passes itself to use further outputs."""
-        next_q, mask = self.choices.split(next_q, batch.next_mask)
-        next_value = self._next_value(next_q, self.choices.split(next_target_q, None)[0], mask)
-        q, target = self._q_and_target(batch, outputs["q"], self.choices.combine(next_value))
-
-        losses, errors = self._td_losses(q, target), target - q.detach()
+        next_value = self.choices.state_value(
+            self._bootstrap, next_q, next_target_q, batch.next_mask
+        )
+        q, target = self._q_and_target(batch, outputs["q"], next_value)
+        losses, errors = (
+            self.td_loss(self._in_units(q), self._in_units(target)),
+            target - q.detach(),
+        )
+        check_shape(f"{type(self).__name__}.td_loss", losses, q.shape)
         if self._bends_at_unit:
             losses = losses * batch.tail_weights(errors, self.network.output_scale)
-        if self.spec.labels and hasattr(self.network, "guess"):
-            auxiliary = self.network.guess.loss(outputs["features"], batch.rows[OWN_CARDS])
-            auxiliary = (
-                auxiliary if auxiliary.shape == q.shape else auxiliary.mean(-1, keepdim=True)
-            )
-            losses = losses + self.config.team.auxiliary_weight * auxiliary
-        if batch.imitation is not None:
-            losses = losses + batch.imitation * self._margin_losses(batch, outputs["q"])
+        for further_loss in FURTHER_LOSSES:
+            if (further := further_loss(self, batch, outputs)) is not None:
+                losses = losses + further
         return Loss(batch.mean(losses), errors)
 
-    def bootstrap_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor) -> Tensor:
+    def bootstrap_value(self, next_q: Array, next_target_q: Array, mask: Array) -> Array:
         """The `[...]` values of the next states, from both networks' `[..., action]` Q-values."""
-        return self._standard_value(next_q, next_target_q, mask)
+        if self.config.agent.munchausen:
+            return td.soft_value(next_target_q, mask, self.config.agent.munchausen_temperature)
+        return td.double_q_value(next_q, next_target_q, mask)
 
     def td_loss(self, q: Tensor, target: Tensor) -> Tensor:
-        """A loss for each element, before importance weights."""
-        if self.config.agent.loss == "huber":
-            return functional.huber_loss(q, target, reduction="none")
-        return functional.mse_loss(q, target, reduction="none") / 2
+        """A loss for each element, in the output's unit and before importance weights."""
+        return td.error_loss(self.config.agent.loss, q, target)
 
     def after_update(self) -> None:
         self.target.follow(self.updates)
@@ -147,94 +134,66 @@ class ApeX(Algorithm):
     ) -> np.ndarray | None:
         """TD errors, with the Q-values that chose the actions standing in for both networks."""
         next_q, mask = self.choices.split(next_outputs["q"], steps.next_mask)
-        next_value = self.choices.combine(self._standard_value(next_q, next_q, mask))
+        next_value = self.choices.combine(ApeX.bootstrap_value(self, next_q, next_q, mask))
         q, target = self._q_and_target(steps, outputs["q"], next_value)
         return target - q
 
     def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
-        choices = self.choices
-        q = choices.combine(
-            at_action(choices.split(outputs["q"], None)[0], choices.indices(action))
-        )
-        playing = np.ones(q.shape, bool) if mask is None else mask.any(-1)
-        q = q * playing
-        if self.spec.vdn:
-            return self._as_return(q.sum(1))
-        return self.with_origin(self._as_return(q).sum(1) / playing.sum(1))
+        mixer = MIXERS[self.config.team.method]
+        returns = self._as_return(mixer.value(self.choices.value_of(outputs["q"], action), mask))
+        playing = None if mask is None else mixer.valid(mask.any(-1))
+        return self.with_origin(np.average(returns, 1, playing))
 
-    def _next_value(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
+    def _q_and_target(self, steps: Steps, q: Array, next_value: Array) -> tuple[Array, Array]:
+        """The two sides of the TD error: the value of the action taken, and its n-step target."""
+        agent, choices, mixer = self.config.agent, self.choices, MIXERS[self.config.team.method]
+        taken = mixer.value(choices.value_of(q, steps.action), steps.mask)
+        returns, next_value = mixer.returns(steps.returns), mixer.value(next_value)
+        target = td.td_target(returns, steps.discounts, next_value, agent.value_rescaling)
+
+        def term(equation: Callable[..., Array], *settings: float) -> Array:
+            scores, mask = choices.split(q, steps.mask)
+            values = equation(scores, choices.indices(steps.action), mask, *settings)
+            return mixer.value(choices.combine(values))
+
+        if agent.munchausen:
+            log_policy = term(td.munchausen_term, agent.munchausen_temperature)
+            target = target + agent.munchausen * log_policy
+        if agent.trace and isinstance(steps, TrainingBatch):  # first priorities do without
+            plain = self._as_return(target), self._as_return(next_value), steps.discounts
+            target = td.lambda_returns(*plain, mixer.valid(steps.valid), agent.trace, agent.n_step)
+            target = td.rescale(target) if agent.value_rescaling else target
+        if agent.action_gap:
+            target = target + agent.action_gap * term(td.advantage)
+        return taken, target
+
+    def _bootstrap(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
+        """Calls `bootstrap_value`. A variant's always gets a mask, with a legal action in each row,
+        so it need not know of the states that have none, and are worth 0."""
         if type(self).bootstrap_value is ApeX.bootstrap_value:
-            return self._standard_value(next_q, next_target_q, mask)
-        # A variant always gets a mask, and need not know of states without a legal action.
+            return self.bootstrap_value(next_q, next_target_q, mask)
         mask = torch.ones_like(next_q, dtype=torch.bool) if mask is None else mask
         over = ~mask.any(-1)
         value = self.bootstrap_value(next_q, next_target_q, mask | over[..., None])
         check_shape(f"{type(self).__name__}.bootstrap_value", value, over.shape)
         return value.masked_fill(over, 0)
 
-    def _td_losses(self, q: Tensor, target: Tensor) -> Tensor:
-        """In the output's unit."""
-        in_units = self.network.in_units if self._has_unit else lambda values: values
-        losses = self.td_loss(in_units(q), in_units(target))
-        return check_shape(f"{type(self).__name__}.td_loss", losses, q.shape)
-
-    def _margin_losses(self, batch: TrainingBatch, q: Tensor) -> Tensor:
-        """By how much the action taken falls short of leading all others by a margin (DQfD)."""
-        q, mask = self.choices.split(self.network.in_units(q) if self._has_unit else q, batch.mask)
-        taken = self.choices.indices(batch.action)
-        rivals = q + _MARGIN * torch.ones_like(q).scatter_(-1, taken[..., None], 0)
-        return self.choices.combine(at_action(rivals, greedy(rivals, mask)) - at_action(q, taken))
-
-    def _q_and_target(self, steps: Steps, q: Array, next_value: Array) -> tuple[Array, Array]:
-        """The two sides of the TD error, for each player or for a VDN team as one."""
-        agent, vdn = self.config.agent, self.config.team.method == "vdn"
-        choices, returns = self.choices, steps.returns
-        q, mask = choices.split(q, steps.mask if agent.munchausen or agent.action_gap else None)
-        taken = choices.combine(at_action(q, chosen := choices.indices(steps.action)))
-        if vdn and steps.mask is not None:  # then each player holds the team's returns
-            taken, next_value = td.team_sum(taken * steps.mask.any(-1)), td.team_sum(next_value)
-            returns = returns[..., :1]
-        target = td.td_target(returns, steps.discounts, next_value, agent.value_rescaling)
-        if agent.munchausen:
-            term = choices.combine(
-                td.munchausen_term(q, chosen, mask, agent.munchausen_temperature)
-            )
-            target = target + agent.munchausen * (td.team_sum(term) if vdn else term)
-        if isinstance(steps, TrainingBatch) and agent.trace:  # first priorities do without
-            target = self._traced(steps, target, next_value)
-        if agent.action_gap:
-            gap = choices.combine(td.advantage(q, chosen, mask))
-            target = target + agent.action_gap * (td.team_sum(gap) if vdn else gap)
-        return taken, target
-
-    def _traced(self, batch: TrainingBatch, target: Tensor, next_value: Tensor) -> Tensor:
-        agent, valid = self.config.agent, batch.valid
-        valid = valid if valid.shape == target.shape else valid.any(-1, keepdim=True)
-        target, next_value = self._as_return(target), self._as_return(next_value)
-        target = lambda_returns(
-            target, next_value, batch.discounts, valid, agent.trace, agent.n_step
-        )
-        return td.rescale(target) if agent.value_rescaling else target
-
-    def _standard_value(self, next_q: Array, next_target_q: Array, mask: Array | None) -> Array:
-        if self.config.agent.munchausen:
-            return td.soft_value(next_target_q, mask, self.config.agent.munchausen_temperature)
-        return td.double_q_value(next_q, next_target_q, mask)
-
     def _as_return(self, q: Array) -> Array:
         return td.unrescale(q) if self.config.agent.value_rescaling else q
 
+    def _in_units(self, values: Tensor) -> Tensor:
+        return self.network.in_units(values) if self._has_unit else values
+
     @cached_property
     def _has_unit(self) -> bool:
-        return isinstance(self.network, Network) and bool(self.network.values)
+        """Whether the output scale is automatic. A variant's network may have no scale at all."""
+        return isinstance(self.network, Network) and self.network.unit is not None
 
     @cached_property
     def _bends_at_unit(self) -> bool:
         """Whether the loss is the built-in Huber's, on the automatic output scale."""
-        own = type(self).td_loss is ApeX.td_loss
-        return (
-            own and self.config.agent.loss == "huber" and self._has_unit and bool(self.network.unit)
-        )
+        built_in = type(self).td_loss is ApeX.td_loss
+        return built_in and self.config.agent.loss == "huber" and self._has_unit
 
     @cached_property
     def _exploration(self) -> Callable[[Arrays, ExplorationContext], Acted]:

@@ -1,11 +1,11 @@
-"""The equations of temporal-difference learning. All but `lambda_returns` take NumPy arrays, as in
-actors, or tensors, as in the learner."""
+"""The equations of temporal-difference learning. An `Array` is NumPy's in actors, or a tensor."""
 
 import math
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..actions import Array, at_action, greedy
 from ..networks.parallel_core import linear_scan
@@ -69,9 +69,11 @@ def td_target(returns: Array, discounts: Array, value: Array, rescaling: bool) -
     return returns + discounts * value
 
 
-def team_sum(values: Array) -> Array:
-    """Value decomposition (Sunehag et al. 2017): `[..., player]` values as one, `[..., 1]`."""
-    return values.sum(-1)[..., None]
+def error_loss(name: str, value: Tensor, target: Tensor) -> Tensor:
+    """For each element, the loss that `agent.loss` names."""
+    if name == "huber":
+        return functional.huber_loss(value, target, reduction="none")
+    return functional.mse_loss(value, target, reduction="none") / 2
 
 
 def lambda_returns(

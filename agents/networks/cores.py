@@ -38,17 +38,9 @@ class LSTMCore(nn.LSTM):
             first, *others = self.parameters()
             own, rest = first.tensor_split([table.shape[1]], 1)
             weights = [torch.cat([own @ table.T, rest], 1), *others]
-            outputs, *after = torch.lstm(
-                inputs,
-                (hidden, cell),
-                weights,
-                True,
-                self.num_layers,
-                0,
-                self.training,
-                False,
-                False,
-            )
+            form = {"has_biases": True, "num_layers": self.num_layers, "dropout": 0.0}
+            form |= {"train": self.training, "bidirectional": False, "batch_first": False}
+            outputs, *after = torch.lstm(inputs, (hidden, cell), weights, **form)
         return outputs, torch.cat(after).movedim(0, 1)
 
 

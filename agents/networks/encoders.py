@@ -12,16 +12,24 @@ from ...configs.import_paths import ImportPath
 from ...core.action_space import ActionSpace
 from ...core.spec import EnvSpec, Leaf
 from ...core.trees import Tree, nest
+from ...games import card_beliefs
 from ..actions import concatenate, join_action
+from ..batch import ALONE
 from ..shapes import blaming, check_shape
 from ..tensors import Tensors
 from .plan import EMBEDDING_SIZE, EncoderPlan, NetworkSpec, convolved_side, image_shape
-from .scales import Gather, Standardizer, alone
+from .scales import Gather, Standardizer
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
-LAYOUTS = "sliced", "whole", "planar"
+_BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _KEY = "agent.network.encoder"
 _ROWS_PER_CATEGORY = 16
+
+
+def dense_layer(features: int, width: int, layer_norm: bool = True) -> nn.Sequential:
+    layer = nn.Linear(features, width)
+    nn.init.zeros_(layer.bias)  # random biases drown small observations
+    return nn.Sequential(layer, *[nn.LayerNorm(width)] * layer_norm, nn.ReLU(inplace=True))
 
 
 class Encoder(nn.Module):
@@ -29,7 +37,10 @@ class Encoder(nn.Module):
 
     features: int
 
-    def observe(self, values: Tensor, gather: Gather = alone) -> None:
+    def survey(self, values: Tensor, gather: Gather) -> None:
+        """Sets what it takes once, from the run's first `[n, *seen_shape]` values."""
+
+    def observe(self, values: Tensor, gather: Gather = ALONE.gather) -> None:
         """Adds `[n, *seen_shape]` values to any statistics that it keeps."""
 
     def arrange(self, values: Tensor) -> Tensor:
@@ -46,7 +57,7 @@ class Flat(Encoder):
         self.standardizer = _standardizer(self.features, leaf, plan)
         self._scale = plan.scale
 
-    def observe(self, values: Tensor, gather: Gather = alone) -> None:
+    def observe(self, values: Tensor, gather: Gather = ALONE.gather) -> None:
         if self.standardizer:
             self.standardizer.observe(self._flatten(values), gather)
 
@@ -105,11 +116,7 @@ class Categorical(Encoder):
 
 
 class Image(Encoder):
-    """Convolutions over an image.
-
-    `layout` is how: with the channels innermost, on slices of the batch or on the whole of it, or
-    else `planar`, with each channel apart.
-    """
+    """Convolutions over an image, with its channels innermost."""
 
     background: Tensor | None
 
@@ -117,7 +124,7 @@ class Image(Encoder):
         super().__init__()
         axis = plan.height_axis - len(leaf.shape)
         self._axes, self._seen = (axis, axis + 1), len(leaf.seen_shape)
-        self._scale, self.layout = plan.scale, LAYOUTS[0]
+        self._scale = plan.scale
         height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
         self.standardizer = _standardizer(channels, leaf, plan)
         # Only bytes are sure to be near the scale that the first layer's weights could take over.
@@ -143,12 +150,14 @@ class Image(Encoder):
             pixels = torch.stack(pixels.unbind(-1), -1)
         return pixels.contiguous().movedim((first, first + 1), self._axes)
 
-    def observe(self, values: Tensor, gather: Gather = alone) -> None:
+    def observe(self, values: Tensor, gather: Gather = ALONE.gather) -> None:
         if self.standardizer:
             self.standardizer.observe(self._pixels(values), gather)
 
-    def median(self, values: Tensor) -> Tensor:
-        return self._pixels(values).float().median(0).values
+    def survey(self, values: Tensor, gather: Gather) -> None:
+        if self.background is not None:
+            some = self._pixels(values[:: -(-len(values) // _BACKGROUND_IMAGES)])
+            self.background.copy_(gather(some.float().median(0).values).median(0).values)
 
     def forward(self, values: Tensor) -> Tensor:
         pixels = as_bytes(self._pixels(values))
@@ -163,27 +172,21 @@ class Image(Encoder):
         else:
             weight, bias, background = self._first_layer(pixels.is_floating_point())
         weights = [weight, *(layer.weight for layer in layers[1:])]
-        order = torch.contiguous_format if self.layout == "planar" else torch.channels_last
-        weights = [weight.to(dtype, memory_format=order) for weight in weights]
+        weights = [weight.to(dtype, memory_format=torch.channels_last) for weight in weights]
         biases = [one.to(dtype) for one in (bias, *(layer.bias for layer in layers[1:]))]
         background = None if background is None else background.to(dtype)
 
         def convolve(pixels: Tensor) -> Tensor:
             images = pixels.to(dtype, copy=background is not None)
             images = (images if background is None else images.sub_(background)).movedim(-1, 1)
-            images = images.contiguous() if self.layout == "planar" else images
             for layer, weight, bias in zip(layers, weights, biases, strict=True):
                 images = functional.conv2d(images, weight, bias, layer.stride).relu_()
             return images.flatten(1)
 
-        size = self._slice_length()
-        whole = device != "cpu" or self.layout == "whole" or torch.compiler.is_exporting()
-        if whole or len(pixels) <= size:
+        size = max(1, SLICE_VALUES // math.prod(self._shape))
+        if device != "cpu" or torch.compiler.is_exporting() or len(pixels) <= size:
             return convolve(pixels)
         return torch.cat([convolve(part) for part in pixels.split(size)])
-
-    def _slice_length(self) -> int:
-        return max(1, SLICE_VALUES // math.prod(self._shape))
 
     def _first_layer(self, floats: bool) -> tuple[Tensor, Tensor, Tensor | None]:
         """The first layer's weight and bias, and what to subtract from the pixels. Scaling the
@@ -224,7 +227,7 @@ class Focus(Flat):
         self.register_buffer("lines", line * torch.arange(2 * self._radius + 1), persistent=False)
         self.register_buffer("countdown", torch.arange(height * width - 1.0, -1, -1), False)
 
-    def find_channel(self, values: Tensor, gather: Gather) -> None:
+    def survey(self, values: Tensor, gather: Gather) -> None:
         """Takes the first of the channels in which these grids most often have one cell alone."""
         if self._finds:
             alone = ((self._grids(values) != 0).sum((1, 2)) == 1).sum(0)
@@ -274,6 +277,21 @@ class Wrapped(Encoder):
 
     def forward(self, values: Tensor) -> Tensor:
         return self.module(values)
+
+
+_ENCODERS = {
+    "flat": Flat,
+    "one_hot": Categorical,
+    "embedding": Categorical,
+    "image": Image,
+    "focus": Focus,
+}
+
+
+def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Encoder:
+    return (
+        Wrapped(card_beliefs(env)) if plan.kind == "beliefs" else _ENCODERS[plan.kind](leaf, plan)
+    )
 
 
 class CustomEncoder(nn.Module):

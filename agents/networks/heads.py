@@ -15,25 +15,33 @@ _KEY = "agent.network.head"
 _ADVANTAGE_WEIGHT = 0.1
 
 
-class DuelingHead(nn.Linear):
+class LastLayer(nn.Linear):
+    """A linear layer whose outputs start near 0, since random values would drown small rewards."""
+
+    def __init__(self, features: int, outputs: int) -> None:
+        super().__init__(features, outputs)
+        with torch.no_grad():
+            self.bias.zero_()
+            self.weight.mul_(0.1)
+
+    def rescale(self: nn.Linear, factor: Tensor) -> None:
+        """Multiplies its outputs by `factor` from now on."""
+        for parameter in self.parameters(recurse=False):
+            parameter.mul_(factor)
+
+
+class DuelingHead(LastLayer):
     """Q = V + A − mean(A) (Wang et al. 2016), from `[..., features]` to `[..., actions]`."""
 
     def __init__(self, features: int, actions: int) -> None:
         super().__init__(features, 1 + actions)
-        with torch.no_grad():  # or random first Q-values would drown small rewards
-            self.bias.zero_()
-            self.weight.mul_(0.1)
 
     def forward(self, input: Tensor) -> Tensor:
         value, advantages = super().forward(input).split_with_sizes([1, self.out_features - 1], -1)
         return advantages + (value - advantages.mean(-1, keepdim=True))
 
-    def rescale(self, factor: Tensor) -> None:
-        """Multiplies its outputs by `factor` from now on."""
-        _rescale_linear(self, factor)
 
-
-class SharingHead(nn.Linear):
+class SharingHead(LastLayer):
     """A dueling head whose advantages are sums of fixed `[term, action]` patterns.
 
     Actions with a pattern in common learn from one another. With `own_terms`, each action also has
@@ -47,9 +55,6 @@ class SharingHead(nn.Linear):
         advantages = _ADVANTAGE_WEIGHT * (patterns - patterns.mean(1, keepdims=True))
         with_value = np.concatenate([np.ones_like(patterns[:1]), advantages])
         self.register_buffer("patterns", torch.tensor(with_value, dtype=torch.float32))
-        with torch.no_grad():
-            self.bias.zero_()
-            self.weight.mul_(0.1)
 
     def forward(self, input: Tensor) -> Tensor:
         count = len(self.patterns)
@@ -58,9 +63,6 @@ class SharingHead(nn.Linear):
         )
         q = shared @ self.patterns
         return q.add(own, alpha=_ADVANTAGE_WEIGHT) if own.shape[-1] else q
-
-    def rescale(self, factor: Tensor) -> None:
-        _rescale_linear(self, factor)
 
 
 class GuessHead(nn.Linear):
@@ -85,12 +87,7 @@ def rescale_head(head: nn.Module, factor: Tensor) -> None:
     if rescale := getattr(head, "rescale", None):
         rescale(factor)
     elif isinstance(head, nn.Linear) and type(head).forward is nn.Linear.forward:
-        _rescale_linear(head, factor)
-
-
-def _rescale_linear(layer: nn.Linear, factor: Tensor) -> None:
-    for parameter in layer.parameters(recurse=False):
-        parameter.mul_(factor)
+        LastLayer.rescale(head, factor)
 
 
 def build_custom_head(path: ImportPath, features: int, actions: int) -> nn.Module:

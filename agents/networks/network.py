@@ -14,42 +14,17 @@ from torch import Tensor, nn
 from ...configs.schema import LearnerConfig
 from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
-from ...core.spec import EnvSpec, Leaf
+from ...core.spec import Leaf
 from ...core.trees import unflatten
-from ...games import card_beliefs
 from ..tensors import Tensors
 from .cores import LSTMCore, build_core
-from .encoders import (
-    ActionEncoder,
-    Categorical,
-    Categories,
-    CustomEncoder,
-    Encoder,
-    Flat,
-    Focus,
-    Image,
-    Wrapped,
-)
+from .encoders import ActionEncoder, Categories, CustomEncoder, build_encoder, dense_layer
 from .parallel_core import ParallelCore
-from .plan import EncoderPlan, NetworkSpec
+from .plan import NetworkSpec
 from .scales import Gather, Standardizer, ValueUnit
 
-_BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _ALIVE = 1e-6
 _LARGEST_PRIORITY = 30  # in guesses at the size of values
-_ENCODERS = {
-    "flat": Flat,
-    "one_hot": Categorical,
-    "embedding": Categorical,
-    "image": Image,
-    "focus": Focus,
-}
-
-
-def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Encoder:
-    return (
-        Wrapped(card_beliefs(env)) if plan.kind == "beliefs" else _ENCODERS[plan.kind](leaf, plan)
-    )
 
 
 def state_shape_of(network: nn.Module) -> tuple[int, ...] | None:
@@ -120,11 +95,7 @@ class Network(nn.Module):
         self._categories = Categories.of(spec)
         self.torso = nn.Sequential()
         for hidden in spec.hidden:
-            self.torso.append(layer := nn.Linear(width, hidden))
-            nn.init.zeros_(layer.bias)  # random biases drown small observations
-            if spec.layer_norm:
-                self.torso.append(nn.LayerNorm(hidden))
-            self.torso.append(nn.ReLU(inplace=True))
+            self.torso += dense_layer(width, hidden, spec.layer_norm)
             width = hidden
         self.state_shape: tuple[int, ...] | None = None
         if spec.core_size:
@@ -220,20 +191,11 @@ class Network(nn.Module):
         }
 
     def survey(self, observations: Tensors, gather: Gather) -> None:
-        """Sets each image's background, or where its agent is, from `[n, ...]` observations."""
+        """Sets what is taken once, from the run's first `[n, ...]` observations."""
         for leaf, encoder in self._leaves:
-            if isinstance(encoder, Focus):
-                encoder.find_channel(_unpadded(leaf, observations), gather)
-            if isinstance(encoder, Image) and encoder.background is not None:
-                images = _unpadded(leaf, observations)
-                median = encoder.median(images[:: -(-len(images) // _BACKGROUND_IMAGES)])
-                encoder.background.copy_(gather(median).median(0).values)
-
-    def revive(self, observations: Tensors, gather: Gather) -> None:
-        """Lifts the bias before each ReLU off 0, if these `[n, ...]` observations are all alike.
-
-        They are then standardised to 0, and no gradient would ever pass the dense layers.
-        """
+            encoder.survey(_unpadded(leaf, observations), gather)
+        # Observations that are all alike are standardised to 0, and no gradient would ever pass the
+        # dense layers. So the bias before each ReLU is then lifted off 0.
         columns = [observations[leaf.name] for leaf in self.spec.env.leaves]
         alike = torch.stack([(one == one[:1]).all() for one in columns]).all().float()
         lift = _ALIVE * gather(alike).amin()

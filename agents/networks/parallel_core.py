@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .encoders import dense_layer
+
 _HIDDEN = -1e9  # a score that no softmax lets through
 _FILTERS = 2
 _SCORE_GAIN = 10  # Adam moves a weight by about its rate, and a lag's score must move by several
@@ -111,12 +113,6 @@ class LinearRecurrence(nn.Module):
         return self(inputs, state)[1]
 
 
-def _dense(features: int, width: int) -> nn.Sequential:
-    layer = nn.Linear(features, width)
-    nn.init.zeros_(layer.bias)
-    return nn.Sequential(layer, nn.LayerNorm(width), nn.ReLU(inplace=True))
-
-
 class ParallelCore(nn.Module):
     """A dense layer, and then `layers` times: the memories side by side, and two dense layers that
     read their outputs together with their input."""
@@ -129,13 +125,13 @@ class ParallelCore(nn.Module):
         memories: Sequence[Callable[[int], LinearRecurrence | WindowAttention]],
     ) -> None:
         super().__init__()
-        self.embed = _dense(features, size)
+        self.embed = dense_layer(features, size)
         self._layers = [[make(size) for make in memories] for _ in range(layers)]
         kept = [memory for layer in self._layers for memory in layer]
         width = size + sum(memory.features for memory in self._layers[0])
         self.memories = nn.ModuleList(kept)
         self.dense = nn.ModuleList(
-            _dense(width, 2 * size) + _dense(2 * size, size) for _ in range(layers)
+            dense_layer(width, 2 * size) + dense_layer(2 * size, size) for _ in range(layers)
         )
         self._sizes = [one.state_size for one in kept]
         self.state_shape = (sum(self._sizes),)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..batch import ALONE
+
 _LIMIT = 10  # deviations, beyond which an input is compressed
 _FARTHEST = 1e9  # deviations
 _RANGE_IN_DEVIATIONS = 6  # at most, or a rare 1 among zeros would become huge
@@ -30,11 +32,6 @@ _REMEMBERED_GUESSES = 64
 _OFF, _FAR_OFF = 4, 30  # factors to a guess, at which the unit moves quickly, or is replaced
 _QUICK = 0.3  # of the way to a guess
 _ENOUGH_RETURNS = 16  # that are not 0, to believe in a change of units at once
-
-
-def alone(tensor: Tensor) -> Tensor:
-    """The `Gather` of a single learner."""
-    return tensor[None]
 
 
 class Standardizer(nn.Module):
@@ -74,7 +71,7 @@ class Standardizer(nn.Module):
         excess = (scaled - near).abs_().clamp_(max=_FARTHEST).log1p_()
         return near.addcmul(near, excess, value=1 / _LIMIT)
 
-    def observe(self, values: Tensor, gather: Gather = alone) -> None:
+    def observe(self, values: Tensor, gather: Gather = ALONE.gather) -> None:
         """Adds a batch without its outliers, or this learner's part of one."""
         wide = self.moments.dtype  # float64, on a device that has it
         values = values.reshape(-1, len(self.gain))

@@ -12,7 +12,7 @@ from support.frozen import Frozen, algorithms, reconfigured
 from support.rig import plan_for, weights_of
 
 from qtroupe.agents.networks import encoders
-from qtroupe.agents.networks.network import build_encoder
+from qtroupe.agents.networks.encoders import build_encoder
 from qtroupe.agents.tensors import export_weights, moved, span, to_tensors
 from qtroupe.core.errors import RunError
 from qtroupe.learner.backends import Backend, Result
@@ -46,7 +46,7 @@ def test_the_image_encoder_equals_plain_convolutions(monkeypatch, shape, stack, 
     axis = frames.shape.index(12)
     images = np.moveaxis(frames, (axis, axis + 1), (-2, -1)).reshape(7, -1, 12, 9).astype("f")
     if background:
-        encoder.background.copy_(encoder.median(torch.from_numpy(frames)))
+        encoder.survey(torch.from_numpy(frames), lambda one: one[None])
         images -= np.median(images, 0)
     plain = encoder.layers(torch.from_numpy(images / 255)).flatten(1)
     for given in (torch.from_numpy(frames), encoder.arrange(torch.from_numpy(frames))):

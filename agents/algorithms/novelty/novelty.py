@@ -14,6 +14,7 @@ Departures from the papers:
 """
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -106,13 +107,17 @@ class Novelty(R2D2):
         if not self.options.bonus:
             return task
         bonus, metrics = self.bonus(batch)
-        target = self._target(batch, bonus, next_outputs["novelty_q"], next_targets["novelty_q"])
-        choices, chosen = self.choices, self.choices.indices(batch.action)
+        agent, choices, discounts = self.config.agent, self.choices, batch.discounts
+        following = next_outputs["novelty_q"], next_targets["novelty_q"], batch.next_mask
+        value = choices.state_value(double_q_value, *following)
+        target = bonus + discounts * value
+        target = lambda_returns(target, value, discounts, batch.valid, agent.trace, agent.n_step)
+        chosen = choices.indices(batch.action)
         q, mask = choices.split(outputs["novelty_q"], batch.mask)
         # Nothing else would raise the value of an action that was never taken at a rare place.
         hopes = target.view(*target.shape, *[1] * (q.dim() - 3)) + _MEAN_BONUS * _LARGEST_BONUS
         optimism = choices.combine(((hopes - q).relu() * self._untried(batch, mask)).mean(-1))
-        target = target + self.config.agent.action_gap * choices.combine(advantage(q, chosen, mask))
+        target = target + agent.action_gap * choices.combine(advantage(q, chosen, mask))
         taken = choices.combine(at_action(q, chosen))
         losses = functional.huber_loss(taken, target, reduction="none") + optimism
 
@@ -122,7 +127,7 @@ class Novelty(R2D2):
         return Loss(task.total + _LOSS_WEIGHT * batch.mean(losses), errors, metrics)
 
     @torch.no_grad()
-    def bonus(self, batch: TrainingBatch) -> tuple[Tensor, dict[str, Tensor | float]]:
+    def bonus(self, batch: TrainingBatch) -> tuple[Tensor, dict[str, Any]]:
         """The `[time, batch, player]` bonus for where each step led, and metrics."""
         rows = batch.next_rows
         # The row of a player who has just left is blank.
@@ -139,15 +144,6 @@ class Novelty(R2D2):
             "first_visits": batch.mean(first_visits, weighted=False),
             "novelty": self.mean_novelty.clone(),
         }
-
-    def _target(
-        self, batch: TrainingBatch, bonus: Tensor, next_q: Tensor, next_target_q: Tensor
-    ) -> Tensor:
-        choices, agent, discounts = self.choices, self.config.agent, batch.discounts
-        next_q, mask = choices.split(next_q, batch.next_mask)
-        value = choices.combine(double_q_value(next_q, choices.split(next_target_q, None)[0], mask))
-        target = bonus + discounts * value
-        return lambda_returns(target, value, discounts, batch.valid, agent.trace, agent.n_step)
 
     def _untried(self, batch: TrainingBatch, mask: Tensor | None) -> Tensor:
         """The legal choices that the run has never made where these steps were taken."""

@@ -1,7 +1,6 @@
 """The options beyond the papers: held exploration, its decay, Munchausen targets and the focus."""
 
 import math
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,13 +13,11 @@ from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents import ApeX, ExplorationContext, EzGreedy, Steps
 from qtroupe.agents.algorithms import td
-from qtroupe.agents.algorithms.choices import Choices
-from qtroupe.agents.networks.network import build_encoder
+from qtroupe.agents.networks.encoders import build_encoder
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.tensors import export_weights
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import ActorsConfig
-from qtroupe.core.action_space import ActionSpace
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Version, Weights
 
@@ -102,9 +99,8 @@ def test_munchausen_terms_on_literal_numbers(array):
     steps = Steps(array([1, 1, 0]), None, mask, None, returns=zeros, discounts=zeros[:1])
 
     def target(method):
-        config = load_config("cartpole", {"agent": agent, "team.method": method})
-        algorithm = SimpleNamespace(config=config, choices=Choices(ActionSpace.discrete(3)))
-        return ApeX._q_and_target(algorithm, steps, q, zeros)[1]
+        plan = plan_for("Spell", agent=agent, team__method=method)
+        return ApeX(plan.agent)._q_and_target(steps, q, zeros)[1]
 
     assert target("independent").tolist() == pytest.approx(wanted)
     assert target("vdn").item() == pytest.approx(sum(wanted))
@@ -168,7 +164,7 @@ def test_an_egocentric_network_finds_the_channel_with_one_cell_and_keeps_it(chan
     grids = np.random.default_rng(0).random((42, 42, 3)) < 0.03  # often one cell, too
     grids[..., channel] = np.eye(42)
     grids = torch.from_numpy(grids.reshape(42, 7, 6, 3).astype(np.uint8))
-    finding.find_channel(grids, lambda one: one[None])
+    finding.survey(grids, lambda one: one[None])
     restored.load_state_dict(finding.state_dict())
     assert torch.equal(restored(grids), told(grids)) and not told.state_dict()
 

@@ -15,8 +15,9 @@ from support.reference import Episode
 from support.rig import OBSERVATION, SCALED, plan_for
 
 from qtroupe.agents import load_policy
-from qtroupe.agents.networks.network import build_encoder
-from qtroupe.agents.networks.scales import Standardizer, alone
+from qtroupe.agents.batch import ALONE
+from qtroupe.agents.networks.encoders import build_encoder
+from qtroupe.agents.networks.scales import Standardizer
 from qtroupe.core.experience import Batch
 from qtroupe.launch import train
 from qtroupe.learner.calibration import calibrate, take_sample
@@ -189,7 +190,7 @@ def test_a_new_unit_changes_no_value_of_either_network(transport, algorithm):
     for factor in (1, 1000, 100, 10_000):
         size = online.unit.size.item()
         scaled = sample._replace(value_sizes=sample.value_sizes * factor)
-        calibrate(online, [target], scaled, False, alone)
+        calibrate(online, [target], scaled, False, ALONE.gather)
         assert abs(online.unit.size.item() / size - 1) > 0.2
         for ours, theirs in zip(frozen.targets()[:2], before[:2], strict=True):
             assert torch.allclose(ours, theirs, atol=1e-5)
@@ -214,7 +215,7 @@ def test_calibration_never_reads_a_value_on_the_host(transport):
     frozen, meta = filmed(transport, algorithm="r2d2", **SCALED), torch.device("meta")
     sample = sample_of(frozen, meta)
     network = copy.deepcopy(frozen.trainer.algorithm.network).to(meta)
-    calibrate(network, [network], sample, True, alone)
+    calibrate(network, [network], sample, True, ALONE.gather)
     assert all(one.is_meta for one in network.statistics())
 
 

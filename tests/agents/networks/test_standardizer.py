@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.rig import SCALED, plan_for
 
-from qtroupe.agents.networks.network import build_encoder
+from qtroupe.agents.networks.encoders import build_encoder
 from qtroupe.agents.networks.scales import Standardizer
 
 

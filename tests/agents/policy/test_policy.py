@@ -8,7 +8,7 @@ from support.policies import save
 from support.rig import LISTING, Rig, plan_for
 
 from qtroupe.agents import load_policy
-from qtroupe.agents.networks.network import build_encoder
+from qtroupe.agents.networks.encoders import build_encoder
 from qtroupe.agents.networks.plan import choose_network
 from qtroupe.agents.policy import file as policy_file
 from qtroupe.agents.policy.runner import PolicyRunner
