@@ -71,10 +71,14 @@ class Leaf:
     def numpy_dtype(self) -> np.dtype:
         return np.dtype(self.dtype)
 
+    @cached_property
+    def blank(self) -> np.ndarray:
+        """A valid value for where there is none: zeros, or each category's first."""
+        return np.reshape(self.starts, self.shape) if self.starts else np.zeros((), self.dtype)
+
     def example(self, count: int) -> np.ndarray:
-        """`[count, *seen_shape]` valid values: zeros, or each category's first."""
-        lowest = np.reshape(self.starts, self.shape) if self.starts else 0
-        return np.full((count, *self.seen_shape), lowest, self.dtype)
+        """`[count, *seen_shape]` blank values."""
+        return np.full((count, *self.seen_shape), self.blank, self.dtype)
 
     def read(self, observation: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """This leaf of an observation, in its declared shape and dtype. May share its memory."""
@@ -117,17 +121,15 @@ class Leaf:
     def check(self, values: np.ndarray) -> None:
         """Checks `[..., *shape]` values for what would poison or crash a network."""
         if self.sizes:
-            low, high = self._bounds
-            outside = (values < low) | (values >= high)
+            outside = (values < self.blank) | (values >= self._ends)
             if outside.any():
                 raise BadValueError(f"{self.name} is {values[outside].flat[0]}, outside its space")
         elif values.dtype.kind == "f":
             check_finite(self.name, values)
 
     @cached_property
-    def _bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        low = np.reshape(self.starts, self.shape)
-        return low, low + np.reshape(self.sizes, self.shape)
+    def _ends(self) -> np.ndarray:
+        return self.blank + np.reshape(self.sizes, self.shape)
 
 
 @dataclass(frozen=True)

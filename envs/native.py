@@ -30,7 +30,8 @@ class NativeEnvs(BatchedEnvs):
     """
 
     def __init__(self, maker: Maker, spec: EnvSpec, count: int) -> None:
-        self._id, self._spec, self.count = maker.config.id, spec, count
+        self._id, self._rules = maker.config.id, maker.config.metrics
+        self._spec, self.count = spec, count
         if maker.registration.additional_wrappers:
             raise ConfigError(f"env.id: the wrappers of {self._id} do not apply to its vector form")
         self._env = env = maker.vector(count)
@@ -47,7 +48,7 @@ class NativeEnvs(BatchedEnvs):
         self._all, self._none = np.arange(count), np.zeros(count, bool)
         self._ended = self._none
         self._next_step: Step | None = None
-        self._tally = VectorTally(maker.config.metrics, count)
+        self._tally = VectorTally(self._rules, count)
         self._masks: np.ndarray | None = None
         self._ask = vector_method(env, self._key) if spec.mask_source == "method" else None
 
@@ -55,7 +56,7 @@ class NativeEnvs(BatchedEnvs):
         """Resets all environments. A vector takes one seed for all, so only the first counts."""
         seeds, each = per_env_seeds(seed, options, self.count)
         self._ended, self._next_step = self._none, None
-        self._tally.restart()
+        self._tally = VectorTally(self._rules, self.count)
         with blame_environment(self._id):
             raw, info = self._env.reset(seed=seeds[0], options=each[0])
             observation = self._read(raw, info, self._none)

@@ -108,6 +108,7 @@ class Stepper:
         self._readers = {index: MaskReader(env, board.spec) for index, env in envs.items()}
         self._listeners = {index: progress_listeners([env]) for index, env in envs.items()}
         self._write, self._write_final = self._writer(board), final and self._writer(final)
+        self._rules: Rules = {}
         self._tallies: dict[int, Tally] = {}
 
     def reset(self, index: int, **arguments: Any) -> None:
@@ -115,7 +116,7 @@ class Stepper:
         self._write(index, *self._envs[index].reset(**arguments), False)
         self._board.rewards[index], self._status[index] = 0, FIRST
         if self._tallies:
-            self._tallies[index].restart()
+            self._tallies[index] = Tally(self._rules)
 
     def step(self, indices: list[int], actions: Iterable[Any]) -> dict[int, Figures]:
         """Returns the figures of the episodes that end now, if it keeps any."""
@@ -137,7 +138,7 @@ class Stepper:
             if tallies:
                 tally = tallies[index]
                 tally.info = info
-                if tally.adds_up:
+                if tally.totals:
                     tally.add()
                 if end and (own := tally.end()):
                     figures[index] = own
@@ -149,7 +150,7 @@ class Stepper:
 
     def keep_figures(self, rules: Rules) -> dict[int, Figures]:
         """From now on, gathers each episode's figures as `env.metrics` says."""
-        self._tallies = {index: Tally(rules) for index in self._envs}
+        self._rules, self._tallies = rules, {index: Tally(rules) for index in self._envs}
         return {}
 
     def figures(self, indices: Iterable[int] | None = None) -> dict[int, Figures]:

@@ -1,60 +1,37 @@
-"""Gathers each environment's figures over an episode, as `env.metrics` says."""
+"""Reads figures from `info`, and gathers them over an episode as `env.metrics` says."""
 
+import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from ..core.figures import MAX_DEPTH, PLAIN_NUMBERS, Figures, as_number, find_entry, read_figures
+from ..core.figures import Figures, is_name
 from ..core.spec import FLOAT32_MAX
 
 Rules = Mapping[str, str]  # `last`, `sum` or `mean`, by name
 
-
-def _episode_figures(info: Any, rules: Rules, sums: Any, counts: Any) -> Figures:
-    """From an episode's latest `info`, and its totals for each of the rules."""
-    figures = read_figures(info)
-    for (name, rule), total, count in zip(rules.items(), sums, counts, strict=True):
-        figures.pop(name, None)
-        if rule == "last":  # by its name, in case that the `info` is too large to be read whole
-            entry = find_entry(info, name)
-            value = entry and as_number(entry[0][entry[1]])
-        else:
-            value = float(total) if rule == "sum" else float(total / count) if count else None
-        if value is not None:
-            figures[name] = value
-    return figures
+_MAX_DEPTH = 4  # of dicts within one another
+_MAX_ENTRIES = 1024  # that are looked at in one `info`
+_PLAIN_NUMBERS = frozenset({float, bool, np.float64, np.float32, np.int64, np.bool_})
 
 
 class Tally:
     """The figures of one Gymnasium environment's episode.
 
-    Its owner sets `info` at each step, which is all that it takes unless it `adds_up`.
+    Its owner sets `info` at each step, which is all that it takes unless it has `totals` to `add`.
     """
 
     def __init__(self, rules: Rules) -> None:
-        self._rules = rules
-        self._added = [(i, name) for i, (name, rule) in enumerate(rules.items()) if rule != "last"]
-        self.adds_up = bool(self._added)
-        self.restart()
-
-    def restart(self) -> None:
-        self.info: Any = None
+        self._rules, self.info = rules, None
         self._final: Figures | None = None
-        self._sums, self._counts = [0.0] * len(self._rules), [0] * len(self._rules)
+        self.totals = {name: [0.0, 0] for name, rule in rules.items() if rule != "last"}
 
     def add(self) -> None:
-        info = self.info
-        for index, name in self._added:
-            # The usual case comes first, since this runs for every step of every environment.
-            if type(info) is dict and type(value := info.get(name)) in PLAIN_NUMBERS:
-                value = float(value)  # pyright: ignore
-            else:
-                entry = find_entry(info, name)
-                value = entry and as_number(entry[0][entry[1]])
-            if value is not None and -FLOAT32_MAX <= value <= FLOAT32_MAX:
-                self._sums[index] += value
-                self._counts[index] += 1
+        for name, total in self.totals.items():
+            if (value := _number_at(self.info, name)) is not None:
+                total[0] += value
+                total[1] += 1
 
     def end(self) -> Figures:
         """Reads the last `info` at once, since environments may share one dict."""
@@ -62,49 +39,42 @@ class Tally:
         return self._final
 
     def figures(self) -> Figures:
-        if self._final is not None:
-            return self._final
-        return _episode_figures(self.info, self._rules, self._sums, self._counts)
+        final = self._final
+        return _episode_figures(self.info, self._rules, self.totals) if final is None else final
 
 
 class VectorTally:
     """The same for a `VectorEnv`, whose `info` has an array for each name, and flags in `_name`."""
 
     def __init__(self, rules: Rules, count: int) -> None:
-        self._rules, self._count = rules, count
-        self._added = [(i, name) for i, (name, rule) in enumerate(rules.items()) if rule != "last"]
-        self._sums, self._counts = np.zeros((2, count, len(rules)))
-        self._info: Any = None
+        self._rules, self._count, self._info = rules, count, None
+        self._totals = {name: np.zeros((count, 2)) for name in Tally(rules).totals}
         self._finals: dict[int, Figures] = {}
-
-    def restart(self) -> None:
-        self._sums[:] = self._counts[:] = 0
-        self._info, self._finals = None, {}
 
     def add(self, info: Any, first: np.ndarray, last: np.ndarray, same_step: bool) -> None:
         """Takes a step's `info`, which is that of a reset where `first`."""
         self._info, self._finals = info, {}
         if not (info or self._rules):
             return
-        final = info.get("final_info") if same_step else info
-        if isinstance(final, np.ndarray):  # a dict for each environment
-            final = _stacked(final)
-        for index, name in self._added:
-            self._add_up(info, index, name, ~(first | last))
-            if last.any():
-                self._add_up(final, index, name, last)
+        self._add_up(info, ~(first | last))
         if last.any():
+            final = info.get("final_info") if same_step else info
+            if isinstance(final, np.ndarray):  # a dict for each environment
+                each = list(map(read_figures, final))
+                final = {name: [other.get(name) for other in each] for one in each for name in one}
+            self._add_up(final, last)
             self._finals = {env: self._read(final, env) for env in np.flatnonzero(last).tolist()}
-            self._sums[last] = self._counts[last] = 0
+            for totals in self._totals.values():
+                totals[last] = 0
 
     def figures(self, env: int) -> Figures:
-        if env in self._finals:
-            return self._finals[env]
-        return self._read(self._info, env) if self._info or self._rules else {}
+        return self._finals[env] if env in self._finals else self._read(self._info, env)
 
     def _read(self, info: Any, env: int) -> Figures:
-        own = self._row(info, env, MAX_DEPTH)
-        return _episode_figures(own, self._rules, self._sums[env], self._counts[env])
+        if not (info or self._rules):
+            return {}
+        totals = {name: one[env] for name, one in self._totals.items()}
+        return _episode_figures(self._row(info, env, _MAX_DEPTH), self._rules, totals)
 
     def _row(self, info: Any, env: int, depth: int) -> dict[Any, Any]:
         """One environment's `info`."""
@@ -118,18 +88,20 @@ class VectorTally:
                 row[key] = value[env] if self._has_rows(value) else value
         return row
 
-    def _add_up(self, info: Any, index: int, name: str, among: np.ndarray) -> None:
-        if not (entry := find_entry(info, name)):
-            return
-        values = entry[0][entry[1]]
-        if not (type(values) is np.ndarray and values.dtype.kind in "biuf" and values.ndim == 1):
-            values = np.array(
-                list(map(as_number, values if self._has_rows(values) else [values])), float
-            )
-        if len(values) in (1, self._count):
-            given = among & self._flags_of(*entry) & (abs(values) <= np.float64(FLOAT32_MAX))
-            self._sums[:, index] += np.where(given, values, 0)
-            self._counts[:, index] += given
+    def _add_up(self, info: Any, among: np.ndarray) -> None:
+        for name, totals in self._totals.items():
+            if not (entry := _find_entry(info, name)):
+                continue
+            values = entry[0][entry[1]]
+            if not (
+                type(values) is np.ndarray and values.dtype.kind in "biuf" and values.ndim == 1
+            ):
+                each = values if self._has_rows(values) else [values]
+                values = np.array(list(map(_as_number, each)), float)
+            if len(values) in (1, self._count):
+                given = among & self._flags_of(*entry) & (abs(values) <= np.float64(FLOAT32_MAX))
+                totals[:, 0] += np.where(given, values, 0)
+                totals[:, 1] += given
 
     def _flags_of(self, info: Mapping[Any, Any], key: Any) -> np.ndarray:
         flags = info.get(f"_{key}")
@@ -142,6 +114,64 @@ class VectorTally:
         return isinstance(value, list | tuple) and len(value) == self._count
 
 
-def _stacked(infos: np.ndarray) -> dict[str, list[float | None]]:
-    each = [read_figures(info) for info in infos]
-    return {name: [other.get(name) for other in each] for one in each for name in one}
+def read_figures(info: Any) -> Figures:
+    """Each number of an `info`. One within a dict is called `outer/inner`."""
+    figures, room = {}, _MAX_ENTRIES
+    unread = [("", info, 1)] if isinstance(info, Mapping) else []
+    for prefix, holder, depth in unread:
+        for key, value in holder.items():
+            if (room := room - 1) < 0:
+                return figures
+            if (number := _as_number(value)) is not None:
+                if is_name(name := f"{prefix}{key}"):
+                    figures[name] = number
+            elif depth < _MAX_DEPTH and isinstance(value, Mapping):
+                unread.append((f"{prefix}{key}/", value, depth + 1))
+    return figures
+
+
+def _episode_figures(info: Any, rules: Rules, totals: Mapping[str, Any]) -> Figures:
+    """From an episode's latest `info`, and its sum and count for each name that is added up."""
+    figures = read_figures(info)
+    for name, rule in rules.items():
+        figures.pop(name, None)
+        if rule == "last":  # by its name, in case that the `info` is too large to be read whole
+            value = _number_at(info, name)
+        else:
+            total, count = totals[name]
+            value = float(total) if rule == "sum" else float(total / count) if count else None
+        if value is not None:
+            figures[name] = value
+    return figures
+
+
+def _number_at(info: Any, name: str) -> float | None:
+    entry = _find_entry(info, name)
+    return entry and _as_number(entry[0][entry[1]])
+
+
+def _find_entry(info: Any, name: str) -> tuple[Mapping[Any, Any], Any] | None:
+    """The dict and the key that have the figure of this name, if any do."""
+    if type(info) is not dict and not isinstance(info, Mapping):
+        return None
+    if name in info:
+        return info, name
+    if "/" in name or name.isdigit():  # keys may hold a slash themselves, or be numbers
+        for key, value in info.items():
+            if name == f"{key}":
+                return info, key
+            inner = name.removeprefix(f"{key}/")
+            if inner != name and (found := _find_entry(value, inner)):
+                return found
+    return None
+
+
+def _as_number(value: Any) -> float | None:
+    """The value of a number, a boolean or an array of one. None for others, and if not finite."""
+    if type(value) in _PLAIN_NUMBERS:
+        value = float(value)
+    elif isinstance(value, np.ndarray | np.generic):
+        value = value.item() if value.size == 1 and value.dtype.kind in "biuf" else np.nan
+    elif not isinstance(value, numbers.Real):
+        return None
+    return float(value) if abs(value) <= FLOAT32_MAX else None  # pyright: ignore

@@ -2,45 +2,42 @@
 
 import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
-from ..core.errors import ConfigError
+from ..configs.schema import Config
+from ..core.errors import ConfigError, RunError
 from ..core.figures import as_columns
-from ..core.spec import MASK
-from ..envs.batched import BatchedEnvs, Step
-from ..envs.opening import open_envs
+from ..core.spec import EnvSpec
+from ..envs.batched import random_steps
+from ..envs.copies import CLOSE_ADVICE, copies_advice
+from ..envs.opening import has_separate_copies, open_envs
 from ..envs.spaces import gymnasium_space
 from ..launch.preflight.memory import check_fits, describe_memory, run_bytes
 from ..launch.preflight.origin import Origin
 from ..launch.preflight.preflight import preflight
+from ..processes.logs import logging_to
 from ..processes.own_process import gc_paused
+from ..processes.watchdog import raising_if_stuck
 from ..roles.place import Plan
-from .copy_check import check_copies
-from .mistakes import RandomPlayStats, likely_mistakes
-from .views import (
-    Notices,
-    describe_choices,
-    describe_input,
-    describe_mask,
-    describe_space,
-    flattened_images,
-    other_changes,
-)
+from . import views
+from .mistakes import RandomPlay, likely_mistakes
 
 _ENVS = 4
-_STEPS = 10_000
-_SECONDS = 2.0
+_STEPS, _SECONDS = 10_000, 2.0  # of all copies together
 _LONG_STEPS, _LONG_SECONDS = 100_000, 5.0  # for one copy, until an episode has ended
+# A second copy that takes this much longer than the first is taken to be waiting for it.
+_SLOWER_FACTOR, _SLOWER_SECONDS = 10, 5.0
 
 
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     config = load_config(source, overrides)
     find_user_modules()
-    with gc_paused(), (notices := Notices()).listening():
+    with gc_paused(), logging_to(notices := views.Notices()):
         plan = preflight(config, imports_algorithm=True)
     origin = Origin(plan)
     check_copies(plan.config, plan.spec)
@@ -52,12 +49,13 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     from ..learner.trainer import Trainer
 
     config, spec, facts, memory = plan.config, plan.spec, plan.facts.algorithm, run_bytes(plan)
-    trainer, runner, stats = Trainer(plan.agent), PolicyRunner(plan.agent), RandomPlayStats(spec)
+    trainer, runner = Trainer(plan.agent), PolicyRunner(plan.agent)
     runner.load(export_weights(trainer.algorithm.network))
     with contextlib.closing(open_envs(config.env, spec, min(_ENVS, config.actors.envs))) as envs:
-        stats.repeats = _repeats(envs)
-        stats.time_limit = envs.time_limit
-        _play_at_random(plan, envs, stats)
+        play = RandomPlay(envs, spec)
+        play.record(envs, config.seed, _STEPS // envs.count, _SECONDS)
+        if not play.returns:  # episodes may be long
+            play.record(envs.first_alone(), config.seed, _LONG_STEPS, _LONG_SECONDS, until_end=True)
         with blaming("algorithm", config.algorithm, "failed on the environment's observations"):
             trainer.update(collect_batch(runner, facts, envs, config.cluster.timeout)[0])
     return {
@@ -73,25 +71,25 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
                 "name": leaf.name,
                 "dtype": leaf.dtype,
                 "shape": leaf.seen_shape,
-                "seen": stats.ranges[leaf.name],
-                "space": describe_space(leaf),
-                "input": describe_input(plan.agent, leaf, encoder),
+                "seen": play.range_of(leaf),
+                "space": views.describe_space(leaf),
+                "input": views.describe_input(plan.agent, leaf, encoder),
             }
             for leaf, encoder in zip(spec.leaves, plan.agent.network.encoders, strict=True)
         ],
-        "notes": [*notices.notes, *other_changes(plan.agent)],
+        "notes": [*notices.notes, *views.other_changes(plan.agent)],
         "actions": None if spec.action_tree else spec.actions,
         "action_space": str(gymnasium_space(spec.action_space)),
-        "choices": describe_choices(runner.algorithm),
+        "choices": views.describe_choices(runner.algorithm),
         "masked": spec.mask_source is not None,
-        "mask": describe_mask(plan.agent),
+        "mask": views.describe_mask(plan.agent),
         "players": spec.players,
-        "steps": stats.steps,
-        "episodes": len(stats.returns),
-        "longest_episode": stats.longest,
-        "random_return": float(np.mean(stats.returns)) if stats.returns else None,
-        "rewards": stats.rewards,
-        "info": {name: float(np.nanmean(one)) for name, one in as_columns(stats.figures).items()},
+        "steps": play.steps,
+        "episodes": len(play.returns),
+        "longest_episode": play.longest,
+        "random_return": float(np.mean(play.returns)) if play.returns else None,
+        "rewards": play.score_range,
+        "info": {name: float(np.nanmean(one)) for name, one in as_columns(play.figures).items()},
         "start": origin.describe(),
         "network": str(runner.network),
         "parameters": facts.acting_parameters,
@@ -107,8 +105,8 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
             *_memory_warnings(plan, memory),
             *facts.warnings,
             *notices.warnings,
-            *flattened_images(plan.agent),
-            *likely_mistakes(config, stats, has_values(runner.network)),
+            *views.flattened_images(plan.agent),
+            *likely_mistakes(config, play, has_values(runner.network)),
         ],
     }
 
@@ -122,26 +120,51 @@ def _memory_warnings(plan: Plan, memory: dict[str, float]) -> list[str]:
     return []
 
 
-def _repeats(envs: BatchedEnvs) -> bool:
-    first, second = (envs.reset(0).observation for _ in range(2))
-    return all(np.array_equal(first[name], second[name]) for name in first)
+def check_copies(config: Config, spec: EnvSpec) -> None:
+    """Raises ConfigError, with the settings that help, if a second copy cannot start."""
+    env, actors, scoring = config.env, config.actors, config.evaluation
+    if not has_separate_copies(env):
+        return
+    try:
+        with raising_if_stuck(config.cluster.timeout):
+            open_envs(env, spec, 1).close()
+    except RunError as error:
+        raise ConfigError(
+            f"{env.id} does not start again once it has been closed: {error}\n{CLOSE_ADVICE}"
+        ) from None
+    if env.single_copy:
+        return
 
+    @contextlib.contextmanager
+    def started(index: int, workers: int, limit: float) -> Iterator[None]:
+        """Opens a copy and takes one step in it, since a simulator may start as late as that."""
+        with contextlib.ExitStack() as cleanup:
+            with raising_if_stuck(limit):
+                envs = open_envs(env, spec, 1, workers=workers, timeout=limit, first_index=index)
+                cleanup.callback(envs.close)
+                list(random_steps(envs, spec, config.seed, steps=1))
+            yield
 
-def _play_at_random(plan: Plan, envs: BatchedEnvs, stats: RandomPlayStats) -> None:
-    """Plays all copies. If no episode has ended by then, one goes on, as episodes may be long."""
-    spec, rng = plan.spec, np.random.default_rng(plan.config.seed)
+    def second_fails(workers: int, limit: float) -> Exception | None:
+        try:
+            with started(1, workers, limit):
+                return None
+        except (RunError, ConfigError) as error:
+            return error
 
-    def play(step: Step) -> Step:
-        mask, shape = step.observation.get(MASK), (len(step.envs), spec.players)
-        stats.add(step := envs.step(step.envs, spec.action_space.random(mask, shape, rng)))
-        if step.last.any():
-            stats.figures += envs.figures(step.envs[step.last].tolist())
-        return step
-
-    step, deadline = envs.reset(plan.config.seed), time.monotonic() + _SECONDS
-    stats.add(step)
-    while not stats.steps or (stats.steps < _STEPS and time.monotonic() < deadline):
-        step = play(step)
-    step, deadline = step.select(np.arange(1)), time.monotonic() + _LONG_SECONDS
-    while not stats.returns and stats.longest < _LONG_STEPS and time.monotonic() < deadline:
-        step = play(step)
+    # Some locks keep out only other processes, and some only the holder's own.
+    shares = actors.envs > max(1, actors.workers) or min(scoring.envs, scoring.episodes) > 1
+    for workers in (0, 1) if shares else (1,):
+        began, limit = time.monotonic(), config.cluster.timeout
+        # Each has a new first copy, since closing a second one drops its process's POSIX locks.
+        with started(0, 0, limit):
+            if not workers:
+                limit = min(limit, _SLOWER_SECONDS + _SLOWER_FACTOR * (time.monotonic() - began))
+            error = second_fails(workers, limit)
+        # What fails in a worker even alone is no matter of copies.
+        if error and not (workers and second_fails(workers, limit)):
+            place = "another" if workers else "the same"
+            raise ConfigError(
+                f"a second copy of {env.id} does not start in {place} process while the first is "
+                f"open: {error}\n{copies_advice(env)}"
+            )

@@ -1,7 +1,6 @@
 """From a config and some random play to the mistakes that most often keep a run from learning."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,8 +8,8 @@ import numpy as np
 from ..configs.schema import Config
 from ..core.errors import suggest
 from ..core.figures import Figures
-from ..core.spec import EnvSpec
-from ..envs.batched import Step
+from ..core.spec import EnvSpec, Leaf
+from ..envs.batched import BatchedEnvs, random_steps
 
 _LARGE_INPUT = 100
 _LARGE_RETURN = 1000
@@ -23,57 +22,60 @@ _LACKS = {
 }
 
 
-class RandomPlayStats:
-    """What random play has shown."""
+class RandomPlay:
+    """A record of random play. `episodes` has each step's `(score, learned reward)`."""
 
-    def __init__(self, spec: EnvSpec) -> None:
-        self.spec = spec
-        self.steps = 0  # of all copies together
-        self.longest = 0  # the most steps of one episode, ended or not
-        self.repeats = True
-        self.time_limit: int | None = None
-        self.ranges = {leaf.name: (math.inf, -math.inf) for leaf in spec.leaves}
-        self.varied: set[str] = set()
-        self.rewards = (math.inf, -math.inf)  # the task's own
-        self.learned_rewards = (math.inf, -math.inf)  # after any wrapper has scaled them
+    def __init__(self, envs: BatchedEnvs, spec: EnvSpec) -> None:
+        self.spec, self.time_limit = spec, envs.time_limit
+        first, second = (envs.reset(0).observation for _ in range(2))
+        self.repeats = all(np.array_equal(first[name], second[name]) for name in first)
+        self.episodes: list[list[tuple[float, float]]] = []  # ended or not
         self.returns: list[float] = []
         self.figures: list[Figures] = []  # of the episodes that ended
-        self.waits: list[int] = []  # steps from an episode's start or a reward to the next reward
-        self._first: dict[str, np.ndarray] = {}
-        self._totals: Counter[int] = Counter()
-        self._waited: Counter[int] = Counter()
-        self._lengths: Counter[int] = Counter()
+        self.extremes: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # of each leaf's elements
 
-    def add(self, step: Step) -> None:
-        for name, seen in self.ranges.items():
-            values = step.observation[name]
-            self.ranges[name] = _widened(seen, values)
-            if (values != self._first.setdefault(name, values[0])).any():
-                self.varied.add(name)
-        moved = step.select(~step.first)
-        self.steps += len(moved.envs)
-        self.rewards = _widened(self.rewards, moved.score)
-        self.learned_rewards = _widened(self.learned_rewards, moved.learned_reward)
-        columns = moved.envs, moved.score, moved.learned_reward, moved.last
-        for env, score, reward, last in zip(*(one.tolist() for one in columns), strict=True):
-            self._totals[env] += score
-            self._waited[env] += 1
-            self._lengths[env] += 1
-            self.longest = max(self.longest, self._lengths[env])
-            if reward:
-                self.waits.append(self._waited.pop(env))
-            if last and not step.goes_on:
-                self.returns.append(self._totals.pop(env))
-                self._waited[env] = self._lengths[env] = 0
+    def record(
+        self, envs: BatchedEnvs, seed: int, steps: int, seconds: float, until_end: bool = False
+    ) -> None:
+        under_way: dict[int, list[tuple[float, float]]] = {}
+        for step in random_steps(envs, self.spec, seed, max(1, steps), seconds):
+            for name, values in step.observation.items():
+                low, high = self.extremes.get(name, (values[0], values[0]))
+                self.extremes[name] = (
+                    np.minimum(low, values.min(0)),
+                    np.maximum(high, values.max(0)),
+                )
+            moved = step.select(~step.first)
+            columns = moved.envs, moved.score, moved.learned_reward, moved.last
+            for env, score, reward, last in zip(*(one.tolist() for one in columns), strict=True):
+                if env not in under_way:
+                    self.episodes.append(under_way.setdefault(env, []))
+                under_way[env].append((score, reward))
+                if last and not step.goes_on:
+                    self.returns.append(sum(score for score, _ in under_way.pop(env)))
+            self.figures += envs.figures(step.envs[step.last].tolist())
+            if until_end and self.returns:
+                return
+
+    @property
+    def steps(self) -> int:
+        return sum(map(len, self.episodes))
+
+    @property
+    def longest(self) -> int:
+        return max(map(len, self.episodes))
+
+    @property
+    def score_range(self) -> tuple[float, float]:
+        scores = np.concatenate(self.episodes)[:, 0].tolist()
+        return min(scores), max(scores)
+
+    def range_of(self, leaf: Leaf) -> tuple[float, float]:
+        low, high = self.extremes[leaf.name]
+        return float(low.min()), float(high.max())
 
 
-def _widened(seen: tuple[float, float], values: np.ndarray) -> tuple[float, float]:
-    if not values.size:
-        return seen
-    return min(seen[0], float(values.min())), max(seen[1], float(values.max()))
-
-
-def likely_mistakes(config: Config, seen: RandomPlayStats, has_values: bool) -> Iterator[str]:
+def likely_mistakes(config: Config, seen: RandomPlay, has_values: bool) -> Iterator[str]:
     """A warning for each. `has_values` says whether the network's outputs have a scale.
 
     Each states what was seen, and makes any conclusion depend on what only the user can know.
@@ -99,7 +101,7 @@ def likely_mistakes(config: Config, seen: RandomPlayStats, has_values: bool) -> 
         yield "There is no stop rule, so the run goes on until Ctrl-C."
 
 
-def _in_figures(config: Config, seen: RandomPlayStats) -> Iterator[str]:
+def _in_figures(config: Config, seen: RandomPlay) -> Iterator[str]:
     given = {name for figures in seen.figures for name in figures}
     summed = {name for name, rule in config.env.metrics.items() if rule == "sum"}
     given -= {name for name in summed if not any(one.get(name) for one in seen.figures)}
@@ -113,12 +115,12 @@ def _in_figures(config: Config, seen: RandomPlayStats) -> Iterator[str]:
             yield f"{key}: no episode of random play {lack}.{suggest(name, given)}"
 
 
-def _in_observations(config: Config, seen: RandomPlayStats) -> Iterator[str]:
+def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
     for leaf in seen.spec.game_leaves:
-        largest = max(map(abs, seen.ranges[leaf.name]))
+        largest = max(map(abs, seen.range_of(leaf)))
         scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
         network = config.agent.network
-        if leaf.name not in seen.varied:
+        if np.array_equal(*seen.extremes[leaf.name]):
             yield (
                 f"{leaf.name} never changed in {seen.steps:,} random steps. If it is a constant, "
                 "the agent can learn nothing from it."
@@ -130,16 +132,18 @@ def _in_observations(config: Config, seen: RandomPlayStats) -> Iterator[str]:
             )
 
 
-def _in_rewards(config: Config, seen: RandomPlayStats, has_values: bool) -> Iterator[str]:
-    agent = config.agent
-    if not seen.waits:
+def _in_rewards(config: Config, seen: RandomPlay, has_values: bool) -> Iterator[str]:
+    agent, rewards = config.agent, [np.array(episode)[:, 1] for episode in seen.episodes]
+    # The steps to each reward, from the one before or from its episode's start.
+    waits = np.concatenate([np.diff(np.flatnonzero(one), prepend=-1) for one in rewards]).tolist()
+    if not waits:
         yield (
             f"No reward came in {seen.steps:,} random steps. If exploration finds none either, "
             "there is nothing to learn from."
         )
         return
-    largest = min(max(map(abs, seen.learned_rewards)), agent.reward_clip or math.inf)
-    rewarded = len(seen.waits) / seen.steps
+    largest = min(abs(np.concatenate(rewards)).max(), agent.reward_clip or math.inf)
+    rewarded = len(waits) / seen.steps
     horizon = min(1 / max(1 - agent.gamma, 1e-9), seen.steps / max(1, len(seen.returns)))
     value = largest * max(1, rewarded * horizon)
     scale = agent.network.output_scale if has_values else None
@@ -147,7 +151,7 @@ def _in_rewards(config: Config, seen: RandomPlayStats, has_values: bool) -> Iter
         yield f"Q-values may reach {value:.3g}. Set agent.value_rescaling=true."
     if scale and value < _SMALL_RETURN * scale:
         yield f"Q-values may stay below {value:.2g}. Set agent.network.output_scale to about that."
-    if agent.gamma ** ((wait := min(seen.waits)) - 1) < _FAINT:
+    if agent.gamma ** ((wait := min(waits)) - 1) < _FAINT:
         yield (
             f"In random play, rewards came at least {wait} steps apart. Over that many, "
             "agent.gamma leaves under 1% of a reward, so raise it if actions count for so long."

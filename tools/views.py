@@ -1,6 +1,5 @@
 """How an agent sees its environment, in words, for `qtroupe check`."""
 
-import contextlib
 import logging
 import math
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ from ..agents.networks.plan import EncoderPlan, image_shape
 from ..agents.spec import AgentSpec
 from ..core.spec import IMAGE_MIN_SIDE, Leaf
 from ..envs.atari import plays_atari
-from ..processes.logs import logging_to
 
 
 class Notices(logging.Handler):
@@ -24,11 +22,6 @@ class Notices(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._fixes[record.getMessage()] = getattr(record, "fix", None)
-
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        with logging_to(self):
-            yield
 
     @property
     def notes(self) -> list[str]:

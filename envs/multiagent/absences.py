@@ -68,11 +68,9 @@ class Absences:
         if not games.any():
             return step, None
         final = dataclasses.replace(step, last=games, goes_on=True, repeats=True).select(games)
-        for name in (*self._latest, MASK):
-            step.observation[name][cut] = 0
+        step.observation[MASK][cut] = False
         for leaf in self._spec.game_leaves:
-            if leaf.sizes:
-                step.observation[leaf.name][cut] = np.reshape(leaf.starts, leaf.shape)
+            step.observation[leaf.name][cut] = leaf.blank
         if not splits:
             return step, None
         team_reward = np.where(games, 0, step.learned_reward)  # the final rows have it

@@ -49,6 +49,8 @@ class Game(gym.Env):
     observation, and Gymnasium's own reward is always 0.
     """
 
+    observation_space = gym.spaces.Dict()  # unused: whoever steps a game goes by `joint_spec`
+
     def __init__(self, player_spec: EnvSpec) -> None:
         self.player_spec = player_spec
         """What one player sees and may do."""
@@ -56,26 +58,14 @@ class Game(gym.Env):
         self.infos: dict[Any, Any] = {}
         """Each player's `info` after the last move, if the game has any."""
         joint = joint_spec(player_spec)
-        self._observation = {
-            str(one.path[0]): np.zeros(one.shape, one.dtype) for one in joint.leaves
-        }
+        self._observation = {one.path[0]: np.zeros(one.shape, one.dtype) for one in joint.leaves}
         *self.leaves, self.masks, outcomes = self._observation.values()
         self.rewards, self.status = outcomes.T
-        # Only for their shapes and dtypes. Nothing reads these bounds.
-        boxes = {
-            key: gym.spaces.Box(0, 1, one.shape, one.dtype)
-            for key, one in self._observation.items()
-        }  # pyright: ignore
-        self.observation_space = gym.spaces.Dict(dict(boxes))
         self.action_space = gymnasium_space(joint.action_space)
 
-    @property
-    def found_spec(self) -> EnvSpec:
-        """`player_spec`, with the place of the masks that play has shown so far."""
-        return self.player_spec
-
-    def note_unseen(self) -> None:
-        """Logs the keys of the latest observations that their spaces lack."""
+    def after_play(self, spec: EnvSpec) -> EnvSpec:
+        """The spec with the place of the masks that play has shown. It logs undeclared keys."""
+        return spec
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None

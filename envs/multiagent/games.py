@@ -14,8 +14,7 @@ from ...processes.user_code import build_afresh
 from ..copies import copy_config
 from ..making import blame_config, modules_of, refuse_wrapping
 from .game import Game
-from .random_play import sample_rewards, why_moves_are_hidden
-from .rivals import find_rivals
+from .random_play import find_rivals, sample_rewards, why_moves_are_hidden
 from .spiel import SpielGame
 from .teams import UNEQUAL_REWARDS, rewards_are_equal
 from .zoo import open_zoo_game
@@ -60,12 +59,10 @@ def probe_game(
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
         sample = sample_rewards(game, seed)
-        game.note_unseen()
         # With `average_rewards`, the user says that all are on one side.
         doubtful = new_run and not (team.average_rewards or sample.is_competitive)
         rivals = find_rivals(game, seed) if doubtful and not sample.is_shared else None
-        found = game.found_spec
-        spec = dataclasses.replace(spec, mask_source=found.mask_source, mask_key=found.mask_key)
+        spec = game.after_play(spec)
     if sample.is_competitive:
         raise ConfigError(
             f"env.id: {config.id} is competitive: in random play, one player's gain is another's "

@@ -1,6 +1,5 @@
 """Games behind the batched interface, with what the team's methods add to each observation."""
 
-from typing import Any
 
 import numpy as np
 
@@ -51,6 +50,7 @@ class TeamEnvs(BatchedEnvs):
         assert spec.team is not None
         self.count, self.time_limit = games.count, config.max_episode_steps
         self._id, self._games, self._spec, self._team = config.id, games, spec, spec.team
+        self.rendered = getattr(games, "rendered", None)
         self._joint_names = [leaf.name for leaf in joint_spec(spec).leaves]
         self._names = [leaf.name for leaf in spec.game_leaves]
         self._shows_seat, self._shows_move = spec.has(SEAT), spec.has(GREEDY_MOVE)
@@ -70,10 +70,6 @@ class TeamEnvs(BatchedEnvs):
     @property
     def cpu_seconds(self) -> float:
         return getattr(self._games, "cpu_seconds", 0)
-
-    @property
-    def rendered(self) -> Any:
-        return getattr(self._games, "rendered", None)
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         first, self._next_step = per_env_seeds(seed, options, self.count)[0][0], None

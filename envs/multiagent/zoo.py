@@ -1,10 +1,10 @@
 """PettingZoo's parallel and turn-based environments."""
 
 import copy
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from ..contract import breach, check_returned, note_undeclared
 from ..making import import_for
 from ..masks import MaskReader
 from ..spaces import describe_spaces
-from ..wrappers import progress_listeners
 from .game import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
@@ -30,57 +29,42 @@ _STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 class ZooGame(Game):
     """What PettingZoo's two interfaces share: a seat for each agent, and padding to one spec."""
 
-    def __init__(self, config: EnvConfig, env: Any, takes_turns: bool) -> None:
-        self._id = env_id = config.id
-        self._env, self._agents = env, list(getattr(env, "possible_agents", ()))
+    takes_turns = False
+
+    def __init__(self, config: EnvConfig, env: Any) -> None:
+        self._id, self.env, self._agents = config.id, env, list(getattr(env, "possible_agents", ()))
         if not all(map(callable, (env.observation_space, env.action_space))):
-            raise breach(env_id, "its spaces are attributes", "Make each a method of the agent.")
-        self._seats = [
-            describe_spaces(
-                env_id, env.observation_space(agent), env.action_space(agent), config.mask
-            )
-            for agent in self._agents
-        ]
-        self._readers = [
-            MaskReader(env, _given_masks(seat, config.mask), agent)
-            for seat, agent in zip(self._seats, self._agents, strict=True)
-        ]
-        super().__init__(_common_spec(env_id, self._seats, takes_turns))
-        self._actions = [SeatActions(self.player_spec, seat) for seat in range(len(self._seats))]
-        self.names = list(map(str, self._agents))
+            raise breach(self._id, "its spaces are attributes", "Make each a method of the agent.")
+        self._readers: list[MaskReader] = []  # each with the spec of its own seat
+        for agent in self._agents:
+            spaces = env.observation_space(agent), env.action_space(agent)
+            own = describe_spaces(self._id, *spaces, config.mask)
+            # A game always has a place for masks, so one in `info` is read whenever it comes.
+            source = own.mask_source or ("info" if config.mask and own.action_space.flags else None)
+            self._readers.append(MaskReader(env, replace(own, mask_source=source), agent))
+        seats = [reader.spec for reader in self._readers]
+        super().__init__(_common_spec(self._id, seats, self.takes_turns))
+        self._actions = [SeatActions(self.player_spec, seat) for seat in range(len(seats))]
+        self.names, self.metadata = list(map(str, self._agents)), dict(getattr(env, "metadata", {}))
         self._playing: dict[Any, int] = {}  # each one's seat
         self._observed: dict[Any, Any] = {}
-        self.metadata = dict(getattr(env, "metadata", {}))
 
-    @property
-    def found_spec(self) -> EnvSpec:
-        found = [one.spec for one in self._readers if one.spec.mask_key != (MASK,)]
-        found += [one.spec for one in self._readers if one.spec.mask_source == "method"]
-        place = found[0] if found else self.player_spec
-        return dataclasses.replace(
-            self.player_spec, mask_source=place.mask_source, mask_key=place.mask_key
-        )
-
-    def note_unseen(self) -> None:
+    def after_play(self, spec: EnvSpec) -> EnvSpec:
         for agent, observation in list(self._observed.items())[:1]:
-            note_undeclared(self._id, self._env.observation_space(agent), observation)
+            note_undeclared(self._id, self.env.observation_space(agent), observation)
+        seats = [reader.spec for reader in self._readers]
+        found = [one for one in seats if one.mask_key != (MASK,) or one.mask_source == "method"]
+        place = found[0] if found else spec
+        return replace(spec, mask_source=place.mask_source, mask_key=place.mask_key)
 
     def render(self) -> Any:
-        return self._env.render()
-
-    def set_progress(self, env_steps: int) -> None:
-        for listener in progress_listeners([self._env]):
-            listener(env_steps)
+        return self.env.render()
 
     def close(self) -> None:
-        self._env.close()
+        self.env.close()
 
     def _write_observations(
-        self,
-        observations: dict[Any, Any],
-        infos: Any,
-        moving: Any,
-        ended: dict[Any, int],
+        self, observations: dict[Any, Any], infos: Any, moving: Any, ended: dict[Any, int]
     ) -> None:
         """Fills `leaves`, `masks` and `status`.
 
@@ -99,24 +83,19 @@ class ZooGame(Game):
                 self.status[seat] = GONE
         self._playing = {one: seat for one, seat in shown.items() if one not in ended}
         self.infos = dict(infos)  # a copy, since players who leave are taken out of it
-        for column in (*self.leaves, self.masks):
-            column.fill(0)
+        self.masks.fill(False)
         for leaf, column in zip(self.player_spec.leaves, self.leaves, strict=True):
-            if leaf.sizes:
-                column[:] = np.reshape(leaf.starts, leaf.shape)
+            column[:] = leaf.blank
         for agent, seat in shown.items():
-            own, observation, last = self._seats[seat], observations[agent], agent in ended
-            for leaf, column in zip(own.leaves, self.leaves, strict=True):
-                column[(seat, *map(slice, leaf.shape))] = leaf.read(observation)
-            if agent in moving:
-                mask = self._readers[seat].read(observation, infos.get(agent) or {}, last)
-                self.masks[seat] = self._actions[seat].widen(mask)
-            else:
-                self.masks[seat] = self._actions[seat].passing
-
-    def _check_can_move(self) -> None:
-        for agent, seat in self._playing.items():
-            if not self.masks[seat].any():
+            reader, actions = self._readers[seat], self._actions[seat]
+            for leaf, column in zip(reader.spec.leaves, self.leaves, strict=True):
+                column[(seat, *map(slice, leaf.shape))] = leaf.read(observations[agent])
+            if agent not in moving:
+                self.masks[seat] = actions.passing
+                continue
+            mask = reader.read(observations[agent], infos.get(agent) or {}, agent in ended)
+            self.masks[seat] = actions.widen(mask)
+            if agent not in ended and not self.masks[seat].any():
                 raise BadValueError(
                     f"{MASK} allows {agent} no action, but it is still playing. "
                     "If players take turns, give the game's turn-based (AEC) form."
@@ -131,29 +110,24 @@ class ZooGame(Game):
 class ParallelGame(ZooGame):
     """A PettingZoo `ParallelEnv` as a `Game`: all players move at once."""
 
-    def __init__(self, config: EnvConfig, env: Any) -> None:
-        super().__init__(config, env, takes_turns=False)
-
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        check_returned(self._id, returned := self._env.reset(seed=seed, options=options), _RESET)
-        (observations, infos), agents = returned, self._env.agents
+        check_returned(self._id, returned := self.env.reset(seed=seed, options=options), _RESET)
+        (observations, infos), agents = returned, self.env.agents
         self.status[:] = NOT_YET
         self._write_observations({one: observations[one] for one in agents}, infos, agents, {})
-        self._check_can_move()
 
     def _play(self, actions: Tree) -> tuple[bool, bool]:
         seats = self._playing.items()
         moves = {agent: self._actions[seat].for_env(actions, seat) for agent, seat in seats}
-        check_returned(self._id, returned := self._env.step(moves), _STEP)
+        check_returned(self._id, returned := self.env.step(moves), _STEP)
         observations, rewards, terminated, truncated, infos = returned
         self._write_rewards(rewards)
         ended = _endings(self._agents, terminated, truncated)
-        going = [one for one in self._env.agents if one not in ended]
+        going = [one for one in self.env.agents if one not in ended]
         cut = [one for one in observations if ended.get(one) == TRUNCATED]
         # A game may go on reporting one that it has truncated before.
         shown = going + [one for one in cut if one in self._playing]
         self._write_observations({one: observations[one] for one in shown}, infos, shown, ended)
-        self._check_can_move()
         cut = shown[len(going) :]
         return not (going or cut), bool(cut and not going)
 
@@ -161,17 +135,16 @@ class ParallelGame(ZooGame):
 class TurnGame(ZooGame):
     """A PettingZoo `AECEnv` as a `Game`: one step is one player's turn, and the others pass."""
 
-    def __init__(self, config: EnvConfig, env: Any) -> None:
-        super().__init__(config, env, takes_turns=True)
+    takes_turns = True
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
-        self._env.reset(seed=seed, options=options)
+        self.env.reset(seed=seed, options=options)
         self.status[:], self._playing = NOT_YET, {}
         if any(self._advance_to_decision()):
             raise BadValueError("the game ended before anyone had moved")
 
     def _play(self, actions: Tree) -> tuple[bool, bool]:
-        env, seat = self._env, self._playing[self._env.agent_selection]
+        env, seat = self.env, self._playing[self.env.agent_selection]
         env.step(self._actions[seat].for_env(actions, seat))
         self._write_rewards(env.rewards)
         return self._advance_to_decision()
@@ -181,7 +154,7 @@ class TurnGame(ZooGame):
 
         Returns `(terminated, truncated)` for the whole game.
         """
-        env, ended, finals = self._env, {}, {}
+        env, ended, finals = self.env, {}, {}
         while True:
             ended |= _endings(env.agents, env.terminations, env.truncations)
             cut = [one for one in env.agents if ended.get(one) == TRUNCATED]
@@ -193,7 +166,6 @@ class TurnGame(ZooGame):
             if env.agent_selection not in ended:
                 seen = {one: env.observe(one) for one in going}
                 self._write_observations(seen | finals, env.infos, [env.agent_selection], ended)
-                self._check_can_move()
                 return False, False
             env.step(None)  # the turn with which a player leaves
         # Values bootstrap from the turn that was due, which `_deads_step_first` puts aside.
@@ -236,13 +208,6 @@ def open_zoo_game(config: EnvConfig) -> ZooGame:
     )
 
 
-def _given_masks(seat: EnvSpec, choice: str | None) -> EnvSpec:
-    """A game always has a place for masks, so one in `info` is read from whenever it comes."""
-    if not (choice and seat.action_space.flags):
-        return seat
-    return dataclasses.replace(seat, mask_source=seat.mask_source or "info")
-
-
 def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
     """Finds the function that makes the game: a module's own, or that of a registered id.
 
@@ -274,7 +239,7 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
     """
     if not seats:
         raise ConfigError(f"env.id: {env_id} has no possible_agents. Set them in `__init__`.")
-    if len({(seat.action_start, seat.mask_source, seat.mask_key) for seat in seats}) > 1:
+    if len({(seat.action_start, seat.mask_source or "info", seat.mask_key) for seat in seats}) > 1:
         raise ConfigError(
             f"env.id: the players of {env_id} should share one first action and one kind of mask"
         )
@@ -290,7 +255,7 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
         widths if len(set(widths)) > 1 else (),
         seat_trees=trees if len(set(trees)) > 1 else (),
     )
-    return dataclasses.replace(
+    return replace(
         common,
         actions=common.actions + takes_turns,
         mask_source=seats[0].mask_source or "info",
@@ -298,6 +263,7 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
         team=team,
         mask_key=seats[0].mask_key,
         detects_masks=seats[0].detects_masks,
+        mask_is_flags=seats[0].mask_is_flags,
     )
 
 
@@ -307,7 +273,7 @@ def _widest(env_id: str, alike: tuple[Leaf | None, ...]) -> Leaf:
     if first and len(set(alike)) == 1:
         return first
     vectors = [one for one in alike if one and len(one.shape) == 1 and not one.sizes]
-    kinds = {dataclasses.replace(one, shape=()) for one in vectors}
+    kinds = {replace(one, shape=()) for one in vectors}
     if len(vectors) < len(alike) or len(kinds) > 1:
         raise ConfigError(
             f"env.id: the players of {env_id} share one network, so their observation spaces "
@@ -333,5 +299,5 @@ def _widest_actions(env_id: str, seats: list[EnvSpec]) -> ActionSpace:
     for alike in zip(*spaces, strict=True):
         sizes = map(max, itertools.zip_longest(*(one.sizes for one in alike), fillvalue=1))
         longest = max(alike, key=lambda one: one.shape)
-        leaves.append(dataclasses.replace(longest, sizes=tuple(sizes)))
+        leaves.append(replace(longest, sizes=tuple(sizes)))
     return ActionSpace(tuple(leaves))

@@ -10,9 +10,10 @@ from project_envs import RULES, Ledger, Messy, Told, ledger_figures
 
 from qtroupe.actors import Choice, EpisodeCollector
 from qtroupe.configs.schema import EnvConfig
-from qtroupe.core.figures import MAX_NAMES, read_figures
+from qtroupe.core.figures import MAX_NAMES
 from qtroupe.envs import EnvPool
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.envs.tallies import read_figures
 from qtroupe.envs.wrappers import progress_listeners
 
 WAYS = {

@@ -76,7 +76,7 @@ def test_rewards_that_come_to_differ_end_a_vdn_run():
     plan = planned(game("pettingzoo", "known_games:SpellTogether", {"shared": True}, method="vdn"))
     envs = open_envs(plan.config.env, plan.spec, 1)
     step = envs.reset(0)
-    envs._games._envs[0]._env.shared = False
+    envs._games._envs[0].env.shared = False
     with pytest.raises(RunError, match="rewards differ"):
         envs.step(step.envs, step.observation[MASK].argmax(-1))
 

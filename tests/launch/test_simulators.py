@@ -134,7 +134,7 @@ def test_a_successor_avoids_the_indices_of_a_process_that_may_be_alive(tmp_path,
 )
 def test_check_finds_the_need_and_names_the_settings(tmp_path, monkeypatch, kwargs, place):
     monkeypatch.setattr(
-        "qtroupe.tools.copy_check._SLOWER_SECONDS", 0.3 if "wait" in kwargs.values() else 60
+        "qtroupe.tools.check._SLOWER_SECONDS", 0.3 if "wait" in kwargs.values() else 60
     )
     advice = rf"(?s)second copy .* in {place} process.*env\.single_copy=true.*env\.index_kwarg"
     with pytest.raises(ConfigError, match=advice):
