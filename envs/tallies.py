@@ -23,7 +23,8 @@ class Tally:
     """
 
     def __init__(self, rules: Rules) -> None:
-        self._rules, self.info = rules, None
+        self._rules = rules
+        self.info: Any = None
         self._final: Figures | None = None
         self.totals = {name: [0.0, 0] for name, rule in rules.items() if rule != "last"}
 

@@ -1,6 +1,5 @@
 """Games behind the batched interface, with what the team's methods add to each observation."""
 
-
 import numpy as np
 
 from ...configs.schema import EnvConfig

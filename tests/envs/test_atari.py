@@ -139,7 +139,7 @@ def test_the_ram_and_the_raw_screen_come_as_gym_make_gives_them():
 
 def test_the_pong_preset_trains_and_tells_frames_from_steps(commands):
     small = ["actors.envs=2", "replay.warmup=64", "env.max_episode_steps=60", "stop.env_steps=400"]
-    result = commands.run("train", "pong", *small, "--run-dir", "run")
+    result = commands.invoke("train", "pong", *small, "--run-dir", "run")
     assert result.returncode == 0, result.stderr
     summary = commands.read("summary.json")
     assert summary["frames"] == 4 * summary["env_steps"] >= 1600 and summary["updates"] > 5

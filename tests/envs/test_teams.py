@@ -184,7 +184,7 @@ def play_by_hand(folders, deal):
 
 
 def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
-    result = commands.run("crossplay", *runs, "--episodes", 300, "--seed", 7, "--json")
+    result = commands.invoke("crossplay", *runs, "--episodes", 300, "--seed", 7, "--json")
     report, plan = json.loads(result.stdout), planned("tiny-hanabi")
     envs = open_envs(plan.config.env, plan.spec, 300)
     envs.reset(7)
@@ -259,7 +259,7 @@ def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
         (["crossplay", *runs, "--heat-map", "map.doc"], "--heat-map"),
         (["collect", runs[0]], "plays a team"),
     ]:
-        result = commands.run(*arguments)
+        result = commands.invoke(*arguments)
         assert result.returncode == 2 and reason in result.stderr
     policy = load_policy(runs[0])
     for single in (EpsilonGreedy, lambda one: InferenceServer(one, f"ipc://{tmp_path}/s")):
@@ -290,7 +290,16 @@ def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
     assert 0.2 < report["lost_share"] < report["returns"].count(0) / 200
 
 
-@pytest.mark.parametrize("preset", ["tiny-hanabi", "hanabi-small", "hanabi", "simple-spread"])
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "hanabi-small",
+        *(
+            pytest.param(one, marks=pytest.mark.long)
+            for one in ("tiny-hanabi", "hanabi", "simple-spread")
+        ),
+    ],
+)
 def test_a_preset_resumes_with_the_pool_and_remote_inference(tmp_path, preset):
     first = train(preset, BRIEF, run_dir=tmp_path, inline=True)
     elsewhere = {"actors": {"workers": 2, "inference": "remote"}, "stop.env_steps": 1500}

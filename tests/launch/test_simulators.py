@@ -81,7 +81,7 @@ def test_an_endless_episode_is_truncated_for_a_score_that_stops_the_run(tmp_path
 def test_one_copy_serves_a_run_of_processes_whose_actor_is_killed(commands):
     config = commands.config(simulator(commands.folder, lock="others"))
     arguments = ["env.single_copy=true", "stop=null", "--run-dir=run"]
-    process = commands.start("train", config, *arguments)
+    process = commands.fork("train", config, *arguments)
     until(lambda: any(row["eval_return"] == 5 for row in commands.metrics("evaluation")))
     os.kill(commands.pids()["actor", 0], signal.SIGKILL)
     until(lambda: len(events(commands.folder, "open")) == 3)

@@ -63,13 +63,15 @@ def test_the_schema_agrees_with_the_loader(text, valid):
 
 
 def test_init_and_presets_on_the_command_line(commands):
-    assert commands.run("init", "my.yaml", "seed=3", "--preset", "pong").returncode == 0
+    assert commands.invoke("init", "my.yaml", "seed=3", "--preset", "pong").returncode == 0
     file = commands.folder / "my.yaml"
     assert load_config(file) == load_config("pong", "seed=3")
     assert json.loads((commands.folder / "qtroupe.schema.json").read_text()) == json_schema()
-    again = commands.run("init", "my.yaml")
+    again = commands.invoke("init", "my.yaml")
     assert again.returncode == 2 and "exists" in again.stderr and load_config(file).seed == 3
-    assert [line.split()[0] for line in commands.run("presets").stdout.splitlines()] == [*PRESETS]
+    assert [line.split()[0] for line in commands.invoke("presets").stdout.splitlines()] == [
+        *PRESETS
+    ]
 
 
 class Flawed(gym.Env):
@@ -132,7 +134,7 @@ def test_one_copy_plays_on_until_a_long_episode_ends(monkeypatch):
 
 
 def test_check_reports_what_random_play_earns(commands):
-    report = json.loads(commands.run("check", "cartpole", "--json").stdout)
+    report = json.loads(commands.invoke("check", "cartpole", "--json").stdout)
     assert 20 < report["random_return"] < 25 and report["rewards"] == [1, 1]
     assert report["parameters"] == 5 * 64 + 65 * 64 + 4 * 64 + 65 * 3 and report["loss"] > 0
     assert not list(commands.folder.iterdir())
