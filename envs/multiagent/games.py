@@ -61,7 +61,7 @@ def probe_game(
         sample = sample_rewards(game, seed)
         # With `average_rewards`, the user says that all are on one side.
         doubtful = new_run and not (team.average_rewards or sample.is_competitive)
-        rivals = find_rivals(game, seed) if doubtful and not sample.is_shared else None
+        rivals = find_rivals(game, seed, sample) if doubtful and not sample.is_shared else None
         spec = game.after_play(spec)
     if sample.is_competitive:
         raise ConfigError(

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
@@ -79,7 +80,7 @@ def sample_rewards(game: Game, seed: int) -> RewardSample:
     return RewardSample(np.array(rewards), np.array(playing), np.array(returns), returners, forbids)
 
 
-def find_rivals(game: Game, seed: int) -> tuple[str, str] | None:
+def find_rivals(game: Game, seed: int, sample: RewardSample) -> tuple[str, str] | None:
     """The names of two players whose rewards are opposed, as those of predator and prey do.
 
     It plays each seed twice with other random moves. Whatever the seed alone decides cancels out,
@@ -100,7 +101,7 @@ def find_rivals(game: Game, seed: int) -> tuple[str, str] | None:
     while True:
         twins = [_play(game, seed + seeds, rng) for _ in range(2)]
         steps, seeds = steps + sum(map(len, twins)), seeds + 1
-        usual = _usual_rewards(np.concatenate(twins)) if usual is None else usual
+        usual = _usual_rewards(np.concatenate([sample.rewards, *twins])) if usual is None else usual
         first, second = rewards = np.zeros((2, max(map(len, twins)), players))
         for padded, twin in zip(rewards, twins, strict=True):
             padded[: len(twin)] = twin - usual
@@ -141,11 +142,9 @@ def _play(game: Game, seed: int, rng: np.random.Generator) -> np.ndarray:
 
 def _usual_rewards(rewards: np.ndarray) -> np.ndarray:
     """Each player's reward for a step in which nothing happens to it, or 0 if it has none."""
-    usual = []
-    for column in rewards.T:
-        values, counts = np.unique(column, return_counts=True)
-        usual.append(values[counts.argmax()] if counts.max() >= max(3, _USUAL * len(column)) else 0)
-    return np.array(usual)
+    # Of equally frequent rewards the earliest counts, so that all players' are of one kind of step.
+    modes = [Counter(column).most_common(1)[0] for column in rewards.T.tolist()]
+    return np.array([value * (count >= max(3, _USUAL * len(rewards))) for value, count in modes])
 
 
 def why_moves_are_hidden(game: Game, seed: int) -> str | None:

@@ -9,10 +9,12 @@ from qtroupe.actors.actor import Rollout
 from qtroupe.agents import load_policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
+from qtroupe.core.seeds import evaluation_seed
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.envs.probing import probe_run
 from qtroupe.launch import ConfigError, train
-from qtroupe.launch.preflight.preflight import preflight
 
+SEED = evaluation_seed(0) - 1  # with which a run probes
 LEARNING = {
     "agent": {"gamma": 0.5, "n_step": 1, "loss": "squared", "network": {"hidden": [32]}},
     "actors": {"epsilon": 1, "envs": 16},
@@ -89,14 +91,14 @@ def test_the_others_remember_across_an_early_truncation(game):
 @pytest.mark.parametrize("game", [games.Hunt, games.Escape, "mpe/simple_push-v3"])
 def test_opposed_sides_are_refused(game):
     with pytest.raises(ConfigError, match=r"opposed sides: .* better for a\w* is worse for \w+"):
-        preflight(config_of(game), True)
+        probe_run(config_of(game), SEED)
 
 
 def test_a_stored_run_with_opposed_sides_still_opens():
     config = config_of(games.Hunt)
-    assert preflight(config, True, stored=probe_env(config.env, 0)).spec.players == 2
+    assert probe_run(config, SEED, stored=probe_env(config.env, 0))[0].players == 2
 
 
 @pytest.mark.parametrize("game", [games.Requests, games.Chores, games.Fields])
 def test_rewards_of_their_own_do_not_make_players_rivals(game):
-    assert preflight(config_of(game), True).spec.players == 2
+    assert probe_run(config_of(game), SEED)[0].players == 2
