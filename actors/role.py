@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from ..core import seeds
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.role import make_scorer, open_role_envs
-from ..processes.spares import dismiss_spares
+from ..processes.child import dismiss_spares
 from ..protocol.clients import ReplayWriter
 from ..roles.gpus import gpu_place
 from ..roles.place import LEARNER, Building, Place, Plan, Work

@@ -311,18 +311,11 @@ def _add_role(role: Any, description: str) -> None:
         overrides: Overrides = [],
         run_dir: Annotated[Path | None, Option(help="A folder for its log and state.")] = None,
         index: Annotated[int | None, Option(min=0, help="Its slot. Default: a free one.")] = None,
-        lifeline: Annotated[int | None, Option(hidden=True)] = None,
-        pulse: Annotated[int | None, Option(hidden=True)] = None,
     ) -> None:
         with gc_paused():
-            from ..configs.import_paths import find_user_modules
-            from ..launch.role_process import role_settings, run_role
-            from ..tracking.run_folder import RunFolder
+            from ..launch.role_process import run_by_hand
 
-        find_user_modules()
-        folder = RunFolder(run_dir) if run_dir else None
-        settings, own = role_settings(config, overrides, folder, lifeline is not None)
-        run_role(role, settings, folder, index, lifeline, pulse, own)
+        run_by_hand(role, config, overrides, run_dir, index)
 
 
 for _role, _description in _ROLES.items():

@@ -15,7 +15,6 @@ from ..coordinator.coordinator import NOTICE_SECONDS, Coordinator
 from ..coordinator.roster import role_name
 from ..core.errors import ConfigError, RunError
 from ..core.spec import EnvSpec
-from ..processes.own_process import tag_descendants
 from ..processes.watchdog import StuckError, raising_if_stuck
 from ..protocol.membership import Membership
 from ..roles.place import Place, Plan, Work
@@ -65,7 +64,6 @@ class Inline(Launcher):
     def _prepare(self, config: Config) -> None:
         if config.learner.count > 1:
             raise ConfigError("learner.count: an inline run has one process, so it must be 1")
-        tag_descendants()
         self._meet_at("inproc://coordinator")
         self.clock = lambda: 0.0  # nobody falls silent, and a breakpoint is no stall
         self._roles: dict[RoleRunner, tuple[str, Work]] = {}

@@ -57,7 +57,7 @@ class Launcher(ABC):
 
     def calling_user_code(self, speaker: str) -> contextlib.AbstractContextManager[None]:
         """A block in which `probe` may run the user's code, which then prints as `speaker`."""
-        return probing(self.cluster.timeout)
+        return probing(self.cluster.timeout, speaker)
 
     def preflight(self, config: Config, stored: EnvSpec | None) -> Plan:
         return preflight(config, stored=stored)
@@ -131,7 +131,7 @@ class ByHand(Launcher):
         with open_forks(start=False) as forks:
             with super().calling_user_code(speaker):
                 yield
-            forks.pause()  # they were for the probes alone
+            forks.close()  # they were for the probes alone
 
     def preflight(self, config: Config, stored: EnvSpec | None) -> Plan:
         if stored and config.env.single_copy:

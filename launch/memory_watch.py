@@ -9,6 +9,7 @@ from typing import Self
 
 import psutil
 
+from ..processes import keeper
 from ..processes.own_process import descendants
 from .preflight.memory import format_bytes
 
@@ -64,5 +65,6 @@ def _bytes_in_use() -> int:
     total = 0
     for process in [psutil.Process(), *descendants()]:
         with contextlib.suppress(psutil.Error):
-            total += process.memory_info().rss
+            if process.name() != keeper.TITLE:  # whose memory is all shared
+                total += process.memory_info().rss
     return total

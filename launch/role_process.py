@@ -1,25 +1,27 @@
 """The thin process around a role: register, work until dismissed, save, and say how it ended."""
 
 import contextlib
+import faulthandler
 import logging
+import math
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..configs.changes import own_overrides, with_run_settings
+from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, dump_config, load_config
 from ..configs.schema import Config, StopConfig
 from ..core.errors import ConfigError, CrashError, RunError, describe_error
+from ..processes.child import fork_spares
 from ..processes.interrupts import Interrupts
-from ..processes.lifeline import exit_with_parent
 from ..processes.logs import logging_to, timestamped_handler
 from ..processes.machine import keep_freed_memory
-from ..processes.own_process import gc_paused
-from ..processes.pulse import beater
-from ..processes.spares import fork_spares
-from ..processes.stacks import write_stacks_to
+from ..processes.own_process import exit_now, exit_soon, gc_paused, lower_priority
+from ..processes.watchdog import IMPORT_SECONDS, StuckError, Watchdog
 from ..protocol.membership import Membership
 from ..protocol.messages import Orders, Outcome, Role, Welcome
 from ..roles.addresses import open_transport
@@ -31,148 +33,186 @@ from .memory_watch import MemoryWatch
 from .plan import make_plan
 from .preflight.memory import check_fits, process_bytes
 from .preflight.open_files import check_open_files
-from .roles.niceness import give_way_to_learner, gives_way
-from .roles.output import drop_unwritable_output
-from .roles.watching import Deadline, watching
 from .runner import WAIT_SECONDS, RoleRunner
 
 _STATEFUL_ROLES = ("replay", "learner")
 _PLAYING_ROLES = ("actor", "evaluator")
 _ORDERS_SECONDS = 1.0
+_NICENESS = 5
 _log = logging.getLogger(__name__)
 
 
-def role_settings(
-    source: Source, overrides: Overrides, folder: RunFolder | None, supervised: bool
-) -> tuple[Config, list[str] | None]:
-    """The role's config, and the user's own part of it, which alone must agree with a resumed run.
+def run_by_hand(
+    role: Role, source: Source, overrides: Overrides, run_dir: Path | None, index: int | None
+) -> None:
+    """The command of a role, as a user, Compose or Slurm starts it."""
+    find_user_modules()
+    folder = RunFolder(run_dir) if run_dir else None
+    config, own = role_settings(source, overrides, folder)
+    check_open_files(config, role)
+    if role == "learner" and index is None:
+        index = _torchrun_rank(config.learner.count)
+    with logging_to(timestamped_handler()):
+        _RoleProcess(role, config, supervised=False).run(folder, index, own)
 
-    A `supervised` role reads the run's very config, so it has no own part.
-    """
+
+def run_supervised(role: Role, index: int, config_file: str, run_dir: str) -> None:
+    """The job of a supervisor's child. Its outputs reach the terminal, so they are the user's."""
+    folder = RunFolder(Path(run_dir))
+    with logging_to(timestamped_handler(folder.log_of(role, index))):
+        try:
+            find_user_modules()
+            _RoleProcess(role, load_config(config_file), supervised=True).run(folder, index, None)
+        except Exception as error:
+            _log.error("%s", describe_error(error))
+            sys.exit(2 if isinstance(error, ConfigError) else 1)
+
+
+def role_settings(
+    source: Source, overrides: Overrides, folder: RunFolder | None
+) -> tuple[Config, list[str]]:
+    """A role's config, and the user's own part of it, which alone must agree with a resumed run."""
     try:
         config = load_config(source, overrides)
     except ConfigError:  # the overrides may fit only the preset that the run began with
         config = open_place(source, overrides, folder)[0]
-    return config, None if supervised else own_overrides(source, overrides)
+    return config, own_overrides(source, overrides)
 
 
-def run_role(
-    role: Role,
-    config: Config,
-    folder: RunFolder | None,
-    index: int | None,
-    lifeline: int | None,
-    pulse: int | None,
-    own: list[str] | None = None,
-) -> None:
-    """Takes part in a run. `lifeline` and `pulse` are a supervisor's, which also keeps the log.
+class _RoleProcess:
+    """This process's time in a run."""
 
-    `own` is what the user's own file and command set.
-    """
-    supervised = lifeline is not None
-    if not supervised:
-        check_open_files(config, role)
-    deadline = Deadline(holds_state=role in _STATEFUL_ROLES)
-    with contextlib.ExitStack() as cleanup:
+    def __init__(self, role: Role, config: Config, supervised: bool) -> None:
         if role == "actor":
             fork_spares(config.actors.workers)
         if role == "learner":
             keep_freed_memory()
-        if lifeline is not None:
-            write_stacks_to(sys.stderr.fileno())
-            drop_unwritable_output()
-            exit_with_parent(lifeline)
-        elif role == "learner" and index is None:
-            index = _torchrun_rank(config.learner.count)
-        cleanup.enter_context(logging_to(timestamped_handler()))
-        interrupts = cleanup.enter_context(Interrupts(lambda: deadline.start(130)))
+        self._config, self._supervised = config, supervised
+        # Once it should stop, a role has a few seconds to come out of a call. One that holds state
+        # takes the time that it needs to finish and save.
+        self._no_deadline = threading.Event()
+        if role in _STATEFUL_ROLES:
+            self._no_deadline.set()
+        self._cleanup = cleanup = contextlib.ExitStack()
+        self._interrupts = Interrupts(lambda: exit_soon(130, self._no_deadline))
         transport = cleanup.enter_context(open_transport(config.cluster))
-        member = Membership(transport, config.cluster.coordinator, role, config.cluster.timeout)
-        cleanup.enter_context(logging_to(member.notices))
-        welcome = member.register(
-            dump_config(config, only_given=True), index, lambda: interrupts.caught, own
-        )
-        if welcome:
-            member.beat_in_background(on_end=lambda: deadline.start(_status(member.orders)))
-            folder = folder or RunFolder(Path("runs", welcome.run_id))
-            if not supervised:
-                cleanup.enter_context(
-                    logging_to(timestamped_handler(folder.log_of(role, welcome.index)))
+        cluster = config.cluster
+        self._member = Membership(transport, cluster.coordinator, role, cluster.timeout)
+
+    def run(self, folder: RunFolder | None, index: int | None, own: list[str] | None) -> None:
+        """Takes part in the run. Raises unless that has finished."""
+        member, interrupts, cleanup = self._member, self._interrupts, self._cleanup
+        with interrupts, cleanup:
+            cleanup.enter_context(logging_to(member.notices))
+            given = dump_config(self._config, only_given=True)
+            if welcome := member.register(given, index, lambda: interrupts.caught, own):
+                member.beat_in_background(
+                    on_end=lambda: exit_soon(_status(member.orders), self._no_deadline)
                 )
-            _log.info("%s %d joined the run at %s", role, welcome.index, member.coordinator)
-            if welcome.config:
-                config = with_run_settings(config, welcome.config)
-            config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
-            beat = None if pulse is None else beater(pulse)
-            _take_part(config, member, welcome, folder, interrupts, deadline, cleanup, beat)
-        if member.orders.error and not interrupts.caught:
-            raise RunError(f"the run cannot go on: {member.orders.error}")
-        if interrupts.caught or member.orders.interrupted:
-            raise KeyboardInterrupt
-        _log.info("the run has ended")
+                folder = folder or RunFolder(Path("runs", welcome.run_id))
+                if not self._supervised:
+                    log = folder.log_of(member.role, welcome.index)
+                    cleanup.enter_context(logging_to(timestamped_handler(log)))
+                address = member.coordinator
+                _log.info("%s %d joined the run at %s", member.role, welcome.index, address)
+                self._take_part(welcome, folder)
+            if member.orders.error and not interrupts.caught:
+                raise RunError(f"the run cannot go on: {member.orders.error}")
+            if interrupts.caught or member.orders.interrupted:
+                raise KeyboardInterrupt
+            _log.info("the run has ended")
 
-
-def _take_part(
-    config: Config,
-    member: Membership,
-    welcome: Welcome,
-    folder: RunFolder,
-    interrupts: Interrupts,
-    deadline: Deadline,
-    cleanup: contextlib.ExitStack,
-    beat: Callable[[], None] | None,
-) -> None:
-    runner = failure = None
-    worked = saved = False
-    try:
+    def _take_part(self, welcome: Welcome, folder: RunFolder) -> None:
+        member, interrupts, config = self._member, self._interrupts, self._config
+        if welcome.config:
+            config = with_run_settings(config, welcome.config)
+        config = config.model_copy(update={"stop": StopConfig.model_validate(welcome.stop)})
+        runner = failure = None
+        worked = saved = False
         try:
-            plan = make_plan(config, welcome.facts)
-            expected = process_bytes(plan)[member.role]
-            check_fits(plan, {member.role: expected}, welcome.resumed)
-            with MemoryWatch(expected) as memory, watching(member, config.cluster.timeout, beat):
-                with gc_paused():
-                    folders = folder.checkpoints, folder.policies
-                    runner = RoleRunner(Place(plan, member, welcome, *folders, cleanup, timed=True))
-                if member.role in ("learner", "inference"):
-                    memory.accept_present_use()
-                if beat and gives_way(member.role, config):
-                    give_way_to_learner()
-                while not (member.dismissed or interrupts.caught):
-                    if (work := runner.connect()) and member.orders.phase != "starting":
-                        worked = True
-                        work.step(WAIT_SECONDS)
-                    else:
-                        time.sleep(WAIT_SECONDS)
-                if runner.work:
-                    runner.work.wind_down()
-        except CrashError as error:
-            # At a run's end, another learner may hear of it first.
-            time.sleep(_ORDERS_SECONDS)
-            failure = None if member.dismissed or interrupts.caught else error
-        except Exception as error:
-            # A signal to a whole group or job also ends an environment's own processes.
-            excused = interrupts.caught and member.role in _PLAYING_ROLES
-            failure = None if excused else error
-        deadline.lift()
-        # After a bug, what the role holds may be half changed.
-        if runner and worked and isinstance(failure, RunError | None):
-            with watching(member, config.cluster.timeout, beat):  # a long save is no stall
-                problem = runner.save()
-            saved, failure = not problem, problem or failure
-    except KeyboardInterrupt:
-        member.leave("interrupted", saved=saved or not worked)
-        if worked and not saved and member.role in _STATEFUL_ROLES:
-            raise RunError("interrupted again, so its last state was not saved") from None
-        raise
-    outcome = _outcome(failure, config, member.role) or (
-        "interrupted" if interrupts.caught else "finished"
-    )
-    weights = runner.place.last_weights() if runner else None
-    member.leave(outcome, failure and describe_error(failure), weights, saved or not worked)
-    status = 1 if failure else 130 if interrupts.caught else _status(member.orders)
-    Deadline(holds_state=False).start(status)  # an environment's `close` may hang too
-    if failure:
-        raise failure
+            try:
+                plan = make_plan(config, welcome.facts)
+                expected = process_bytes(plan)[member.role]
+                check_fits(plan, {member.role: expected}, welcome.resumed)
+                with MemoryWatch(expected) as memory, self._watching():
+                    with gc_paused():
+                        folders = folder.checkpoints, folder.policies
+                        place = Place(plan, member, welcome, *folders, self._cleanup, timed=True)
+                        runner = RoleRunner(place)
+                    if member.role in ("learner", "inference"):
+                        memory.accept_present_use()
+                    # Not earlier, or on a busy machine the start would take three times as long.
+                    if self._supervised and _gives_way(member.role, config):
+                        lower_priority(_NICENESS)
+                    while not (member.dismissed or interrupts.caught):
+                        if (work := runner.connect()) and member.orders.phase != "starting":
+                            worked = True
+                            work.step(WAIT_SECONDS)
+                        else:
+                            time.sleep(WAIT_SECONDS)
+                    if runner.work:
+                        runner.work.wind_down()
+            except CrashError as error:
+                # At a run's end, another learner may hear of it first.
+                time.sleep(_ORDERS_SECONDS)
+                failure = None if member.dismissed or interrupts.caught else error
+            except Exception as error:
+                # A signal to a whole group or job also ends an environment's own processes.
+                excused = interrupts.caught and member.role in _PLAYING_ROLES
+                failure = None if excused else error
+            self._no_deadline.set()
+            # After a bug, what the role holds may be half changed.
+            if runner and worked and isinstance(failure, RunError | None):
+                with self._watching():  # a long save is no stall
+                    problem = runner.save()
+                saved, failure = not problem, problem or failure
+        except KeyboardInterrupt:
+            member.leave("interrupted", saved=saved or not worked)
+            if worked and not saved and member.role in _STATEFUL_ROLES:
+                raise RunError("interrupted again, so its last state was not saved") from None
+            raise
+        outcome = _outcome(failure, config, member.role) or (
+            "interrupted" if interrupts.caught else "finished"
+        )
+        weights = runner.place.last_weights() if runner else None
+        member.leave(outcome, failure and describe_error(failure), weights, saved or not worked)
+        # An environment's `close` may hang too.
+        exit_soon(1 if failure else 130 if interrupts.caught else _status(member.orders))
+        if failure:
+            raise failure
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Has a stuck call in this block end the process, by the supervisor if there is one."""
+        member, timeout = self._member, self._config.cluster.timeout
+        if member.role == "replay":  # it runs no user code, and a slow disk is no reason to lose it
+            timeout = math.inf
+
+        def give_up(error: StuckError) -> None:
+            _log.debug("%s", error)
+            member.leave("crashed", str(error), saved=False)
+            exit_now(1)
+
+        def guard_the_watchdog() -> None:
+            # Native code that holds the GIL stops every thread of ours, but not faulthandler's.
+            limit = timeout if member.ready else max(timeout, IMPORT_SECONDS)
+            faulthandler.dump_traceback_later(min(limit + 2, 1e9), exit=True, file=2)
+
+        deciders = () if self._supervised else (give_up, guard_the_watchdog)
+        try:
+            with Watchdog(timeout, *deciders) as watchdog:
+                member.long_call = lambda: watchdog.under_way
+                yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
+def _gives_way(role: Role, config: Config) -> bool:
+    """Whether it shares a CPU with the other roles before it shares the learner's.
+
+    An evaluator that keeps to a share of the CPUs does not, so that its scores come sooner.
+    """
+    return role != "learner" and not (role == "evaluator" and config.evaluation.cpu_share)
 
 
 def _torchrun_rank(count: int) -> int | None:

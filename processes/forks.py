@@ -1,116 +1,135 @@
-"""Starts a run's fork servers, and asks them for processes.
+"""Fork servers: processes that import large libraries once, and then fork a spare on request.
 
-It imports no large library, so a command can start them before its own imports.
+A server starts no thread, makes no CUDA context and imports no user's module, so its forks are
+sound.
 """
 
 import contextlib
+import gc
+import importlib
 import math
 import os
 import signal
 import socket
+import weakref
+from collections.abc import Sequence
+from typing import NoReturn
 
-from .fork_server import OWN_GROUP, READY, SAME_GROUP
-from .handles import ServedProcess
-from .lifeline import Lifeline
-from .spares import CAN_FORK, Spare, new_interpreter, socket_pair
+from . import keeper
+from .child import Child, socket_pair
+from .keeper import Job
 from .watchdog import AwakeClock
 
-_SERVE = "qtroupe.processes.fork_server:main"
+_READY = b"r"
 _LOOK_SECONDS = 0.1
 
 
 class Forks:
-    """Two fork servers: a light one, and a fork of it that has gone on to import torch.
+    """Two fork servers: one that imports the `light` modules, and a fork of it for the `heavy` too.
 
     They die with this process. If one is killed, its forks live on, and new servers take over.
     """
 
-    def __init__(self) -> None:
-        self._cleanup = contextlib.ExitStack()
-        self._requests: list[socket.socket] = []  # to the light one, and to the one with torch
-        self._group = 0
-        self.hosts_roles = False
+    def __init__(self, light: Sequence[str], heavy: Sequence[str]) -> None:
+        self._modules = {"light": light, "heavy": heavy}
+        self._servers: list[Child] = []
+        self._requests: list[socket.socket] = []
 
     def is_ready(self) -> bool:
-        """Whether `spare` would not have to wait for imports. It starts the servers if need be."""
-        if not CAN_FORK:
+        """Whether `start` would not have to wait for imports. It starts the servers if need be."""
+        if not keeper.CAN_FORK:
             return True
         states = [_peek(one) for one in self._requests]
         if not states or b"" in states:
-            self._start()
+            self._start_servers()
             return False
-        self.wake()
+        self._wake()
         return all(states)
 
-    def wake(self) -> None:
-        """Continues the servers, in case that somebody has stopped them."""
-        if self._requests:
-            _signal_group(self._group, signal.SIGCONT)
+    def start(self, job: Job, heavy: bool, timeout: float = math.inf) -> Child:
+        """Starts a child as a fork, or as a new interpreter where there are no forks.
 
-    def spare(self, torch: bool, timeout: float = math.inf) -> Spare:
-        """A process that leads a group of its own, so that Ctrl-C does not reach it.
-
-        Raises ChildProcessError if its server dies, or has not made it after `timeout` seconds.
+        Raises ChildProcessError if the server dies, or has not answered after `timeout` seconds.
         """
-        if not CAN_FORK:
-            return new_interpreter(own_group=True)
         self.is_ready()
-        (process, link), clock = _fork(self._requests[torch], OWN_GROUP), AwakeClock()
-        while not process.wait_for_fork(_LOOK_SECONDS):
-            self.wake()
-            if clock() > timeout:
-                self.close()
-                raise ChildProcessError(
-                    f"the fork server has not answered for {timeout:g} s (cluster.timeout, and "
-                    "the time for imports)"
-                )
-        _ = process.pid
-        return Spare(process, link)
-
-    def pause(self) -> None:
-        """Ends the servers until the next request, unless one of their forks may still run."""
-        if not self.hosts_roles:
-            self.close()
+        child = Child(job, _ask(self._requests[heavy]) if keeper.CAN_FORK else None)
+        clock = AwakeClock()
+        try:
+            while not child.started(_LOOK_SECONDS):
+                self._wake()
+                if keeper.CAN_FORK and clock() > timeout:
+                    self.close()
+                    raise ChildProcessError(
+                        f"the fork server has not answered for {timeout:g} s (cluster.timeout, and "
+                        "the time for imports)"
+                    )
+            if not child.pid:
+                raise ChildProcessError("the fork server has died")
+        except BaseException:
+            child.end()
+            raise
+        return child
 
     def close(self) -> None:
-        self._requests = []
-        self._cleanup.close()
+        """Ends the servers, until the next request."""
+        while self._servers:
+            self._servers.pop().end()
+        while self._requests:
+            self._requests.pop().close()
 
-    def _start(self) -> None:
+    def _wake(self) -> None:
+        for server in self._servers:
+            if server.poll() is None and server.stopped:
+                server.signal(signal.SIGCONT, whole_group=True)
+
+    def _start_servers(self) -> None:
         self.close()
-        cleanup, lifeline = self._cleanup, Lifeline()
-        (light, light_end), (heavy, heavy_end) = socket_pair(), socket_pair()
-        self._requests = [cleanup.enter_context(light), cleanup.enter_context(heavy)]
-        with light_end, heavy_end:
-            first = new_interpreter(own_group=True)
-            self._group = first.process.pid
-            cleanup.callback(first.process.wait)
-            cleanup.callback(lifeline.cut)
-            cleanup.callback(_signal_group, self._group, signal.SIGKILL)
-            first.run(_SERVE, ["fork-server", "light", light_end.fileno(), lifeline.child_end])
-            lifeline.attach(self._group, whole_group=True)
-            second = Spare(*_fork(light, SAME_GROUP))
-            second.run(_SERVE, ["fork-server", "torch", heavy_end.fileno()])
+        for name, modules in self._modules.items():
+            ours, theirs = socket_pair()
+            with theirs:
+                files = [theirs.fileno()]
+                job = Job(f"fork-server {name}", f"{__name__}:serve", files, modules)
+                spare = _ask(self._requests[0]) if self._requests else None
+                self._servers.append(Child(job._replace(ends_orphans=False), spare))
+            self._requests.append(ours)
 
 
-def _fork(requests: socket.socket, group: bytes) -> tuple[ServedProcess, socket.socket]:
-    (link, link_end), (reports, reports_end) = socket_pair(), socket_pair()
-    with link_end, reports_end, contextlib.suppress(ConnectionError):  # `pid` will tell
-        socket.send_fds(requests, [group], [link_end.fileno(), reports_end.fileno()])
-    return ServedProcess(reports), link
+def _ask(requests: socket.socket) -> socket.socket:
+    """Asks a server for a spare, and returns the socket to it at once."""
+    ours, theirs = socket_pair()
+    with theirs, contextlib.suppress(ConnectionError):  # the child will tell that it has died
+        socket.send_fds(requests, [b" "], [theirs.fileno()])
+    return ours
 
 
 def _peek(requests: socket.socket) -> bytes | None:
-    """`READY`, None while the server imports, or nothing once it has died."""
+    """`_READY`, None while the server imports, or nothing once it has died."""
     try:
-        requests.send(b"")  # fails if it has died, while a read would still find its `READY`
-        return requests.recv(len(READY), socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        requests.send(b"")  # fails if it has died, while a read would still find its `_READY`
+        return requests.recv(len(_READY), socket.MSG_PEEK | socket.MSG_DONTWAIT)
     except BlockingIOError:
         return None
     except ConnectionError:
         return b""
 
 
-def _signal_group(group: int, number: signal.Signals) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(group, number)
+def serve(descriptor: int, *modules: str) -> NoReturn:
+    """A fork server's life. It ends with its requests."""
+    gc.disable()
+    for module in modules:
+        with contextlib.suppress(Exception):  # the child that needs it will report it
+            importlib.import_module(module)
+    # torch's would take its operators apart at each fork's exit.
+    for finalizer in list(weakref.finalize._registry):  # pyright: ignore
+        finalizer.atexit = False
+    gc.freeze()  # or each fork's first collection would write to every page
+    gc.enable()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that nobody has to reap the keepers
+    with socket.socket(fileno=descriptor) as requests, contextlib.suppress(ConnectionError):
+        requests.send(_READY)
+        while files := socket.recv_fds(requests, 1, 1)[1]:
+            with socket.socket(fileno=files[0]) as link:
+                if not os.fork():
+                    requests.close()
+                    keeper.keep(link)
+    os._exit(0)

@@ -32,9 +32,7 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
     with _changing:
         _callers_settings.extend(_callers_settings[:1] or [(_package.level, _package.propagate)])
         _package.setLevel(logging.DEBUG)
-        _package.propagate = (
-            False  # some environments set up the root logger, which would repeat it
-        )
+        _package.propagate = False  # or a root logger that an environment sets up repeats it
         # A new list, since another thread may be going through the old one.
         _package.handlers = [*_package.handlers, handler]
     try:
@@ -57,18 +55,21 @@ def timestamped_handler(path: Path | None = None, level: int = logging.DEBUG) ->
     return handler
 
 
-class _FileLog(logging.Handler):
-    """Opens its file for each line, so that it outlasts a deleted log and a full disk."""
+def append_to_log(path: Path, text: bytes) -> None:
+    """Opens the file anew each time, so that a log outlasts its deletion and a full disk."""
+    path.parent.mkdir(exist_ok=True)
+    with path.open("ab") as file:
+        file.write(text)
 
+
+class _FileLog(logging.Handler):
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path, self._has_warned = path, False
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            self._path.parent.mkdir(exist_ok=True)
-            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write(f"{self.format(record)}\n")
+            append_to_log(self._path, f"{self.format(record)}\n".encode(errors="backslashreplace"))
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True

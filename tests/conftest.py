@@ -52,7 +52,6 @@ def pytest_collection_finish():
 def shared_forks():
     """One pair of fork servers for all runs and probes, so that torch is imported once for them."""
     with open_forks(start=False) as forks:
-        forks.hosts_roles = True
         yield forks
 
 

@@ -14,10 +14,8 @@ import numpy as np
 from ...core.errors import ConfigError
 from ...core.seeds import seed_global_generators
 from ...processes.interrupts import handling
-from ...processes.own_process import own_process
 from ...processes.private_files import private
-from ...processes.stacks import write_stacks_to
-from ...processes.user_code import OwnDirectory, build_afresh, take_arguments
+from ...processes.user_code import OwnDirectory, build_afresh
 from ..contract import explain_breach
 from ..copies import Copies
 from ..serial import Stepper, time_limit_of
@@ -101,11 +99,8 @@ class Worker:
             shared.cpu_seconds[start.number] = time.process_time()
 
 
-def main() -> None:
+def main(connection: int, memory: int) -> None:
     """Runs a worker on the file descriptors that its pool has sent."""
-    connection, memory, _lifeline, stacks = map(int, take_arguments()[1:])
-    write_stacks_to(stacks)
-    own_process()
     # These come to a whole group. The pool's owner decides.
     with handling((signal.SIGINT, signal.SIGTERM, signal.SIGHUP), lambda *_: None):
         Worker(Channel(private(socket.socket(fileno=connection))), memory).run()

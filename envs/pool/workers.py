@@ -1,23 +1,18 @@
 """The pool's side of its worker processes, and the messages that it exchanges with them."""
 
 import os
-import signal
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import IO, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 import numpy as np
 
 from ...core.errors import ConfigError, RunError
 from ...core.figures import Figures
-from ...processes.handles import Process
-from ...processes.lifeline import Lifeline
-from ...processes.spares import socket_pair, take_spare
-from ...processes.stacks import ask_for_stack, last_stack
-from ...processes.watchdog import AwakeClock
+from ...processes.child import Child, Job, describe_exit, socket_pair
+from ...processes.watchdog import CallTimer
 from .channel import Channel, encode
 
 _CLOSE_SECONDS = 2.0  # for environments to close in order
@@ -54,27 +49,6 @@ class WorkerReady(NamedTuple):
     render_mode: str | None
 
 
-class ResetCommand(NamedTuple):
-    """Tells a worker to reset these environments of one buffer."""
-
-    buffer: int
-    envs: dict[int, tuple[int | None, dict[str, Any] | None]]  # seed and options
-
-
-class CallCommand(NamedTuple):
-    """Tells a worker to call a method, or read an attribute, of each of its environments."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-class FiguresCommand(NamedTuple):
-    """Asks a worker for the figures of its episodes so far. Given `rules`, it keeps them."""
-
-    rules: dict[str, str] | None = None
-
-
 class EpisodesEnded(NamedTuple):
     """A worker's answer to a step, in place of the buffer's number, if it has figures to give."""
 
@@ -104,9 +78,7 @@ class WorkerGroup:
         self.channels: list[Channel] = []
         self.current_env: np.ndarray | None = None
         self._memory, self._timeout = memory, timeout
-        self._processes: list[Process] = []
-        self._lifelines: list[Lifeline] = []
-        self._stacks: list[IO[bytes]] = []  # where each writes its stack, if it hangs or crashes
+        self._children: list[Child] = []
         self._envs: list[list[int]] = []
         self._done: list[set[int]] = []
         self._owner = os.getpid()
@@ -114,7 +86,7 @@ class WorkerGroup:
 
     @property
     def pids(self) -> list[int]:
-        return [process.pid for process in self._processes]
+        return [child.pid for child in self._children]
 
     def start(
         self, makers: Sequence[Callable[[], Any]], parts: list[list[range]], seed: int | None
@@ -134,6 +106,7 @@ class WorkerGroup:
         for _ in parts:
             self._spawn()
         for number, buffers in enumerate(parts):
+            self._children[number].started()
             own_seed = None if seed is None else seed + buffers[0].start
             self.send(
                 number, encode(StartCommand(number, pickles[number], buffers, own_seed)), timeout
@@ -147,7 +120,7 @@ class WorkerGroup:
         which halves the speed.
         """
         cpus = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-        if len(cpus) == len(self._processes):
+        if len(cpus) == len(self._children):
             for pid, cpu in zip(self.pids, sorted(cpus), strict=True):
                 os.sched_setaffinity(pid, [cpu])
 
@@ -215,28 +188,18 @@ class WorkerGroup:
             channel.hang_up()
         with self._waiting:
             deadline = time.monotonic() + patience
-            for process in self._processes:
-                process.wait(deadline - time.monotonic())
-                process.kill()
-                process.wait()
-            for channel in self.channels:
+            for child, channel in zip(self._children, self.channels, strict=True):
+                child.end(deadline - time.monotonic())
                 channel.close()
-            while self._lifelines:
-                self._lifelines.pop().cut()
-            for file in self._stacks:
-                file.close()
 
     def _spawn(self) -> None:
         ours, theirs = socket_pair()
-        self._lifelines.append(lifeline := Lifeline())
+        with theirs:
+            files = [theirs.fileno(), self._memory]
+            child = Child(Job("worker", "qtroupe.envs.pool.worker:main", files, own_group=False))
+        self._children.append(child)
         self.channels.append(Channel(ours))
         self._done.append(set())
-        self._stacks.append(stacks := tempfile.TemporaryFile())  # noqa: SIM115
-        descriptors = [theirs.fileno(), self._memory, lifeline.child_end, stacks.fileno()]
-        with theirs:
-            process = take_spare().run("qtroupe.envs.pool.worker:main", ["worker", *descriptors])
-        self._processes.append(process)
-        lifeline.attach(process.pid)
 
     def _receive(self, number: int, timeout: float | None) -> Any:
         """Returns a worker's next answer, or raises if it has failed, died or timed out."""
@@ -245,14 +208,16 @@ class WorkerGroup:
                 if self.closed:
                     raise EOFError
                 if not self._wait(number, timeout):
-                    pid, stacks = self._processes[number].pid, self._stacks[number]
-                    stack = ask_for_stack(pid, stacks.fileno())
+                    stack = self._children[number].stack()
                     self._fail(number, f"did not answer within {timeout:g} s", True, stack)
                 answer = self.channels[number].receive()
             except EOFError:
                 if self.closed:
                     raise EnvPoolError("the pool is closed") from None
-                self._fail_on_exit(number)
+                child = self._children[number]
+                status = child.wait(_CLOSE_SECONDS) or 0
+                how = f"lost its worker, which {describe_exit(status)}"
+                self._fail(number, how, status < 0, child.stack())
             if not isinstance(answer, WorkerFailure):
                 return answer
             self.close()
@@ -271,35 +236,20 @@ class WorkerGroup:
         look = min(timeout, _LOOK_SECONDS)
         if channel.wait(look):
             return True
-        clock, env, since = AwakeClock(), self._env_of(number), 0.0
-        while not channel.wait(look):
-            now = clock()
-            if env != self._env_of(number):
-                env, since = self._env_of(number), now
-            if now - since > timeout:
-                return False
-        return True
+        timer = CallTimer()  # a worker's stamp is the index of the environment that it is in
+        while timer.age(self._env_of(number)) <= timeout:
+            if channel.wait(look):
+                return True
+        return False
 
     def _env_of(self, number: int) -> int:
         """The environment that a worker is in, or was in last."""
         return self._envs[number][0] if self.current_env is None else int(self.current_env[number])
 
-    def _fail_on_exit(self, number: int) -> NoReturn:
-        """Raises the error for a worker that has hung up, saying how its process ended."""
-        process = self._processes[number]
-        status = process.wait(_CLOSE_SECONDS) or 0
-        how = (
-            f"by {signal.strsignal(-status)} (signal {-status})"
-            if status < 0
-            else f"with status {status}"
-        )
-        stack = last_stack(self._stacks[number].fileno())
-        self._fail(number, f"lost its worker, which ended {how}", status < 0, stack)
-
     def _fail(self, number: int, what: str, killed: bool = False, stack: str = "") -> NoReturn:
         """Kills a worker, closes the group, and blames the environment that the worker was in."""
         env, count = self._env_of(number), len(self._envs[number])
-        self._processes[number].kill()
+        self._children[number].end()
         self.close()
         raise EnvPoolError(
             f"environment {env} {what} (one of that worker's {count}){stack}", env, killed

@@ -8,7 +8,7 @@ from ...processes.machine import open_files, raise_file_limit
 
 # For each role: its connections for heartbeats, for requests and for leaving.
 _COORDINATOR_FILES = 3
-# Besides those: the role's lifeline, its pulse, and the fork server's reports.
+# Besides those: the socket to the role's keeper, its record, and one more while it reconnects.
 _SUPERVISOR_FILES = _COORDINATOR_FILES + 3
 _WORKER_FILES = 3  # in the actor, for each worker of its pool
 _OWN_FILES = 20  # ZeroMQ's own, locks, metrics, and what is open for a moment

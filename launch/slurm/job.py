@@ -21,11 +21,8 @@ from pathlib import Path
 
 from ...configs.loading import load_config
 from ...core.errors import ConfigError, RunError
-from ...processes import own_process as children
-from ...processes.lifeline import Lifeline
+from ...processes.child import BackOff, Child, Job, describe_exit
 from ...processes.machine import LEARNER_CPUS, start_with_one_thread
-from ...processes.restarts import BackOff, describe_exit, is_stopped
-from ...processes.user_code import take_arguments
 from ...protocol.keys import own_key_file
 from ...roles.addresses import reserve_port
 from .commands import ask, job_states, task_steps
@@ -33,11 +30,11 @@ from .layout import deal_tasks, job_tasks, learner_cpus, parse_slots
 
 HEALTHY_SECONDS = 120.0  # of life, after which a role's earlier deaths are forgiven
 INTERRUPTED = 130
+JOB_MODULE = "qtroupe.launch.slurm_job"
 GPU_LEARNER = "--gpu-learner"
 _KEY_VARIABLE = "QTROUPE_JOB_KEY"  # carries the key through srun, since nodes may share no home
 _FIRST_BACK_OFF = 0.5
 _POLL_SECONDS = 0.1
-_STOPPED_POLLS = 50  # counted, not timed, since Slurm may suspend the whole job
 _LEAVING_SECONDS, _STEP_EXIT_SECONDS = 2.0, 20.0
 _STEP_SAVE_SECONDS = 300.0  # for tasks that have outlived their srun
 _STEP_POLL_SECONDS = 2.0
@@ -65,14 +62,10 @@ class RoleRestarter:
         self.stopping = False
         self.last_status: int | None = None
         self._name, self._command = name, command
-        self._process: subprocess.Popen | None = None
 
     def stop(self, *_: object) -> None:
         """Tells the role to save and leave. It also serves as a signal handler."""
         self.stopping = True
-        if self._process:
-            self._process.terminate()
-            self._process.send_signal(signal.SIGCONT)  # a frozen one can still save
 
     def run(self, is_final: Callable[[int], bool]) -> int:
         """Runs and restarts the role until `is_final` accepts its exit status, and returns that.
@@ -82,7 +75,8 @@ class RoleRestarter:
         back_off = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS)
         while not self.stopping:
             started_at = time.monotonic()
-            status = self.last_status = self._run_once()
+            status, how = self._run_once()
+            self.last_status = status
             if is_final(status):
                 return status
             if self.stopping:
@@ -90,7 +84,6 @@ class RoleRestarter:
             # Roles also leave like that while the run saves, which is no reason to fail it.
             weight = 0 if status == INTERRUPTED else 1
             delay = back_off.after_death(time.monotonic() - started_at, weight)
-            how = describe_exit(status)
             if delay is None:
                 _log.error("%s %s, and keeps dying", self._name, how)
                 return 1
@@ -99,25 +92,16 @@ class RoleRestarter:
                 _log.warning("%s %s; restarting it", self._name, how)
         return INTERRUPTED
 
-    def _run_once(self) -> int:
-        """Runs the role until it exits, killing it if it stays stopped. Returns its status."""
-        lifeline, tag = Lifeline(), children.Tag()
-        self._process = process = lifeline.start(
-            self._command, signal.SIGKILL, whole_group=True, env=os.environ | tag.variables
-        )
-        if self.stopping:  # the signal came while it was being started
-            process.terminate()
-        stopped = 0
-        while process.poll() is None:
-            stopped = stopped + 1 if is_stopped(process.pid) else 0
-            if stopped > _STOPPED_POLLS:
-                process.kill()
-            time.sleep(_POLL_SECONDS)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)  # whatever its environments started
-        children.kill(tag.bearers())
-        lifeline.cut()
-        return process.returncode
+    def _run_once(self) -> tuple[int, str]:
+        """Runs the role until it exits or is frozen. Returns its status, and words for that."""
+        child, told = Child(Job.command(self._command, outputs=(1, 2))), False
+        while not (fault := child.fault()):
+            if self.stopping and child.pid and not told:
+                child.signal(signal.SIGTERM)
+                child.signal(signal.SIGCONT)  # a frozen one can still save
+                told = True
+            child.wait(_POLL_SECONDS)
+        return child.end(), fault
 
 
 class BatchStep:
@@ -238,7 +222,7 @@ class BatchStep:
         srun = ["srun", f"--ntasks={count}", "--distribution=cyclic", "--export=ALL", "--label"]
         srun += ["--kill-on-bad-exit=0", "--wait=0", "--mpi=none", "--quiet", "--cpu-bind=none"]
         srun.append(f"--cpus-per-task={_cpus_per_task()}")  # some versions do not pass it on
-        srun += [sys.executable, "-P", "-m", "qtroupe.launch.slurm.job", "task"]
+        srun += [sys.executable, "-P", "-m", JOB_MODULE, "task"]
         srun += [str(self._files.run_dir), self._address, *self._flags]
         # srun answers SIGTERM by killing its tasks, unsaved, and some sites send that signal to
         # all descendants of the batch step. So it runs as an orphan, and reports through a pipe.
@@ -317,7 +301,3 @@ def main(part: str, run_dir: str, *arguments: str) -> int:
     except (RunError, ConfigError) as error:
         _log.error("%s", error)
         return 1
-
-
-if __name__ == "__main__":
-    sys.exit(main(*take_arguments()))

@@ -24,7 +24,7 @@ from ..preflight.resuming import check_resumption
 from ..training import run_name
 from ..trust import Allow, check_going_on
 from .commands import call_sbatch, job_states, sbatch_command
-from .job import GPU_LEARNER, JobFiles
+from .job import GPU_LEARNER, JOB_MODULE, JobFiles
 from .layout import count_slots, learner_has_gpu
 
 # The job's layout and its signals depend on these.
@@ -82,7 +82,7 @@ def submit(
 
 
 def job_script(options: list[str], files: JobFiles, gpu_learner: bool) -> str:
-    command = [sys.executable, "-P", "-m", "qtroupe.launch.slurm.job", "batch", str(files.run_dir)]
+    command = [sys.executable, "-P", "-m", JOB_MODULE, "batch", str(files.run_dir)]
     command += [GPU_LEARNER] * gpu_learner
     lines = [
         *sbatch_lines(options),

@@ -127,7 +127,7 @@ def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):
     preset.write_text(AFTER)
 
     def join(source, *overrides):
-        config, own = role_settings(source, overrides, None, supervised=False)
+        config, own = role_settings(source, overrides, None)
         return with_run_settings(config, agreement.check(dump_config(config, True), own))
 
     joined = join("mine", "actors.workers=2")

@@ -139,7 +139,7 @@ def faulty(fault, **options):
     [
         ("raise", r"(?s)environment 2 raised.*known_envs.py.*ZeroDivisionError: the gearbox fell"),
         ("shape", r"(?s)environment 2 raised.*observation\['speed'\] has shape"),
-        ("crash", "environment 2 lost its worker, which ended by Killed"),
+        ("crash", "environment 2 lost its worker, which was killed"),
         ("hang", r"(?s)environment 2 did not answer within 2 s.*known_envs.py.* in step$"),
         ("segfault", r"(?s)environment 2 lost its worker.*Segmentation.*known_envs.py.* in step"),
     ],

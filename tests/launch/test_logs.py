@@ -1,8 +1,6 @@
 """A run's log: its own, and no reason for the run to fail."""
 
 import logging
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -45,10 +43,3 @@ def test_a_log_on_a_full_disk_gives_one_warning(tmp_path, capsys):
     assert train(TEN_STEPS, SHORT, run_dir=tmp_path, inline=True).env_steps == 40
     shown = capsys.readouterr()
     assert shown.err == "" and shown.out.count("No space left") == 1
-
-
-@needs_a_full_disk
-def test_a_roles_print_to_a_full_disk_is_dropped():
-    code = "from qtroupe.launch.roles.output import *; drop_unwritable_output(); print(1, flush=1)"
-    with Path("/dev/full").open("w") as full:
-        assert subprocess.run([sys.executable, "-Pc", code], stdout=full).returncode == 0

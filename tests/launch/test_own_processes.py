@@ -1,5 +1,6 @@
 """The processes of user code and of a calling script, and a platform that cannot fork."""
 
+import contextlib
 import json
 import os
 import signal
@@ -58,8 +59,8 @@ import fcntl, os
 del fcntl.F_SETSIG, os.memfd_create, os.sched_getaffinity
 sysconf = os.sysconf
 os.sysconf = lambda name: 2**63 - 1 if name == "SC_OPEN_MAX" else sysconf(name)
-import qtroupe.processes.spares
-qtroupe.processes.spares.CAN_FORK = False
+import qtroupe.processes.keeper
+qtroupe.processes.keeper.CAN_FORK = False
 """
 
 
@@ -69,7 +70,7 @@ def pooled_config(commands):
 
 
 def test_a_module_with_a_shared_pool_is_swept_and_leaves_nothing(commands):
-    sweep = commands.start("sweep", pooled_config(commands), "--sweep-dir", "sweep")
+    sweep = commands.fork("sweep", pooled_config(commands), "--sweep-dir", "sweep")
     assert sweep.wait(90) == 0, sweep.stdout.read()
     (summary,) = commands.folder.glob("sweep/*/summary.json")
     assert json.loads(summary.read_text())["final_eval_return"] == 7
@@ -112,7 +113,7 @@ def test_a_scripts_processes_are_left_alone_and_hold_nothing_of_ours(commands, m
 
 
 def test_an_environment_that_crashes_in_its_probe_does_not_take_the_caller_along(tmp_path):
-    (tmp_path / "probe.follow_a_null_pointer").touch()
+    (tmp_path / "trial.follow_a_null_pointer").touch()
     env = {"id": "troubled_env:Troubled-v0", "kwargs": {"folder": str(tmp_path)}}
     with pytest.raises(RunError, match=r"(?s)killed \(Segmentation fault.*follow_a_null_pointer"):
         train({"env": env, "stop": {"env_steps": 1}}, run_dir=tmp_path / "run")
@@ -131,7 +132,9 @@ def test_a_platform_without_forks_trains(commands):
         lambda: run.poll() is not None or commands.run_dir.joinpath("logs/learner-0.log").exists()
     )
     assert run.poll() is None, run.stderr.read()
-    assert not any("fork-server" in one.cmdline() for one in psutil.Process(run.pid).children())
+    for one in psutil.Process(run.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert "forks:serve" not in (shown := " ".join(one.cmdline())) and "fork-" not in shown
     assert run.wait(120) == 0 and commands.survivors() == []
     summary = commands.read("summary.json")
     assert summary["updates"] > 0 and summary["final_eval_return"] == 10

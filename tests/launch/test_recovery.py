@@ -12,8 +12,8 @@ from support.commands import free_address, restore_shard, until
 from support.recovery import status, wait_until_whole
 from support.small_runs import ROLES, TEN_STEPS, faulty
 
-from qtroupe.launch import ConfigError, RunError, resume, supervisor, train
-from qtroupe.processes import restarts
+from qtroupe.launch import ConfigError, RunError, resume, train
+from qtroupe.processes import child
 
 
 def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):
@@ -58,7 +58,7 @@ def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):
 
 
 def test_a_crash_loop_ends_with_the_roles_own_error(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(restarts, "DEATH_LIMIT", 2)
+    monkeypatch.setattr(child, "DEATH_LIMIT", 2)
     config = faulty("raise", at=5) | {"evaluation": {"every": 10**9}}
     with pytest.raises(RunError, match=r"(?s)actor 0 exited .* keeps dying.*the gearbox fell out"):
         train(config, ["env.on_error=restart"], run_dir=tmp_path)
@@ -67,7 +67,7 @@ def test_a_crash_loop_ends_with_the_roles_own_error(tmp_path, monkeypatch, capsy
 
 def test_a_step_that_is_slow_and_holds_up_the_heartbeat_is_no_fault(tmp_path, monkeypatch):
     # Longer than a lease, and than a stopped process is given.
-    monkeypatch.setattr(supervisor, "STOPPED_SECONDS", 0.5)
+    monkeypatch.setattr(child, "FROZEN_SECONDS", 0.5)
     overrides = ["actors.envs=1", "stop.env_steps=400", "evaluation.max_steps=5"]
     summary = train(faulty("native", at=200), overrides, run_dir=tmp_path)
     assert summary.seconds > 6 and summary.env_steps == 400

@@ -38,7 +38,7 @@ def signal_in_a_slow_update(commands, *options):
     gate = commands.folder / "gate"
     encoder = {"id": "test_stopping:Gated", "kwargs": {"gate": str(gate)}}
     config = commands.config(TEN_STEPS | {"agent": {"network": {"encoder": encoder}}})
-    process = commands.start("train", config, "--run-dir", "run", *options)
+    process = commands.fork("train", config, "--run-dir", "run", *options)
     commands.wait_for_updates()
     gate.touch()
     until(gate.with_suffix(".reached").exists)
@@ -81,12 +81,12 @@ def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(comman
     roles = [psutil.Process(pid) for pid in commands.pids().values()]
     (worker,) = [
         child
-        for child in psutil.Process(commands.pids()["actor", 0]).children()
-        if "qtroupe" in " ".join(child.cmdline())
+        for child in psutil.Process(commands.pids()["actor", 0]).children(recursive=True)
+        if child.name() == "qtroupe worker"
     ]
 
     learner = psutil.Process(commands.pids()["learner", 0])
-    assert worker.nice() == worker.parent().nice() == min(19, learner.nice() + 5)
+    assert worker.nice() == worker.parent().parent().nice() == min(19, learner.nice() + 5)
     assert psutil.Process(commands.pids()["evaluator", 0]).nice() == learner.nice()
 
     os.killpg(process.pid, signal.SIGTSTP)

@@ -1,33 +1,33 @@
 """Whatever goes wrong around the supervisor, the run goes on, or is saved, or is refused."""
 
 import contextlib
+import contextvars
 import os
 import resource
 import shutil
 import signal
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
 from support.commands import until
 from support.small_runs import TEN_STEPS
 
+from qtroupe.configs.loading import load_config
 from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.launch import RunError, train
-from qtroupe.launch.forks import open_forks
+from qtroupe.launch import forks as run_forks
 from qtroupe.launch.progress import Progress
-from qtroupe.processes.spares import CAN_FORK
+from qtroupe.launch.supervisor import HEALTHY_SECONDS, Supervisor
+from qtroupe.processes.child import DEATH_LIMIT, Child, Job
+from qtroupe.processes.forks import Forks
+from qtroupe.processes.keeper import CAN_FORK
 from qtroupe.storage.archive import read_archive, run_id_of, series_paths
 from qtroupe.storage.upgrade import CHECKPOINT
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_import_of_torch():
-    with open_forks(start=False):
-        yield
 
 
 def saved_updates(run_dir):
@@ -41,7 +41,7 @@ def test_a_run_outlives_its_logs_its_sockets_and_its_working_directory(commands)
     (home := commands.folder / "home").mkdir()
     config = commands.folder / commands.config(TEN_STEPS)
     commands.folder = home
-    run = commands.start("train", config, "--run-dir", commands.run_dir)
+    run = commands.fork("train", config, "--run-dir", commands.run_dir)
     commands.wait_for_updates()
     sockets = Path(commands.read("coordinator.json")["address"].removeprefix("ipc://")).parent
     before = commands.pids()
@@ -94,6 +94,21 @@ def test_a_callback_may_raise_keyboard_interrupt_and_delete_the_folder(tmp_path)
     assert run.id == StoredRun(RunFolder(tmp_path / "gone")).id
 
 
+@pytest.mark.parametrize(("ready_seconds", "fails"), [(1, True), (HEALTHY_SECONDS + 1, False)])
+def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, ready_seconds, fails):
+    coordinator = Mock(config=load_config("cartpole"), roster=Mock(slots={"actor": 1}, members={}))
+    supervisor = Supervisor(coordinator, RunFolder(tmp_path), tmp_path, Mock(Forks), Mock())
+    (slot,) = supervisor._slots
+    slot.log.parent.mkdir(exist_ok=True)
+    slot.log.write_text("its last words")
+    for _ in range(DEATH_LIMIT):
+        slot.child = Child(Job.command(["false"], (1, 2)))
+        slot.child.wait()
+        slot.ready_at = time.monotonic() - ready_seconds
+        supervisor._check_slots()
+    assert ("its last words" in str(coordinator.fail.call_args)) == fails
+
+
 def test_a_run_that_needs_too_many_files_is_refused(commands):
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -110,7 +125,7 @@ def test_a_fork_server_that_is_stopped_at_the_start_is_continued(commands):
     def with_torch():
         with contextlib.suppress(psutil.NoSuchProcess):
             family = psutil.Process(run.pid).children(recursive=True)
-            return [one for one in family if one.cmdline()[1:3] == ["fork-server", "torch"]]
+            return [one for one in family if "fork-server heavy" in " ".join(one.cmdline())]
 
     server = until(with_torch)[0]
     with contextlib.suppress(psutil.NoSuchProcess):
@@ -126,7 +141,6 @@ def test_a_fork_server_that_never_answers_is_given_up(tmp_path, monkeypatch):
     (tmp_path / "gymnasium.py").write_text("import time; time.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("qtroupe.launch.preflight.probe.IMPORT_SECONDS", 0)
-    with open_forks(start=False) as forks:
-        forks.close()
-        with pytest.raises(RunError, match=r"fork server has not answered.*cluster\.timeout"):
-            train(TEN_STEPS, ["cluster.timeout=1"], run_dir=tmp_path / "run")
+    monkeypatch.setattr(run_forks, "_open", contextvars.ContextVar("none shared", default=None))
+    with pytest.raises(RunError, match=r"fork server has not answered.*cluster\.timeout"):
+        train(TEN_STEPS, ["cluster.timeout=1"], run_dir=tmp_path / "run")

@@ -89,9 +89,9 @@ def test_every_role_and_command_serves_a_simulator_that_parses_and_moves(command
     write_simulator(commands.folder, "sim", parses, MOVES["each_copy"][1])
     settings = {"env.id": "sim:Sim", "stop.env_steps": 200, "evaluation.episodes": 1}
     config = commands.config(settings | {"actors": {"count": 1, "envs": 2, "workers": 1}})
-    trained = commands.run("train", config)
+    trained = commands.invoke("train", config)
     assert trained.returncode == 0, trained.stderr
     (run,) = (commands.folder / "runs").iterdir()
-    played = commands.run("eval", f"runs/{run.name}", "--episodes", 2, "--json")
+    played = commands.invoke("eval", f"runs/{run.name}", "--episodes", 2, "--json")
     assert json.loads(played.stdout)["returns"] == [7, 7]
     assert [path.name for path in (commands.folder / "data").iterdir()] == ["reward"]

@@ -1,13 +1,10 @@
 """What counts as one call that does not return."""
 
 import contextlib
-import ctypes
-import itertools
 import time
 
 import pytest
 
-from qtroupe.processes import pulse
 from qtroupe.processes.watchdog import StuckError, raising_if_stuck
 from qtroupe.storage.archive import Archive, ArchiveSeries
 from qtroupe.storage.upgrade import CHECKPOINT
@@ -55,17 +52,3 @@ def test_a_slow_disk_is_no_stuck_call(tmp_path, monkeypatch):
     with contextlib.closing(series), raising_if_stuck(0.2):
         series.add(Archive({}, {}))
     assert len(series.paths()) == 1
-
-
-def test_the_pulse_goes_on_between_native_calls_that_hold_the_gil(monkeypatch):
-    monkeypatch.setattr(pulse, "AwakeClock", lambda: itertools.count().__next__)  # counts calls
-    sleep, silences = ctypes.PyDLL(None).usleep, []
-    with contextlib.closing(pulse.Pulse()) as ours:
-
-        def step():
-            sleep(100_000)
-            silences.append(ours.silence())
-
-        with raising_if_stuck(0.5, pulse.beater(ours.child_end)):
-            OURS["each"]([step] * 10)
-        assert silences.count(0) > 1 and [ours.silence() for _ in range(4)][-1] >= 3

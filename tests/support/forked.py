@@ -7,7 +7,9 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from qtroupe.launch import forks as servers
+from qtroupe.launch.forks import open_forks
+from qtroupe.processes.child import Job
+from qtroupe.processes.private_files import private
 
 
 class Forked:
@@ -20,11 +22,10 @@ class Forked:
         self.args = arguments
         (output, its_output), (errors, its_errors) = os.pipe(), os.pipe()
         self.stdout, self.stderr = open(output), open(errors)  # noqa: SIM115, PTH123
-        with servers.open_forks() as forks:
-            spare = forks.spare(torch=True)
+        with open_forks() as forks:
             files = [its_output, its_errors, *(one.fileno() for one in forks._requests)]
-            job = [*files, str(forks._group), *arguments]
-            self._process = spare.run(f"{__name__}:main", job, directory=folder)
+            job = Job("command", f"{__name__}:main", files, arguments, directory=str(folder))
+            self._process = forks.start(job, heavy=True)
         os.close(its_output)
         os.close(its_errors)
         self.pid, self.poll = self._process.pid, self._process.poll
@@ -39,8 +40,7 @@ class Forked:
         return self.returncode
 
     def send_signal(self, number):
-        if self.poll() is None:
-            os.kill(self.pid, number)
+        self._process.signal(number)
 
     def terminate(self):
         self.send_signal(signal.SIGTERM)
@@ -54,7 +54,7 @@ class Forked:
             try:
                 self.wait(timeout)
             finally:
-                self.kill()
+                self._process.end()
             return tuple(texts)
 
 
@@ -65,16 +65,14 @@ def _read_all(stream):
         return stream.read()
 
 
-def main():
+def main(output, errors, light, heavy, *arguments):
     from qtroupe.cli.main import main as command
 
-    output, errors, light, heavy, group = map(int, sys.argv[1:6])
-    del sys.argv[1:6]
+    sys.argv += arguments
     for ours, standard in ((output, 1), (errors, 2)):
         os.dup2(ours, standard)
         os.close(ours)
     sys.stdout, sys.stderr = (open(n, "w", 1, closefd=False) for n in (1, 2))  # noqa: SIM115
-    with servers.open_forks(start=False) as forks:
-        forks._requests = [socket.socket(fileno=one) for one in (light, heavy)]
-        forks._group, forks.hosts_roles = group, True
+    with open_forks(start=False) as forks:
+        forks._requests = [private(socket.socket(fileno=one)) for one in (light, heavy)]
         command()

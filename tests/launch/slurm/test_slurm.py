@@ -65,6 +65,7 @@ def test_a_dry_run_writes_the_job_and_no_key(commands, monkeypatch):
     lines = files.script.read_text().splitlines()
     for option in ("ntasks=9", "time=1:00:00", "exclusive", "signal=B:USR1@90", "requeue"):
         assert f"#SBATCH --{option}" in lines
+    assert " -m qtroupe.launch.slurm_job batch " in lines[-1]  # as in every release
     assert load_config(files.config) == load_config("cartpole", overrides[:2])
     assert sorted(commands.run_dir.rglob("*")) == [files.folder, files.config, files.script]
 
@@ -109,6 +110,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, overrides, op
 def test_restarts_are_bounded(tmp_path, monkeypatch, ending, starts, status):
     monkeypatch.setattr(slurm_job, "_FIRST_BACK_OFF", 0)
     monkeypatch.setattr(slurm_job, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr("qtroupe.processes.child.FROZEN_SECONDS", 0.05)
     restarter = RoleRestarter(
         "role", ["sh", "-c", f'echo >>"$0"; {ending}', str(tmp_path / "starts")]
     )
@@ -214,7 +216,9 @@ def test_a_job_outlives_its_srun_and_is_saved_and_not_requeued_when_cancelled(sl
 
     before = commands.metrics("progress")[-1]["updates"]
     until(lambda: commands.metrics("progress")[-1]["updates"] > before)
-    processes = [one for one in slurm.processes() if one.name().startswith(("python", "srun"))]
+    processes = [
+        one for one in slurm.processes() if one.name().startswith(("python", "qtroupe", "srun"))
+    ]
     slurm.run("scancel", job.id)
     assert job.wait() == ("CANCELLED", 0) and "CANCELLED AT" in job.log()
     summary = commands.read("summary.json")

@@ -42,7 +42,7 @@ class Troubled(gym.Env):
 
     def __init__(self, folder, helpers=False):
         self.folder, self.leaked = Path(folder), []
-        self.arguments = Path("/proc/self/cmdline").read_text().split("\0")
+        self.arguments = Path("/proc/self/cmdline").read_text().replace("\0", " ").split()
         if helpers:
             quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
             helper = subprocess.Popen(["sleep", "300"], start_new_session=True, **quiet)

@@ -1,1 +1,0 @@
-"""What keeps the process of a role in hand."""
