@@ -60,7 +60,7 @@ def encode(message: Message, request_id: int) -> list[Frame]:
         [type(message).__name__, message], default=plain, unicode_errors="backslashreplace"
     )
     header = _PREFIX.pack(_MAGIC, VERSION, request_id) + body
-    _check_size(len(header), len(header) + sum(map(len, arrays)), MAX_MESSAGE_BYTES)
+    _check_size(len(header), len(header) + sum(map(len, arrays)))
     return [header, *arrays]
 
 
@@ -72,7 +72,7 @@ def request_id_of(header: Frame) -> int:
     return _PREFIX.unpack_from(header)[2] if len(header) >= _PREFIX.size else 0  # pyright: ignore
 
 
-def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Message:
+def decode(frames: Sequence[Frame]) -> Message:
     """Turns frames into a validated message, or raises ProtocolError.
 
     Arrays in the result are views of the frames.
@@ -80,7 +80,7 @@ def decode(frames: Sequence[Frame], max_bytes: int = MAX_MESSAGE_BYTES) -> Messa
     if not frames:
         raise ProtocolError("malformed message: no header")
     header, *payloads = [memoryview(frame) for frame in frames]  # pyright: ignore
-    _check_size(header.nbytes, header.nbytes + sum(frame.nbytes for frame in payloads), max_bytes)
+    _check_size(header.nbytes, header.nbytes + sum(frame.nbytes for frame in payloads))
     if header.nbytes < _PREFIX.size or header[: len(_MAGIC)] != _MAGIC:
         raise ProtocolError("malformed message: this is not the qtroupe protocol")
     if (version := _PREFIX.unpack_from(header)[1]) != VERSION:
@@ -141,8 +141,8 @@ def _fingerprint(data: np.ndarray) -> int:
     return zlib.crc32(data[:: len(data) // _FINGERPRINT_BYTES | 1].tobytes())
 
 
-def _check_size(header: int, total: int, max_bytes: int) -> None:
+def _check_size(header: int, total: int) -> None:
     if header > MAX_HEADER_BYTES:
         raise ProtocolError(f"oversized header: {header:,} bytes, above {MAX_HEADER_BYTES:,}")
-    if total > max_bytes:
-        raise ProtocolError(f"oversized message: {total:,} bytes, above {max_bytes:,}")
+    if total > MAX_MESSAGE_BYTES:
+        raise ProtocolError(f"oversized message: {total:,} bytes, above {MAX_MESSAGE_BYTES:,}")

@@ -112,11 +112,8 @@ class Request:
 class Server:
     """A listening socket that decodes requests, passes them to a handler and sends the replies."""
 
-    def __init__(
-        self, transport: Transport, address: str, max_bytes: int = codec.MAX_MESSAGE_BYTES
-    ) -> None:
+    def __init__(self, transport: Transport, address: str) -> None:
         self.refused = 0
-        self._max_bytes = max_bytes
         self._held = weakref.WeakValueDictionary[tuple[bytes, int], Request]()
         self._socket = transport.socket(zmq.ROUTER)
         try:
@@ -143,7 +140,7 @@ class Server:
             peer, *frames = frames
             request = Request(bytes(peer), codec.request_id_of(frames[0]) if frames else 0)
             try:
-                message = codec.decode(frames, self._max_bytes)
+                message = codec.decode(frames)
                 if isinstance(message, Probe):
                     reply = Receipt(held=(request.peer, request.id) in self._held)
                 else:
@@ -205,10 +202,8 @@ class Client:
 
     def send(self, message: Message) -> None:
         """Starts a request. The reply to an earlier one will be ignored."""
-        if (address := self._locate()) != self._address:
-            self._address = address
-            self._reconnect(message)
-            return
+        if self._locate() != self._address:
+            self._reconnect()
         # Each copy has its own id, so that a receipt for a lost one is not taken for the next.
         _send(self._socket, codec.encode(message, self._request_id + 1))
         if not self.busy:  # else the silence goes on, and may still show a dead connection
@@ -280,9 +275,8 @@ class Client:
 
     def _follow_up(self, request: Message) -> None:
         """Probes for an overdue reply, and leaves a server that has moved or a dead connection."""
-        if (address := self._locate()) != self._address:
-            self._address = address
-            self._reconnect(request)
+        if self._locate() != self._address:
+            self.send(request)
         elif time.monotonic() - self._quiet_since > (self._probe_seconds or PROBE_SECONDS):
             probe = codec.encode(Probe(), self._request_id)
             _send(self._socket, probe)
@@ -293,13 +287,14 @@ class Client:
             if self._spare and self._spare.answers >= self._patience:
                 # The next gets more time, so that a large message crosses a slow network.
                 self._patience = min(2 * self._patience, _MOST_PROBES)
-                self._reconnect(request)
+                self._reconnect()
+                self.send(request)
 
-    def _reconnect(self, request: Message) -> None:
+    def _reconnect(self) -> None:
         self._socket.close()
+        self._address = self._locate()
         self._socket = self._connect()
         self._end_silence()
-        self.send(request)
 
     def _end_silence(self) -> None:
         self._quiet_since, self._probed = time.monotonic(), False

@@ -33,7 +33,8 @@ class ReplayServer:
             return Shard(config, layout, index)
 
         self.shard = snapshots.restore(empty) if snapshots else empty()
-        self.shard.senders.forget_from(config.actors.count)
+        for slot in self.shard.senders.keys() - range(config.actors.count):
+            self.shard.forget(slot)  # a resumed run has fewer actors
         self.table, self.limiter = self.shard.table, self.shard.limiter
         self._config, self._layout, self._snapshots = config, layout, snapshots
         self._server, self._incarnation, self._index = server, incarnation, index
@@ -90,7 +91,7 @@ class ReplayServer:
             raise ProtocolError(f"actor slot {insert.slot} is past actors.count ({actors.count})")
         check_chunk(insert.chunk, self._layout, actors.envs, f"actor {insert.slot}")
         self._watch.lap("inserting")
-        if insert.number <= self.shard.senders.find(insert.slot, insert.incarnation).stored:
+        if insert.number <= self.shard.sender(insert.slot, insert.incarnation).stored:
             self._duplicates += 1
             return Done()
         self._inserts[insert.slot] = insert, request
@@ -138,7 +139,7 @@ class ReplayServer:
                 self._watch.lap("messages")
             elif self._inserts and self.limiter.may_insert:
                 insert, request = self._inserts.pop(next(iter(self._inserts)))
-                sender = self.shard.senders.by_slot[insert.slot]
+                sender = self.shard.senders[insert.slot]
                 steps = self.table.insert(sender.streams, insert.chunk)
                 self.limiter.collected += steps
                 self._collected += steps

@@ -1,32 +1,101 @@
 """All that one replay process holds, which is also all that a snapshot holds."""
 
+from collections import deque
+from dataclasses import dataclass, field
+
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.experience import Layout
+from ..protocol.codec import SupersededError
+from .blocks import Streams
 from .footprint import byte_limit
-from .limiter import RateLimiter
-from .senders import Senders
 from .table import Table
+
+_UNLIMITED = 1e15
+
+
+class RateLimiter:
+    """Says when actors may insert and the learner may sample, to hold the replay ratio.
+
+    Each side looks only at the balance so far, never at the size of its next move. The learner may
+    go while it is not ahead, and actors until they are `slack` ahead. These overlap, so one side
+    can always go, whatever the sizes of batches, blocks and the warm-up.
+    """
+
+    def __init__(self, ratio: float | None, warmup: int, slack: float) -> None:
+        self.collected = 0
+        self.trained = 0
+        self.ratio, self._warmup, self._slack = ratio, warmup, slack
+
+    @property
+    def warm(self) -> bool:
+        """Whether the warm-up's steps have been collected."""
+        return self.collected >= self._warmup
+
+    @property
+    def owed(self) -> float:
+        """Steps that the learner has yet to train on. With no ratio, it is never done."""
+        return _UNLIMITED if self.ratio is None else self.ratio * self.collected - self.trained
+
+    @property
+    def may_insert(self) -> bool:
+        # One of several shards is trained on before it has filled the whole warm-up by itself.
+        filling = not self.warm and not self.trained
+        return self.ratio is None or filling or self.owed <= self._slack
+
+    @property
+    def may_sample(self) -> bool:
+        return self.warm and self.owed >= 0
+
+    def restore(self, collected: int, trained: int, ratio: float | None) -> None:
+        """Takes on earlier totals. What was owed at another `ratio` is written off."""
+        self.collected, self.trained = collected, trained
+        if trained and self.ratio not in (None, ratio):
+            self.trained += round(self.owed)
+
+
+@dataclass
+class Sender:
+    """The actor process that holds a slot, by which resent chunks and replaced actors show."""
+
+    incarnation: str
+    streams: Streams
+    stored: int = -1  # the number of its newest stored chunk
+    predecessors: deque[str] = field(default_factory=lambda: deque(maxlen=16))
 
 
 class Shard:
     """One replay process's state: its table, senders, rate limiter and random stream."""
 
     def __init__(self, config: Config, layout: Layout, index: int = 0) -> None:
-        replay, learner = config.replay, config.learner
+        replay, learner, limit = config.replay, config.learner, byte_limit(config, layout)
         self.rng = seeds.generator(config.seed, "replay", index)
         self.table = Table(
-            layout,
-            replay.shard_capacity,
-            replay.alpha,
-            replay.beta,
-            self.rng,
-            byte_limit(config, layout),
+            layout, replay.shard_capacity, replay.alpha, replay.beta, self.rng, limit
         )
-        self.senders = Senders(self.table.blocks, config.actors.envs)
+        self.senders: dict[int, Sender] = {}  # by the actor's slot
+        self._envs = config.actors.envs
         # Room for a chunk or a request, so that both sides can work at once.
         slack = max(
             (replay.ratio or 0) * config.actors.envs * layout.block_length,
             learner.prefetch * learner.batch_size * layout.trained_steps,
         )
         self.limiter = RateLimiter(replay.ratio, replay.warmup, slack)
+
+    def sender(self, slot: int, incarnation: str) -> Sender:
+        """A process's `Sender`. A new one takes the slot over, and a replaced one is refused."""
+        former = self.senders.get(slot)
+        if former and former.incarnation == incarnation:
+            return former
+        sender = Sender(incarnation, Streams(self._envs, self.table.blocks.depth))
+        if former:
+            if incarnation in former.predecessors:
+                raise SupersededError(f"actor slot {slot} has gone to a newer process")
+            sender.predecessors.extend([*former.predecessors, former.incarnation])
+            self.forget(slot)
+        self.senders[slot] = sender
+        return sender
+
+    def forget(self, slot: int) -> None:
+        """Frees the blocks that were kept for a slot's next records."""
+        self.table.blocks.drop(self.senders.pop(slot).streams.recent)

@@ -58,9 +58,8 @@ class Snapshots:
     def restore(self, make_shard: Callable[[], Shard]) -> Shard:
         """The shard of the newest whole snapshot, or an empty one if there is none."""
         try:
-            return (
-                self._series.newest(lambda saved: self._load(saved, make_shard())) or make_shard()
-            )
+            shard = self._series.newest(lambda saved: self._load(saved, make_shard()))
+            return shard or make_shard()
         except DamagedError as error:
             _log.warning("%s. No snapshot is whole, so replay fills anew.", error)
             return make_shard()
@@ -177,20 +176,17 @@ class Snapshots:
             table.blocks.restore(live, strip_prefix("blocks", stored))
             table.restore(live, piece.first_record, strip_prefix("records", stored))
         for slot, incarnation, stored_chunk in facts["senders"]:
-            sender = shard.senders.find(slot, incarnation)
+            sender = shard.sender(slot, incarnation)
             if len(arrays[f"next_number/{slot}"]) != len(sender.streams.next_number):
                 raise ValueError("actors.envs differs")
             sender.stored = stored_chunk
             sender.streams.next_number[:] = arrays[f"next_number/{slot}"]
             sender.streams.recent[:] = table.blocks.reserved_slots(live, arrays[f"recent/{slot}"])
             table.blocks.hold(sender.streams.recent)
-        shard.limiter.collected, shard.limiter.trained = facts["collected"], facts["trained"]
+        shard.limiter.restore(facts["collected"], facts["trained"], facts["ratio"])
         shard.rng.bit_generator.state = facts["rng"]
-        self._pieces, self._saved_blocks, self._saved_records = (
-            pieces,
-            table.blocks.added,
-            table.added,
-        )
+        self._pieces = pieces
+        self._saved_blocks, self._saved_records = table.blocks.added, table.added
         _log.info("restored %d items, which hold %d steps", len(table), table.steps)
         return shard
 
@@ -203,7 +199,7 @@ def _is_needed(piece: Piece, live_blocks: np.ndarray, evicted_records: int) -> b
 
 def _describe(shard: Shard, pieces: list[Piece], live_blocks: np.ndarray) -> Archive:
     """The snapshot's own archive: the list of its pieces, and all of the state that changes."""
-    table, senders = shard.table, shard.senders.by_slot
+    table, senders = shard.table, shard.senders
     facts = {
         "pieces": pieces,
         "added_blocks": table.blocks.added,
@@ -211,6 +207,7 @@ def _describe(shard: Shard, pieces: list[Piece], live_blocks: np.ndarray) -> Arc
         "senders": [[slot, sender.incarnation, sender.stored] for slot, sender in senders.items()],
         "collected": shard.limiter.collected,
         "trained": shard.limiter.trained,
+        "ratio": shard.limiter.ratio,
         "rng": shard.rng.bit_generator.state,
     }
     arrays = {"live_blocks": live_blocks, "masses": table.masses()}

@@ -105,7 +105,10 @@ class Table:
         # (N·P(i))^-β over its largest value in the batch, in which N and the total cancel.
         least = mass.min(1)
         weights = (least[:, None] / mass) ** self._beta
+        return self._gather(slots, weights, least**-self._beta)
 
+    def _gather(self, slots: np.ndarray, weights: np.ndarray, weight_scale: np.ndarray) -> Batch:
+        """The items in `[batches, batch]` slots, however those were chosen."""
         columns, length = self._slab.columns, self._layout.block_length
         before, after = columns["#before"][slots], columns["#after"][slots]
         anchor = columns["#anchor"][slots]
@@ -126,7 +129,7 @@ class Table:
             after=after,
             rows=self.blocks.gather(rows),
             records={name: columns[name].take(slots, 0) for name in self._layout.records},
-            weight_scale=least**-self._beta,
+            weight_scale=weight_scale,
             packed=packed,
             anchors=anchors,
         )

@@ -64,6 +64,10 @@ def _upgrade_state(stored: Stored) -> Stored:
     return stored | {"facts": unknown | stored["facts"]}
 
 
+def _upgrade_snapshot(stored: Stored) -> Stored:
+    return stored | {"facts": {"ratio": None} | stored["facts"]}
+
+
 def _upgrade_spec(holder: Stored) -> Stored:
     """Teams once had a field for the one game whose rules were known."""
     spec = holder.get("spec")
@@ -98,7 +102,7 @@ STATE = Format("state", 1, _upgrade_state)
 CHECKPOINT = Format("checkpoint", 2, _upgrade_checkpoint)
 # Format 1 has its images uncompressed. Only replay's layout tells which columns those are, so
 # replay takes a column in either form.
-SNAPSHOT = Format("snapshot", 2)
+SNAPSHOT = Format("snapshot", 2, _upgrade_snapshot)
 ORIGIN = Format("start", 1)
 
 # A run's config has no number, but states every key that its release knew. One that lacks these

@@ -9,7 +9,7 @@ from ...configs.schema import Config
 from ...core import seeds
 from ...core.algorithm_facts import AlgorithmFacts
 from ...core.errors import RunError
-from ...core.experience import Arrays
+from ...core.experience import Arrays, Layout
 from ...core.spec import EnvSpec, MemoryHints
 from ...envs.atari import plays_atari
 from ...envs.batched import random_steps
@@ -89,46 +89,34 @@ def _try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
 
 
 def _sample(plan: Plan) -> MemoryHints:
-    sample = _Sample(plan)
-    # An actor will meet an error too, under `env.on_error`.
-    with contextlib.suppress(RunError), raising_if_stuck(plan.config.cluster.timeout):
-        sample.play(_seed(plan.config))
-    return replace(plan.hints, compression=sample.compression, episode_steps=sample.episode_steps)
-
-
-class _Sample:
-    """Random play, for the length of episodes and the compression of images.
+    """Plays at random, for the length of episodes and the compression of images.
 
     A slow environment gives less than a block, which compresses worse.
     """
+    config, layout = plan.config, plan.layout
+    block: list[Arrays] = []
+    sizes: list[tuple[int, int]] = []
+    steps = episodes = 0
+    with (
+        contextlib.suppress(RunError),  # an actor will meet it too, under `env.on_error`
+        raising_if_stuck(config.cluster.timeout),
+        contextlib.closing(open_envs(config.env, plan.spec, 1)) as envs,
+    ):
+        for step in random_steps(envs, plan.spec, _seed(config)):
+            block.append(step.observation)
+            if len(block) == layout.block_length:
+                sizes, block = sizes + _sizes(block, layout), []
+            steps, episodes = steps + int(not step.first[0]), episodes + int(step.last[0])
+        sizes = sizes or _sizes(block, layout)
+    raw, packed = map(sum, zip((0, 0), *sizes, strict=True))
+    return replace(
+        plan.hints,
+        compression=min(1, _MARGIN * packed / raw) if raw else 1,
+        episode_steps=steps / episodes if episodes else None,
+    )
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._raw = self._packed = self._steps = self._episodes = 0
 
-    @property
-    def compression(self) -> float:
-        return min(1, _MARGIN * self._packed / self._raw) if self._raw else 1
-
-    @property
-    def episode_steps(self) -> float | None:
-        return self._steps / self._episodes if self._episodes else None
-
-    def play(self, seed: int) -> None:
-        spec, layout, block = self._plan.spec, self._plan.layout, []
-        with contextlib.closing(open_envs(self._plan.config.env, spec, 1)) as envs:
-            for step in random_steps(envs, spec, seed):
-                block.append(step.observation)
-                if len(block) == layout.block_length:
-                    self._add(block)
-                    block = []
-                self._steps += int(not step.first[0])
-                self._episodes += int(step.last[0])
-            if not self._raw:
-                self._add(block)
-
-    def _add(self, block: list[Arrays]) -> None:
-        for name in self._plan.layout.packed:
-            frames = np.stack([row[name] for row in block], 1)
-            self._raw += frames.nbytes
-            self._packed += pack(frames, self._plan.layout.codec).data.size
+def _sizes(block: list[Arrays], layout: Layout) -> list[tuple[int, int]]:
+    """The raw and the packed bytes of each column of images."""
+    columns = [np.stack([row[name] for row in block], 1) for name in layout.packed]
+    return [(frames.nbytes, pack(frames, layout.codec).data.size) for frames in columns]

@@ -7,6 +7,8 @@ shows before any role starts, and sizes come from the modules that were really b
 import contextlib
 import dataclasses
 import json
+import math
+import random
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -18,7 +20,7 @@ from torch import Tensor, nn
 from ...actors.actor import Rollout
 from ...actors.layout import choose_layout
 from ...agents.loading import algorithm_warnings, complete_config, defaults_of, find_algorithm
-from ...agents.networks.network import rebuilt_state_of
+from ...agents.networks.network import TargetNetwork, rebuilt_state_of
 from ...agents.networks.parallel_core import WindowAttention
 from ...agents.networks.plan import choose_network
 from ...agents.policy.acting import ActorState
@@ -48,7 +50,6 @@ from ...replay.blocks import Streams
 from ...replay.table import Table
 from ...storage.archive import Archive
 from .memory import format_bytes
-from .trial_findings import LearnerWatch, watching_global_generators
 
 # Unlike one another and most other lengths, so that swapped axes show.
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
@@ -72,11 +73,11 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         with _within_memory():
             runner = _ForgivingRunner(agent)
         envs = _MadeUpEnvs(spec)
-        with watching_global_generators(warnings):
+        with _watching_global_generators(warnings):
             facts = _acting_facts(runner, envs, defaults)
-        batch, has_errors = collect_batch(runner, facts, envs, config.cluster.timeout)
+        batch, has_errors = collect_batch(runner, facts, envs, math.inf)
         trainer = Trainer(agent)
-        watch = LearnerWatch(trainer)
+        watch = _LearnerWatch(trainer)
         for _ in range(1 if config.algorithm.built_in else _UPDATES):
             trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
         if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
@@ -205,6 +206,59 @@ def _within_memory() -> Iterator[None]:
 
     with nn.modules.module.register_module_parameter_registration_hook(count):
         yield
+
+
+class _LearnerWatch:
+    """Finds mistakes that raise no error, by what the updates reach. Make it before the first."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._algorithm, self._optimizers = trainer.algorithm, trainer.optimizers.parameters
+        self._reached: set[Tensor] = set()
+        owned = set(self._algorithm.parameters())
+        for name, parameters in self._optimizers.items():
+            if not owned.issuperset(parameters):
+                raise ConfigError(
+                    f"algorithm: the optimiser {name} has a tensor that no checkpoint would keep. "
+                    "Make it an attribute, as an nn.Parameter or within a module."
+                )
+            for one in parameters:
+                one.register_hook(lambda _, one=one: self._reached.add(one))
+
+    def warnings(self) -> Iterator[str]:
+        algorithm = self._algorithm
+        during = f"in the trial's {algorithm.updates} updates"
+        trained = {one for many in self._optimizers.values() for one in many}
+        named = algorithm.named_parameters()
+        if left := [name for name, one in named if one.requires_grad and one not in trained]:
+            more = f" and {len(left) - 1} more" * (len(left) > 1)
+            yield (
+                f"No optimiser has {left[0]}{more}. Add them in make_optimizers, or freeze them "
+                "with requires_grad_(False)."
+            )
+        for name, parameters in self._optimizers.items():
+            if self._reached.isdisjoint(parameters):
+                yield f"No gradient reached the optimiser {name} {during}. Check its loss."
+        for name, module in algorithm.named_modules():
+            if isinstance(module, TargetNetwork) and not module.has_followed:
+                yield f"The target {name} never moved {during}. Call its follow in after_update."
+
+
+@contextlib.contextmanager
+def _watching_global_generators(warnings: list[str]) -> Iterator[None]:
+    """Adds a warning if acting draws from the global generator of `random`, NumPy or torch."""
+
+    def states() -> tuple[object, ...]:
+        _, keys, position, *_ = np.random.get_state(legacy=True)  # noqa: NPY002  # pyright: ignore
+        torchs = torch.get_rng_state().numpy().tobytes()
+        return random.getstate(), np.asarray(keys).tobytes(), position, torchs
+
+    before = states()
+    yield
+    if states() != before:
+        warnings.append(
+            "Acting draws from a global generator, which actors share in an inference server and "
+            "ONNX cannot export. Draw from context.rng in explore, and not at all in decide."
+        )
 
 
 class _ForgivingRunner(PolicyRunner):

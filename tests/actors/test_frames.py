@@ -197,7 +197,7 @@ def test_max_bytes_holds_while_frames_cease_to_compress(algorithm, shape):
     plan = plan_for("Film", kwargs, actors__envs=2, replay__max_bytes=limit, **options)
 
     shard = Shard(plan.config, plan.layout)
-    table, streams, number, fullest = shard.table, shard.senders.find(0, "a").streams, 0, 0
+    table, streams, number, fullest = shard.table, shard.sender(0, "a").streams, 0, 0
     for chunk in recorded:
         for _ in range(400):
             numbers = np.full(2, number := number + 1)
@@ -216,7 +216,7 @@ def test_counted_and_predicted_bytes_are_those_that_are_allocated(transport, noi
     shard = Shard(rig.plan.config, rig.plan.layout)
     for number in range(80):
         chunk = dataclasses.replace(chunks[-1], block_numbers=np.full(20, number))
-        shard.table.insert(shard.senders.find(0, "a").streams, chunk)
+        shard.table.insert(shard.sender(0, "a").streams, chunk)
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert shard.table.bytes == pytest.approx(allocated, rel=0.03)

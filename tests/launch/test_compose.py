@@ -40,9 +40,9 @@ def command_of(service):
 class Containers:
     """Stands in for the engine: volumes are folders, and the coordinator's host is loopback."""
 
-    def __init__(self, folder):
+    def __init__(self, commands):
         self.services, self.started = read_services(VARIABLES), []
-        self._folder, self._address = folder, free_address()
+        self._folder, self._fork, self._address = commands.folder, commands.fork, free_address()
         self._env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
     def up(self, name):
@@ -57,13 +57,15 @@ class Containers:
             if isinstance(volume, str):
                 source, target = volume.split(":")[:2]
                 command = [word.replace(target, str(self._folder / source)) for word in command]
+        if command[0] == "qtroupe" and name in ("learner", "inference", "evaluator"):
+            return self._fork(*command[1:])  # which spares three imports of torch
         self.started.append(subprocess.Popen(command, cwd=self._folder, env=self._env))
         return self.started[-1]
 
 
 @pytest.fixture
-def containers(tmp_path):
-    containers = Containers(tmp_path)
+def containers(commands):
+    containers = Containers(commands)
     yield containers
     for process in containers.started:
         process.kill()

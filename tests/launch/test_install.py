@@ -21,7 +21,7 @@ def call(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_copy_trains_among_the_users_modules(tmp_path, source):
     checkout, venv, work = tmp_path / "checkout", tmp_path / "venv", tmp_path / "work"
     ignored = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "runs")

@@ -55,9 +55,9 @@ def test_three_actors_share_a_budget_and_fill_the_run_folder(commands):
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     assert events.Scalars("evaluation/eval_return")[-1].value == 10
 
-    report = json.loads(commands.run("eval", "run", "--episodes", 5, "--json").stdout)
+    report = json.loads(commands.invoke("eval", "run", "--episodes", 5, "--json").stdout)
     assert (report["mean_return"], report["returns"]) == (10, [10] * 5)
-    again = commands.run("train", config, "--run-dir", "run")
+    again = commands.invoke("train", config, "--run-dir", "run")
     assert again.returncode == 2 and "already holds a run" in again.stderr
     assert commands.read("summary.json") == summary
 
@@ -66,16 +66,16 @@ def test_roles_start_by_hand_in_any_order_and_exit_with_the_run(commands):
     address = free_address()
     config = commands.config(TEN_STEPS | {"cluster": {"coordinator": address}})
     roles = [
-        commands.start(role, config, "--run-dir", "run")
+        commands.fork(role, config, "--run-dir", "run")
         for role in ("actor", "actor", "evaluator", "learner")
     ]
-    stranger = commands.start("actor", config, "agent.gamma=0.5")
+    stranger = commands.fork("actor", config, "agent.gamma=0.5")
     assert "no coordinator at" in roles[0].stderr.readline()
-    roles.append(commands.start("coordinator", config, "stop.env_steps=2000", "--run-dir", "run"))
+    roles.append(commands.fork("coordinator", config, "stop.env_steps=2000", "--run-dir", "run"))
     roles[-1].stdout.close()  # as `| head` would
     assert stranger.wait() == 2
     assert "agent.gamma is 0.5 here and 0.99 in the run" in stranger.stderr.read()
-    roles.append(commands.start("replay", config, "--run-dir", "run"))
+    roles.append(commands.fork("replay", config, "--run-dir", "run"))
     assert [role.wait() for role in roles] == [0] * 6  # the spare actor too
     assert len(set(commands.pids().values()) & {role.pid for role in roles}) == 5
     summary = commands.read("summary.json")
@@ -109,7 +109,7 @@ def test_ctrl_c_on_a_terminal_saves_the_policy_with_an_actor_frozen(commands):
 def test_ctrl_c_ends_roles_whose_peers_are_gone_or_that_are_stuck(commands, address):
     config = commands.config(faulty("hang", at=100) | {"cluster": {"coordinator": address}})
     names = ("coordinator", "replay", "learner", "actor", "evaluator")
-    roles = [commands.start(role, config, "--run-dir", "run") for role in names]
+    roles = [commands.fork(role, config, "--run-dir", "run") for role in names]
     commands.wait_for_updates()
     until(lambda: commands.metrics("progress")[-1]["env_steps"] == 4 * 99)
     roles[0].kill()
@@ -128,7 +128,7 @@ def test_ctrl_c_ends_roles_whose_peers_are_gone_or_that_are_stuck(commands, addr
     ],
 )
 def test_an_environments_fault_reaches_the_terminal(commands, fault, message):
-    result = commands.run("train", commands.config(faulty(fault)), "--run-dir", "run")
+    result = commands.invoke("train", commands.config(faulty(fault)), "--run-dir", "run")
     assert result.returncode == 1 and message in result.stderr
     assert commands.survivors() == [] and commands.read("summary.json")["stop_reason"] == "failed"
     decision = load_policy(commands.run_dir).step({"speed": [0, 0], "gear": 0}, action_mask=[1, 1])
@@ -210,5 +210,5 @@ def test_evaluation_says_that_it_cut_an_endless_episode(commands, capsys):
     overrides = ["env.max_episode_steps=null", "evaluation.max_steps=30", "stop.env_steps=200"]
     assert train(TEN_STEPS, overrides, run_dir=commands.run_dir, inline=True).eval_return == 30
     assert "evaluation cut 4 of 4 episodes" in capsys.readouterr().out
-    result = commands.run("eval", "run", "--episodes", 2, "--json")
+    result = commands.invoke("eval", "run", "--episodes", 2, "--json")
     assert json.loads(result.stdout)["cut_episodes"] == 2 and "cut 2 episodes" in result.stderr

@@ -39,7 +39,7 @@ def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):
     assert [row["restarts"] for row in report["roles"]] == [1, 1, 1, 1]
     assert "restored the checkpoint" in (run / "logs/learner-0.log").read_text()
     assert "restored" in (run / "logs/replay-0.log").read_text()
-    shown = commands.run("status", "run").stdout
+    shown = commands.invoke("status", "run").stdout
     assert all(word in shown for word in ("bottleneck", "restarts", "updates/s", "lag", "actor 0"))
 
     os.kill(commands.pids()["actor", 0], signal.SIGSTOP)
@@ -76,12 +76,12 @@ def test_a_step_that_is_slow_and_holds_up_the_heartbeat_is_no_fault(tmp_path, mo
 
 def test_a_cluster_with_keys_and_no_shared_disk_outlives_its_coordinator(commands):
     address, key = free_address(), str(commands.folder / "qtroupe.key")
-    assert commands.run("keygen").returncode == 0
+    assert commands.invoke("keygen").returncode == 0
     cluster = {"coordinator": address, "key_file": key}
     config = commands.config(TEN_STEPS | {"cluster": cluster, "checkpoint": {"every": 0.3}})
 
     def start(role):
-        return commands.start(role, config, "--run-dir", "run" if role == "coordinator" else role)
+        return commands.fork(role, config, "--run-dir", "run" if role == "coordinator" else role)
 
     roles = {
         role: start(role) for role in ("coordinator", "replay", "learner", "actor", "evaluator")
@@ -96,7 +96,9 @@ def test_a_cluster_with_keys_and_no_shared_disk_outlives_its_coordinator(command
     assert after["env_steps"] > before["env_steps"] and after["seconds"] > before["seconds"]
     assert after["stored_steps"] >= before["stored_steps"]
     assert [row["restarts"] for row in after["roles"]] == [1, 0, 0, 0]
-    assert commands.run("status", address, "--key-file", key, "--check", "learner").returncode == 0
+    assert (
+        commands.invoke("status", address, "--key-file", key, "--check", "learner").returncode == 0
+    )
 
     roles["coordinator"].terminate()
     assert [role.wait(20) for role in roles.values()] == [130] * 5
@@ -109,7 +111,7 @@ def test_a_cluster_with_keys_and_no_shared_disk_outlives_its_coordinator(command
 
 def test_two_learners_and_two_shards_restart_together(commands):
     overrides = ["learner.count=2", "replay.shards=2", "actors.count=2", "checkpoint.every=0.3"]
-    process = commands.start("train", commands.config(TEN_STEPS), *overrides, "--run-dir", "run")
+    process = commands.fork("train", commands.config(TEN_STEPS), *overrides, "--run-dir", "run")
     wait_until_whole(commands.run_dir, 7)
     old = commands.pids()
     os.kill(old["learner", 1], signal.SIGKILL)
@@ -128,7 +130,7 @@ def test_learners_under_torchrun(commands):
     config = commands.config(TEN_STEPS | {"cluster": cluster, "stop": {"env_steps": 1500}})
     options = [config, "learner.count=2", "--run-dir", "run"]
     roles = [
-        commands.start(role, *options) for role in ("coordinator", "replay", "actor", "evaluator")
+        commands.fork(role, *options) for role in ("coordinator", "replay", "actor", "evaluator")
     ]
     meeting = f"--rdzv-endpoint={commands.folder}/store"
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", meeting]

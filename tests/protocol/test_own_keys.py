@@ -71,9 +71,10 @@ def test_status_reaches_a_run_with_own_keys_or_none(become, insecure):
 
 def test_an_inference_server_answers_only_its_own_user(become):
     become("owner")
-    with InferenceServer(load_policy(ROOT / "tests/stored/run-3-scales")) as server:
+    policy = load_policy(ROOT / "tests/stored/run-3-scales")
+    with InferenceServer(policy) as server:
         with InferenceClient(server.address) as client:
-            shape = client._described.spec.leaves[0].shape
+            shape = policy.runner.agent.env.leaves[0].shape
             assert client.step(np.zeros((3, *shape), np.float32)).action.shape == (3,)
         become("other")
         with pytest.raises(RunError, match="another user's"):

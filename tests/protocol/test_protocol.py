@@ -82,12 +82,13 @@ BAD = {
 
 @pytest.mark.parametrize("reason", BAD)
 def test_a_bad_message_is_refused_with_its_reason_and_the_server_goes_on(
-    transport, address, reason
+    transport, address, reason, monkeypatch
 ):
-    server = Server(transport, address, max_bytes=5000)
+    server = Server(transport, address)
     raw = transport.socket(zmq.DEALER)
     raw.rcvtimeo = 10_000
     raw.connect(address)
+    monkeypatch.setattr(codec, "MAX_MESSAGE_BYTES", 5000)
     replies = []
     for frames in (BAD[reason], wire(GetWeights(have=None))):
         raw.send_multipart(frames)

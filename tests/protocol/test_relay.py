@@ -80,7 +80,7 @@ def test_relays_follow_the_number_of_readers(settings, relays):
 
 def test_actors_get_fresh_weights_through_relays_that_are_killed(commands):
     settings = "learner.relays=2", "actors.count=2", "stop.eval_return=null"
-    commands.start("train", "cartpole", *settings, "--run-dir", "run")
+    commands.fork("train", "cartpole", *settings, "--run-dir", "run")
     commands.wait_for_updates()
 
     def counters(role, name):

@@ -59,6 +59,16 @@ def test_a_shard_that_restarts_equals_one_that_never_did(capacity, piece_bytes, 
         twin.snapshots.close()
 
 
+@pytest.mark.parametrize(("ratio", "trained"), [(2, 10), (5, 55), (None, 10)])
+def test_a_new_ratio_holds_from_the_snapshot_on(tmp_path, ratio, trained):
+    stored = Stored(tmp_path, ratio=2)
+    stored.insert(blocks=3)
+    stored.shard.limiter.trained = 10
+    stored.save()
+    limiter = stored.reopen(ratio=ratio).shard.limiter
+    assert (limiter.collected, limiter.trained) == (11, trained)
+
+
 def test_a_snapshot_writes_only_what_is_new_and_old_pieces_go(tmp_path):
     stored = Stored(tmp_path, capacity=4000)
     stored.insert(blocks=900)

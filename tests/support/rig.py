@@ -170,7 +170,7 @@ def contents(shard):
     table, items = shard.table, []
     facts = [shard.limiter.collected, shard.limiter.trained, shard.rng.bit_generator.state]
     facts += [table.steps, table.blocks.packed_bytes, len(table.blocks), table.masses().tolist()]
-    facts += [{slot: sender.stored for slot, sender in shard.senders.by_slot.items()}]
+    facts += [{slot: sender.stored for slot, sender in shard.senders.items()}]
     if len(table):
         slots = table._slots(table.evicted, len(table))
         table._tree.set(slots, 1.0)

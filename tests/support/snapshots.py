@@ -19,14 +19,14 @@ def series(folder, stem="snapshot", run_id="run", version=2):
 class Stored:
     """A shard of endless counting streams, with its snapshots."""
 
-    def __init__(self, folder, capacity=40, layout=LAYOUT, every=0):
+    def __init__(self, folder, capacity=40, layout=LAYOUT, every=0, ratio=8):
         tree = {"env.id": "any", "actors.envs": 1, "learner.batch_size": 1, "replay.warmup": 1}
-        config = load_config(tree | {"replay.capacity": capacity})
+        config = load_config(tree | {"replay.capacity": capacity, "replay.ratio": ratio})
         self.folder, self.snapshots = Path(folder), Snapshots(series(folder), every)
         self.shard = self.snapshots.restore(lambda: Shard(config, layout))
 
     def insert(self, slot=0, blocks=1, **changes):
-        sender = self.shard.senders.find(slot, f"actor {slot}")
+        sender = self.shard.sender(slot, f"actor {slot}")
         for _ in range(blocks):
             sender.stored += 1
             block = chunk(sender.stored, self.shard.rng.random(4))
