@@ -16,7 +16,15 @@ from support.experience import (
     defaults,
 )
 from support.reference import shipped_anchors
-from support.rig import LISTING, OBSERVATION, Rig, plan_for, record_chunks, weights_of
+from support.rig import (
+    LISTING,
+    OBSERVATION,
+    UNUSED_NETWORK,
+    Rig,
+    plan_for,
+    record_chunks,
+    weights_of,
+)
 
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
@@ -53,7 +61,9 @@ def sequence_settings(draw):
 
 
 def collect(form, kwargs, steps, address="inproc://rig", **settings):
-    plan = plan_for(form, kwargs, **LISTING | {"actors__epsilon_spread": 0} | settings)
+    plan = plan_for(
+        form, kwargs, **LISTING | UNUSED_NETWORK | {"actors__epsilon_spread": 0} | settings
+    )
     with Transport() as transport:
         rig = Rig(plan, transport, address)
         rig.weights = Weights(Version("learner", HALF_DECAYED), 0, {})

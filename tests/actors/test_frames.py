@@ -10,7 +10,16 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from known_envs import Flash, film_frame
 from support.frozen import Frozen
-from support.rig import LISTING, SPELL, Rig, ScriptedPolicy, contents, plan_for, record_chunks
+from support.rig import (
+    LISTING,
+    SPELL,
+    UNUSED_NETWORK,
+    Rig,
+    ScriptedPolicy,
+    contents,
+    plan_for,
+    record_chunks,
+)
 from support.snapshots import series
 
 from qtroupe.agents import load_policy
@@ -54,7 +63,7 @@ def check_stacks(plan, batch):
 
 
 def filled(transport, kwargs, steps, policy=ScriptedPolicy, **options):
-    options = LISTING | {"actors__envs": 2, "learner__prefetch": 4} | options
+    options = LISTING | UNUSED_NETWORK | {"actors__envs": 2, "learner__prefetch": 4} | options
     rig = Rig(plan_for("Film", {"shapes": [(6, 7)]} | kwargs, **options), transport)
     chunks = record_chunks(rig)
     rig.act(rig.actor(policy), steps)

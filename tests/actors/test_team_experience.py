@@ -20,8 +20,13 @@ defaults = pytest.mark.parametrize("shipped", [False, True], ids=["plain", "ship
 @algorithms
 @methods
 @defaults
-def test_every_players_rows_arrive_intact(form, algorithm, method, shipped):
+def test_rows_arrive_intact_and_give_the_actors_values(form, algorithm, method, shipped):
     played = Played(form, algorithm, method, shipped=shipped)
+    check_every_players_rows(played, algorithm)
+    check_values_and_targets(played, method)
+
+
+def check_every_players_rows(played, algorithm):
     rows, checked, absences = played.batch.rows, 0, 0
     for item, (game, episode, anchor) in played.anchors():
         record = LOG[game, episode]
@@ -48,12 +53,7 @@ def test_every_players_rows_arrive_intact(form, algorithm, method, shipped):
     assert checked > 400 and absences > 20
 
 
-@forms
-@algorithms
-@methods
-@defaults
-def test_values_and_targets_follow_from_the_actors_q_values(form, algorithm, method, shipped):
-    played = Played(form, algorithm, method, shipped=shipped)
+def check_values_and_targets(played, method):
     q, goal, real = played.targets()
     counted = np.zeros_like(real)
 

@@ -45,7 +45,7 @@ def test_logged_figures_equal_the_reference_with_two_pooled_actors_and_a_restart
         "actors": {"count": 2, "workers": 1},
         "stop.env_steps": None,
     }
-    process = commands.start("train", commands.config(SMALL | settings), "--run-dir", "run")
+    process = commands.fork("train", commands.config(SMALL | settings), "--run-dir", "run")
     commands.wait_for_updates()
     first = commands.pids()["actor", 0]
     os.kill(first, signal.SIGTERM)  # so that it reports all that it has finished
@@ -256,7 +256,7 @@ def test_a_copied_policy_is_scored_beside_a_function(commands):
 
     options = ["--episodes=40", "--seed=3", "--baseline=project_envs:always", "--json"]
     config = commands.config(SMALL)
-    result = commands.run("eval", copy, "env.metrics.cost=sum", "--config", config, *options)
+    result = commands.invoke("eval", copy, "env.metrics.cost=sum", "--config", config, *options)
     report = json.loads(result.stdout)
     assert report["info"]["cost"] == pytest.approx(mean_figures(range(3, 43))["cost"])
     rival = report["baseline"]

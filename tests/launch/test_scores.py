@@ -132,7 +132,7 @@ def test_the_grid_outlasts_killed_roles_and_a_killed_run(commands):
 
     slow = GRID | {"evaluation.episodes": 32, "evaluation.envs": 1, "stop.env_steps": None}
     settings = [f"{key}={json.dumps(value)}" for key, value in slow.items()]
-    process = commands.start("train", commands.config(ZERO_MEAN), *settings, "--run-dir", "run")
+    process = commands.fork("train", commands.config(ZERO_MEAN), *settings, "--run-dir", "run")
     for role in ("evaluator", "learner"):
         wait_for_more()
         kill(role)

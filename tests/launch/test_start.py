@@ -193,7 +193,7 @@ def test_a_minari_dataset_gives_the_same_rows_as_its_teacher(tmp_path, old, monk
         gather_demonstrations(plan.config, plan.spec)
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+@pytest.mark.parametrize("algorithm", ["apex", pytest.param("r2d2", marks=pytest.mark.long)])
 def test_a_lock_is_opened_with_a_careless_teacher(tmp_path, monkeypatch, algorithm):
     monkeypatch.syspath_prepend(EXAMPLES)
     settings = {"algorithm": algorithm, "start.demonstrations": "lock:careless_teacher"}

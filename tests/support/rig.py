@@ -39,6 +39,8 @@ PLAIN = {
 }
 SCALED = {"agent__network__normalize_inputs": True, "agent__network__output_scale": None}
 
+UNUSED_NETWORK = {"agent__network": {"hidden": [2], "lstm": 2}}  # for a `ScriptedPolicy`
+
 
 def plan_for(env, kwargs=None, **settings):
     """`agent__n_step=3` stands for `agent.n_step=3`."""

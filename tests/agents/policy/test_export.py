@@ -66,7 +66,7 @@ def test_a_run_is_filmed_and_exported(commands):
         run_dir=commands.run_dir,
         inline=True,
     )
-    film = json.loads(commands.run("video", "run", "--episodes=2", "--json").stdout)
+    film = json.loads(commands.invoke("video", "run", "--episodes=2", "--json").stdout)
     reader = imageio_ffmpeg.read_frames(str(commands.run_dir / "video.mp4"))
     facts, *frames = reader
     assert (facts["size"], facts["fps"]) == ((600, 400), 50)
@@ -76,7 +76,7 @@ def test_a_run_is_filmed_and_exported(commands):
     shown = np.frombuffer(frames[0], np.uint8).astype(float)
     assert abs(shown - first.render().ravel()).mean() < 1.5 and frames[0] != frames[5]
 
-    assert "input observation: float32[batch, 4]" in commands.run("export", "run").stdout
+    assert "input observation: float32[batch, 4]" in commands.invoke("export", "run").stdout
     session = onnxruntime.InferenceSession(commands.run_dir / "policy.onnx")
     assert session.run(["q_values"], {"observation": np.zeros((7, 4), np.float32)})[0].shape == (
         7,
