@@ -1,15 +1,18 @@
-"""Which device a network runs on."""
+"""Which device a network runs on, and how a learner's arrays get there and back."""
 
 import logging
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..core.errors import ConfigError
-from .tensors import CPU, has_float64
+from ..core.experience import Arrays
+from .tensors import CPU, Tensors, has_float64, moved, to_device, to_tensors
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
@@ -112,3 +115,80 @@ def _has_nvidia_card() -> bool:
         and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
         for vendor in _PCI_DEVICES.glob("*/vendor")
     )
+
+
+class Delivery(NamedTuple):
+    """Tensors on their way to a device or back. They are whole once `event` has passed."""
+
+    tensors: Tensors
+    event: Any = None  # only CUDA has one
+
+    @property
+    def ready(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def read(self) -> Arrays:
+        """Waits for tensors that come to the host."""
+        if self.event is not None:
+            self.event.synchronize()
+        return {name: one.numpy() for name, one in self.tensors.items()}
+
+
+class Backend:
+    """Moves a learner's batches to a CPU or Apple's GPU. It waits for each update."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def upload(self, arrays: Arrays) -> Delivery:
+        """Starts copying arrays to the device. Any thread may call it."""
+        return Delivery(to_tensors(arrays, CPU))
+
+    def receive(self, delivery: Delivery) -> Tensors:
+        if self._device == CPU:
+            return delivery.tensors
+        return {name: to_device(one, self._device) for name, one in delivery.tensors.items()}
+
+    def download(self, outputs: Tensors) -> Delivery:
+        """Starts copying an update's outputs, which the next replay of a graph would overwrite."""
+        return Delivery({name: one.to(CPU, copy=True) for name, one in outputs.items()})
+
+
+class CudaBackend(Backend):
+    """A GPU, for which the host never waits. Uploads go through pinned memory on a side stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True  # shapes never change
+        self._device, self._uploads = device, torch.cuda.Stream(device)
+
+    def upload(self, arrays: Arrays) -> Delivery:
+        def send(flat: Tensor) -> Tensor:
+            # torch keeps a pinned block from reuse until its copy has finished.
+            return flat.pin_memory().to(self._device, non_blocking=True)
+
+        with torch.cuda.device(self._device), torch.cuda.stream(self._uploads):
+            tensors = {name: moved(one, send) for name, one in to_tensors(arrays, CPU).items()}
+            return Delivery(tensors, self._uploads.record_event())
+
+    def receive(self, delivery: Delivery) -> Tensors:
+        stream = torch.cuda.current_stream(self._device)
+        stream.wait_event(delivery.event)
+        for tensor in delivery.tensors.values():
+            tensor.record_stream(stream)  # or the side stream could reuse its memory too soon
+        return delivery.tensors
+
+    def download(self, outputs: Tensors) -> Delivery:
+        def fetch(flat: Tensor) -> Tensor:
+            host = torch.empty(flat.shape, dtype=flat.dtype, pin_memory=True)
+            return host.copy_(flat, non_blocking=True)
+
+        tensors = dict(zip(outputs, as_one(fetch, list(outputs.values())), strict=True))
+        return Delivery(tensors, torch.cuda.current_stream(self._device).record_event())
+
+
+def as_one(function: Callable[[Tensor], Tensor], tensors: list[Tensor]) -> list[Tensor]:
+    """Sends tensors through one call of a copy or an exchange, end to end."""
+    flat = function(torch.cat([tensor.reshape(-1) for tensor in tensors]))
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]

@@ -69,6 +69,7 @@ def _speedup(network: Network, count: int, rounds: int, learning: bool) -> float
     env = network.spec.env
     blank = {leaf.name: np.stack([leaf.example(env.players)] * count) for leaf in env.leaves}
     rows = {name: torch.from_numpy(column[None]) for name, column in blank.items()}
+    rows = network.arrange(rows) if learning else rows
     trained = [one for one in network.parameters() if one.requires_grad]
     least = {False: math.inf, True: math.inf}
     for turn in range(1 + rounds):  # the first builds kernels

@@ -20,7 +20,7 @@ from .checkpoints import Checkpoints
 from .drift import DriftCheck
 from .group import Group
 from .sampling import Prefetcher
-from .trainer import Staged, Started, Trainer
+from .trainer import Staged, Trainer
 
 _AHEAD = 2  # updates that a GPU may still be working on
 _log = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class Learner:
         self._publisher, self._checkpoints, self._tuner = publisher, checkpoints, tuner
         self._drift = DriftCheck(trainer, group) if group else None
         self._staged: Staged | None = None
-        self._started: deque[Started] = deque()
+        self._started: deque[Staged] = deque()
         self._first_update, self._threads = trainer.updates, torch.get_num_threads()
         self._watch = Stopwatch("updating", "unpacking", "weights", "checkpoints")
 
@@ -176,7 +176,7 @@ class Learner:
 
     def _return_priorities(self) -> None:
         """Finishes updates, but leaves a GPU some, so that it never waits for the host."""
-        while self._started and (self._started[0].result.ready or len(self._started) > _AHEAD):
+        while self._started and (self._started[0].delivery.ready or len(self._started) > _AHEAD):
             started = self._started.popleft()
             if (priorities := self._trainer.finish(started)) is not None:
                 self._batches.sampler.reprioritize(started.batch, priorities)

@@ -6,12 +6,15 @@ import math
 import re
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..agents.algorithm import Histogram
 from ..agents.shapes import describe
+from ..agents.tensors import Tensors
 from ..core.errors import ConfigError
+from ..core.experience import Arrays
 from ..protocol.messages import HISTOGRAM, METRIC_COUNT, METRIC_SUM
 from ..storage.archive import strip_prefix
 
@@ -30,36 +33,22 @@ class Metrics:
     def __init__(self, owner: str) -> None:
         self.counters: dict[str, float] = {}
         self._source = f"{owner}.loss"
-        self._is_histogram: dict[str, bool] = {}
+        self._names: tuple[set[str], set[str]] = set(), set()  # of scalars, and of histograms
         self._warn_once = functools.cache(_log.warning)
 
-    def as_tensors(self, metrics: Any, device: torch.device) -> list[Tensor]:
-        """Checks one update's metrics, and gives each as a row of float32 on the device."""
+    def as_tensors(self, metrics: Any, device: torch.device) -> Tensors:
+        """Checks one update's metrics. A scalar stays one, and a histogram becomes a row."""
         if not isinstance(metrics, dict):
             raise self._mistake(f"its metrics should be a dict, not {describe(metrics)}")
-        tensors = []
-        for name, value in metrics.items():
-            if self._is_histogram.get(name) != isinstance(value, Histogram):
-                self._admit(name, isinstance(value, Histogram))
-            if isinstance(value, Histogram):
-                tensors.append(self._binned(name, value).to(device))
-            elif not (isinstance(value, int | float) or getattr(value, "shape", None) == ()):
-                raise self._mistake(f"the metric {name} should be a scalar, not {describe(value)}")
-            elif isinstance(value, Tensor):
-                tensors.append(value.detach().to(device, torch.float32)[None])
-            else:  # filled on the device, since a CUDA graph cannot copy from the host
-                tensors.append(torch.full((1,), float(value), device=device))
-        return tensors
+        return {name: self._as_tensor(name, value, device) for name, value in metrics.items()}
 
-    def add(self, names: tuple[str, ...], values: list[float]) -> None:
-        """Takes the rows of `as_tensors`, end to end."""
+    def add(self, metrics: Arrays) -> None:
         counters = self.counters.copy()  # the heartbeat's thread may be reading the old ones
-        rest = iter(values)
-        for name in names:
-            if self._is_histogram[name]:
-                row = {f"{HISTOGRAM}/{name}/{i:02}": next(rest) for i in range(2 + _BINS)}
-                counters |= row if all(map(math.isfinite, row.values())) else {}
-            elif math.isfinite(value := next(rest)):
+        for name, array in metrics.items():
+            if array.ndim:
+                row = array.tolist() if np.isfinite(array).all() else []  # as it had no values
+                counters |= {f"{HISTOGRAM}/{name}/{i:02}": one for i, one in enumerate(row)}
+            elif math.isfinite(value := float(array)):
                 counters[METRIC_SUM + name] = counters.get(METRIC_SUM + name, 0) + value
                 counters[METRIC_COUNT + name] = counters.get(METRIC_COUNT + name, 0) + 1
             else:
@@ -70,6 +59,18 @@ class Metrics:
         """Of the scalars, over all updates so far."""
         counts = strip_prefix(METRIC_COUNT.removesuffix("/"), self.counters)
         return {name: self.counters[METRIC_SUM + name] / count for name, count in counts.items()}
+
+    def _as_tensor(self, name: str, value: Any, device: torch.device) -> Tensor:
+        is_histogram = isinstance(value, Histogram)
+        if name not in self._names[is_histogram]:
+            self._admit(name, is_histogram)
+        if is_histogram:
+            return self._binned(name, value).to(device)
+        if not (isinstance(value, int | float) or getattr(value, "shape", None) == ()):
+            raise self._mistake(f"the metric {name} should be a scalar, not {describe(value)}")
+        if isinstance(value, Tensor):
+            return value.detach().to(device, torch.float32)
+        return torch.full((), float(value), device=device)  # a graph cannot copy from the host
 
     def _binned(self, name: str, histogram: Histogram) -> Tensor:
         """The least and the greatest of the finite values, and the counts of the bins between."""
@@ -98,12 +99,10 @@ class Metrics:
                 f"a metric's name should be up to 64 letters, digits, spaces or any of _./-, "
                 f"not {name!r}"
             )
-        if name in self._is_histogram:
-            raise self._mistake(f"the metric {name} should be always a Histogram, or never")
         most, kind = (MAX_HISTOGRAMS, "histograms") if is_histogram else (MAX_METRICS, "metrics")
-        if list(self._is_histogram.values()).count(is_histogram) == most:
+        if len(self._names[is_histogram]) == most:
             raise ConfigError(f"{self._source} may give {most} {kind}, and {name} is one more")
-        self._is_histogram[name] = is_histogram
+        self._names[is_histogram].add(name)
 
     def _mistake(self, text: str) -> ConfigError:
         return ConfigError(f"{self._source}: {text}")

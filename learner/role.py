@@ -20,9 +20,8 @@ from ..roles.gpus import gpu_place
 from ..roles.place import Building, Place, Plan, Work
 from ..storage.upgrade import CHECKPOINT
 from .checkpoints import Checkpoints, load_weights
-from .group import Group
+from .group import Group, meet
 from .learner import Learner, Publisher
-from .meeting import meet
 from .sampling import MixingSampler, Prefetcher, ShardedSampler
 from .trainer import Trainer
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ..agents.algorithm import Loss
 from ..agents.batch import ALONE, Learners, TrainingBatch
-from ..agents.devices import choose_device, move_to
+from ..agents.devices import Backend, CudaBackend, Delivery, choose_device, move_to
 from ..agents.graphs.cuda import CudaGraph
 from ..agents.graphs.obstacles import graph_obstacles, log_obstacle
 from ..agents.graphs.tape import Tapes
 from ..agents.loading import build_algorithm
+from ..agents.optimizers import Optimizers
 from ..agents.returns import item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
@@ -25,43 +26,30 @@ from ..core.errors import ConfigError, RunError
 from ..core.experience import DISCOUNT, IMITATION, RETURN, Batch
 from ..core.spec import MASK
 from ..storage.archive import Archive, add_prefix, strip_prefix
-from .backends import Backend, CudaBackend, Delivery, Result
 from .batches import Sequences, Transitions
-from .calibration import Calibrator
+from .calibration import Calibrator, Returns, oversampling
 from .metrics import Metrics
-from .optimization import Optimizers
 from .plain_state import PlainState
-from .return_sizes import Returns, oversampling
 
 _PLAYER_WEIGHTS, _TEAM_WEIGHTS, _OVERSAMPLING = "player_weights", "team_weights", "oversampling"
 
 
 class Staged(NamedTuple):
-    """A batch on its way to the device."""
+    """A batch on its way to the device. Once its update has started, the outputs' way back."""
 
     batch: Batch
     valid: dict[int, np.ndarray]  # [time, batch, player] and [time, batch, 1], by that last length
     returns: Returns
     delivery: Delivery
-
-
-class Started(NamedTuple):
-    """An update that the device may still be working on."""
-
-    batch: Batch
-    valid: np.ndarray | None  # like its errors, if it has any
-    returns: Returns
-    metrics: tuple[str, ...]
-    number: int
-    result: Result
+    number: int = 0  # of its update
 
 
 class Trainer:
     """The learner's instance of the algorithm, with its optimisers.
 
     An update has three stages, so that they can overlap: `stage`, `start` and `finish`.
-    `place` counts this host's processes that take its GPUs in turn. With `timed`, it may
-    choose its precision by the clock.
+    `place` counts this host's processes that take its GPUs in turn. With `timed`, its first
+    update may choose the precision by the clock.
     """
 
     def __init__(self, agent: AgentSpec, place: int = 0, timed: bool = False) -> None:
@@ -71,7 +59,8 @@ class Trainer:
             torch.default_generator.manual_seed(seeds.torch_seed(config.seed, "network"))
             self.algorithm = algorithm = build_algorithm(agent, learning=True)
         move_to(algorithm, device)
-        tune_learning(algorithm, device, timed)
+        tune_learning(algorithm, device, timed=False)
+        self._may_time = timed
         self._name = name = type(algorithm).__name__
         with blaming("algorithm", config.algorithm, "could not make its optimisers"):
             self.optimizers = Optimizers(algorithm.make_optimizers(), learner.max_grad_norm, name)
@@ -83,7 +72,6 @@ class Trainer:
             self._items = Sequences(config.agent, algorithm.network, trims=device.type == "cpu")
         self.steps_per_item = self._items.length
         self._calibrator = Calibrator(algorithm, self._items.anchor, self._items.stride, device)
-        self._reported: tuple[int | None, tuple[str, ...]] = None, ()  # by the newest loss
         self._backend = (CudaBackend if device.type == "cuda" else Backend)(device)
         self.graph = self._make_graph()
         self._log_once = functools.cache(log_obstacle)
@@ -115,43 +103,43 @@ class Trainer:
         valid = {1: team, players.shape[2]: players}
         return Staged(batch, valid, returns, self._backend.upload(arrays))
 
-    def start(self, staged: Staged, share: float = 1.0, learners: Learners = ALONE) -> Started:
+    def start(self, staged: Staged, share: float = 1.0, learners: Learners = ALONE) -> Staged:
         """Starts an update. Among several `learners`, `share` scales this one's loss."""
+        if self._may_time:  # only now, so that the run's start does not wait for it
+            self._may_time = False
+            tune_learning(self.algorithm, self.device, timed=True)
         batch, tensors = staged.batch, self._backend.receive(staged.delivery)
         self._calibrator.add(batch, strip_prefix("rows", tensors), staged.returns, learners)
         self.optimizers.follow_schedule(self.updates)
         with torch.no_grad():
             self.algorithm.before_update()
         if self.graph and not learners.several and share == 1 and self._is_full(batch):
-            output = self.graph(tensors)
+            outputs = self.graph(tensors)
         else:
-            output = self.gradient_step(tensors, share, learners)
-        result = self._backend.download(output)
+            outputs = self.gradient_step(tensors, share, learners)
+        delivery = self._backend.download(outputs)
         self.algorithm.updates += 1
         with torch.no_grad():
             self.algorithm.after_update()
-        players, metrics = self._reported
-        valid = staged.valid[players] if players else None
-        return Started(batch, valid, staged.returns, metrics, self.updates, result)
+        return staged._replace(delivery=delivery, number=self.updates)
 
-    def finish(self, started: Started) -> np.ndarray | None:
+    def finish(self, started: Staged) -> np.ndarray | None:
         """Waits for an update. Returns the batch's new priorities, if the loss gives any."""
-        values, valid = started.result.read(), started.valid
-        end = len(values) - (0 if valid is None else valid.size)
-        loss, norm, largest, *metrics = values[:end].tolist()
+        outputs = started.delivery.read()
+        loss, norm = float(outputs["loss"]), float(outputs["grad_norm"])
         if not math.isfinite(loss + norm):
             raise RunError(
                 f"the loss or its gradient is not finite at update {started.number}. Lower "
                 "learner.lr, or set agent.value_rescaling if returns are large."
             )
         self.loss_sum, self.grad_norm_sum = self.loss_sum + loss, self.grad_norm_sum + norm
-        if metrics:
-            self.metrics.add(started.metrics, metrics)
-        if valid is None:
+        self.metrics.add(strip_prefix("metrics", outputs))
+        if "errors" not in outputs:
             return None
-        errors, eta = abs(values[end:]).reshape(valid.shape), self.agent.config.agent.priority_eta
+        errors = abs(outputs["errors"])
         self._calibrator.sizes.add_errors(started.returns, errors)
-        return item_priority(np.minimum(errors, largest), valid, eta)
+        valid, eta = started.valid[errors.shape[2]], self.agent.config.agent.priority_eta
+        return item_priority(np.minimum(errors, outputs["largest"]), valid, eta)
 
     def view(self, tensors: Tensors, learners: Learners = ALONE) -> TrainingBatch:
         """A staged batch as the algorithm sees it."""
@@ -177,24 +165,21 @@ class Trainer:
 
     def gradient_step(
         self, tensors: Tensors, share: float = 1.0, learners: Learners = ALONE
-    ) -> Tensor:
-        """All that the device does, and all that a graph holds.
-
-        Returns one row: the loss, the gradient's norm, the largest priority, metrics and errors.
-        """
+    ) -> Tensors:
+        """All that the device does, and all that a graph holds. Returns what `finish` reads."""
         batch = self.view(tensors, learners)
         loss = self.algorithm.loss(batch)
         if not isinstance(loss, Loss):
             raise ConfigError(f"{self._name}.loss should give a Loss, not {describe(loss)}")
-        results, errors = self.metrics.as_tensors(loss.metrics, self.device), loss.errors
-        if errors is not None:
+        outputs = add_prefix("metrics", self.metrics.as_tensors(loss.metrics, self.device))
+        if loss.errors is not None:
             shapes = batch.returns.shape, batch.discounts.shape
             source = f"{self._name}.loss, as its errors,"
-            check_shape(source, errors, *shapes, axes="time, batch, player")
-            results.append(errors.detach().flatten())
-        self._reported = None if errors is None else errors.shape[2], tuple(loss.metrics)
+            check_shape(source, loss.errors, *shapes, axes="time, batch, player")
+            outputs["errors"] = loss.errors.detach().float()
+            outputs["largest"] = self._calibrator.largest_priority
         total, norm = self.optimizers.step(loss.total, share, learners)
-        return torch.cat([total[None], norm[None], self._calibrator.largest_priority, *results])
+        return outputs | {"loss": total.float(), "grad_norm": norm.float()}
 
     def export_state(self) -> Archive:
         """A checkpoint: every module of the algorithm, its optimisers and its plain state."""
@@ -219,7 +204,7 @@ class Trainer:
         self.algorithm.updates = facts["updates"]
         self._calibrator.resume(facts["credible_return"])
 
-    def _make_graph(self) -> CudaGraph | Tapes[Tensor] | None:
+    def _make_graph(self) -> CudaGraph | Tapes[Tensors] | None:
         learner, device = self.agent.config.learner, self.device
         if not learner.cuda_graphs or device.type not in ("cpu", "cuda"):
             return None

@@ -1,28 +1,68 @@
-"""`qtroupe profile`: runs briefly, and says where each role's time goes."""
+"""`qtroupe profile`: runs briefly, says where each role's time goes, and what would speed it up."""
 
 import math
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
 from ..coordinator.coordinator import Coordinator
+from ..coordinator.status import bottleneck_from_waits
 from ..core.errors import ConfigError, RunError
+from ..launch.plan import make_plan
+from ..launch.preflight.memory import check_fits, run_bytes
 from ..launch.preflight.preflight import preflight
 from ..launch.training import watch
 from ..processes.machine import usable_cpus
-from ..processes.stopwatch import PREFIX
+from ..processes.stopwatch import PREFIX, WAITING
 from ..roles.place import Plan
-from .advice import Profile, RoleProfile, advise
 
 _SETTLE_SECONDS = 2.0  # from the first update, in which kernels are built and queues fill
 _LEAST_UPDATES = 3
+_NOTABLE = 0.2  # of a role's time
+_SATURATED = 0.8
+_SLOW_STEP_SECONDS = 50e-6  # well above what a pool adds to a step
+_SHORT_UPDATE_SECONDS = 0.003  # mostly the cost of calls, whatever the batch
+_RATIO_REASONS = {
+    "learner": "the actors would wait less, and each step be trained on less",
+    "actors": "the learner would wait less, and train on each step more",
+}
 
 Reading = dict[str, tuple[str, dict[str, float]]]  # by incarnation: its role and its counters
+Advice = Iterator[tuple[str, str]]  # the fields of each `Suggestion`
+
+
+class RoleProfile(NamedTuple):
+    processes: int
+    threads: int
+    cpus: float  # that all of its processes keep busy
+    time: dict[str, float]  # shares of a process's time
+
+    @property
+    def busy(self) -> float:
+        return max(1 - self.time[WAITING], 0.01)
+
+
+class Profile(NamedTuple):
+    cpus: int
+    steps_per_second: float
+    updates_per_second: float
+    roles: dict[str, RoleProfile]
+
+    @property
+    def idle_cpus(self) -> int:
+        """A CPU that is a quarter used still counts."""
+        return int(self.cpus - sum(role.cpus for role in self.roles.values()) + 0.25)
+
+
+class Suggestion(NamedTuple):
+    setting: str  # `key=value`, ready for the command line
+    reason: str
 
 
 class _Watcher:
@@ -110,3 +150,119 @@ def summarize(first: Reading, last: Reading, cpus: int) -> Profile | None:
         for role, rate in sorted(rates.items())
     }
     return Profile(cpus, rates["actor"]["env_steps"], rates["learner"]["updates"], roles)
+
+
+def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
+    """The bottleneck, and what would lift it. Settings that leave learning alone come first."""
+    actor, learner, replay = (profile.roles[role] for role in ("actor", "learner", "replay"))
+    bottleneck = bottleneck_from_waits(1 - actor.busy, 1 - learner.busy)
+    if bottleneck and replay.busy > _SATURATED:
+        bottleneck = "replay"
+    server = profile.roles.get("inference")
+    if bottleneck == "actors" and server and server.busy > _SATURATED:
+        bottleneck = "inference"
+    found = map(Suggestion._make, _settings(plan, profile, bottleneck))
+    return bottleneck, [one for one in found if _fits(plan, one.setting, profile.cpus)]
+
+
+def _for_learner(plan: Plan, profile: Profile) -> Advice:
+    learner, options = profile.roles["learner"], plan.config.learner
+    transitions = not plan.facts.algorithm.defaults.sequences
+    if learner.time["unpacking"] > _NOTABLE and plan.layout.block_length > 8 and transitions:
+        yield "replay.block_length=8", "each transition then decodes fewer frames"
+    if learner.time["weights"] > _NOTABLE:
+        reason = "the learner spends much of its time on sending weights"
+        yield f"learner.publish_every={4 * options.publish_every}", reason
+    if learner.busy / profile.updates_per_second < _SHORT_UPDATE_SECONDS:
+        reason = "an update is so short that twice the batch costs little more"
+        yield f"learner.batch_size={2 * options.batch_size}", reason
+        return
+    if profile.idle_cpus and options.threads:
+        yield f"learner.threads={learner.threads + profile.idle_cpus}", "CPUs are idle"
+    if options.precision == "float32" and plan.agent.network.convolves:
+        yield "learner.precision=auto", "uses bfloat16 where that pays"
+
+
+def _for_actors(plan: Plan, profile: Profile) -> Advice:
+    actor, actors = profile.roles["actor"], plan.config.actors
+    step_seconds = actors.count * actor.time["environment"] / max(profile.steps_per_second, 1e-9)
+    if actor.time["environment"] > 0.5 and step_seconds > _SLOW_STEP_SECONDS and not actors.workers:
+        # A step that takes little of our CPU time may sleep. But it may as well wait for a CPU, or
+        # for a simulator in another process, so only the user can know that more would fit.
+        waits = actor.cpus < min(actors.count * actor.busy, profile.cpus) / 2
+        spare = profile.cpus if waits else min(actors.count + profile.idle_cpus, profile.cpus)
+        if (workers := min(actors.envs, spare // actors.count)) > 1:
+            reason = f"a step takes {step_seconds * 1000:.2g} ms, and a pool takes several at once"
+            if waits and workers < actors.envs:
+                reason += ". If a step only sleeps, try more workers than CPUs"
+            yield f"actors.workers={workers}", reason
+    wanted = round(actors.count / profile.roles["learner"].busy + 0.4)
+    # One that sleeps in its environment leaves its CPU to others.
+    affordable = actors.count + int(profile.idle_cpus * actors.count / max(actor.cpus, 0.01))
+    room = profile.cpus // max(actors.workers, 1)
+    if (count := min(wanted, affordable, 8 * actors.count, room)) > actors.count:
+        yield f"actors.count={count}", "the learner waits for steps, and CPUs are idle"
+    if actor.time["policy"] + actor.time["building"] > 0.5:
+        yield f"actors.envs={2 * actors.envs}", "one forward pass then serves more environments"
+
+
+def _settings(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
+    config, roles = plan.config, profile.roles
+    if bottleneck == "learner":
+        yield from _for_learner(plan, profile)
+    elif bottleneck == "actors":
+        yield from _for_actors(plan, profile)
+    elif bottleneck == "inference":
+        if config.inference.count < config.actors.count:
+            yield f"inference.count={config.inference.count + 1}", "the servers are busy"
+        if roles["inference"].time["messages"] > _NOTABLE:
+            yield f"actors.envs={2 * config.actors.envs}", "fewer, larger requests"
+        yield "actors.inference=local", "each actor then computes on its own CPU"
+    elif bottleneck == "replay":
+        if roles["replay"].busy > _SATURATED and config.replay.shards < config.actors.count:
+            yield f"replay.shards={config.replay.shards + 1}", "one more server shares the load"
+        if (prefetch := min(2 * config.learner.prefetch, 64)) > config.learner.prefetch:
+            yield f"learner.prefetch={prefetch}", "fewer, larger requests"
+        if roles["replay"].time["inserting"] > _NOTABLE:
+            yield f"replay.block_length={2 * plan.layout.block_length}", "fewer, larger chunks"
+    elif profile.idle_cpus:
+        yield f"actors.count={config.actors.count + profile.idle_cpus}", "CPUs are idle"
+
+    # The actor itself evaluates where there is only one copy of the environment.
+    playing = roles["evaluator"].time.get("playing", 0) if "evaluator" in roles else 0
+    if (
+        max(0 if profile.idle_cpus else playing, roles["actor"].time.get("evaluating", 0))
+        > _NOTABLE
+    ):
+        reason = "evaluation takes time from training"
+        if config.evaluation.schedule == "budget":  # which the user's own interval would change
+            reason += ". Give evaluation.schedule=budget with it"
+        yield f"evaluation.every={4 * config.evaluation.every}", reason
+    if config.replay.ratio and bottleneck in _RATIO_REASONS:
+        factor = min(max(roles["actor"].busy / roles["learner"].busy, 1 / 4), 4)
+        yield f"replay.ratio={config.replay.ratio * factor:.2g}", _RATIO_REASONS[bottleneck]
+
+
+def _fits(plan: Plan, setting: str, cpus: int) -> bool:
+    """Whether the setting has an effect, the run would start, and no role outgrow the CPUs."""
+    tree = plan.config.model_dump(exclude={"cluster"})
+    try:
+        config = load_config(tree, setting)
+        changed = make_plan(config, plan.facts)
+        check_fits(changed, run_bytes(changed))
+    except ConfigError:
+        return False
+    widths = zip(_widths(plan.config), _widths(config), strict=True)
+    return config != load_config(tree) and all(
+        after <= max(before, cpus) for before, after in widths
+    )
+
+
+def _widths(config: Config) -> tuple[int, ...]:
+    """The CPUs that each role could keep busy."""
+    return (
+        config.actors.count * max(config.actors.workers, 1),
+        config.learner.count * (config.learner.threads or 1),
+        config.inference.count * config.inference.threads,
+        config.replay.shards,
+    )

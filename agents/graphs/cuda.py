@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
 from ..tensors import Tensors, moved, span
 from .obstacles import State, broken_by, log_obstacle, replacement
@@ -22,7 +21,7 @@ class CudaGraph:
     """
 
     def __init__(
-        self, update: Callable[[Tensors], Tensor], state: State, device: torch.device
+        self, update: Callable[[Tensors], Tensors], state: State, device: torch.device
     ) -> None:
         self.replays = self._calls = 0
         self._update, self._state, self._device = update, state, device
@@ -31,7 +30,7 @@ class CudaGraph:
         self._log_once = functools.cache(functools.partial(log_obstacle, notice=True))
         self._inputs: Tensors = {}
 
-    def __call__(self, tensors: Tensors) -> Tensor:
+    def __call__(self, tensors: Tensors) -> Tensors:
         self._calls += 1
         if self._calls <= _EAGER_UPDATES:
             return self._warm_up(tensors)
@@ -44,7 +43,7 @@ class CudaGraph:
         self.replays += 1
         return self._output
 
-    def _warm_up(self, tensors: Tensors) -> Tensor:
+    def _warm_up(self, tensors: Tensors) -> Tensors:
         main, is_last = torch.cuda.current_stream(self._device), self._calls == _EAGER_UPDATES
         self._warming.wait_stream(main)
         with torch.cuda.stream(self._warming):
@@ -52,7 +51,7 @@ class CudaGraph:
         main.wait_stream(self._warming)
         return output
 
-    def _try(self, tensors: Tensors) -> Tensor:
+    def _try(self, tensors: Tensors) -> Tensors:
         try:
             from .dispatch import CaptureTrial
 

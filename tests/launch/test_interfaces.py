@@ -11,7 +11,7 @@ import pytest
 from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError
-from qtroupe.learner.meeting import meet, use_interface
+from qtroupe.learner.group import meet, use_interface
 from qtroupe.protocol.sockets import Server
 from qtroupe.roles import addresses
 from qtroupe.roles.place import Place
@@ -87,7 +87,7 @@ def test_the_learners_of_one_host_keep_to_loopback_whatever_the_runs_addresses(l
 @pytest.mark.parametrize("gone", [False, True])
 def test_a_learner_on_another_host_is_refused_unless_the_first_is_gone(learners, monkeypatch, gone):
     _, second = learners()
-    monkeypatch.setattr("qtroupe.learner.meeting.network_identity", lambda: "other")
+    monkeypatch.setattr("qtroupe.learner.group.network_identity", lambda: "other")
     if gone:  # so the address is from before a restart
         learners.weights_server.close()
         assert attend(second) is None

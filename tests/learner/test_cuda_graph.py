@@ -10,11 +10,11 @@ import pytest
 import torch
 from support.rig import plan_for
 
+from qtroupe.agents.devices import CudaBackend
 from qtroupe.agents.graphs.cuda import CudaGraph
 from qtroupe.agents.tensors import CPU, to_tensors
 from qtroupe.core.experience import Batch, allocate
 from qtroupe.learner import trainer as trainer_module
-from qtroupe.learner.backends import CudaBackend
 from qtroupe.learner.trainer import Trainer
 
 META, CUDA = torch.device("meta"), torch.device("cuda", 0)
@@ -91,8 +91,8 @@ def cuda(monkeypatch, caplog):
 
 def graphed(update):
     """Runs it as a trainer on a GPU does, and gives its output on the host."""
-    graph, backend = CudaGraph(update, list, CUDA), CudaBackend(CUDA)
-    return lambda tensors: backend.download(graph(tensors)).tensor
+    graph = CudaGraph(lambda tensors: {"loss": torch.zeros(()), "x": update(tensors)}, list, CUDA)
+    return lambda tensors: CudaBackend(CUDA).download(graph(tensors)).tensors["x"]
 
 
 def notices(caplog):

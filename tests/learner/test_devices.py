@@ -11,10 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qtroupe.agents import devices, optimizers, tensors
-from qtroupe.agents.devices import choose_device
+from qtroupe.agents.devices import Backend, choose_device
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.learner.backends import Backend
 from qtroupe.learner.trainer import Trainer
 from qtroupe.roles.gpus import FIRST_GPU, gpu_place
 

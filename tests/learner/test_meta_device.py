@@ -18,12 +18,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from qtroupe.agents import devices, optimizers, tensors
+from qtroupe.agents.devices import Backend, Delivery
 from qtroupe.agents.policy.runner import PolicyRunner, decide
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch.preflight.trial import collect_batch
 from qtroupe.learner import trainer as trainer_module
-from qtroupe.learner.backends import Backend, Result
 from qtroupe.learner.trainer import Trainer
 
 META = torch.device("meta")
@@ -127,7 +127,7 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
     with contextlib.closing(open_envs(plan.config.env, plan.spec, 2)) as envs:
         batch, _ = collect_batch(PolicyRunner(plan.agent), plan.facts.algorithm, envs, 60)
     monkeypatch.setattr(trainer_module, "choose_device", lambda *_: META)
-    monkeypatch.setattr(Backend, "download", lambda _, output: Result(output))
+    monkeypatch.setattr(Backend, "download", lambda _, outputs: Delivery(outputs))
     monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **__: None)  # it has no meta kernel
 
     for apple in (False, True):
@@ -138,7 +138,7 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
         with OnDevice() as whole:
             staged = trainer.stage(batch)
             for _ in range(2):  # the first may copy tables to the device
-                assert trainer.start(staged).result.tensor.is_meta
+                assert trainer.start(staged).delivery.tensors["loss"].is_meta
             rows = {name: one[:1] for name, one in batch.rows.items()}
             rows, shape = tensors.to_tensors(rows, META), runner.state_shape
             state = shape and torch.zeros(len(batch.keys), plan.spec.players, *shape, device=META)

@@ -13,14 +13,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from qtroupe.agents import ApeX, Histogram, Loss
 from qtroupe.agents.batch import ALONE
+from qtroupe.agents.optimizers import Optimizers
+from qtroupe.agents.tensors import CPU, to_arrays
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch import train
 from qtroupe.learner.metrics import MAX_HISTOGRAMS, MAX_METRICS, Metrics
-from qtroupe.learner.optimization import Optimizers
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.messages import Heartbeat
-
-CPU = torch.device("cpu")
 
 
 class Watched(ApeX):
@@ -38,7 +37,7 @@ class Watched(ApeX):
 
 def counters_of(**given):
     metrics = Metrics("Mine")
-    metrics.add(tuple(given), torch.cat(metrics.as_tensors(given, CPU)).tolist())
+    metrics.add(to_arrays(metrics.as_tensors(given, CPU)))
     return metrics.counters
 
 

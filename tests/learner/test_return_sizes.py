@@ -6,7 +6,7 @@ import torch
 
 from qtroupe.agents.networks.scales import ValueGuess, ValueUnit
 from qtroupe.configs.loading import load_config
-from qtroupe.learner.return_sizes import Returns, ReturnSizes, oversampling
+from qtroupe.learner.calibration import Returns, ReturnSizes, oversampling
 
 CONFIG = load_config({"env.id": "any", "agent.n_step": 1})
 
@@ -25,12 +25,12 @@ def after(steps, rare, share, ordinary=1.0, boost=1):
     batches = [batch(np.where(one, rare, ordinary), np.where(one, boost**-0.4, 1)) for one in drawn]
     for one in batches[1:]:
         sizes.add(one)
-    return sizes.measure(batches[0], steps // 32).size, sizes.credible
+    return ValueGuess(*sizes.measure(batches[0], steps // 32)).size, sizes.credible
 
 
 def test_the_guess_on_literal_numbers():
     def guess(*sizes):
-        return ReturnSizes(CONFIG).measure(batch(sizes, valid=[True] * 3 + [False]), 0)
+        return ValueGuess(*ReturnSizes(CONFIG).measure(batch(sizes, valid=[True] * 3 + [False]), 0))
 
     assert guess(1, 2, 3, 1e9) == (20, 20, 0, 3)
     assert guess(0, 0, 3, 1e9) == (3, 3, 0, 1)
@@ -52,7 +52,7 @@ def test_a_common_prize_sets_the_unit_beside_small_costs():
 def test_a_rare_prize_sets_the_unit_as_far_as_it_is_foreseen(error, size):
     sizes, found = ReturnSizes(CONFIG), batch([1] * 9999 + [1000])
     sizes.add_errors(found, np.where(found.values > 1, error, 0))
-    assert sizes.measure(found, 128).least == pytest.approx(size, rel=1e-3)
+    assert ValueGuess(*sizes.measure(found, 128)).least == pytest.approx(size, rel=1e-3)
 
 
 def test_what_has_counted_goes_on_counting():

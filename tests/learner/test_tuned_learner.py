@@ -11,11 +11,11 @@ from support.filmed import FILM, filmed
 from support.frozen import Frozen, algorithms, reconfigured
 from support.rig import plan_for, weights_of
 
+from qtroupe.agents.devices import Backend
 from qtroupe.agents.networks import encoders
 from qtroupe.agents.networks.encoders import build_encoder
 from qtroupe.agents.tensors import export_weights, moved, span, to_tensors
 from qtroupe.core.errors import RunError
-from qtroupe.learner.backends import Backend, Result
 from qtroupe.learner.learner import Learner
 from qtroupe.learner.sampling import Prefetcher
 from qtroupe.learner.trainer import Trainer
@@ -118,8 +118,8 @@ class SlowDevice(Backend):
     query = staticmethod(lambda: False)
     synchronize = staticmethod(lambda: None)
 
-    def download(self, output):
-        return Result(output.clone(), self)
+    def download(self, outputs):
+        return super().download(outputs)._replace(event=self)
 
 
 @pytest.mark.parametrize(("threads", "backend"), [(1, Backend), (3, SlowDevice)])

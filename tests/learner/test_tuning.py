@@ -40,8 +40,9 @@ def make_bfloat16_cost(monkeypatch, factor):
 )
 def test_the_faster_precision_is_chosen_briefly(monkeypatch, factor, wanted, updates):
     plan = plan_for("Noise", {"space": "pixels"}, learner__batch_size=256, learner__device="cpu")
-    clock = make_bfloat16_cost(monkeypatch, factor)
-    assert mixed(Trainer(plan.agent, timed=True).algorithm) == {wanted}
+    algorithm, clock = Trainer(plan.agent).algorithm, make_bfloat16_cost(monkeypatch, factor)
+    tune_learning(algorithm, CPU, timed=True)
+    assert mixed(algorithm) == {wanted}
     assert 0 < clock.now < (updates + 0.1) * 2 * 256  # an update has two passes
 
 

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from qtroupe.configs.import_paths import ImportPath
-from qtroupe.learner.group import Group
-from qtroupe.learner.meeting import open_store
+from qtroupe.learner.group import Group, open_store
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport
 from support import parting

@@ -8,9 +8,8 @@ from unittest import mock
 import torch
 
 from qtroupe.core.errors import CrashError
-from qtroupe.learner.group import Group
+from qtroupe.learner.group import Group, open_store
 from qtroupe.learner.learner import Learner
-from qtroupe.learner.meeting import open_store
 
 BATCH = SimpleNamespace(batch=SimpleNamespace(weight_scale=1, count_trained=lambda steps: steps))
 
@@ -26,7 +25,7 @@ class Counting:
         self.begun += 1
         group.sum(torch.ones(1))
         self.updates += 1
-        return SimpleNamespace(result=SimpleNamespace(ready=True))
+        return SimpleNamespace(delivery=SimpleNamespace(ready=True))
 
     def finish(self, started):
         return None

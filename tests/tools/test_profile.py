@@ -7,8 +7,7 @@ from support.rig import plan_for
 
 from qtroupe.cli.formatting import format_profile
 from qtroupe.configs.loading import load_config
-from qtroupe.tools.advice import Profile, RoleProfile, advise
-from qtroupe.tools.profile import summarize
+from qtroupe.tools.profile import Profile, RoleProfile, advise, summarize
 
 
 def test_a_slow_environment_is_named_and_nothing_is_left_behind(commands):

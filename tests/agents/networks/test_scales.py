@@ -20,8 +20,7 @@ from qtroupe.agents.networks.encoders import build_encoder
 from qtroupe.agents.networks.scales import Standardizer
 from qtroupe.core.experience import Batch
 from qtroupe.launch import train
-from qtroupe.learner.calibration import calibrate, take_sample
-from qtroupe.learner.return_sizes import ReturnSizes, Sizes
+from qtroupe.learner.calibration import ReturnSizes, calibrate, take_sample
 from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import strip_prefix
 
@@ -150,7 +149,7 @@ def test_a_player_who_is_out_is_in_no_statistic():
     arrays = {OBSERVATION: values, "reward": values, "action_mask": values[..., None] > 0}
     batch = Batch(np.arange(1), np.ones(1), np.int64([0]), np.int64([2]), arrays, {})
     rows = {name: torch.from_numpy(one) for name, one in arrays.items()}
-    sample = take_sample(batch, rows, Sizes(1, 1, 0, 1), anchor=0, stride=2)
+    sample = take_sample(batch, rows, [1, 1, 0, 1], anchor=0, stride=2)
     assert sample.observations[OBSERVATION].tolist() == [1, 2, 3, 5]
     assert sample.rewards.tolist() == [3, 0, 5]  # with the second player's last one
 
