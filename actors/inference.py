@@ -257,11 +257,10 @@ class Batcher:
 
         for one, start, end in zip(batch, ends, ends[1:], strict=False):
             del self._waiting[one.request.peer]
+            own = forward._make(at_rows(forward, slice(start, end)))
             try:
                 with _failing_alone():
-                    reply = self._choose(
-                        one, forward._make(at_rows(forward, slice(start, end))), version
-                    )
+                    reply = self._choose(one, own, version)
                 self._server.reply(one.request, reply)
             except ProtocolError as error:
                 self._server.refuse(one.request, str(error))

@@ -15,7 +15,7 @@ from ...core.errors import BadValueError
 from ...core.experience import PREVIOUS_ACTION, REWARD, STATE, Arrays
 from ...core.seats import SeatActions, own_actions
 from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec, check_finite
-from ...core.trees import flatten
+from ...core.trees import flatten, part_at
 from .acting import ActorState, PolicyInput
 
 _REMEMBERED = {
@@ -56,7 +56,7 @@ class InputReader:
         """The length of a batch of observations, going by its first array."""
         leaf = self._spec.leaves[0]
         try:
-            shape: Any = np.shape(functools.reduce(operator.getitem, leaf.path, observation))
+            shape: Any = np.shape(part_at(observation, leaf.path))
         except (LookupError, TypeError, ValueError):
             shape = ()
         if len(shape) <= len(leaf.shape) or not shape[0]:
