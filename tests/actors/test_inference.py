@@ -254,8 +254,14 @@ def test_the_server_alone_answers_threads_as_load_policy_would(tmp_path):
         InferenceServer(load_policy(tmp_path / "policy"), "tcp://0.0.0.0:*")
 
 
-def test_the_client_the_pool_and_the_collector_import_no_torch():
-    code = "import sys, qtroupe.actors, qtroupe.envs; sys.exit('torch' in sys.modules)"
+def test_the_public_classes_cost_an_actor_nothing_and_import_no_torch():
+    code = """
+import sys, qtroupe.actors.actor
+assert not {"qtroupe.evaluation.collector", "qtroupe.actors.serving"} & sys.modules.keys()
+from qtroupe.actors import *
+from qtroupe.envs import EnvPool
+assert EpisodeCollector and InferenceClient and "torch" not in sys.modules
+"""
     assert subprocess.run([sys.executable, "-Pc", code]).returncode == 0
 
 

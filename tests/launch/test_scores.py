@@ -12,7 +12,10 @@ from support.commands import until
 
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.cli.formatting import format_status
+from qtroupe.core import seeds
+from qtroupe.evaluation.evaluator import _HELD_OUT, _SEED_RANGE
 from qtroupe.launch import resume, train
+from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.status import fetch_status
 
 ZERO_MEAN = {
@@ -26,6 +29,7 @@ ZERO_MEAN = {
     "stop": {"env_steps": 240},
 }
 GRID = {"evaluation.schedule": "grid"}
+QUICK = {"actors.envs": 1, "replay.ratio": 4, "evaluation.every": 16, "stop.env_steps": 128}
 
 
 def run(folder, overrides=(), **options):
@@ -43,9 +47,22 @@ def assert_on_grid(lines, every, total, slack):
     assert len(lines) == total // every and 0 <= min(late) <= max(late) <= slack, late
 
 
+def test_the_reported_score_is_from_episodes_that_did_not_choose_the_policy(tmp_path):
+    summary, usual = run(tmp_path, QUICK), seeds.evaluation_seed(0)
+    curve = [line["eval_return"] for line in scores(tmp_path)]
+
+    def played(seed):
+        return evaluate_run(PlayRequest(tmp_path, 4, seed, 0))["mean_return"]
+
+    assert played(usual) == max(curve) > min(curve)
+    assert played(usual + _SEED_RANGE * _HELD_OUT) == summary.eval_return not in curve
+    assert read_policy(tmp_path).eval_return == summary.eval_return
+    assert curve[-1] == summary.final_eval_return
+
+
+@pytest.mark.long
 def test_where_every_policy_earns_nothing_the_reported_scores_say_so(tmp_path):
-    quick = {"actors.envs": 1, "replay.ratio": 4, "evaluation.every": 16, "stop.env_steps": 128}
-    summaries = [run(tmp_path / str(seed), quick | {"seed": seed}) for seed in range(20)]
+    summaries = [run(tmp_path / str(seed), QUICK | {"seed": seed}) for seed in range(20)]
     highest = [max(line["eval_return"] for line in scores(one.run_dir)) for one in summaries]
 
     def in_standard_errors(values):

@@ -60,6 +60,8 @@ def test_a_client_needs_all_that_the_memory_reads(address):
         for name in given:
             with missing(name):
                 client.step(POLE, **{key: one for key, one in given.items() if key != name})
+        with pytest.raises(ValueError, match="this policy's own, with 2 rows"):
+            client.step(POLE, **given | {"state": answer.state[:1]})
 
 
 def test_a_player_needs_its_seat_and_any_mask_that_its_game_has():
