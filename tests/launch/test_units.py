@@ -56,7 +56,10 @@ def test_a_warm_start_follows_other_units(tmp_path):
     assert right_answers(tmp_path / "new", settings=settings) > 19
 
 
-@pytest.mark.parametrize(("algorithm", "wage"), [("apex", 1e9), ("apex", 3), ("r2d2", -50)])
+@pytest.mark.parametrize(
+    ("algorithm", "wage"),
+    [("apex", 1e9), ("apex", 3), pytest.param("r2d2", -50, marks=pytest.mark.long)],
+)
 def test_a_constant_in_every_reward_changes_only_the_values(tmp_path, algorithm, wage):
     assert right_answers(tmp_path, settings={"algorithm": algorithm}, wage=wage) > 19
     policy = load_policy(tmp_path / "last.safetensors")
@@ -68,7 +71,7 @@ def test_a_constant_in_every_reward_changes_only_the_values(tmp_path, algorithm,
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(one, marks=pytest.mark.long) for one in range(4, 40))]
+    "seed", [0, *(pytest.param(one, marks=pytest.mark.long) for one in range(1, 40))]
 )
 def test_any_units_with_a_few_outliers_leave_the_task_solved(tmp_path, seed):
     rng = np.random.default_rng(seed)

@@ -1,7 +1,10 @@
-"""Which backend carries several learners' gradients."""
+"""Several learners behave as one, over the backend that fits their devices."""
 
 import datetime
+import json
 import socket
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +12,8 @@ import torch
 from torch import distributed
 
 from qtroupe.learner import group
+
+pytestmark = pytest.mark.xdist_group("two learners")
 
 
 @pytest.mark.parametrize(
@@ -42,3 +47,47 @@ def test_nccl_is_chosen_only_for_gpus_of_their_own(monkeypatch, other, backend):
     vars(gpu).update(first)
     group.Group(store, 0, 2, torch.device("cuda"))
     assert chosen[-1] == backend
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    """What each of two learners reports."""
+    store = tmp_path_factory.mktemp("learners") / "store"
+    command = [sys.executable, "-m", "support.half_batches", f"file://{store}"]
+    ranks = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE) for rank in "01"]
+    try:
+        return [json.loads(rank.communicate(timeout=120)[0]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def test_two_learners_on_half_a_batch_each_make_the_update_of_one(results):
+    assert results[0]["weights"] == results[1]["weights"]
+    assert results[0]["scaled"] == results[1]["scaled"] and results[0]["scaled_moved"] > 1
+    for result in results:
+        assert result["moved"] > 1e-3 and result["difference"] < 2e-6
+
+
+def test_two_learners_have_the_means_variances_and_ranges_of_their_whole_batch(results):
+    for result in results:
+        assert result["moments"] == pytest.approx(result["moments_alone"], rel=1e-9)
+
+
+@pytest.mark.parametrize("case", ["adamw", "restored_adamw"])
+def test_two_learners_equal_one_with_an_optimiser_of_torchs(results, case):
+    """Where the first has restored its optimiser's state, the second's has none yet."""
+    first, second = (result[case] for result in results)
+    assert first["weights"] == second["weights"] != results[0]["weights"]
+    for result in (first, second):
+        assert result["moved"] > 1e-3 and result["difference"] < 2e-6
+
+
+def test_learners_that_stop_at_any_moment_make_the_same_updates_and_destroy_their_group(results):
+    first, second = (result["races"] for result in results)
+    assert first == second and sum(ended for _, ended, _ in first) > 0
+    assert all(begun == ended and not left_over for begun, ended, left_over in first)
+
+
+def test_a_learner_without_a_batch_hears_that_another_leaves(results):
+    assert [result["starved"] for result in results] == [[0, 0, False]] * 2

@@ -3,6 +3,7 @@
 So whatever would make the host wait for a GPU raises here, and a tensor left on the host shows.
 """
 
+import collections
 import contextlib
 import functools
 import re
@@ -58,6 +59,7 @@ SOURCES = {name: ({"env.id": "-"}, settings) for name, settings in SETTINGS.item
 SOURCES |= {path.stem: (path, "") for path in sorted(EXAMPLES.glob("algorithms/*.yaml"))}
 SOURCES |= {"own_parts": (EXAMPLES / "own_parts.yaml", ""), "hanabi": ("hanabi-small", "")}
 COPIES = ("_to_copy", "copy_")
+Record = collections.namedtuple("Record", "operators with_host wide")
 
 
 class OnDevice(TorchDispatchMode):
@@ -65,24 +67,35 @@ class OnDevice(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operators, self.with_host, self.wide = set(), set(), set()
+        self.records = [Record(set(), set(), set())]
+
+    def begin(self):
+        self.records.append(Record(set(), set(), set()))
+        return self.records[-1]
+
+    def whole(self):
+        return Record(*(set().union(*sets) for sets in zip(*self.records, strict=True)))
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **(kwargs or {}))
+        result, record = operator(*args, **(kwargs or {})), self.records[-1]
         found = [one for one in tree_leaves((args, kwargs, result)) if torch.is_tensor(one)]
         if any(one.is_meta for one in found):
-            self.operators.add(name := operator.__name__.removesuffix(".default"))
+            record.operators.add(name := operator.__name__.removesuffix(".default"))
             if any(one.is_cpu and one.dim() and one.numel() for one in found):
-                self.with_host.add(name)
+                record.with_host.add(name)
             if any(one.is_meta and one.dtype == torch.float64 for one in found):
-                self.wide.add(name)
+                record.wide.add(name)
         return result
 
 
 class MetaTrainer(Trainer):
+    """Hands its `watch` a new record for each update's own work, which is then the `newest`."""
+
     def gradient_step(self, *arguments):
-        with OnDevice() as self.newest:
-            return super().gradient_step(*arguments)
+        self.newest = self.watch.begin()
+        outputs = super().gradient_step(*arguments)
+        self.watch.begin()
+        return outputs
 
 
 @functools.cache
@@ -135,7 +148,7 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
             monkeypatch.setattr(module, "has_float64", lambda _, apple=apple: not apple)
         monkeypatch.setattr(optimizers, "_kernel_is_right", lambda _, apple=apple: not apple)
         trainer, runner = MetaTrainer(plan.agent), PolicyRunner(plan.agent, META)
-        with OnDevice() as whole:
+        with OnDevice() as trainer.watch:
             staged = trainer.stage(batch)
             for _ in range(2):  # the first may copy tables to the device
                 assert trainer.start(staged).delivery.tensors["loss"].is_meta
@@ -144,6 +157,7 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
             state = shape and torch.zeros(len(batch.keys), plan.spec.players, *shape, device=META)
             with torch.no_grad():
                 decide(runner.algorithm, runner.network(rows, state)[0], rows)
+        whole = trainer.watch.whole()
         assert trainer.newest.operators and not trainer.newest.with_host
         assert whole.with_host <= set(COPIES)
         if apple:

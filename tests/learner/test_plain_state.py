@@ -101,3 +101,25 @@ def test_a_flag_is_not_kept_without_the_object_that_it_stands_for(resumed, caplo
     trainer, _ = resumed({"algorithm": Lazy})
     assert trainer.algorithm.count == 2
     assert "since it cannot keep counter" in caplog.text
+
+
+class Weighted(ApeX):
+    class Options(ApeX.Options):
+        weight: float = 1
+
+    def setup_learner(self):
+        super().setup_learner()
+        self.weight = self.options.weight
+
+
+def test_new_options_and_a_new_target_period_beat_the_checkpoint(resumed):
+    own = {"id": "test_plain_state:Weighted", "kwargs": {"weight": 2}}
+    changes = {"algorithm": own | {"kwargs": {"weight": 3}}, "learner__target_every": 2}
+    trainer, unbroken = resumed({"algorithm": own}, **changes)
+
+    def has_followed(algorithm):
+        pairs = algorithm.network.parameters(), algorithm.target.parameters()
+        return all(map(torch.equal, *pairs))
+
+    assert (trainer.algorithm.weight, unbroken.algorithm.weight) == (3, 2)
+    assert has_followed(trainer.algorithm) and not has_followed(unbroken.algorithm)

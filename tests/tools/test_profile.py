@@ -1,20 +1,23 @@
 """`qtroupe profile`: on a run whose bottleneck is known, and on given figures."""
 
+import functools
 import json
 
 import pytest
-from support.rig import plan_for
+from support import rig
 
 from qtroupe.cli.formatting import format_profile
 from qtroupe.configs.loading import load_config
 from qtroupe.tools.profile import Profile, RoleProfile, advise, summarize
+
+plan_for = functools.cache(rig.plan_for)
 
 
 def test_a_slow_environment_is_named_and_nothing_is_left_behind(commands):
     env = {"id": "known_envs:Forever-v0", "kwargs": {"seconds": 0.004, "talks": True}}
     tree = {"env": env, "actors.envs": 4, "learner.batch_size": 32, "replay.ratio": 1}
     config = commands.config(tree | {"replay.warmup": 1e5, "stop.env_steps": 10})
-    result = commands.run("profile", config, "--seconds", 1, "--json")
+    result = commands.invoke("profile", config, "--seconds", 1, "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     actor = report["roles"]["actor"]
@@ -130,6 +133,6 @@ def test_a_measurement_goes_on_until_a_slow_actor_has_taken_a_step():
 
 @pytest.mark.parametrize(("space", "suggested"), [("pixels", True), ("vector", False)])
 def test_another_precision_is_suggested_only_for_images(space, suggested):
-    plan = plan_for("Noise", {"space": space}, learner__precision="float32")
+    plan = rig.plan_for("Noise", {"space": space}, learner__precision="float32")
     _, suggestions = advise(plan, profile_with(2, {}, {"updating": 1}))
     assert ("learner.precision=auto" in [one.setting for one in suggestions]) == suggested
