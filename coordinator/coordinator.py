@@ -20,8 +20,8 @@ from ..protocol.membership import ASK_AGAIN_SECONDS
 from ..protocol.messages import Message, Phase, Role
 from ..protocol.sockets import Request, Server, unexpected
 from ..tracking.metrics import Row
-from ..tracking.origin import DEMONSTRATIONS, WEIGHTS
 from ..tracking.results import Results
+from ..tracking.run_folder import DEMONSTRATIONS, WEIGHTS
 from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
 from .agreement import Agreement

@@ -24,8 +24,8 @@ from ..configs.schema import Config, EnvConfig, StartConfig
 from ..core.errors import ConfigError
 from ..storage.files import user_path
 from ..storage.state_folder import state_folder
-from ..tracking.origin import DEMONSTRATIONS, has_kept
 from ..tracking.provenance import was_started_here
+from ..tracking.run_folder import DEMONSTRATIONS
 from ..tracking.stored_run import StoredRun
 
 ALLOW_VARIABLE = "QTROUPE_ALLOW"
@@ -105,7 +105,7 @@ def check_going_on(
         with contextlib.suppress(ConfigError):  # the command will say what is wrong with it
             given = {path.id for path in named_code(load_config(source, overrides))}
     configs = run.config.trained, run.config.current
-    if has_kept(run, DEMONSTRATIONS):  # so that their teacher is not called, and may be gone
+    if run.origin(DEMONSTRATIONS):  # so that their teacher is not called, and may be gone
         configs = [one.model_copy(update={"start": StartConfig()}) for one in configs]
     stored = [path for config in configs for path in named_code(config)]
     check_trusted(run, [path for path in stored if path.id not in given], allow)

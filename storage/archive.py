@@ -72,20 +72,11 @@ class ArchiveSeries:
 
         Damaged newer ones are set aside. If all are damaged, it raises DamagedError.
         """
-        damaged: dict[Path, DamagedError] = {}
-        for path in self.paths():
-            try:
-                loaded = load(self.read(path))
-            except DamagedError as error:
-                damaged[path] = error
-                continue
-            for newer, error in damaged.items():
-                _log.warning("%s. Falling back to %s.", error, path.name)
-                newer.rename(newer.with_suffix(".damaged"))  # so it does not count as kept
-            return loaded
-        if damaged:
-            raise DamagedError("; ".join(map(str, damaged.values())))
-        return None
+        loaded, damaged = newest_whole(self.folder, self._kind, lambda path: load(self.read(path)))
+        for path, notice in damaged.items():
+            _log.warning("%s", notice)
+            path.rename(path.with_suffix(".damaged"))  # so it does not count as kept
+        return loaded
 
     def write(self, path: Path, archive: Archive) -> None:
         """Writes one archive atomically, at any path. It is `add` that numbers and prunes."""
@@ -107,6 +98,29 @@ def series_paths(folder: Path, stem: str) -> list[Path]:
         return []
     names = fnmatch.filter(names, f"{stem}-{'[0-9]' * 9}.npz")
     return [folder / name for name in sorted(names, reverse=True)]
+
+
+def newest_whole(
+    folder: Path,
+    kind: Format,
+    load: Callable[[Path], Loaded],
+    damage: tuple[type[Exception], ...] = (DamagedError,),
+) -> tuple[Loaded | None, dict[Path, str]]:
+    """What `load` makes of a series' newest whole file, and a notice for each newer one.
+
+    That is None for a series without files. If all are damaged, it raises DamagedError.
+    """
+    faults: dict[Path, Exception] = {}
+    for path in series_paths(folder, kind.name):
+        try:
+            loaded = load(path)
+        except damage as error:
+            faults[path] = error
+        else:
+            return loaded, {one: f"{faults[one]}. Falling back to {path.name}." for one in faults}
+    if faults:
+        raise DamagedError("; ".join(map(str, faults.values())))
+    return None, {}
 
 
 def write_archive(path: Path, kind: Format, run_id: str, archive: Archive) -> None:

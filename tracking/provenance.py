@@ -2,8 +2,8 @@
 
 import contextlib
 import datetime
+import email
 import hashlib
-import importlib.metadata
 import json
 import os
 import platform
@@ -11,6 +11,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,9 @@ class Start(BaseModel, strict=True):
 
 def installed_packages() -> dict[str, str]:
     """Their versions by name. Of several, the one that an import finds."""
-    found = [one.metadata for one in importlib.metadata.distributions()]
+    # Only the headers, since parsing the long descriptions takes most of the time.
+    texts = [one.read_text("METADATA") or one.read_text("PKG-INFO") for one in distributions()]
+    found = [email.message_from_string(text.partition("\n\n")[0]) for text in texts if text]
     versions = {one["Name"]: one["Version"] for one in reversed(found) if one["Name"]}
     return dict(sorted(versions.items()))
 

@@ -21,6 +21,7 @@ from ..storage.files import BusyError, is_locked, lock_folder, read_bytes, user_
 from ..storage.upgrade import RUN
 
 POLICIES = "policies"
+WEIGHTS, DEMONSTRATIONS = "weights", "demonstrations"  # the kinds of what a run starts from
 _LOCK_TRIES = 5
 
 
@@ -59,7 +60,6 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.states = self.checkpoints / "coordinator"
         self.learner = self.checkpoints / "learner"
-        self.origin = self.checkpoints / "start"
         self.policies = path / POLICIES
         self.tensorboard = path / "tensorboard"
         self.logs = path / "logs"
@@ -73,13 +73,13 @@ class RunFolder:
         stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
         for attempt in itertools.count():
             folder = cls(Path(f"{stem}-{attempt}" if attempt else stem))
-            with folder._writing(), contextlib.suppress(FileExistsError):
+            with folder.writing(), contextlib.suppress(FileExistsError):
                 folder.path.mkdir(parents=True)
                 return folder
         raise AssertionError
 
     def holds_run(self) -> bool:
-        with self._writing():
+        with self.writing():
             return self.marker.exists() or self.has_traces_of_run()
 
     def has_traces_of_run(self) -> bool:
@@ -122,7 +122,7 @@ class RunFolder:
 
     def write(self, path: Path, data: bytes) -> None:
         """Writes one of the folder's files atomically, or raises ConfigError."""
-        with self._writing():
+        with self.writing():
             write_atomic(path, data)
 
     def read_identity(self) -> dict[Path, bytes]:
@@ -143,14 +143,17 @@ class RunFolder:
             file.unlink(missing_ok=True)
         shutil.rmtree(self.checkpoints, ignore_errors=True)
 
+    def origin(self, kind: str) -> Path:
+        return self.checkpoints / "start" / f"{kind}.npz"
+
     def log_of(self, role: str, index: int) -> Path:
         """The path of a role's log file. It creates `logs/` if need be."""
-        with self._writing():
+        with self.writing():
             self.logs.mkdir(parents=True, exist_ok=True)
         return self.logs / f"{role}-{index}.log"
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         """Turns an OSError within this block into a ConfigError about `--run-dir`."""
         try:
             yield

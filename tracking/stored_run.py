@@ -19,9 +19,9 @@ from ..agents.policy.file import StoredPolicy, read_policy
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
 from ..core.spec import EnvSpec
-from ..storage.archive import DamagedError, read_archive, run_id_of, series_paths
+from ..storage.archive import Archive, DamagedError, newest_whole, read_archive, run_id_of
 from ..storage.files import UnreadableError, read_bytes, read_lines
-from ..storage.upgrade import RUN, STATE
+from ..storage.upgrade import CHECKPOINT, ORIGIN, RUN, STATE
 from .provenance import Start
 from .run_folder import Marker, RunFolder, new_run_id
 from .stored_config import StoredConfig
@@ -31,6 +31,7 @@ Parsed = TypeVar("Parsed")
 _RECENT_BYTES = 2**20  # of the metrics, which grow by about 50 MB a day
 _LARGEST_COUNT = 2**63
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, RecursionError)
+_LOST = (DamagedError, OSError)  # of an archive
 _log = logging.getLogger(__name__)
 
 
@@ -134,19 +135,18 @@ class StoredRun:
     @functools.cached_property
     def state(self) -> dict[str, Any] | None:
         """The coordinator's newest whole state."""
-        faults: list[str] = []
-        for path in series_paths(self.folder.states, "state"):
-            try:
-                state = read_archive(path, STATE, self.id).facts
-            except (DamagedError, OSError) as error:
-                faults.append(str(error))
-                continue
-            for fault in faults:
-                self._notice(f"{fault}. Falling back to {path.name}.")
-            return state
-        if faults or self._has_results():
-            self._notice("; ".join([*faults, f"{self.folder.states} holds no whole state"]))
-        return None
+        folder = self.folder.states
+        read = functools.partial(read_archive, kind=STATE, run_id=self.id)
+        try:
+            state, damaged = newest_whole(folder, STATE, read, _LOST)
+        except DamagedError as error:
+            self._notice(f"{error}; {folder} holds no whole state")
+            return None
+        for notice in damaged.values():
+            self._notice(notice)
+        if not state and self._has_results():
+            self._notice(f"{folder} holds no whole state")
+        return state and state.facts
 
     @property
     def confirmed_score(self) -> tuple[float, float | None] | None:
@@ -205,18 +205,18 @@ class StoredRun:
     @property
     def checkpoint_fault(self) -> str | None:
         """Why a learner in this folder cannot have back what it has saved, by the headers."""
-        faults: list[str] = []
-        for path in series_paths(self.folder.learner, "checkpoint"):
-            try:
-                run_id_of(path)
-            except (DamagedError, OSError) as error:
-                faults.append(str(error))
-            else:
+        try:
+            if newest_whole(self.folder.learner, CHECKPOINT, run_id_of, _LOST)[0]:
                 return None
-        if faults:
-            return f"{'; '.join(faults)}. No checkpoint is whole"
+        except DamagedError as error:
+            return f"{error}. No checkpoint is whole"
         lost = f"the run has trained, but {self.folder.learner} holds no checkpoint"
         return lost if self.had_checkpoint else None
+
+    def origin(self, kind: str) -> Archive | None:
+        """The run's own copy of its first weights or its demonstrations, if that is whole."""
+        with contextlib.suppress(*_LOST):
+            return read_archive(self.folder.origin(kind), ORIGIN, self.id)
 
     def check_spec(self, spec: EnvSpec) -> None:
         """Raises ConfigError unless `spec` is the one with which the run was created."""
@@ -241,7 +241,7 @@ class StoredRun:
                 with self._noting():
                     run_id_of(path)
         with self._noting():
-            if not series_paths(self.folder.learner, "checkpoint") and self.checkpoint_fault:
+            if not self._has_named(self.folder.learner) and self.checkpoint_fault:
                 self._notice(self.checkpoint_fault)
 
     @functools.cached_property
@@ -255,7 +255,7 @@ class StoredRun:
         """Archives know the run's id, and policy files its spaces."""
         spec = next((policy.agent.env for policy in self.policies), None)
         for path in self._archives():
-            with contextlib.suppress(DamagedError, OSError):
+            with contextlib.suppress(*_LOST):
                 return Marker(run_id_of(path), spec)
         return Marker(new_run_id(), spec)
 

@@ -1,12 +1,22 @@
 """Finds what `start.*` names before a run begins, so that a mistake costs nothing."""
 
+import hashlib
+import logging
+
+from ...agents.policy.file import StoredPolicy, read_policy
+from ...agents.spec import AgentSpec
 from ...core.demonstrations import describe_demonstrations
 from ...core.errors import ConfigError
+from ...core.fitting import misfit
 from ...roles.place import Plan
-from ...storage.archive import Archive
-from ...tracking.origin import DEMONSTRATIONS, WEIGHTS, keep_origin, kept_origin, read_start_weights
+from ...storage.archive import Archive, write_archive
+from ...storage.files import user_path
+from ...storage.upgrade import ORIGIN
+from ...tracking.run_folder import DEMONSTRATIONS, WEIGHTS, RunFolder
 from ...tracking.stored_run import StoredRun
 from .probe import probe
+
+_log = logging.getLogger(__name__)
 
 
 class Origin:
@@ -22,13 +32,20 @@ class Origin:
             wanted = {}
         if start.demonstrations:
             wanted[DEMONSTRATIONS] = _demonstrations
-        kept = {kind: kept_origin(stored, kind) for kind in wanted} if stored else {}
-        self.archives = {kind: kept.get(kind) or find(plan) for kind, find in wanted.items()}
-        self._new = [kind for kind in wanted if not kept.get(kind)]
+        kept = {kind: stored and stored.origin(kind) for kind in wanted}
+        self._new = [kind for kind in wanted if not kept[kind]]
+        if stored:
+            for kind in self._new:
+                path = stored.folder.origin(kind)
+                _log.warning("%s is missing or damaged. Going back to start.%s.", path, kind)
+        self.archives = {kind: kept[kind] or find(plan) for kind, find in wanted.items()}
 
     def keep(self, run: StoredRun) -> None:
+        """Gives the run its own copy of what it does not have yet."""
         for kind in self._new:
-            keep_origin(run, kind, self.archives[kind])
+            with run.folder.writing():
+                (path := run.folder.origin(kind)).parent.mkdir(parents=True, exist_ok=True)
+                write_archive(path, ORIGIN, run.id, self.archives[kind])
 
     def describe(self) -> list[str]:
         texts = {
@@ -40,7 +57,51 @@ class Origin:
 
 
 def _weights(plan: Plan) -> Archive:
-    return read_start_weights(plan.agent, plan.facts.algorithm.weights)
+    """The weights that `start.weights` names, and their origin."""
+    agent, shapes = plan.agent, plan.facts.algorithm.weights
+    path = user_path(agent.config.start.weights or "")
+    try:
+        if path.is_dir():
+            path = StoredRun(RunFolder(path)).best_file
+        policy = read_policy(path)
+    except ConfigError as error:
+        raise ConfigError(f"start.weights: {error}") from None
+    other_spaces = misfit(agent.env, policy.agent.env, "learning")
+    if problems := "; ".join(filter(None, [other_spaces, _other_network(policy, agent, shapes)])):
+        raise ConfigError(
+            f"start.weights: this run does not fit {path}: {problems}. Give this run the spaces, "
+            "the algorithm and the agent.network of that one."
+        )
+    origin = {
+        "file": str(path.absolute()),
+        "sha256": hashlib.sha256(path.read_bytes()).hexdigest(),
+        "env": policy.agent.config.env.id,
+        "updates": policy.updates,
+        "eval_return": policy.eval_return,
+    }
+    return Archive(origin, policy.arrays)
+
+
+def _other_network(
+    policy: StoredPolicy, agent: AgentSpec, shapes: dict[str, tuple[int, ...]]
+) -> str:
+    theirs = {name: array.shape for name, array in policy.arrays.items()}
+    # Layers before statistics, since a layer says more about the cause.
+    for name in sorted(shapes | theirs, key=lambda name: not name.endswith("weight")):
+        there, here = (
+            f"of shape {list(one[name])}" if name in one else "missing" for one in (theirs, shapes)
+        )
+        if there != here:
+            return f"the layer {name} is {there} there, and {here} here"
+    old, new = policy.agent.network, agent.network
+    meanings = {
+        "agent.network.output_scale": (old.output_scale, new.output_scale),
+        "agent.value_rescaling": (old.value_rescaling, new.value_rescaling),
+    }
+    for key, (there, here) in meanings.items():
+        if there != here:
+            return f"{key} is {there} there, and {here} here"
+    return ""
 
 
 def _demonstrations(plan: Plan) -> Archive:

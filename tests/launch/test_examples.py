@@ -3,6 +3,7 @@ import json
 import os
 import re
 import runpy
+import shlex
 import shutil
 import subprocess
 import sys
@@ -36,43 +37,56 @@ def test_an_example_reaches_its_return(tmp_path, script, least):
 
 def test_the_users_own_parts_train_and_play(commands):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
-    result = commands.run("train", "own_parts.yaml", "--run-dir", "run")
+    result = commands.invoke("train", "own_parts.yaml", "--run-dir", "run")
     assert result.returncode == 0, result.stderr
-    assert json.loads(commands.run("eval", "run", "--json").stdout)["mean_return"] == -5
+    assert json.loads(commands.invoke("eval", "run", "--json").stdout)["mean_return"] == -5
 
 
-def run_blocks(blocks, folder, env):
-    """Writes a page's files and runs its commands. Returns what those print."""
-    output = ""
+def run_blocks(blocks, commands, programs=None):
+    """Writes a page's files and runs its commands. Returns what those print.
+
+    `qtroupe` is a fork that imports nothing anew, unless it is to come from other `programs`.
+    """
+    path = f"{programs or Path(sys.executable).parent}:{os.environ['PATH']}"
+    env, output = os.environ | {"PATH": path, "PYTHONPATH": ""}, ""
     for language, text in blocks:
-        if language == "sh":
-            output += subprocess.check_output(["sh", "-ec", text], cwd=folder, env=env, text=True)
-        else:
-            (folder / text.split()[1]).write_text(text)  # its first line names it
+        if language != "sh":
+            (commands.folder / text.split()[1]).write_text(text)  # its first line names it
+            continue
+        for line in text.replace("\\\n", "").splitlines():
+            words = shlex.split(line, comments=True)
+            if words[:1] == ["qtroupe"] and not programs:
+                result = commands.invoke(*words[1:])
+            else:
+                options = {"cwd": commands.folder, "env": env, "text": True}
+                result = subprocess.run(["sh", "-ec", line], capture_output=True, **options)
+            assert result.returncode == 0, (line, result.stderr)
+            output += result.stdout
     return output
 
 
 @pytest.mark.timeout(900)
-def test_the_tutorial_works_word_for_word(tmp_path, tmp_path_factory):
+def test_the_tutorial_works_word_for_word(commands, tmp_path, tmp_path_factory):
     """Its first block downloads every dependency, so that runs only with FRESH_INSTALL=1."""
     tutorial = (ROOT / "docs/tutorial.md").read_text()
     (_, install), *blocks = re.findall(r"```(\w+)\n(.*?)```", tutorial, re.S)
-    fresh = tmp_path_factory.mktemp("fresh") if os.environ.get("FRESH_INSTALL") else None
-    programs = fresh / "venv/bin" if fresh else Path(sys.executable).parent
-    env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": ""}
-    if fresh:
+    programs = None
+    if os.environ.get("FRESH_INSTALL"):
+        fresh = tmp_path_factory.mktemp("fresh")
+        programs = fresh / "venv/bin"
+        env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": ""}
         subprocess.check_call([sys.executable, "-m", "venv", fresh / "venv"])
         subprocess.check_call(["git", "clone", "-q", ROOT, fresh / "clone"])
         subprocess.check_call(["sh", "-ec", install], cwd=fresh / "clone", env=env)
         shutil.rmtree(fresh / "clone")
-    output = run_blocks(blocks, tmp_path, env)
+    output = run_blocks(blocks, commands, programs)
     assert "no likely mistake" in output and "mean return 1 over 100" in output
     assert output.split("\n")[-2].startswith("reached the key and the door")
     assert "(n = 3)" in (tmp_path / "report.html").read_text()
     assert (tmp_path / "figures.pdf").read_bytes().startswith(b"%PDF")
 
 
-def test_a_short_form_of_the_project_tutorial_works(tmp_path):
+def test_a_short_form_of_the_project_tutorial_works(commands, tmp_path):
     """With a hundredth of its steps, and none of them in processes but the first."""
     _, *blocks = re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/inventory.md").read_text(), re.S)
     shorter = {r"(env_steps=\d+)00\b": r"\1", r"\.py 8": ".py 1", "--seeds 2": "--seeds 1"}
@@ -89,8 +103,7 @@ def test_a_short_form_of_the_project_tutorial_works(tmp_path):
         "python",
         blocks[-2][1].replace("\n", "\nimport sys; sys.modules['torch'] = None\n", 1),
     )
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    output = run_blocks(blocks, tmp_path, env)
+    output = run_blocks(blocks, commands)
     rule = re.findall(r"base_stock has (\S+) on the same episodes", output)
     assert -200 < float(rule[0]) < -130 and float(rule[1]) < -250
     assert re.search(r"fill_rate +0\.\d+ +0\.9", output) and "starting from the weights" in output
@@ -120,12 +133,9 @@ def test_the_version_is_the_projects(commands):
     assert commands.run("--version").stdout == f"qtroupe {version}\n"
 
 
-def test_the_guides_algorithm_works_word_for_word(tmp_path):
+def test_the_guides_algorithm_works_word_for_word(commands):
     guide = (ROOT / "docs/writing-an-algorithm.md").read_text()
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    output = run_blocks(
-        re.findall(r"```(python|yaml|sh)\n(.*?)```", guide, re.S)[:3], tmp_path, env
-    )
+    output = run_blocks(re.findall(r"```(python|yaml|sh)\n(.*?)```", guide, re.S)[:3], commands)
     assert "no likely mistake" in output and "stopped (eval_return)" in output
     assert output.endswith("outputs action, q_values\n")
 

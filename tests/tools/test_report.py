@@ -146,6 +146,7 @@ def test_a_report_groups_seeds_and_keeps_text_as_text(commands):
     assert result.returncode == 0 and not result.stderr
     page = (commands.folder / "report.html").read_text()
     assert "<td>2</td><td>5</td>" in page and "=1+&lt;img src=x&gt;$^$" in page
+    assert ">grad_norm<" in page
     assert not re.search(r'<img|<script|href="(?!#|data:)', page)
     assert "<td>env.max_episode_steps</td><td>7</td><td>5</td>" in page
     assert (commands.folder / "all.pdf").read_bytes().count(b"/Type /Page ") == page.count("<svg")
