@@ -463,5 +463,6 @@ def _stored_state(run: StoredRun) -> dict[str, Any] | None:
         "seconds": progress["seconds"],
         "stop_reason": summary and summary.stop_reason,
         "handed_over": summary is not None and not summary.error,
+        "grid_covered": None,
         "roster": {"members": {}, "retired": totals, "starts": {}, "next_lease": {}},
     }

@@ -97,7 +97,7 @@ def test_the_best_score_outlives_a_resume(tmp_path):
     [
         "replay.alpha=1",
         "replay.capacity=5000",
-        "replay.ratio=2",
+        "replay.block_length=8",
         "agent.n_step=1",
         "algorithm=r2d2",
         "seed=1",
