@@ -198,10 +198,12 @@ class _RoleProcess:
             limit = timeout if member.ready else max(timeout, IMPORT_SECONDS)
             faulthandler.dump_traceback_later(min(limit + 2, 1e9), exit=True, file=2)
 
-        deciders = () if self._supervised else (give_up, guard_the_watchdog)
+        watchdog = Watchdog(timeout)
+        if not self._supervised:
+            watchdog = Watchdog(timeout, give_up, guard_the_watchdog)
+        member.long_call = lambda: watchdog.under_way
         try:
-            with Watchdog(timeout, *deciders) as watchdog:
-                member.long_call = lambda: watchdog.under_way
+            with watchdog:
                 yield
         finally:
             faulthandler.cancel_dump_traceback_later()

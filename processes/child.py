@@ -5,6 +5,7 @@ then becomes the child's keeper, and reports on that socket.
 """
 
 import contextlib
+import fcntl
 import json
 import math
 import os
@@ -13,9 +14,11 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TextIO
 
 import psutil
 
@@ -27,6 +30,7 @@ from .watchdog import CallTimer, Record, describe_stuck
 
 FROZEN_SECONDS = 5.0  # after which a child that a signal has stopped counts as dead
 DEATH_LIMIT = 5  # in a row
+_MOST_UNREAD = 2**14  # of the 64 KiB that a pipe holds
 _spares: list[tuple[socket.socket, Callable[[], object]]] = []  # each with what reaps it
 
 
@@ -129,7 +133,8 @@ class Child:
     def _show(self, stream: str, lines: list[str]) -> None:
         text = "".join(f"[{self._job.name}] {line}\n" for line in lines)
         with contextlib.suppress(OSError, ValueError):  # a closed terminal is no reason to fail
-            print(text, end="", file=getattr(sys, stream), flush=True)
+            if _unread_bytes(output := getattr(sys, stream)) < _MOST_UNREAD:
+                print(text, end="", file=output, flush=True)
 
 
 class BackOff:
@@ -191,6 +196,14 @@ def dismiss_spares() -> None:
         link, reap = _spares.pop()
         link.close()
         reap()
+
+
+def _unread_bytes(output: TextIO) -> int:
+    """How much of an output waits in a pipe, which would hold this process up once it is full."""
+    try:
+        return int.from_bytes(fcntl.ioctl(output, termios.FIONREAD, bytes(4)), sys.byteorder)
+    except (OSError, TypeError):  # it is no file, as in a notebook
+        return 0
 
 
 def _new_interpreter(own_group: bool) -> tuple[socket.socket, Callable[[], object]]:

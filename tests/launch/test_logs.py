@@ -25,7 +25,7 @@ def test_runs_in_two_threads_keep_their_logs_apart(tmp_path):
             if not met:
                 met.append(both.wait(60))
 
-        train(TEN_STEPS, SHORT, run_dir=tmp_path / name, quiet=True, on_evaluation=meet)
+        train(TEN_STEPS, SHORT, run_dir=tmp_path / name, inline=True, on_evaluation=meet)
         return (tmp_path / name / "logs/coordinator-0.log").read_text()
 
     with ThreadPoolExecutor(2) as threads:

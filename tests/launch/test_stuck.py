@@ -4,7 +4,7 @@ import time
 
 import pytest
 from known_envs import Forever
-from support.commands import until
+from support.commands import free_address, until
 from support.recovery import wait_until_whole
 from support.small_runs import QUICK, faulty
 
@@ -39,6 +39,18 @@ def test_each_trouble_is_shown_with_its_role_and_stack_and_the_role_is_replaced(
     assert "actor" in next(line for line in screen.read_text().splitlines() if "may leak" in line)
     process.terminate()
     assert process.wait() == 130 and commands.survivors() == []
+
+
+def test_a_role_that_was_started_by_hand_ends_itself_and_the_coordinator_shows_where(commands):
+    settings = {"cluster": {"coordinator": free_address()}, "evaluation": {"every": 10**9}}
+    config = commands.config(faulty("hang", at=50) | settings)
+    coordinator, *_ = (
+        commands.fork(role, config, "--run-dir=run")
+        for role in ("coordinator", "replay", "learner", "evaluator")
+    )
+    until((commands.run_dir / "coordinator.json").exists)
+    assert commands.invoke("actor", config, "cluster.timeout=2", "--run-dir=run").returncode == 1
+    assert any("time.sleep(600)" in line for line in coordinator.stdout)
 
 
 def test_an_inline_run_that_hangs_fails_with_the_stack_and_keeps_its_weights(tmp_path):

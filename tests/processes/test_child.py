@@ -168,6 +168,15 @@ def test_a_flood_is_logged_whole_shown_in_part_and_never_waits_for_the_parent(tm
     assert shown.count(f"[actor 7] prints too much to show it all. See {log}") == 1
 
 
+def test_a_flood_does_not_fill_a_pipe_that_nobody_reads(monkeypatch):
+    unread, output = os.pipe()
+    with os.fdopen(unread, "rb"), os.fdopen(output, "w") as pipe:
+        os.set_blocking(output, False)
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert printing("for _ in range(2000): print('x' * 999)", lines_per_second=999).end(20) == 0
+        assert os.write(output, bytes(2**13)) == 2**13
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")
 def test_a_print_to_a_log_on_a_full_disk_is_no_error(capsys):
     assert printing("print(1, flush=True)", lines_per_second=1, log="/dev/full").end(20) == 0

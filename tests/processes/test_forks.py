@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 from support.commands import alive, until
+from support.small_runs import TEN_STEPS
 
 from qtroupe.launch.forks import WITH_TORCH, WITHOUT_TORCH
 from qtroupe.processes.child import Child, Job
@@ -154,7 +155,7 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path):
         "socket.setdefaulttimeout(0.01)\n"
         "from qtroupe.launch import train\n"
         "print('ran', file=sys.stderr)\n"
-        "train('cartpole', ['stop.env_steps=1', 'actors.workers=2'], quiet=True)\n"
+        f"train({TEN_STEPS}, ['stop.env_steps=1', 'actors.workers=2'], quiet=True)\n"
         "print(psutil.Process().children(), file=sys.stderr)\n"
     )
     without_output = ["sh", "-c", '"$0" script.py >&-', sys.executable]
@@ -164,7 +165,7 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path):
 
 
 def test_a_run_outlives_its_fork_server_and_restarts_a_role(commands):
-    run = commands.start("train", "cartpole", "stop.eval_return=null", "--run-dir", "run")
+    run = commands.start("train", commands.config(TEN_STEPS), "--run-dir", "run")
     commands.wait_for_updates()
     before = commands.pids()
     server_of(before["actor", 0]).kill()
