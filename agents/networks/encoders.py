@@ -205,8 +205,11 @@ class Image(Encoder):
 
 
 class Focus(Flat):
-    """A window around one channel's first maximum, and then the whole grid. What is learned about
-    the window holds wherever the agent stands. Beyond the grid, it shows zeros."""
+    """For a grid on which one cell is the agent: `egocentric`, or `focus_channel`.
+
+    It gives a window around one channel's first maximum, and then the whole grid. What is learned
+    about the window holds wherever the agent stands. Beyond the grid, it shows zeros.
+    """
 
     channel: Tensor
     countdown: Tensor
@@ -295,7 +298,7 @@ def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Encoder:
 
 
 class CustomEncoder(nn.Module):
-    """Gives the user's module the observation's tree, as `[n, ...]` tensors in their own dtypes."""
+    """`agent.network.encoder`, which gets the observation's tree of `[n, ...]` tensors as it is."""
 
     def __init__(self, path: ImportPath, spec: EnvSpec) -> None:
         super().__init__()
@@ -317,7 +320,7 @@ class CustomEncoder(nn.Module):
 
 
 class Categories:
-    """The values of an observation that is one `Discrete`."""
+    """An observation that is one `Discrete`. In a large batch, each value is encoded only once."""
 
     def __init__(self, leaf: Leaf) -> None:
         self._name, self._start, self.count = leaf.name, leaf.starts[0], leaf.sizes[0]
@@ -346,7 +349,7 @@ class Categories:
 
 
 class ActionEncoder(nn.Module):
-    """One-hot categories, and then the continuous values. No action at all is zeros."""
+    """An action as one-hot categories, and then continuous values. No action at all is zeros."""
 
     dimensions: Tensor
     choices: Tensor

@@ -34,7 +34,7 @@ def state_shape_of(network: nn.Module) -> tuple[int, ...] | None:
 
 
 def rebuilt_state_of(network: nn.Module, burn_in: int) -> int:
-    """The values at the end of its state's last axis that this burn-in gives, unstored."""
+    """How many values at the end of the state need no storing, as this burn-in rebuilds them."""
     core = getattr(network, "core", None) if isinstance(network, Network) else None
     covered = getattr(core, "window_steps", math.inf) <= burn_in
     return getattr(core, "window_size", 0) if covered else 0
@@ -119,19 +119,17 @@ class Network(nn.Module):
 
         state: `[batch, player, *state_shape]` from before the first row, or None without memory.
         """
-        features, state = self.unroll(rows, state)
+        if self.state_shape is None:
+            features, state = self.encode(rows), None
+        else:
+            assert state is not None, "a network with memory needs a state"
+            features, after = self._run_core(rows, state.flatten(0, 1))
+            features = features.unflatten(1, state.shape[:2])
+            state = after.reshape(state.shape).contiguous()
         outputs = self._read_out(features)
         if self._shows_features and self.training:
             outputs["features"] = features
         return outputs, state
-
-    def unroll(self, rows: Tensors, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Like `forward`, but only up to the features that the head reads."""
-        if self.state_shape is None:
-            return self.encode(rows), None
-        assert state is not None, "a network with memory needs a state"
-        outputs, after = self._run_core(rows, state.flatten(0, 1))
-        return outputs.unflatten(1, state.shape[:2]), after.reshape(state.shape).contiguous()
 
     def advance(self, rows: Tensors, state: Tensor) -> Tensor:
         """Only the state after the rows, as a burn-in needs it."""

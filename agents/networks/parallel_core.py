@@ -165,7 +165,8 @@ class ParallelCore(nn.Module):
 
 
 def linear_scan(decays: Tensor, inputs: Tensor, before: Tensor) -> Tensor:
-    """Every hₜ, for `[time, ...]` decays a and inputs b, and the `[...]` h before the first."""
+    """Every hₜ = aₜ·hₜ₋₁ + bₜ, in about 2·log₂(time) rounds, for `[time, ...]` decays a and
+    inputs b, and the `[...]` h before the first."""
     if len(inputs) == 1:  # acting, and the ONNX graph
         return torch.addcmul(inputs, decays, before)
     return _Scan.apply(decays, inputs, before)

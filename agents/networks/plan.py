@@ -113,12 +113,6 @@ def convolved_side(side: int, convolutions: tuple[Convolution, ...]) -> int:
     return side
 
 
-def _focuses(network: NetworkConfig) -> bool:
-    return (
-        network.egocentric and network.conv is None and not network.encoder
-    ) or network.focus_channel is not None
-
-
 def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
     if leaf.sizes:
         return EncoderPlan(
@@ -128,22 +122,20 @@ def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
     if axis is None:
         return EncoderPlan("flat", normalize=normalize)
     scale = 1 / 255 if leaf.dtype == "uint8" and not normalize else 1.0
-    if _focuses(network):
-        if ((channel := network.focus_channel) or 0) >= (channels := image_shape(leaf, axis)[2]):
-            raise ConfigError(
-                f"agent.network.focus_channel: {leaf.name} has the channels 0 to {channels - 1}"
-            )
-        return EncoderPlan(
-            "focus", scale, axis, (), False, normalize, channel, network.focus_radius
+    image, channel = EncoderPlan("image", scale, axis, normalize=normalize), network.focus_channel
+    if channel is not None and channel >= (channels := image_shape(leaf, axis)[2]):
+        raise ConfigError(
+            f"agent.network.focus_channel: {leaf.name} has the channels 0 to {channels - 1}"
         )
-    side = min(leaf.shape[axis : axis + 2])
-    convolutions = network.conv
-    if convolutions is None:
-        convolutions = _NATURE if side >= _NATURE_MIN_SIDE else _MINATAR
-    if convolved_side(side, convolutions) < 1:
+    if channel is not None or (network.egocentric and network.conv is None and not network.encoder):
+        return replace(
+            image, kind="focus", focus_channel=channel, focus_radius=network.focus_radius
+        )
+    side, layers = min(leaf.shape[axis : axis + 2]), network.conv
+    if layers is None:
+        layers = _NATURE if side >= _NATURE_MIN_SIDE else _MINATAR
+    if not layers:
+        return EncoderPlan("flat", scale, normalize=normalize)
+    if convolved_side(side, layers) < 1:
         raise ConfigError(f"agent.network.conv: leaves nothing of {leaf.name}, shape {leaf.shape}")
-    return (
-        EncoderPlan("image", scale, axis, convolutions, network.subtract_background, normalize)
-        if convolutions
-        else EncoderPlan("flat", scale, normalize=normalize)
-    )
+    return replace(image, convolutions=layers, subtract_background=network.subtract_background)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from known_envs import Corridor, Forever
+from known_envs import Forever
 from support.frozen import Frozen
 from support.rig import plan_for
 from torch import nn
@@ -164,12 +165,14 @@ def test_a_variants_value_and_loss_make_the_update(transport, algorithm):
     assert frozen.trainer.loss_sum == pytest.approx(3 * (q - goal).abs()[real].mean().item())
 
 
-def test_a_state_without_legal_actions_is_worth_nothing_to_any_variant():
-    assert np.isfinite(check({"env.id": Corridor, "algorithm": Pessimist}, {})["loss"])
+def test_a_state_without_legal_actions_is_worth_nothing_to_any_variant(transport):
+    frozen = Frozen(transport, "Corridor", {}, algorithm=Pessimist)
+    assert not frozen.batch.rows["action_mask"].any(-1).all()
+    assert frozen.targets()[1].isfinite().all()
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
-def test_an_encoder_trains_resumes_and_loads_only_when_allowed(tmp_path, algorithm):
+@pytest.mark.parametrize("algorithm", ["apex", pytest.param("r2d2", marks=pytest.mark.long)])
+def test_an_encoder_trains_resumes_and_loads_only_when_allowed(tmp_path, monkeypatch, algorithm):
     tree = {"algorithm": algorithm, "env.id": "CartPole-v1", "agent.network.encoder": Normed}
     train(tree, BRIEF, run_dir=tmp_path, inline=True)
     assert resume(tmp_path, {"stop.env_steps": 400}, inline=True).env_steps >= 400
@@ -181,17 +184,10 @@ def test_an_encoder_trains_resumes_and_loads_only_when_allowed(tmp_path, algorit
     encoder = policy.runner.network.own_encoder.module
     assert encoder.layers[1].running_mean.any() and encoder.frozen == encoder.unused == 1
 
-    script = f"""
-import sys
-from qtroupe.agents import load_policy
-try:
-    load_policy({str(tmp_path)!r}, allow=["test_own"])
-except ValueError as error:
-    print(error, "test_own_parts" in sys.modules)
-"""
-    if algorithm == "apex":
-        output = subprocess.check_output([sys.executable, "-Pc", script], text=True)
-        assert output.endswith("allow=['test_own_parts']). False\n")
+    monkeypatch.delitem(sys.modules, "test_own_parts")
+    with pytest.raises(ValueError, match=re.escape("allow=['test_own_parts']).")):
+        load_policy(tmp_path, allow=["test_own"])
+    assert "test_own_parts" not in sys.modules
 
 
 @pytest.mark.parametrize(
@@ -249,5 +245,5 @@ except ConfigError as error:
     output = subprocess.check_output([sys.executable, "-c", script], cwd=commands.folder, text=True)
     score, error = output.splitlines()
     assert 80 <= json.loads(score) <= 90 and "inline=True" in error
-    result = commands.run("eval", "run")
+    result = commands.invoke("eval", "run")
     assert result.returncode == 2 and "defined in a script or notebook" in result.stderr

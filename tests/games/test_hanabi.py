@@ -178,7 +178,7 @@ def test_card_beliefs_equal_a_count_of_the_games_own_cards(rules):
         wanted = [bits, *(belief for belief, _ in hinted[: hanabi.hand_size])]
         wanted += [odds for _, odds in hinted + [chances(one, traits) for one in known]]
         features = encoder(torch.from_numpy(bits[None]))[0]
-        assert features.tolist() == pytest.approx(np.concatenate(wanted), abs=1e-6)
+        np.testing.assert_allclose(features, np.concatenate(wanted), rtol=0, atol=1e-6)
         assert len(features) == encoder.features
         step = envs.step(step.envs, careful_moves(step, hanabi, rng))
     assert len(met) >= 4

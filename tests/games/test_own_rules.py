@@ -1,6 +1,5 @@
 """A user's game has the hooks that Hanabi has."""
 
-import json
 import subprocess
 import sys
 
@@ -12,6 +11,7 @@ from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import OWN_CARDS
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, RunError, resume, train
+from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 GAME = {
     "env": {"library": "pettingzoo", "id": "ruled_games:Naming", "kwargs": {"colours": 4}},
@@ -33,7 +33,7 @@ def test_players_get_their_own_colours_and_labels():
     assert (mixed.step(seen.envs, shown).reward == 2).all()
 
 
-def test_a_run_trains_the_guess_resumes_and_reports_the_outcomes(tmp_path, commands):
+def test_a_run_trains_the_guess_resumes_and_reports_the_outcomes(tmp_path):
     brief = {"actors.envs": 4, "replay.warmup": 50, "learner.batch_size": 16}
     brief |= {"evaluation.episodes": 2, "agent.network.hidden": [8], "stop.env_steps": 100}
     train(GAME, brief, run_dir=tmp_path / "run", inline=True, quiet=True)
@@ -41,7 +41,7 @@ def test_a_run_trains_the_guess_resumes_and_reports_the_outcomes(tmp_path, comma
     resume(tmp_path / "run", {"stop.env_steps": 200}, inline=True, quiet=True)
     after = read_policy(tmp_path / "run/last.safetensors").arrays["guess.weight"]
     assert after.shape == (4, 8) and (after != before).any()
-    report = json.loads(commands.invoke("eval", tmp_path / "run", "--json").stdout)
+    report = evaluate_run(PlayRequest(tmp_path / "run", 20, 0, 0))
     assert report["both_share"] == pytest.approx(np.mean(np.equal(report["returns"], 2)))
 
 

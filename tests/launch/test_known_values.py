@@ -20,7 +20,9 @@ SETTINGS = {
     "learner": {"batch_size": 64, "lr": 3e-3, "lr_decay_updates": 650, "lr_final": 3e-4},
     "evaluation": {"episodes": 4, "every": 10**9},
 }
-algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+algorithms = pytest.mark.parametrize(
+    "algorithm", ["apex", pytest.param("r2d2", marks=pytest.mark.long)]
+)
 
 
 def learn(folder, algorithm, env, **overrides):

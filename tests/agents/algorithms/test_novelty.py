@@ -13,7 +13,7 @@ from support.frozen import Frozen
 from support.inference import check_remote_against_local
 from support.onnx_files import SPELL, check_onnx_episodes
 from support.played import Played
-from support.rig import OBSERVATION, plan_for
+from support.rig import OBSERVATION, SCALED, plan_for
 
 from qtroupe.agents import ExplorationContext, load_policy
 from qtroupe.agents.algorithms.novelty.counts import CellCounts, EpisodeCounts
@@ -223,8 +223,9 @@ def test_remote_inference_explores_as_local_does():
     assert any(chunk.rows["extras"].any() for chunk in chunks)
 
 
-def test_onnx_runtime_plays_as_the_policy_does(tmp_path):
-    check_onnx_episodes(tmp_path, "Spell", SPELL, algorithm="novelty")
+def test_onnx_runtime_plays_as_the_policy_does_with_two_heads_and_no_core(tmp_path):
+    settings = SCALED | {"algorithm": "novelty", "agent__network__core": None}
+    check_onnx_episodes(tmp_path, "Spell", SPELL, **settings)
 
 
 def test_the_preset_finds_deep_seas_treasure_and_values_and_scores_it_without_the_bonus(

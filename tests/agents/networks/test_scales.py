@@ -47,7 +47,7 @@ class InOtherUnits(gym.Wrapper):
         return observation * self.lengths, reward * self.money, *rest
 
 
-@algorithms
+@pytest.mark.parametrize("algorithm", ["apex", pytest.param("r2d2", marks=pytest.mark.long)])
 def test_a_whole_run_is_the_same_in_other_units(tmp_path, algorithm):
     def values(name, lengths, money):
         wrapper = {"id": InOtherUnits, "kwargs": {"lengths": lengths, "money": money}}
