@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from torch import Tensor, nn
 
-from ..configs.options import Options as BaseOptions
-from ..configs.options import validate_options
+from ..configs.fields import Options as BaseOptions
+from ..configs.fields import validate_options
 from ..configs.schema import Config
 from ..core.experience import Arrays
 from ..core.spec import EnvSpec

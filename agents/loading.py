@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..configs.fields import Options, option_defaults, validate_options
 from ..configs.import_paths import ImportPath, find
 from ..configs.loading import with_defaults
-from ..configs.options import Options, option_defaults, validate_options
 from ..configs.schema import FIELDS, Config
 from ..configs.settings import flatten_keys, suggest_key
 from ..core.algorithm_facts import AlgorithmDefaults

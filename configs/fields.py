@@ -1,9 +1,9 @@
-"""The types of configuration values, and the base of every section."""
+"""The types of configuration values, and the bases of sections and of an algorithm's options."""
 
 import json
 import re
 import reprlib
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 from pydantic import (
     AfterValidator,
@@ -14,13 +14,18 @@ from pydantic import (
     Field,
     PlainSerializer,
     TypeAdapter,
+    ValidationError,
 )
+from pydantic_core import to_jsonable_python
 
+from ..core.errors import ConfigError, suggest
 from ..core.figures import MAX_NAME_LENGTH, is_name
 from .import_paths import ImportPath, is_import_path
 
+PREFIX = "algorithm.kwargs."
 
-def whole(value: Any) -> Any:
+
+def _whole(value: Any) -> Any:
     """A float that is a whole number, as an int. YAML reads the count `2e6` as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
@@ -78,7 +83,7 @@ OptimizerName = Annotated[
 ]
 Demonstrations = Annotated[ImportPath, BeforeValidator(_function_or_dataset), _SHORTEST_FORM]
 FigureName = Annotated[str, AfterValidator(_figure_name)]
-Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(whole)]
+Count = Annotated[int, Field(strict=True, lt=2**63), BeforeValidator(_whole)]
 Positive = Annotated[Count, Field(ge=1)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Fraction = Annotated[Number, Field(ge=0, le=1)]
@@ -88,6 +93,44 @@ Bytes = Annotated[Positive, BeforeValidator(_bytes)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Options(Section):
+    """Typed fields with defaults, each followed by its docstring. It is a pydantic model."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+def validate_options(
+    model: type[Options], kwargs: dict[str, Any], prefix: str = PREFIX, owner: str = "algorithm"
+) -> Options:
+    """The options, checked. One that cannot be null goes back to its default if it is."""
+    fields = model.model_fields
+    nullable = {name for name in fields if type(None) in get_args(fields[name].annotation)}
+    kwargs = {name: one for name, one in kwargs.items() if one is not None or name in nullable}
+    for name in kwargs.keys() - fields.keys():
+        known = f" Its options are {', '.join(fields)}." * bool(fields)
+        hint = suggest(name, fields) or known or " It has none."
+        raise ConfigError(f"{prefix}{name}: unknown option of this {owner}.{hint}")
+    try:
+        # As JSON, where a strict model still takes a list for a tuple.
+        return model.model_validate_json(json.dumps({k: _whole(v) for k, v in kwargs.items()}))
+    except ValidationError as error:
+        raise ConfigError(explain_all(prefix, error)) from None
+
+
+def option_defaults(model: type[Options]) -> dict[str, Any]:
+    """As plain values, which a config can hold."""
+    return {
+        name: to_jsonable_python(field.get_default(call_default_factory=True))
+        for name, field in model.model_fields.items()
+        if not field.is_required()
+    }
+
+
+def explain_all(prefix: str, error: ValidationError) -> str:
+    lines = (explain(prefix + ".".join(map(str, one["loc"])), one) for one in error.errors())
+    return "\n".join(lines)
 
 
 def explain(key: str, problem: Any) -> str:

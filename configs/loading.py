@@ -5,6 +5,7 @@ those extend, and the algorithm's defaults. Only an imported algorithm knows its
 `with_defaults` adds them later.
 """
 
+import functools
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -18,7 +19,7 @@ from ..core.errors import ConfigError, suggest
 from ..storage.files import user_path
 from ..storage.upgrade import upgrade_config
 from .import_paths import ImportPath, add_module_folders, path_of
-from .schema import SECTIONS, Config, disagreements
+from .schema import Config, disagreements
 from .settings import (
     EXTENDS,
     PARTS,
@@ -33,7 +34,7 @@ from .settings import (
     settings_of,
     validate,
 )
-from .yaml_text import MAX_BYTES, MAX_DEPTH, VALUE_BYTES, blank_keys, dump_yaml, parse_yaml
+from .yaml_text import MAX_BYTES, MAX_DEPTH, VALUE_BYTES, dump_yaml, parse_yaml, without_blank_keys
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str] | str
@@ -107,11 +108,15 @@ def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = 
 
     `record` is the run's record of its config, which shows the keys that its release knew.
     """
-    known = dict(pairs_of(_parse_tree(record, RUN_CONFIG, stored=True)))
-    stored = dict(pairs_of(_parse_tree(text, RUN_CONFIG, stored=True)))
-    settings = settings_of(upgrade_config(stored, known))
+    stored = _stored_values(text.encode() if isinstance(text, str) else text)
+    settings = settings_of(upgrade_config(stored, _stored_values(record.encode())))
     config = validate(apply_pairs(settings, read_overrides(overrides)))
     return _readable(config) if overrides else config
+
+
+@functools.lru_cache(4)  # parsing is slow, and a run's file is nearly always its record
+def _stored_values(text: bytes) -> Settings:
+    return dict(pairs_of(_parse_tree(text, RUN_CONFIG, stored=True)))
 
 
 def _readable(config: Config) -> Config:
@@ -254,11 +259,8 @@ def _read_link(name: str, folder: Path | None = None) -> _Link:
     tree = _parse_tree(text, str(path), _is_a_runs(path))
     if _is_a_runs(path):
         tree = settings_of(upgrade_config(dict(pairs_of(tree))))
-    elif EXTENDS in tree:
-        # `stop: null` clears the base's section. One whose keys are commented out must not.
-        blank = {key.rpartition(".")[2] for key in blank_keys(text)}
-        idle = {key for key in SECTIONS if key.rpartition(".")[2] in blank}
-        tree = {key: value for key, value in pairs_of(tree) if key not in idle or value is not None}
+    elif tree.get(EXTENDS):  # `stop: null` clears the base's, but `stop:` above comments must not
+        tree = without_blank_keys(text)
     return _Link(name, path.resolve(), tree)
 
 
@@ -266,7 +268,7 @@ def _is_a_runs(path: Path) -> bool:
     return path.name == RUN_CONFIG and path.with_name(RUN_MARKER).exists()
 
 
-def _parse_tree(text: bytes | str, name: str, stored: bool) -> dict[str, Any]:
+def _parse_tree(text: bytes, name: str, stored: bool) -> dict[str, Any]:
     tree = parse_yaml(text, name, stored)
     if tree is not None and not isinstance(tree, dict):
         raise ConfigError(f"{name}: expected keys and values, such as `env: {{id: CartPole-v1}}`")

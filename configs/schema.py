@@ -4,12 +4,12 @@ import operator
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
+from ..core.errors import suggest
 from ..core.figures import MAX_NAMES
 from ..core.spec import MASK_CHOICES
 from .cluster import ClusterConfig
-from .evaluation_env import lay_over
 from .fields import (
     AlgorithmName,
     Bytes,
@@ -24,6 +24,7 @@ from .fields import (
     OptimizerName,
     Positive,
     Section,
+    explain_all,
 )
 from .import_paths import ImportPath
 
@@ -38,6 +39,10 @@ AGENT_PARTS = (
 )
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
+_EVALUATION_KEYS = (  # of `env`, that may differ for evaluation
+    *("id", "kwargs", "wrappers", "fields", "mask", "max_episode_steps"),
+    *("native", "metrics", "sticky_actions"),
+)
 _IDLE = "a process would stay idle"
 _READERS_OF_LEARNER, _READERS_PER_RELAY = 8, 256  # of the weights, at most
 
@@ -95,6 +100,19 @@ class EnvConfig(Section):
         """Whether copies cannot be opened at will."""
         return self.single_copy or self.index_kwarg is not None
 
+    def for_evaluation(self, own: dict[str, Any]) -> "EnvConfig":
+        """A copy with evaluation's `own` keys. A `ValueError` names any that is wrong."""
+        for name in [name for name in own if name not in _EVALUATION_KEYS]:
+            raise ValueError(
+                f"evaluation.env.{name}: is no key that may differ for evaluation."
+                f"{suggest(name, _EVALUATION_KEYS)} Those are {', '.join(_EVALUATION_KEYS)}."
+            )
+        settings = _merged(self.model_dump(), own)
+        try:  # a mask's `null` is not its default
+            return self.model_validate({"mask": None} | settings)
+        except ValidationError as error:
+            raise ValueError(explain_all("evaluation.env.", error)) from None
+
     @model_validator(mode="after")
     def _index_can_be_added(self) -> Self:
         name = self.index_kwarg
@@ -104,6 +122,19 @@ class EnvConfig(Section):
                 f"copy's index (got {first!r})"
             )
         return self
+
+
+def _merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Merges by key at every depth. A `null` above takes its key out."""
+    merged = dict(below)
+    for key, value in above.items():
+        if value is None:
+            merged.pop(key, None)
+        elif isinstance(value, dict) and isinstance(below.get(key), dict):
+            merged[key] = _merged(below[key], value)
+        else:
+            merged[key] = value
+    return merged
 
 
 class NetworkConfig(Section):
@@ -438,7 +469,7 @@ class Config(Section):
     @property
     def evaluation_env(self) -> EnvConfig:
         """The environment on which scores are made: `evaluation.env` laid over `env`."""
-        return lay_over(self.env, self.evaluation.env)
+        return self.env.for_evaluation(self.evaluation.env) if self.evaluation.env else self.env
 
     @property
     def figure_names(self) -> list[str]:

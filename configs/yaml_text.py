@@ -1,7 +1,6 @@
 """YAML 1.2 in and out, within limits that stop a small file from becoming a huge value."""
 
 import io
-import itertools
 import json
 import logging
 import re
@@ -12,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ruamel.yaml import YAML, events
-from ruamel.yaml.constructor import DuplicateKeyError
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.representer import SafeRepresenter
 
@@ -154,12 +153,18 @@ def parse_yaml(text: bytes | str, source: str, stored: bool = False) -> Any:
         raise ConfigError(f"{source}: not valid YAML: {error}") from None
 
 
-def blank_keys(data: bytes) -> Iterator[str]:
-    """The keys of a valid file that have nothing after them, not even `null`."""
-    found = YAML(typ="safe", pure=True).parse(_decode(data, ""))
-    for key, value in itertools.pairwise(getattr(event, "value", None) for event in found):
-        if key and value == "":
-            yield key
+class _WithoutBlanks(SafeConstructor):
+    def flatten_mapping(self, node: Any) -> None:
+        node.value = [pair for pair in node.value if pair[1].value != "" or pair[1].style]
+        super().flatten_mapping(node)
+
+
+def without_blank_keys(data: bytes) -> Any:
+    """A valid file's value, without the keys that have nothing after them, not even `null`."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor = _WithoutBlanks
+    with warnings.catch_warnings(action="ignore"):
+        return yaml.load(_decode(data, ""))
 
 
 class _Representer(SafeRepresenter):

@@ -9,8 +9,8 @@ from pydantic.fields import FieldInfo
 from ..agents.algorithm import COMPOUND_DEFAULTS, Algorithm
 from ..agents.loading import ALGORITHM_KEYS, BUILT_IN
 from ..configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
+from ..configs.fields import PREFIX, option_defaults
 from ..configs.loading import MAX_CHAIN, describe_presets
-from ..configs.options import PREFIX, option_defaults
 from ..configs.schema import FIELDS
 from ..configs.yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
 from .scaffold import value_schemas
@@ -53,6 +53,7 @@ extend another, in a chain of up to {MAX_CHAIN}. All other paths start at the wo
 - Mappings such as `env.kwargs` are merged by key, and so are a class's `kwargs` unless you name
   another class. Lists are replaced.
 - `null` clears what the base sets: a key, an entry of a mapping, or a section, as in `stop: null`.
+  A key with nothing after it changes nothing.
 
 ## Presets
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from ..agents.algorithm import COMPOUND_DEFAULTS
 from ..agents.loading import BUILT_IN, defaults_of, find_algorithm
+from ..configs.fields import PREFIX, Options, validate_options
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import PRESETS, Overrides, load_config, read_overrides, with_defaults
-from ..configs.options import PREFIX, Options, validate_options
 from ..configs.schema import AGENT_PARTS, FIELDS, SECTIONS, Config
 from ..configs.settings import ENTRY_KEYS, EXTENDS, dotted_values, flatten_keys
 from ..configs.yaml_text import flow_yaml

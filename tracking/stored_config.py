@@ -22,7 +22,7 @@ class StoredConfig:
     def __init__(self, path: Path, record: str | None, notice: Callable[[str], None]) -> None:
         self._path, self._record, self._notice = path, record or "", notice
         try:
-            self._recorded = _load(record.encode()) if record else None
+            self._recorded = load_run_config(record) if record else None
         except ConfigError as error:
             self._record, self._recorded = "", None
             notice(f"{path.with_name(RUN_MARKER)} is damaged (in its config, {error})")
@@ -75,7 +75,7 @@ class StoredConfig:
         """`config` as the file should hold it: in the user's own words, if those say the same."""
         text = self._text.decode(errors="replace")
         try:
-            same = _load(text.encode()).model_dump() == config.model_dump()
+            same = load_run_config(text).model_dump() == config.model_dump()
         except ConfigError:
             same = False
         return text if same else dump_config(config)
@@ -104,7 +104,7 @@ class StoredConfig:
     def _parse(self) -> Config:
         text = self._text
         try:
-            return _load(text) if text == self._record.encode() else _load(text, self._record)
+            return load_run_config(text, record=self._record)
         except ConfigError as error:
             raise ConfigError(f"{self._path} is not valid: {error}") from None
 
@@ -112,11 +112,6 @@ class StoredConfig:
 def _read_start(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(MAX_BYTES + 1)
-
-
-@functools.lru_cache(4)  # parsing is slow, and the file is nearly always its record
-def _load(text: bytes, record: str = "") -> Config:
-    return load_run_config(text, record=record)
 
 
 def _lacks_its_end(config: Config) -> bool:

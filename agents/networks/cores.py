@@ -7,8 +7,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ...configs.fields import Options, validate_options
 from ...configs.import_paths import ImportPath
-from ...configs.options import Options, validate_options
 from ...core.errors import ConfigError
 from ..shapes import blaming, check_shape, describe
 from .parallel_core import LinearRecurrence, ParallelCore, WindowAttention

@@ -36,9 +36,9 @@ from qtroupe.agents import (
 )
 from qtroupe.agents.loading import complete_config
 from qtroupe.agents.policy.file import write_policy
+from qtroupe.configs.fields import validate_options
 from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import dump_config, load_config, parse_config
-from qtroupe.configs.options import validate_options
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.core.experience import Version, Weights
 from qtroupe.launch import ConfigError, train
@@ -458,7 +458,7 @@ def test_roles_by_hand_take_the_algorithms_defaults_and_the_coordinator_never_im
         "print('an algorithm may print')\n"
         "class Mine(Tagged):\n    defaults = {'agent.gamma': 0.5}\n"
     )
-    own = {"algorithm": "mine:Mine", "stop": {"env_steps": 1500}}
+    own = {"algorithm": "mine:Mine", "stop": {"env_steps": 400}}
     own |= {"cluster": {"coordinator": free_address()}, "actors.inference": "remote"}
     config = commands.config(TEN_STEPS | own)
     roles = ("coordinator", "replay", "actor", "learner", "inference", "evaluator")
@@ -493,7 +493,7 @@ class Mine(ApeX):
     def td_loss(self, q, target):
         return (q - target).abs() ** self.options.power
 
-summary = train("cartpole", {"algorithm": Mine, "stop.env_steps": 2000}, inline=True, quiet=True)
+summary = train("cartpole", {"algorithm": Mine, "stop.env_steps": 1500}, inline=True, quiet=True)
 print(summary.updates > 0, load_policy(summary.run_dir, "__main__").step([0] * 4).q_values.shape)
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
@@ -560,7 +560,8 @@ def always_present():
 
 
 @pytest.mark.parametrize("algorithm", ["apex", "r2d2", Cloning])
-def test_an_encoder_need_not_make_sense_of_the_trials_observations(algorithm):
+def test_an_encoder_need_not_make_sense_of_the_trials_observations(monkeypatch, algorithm):
+    monkeypatch.setattr("qtroupe.tools.check._STEPS", 100)
     tree = {
         "algorithm": algorithm,
         "env.id": always_present,

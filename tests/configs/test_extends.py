@@ -70,7 +70,12 @@ def test_each_path_starts_at_its_own_file_and_the_nearest_value_wins(write):
         ("mujoco", "algorithm: apex", ["algorithm=apex"]),
         ("cartpole", "agent.network.hidden: [8]", ["agent.network.hidden=[8]"]),
         ("cartpole", "stop.env_steps: 9\nstop: null", ["stop=null", "stop.env_steps=9"]),
-        ("cartpole", "stop:\n  # seconds: 1\nagent:\n  network:\n", []),
+        ("cartpole", "stop:\n  # seconds: 1\nagent:\n  network:\nlearner: {lr: }", []),
+        (
+            "cartpole",
+            "env.kwargs: {a: '', b: &b {c: 1}, d: {<<: *b}}",
+            ["env.kwargs={a: '', b: {c: 1}, d: {c: 1}}"],
+        ),
     ],
 )
 def test_mappings_are_merged_and_only_a_written_null_clears(write, base, text, overrides):

@@ -1,5 +1,6 @@
 """A resume takes every setting on which nothing stored depends, and each of them applies."""
 
+import functools
 import json
 import shutil
 
@@ -48,7 +49,9 @@ class Tunable(ApeX):
 class Sequential(R2D2):
     """With a small unit, so that its errors reach the bend of Huber's loss."""
 
-    defaults = {"agent": {"sequence_length": 2, "network": {"lstm": 4, "output_scale": 0.01}}}
+    defaults = {
+        "agent": {"sequence_length": 2, "n_step": 1, "network": {"lstm": 4, "output_scale": 0.01}}
+    }
 
 
 @pytest.fixture(scope="module")
@@ -79,26 +82,37 @@ def weights(summary):
 
 @pytest.fixture(scope="module")
 def unchanged(going_on):
-    found = {one: weights(going_on(algorithm=one)) for one in (Tunable, Sequential)}
-    assert weights(going_on()) == found[Tunable]  # so any difference comes from a setting
+    """Gives the weights after a resume with no change."""
+    found = functools.cache(lambda algorithm: weights(going_on(algorithm=algorithm)))
+    assert weights(going_on()) == found(Tunable)  # so any difference comes from a setting
     return found
+
+
+FURTHER = (
+    *("learner.soft_target=true", "learner.adam_eps=1", "learner.max_grad_norm=1e-9"),
+    *("agent.action_gap=0.5", "agent.munchausen=0.9", "agent.loss=squared", "agent.trace=0.9"),
+    *("agent.priority_eta=0", "actors.hold=1"),
+)
 
 
 @pytest.mark.parametrize(
     "setting",
     [
-        *("algorithm.kwargs.power=0", "learner.target_every=2", "learner.soft_target=true"),
-        *("learner.adam_eps=1", "learner.max_grad_norm=1e-9", "replay.beta=1"),
-        *("agent.action_gap=0.5", "agent.munchausen=0.9", "agent.loss=squared"),
-        *("actors.epsilon=1", "actors.hold=1", "agent.trace=0.9", "agent.priority_eta=0"),
+        *(
+            "algorithm.kwargs.power=0",
+            "learner.target_every=2",
+            "replay.beta=1",
+            "actors.epsilon=1",
+        ),
+        *(pytest.param(one, marks=pytest.mark.long) for one in FURTHER),
     ],
 )
 def test_a_new_value_changes_what_is_learned(going_on, unchanged, setting):
     algorithm = Sequential if setting.startswith("agent.") else Tunable
-    assert weights(going_on(setting, algorithm=algorithm)) != unchanged[algorithm]
+    assert weights(going_on(setting, algorithm=algorithm)) != unchanged(algorithm)
 
 
-@pytest.mark.parametrize(("batch", "ratio"), [(64, 12), (16, 1)])
+@pytest.mark.parametrize(("batch", "ratio"), [(128, 12), (16, 1)])
 def test_a_new_batch_size_ratio_and_capacity_hold_for_the_steps_that_follow(going_on, batch, ratio):
     before = going_on(steps=0)
     settings = f"learner.batch_size={batch}", f"replay.ratio={ratio}", "replay.capacity=5000"
