@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from qtroupe.agents.loading import complete_config
-from qtroupe.cli.main import main
+from qtroupe.cli.main import app
 from qtroupe.configs.loading import PRESETS, dump_config, load_config, load_run_config, parse_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.tools.reference import reference_page
@@ -180,9 +180,9 @@ def test_a_saved_config_reads_back_the_same(preset):
         ("a: &a [*a]", ["alias", "itself"]),
     ],
 )
-def test_bad_input_ends_with_status_2_and_its_cause(tmp_path, monkeypatch, capsys, text, words):
+def test_bad_input_is_refused_with_its_cause(tmp_path, monkeypatch, text, words):
     (tmp_path / "bad.yaml").write_text(text)
-    message = refused(tmp_path, monkeypatch, capsys, "train", "bad.yaml")
+    message = refused(tmp_path, monkeypatch, "train", "bad.yaml")
     assert all(word in message for word in words), message
     assert [path.name for path in tmp_path.iterdir()] == ["bad.yaml"]
 
@@ -200,26 +200,31 @@ def test_bad_input_ends_with_status_2_and_its_cause(tmp_path, monkeypatch, capsy
         (["train", "~nobody-at-all/x.yaml"], "cannot be read"),
         (["train", "cartpole", "--run-dir", "x" * 300], "cannot write"),
         (["eval", "."], "no run folder"),
-        (["eval", ".", "--episodes", "0"], "--episodes"),
     ],
 )
-def test_bad_usage_ends_with_status_2_and_loses_nothing(
-    tmp_path, monkeypatch, capsys, arguments, words
-):
+def test_bad_usage_is_refused_and_loses_nothing(tmp_path, monkeypatch, arguments, words):
     (tmp_path / "config.yaml").write_text("mine")
-    assert words in refused(tmp_path, monkeypatch, capsys, *arguments)
+    assert words in refused(tmp_path, monkeypatch, *arguments)
     assert (tmp_path / "config.yaml").read_text() == "mine"
 
 
-def refused(folder, monkeypatch, capsys, *arguments):
+def refused(folder, monkeypatch, *arguments):
+    """The message of a command that is refused, without a process of its own."""
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(sys, "argv", ["qtroupe", *arguments])
     monkeypatch.setattr(sys, "path", list(sys.path))
-    with pytest.raises(SystemExit) as caught:
-        main()
-    message = capsys.readouterr().err
-    assert caught.value.code == 2 and "Traceback" not in message
-    return message
+    with pytest.raises(ConfigError) as caught:
+        app(arguments, prog_name="qtroupe")
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [("train cartpole seeed=1", "seeed: unknown key"), ("eval . --episodes 0", "--episodes")],
+)
+def test_a_refusal_ends_with_status_2_and_no_traceback(commands, command, words):
+    result = commands.invoke(*command.split())
+    assert result.returncode == 2 and words in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_the_reference_page_is_the_schemas():
