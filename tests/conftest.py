@@ -56,6 +56,14 @@ def shared_forks():
 
 
 @pytest.fixture
+def forked_workers(shared_forks, monkeypatch):
+    """Pools fork their workers from the shared server, where starting them is not the subject."""
+    monkeypatch.setattr(
+        "qtroupe.envs.pool.workers.Child", lambda job: shared_forks.start(job, True)
+    )
+
+
+@pytest.fixture
 def address():
     """An ipc address of our own. Not under `tmp_path`, which can be too long for a socket."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:

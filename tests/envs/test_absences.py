@@ -14,6 +14,8 @@ from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.envs.probing import probe_run
 from qtroupe.launch import ConfigError, train
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 SEED = evaluation_seed(0) - 1  # with which a run probes
 LEARNING = {
     "agent": {"gamma": 0.5, "n_step": 1, "loss": "squared", "network": {"hidden": [32]}},

@@ -16,6 +16,8 @@ from qtroupe.core.spec import EnvSpec
 from qtroupe.envs import EnvPool
 from qtroupe.envs.spaces import describe_actions, describe_spaces, gymnasium_space
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 every_space = pytest.mark.parametrize("name", SPACES)
 MASKED = ["multi", "grid", "wide", "switches", "pair", "tree"]
 SEEN = spaces.Box(0, 1, (1,))

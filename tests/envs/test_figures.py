@@ -16,6 +16,8 @@ from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.envs.tallies import read_figures
 from qtroupe.envs.wrappers import progress_listeners
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 WAYS = {
     "serial": ({"id": "project_envs:Ledger-v0"}, 0),
     "pool": ({"id": "project_envs:Ledger-v0"}, 2),

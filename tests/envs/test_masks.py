@@ -32,6 +32,8 @@ from qtroupe.envs.masks import MaskReader
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.envs.spaces import describe_spaces
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 def configured(way, **env):
     kwargs = {"way": way} | env.pop("kwargs", {})

@@ -49,6 +49,7 @@ def assert_same(ours, theirs):
         (SPACES["discrete"], spaces.Box(-1, 1, ()), "SameStep", 2, 1),
     ],
 )
+@pytest.mark.usefixtures("forked_workers")
 def test_the_pool_gives_what_sync_vector_env_gives(
     monkeypatch, observations, actions, mode, workers, buffers
 ):
@@ -151,6 +152,7 @@ def test_a_fault_names_its_environment_and_leaves_no_worker(fault, message):
     assert caught.value.env == 2 and not any(map(alive, pool.pids))
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_ctrl_c_in_a_hand_over_closes_the_pool(monkeypatch):
     def interrupted(channel):
         receive(channel)
@@ -165,6 +167,7 @@ def test_ctrl_c_in_a_hand_over_closes_the_pool(monkeypatch):
     assert not any(map(alive, pool.pids))
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_close_interrupts_a_wait():
     pool = faulty("hang", timeout=None)
     closer = threading.Timer(0.2, pool.close)
@@ -254,6 +257,7 @@ def test_bad_arguments_are_named(arguments, options, reason):
 
 
 @pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
+@pytest.mark.usefixtures("forked_workers")
 def test_an_actor_ships_the_same_experience_through_a_pool(transport, algorithm):
     kwargs = {"episodes": [(1, True), (4, False), (9, True)], "masked": True, "start": 2}
     options = LISTING | {"algorithm": algorithm, "actors__envs": 5, "actors__epsilon": 0}
@@ -273,6 +277,7 @@ def test_an_actor_ships_the_same_experience_through_a_pool(transport, algorithm)
     assert anchors[0] == anchors[1] and len(anchors[0]) >= 30
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_a_killed_worker_restarts_its_actor_and_text_is_left_out():
     plan = plan_for("Noise", {"space": "tree"})
     envs = open_envs(plan.config.env, plan.spec, 1, workers=1)
@@ -284,6 +289,7 @@ def test_a_killed_worker_restarts_its_actor_and_text_is_left_out():
         envs.step(step.envs, step.observation["action_mask"].argmax(-1))
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_an_empty_info_clears_the_last_and_a_reward_may_be_an_array_of_one():
     class Sparse(Forever):
         informed = False

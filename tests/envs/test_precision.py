@@ -15,6 +15,8 @@ from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import resume, train
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 
 class Late(gym.Env):
     """Is the time past the middle of its minute? The space says float32."""

@@ -23,6 +23,8 @@ from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.tools.crossplay import crossplay
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 BRIEF = {
     "actors": {"count": 1, "envs": 8},
     "replay": {"warmup": 100, "capacity": 5000, "ratio": 2},
@@ -155,6 +157,9 @@ def test_a_team_with_unlike_seats_learns_the_known_values(tmp_path, method):
         assert right_first == pytest.approx(3.25, rel=0.05)
 
 
+SHARES_RUNS = pytest.mark.xdist_group("team runs")
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Barely trained, so that they differ. The second has no SAD, seat or memory."""
@@ -167,12 +172,11 @@ def runs(tmp_path_factory):
     return [folder / name for name in ("a", "$b_{", "c")]
 
 
-def play_by_hand(folders, deal):
-    state, policies = pyspiel.load_game("tiny_hanabi").new_initial_state(), []
-    for seat, (folder, card) in enumerate(zip(folders, deal, strict=True)):
+def play_by_hand(policies, deal):
+    state = pyspiel.load_game("tiny_hanabi").new_initial_state()
+    for seat, (policy, card) in enumerate(zip(policies, deal, strict=True)):
         state.apply_action(card)
-        policies.append(load_policy(folder))
-        policies[-1].reset(seat)
+        policy.reset(seat)
     move = None
     while not state.is_terminal():
         mover = state.current_player()
@@ -183,14 +187,16 @@ def play_by_hand(folders, deal):
     return state.returns()[0]
 
 
+@SHARES_RUNS
 def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
     result = commands.invoke("crossplay", *runs, "--episodes", 300, "--seed", 7, "--json")
     report, plan = json.loads(result.stdout), planned("tiny-hanabi")
     envs = open_envs(plan.config.env, plan.spec, 300)
     envs.reset(7)
     deals = [tuple(one._state.history()) for one in envs._games._envs]
+    first, second = ([load_policy(run) for run in runs] for _ in range(2))
     for row, column in itertools.product(range(3), repeat=2):
-        scores = {deal: play_by_hand([runs[row], runs[column]], deal) for deal in set(deals)}
+        scores = {deal: play_by_hand([first[row], second[column]], deal) for deal in set(deals)}
         returns = np.array([scores[deal] for deal in deals])
         assert report["mean_return"][row][column] == pytest.approx(returns.mean())
         assert report["standard_error"][row][column] == pytest.approx(
@@ -248,6 +254,7 @@ def test_among_three_the_stranger_takes_each_seat_in_turn():
     assert scores.outcomes == {}  # the rules of an unknown game know none
 
 
+@SHARES_RUNS
 def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
     other = train(
         "tiny-hanabi", BRIEF | {"env.max_episode_steps": 1}, run_dir=tmp_path / "other", inline=True

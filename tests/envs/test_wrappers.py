@@ -18,6 +18,8 @@ from qtroupe.launch.preflight.preflight import preflight
 from qtroupe.learner.trainer import Trainer
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 CLIP = {"id": ClipReward, "kwargs": {"max_reward": 1}}
 BRIEF = {
     "env.id": made.Till,

@@ -36,6 +36,8 @@ from qtroupe.tools.evaluation import PlayRequest
 from qtroupe.tools.scaffold import write_config
 from qtroupe.tools.video import record_video
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 SHORT = {
     "stop.env_steps": 250,
     "actors.envs": 3,
@@ -98,8 +100,10 @@ def test_no_dimension_ever_takes_an_illegal_choice(tmp_path, space, mask, settin
 
 @pytest.fixture(
     scope="module",
-    params=[("tree", "info", "r2d2"), ("multi", "info", "apex"), ("arms", "", "rdpg")],
-    ids=lambda case: case[0],
+    params=[
+        pytest.param(case, id=case[0], marks=pytest.mark.xdist_group(f"actions {case[0]}"))
+        for case in [("tree", "info", "r2d2"), ("multi", "info", "apex"), ("arms", "", "rdpg")]
+    ],
 )
 def run(request, tmp_path_factory):
     """A run's folder, its policy, its environment's arguments, and the policy's first episode."""
@@ -244,6 +248,7 @@ def test_what_cannot_work_is_refused_with_the_way_out(tmp_path, env, settings, m
 
 def test_check_says_which_form_was_chosen_and_what_branching_cannot_learn(monkeypatch):
     monkeypatch.setattr("qtroupe.tools.check.check_copies", lambda *_: None)
+    monkeypatch.setattr("qtroupe.tools.check._STEPS", 20)
     exact, branching = (check({"env.id": env}, {})["choices"] for env in (Together, Twenty))
     assert exact == "exact: a Q-value for each of the 20 joint actions."
     assert "20 dimensions have their own Q-values, 100 in all" in branching

@@ -13,6 +13,8 @@ from qtroupe.launch import ConfigError, resume, train
 from qtroupe.launch.preflight.teaching import gather_demonstrations
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
+pytestmark = pytest.mark.xdist_group("fitting")
+
 
 class Valve(gym.Env):
     high = 100

@@ -19,6 +19,8 @@ from qtroupe.tools.check import check
 from qtroupe.tools.dataset import collect_dataset
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 SINGLE = {"env.single_copy": True}
 INDEXED = {"env.index_kwarg": "port", "env.kwargs.port": 9000}
 

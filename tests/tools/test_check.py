@@ -7,6 +7,7 @@ import gymnasium as gym
 import jsonschema
 import numpy as np
 import pytest
+from support.rig import plan_of
 
 from qtroupe.agents.loading import complete_config, find_algorithm
 from qtroupe.configs.loading import PRESETS, load_config, parse_config
@@ -74,6 +75,15 @@ def test_init_and_presets_on_the_command_line(commands):
     ]
 
 
+@pytest.fixture
+def brief(monkeypatch):
+    """`check` with little play, and without the processes that it starts for other findings."""
+    monkeypatch.setattr("qtroupe.tools.check._STEPS", 1000)  # 250 for each copy
+    monkeypatch.setattr("qtroupe.tools.check._LONG_STEPS", 500)
+    monkeypatch.setattr("qtroupe.tools.check.check_copies", lambda *_: None)
+    monkeypatch.setattr("qtroupe.tools.check.preflight", lambda config, **_: plan_of(config))
+
+
 class Flawed(gym.Env):
     observation_space = gym.spaces.Box(-np.inf, np.inf, (1,))
     action_space = gym.spaces.Discrete(2)
@@ -119,15 +129,12 @@ class Flawed(gym.Env):
         ({}, {"actors.count": 10_000}, "would be refused"),
     ],
 )
-def test_each_mistake_gets_its_warning_and_no_other(monkeypatch, kwargs, settings, warning):
-    monkeypatch.setattr("qtroupe.tools.check._STEPS", 1000)
-    monkeypatch.setattr("qtroupe.tools.check._LONG_STEPS", 500)
+def test_each_mistake_gets_its_warning_and_no_other(brief, kwargs, settings, warning):
     report = check({"env": {"id": Flawed, "kwargs": kwargs}, "stop.seconds": 9}, settings)
     assert [warning in one for one in report["warnings"]] == [True] * bool(warning)
 
 
-def test_one_copy_plays_on_until_a_long_episode_ends(monkeypatch):
-    monkeypatch.setattr("qtroupe.tools.check._STEPS", 1000)  # 250 for each copy
+def test_one_copy_plays_on_until_a_long_episode_ends(brief):
     env = {"id": Flawed, "kwargs": {"length": 400, "reward": 3}}
     report = check({"env": env, "agent.gamma": 1, "stop.seconds": 9}, [])
     assert (report["episodes"], report["random_return"], report["warnings"]) == (1, 3, [])
