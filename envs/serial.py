@@ -72,7 +72,7 @@ class Board:
         elif spec.mask_source:
             masks, given = self._given(MASK, envs)
             observation[MASK] = (spec.read_mask(masks, (len(envs),)) | ~given)[:, None]
-        elif self._given(MASK, envs)[0] is not None:
+        elif spec.detects_masks and self._given(MASK, envs)[0] is not None:
             raise late_mask(env_id)
         status, metered = self.status[envs], self._given(METERED, envs)[0]
         ends = status == FIRST, status > FIRST, (status & TERMINATED).astype(bool)
@@ -184,7 +184,7 @@ class Stepper:
         }
         readers = self._readers if board.reads_masks else None
         _, masks, has_mask = fields.pop(MASK) if readers else (None, [], [])
-        shown = self.shown
+        shown, informed = self.shown, set()  # those whose last `info` was not empty
 
         def write(index: int, observation: Any, info: dict[str, Any], last: Any) -> None:
             shown[index] = observation
@@ -195,9 +195,10 @@ class Stepper:
                 has_mask[index] = mask is not None
                 if mask is not None:
                     masks[index] = mask
-            if fields:
+            if fields and (info or index in informed):
+                (informed.add if info else informed.discard)(index)
                 for name, (read, values, given) in fields.items():
-                    given[index] = present = bool(info) and info.get(name) is not None
+                    given[index] = present = info.get(name) is not None
                     if present:
                         values[index] = read(info)
 

@@ -95,11 +95,11 @@ class EnvPool(VectorEnv):
                 ready = self.group.start(makers, self._parts, global_seed)
                 if pin:
                     self.group.pin()
-                observations, actions = spaces = _common_spaces(ready)
+                observations, actions = _common_spaces(ready)
                 spec = spec or _spec_to_read(observations, actions, mask, MASK in fields)
-                sizes = count, workers, mode == AutoresetMode.SAME_STEP
+                leaves, same_step = _leaves(actions, "action"), mode == AutoresetMode.SAME_STEP
                 self.plan = SharedLayout(
-                    *spaces, mask, spec, _leaves(actions, "action"), fields, *sizes
+                    observations, actions, mask, spec, leaves, fields, count, workers, same_step
                 )
                 self.shared = SharedArrays(self.plan, memory.fileno(), allocate=True)
             except BaseException:
@@ -115,11 +115,9 @@ class EnvPool(VectorEnv):
         self.render_mode = ready[0].render_mode
         self.metadata = ready[0].metadata | {"autoreset_mode": mode}
         kept = arrays_of(observations)
-        self.single_observation_space = as_space(
-            build(observations, lambda path, _: kept.get(path))
-        )
-        self.single_action_space = actions
-        self.observation_space = batch_space(self.single_observation_space, count)
+        without_text = as_space(build(observations, lambda path, _: kept.get(path)))
+        self.single_observation_space, self.single_action_space = without_text, actions
+        self.observation_space = batch_space(without_text, count)
         self.action_space = batch_space(actions, count)
 
     @property
