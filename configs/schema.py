@@ -66,7 +66,8 @@ class EnvConfig(Section):
     """The keys of a `Dict` observation that the agent sees. `null` is all."""
     mask: Annotated[str, Field(pattern=f"^({MASK_CHOICES})$")] | None = "auto"
     """Where [the legal actions](custom.md#masks) are: `auto`, `later`, `info.KEY`,
-    `observation.KEY` or `env.METHOD`. `null` uses no mask."""
+    `observation.KEY` or `env.METHOD`. With `:flags` after it, a key of `info` or a method never
+    lists the actions. `null` uses no mask."""
     max_episode_steps: Positive | None = None
     """Truncates episodes at this length. `null` keeps the environment's own limit."""
     native: bool = True
