@@ -152,6 +152,7 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
             staged = trainer.stage(batch)
             for _ in range(2):  # the first may copy tables to the device
                 assert trainer.start(staged).delivery.tensors["loss"].is_meta
+                trainer.algorithm.updates = 3  # one calibration has shown all that any does
             rows = {name: one[:1] for name, one in batch.rows.items()}
             rows, shape = tensors.to_tensors(rows, META), runner.state_shape
             state = shape and torch.zeros(len(batch.keys), plan.spec.players, *shape, device=META)
