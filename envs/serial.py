@@ -23,6 +23,8 @@ from .tallies import Rules, Tally
 from .wrappers import METERED, METERED_FIELD, RewardMeter, progress_listeners
 
 FIRST, TERMINATED, TRUNCATED = 1, 2, 4  # flags in `Board.status`
+# A `Step`'s `first`, `last` and `terminated`, for each status.
+_ENDS = (np.arange(8) & np.array([[FIRST], [TERMINATED | TRUNCATED], [TERMINATED]])) > 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +68,8 @@ class Board:
 
     def step_of(self, env_id: str, spec: EnvSpec, envs: np.ndarray) -> Step:
         """A checked copy of these environments' results, for an agent with this spec."""
-        observation = {leaf.name: self.observation[leaf.path][envs, None] for leaf in spec.leaves}
+        arrays = self.observation
+        observation = {one.name: arrays[one.path].take(envs, 0)[:, None] for one in spec.leaves}
         if spec.mask_source == "observation":
             observation[MASK] = observed_mask(spec, observation)
         elif spec.mask_source:
@@ -74,9 +77,9 @@ class Board:
             observation[MASK] = (spec.read_mask(masks, (len(envs),)) | ~given)[:, None]
         elif spec.detects_masks and self._given(MASK, envs)[0] is not None:
             raise late_mask(env_id)
-        status, metered = self.status[envs], self._given(METERED, envs)[0]
-        ends = status == FIRST, status > FIRST, (status & TERMINATED).astype(bool)
-        step = Step(envs, observation, self.rewards[envs, None], *ends, metered=metered)
+        ends, metered = _ENDS.take(self.status[envs], 1), self._given(METERED, envs)[0]
+        rewards = self.rewards[envs][:, None]
+        step = Step(envs, observation, rewards, ends[0], ends[1], ends[2], metered=metered)
         return check_step(step, spec)
 
     def _given(self, name: str, envs: np.ndarray) -> tuple[np.ndarray | None, Any]:
@@ -84,7 +87,7 @@ class Board:
         values, given = self.info.get(name, (None, ()))
         if values is None or not np.count_nonzero(given):
             return None, np.False_
-        return values[envs], given[envs, None]  # pyright: ignore
+        return values.take(envs, 0), given[envs][:, None]  # pyright: ignore
 
 
 class Stepper:
