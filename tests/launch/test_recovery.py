@@ -22,7 +22,8 @@ def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):
     run = commands.run_dir
     until(lambda: (run / "processes.json").exists() and commands.pids().keys() == ROLES)
     os.kill(commands.pids()["learner", 0], signal.SIGKILL)  # before it has anything to return from
-    wait_until_whole(run, 4)
+    early = wait_until_whole(run, 4)["roles"][1]["restarts"]  # 1 if that learner had registered
+    assert early in (0, 1)
     with pytest.raises(ConfigError, match="two cannot own one folder"):
         resume(run)
 
@@ -36,7 +37,7 @@ def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):
     ]:
         os.kill(old[role, 0], signal.Signals[f"SIG{fault}"])
     report = wait_until_whole(run, 4, without=old.values())
-    assert [row["restarts"] for row in report["roles"]] == [1, 1, 1, 1]
+    assert [row["restarts"] for row in report["roles"]] == [1, 1 + early, 1, 1]
     assert "restored the checkpoint" in (run / "logs/learner-0.log").read_text()
     assert "restored" in (run / "logs/replay-0.log").read_text()
     shown = commands.invoke("status", "run").stdout
