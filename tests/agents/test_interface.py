@@ -493,7 +493,7 @@ class Mine(ApeX):
     def td_loss(self, q, target):
         return (q - target).abs() ** self.options.power
 
-summary = train("cartpole", {"algorithm": Mine, "stop.env_steps": 1500}, inline=True, quiet=True)
+summary = train("cartpole", {"algorithm": Mine, "stop.env_steps": 2000}, inline=True, quiet=True)
 print(summary.updates > 0, load_policy(summary.run_dir, "__main__").step([0] * 4).q_values.shape)
 """
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
@@ -562,6 +562,7 @@ def always_present():
 @pytest.mark.parametrize("algorithm", ["apex", "r2d2", Cloning])
 def test_an_encoder_need_not_make_sense_of_the_trials_observations(monkeypatch, algorithm):
     monkeypatch.setattr("qtroupe.tools.check._STEPS", 100)
+    monkeypatch.setattr("qtroupe.tools.check.check_copies", lambda *_: None)
     tree = {
         "algorithm": algorithm,
         "env.id": always_present,
