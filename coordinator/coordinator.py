@@ -331,7 +331,8 @@ class Coordinator:
         known = request.incarnation in self.roster.members
         if not (known or self.needs(request.role, request.index or 0)):
             return self._current_orders()
-        config = self._agreement.check(request.config, request.own if self._resumed else None)
+        own = request.own if self._resumed else None
+        config = None if request.config is None else self._agreement.check(request.config, own)
         member = self.roster.admit(request)
         if member is None:
             self._spare_seen_at = time.monotonic()

@@ -8,8 +8,6 @@ import logging
 import math
 import time
 
-from ..configs.cluster import ClusterConfig
-from ..configs.loading import dump_config
 from ..configs.schema import Config
 from ..coordinator.coordinator import NOTICE_SECONDS, Coordinator
 from ..coordinator.roster import role_name
@@ -73,12 +71,11 @@ class Inline(Launcher):
 
     def _start(self, plan: Plan, folder: RunFolder, resources: contextlib.ExitStack) -> None:
         """Registers and builds each role that the run needs. Its peers come before it."""
-        config = dump_config(plan.config.model_copy(update={"cluster": ClusterConfig()}))
         for role, slots in self._coordinator.roster.slots.items():
             slots *= role != "relay"  # in one process, weights travel without a copy
             for index in [i for i in range(slots) if self._coordinator.needs(role, i)]:
                 member = Membership(self._transport, self.cluster.coordinator, role, math.inf)
-                welcome = member.register(config, index, cancelled=lambda: False)
+                welcome = member.register(None, index, cancelled=lambda: False)
                 assert welcome is not None
                 place = Place(
                     plan, member, welcome, folder.checkpoints, folder.policies, resources, False

@@ -104,7 +104,7 @@ class _RoleProcess:
         member, interrupts, cleanup = self._member, self._interrupts, self._cleanup
         with interrupts, cleanup:
             cleanup.enter_context(logging_to(member.notices))
-            given = dump_config(self._config, only_given=True)
+            given = None if self._supervised else dump_config(self._config, only_given=True)
             if welcome := member.register(given, index, lambda: interrupts.caught, own):
                 member.beat_in_background(
                     on_end=lambda: exit_soon(_status(member.orders), self._no_deadline)

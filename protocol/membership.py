@@ -113,7 +113,7 @@ class Membership:
 
     def register(
         self,
-        config: str,
+        config: str | None,
         index: int | None,
         cancelled: Callable[[], bool],
         own: list[str] | None = None,

@@ -65,7 +65,7 @@ class Register(Message):
     incarnation: Incarnation
     pid: Natural
     host: Annotated[str, Field(max_length=255)] = ""
-    config: str
+    config: str | None = None  # to be checked, unless the role has it from this very coordinator
     index: Natural | None = None  # the slot that it was started for
     own: list[str] | None = None  # what the user's own file and command set, as `key=value`
 

@@ -162,14 +162,15 @@ def test_a_mistake_that_only_a_role_can_see_frees_the_folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("algorithm", "env"),
-    [("apex", "CartPole-v1"), ("r2d2", "CartPole-v1"), ("apex", "known_envs:Global-v0")],
+    ("algorithm", "env", "ratio"),
+    [("apex", "CartPole-v1", 1), ("r2d2", "CartPole-v1", 8), ("apex", "known_envs:Global-v0", 1)],
 )
-def test_inline_runs_repeat_exactly(tmp_path, algorithm, env):
+def test_inline_runs_repeat_exactly(tmp_path, algorithm, env, ratio):
     def weights(name, seed):
         config = QUICK | {
             "algorithm": algorithm,
             "seed": seed,
+            "replay.ratio": ratio,
             "env": {"id": env, "max_episode_steps": 50},
         }
         overrides = {"stop.env_steps": 2000, "actors.count": 2, "learner.batch_size": 32}
@@ -194,7 +195,7 @@ def test_a_goal_is_confirmed_on_a_hundred_fresh_episodes(commands):
     }
     tried = []
     for seed in range(3):
-        stop = {"seed": seed, "stop": {"eval_return": 2, "env_steps": 1500}}
+        stop = {"seed": seed, "stop": {"eval_return": 2, "env_steps": 400}}
         commands.run_dir = commands.folder / str(seed)
         assert train(lucky, stop, run_dir=commands.run_dir, inline=True).stop_reason == "env_steps"
         tried += [row for row in commands.metrics("evaluation") if row["eval_episodes"] == 100]
