@@ -30,7 +30,7 @@ from qtroupe.launch import train
 from qtroupe.learner.sampling import merge
 from qtroupe.protocol import packing
 from qtroupe.protocol.codec import ProtocolError
-from qtroupe.protocol.compression import CODECS
+from qtroupe.protocol.packing import CODECS
 from qtroupe.protocol.sockets import Transport
 from qtroupe.replay import snapshots
 from qtroupe.replay.checks import check_chunk
