@@ -194,7 +194,7 @@ def test_the_learner_names_a_block_that_does_not_decode(transport, codec):
 @pytest.mark.parametrize("shape", [(50, 45), (6, 7)])
 def test_max_bytes_holds_while_frames_cease_to_compress(algorithm, shape):
     options = {"algorithm": algorithm, "replay__capacity": 2e9, "replay__block_length": 4}
-    options |= {"agent__sequence_length": 4, "agent__burn_in": 0}
+    options |= UNUSED_NETWORK | {"agent__sequence_length": 4, "agent__burn_in": 0}
     recorded = []
     for noisy, length in [(False, 999), (True, 999), (True, 1)]:
         with Transport() as transport:
