@@ -364,9 +364,8 @@ class EpsilonGreedy:
             raise ValueError("epsilon: should be between 0 and 1")
         if spec.mask_source == "observation":  # the collector may not know its key
             mask = mask & spec.mask_for(turn.observation, None, episodes.shape)
-        for row in np.flatnonzero(first := turn.time == 0):
-            self._generators[episodes[row]] = move_generator(turn.seeds[row])
 
+        first = turn.time == 0
         state = self._policy.reader.columns_of(turn.previous_action, turn.state, len(episodes))
         for leaf, kept in self._stacks.items():
             state[leaf.name] = np.stack([kept.get(one, leaf.example(1)[0]) for one in episodes])
@@ -374,8 +373,13 @@ class EpsilonGreedy:
         for leaf, kept in self._stacks.items():
             kept |= zip(episodes, map(np.copy, decision.state[leaf.name]), strict=True)
 
-        greedy = at_rows(unflatten(PREVIOUS_ACTION, decision.state), np.s_[:, None])
-        chances = [(one, self._generators[i]) for one, i in zip(epsilons, episodes, strict=True)]
-        actions = with_random_moves(spec.action_space, greedy, mask[:, None], chances)
-        action = spec.action_space.to_env(at_rows(actions, np.s_[:, 0]))
+        action, chances = decision.action, {}
+        for row in np.flatnonzero(epsilons).tolist():
+            if first[row]:
+                self._generators[episodes[row]] = move_generator(turn.seeds[row])
+            chances[row] = epsilons[row], self._generators[episodes[row]]
+        if chances:
+            greedy = at_rows(unflatten(PREVIOUS_ACTION, decision.state), np.s_[:, None])
+            actions = with_random_moves(spec.action_space, greedy, mask[:, None], chances)
+            action = spec.action_space.to_env(at_rows(actions, np.s_[:, 0]))
         return Choice(action, decision.state.get(STATE), decision.outputs)

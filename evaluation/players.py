@@ -44,11 +44,14 @@ class AgentPlayer(Player):
         discounts = config.gamma ** np.maximum(round_.times[step.envs] - 1, 0)
         self._earned[step.envs] += clip_rewards(step.learned_reward, config.reward_clip) * discounts
         if not (going := round_.going[step.envs]).all():
-            ended, final = step.envs[~going], at_rows(step.observation, ~going)
-            outcomes = game_rules(self._spec).outcomes(final, round_.returns[ended])
-            for row, env in enumerate(ended):
-                round_.episodes[env].outcomes = at_rows(outcomes, row)
-                round_.episodes[env].estimates["discounted_return"] = self._earned[env]
+            ended, episodes = step.envs[~going], round_.episodes
+            for env in ended.tolist():
+                episodes[env].estimates["discounted_return"] = self._earned[env]
+            if self._spec.team:
+                final = at_rows(step.observation, ~going)
+                outcomes = game_rules(self._spec).outcomes(final, round_.returns[ended])
+                for row, env in enumerate(ended):
+                    episodes[env].outcomes = at_rows(outcomes, row)
 
     def act(self, step: Step) -> Tree:
         envs, team, reward = step.envs, self._spec.team, step.input_reward
@@ -57,7 +60,7 @@ class AgentPlayer(Player):
         inputs = self._state.observe(envs, step.first, step.observation, reward)
         answer = self._runner.step(inputs)
         if self._chances:
-            chances = [self._chances[env] for env in envs]
+            chances = {row: self._chances[env] for row, env in enumerate(envs)}
             space, mask = self._spec.action_space, step.observation.get(MASK)
             answer = answer._replace(action=with_random_moves(space, answer.action, mask, chances))
         self._state.advance(envs, answer)
@@ -139,13 +142,13 @@ def with_random_moves(
     space: ActionSpace,
     actions: Tree,
     mask: np.ndarray | None,
-    chances: Sequence[tuple[float, np.random.Generator]],
+    chances: dict[int, tuple[float, np.random.Generator]],
 ) -> Tree:
     """Replaces some `[batch, player, ...]` actions by random legal ones, which is what epsilon
-    means in evaluation, for any algorithm. `chances` has each row's epsilon and generator."""
+    means in evaluation, for any algorithm. `chances` has an epsilon and a generator by row."""
     actions = map_tree(np.copy, actions)
     players = space.leaves[0].of(actions).shape[1]
-    for row, (epsilon, rng) in enumerate(chances):
+    for row, (epsilon, rng) in chances.items():
         for player in range(players):
             if rng.random() < epsilon:
                 drawn = space.random(None if mask is None else mask[row, player], (), rng)
