@@ -65,7 +65,10 @@ def _set_precision(algorithm: Algorithm, device: torch.device, rows: int, learni
 
 
 def _speedup(network: Network, count: int, rounds: int, learning: bool) -> float:
-    """How many times as fast bfloat16 encodes `count` blank observations as float32 does."""
+    """How many times as fast bfloat16 encodes `count` blank observations as float32 does.
+
+    It goes by CPU time, since on a busy host one wait for a core would decide.
+    """
     env = network.spec.env
     blank = {leaf.name: np.stack([leaf.example(env.players)] * count) for leaf in env.leaves}
     rows = {name: torch.from_numpy(column[None]) for name, column in blank.items()}
@@ -74,15 +77,15 @@ def _speedup(network: Network, count: int, rounds: int, learning: bool) -> float
     least = {False: math.inf, True: math.inf}
     for turn in range(1 + rounds):  # the first builds kernels
         for mixed in least:
-            network.mixed, started = mixed, time.perf_counter()
+            network.mixed, started = mixed, time.thread_time()
             if learning and (features := network.encode(rows)).requires_grad:
                 torch.autograd.grad(features, trained, features.detach(), allow_unused=True)
             with torch.no_grad():
                 network.encode(rows)
-            least[mixed] = min(least[mixed], time.perf_counter() - started) if turn else math.inf
+            least[mixed] = min(least[mixed], time.thread_time() - started) if turn else math.inf
         if max(least.values()) > _CLEAR * min(least.values()):
             break
-    return least[False] / least[True]
+    return least[False] / max(least[True], 1e-9)
 
 
 class ThreadTuner:

@@ -23,7 +23,7 @@ def mixed(algorithm):
 
 def make_bfloat16_cost(monkeypatch, factor):
     """A pass over n rows then takes n seconds in float32, and computes nothing."""
-    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    clock = SimpleNamespace(now=0, thread_time=lambda: clock.now)
 
     def encode(network, rows):
         clock.now += next(iter(rows.values())).shape[1] * (factor if network.mixed else 1)
