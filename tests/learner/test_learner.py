@@ -24,6 +24,7 @@ from support.rig import (
 )
 
 from qtroupe.agents.devices import choose_device
+from qtroupe.agents.loading import complete_config
 from qtroupe.agents.optimizers import FusedAdam
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import dotted_values, load_config
@@ -44,7 +45,8 @@ plain_and_shipped = pytest.mark.parametrize("base", [{}, SHIPPED], ids=["plain",
 def test_the_shipped_settings_are_the_defaults_with_a_calibrated_network(transport, algorithm):
     frozen = Frozen(transport, algorithm=algorithm, **SHIPPED)
     ours = dotted_values(frozen.config)
-    defaults = dotted_values(load_config({"env.id": "any", "algorithm": algorithm}))
+    plain = load_config({"env.id": "any", "algorithm": algorithm})
+    defaults = dotted_values(complete_config(plain, frozen.plan.spec))
     assert all(ours[key] == defaults[key] for key in PLAIN)
     weights = frozen.rig.weights.arrays
     assert weights["unit.size"] > 5
