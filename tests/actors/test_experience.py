@@ -22,6 +22,7 @@ from support.rig import (
     UNUSED_NETWORK,
     Rig,
     plan_for,
+    plan_of,
     record_chunks,
     weights_of,
 )
@@ -102,7 +103,8 @@ def test_sequences_match_the_reference(defaults, form, kwargs, settings):
 @algorithms
 def test_the_shipped_settings_are_those_of_a_bare_config(algorithm):
     ours = plan_for("Spell", algorithm=algorithm, **SHIPPED).config
-    assert ours == load_config({"algorithm": algorithm, "env.id": "known_envs:Spell-v0"})
+    bare = load_config({"algorithm": algorithm, "env.id": "known_envs:Spell-v0"})
+    assert ours == plan_of(bare).config
 
 
 @algorithms
