@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, Context, Exit, Option, Typer
 
@@ -19,7 +19,6 @@ from ..processes.machine import start_with_one_thread
 from ..processes.own_process import exit_despite_threads, gc_paused, own_process
 from ..processes.user_code import take_arguments
 from ..storage.drafts import check_output, drafts
-from . import formatting
 
 ConfigName = Annotated[str, Argument(metavar="CONFIG", help="A preset's name or a YAML path.")]
 Overrides = Annotated[
@@ -67,19 +66,13 @@ app = Typer(
 )
 
 
-def keep_stdout() -> io.TextIOWrapper:
-    """Returns a private handle to standard output, and sends all else to standard error.
-
-    So what environments print, from C too, cannot get into a command's own output.
-    """
-    kept = os.fdopen(os.dup(1), "w", errors="backslashreplace")
-    os.dup2(2, 1)
-    return kept
-
-
 def _printer(as_json: bool) -> Callable[[Any, Callable[[Any], str]], None]:
-    """Keeps standard output for the function that it returns, which prints a command's result."""
-    output = keep_stdout()
+    """Keeps standard output for the function that it returns, which prints a command's result.
+
+    All else goes to standard error, so what environments print, from C too, cannot get into it.
+    """
+    output = os.fdopen(os.dup(1), "w", errors="backslashreplace")
+    os.dup2(2, 1)
     return lambda result, as_text: print(
         json.dumps(result) if as_json else as_text(result), file=output, flush=True
     )
@@ -156,11 +149,12 @@ def sweep(
     from ..launch.slurm.submit import check_sbatch
     from ..launch.sweep.runner import run_trials
     from ..launch.sweep.sweep import plan_sweep, prepare, taking_over
+    from ..tools.report.curves import format_groups
 
     def print_groups() -> None:
         if paths := [trial.folder.path for trial in planned if trial.folder.holds_run()]:
             with outliving_the_reader():
-                print(formatting.format_groups(paths), flush=True)
+                print(format_groups(paths), flush=True)
 
     if sbatch and not slurm:
         raise ConfigError("--sbatch: needs --slurm")
@@ -210,10 +204,10 @@ def init(
 @app.command()
 def check(config: ConfigName, overrides: Overrides = [], as_json: AsJson = False) -> None:
     """Try the environment and one update, and show spaces, network, memory and likely mistakes."""
-    from ..tools import check
+    from ..tools.check import check, format_check
 
     show = _printer(as_json)
-    show(check.check(config, overrides), formatting.format_check)
+    show(check(config, overrides), format_check)
 
 
 @app.command()
@@ -224,10 +218,10 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Run briefly, show where each role's time goes, and suggest what would speed it up."""
-    from ..tools import profile
+    from ..tools.profile import format_profile, profile
 
     show = _printer(as_json)
-    show(profile.profile(config, overrides, seconds), formatting.format_profile)
+    show(profile(config, overrides, seconds), format_profile)
 
 
 @app.command()
@@ -240,10 +234,10 @@ def status(
     as_json: AsJson = False,
 ) -> None:
     """Show a run's roles, rates, lag, restarts and bottleneck."""
-    from ..tools.status import check_health, fetch_status
+    from ..tools.status import check_health, fetch_status, format_status
 
     report = fetch_status(target, key_file)
-    print(json.dumps(report) if as_json else formatting.format_status(report))
+    print(json.dumps(report) if as_json else format_status(report))
     if check:
         check_health(report, check)
 
@@ -260,6 +254,7 @@ def keygen(file: Annotated[Path, Argument()] = Path("qtroupe.key")) -> None:
 
 @app.command()
 def slurm(
+    context: Context,
     config: ConfigName,
     overrides: Overrides = [],
     run_dir: RunDir = None,
@@ -280,16 +275,9 @@ def slurm(
     """Submit a run as a Slurm job, which saves and requeues at pre-emption or its time limit."""
     from ..launch.slurm.submit import submit
 
-    named = {
-        "partition": partition,
-        "account": account,
-        "time": time,
-        "nodes": nodes,
-        "gpus-per-node": gpus_per_node,
-        "cpus-per-task": cpus_per_task,
-        "job-name": job_name,
-    }
-    options = [f"--{name}={value}" for name, value in named.items() if value is not None]
+    named = "partition", "account", "time", "nodes", "gpus_per_node", "cpus_per_task", "job_name"
+    given = {name.replace("_", "-"): context.params[name] for name in named}
+    options = [f"--{name}={value}" for name, value in given.items() if value is not None]
     submit(config, overrides, run_dir, options + sbatch, save_seconds, dry_run, allow)
 
 
@@ -304,22 +292,21 @@ def coordinator(
         coordinate(config, overrides, run_dir, allow)
 
 
-def _add_role(role: Any, description: str) -> None:
-    @app.command(role, help=description)
-    def command(
-        config: ConfigName,
-        overrides: Overrides = [],
-        run_dir: Annotated[Path | None, Option(help="A folder for its log and state.")] = None,
-        index: Annotated[int | None, Option(min=0, help="Its slot. Default: a free one.")] = None,
-    ) -> None:
-        with gc_paused():
-            from ..launch.role_process import run_by_hand
+def _run_role(
+    context: Context,
+    config: ConfigName,
+    overrides: Overrides = [],
+    run_dir: Annotated[Path | None, Option(help="A folder for its log and state.")] = None,
+    index: Annotated[int | None, Option(min=0, help="Its slot. Default: a free one.")] = None,
+) -> None:
+    with gc_paused():
+        from ..launch.role_process import run_by_hand
 
-        run_by_hand(role, config, overrides, run_dir, index)
+    run_by_hand(cast(Any, context.info_name), config, overrides, run_dir, index)
 
 
 for _role, _description in _ROLES.items():
-    _add_role(_role, _description)
+    app.command(_role, help=_description)(_run_role)
 
 
 @app.command()
@@ -338,12 +325,12 @@ def collect(
     as_json: AsJson = False,
 ) -> None:
     """Write episodes of a run's best policy as a Minari dataset, for offline RL."""
-    from ..tools.dataset import collect_dataset
+    from ..tools.dataset import collect_dataset, format_dataset
     from ..tools.evaluation import PlayRequest
 
     show = _printer(as_json)
     request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides, config, allow)
-    show(collect_dataset(request, dataset), formatting.format_dataset)
+    show(collect_dataset(request, dataset), format_dataset)
 
 
 @app.command("eval")
@@ -362,17 +349,18 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Play a run's best policy, and print its mean return and its figures from info."""
-    from ..tools.evaluation import PlayRequest, evaluate_run, evaluate_sweep, holds_sweep
+    from ..tools import evaluation
+    from ..tools.evaluation import PlayRequest
 
     show = _printer(as_json)
     request = PlayRequest(run_dir, episodes, seed, epsilon, workers, overrides, config, allow)
-    if holds_sweep(run_dir):
-        show(evaluate_sweep(request, baseline), formatting.format_sweep)
+    if evaluation.holds_sweep(run_dir):
+        show(evaluation.evaluate_sweep(request, baseline), evaluation.format_sweep)
         return
-    report = evaluate_run(request, baseline)
+    report = evaluation.evaluate_run(request, baseline)
     if cut := report["cut_episodes"]:
         print(f"cut {cut} episodes that did not end (evaluation.max_steps)", file=sys.stderr)
-    show(report, formatting.format_evaluation)
+    show(report, evaluation.format_evaluation)
 
 
 @app.command()
@@ -395,7 +383,7 @@ def crossplay(
     show, heat_map = _printer(as_json), check_output("--heat-map", heat_map, ".png", ".svg", ".pdf")
     requests = [PlayRequest(one, episodes, seed, 0, workers, allow=allow) for one in run_dirs]
     report = pairs.crossplay(requests)
-    show(report, formatting.format_crossplay)
+    show(report, pairs.format_crossplay)
     pairs.draw_heat_map(report, heat_map)
     print(f"wrote {heat_map}", file=sys.stderr)
 
@@ -444,8 +432,7 @@ def video(
 
     show = _printer(as_json)
     request = PlayRequest(run_dir, episodes, seed, epsilon, 0, overrides, config, allow)
-    request.read_config()
-    path = check_output("--output", output or request.folder.path / "video.mp4", ".mp4", ".gif")
+    path = check_output("--output", output or request.home / "video.mp4", ".mp4", ".gif")
     text = "wrote {frames:,} frames to {path}. The returns were {returns}."
     show(record_video(request, path, fps), text.format_map)
 
@@ -461,10 +448,9 @@ def export(
     require_extra("export", "onnx", "onnx", "onnxscript")
     from ..tools.evaluation import PlayRequest
 
-    request = PlayRequest(run_dir, 1, 0, 0, source=config, allow=allow)
-    settings = request.read_config(plays=False)
-    path = check_output("--output", output or request.folder.path / "policy.onnx", ".onnx")
-    runner = request.load(settings)
+    request = PlayRequest(run_dir, source=config, allow=allow)
+    path = check_output("--output", output or request.home / "policy.onnx", ".onnx")
+    runner = request.policy
     from ..agents.policy.export import export_onnx
 
     with drafts(path) as (draft,):

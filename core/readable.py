@@ -1,5 +1,7 @@
 """Scores and other numbers as people read them."""
 
+from collections.abc import Iterator, Sequence
+
 
 def readable(value: float, digits: int = 4) -> str:
     """A number with `digits` significant digits, or all of its whole part: 49.5, or -7,890."""
@@ -14,11 +16,18 @@ def with_error(mean: float, standard_error: float | None, between: str = " ") ->
     return f"{readable(mean)}{between}± {readable(standard_error, 2)}"
 
 
-def few_distinct(distinct: int, episodes: int) -> str | None:
-    """What to tell the user if at least half of some episodes repeat others."""
-    if 2 * distinct > episodes:
-        return None
-    return (
-        f"only {distinct:,} of the {episodes:,} episodes {'is' if distinct == 1 else 'are'} "
-        "distinct, so the score covers few starts and little luck"
-    )
+def caveats(episodes: int, distinct: int | None, in_order: bool) -> Iterator[tuple[str, str]]:
+    """What to tell the user where a score's episodes are no ordinary sample, each with a topic."""
+    if distinct and 2 * distinct <= episodes:
+        few = f"{distinct:,} of the {episodes:,} episodes {'is' if distinct == 1 else 'are'}"
+        yield "distinct", f"only {few} distinct, so the score covers few starts and little luck"
+    if in_order:
+        played = f"moves on at each reset, whatever the seed, so it played {episodes:,} in order"
+        advice = "if reset(seed=…) chooses the episode, or if each covers all episodes"
+        yield "order", f"the environment {played}. Scores compare fairly {advice}."
+
+
+def aligned(table: Sequence[Sequence[str]], gap: str = "  ") -> list[str]:
+    """The rows as lines, with their cells in columns."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return [gap.join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -1,17 +1,18 @@
 """`EpisodeCollector`: whole episodes from a user's environments and policy, as padded arrays."""
 
+import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
 
 from ..core.errors import BadValueError, ConfigError, RunError
-from ..core.experience import PREVIOUS_ACTION, REWARD, STATE, TERMINATED, Arrays
+from ..core.experience import PREVIOUS_ACTION, STATE, Arrays
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows, flatten, map_tree, nest, unflatten
 from ..envs.batched import Options, Seeds, Step, per_env_seeds
@@ -22,7 +23,7 @@ from ..envs.pool.pooled import PooledEnvs
 from ..envs.serial import SerialEnvs
 from ..envs.spaces import describe_spaces
 from .players import move_generator, with_random_moves
-from .rounds import Player, Recorder, Round, Scores, Stepwise, Tape, episode_limit
+from .rounds import Player, Recorder, Round, Scores, Tape, episode_limit
 
 if TYPE_CHECKING:
     from ..agents.policy.policy import Policy
@@ -86,7 +87,7 @@ class Episodes(Scores):
     next_state: Tree
 
 
-class EpisodeCollector:
+class EpisodeCollector(contextlib.AbstractContextManager["EpisodeCollector"]):
     """Collects one whole episode from each environment. Closing it closes them.
 
     envs: an `EnvPool`, or a list of Gymnasium environments to step in this process.
@@ -128,12 +129,12 @@ class EpisodeCollector:
         spec = describe_spaces(_NAME, *spaces, mask, scaled=False)
         if spec.action_space.flags:
             spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
-        self._spec = spec
         self._envs = (
             PooledEnvs(_NAME, envs, spec, rules)
             if isinstance(envs, EnvPool)
             else SerialEnvs(_NAME, envs, spec, rules)
         )
+        self._spec = spec
         self._policy: Any = policy
         self._max_steps = max_steps or episode_limit(self._envs, _DEFAULT_MAX_STEPS)
         self._background = ThreadPoolExecutor(1, "collector")
@@ -150,7 +151,7 @@ class EpisodeCollector:
 
         One seed counts up. A shorter list of seeds than of environments gives fewer episodes.
         """
-        return self._play(self._round(seeds, options, settings))
+        return self._play(*self._checked(seeds, options, settings))
 
     def start(
         self,
@@ -159,9 +160,8 @@ class EpisodeCollector:
         settings: Mapping[str, Any] | None = None,
     ) -> None:
         """Starts `collect` in a thread. The policy is that thread's until `fetch` has returned."""
-        self._started = self._background.submit(
-            self._play, self._round(seeds, options, settings), threading.main_thread()
-        )
+        asked = self._checked(seeds, options, settings)
+        self._started = self._background.submit(self._play, *asked, threading.main_thread())
 
     def fetch(self, timeout: float | None = None) -> Episodes | None:
         """What `start` collected, or None if it takes longer than `timeout`. Raises its errors."""
@@ -187,9 +187,6 @@ class EpisodeCollector:
         self._envs.close()
         self._background.shutdown()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -199,10 +196,8 @@ class EpisodeCollector:
         if self._started:
             raise RuntimeError("a collection is under way: call fetch first")
 
-    def _round(
-        self, seeds: Any, options: Options, settings: Mapping[str, Any] | None
-    ) -> Stepwise[Episodes]:
-        """Checks the arguments now, and leaves the rest to whoever runs the work."""
+    def _checked(self, seeds: Any, options: Options, settings: Any) -> tuple[list, list, Arrays]:
+        """The arguments of a collection, each with a value for each episode."""
         self._check_idle()
         count = len(seeds) if np.ndim(seeds) else self._envs.count
         if not 1 <= count <= self._envs.count:
@@ -211,25 +206,19 @@ class EpisodeCollector:
         each = {name: one if one.ndim else np.full(count, one) for name, one in each.items()}
         for name, values in each.items():
             if len(values) != count:
-                raise ValueError(
-                    f"settings[{name!r}] has {len(values)} values for {count} episodes"
-                )
-        return self._work(*per_env_seeds(seeds, options, count), each)
+                raise ValueError(f"settings[{name!r}] has {len(values)} values, not {count}")
+        return *per_env_seeds(seeds, options, count), each
 
-    def _work(self, seeds: list[Any], options: list[Any], settings: Arrays) -> Stepwise[Episodes]:
+    def _play(
+        self, seeds: list, options: list, settings: Arrays, owner: threading.Thread | None = None
+    ) -> Episodes:
         round_ = Round(self._envs, seeds, options)
         player = _UserPlayer(round_, self._spec, self._policy, settings)
-        yield from round_.play(Recorder(round_, player), self._max_steps)
-        return player.recorded([*self._rules])
-
-    def _play(self, work: Stepwise[Episodes], owner: threading.Thread | None = None) -> Episodes:
-        try:
+        for _ in round_.play(Recorder(round_, player), self._max_steps):
             # An interpreter that exits waits for our thread.
-            while not self._closing.is_set() and (owner is None or owner.is_alive()):
-                next(work)
-        except StopIteration as done:
-            return done.value
-        raise RunError("the collector is closed")
+            if self._closing.is_set() or (owner and not owner.is_alive()):
+                raise RunError("the collector is closed")
+        return player.recorded([*self._rules])
 
 
 class _UserPlayer(Player):
@@ -268,12 +257,11 @@ class _UserPlayer(Player):
         """The round's result, once a `Recorder` has seen it to its end."""
         episodes, steps = self._round.episodes, self._choices.by_episode()
         for episode, own in zip(episodes, steps, strict=True):
-            shown, terminated = self._shown(episode.rows), episode.rows[TERMINATED][1:]
-            last = np.arange(episode.length) == episode.length - 1
+            shown = self._shown(episode.rows)
             own |= at_rows(shown, np.s_[:-1])
             own |= {f"next_{name}": at_rows(one, np.s_[1:]) for name, one in shown.items()}
-            own |= {"mask": np.ones_like(last), "reward": episode.rows[REWARD][1:, 0]}
-            own |= {"terminated": terminated, "truncated": last & ~terminated}
+            own["reward"], own["terminated"], own["truncated"] = episode.step_results()
+            own["mask"] = np.ones(episode.length, bool)
         return Episodes.of(episodes, wanted, **map_tree(_side_by_side, *steps))
 
     def _shown(self, rows: Arrays) -> dict[str, Any]:

@@ -1,13 +1,11 @@
-"""Who plays a round: a trained agent, several players at one table, or a user's function."""
+"""Who plays a round: a trained agent, or a user's function."""
 
 import copy
 import traceback
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..agents.actions import select_action
 from ..agents.policy.acting import ActorState
 from ..agents.spec import clip_rewards
 from ..configs.import_paths import ImportPath
@@ -68,24 +66,6 @@ class AgentPlayer(Player):
             for row in np.flatnonzero(step.first & ~np.isnan(values)):
                 self._round.episodes[envs[row]].estimates["first_q"] = float(values[row])
         return answer.action
-
-
-class Table(Player):
-    """Several players in one game. `seating` says which of them has each `[episode, seat]`."""
-
-    def __init__(self, players: Sequence[Player], seating: np.ndarray) -> None:
-        self._players, self._seating = players, seating
-
-    def see(self, step: Step) -> None:
-        for player in self._players:
-            player.see(step)
-
-    def act(self, step: Step) -> Tree:
-        # Seats share nothing, so a player may answer for all, and be heard only in its own.
-        actions, *others = (player.act(step) for player in self._players)
-        for index, own in enumerate(others, 1):
-            actions = select_action(self._seating[step.envs] == index, own, actions)
-        return actions
 
 
 class FunctionPlayer(Player):

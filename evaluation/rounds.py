@@ -20,7 +20,7 @@ Stepwise = Generator[int, None, Result]
 
 @dataclass
 class Episode:
-    """One episode. The loop fills in its first four fields, and its player any of the others."""
+    """One episode. The loop fills in its first four fields, and those who watch it the others."""
 
     score: float = 0.0
     length: int = 0
@@ -30,6 +30,13 @@ class Episode:
     estimates: Figures = field(default_factory=dict)  # what an agent expected, and what it earned
     rows: Arrays = field(default_factory=dict)  # a `Recorder`'s: one more than it has steps
     actions: Tree = None  # a `Recorder`'s, in a run's form
+    start: int = 0  # a `Dealer`'s hash of its first observation
+    whole: int = 0  # and of all that it showed and paid
+
+    def step_results(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """One player's recorded rewards, terminations and truncations. A cut is a truncation."""
+        terminated, last = self.rows[TERMINATED][1:], np.arange(self.length) == self.length - 1
+        return self.rows[REWARD][1:, 0], terminated, last & ~terminated
 
 
 @dataclass(frozen=True)

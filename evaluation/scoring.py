@@ -13,7 +13,6 @@ its weight in the mean, and is left unplayed only if the environment's state say
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,11 +20,7 @@ from ..core.experience import Arrays
 from ..core.figures import as_columns
 from ..envs.batched import BatchedEnvs
 from .fingerprints import State, Trajectories, row_hashes, shared_generators, state_of
-from .players import AgentPlayer, Table
 from .rounds import Episode, Player, Round, Scores, Stepwise, episode_limit
-
-if TYPE_CHECKING:
-    from ..agents.policy.runner import PolicyRunner
 
 # In case some state is out of sight, episodes are left out only after this many have repeated as
 # foreseen, or two that have so many steps.
@@ -58,12 +53,6 @@ class Evaluation(Scores):
         return None if np.isnan(mean) else mean
 
 
-class Dealt(NamedTuple):
-    episode: Episode
-    start: int  # the hash of its first observation
-    whole: int  # and of all that it showed and paid
-
-
 class Dealer:
     """Plays evaluations on `envs`, and remembers what they have shown about the environment.
 
@@ -87,8 +76,8 @@ class Dealer:
 
     def score(self, count: int, seed: int, wanted: Sequence[str] = ()) -> Stepwise[Evaluation]:
         """Deals `count` episodes, the i-th with the seed `seed + i`, and joins their scores."""
-        dealt = yield from self.deal(range(seed, seed + count))
-        episodes, _, wholes = zip(*dealt, strict=True)
+        episodes = yield from self.deal(range(seed, seed + count))
+        wholes = [one.whole for one in episodes]
         distinct = len(set(wholes))
         return Evaluation.of(
             episodes,
@@ -100,7 +89,7 @@ class Dealer:
             in_order=self._moves_on and self.envs.count > 1,  # one copy cannot show what seeds do
         )
 
-    def deal(self, seeds: range) -> Stepwise[list[Dealt]]:
+    def deal(self, seeds: range) -> Stepwise[list[Episode]]:
         """Plays an episode for each seed."""
         played, opened = [], None
         if not self._tested and len(seeds) > 1:
@@ -117,10 +106,12 @@ class Dealer:
         played += yield from self._play_alone(seeds[len(played) :], opened)
         return played + (yield from self._play_together(seeds[len(played) :], played))
 
-    def _play(self, round_: Round) -> Stepwise[list[Dealt]]:
+    def _play(self, round_: Round) -> Stepwise[list[Episode]]:
         seen, limit = Trajectories(len(round_.seeds)), episode_limit(self.envs, *self._limits)
         episodes = yield from round_.play(self._seat(round_), limit, seen.add)
-        return list(map(Dealt, episodes, seen.starts.tolist(), seen.wholes.tolist()))
+        for one, start, whole in zip(episodes, seen.starts, seen.wholes, strict=True):
+            one.start, one.whole = int(start), int(whole)
+        return episodes
 
     def _start_alike(self, round_: Round) -> bool:
         """Whether the seeds have left the copies in one and the same state."""
@@ -129,7 +120,7 @@ class Dealer:
         states = {self._state(*pair) for pair in list(enumerate(round_.seeds))[-_COMPARED:]}
         return len(states) == 1 and None not in states
 
-    def _probe(self, played: list[Dealt], seed: int) -> Stepwise[Dealt | None]:
+    def _probe(self, played: list[Episode], seed: int) -> Stepwise[Episode | None]:
         """Gives all copies the second one's seed again. Returns their episode if it is one and the
         same, but not what that seed gave before."""
         again = Round(self.envs, [seed, seed])
@@ -145,12 +136,12 @@ class Dealer:
 
     def _play_alone(
         self, seeds: range, opened: tuple[bytes | None, Round] | None
-    ) -> Stepwise[list[Dealt]]:
+    ) -> Stepwise[list[Episode]]:
         """Plays on the first copy, for as long as that is of use.
 
         `opened` is the first round, if it has begun, after the generators' state before it.
         """
-        played: list[Dealt] = []
+        played: list[Episode] = []
         known: State | None = None  # the start of the last episode, if luck had no part in that
         idle_steps = 0
         for seed in seeds:
@@ -170,10 +161,10 @@ class Dealer:
             same = new.whole == previous.whole
             if repeats:
                 self._foreseen += 1
-                self._foreseen_steps += new.episode.length
+                self._foreseen_steps += new.length
                 self._repeatable = same  # else its luck comes from where we cannot see
             elif played:
-                idle_steps += new.episode.length
+                idle_steps += new.length
             after = before and self._state(0, seed)
             without_luck = before and after and after.unused == before.unused
             known = before if without_luck and shared == self._shared() else None
@@ -194,7 +185,7 @@ class Dealer:
         used, one, other = yield from self._play(Round(self.envs, [seed] * 3))
         return used.whole != one.whole == other.whole
 
-    def _play_together(self, seeds: range, previous: list[Dealt]) -> Stepwise[list[Dealt]]:
+    def _play_together(self, seeds: range, previous: list[Episode]) -> Stepwise[list[Episode]]:
         played, recurs = [], False
         for first in range(0, len(seeds), self.envs.count):
             own = seeds[first : first + self.envs.count]
@@ -215,30 +206,3 @@ class Dealer:
     def _state(self, copy: int, seed: int | None) -> State | None:
         copies = self.envs.copies() if self._repeatable else ()
         return state_of(copies[copy], seed) if copies else None
-
-
-def play_episodes(
-    envs: BatchedEnvs,
-    runner: "PolicyRunner",
-    count: int,
-    seed: int,
-    epsilon: float,
-    max_steps: int,
-    partner: "PolicyRunner | None" = None,
-    wanted: Sequence[str] = (),
-) -> Stepwise[Evaluation]:
-    """Scores a trained agent on `count` episodes, the i-th with the seed `seed + i`.
-
-    A `partner` takes all seats but one. That is the first of two, and goes round among more.
-    """
-    seats = runner.agent.env.players
-
-    def seat(round_: Round) -> Player:
-        player = AgentPlayer(round_, runner, epsilon)
-        if not partner:
-            return player
-        own = (np.array(round_.seeds) - seed) % seats * (seats > 2)
-        return Table([player, AgentPlayer(round_, partner)], np.arange(seats) != own[:, None])
-
-    dealer = Dealer(envs, seat, max_steps, repeatable=not (epsilon or partner))
-    return dealer.score(count, seed, wanted)

@@ -13,10 +13,9 @@ from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import ConfigError
 from ..core.spec import EnvSpec
-from ..envs.batched import BatchedEnvs
 from ..envs.opening import open_envs, probe_env
 from ..evaluation.players import FunctionPlayer
-from ..evaluation.rounds import finish
+from ..evaluation.rounds import Round, finish
 from ..evaluation.scoring import Dealer, Evaluation
 
 _KEY = "--baseline"
@@ -25,42 +24,31 @@ _CONSTANT = type(None) | numbers.Number | str | bytes | frozenset | range
 _CODE = type | types.ModuleType | types.BuiltinFunctionType
 
 
-def find_baseline(name: str) -> ImportPath:
-    """Imports it now, so that a wrong name is refused before anything is played."""
-    if not is_import_path(name):
-        raise ConfigError(f"{_KEY}: {name!r} should name a function, as in my_module:my_rule")
-    find_user_modules()
-    (path := ImportPath(name)).bind(_KEY)
-    return path
+class Baseline:
+    """The function of this name. It is imported now, so a wrong name is refused before any play."""
 
+    def __init__(self, name: str) -> None:
+        if not is_import_path(name):
+            raise ConfigError(f"{_KEY}: {name!r} should name a function, as in my_module:my_rule")
+        find_user_modules()
+        self.path = ImportPath(name)
+        self.path.bind(_KEY)
+        # Whether it must get one episode after the other, as in a plain loop.
+        self.plays_alone = _may_remember(find(name, _KEY))
 
-def plays_alone(path: ImportPath) -> bool:
-    """Whether the function must get one episode after the other, as in a plain loop."""
-    return _may_remember(find(path.id, _KEY))
+    def seat(self, spec: EnvSpec, round_: Round) -> FunctionPlayer:
+        return FunctionPlayer(round_, _KEY, self.path, spec)
 
-
-def score_function(
-    path: ImportPath,
-    config: Config,
-    envs: BatchedEnvs,
-    spec: EnvSpec,
-    episodes: int,
-    seed: int,
-    time_limit: int | None = None,
-) -> Evaluation:
-    seat = functools.partial(FunctionPlayer, key=_KEY, path=path, spec=spec)
-    dealer = Dealer(envs, seat, config.evaluation.max_steps, time_limit)
-    return finish(dealer.score(episodes, seed, config.figure_names))
-
-
-def score_as_in_run(path: ImportPath, config: Config) -> Evaluation:
-    """Scores the function on the seeds of the run's own evaluations."""
-    env, options, alone = config.evaluation_env, config.evaluation, plays_alone(path)
-    spec = probe_env(env, seed := seeds.evaluation_seed(config.seed), config.team)
-    seeds.seed_global_generators(seed)
-    count = 1 if alone else min(options.envs, options.episodes)
-    with contextlib.closing(open_envs(env, spec, count, scoring=True, singly=alone)) as envs:
-        return score_function(path, config, envs, spec, options.episodes, seed, options.time_limit)
+    def score_as_in_run(self, config: Config) -> Evaluation:
+        """Plays the seeds of the run's own evaluations."""
+        env, options, alone = config.evaluation_env, config.evaluation, self.plays_alone
+        spec = probe_env(env, seed := seeds.evaluation_seed(config.seed), config.team)
+        seeds.seed_global_generators(seed)
+        count, seat = min(options.envs, options.episodes), functools.partial(self.seat, spec)
+        envs = open_envs(env, spec, 1 if alone else count, scoring=True, singly=alone)
+        with contextlib.closing(envs):
+            dealer = Dealer(envs, seat, options.max_steps, options.time_limit)
+            return finish(dealer.score(options.episodes, seed, config.figure_names))
 
 
 def _may_remember(thing: Any, seen: frozenset[Any] = frozenset()) -> bool:

@@ -1,18 +1,25 @@
 """`qtroupe check`: a few seconds of random play and one update, and what they suggest."""
 
 import contextlib
+import logging
+import math
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from ..agents.algorithms.choices import BranchingChoices, JointChoices
+from ..agents.networks.plan import EncoderPlan, image_shape
+from ..agents.spec import AgentSpec
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..core.figures import as_columns
-from ..core.spec import EnvSpec
+from ..core.readable import readable
+from ..core.spec import EnvSpec, Leaf
+from ..envs.atari import plays_atari
 from ..envs.batched import random_steps
 from ..envs.copies import CLOSE_ADVICE, copies_advice
 from ..envs.opening import has_separate_copies, open_envs
@@ -23,8 +30,6 @@ from ..launch.preflight.preflight import preflight
 from ..processes.logs import logging_to
 from ..processes.own_process import gc_paused
 from ..processes.watchdog import raising_if_stuck
-from ..roles.place import Plan
-from . import views
 from .mistakes import RandomPlay, likely_mistakes
 
 _ENVS = 4
@@ -34,10 +39,21 @@ _LONG_STEPS, _LONG_SECONDS = 100_000, 5.0  # for one copy, until an episode has 
 _SLOWER_FACTOR, _SLOWER_SECONDS = 10, 5.0
 
 
+class _Notices(logging.Handler):
+    """What the environment's probe says that it leaves out. One with a `fix` is a warning."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.fixes: dict[str, str | None] = {}  # by message
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.fixes[record.getMessage()] = getattr(record, "fix", None)
+
+
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     config = load_config(source, overrides)
     find_user_modules()
-    with gc_paused(), logging_to(notices := views.Notices()):
+    with gc_paused(), logging_to(notices := _Notices()):
         plan = preflight(config, imports_algorithm=True)
     origin = Origin(plan)
     check_copies(plan.config, plan.spec)
@@ -58,6 +74,13 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
             play.record(envs.first_alone(), config.seed, _LONG_STEPS, _LONG_SECONDS, until_end=True)
         with blaming("algorithm", config.algorithm, "failed on the environment's observations"):
             trainer.update(collect_batch(runner, facts, envs, config.cluster.timeout)[0])
+    refusals = []
+    try:
+        check_fits(plan, memory)
+    except ConfigError as error:  # only a warning, since the run may be meant for a larger machine
+        refusals.append(f"A run here would be refused: {error}")
+    mask = spec.mask_name if spec.mask_source else None
+    notes = [text for text, fix in notices.fixes.items() if not fix]
     return {
         "env": config.env.id,
         "algorithm": config.algorithm.id,
@@ -72,21 +95,20 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
                 "dtype": leaf.dtype,
                 "shape": leaf.seen_shape,
                 "seen": play.range_of(leaf),
-                "space": views.describe_space(leaf),
-                "input": views.describe_input(plan.agent, leaf, encoder),
+                "space": _describe_space(leaf),
+                "input": _describe_input(plan.agent, leaf, encoder),
             }
             for leaf, encoder in zip(spec.leaves, plan.agent.network.encoders, strict=True)
         ],
-        "notes": [*notices.notes, *views.other_changes(plan.agent)],
+        "notes": [*notes, *_other_changes(plan.agent)],
         "actions": None if spec.action_tree else spec.actions,
         "action_space": str(gymnasium_space(spec.action_space)),
-        "choices": views.describe_choices(runner.algorithm),
+        "choices": _describe_choices(runner.algorithm),
         "masked": spec.mask_source is not None,
-        "mask": views.describe_mask(plan.agent),
+        "mask": "the game's rules" if config.env.library == "openspiel" else mask,
         "players": spec.players,
         "steps": play.steps,
         "episodes": len(play.returns),
-        "longest_episode": play.longest,
         "random_return": float(np.mean(play.returns)) if play.returns else None,
         "rewards": play.score_range,
         "info": {name: float(np.nanmean(one)) for name, one in as_columns(play.figures).items()},
@@ -102,22 +124,58 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "metrics": trainer.metrics.means(),
         "memory": describe_memory(plan, memory),
         "warnings": [
-            *_memory_warnings(plan, memory),
+            *refusals,
             *facts.warnings,
-            *notices.warnings,
-            *views.flattened_images(plan.agent),
+            *(f"{text}. {fix}" for text, fix in notices.fixes.items() if fix),
             *likely_mistakes(config, play, has_values(runner.network)),
         ],
     }
 
 
-def _memory_warnings(plan: Plan, memory: dict[str, float]) -> list[str]:
-    """A lack of memory as a warning, since the run may be meant for a larger machine."""
-    try:
-        check_fits(plan, memory)
-    except ConfigError as error:
-        return [f"A run here would be refused: {error}"]
-    return []
+def format_check(report: dict[str, Any]) -> str:
+    def listed(title: str, key: str) -> list[str]:
+        pairs = [
+            f"{name} {readable(value) if isinstance(value, float) else value}"
+            for name, value in report[key].items()
+        ]
+        return [f"{title}: {', '.join(pairs)}"] if pairs else []
+
+    masked = f", with a mask from {report['mask']}" if report["mask"] else ""
+    team = f", for each of {report['players']} players" * (report["players"] > 1)
+    ended = "no episode ended"
+    if episodes := report["episodes"]:
+        ended = f"{episodes:,} episodes with a mean return of {readable(report['random_return'])}"
+    lines = [
+        "{algorithm} on {env}, learning from {items}".format(**report),
+        *listed("options", "options"),
+        *listed("stores", "extras"),
+        "",
+        *(
+            f"{leaf['name']}: {leaf['space']}, seen {_span(*leaf['seen'])}; "
+            f"the network gets it {leaf['input']}"
+            for leaf in report["observation"]
+        ),
+        *report["notes"],
+        f"actions: {report['actions'] or report['action_space']}{masked}{team}",
+        *[f"  {report['choices']}"] * bool(report["choices"]),
+        f"random play: {report['steps']:,} steps, rewards {_span(*report['rewards'])}, {ended}",
+        *listed("figures from info", "info"),
+        *report["start"],
+        "",
+        report["network"],
+        f"{report['parameters']:,} parameters. One update on {report['device']} gave a loss of "
+        f"{report['loss']:.3g}.",
+        *listed("parameters of each optimiser", "optimizers"),
+        *listed("metrics", "metrics"),
+        report["memory"],
+        "",
+        *([f"warning: {one}" for one in report["warnings"]] or ["no likely mistake was found"]),
+    ]
+    return "\n".join(lines)
+
+
+def _span(low: float, high: float) -> str:
+    return f"from {readable(low)} to {readable(high)}"
 
 
 def check_copies(config: Config, spec: EnvSpec) -> None:
@@ -168,3 +226,71 @@ def check_copies(config: Config, spec: EnvSpec) -> None:
                 f"a second copy of {env.id} does not start in {place} process while the first is "
                 f"open: {error}\n{copies_advice(env)}"
             )
+
+
+def _describe_space(leaf: Leaf) -> str:
+    """A leaf as its space: categories as Gymnasium writes them, and any other as an array."""
+    if not leaf.sizes:
+        return f"{leaf.dtype}{list(leaf.shape)}"
+    sizes, starts = (np.reshape(one, leaf.shape).tolist() for one in (leaf.sizes, leaf.starts))
+    start = f", start={starts}" * any(leaf.starts)
+    return f"{'Multi' * bool(leaf.shape)}Discrete({sizes}{start})"
+
+
+def _describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
+    """What the built-in encoder makes of a leaf."""
+    stack = [f"with the {leaf.stack - 1} frames before"] * (leaf.stack > 1)
+    if encoder := agent.network.custom_encoder:
+        return ", ".join([*stack, f"as it is, to {encoder.id}"])
+    if plan.kind in ("one_hot", "embedding", "beliefs"):
+        forms = {"one_hot": "one-hot", "embedding": "embedded"}
+        return ", ".join([*stack, forms.get(plan.kind, "with card beliefs")])
+    if plan.kind == "flat":
+        count = math.prod(leaf.seen_shape)
+        form = f"flattened to {count:,} numbers" if len(leaf.seen_shape) > 1 else "as numbers"
+    else:
+        form = "as an image of height {}, width {} and channels {}".format(
+            *image_shape(leaf, plan.height_axis)
+        )
+    side = 2 * plan.focus_radius + 1
+    changes = {
+        f"with a window of {side} by {side} around channel {plan.focus_channel}": plan.kind
+        == "focus",
+        "less its background": plan.subtract_background,
+        "standardised": plan.normalize,
+        "divided by 255": plan.scale != 1,
+        "rounded to float32": leaf.dtype == "float64" and not plan.normalize,
+    }
+    return ", ".join([*stack, form, *(text for text, applies in changes.items() if applies)])
+
+
+def _describe_choices(algorithm: object) -> str | None:
+    """How Q-learning takes an action space of several dimensions, and what that rules out."""
+    choices = getattr(algorithm, "choices", None)
+    if not isinstance(choices, JointChoices | BranchingChoices):
+        return None
+    bins = f" Each continuous dimension has {choices.bins} values (agent.bins)."
+    bins *= any(leaf.low for leaf in choices.space.leaves)
+    if isinstance(choices, JointChoices):
+        return f"exact: a Q-value for each of the {choices.count:,} joint actions.{bins}"
+    return (
+        f"branching: {len(choices.sizes):,} dimensions have their own Q-values, {choices.count:,} "
+        f"in all.{bins} An action's value is their mean, so it cannot learn that the best choice "
+        "in one dimension depends on the choice in another at the same step. If it does, raise "
+        "agent.joint_limit to the number of joint actions, or use algorithm=dpg for a Box."
+    )
+
+
+def _other_changes(agent: AgentSpec) -> Iterator[str]:
+    """What else differs between the environment's own output and what the agent gets."""
+    spec, config = agent.env, agent.config
+    if plays_atari(config.env):
+        yield "the frames are preprocessed"
+    if spec.frames_per_step > 1:
+        yield f"each action is repeated for {spec.frames_per_step} frames"
+    if config.env.life_loss == "terminal":
+        yield "in training, a lost life ends the episode"
+    if spec.team and spec.team.seat_widths:
+        yield "the players' vectors are padded with zeros to the longest"
+    if limit := config.agent.reward_clip:
+        yield f"rewards are clipped to between {-limit:g} and {limit:g}"

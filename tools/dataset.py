@@ -14,51 +14,48 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from ..configs.import_paths import ImportPath, find_user_modules
+from ..configs.import_paths import ImportPath
 from ..core.errors import ConfigError, RunError, require_extra
-from ..core.experience import REWARD, TERMINATED
+from ..core.readable import readable
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Path as Keys
-from ..core.trees import map_tree
+from ..core.trees import map_tree, place_name
 from ..envs.making import modules_of
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
 from ..envs.spaces import gymnasium_space
-from ..evaluation.players import AgentPlayer
 from ..evaluation.rounds import Episode, Recorder, Round, finish
 from ..evaluation.scoring import Dealer
 from ..processes.user_code import OwnDirectory, build_afresh
 from ..storage.drafts import draft_folder, publish, signals_deferred
-from .evaluation import PlayRequest
+from .evaluation import PlayRequest, Report
 
 _DATASET_ID = r"([-\w]{2,}/)*[-\w]+-v\d+"
 _WIDTH = 8  # episodes that are in memory at once
 _log = logging.getLogger(__name__)
 
 
-def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, Any]:
-    config, spec = request.read_config(), request.spec
-    spec.require_one_player("collect, like Minari,")
+def collect_dataset(request: PlayRequest, dataset_id: str | None) -> Report:
+    config = request.config
+    request.policy.agent.env.require_one_player("collect, like Minari,")
     require_extra("collect", "minari", "minari", "h5py", "PIL")
     import minari
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
-    places = _free_places(dataset_id, request.folder.path.resolve().name)
+    places = _free_places(dataset_id, request.home.resolve().name)
     first = next(places)
-    find_user_modules()
+    spec = request.probe()
     # Before the environments that play are opened, since a simulator may allow only one copy.
     space, registration = single_spaces(config.env, spec)
     registration = _recoverable(registration, config.env.wrappers)
-    policy = request.load(config)
-    spec = request.probe(config, policy.agent.env)
     form, returns = _EpisodeFormat(space, spec), []
 
     def seat(round_: Round) -> Recorder:
-        return Recorder(round_, AgentPlayer(round_, policy, request.epsilon))
+        return Recorder(round_, request.seat(round_))
 
     with (
-        request.open(config, spec, max(_WIDTH, request.workers), singly=True) as envs,
+        request.open(spec, max(_WIDTH, request.workers), singly=True) as envs,
         draft_folder(first[1]) as folder,
         _writing(first[1]),
     ):
@@ -70,7 +67,7 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
         own_seeds = not isinstance(envs, NativeEnvs)
         for start in range(0, request.episodes, envs.count):
             seeds = range(request.seed, request.seed + request.episodes)[start:][: envs.count]
-            episodes = [one.episode for one in finish(dealer.deal(seeds))]
+            episodes = finish(dealer.deal(seeds))
             returns += [one.score for one in episodes]
             with signals_deferred():  # h5py's finalisers would swallow the KeyboardInterrupt
                 storage.update_episodes(
@@ -92,6 +89,13 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> dict[str, A
     }
 
 
+def format_dataset(report: Report) -> str:
+    return (
+        "wrote {episodes} episodes ({steps:,} steps, mean return {mean}) to {path}. "
+        "Read them with minari.load_dataset({dataset!r})."
+    ).format(**report, mean=readable(report["mean_return"]))
+
+
 class _EpisodeFormat:
     """The spaces without the parts that are not recorded, and with keys that HDF5 takes."""
 
@@ -105,16 +109,16 @@ class _EpisodeFormat:
 
     def columns(self, episode: Episode) -> dict[str, Any]:
         """A recorded episode. Like a run, Minari has one more observation than steps."""
-        rows, terminated = episode.rows, episode.rows[TERMINATED][1:]
+        rows, (rewards, terminated, truncated) = episode.rows, episode.step_results()
         apart = self._spec.mask_source not in (None, "observation")
         return {
             "observations": map_tree(lambda leaf: rows[leaf.name][:, 0], self._tree),
             "actions": map_tree(
                 lambda leaf: leaf.to_env(leaf.of(episode.actions)[:, 0]), self._action_tree
             ),
-            "rewards": rows[REWARD][1:, 0],
+            "rewards": rewards,
             "terminations": terminated,
-            "truncations": (np.arange(episode.length) == episode.length - 1) & ~terminated,
+            "truncations": truncated,
             "infos": {MASK: rows[MASK][:, 0].astype(np.int8)} if apart else {},
         }
 
@@ -129,10 +133,8 @@ class _EpisodeFormat:
             if leaves is not None:
                 name = _storable_key(key, {*space.keys(), *tree}) if named else key
                 if name != key:
-                    old = "".join(f"[{one!r}]" for one in (*path, key))
-                    _log.warning(
-                        "Minari cannot store the key %s, so the dataset calls it %r", old, name
-                    )
+                    old = place_name("", (*path, key))
+                    _log.warning("Minari cannot store %s, so the dataset calls it %r", old, name)
                 spaces[name], tree[name] = stored, leaves
         if named:
             return gym.spaces.Dict(list(spaces.items())), tree

@@ -6,8 +6,7 @@ import dataclasses
 import functools
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +15,11 @@ import numpy as np
 from ..agents.policy.file import read_policy
 from ..configs.import_paths import ImportPath, find_user_modules
 from ..configs.loading import config_for_playing, load_config
-from ..configs.schema import Config
+from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError
+from ..core.figures import as_columns
 from ..core.fitting import misfit
+from ..core.readable import aligned, caveats, readable, with_error
 from ..core.seeds import seed_global_generators
 from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
@@ -26,23 +27,24 @@ from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
 from ..envs.opening import open_envs, probe_env
 from ..envs.probing import refuse_in_env
-from ..evaluation.rounds import finish
-from ..evaluation.scoring import Evaluation, play_episodes
+from ..evaluation.players import AgentPlayer
+from ..evaluation.rounds import Player, Round, finish
+from ..evaluation.scoring import Dealer, Evaluation
 from ..launch.trust import Allow, check_playing, named_by_env
 from ..processes.own_process import gc_paused
 from ..tracking.run_folder import POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
-from .baseline import find_baseline, plays_alone, score_function
-from .report.curves import Group, group_runs, read_runs
+from .baseline import Baseline
+from .report.curves import group_runs, read_runs
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
 
-Report = dict[str, Any]
+Report = dict[str, Any]  # a command's result, as `--json` prints it
 _TRAINING_PARTS = ("actors.exploration", "learner.optimizer")  # which playing never runs
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class PlayRequest:
     """What a command is asked to play. `path` is a run folder or a policy file.
 
@@ -50,68 +52,69 @@ class PlayRequest:
     """
 
     path: Path
-    episodes: int
-    seed: int
-    epsilon: float
+    episodes: int = 0  # none for a command that needs only the policy
+    seed: int = 0
+    epsilon: float = 0.0
     workers: int = 0
     overrides: Sequence[str] = ()
     source: str | None = None
     allow: Allow = ()  # modules whose code a run from someone else may call
 
-    @property
-    def folder(self) -> RunFolder:
-        if not self._names_file:
-            return RunFolder(self.path)
-        home = self.path.absolute().parent
-        in_series = home.name == POLICIES and RunFolder(home.parent).holds_run()
-        return RunFolder(home.parent if in_series else self.path.parent)
-
     @functools.cached_property
     def run(self) -> StoredRun | None:
         """None for a policy file that is played with a config of its own."""
-        if self._names_file and self.source:
+        if not self._names_file:
+            return StoredRun(RunFolder(self.path))
+        if self.source:
             return None
-        if self.path.is_file() and not self.folder.holds_run():
+        folder = RunFolder(self.path.parent)
+        if folder.path.name == POLICIES and RunFolder(folder.path.parent).holds_run():
+            folder = RunFolder(folder.path.parent)
+        if self.path.is_file() and not folder.holds_run():
             raise ConfigError(
-                f"{self.folder.path} is no run folder, so nothing says on what to play "
+                f"{folder.path} is no run folder, so nothing says on what to play "
                 f"{self.path.name}. Give a preset or a YAML file as --config."
             )
-        return StoredRun(self.folder)
+        return StoredRun(folder)
+
+    @property
+    def home(self) -> Path:
+        """The run's folder, or else the policy file's."""
+        return self.run.folder.path if self.run else self.path.absolute().parent
 
     @property
     def file(self) -> Path:
         return self.run.best_file if self.run and not self._names_file else self.path
 
     @property
-    def spec(self) -> EnvSpec:
-        return (self.run and self.run.spec) or read_policy(self.file).agent.env
+    def options(self) -> Report:
+        return {"episodes": self.episodes, "seed": self.seed, "epsilon": self.epsilon}
 
     @property
     def _names_file(self) -> bool:
-        return self.path.is_file() or (
-            self.path.suffix == ".safetensors" and not self.path.is_dir()
-        )
+        return self.path.is_file() if self.path.exists() else self.path.suffix == ".safetensors"
 
-    def read_config(self, plays: bool = True) -> Config:
+    @functools.cached_property
+    def config(self) -> Config:
         """The config whose `env` is what to play: `evaluation.env`, with the overrides on top.
 
-        It raises ConfigError for code that is not trusted: the environment's too, if it `plays`.
+        It raises ConfigError for code that is not trusted: the environment's too, if any is played.
         """
         if math.isnan(self.epsilon):
             raise ConfigError("--epsilon: should be between 0 and 1")
-        run = self.run
-        config = run.config.current if run and not self.source else load_config(self.source or "")
-        config = config_for_playing(config, self.overrides)
-        if run and not self.source:
-            used = _played_parts(config) + (named_by_env(config.env) if plays else [])
-            check_playing(run, used, self.allow)
+        if not self.run or self.source:
+            return config_for_playing(load_config(self.source or ""), self.overrides)
+        config = config_for_playing(self.run.config.current, self.overrides)
+        used = _played_parts(config) + (named_by_env(config.env) if self.episodes else [])
+        check_playing(self.run, used, self.allow)
         return config
 
-    def load(self, config: Config) -> "PolicyRunner":
-        """Builds the policy. It trusts the classes that the config names, as training did."""
-        if config.import_paths:  # else the working directory, maybe a stranger's, is not searched
+    @functools.cached_property
+    def policy(self) -> "PolicyRunner":
+        """The loaded policy. It trusts the classes that the config names, as training did."""
+        if self.config.import_paths:  # else no stranger's working directory is searched
             find_user_modules()
-        trusted = _played_parts(config)  # only these have been checked
+        trusted = _played_parts(self.config)  # only these have been checked
         if self.source:  # which may leave their arguments to defaults
             names = {part.id for part in trusted}
             trusted = [one for one in read_policy(self.file).agent.policy_parts if one.id in names]
@@ -120,58 +123,52 @@ class PlayRequest:
 
         return load_runner(self.file, trusted=trusted)
 
-    def probe(self, config: Config, trained: EnvSpec) -> EnvSpec:
-        """The environment's spec. It raises ConfigError unless that fits the `trained` one."""
+    def probe(self, env: EnvConfig | None = None) -> EnvSpec:
+        """The spec of the config's environment, or of `env`. It must fit the policy."""
+        env, trained = env or self.config.env, self.policy.agent.env
         given = " ".join(self.overrides)
-        refuse_in_env(config.env, {k: one for k, one in config.env.kwargs.items() if k in given})
-        spec = probe_env(config.env, self.seed, config.team, trained)
+        refuse_in_env(env, {key: one for key, one in env.kwargs.items() if key in given})
+        spec = probe_env(env, self.seed, self.config.team, trained)
         run = None if self.source or self.overrides else self.run
         if run and not run.config.current.evaluation.env:
             run.check_spec(spec)
         elif problem := misfit(spec, trained):
-            raise ConfigError(f"the spaces of {config.env.id} do not fit {self.file}: {problem}")
+            raise ConfigError(f"the spaces of {env.id} do not fit {self.file}: {problem}")
         return spec
 
     def open(
-        self, config: Config, spec: EnvSpec, width: int, singly: bool = False
+        self, spec: EnvSpec, width: int, singly: bool = False, env: EnvConfig | None = None
     ) -> contextlib.closing[BatchedEnvs]:
-        """Opens up to `width` copies of the environment."""
-        if self.workers and plays_atari(config.env):
+        """Opens up to `width` copies of the config's environment, or of `env`."""
+        if self.workers and plays_atari(self.config.env):
             raise ConfigError("--workers: Atari games are played one after the other, in no pool")
         seed_global_generators(self.seed)
-        count = command_copies(config, min(width, self.episodes))
-        pool = self.workers, self.seed, config.cluster.timeout
-        return contextlib.closing(open_envs(config.env, spec, count, True, *pool, singly))
+        count = command_copies(self.config, min(width, self.episodes))
+        pool = self.workers, self.seed, self.config.cluster.timeout
+        envs = open_envs(env or self.config.env, spec, count, True, *pool, singly)
+        return contextlib.closing(envs)
+
+    def seat(self, round_: Round) -> Player:
+        return AgentPlayer(round_, self.policy, self.epsilon)
 
     def score(
-        self,
-        config: Config,
-        envs: BatchedEnvs,
-        policy: "PolicyRunner",
-        partner: "PolicyRunner | None" = None,
+        self, envs: BatchedEnvs, seat: Callable[[Round], Player], repeatable: bool = True
     ) -> Evaluation:
-        asked = self.episodes, self.seed, self.epsilon, config.evaluation.max_steps
-        return finish(play_episodes(envs, policy, *asked, partner, config.figure_names))
+        """Plays the episodes. The arguments are those of a `Dealer`."""
+        dealer = Dealer(envs, seat, self.config.evaluation.max_steps, repeatable=repeatable)
+        return finish(dealer.score(self.episodes, self.seed, self.config.figure_names))
 
 
 def evaluate_run(request: PlayRequest, baseline: str | None = None) -> Report:
     """Scores the policy. With a `baseline`, that function plays the same episodes too."""
-    config, function = request.read_config(), baseline and find_baseline(baseline)
-    width, episodes, seed = config.evaluation.envs, request.episodes, request.seed
-    policy = request.load(config)
-    spec = request.probe(config, policy.agent.env)
-    rival, alone = None, bool(function and plays_alone(function))
+    width, function = request.config.evaluation.envs, baseline and Baseline(baseline)
+    spec, rival, alone = request.probe(), None, bool(function and function.plays_alone)
     if function:  # on environments of its own, in case that they remember earlier episodes
-        with request.open(config, spec, 1 if alone else width, alone) as envs:
-            rival = score_function(function, config, envs, spec, episodes, seed)
-    with request.open(config, spec, width, alone) as envs:
-        played = request.score(config, envs, policy)
-    report = _describe(played) | {
-        "episodes": episodes,
-        "seed": seed,
-        "epsilon": request.epsilon,
-        "policy": str(request.file),
-    }
+        with request.open(spec, 1 if alone else width, alone) as envs:
+            rival = request.score(envs, functools.partial(function.seat, spec))
+    with request.open(spec, width, alone) as envs:
+        played = request.score(envs, request.seat, not request.epsilon)
+    report = _describe(played) | request.options | {"policy": str(request.file)}
     if rival:
         lead = played.returns - rival.returns
         compared = {"lead": float(lead.mean()), "lead_standard_error": played.standard_error(lead)}
@@ -200,12 +197,41 @@ def summarise(played: Evaluation) -> Report:
     } | {f"{name}_share": float(one.mean()) for name, one in played.outcomes.items()}
 
 
+def format_evaluation(report: Report) -> str:
+    mean, episodes = with_error(report["mean_return"], report["standard_error"]), report["episodes"]
+    text = f"mean return {mean} over {episodes} episodes (std {readable(report['std_return'], 3)})"
+    if shares := [key for key in report if key.endswith("_share")]:
+        text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
+    lines, sides = [text, *_caveats(report)], {"policy": report}
+    if rival := report.get("baseline"):
+        sides["baseline"], lead = rival, rival["lead"]
+        gap = with_error(abs(lead), rival["lead_standard_error"])
+        verdict = f"leads by {gap}" if lead > 0 else f"trails by {gap}" if lead else "ties with it"
+        lines.append(
+            f"{rival['function']} has {readable(rival['mean_return'])} on the same episodes, so "
+            f"the policy {verdict}"
+        )
+
+    def cell(side: dict[str, Any], name: str) -> str:
+        count = side["info_episodes"].get(name)
+        some = f" (in {count} episodes)" * (count != report["episodes"])
+        return f"{readable(side['info'][name])}{some}" if count else "-"
+
+    if names := dict.fromkeys(name for side in sides.values() for name in side["info"]):
+        rows = [[name, *(cell(side, name) for side in sides.values())] for name in names]
+        lines += aligned([["info", *sides], *rows])
+    return "\n".join(lines)
+
+
+def _caveats(report: Report) -> list[str]:
+    found = caveats(report["episodes"], report["distinct_episodes"], report["in_order"])
+    return [text for _, text in found]
+
+
 def holds_sweep(path: Path) -> bool:
     """Whether the path is a folder of runs, and no run itself."""
     folder = RunFolder(path)
-    if not folder.path.is_dir() or folder.holds_run():
-        return False
-    return any(RunFolder(one).holds_run() for one in folder.path.glob("*/"))
+    return folder.path.is_dir() and not folder.holds_run() and bool(folder.runs_inside())
 
 
 def evaluate_sweep(request: PlayRequest, baseline: str | None = None) -> Report:
@@ -229,42 +255,62 @@ def evaluate_sweep(request: PlayRequest, baseline: str | None = None) -> Report:
                 except ConfigError as error:
                     raise ConfigError(f"{run.name}: {error}") from None
         runs += played
-        groups += [_describe_group(group, played)] if played else []
+        groups += [_describe_group(played)] if played else []
     if not runs:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in left_out.items())
         raise ConfigError(f"no run in {request.path} can be played: {reasons}")
-    options = {"episodes": request.episodes, "seed": request.seed, "epsilon": request.epsilon}
-    return options | {"runs": runs, "groups": groups, "left_out": left_out}
+    return request.options | {"runs": runs, "groups": groups, "left_out": left_out}
 
 
-def _describe_group(group: Group, played: Sequence[Report]) -> Report:
-    mean, error = _over_seeds([one["mean_return"] for one in played])
-    names = dict.fromkeys(name for one in played for name in one["info"])
-    report = {
-        "group": group.label,
-        "runs": [one["run"] for one in played],
-        "mean_return": mean,
-        "standard_error": error,
-        "info": {
-            name: statistics.fmean(one["info"][name] for one in played if name in one["info"])
-            for name in names
-        },
-    }
+def _describe_group(played: Sequence[Report]) -> Report:
+    info = as_columns([one["info"] for one in played])
+    report: Report = {"group": played[0]["group"], "runs": [one["run"] for one in played]}
+    report["mean_return"], report["standard_error"] = _over_seeds(played, "mean_return")
+    report["info"] = {name: float(np.nanmean(means)) for name, means in info.items()}
     if rivals := [one["baseline"] for one in played if "baseline" in one]:
-        lead, lead_error = _over_seeds([one["lead"] for one in rivals])
-        report["baseline"] = {
-            "function": rivals[0]["function"],
-            "mean_return": statistics.fmean(one["mean_return"] for one in rivals),
-            "lead": lead,
-            "lead_standard_error": lead_error,
-        }
+        rival = report["baseline"] = {"function": rivals[0]["function"]}
+        rival["mean_return"], _ = _over_seeds(rivals, "mean_return")
+        rival["lead"], rival["lead_standard_error"] = _over_seeds(rivals, "lead")
     return report
 
 
-def _over_seeds(values: Sequence[float]) -> tuple[float, float | None]:
-    """The mean and its standard error, which one run cannot give."""
+def _over_seeds(runs: Sequence[Report], key: str) -> tuple[float, float | None]:
+    """The mean of one figure and its standard error, which one run cannot give."""
+    values = [run[key] for run in runs]
     error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
     return statistics.fmean(values), error
+
+
+def format_sweep(report: Report) -> str:
+    runs, groups, episodes = report["runs"], report["groups"], report["episodes"]
+    names = list(dict.fromkeys(name for run in runs for name in run["info"]))
+    rival = runs[0].get("baseline")
+    heads = ["mean return", *(["baseline", "lead"] if rival else []), *names]
+
+    def scores(one: Report) -> list[str]:
+        cells = [with_error(one["mean_return"], one["standard_error"])]
+        if other := one.get("baseline"):
+            lead = with_error(other["lead"], other["lead_standard_error"])
+            cells += [readable(other["mean_return"]), lead]
+        return cells + [readable(one["info"][n]) if n in one["info"] else "-" for n in names]
+
+    by_run = [[run["run"], *scores(run)] for run in runs]
+    by_group = [[one["group"], str(len(one["runs"])), *scores(one)] for one in groups]
+    lines = [
+        *aligned([["run", *heads], *by_run]),
+        "",
+        *aligned([["group", "runs", *heads], *by_group]),
+        "",
+        f"Each run's best policy played {episodes:,} episodes. ± is the standard error: "
+        "a run's over its episodes, and a group's over its runs.",
+    ]
+    lines += [f"The baseline is {rival['function']}."] if rival else []
+    for run in runs:
+        lines += [f"{run['run']}: {text}" for text in _caveats(run)]
+        if cut := run["cut_episodes"]:
+            lines.append(f"{run['run']}: cut {cut:,} that did not end (evaluation.max_steps)")
+    lines += [f"{name} is left out: {reason}" for name, reason in report["left_out"].items()]
+    return "\n".join(lines)
 
 
 def _played_parts(config: Config) -> list[ImportPath]:

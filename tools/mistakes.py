@@ -8,18 +8,13 @@ import numpy as np
 from ..configs.schema import Config
 from ..core.errors import suggest
 from ..core.figures import Figures
-from ..core.spec import EnvSpec, Leaf
+from ..core.spec import IMAGE_MIN_SIDE, EnvSpec, Leaf
 from ..envs.batched import BatchedEnvs, random_steps
 
 _LARGE_INPUT = 100
 _LARGE_RETURN = 1000
 _SMALL_RETURN = 0.05
 _FAINT = 0.01  # of a reward, after discounting
-_LACKS = {
-    "last": "had a number for {} in its last info",
-    "mean": "had a number for {} in its info",
-    "sum": "had numbers for {} in its info that add up to more or less than 0",
-}
 
 
 class RandomPlay:
@@ -32,7 +27,7 @@ class RandomPlay:
         self.episodes: list[list[tuple[float, float]]] = []  # ended or not
         self.returns: list[float] = []
         self.figures: list[Figures] = []  # of the episodes that ended
-        self.extremes: dict[str, tuple[np.ndarray, np.ndarray]] = {}  # of each leaf's elements
+        self.extremes: dict[str, np.ndarray] = {}  # each element's least and greatest value
 
     def record(
         self, envs: BatchedEnvs, seed: int, steps: int, seconds: float, until_end: bool = False
@@ -40,11 +35,8 @@ class RandomPlay:
         under_way: dict[int, list[tuple[float, float]]] = {}
         for step in random_steps(envs, self.spec, seed, max(1, steps), seconds):
             for name, values in step.observation.items():
-                low, high = self.extremes.get(name, (values[0], values[0]))
-                self.extremes[name] = (
-                    np.minimum(low, values.min(0)),
-                    np.maximum(high, values.max(0)),
-                )
+                rows = np.concatenate([values, self.extremes.get(name, values)])
+                self.extremes[name] = np.stack([rows.min(0), rows.max(0)])
             moved = step.select(~step.first)
             columns = moved.envs, moved.score, moved.learned_reward, moved.last
             for env, score, reward, last in zip(*(one.tolist() for one in columns), strict=True):
@@ -62,17 +54,12 @@ class RandomPlay:
         return sum(map(len, self.episodes))
 
     @property
-    def longest(self) -> int:
-        return max(map(len, self.episodes))
-
-    @property
     def score_range(self) -> tuple[float, float]:
         scores = np.concatenate(self.episodes)[:, 0].tolist()
         return min(scores), max(scores)
 
     def range_of(self, leaf: Leaf) -> tuple[float, float]:
-        low, high = self.extremes[leaf.name]
-        return float(low.min()), float(high.max())
+        return float(self.extremes[leaf.name].min()), float(self.extremes[leaf.name].max())
 
 
 def likely_mistakes(config: Config, seen: RandomPlay, has_values: bool) -> Iterator[str]:
@@ -83,8 +70,9 @@ def likely_mistakes(config: Config, seen: RandomPlay, has_values: bool) -> Itera
     yield from _in_observations(config, seen)
     yield from _in_rewards(config, seen, has_values)
     if not seen.returns and not seen.time_limit:
+        longest = max(map(len, seen.episodes))
         yield (
-            f"An episode was still going after {seen.longest:,} random steps, and no time limit is "
+            f"An episode was still going after {longest:,} random steps, and no time limit is "
             "declared. If episodes can go on for ever, set env.max_episode_steps, or an agent "
             "that is stuck stays stuck."
         )
@@ -111,8 +99,8 @@ def _in_figures(config: Config, seen: RandomPlay) -> Iterator[str]:
         keys[config.evaluation.metric] = "evaluation.metric"
     for name, key in keys.items() if seen.figures else ():
         if name not in given:
-            lack = _LACKS[config.env.metrics.get(name, "last")].format(name)
-            yield f"{key}: no episode of random play {lack}.{suggest(name, given)}"
+            figure = f"a sum of {name} other than 0" if name in summed else f"the figure {name}"
+            yield f"{key}: no episode of random play gave {figure}.{suggest(name, given)}"
 
 
 def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
@@ -120,6 +108,13 @@ def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
         largest = max(map(abs, seen.range_of(leaf)))
         scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
         network = config.agent.network
+        grid = len(leaf.shape) == 2 and min(leaf.shape) >= IMAGE_MIN_SIDE
+        if grid and leaf.height_axis is None and not (leaf.sizes or network.encoder):
+            yield (
+                f"{leaf.name} is flattened, so no convolution sees it. If it is an image, make it "
+                f"uint8, or give it a channel axis, {[*leaf.shape, 1]}, as the wrapper "
+                "gymnasium.wrappers:ReshapeObservation does."
+            )
         if np.array_equal(*seen.extremes[leaf.name]):
             yield (
                 f"{leaf.name} never changed in {seen.steps:,} random steps. If it is a constant, "

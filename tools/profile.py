@@ -34,7 +34,7 @@ _RATIO_REASONS = {
 }
 
 Reading = dict[str, tuple[str, dict[str, float]]]  # by incarnation: its role and its counters
-Advice = Iterator[tuple[str, str]]  # the fields of each `Suggestion`
+Advice = Iterator[tuple[str, str]]  # a `key=value` for the command line, and its reason
 
 
 class RoleProfile(NamedTuple):
@@ -50,7 +50,7 @@ class RoleProfile(NamedTuple):
 
 class Profile(NamedTuple):
     cpus: int
-    steps_per_second: float
+    env_steps_per_second: float
     updates_per_second: float
     roles: dict[str, RoleProfile]
 
@@ -58,11 +58,6 @@ class Profile(NamedTuple):
     def idle_cpus(self) -> int:
         """A CPU that is a quarter used still counts."""
         return int(self.cpus - sum(role.cpus for role in self.roles.values()) + 0.25)
-
-
-class Suggestion(NamedTuple):
-    setting: str  # `key=value`, ready for the command line
-    reason: str
 
 
 class _Watcher:
@@ -91,32 +86,43 @@ class _Watcher:
 def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, Any]:
     if not 0 < seconds < math.inf:
         raise ConfigError("--seconds: should be above 0")
-    config = load_config(source, overrides)
+    given = load_config(source, overrides)
     find_user_modules()
-    plan, watcher = preflight(config), _Watcher(seconds)
+    plan = preflight(given)
+    config, watcher = plan.config, _Watcher(seconds)
+    # Training starts after one batch, nothing stops it, and replay is not stored.
+    warmup = min(config.replay.warmup, config.learner.batch_size * plan.layout.trained_steps)
+    brief = {
+        "replay": config.replay.model_copy(update={"warmup": warmup}),
+        "checkpoint": config.checkpoint.model_copy(update={"replay": False}),
+        "stop": StopConfig(),
+    }
     with tempfile.TemporaryDirectory(prefix="qtroupe-profile-") as folder:
-        watch(_shortened(plan), plan.facts, Path(folder), watcher)
+        watch(config.model_copy(update=brief), plan.facts, Path(folder), watcher)
     if not (measured := watcher.measured):
         raise RunError("the run ended before it was measured")
     bottleneck, suggestions = advise(plan, measured)
-    return {
-        "cpus": measured.cpus,
-        "env_steps_per_second": measured.steps_per_second,
-        "updates_per_second": measured.updates_per_second,
+    return measured._asdict() | {
         "roles": {role: one._asdict() for role, one in measured.roles.items()},
         "bottleneck": bottleneck,
-        "suggestions": [suggestion._asdict() for suggestion in suggestions],
+        "suggestions": [{"setting": one, "reason": reason} for one, reason in suggestions.items()],
     }
 
 
-def _shortened(plan: Plan) -> Config:
-    """A config in which training starts after one batch, and nothing stops it or is stored."""
-    config, batch = plan.config, plan.config.learner.batch_size * plan.layout.trained_steps
-    replay = config.replay.model_copy(update={"warmup": min(config.replay.warmup, batch)})
-    checkpoint = config.checkpoint.model_copy(update={"replay": False})
-    return config.model_copy(
-        update={"replay": replay, "checkpoint": checkpoint, "stop": StopConfig()}
-    )
+def format_profile(report: dict[str, Any]) -> str:
+    used = sum(role["cpus"] for role in report["roles"].values())
+    lines = [
+        f"{report['env_steps_per_second']:,.0f} steps/s and {report['updates_per_second']:,.1f} "
+        f"updates/s, on {used:.1f} of {report['cpus']} CPUs",
+        "",
+    ]
+    for name, role in report["roles"].items():
+        parts = sorted(role["time"].items(), key=lambda part: (part[0] == WAITING, -part[1]))
+        shares = ", ".join(f"{part} {share:.0%}" for part, share in parts if share >= 0.005)
+        lines.append(f"{role['processes']} × {name:<10}{role['cpus']:5.2f} CPUs  {shares}")
+    lines += ["", f"bottleneck: {report['bottleneck'] or 'none, as nobody waits'}"]
+    lines += [f"  {one['setting']}: {one['reason']}" for one in report["suggestions"]]
+    return "\n".join(lines)
 
 
 def summarize(first: Reading, last: Reading, cpus: int) -> Profile | None:
@@ -152,8 +158,8 @@ def summarize(first: Reading, last: Reading, cpus: int) -> Profile | None:
     return Profile(cpus, rates["actor"]["env_steps"], rates["learner"]["updates"], roles)
 
 
-def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
-    """The bottleneck, and what would lift it. Settings that leave learning alone come first."""
+def advise(plan: Plan, profile: Profile) -> tuple[str | None, dict[str, str]]:
+    """The bottleneck, and settings that lift it, with why. Those that change learning are last."""
     actor, learner, replay = (profile.roles[role] for role in ("actor", "learner", "replay"))
     bottleneck = bottleneck_from_waits(1 - actor.busy, 1 - learner.busy)
     if bottleneck and replay.busy > _SATURATED:
@@ -161,8 +167,8 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, list[Suggestion]]:
     server = profile.roles.get("inference")
     if bottleneck == "actors" and server and server.busy > _SATURATED:
         bottleneck = "inference"
-    found = map(Suggestion._make, _settings(plan, profile, bottleneck))
-    return bottleneck, [one for one in found if _fits(plan, one.setting, profile.cpus)]
+    found = _settings(plan, profile, bottleneck)
+    return bottleneck, {one: reason for one, reason in found if _fits(plan, one, profile.cpus)}
 
 
 def _for_learner(plan: Plan, profile: Profile) -> Advice:
@@ -185,7 +191,9 @@ def _for_learner(plan: Plan, profile: Profile) -> Advice:
 
 def _for_actors(plan: Plan, profile: Profile) -> Advice:
     actor, actors = profile.roles["actor"], plan.config.actors
-    step_seconds = actors.count * actor.time["environment"] / max(profile.steps_per_second, 1e-9)
+    step_seconds = (
+        actors.count * actor.time["environment"] / max(profile.env_steps_per_second, 1e-9)
+    )
     if actor.time["environment"] > 0.5 and step_seconds > _SLOW_STEP_SECONDS and not actors.workers:
         # A step that takes little of our CPU time may sleep. But it may as well wait for a CPU, or
         # for a simulator in another process, so only the user can know that more would fit.
@@ -230,10 +238,8 @@ def _settings(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
 
     # The actor itself evaluates where there is only one copy of the environment.
     playing = roles["evaluator"].time.get("playing", 0) if "evaluator" in roles else 0
-    if (
-        max(0 if profile.idle_cpus else playing, roles["actor"].time.get("evaluating", 0))
-        > _NOTABLE
-    ):
+    evaluating = roles["actor"].time.get("evaluating", 0)
+    if evaluating > _NOTABLE or (playing > _NOTABLE and not profile.idle_cpus):
         reason = "evaluation takes time from training"
         if config.evaluation.schedule == "budget":  # which the user's own interval would change
             reason += ". Give evaluation.schedule=budget with it"
@@ -253,9 +259,7 @@ def _fits(plan: Plan, setting: str, cpus: int) -> bool:
     except ConfigError:
         return False
     widths = zip(_widths(plan.config), _widths(config), strict=True)
-    return config != load_config(tree) and all(
-        after <= max(before, cpus) for before, after in widths
-    )
+    return config != load_config(tree) and all(new <= max(old, cpus) for old, new in widths)
 
 
 def _widths(config: Config) -> tuple[int, ...]:

@@ -7,12 +7,15 @@ from typing import get_args
 from ..configs.loading import load_config
 from ..coordinator.status import Report
 from ..core.errors import ConfigError, RunError
+from ..core.readable import aligned, with_error
 from ..protocol.messages import Role
 from ..roles.addresses import ask_for_status
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
+from ..tracking.summary import describe_scores
 
 _ANSWER_SECONDS = 5.0
+_UNITS = {"learner": "updates", "relay": "versions"}  # of a role's rate, where that is not steps
 
 
 def fetch_status(target: str, key_file: str | None) -> Report:
@@ -53,3 +56,59 @@ def check_health(report: Report, role: str) -> None:
     ready = [row for row in report["roles"] if (row["host"], row["state"]) == (host, "ready")]
     if role != "coordinator" and not any(row["role"] == role for row in ready):
         raise RunError(f"no {role} of {host} is ready")
+
+
+def format_status(report: Report) -> str:
+    if report["phase"] == "dead":
+        return "not running, and it did not end in order. `qtroupe resume` goes on with it."
+    reason = f" ({report['stop_reason']})" if "stop_reason" in report else ""
+    lines = [
+        f"{report['phase']}{reason}: {report['env_steps']:,} steps, {report['updates']:,} updates, "
+        f"{report['seconds']:,.0f} s"
+    ]
+    if "bottleneck" not in report:
+        return "\n".join(filter(None, [*lines, describe_scores(report), report["error"]]))
+    lines.append(_live_scores(report))
+    if report["phase"] == "running":
+        lines.append(
+            f"bottleneck: {report['bottleneck'] or 'none'} (actors wait "
+            f"{report['actors_waiting']:.0%} of the time, the learner "
+            f"{report['learner_waiting']:.0%})"
+        )
+    for label, key in (("missing", "missing"), ("waiting for", "awaited")):
+        if report[key]:
+            lines.append(f"{label}: " + ", ".join(f"{n} {role}" for role, n in report[key].items()))
+    table = [("role", "host", "pid", "state", "rate", "lag (updates)", "restarts")] + [
+        (
+            f"{row['role']} {row['index']}",
+            row["host"],
+            str(row["pid"]),
+            row["state"],
+            f"{row['rate']:,.0f} {_UNITS.get(row['role'], 'steps')}/s",
+            "-" if row["lag_updates"] is None else str(row["lag_updates"]),
+            str(row["restarts"]),
+        )
+        for row in report["roles"]
+    ]
+    lines += aligned(table)
+    lines += [
+        "{role} {index} is {long_call[0]:.0f} s into one call, in {long_call[1]}".format(**row)
+        for row in report["roles"]
+        if row["long_call"] and row["long_call"][0] >= 1
+    ]
+    return "\n".join(lines)
+
+
+def _live_scores(report: Report) -> str:
+    if not (latest := report.get("latest_evaluation")):
+        played = sum(row["counters"].get("played_steps", 0) for row in report["roles"])
+        return "no score yet" + f": the first evaluation is {played:,.0f} steps in" * bool(played)
+    score = with_error(latest["eval_return"], latest.get("eval_standard_error"))
+    behind = max(0, report["env_steps"] - latest["env_steps"])
+    best = "not yet played on held-out episodes"
+    if report["eval_return"] is not None:
+        best = with_error(report["eval_return"], report["eval_standard_error"])
+    return (
+        f"latest score {score}, from step {latest['env_steps']:,} ({behind:,} steps and "
+        f"{max(0, latest['age_seconds']):,.0f} s ago); best policy {best}"
+    )

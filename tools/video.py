@@ -10,12 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ..configs.import_paths import find_user_modules
-from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..envs.atari import plays_atari
-from ..envs.batched import BatchedEnvs, Step, blame_environment
-from ..evaluation.players import AgentPlayer
+from ..envs.batched import Step, blame_environment
 from ..evaluation.rounds import Round, episode_limit, finish
 from ..storage.drafts import drafts
 from .evaluation import PlayRequest
@@ -23,33 +20,22 @@ from .evaluation import PlayRequest
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
 _ATARI_FPS = 60
 _FPS = 30
-_ADVICE = "In that mode, `render` should return a picture: an array of [height, width, 3]."
 
 
 def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[str, Any]:
-    config = request.read_config()
-    spec, env = request.spec, config.env
+    env = request.config.env
     if env.library == "openspiel":
         raise ConfigError(f"video: OpenSpiel draws no pictures of {env.id}")
-    find_user_modules()
     atari = plays_atari(env)  # its vector does not render, so we film what the agent sees
     if not atari:
         env = env.model_copy(update={"kwargs": env.kwargs | {"render_mode": "rgb_array"}})
-    policy, filmed = request.load(config), config.model_copy(update={"env": env})
-
-    def opened(config: Config) -> contextlib.closing[BatchedEnvs]:
-        return request.open(config, request.probe(config, policy.agent.env), 1, singly=True)
-
+    spec = request.policy.agent.env
     with contextlib.ExitStack() as cleanup:
         try:
-            envs = cleanup.enter_context(opened(filmed))
+            envs = cleanup.enter_context(request.open(request.probe(env), 1, True, env))
         except (ConfigError, RunError) as error:
-            with opened(config):  # raises any fault that has another cause
-                pass
-            raise ConfigError(
-                f"video: {env.id} should take render_mode='rgb_array', but fails with it: "
-                f"{_cause(error)}\n{_ADVICE}"
-            ) from None
+            with request.open(request.probe(), 1, True):  # raises any fault that has another cause
+                raise _refusal(env.id, f"does not start: {_cause(error)}") from None
         single: Any = getattr(envs, "rendered", None)
         if not (atari or single):
             raise ConfigError(f"video: {env.id} has only a vector form")
@@ -66,11 +52,10 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
             pipe = pipe or cleanup.enter_context(_encoder(draft, frame, fps or usual or _FPS))
             pipe.write(frame.tobytes())
 
-        limit = episode_limit(envs, config.evaluation.max_steps)
+        limit = episode_limit(envs, request.config.evaluation.max_steps)
         for seed in range(request.seed, request.seed + request.episodes):
             round_ = Round(envs, [seed])
-            player = AgentPlayer(round_, policy, request.epsilon)
-            episodes += finish(round_.play(player, limit, shoot))
+            episodes += finish(round_.play(request.seat(round_), limit, shoot))
     frames = sum(one.length + 1 for one in episodes)
     return {"path": str(path), "frames": frames, "returns": [one.score for one in episodes]}
 
@@ -110,10 +95,14 @@ def _render(env_id: str, env: Any) -> Any:
         with blame_environment(env_id):
             return env.render()
     except (ConfigError, RunError) as error:
-        raise ConfigError(
-            f"video: {env_id} was made with render_mode='rgb_array', but cannot render: "
-            f"{_cause(error)}\n{_ADVICE}"
-        ) from None
+        raise _refusal(env_id, f"cannot render: {_cause(error)}") from None
+
+
+def _refusal(env_id: str, fault: str) -> ConfigError:
+    return ConfigError(
+        f"video: with render_mode='rgb_array', {env_id} {fault}\n"
+        "In that mode, `render` should return a picture: an array of [height, width, 3]."
+    )
 
 
 def _cause(error: Exception) -> str:
@@ -133,10 +122,7 @@ def _as_rgb(env_id: str, rendered: Any) -> np.ndarray:
     if frame.ndim == 2:
         frame = frame[..., None].repeat(3, 2)
     if frame.shape[2:] not in ((3,), (4,)) or not frame.size or frame.dtype.kind not in "buif":
-        raise ConfigError(
-            f"video: {env_id} was made with render_mode='rgb_array', but renders "
-            f"{reprlib.repr(rendered)}.\n{_ADVICE}"
-        )
+        raise _refusal(env_id, f"renders {reprlib.repr(rendered)}")
     if frame.dtype.kind in "bf" and frame.max() <= 1:  # as MinAtar's
         frame = frame * 255
     return frame[..., :3].astype(np.uint8)

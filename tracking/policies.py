@@ -47,9 +47,8 @@ class KeptPolicies:
         best, last = self._on_disk.values()
         self.found_last = last is not None
         self.best = best or last
-        self.last = self._inherited = (
-            best if best and (last is None or best.updates > last.updates) else last
-        )
+        found = [one for one in (last, best) if one]
+        self.last = self._inherited = max(found, key=lambda one: one.updates, default=None)
         line = run.latest("evaluation")
         self._scored_before = last.updates if last and last.reported else line and line["updates"]
         self._offered = self.is_confirmed = False

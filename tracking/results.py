@@ -16,7 +16,7 @@ from ..configs.goals import GOALS
 from ..core.errors import BadValueError, RunError, suggest
 from ..core.experience import Weights
 from ..core.figures import FigureNames, is_name
-from ..core.readable import few_distinct
+from ..core.readable import caveats
 from ..core.spec import check_finite
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Assignment, Score
@@ -53,7 +53,6 @@ class Results:
         self._config, self._names = agent.config, FigureNames(agent.config.figure_names)
         self.latest: Row | None = stored.latest("evaluation")
         self.grid = Grid(stored.folder.checkpoints / "unscored", agent)
-        self._final_score: Measured | None = None
         self.final_weights: Weights | None = None
         self._folder, self._policies = stored.folder, KeptPolicies(stored, agent)
         self._states = ArchiveSeries(stored.folder.states, STATE, self.run_id, _KEPT_STATES)
@@ -69,8 +68,8 @@ class Results:
         return self._policies.best
 
     @property
-    def final_return(self) -> float | None:
-        return self._final_score and self._final_score.mean_return
+    def final_score(self) -> Measured | None:
+        return self.final_weights and self._policies.last and self._policies.last.reported
 
     @property
     def newest_weights(self) -> Weights | None:
@@ -113,7 +112,7 @@ class Results:
         if self.grid.queue:
             return Assignment(weights=self.grid.queue[0].weights)
         final, stop = self.final_weights, self._config.stop
-        if final and (self.final_return is None or self.grid.due(final.env_steps)):
+        if final and (self.final_score is None or self.grid.due(final.env_steps)):
             goals = any(getattr(stop, goal) is not None for goal in GOALS)
             return Assignment(weights=final, final=True, fresh=goals or stop_reason == "callback")
         chosen = final is not None or self._policies.is_confirmed
@@ -130,28 +129,20 @@ class Results:
             self._policies.report_best(weights.version, measured)
         elif identity != self._scored:  # or it was sent again
             self._scored = identity
-            self._keep(score, measured)
+            self._policies.offer_best(candidate := Kept(weights, measured), score.confirmed)
+            self._best_stood = 0 if self.best is candidate else self._best_stood + 1
+            if score.final or self.final_weights is None:  # so a killed run leaves a recent policy
+                self._policies.offer_last(Kept(weights, measured, measured))
             self._warn_about(score)
             self._add_lines(score, seconds)
         with self._passing_over("a policy"):
             self._policies.write()
 
-    def _keep(self, score: Score, measured: Measured) -> None:
-        candidate, last = Kept(score.weights, measured), Kept(score.weights, measured, measured)
-        self._policies.offer_best(candidate, score.confirmed)
-        self._best_stood = 0 if self.best is candidate else self._best_stood + 1
-        if score.final:
-            self._final_score = self._policies.offer_last(last).reported
-        elif self.final_weights is None:  # so a killed run leaves a recent policy
-            self._policies.offer_last(last)
-
     def _warn_about(self, score: Score) -> None:
         if (wanted := self._config.evaluation.metric) and score.metric is None:
-            advice = (
-                suggest(wanted, score.info) or f" It had {', '.join(score.info) or 'no number'}."
-            )
-            if wanted in score.info:
-                advice = " Give it in every episode, as False for a failure."
+            advice = " Give it in every episode, as False for a failure."
+            if wanted not in (had := score.info):
+                advice = suggest(wanted, had) or f" It had {', '.join(had) or 'no number'}."
             self._warn_once(
                 "metric",
                 f"evaluation.metric: the last info of some episodes had no {wanted}, so such "
@@ -163,15 +154,8 @@ class Results:
                 f"evaluation cut {score.cut} of {score.episodes} episodes that did not end "
                 "(evaluation.max_steps or time_limit)",
             )
-        if score.distinct and (few := few_distinct(score.distinct, score.episodes)):
-            self._warn_once("distinct", f"evaluation: {few}")
-        if score.in_order:
-            self._warn_once(
-                "order",
-                "evaluation: the environment moves on at each reset, whatever the seed, so scores "
-                "are from different episodes. They compare fairly if reset(seed=…) chooses the "
-                "episode, or if evaluation.episodes covers them all.",
-            )
+        for topic, text in caveats(score.episodes, score.distinct, score.in_order):
+            self._warn_once(topic, f"evaluation: {text}")
 
     def _add_lines(self, score: Score, seconds: float) -> None:
         """One line, or on a grid one for each multiple that the score stands for."""
@@ -189,11 +173,8 @@ class Results:
             "discounted_return": score.discounted_return,
         }
         row = {name: one for name, one in row.items() if one is not None}
-        row |= {
-            INFO_PREFIX + name: one
-            for name, one in score.info.items()
-            if is_name(name) and self._names.admits(name)
-        }
+        for name in filter(self._names.admits, filter(is_name, score.info)):
+            row[INFO_PREFIX + name] = score.info[name]
         if score.final:
             lines = max(1, grid.due(weights.env_steps))
             grid.cover(weights.env_steps)
@@ -209,15 +190,14 @@ class Results:
     def add_final_weights(self, weights: Weights) -> None:
         """Newer ones stand, if the learner has come back from an older checkpoint."""
         last = self._policies.offer_last(Kept(_checked(weights)))
-        self._final_score = last.reported
         self.final_weights = dataclasses.replace(last.weights, env_steps=weights.env_steps)
         with self._passing_over("a policy"):
             self._policies.write()
 
     def recall_final_weights(self) -> bool:
         """For a run that had stopped before this process started. False if their file is lost."""
-        if self._policies.found_last and self._policies.last:
-            self.final_weights, _, self._final_score = self._policies.last
+        if self._policies.found_last:
+            self.final_weights = self.newest_weights
         return self._policies.found_last
 
     def _explain_short_curve(self, env_steps: int) -> None:
@@ -247,7 +227,7 @@ class Results:
         summary = Summary.at(
             progress,
             self.best and self.best.reported,
-            self._final_score,
+            self.final_score,
             run_dir=self._folder.path,
             held_out=True,
             stop_reason=stop_reason,

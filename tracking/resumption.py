@@ -1,17 +1,17 @@
 """Going on with a stored run: the checks that come first, and writing its new settings."""
 
 import contextlib
-import operator
+from operator import attrgetter
 from pathlib import Path
 
 from ..agents.spec import AgentSpec
-from ..configs.changes import load_recorded, refuse_changes, unresumable
+from ..configs.changes import load_recorded
 from ..configs.loading import Overrides, Source, load_config, read_layers
 from ..configs.schema import Config
 from ..core.errors import ConfigError, lost_checkpoint
 from ..storage.files import user_path
 from .policies import same_network
-from .run_folder import Marker, RunFolder, dump_marker
+from .run_folder import Marker, RunFolder
 from .stored_run import StoredRun
 
 # What policy files of every format tell about the config.
@@ -40,13 +40,7 @@ def check_checkpoint(run: StoredRun, config: Config) -> None:
 def check_environment(run: StoredRun, config: Config) -> None:
     """Refuses other `env` settings before they are tried, and so can fail in their own ways."""
     trained = run.config.trained
-    _check_settings(run, trained.model_copy(update={"env": config.env}), trained)
-
-
-def _check_settings(run: StoredRun, config: Config, trained: Config) -> None:
-    if changes := unresumable(config, trained):
-        edited = run.config.current != run.config.trained
-        raise refuse_changes(changes, run.config.way_back if edited else "")
+    run.config.check_changes(trained.model_copy(update={"env": config.env}), trained)
 
 
 class Resumption:
@@ -59,9 +53,9 @@ class Resumption:
         self._run, self._spec = run, agent.env
         self._former: dict[Path, bytes] = {}
         self._text = ""
-        _check_settings(run, agent.config, trained)
+        run.config.check_changes(agent.config, trained)
         run.check_spec(agent.env)
-        if not run.config.is_recorded:
+        if not run.config.recorded:
             self._check_policies(agent)
 
     def begin(self, config: Config) -> None:
@@ -70,7 +64,7 @@ class Resumption:
         self._text = self._run.config.text_for(config)
         self._write(folder.config, self._text.encode())
         # An edit of an older run's file may yet fail, and must then be possible to take back.
-        self._write_marker(self._text if self._run.config.is_recorded else None)
+        self._write_marker(self._text if self._run.config.recorded else None)
         with contextlib.suppress(OSError):
             self._former[folder.summary] = folder.summary.read_bytes()
         folder.summary.unlink(missing_ok=True)  # it would say that the run is over
@@ -87,7 +81,7 @@ class Resumption:
     def _write_marker(self, record: str | None) -> None:
         marker = Marker(self._run.id, self._spec, record)
         with contextlib.suppress(ConfigError):  # a full disk stops no training
-            self._write(self._run.folder.marker, dump_marker(marker))
+            self._write(self._run.folder.marker, marker.dump())
 
     def _write(self, path: Path, data: bytes) -> None:
         with contextlib.suppress(OSError):
@@ -100,11 +94,8 @@ class Resumption:
     def _check_policies(self, agent: AgentSpec) -> None:
         """An older run's only other word on its settings."""
         for policy in self._run.policies:
-            pairs = {
-                key: map(operator.attrgetter(key), (agent.config, policy.agent.config))
-                for key in _POLICY_KEYS
-            }
-            keys = [key for key, (ours, theirs) in pairs.items() if ours != theirs]
+            ours, theirs = agent.config, policy.agent.config
+            keys = [key for key in _POLICY_KEYS if attrgetter(key)(ours) != attrgetter(key)(theirs)]
             if keys or not same_network(agent.network, policy.agent.network):
                 raise ConfigError(
                     f"a run cannot go on with other settings: its policy files have another "

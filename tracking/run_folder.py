@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -23,6 +25,7 @@ from ..storage.upgrade import RUN
 POLICIES = "policies"
 WEIGHTS, DEMONSTRATIONS = "weights", "demonstrations"  # the kinds of what a run starts from
 _LOCK_TRIES = 5
+_LONGEST_NAME = 120
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +36,13 @@ class Marker:
     spec: EnvSpec | None
     config: str | None = None
 
+    def dump(self) -> bytes:
+        fields = {"format": RUN.number} | dataclasses.asdict(self)
+        return json.dumps(fields, indent=2).encode() + b"\n"
+
 
 def new_run_id() -> str:
     return uuid.uuid4().hex[:12]
-
-
-def dump_marker(marker: Marker) -> bytes:
-    fields = {"format": RUN.number} | dataclasses.asdict(marker)
-    return json.dumps(fields, indent=2).encode() + b"\n"
 
 
 class RunFolder:
@@ -82,6 +84,9 @@ class RunFolder:
         with self.writing():
             return self.marker.exists() or self.has_traces_of_run()
 
+    def runs_inside(self) -> list["RunFolder"]:
+        return [one for one in map(RunFolder, sorted(self.path.glob("*/"))) if one.holds_run()]
+
     def has_traces_of_run(self) -> bool:
         """Whether its other files show it to be a run, even if it has lost its marker."""
         has_policy = self.best.exists() or self.last.exists()
@@ -118,7 +123,7 @@ class RunFolder:
         self.check_unused()
         text = dump_config(config)
         self.write(self.config, text.encode())
-        self.write(self.marker, dump_marker(Marker(new_run_id(), spec, text)))
+        self.write(self.marker, Marker(new_run_id(), spec, text).dump())
 
     def write(self, path: Path, data: bytes) -> None:
         """Writes one of the folder's files atomically, or raises ConfigError."""
@@ -166,3 +171,19 @@ def short_names(paths: Sequence[Path]) -> list[str]:
     paths = [path.absolute() for path in paths]
     common = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(common)) for path in paths]
+
+
+def run_name(point: list[str], seed: int) -> str:
+    """A sweep's name for a run, as in `agent.n_step=3,seed=2`. One that is cut ends in a digest."""
+    whole = ",".join([*(one for one in point if not one.startswith("seed=")), f"seed={seed}"])
+    name = re.sub(r"[^A-Za-z0-9_.,=+-]+", "_", whole.replace(", ", "-"))
+    if name == whole and len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[-_LONGEST_NAME:]},{hashlib.sha256(whole.encode()).hexdigest()[:6]}"
+
+
+def grid_keys(name: str) -> list[str] | None:
+    """The keys of the grid, apart from the seed. None if a sweep did not give this name."""
+    if not (match := re.fullmatch(r"(.*,)?seed=\d+(,[0-9a-f]{6})?", name)):
+        return None
+    return re.findall(r"(?:^|,)([\w.+-]+)=", match[1] or "")

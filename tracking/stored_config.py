@@ -21,25 +21,23 @@ class StoredConfig:
 
     def __init__(self, path: Path, record: str | None, notice: Callable[[str], None]) -> None:
         self._path, self._record, self._notice = path, record or "", notice
+        self.way_back = f"Correct {path}, or delete it to go on with the run's own settings."
+        self._seems_cut = f"{path} seems cut, since it lacks `stop` and `cluster`"
         try:
-            self._recorded = load_run_config(record) if record else None
+            self.recorded = load_run_config(record) if record else None
         except ConfigError as error:
-            self._record, self._recorded = "", None
+            self._record, self.recorded = "", None
             notice(f"{path.with_name(RUN_MARKER)} is damaged (in its config, {error})")
-
-    @property
-    def is_recorded(self) -> bool:
-        return self._recorded is not None
 
     @property
     def trained(self) -> Config:
         """What the run's weights, replay and scores come from, whatever the file says."""
-        return self._recorded or self.current
+        return self.recorded or self.current
 
     @functools.cached_property
     def current(self) -> Config:
         """What the file says. The record stands in for one that is not whole."""
-        if self._recorded is None:
+        if self.recorded is None:
             if _lacks_its_end(config := self._parse()):
                 self._notice(self._seems_cut)
             return config
@@ -47,8 +45,8 @@ class StoredConfig:
             config = self._parse()
         except ConfigError as error:
             self._notice(f"{error}\nUsing the settings that the run has recorded.")
-            return self._recorded
-        if edits := unresumable(config, self._recorded):
+            return self.recorded
+        if edits := unresumable(config, self.recorded):
             self._notice(f"{self._path} was edited: {edits}")
         return config
 
@@ -64,12 +62,11 @@ class StoredConfig:
 
     def check_unedited(self) -> None:
         """For a start with settings from elsewhere, which would drop the file's edits silently."""
-        if edits := unresumable(self.current, self.trained):
-            raise refuse_changes(edits, self.way_back)
+        self.check_changes(self.current, self.trained)
 
-    @property
-    def way_back(self) -> str:
-        return f"Correct {self._path}, or delete it to go on with the run's own settings."
+    def check_changes(self, config: Config, trained: Config) -> None:
+        if changes := unresumable(config, trained):
+            raise refuse_changes(changes, self.way_back if self.current != self.trained else "")
 
     def text_for(self, config: Config) -> str:
         """`config` as the file should hold it: in the user's own words, if those say the same."""
@@ -79,10 +76,6 @@ class StoredConfig:
         except ConfigError:
             same = False
         return text if same else dump_config(config)
-
-    @property
-    def _seems_cut(self) -> str:
-        return f"{self._path} seems cut, since it lacks `stop` and `cluster`"
 
     @functools.cached_property
     def _text(self) -> bytes:

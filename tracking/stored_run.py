@@ -93,7 +93,7 @@ class StoredRun:
     @functools.cached_property
     def starts(self) -> list[Start]:
         """The whole lines of `provenance.jsonl`, which the oldest runs do not have."""
-        expected = self.config.is_recorded and self._has_results()
+        expected = self.config.recorded is not None and self._has_results()
         return self._read_lines(self.folder.provenance, Start.model_validate, expected)
 
     @functools.cached_property

@@ -16,9 +16,8 @@ from ...configs.yaml_text import flow_yaml
 from ...core.errors import ConfigError
 from ...storage.files import read_bytes
 from ...storage.upgrade import SWEEP
-from ...tracking.run_folder import RunFolder
+from ...tracking.run_folder import RunFolder, grid_keys, run_name
 from ...tracking.stored_run import StoredRun
-from ...tracking.sweep_names import grid_keys, run_name
 from ..preflight.preflight import preflight
 from ..trust import Allow, check_going_on
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import statistics
 import subprocess
@@ -17,7 +18,9 @@ from timed_training import Task, describe, measure, measure_seeds, use_examples
 
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
-from qtroupe.tools.baseline import find_baseline, score_function
+from qtroupe.evaluation.rounds import finish
+from qtroupe.evaluation.scoring import Dealer
+from qtroupe.tools.baseline import Baseline
 
 SECONDS, EPISODES = 300, 20
 RATIOS = (8, 32, 128)
@@ -60,8 +63,9 @@ def prepared(name: str, seed: int, stop_at_mark: bool, mark: float | None) -> Ta
         config = load_config(task.config)
         spec = probe_env(config.env, 0)
         with contextlib.closing(open_envs(config.env, spec, 1)) as envs:
-            path = find_baseline("inventory:base_stock")
-            rule = score_function(path, config, envs, spec, task.episodes, 1000 * seed).mean_return
+            seat = functools.partial(Baseline("inventory:base_stock").seat, spec)
+            dealer = Dealer(envs, seat, config.evaluation.max_steps)
+            rule = finish(dealer.score(task.episodes, 1000 * seed)).mean_return
         task = replace(task, mark=round(1.05 * rule, 1))
     return stopping_at(task, task.mark) if stop_at_mark else task
 

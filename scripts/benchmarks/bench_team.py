@@ -66,7 +66,7 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    from qtroupe.cli.formatting import format_crossplay
+    from qtroupe.tools.crossplay import format_crossplay
 
     results = {}
     for name in options.part or parts:

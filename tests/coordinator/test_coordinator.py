@@ -12,7 +12,6 @@ from support.commands import until
 from support.coordinated import Run, weights
 
 from qtroupe.agents.policy.file import read_policy
-from qtroupe.cli.formatting import format_status
 from qtroupe.configs.loading import load_config
 from qtroupe.coordinator import coordinator as module
 from qtroupe.coordinator.budget import Budget
@@ -24,6 +23,7 @@ from qtroupe.processes.machine import cpu_quota, learner_threads
 from qtroupe.protocol.membership import Membership
 from qtroupe.protocol.messages import Orders, Register
 from qtroupe.protocol.sockets import Server
+from qtroupe.tools.status import format_status
 
 
 def test_the_best_weights_are_kept_and_ties_go_to_the_later(tmp_path, transport):
@@ -233,7 +233,7 @@ def test_a_coordinator_that_dies_while_stopping_still_gets_the_last_weights(tmp_
     run.roles["learner"].leave("finished", weights=weights(9))
     run.restart()
     results = run.coordinator.results
-    assert (run.coordinator.phase, results.final_return) == ("ended", None)
+    assert (run.coordinator.phase, results.final_score) == ("ended", None)
     assert results.final_weights.arrays["w"][0] == 9
 
 

@@ -1,5 +1,7 @@
 """Atari through our interface, against ale-py's own vector environment played by hand."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from ale_py import AtariVectorEnv
@@ -11,8 +13,9 @@ from qtroupe.core import seeds
 from qtroupe.core.errors import ConfigError
 from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.evaluation.players import AgentPlayer
 from qtroupe.evaluation.rounds import finish
-from qtroupe.evaluation.scoring import play_episodes
+from qtroupe.evaluation.scoring import Dealer
 
 GAME = "space_invaders"  # three lives, and rewards of 5 to 30
 FIRE = 1
@@ -74,7 +77,7 @@ def test_three_lives_clipped_rewards_and_a_time_out_log_the_games_own_score(tran
 def test_scores_are_whole_unclipped_games_with_their_own_seeds():
     plan = plan_for(env__life_loss="terminal", agent__reward_clip=1)
     envs = open_envs(plan.config.env, plan.spec, 2, scoring=True)
-    played = finish(play_episodes(envs, Firing(plan.agent), 2, 5, 0, 10))
+    played = finish(Dealer(envs, partial(AgentPlayer, runner=Firing(plan.agent)), 10).score(2, 5))
     games = [by_hand(seed) for seed in (5, 6)]
     assert all(terminated for *_, terminated in games) and not played.cut.any()
     assert played.returns.tolist() == [rewards.sum() for _, rewards, *_ in games]

@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -13,8 +14,9 @@ from qtroupe.envs.native import NativeEnvs
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.envs.serial import SerialEnvs
 from qtroupe.evaluation.evaluator import Scorer
+from qtroupe.evaluation.players import AgentPlayer
 from qtroupe.evaluation.rounds import finish
-from qtroupe.evaluation.scoring import play_episodes
+from qtroupe.evaluation.scoring import Dealer
 from qtroupe.protocol.messages import Assignment
 
 
@@ -110,7 +112,7 @@ def test_evaluation_equals_a_loop_over_single_episodes(form, width):
     plan = plan_for(form, kwargs)
     policy = ScriptedPolicy(plan.agent)
     envs = open_envs(plan.config.env, plan.spec, width)
-    played = finish(play_episodes(envs, policy, 10, seed=3, epsilon=0, max_steps=100))
+    played = finish(Dealer(envs, partial(AgentPlayer, runner=policy), 100).score(10, seed=3))
 
     returns, env = [], gym.make("Spell-v0", **kwargs)
     for seed in range(3, 13):
@@ -129,7 +131,8 @@ def test_evaluation_equals_a_loop_over_single_episodes(form, width):
 def test_an_episode_is_cut_only_where_nothing_else_ends_it(limit, length, cut):
     plan = plan_for("Forever", env__max_episode_steps=limit)
     envs = open_envs(plan.config.env, plan.spec, 2)
-    played = finish(play_episodes(envs, PolicyRunner(plan.agent), 3, 0, 0, max_steps=25))
+    seat = partial(AgentPlayer, runner=PolicyRunner(plan.agent))
+    played = finish(Dealer(envs, seat, max_steps=25).score(3, 0))
     assert played.returns.tolist() == [length] * 3 and played.cut.tolist() == [cut] * 3
 
 

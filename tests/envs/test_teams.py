@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -18,9 +19,9 @@ from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import MASK
 from qtroupe.envs.opening import open_envs
 from qtroupe.evaluation.rounds import finish
-from qtroupe.evaluation.scoring import play_episodes
+from qtroupe.evaluation.scoring import Dealer
 from qtroupe.launch import ConfigError, RunError, resume, train
-from qtroupe.tools.crossplay import crossplay
+from qtroupe.tools.crossplay import Pair, crossplay
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
@@ -235,7 +236,7 @@ def test_a_player_who_joins_late_needs_an_agent_without_memory(tmp_path):
         train(tree | {"algorithm": "r2d2"}, BRIEF, run_dir=tmp_path / "r2d2", inline=True)
 
 
-def test_among_three_the_stranger_takes_each_seat_in_turn():
+def test_among_three_the_stranger_takes_each_seat_in_turn(tmp_path):
     kwargs = {"players": 3, "shared": True, "endings": [(1, True)]}
     plan = planned(game("pettingzoo", "known_games:SpellTogether", kwargs))
 
@@ -248,7 +249,9 @@ def test_among_three_the_stranger_takes_each_seat_in_turn():
             return np.broadcast_to(self.sign * np.arange(3.0), rows[MASK].shape)
 
     envs = open_envs(plan.config.env, plan.spec, 4)
-    scores = finish(play_episodes(envs, Fixed(1), 6, 0, 0, 9, partner=Fixed(-1)))
+    first, partner = PlayRequest(tmp_path), PlayRequest(tmp_path)
+    vars(first)["policy"], vars(partner)["policy"] = Fixed(1), Fixed(-1)
+    scores = finish(Dealer(envs, partial(Pair, first, partner), 9, repeatable=False).score(6, 0))
     # Seat s may not play (1 + s) % 3, so its highest actions are 2, 1, 2 and its lowest 0, 0, 1.
     assert scores.returns.tolist() == [0.25 * total - 1 for total in [3, 2, 2] * 2]
     assert scores.outcomes == {}  # the rules of an unknown game know none
@@ -286,7 +289,7 @@ def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
     report = evaluate_run(PlayRequest(tmp_path, 200, 0, 1))
     plan = planned(tmp_path / "config.yaml")
     envs = open_envs(plan.config.env, plan.spec, 200, True)
-    work = play_episodes(envs, load_policy(tmp_path).runner, 200, 0, 1, 99)
+    work = Dealer(envs, PlayRequest(tmp_path, epsilon=1).seat, 99, repeatable=False).score(200, 0)
     next(work)
     states = [one._state for one in envs._games._envs]  # before any later reset replaces them
     scores = finish(work)

@@ -223,7 +223,7 @@ def test_minari_reads_back_episodes_that_the_environment_repeats(
         assert (episode.truncations == truncated & ~terminated).all() and (terminated | truncated)[
             -1
         ]
-        for leaf in asked.spec.leaves:
+        for leaf in asked.policy.agent.env.leaves:
             wanted = [leaf.read(step[0]) for step in steps]
             assert (leaf.read(episode.observations, (len(steps),)) == wanted).all()
         if kwargs.get("masked"):

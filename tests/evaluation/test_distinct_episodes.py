@@ -1,6 +1,7 @@
 """An evaluation is a fair sample of episodes, whatever the environment does with its seeds."""
 
 import contextlib
+import functools
 import random
 
 import numpy as np
@@ -8,13 +9,18 @@ import pytest
 import scored_envs
 from scored_envs import STEPS
 
-from qtroupe.cli.formatting import format_evaluation
-from qtroupe.configs.import_paths import ImportPath
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs, probe_env
+from qtroupe.evaluation.rounds import finish
+from qtroupe.evaluation.scoring import Dealer
 from qtroupe.launch import train
-from qtroupe.tools.baseline import score_function
-from qtroupe.tools.evaluation import PlayRequest, evaluate_run, summarise
+from qtroupe.tools.baseline import Baseline
+from qtroupe.tools.evaluation import PlayRequest, evaluate_run, format_evaluation, summarise
+
+
+def play_idly(config, envs, spec, episodes, seed):
+    seat = functools.partial(Baseline("scored_envs:idle").seat, spec)
+    return finish(Dealer(envs, seat, config.evaluation.max_steps).score(episodes, seed))
 
 
 def play(task, episodes=100, seed=0, copies=32, workers=0, **kwargs):
@@ -22,7 +28,7 @@ def play(task, episodes=100, seed=0, copies=32, workers=0, **kwargs):
     spec = probe_env(config.env, 0)
     with contextlib.closing(open_envs(config.env, spec, copies, True, workers)) as envs:
         STEPS.clear()
-        return score_function(ImportPath("scored_envs:idle"), config, envs, spec, episodes, seed)
+        return play_idly(config, envs, spec, episodes, seed)
 
 
 def plain_loop(env, episodes=100, seed=0):
@@ -106,7 +112,7 @@ def test_rare_luck_keeps_its_weight_although_the_first_episodes_are_equal(source
     spec = probe_env(config.env, 0)
     envs = open_envs(config.env, spec, copies)
     rewind()
-    played = score_function(ImportPath("scored_envs:idle"), config, envs, spec, 300, seed)
+    played = play_idly(config, envs, spec, 300, seed)
     assert not any(expected[:70]) and played.returns.sum() == pytest.approx(sum(expected), abs=50)
     assert played.returns.any() and played.standard_error() > 0
     if source not in ("global", "module"):  # whose draws a test of the copies may shift
@@ -127,7 +133,9 @@ def test_eval_and_the_run_count_distinct_episodes_and_say_when_few_are(tmp_path,
         assert (report["mean_return"], report["distinct_episodes"]) == (49.5, 100)
         assert report["baseline"]["lead"] == 0
     said = format_evaluation(report) + capsys.readouterr().out
-    assert "distinct" not in said and "first 100 in order" in said and "whatever the seed" in said
+    assert (
+        "distinct" not in said and said.count("whatever the seed, so it played 100 in order") == 2
+    )
 
     train(config, ["env.kwargs.days=4"], run_dir=tmp_path / "few", inline=True)
     few = "only 4 of the 100 episodes are distinct"

@@ -11,12 +11,11 @@ import pytest
 from support.commands import until
 
 from qtroupe.agents.policy.file import read_policy
-from qtroupe.cli.formatting import format_status
 from qtroupe.core import seeds
 from qtroupe.evaluation.evaluator import _HELD_OUT, _SEED_RANGE
 from qtroupe.launch import resume, train
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
-from qtroupe.tools.status import fetch_status
+from qtroupe.tools.status import fetch_status, format_status
 
 ZERO_MEAN = {
     "env": {"id": "scored_envs:ZeroMean", "kwargs": {"length": 4}},

@@ -68,7 +68,9 @@ def run(home, tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "their_task", raising=False)
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.delenv("QTROUPE_ALLOW", raising=False)
-    monkeypatch.setattr("qtroupe.cli.main.keep_stdout", lambda: sys.stdout)
+    monkeypatch.setattr(
+        "qtroupe.cli.main._printer", lambda _: lambda one, _: print(json.dumps(one))
+    )
     monkeypatch.chdir(tmp_path)
     (home / "imported").unlink(missing_ok=True)
     return shutil.copytree(home / "run", tmp_path / "sweep/seed=0")

@@ -5,7 +5,7 @@ import pytest
 
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, train
-from qtroupe.tools.baseline import find_baseline, score_as_in_run
+from qtroupe.tools.baseline import Baseline
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 MEMORY = {"angle": 0.0}
@@ -30,7 +30,7 @@ def test_a_controller_gets_its_own_episodes_last_observation(tmp_path):
     train(config, run_dir=tmp_path, inline=True, quiet=True)
     name = f"{__name__}:damped"
     assert evaluate_run(PlayRequest(tmp_path, 8, 0, 0), name)["baseline"]["returns"] == wanted
-    assert score_as_in_run(find_baseline(name), load_config(config)).mean_return == 100
+    assert Baseline(name).score_as_in_run(load_config(config)).mean_return == 100
     with pytest.raises(ConfigError, match="is a switch"):
         overrides = ["env.kwargs.sutton_barto_reward=no"]
         evaluate_run(PlayRequest(tmp_path, 8, 0, 0, overrides=overrides))

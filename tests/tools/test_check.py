@@ -116,7 +116,7 @@ class Flawed(gym.Env):
         ({"reward": 1e4}, FIXED_SCALE | {"agent.reward_clip": 1}, None),
         ({"reward": 1e-3}, FIXED_SCALE, "output_scale"),
         ({"length": None}, {}, "still going after 500 random steps, and no time limit"),
-        ({}, {"env.metrics.cost": "sum"}, "cost in its info that add up to more or less than 0"),
+        ({}, {"env.metrics.cost": "sum"}, "gave a sum of cost other than 0"),
         ({"length": 100}, {"agent.gamma": 0.9}, "100 steps apart"),
         ({"seeded": False}, {}, "Two resets"),
         (

@@ -6,9 +6,8 @@ import json
 import pytest
 from support import rig
 
-from qtroupe.cli.formatting import format_profile
 from qtroupe.configs.loading import load_config
-from qtroupe.tools.profile import Profile, RoleProfile, advise, summarize
+from qtroupe.tools.profile import Profile, RoleProfile, advise, format_profile, summarize
 
 plan_for = functools.cache(rig.plan_for)
 
@@ -37,7 +36,7 @@ def test_shares_are_means_and_rates_are_sums_over_processes():
     first = {"a": actor(1, 100, 1), "b": actor(3, 0, 0)}
     others = {role: (role, {"clock": 5, "seconds/waiting": 5}) for role in ("learner", "replay")}
     profile = summarize(first, {"a": actor(5, 500, 5), "b": actor(5, 20, 1)} | others, 4)
-    assert profile.steps_per_second == 110
+    assert profile.env_steps_per_second == 110
     assert profile.roles["actor"] == (2, 1, 1.5, {"environment": 0.75, "waiting": 0.25})
 
 
@@ -78,9 +77,9 @@ def profile_with(cpus, actor, learner, replay=None, updates=50):
 )
 def test_each_bottleneck_gets_settings_that_load(profile, bottleneck, first):
     named, suggestions = advise(plan_for("Spell"), profile)
-    assert (named, suggestions[0].setting) == (bottleneck, first)
+    assert (named, next(iter(suggestions))) == (bottleneck, first)
     for suggestion in suggestions:
-        assert load_config({"env.id": "any"}, suggestion.setting) != load_config({"env.id": "any"})
+        assert load_config({"env.id": "any"}, suggestion) != load_config({"env.id": "any"})
 
 
 @pytest.mark.parametrize(
@@ -96,26 +95,26 @@ def test_steps_that_seem_to_sleep_get_no_more_processes_than_cpus(cpus, settings
     profile = profile_with(cpus, {"environment": 1}, {"updating": 0.1})
     profile.roles["actor"] = profile.roles["actor"]._replace(cpus=0.1)
     _, suggestions = advise(plan_for("Spell", **settings), profile)
-    assert [one.setting for one in suggestions if one.setting.startswith("actors.")] == expected
+    assert [one for one in suggestions if one.startswith("actors.")] == expected
 
 
 def test_no_shard_is_suggested_beyond_the_cpus():
     profile = profile_with(2, {}, {"updating": 0.3}, {"sampling": 0.9})
     for shards, wanted in [(1, ["replay.shards=2"]), (2, [])]:
         _, suggestions = advise(plan_for("Spell", actors__count=4, replay__shards=shards), profile)
-        assert [one.setting for one in suggestions if "shards" in one.setting] == wanted
+        assert [one for one in suggestions if "shards" in one] == wanted
 
 
 def test_a_setting_that_would_be_refused_is_not_suggested():
     profile = profile_with(2, {}, {"updating": 1}, updates=900)
     _, suggestions = advise(plan_for("Spell", algorithm="r2d2", replay__capacity=1000), profile)
-    assert [suggestion.setting for suggestion in suggestions] == ["replay.ratio=2"]
+    assert [*suggestions] == ["replay.ratio=2"]
 
 
 def test_a_single_copy_gets_no_more_environments_but_fewer_evaluations():
     profile = profile_with(4, {"policy": 0.6, "evaluating": 0.4}, {"updating": 0.5})
     _, suggestions = advise(plan_for("Spell", env__single_copy=True), profile)
-    assert [one.setting.split("=")[0] for one in suggestions] == [
+    assert [one.split("=")[0] for one in suggestions] == [
         "evaluation.every",
         "replay.ratio",
     ]
@@ -135,4 +134,4 @@ def test_a_measurement_goes_on_until_a_slow_actor_has_taken_a_step():
 def test_another_precision_is_suggested_only_for_images(space, suggested):
     plan = rig.plan_for("Noise", {"space": space}, learner__precision="float32")
     _, suggestions = advise(plan, profile_with(2, {}, {"updating": 1}))
-    assert ("learner.precision=auto" in [one.setting for one in suggestions]) == suggested
+    assert ("learner.precision=auto" in suggestions) == suggested

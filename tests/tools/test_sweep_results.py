@@ -14,8 +14,7 @@ from qtroupe.launch import ConfigError, train
 from qtroupe.launch.sweep.sweep import plan_sweep
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.report import figures
-from qtroupe.tools.report.curves import Run, group_runs
-from qtroupe.tools.report.table import group_table
+from qtroupe.tools.report.curves import Run, group_runs, group_table
 
 
 def run(name, *overrides, scores=(1,), summary=None):
@@ -71,7 +70,7 @@ def test_loose_runs_get_short_names_and_several_seeds_never_that_of_one():
         for name, point in [("apex", ""), ("dpg", ""), ("r2d2", "agent.gamma=0.99,")]
         for seed in (0, 1)
     ]
-    assert labels(sweeps) == ["apex", "dpg", "r2d2: agent.gamma=0.99"]
+    assert labels(sweeps) == ["apex", "dpg", "agent.gamma=0.99, algorithm=r2d2"]
     long = [run(str(n), f"env.kwargs.map={'a' * 99}{n}{'a' * 99}") for n in (1, 2)]
     assert len({*labels(long)}) == 2 and max(map(len, labels(long))) < 80
 
@@ -112,8 +111,7 @@ def push_left(observation):
 
 
 def test_eval_scores_each_run_and_each_group_of_a_sweep(commands):
-    from qtroupe.cli.formatting import format_sweep
-    from qtroupe.tools.evaluation import evaluate_sweep
+    from qtroupe.tools.evaluation import evaluate_sweep, format_sweep
 
     home, settings = commands.folder / "sweep", {"env.id": "CartPole-v1", "stop.env_steps": 8}
     names = [f"agent.n_step={n},seed={seed}" for n, seed in [(1, 0), (1, 1), (1, 2), (2, 0)]]

@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qtroupe.cli.formatting import format_check
-from qtroupe.tools.check import check
+from qtroupe.tools.check import check, format_check
 
 
 class Cluttered(gym.Env):

@@ -11,7 +11,6 @@ import pytest
 from support.coordinated import Run
 
 from qtroupe.agents.policy.file import read_policy
-from qtroupe.cli.formatting import format_status
 from qtroupe.configs.loading import dotted_values, dump_config
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.launch.slurm.submit import submit
@@ -21,7 +20,7 @@ from qtroupe.protocol.membership import Membership
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.report.curves import group_runs, read_runs
 from qtroupe.tools.report.page import write_report
-from qtroupe.tools.status import fetch_status
+from qtroupe.tools.status import fetch_status, format_status
 
 STORED = Path(__file__).parents[1] / "stored"
 STEPS = 120

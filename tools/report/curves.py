@@ -1,11 +1,12 @@
-"""Runs as they are read back: their curves, and their labelled groups over seeds."""
+"""Runs as they are read back: their curves, their groups over seeds, and the table of those."""
 
 import functools
 import logging
-from collections import Counter
-from collections.abc import Sequence
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +17,10 @@ from ...configs.schema import AGENT_PARTS, Config
 from ...configs.settings import dotted_values
 from ...configs.yaml_text import flow_yaml
 from ...core.errors import ConfigError
-from ...tracking.run_folder import RunFolder, short_names
+from ...core.readable import aligned, readable
+from ...tracking.metrics import INFO_PREFIX
+from ...tracking.run_folder import RunFolder, grid_keys, short_names
 from ...tracking.stored_run import StoredRun
-from ...tracking.sweep_names import grid_keys
 
 Row = dict[str, Any]
 _RESAMPLES = 2000
@@ -27,6 +29,12 @@ _IGNORED_KEYS = ("seed", "cluster.", "checkpoint.")
 _CAUSES = ("algorithm", "env.id")  # from which the defaults of many other keys follow
 _FEW_KEYS = 2
 _LONGEST_TEXT = 48
+METHOD = (
+    "Runs that differ only in their seed are a group. Figures are interquartile means, "
+    "and brackets their 95% bootstrap intervals, which are too narrow with few seeds. "
+    "The best return is the best policy's, on episodes that did not choose it. "
+    "Where a run has no such score, `qtroupe eval` gives one."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -67,6 +75,9 @@ class Run:
     @property
     def stop_reason(self) -> str:
         return self.summary.get("stop_reason", "not ended")
+
+    def reached(self, counter: str) -> float | None:
+        return max((row[counter] for row in self.rows), default=None)
 
     def best(self, field: str = "eval_return") -> float | None:
         """The best policy's score on episodes that did not choose it, if the summary has one."""
@@ -147,15 +158,18 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     """Reads run folders, each once. A folder of runs, such as a sweep's, stands for all in it."""
     folders: dict[Path, RunFolder] = {}
     for given in map(RunFolder, paths):
-        candidates = [given] if given.holds_run() else map(RunFolder, sorted(given.path.glob("*/")))
-        if not (found := [folder for folder in candidates if folder.holds_run()]):
+        if not (found := [given] if given.holds_run() else given.runs_inside()):
             raise ConfigError(f"{given.path} is no run folder, and holds none")
         for folder in found:
             folders.setdefault(folder.path.resolve(), folder)
     names, runs, faults = short_names([folder.path for folder in folders.values()]), [], []
     for name, folder in zip(names, folders.values(), strict=True):
         try:
-            runs.append(_read(name, StoredRun(folder)))
+            stored = StoredRun(folder)
+            config, rows = stored.config.trained, stored.read_metrics()
+            stored.survey(archives=False)
+            summary = stored.ending.as_stored() if stored.ending else {}
+            runs.append(Run(name, config, rows, summary, stored))
         except ConfigError as error:
             faults.append(str(error))
     if not runs:
@@ -165,12 +179,6 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def _read(name: str, stored: StoredRun) -> Run:
-    config, rows = stored.config.trained, stored.read_metrics()
-    stored.survey(archives=False)
-    return Run(name, config, rows, stored.ending.as_stored() if stored.ending else {}, stored)
-
-
 def differing_keys(runs: Sequence[Run]) -> list[str]:
     """The config keys that differ, apart from seed, cluster and checkpoints."""
     keys = dict.fromkeys(key for run in runs for key in run.settings)
@@ -178,18 +186,35 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
 
 
 def group_runs(runs: Sequence[Run]) -> list[Group]:
-    """Groups runs with the same settings, and labels each group by what sets it apart."""
+    """Groups runs with the same settings, and labels each group by what sets it apart.
+
+    That is a sweep's grid, and as few other keys as tell all groups apart. Outside a grid, a group
+    that differs in many keys goes by its folder, if it has one to itself.
+    """
     differing = differing_keys(runs)
-    groups = _by(runs, differing)
-    labels = [_label(group, groups, differing) for group in groups]
-    for label in [label for label, count in Counter(labels).items() if count > 1]:
-        alike = {place: groups[place][0] for place, one in enumerate(labels) if one == label}
-        keys = [key for key in _telling_keys([*alike.values()]) if f" {key}=" not in f" {label}"]
-        for place in alike if keys else ():
-            labels[place] = f"{label}, {_pairs(alike[place], keys)}"
-    counts = Counter(labels)  # values may differ only where they were cut
-    labels = [one + f" ({place})" * (counts[one] > 1) for place, one in enumerate(labels, 1)]
-    return list(map(Group, labels, groups))
+    groups, few = _by(runs, differing), 0 < len(differing) <= _FEW_KEYS
+    grids = {run.name: grid_keys(Path(run.name).name) for run in runs}
+    grid = dict.fromkeys(key for keys in grids.values() for key in keys or ())
+    keys = list(dict.fromkeys(leaf for key in grid for leaf in _leaves(key, runs[0], differing)))
+    keys = keys or [key for key in differing if few or key in _CAUSES]
+    while len(_by(runs, keys)) < len(groups):
+        keys.append(max(differing, key=lambda key: len(_by(runs, [*keys, key]))))
+
+    def label(group: list[Run]) -> str:
+        first, path = group[0], Path(group[0].name)
+        pairs = ", ".join(f"{key}={_cut(flow_yaml(first.settings.get(key)))}" for key in keys)
+        if pairs and (few or grids[first.name]):
+            return pairs
+        home = path if len(group) == 1 and grids[first.name] is None else path.parent
+        if home.name and group == [run for run in runs if Path(run.name).is_relative_to(home)]:
+            return _cut(str(home))
+        return f"{pairs}, …" if pairs else f"{first.config.algorithm.id} on {first.config.env.id}"
+
+    labels = list(map(label, groups))  # values may differ only where they were cut
+    return [
+        Group(one + f" ({place})" * (labels.count(one) > 1), group)
+        for place, (one, group) in enumerate(zip(labels, groups, strict=True), 1)
+    ]
 
 
 def _by(runs: Sequence[Run], keys: Sequence[str]) -> list[list[Run]]:
@@ -200,48 +225,84 @@ def _by(runs: Sequence[Run], keys: Sequence[str]) -> list[list[Run]]:
     return list(groups.values())
 
 
-def _label(group: list[Run], groups: list[list[Run]], differing: list[str]) -> str:
-    """A group's point of a sweep's grid, or else its few own settings, or else its name."""
-    first, paths = group[0], [PurePath(run.name) for run in group]
-    folder = str(paths[0].parent) if len({path.parent for path in paths}) == 1 else "."
-    grids = [grid_keys(path.name) for path in paths]
-    if keys := _leaves(next(filter(None, grids), []), first, differing):
-        return f"{_cut(folder)}: " * (folder != ".") + _pairs(first, keys)
-    if 0 < len(differing) <= _FEW_KEYS:
-        return _pairs(first, differing)
-    if len(paths) == 1 and grids[0] is None:
-        return _cut(first.name)
-    others = {PurePath(run.name).parent for one in groups if one is not group for run in one}
-    if folder != "." and paths[0].parent not in others:
-        return _cut(folder)
-    if differing:
-        return _pairs(first, _telling_keys([one[0] for one in groups])) + ", …"
-    return f"{first.config.algorithm.id} on {first.config.env.id}"
-
-
-def _leaves(grid: list[str], run: Run, differing: list[str]) -> list[str]:
-    """The settings that show a grid's keys, of which one may be a section or part of a value."""
-    leaves = []
-    for key in grid:
-        key = key if key in run.settings else key.removesuffix(".id")
-        known = key in run.settings or key in differing
-        leaves += [key] if known else [one for one in differing if overlaps(one, [key])]
-    return list(dict.fromkeys(leaves))
-
-
-def _telling_keys(runs: Sequence[Run]) -> list[str]:
-    """Few keys whose values tell all these runs apart. No two may have the same settings."""
-    differing = differing_keys(runs)
-    keys = [key for key in _CAUSES if key in differing]
-    while len(_by(runs, keys)) < len(runs):
-        keys.append(max(differing, key=lambda key: len(_by(runs, [*keys, key]))))
-    return keys
-
-
-def _pairs(run: Run, keys: Sequence[str]) -> str:
-    return ", ".join(f"{key}={_cut(flow_yaml(run.settings.get(key)))}" for key in keys)
+def _leaves(key: str, run: Run, differing: list[str]) -> list[str]:
+    """The settings that show a grid's key, which may be a section or a part of a value."""
+    key = key if key in run.settings else key.removesuffix(".id")
+    return [key] if key in run.settings else [one for one in differing if overlaps(one, [key])]
 
 
 def _cut(text: str) -> str:
     half = _LONGEST_TEXT // 2
     return text if len(text) <= _LONGEST_TEXT else f"{text[:half]}…{text[-half:]}"
+
+
+class Rival(NamedTuple):
+    """A baseline, with its mean scores on the evaluation episodes of some groups' runs."""
+
+    label: str
+    env: str  # the id on which those trained
+    metrics: dict[str, float]  # by the names of an evaluation's line
+
+
+def score_baselines(groups: Sequence[Group], names: Sequence[str]) -> list[Rival]:
+    """One for each function, and for each environment on which the groups were scored."""
+    from ..baseline import Baseline
+
+    by_env, baselines = defaultdict(list), []
+    for group in groups:
+        config = group.config
+        by_env[repr((config.evaluation_env, config.evaluation.time_limit))].append(group)
+    for function in [Baseline(name) for name in dict.fromkeys(names)]:
+        for alike in by_env.values():
+            configs = [run.config for group in alike for run in group.counted]
+            scores = defaultdict(list)
+            for config in {(one.seed, one.evaluation.episodes): one for one in configs}.values():
+                played = function.score_as_in_run(config)
+                scores["eval_return"].append(played.mean_return)
+                for name, mean in played.mean_info.items():
+                    scores[INFO_PREFIX + name].append(mean)
+            means = {name: statistics.fmean(values) for name, values in scores.items()}
+            label = function.path.id + f", as for {alike[0].label}" * (len(by_env) > 1)
+            baselines.append(Rival(label, alike[0].config.env.id, means))
+    return baselines
+
+
+def group_table(groups: Sequence[Group], baselines: Sequence[Rival] = ()) -> list[list[str]]:
+    """The heads, and then a row for each. A figure that chooses the best policy gets columns."""
+    chosen = dict.fromkeys(filter(None, (group.config.evaluation.metric for group in groups)))
+    heads = [f"{policy} {name}" for name in ("return", *chosen) for policy in ("last", "best")]
+    table = [["group", "runs", *heads, "steps", "seconds"]]
+    for group in groups:
+        runs, own = group.counted, group.config.evaluation.metric
+        left_out = len(group.runs) - len(runs)
+        scores = [[run.last() for run in runs], [run.best() for run in runs]]
+        for name in chosen:
+            scores.append([run.last(INFO_PREFIX + name) for run in runs])
+            scores.append([run.best("eval_metric") if name == own else None for run in runs])
+        count = str(len(runs)) + f" (and {left_out} failed or unscored)" * bool(left_out)
+        ends = [[run.reached(counter) for run in runs] for counter in ("env_steps", "seconds")]
+        reached = [_over_seeds(values, "{:,.0f}".format) for values in ends]
+        table.append([group.label, count, *map(_over_seeds, scores), *reached])
+    for baseline in baselines:
+        names = ["eval_return", *(INFO_PREFIX + name for name in chosen)]
+        cells = [score_text(baseline.metrics.get(name)) for name in names for _ in range(2)]
+        table.append([baseline.label, "baseline", *cells, "-", "-"])
+    return table
+
+
+def format_groups(paths: Sequence[Path]) -> str:
+    """The table that ends a sweep of these runs."""
+    return "\n".join(["", *aligned(group_table(group_runs(read_runs(paths)))), METHOD])
+
+
+def score_text(score: float | None) -> str:
+    return "-" if score is None else readable(score)
+
+
+def _over_seeds(values: Sequence[float | None], text: Callable[[float], str] = readable) -> str:
+    """The estimate over the runs that have a value, with their number if that is not all."""
+    if not (known := [value for value in values if value is not None]):
+        return "-"
+    middle, low, high = (text(float(one)) for one in estimate(np.array(known)))
+    some = f" (of {len(known)})" * (len(known) < len(values))
+    return (f"{middle} [{low}, {high}]" if low != high else middle) + some

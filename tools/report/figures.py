@@ -12,8 +12,7 @@ from matplotlib.ticker import EngFormatter
 from ...configs.yaml_text import flow_yaml
 from ...core.figures import MAX_NAMES
 from ...tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX
-from .curves import Group
-from .table import Baseline
+from .curves import Group, Rival
 
 STYLE: Any = {
     "text.parse_math": False,
@@ -62,9 +61,7 @@ _HEALTH = [
 ]
 
 
-def draw(
-    groups: Sequence[Group], baselines: Sequence[Baseline] = ()
-) -> Iterator[tuple[str, Figure]]:
+def draw(groups: Sequence[Group], baselines: Sequence[Rival] = ()) -> Iterator[tuple[str, Figure]]:
     """For each environment: the scores, the figures from `info`, the losses and the runs' health.
 
     Call it within `STYLE`.
@@ -105,7 +102,7 @@ def _titles(painted: Painted, prefix: str) -> dict[str, str]:
 
 
 def _figure(
-    painted: Painted, panels: list[Panel], baselines: Sequence[Baseline] = (), caption: str = ""
+    painted: Painted, panels: list[Panel], baselines: Sequence[Rival] = (), caption: str = ""
 ) -> Figure:
     dashes = [(0, (6, 2, *(1, 2) * index)) for index in range(len(baselines))]
     styles: list[Any] = [{"color": "0.25", "linewidth": 1, "linestyle": one} for one in dashes]

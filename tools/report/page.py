@@ -15,9 +15,8 @@ from ...configs.yaml_text import flow_yaml
 from ...launch.trust import Allow, check_trusted, named_by_env
 from ...storage.drafts import drafts
 from ...tracking.provenance import Start
-from . import figures
-from .curves import Group, Run, differing_keys, group_runs, read_runs
-from .table import METHOD, Baseline, group_table, score_baselines, score_text
+from . import curves, figures
+from .curves import Group, Rival, Run
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -49,12 +48,12 @@ def write_report(
     allow: Allow = (),
 ) -> None:
     """Writes the `page`, and any CSV `table` and `pdf`: all of them or none."""
-    runs = read_runs(paths)
-    groups, baselines = group_runs(runs), []
+    runs = curves.read_runs(paths)
+    groups, baselines = curves.group_runs(runs), []
     if functions:  # which play in the runs' environments
         for run in runs:
             check_trusted(run.stored, named_by_env(run.config.evaluation_env), allow)
-        baselines = score_baselines(groups, functions)
+        baselines = curves.score_baselines(groups, functions)
     wanted = [path for path in (page, table, pdf) if path]
     with drafts(*wanted) as written, mpl.rc_context(figures.STYLE):
         draft_of = dict(zip(wanted, written, strict=True))
@@ -69,12 +68,12 @@ def write_report(
 
 
 def _page(
-    groups: Sequence[Group], baselines: Sequence[Baseline], drawn: Sequence[tuple[str, Figure]]
+    groups: Sequence[Group], baselines: Sequence[Rival], drawn: Sequence[tuple[str, Figure]]
 ) -> str:
     runs = [run for group in groups for run in group.runs]
-    parts = [_HEAD, f"<p>{METHOD} Lines and bands show the same.</p>"]
+    parts = [_HEAD, f"<p>{curves.METHOD} Lines and bands show the same.</p>"]
     sections = [(title, _svg(figure)) for title, figure in drawn]
-    if keys := differing_keys(runs):
+    if keys := curves.differing_keys(runs):
         rows = (
             [key, *(flow_yaml(one.runs[0].settings.get(key)) for one in groups)] for key in keys
         )
@@ -84,7 +83,7 @@ def _page(
     sections.append(("Runs", _table([*heads, "first command"], *map(_run_row, runs))))
     if notices := [[run.name, notice] for run in runs for notice in run.stored.notices]:
         sections.append(("Files that are not whole", _table(["run", "notice"], *notices)))
-    parts.append(_table(*group_table(groups, baselines)))
+    parts.append(_table(*curves.group_table(groups, baselines)))
     parts += [f"<h2>{html.escape(title)}</h2>\n{body}" for title, body in sections]
     return "\n".join(parts) + "\n</html>\n"
 
@@ -98,7 +97,7 @@ def _svg(figure: Figure) -> str:
 def _run_row(run: Run) -> list[str]:
     start = next(iter(run.stored.starts), Start(command=["-"]))
     commit = start.git.commit[:10] + ", changed" * start.git.changed if start.git else "-"
-    scores = map(score_text, (run.last(), run.best()))
+    scores = map(curves.score_text, (run.last(), run.best()))
     return [run.name, str(run.config.seed), *scores, run.stop_reason, commit, _typed(start.command)]
 
 
