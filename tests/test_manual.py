@@ -1,0 +1,191 @@
+"""Runs the manual's code, and checks its commands, keys and links.
+
+A block whose first line is `# NAME.py` or `# NAME.yaml` is a file, and the commands that follow a
+file are run. A page's other Python blocks share one namespace.
+"""
+
+import ast
+import functools
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+from support.commands import free_address
+from typer.main import get_command
+
+from qtroupe import launch
+from qtroupe.cli.main import app
+from qtroupe.configs.loading import load_config
+from qtroupe.configs.schema import FIELDS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL, GUIDE = ROOT / "docs/tutorial.md", ROOT / "docs/writing-an-algorithm.md"
+SHORT = ["stop.env_steps=1200", "evaluation.episodes=2", "evaluation.max_steps=50"]
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
+
+
+def blocks_of(page):
+    return BLOCK.findall(page.read_text())
+
+
+def file_name(block):
+    named = re.match(r"# (\w+\.(?:py|yaml))\n", block)
+    return named and named[1]
+
+
+def commands_in(block):
+    lines = (shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines())
+    return [words for words in lines if words]
+
+
+def run_commands(block, commands, in_full=None, programs=None):
+    """Returns what they print. All training is cut short, but that into the folder `in_full`.
+
+    `qtroupe` is a fork that imports nothing anew, unless it is to come from other `programs`.
+    """
+    path = f"{programs or Path(sys.executable).parent}:{os.environ['PATH']}"
+    options = {"cwd": commands.folder, "env": os.environ | {"PATH": path, "PYTHONPATH": ""}}
+    output = ""
+    for words in commands_in(block):
+        if words[1] in ("train", "sweep") and in_full not in words:
+            words += [*SHORT, "--inline"]
+        if words[0] == "qtroupe" and not programs:
+            result = commands.invoke(*words[1:])
+        else:
+            result = subprocess.run(words, capture_output=True, text=True, **options)
+        assert result.returncode == 0, (words, result.stderr)
+        output += result.stdout
+    return output
+
+
+def install_afresh(command, folder):
+    """Installs a clone into a new environment, and returns the folder of its programs."""
+    programs = folder / "venv/bin"
+    env = os.environ | {"PATH": f"{programs}:{os.environ['PATH']}", "PYTHONPATH": ""}
+    subprocess.check_call([sys.executable, "-m", "venv", folder / "venv"])
+    subprocess.check_call(["git", "clone", "-q", ROOT, folder / "clone"])
+    subprocess.check_call(["sh", "-ec", command], cwd=folder / "clone", env=env)
+    shutil.rmtree(folder / "clone")
+    return programs
+
+
+@pytest.mark.timeout(900)
+def test_the_tutorials_policy_beats_its_rule_and_is_deployed(commands, tmp_path, tmp_path_factory):
+    """Its first block downloads every dependency, so that runs only with FRESH_INSTALL=1."""
+    (_, install), *blocks = blocks_of(TUTORIAL)
+    programs, output = None, ""
+    if os.environ.get("FRESH_INSTALL"):
+        programs = install_afresh(install, tmp_path_factory.mktemp("fresh"))
+    for _, block in blocks:
+        if name := file_name(block):
+            without_torch = "import sys; sys.modules['torch'] = None\n" * (name == "order.py")
+            (tmp_path / name).write_text(without_torch + block)
+        else:
+            output += run_commands(block, commands, "runs/shop", programs)
+    assert "no likely mistake" in output and "starting from the weights" in output
+    verdict, lead, error = re.search(r"so the policy (\w+) by (\S+) ± (\S+)", output).groups()
+    assert verdict == "leads" and float(lead) > 5 * float(error)
+    assert re.search(r"\nlost_sales +[\d.]+ +[\d.]+\n", output)
+    assert re.search(r"\nstart.demonstrations=shop:fill_up +2 ", output)
+    orders = [int(one) for one in re.search(r"empty shelf: \[(.*)\]", output)[1].split()]
+    assert f"Saturday's order: {orders[5]}\n" in output and orders[5] > max(orders[:4])
+    page = (tmp_path / "report.html").read_text()
+    assert "(n = 2)" in page and "carry-on" not in page
+    assert "<td>shop:fill_up</td><td>baseline</td>" in page
+    assert ">lost_sales<" in page and ">loss<" in page
+    assert "info/lost_sales" in (tmp_path / "metrics.csv").read_text()
+    assert (tmp_path / "figures.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual") / "mine"
+    return launch.train("cartpole", SHORT, run_dir=folder, inline=True, quiet=True).run_dir
+
+
+@pytest.fixture
+def run_page(commands, trained, monkeypatch, forked_workers):
+    """Runs a page's code beside the run `runs/mine`, and returns what its commands print."""
+
+    def shortened(function, target, overrides=(), **options):
+        steps = ["stop.env_steps=1500"] if function is resume else SHORT
+        load_config("cartpole", overrides)
+        return function(target, steps, inline=True, quiet=True, **options)
+
+    resume = launch.resume
+    for name in ("train", "resume"):
+        monkeypatch.setattr(launch, name, functools.partial(shortened, getattr(launch, name)))
+    monkeypatch.setattr("qtroupe.games.RULES", {})
+    monkeypatch.chdir(commands.folder)
+    shutil.copytree(trained, "runs/mine")
+
+    def run(page, in_full=None):
+        output, names, follows_file = "", {"__name__": __name__}, False
+        for language, block in blocks_of(page):
+            if name := file_name(block):
+                Path(name).write_text(block)
+            elif language == "python":
+                exec(block.replace("tcp://127.0.0.1:7800", free_address()), names)
+            elif follows_file:
+                output += run_commands(block, commands, in_full)
+            follows_file = bool(name)
+        return output
+
+    return run
+
+
+def has_code(page):
+    return any(language == "python" or file_name(block) for language, block in blocks_of(page))
+
+
+@pytest.mark.xdist_group("manual")
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if has_code(page) and page not in (TUTORIAL, GUIDE)],
+    ids=lambda page: page.stem,
+)
+def test_a_pages_code_runs(run_page, page):
+    output = run_page(page)
+    files = any(file_name(block) for _, block in blocks_of(page))
+    assert ("stopped (env_steps)" in output) == files
+
+
+@pytest.mark.xdist_group("manual")
+def test_the_guides_algorithm_learns_and_its_variants_run(run_page):
+    output = run_page(GUIDE, in_full="runs/dqn")
+    assert "no likely mistake" in output and "stopped (eval_return)" in output
+    assert "outputs action, q_values\n" in output and output.count("stopped (env_steps)") == 2
+
+
+def is_key(name):
+    """Whether the dotted name is a section or a key, or lies within a key's mapping."""
+    return name in FIELDS or any(name.startswith(f"{key}.") and is_leaf(key) for key in FIELDS)
+
+
+def is_leaf(key):
+    return not any(other.startswith(f"{key}.") for other in FIELDS)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_a_pages_commands_configs_and_keys_exist(page):
+    known = get_command(app).commands
+    for language, block in blocks_of(page):
+        if language == "yaml":
+            load_config(YAML(typ="safe").load(block))
+        elif language == "py":  # of an earlier release
+            ast.parse(block)
+        elif language == "sh":
+            for _, name, *arguments in [one for one in commands_in(block) if one[0] == "qtroupe"]:
+                known[name].make_context(name, arguments)
+    sections = "|".join(key for key in FIELDS if "." not in key and not is_leaf(key))
+    names = re.findall(rf"[`'\s]((?:{sections})(?:\.[a-z_]+)+)(?=[`=:])", page.read_text())
+    others = {"env.step", "env.free", "cluster.key", "agent.custom", "team.hanabi"}
+    others |= {"team.game", "team.parameters"}
+    assert not [name for name in names if not is_key(name) and name not in others]
