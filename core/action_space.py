@@ -4,17 +4,17 @@ Inside a run, an action is a tree with one array for each array of the space. Ca
 indices from 0, and continuous values are `float32` from −1 to 1.
 """
 
+import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from .errors import BadValueError
-from .trees import Path, Tree, nest, place_name
+from .trees import Tree, nest, part_at, place_name
 
 _ROUNDING = 1e-4  # of a range's radius, by which an action may pass its bounds
 
@@ -64,7 +64,7 @@ class ActionLeaf:
 
     def of(self, action: Tree) -> Any:
         """This leaf of an action tree."""
-        return reduce(operator.getitem, self.path, action)
+        return part_at(action, self.path)
 
     def to_env(self, values: np.ndarray) -> np.ndarray:
         """A new array of `[..., *shape]` values that the environment's space contains."""
@@ -152,6 +152,10 @@ class ActionSpace:
     def dimensions(self) -> int:
         return sum(leaf.dimensions for leaf in self.leaves)
 
+    @cached_property
+    def _categorical(self) -> list[ActionLeaf]:
+        return [leaf for leaf in self.leaves if leaf.sizes]
+
     def build(self, make: Callable[[ActionLeaf], Any]) -> Tree:
         """An action of a run, with `make(leaf)` for each array."""
         return nest({leaf.path: make(leaf) for leaf in self.leaves})
@@ -182,47 +186,35 @@ class ActionSpace:
         category, and the middle of a range."""
         return self.build_for_env(lambda leaf: leaf.none(batch))
 
+    def indices(self, action: Tree) -> np.ndarray:
+        """`[..., dimension]`: the action's choice in each categorical dimension."""
+        shape = self.leaves[0].of(action).shape
+        leading = shape[: len(shape) - len(self.leaves[0].shape)]
+        parts = [one.of(action).reshape(*leading, one.dimensions) for one in self._categorical]
+        return np.concatenate(parts, -1) if parts else np.zeros((*leading, 0), np.int64)
+
     def allows(self, action: Tree, mask: np.ndarray | None) -> np.ndarray:
         """`[...]`: whether each category of the action is in its range, and legal."""
-        first = self.leaves[0]
-        shape = first.of(action).shape
-        leading = shape[: len(shape) - len(first.shape)]
-        if not self.flags:
-            return np.ones(leading, bool)
-        parts = [one.of(action).reshape(*leading, len(one.sizes)) for one in self._categorical]
-        indices = np.concatenate(parts, -1)
+        indices = self.indices(action)
         allowed = (indices >= 0) & (indices < self.sizes)
         if mask is not None:
             allowed &= np.take_along_axis(mask, self.offsets + indices * allowed, -1)
         return np.asarray(allowed.all(-1))
 
-    def first_legal(self, mask: np.ndarray | None, leading: tuple[int, ...]) -> Tree:
-        """Each dimension's first legal choice, and the middle of each range."""
-        return self._choose(mask, leading, np.zeros_like, np.zeros)
-
     def random(
-        self, mask: np.ndarray | None, leading: tuple[int, ...], rng: np.random.Generator
+        self, mask: np.ndarray | None, leading: tuple[int, ...], rng: np.random.Generator | None
     ) -> Tree:
-        """Uniform draws among the legal actions. A dimension with none gets its first choice."""
-        return self._choose(mask, leading, rng.integers, lambda shape: rng.uniform(-1, 1, shape))
+        """Uniform draws among the legal actions. A dimension with none gets its first choice.
 
-    @cached_property
-    def _categorical(self) -> list[ActionLeaf]:
-        return [leaf for leaf in self.leaves if leaf.sizes]
-
-    def _choose(
-        self,
-        mask: np.ndarray | None,
-        leading: tuple[int, ...],
-        rank_below: Callable[[np.ndarray], Any],
-        values_of_shape: Callable[[tuple[int, ...]], np.ndarray],
-    ) -> Tree:
+        Without `rng`, it is each dimension's first legal choice, and the middle of each range.
+        """
         chosen = {}
         if self.flags:
             legal = np.ones((*leading, self.flags), bool) if mask is None else mask
             legal = legal[..., : self.flags]
             counts = np.add.reduceat(legal, self.offsets, -1, np.int64)
-            ranks = counts.cumsum().reshape(counts.shape) - counts + rank_below(counts.clip(1))
+            ranks = counts.cumsum().reshape(counts.shape) - counts
+            ranks += rng.integers(counts.clip(1)) if rng else 0
             places = np.append(np.flatnonzero(legal), 0)[ranks] % self.flags
             indices = np.where(counts, places - self.offsets, 0)
             ends = np.cumsum([leaf.dimensions for leaf in self._categorical])[:-1]
@@ -230,8 +222,9 @@ class ActionSpace:
 
         def make(leaf: ActionLeaf) -> np.ndarray:
             shape = leading + leaf.shape
-            values = chosen[leaf].reshape(shape) if leaf.sizes else values_of_shape(shape)
-            return values.astype(leaf.run_dtype)
+            if leaf.sizes:
+                return chosen[leaf].reshape(shape).astype(leaf.run_dtype)
+            return (rng.uniform(-1, 1, shape) if rng else np.zeros(shape)).astype(leaf.run_dtype)
 
         return self.build(make)
 
@@ -246,8 +239,6 @@ def _in_containers(values: Sequence[tuple[ActionLeaf, Any]], depth: int) -> Tree
     first, value = values[0]
     if depth == len(first.path):
         return value
-    groups: dict[Path, list[tuple[ActionLeaf, Any]]] = {}
-    for pair in values:
-        groups.setdefault(pair[0].path[depth : depth + 1], []).append(pair)
-    parts = {key: _in_containers(group, depth + 1) for (key,), group in groups.items()}
+    groups = itertools.groupby(values, lambda pair: pair[0].path[depth])
+    parts = {key: _in_containers(list(group), depth + 1) for key, group in groups}
     return parts if first.in_dict[depth] else tuple(parts.values())

@@ -11,6 +11,7 @@ from ..configs.schema import Config, EnvConfig
 from ..core.errors import ConfigError, RunError
 
 CLOSE_ADVICE = "Its close() must release the simulator, and no other program may hold that."
+_ONLY_ONE = "If only one copy can exist, set env.single_copy=true."
 _GENERATIONS = 8  # ranges of indices that a slot's processes take in turn, so that ports stay low
 
 
@@ -46,57 +47,38 @@ class Copies(list[gym.Env]):
 
     def __init__(self, env_id: str, makers: Iterable[Callable[[], gym.Env]]) -> None:
         """Makes each copy. If one fails, those before it are closed, so that no lock is left."""
-        self._id, self._cores = env_id, []
-        with contextlib.ExitStack() as on_failure:
-            on_failure.callback(self.release)
+        with contextlib.ExitStack() as cleanup:
             for make in makers:
-                self._add(on_failure.enter_context(contextlib.closing(make())))
-            on_failure.pop_all()
-
-    def _add(self, env: gym.Env) -> None:
-        core = innermost(env)
-        if id(core) in _holders:
-            raise ConfigError(
-                f"env.id: two copies in {self._id} are one and the same {type(core).__name__} "
-                "object, so each would step and reset the other. Build a new environment at each "
-                "call of the function. If only one can exist, set env.single_copy=true."
-            )
-        _holders[id(core)] = self
-        self._cores.append(core)
-        self.append(env)
-
-    def release(self) -> None:
-        """Lets others use the environments, which have been closed."""
-        while self._cores:
-            del _holders[id(self._cores.pop())]
+                self.append(cleanup.enter_context(contextlib.closing(make())))
+                if id(core := innermost(self[-1])) in _holders:
+                    raise ConfigError(
+                        f"env.id: two copies in {env_id} are one and the same "
+                        f"{type(core).__name__} object, so each would step and reset the other. "
+                        f"Build a new environment at each call of the function. {_ONLY_ONE}"
+                    )
+                _holders[id(core)] = self
+                cleanup.callback(lambda held: _holders.pop(id(held), None), core)
+            self.close = cleanup.pop_all().close
 
 
-def innermost(env: Any) -> Any:
+def innermost(env: Any, *outer: int) -> Any:
     """The environment inside all wrappers, those of games and the user's own adapters too."""
-    seen = [env]
-    while True:
-        own = getattr(seen[-1], "__dict__", {})
-        inner = [own.get(name) for name in ("env", "_env", "aec_env")]
+    for name in ("env", "_env", "aec_env"):
+        inner = getattr(env, "__dict__", {}).get(name)
         # Not a simulator that is a pure function, which copies may well share.
-        inner = [
-            one for one in inner if isinstance(one, gym.Env) or hasattr(one, "possible_agents")
-        ]
-        inner = [one for one in inner if id(one) not in map(id, seen)]
-        if not inner:
-            return seen[-1]
-        seen.append(inner[0])
+        is_env = isinstance(inner, gym.Env) or hasattr(inner, "possible_agents")
+        if is_env and id(inner) not in outer:
+            return innermost(inner, id(env), *outer)
+    return env
 
 
 def copies_advice(config: EnvConfig) -> str:
     """The settings to try if a copy does not start, although the first one did."""
-    if config.single_copy:
-        return CLOSE_ADVICE
-    advice = "If only one copy can exist, set env.single_copy=true."
-    if config.index_kwarg:
-        return advice
+    if config.limits_copies:
+        return CLOSE_ADVICE if config.single_copy else _ONLY_ONE
     return (
-        f"{advice} If each needs its own port or folder, set env.index_kwarg to the argument that "
-        "should get its index."
+        f"{_ONLY_ONE} If each needs its own port or folder, set env.index_kwarg to the argument "
+        "that should get its index."
     )
 
 

@@ -22,7 +22,7 @@ from ..configs.schema import EnvConfig
 from ..core.errors import BadValueError, ConfigError
 from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
 from ..core.trees import part_at
-from .batched import random_steps
+from .batched import Step, random_steps
 from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared
 from .making import Maker, refuse_wrapping
 from .masks import (
@@ -105,7 +105,7 @@ def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, An
     mask, space = look(returned[0], returned[1], False), spec.action_space
     if not vector:
         _note_unseen(config, env, returned[0])
-    action = space.first_legal(None if mask is None else mask[None], (1,))
+    action = space.random(None if mask is None else mask[None], (1,), rng=None)
     action = space.to_env(action) if vector else space.each_for_env(action)[0]
     check_returned(name, returned := env.step(action), STEP)
     check_outcome(name, *returned[1:4])
@@ -232,21 +232,17 @@ def _with_precision(
             kept = {leaf.path for leaf in (stored or spec).leaves if leaf.dtype == "float64"}
             return widened([leaf for leaf in narrowed if leaf.path in kept])
         wide = settled(widened(narrowed), config.mask)
-        envs, rows, deadline = SerialEnvs(config.id, [env], wide), [], time.monotonic() + _SECONDS
+        envs, steps, deadline = SerialEnvs(config.id, [env], wide), [], time.monotonic() + _SECONDS
         for start in range(_STARTS):
             if (left := deadline - time.monotonic()) > 0:
-                rows += [
-                    one.observation for one in random_steps(envs, wide, seed + start, _STEPS, left)
-                ]
-        return widened(
-            [one for one in narrowed if _is_destroyed(one, [row[one.name] for row in rows])]
-        )
+                steps += random_steps(envs, wide, seed + start, _STEPS, left)
+        return widened([leaf for leaf in narrowed if _is_destroyed(leaf, steps)])
     return spec
 
 
-def _is_destroyed(leaf: Leaf, rows: list[np.ndarray]) -> bool:
+def _is_destroyed(leaf: Leaf, steps: list[Step]) -> bool:
     """Whether the middle half of some feature's values lies within a few steps of the dtype."""
-    values = np.stack(rows).astype(np.float64)
+    values = np.stack([step.observation[leaf.name] for step in steps])
     low, high = np.quantile(values, [0.25, 0.75], axis=0, method="nearest")
     spread, size = high - low, np.abs(high)
     lost = (spread > _NOISE * size) & (spread < _LEVELS * np.finfo(leaf.dtype).eps * size)

@@ -46,16 +46,13 @@ class NativeEnvs(BatchedEnvs):
         self.time_limit = maker.arguments().get("max_episode_steps", limit)
         self._same_step = self._mode == AutoresetMode.SAME_STEP
         self._all, self._none = np.arange(count), np.zeros(count, bool)
-        self._ended = self._none
-        self._next_step: Step | None = None
-        self._tally = VectorTally(self._rules, count)
-        self._masks: np.ndarray | None = None
         self._ask = vector_method(env, self._key) if spec.mask_source == "method" else None
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
         """Resets all environments. A vector takes one seed for all, so only the first counts."""
         seeds, each = per_env_seeds(seed, options, self.count)
-        self._ended, self._next_step = self._none, None
+        self._ended = self._none
+        self._next_step: Step | None = None
         self._tally = VectorTally(self._rules, self.count)
         with blame_environment(self._id):
             raw, info = self._env.reset(seed=seeds[0], options=each[0])
@@ -70,7 +67,7 @@ class NativeEnvs(BatchedEnvs):
             return step
         space, moves = self._spec.action_space, at_rows(actions, np.s_[:, 0])
         if len(envs) < self.count:  # a vector steps all, so those left out get a legal action
-            given, moves = moves, space.first_legal(self._masks, (self.count,))
+            given, moves = moves, space.random(self._masks, (self.count,), rng=None)
             for leaf in space.leaves:
                 leaf.of(moves)[envs] = leaf.of(given)
         with blame_environment(self._id):

@@ -20,12 +20,10 @@ from .copies import Copies, copy_config
 from .first_step import probe_gymnasium
 from .making import Maker, find_registration, refuse_wrapping
 from .masks import AUTO, FORMER, settled
-from .multiagent.game import joint_spec
 from .multiagent.games import make_game, probe_game, refuse_team_settings
-from .multiagent.teams import TeamEnvs
+from .multiagent.teams import TeamEnvs, joint_spec
 from .native import NativeEnvs
-from .pool.env_pool import EnvPool
-from .pool.pooled import PooledEnvs
+from .pool.env_pool import EnvPool, PooledEnvs
 from .registrations import refuse_changed_registration
 from .serial import SerialEnvs
 from .spaces import as_space, build

@@ -53,9 +53,8 @@ class Board:
         allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.zeros,
     ) -> None:
         self.spec = spec
-        self.reads_masks = spec.mask_source != "observation" and bool(
-            spec.mask_source or spec.detects_masks
-        )
+        may_have_mask = spec.mask_source or spec.detects_masks
+        self.reads_masks = may_have_mask and spec.mask_source != "observation"
         self.observation = {
             one.path: allocate((count, *one.shape), one.dtype) for one in spec.leaves
         }
@@ -114,7 +113,12 @@ class Stepper:
         self._rules: Rules = {}
         self._tallies: dict[int, Tally] = {}
 
-    def reset(self, index: int, **arguments: Any) -> None:
+    def reset(self, starts: Mapping[int, tuple[int | None, Any]]) -> None:
+        """Resets these environments, each with its seed and options."""
+        for index, (seed, options) in starts.items():
+            self._restart(index, seed=seed, options=options)
+
+    def _restart(self, index: int, **arguments: Any) -> None:
         self._current[0] = index
         self._write(index, *self._envs[index].reset(**arguments), False)
         self._board.rewards[index], self._status[index] = 0, FIRST
@@ -127,7 +131,7 @@ class Stepper:
         rewards, tallies, figures = self._board.rewards, self._tallies, {}
         for index, action in zip(indices, actions, strict=True):
             if status[index] > FIRST and not self._write_final:
-                self.reset(index)
+                self._restart(index)
                 continue
             current[0] = index
             observation, reward, terminated, truncated, info = envs[index].step(action)
@@ -135,9 +139,8 @@ class Stepper:
                 rewards[index] = reward
             except ValueError:  # an array of one
                 rewards[index : index + 1] = reward
-            status[index] = end = (TERMINATED if terminated else 0) | (
-                TRUNCATED if truncated else 0
-            )
+            end = (TERMINATED if terminated else 0) | (TRUNCATED if truncated else 0)
+            status[index] = end
             if tallies:
                 tally = tallies[index]
                 tally.info = info
@@ -151,10 +154,9 @@ class Stepper:
             write(index, observation, info, end)
         return figures
 
-    def keep_figures(self, rules: Rules) -> dict[int, Figures]:
+    def keep_figures(self, rules: Rules) -> None:
         """From now on, gathers each episode's figures as `env.metrics` says."""
         self._rules, self._tallies = rules, {index: Tally(rules) for index in self._envs}
-        return {}
 
     def figures(self, indices: Iterable[int] | None = None) -> dict[int, Figures]:
         """The figures so far of these environments' episodes, or of all."""
@@ -225,18 +227,16 @@ class SerialEnvs(BatchedEnvs):
     ) -> None:
         self.count, self.time_limit, self.rendered = len(envs), time_limit_of(envs), envs[0]
         self._id, self._envs, self._spec, self._rules = env_id, envs, spec, rules
-        self._board = Board(
-            spec, METERED_FIELD if isinstance(envs[0], RewardMeter) else {}, len(envs)
-        )
+        fields = METERED_FIELD if isinstance(envs[0], RewardMeter) else {}
+        self._board = Board(spec, fields, len(envs))
         self._stepper = Stepper(dict(enumerate(envs)), self._board)
         self._stepper.keep_figures(rules or {})
         self.shown = self._stepper.shown
 
     def reset(self, seed: Seeds, options: Options = None) -> Step:
-        seeds, each = per_env_seeds(seed, options, self.count)
+        starts = zip(*per_env_seeds(seed, options, self.count), strict=True)
         with blame_environment(self._id):
-            for index in range(self.count):
-                self._stepper.reset(index, seed=seeds[index], options=each[index])
+            self._stepper.reset(dict(enumerate(starts)))
             return self._board.step_of(self._id, self._spec, np.arange(self.count))
 
     def step(self, envs: np.ndarray, actions: Tree) -> Step:
@@ -259,8 +259,6 @@ class SerialEnvs(BatchedEnvs):
         return SerialEnvs(self._id, self._envs[:1], self._spec, self._rules)
 
     def close(self) -> None:
-        if isinstance(self._envs, Copies):
-            self._envs.release()
         with OwnDirectory(self._id):
-            for env in self._envs:
-                env.close()
+            for owned in [self._envs] if isinstance(self._envs, Copies) else self._envs:
+                owned.close()

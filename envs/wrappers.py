@@ -5,6 +5,7 @@ normalises it. An agent with memory reads the reward that evaluation will give i
 """
 
 import copy
+import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -139,52 +140,40 @@ def _after_an_episode(layer: gym.Wrapper, size: int) -> tuple[list[bytes], list[
     return [np.asarray(one).tobytes() for one in arrays], list(map(float, rewards))
 
 
-class _Tap:
-    """Takes the place of one layer's `step`, and adds up the rewards that the layer gives.
-
-    A further wrapper would hide the layer's attributes from the one around it.
-    """
-
-    def __init__(self, layer: Any) -> None:
-        self._step, self.total = layer.step, 0.0
-        layer.step = self
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        returned = self._step(*arguments, **options)
-        self.total += np.asarray(returned[1], np.float64).sum().item()
-        return returned
-
-
 class RewardMeter(gym.Wrapper):
-    """Puts `METERED` into each `info`.
+    """Puts `METERED` into each `info`, from the rewards that some layers within give in a step.
 
-    score, read: the layers whose rewards those are.
-    shaping: the layers inside and outside each wrapper that evaluation lacks, outermost first.
+    `tapped` has the layer that gives the score, the one whose reward the agent reads, and then
+    those inside and outside each wrapper that evaluation lacks, outermost first.
     """
 
-    def __init__(self, env: gym.Env, score: Any, read: Any, shaping: list[tuple[Any, Any]]) -> None:
+    def __init__(self, env: gym.Env, tapped: list[Any]) -> None:
         super().__init__(env)
-        self._score, self._read = _Tap(score), _Tap(read)
-        self._shaping = [(_Tap(inside), _Tap(outside)) for inside, outside in shaping]
-        self._taps = [self._score, self._read, *(tap for pair in self._shaping for tap in pair)]
+        self._totals = [0.0] * len(tapped)
+        # A further wrapper would hide a layer's attributes from the one around it.
+        for place, layer in enumerate(tapped):
+            layer.step = functools.partial(self._tap, place, layer.step)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        self._clear()  # a wrapper may take steps of its own there
+        self._take_totals()  # a wrapper may take steps of its own there
         return observation, {**info, METERED: (0.0, 0.0)}
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        read = self._read.total
-        for inside, outside in self._shaping:
-            read = inside.total + (read - outside.total)
-        info = {**info, METERED: (self._score.total, read)}
-        self._clear()
-        return observation, reward, terminated, truncated, info
+        score, read, *shaping = self._take_totals()
+        for inside, outside in zip(shaping[::2], shaping[1::2], strict=True):
+            read = inside + (read - outside)
+        return observation, reward, terminated, truncated, {**info, METERED: (score, read)}
 
-    def _clear(self) -> None:
-        for tap in self._taps:
-            tap.total = 0.0
+    def _take_totals(self) -> list[float]:
+        totals, self._totals = self._totals, [0.0] * len(self._totals)
+        return totals
+
+    def _tap(self, place: int, step: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+        returned = step(*arguments, **options)
+        self._totals[place] += np.asarray(returned[1], np.float64).sum().item()
+        return returned
 
 
 def metered(
@@ -200,9 +189,8 @@ def metered(
     score = max(normalising + clipping, default=0)
     read = max(normalising, default=0) if spec.reward_input == "unshaped" else 0
     inside = set(map(id, stack[read:]))
-    shaping = [
-        (stages[index], stages[index + 1])
-        for index in reversed(spec.shaping_wrappers)
-        if not read or id(stages[index + 1]) in inside
-    ]
-    return RewardMeter(env, stack[score], stack[read], shaping) if score or shaping else env
+    tapped = [stack[score], stack[read]]
+    for index in reversed(spec.shaping_wrappers):
+        if not read or id(stages[index + 1]) in inside:
+            tapped += stages[index : index + 2]
+    return RewardMeter(env, tapped) if score or tapped[2:] else env

@@ -18,8 +18,7 @@ from ..core.trees import Tree, at_rows, flatten, map_tree, nest, unflatten
 from ..envs.batched import Options, Seeds, Step, per_env_seeds
 from ..envs.copies import innermost
 from ..envs.masks import AUTO, mask_choice
-from ..envs.pool.env_pool import EnvPool
-from ..envs.pool.pooled import PooledEnvs
+from ..envs.pool.env_pool import EnvPool, PooledEnvs
 from ..envs.serial import SerialEnvs
 from ..envs.spaces import describe_spaces
 from .players import move_generator, with_random_moves
@@ -104,7 +103,7 @@ class EpisodeCollector(contextlib.AbstractContextManager["EpisodeCollector"]):
         metrics: Mapping[str, str] | None = None,
     ) -> None:
         if isinstance(envs, EnvPool):
-            spaces = envs.plan.observation_space, envs.plan.action_space
+            spaces = envs.spaces
         elif isinstance(envs, Sequence) and envs and all(isinstance(e, gym.Env) for e in envs):
             spaces = envs[0].observation_space, envs[0].action_space
             if len({id(innermost(one)) for one in envs}) < len(envs):
@@ -121,7 +120,7 @@ class EpisodeCollector(contextlib.AbstractContextManager["EpisodeCollector"]):
         if not all(type(name) is str and rules[name] in ("last", "sum", "mean") for name in rules):
             raise ConfigError("metrics: should give each name one of last, sum and mean")
         wanted = policy.mask if isinstance(policy, EpsilonGreedy) else AUTO
-        mask = envs.plan.mask if isinstance(envs, EnvPool) else wanted
+        mask = envs.mask if isinstance(envs, EnvPool) else wanted
         if mask in (AUTO, None) and wanted != AUTO:
             raise ConfigError(
                 f"envs: the policy was trained with a mask, so make the pool with mask={wanted!r}"

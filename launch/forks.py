@@ -14,7 +14,7 @@ WITHOUT_TORCH = (
     "qtroupe.replay.role",
     "qtroupe.actors.role",
     "qtroupe.launch.preflight.preflight",
-    "qtroupe.envs.pool.worker",
+    "qtroupe.envs.pool.workers",
 )
 WITH_TORCH = (
     "qtroupe.launch.preflight.trial",

@@ -13,10 +13,9 @@ from ...games.rules import OtherPlay
 from ...processes.user_code import build_afresh
 from ..copies import copy_config
 from ..making import blame_config, modules_of, refuse_wrapping
-from .game import Game
-from .random_play import find_rivals, sample_rewards, why_moves_are_hidden
+from .random_play import RandomPlay, find_rivals, why_moves_are_hidden
 from .spiel import SpielGame
-from .teams import UNEQUAL_REWARDS, rewards_are_equal
+from .teams import UNEQUAL_REWARDS, Game, rewards_are_equal
 from .zoo import open_zoo_game
 
 
@@ -58,33 +57,28 @@ def probe_game(
         spec = _apply_team_settings(config, game, team)
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
-        sample = sample_rewards(game, seed)
+        if (sample := RandomPlay(game, seed)).is_competitive:
+            raise ConfigError(
+                f"env.id: {config.id} is competitive: in random play, one player's gain is "
+                "another's loss. Teams need a cooperative game."
+            )
         # With `average_rewards`, the user says that all are on one side.
-        doubtful = new_run and not (team.average_rewards or sample.is_competitive)
-        rivals = find_rivals(game, seed, sample) if doubtful and not sample.is_shared else None
+        doubtful = new_run and not (team.average_rewards or sample.is_shared)
+        if doubtful and (rivals := find_rivals(game, seed, sample)):
+            raise ConfigError(
+                f"env.id: {config.id} has opposed sides: in random play, what is better for "
+                f"{rivals[0]} is worse for {rivals[1]}. Teams need a cooperative game, so let the "
+                "environment play one side itself. If all are on one side after all, set "
+                "team.average_rewards=true."
+            )
         spec = game.after_play(spec)
-    if sample.is_competitive:
-        raise ConfigError(
-            f"env.id: {config.id} is competitive: in random play, one player's gain is another's "
-            "loss. Teams need a cooperative game."
-        )
-    if rivals:
-        raise ConfigError(
-            f"env.id: {config.id} has opposed sides: in random play, what is better for "
-            f"{rivals[0]} is worse for {rivals[1]}. Teams need a cooperative game, so let the "
-            "environment play one side itself. If all are on one side after all, set "
-            "team.average_rewards=true."
-        )
     needs_equal = spec.vdn and not team.average_rewards
     if needs_equal and not rewards_are_equal(sample.rewards, sample.playing):
         raise ConfigError(f"team.method: in {config.id}, {UNEQUAL_REWARDS}")
     assert spec.team is not None
     away = stored.has(AWAY) if stored else sample.has_returners and not spec.vdn
-    return dataclasses.replace(
-        spec,
-        leaves=spec.leaves + (AWAY,) * away,
-        team=dataclasses.replace(spec.team, forbids_actions=sample.forbids_actions),
-    )
+    found = dataclasses.replace(spec.team, forbids_actions=sample.forbids_actions)
+    return dataclasses.replace(spec, leaves=spec.leaves + (AWAY,) * away, team=found)
 
 
 def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:

@@ -3,14 +3,12 @@
 import math
 import time
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
 from ...core.seats import SeatActions
 from ...core.trees import Tree
-from .game import NOT_YET, PLAYING, Game
-from .teams import rewards_are_equal
+from .teams import NOT_YET, PLAYING, Game, rewards_are_equal
 
 _STEPS = 1000
 _SECONDS = 0.5
@@ -28,14 +26,33 @@ _ENOUGH = 30  # seeds that show a link, after which a pair that does not look op
 _USUAL = 0.2  # the share of steps that have a player's usual reward, such as a cost of time
 
 
-class RewardSample(NamedTuple):
-    """The rewards of some random play, and who was in the game at each step."""
+class RandomPlay:
+    """Up to 1,000 steps or half a second of random play, or longer until a reward comes."""
 
-    rewards: np.ndarray  # [step, player]
-    playing: np.ndarray  # [step, player], or paid
-    returns: np.ndarray  # [ended episode, player]
-    has_returners: bool  # who left, and then came back or were paid
-    forbids_actions: bool  # of a player whose turn it was
+    def __init__(self, game: Game, seed: int) -> None:
+        self.has_returners = False  # who left, and then came back or were paid
+        self.forbids_actions = False  # of a player whose turn it was
+        rng, started, spec = np.random.default_rng(seed), time.monotonic(), game.player_spec
+        rewards, playing, returns, begun, limit = [], [], [], 0, _SECONDS_FOR_A_REWARD
+        seats = [SeatActions(spec, seat) for seat in range(spec.players)]
+        free, passing = np.array([(one.widen(None), one.passing) for one in seats]).swapaxes(0, 1)
+        game.reset(seed=seed)
+        while not rewards or (len(rewards) < _STEPS and time.monotonic() < started + limit):
+            before = game.status.copy()
+            moving = (before == PLAYING) & ~((game.masks == passing).all(1) & game.takes_turns)
+            self.forbids_actions |= bool((game.masks != free)[moving].any())
+            ended = any(game.step(_random_actions(game, rng))[2:4])
+            paid, absent = game.rewards != 0, (before != PLAYING) & (before != NOT_YET)
+            self.has_returners |= bool((absent & (paid | (game.status == PLAYING))).any())
+            playing.append((before == PLAYING) | paid)
+            rewards.append(game.rewards.copy())
+            limit = _SECONDS if game.rewards.any() else limit
+            if ended:
+                returns.append(np.sum(rewards[begun:], 0))
+                begun = len(rewards)
+                game.reset()
+        self.rewards, self.playing = np.array(rewards), np.array(playing)  # [step, player]
+        self.returns = np.array(returns)  # [ended episode, player]
 
     @property
     def is_shared(self) -> bool:
@@ -54,33 +71,7 @@ class RewardSample(NamedTuple):
         return bool(np.ptp(returns.sum(1)) < 1e-6 * np.ptp(returns, axis=0).max())
 
 
-def sample_rewards(game: Game, seed: int) -> RewardSample:
-    """Plays at random for up to 1,000 steps or half a second, or longer until a reward comes."""
-    rng, started = np.random.default_rng(seed), time.monotonic()
-    rewards, playing, returns, begun, limit = [], [], [], 0, _SECONDS_FOR_A_REWARD
-    seats = [SeatActions(game.player_spec, seat) for seat in range(game.player_spec.players)]
-    free, passing = np.array([(one.widen(None), one.passing) for one in seats]).swapaxes(0, 1)
-    takes_turns = bool(game.player_spec.team and game.player_spec.team.takes_turns)
-    returners = forbids = False
-    game.reset(seed=seed)
-    while not rewards or (len(rewards) < _STEPS and time.monotonic() < started + limit):
-        before = game.status.copy()
-        moving = (before == PLAYING) & ~((game.masks == passing).all(1) & takes_turns)
-        forbids |= bool((game.masks != free)[moving].any())
-        ended = any(game.step(random_actions(game, rng))[2:4])
-        paid, absent = game.rewards != 0, (before != PLAYING) & (before != NOT_YET)
-        returners |= bool((absent & (paid | (game.status == PLAYING))).any())
-        playing.append((before == PLAYING) | paid)
-        rewards.append(game.rewards.copy())
-        limit = _SECONDS if game.rewards.any() else limit
-        if ended:
-            returns.append(np.sum(rewards[begun:], 0))
-            begun = len(rewards)
-            game.reset()
-    return RewardSample(np.array(rewards), np.array(playing), np.array(returns), returners, forbids)
-
-
-def find_rivals(game: Game, seed: int, sample: RewardSample) -> tuple[str, str] | None:
+def find_rivals(game: Game, seed: int, sample: RandomPlay) -> tuple[str, str] | None:
     """The names of two players whose rewards are opposed, as those of predator and prey do.
 
     It plays each seed twice with other random moves. Whatever the seed alone decides cancels out,
@@ -134,7 +125,7 @@ def _play(game: Game, seed: int, rng: np.random.Generator) -> np.ndarray:
     game.reset(seed=seed)
     rewards, ended, deadline = [], False, time.monotonic() + _RIVAL_SECONDS / 2
     while not ended and len(rewards) < _EPISODE_STEPS:
-        ended = any(game.step(random_actions(game, rng))[2:4])
+        ended = any(game.step(_random_actions(game, rng))[2:4])
         rewards.append(game.rewards.copy())
         ended |= time.monotonic() > deadline
     return np.array(rewards)
@@ -153,7 +144,7 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
     SAD shows a player's move to its partners, which must not tell them what the game hides. So this
     replays a seeded game with different moves, and checks that partners can tell them apart.
     """
-    if not (game.player_spec.team and game.player_spec.team.takes_turns):
+    if not game.takes_turns:
         return "has its players move at once"
     if game.player_spec.action_tree:
         return "has moves that are not one Discrete"
@@ -175,7 +166,7 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
         if views != views_after(played):
             return "does not repeat a game from its seed, so its moves cannot be checked"
         mover = int(game.masks[:, :-1].any(1).argmax())
-        actions, seen = random_actions(game, rng).tolist(), []
+        actions, seen = _random_actions(game, rng).tolist(), []
         for move in rng.permutation(np.flatnonzero(game.masks[mover]))[:4].tolist():
             after = views_after([*played, [*actions[:mover], move, *actions[mover + 1 :]]])
             seen += [(seat, view) for seat, view in after.items() if seat != mover]
@@ -185,6 +176,6 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
     return None
 
 
-def random_actions(game: Game, rng: np.random.Generator) -> Tree:
+def _random_actions(game: Game, rng: np.random.Generator) -> Tree:
     """A uniformly random legal action for each player."""
     return game.player_spec.action_space.random(game.masks, game.masks.shape[:1], rng)

@@ -9,7 +9,7 @@ from ...core.spec import EnvSpec, Leaf, Team
 from ...core.trees import Tree
 from ...games import find_rules
 from ..making import import_for
-from .game import Game
+from .teams import Game
 
 _WAY_OUT = "Choose another game, or write a Gymnasium or PettingZoo environment around it."
 _NO_TENSOR = f"gives its observations only as text, which no network can read. {_WAY_OUT}"
@@ -38,19 +38,18 @@ class SpielGame(Game):
             size = self._observer.tensor.size
         except (spiel.SpielError, AttributeError):  # whatever its type says
             raise ConfigError(f"env.id: {config.id} {_NO_TENSOR}") from None
-        self._turns = kind.dynamics.name == "SEQUENTIAL"
-        team = Team((actions,) * players, self._turns)
+        self.takes_turns = kind.dynamics.name == "SEQUENTIAL"
+        team = Team((actions,) * players, self.takes_turns)
         leaf = Leaf((), (size,), rules.observation_dtype)
-        super().__init__(EnvSpec((leaf,), actions + self._turns, 0, "info", players, team=team))
+        flags = actions + self.takes_turns  # the last is the pass
+        super().__init__(EnvSpec((leaf,), flags, 0, "info", players, team=team))
         self._chance = random.Random()
-        self._state: Any = None
-        self._returns = [0.0] * players
 
-    def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _start_episode(self, seed: int | None, options: Any) -> None:
         if seed is not None:
             self._chance.seed(seed)
-        self._state = self._game.new_initial_state()
-        self._returns = [0.0] * len(self._returns)
+        self._state: Any = self._game.new_initial_state()
+        self._returns = [0.0] * len(self.rewards)
         if self._advance_to_decision():
             raise BadValueError("the game ended before anyone had moved")
 
@@ -84,7 +83,7 @@ class SpielGame(Game):
                 continue
             if legal := state.legal_actions(player):
                 mask[legal] = True
-            elif self._turns:
+            elif self.takes_turns:
                 mask[-1] = True
             else:
                 raise BadValueError(f"player {player} has no legal action in a simultaneous game")

@@ -1,38 +1,106 @@
-"""Games behind the batched interface, with what the team's methods add to each observation."""
+"""A team's games behind the batched interface.
 
+A `Game` joins all players' arrays into one Gymnasium environment, which a loop or a pool can step.
+`TeamEnvs` takes them apart again, and adds what the team's methods need.
+"""
+
+import dataclasses
+from typing import Any
+
+import gymnasium as gym
 import numpy as np
 
 from ...configs.schema import EnvConfig
+from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError
-from ...core.experience import Arrays
-from ...core.figures import Figures
-from ...core.spec import GREEDY_MOVE, MASK, ON_TURN, OWN_CARDS, SEAT, EnvSpec
+from ...core.experience import Arrays, allocate, observation_columns
+from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, OWN_CARDS, SEAT, EnvSpec, Leaf
 from ...core.trees import Tree, at_rows
 from ...games import find_rules
 from ...games.rules import OtherPlay
-from ..batched import (
-    BatchedEnvs,
-    Options,
-    Seeds,
-    Step,
-    blame_environment,
-    check_step,
-    per_env_seeds,
-)
-from .absences import Absences
-from .game import PLAYING, joint_spec
+from ..batched import BatchedEnvs, Options, Step, blame_environment, check_step
+from ..spaces import gymnasium_space
 
+OUTCOMES = "outcomes"  # each player's reward and status, in one array since each costs a copy
+# A player's status. One that has left was terminated, or is `LEFT` if the game gave no reason. One
+# that is `TRUNCATED` has its final observation and mask in that step, and then is `GONE`.
+PLAYING, NOT_YET, LEFT, TERMINATED, TRUNCATED, GONE = range(6)
 UNEQUAL_REWARDS = (
     "the players' rewards differ, and vdn needs one for the whole team. Use "
     "team.method=independent, or team.average_rewards=true if all are on one side."
 )
 
 
-def rewards_are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
-    """Whether all who were playing got the same reward at each step.
+def joint_spec(spec: EnvSpec) -> EnvSpec:
+    """The spec of a `Game` as one Gymnasium environment, given the spec of one player.
 
-    Both arguments are `[step, player]`.
+    Its observation holds all players' leaves, masks, rewards and status, with a player axis first.
     """
+    leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
+    leaves += [(MASK, (spec.actions,), "bool"), (OUTCOMES, (2,), "float64")]
+    return EnvSpec.of(
+        tuple(Leaf((key,), (spec.players, *shape), dtype) for key, shape, dtype in leaves),
+        ActionSpace(tuple(_for_all(leaf, spec.players) for leaf in spec.action_space.leaves)),
+    )
+
+
+def _for_all(leaf: ActionLeaf, players: int) -> ActionLeaf:
+    """All players' actions as a run has them, so that nothing on the way converts them."""
+    shape, count = (players, *leaf.shape), players * leaf.dimensions
+    if leaf.sizes:
+        values = {"kind": "MultiDiscrete", "starts": (0,) * count, "sizes": leaf.sizes * players}
+    else:
+        values = {"low": (-1.0,) * count, "high": (1.0,) * count}
+    return dataclasses.replace(leaf, shape=shape, dtype=leaf.run_dtype, **values)
+
+
+class Game(gym.Env):
+    """Base class of a game for several players, presented as one Gymnasium environment.
+
+    `step` takes a run's `[player, ...]` actions. Subclasses fill `leaves` (each `[player, ...]`),
+    `masks` (`[player, action]`) `rewards` and `status` (`[player]`) in place. These make up the
+    observation, and Gymnasium's own reward is always 0.
+    """
+
+    observation_space = gym.spaces.Dict()  # unused: whoever steps a game goes by `joint_spec`
+    takes_turns = False
+
+    def __init__(self, player_spec: EnvSpec) -> None:
+        self.player_spec = player_spec
+        """What one player sees and may do."""
+        self.names = [f"player {seat}" for seat in range(player_spec.players)]
+        self.infos: dict[Any, Any] = {}
+        """Each player's `info` after the last move, if the game has any."""
+        joint = joint_spec(player_spec)
+        self._observation = {one.path[0]: np.zeros(one.shape, one.dtype) for one in joint.leaves}
+        *self.leaves, self.masks, outcomes = self._observation.values()
+        self.rewards, self.status = outcomes.T
+        self.action_space = gymnasium_space(joint.action_space)
+
+    def after_play(self, spec: EnvSpec) -> EnvSpec:
+        """The spec with the place of the masks that play has shown. It logs undeclared keys."""
+        return spec
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        self.rewards[:] = 0
+        self._start_episode(seed, options)
+        return self._observation, {}
+
+    def step(self, action: Tree) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        terminated, truncated = self._play(action)
+        return self._observation, 0.0, terminated, truncated, self.infos
+
+    def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
+        """Starts a new game, and fills `leaves` and `masks`."""
+        raise NotImplementedError
+
+    def _play(self, actions: Tree) -> tuple[bool, bool]:
+        """Applies the actions and fills the arrays. Returns `(terminated, truncated)`."""
+        raise NotImplementedError
+
+
+def rewards_are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
+    """Whether all who were playing got the same reward at each step. Both are `[step, player]`."""
     first = np.take_along_axis(rewards, playing.argmax(1)[:, None], 1)
     return not (playing & (abs(rewards - first) > 1e-6 * abs(first) + 1e-12)).any()
 
@@ -49,6 +117,7 @@ class TeamEnvs(BatchedEnvs):
         assert spec.team is not None
         self.count, self.time_limit = games.count, config.max_episode_steps
         self._id, self._games, self._spec, self._team = config.id, games, spec, spec.team
+        self.figures, self.set_progress, self.close = games.figures, games.set_progress, games.close
         self.rendered = getattr(games, "rendered", None)
         self._joint_names = [leaf.name for leaf in joint_spec(spec).leaves]
         self._names = [leaf.name for leaf in spec.game_leaves]
@@ -59,7 +128,7 @@ class TeamEnvs(BatchedEnvs):
         self.symmetry = OtherPlay(self._rules.symmetries(), spec, self.count) if relabels else None
         self._masks = np.zeros((self.count, spec.players, spec.actions), bool)
         self._pass = spec.actions - 1  # which is also shown before the first move
-        self._shown_moves = np.full(self.count, self._pass)
+        self._shown_moves = np.full(self.count, self._pass, GREEDY_MOVE.dtype)
         self._playing = np.zeros((self.count, spec.players), bool)
         # Only there can players come and go.
         self._absences = Absences(spec, self.count) if config.library == "pettingzoo" else None
@@ -70,10 +139,10 @@ class TeamEnvs(BatchedEnvs):
     def cpu_seconds(self) -> float:
         return getattr(self._games, "cpu_seconds", 0)
 
-    def reset(self, seed: Seeds, options: Options = None) -> Step:
-        first, self._next_step = per_env_seeds(seed, options, self.count)[0][0], None
+    def reset(self, seed: Any, options: Options = None) -> Step:
+        first, self._next_step = seed if np.ndim(seed) == 0 else seed[0], None
         if self.symmetry and first is not None:
-            self.symmetry.seed(first)
+            self.symmetry.seed(int(first))
         return self._for_players(self._games.reset(seed, options))
 
     def step(self, envs: np.ndarray, actions: Tree, greedy: np.ndarray | None = None) -> Step:
@@ -94,15 +163,6 @@ class TeamEnvs(BatchedEnvs):
             self._shown_moves[envs] = np.where(on_turn, shown, self._pass).min(1)
         actions = self.symmetry.to_game(envs, actions) if self.symmetry else actions
         return self._for_players(self._games.step(envs, at_rows(actions, np.s_[:, None])))
-
-    def figures(self, envs: list[int]) -> list[Figures]:
-        return self._games.figures(envs)
-
-    def set_progress(self, env_steps: int) -> None:
-        self._games.set_progress(env_steps)
-
-    def close(self) -> None:
-        self._games.close()
 
     def _labels(self, observation: Arrays) -> np.ndarray:
         with blame_environment(self._id):
@@ -126,9 +186,7 @@ class TeamEnvs(BatchedEnvs):
             observation[SEAT.name] = np.tile(np.arange(players, dtype=SEAT.dtype), (len(envs), 1))
         if self._shows_move:
             moves = np.where(step.first, self._pass, self._shown_moves[envs])
-            observation[GREEDY_MOVE.name] = moves.astype(GREEDY_MOVE.dtype)[:, None].repeat(
-                players, 1
-            )
+            observation[GREEDY_MOVE.name] = moves[:, None].repeat(players, 1)
         if self._shows_turn:
             observation[ON_TURN.name] = masks.any(-1) & ~masks[..., self._pass]
         if team.guessed_cards:
@@ -152,3 +210,66 @@ class TeamEnvs(BatchedEnvs):
         if self._absences:
             step, self._next_step = self._absences.end_truncated(step, status, self._splits)
         return step
+
+
+class Absences:
+    """Turns absences in a batch of games into rows from which any algorithm learns right values.
+
+    With VDN it holds nobody, since the team's return goes on through the other players.
+    """
+
+    def __init__(self, spec: EnvSpec, games: int) -> None:
+        self._spec = spec
+        # Where players are known to come back, even one that was terminated may.
+        self._waiting = [] if spec.vdn else [LEFT, TERMINATED] if spec.has(AWAY) else [LEFT]
+        columns = observation_columns(spec)
+        self._latest = allocate({one.name: columns[one.name] for one in spec.game_leaves}, games)
+        self._actions = np.zeros((games, spec.players, len(spec.action_space.sizes)), np.int64)
+        self._steps_away = np.zeros((games, spec.players), AWAY.dtype)
+
+    def away(self, games: np.ndarray) -> np.ndarray:
+        """`[batch, player]`: who was away in the last row."""
+        return self._steps_away[games] > 0
+
+    def note_actions(self, games: np.ndarray, actions: Tree) -> None:
+        self._actions[games] = self._spec.action_space.indices(actions)
+
+    def hold(self, step: Step, status: np.ndarray) -> None:
+        """Keeps each player who is away at its last observation and action, in place.
+
+        Values then flow back through the absence, to the action with which the player left.
+        """
+        games, observation = step.envs, step.observation
+        away = np.isin(status, self._waiting)
+        self._steps_away[games] = observation[AWAY.name] = (self._steps_away[games] + 1) * away
+        for name, latest in self._latest.items():
+            if away.any():
+                observation[name][away] = latest[games][away]
+            latest[games] = observation[name]
+        if away.any():
+            space, (rows, seats) = self._spec.action_space, np.nonzero(away)
+            flags = space.offsets + self._actions[games[rows], seats] if space.flags else 0
+            observation[MASK][rows[:, None], seats[:, None], flags] = True
+
+    def end_truncated(
+        self, step: Step, status: np.ndarray, splits: bool
+    ) -> tuple[Step, Step | None]:
+        """Takes out the players who were truncated while their games go on.
+
+        An item bootstraps from one row for all its players. So with `splits`, the episode that is
+        learned from is truncated for all, and a new one starts from the same row without those
+        players. Returns the step to give now, and any to give next.
+        """
+        cut = (status == TRUNCATED) & ~step.last[:, None]
+        games = cut.any(1)
+        if not games.any():
+            return step, None
+        final = dataclasses.replace(step, last=games, goes_on=True, repeats=True).select(games)
+        step.observation[MASK][cut] = False
+        for leaf in self._spec.game_leaves:
+            step.observation[leaf.name][cut] = leaf.blank
+        if not splits:
+            return step, None
+        team_reward = np.where(games, 0, step.learned_reward)  # the final rows have it
+        changes = {"first": step.first | games, "resumed": games, "team_reward": team_reward}
+        return final, dataclasses.replace(step, **changes)

@@ -1,5 +1,6 @@
 """PettingZoo's parallel and turn-based environments."""
 
+import contextlib
 import copy
 import functools
 import itertools
@@ -19,7 +20,7 @@ from ..contract import breach, check_returned, note_undeclared
 from ..making import import_for
 from ..masks import MaskReader
 from ..spaces import describe_spaces
-from .game import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
+from .teams import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
 _RESET = ("observations", "infos")
@@ -28,8 +29,6 @@ _STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 
 class ZooGame(Game):
     """What PettingZoo's two interfaces share: a seat for each agent, and padding to one spec."""
-
-    takes_turns = False
 
     def __init__(self, config: EnvConfig, env: Any) -> None:
         self._id, self.env, self._agents = config.id, env, list(getattr(env, "possible_agents", ()))
@@ -209,10 +208,7 @@ def open_zoo_game(config: EnvConfig) -> ZooGame:
 
 
 def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
-    """Finds the function that makes the game: a module's own, or that of a registered id.
-
-    A registered game comes in its parallel form if it has one.
-    """
+    """The function that makes the game: a module's own, or that of a registered id."""
     from pettingzoo.env_registry.exceptions import PettingZooRegistryError
 
     module, _, name = env_id.rpartition(":")
@@ -221,11 +217,8 @@ def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
     if name.startswith("mpe/"):
         import_for(env_id, "mpe2", _EXTRA)
     for kind in ("parallel", "aec"):
-        try:
-            registration = zoo.spec(kind, name)
-        except PettingZooRegistryError:
-            continue
-        return functools.partial(zoo.make, kind, registration)
+        with contextlib.suppress(PettingZooRegistryError):
+            return functools.partial(zoo.make, kind, zoo.spec(kind, name))
     raise ConfigError(
         f"env.id: PettingZoo has no game {env_id}.{suggest(name, zoo.aec_registry)} "
         "For your own, name a function or class that makes it: my_module:parallel_env."
@@ -233,19 +226,15 @@ def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
 
 
 def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
-    """One spec that fits every seat.
-
-    One network plays every seat, so shorter vectors and fewer actions are padded.
-    """
+    """One spec for the network that plays every seat, with short vectors and actions padded."""
     if not seats:
         raise ConfigError(f"env.id: {env_id} has no possible_agents. Set them in `__init__`.")
     if len({(seat.action_start, seat.mask_source or "info", seat.mask_key) for seat in seats}) > 1:
         raise ConfigError(
             f"env.id: the players of {env_id} should share one first action and one kind of mask"
         )
-    leaves = tuple(
-        _widest(env_id, alike) for alike in itertools.zip_longest(*(one.leaves for one in seats))
-    )
+    versions = itertools.zip_longest(*(one.leaves for one in seats))
+    leaves = tuple(_widest(env_id, alike) for alike in versions)
     widths = tuple(tuple(int(np.prod(leaf.shape)) for leaf in seat.leaves) for seat in seats)
     trees = tuple(seat.action_tree for seat in seats)
     common = EnvSpec.of(leaves, _widest_actions(env_id, seats))
@@ -256,14 +245,13 @@ def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpe
         seat_trees=trees if len(set(trees)) > 1 else (),
     )
     return replace(
-        common,
+        seats[0],
+        leaves=leaves,
         actions=common.actions + takes_turns,
+        action_tree=common.action_tree,
         mask_source=seats[0].mask_source or "info",
         players=len(seats),
         team=team,
-        mask_key=seats[0].mask_key,
-        detects_masks=seats[0].detects_masks,
-        mask_is_flags=seats[0].mask_is_flags,
     )
 
 

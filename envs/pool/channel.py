@@ -65,11 +65,12 @@ class Channel:
         """Blocks until it can return a buffer's number or an unpickled message."""
         try:
             (kind,) = self._socket.recv(1)
+            if kind != MESSAGE:
+                return kind
+            data = self._read(int.from_bytes(self._read(_LENGTH_BYTES)))
         except (OSError, ValueError):  # nothing came, since the other side has hung up
             raise EOFError from None
-        if kind != MESSAGE:
-            return kind
-        return pickle.loads(self._read(int.from_bytes(self._read(_LENGTH_BYTES))))
+        return pickle.loads(data)
 
     def hang_up(self) -> None:
         """Shuts the connection down, which wakes whoever waits at either end."""
@@ -80,14 +81,9 @@ class Channel:
         self._socket.close()
 
     def _read(self, count: int) -> bytearray:
-        data = bytearray(count)
-        room = memoryview(data)
-        while len(room):
-            try:
-                received = self._socket.recv_into(room)
-            except OSError:
-                raise EOFError from None
-            if not received:
+        data = bytearray()
+        while len(data) < count:
+            if not (part := self._socket.recv(count - len(data), socket.MSG_WAITALL)):
                 raise EOFError
-            room = room[received:]
+            data += part
         return data

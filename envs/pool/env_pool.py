@@ -5,7 +5,9 @@ import itertools
 import re
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from operator import methodcaller
 from typing import Any, Self
@@ -15,17 +17,19 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from ...core.errors import ConfigError
+from ...core.errors import ConfigError, CrashError
+from ...core.figures import Figures
 from ...core.spec import MASK, MASK_CHOICES, EnvSpec
+from ...core.trees import Tree
 from ...processes.machine import usable_cpus
-from ..batched import Options, Seeds, per_env_seeds
+from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, per_env_seeds
 from ..making import find_registration
 from ..masks import AUTO
-from ..serial import TERMINATED, TRUNCATED, Board, Field, Stepper
+from ..serial import FIRST, TERMINATED, TRUNCATED, Board, Field
 from ..spaces import ARRAY_SPACES, arrays_of, as_space, build, maskable_actions, with_mask
+from ..tallies import Rules
 from .channel import MESSAGE, encode
-from .shared_arrays import SHARED_FOLDER, SharedArrays, SharedLayout, copy_rows
-from .workers import EnvPoolError, WorkerGroup, WorkerReady
+from .workers import SHARED_FOLDER, EnvPoolError, SharedArrays, Traits, WorkerGroup, copy_rows
 
 EnvFactory = Callable[[], gym.Env]
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -86,53 +90,45 @@ class EnvPool(VectorEnv):
         self.buffers = [slice(group.start, group.stop) for group in groups]
         """Which environments each buffer has."""
         shares = [_split(group, workers) for group in groups]
-        self._parts = [[share[worker] for share in shares] for worker in range(workers)]
-        self._was_reset = False
-        with tempfile.TemporaryFile(dir=SHARED_FOLDER) as memory:
-            self.group = WorkerGroup(memory.fileno(), timeout)
-            self._finalize = weakref.finalize(self, self.group.close)
-            try:
-                ready = self.group.start(makers, self._parts, global_seed)
-                if pin:
-                    self.group.pin()
-                observations, actions = _common_spaces(ready)
-                spec = spec or _spec_to_read(observations, actions, mask, MASK in fields)
-                leaves, same_step = _leaves(actions, "action"), mode == AutoresetMode.SAME_STEP
-                self.plan = SharedLayout(
-                    observations, actions, mask, spec, leaves, fields, count, workers, same_step
-                )
-                self.shared = SharedArrays(self.plan, memory.fileno(), allocate=True)
-            except BaseException:
-                self.group.close(0)
-                raise
+        self.group = WorkerGroup(list(zip(*shares, strict=True)), timeout)
+        self._finalize, self._was_reset = weakref.finalize(self, self.group.close), False
+        with tempfile.TemporaryFile(dir=SHARED_FOLDER) as memory, ExitStack() as on_failure:
+            on_failure.callback(self.group.close)
+            traits = self.group.start(makers, global_seed, memory.fileno())
+            self.spaces = observations, actions = _common_spaces(traits)
+            """Each environment's own observation and action space."""
+            spec = spec or _spec_to_read(observations, actions, mask, MASK in fields)
+            leaves, same_step = _leaves(actions, "action"), mode == AutoresetMode.SAME_STEP
+            self.shared = SharedArrays(spec, actions, leaves, fields, count, workers, same_step)
+            layout = encode(self.shared)
+            self.shared.map(memory.fileno(), allocate=True)
+            on_failure.pop_all()
+        self.shared.current_env[:] = self.group.current_env
         self.group.current_env = self.shared.current_env
-        self.shared.current_env[:] = [parts[0].start for parts in self._parts]
-        for worker in range(workers):
-            self.group.send(worker, encode(self.plan))
+        self.group.ask([layout] * workers)
+        if pin:
+            self.group.pin()
 
-        limits = [one.time_limit or 0 for one in ready]
+        limits = [one.time_limit for one in traits.values()]
         self.time_limit = max(limits) if all(limits) else None
-        self.render_mode = ready[0].render_mode
-        self.metadata = ready[0].metadata | {"autoreset_mode": mode}
+        self.mask, self.render_mode = mask, traits[0].render_mode
+        self.metadata = traits[0].metadata | {"autoreset_mode": mode}
+        self.pids = [child.pid for child in self.group.children]
+        """The workers' process ids."""
         kept = arrays_of(observations)
         without_text = as_space(build(observations, lambda path, _: kept.get(path)))
         self.single_observation_space, self.single_action_space = without_text, actions
         self.observation_space = batch_space(without_text, count)
         self.action_space = batch_space(actions, count)
 
-    @property
-    def pids(self) -> list[int]:
-        """The workers' process ids."""
-        return self.group.pids
-
     def reset(self, *, seed: Seeds = None, options: Options = None) -> tuple[Any, dict[str, Any]]:
         """Resets the environments, giving environment i the seed `seed + i`.
 
         Seeds and options may also be lists with one for each.
         """
-        chosen, board, everyone = self.begin_reset(seed, options), self.shared.latest, slice(None)
-        self.finish_pending()
-        return self._observation(board, everyone), _info(board, everyone, chosen)
+        chosen, board, rows = self.begin_reset(seed, options), self.shared.latest, slice(None)
+        self.group.finish_all()
+        return copy_rows(self.spaces[0], board.observation, rows), _info(board, rows, chosen)
 
     def step(self, actions: Any) -> Result:
         """Steps all buffers."""
@@ -140,22 +136,19 @@ class EnvPool(VectorEnv):
         self._write(actions, everyone := slice(0, self.num_envs))
         for buffer in range(len(self.buffers)):
             self.begin_step(buffer)
-        self.finish_pending()
+        self.group.finish_all()
         return self._result(everyone)
 
     def send(self, actions: Any, buffer: int = 0) -> None:
         """Starts a step of one buffer, with an action for each of its environments."""
         if buffer not in range(len(self.buffers)):
             raise ValueError(f"there is no buffer {buffer}: the pool has {len(self.buffers)}")
-        if buffer in self.group.pending:
-            raise EnvPoolError(f"buffer {buffer} is still under way: call recv first")
+        self._check_idle(buffer)
         self._write(actions, self.buffers[buffer])
         self.begin_step(int(buffer))
 
     def recv(self, buffer: int = 0) -> Result:
         """Waits for a buffer's step, and returns what `step` would for its environments."""
-        if not (buffer in self.group.pending or self.group.closed):
-            raise EnvPoolError(f"buffer {buffer} has no step under way: call send first")
         self.group.finish(buffer)
         return self._result(self.buffers[buffer])
 
@@ -165,8 +158,7 @@ class EnvPool(VectorEnv):
         results = self.ask("call", name, *args, **kwargs)
         return tuple(results[index] for index in range(self.num_envs))
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
-        return self.call(name)
+    get_attr = call
 
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
@@ -180,7 +172,7 @@ class EnvPool(VectorEnv):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # Those below leave reading and writing the shared arrays to the caller.
+    # Those below are for `PooledEnvs` too, which reads and writes the shared arrays itself.
 
     def begin_reset(self, seed: Seeds, options: Options) -> np.ndarray:
         """Starts a reset of every buffer, and returns an `[env]` mask of those that it resets.
@@ -197,71 +189,121 @@ class EnvPool(VectorEnv):
                 )
         starts = list(zip(*per_env_seeds(seed, options, self.num_envs), strict=True))
 
-        def command(buffer: int, envs: range) -> bytes:
-            own = {index: starts[index] for index in envs if chosen[index]}
-            return encode(functools.partial(_reset, buffer, own))
+        def command(envs: range) -> bytes:
+            return encode(methodcaller("reset", {i: starts[i] for i in envs if chosen[i]}))
 
-        buffers = range(len(self.buffers))
-        commands = [[command(one, parts[one]) for parts in self._parts] for one in buffers]
-        self.finish_pending()
+        commands = [list(map(command, parts)) for parts in zip(*self.group.parts, strict=True)]
+        self.group.finish_all()
         self._was_reset = True
-        for buffer in buffers:
-            self.group.begin(buffer, commands[buffer])
+        for buffer, own in enumerate(commands):
+            self.group.begin(buffer, own)
         return chosen
 
     def begin_step(self, buffer: int) -> None:
         """Starts a step of one buffer, with the actions that are in the shared arrays."""
         if not self._was_reset:
             raise gym.error.ResetNeeded("call reset before the first step")
-        self.group.begin(buffer, [bytes([buffer])] * len(self._parts))
-
-    def finish_pending(self) -> None:
-        """Waits until every step and reset that is under way is in the shared arrays."""
-        while self.group.pending:
-            self.group.finish(self.group.pending[0])
+        self.group.begin(buffer, [bytes([buffer])] * len(self.pids))
 
     def ask(self, method: str, /, *args: Any, **kwargs: Any) -> dict[int, Any]:
-        """Finishes all steps, calls a method of each worker's `Stepper`, and joins the results."""
-        self.finish_pending()
-        return self.group.ask_all(encode(methodcaller(method, *args, **kwargs)))
+        """Calls a method of each worker's `Stepper`, after any steps, and joins the results."""
+        return self.group.ask([encode(methodcaller(method, *args, **kwargs))] * len(self.pids))
 
-    def _check_idle(self) -> None:
-        if pending := self.group.pending:
-            raise EnvPoolError(f"buffer {pending[0]} is still under way: call recv first")
+    def _check_idle(self, buffer: int | None = None) -> None:
+        """Raises if this buffer is under way, or without one, if any is."""
+        for pending in self.group.pending:
+            if buffer in (None, pending):
+                raise EnvPoolError(f"buffer {pending} is still under way: call recv first")
 
     def _write(self, actions: Any, envs: slice) -> None:
-        for leaf in self.plan.actions:
+        for leaf in self.shared.action_parts:
             self.shared.actions[leaf.path][envs] = leaf.read(actions, (envs.stop - envs.start,))
         self.shared.moving[envs] = True
 
-    def _observation(self, board: Board, rows: int | slice) -> Any:
-        return copy_rows(self.plan.observation_space, board.observation, rows)
-
     def _result(self, envs: slice) -> Result:
         """Copies out what Gymnasium's `step` returns, for some environments."""
-        board, final = self.shared.latest, self.shared.final
+        board, final, space = self.shared.latest, self.shared.final, self.spaces[0]
         status, info = board.status[envs], _info(board, envs)
         terminated, truncated = (status & TERMINATED).astype(bool), status >= TRUNCATED
         if final and (ended := terminated | truncated).any():
             finals = np.full(len(ended), None, object)
             for index in np.flatnonzero(ended).tolist():
-                finals[index] = self._observation(final, envs.start + index)
+                finals[index] = copy_rows(space, final.observation, envs.start + index)
             info |= {"final_obs": finals, "_final_obs": ended, "_final_info": ended.copy()}
             info["final_info"] = _info(final, envs, ended)
-        return (
-            self._observation(board, envs),
-            board.rewards[envs].copy(),
-            terminated,
-            truncated,
-            info,
-        )
+        observation = copy_rows(space, board.observation, envs)
+        return observation, board.rewards[envs].copy(), terminated, truncated, info
 
 
-def _reset(buffer: int, starts: dict[int, tuple[Any, Any]], stepper: Stepper) -> int:
-    """In a worker, resets some of a buffer's environments, and answers as for a step."""
-    for index, (seed, options) in starts.items():
-        stepper.reset(index, seed=seed, options=options)
-    return buffer
+class PooledEnvs(BatchedEnvs):
+    """An `EnvPool` as `BatchedEnvs`. Each `Step` covers one buffer, and buffers take turns."""
+
+    def __init__(self, env_id: str, pool: EnvPool, spec: EnvSpec, rules: Rules) -> None:
+        if pool.shared.final:
+            raise ConfigError("the pool should reset in next-step mode, which is its default")
+        self.count, self.time_limit = pool.num_envs, pool.time_limit
+        self._id, self._pool, self._spec = env_id, pool, spec
+        self._pending: deque[tuple[int, np.ndarray]] = deque()
+        self._buffer = 0
+        self._figures: dict[int, Figures] = {}  # of episodes that have ended, until they are taken
+        with self._translating_errors():
+            pool.ask("keep_figures", dict(rules))
+
+    def reset(self, seed: Seeds, options: Options = None) -> Step:
+        with self._translating_errors():
+            self._pool.begin_reset(seed, options)
+            self._figures.clear()
+            everyone = np.arange(self.count)
+            self._pending = deque(enumerate(everyone[envs] for envs in self._pool.buffers))
+            return self._next()
+
+    def step(self, envs: np.ndarray, actions: Tree) -> Step:
+        """Starts a step of the buffer last returned, and waits for the one that is due next."""
+        with self._translating_errors():
+            if len(envs):
+                shared = self._pool.shared
+                shared.moving[self._pool.buffers[self._buffer]] = False
+                shared.moving[envs] = True
+                for leaf in self._spec.action_space.leaves:
+                    shared.actions[leaf.path][envs] = leaf.to_env(leaf.of(actions)[:, 0])
+                self._pool.begin_step(self._buffer)
+                self._pending.append((self._buffer, envs))
+            return self._next()
+
+    def figures(self, envs: list[int]) -> list[Figures]:
+        if (self._pool.shared.latest.status[envs] > FIRST).all():
+            return [self._figures.pop(index, {}) for index in envs]
+        with self._translating_errors():  # some were cut, which their workers cannot know
+            so_far = self._pool.ask("figures")
+        return [so_far[index] for index in envs]
+
+    def set_progress(self, env_steps: int) -> None:
+        self._pool.shared.progress[0] = env_steps + 1
+
+    @property
+    def cpu_seconds(self) -> float:
+        """The CPU time that the workers have used so far."""
+        return float(self._pool.shared.cpu_seconds.sum())
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _next(self) -> Step:
+        """Waits for the oldest buffer under way, and copies its results into a `Step`."""
+        self._buffer, envs = self._pending.popleft()
+        self._figures |= self._pool.group.finish(self._buffer)
+        return self._pool.shared.latest.step_of(self._id, self._spec, envs)
+
+    @contextmanager
+    def _translating_errors(self) -> Iterator[None]:
+        """Names the environment in errors, and makes a killed worker a restartable CrashError."""
+        try:
+            with blame_environment(self._id):
+                yield
+        except EnvPoolError as error:
+            if error.killed:  # it hung, crashed or was killed, as an actor itself may
+                raise CrashError(f"{self._id}: {error}") from None
+            raise EnvPoolError(f"{self._id}: {error}", error.env) from None
 
 
 def _info(board: Board, envs: slice, among: Any = True) -> dict[str, Any]:
@@ -340,12 +382,10 @@ def _split(envs: range, parts: int) -> list[range]:
     return list(itertools.starmap(range, itertools.pairwise(ends)))
 
 
-def _common_spaces(workers: list[WorkerReady]) -> tuple[gym.Space, gym.Space]:
+def _common_spaces(traits: dict[int, Traits]) -> tuple[gym.Space, gym.Space]:
     """The observation and action spaces, which must be the same for every environment."""
-    spaces = {index: pair for ready in workers for index, pair in ready.spaces.items()}
-    for index, pair in spaces.items():
-        if pair != spaces[0]:
-            raise ConfigError(
-                f"environment {index} has the spaces {pair}, and environment 0 {spaces[0]}"
-            )
-    return spaces[0]
+    same = traits[0].spaces
+    for index, (own, *_) in traits.items():
+        if own != same:
+            raise ConfigError(f"environment {index} has the spaces {own}, and environment 0 {same}")
+    return same
