@@ -91,8 +91,6 @@ import wrapped_envs
 from qtroupe.configs.loading import load_config
 from qtroupe.launch.preflight.preflight import _probe_envs, probe, probing, registrations_here
 
-pytestmark = pytest.mark.usefixtures("forked_workers")
-
 class Mine(wrapped_envs.Till):
     pass
 
