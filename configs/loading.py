@@ -5,7 +5,9 @@ those extend, and the algorithm's defaults. Only an imported algorithm knows its
 `with_defaults` adds them later.
 """
 
+import contextlib
 import functools
+import json
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
@@ -34,7 +36,7 @@ from .settings import (
     settings_of,
     validate,
 )
-from .yaml_text import MAX_BYTES, MAX_DEPTH, VALUE_BYTES, dump_yaml, parse_yaml, without_blank_keys
+from .yaml_text import MAX_BYTES, VALUE_BYTES, check_limits, dump_yaml, parse_yaml
 
 Source = str | Path | Mapping[str, Any]
 Overrides = Mapping[str, Any] | Iterable[str] | str
@@ -121,7 +123,7 @@ def _stored_values(text: bytes) -> Settings:
 
 def _readable(config: Config) -> Config:
     """The config, unless it has grown past the limits within which roles will read it."""
-    text = dump_yaml(config.model_dump(exclude_defaults=True), "config") + "\n#" + _ROOM
+    text = dump_yaml(config.model_dump(exclude_defaults=True)) + "\n#" + _ROOM
     parse_yaml(text, "the config, with its aliases expanded")
     return config
 
@@ -151,7 +153,11 @@ def describe_presets() -> dict[str, str]:
 
 
 def parse_config(text: str) -> Config:
-    return config_from_tree(parse_yaml(text, "config"))
+    """The inverse of `dump_config` and of `config_for_roles`."""
+    tree = None
+    with contextlib.suppress(ValueError, RecursionError):
+        tree = _plain(json.loads(text))
+    return config_from_tree(tree if isinstance(tree, dict) else _parse_tree(text, "config"))
 
 
 def config_from_tree(tree: Mapping[str, Any]) -> Config:
@@ -159,9 +165,20 @@ def config_from_tree(tree: Mapping[str, Any]) -> Config:
     return validate(settings_of(tree))
 
 
-def dump_config(config: Config, only_given: bool = False) -> str:
-    """As YAML. With `only_given`, whoever reads it can still fill in an algorithm's defaults."""
-    return dump_yaml(config.model_dump(exclude_unset=only_given), "config")
+def dump_config(config: Config) -> str:
+    return dump_yaml(config.model_dump())
+
+
+def config_for_roles(config: Config, only_given: bool = True) -> str:
+    """As JSON, which is far quicker to read, unless `env.kwargs` needs YAML, as for a date.
+
+    With `only_given`, whoever reads it can still fill in an algorithm's defaults.
+    """
+    values = config.model_dump(exclude_unset=only_given)
+    with contextlib.suppress(TypeError, ConfigError):
+        if parse_config(text := json.dumps(values)) == config:
+            return text
+    return dump_yaml(values)
 
 
 def read_overrides(overrides: Overrides) -> Pairs:
@@ -260,7 +277,7 @@ def _read_link(name: str, folder: Path | None = None) -> _Link:
     if _is_a_runs(path):
         tree = settings_of(upgrade_config(dict(pairs_of(tree))))
     elif tree.get(EXTENDS):  # `stop: null` clears the base's, but `stop:` above comments must not
-        tree = without_blank_keys(text)
+        tree = parse_yaml(text, str(path), stored=True, blanks=False)
     return _Link(name, path.resolve(), tree)
 
 
@@ -268,7 +285,7 @@ def _is_a_runs(path: Path) -> bool:
     return path.name == RUN_CONFIG and path.with_name(RUN_MARKER).exists()
 
 
-def _parse_tree(text: bytes, name: str, stored: bool) -> dict[str, Any]:
+def _parse_tree(text: bytes | str, name: str, stored: bool = False) -> dict[str, Any]:
     tree = parse_yaml(text, name, stored)
     if tree is not None and not isinstance(tree, dict):
         raise ConfigError(f"{name}: expected keys and values, such as `env: {{id: CartPole-v1}}`")
@@ -283,10 +300,7 @@ def _plain(tree: Mapping[str, Any]) -> dict[str, Any]:
         nonlocal size
         size += len(value) if isinstance(value, str) else 0
         size += VALUE_BYTES * (value.size if isinstance(value, np.ndarray) else 1)
-        if size > MAX_BYTES:
-            raise ConfigError(f"config: size is past the limit of {MAX_BYTES // 1024} KiB")
-        if len(keys) > MAX_DEPTH:
-            raise ConfigError(f"{keys[0]}: nesting is past the limit of {MAX_DEPTH} levels")
+        check_limits("config", size, len(keys))
         if isinstance(value, np.generic | np.ndarray):
             return value.tolist()
         if isinstance(value, os.PathLike):

@@ -7,12 +7,12 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-from ruamel.yaml import YAML, events
-from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
+from ruamel.yaml import YAML
+from ruamel.yaml.constructor import DuplicateKeyError
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 from ruamel.yaml.representer import SafeRepresenter
 
 from ..core.errors import ConfigError
@@ -27,49 +27,42 @@ _AFTER_COMMA = re.compile(r",0\d\d+\b")
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class _Extent:
-    anchor: str | None
-    size: int = VALUE_BYTES
-    depth: int = 0
+def check_limits(source: str, size: int, depth: int = 0) -> None:
+    if size > MAX_BYTES:
+        raise ConfigError(f"{source}: size is past the limit of {MAX_BYTES // 1024} KiB")
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"{source}: nesting is past the limit of {MAX_DEPTH} levels")
 
 
-def _check_events(text: str, source: str, stored: bool) -> None:
-    """Checks limits and unquoted text from the parser's events, before anything is built."""
-    anchors: dict[str, _Extent] = {}
-    stack = [_Extent(None)]
-    aliases = 0
-    for event in YAML(typ="safe", pure=True).parse(text):
-        done = None
-        if isinstance(event, events.CollectionStartEvent):
-            stack.append(_Extent(event.anchor, depth=1))
-            anchors.pop(event.anchor, None)
-        elif isinstance(event, events.CollectionEndEvent):
-            done = stack.pop()
-        elif isinstance(event, events.ScalarEvent):
-            done = _Extent(event.anchor, VALUE_BYTES + len(event.value.encode(errors="replace")))
-            if not (event.style or stored):
-                _check_unquoted(text, event.start_mark.index, event.end_mark.index, source)
-                _check_comma(text, event.end_mark.index, event.value, source)
-        elif isinstance(event, events.AliasEvent):
-            aliases += 1
-            if event.anchor not in anchors:
-                raise ConfigError(f"{source}: alias *{event.anchor} is undefined or holds itself")
-            done = anchors[event.anchor]
-        if len(stack) - 1 + (done.depth if done else 0) > MAX_DEPTH:
-            raise ConfigError(f"{source}: nesting is past the limit of {MAX_DEPTH} levels")
-        if done:
-            if done.anchor:
-                anchors[done.anchor] = done
-            stack[-1].size += done.size
-            stack[-1].depth = max(stack[-1].depth, done.depth + 1)
-        if aliases > MAX_ALIASES:
-            raise ConfigError(f"{source}: past the alias limit of {MAX_ALIASES:,} aliases")
-        if aliases and sum(extent.size for extent in stack) > MAX_BYTES:
-            raise ConfigError(
-                f"{source}, line {event.start_mark.line + 1}: past the alias limit. With its "
-                f"aliases expanded, the size is over {MAX_BYTES // 1024} KiB"
-            )
+def _inner(node: Node) -> list[Node]:
+    if isinstance(node, MappingNode):
+        return [one for pair in node.value for one in pair]
+    return [] if isinstance(node, ScalarNode) else node.value
+
+
+def _checked_nodes(root: Node, source: str) -> list[Node]:
+    """Every node of a document that keeps to the limits. No alias is expanded to find that out."""
+    extents: dict[Node, tuple[int, int]] = {}  # each one's size and depth
+
+    def measure(node: Node, holders: tuple[Node, ...]) -> tuple[int, int]:
+        if node in holders:
+            raise ConfigError(f"{source}: an alias holds itself")
+        if node not in extents:
+            inner = [measure(one, (*holders, node)) for one in _inner(node)]
+            text = node.value.encode(errors="replace") if isinstance(node, ScalarNode) else b""
+            size = VALUE_BYTES + len(text) + sum(size for size, _ in inner)
+            extents[node] = size, max((depth + 1 for _, depth in inner), default=0)
+            if size > MAX_BYTES:
+                raise ConfigError(
+                    f"{source}, line {node.start_mark.line + 1}: past the alias limit. With its "
+                    f"aliases expanded, the size is over {MAX_BYTES // 1024} KiB"
+                )
+        return extents[node]
+
+    check_limits(source, *measure(root, ()))
+    if sum(len(_inner(node)) for node in extents) + 1 - len(extents) > MAX_ALIASES:
+        raise ConfigError(f"{source}: past the alias limit of {MAX_ALIASES:,} aliases")
+    return list(extents)
 
 
 def _invisible(text: str, start: int, end: int) -> Iterator[int]:
@@ -86,8 +79,13 @@ def _name_invisible(text: str, place: int) -> str:
 
 
 def _check_unquoted(text: str, start: int, end: int, source: str) -> None:
-    """Refuses invisible characters, which pasted text often has, unless they are part of prose."""
+    """Refuses `1,024` in a list, and invisible characters unless they are part of prose."""
     scalar, places = text[start:end], list(_invisible(text, start, end))
+    if (rest := _AFTER_COMMA.match(text, end)) and re.fullmatch(r"-?(0|[1-9]\d{0,2})", scalar):
+        raise ConfigError(
+            f"{source}: YAML reads {scalar}{rest[0]} as two numbers. Write one number with a "
+            "decimal point and no commas, or put a space between two."
+        )
     padded, foreign = f" {scalar} ", len(scalar) - len(scalar.encode("ascii", "ignore"))
     for place in places:
         if text[place].isspace():  # with "=", these are overrides that the shell did not split
@@ -103,15 +101,6 @@ def _check_unquoted(text: str, start: int, end: int, source: str) -> None:
         _log.warning("%s: %s. It stays in the text.", source, _name_invisible(text, spaces[0]))
 
 
-def _check_comma(text: str, end: int, scalar: str, source: str) -> None:
-    """Refuses a number such as `0,001` or `1,024` in a list, where YAML would read two."""
-    if (rest := _AFTER_COMMA.match(text, end)) and re.fullmatch(r"-?(0|[1-9]\d{0,2})", scalar):
-        raise ConfigError(
-            f"{source}: YAML reads {scalar}{rest[0]} as two numbers. Write one number with a "
-            "decimal point and no commas, or put a space between two."
-        )
-
-
 def _likely_cause(text: str, line: int) -> str:
     """What pasting or an editor has put on this line or, as the parser may lag, the one before."""
     lines = text.splitlines(keepends=True)
@@ -123,25 +112,32 @@ def _likely_cause(text: str, line: int) -> str:
     return ". Type spaces in place of tabs." * ("\t" in text[start:end])
 
 
-def _decode(data: bytes, source: str) -> str:
+def parse_yaml(text: bytes | str, source: str, stored: bool = False, blanks: bool = True) -> Any:
+    """The text's value. One that a run has `stored` may hold any character without quotes.
+
+    Without `blanks`, keys that have nothing after them, not even `null`, are left out.
+    """
+    check_limits(source, len(text))
     try:
-        return data.decode(json.detect_encoding(data))
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{source}, line {line}: {error}. Save the file as UTF-8.") from None
-
-
-def parse_yaml(text: bytes | str, source: str, stored: bool = False) -> Any:
-    """The text's value. One that a run has `stored` may hold any character without quotes."""
-    if len(text) > MAX_BYTES:
-        raise ConfigError(f"{source}: size is past the limit of {MAX_BYTES // 1024} KiB")
-    text = text if isinstance(text, str) else _decode(text, source)
     try:
-        _check_events(text, source, stored)
         with warnings.catch_warnings(action="ignore"):
-            return YAML(typ="safe", pure=True).load(text)
+            yaml = YAML(typ="safe", pure=True)
+            if (root := yaml.compose(text)) is None:
+                return None
+            for node in _checked_nodes(root, source):
+                if isinstance(node, ScalarNode) and not (node.style or stored):
+                    _check_unquoted(text, node.start_mark.index, node.end_mark.index, source)
+                elif isinstance(node, MappingNode) and not blanks:
+                    node.value = [one for one in node.value if one[1].value != "" or one[1].style]
+            return yaml.constructor.construct_document(root)
     except ConfigError:
         raise
+    except RecursionError:
+        check_limits(source, 0, MAX_DEPTH + 1)
     except MarkedYAMLError as error:
         mark = error.problem_mark
         kind = "repeated key" if isinstance(error, DuplicateKeyError) else "not valid YAML"
@@ -153,20 +149,6 @@ def parse_yaml(text: bytes | str, source: str, stored: bool = False) -> Any:
         raise ConfigError(f"{source}: not valid YAML: {error}") from None
 
 
-class _WithoutBlanks(SafeConstructor):
-    def flatten_mapping(self, node: Any) -> None:
-        node.value = [pair for pair in node.value if pair[1].value != "" or pair[1].style]
-        super().flatten_mapping(node)
-
-
-def without_blank_keys(data: bytes) -> Any:
-    """A valid file's value, without the keys that have nothing after them, not even `null`."""
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor = _WithoutBlanks
-    with warnings.catch_warnings(action="ignore"):
-        return yaml.load(_decode(data, ""))
-
-
 class _Representer(SafeRepresenter):
     """Quotes text with invisible characters, which `parse_yaml` would refuse."""
 
@@ -175,27 +157,18 @@ class _Representer(SafeRepresenter):
         return super().represent_scalar(tag, value, '"' if hidden else style, anchor)
 
 
-def _writer() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
+def dump_yaml(value: Any, one_line: bool = False) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
     yaml.Representer = _Representer
     yaml.sort_base_mapping_type_on_output = False  # pyright: ignore[reportAttributeAccessIssue]
-    return yaml
-
-
-def dump_yaml(value: Any, source: str) -> str:
-    yaml = _writer()
-    yaml.default_flow_style = None
-    text = io.StringIO()
+    yaml.default_flow_style, yaml.width = (True, MAX_BYTES) if one_line else (None, None)
     try:
         yaml.dump(value, text)
     except (YAMLError, ValueError, RecursionError) as error:
-        raise ConfigError(f"{source}: only plain values can be configured: {error}") from None
+        raise ConfigError(f"config: only plain values can be configured: {error}") from None
     return text.getvalue()
 
 
 def flow_yaml(value: Any) -> str:
     """On one line, as an override or a comment needs it."""
-    yaml, text = _writer(), io.StringIO()
-    yaml.default_flow_style, yaml.width = True, MAX_BYTES
-    yaml.dump({"_": value}, text)
-    return text.getvalue().strip().removeprefix("{_: ").removesuffix("}")
+    return dump_yaml({"_": value}, one_line=True).strip().removeprefix("{_: ").removesuffix("}")

@@ -4,7 +4,7 @@ import hashlib
 
 from ..configs.changes import other_experiment, override_recorded
 from ..configs.cluster import ClusterConfig
-from ..configs.loading import dump_config, parse_config, with_defaults
+from ..configs.loading import config_for_roles, parse_config, with_defaults
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError
@@ -37,5 +37,5 @@ class Agreement:
                 raise ProtocolError(str(error)) from None
             if found:
                 raise ProtocolError(f"this config disagrees with the run's: {found}")
-            self._accepted = (config, own), None if own is None else dump_config(run)
+            self._accepted = (config, own), None if own is None else config_for_roles(run, False)
         return self._accepted[1]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..configs.changes import own_overrides, with_run_settings
 from ..configs.import_paths import find_user_modules
-from ..configs.loading import Overrides, Source, dump_config, load_config
+from ..configs.loading import Overrides, Source, config_for_roles, load_config, parse_config
 from ..configs.schema import Config, StopConfig
 from ..core.errors import ConfigError, CrashError, RunError, describe_error
 from ..processes.child import fork_spares
@@ -62,7 +62,8 @@ def run_supervised(role: Role, index: int, config_file: str, run_dir: str) -> No
     with logging_to(timestamped_handler(folder.log_of(role, index))):
         try:
             find_user_modules()
-            _RoleProcess(role, load_config(config_file), supervised=True).run(folder, index, None)
+            config = parse_config(Path(config_file).read_text("utf-8"))
+            _RoleProcess(role, config, supervised=True).run(folder, index, None)
         except Exception as error:
             _log.error("%s", describe_error(error))
             sys.exit(2 if isinstance(error, ConfigError) else 1)
@@ -104,7 +105,7 @@ class _RoleProcess:
         member, interrupts, cleanup = self._member, self._interrupts, self._cleanup
         with interrupts, cleanup:
             cleanup.enter_context(logging_to(member.notices))
-            given = None if self._supervised else dump_config(self._config, only_given=True)
+            given = None if self._supervised else config_for_roles(self._config)
             if welcome := member.register(given, index, lambda: interrupts.caught, own):
                 member.beat_in_background(
                     on_end=lambda: exit_soon(_status(member.orders), self._no_deadline)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..configs.loading import dump_config
+from ..configs.loading import config_for_roles
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
 from ..core.errors import RunError, describe_error
@@ -222,8 +222,7 @@ class Supervisor:
 
     def _write_config(self) -> None:
         try:
-            text = dump_config(self._coordinator.config, only_given=True)
-            self._config_file.write_text(text, encoding="utf-8")
+            self._config_file.write_text(config_for_roles(self._coordinator.config), "utf-8")
         except OSError as error:
             raise RunError(f"cannot write to {self._private}: {error}") from None
 

@@ -1,12 +1,21 @@
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from ruamel.yaml.parser import Parser
 
 from qtroupe.agents.loading import complete_config
 from qtroupe.cli.main import app
-from qtroupe.configs.loading import PRESETS, dump_config, load_config, load_run_config, parse_config
+from qtroupe.configs.loading import (
+    PRESETS,
+    config_for_roles,
+    dump_config,
+    load_config,
+    load_run_config,
+    parse_config,
+)
 from qtroupe.core.errors import ConfigError
 from qtroupe.tools.reference import reference_page
 
@@ -102,6 +111,23 @@ def test_a_saved_config_reads_back_the_same(preset):
 
 
 @pytest.mark.parametrize(
+    ("kwargs", "parses"),
+    [("{a: [1e-9, '1e3', 'a\xa0', null]}", 0), ("{a: {1: 2}}", 1), ("{a: 2024-02-01}", 1)],
+)
+def test_a_role_parses_yaml_only_for_what_json_cannot_hold_and_then_once(kwargs, parses):
+    config = complete_config(load_config("repeat-previous", f"env.kwargs={kwargs}"))
+    text, start = config_for_roles(config), Parser.parse_stream_start
+    with mock.patch.object(Parser, "parse_stream_start", autospec=True, side_effect=start) as spy:
+        assert parse_config(text) == config
+    assert spy.call_count == parses
+
+
+def test_a_file_may_ask_for_an_older_yaml():
+    text = f"%YAML 1.1\n---\n{ENV}env.kwargs: {{a: no, b: 010}}"
+    assert parse_config(text).env.kwargs == {"a": False, "b": 8}
+
+
+@pytest.mark.parametrize(
     ("text", "words"),
     [
         (
@@ -177,6 +203,9 @@ def test_a_saved_config_reads_back_the_same(preset):
             ["line 2", "aliases expanded", "256 KiB"],
             id="long text",
         ),
+        pytest.param(f"a: &a 1\nb: [{'*a, ' * 1001}]", ["1,000 aliases"], id="many aliases"),
+        (f"a: &a {'[' * 20}1{']' * 20}\nb: {'[' * 20}*a{']' * 20}", ["nesting", "32"]),
+        ("a: *b", ["line 1", "undefined alias"]),
         ("a: &a [*a]", ["alias", "itself"]),
     ],
 )

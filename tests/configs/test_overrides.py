@@ -9,9 +9,11 @@ from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import (
     PRESETS,
     config_for_playing,
+    config_for_roles,
     dump_config,
     load_config,
     load_run_config,
+    parse_config,
     with_defaults,
 )
 from qtroupe.configs.settings import dotted_values
@@ -74,8 +76,9 @@ def test_the_schedule_is_a_grid_where_the_user_sets_the_interval(
     # As roles and a sweep's runs read it, also where the interval is the algorithm's.
     for defaults in ({}, {"evaluation.every": 9}):
         one = with_defaults(config, AlgorithmDefaults(defaults))
-        (tmp_path / "roles.yaml").write_text(dump_config(one, only_given=True))
-        assert load_config(tmp_path / "roles.yaml").evaluation.schedule == schedule
+        assert parse_config(config_for_roles(one)).evaluation.schedule == schedule
+        (tmp_path / "run.yaml").write_text(dump_config(one))
+        assert load_config(tmp_path / "run.yaml").evaluation.schedule == schedule
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from support.rig import plan_of
 
 from qtroupe.agents import R2D2
 from qtroupe.agents.loading import complete_config
-from qtroupe.configs.loading import PRESETS, dump_config, load_config
+from qtroupe.configs.loading import PRESETS, config_for_roles, load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch.sweep.sweep import plan_sweep, prepare, taking_over
 from qtroupe.tracking.resumption import open_place
@@ -128,7 +128,7 @@ def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):
 
     def join(source, *overrides):
         config, own = role_settings(source, overrides, None)
-        return with_run_settings(config, agreement.check(dump_config(config, True), own))
+        return with_run_settings(config, agreement.check(config_for_roles(config), own))
 
     joined = join("mine", "actors.workers=2")
     assert (joined.learner.lr, joined.agent.gamma, joined.replay.ratio) == (0.01, 0.9, 8)
