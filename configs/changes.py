@@ -5,6 +5,7 @@ since. Only what the user's own files and overrides say lies on top of it.
 """
 
 import math
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,7 +24,8 @@ LOCAL_KEYS = (
 # Keys on which nothing that qtroupe stores depends. What an algorithm stores is tried.
 RESUMABLE_KEYS = (
     *LOCAL_KEYS,
-    *("algorithm.kwargs.", "env.on_error", "inference.", "replay.beta", "replay.ratio"),
+    *("algorithm.kwargs.", "env.on_error", "env.single_copy", "inference."),
+    *("replay.beta", "replay.ratio", "replay.warmup"),
     *("agent.action_gap", "agent.loss", "agent.munchausen", "agent.priority_eta", "agent.trace"),
     *("actors.count", "actors.epsilon", "actors.exploration", "actors.hold", "actors.inference"),
     *("actors.redraw_epsilon", "start.imitation", "start.share"),
@@ -35,7 +37,8 @@ RESUMABLE_KEYS = (
 )
 # Keys that a resume may change within limits, each with its test of the new and the old value.
 LIMITED_KEYS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
-    "replay.capacity": ("only grow", lambda new, old: new >= old),
+    "actors.envs": ("only grow", operator.ge),  # fewer would get seeds that the run has used
+    "replay.capacity": ("only grow", operator.ge),
     "replay.max_bytes": ("only grow", lambda new, old: (new or math.inf) >= (old or math.inf)),
     "team.auxiliary_weight": ("change unless it is 0", lambda new, old: bool(new) == bool(old)),
 }

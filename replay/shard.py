@@ -24,7 +24,7 @@ class RateLimiter:
 
     def __init__(self, ratio: float | None, warmup: int, slack: float) -> None:
         self.collected = 0
-        self.trained = 0
+        self.trained = self._trained_before = 0
         self.ratio, self._warmup, self._slack = ratio, warmup, slack
 
     @property
@@ -40,7 +40,7 @@ class RateLimiter:
     @property
     def may_insert(self) -> bool:
         # One of several shards is trained on before it has filled the whole warm-up by itself.
-        filling = not self.warm and not self.trained
+        filling = not self.warm and self.trained == self._trained_before
         return self.ratio is None or filling or self.owed <= self._slack
 
     @property
@@ -52,6 +52,7 @@ class RateLimiter:
         self.collected, self.trained = collected, trained
         if trained and self.ratio not in (None, ratio):
             self.trained += round(self.owed)
+        self._trained_before = self.trained  # a resume may have a longer warm-up to fill
 
 
 @dataclass

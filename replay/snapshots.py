@@ -177,11 +177,12 @@ class Snapshots:
             table.restore(live, piece.first_record, strip_prefix("records", stored))
         for slot, incarnation, stored_chunk in facts["senders"]:
             sender = shard.sender(slot, incarnation)
-            if len(arrays[f"next_number/{slot}"]) != len(sender.streams.next_number):
-                raise ValueError("actors.envs differs")
+            if len(arrays[f"next_number/{slot}"]) > len(sender.streams.next_number):
+                raise ValueError("actors.envs was larger")
             sender.stored = stored_chunk
-            sender.streams.next_number[:] = arrays[f"next_number/{slot}"]
-            sender.streams.recent[:] = table.blocks.reserved_slots(live, arrays[f"recent/{slot}"])
+            # After a resume with more actors.envs, a new sender takes the place of this one.
+            sender.streams.next_number = arrays[f"next_number/{slot}"]
+            sender.streams.recent = table.blocks.reserved_slots(live, arrays[f"recent/{slot}"])
             table.blocks.hold(sender.streams.recent)
         shard.limiter.restore(facts["collected"], facts["trained"], facts["ratio"])
         shard.rng.bit_generator.state = facts["rng"]

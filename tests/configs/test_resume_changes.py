@@ -122,6 +122,33 @@ def test_a_new_batch_size_ratio_and_capacity_hold_for_the_steps_that_follow(goin
     assert max(row.get("stored_steps", 0) for row in rows) > 800
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_updates_wait_for_a_longer_warm_up_and_then_catch_up(tmp_path, shards):
+    options = {"inline": True, "quiet": True}
+    settings = {"replay.shards": shards, "actors.count": shards, "replay.capacity": 2000}
+    before = train(BRIEF, settings, run_dir=tmp_path, **options)
+    waiting = resume(tmp_path, ["replay.warmup=1500", "stop.env_steps=1200"], **options)
+    assert (waiting.env_steps, waiting.updates) == (1200, before.updates)
+    after = resume(tmp_path, "stop.env_steps=2400", **options)
+    assert after.updates * 32 == pytest.approx(2400 * 4, rel=0.15)
+
+
+def test_a_shorter_warm_up_starts_the_updates(tmp_path):
+    settings = {"replay.warmup": 2000, "replay.capacity": 2000}
+    assert not train(BRIEF, settings, run_dir=tmp_path, inline=True, quiet=True).updates
+    assert resume(tmp_path, ["replay.warmup=9", "stop.env_steps=500"], inline=True).updates > 20
+
+
+def test_a_single_copy_gives_way_to_more_copies_and_replay_keeps_its_steps(tmp_path):
+    settings = {"env.single_copy": True, "replay.capacity": 2000, "replay.ratio": 1}
+    train(BRIEF, settings, run_dir=tmp_path, inline=True, quiet=True)
+    more = ["env.single_copy=false", "actors.envs=7", f"stop.env_steps={STEPS + 50}"]
+    after = resume(tmp_path, more, inline=True, quiet=True)
+    assert after.env_steps == STEPS + 56  # whole steps of 7 copies
+    rows = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
+    assert [row["stored_steps"] for row in rows if "stored_steps" in row][-1] > STEPS
+
+
 @pytest.mark.parametrize(
     ("setting", "reason"),
     [
@@ -129,6 +156,7 @@ def test_a_new_batch_size_ratio_and_capacity_hold_for_the_steps_that_follow(goin
         ("algorithm.kwargs.level=1", "level is 1 here and 0.0 in the run. The tensor level"),
         ("algorithm.kwargs.tagged=true", "tagged is True here and False in the run. The column"),
         ("replay.capacity=200", "capacity is 200 here and 300 in the run, and may only grow"),
+        ("actors.envs=2", "envs is 2 here and 4 in the run, and may only grow"),
         ("replay.alpha=1", "alpha is 1.0 here and 0.6 in the run"),
         ("agent.gamma=0.5", "gamma is 0.5 here"),
     ],

@@ -222,7 +222,7 @@ def test_a_lost_last_policy_comes_back_from_the_checkpoint(run):
     ("key", "old", "new"),
     [
         ("agent.gamma", "gamma: 0.99", "gamma: 0.5"),
-        ("actors.envs", "envs: 2", "envs: 3"),
+        ("actors.envs", "envs: 2", "envs: 1"),
         ("env.kwargs", "  kwargs: {}", "  kwargs: {unknown: 7}"),
     ],
 )
@@ -256,7 +256,7 @@ def test_a_harmless_edit_is_taken_and_kept_as_it_was_written(run):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("envs: 2", "envs: 3"),
+        ("envs: 2", "envs: 1"),
         ("hidden: [8]", "hidden: [9]"),
         ("block_length: 16", "block_length: 8"),
         ("algorithm: apex", "algorithm: r2d2"),
