@@ -59,12 +59,12 @@ class Calibrator:
         # The limits are tensors, so that a graph follows them.
         self.credible = torch.zeros((), device=device)
         self.largest_priority = torch.full((1,), math.inf, device=device)
-        self._is_new = True  # until the first calibration, here or before a checkpoint
+        self.is_new = True  # until the first calibration, here or before a checkpoint
 
     def add(self, batch: Batch, rows: Tensors, returns: Returns, learners: Learners) -> None:
         """Takes the batch of each update, whose `rows` are on the device."""
         updates, inherited = self._algorithm.updates, bool(self._algorithm.config.start.weights)
-        if not (self._is_new or calibration_is_due(updates, inherited)):
+        if not (self.is_new or calibration_is_due(updates, inherited)):
             self.sizes.add(returns)
             return
         sizes = self.sizes.measure(returns, updates)
@@ -72,14 +72,14 @@ class Calibrator:
         # A policy file, from a warm start or for a lost checkpoint, holds the acting network alone.
         loaded = set(self._algorithm.network.modules()) if updates or inherited else set()
         for network, targets in self.networks.items():
-            first = self._is_new and network not in loaded
+            first = self.is_new and network not in loaded
             calibrate(network, targets, sample, first, learners.gather)
-        self._is_new = False
+        self.is_new = False
         self._set_limits()
 
-    def resume(self, credible: float) -> None:
+    def resume(self, credible: float, is_new: bool) -> None:
         """Goes on from a checkpoint that the algorithm has loaded."""
-        self._is_new, self.sizes.credible = not self._algorithm.updates, credible
+        self.is_new, self.sizes.credible = is_new, credible
         self._set_limits()
 
     @torch.no_grad()

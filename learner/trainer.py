@@ -188,6 +188,7 @@ class Trainer:
         arrays = to_arrays(add_prefix("modules", modules) | add_prefix("optimizers", moments))
         facts = {"updates": self.updates, "optimizers": values, "plain": plain.facts}
         facts["credible_return"] = self._calibrator.sizes.credible
+        facts["uncalibrated"] = self._calibrator.is_new  # also after a lost checkpoint's updates
         return Archive(facts, arrays | add_prefix("plain", plain.arrays))
 
     def import_state(self, state: Archive) -> None:
@@ -202,7 +203,7 @@ class Trainer:
                 f"now: {error}"
             ) from None
         self.algorithm.updates = facts["updates"]
-        self._calibrator.resume(facts["credible_return"])
+        self._calibrator.resume(facts["credible_return"], facts["uncalibrated"])
 
     def _make_graph(self) -> CudaGraph | Tapes[Tensors] | None:
         learner, device = self.agent.config.learner, self.device

@@ -56,6 +56,7 @@ def _upgrade_checkpoint(stored: Stored) -> Stored:
             part, _, key = name.partition("/")
             arrays[_CHECKPOINT_1_PREFIXES[part] + key] = array
     added = {"optimizers": {}, "credible_return": 0.0, "plain": {}}
+    added["uncalibrated"] = not stored["facts"].get("updates")
     return {"facts": added | stored["facts"], "arrays": arrays}
 
 

@@ -1,9 +1,14 @@
 """What follows the count of updates goes on from it after a lost checkpoint."""
 
+import copy
+from unittest import mock
+
 import numpy as np
 import pytest
 from support.rig import LISTING, Rig, plan_for, weights_of
 
+from qtroupe.agents import ApeX
+from qtroupe.agents.networks.network import Network
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.experience import Version, Weights
 from qtroupe.learner.checkpoints import Checkpoints
@@ -48,3 +53,25 @@ def test_the_usual_novelty_starts_from_the_first_batch(transport, tmp_path):
     for one in (trainer, new):
         one.update(batch)
     assert trainer.algorithm.mean_novelty == new.algorithm.mean_novelty > 0
+
+
+class WithCritic(ApeX):
+    def setup_learner(self):
+        super().setup_learner()
+        self.critic = copy.deepcopy(self.network).requires_grad_(False)
+
+
+def test_a_network_that_does_not_act_surveys_its_first_batch_in_every_learner(transport, tmp_path):
+    first, batch = going_on(transport, tmp_path, 500, algorithm=WithCritic)
+    second, third = Trainer(first.agent), Trainer(first.agent)
+
+    def surveyed(trainer, state):
+        trainer.import_state(state)  # as each learner of a group does, and as any restart does
+        with mock.patch.object(Network, "survey", autospec=True) as survey:
+            trainer.update(batch)
+        return [call.args[0] for call in survey.call_args_list]
+
+    state = first.export_state()
+    for one in (first, second):
+        assert surveyed(one, state) == [one.algorithm.critic]
+    assert surveyed(third, first.export_state()) == []
