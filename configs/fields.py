@@ -3,7 +3,8 @@
 import json
 import re
 import reprlib
-from typing import Annotated, Any, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import (
     AfterValidator,
@@ -23,6 +24,7 @@ from ..core.figures import MAX_NAME_LENGTH, is_name
 from .import_paths import ImportPath, is_import_path
 
 PREFIX = "algorithm.kwargs."
+_QUOTED = re.compile(r"'-?\d[\d_.e-]*'")
 
 
 def _whole(value: Any) -> Any:
@@ -94,6 +96,15 @@ Bytes = Annotated[Positive, BeforeValidator(_bytes)]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
 
+    def replacing(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these values, by dotted key. They are not checked."""
+        update: dict[str, Any] = {}
+        for key, value in values.items():
+            name, _, inner = key.partition(".")
+            section = update.get(name, getattr(self, name))
+            update[name] = section.replacing({inner: value}) if inner else value
+        return self.model_copy(update=update)
+
 
 class Options(Section):
     """Typed fields with defaults, each followed by its docstring. It is a pydantic model."""
@@ -116,7 +127,7 @@ def validate_options(
         # As JSON, where a strict model still takes a list for a tuple.
         return model.model_validate_json(json.dumps({k: _whole(v) for k, v in kwargs.items()}))
     except ValidationError as error:
-        raise ConfigError(explain_all(prefix, error)) from None
+        raise ConfigError(explain(error, prefix)) from None
 
 
 def option_defaults(model: type[Options]) -> dict[str, Any]:
@@ -128,15 +139,21 @@ def option_defaults(model: type[Options]) -> dict[str, Any]:
     }
 
 
-def explain_all(prefix: str, error: ValidationError) -> str:
-    lines = (explain(prefix + ".".join(map(str, one["loc"])), one) for one in error.errors())
+def explain(error: ValidationError, prefix: str = "", fields: Mapping[str, Any] = {}) -> str:
+    """Pydantic's errors, as lines that name the key and the value. `fields` are by dotted key."""
+    lines = []
+    for problem in error.errors():
+        key, kind = prefix + ".".join(map(str, problem["loc"])), problem["type"]
+        text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        text = text.replace("a valid tuple", "a list").replace("a valid array", "a list")
+        if kind == "string_pattern_mismatch" and key in fields:
+            text = f"should be {fields[key].description.split('. ')[0]}"
+        line = f"{key.removesuffix('.')}: {text} (got {reprlib.repr(problem['input'])})"
+        if kind == "missing":
+            line = f"{key}: this is required"
+        elif not key or any(one.startswith(f"{key}.") for one in fields):
+            line = text  # about several keys, which it names
+        elif kind in ("int_type", "float_type") and _QUOTED.fullmatch(repr(problem["input"])):
+            line += ". In quotes, a number is text."
+        lines.append(line)
     return "\n".join(lines)
-
-
-def explain(key: str, problem: Any) -> str:
-    """One of pydantic's errors, as a line that names the key and the value."""
-    text = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if problem["type"] == "missing":
-        return f"{key}: this is required"
-    text = text.replace("a valid tuple", "a list").replace("a valid array", "a list")
-    return f"{key.removesuffix('.')}: {text} (got {reprlib.repr(problem['input'])})"

@@ -139,8 +139,7 @@ def config_for_playing(config: Config, overrides: Overrides) -> Config:
     for section in ("evaluation", "env"):
         if own := [pair for pair in pairs if pair[0].partition(".")[0] == section]:
             config = validate(apply_pairs(dotted_values(config), own))
-        evaluation = config.evaluation.model_copy(update={"env": {}})
-        config = config.model_copy(update={"env": config.evaluation_env, "evaluation": evaluation})
+        config = config.replacing({"env": config.evaluation_env, "evaluation.env": {}})
     return config
 
 

@@ -24,7 +24,7 @@ from .fields import (
     OptimizerName,
     Positive,
     Section,
-    explain_all,
+    explain,
 )
 from .import_paths import ImportPath
 
@@ -112,7 +112,7 @@ class EnvConfig(Section):
         try:  # a mask's `null` is not its default
             return self.model_validate({"mask": None} | settings)
         except ValidationError as error:
-            raise ValueError(explain_all("evaluation.env.", error)) from None
+            raise ValueError(explain(error, "evaluation.env.")) from None
 
     @model_validator(mode="after")
     def _index_can_be_added(self) -> Self:
@@ -512,6 +512,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _fit_single_copy(self) -> Self:
+        if self.evaluation_env != self.env and self.env.single_copy:  # the first also checks it
+            raise ValueError("evaluation.env: with env.single_copy, there is no second environment")
         if not self.env.single_copy:
             return self
         if wrong := [
@@ -520,15 +522,8 @@ class Config(Section):
             if operator.attrgetter(key)(self) != value
         ]:
             raise ValueError(f"env.single_copy: also needs {' '.join(wrong)}")
-        actors = self.actors.model_copy(update={"envs": 1, "workers": min(1, self.actors.workers)})
-        evaluation = self.evaluation.model_copy(update={"envs": 1})
-        return self.model_copy(update={"actors": actors, "evaluation": evaluation})
-
-    @model_validator(mode="after")
-    def _evaluation_env_is_valid(self) -> Self:
-        if self.evaluation_env != self.env and self.env.single_copy:
-            raise ValueError("evaluation.env: with env.single_copy, there is no second environment")
-        return self
+        workers = min(1, self.actors.workers)
+        return self.replacing({"actors.envs": 1, "actors.workers": workers, "evaluation.envs": 1})
 
 
 def disagreements(config: Config, sequences: bool) -> Iterator[str]:

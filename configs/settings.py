@@ -1,7 +1,6 @@
 """Settings: plain values by dotted key. How one is set, and how they become a checked `Config`."""
 
 import difflib
-import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, get_args
@@ -104,7 +103,7 @@ def validate(settings: Settings) -> Config:
     try:
         return Config.model_validate(tree)
     except ValidationError as error:
-        raise ConfigError("\n".join(map(_explain, error.errors()))) from None
+        raise ConfigError(explain(error, fields=FIELDS)) from None
 
 
 def _set(settings: Settings, key: str, value: Any) -> None:
@@ -166,17 +165,6 @@ def _set_entry(settings: Settings, key: str, value: Any) -> None:
         holder.pop(name, None)
     else:
         holder[name] = value
-
-
-def _explain(problem: Any) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if not key or key in SECTIONS:  # about several keys, which the text names
-        return problem["msg"].removeprefix("Value error, ")
-    if problem["type"] == "string_pattern_mismatch":
-        problem = problem | {"msg": f"should be {FIELDS[key].description.split('. ')[0]}"}
-    number = isinstance(problem["input"], str) and re.fullmatch(r"-?\d[\d_.e-]*", problem["input"])
-    quoted = number and problem["type"] in ("int_type", "float_type")
-    return explain(key, problem) + ". In quotes, a number is text." * bool(quoted)
 
 
 def suggest_key(key: str) -> str:

@@ -22,8 +22,7 @@ from ..configs.import_paths import (
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, EnvConfig, StartConfig
 from ..core.errors import ConfigError
-from ..storage.files import user_path
-from ..storage.state_folder import state_folder
+from ..storage.files import state_folder, user_path
 from ..tracking.provenance import was_started_here
 from ..tracking.run_folder import DEMONSTRATIONS
 from ..tracking.stored_run import StoredRun

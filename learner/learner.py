@@ -1,4 +1,4 @@
-"""The learner role: updates on prefetched batches, and answers requests for weights in between."""
+"""The learner role: updates on prefetched batches, with weights and checkpoints in between."""
 
 import logging
 import time
@@ -12,11 +12,12 @@ from ..agents.batch import ALONE
 from ..agents.policy.file import write_policy
 from ..agents.tensors import export_weights
 from ..agents.tuning import ThreadTuner
+from ..core.errors import lost_checkpoint
 from ..core.experience import Version, Weights
 from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.sockets import Server
 from ..protocol.weights import GridSender, WeightsServer
-from .checkpoints import Checkpoints
+from ..storage.archive import ArchiveSeries, DamagedError
 from .drift import DriftCheck
 from .group import Group
 from .sampling import Prefetcher
@@ -24,6 +25,62 @@ from .trainer import Staged, Trainer
 
 _AHEAD = 2  # updates that a GPU may still be working on
 _log = logging.getLogger(__name__)
+
+
+class Checkpoints:
+    """Restores a trainer from the newest whole checkpoint, and saves it `every` so many seconds."""
+
+    def __init__(self, series: ArchiveSeries, every: float, trainer: Trainer) -> None:
+        self._series, self._every, self._trainer = series, every, trainer
+        self._due_at = time.monotonic() + every
+        self.saved_updates: int | None = None  # of the checkpoint last written or read
+        self._failing = False
+
+    def restore(self, had_one: bool = False, policy: Weights | None = None) -> None:
+        """Loads the newest checkpoint, or else the run's newest `policy`.
+
+        If the run `had_one` with trained weights, finding none is a loss. That raises ConfigError,
+        unless `checkpoint.if_lost` allows it.
+        """
+        trainer, fault = self._trainer, None
+        try:
+            if saved := self._series.newest(lambda archive: archive):
+                trainer.import_state(saved)
+                self.saved_updates = trainer.updates
+                _log.info("restored the checkpoint of update %d", trainer.updates)
+        except DamagedError as error:
+            fault = f"{error}. No checkpoint is whole"
+        if had_one and not (fault or trainer.updates):
+            fault = f"the run has trained, but {self._series.folder} holds no checkpoint of that"
+        if fault and trainer.agent.config.checkpoint.if_lost != "use_policy":
+            raise lost_checkpoint(fault)
+        reached = policy.version.updates if policy else 0
+        fault = fault or f"no checkpoint in {self._series.folder}"
+        if policy and reached and not trainer.updates:
+            trainer.load_weights(policy.arrays)
+            trainer.algorithm.updates = reached
+            _log.warning("%s. Going on from the policy of update %d.", fault, reached)
+        elif reached > trainer.updates:
+            text = "the newest checkpoint in %s is of update %d, and the run had reached %d"
+            _log.warning(text, self._series.folder, trainer.updates, reached)
+
+    def step(self) -> None:
+        if time.monotonic() < self._due_at:
+            return
+        try:
+            self.save()
+            self._failing = False
+        except OSError as error:
+            if not self._failing:
+                _log.warning("could not write a checkpoint; the earlier ones stand: %s", error)
+            self._failing = True
+        self._due_at = time.monotonic() + self._every
+
+    def save(self) -> None:
+        if self.saved_updates != self._trainer.updates:
+            self._series.folder.mkdir(parents=True, exist_ok=True)  # if it was deleted meanwhile
+            self._series.add(self._trainer.export_state())
+            self.saved_updates = self._trainer.updates
 
 
 class Publisher:

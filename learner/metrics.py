@@ -62,8 +62,16 @@ class Metrics:
 
     def _as_tensor(self, name: str, value: Any, device: torch.device) -> Tensor:
         is_histogram = isinstance(value, Histogram)
-        if name not in self._names[is_histogram]:
-            self._admit(name, is_histogram)
+        if name not in (names := self._names[is_histogram]):
+            if not (isinstance(name, str) and _NAME.fullmatch(name)):
+                raise self._mistake(
+                    f"a metric's name should be up to 64 letters, digits, spaces or any of _./-, "
+                    f"not {name!r}"
+                )
+            if len(names) == (most := MAX_HISTOGRAMS if is_histogram else MAX_METRICS):
+                kind = "histograms" if is_histogram else "metrics"
+                raise ConfigError(f"{self._source} may give {most} {kind}, and {name} is one more")
+            names.add(name)
         if is_histogram:
             return self._binned(name, value).to(device)
         if not (isinstance(value, int | float) or getattr(value, "shape", None) == ()):
@@ -92,17 +100,6 @@ class Metrics:
         bins = ((values - low) / (high - low) * _BINS).nan_to_num().clamp(0, _BINS - 1).long()
         counts = values.new_zeros(_BINS).scatter_add(0, bins, counted.float())
         return torch.cat([low[None], high[None], counts])
-
-    def _admit(self, name: Any, is_histogram: bool) -> None:
-        if not (isinstance(name, str) and _NAME.fullmatch(name)):
-            raise self._mistake(
-                f"a metric's name should be up to 64 letters, digits, spaces or any of _./-, "
-                f"not {name!r}"
-            )
-        most, kind = (MAX_HISTOGRAMS, "histograms") if is_histogram else (MAX_METRICS, "metrics")
-        if len(self._names[is_histogram]) == most:
-            raise ConfigError(f"{self._source} may give {most} {kind}, and {name} is one more")
-        self._names[is_histogram].add(name)
 
     def _mistake(self, text: str) -> ConfigError:
         return ConfigError(f"{self._source}: {text}")

@@ -10,7 +10,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,13 +28,8 @@ _KINDS: dict[str, Any] = {
 _KEPT_ELSEWHERE = {*vars(nn.Module()), "updates"}
 _log = logging.getLogger(__name__)
 
-
-class _Holder(NamedTuple):
-    """Something with named values."""
-
-    name: str
-    values: Mapping[str, Any]
-    write: Callable[[dict[str, Any]], Any]
+# Something with named values: its own name, the values, and a function that changes some.
+_Holder = tuple[str, Mapping[str, Any], Callable[[dict[str, Any]], Any]]
 
 
 class PlainState:
@@ -44,9 +39,9 @@ class PlainState:
         self, algorithm: nn.Module, optimizers: dict[str, Optimizer], device: torch.device
     ) -> None:
         self._algorithm, self._optimizers, self._device = algorithm, optimizers, device
-        self._first: dict[str, dict[str, str | None]] = {
-            holder.name: {key: _digest(value) for key, value in holder.values.items()}
-            for holder in self._holders()
+        self._first = {
+            name: {key: _digest(value) for key, value in values.items()}
+            for name, values, _ in self._holders()
         }
         self._warn_once = functools.cache(_log.warning)
 
@@ -90,22 +85,22 @@ class PlainState:
             for index, group in enumerate(groups):
                 left_out = ("params", "lr") if group.get(SCHEDULED) else ("params",)
                 values = {key: one for key, one in group.items() if key not in left_out}
-                yield _Holder(f"optimizers.{name}.{index}", values, group.update)
+                yield f"optimizers.{name}.{index}", values, group.update
         for name, module in self._algorithm.named_modules(prefix="algorithm"):
             kinds = type(module).__mro__[: 1 if module is self._algorithm else None]
             if not (any(map(_is_ours, kinds)) or type(module).__module__.startswith("torch.")):
-                yield (holder := _attributes(name, module, _KEPT_ELSEWHERE))
-                yield from _objects(name, holder.values)
+                values = _attributes(module, _KEPT_ELSEWHERE)
+                yield name, values, vars(module).update
+                yield from _objects(name, values)
 
 
-def _attributes(name: str, owner: Any, left_out: set[str]) -> _Holder:
-    values = {
+def _attributes(owner: Any, left_out: set[str]) -> dict[str, Any]:
+    return {
         key: value
         for key, value in vars(owner).items()
         if key not in left_out
         and not isinstance(getattr(type(owner), key, None), functools.cached_property)
     }
-    return _Holder(name, values, vars(owner).update)
 
 
 def _objects(name: str, values: Mapping[Any, Any], depth: int = 2) -> Iterator[_Holder]:
@@ -116,13 +111,13 @@ def _objects(name: str, values: Mapping[Any, Any], depth: int = 2) -> Iterator[_
             continue
         if hasattr(one, "state_dict") and hasattr(one, "load_state_dict"):
             if isinstance(state := one.state_dict(), dict):
-                yield _Holder(place, state, lambda new, a=one, b=state: a.load_state_dict(b | new))
+                yield place, state, lambda new, a=one, b=state: a.load_state_dict(b | new)
         elif isinstance(one, dict | list | tuple):
             if depth:
                 inner = one if isinstance(one, dict) else dict(enumerate(one))
                 yield from _objects(place, inner, depth - 1)
         elif getattr(one, "__dict__", None) and all(map(_digest, vars(one).values())):
-            yield _attributes(place, one, set())
+            yield place, _attributes(one, set()), vars(one).update
 
 
 def _is_ours(kind: type) -> bool:

@@ -19,9 +19,8 @@ from ..protocol.weights import GridSender
 from ..roles.gpus import gpu_place
 from ..roles.place import Building, Place, Plan, Work
 from ..storage.upgrade import CHECKPOINT
-from .checkpoints import Checkpoints, load_weights
 from .group import Group, meet
-from .learner import Learner, Publisher
+from .learner import Checkpoints, Learner, Publisher
 from .sampling import MixingSampler, Prefetcher, ShardedSampler
 from .trainer import Trainer
 
@@ -41,8 +40,14 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     place.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
     checkpoints = publisher = group = None
     if not place.index:
-        checkpoints, every = _restore(place, trainer), config.learner.publish_every
-        server, grid = place.listen(), GridSender(member)
+        series, welcome = place.open_series("learner", CHECKPOINT), place.welcome
+        checkpoints = Checkpoints(series, config.checkpoint.every, trainer)
+        if welcome.start_weights:
+            trainer.load_weights(welcome.start_weights)
+        checkpoints.restore(welcome.had_checkpoint, welcome.policy)
+        if welcome.has_trained and not trainer.updates:
+            _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
+        server, grid, every = place.listen(), GridSender(member), config.learner.publish_every
         publisher = Publisher(
             trainer, server, member.incarnation, every, place.run_steps, grid, place.policies
         )
@@ -68,19 +73,6 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     place.cleanup.callback(batches.close)
     learner = Learner(trainer, batches, publisher, checkpoints, group, tuner)
     return Work(learner.step, learner.counters, learner.save, learner.wind_down)
-
-
-def _restore(place: Place, trainer: Trainer) -> Checkpoints:
-    """Gives the trainer the run's first weights, and then its newest checkpoint if it has one."""
-    options, welcome = place.config.checkpoint, place.welcome
-    series = place.open_series("learner", CHECKPOINT)
-    checkpoints = Checkpoints(series, options.every, trainer)
-    if welcome.start_weights:
-        load_weights(trainer.algorithm, welcome.start_weights)
-    checkpoints.restore(welcome.had_checkpoint, welcome.policy)
-    if welcome.has_trained and not trainer.updates:
-        _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
-    return checkpoints
 
 
 def _budget_threads(place: Place, trainer: Trainer) -> ThreadTuner | None:

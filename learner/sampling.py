@@ -165,6 +165,7 @@ class ShardedSampler:
         self._asked_at = time.monotonic()
 
 
+@dataclass
 class MixingSampler:
     """A `Sampler` that puts demonstrated items behind those of `replay`.
 
@@ -173,22 +174,18 @@ class MixingSampler:
     count, by which imitation fades.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        replay: Sampler,
-        draw: Callable[[int], Batch],
-        updates: Callable[[], int],
-    ) -> None:
-        self._replay, self._draw, self._updates = replay, draw, updates
-        self._start, self._count = config.start, config.demonstrated_items
+    config: Config
+    replay: Sampler
+    draw: Callable[[int], Batch]
+    updates: Callable[[], int]
 
     def next(self, timeout: float) -> Batch | None:
-        if (own := self._replay.next(timeout)) is None:
+        if (own := self.replay.next(timeout)) is None:
             return None
-        batch, start = _side_by_side([own, self._draw(self._count)]), self._start
+        start = self.config.start
+        batch = _side_by_side([own, self.draw(self.config.demonstrated_items)])
         demonstrated = np.arange(len(batch.keys)) >= len(own.keys)
-        imitation = start.imitation * max(0, 1 - self._updates() / start.imitation_updates)
+        imitation = start.imitation * max(0, 1 - self.updates() / start.imitation_updates)
         return dataclasses.replace(
             batch,
             weights=np.where(demonstrated, own.weights.mean(), batch.weights),
@@ -197,8 +194,8 @@ class MixingSampler:
         )
 
     def reprioritize(self, batch: Batch, priorities: np.ndarray) -> None:
-        own = slice(-self._count)
-        self._replay.reprioritize(dataclasses.replace(batch, keys=batch.keys[own]), priorities[own])
+        own = slice(-self.config.demonstrated_items)
+        self.replay.reprioritize(dataclasses.replace(batch, keys=batch.keys[own]), priorities[own])
 
 
 class Prefetcher(Generic[Ready]):

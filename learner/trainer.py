@@ -15,15 +15,16 @@ from ..agents.graphs.cuda import CudaGraph
 from ..agents.graphs.obstacles import graph_obstacles, log_obstacle
 from ..agents.graphs.tape import Tapes
 from ..agents.loading import build_algorithm
+from ..agents.networks.network import TargetNetwork
 from ..agents.optimizers import Optimizers
 from ..agents.returns import item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
-from ..agents.tensors import Tensors, to_arrays
+from ..agents.tensors import CPU, Tensors, to_arrays, to_tensors
 from ..agents.tuning import tune_learning
 from ..core import seeds
 from ..core.errors import ConfigError, RunError
-from ..core.experience import DISCOUNT, IMITATION, RETURN, Batch
+from ..core.experience import DISCOUNT, IMITATION, RETURN, Arrays, Batch
 from ..core.spec import MASK
 from ..storage.archive import Archive, add_prefix, strip_prefix
 from .batches import Sequences, Transitions
@@ -204,6 +205,16 @@ class Trainer:
             ) from None
         self.algorithm.updates = facts["updates"]
         self._calibrator.resume(facts["credible_return"], facts["uncalibrated"])
+
+    def load_weights(self, weights: Arrays) -> None:
+        """Sets the acting network and the targets. Other modules and the optimisers stay new."""
+        try:
+            self.algorithm.network.load_state_dict(to_tensors(weights, CPU))
+        except RuntimeError as error:
+            raise ConfigError(f"the run's policy file does not fit its network: {error}") from None
+        for module in self.algorithm.modules():
+            if isinstance(module, TargetNetwork):
+                module.network.load_state_dict(module.source.state_dict())
 
     def _make_graph(self) -> CudaGraph | Tapes[Tensors] | None:
         learner, device = self.agent.config.learner, self.device

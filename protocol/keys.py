@@ -13,7 +13,7 @@ from zmq.utils import z85
 
 from ..core.errors import ConfigError
 from ..storage.drafts import drafts
-from ..storage.state_folder import is_private, state_folder
+from ..storage.files import is_private, state_folder
 
 _LABEL = "qtroupe-curve-secret-1"
 

@@ -6,6 +6,7 @@ An archive is an uncompressed `.npz`, so each array has a CRC-32 and nothing is 
 
 import errno
 import fnmatch
+import functools
 import json
 import logging
 import math
@@ -13,7 +14,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib import format as npy
@@ -134,60 +135,52 @@ def write_archive(path: Path, kind: Format, run_id: str, archive: Archive) -> No
 def read_archive(path: Path, kind: Format, run_id: str, arrays: bool = True) -> Archive:
     """Reads one archive of this run in today's form, and takes no lock."""
 
-    def parse(header: dict[str, Any], members: _NpzReader) -> Archive:
+    def parse(header: dict[str, Any], members: zipfile.ZipFile) -> Archive:
         kind.check(path, header)
         if header["run_id"] != run_id:
             raise ConfigError(f"--run-dir: {path} belongs to another run")
         if not (isinstance(header["facts"], dict) and {*map(type, header["arrays"])} <= {str}):
             raise ValueError("its facts or arrays have no names")
         names = enumerate(header["arrays"] if arrays else [])
-        stored = header | {"arrays": {name: members.read(f"arr_{i}") for i, name in names}}
-        upgraded = kind.upgrade(stored)
+        stored = {name: _read_array(members, f"arr_{index}") for index, name in names}
+        upgraded = kind.upgrade(header | {"arrays": stored})
         return Archive(upgraded["facts"], upgraded["arrays"])
 
-    return patiently(path, lambda path: _read(path, parse))
+    return patiently(path, functools.partial(_read, parse))
 
 
 def run_id_of(path: Path) -> str:
     """The run that wrote an archive of any format. Raises DamagedError if the file is cut."""
-    return patiently(path, lambda path: _read(path, lambda header, _: str(header["run_id"])))
+    return patiently(path, functools.partial(_read, lambda header, _: str(header["run_id"])))
 
 
-class _NpzReader:
-    """Reads each array once, into no more memory in all than the file has bytes.
+def _read_array(members: zipfile.ZipFile, name: str) -> np.ndarray:
+    """Reads one member, into no more memory than it has bytes.
 
     `np.load` would allocate whatever a damaged shape asks for, and where that is too little, stop
     short of the member's end, which is where its CRC-32 is checked.
     """
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._unread = file.seek(0, os.SEEK_END)
-        self._members = zipfile.ZipFile(file)
-
-    def read(self, name: str) -> np.ndarray:
-        entry = self._members.getinfo(f"{name}.npy")
-        if entry.compress_type != zipfile.ZIP_STORED or entry.compress_size != entry.file_size:
-            raise ValueError(f"{name} is compressed")
-        self._unread -= entry.file_size
-        if self._unread < 0:
-            raise ValueError(f"{name} is larger than the file")
-        with self._members.open(entry) as member:
-            if npy.read_magic(member) != (1, 0):
-                raise ValueError(f"{name} has an unknown version")
-            shape, _, dtype = npy.read_array_header_1_0(member, _MAX_DESCRIPTION)
-            stored = entry.file_size - member.tell()
-            if dtype.kind not in "biufc" or math.prod(shape) * dtype.itemsize != stored:
-                raise ValueError(f"{name} has {stored} bytes for shape {shape} of {dtype}")
-            member.seek(0)
-            return npy.read_array(member)
+    entry = members.getinfo(f"{name}.npy")
+    if entry.compress_type != zipfile.ZIP_STORED or entry.compress_size != entry.file_size:
+        raise ValueError(f"{name} is compressed")
+    with members.open(entry) as member:
+        if npy.read_magic(member) != (1, 0):
+            raise ValueError(f"{name} has an unknown version")
+        shape, _, dtype = npy.read_array_header_1_0(member, _MAX_DESCRIPTION)
+        stored = entry.file_size - member.tell()
+        if dtype.kind not in "biufc" or math.prod(shape) * dtype.itemsize != stored:
+            raise ValueError(f"{name} has {stored} bytes for shape {shape} of {dtype}")
+        member.seek(0)
+        return npy.read_array(member)
 
 
-def _read(path: Path, parse: Callable[[dict[str, Any], _NpzReader], Loaded]) -> Loaded:
+def _read(parse: Callable[[dict[str, Any], zipfile.ZipFile], Loaded], path: Path) -> Loaded:
     """Gives `parse` an archive's header and members. Any error but one of I/O is damage."""
     try:
-        with path.open("rb") as file:
-            members = _NpzReader(file)
-            return parse(json.loads(members.read("header").tobytes()), members)
+        with path.open("rb") as file, zipfile.ZipFile(file) as members:
+            if sum(one.compress_size for one in members.infolist()) > file.seek(0, os.SEEK_END):
+                raise ValueError("its arrays are larger than the file")
+            return parse(json.loads(_read_array(members, "header").tobytes()), members)
     except (ConfigError, MemoryError):
         raise
     except Exception as error:  # zipfile and NumPy raise many kinds for bad bytes

@@ -42,13 +42,11 @@ def drafts(*paths: Path, new: Collection[Path] = ()) -> Iterator[list[Path]]:
     for path in filter(os.path.lexists, new):
         raise ConfigError(f"cannot write {path}: File exists")
     with contextlib.ExitStack() as cleanup:
-        folders: dict[Path, Path] = {}
-        moves: dict[Path, Path] = {}
-        for number, path in enumerate(paths):
-            if path.parent not in folders:
-                folders[path.parent] = cleanup.enter_context(draft_folder(path))
-            # Libraries choose their format by the suffix.
-            moves[folders[path.parent] / f"{number}{path.suffix.lower()}"] = path
+        # Libraries choose their format by the suffix.
+        moves = {
+            cleanup.enter_context(draft_folder(path)) / f"draft{path.suffix.lower()}": path
+            for path in paths
+        }
         try:
             yield list(moves)
             publish(moves, new)
@@ -61,18 +59,14 @@ def drafts(*paths: Path, new: Collection[Path] = ()) -> Iterator[list[Path]]:
 def draft_folder(path: Path) -> Iterator[Path]:
     """A hidden folder on the file system that `path` will be on. It goes when the block ends."""
     home = next(filter(os.path.exists, path.absolute().parents))
-    folder = None
-    try:
+    with contextlib.ExitStack() as cleanup:
         try:
             with signals_deferred():
                 folder = tempfile.TemporaryDirectory(prefix=".qtroupe-draft-", dir=home)
+                cleanup.callback(signals_deferred()(folder.cleanup))
         except OSError as error:
             raise ConfigError(f"cannot write {path}: {error.strerror}") from None
         yield Path(folder.name)
-    finally:
-        if folder:
-            with signals_deferred():
-                folder.cleanup()
 
 
 def publish(moves: Mapping[Path, Path], new: Collection[Path] = ()) -> None:

@@ -51,22 +51,16 @@ _CHECKPOINT_1_PREFIXES = {
 def _upgrade_checkpoint(stored: Stored) -> Stored:
     arrays = stored["arrays"]
     if stored["format"] == 1:
-        arrays = {}
-        for name, array in stored["arrays"].items():
-            part, _, key = name.partition("/")
-            arrays[_CHECKPOINT_1_PREFIXES[part] + key] = array
+        parts = [(*name.split("/", 1), array) for name, array in arrays.items()]
+        arrays = {_CHECKPOINT_1_PREFIXES[part] + key: array for part, key, array in parts}
     added = {"optimizers": {}, "credible_return": 0.0, "plain": {}}
     added["uncalibrated"] = not stored["facts"].get("updates")
     return {"facts": added | stored["facts"], "arrays": arrays}
 
 
-def _upgrade_state(stored: Stored) -> Stored:
-    unknown = dict.fromkeys(("confirmed", "had_checkpoint", "grid_covered"))
-    return stored | {"facts": unknown | stored["facts"]}
-
-
-def _upgrade_snapshot(stored: Stored) -> Stored:
-    return stored | {"facts": {"ratio": None} | stored["facts"]}
+def _adding_facts(*names: str) -> Callable[[Stored], Stored]:
+    """The upgrade of an archive that may lack these facts, which are then unknown."""
+    return lambda stored: stored | {"facts": dict.fromkeys(names) | stored["facts"]}
 
 
 def _upgrade_spec(holder: Stored) -> Stored:
@@ -99,11 +93,11 @@ def _upgrade_policy(stored: Stored) -> Stored:
 RUN = Format("run", 1, _upgrade_spec)  # `run.json`. The oldest have no record of their config.
 SWEEP = Format("commands", 1)  # which the oldest sweeps lack
 POLICY = Format("policy", 5, _upgrade_policy)
-STATE = Format("state", 1, _upgrade_state)
+STATE = Format("state", 1, _adding_facts("confirmed", "had_checkpoint", "grid_covered"))
 CHECKPOINT = Format("checkpoint", 2, _upgrade_checkpoint)
 # Format 1 has its images uncompressed. Only replay's layout tells which columns those are, so
 # replay takes a column in either form.
-SNAPSHOT = Format("snapshot", 2, _upgrade_snapshot)
+SNAPSHOT = Format("snapshot", 2, _adding_facts("ratio"))
 ORIGIN = Format("start", 1)
 
 # A run's config has no number, but states every key that its release knew. One that lacks these

@@ -18,8 +18,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from ..core.errors import ConfigError
-from ..storage.files import append_whole, open_lines
-from ..storage.state_folder import state_folder
+from ..storage.files import append_whole, open_lines, state_folder
 from .run_folder import RunFolder
 
 _WRITING_SECONDS = 3  # from the time in a line, which is rounded down, until it is in the file

@@ -23,7 +23,7 @@ from qtroupe.agents import R2D2, Acted, ApeX, Loss, load_policy
 from qtroupe.agents.graphs.obstacles import graph_obstacles
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
-from qtroupe.learner.checkpoints import Checkpoints
+from qtroupe.learner.learner import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.storage.upgrade import CHECKPOINT

@@ -18,7 +18,7 @@ from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
 from qtroupe.core.trees import flatten
 from qtroupe.launch import ConfigError, RunError, resume, train
-from qtroupe.learner.checkpoints import Checkpoints
+from qtroupe.learner.learner import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.replay.server import ReplayServer
 from qtroupe.storage.archive import ArchiveSeries, read_archive

@@ -11,7 +11,7 @@ from qtroupe.agents import ApeX
 from qtroupe.agents.networks.network import Network
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.experience import Version, Weights
-from qtroupe.learner.checkpoints import Checkpoints
+from qtroupe.learner.learner import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.storage.upgrade import CHECKPOINT

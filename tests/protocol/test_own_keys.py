@@ -100,13 +100,13 @@ def test_roles_that_start_together_make_one_private_key(become):
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away")
 def test_a_state_folder_of_someone_else_is_not_used(become, tmp_path, monkeypatch):
-    from qtroupe.storage import state_folder
+    from qtroupe.storage import files
 
     become("other")
     (tmp_path / "other/qtroupe").mkdir(parents=True)
     os.chown(tmp_path / "other/qtroupe", 12345, 12345)
-    monkeypatch.setattr(state_folder, "_SHARED_BASE", tmp_path)
-    assert state_folder.state_folder() == tmp_path / "qtroupe-user-0"
+    monkeypatch.setattr(files, "_SHARED_BASE", tmp_path)
+    assert files.state_folder() == tmp_path / "qtroupe-user-0"
 
 
 @pytest.mark.parametrize("name", ["qtroupe.key", "keys/a [secret]*"])

@@ -21,7 +21,7 @@ from qtroupe.agents.spec import AgentSpec
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Column
-from qtroupe.learner.checkpoints import Checkpoints
+from qtroupe.learner.learner import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Server
 from qtroupe.replay import snapshots as module
