@@ -195,8 +195,8 @@ def read_overrides(overrides: Overrides) -> Pairs:
 
 
 def _read_override(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not (equals and value.strip()):
+    key, _, value = text.partition("=")
+    if not value.strip():
         raise ConfigError(f"{text!r} should be key=value, such as learner.lr=1e-3 or stop=null")
     return key.strip(), parse_yaml(value, key)
 
@@ -207,10 +207,7 @@ class _Link(NamedTuple):
     name: str  # as it was written
     path: Path | None  # with links resolved. A mapping has none.
     tree: dict[str, Any]
-
-    @property
-    def preset(self) -> str | None:
-        return next((name for name, path in PRESETS.items() if path == self.path), None)
+    preset: str | None = None
 
 
 def read_layers(source: Source, overrides: Overrides = ()) -> Layers:
@@ -277,7 +274,8 @@ def _read_link(name: str, folder: Path | None = None) -> _Link:
         tree = settings_of(upgrade_config(dict(pairs_of(tree))))
     elif tree.get(EXTENDS):  # `stop: null` clears the base's, but `stop:` above comments must not
         tree = parse_yaml(text, str(path), stored=True, blanks=False)
-    return _Link(name, path.resolve(), tree)
+    path = path.resolve()
+    return _Link(name, path, tree, path.stem if PRESETS.get(path.stem) == path else None)
 
 
 def _is_a_runs(path: Path) -> bool:
