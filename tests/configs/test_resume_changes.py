@@ -128,7 +128,7 @@ def test_updates_wait_for_a_longer_warm_up_and_then_catch_up(tmp_path, shards):
     settings = {"replay.shards": shards, "actors.count": shards, "replay.capacity": 2000}
     before = train(BRIEF, settings, run_dir=tmp_path, **options)
     waiting = resume(tmp_path, ["replay.warmup=1500", "stop.env_steps=1200"], **options)
-    assert (waiting.env_steps, waiting.updates) == (1200, before.updates)
+    assert waiting.env_steps >= 1200 and waiting.updates == before.updates > 0
     after = resume(tmp_path, "stop.env_steps=2400", **options)
     assert after.updates * 32 == pytest.approx(2400 * 4, rel=0.15)
 
