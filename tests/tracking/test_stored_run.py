@@ -193,7 +193,7 @@ def test_a_run_that_died_before_its_first_checkpoint_goes_on_from_its_policy(
     source, tmp_path, monkeypatch, said
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("qtroupe.learner.checkpoints.Checkpoints.save", lambda _: 1 / 0)
+        patch.setattr("qtroupe.learner.learner.Checkpoints.save", lambda _: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(source, run_dir=tmp_path, inline=True, quiet=True)
     reached = read_policy(tmp_path / "last.safetensors").updates
