@@ -82,9 +82,9 @@ def acting_policy(
     """With `timed`, it may choose its precision by the clock."""
     from ..agents.devices import choose_device
     from ..agents.policy.runner import PolicyRunner
-    from ..agents.tuning import tune_acting
+    from ..agents.tuning import tune_precision
 
     device = choose_device("inference.device", device_name, place)
     runner = PolicyRunner(plan.agent, device, taped=True)
-    tune_acting(runner.algorithm, device, timed)
+    tune_precision(runner.algorithm, device, timed)
     return runner

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from ..agents.policy.inputs import InputReader, missing
+from ..agents.policy.acting import InputReader, missing
 from ..configs.cluster import is_loopback
 from ..configs.loading import load_config
 from ..core.errors import BadValueError, ConfigError, RunError

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .algorithm import Algorithm, Histogram, Loss
     from .algorithms.dpg import DPG, RDPG
     from .algorithms.epsilon_greedy import EzGreedy
-    from .algorithms.novelty.novelty import Novelty
+    from .algorithms.novelty import Novelty
     from .algorithms.q_learning import R2D2, ApeX
     from .algorithms.td import double_q_value, lambda_returns, rescale, soft_value, unrescale
     from .batch import Steps, TrainingBatch
@@ -25,7 +25,7 @@ _NAMES = {  # by module
     "algorithm": ("Algorithm", "Histogram", "Loss"),
     "algorithms.dpg": ("DPG", "RDPG"),
     "algorithms.epsilon_greedy": ("EzGreedy",),
-    "algorithms.novelty.novelty": ("Novelty",),
+    "algorithms.novelty": ("Novelty",),
     "algorithms.q_learning": ("R2D2", "ApeX"),
     "algorithms.td": ("double_q_value", "lambda_returns", "rescale", "soft_value", "unrescale"),
     "batch": ("Steps", "TrainingBatch"),

@@ -142,4 +142,4 @@ class Algorithm(nn.Module):
 
     def optimizer_for(self, parameters: Iterable[Tensor]) -> Optimizer:
         """The optimiser that `learner.optimizer` names, with `learner.lr` and its decay."""
-        return configured_optimizer(parameters, self.config.learner, lambda: self.updates)
+        return configured_optimizer(parameters, self.config.learner)

@@ -5,17 +5,19 @@ each step after its burn-in. "Next" is where a step's n-step return ends, and it
 """
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Self
 
+import torch
+from torch import Tensor, nn
+
+from ..core.errors import ConfigError
+from ..core.experience import at
 from ..core.trees import Tree
 from .actions import Array
-from .shapes import check_shape
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-Columns = dict[str, Array]
+from .shapes import check_shape, state_shape_of
+from .tensors import Tensors
 
 
 @dataclass(frozen=True)
@@ -35,20 +37,6 @@ class Steps:
     """`[time, batch, 1]` factors on the next value: γᵏ after k steps, or 0 after termination."""
 
 
-class Unroller(Protocol):
-    """Runs networks on one batch's rows. The learner has one for each kind of item."""
-
-    def rows(self) -> Columns: ...
-
-    def next_rows(self) -> Columns: ...
-
-    def current(self, network: "nn.Module") -> Columns: ...
-
-    def next(self, network: "nn.Module") -> Columns: ...
-
-    def current_and_next(self, network: "nn.Module") -> tuple[Columns, Columns]: ...
-
-
 class Learners:
     """The learners that each have a part of a batch. This base class stands for one alone.
 
@@ -58,11 +46,11 @@ class Learners:
 
     several = False
 
-    def sum(self, tensor: "Tensor") -> "Tensor":
+    def sum(self, tensor: Tensor) -> Tensor:
         """The sum of all learners' tensors, without gradients."""
         return tensor.detach()
 
-    def gather(self, tensor: "Tensor") -> "Tensor":
+    def gather(self, tensor: Tensor) -> Tensor:
         """All learners' tensors as `[learner, ...]`, without gradients."""
         return tensor.detach()[None]
 
@@ -74,44 +62,53 @@ ALONE = Learners()
 class TrainingBatch(Steps):
     """A batch in the learner. It handles stored states, burn-in, padding and importance weights."""
 
-    _unroller: Unroller
-    _player_weights: "Tensor"  # [time, batch, player] of each step in the loss
-    _team_weights: "Tensor"  # [time, batch, 1]
-    _oversampling: "Tensor"  # [1, batch, 1] that is left after the importance weights
-    _credible: "Tensor"  # the size up to which errors count in full
-    imitation: "Tensor | None" = None
+    _rows: Tensors  # from the first trained time to the last that a target bootstraps from
+    _next: slice | tuple[Tensor, Tensor]  # where targets bootstrap: one time, or a sequence's many
+    _first_state: Callable[[nn.Module, tuple[int, ...]], Tensor]  # of a network, with this shape
+    _player_weights: Tensor  # [time, batch, player] of each step in the loss
+    _team_weights: Tensor  # [time, batch, 1]
+    _oversampling: Tensor  # [1, batch, 1] that is left after the importance weights
+    _credible: Tensor  # the size up to which errors count in full
+    imitation: Tensor | None = None
     """`[1, batch, 1]` weights for a loss that imitates the actions: `start.imitation` as it fades
     for demonstrations, and 0 for the agent's own items. None in a run without demonstrations."""
     learners: Learners = ALONE
     """Combines values with the learners that have the other parts of this batch."""
 
     @property
-    def valid(self) -> "Tensor":
+    def valid(self) -> Tensor:
         """`[time, batch, player]`: False past an episode's end, and for a player who is out."""
         return self._player_weights > 0
 
     @property
-    def rows(self) -> Columns:
+    def rows(self) -> Tensors:
         """A network's inputs where the actions were taken."""
-        return self._unroller.rows()
+        return at(self._rows, slice(len(self.returns)))
 
     @property
-    def next_rows(self) -> Columns:
-        return self._unroller.next_rows()
+    def next_rows(self) -> Tensors:
+        return {name: column[self._next] for name, column in self._rows.items()}
 
-    def current(self, network: "nn.Module") -> Columns:
+    def current(self, network: nn.Module) -> Tensors:
         """The network's outputs where the actions were taken, with gradients."""
-        return self._unroller.current(network)
+        return self._run(network, self.rows)
 
-    def next(self, network: "nn.Module") -> Columns:
+    @torch.no_grad()
+    def next(self, network: nn.Module) -> Tensors:
         """The network's outputs where the targets bootstrap, without gradients."""
-        return self._unroller.next(network)
+        if isinstance(self._next, slice):
+            return self._run(network, self.next_rows)
+        return self.current_and_next(network)[1]
 
-    def current_and_next(self, network: "nn.Module") -> tuple[Columns, Columns]:
+    def current_and_next(self, network: nn.Module) -> tuple[Tensors, Tensors]:
         """Both, from one pass where that is quicker."""
-        return self._unroller.current_and_next(network)
+        if isinstance(self._next, slice):
+            return self.current(network), self.next(network)
+        outputs = self._run(network, self._rows)
+        following = {name: one.detach()[self._next] for name, one in outputs.items()}
+        return at(outputs, slice(len(self.returns))), following
 
-    def mean(self, values: "Tensor", weighted: bool = True) -> "Tensor":
+    def mean(self, values: Tensor, weighted: bool = True) -> Tensor:
         """The mean of `[time, batch, player]` values over the valid steps.
 
         For a loss it is `weighted` by importance weights, which are at most 1; for a metric it
@@ -126,7 +123,7 @@ class TrainingBatch(Steps):
             weights = (weights > 0) / (weights > 0).sum()
         return (values * weights).sum()
 
-    def whole_mean(self, values: "Tensor") -> "Tensor":
+    def whole_mean(self, values: Tensor) -> Tensor:
         """The unweighted mean over the valid steps of all learners, for a running statistic."""
         mean = self.mean(values.detach(), weighted=False)
         if not self.learners.several:
@@ -135,7 +132,7 @@ class TrainingBatch(Steps):
         count = ((each if values.shape == each.shape else self._team_weights) > 0).sum().float()
         return self.learners.sum(mean * count) / self.learners.sum(count)
 
-    def tail_weights(self, errors: "Tensor", unit: "Tensor") -> "Tensor":
+    def tail_weights(self, errors: Tensor, unit: Tensor) -> Tensor:
         """Factors on Huber's losses of `[time, batch, player]` errors, with its bend at `unit`.
 
         Huber's loss alone would ignore a large loss or prize that comes seldom. With these it
@@ -150,3 +147,10 @@ class TrainingBatch(Steps):
             if hasattr(before := getattr(self, name), "shape"):
                 check_shape(f"batch.replace: {name}", value, before.shape)
         return dataclasses.replace(self, **changes)
+
+    def _run(self, network: nn.Module, rows: Tensors) -> Tensors:
+        shape = state_shape_of(network)
+        result = network(rows, shape and self._first_state(network, shape))
+        if not (isinstance(result, tuple) and isinstance(result[0], dict)):
+            raise ConfigError("a batch's network should give (a dict of outputs, its state)")
+        return result[0]

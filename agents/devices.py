@@ -70,7 +70,7 @@ def _first_working_gpu(name: str, place: int) -> tuple[torch.device | None, list
         try:
             _run_a_kernel(device)
         except RuntimeError as error:
-            problems.append(_why_not(device, _first_line(error)))
+            problems.append(_why_not(device, first_line(error)))
         else:
             return device, problems
     return None, problems
@@ -99,12 +99,12 @@ def _why_no_cuda() -> str:
     try:
         torch.cuda.init()  # unlike `is_available`, it says why, as of a driver that is too old
     except RuntimeError as error:
-        problem = f"torch {torch.__version__} says: {_first_line(error)}"
+        problem = f"torch {torch.__version__} says: {first_line(error)}"
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return problem if visible is None else f"{problem} (CUDA_VISIBLE_DEVICES is {visible!r})"
 
 
-def _first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 

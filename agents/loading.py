@@ -1,29 +1,29 @@
-"""Finds the algorithm that a config names, checks its class, and builds it."""
+"""Finds the algorithm that a config names, checks its class and its keys, and builds it."""
 
-from collections.abc import Iterator
+import difflib
+import inspect
+import sys
+from collections.abc import Iterable, Iterator
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..configs.fields import Options, option_defaults, validate_options
 from ..configs.import_paths import ImportPath, find
-from ..configs.loading import with_defaults
+from ..configs.loading import config_from_tree, with_defaults
 from ..configs.schema import FIELDS, Config
-from ..configs.settings import flatten_keys, suggest_key
+from ..configs.settings import dotted_values, flatten_keys, suggest_key
 from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, suggest
-from ..core.experience import Arrays
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
 from .algorithms.dpg import DPG, RDPG
-from .algorithms.novelty.novelty import Novelty
+from .algorithms.novelty import Novelty
 from .algorithms.q_learning import R2D2, ApeX
-from .networks.network import state_shape_of
-from .shapes import blaming, describe
+from .shapes import blaming, describe, state_shape_of
 from .spec import AgentSpec
-from .tensors import export_weights
-from .unused import ignored_keys, stray_names
 
 BUILT_IN: dict[str, type[Algorithm]] = {
     "apex": ApeX,
@@ -35,6 +35,13 @@ BUILT_IN: dict[str, type[Algorithm]] = {
 # The keys that belong to some algorithms, and mean nothing to the others.
 ALGORITHM_KEYS = {key for cls in BUILT_IN.values() for key in cls.config_keys}
 _REQUIRED = ("make_network", "explore", "decide", "loss")
+_NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook
+_CORE_SIZE_KEYS = ("agent.network.lstm", "agent.network.lstm_layers")
+_SEQUENCE_KEYS = (
+    *("agent.sequence_length", "agent.burn_in", "agent.stride", "agent.trace"),
+    *("agent.network.core", *_CORE_SIZE_KEYS),
+)
+_ENCODER_SETTINGS = ("conv", "egocentric", "focus_radius", "subtract_background")
 
 
 def find_algorithm(path: ImportPath) -> type[Algorithm]:
@@ -48,8 +55,7 @@ def find_algorithm(path: ImportPath) -> type[Algorithm]:
         return BUILT_IN[path.id]
     with blaming("algorithm", path, "could not be imported"):
         found = find(path.id, "algorithm")
-    problem = _problem_of(found)
-    if problem:
+    if problem := _problem_of(found):
         raise ConfigError(f"algorithm: {path.id} {problem}")
     return found  # pyright: ignore[reportReturnType]
 
@@ -69,16 +75,6 @@ def _problem_of(found: Any) -> str | None:
     for key in [key for key in found.config_keys if key not in FIELDS]:
         return f"has {key} in its config_keys, which is no key.{suggest_key(key)}"
     return None
-
-
-def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
-    """Names the keys that the algorithm ignores, and its methods that nothing will ever call."""
-    cls = find_algorithm(config.algorithm)
-    declares = "config_keys" in vars(cls) or cls in BUILT_IN.values()
-    unread = ALGORITHM_KEYS - {*cls.config_keys} if declares else None
-    yield from ignored_keys(config, spec, defaults_of(cls, config, spec), unread)
-    for name, _ in stray_names(cls):
-        yield f"{config.algorithm.id} defines {name}, which is no hook, and nothing calls it."
 
 
 def defaults_of(
@@ -101,18 +97,16 @@ def complete_config(config: Config, spec: EnvSpec | None = None) -> Config:
     return with_defaults(config, defaults_of(cls, config, spec))
 
 
-def first_state(agent: AgentSpec) -> Arrays:
-    """The weights and buffers with which a learner would start, always from the same seed."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return export_weights(build_algorithm(agent, learning=True))
+def build_algorithm(agent: AgentSpec, learning: bool = False, seed: int | None = None) -> Algorithm:
+    """Builds it on the CPU, and leaves the caller's random numbers alone.
 
-
-def build_algorithm(agent: AgentSpec, learning: bool = False) -> Algorithm:
-    """On the CPU. With `learning` it has the learner's modules too."""
+    With `learning` it has the learner's modules too.
+    """
     path = agent.config.algorithm
     cls = find_algorithm(path)
-    with blaming("algorithm", path):
+    with blaming("algorithm", path), torch.random.fork_rng(devices=[]):
+        if seed is not None:
+            torch.default_generator.manual_seed(seed)
         algorithm = cls(agent)
         if not isinstance(algorithm.network, nn.Module):
             found = describe(algorithm.network)
@@ -122,3 +116,80 @@ def build_algorithm(agent: AgentSpec, learning: bool = False) -> Algorithm:
     if state_shape_of(algorithm.network) and cls.items != "sequences":
         raise ConfigError(f'algorithm: {path.id} has memory, so it needs items = "sequences"')
     return algorithm.train(learning)
+
+
+def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
+    """Names the keys that differ from their defaults without effect, and the algorithm's methods
+    that nothing will ever call."""
+    cls, name, given = find_algorithm(config.algorithm), config.algorithm.id, dotted_values(config)
+    defaults = defaults_of(cls, config, spec)
+    plain, bare = (
+        dotted_values(config_from_tree(one | {"env.id": "?"})) for one in (defaults.settings, {})
+    )
+    # A team's transition has errors to mix too. Among the algorithm's own defaults, these keys
+    # mean that it lacks `items = "sequences"`.
+    of_sequences = [*_SEQUENCE_KEYS, *["agent.priority_eta"] * (spec.players == 1)]
+    lacking = [key for key in of_sequences if not defaults.sequences and given[key] != bare[key]]
+    idle = []
+    if "config_keys" in vars(cls) or cls in BUILT_IN.values():  # so it says what it reads
+        unread, off = ALGORITHM_KEYS - {*cls.config_keys}, _switched_off(config, spec)
+        idle = [key for key in given if key in unread or key.startswith(off)]
+    idle = [key for key in idle if given[key] != plain[key]]
+    if keys := [key for key in given if key in lacking or key in idle]:
+        advice = ' Sequences and memory need algorithm=r2d2 or rdpg, or items = "sequences".'
+        yield f"{name} ignores {', '.join(keys)}.{advice * bool(lacking)}"
+    for method, _ in stray_names(cls):
+        yield f"{name} defines {method}, which is no hook, and nothing calls it."
+
+
+def _switched_off(config: Config, spec: EnvSpec) -> tuple[str, ...]:
+    """The starts of the keys that other keys, or the actions, leave without effect."""
+    network = config.agent.network
+    switches = [
+        (not config.agent.munchausen, ["agent.munchausen_temperature"]),
+        (not spec.action_tree, ["agent.bins", "agent.joint_limit"]),
+        (network.encoder, [f"agent.network.{name}" for name in _ENCODER_SETTINGS]),
+        (not (network.core and network.core.built_in), _CORE_SIZE_KEYS),
+        (network.output_scale, ["agent.network.scale_factor"]),
+        (config.actors.exploration, ["actors.epsilon", "actors.hold", "actors.redraw_epsilon"]),
+        (not config.learner.lr_decay_updates, ["learner.lr_final"]),
+    ]
+    return tuple(key for is_off, keys in switches if is_off for key in keys)
+
+
+def stray_names(cls: type) -> Iterator[tuple[str, str | None]]:
+    """The public names of `cls` that are no hooks and seem unused, each with any hook like it.
+
+    Python would accept a misspelt override, and silently never run it.
+    """
+    classes = cls.__mro__[:-1]
+    users = [one for one in classes if not one.__module__.startswith(("qtroupe.", "torch."))]
+    ours = [one for one in classes if one.__module__.startswith("qtroupe.")]
+    hooks = {name for one in ours for name in vars(one) if not name.startswith("_")}
+    defined = dict.fromkeys(name for one in users for name in vars(one))
+    modules = {one.__module__ for one in users} & sys.modules.keys()
+    beside = [one for module in modules for one in vars(sys.modules[module]).values()]
+    beside = [one for one in beside if callable(one) and getattr(one, "__module__", "") in modules]
+    # Torch calls its own methods, but nothing calls an algorithm as a module.
+    used = {*_names_in([*users, *beside])} | ({*dir(nn.Module)} - {"forward"})
+    for name in [one for one in defined if not (one.startswith("_") or one in hooks)]:
+        is_method = inspect.isroutine(getattr(cls, name))
+        if name in used and (is_method or not hasattr(Tensor, name)):  # `item` is `items` misspelt
+            continue
+        near = difflib.get_close_matches(name, sorted(hooks - defined.keys()), 1, _NEAR)
+        if near or is_method:
+            yield name, near[0] if near else None
+
+
+def _names_in(things: Iterable[Any]) -> Iterator[str]:
+    """The names that these functions and classes mention, but for a function's own."""
+    for thing in things:
+        if isinstance(thing, CodeType):
+            yield from (name for name in thing.co_names if name != thing.co_name)
+            yield from _names_in(one for one in thing.co_consts if isinstance(one, CodeType))
+        elif inspect.isclass(thing):
+            yield from _names_in(one for one in vars(thing).values() if not inspect.isclass(one))
+        else:  # perhaps a property, a cached one, or a decorated function
+            function = getattr(thing, "fget", None) or getattr(thing, "func", thing)
+            if inspect.isfunction(function := inspect.unwrap(function)):
+                yield from _names_in([function.__code__])

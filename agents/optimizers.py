@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -37,16 +37,13 @@ class FusedAdam:
     def __init__(
         self, parameters: Sequence[Tensor], config: LearnerConfig, fused: bool | None = None
     ) -> None:
-        self.parameters = list(parameters)
-        self._config, device = config, parameters[0].device
+        self._parameters, self._eps, device = parameters, config.adam_eps, parameters[0].device
         self.fused = _kernel_is_right(device) if fused is None else fused
         self._means = [torch.zeros_like(parameter) for parameter in parameters]
         self._squares = [torch.zeros_like(parameter) for parameter in parameters]
         self._count = torch.zeros((), device=device)
         self._steps = [self._count] * len(parameters)  # the kernel only reads them
-        # A rate that changes is a tensor, so that a replayed graph follows it.
-        self._rate = torch.zeros((), device=device) if _is_scheduled(config) else config.lr
-        self.follow_schedule(0)
+        self.param_groups: list[dict[str, Any]] = [{"params": parameters, "lr": config.lr}]
         dtypes = [parameter.dtype for parameter in parameters]
         self._by_dtype = [[i for i, one in enumerate(dtypes) if one == d] for d in set(dtypes)]
 
@@ -55,40 +52,29 @@ class FusedAdam:
         kinds = {"mean": self._means, "square": self._squares, "step": self._steps}
         return {f"{kind}/{i}": one for kind, many in kinds.items() for i, one in enumerate(many)}
 
-    def follow_schedule(self, updates: int) -> None:
-        """Sets the learning rate for the update that follows this many. Call it outside a graph."""
-        if isinstance(self._rate, Tensor):
-            self._rate.fill_(learning_rate(self._config, updates))
-
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor], divisor: Tensor | None, skip: Tensor) -> None:
         """One step along `gradients / divisor`, unless `skip` is 1. The device decides that."""
         self._count.add_(1)
+        rate = self.param_groups[0]["lr"]
+        columns = self._parameters, gradients, self._means, self._squares
         if self.fused:
-            columns = self.parameters, gradients, self._means, self._squares
-            settings = _KERNEL_SETTINGS | {"lr": self._rate, "eps": self._config.adam_eps}
-            settings |= {"grad_scale": divisor, "found_inf": skip}
+            settings = {"lr": rate, "eps": self._eps, "grad_scale": divisor, "found_inf": skip}
+            settings |= _KERNEL_SETTINGS
             for group in self._by_dtype:
                 lists = [[many[i] for i in group] for many in columns]
                 torch._fused_adam_(*lists, [], self._steps[: len(group)], **settings)  # pyright: ignore
-        else:
-            self._plain_step(gradients, divisor, skip)
+        else:  # Adam (Kingma and Ba 2015) in public operations
+            taken, betas = 1 - skip, _BETAS.values()
+            first, second = (-(self._count * math.log(beta)).expm1() for beta in betas)  # 1 − βᵗ
+            mean_share, square_share = ((1 - beta) * taken for beta in betas)
+            rate = rate * taken / first
+            for parameter, gradient, mean, square in zip(*columns, strict=True):
+                gradient = (gradient if divisor is None else gradient / divisor).where(skip == 0, 0)
+                mean += mean_share * (gradient - mean)
+                square += square_share * (gradient * gradient - square)
+                parameter -= rate * mean / ((square / second).sqrt() + self._eps)
         self._count.sub_(skip)
-
-    def _plain_step(
-        self, gradients: Sequence[Tensor], divisor: Tensor | None, skip: Tensor
-    ) -> None:
-        """Adam (Kingma and Ba 2015) in public operations."""
-        taken, skipped, betas = 1 - skip, skip.bool(), _BETAS.values()
-        first, second = (-(self._count * math.log(beta)).expm1() for beta in betas)  # 1 − βᵗ
-        mean_share, square_share = ((1 - beta) * taken for beta in betas)
-        rate = self._rate * taken / first
-        columns = self.parameters, gradients, self._means, self._squares
-        for parameter, gradient, mean, square in zip(*columns, strict=True):
-            gradient = (gradient if divisor is None else gradient / divisor).masked_fill(skipped, 0)
-            mean += mean_share * (gradient - mean)
-            square += square_share * (gradient * gradient - square)
-            parameter -= rate * mean / ((square / second).sqrt() + self._config.adam_eps)
 
 
 @functools.cache
@@ -98,24 +84,22 @@ def _kernel_is_right(device: torch.device) -> bool:
     Apple's, for one, takes `grad_scale` and `found_inf`, and in some versions reads neither.
     """
 
-    def weights_after_steps(config: LearnerConfig, fused: bool) -> Tensor:
-        weights = torch.linspace(-1, 1, 37, device=device)
-        adam, zero = FusedAdam([weights], config, fused), weights.new_zeros(())
+    def weights_after_steps(fused: bool) -> Tensor:
+        weights, zero = torch.linspace(-1, 1, 37, device=device), torch.zeros((), device=device)
+        adam = FusedAdam([weights], LearnerConfig(lr=0.1, adam_eps=0.1), fused)
         adam.step([weights.cos()], zero + 4, zero)
         adam.step([weights * math.nan], None, zero + 1)
+        adam.param_groups[0]["lr"] = zero + 0.2  # as under a schedule
         adam.step([weights.sin()], None, zero)
         return weights
 
-    configs = [LearnerConfig(lr=0.1, adam_eps=0.1, lr_warmup_updates=one) for one in (0, 2)]
-    problem = "gives other weights"
     try:
-        pairs = [[weights_after_steps(one, fused) for fused in (True, False)] for one in configs]
-        if all(torch.allclose(fused, plain, atol=1e-5) for fused, plain in pairs):
-            return True
-    except Exception as error:  # whatever has become of a private function
-        problem = f"fails with {error!r}"
-    _log.info("plain Adam, since the fused kernel of torch %s %s", torch.__version__, problem)
-    return False
+        right = torch.allclose(weights_after_steps(True), weights_after_steps(False), atol=1e-5)
+    except Exception:  # whatever has become of a private function
+        right = False
+    if not right:
+        _log.info("plain Adam, since the fused kernel of torch %s fails a check", torch.__version__)
+    return right
 
 
 Optimizer = FusedAdam | torch.optim.Optimizer
@@ -134,65 +118,56 @@ def learning_rate(config: LearnerConfig, updates: int) -> float:
     return rate + (config.lr_final - rate) * done
 
 
-def _is_scheduled(config: LearnerConfig) -> bool:
-    return bool(config.lr_decay_updates or config.lr_warmup_updates)
-
-
-def configured_optimizer(
-    parameters: Iterable[Tensor], config: LearnerConfig, count_updates: Callable[[], int]
-) -> Optimizer:
-    trained, path = [one for one in parameters if one.requires_grad], config.optimizer
+def configured_optimizer(parameters: Iterable[Tensor], config: LearnerConfig) -> Optimizer:
+    trained = [one for one in parameters if one.requires_grad]
     if not trained:
         raise ConfigError("optimizer_for: none of its parameters needs a gradient")
-    if path == ImportPath("adam"):
-        return FusedAdam(trained, config)
+    fused = config.optimizer == ImportPath("adam")
+    optimizer = FusedAdam(trained, config) if fused else _torch_optimizer(trained, config)
+    if config.lr_decay_updates or config.lr_warmup_updates:
+        for group in optimizer.param_groups:
+            group[SCHEDULED] = True
+            if fused:  # a tensor, so that a replayed graph follows it
+                group["lr"] = torch.tensor(config.lr, device=trained[0].device)
+    return optimizer
+
+
+def _torch_optimizer(trained: list[Tensor], config: LearnerConfig) -> torch.optim.Optimizer:
+    path = config.optimizer
     if "lr" in path.kwargs:
         raise ConfigError(f"{_KEY}.kwargs.lr: set learner.lr instead")
-    named = (
-        ImportPath(f"torch.optim:{_TORCH_NAMES[path.id]}", path.kwargs) if path.built_in else path
-    )
+    name = f"torch.optim:{_TORCH_NAMES[path.id]}" if path.built_in else path.id
     with blaming(_KEY, path):
-        make, settings = named.bind(_KEY), {"lr": config.lr}
-        if "eps" not in path.kwargs and "eps" in inspect.signature(find(named.id, _KEY)).parameters:
+        make, settings = ImportPath(name, path.kwargs).bind(_KEY), {"lr": config.lr}
+        if "eps" not in path.kwargs and "eps" in inspect.signature(find(name, _KEY)).parameters:
             settings["eps"] = config.adam_eps
         optimizer = make(trained, **settings)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise ConfigError(f"{_KEY}: {path.id} should give a torch.optim.Optimizer")
-
-    def follow_decay(*_: Any) -> None:
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate(config, count_updates())
-
-    if _is_scheduled(config):
-        optimizer.register_step_pre_hook(follow_decay)
-        for group in optimizer.param_groups:
-            group[SCHEDULED] = True
     return optimizer
 
 
 class Optimizers:
     """An algorithm's optimisers. `owner` names its class in errors."""
 
-    def __init__(self, named: dict[str, Optimizer], max_norm: float | None, owner: str) -> None:
+    def __init__(self, named: dict[str, Optimizer], config: LearnerConfig, owner: str) -> None:
         valid = isinstance(named, dict) and all(isinstance(o, Optimizer) for o in named.values())
         if not (valid and named and all(isinstance(name, str) for name in named)):
             raise ConfigError(
                 f"{owner}.make_optimizers should give a dict of optimisers by name, "
                 f"not {describe(named)}"
             )
-        self.named, self._max_norm, self._owner = named, max_norm, owner
+        self.named, self._config, self._owner = named, config, owner
         self.parameters = {name: _parameters_of(one) for name, one in named.items()}
-        self._fused = [one for one in named.values() if isinstance(one, FusedAdam)]
-
-    @property
-    def stay_on_device(self) -> bool:
+        self.stay_on_device = all(isinstance(one, FusedAdam) for one in named.values())
         """Whether a step reads nothing on the host, as a CUDA graph needs."""
-        return len(self._fused) == len(self.named)
 
     def follow_schedule(self, updates: int) -> None:
-        """Sets the rates that a graph reads. torch's optimisers set theirs as they step."""
-        for optimizer in self._fused:
-            optimizer.follow_schedule(updates)
+        """Sets the learning rates for the update after this many. Call it outside a graph."""
+        groups = [group for one in self.named.values() for group in one.param_groups]
+        for group in [one for one in groups if one.get(SCHEDULED)]:
+            rate = learning_rate(self._config, updates)
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def step(
         self, total: Tensor | dict[str, Tensor], share: float, learners: Learners
@@ -217,8 +192,9 @@ class Optimizers:
                 parts.append((name, own, torch.nn.utils.get_total_norm(own)))
             norm = functools.reduce(torch.hypot, [part[2] for part in parts])
             skip = (loss + norm).mul_(0).ne_(0)  # 1 for NaN and infinity, in few operations
+            limit = self._config.max_grad_norm
             for name, own, own_norm in parts:
-                divisor = (own_norm / self._max_norm).clamp_(min=1) if self._max_norm else None
+                divisor = (own_norm / limit).clamp_(min=1) if limit else None
                 self._apply(name, own, divisor, skip)
         return loss, norm
 
@@ -294,6 +270,4 @@ def _laid_out_like(parameter: Tensor, gradient: Tensor) -> Tensor:
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    if isinstance(optimizer, FusedAdam):
-        return optimizer.parameters
     return [one for group in optimizer.param_groups for one in group["params"] if one.requires_grad]

@@ -40,6 +40,17 @@ def check_leading(source: str, columns: Any, leading: tuple[int, ...], axes: str
             )
 
 
+def check_pair(source: str, result: Any) -> None:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        raise ConfigError(f"{source} should give (outputs, state), not {describe(result)}")
+
+
+def state_shape_of(network: object) -> tuple[int, ...] | None:
+    """The shape of one player's recurrent state, or None for a network without memory."""
+    shape = getattr(network, "state_shape", None)
+    return tuple(shape) if shape else None
+
+
 def describe(result: Any) -> str:
     return str(list(result.shape)) if hasattr(result, "shape") else type(result).__name__
 

@@ -1,13 +1,145 @@
-"""All that is needed to build a run's agent, as data that needs no torch."""
+"""All that is needed to build a run's agent, as data that needs no torch, and the rules that choose
+its network. Policy files store the choice, so they do not depend on those rules.
+"""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from ..configs.import_paths import ImportPath
-from ..configs.schema import Config
-from ..core.spec import EnvSpec
-from .networks.plan import NetworkSpec
+from ..configs.schema import Config, NetworkConfig
+from ..core.errors import ConfigError
+from ..core.spec import EnvSpec, Leaf
+
+Convolution = tuple[int, int, int]  # channels, kernel, stride
+
+_NATURE: tuple[Convolution, ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
+_MINATAR: tuple[Convolution, ...] = ((16, 3, 1),)  # Young and Tian 2019
+_NATURE_MIN_SIDE = 36
+_ONE_HOT_MAX = 4096
+_LARGE_IMAGE = 4096  # values
+EMBEDDING_SIZE = 32
+
+
+@dataclass(frozen=True)
+class EncoderPlan:
+    """Which encoder reads one leaf of the observation, and its settings."""
+
+    kind: Literal["flat", "one_hot", "embedding", "image", "focus", "beliefs"]
+    scale: float = 1.0
+    height_axis: int = 0  # of an image; width follows it, and every other axis is channels
+    convolutions: tuple[Convolution, ...] = ()
+    subtract_background: bool = False
+    normalize: bool = False
+    focus_channel: int | None = 0  # None finds it
+    focus_radius: int = 0
+    # Of standardised values beyond ±10. Policy files before format 5 cut them off.
+    soft_clip: bool = field(default=False, compare=False)
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    """All that is needed to build a `Network`, but its head."""
+
+    env: EnvSpec
+    encoders: tuple[EncoderPlan, ...]  # one for each of the environment's leaves
+    hidden: tuple[int, ...]
+    layer_norm: bool
+    core_size: int  # 0 without memory
+    output_scale: float | None  # None follows the rewards
+    value_rescaling: bool  # so that the automatic output scale is that of rescaled values
+    core_layers: int = 1
+    core: ImportPath = field(default_factory=lambda: ImportPath("lstm"))
+    custom_encoder: ImportPath | None = None  # in place of `encoders`
+    normalize_rewards: bool = False  # those that the core takes in
+    scale_factor: float = 1.0  # on the automatic output scale
+    soft_clip: bool = field(default=False, compare=False)  # of rewards, as in `EncoderPlan`
+
+    def replace(self, **changes: Any) -> "NetworkSpec":
+        """A copy with other fields, such as `hidden`, or `core_size=0` for no memory."""
+        return replace(self, **changes)
+
+    @property
+    def convolves(self) -> bool:
+        return any(plan.kind == "image" for plan in self.encoders)
+
+    @property
+    def has_large_images(self) -> bool:
+        """Whether a pass is mostly arithmetic, and no longer mostly the cost of calls."""
+        return any(
+            plan.kind == "image" and math.prod(leaf.seen_shape) >= _LARGE_IMAGE
+            for leaf, plan in zip(self.env.leaves, self.encoders, strict=True)
+        )
+
+
+def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpec:
+    """The network for these settings and spaces. Only sequences can train a memory core."""
+    network = config.agent.network
+    core = network.core if sequences else None
+    encoders = [replace(_plan(leaf, network), soft_clip=True) for leaf in spec.leaves]
+    if config.team.card_beliefs:
+        encoders[0] = EncoderPlan("beliefs")
+    if network.focus_channel is not None and (
+        network.encoder or all(plan.kind != "focus" for plan in encoders)
+    ):
+        raise ConfigError("agent.network.focus_channel: needs an image and the built-in encoders")
+    return NetworkSpec(
+        env=spec,
+        encoders=tuple(encoders),
+        hidden=network.hidden,
+        layer_norm=network.layer_norm,
+        core_size=network.lstm if core else 0,
+        output_scale=network.output_scale,
+        value_rescaling=config.agent.value_rescaling,
+        core_layers=network.lstm_layers if core else 1,
+        core=core or ImportPath("lstm"),
+        custom_encoder=network.encoder,
+        normalize_rewards=network.normalize_inputs and core is not None,
+        scale_factor=network.scale_factor,
+        soft_clip=True,
+    )
+
+
+def image_shape(leaf: Leaf, height_axis: int) -> tuple[int, int, int]:
+    """An image leaf's height, width and channels."""
+    height, width = leaf.shape[height_axis : height_axis + 2]
+    return height, width, math.prod(leaf.seen_shape) // (height * width)
+
+
+def convolved_side(side: int, convolutions: tuple[Convolution, ...]) -> int:
+    for _, kernel, stride in convolutions:
+        side = (side - kernel) // stride + 1
+    return side
+
+
+def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
+    if leaf.sizes:
+        return EncoderPlan(
+            "one_hot" if sum(leaf.sizes) * leaf.stack <= _ONE_HOT_MAX else "embedding"
+        )
+    axis, normalize = leaf.height_axis, network.normalize_inputs
+    if axis is None:
+        return EncoderPlan("flat", normalize=normalize)
+    scale = 1 / 255 if leaf.dtype == "uint8" and not normalize else 1.0
+    image, channel = EncoderPlan("image", scale, axis, normalize=normalize), network.focus_channel
+    if channel is not None and channel >= (channels := image_shape(leaf, axis)[2]):
+        raise ConfigError(
+            f"agent.network.focus_channel: {leaf.name} has the channels 0 to {channels - 1}"
+        )
+    if channel is not None or (network.egocentric and network.conv is None and not network.encoder):
+        return replace(
+            image, kind="focus", focus_channel=channel, focus_radius=network.focus_radius
+        )
+    side, layers = min(leaf.shape[axis : axis + 2]), network.conv
+    if layers is None:
+        layers = _NATURE if side >= _NATURE_MIN_SIDE else _MINATAR
+    if not layers:
+        return EncoderPlan("flat", scale, normalize=normalize)
+    if convolved_side(side, layers) < 1:
+        raise ConfigError(f"agent.network.conv: leaves nothing of {leaf.name}, shape {leaf.shape}")
+    return replace(image, convolutions=layers, subtract_background=network.subtract_background)
 
 
 @dataclass(frozen=True)
@@ -35,20 +167,15 @@ class AgentSpec:
 
     def has_network_of(self, other: "AgentSpec") -> bool:
         """Whether the other's weights would mean the same here."""
-        ours, theirs = (
-            (one.network, one.policy_parts, one.input_reward_clip, one._head_settings)
-            for one in (self, other)
-        )
-        return ours == theirs
+        return self._meaning_of_weights() == other._meaning_of_weights()
 
-    @property
-    def _head_settings(self) -> tuple[object, ...]:
-        """What shapes a built-in head for actions that are not one `Discrete`."""
-        if not self.env.action_tree:
-            return ()
+    def _meaning_of_weights(self) -> tuple[object, ...]:
         agent, algorithm = self.config.agent, self.config.algorithm
-        sizes = [algorithm.kwargs.get(name) for name in ("width", "critics")]
-        return algorithm.id, agent.bins, agent.joint_limit, *sizes
+        # What shapes a built-in head for actions that are not one `Discrete`.
+        head = [algorithm.id, agent.bins, agent.joint_limit]
+        head += [algorithm.kwargs.get(name) for name in ("width", "critics")]
+        head = head if self.env.action_tree else None
+        return self.network, self.policy_parts, self.input_reward_clip, head
 
 
 def clip_rewards(rewards: np.ndarray, limit: float | None) -> np.ndarray:

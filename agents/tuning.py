@@ -25,25 +25,15 @@ _MAX_REST = 32  # windows between trials
 _log = logging.getLogger(__name__)
 
 
-def tune_learning(algorithm: Algorithm, device: torch.device, timed: bool) -> None:
-    """Sets the precision of a learner's networks. Unless `timed`, `auto` on a CPU is float32."""
-    config = algorithm.config
-    steps = config.agent.sequence_length if algorithm.items == "sequences" else 1
-    rows = steps * config.learner.batch_size // config.learner.count
-    _set_precision(algorithm, device, rows if timed else 0, learning=True)
+def tune_precision(algorithm: Algorithm, device: torch.device, timed: bool) -> None:
+    """Sets the precision of a learner's or an actor's networks.
 
-
-def tune_acting(algorithm: Algorithm, device: torch.device, timed: bool) -> None:
-    """Sets the precision of an actor's network. Only large images gain from bfloat16 there."""
-    if algorithm.network_spec.has_large_images:
-        rows = algorithm.config.actors.envs
-        _set_precision(algorithm, device, rows if timed else 0, learning=False)
-
-
-def _set_precision(algorithm: Algorithm, device: torch.device, rows: int, learning: bool) -> None:
-    """A CPU times a pass over so many `rows`, if any. A GPU has bfloat16 from Ampere on."""
-    network, spec = algorithm.network, algorithm.network_spec
-    wanted = algorithm.config.learner.precision
+    For `auto`, a GPU has bfloat16 from Ampere on. A CPU keeps float32, unless it may be `timed`.
+    """
+    config, network, spec = algorithm.config, algorithm.network, algorithm.network_spec
+    wanted, learning = config.learner.precision, algorithm.training
+    if not (learning or spec.has_large_images):  # in an actor, nothing else gains
+        return
     # The 8 bits of bfloat16 hold a byte, but too little of a float.
     exact = all(leaf.sizes or leaf.numpy_dtype.itemsize == 1 for leaf in spec.env.leaves)
     allowed = wanted == "bfloat16" or (wanted == "auto" and exact)
@@ -51,9 +41,11 @@ def _set_precision(algorithm: Algorithm, device: torch.device, rows: int, learni
         mixed = True
     elif not allowed or not spec.convolves or spec.custom_encoder:
         mixed = False
-    elif device.type == "cpu" and rows and isinstance(network, Network):
+    elif device.type == "cpu" and timed and isinstance(network, Network):
+        steps = config.agent.sequence_length if algorithm.items == "sequences" else 1
+        rows = steps * config.learner.batch_size // config.learner.count
         size = spec.env.players * sum(math.prod(leaf.seen_shape) for leaf in spec.env.leaves)
-        rows = min(rows, math.ceil(_MOST_VALUES / size))
+        rows = min(rows if learning else config.actors.envs, math.ceil(_MOST_VALUES / size))
         hopeless = _speedup(network, _FEW_ROWS, 1, learning) < 1 / _HOPELESS
         mixed = not hopeless and _speedup(network, rows, _ROUNDS, learning) > _BFLOAT16_GAIN
         _log.debug("the faster precision here is %s", "bfloat16" if mixed else "float32")

@@ -1,8 +1,7 @@
 """What follows from a config and its environment, checked before any role starts."""
 
 from ..actors.layout import choose_layout
-from ..agents.networks.plan import choose_network
-from ..agents.spec import AgentSpec
+from ..agents.spec import AgentSpec, choose_network
 from ..configs.loading import with_defaults
 from ..configs.schema import Config
 from ..core.errors import ConfigError

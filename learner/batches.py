@@ -1,16 +1,17 @@
 """From a sampled batch to the `TrainingBatch` that an algorithm's loss gets.
 
-It has two stages. `prepare` works in NumPy, ahead of time. An unroller works on tensors and never
+It has two stages. `prepare` works in NumPy, ahead of time. The rest works on tensors and never
 looks at their values, so a GPU runs it without waiting for the host, and a graph can hold it.
 """
 
 import itertools
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..agents.networks.network import Network, TargetNetwork, state_shape_of
+from ..agents.networks.network import Network, TargetNetwork
 from ..agents.returns import n_step_returns
 from ..agents.tensors import Tensors
 from ..configs.schema import AgentConfig
@@ -30,7 +31,7 @@ from ..core.experience import (
     Batch,
     at,
 )
-from ..core.trees import unflatten
+from ..core.trees import Tree, unflatten
 
 _NEXT_TIME = "next_time"  # [time, batch]: the row, after the burn-in, where a target bootstraps
 _START = "start"  # [batch]: the time of an item's first real row
@@ -44,54 +45,16 @@ class Transitions:
     anchor, stride, length = 0, 1, 1
 
     def prepare(self, batch: Batch) -> tuple[Arrays, Arrays, np.ndarray]:
-        """The rows, all else that `unroller` needs, and `[time, batch, 1]`: False for padding."""
+        """The rows, all else that the device needs, and `[time, batch, 1]`: False for padding."""
         # `column[None]` has a stride of 0, which a copy for alignment would change under a graph.
         records = {name: one.reshape(1, *one.shape) for name, one in batch.records.items()}
         return batch.rows, records, (batch.after > 0)[None, :, None]
 
-    def unroller(self, rows: Tensors, records: Tensors) -> "_Unroller":
-        return _Unroller(rows, records)
+    def locate(self, rows: Tensors, records: Tensors) -> tuple[Tree, Tree, Any]:
+        """The actions, their extras, and where targets bootstrap in these rows from the anchor."""
+        return unflatten(ACTION, records), unflatten(EXTRAS, records), slice(1, 2)
 
-
-class _Unroller:
-    """Runs networks on one batch of transitions."""
-
-    def __init__(self, rows: Tensors, records: Tensors) -> None:
-        self.action, self.extras = unflatten(ACTION, records), unflatten(EXTRAS, records)
-        self._rows, self._now = rows, at(rows, slice(1))
-
-    def rows(self) -> Tensors:
-        return self._now
-
-    def next_rows(self) -> Tensors:
-        return {name: self.at_next(column) for name, column in self._rows.items()}
-
-    def next_column(self, name: str) -> Tensor | None:
-        return self.at_next(self._rows[name]) if name in self._rows else None
-
-    def at_next(self, column: Tensor) -> Tensor:
-        return column[1:2]
-
-    def current(self, network: nn.Module) -> Tensors:
-        return self._run(network, self._now)
-
-    @torch.no_grad()
-    def next(self, network: nn.Module) -> Tensors:
-        return self._run(network, self.next_rows())
-
-    def current_and_next(self, network: nn.Module) -> tuple[Tensors, Tensors]:
-        return self.current(network), self.next(network)
-
-    def _run(self, network: nn.Module, rows: Tensors) -> Tensors:
-        shape = state_shape_of(network)
-        result = network(rows, self._first_state(network, shape) if shape else None)
-        if not (isinstance(result, tuple) and isinstance(result[0], dict)):
-            raise ConfigError(
-                "a network that a batch runs should give (a dict of outputs, its state)"
-            )
-        return result[0]
-
-    def _first_state(self, network: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    def first_state(self, *_: Any) -> Tensor:
         raise ConfigError('a network with memory needs an algorithm with items = "sequences"')
 
 
@@ -132,47 +95,27 @@ class Sequences:
             records[IMITATION] = batch.records[IMITATION].reshape(1, -1, 1)
         return at(batch.rows, slice(first + reach + 1)), records, n_step.valid
 
-    def unroller(self, rows: Tensors, records: Tensors) -> _Unroller:
-        return _SequenceUnroller(self, rows, records)
-
-
-class _SequenceUnroller(_Unroller):
-    """Runs networks on one batch of sequences, from the states after their burn-in."""
-
-    def __init__(self, items: Sequences, rows: Tensors, records: Tensors) -> None:
-        self._items, self._all, self._records = items, rows, records
+    def locate(self, rows: Tensors, records: Tensors) -> tuple[Tree, Tree, Any]:
         times = records[_NEXT_TIME]
-        self._next = times, torch.arange(times.shape[1], device=times.device)
-        self._rows, self._trained = at(rows, slice(items.anchor, None)), slice(len(times))
-        self._now = at(self._rows, self._trained)
-        self.action = unflatten(PREVIOUS_ACTION, at(self._rows, slice(1, len(times) + 1)))
-        self.extras = unflatten(EXTRAS, self._now)
-
-    def at_next(self, column: Tensor) -> Tensor:
-        return column[self._next]
+        action = unflatten(PREVIOUS_ACTION, at(rows, slice(1, len(times) + 1)))
+        extras = unflatten(EXTRAS, at(rows, slice(len(times))))
+        return action, extras, (times, torch.arange(times.shape[1], device=times.device))
 
     @torch.no_grad()
-    def next(self, network: nn.Module) -> Tensors:
-        return self.current_and_next(network)[1]
-
-    def current_and_next(self, network: nn.Module) -> tuple[Tensors, Tensors]:
-        outputs = self._run(network, self._rows)
-        following = {name: self.at_next(one.detach()) for name, one in outputs.items()}
-        return at(outputs, self._trained), following
-
-    @torch.no_grad()
-    def _first_state(self, network: nn.Module, shape: tuple[int, ...]) -> Tensor:
+    def first_state(
+        self, rows: Tensors, records: Tensors, network: nn.Module, shape: tuple[int, ...]
+    ) -> Tensor:
         """The state after the burn-in. An item that has not started keeps its stored state."""
-        inner, source, records = network, network, self._records
+        inner = source = network
         if isinstance(network, TargetNetwork):
             inner, source = network.network, network.source
-        stored = self._all[REWARD].new_zeros(*self._all[REWARD].shape[1:], *shape)
-        if source is self._items.acting and STATE in records:  # it would mean nothing to another
+        stored = rows[REWARD].new_zeros(*rows[REWARD].shape[1:], *shape)
+        if source is self.acting and STATE in records:  # it would mean nothing to another
             stored[..., : records[STATE].shape[-1]] = records[STATE]
         first_times, state = records[_START].view(-1, *[1] * (stored.dim() - 1)), stored
         earliest = len(records.get(_SKIPPED, ()))
-        for start, end in itertools.pairwise(one for one in self._items.starts if one >= earliest):
-            rows = at(self._all, slice(start, end))
-            state = inner.advance(rows, state) if type(inner) is Network else inner(rows, state)[1]
+        for start, end in itertools.pairwise(one for one in self.starts if one >= earliest):
+            part = at(rows, slice(start, end))
+            state = inner.advance(part, state) if type(inner) is Network else inner(part, state)[1]
             state = torch.where(first_times <= start, state, stored)
         return state

@@ -11,9 +11,7 @@ from torch import Tensor
 from ..agents.algorithm import Loss
 from ..agents.batch import ALONE, Learners, TrainingBatch
 from ..agents.devices import Backend, CudaBackend, Delivery, choose_device, move_to
-from ..agents.graphs.cuda import CudaGraph
-from ..agents.graphs.obstacles import graph_obstacles, log_obstacle
-from ..agents.graphs.tape import Tapes
+from ..agents.graphs.recorded import CudaGraph, Tapes, graph_obstacles, log_obstacle
 from ..agents.loading import build_algorithm
 from ..agents.networks.network import TargetNetwork
 from ..agents.optimizers import Optimizers
@@ -21,10 +19,10 @@ from ..agents.returns import item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
 from ..agents.tensors import CPU, Tensors, to_arrays, to_tensors
-from ..agents.tuning import tune_learning
+from ..agents.tuning import tune_precision
 from ..core import seeds
 from ..core.errors import ConfigError, RunError
-from ..core.experience import DISCOUNT, IMITATION, RETURN, Arrays, Batch
+from ..core.experience import DISCOUNT, IMITATION, RETURN, Arrays, Batch, at
 from ..core.spec import MASK
 from ..storage.archive import Archive, add_prefix, strip_prefix
 from .batches import Sequences, Transitions
@@ -56,15 +54,14 @@ class Trainer:
     def __init__(self, agent: AgentSpec, place: int = 0, timed: bool = False) -> None:
         self.agent, config, learner = agent, agent.config, agent.config.learner
         self.device = device = choose_device("learner.device", learner.device, place)
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seeds.torch_seed(config.seed, "network"))
-            self.algorithm = algorithm = build_algorithm(agent, learning=True)
+        seed = seeds.torch_seed(config.seed, "network")
+        self.algorithm = algorithm = build_algorithm(agent, learning=True, seed=seed)
         move_to(algorithm, device)
-        tune_learning(algorithm, device, timed=False)
+        tune_precision(algorithm, device, timed=False)
         self._may_time = timed
         self._name = name = type(algorithm).__name__
         with blaming("algorithm", config.algorithm, "could not make its optimisers"):
-            self.optimizers = Optimizers(algorithm.make_optimizers(), learner.max_grad_norm, name)
+            self.optimizers = Optimizers(algorithm.make_optimizers(), learner, name)
         self._plain = PlainState(algorithm, self.optimizers.named, device)
         self.metrics = Metrics(name)
         self.loss_sum = self.grad_norm_sum = 0.0
@@ -108,7 +105,7 @@ class Trainer:
         """Starts an update. Among several `learners`, `share` scales this one's loss."""
         if self._may_time:  # only now, so that the run's start does not wait for it
             self._may_time = False
-            tune_learning(self.algorithm, self.device, timed=True)
+            tune_precision(self.algorithm, self.device, timed=True)
         batch, tensors = staged.batch, self._backend.receive(staged.delivery)
         self._calibrator.add(batch, strip_prefix("rows", tensors), staged.returns, learners)
         self.optimizers.follow_schedule(self.updates)
@@ -147,15 +144,19 @@ class Trainer:
         rows, records = strip_prefix("rows", tensors), strip_prefix("records", tensors)
         for network in list(self._calibrator.networks)[:1]:
             rows = network.arrange(rows)
-        unroller = self._items.unroller(rows, records)
+        trained = at(rows, slice(self._items.anchor, None))
+        action, extras, following = self._items.locate(trained, records)
+        mask = trained.get(MASK)
         return TrainingBatch(
-            action=unroller.action,
-            extras=unroller.extras,
-            mask=unroller.rows().get(MASK),
-            next_mask=unroller.next_column(MASK),
+            action=action,
+            extras=extras,
+            mask=None if mask is None else mask[: len(records[RETURN])],
+            next_mask=None if mask is None else mask[following],
             returns=records[RETURN],
             discounts=records[DISCOUNT],
-            _unroller=unroller,
+            _rows=trained,
+            _next=following,
+            _first_state=functools.partial(self._items.first_state, rows, records),
             _player_weights=tensors[_PLAYER_WEIGHTS],
             _team_weights=tensors.get(_TEAM_WEIGHTS, tensors[_PLAYER_WEIGHTS]),
             _oversampling=tensors[_OVERSAMPLING],
@@ -216,7 +217,7 @@ class Trainer:
             if isinstance(module, TargetNetwork):
                 module.network.load_state_dict(module.source.state_dict())
 
-    def _make_graph(self) -> CudaGraph | Tapes[Tensors] | None:
+    def _make_graph(self) -> CudaGraph | Tapes | None:
         learner, device = self.agent.config.learner, self.device
         if not learner.cuda_graphs or device.type not in ("cpu", "cuda"):
             return None

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..agents.algorithms.choices import BranchingChoices, JointChoices
-from ..agents.networks.plan import EncoderPlan, image_shape
-from ..agents.spec import AgentSpec
+from ..agents.spec import AgentSpec, EncoderPlan, image_shape
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config

@@ -7,9 +7,8 @@ from collections import deque
 from pathlib import Path
 from typing import NamedTuple
 
-from ..agents.networks.plan import NetworkSpec
 from ..agents.policy.file import Measured, read_policy, write_policy
-from ..agents.spec import AgentSpec
+from ..agents.spec import AgentSpec, NetworkSpec
 from ..configs.goals import rank
 from ..core.errors import ConfigError
 from ..core.experience import Version, Weights

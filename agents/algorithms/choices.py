@@ -73,7 +73,7 @@ class _Dimensions(Choices):
         self._offsets = np.zeros(len(self.sizes), np.int64)
         self._offsets[~self._binned] = space.offsets
 
-    def _digits(self, action: Tree) -> Array:
+    def indices(self, action: Tree) -> Array:
         """`[..., dimension]` choices. A continuous value takes its nearest bin."""
 
         def digits(leaf: ActionLeaf) -> Array:
@@ -85,8 +85,8 @@ class _Dimensions(Choices):
 
         return join_action(self.space, self.space.build(digits))
 
-    def _from_digits(self, digits: Array) -> Tree:
-        parts, levels = split_action(self.space, digits), self._table("_levels", digits)
+    def action(self, indices: Array) -> Tree:
+        parts, levels = split_action(self.space, indices), self._table("_levels", indices)
         return self.space.build(lambda one: one.of(parts) if one.sizes else levels[one.of(parts)])
 
     def _flags(self, mask: Array) -> Array:
@@ -136,11 +136,11 @@ class JointChoices(_Dimensions):
         return q, self._flags(mask)[..., self._table("_places", mask)].all(-1)
 
     def indices(self, action: Tree) -> Array:
-        digits = self._digits(action)
+        digits = super().indices(action)
         return (digits * self._table("_strides", digits)).sum(-1)
 
     def action(self, indices: Array) -> Tree:
-        return self._from_digits(self._table("_all_digits", indices)[indices])
+        return super().action(self._table("_all_digits", indices)[indices])
 
     def basis(self) -> np.ndarray | None:
         if sum(self.sizes) > _MAX_BASIS or not (self.interacts or self._binned.any()):
@@ -171,25 +171,14 @@ class BranchingChoices(_Dimensions):
             return q, legal & real
         return q, np.broadcast_to(real, q.shape) if isinstance(q, np.ndarray) else real.expand_as(q)
 
-    def indices(self, action: Tree) -> Array:
-        return self._digits(action)
-
-    def action(self, indices: Array) -> Tree:
-        return self._from_digits(indices)
-
     def combine(self, values: Array) -> Array:
         return values.mean(-1)
 
     def basis(self) -> np.ndarray | None:
         if self.count > _MAX_BASIS or not self._binned.any():
             return None
-        terms, end = [], 0
-        for dimension, size in enumerate(self.sizes):
-            end += size
-            terms.append(
-                np.pad(self._patterns(dimension), [(0, 0), (end - size, self.count - end)])
-            )
-        return np.concatenate(terms)
+        places = np.split(np.eye(self.count), np.cumsum(self.sizes)[:-1])  # each [choice, count]
+        return np.concatenate([self._patterns(i) @ own for i, own in enumerate(places)])
 
 
 def dimension_sizes(space: ActionSpace, bins: int) -> list[int]:

@@ -104,12 +104,11 @@ class ApeX(Algorithm):
             self._bootstrap, next_q, next_target_q, batch.next_mask
         )
         q, target = self._q_and_target(batch, outputs["q"], next_value)
-        losses, errors = (
-            self.td_loss(self._in_units(q), self._in_units(target)),
-            target - q.detach(),
-        )
+        losses = self.td_loss(self._in_units(q), self._in_units(target))
         check_shape(f"{type(self).__name__}.td_loss", losses, q.shape)
-        if self._bends_at_unit:
+        errors = target - q.detach()
+        built_in = type(self).td_loss is ApeX.td_loss
+        if built_in and self.config.agent.loss == "huber" and self._has_unit:
             losses = losses * batch.tail_weights(errors, self.network.output_scale)
         for further_loss in FURTHER_LOSSES:
             if (further := further_loss(self, batch, outputs)) is not None:
@@ -188,12 +187,6 @@ class ApeX(Algorithm):
     def _has_unit(self) -> bool:
         """Whether the output scale is automatic. A variant's network may have no scale at all."""
         return isinstance(self.network, Network) and self.network.unit is not None
-
-    @cached_property
-    def _bends_at_unit(self) -> bool:
-        """Whether the loss is the built-in Huber's, on the automatic output scale."""
-        built_in = type(self).td_loss is ApeX.td_loss
-        return built_in and self.config.agent.loss == "huber" and self._has_unit
 
     @cached_property
     def _exploration(self) -> Callable[[Arrays, ExplorationContext], Acted]:

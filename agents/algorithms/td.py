@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..actions import Array, at_action, greedy
-from ..networks.parallel_core import linear_scan
+from ..networks.cores import linear_scan
 
 RESCALING_EPS = 1e-3
 

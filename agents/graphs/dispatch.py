@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .obstacles import broken_by
+from .recorded import broken_by
 
 Call = Callable[[], object]
 _SWAPPED_BYTES = 2**14

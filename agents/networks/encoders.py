@@ -16,14 +16,12 @@ from ...games import card_beliefs
 from ..actions import concatenate, join_action
 from ..batch import ALONE
 from ..shapes import blaming, check_shape
-from ..tensors import Tensors
-from .plan import EMBEDDING_SIZE, EncoderPlan, NetworkSpec, convolved_side, image_shape
+from ..spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, image_shape
 from .scales import Gather, Standardizer
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _KEY = "agent.network.encoder"
-_ROWS_PER_CATEGORY = 16
 
 
 def dense_layer(features: int, width: int, layer_norm: bool = True) -> nn.Sequential:
@@ -51,9 +49,9 @@ class Encoder(nn.Module):
 class Flat(Encoder):
     """The leaf's numbers in a row, standardised or scaled."""
 
-    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+    def __init__(self, leaf: Leaf, plan: EncoderPlan, features: int | None = None) -> None:
         super().__init__()
-        self.features = self._count(leaf, plan)
+        self.features = features or math.prod(leaf.seen_shape)
         self.standardizer = _standardizer(self.features, leaf, plan)
         self._scale = plan.scale
 
@@ -66,9 +64,6 @@ class Flat(Encoder):
         if self.standardizer:
             return self.standardizer(values)
         return values.float() if self._scale == 1 else values.float() * self._scale
-
-    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
-        return math.prod(leaf.seen_shape)
 
     def _flatten(self, values: Tensor) -> Tensor:
         return values if values.shape[1:] == (self.features,) else values.reshape(-1, self.features)
@@ -110,9 +105,8 @@ class Categorical(Encoder):
             categories = categories.maximum(self.ends[0]).minimum(self.ends[1])
         if self.embedding is not None:
             return self.embedding(categories).flatten(1)
-        return torch.zeros(values.shape[0], self.features, device=values.device).scatter_(
-            1, categories, 1
-        )
+        zeros = torch.zeros(values.shape[0], self.features, device=values.device)
+        return zeros.scatter_(1, categories, 1)
 
 
 class Image(Encoder):
@@ -217,10 +211,10 @@ class Focus(Flat):
     lines: Tensor
 
     def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
-        super().__init__(leaf, plan)
+        height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
+        super().__init__(leaf, plan, ((2 * plan.focus_radius + 1) ** 2 + height * width) * channels)
         axis = plan.height_axis - len(leaf.shape)
         self._axes, self._radius = (axis, axis + 1), plan.focus_radius
-        height, width, channels = self._shape = image_shape(leaf, plan.height_axis)
         self._finds = plan.focus_channel is None
         self.register_buffer("channel", torch.tensor([plan.focus_channel or 0]), self._finds)
         # Places in a padded grid: where each cell's window starts, and each line of a window.
@@ -236,10 +230,6 @@ class Focus(Flat):
             alone = ((self._grids(values) != 0).sum((1, 2)) == 1).sum(0)
             self.channel.copy_(gather(alone.float()).sum(0).argmax())
 
-    def _count(self, leaf: Leaf, plan: EncoderPlan) -> int:
-        height, width, channels = image_shape(leaf, plan.height_axis)
-        return ((2 * plan.focus_radius + 1) ** 2 + height * width) * channels
-
     def _flatten(self, values: Tensor) -> Tensor:
         grids, radius = self._grids(values), self._radius
         marks = grids.flatten(1, 2).mT.index_select(1, self.channel).flatten(1).float()
@@ -247,9 +237,8 @@ class Focus(Flat):
         from_last = (marks - marks.amax(1, keepdim=True)).sign_().add_(1).mul_(self.countdown)
         starts = self.corners[from_last.amax(1).long()][:, None] + self.lines
         padded = functional.pad(grids, (0, 0, *[radius] * 4)).flatten(1)
-        return torch.cat(
-            [_runs(padded, starts, len(self.lines) * self._shape[2]), grids.flatten(1)], 1
-        )
+        window = _runs(padded, starts, len(self.lines) * self._shape[2])
+        return torch.cat([window, grids.flatten(1)], 1)
 
     def _grids(self, values: Tensor) -> Tensor:
         return as_bytes(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)
@@ -260,41 +249,18 @@ def _runs(values: Tensor, starts: Tensor, length: int) -> Tensor:
     if torch.compiler.is_exporting():
         return values.gather(1, (starts[..., None] + torch.arange(length)).flatten(1))
     # Copies whole runs, where `gather` would go value by value.
-    starts = (
-        starts + torch.arange(0, values.numel(), values.shape[1], device=values.device)[:, None]
-    )
-    return (
-        values.flatten()
-        .unfold(0, length, 1)
-        .index_select(0, starts.flatten())
-        .view(len(values), -1)
-    )
+    rows = torch.arange(0, values.numel(), values.shape[1], device=values.device)
+    runs = values.flatten().unfold(0, length, 1)
+    return runs.index_select(0, (starts + rows[:, None]).flatten()).view(len(values), -1)
 
 
-class Wrapped(Encoder):
-    """A game's own module for a leaf. It has `features`, and keeps no statistics."""
-
-    def __init__(self, module: Any) -> None:
-        super().__init__()
-        self.module, self.features = module, module.features
-
-    def forward(self, values: Tensor) -> Tensor:
-        return self.module(values)
-
-
-_ENCODERS = {
-    "flat": Flat,
-    "one_hot": Categorical,
-    "embedding": Categorical,
-    "image": Image,
-    "focus": Focus,
-}
-
-
-def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Encoder:
-    return (
-        Wrapped(card_beliefs(env)) if plan.kind == "beliefs" else _ENCODERS[plan.kind](leaf, plan)
-    )
+def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Any:
+    """An `Encoder`, or a game's own module, which has `features` and keeps no statistics."""
+    if plan.kind == "beliefs":
+        return card_beliefs(env)
+    if plan.kind in ("one_hot", "embedding"):
+        return Categorical(leaf, plan)
+    return {"flat": Flat, "image": Image, "focus": Focus}[plan.kind](leaf, plan)
 
 
 class CustomEncoder(nn.Module):
@@ -317,35 +283,6 @@ class CustomEncoder(nn.Module):
 
     def _tree(self, leaves: list[Tensor]) -> Tree:
         return nest(dict(zip(self._paths, leaves, strict=True)))
-
-
-class Categories:
-    """An observation that is one `Discrete`. In a large batch, each value is encoded only once."""
-
-    def __init__(self, leaf: Leaf) -> None:
-        self._name, self._start, self.count = leaf.name, leaf.starts[0], leaf.sizes[0]
-
-    @classmethod
-    def of(cls, spec: NetworkSpec) -> "Categories | None":
-        """None for another observation, or a network with no dense layer to spare."""
-        leaf, *others = spec.env.leaves
-        single = leaf.sizes and not (others or leaf.seen_shape or spec.custom_encoder)
-        return cls(leaf) if single and spec.hidden else None
-
-    def are_few(self, rows: Tensors) -> bool:
-        if torch.compiler.is_exporting():  # whose batch has no size yet
-            return False
-        return _ROWS_PER_CATEGORY * self.count <= rows[self._name].numel()
-
-    def every(self, rows: Tensors) -> Tensor:
-        """One observation of each, on the device of these rows."""
-        return torch.arange(self._start, self._start + self.count, device=rows[self._name].device)
-
-    def indices(self, rows: Tensors) -> Tensor:
-        return rows[self._name].long() - self._start
-
-    def one_hot(self, rows: Tensors) -> Tensor:
-        return (rows[self._name][..., None] == self.every(rows)).float()
 
 
 class ActionEncoder(nn.Module):

@@ -16,21 +16,16 @@ from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
 from ...core.spec import Leaf
 from ...core.trees import unflatten
+from ..shapes import describe
+from ..spec import NetworkSpec
 from ..tensors import Tensors
-from .cores import LSTMCore, build_core
-from .encoders import ActionEncoder, Categories, CustomEncoder, build_encoder, dense_layer
-from .parallel_core import ParallelCore
-from .plan import NetworkSpec
+from .cores import LSTMCore, ParallelCore, build_core
+from .encoders import ActionEncoder, CustomEncoder, Encoder, build_encoder, dense_layer
 from .scales import Gather, Standardizer, ValueUnit
 
 _ALIVE = 1e-6
+_ROWS_PER_CATEGORY = 16
 _LARGEST_PRIORITY = 30  # in guesses at the size of values
-
-
-def state_shape_of(network: nn.Module) -> tuple[int, ...] | None:
-    """The shape of one player's recurrent state, or None for a network without memory."""
-    shape = getattr(network, "state_shape", None)
-    return tuple(shape) if shape else None
 
 
 def rebuilt_state_of(network: nn.Module, burn_in: int) -> int:
@@ -88,11 +83,14 @@ class Network(nn.Module):
         # The attributes' names are those of the weights in policy files.
         self.own_encoder = CustomEncoder(custom, env) if custom else None
         plans = [] if custom else zip(env.leaves, spec.encoders, strict=True)
-        self._leaves = [(leaf, build_encoder(leaf, plan, env)) for leaf, plan in plans]
-        self.encoders = nn.ModuleList(encoder for _, encoder in self._leaves)
-        width = sum(encoder.features for _, encoder in self._leaves)
+        built = [(leaf, build_encoder(leaf, plan, env)) for leaf, plan in plans]
+        self.encoders = nn.ModuleList(encoder for _, encoder in built)
+        self._leaves = [(leaf, encoder) for leaf, encoder in built if isinstance(encoder, Encoder)]
+        width = sum(encoder.features for _, encoder in built)
         width = self.own_encoder.features if self.own_encoder else width
-        self._categories = Categories.of(spec)
+        leaf, *others = env.leaves
+        is_discrete = leaf.sizes and not (others or leaf.seen_shape)
+        self._categories = leaf if is_discrete and spec.hidden and not custom else None
         self.torso = nn.Sequential()
         for hidden in spec.hidden:
             self.torso += dense_layer(width, hidden, spec.layer_norm)
@@ -109,9 +107,7 @@ class Network(nn.Module):
         """The width of what the head reads."""
         self.head = make_head(width) if make_head else nn.Identity()
         if not isinstance(self.head, nn.Module):
-            raise ConfigError(
-                f"a network's head should be a module, not {type(self.head).__name__}"
-            )
+            raise ConfigError(f"a network's head should be a module, not {describe(self.head)}")
         self._only_output = self.values[0] if self.values else "output" if make_head else "features"
 
     def forward(self, rows: Tensors, state: Tensor | None = None) -> tuple[Tensors, Tensor | None]:
@@ -140,10 +136,10 @@ class Network(nn.Module):
 
     def _run_core(self, rows: Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
         folds = type(self.core) is LSTMCore and state.is_cpu  # cuDNN wants its own weights
-        categories = self._categories if folds else None
-        if categories and categories.are_few(rows) and categories.count < self.spec.hidden[-1]:
-            table = self._features_of([categories.every(rows)])
-            return self.core(self._core_inputs(categories.one_hot(rows), rows), state, table)
+        every = self._every_category(rows) if folds else None
+        if every is not None and len(every) < self.spec.hidden[-1]:
+            one_hot = (rows[self.spec.env.leaves[0].name][..., None] == every).float()
+            return self.core(self._core_inputs(one_hot, rows), state, self._features_of([every]))
         return self.core(self._core_inputs(self.encode(rows), rows), state)
 
     def _core_inputs(self, features: Tensor, rows: Tensors) -> Tensor:
@@ -184,9 +180,7 @@ class Network(nn.Module):
 
     def arrange(self, rows: Tensors) -> Tensors:
         """The same rows, laid out in memory once for all the passes that will read them."""
-        return rows | {
-            leaf.name: encoder.arrange(rows[leaf.name]) for leaf, encoder in self._leaves
-        }
+        return rows | {leaf.name: one.arrange(rows[leaf.name]) for leaf, one in self._leaves}
 
     def survey(self, observations: Tensors, gather: Gather) -> None:
         """Sets what is taken once, from the run's first `[n, ...]` observations."""
@@ -221,13 +215,21 @@ class Network(nn.Module):
         leaves = self.spec.env.leaves
         first = rows[leaves[0].name]
         leading = first.shape[: first.dim() - len(leaves[0].seen_shape)]
-        values = [rows[leaf.name].reshape(-1, *leaf.seen_shape) for leaf in leaves]
-        if (categories := self._categories) and categories.are_few(rows):
-            table = self._features_of([categories.every(rows)])
-            features = table.index_select(0, categories.indices(rows).flatten())
-        else:
-            features = self._features_of(values)
-        return torch.unflatten(features, 0, leading)
+        if (every := self._every_category(rows)) is None:
+            values = [rows[leaf.name].reshape(-1, *leaf.seen_shape) for leaf in leaves]
+            return torch.unflatten(self._features_of(values), 0, leading)
+        indices = (first.long() - leaves[0].starts[0]).flatten()
+        return torch.unflatten(self._features_of([every]).index_select(0, indices), 0, leading)
+
+    def _every_category(self, rows: Tensors) -> Tensor | None:
+        """Each value of an observation that is one `Discrete`, if the rows are so many more that it
+        pays to encode each value only once."""
+        if not (leaf := self._categories) or torch.compiler.is_exporting():  # with no batch size
+            return None
+        column, start, count = rows[leaf.name], leaf.starts[0], leaf.sizes[0]
+        if column.numel() < _ROWS_PER_CATEGORY * count:
+            return None
+        return torch.arange(start, start + count, device=column.device)
 
     def _features_of(self, values: list[Tensor]) -> Tensor:
         """From each leaf's `[n, *seen_shape]` values to `[n, features]`."""
@@ -238,9 +240,7 @@ class Network(nn.Module):
             if custom := self.own_encoder:
                 parts = [custom(values)]
             else:
-                parts = [
-                    encoder(one) for (_, encoder), one in zip(self._leaves, values, strict=True)
-                ]
+                parts = [encoder(one) for encoder, one in zip(self.encoders, values, strict=True)]
             features = self.torso(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
         return features.float()
 

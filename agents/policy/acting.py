@@ -1,14 +1,19 @@
 """The one way to step a policy, in NumPy: `ActorState.observe`, a policy's step, and `advance`.
 
 Actors, evaluation and every public way to play a policy go through it. The step in the middle is a
-`PolicyRunner`'s, in the same process or in an inference server.
+`PolicyRunner`'s, in the same process or in an inference server. What users give to `Policy`,
+`EpsilonGreedy` and `InferenceClient` first passes an `InputReader`.
 """
 
-from typing import NamedTuple
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.errors import RunError
+from ...core.errors import BadValueError, RunError
 from ...core.experience import (
     PREVIOUS_ACTION,
     REWARD,
@@ -19,9 +24,16 @@ from ...core.experience import (
     action_columns,
     no_action,
 )
-from ...core.spec import AWAY, MASK, EnvSpec
-from ...core.trees import flatten
+from ...core.seats import SeatActions, own_actions
+from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec, check_finite
+from ...core.trees import flatten, part_at
 from ..spec import clip_rewards
+
+_REMEMBERED = {
+    REWARD: "the reward of the step before",
+    PREVIOUS_ACTION: "the action of the step before",
+    STATE: "the state that its last answer gave",
+}
 
 
 class PolicyInput(NamedTuple):
@@ -117,3 +129,120 @@ class ActorState:
                 "as R2D2, needs all from the start, so use algorithm=apex."
             )
         was_absent[envs] = absent
+
+
+class InputReader:
+    """Checks and packs what a user gives one player. An agent that plays alone has seat 0.
+
+    `own` has the game's spaces for this player, with no padding and no pass.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        state_shape: tuple[int, ...] | None,
+        reward_clip: float | None,
+        seat: int = 0,
+    ) -> None:
+        if operator.index(seat) not in range(spec.players):
+            raise BadValueError(f"seat should be from 0 to {spec.players - 1}, not {seat}")
+        self._spec, self._seat, self._needs_reward = spec, seat, state_shape and reward_clip != 0
+        self.new_state = functools.partial(ActorState, spec, state_shape, reward_clip, players=1)
+        leaves, team = spec.game_leaves, spec.team
+        if team and team.seat_widths:
+            leaves = tuple(
+                dataclasses.replace(leaf, shape=(width,)) if len(leaf.shape) == 1 else leaf
+                for leaf, width in zip(leaves, team.seat_widths[seat], strict=True)
+            )
+        self._leaves = list(zip(leaves, spec.game_leaves, strict=True))
+        self.actions = SeatActions(spec, seat)
+        self.own = dataclasses.replace(own_actions(spec, seat), leaves=leaves)
+
+    def batch_size(self, observation: Any) -> int:
+        """The length of a batch of observations, going by its first array."""
+        leaf = self._spec.leaves[0]
+        try:
+            shape: Any = np.shape(part_at(observation, leaf.path))
+        except (LookupError, TypeError, ValueError):
+            shape = ()
+        if len(shape) <= len(leaf.shape) or not shape[0]:
+            raise BadValueError(
+                f"{leaf.name} should be an array with a row for each observation, each of shape "
+                f"{leaf.shape}, as a vector environment gives it"
+            )
+        return shape[0]
+
+    def columns_of(self, previous_action: Any, recurrent: Any, count: int) -> Arrays:
+        """The memory that a user keeps: the actions that were taken, and any recurrent state."""
+        action = self._spec.action_space.from_env(previous_action, (count,))
+        return flatten(PREVIOUS_ACTION, action) | ({} if recurrent is None else {STATE: recurrent})
+
+    def restore(self, columns: Mapping[str, Any], count: int) -> ActorState:
+        """A state from a user's `[batch, ...]` columns of its memory. The others are zeros."""
+        state = self.new_state(count)
+        for name, column in state.memory.items():
+            if name in columns:
+                if np.shape(columns[name]) != column[:, 0].shape:
+                    raise BadValueError(f"state should be this policy's own, with {count} rows")
+                column[:, 0] = columns[name]
+        return state
+
+    def pack(
+        self,
+        state: ActorState,
+        first: np.ndarray,
+        observation: Any,
+        mask: np.ndarray,
+        reward: Any,
+        last_move: int | None = None,
+    ) -> PolicyInput:
+        """The input for all of the state's rows. Like `mask`, one observation has no batch axis."""
+        batch, rows = mask.shape[:-1], {}
+        axes = np.s_[:, None] if batch else np.s_[None, None]
+        for leaf, padded in self._leaves:
+            values = leaf.read_stack(observation, batch)
+            if values is None:
+                leaf.check(values := leaf.read(observation, batch))
+            if leaf.shape != padded.shape:
+                widths = [(0, 0)] * (values.ndim - 1) + [(0, padded.shape[0] - leaf.shape[0])]
+                values = np.pad(values, widths)
+            rows[leaf.name] = np.ascontiguousarray(values[axes])
+        rows[MASK] = mask[axes]
+        if self._spec.team:
+            rows |= self._team_rows(mask, first[0], last_move)
+        if reward is None and self._needs_reward and not first.all():
+            raise missing(REWARD)
+        earned = one_for_each(REWARD, 0.0 if reward is None else reward, len(first))
+        check_finite(REWARD, earned := np.where(first, 0.0, earned))
+        return state.observe(np.arange(len(first)), first, rows, earned[:, None])
+
+    def _team_rows(self, mask: np.ndarray, first: bool, last_move: int | None) -> Arrays:
+        """What a team's players see beside their game's observation."""
+        spec = self._spec
+        move = passing = spec.actions - 1
+        if spec.has(GREEDY_MOVE) and not first:
+            move = passing if last_move is None else last_move - spec.action_start
+            if move not in range(passing):
+                raise BadValueError(
+                    f"this agent was trained with SAD, so last_move should be the action that was "
+                    f"taken last, not {last_move!r}"
+                )
+        shown = (SEAT, self._seat), (GREEDY_MOVE, move), (ON_TURN, not mask[-1]), (AWAY, 0)
+        return {
+            one.name: np.full((1, 1), value, one.dtype) for one, value in shown if spec.has(one)
+        }
+
+
+def one_for_each(name: str, given: Any, count: int) -> np.ndarray:
+    values = np.asarray(given)
+    if values.shape not in ((), (count,)) or values.dtype.kind not in "biuf":
+        raise BadValueError(f"{name} should be one number, or one for each of the {count} rows")
+    return values
+
+
+def missing(name: str) -> BadValueError:
+    """The error for an input that an agent with memory was trained with."""
+    return BadValueError(
+        f"{name} is missing: this agent has memory, and was trained with {_REMEMBERED[name]}. "
+        f"Pass {name} at every step after an episode's first."
+    )

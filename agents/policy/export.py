@@ -70,10 +70,8 @@ class _OneStep(nn.Module):
         super().__init__()
         self.algorithm, self._agent, self._names = runner.algorithm, runner.agent, names
 
-    def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.named_outputs(dict(zip(self._names, values, strict=True))).values())
-
-    def named_outputs(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+    def forward(self, *values: Tensor) -> dict[str, Tensor]:
+        given = dict(zip(self._names, values, strict=True))
         spec, state = self._agent.env, given.get(STATE)
         observed, actions = named_leaves("observation", spec.leaves), spec.action_space.leaves
         rows = {leaf.name: given[name] for name, leaf in observed.items()}
@@ -111,7 +109,7 @@ def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
         inputs[STATE] = torch.zeros(_EXAMPLES, *runner.state_shape)
     module = _OneStep(runner, list(inputs)).eval()
     with torch.no_grad():
-        outputs = list(module.named_outputs(inputs))
+        outputs = list(module(*inputs.values()))
     batch = torch.export.Dim("batch")
     # It warns about packages that are of no use here.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

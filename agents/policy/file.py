@@ -14,8 +14,7 @@ from ...core.errors import ConfigError
 from ...core.experience import Arrays, Weights
 from ...storage.files import patiently, read_bytes, write_atomic
 from ...storage.upgrade import POLICY
-from ..networks.plan import NetworkSpec
-from ..spec import AgentSpec
+from ..spec import AgentSpec, NetworkSpec
 
 BEST = "best.safetensors"
 LAST = "last.safetensors"
@@ -96,21 +95,17 @@ def read_policy(path: Path) -> StoredPolicy:
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         description = POLICY.read(path, json.loads(header["__metadata__"][_KEY]))
         agent = _read_agent(description["blueprint"], description["settings"])
-        return StoredPolicy(agent, arrays, description["updates"], *_read_scores(description))
+        more, reported = description["evaluation"], None
+        if (mean_return := description["eval_return"]) is not None:
+            reported = Measured(mean_return, description["eval_metric"], more["standard_error"])
+        chosen = more["chosen_by"]
+        chosen = Measured(chosen["return"], chosen["metric"]) if chosen else reported
+        updates, held_out = description["updates"], description["held_out"]
+        return StoredPolicy(agent, arrays, updates, reported, chosen, held_out)
     except ConfigError:
         raise
     except (SafetensorError, OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ConfigError(f"{path} is damaged or is no qtroupe policy: {error}") from None
-
-
-def _read_scores(description: dict[str, Any]) -> tuple[Measured | None, Measured | None, bool]:
-    more, reported = description["evaluation"], None
-    if (mean_return := description["eval_return"]) is not None:
-        reported = Measured(mean_return, description["eval_metric"], more["standard_error"])
-    chosen = more["chosen_by"] and Measured(
-        more["chosen_by"]["return"], more["chosen_by"]["metric"]
-    )
-    return reported, chosen or reported, description["held_out"]
 
 
 def _read_agent(blueprint: dict[str, Any], settings: dict[str, Any]) -> AgentSpec:

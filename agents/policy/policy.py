@@ -14,8 +14,8 @@ from ...core.experience import Q_VALUES, STATE, Arrays, PolicyStep
 from ...core.spec import OMITTED, SEAT
 from ...core.trees import at_rows
 from ...storage.files import user_path
+from .acting import InputReader, missing, one_for_each
 from .file import read_policy
-from .inputs import InputReader, missing, one_for_each
 from .runner import PolicyRunner
 
 _ONLY_ENV = np.zeros(1, np.int64)

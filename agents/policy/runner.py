@@ -29,11 +29,10 @@ from ..algorithm import Algorithm
 from ..batch import Steps
 from ..devices import move_to
 from ..exploration import Acted, ExplorationContext
-from ..graphs.obstacles import graph_obstacles
-from ..graphs.tape import Tapes
+from ..graphs.recorded import Tapes, graph_obstacles
 from ..loading import build_algorithm
-from ..networks.network import largest_priority, state_shape_of
-from ..shapes import check_leading, check_shape, describe
+from ..networks.network import largest_priority
+from ..shapes import check_leading, check_pair, check_shape, describe, state_shape_of
 from ..spec import AgentSpec
 from ..tensors import CPU, Tensors, export_weights, to_tensor, to_tensors
 from .acting import PolicyInput
@@ -76,8 +75,7 @@ class PolicyRunner:
     """
 
     def __init__(self, agent: AgentSpec, device: torch.device = CPU, taped: bool = False) -> None:
-        with torch.random.fork_rng(devices=[]):  # the caller's random numbers are left alone
-            self.algorithm = build_algorithm(agent)
+        self.algorithm = build_algorithm(agent)
         move_to(self.algorithm, device)
         self.agent, self.network = agent, self.algorithm.network
         self.device = CPU if device == CPU else device
@@ -117,13 +115,12 @@ class PolicyRunner:
     @torch.inference_mode()
     def forward(self, rows: Arrays, state: np.ndarray | None, decides: bool) -> Forward:
         """The first half of a step, which a server makes for many requests at once."""
-        device = self.device
         tensors = {
-            name: to_tensor(column[None], device)
+            name: to_tensor(column[None], self.device)
             for name, column in rows.items()
             if name not in self._unread
         }
-        given = tensors if state is None else tensors | {STATE: to_tensor(state, device)}
+        given = tensors if state is None else tensors | {STATE: to_tensor(state, self.device)}
         result = (self.tapes or self._pass)(given)
         if self._checks:
             self._check_network(result, next(iter(tensors.values())).shape[:3], state)
@@ -155,14 +152,10 @@ class PolicyRunner:
             inputs.rows, first, envs, self._total_envs, self.updates, rng, carried, self._warm_start
         )
         acted = self.algorithm.explore(outputs, context)
-        if not self._checks:
-            extras = {} if acted.extras is None else flatten(EXTRAS, acted.extras)
-            return PolicyStep(acted.action, state, outputs, decision, extras, carried)
-        if not isinstance(acted, Acted):
-            raise ConfigError(f"{self._explorer} should give an Acted, not {describe(acted)}")
-        action = self._checked_action(self._explorer, acted.action, inputs.rows)
-        extras = self._checked_extras(acted.extras, inputs.rows)
-        return PolicyStep(action, state, outputs, decision, extras, carried)
+        if self._checks:
+            acted = self._checked(acted, inputs.rows)
+        extras = {} if acted.extras is None else flatten(EXTRAS, acted.extras)
+        return PolicyStep(acted.action, state, outputs, decision, extras, carried)
 
     def first_errors(self, columns: Arrays) -> np.ndarray | None:
         """The algorithm's errors for new items, from the columns that their builder gathered."""
@@ -192,8 +185,7 @@ class PolicyRunner:
 
     def _check_network(self, result: Any, leading: tuple[int, ...], state: Any) -> None:
         source = f"{self._name}'s network"
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise ConfigError(f"{source} should give (outputs, state), not {describe(result)}")
+        check_pair(source, result)
         check_leading(source, result[0], leading, "time, batch, player")
         if not result[0]:
             raise ConfigError(f"{source} should give at least one output")
@@ -222,8 +214,11 @@ class PolicyRunner:
             raise ConfigError(f"{source} chose an illegal action. It should follow the mask.")
         return action
 
-    def _checked_extras(self, extras: Tree, rows: Arrays) -> Arrays:
-        columns = {} if extras is None else flatten(EXTRAS, extras)
+    def _checked(self, acted: Acted, rows: Arrays) -> Acted:
+        if not isinstance(acted, Acted):
+            raise ConfigError(f"{self._explorer} should give an Acted, not {describe(acted)}")
+        action = self._checked_action(self._explorer, acted.action, rows)
+        columns = {} if acted.extras is None else flatten(EXTRAS, acted.extras)
         leading = next(iter(rows.values())).shape[:2]
         check_leading(self._explorer, columns, leading, "batch, player")
         for name, column in columns.items():
@@ -239,4 +234,4 @@ class PolicyRunner:
             raise ConfigError(
                 f"{self._explorer}: its extras were {self._extras}, and now are {forms}"
             )
-        return columns
+        return Acted(action, unflatten(EXTRAS, columns))

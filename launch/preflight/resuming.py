@@ -72,12 +72,13 @@ def _check_changes(config: Config, trained: Config, spec: EnvSpec) -> None:
 
 
 def _stored_parts(config: Config, spec: EnvSpec) -> dict[str, Part]:
-    from ...agents.loading import first_state
+    from ...agents.loading import build_algorithm
+    from ...agents.tensors import export_weights
     from .trial import try_algorithm
 
     plan = make_plan(config, RunFacts(spec, MemoryHints(), try_algorithm(config, spec)))
     columns = plan.layout.rows | plan.layout.records
     return {f"column {name}": Part(column) for name, column in columns.items()} | {
         f"tensor {name}": Part((array.shape, array.dtype), zlib.crc32(array.tobytes()))
-        for name, array in first_state(plan.agent).items()
+        for name, array in export_weights(build_algorithm(plan.agent, True, seed=0)).items()
     }

@@ -20,13 +20,12 @@ from torch import Tensor, nn
 from ...actors.actor import Rollout
 from ...actors.layout import choose_layout
 from ...agents.loading import algorithm_warnings, complete_config, defaults_of, find_algorithm
+from ...agents.networks.cores import WindowAttention
 from ...agents.networks.network import TargetNetwork, rebuilt_state_of
-from ...agents.networks.parallel_core import WindowAttention
-from ...agents.networks.plan import choose_network
 from ...agents.policy.acting import ActorState
 from ...agents.policy.runner import Forward, PolicyRunner
 from ...agents.shapes import blaming
-from ...agents.spec import AgentSpec
+from ...agents.spec import AgentSpec, choose_network
 from ...agents.tensors import CPU, to_tensor
 from ...configs.schema import Config
 from ...core.algorithm_facts import AlgorithmDefaults, AlgorithmFacts

@@ -9,7 +9,8 @@ import torch
 from support.rig import plan_of
 
 from qtroupe.agents import Policy
-from qtroupe.agents.optimizers import configured_optimizer
+from qtroupe.agents.batch import ALONE
+from qtroupe.agents.optimizers import Optimizers, configured_optimizer
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import LearnerConfig
@@ -83,11 +84,10 @@ def test_each_update_has_the_scheduled_rate(optimizer, schedule, quarter):
         lr=1, lr_final=0, optimizer={"id": optimizer, "kwargs": kwargs}, **settings
     )
     weight, rates = torch.zeros((), requires_grad=True), []
-    stepper = configured_optimizer([weight], config, lambda: len(rates))
-    for _ in range(8):
-        before, weight.grad = weight.item(), torch.ones(())
-        if optimizer == "adam":
-            stepper.follow_schedule(len(rates))
-        stepper.step(*([[weight.grad], None, torch.zeros(())] if optimizer == "adam" else []))
+    optimizers = Optimizers({"main": configured_optimizer([weight], config)}, config, "Mine")
+    for update in range(8):
+        before = weight.item()
+        optimizers.follow_schedule(update)
+        optimizers.step(weight + 0, 1, ALONE)
         rates.append(before - weight.item())
     assert rates == pytest.approx([0.5, 1, 1, quarter, 0.5, 1 - quarter, 0, 0], abs=1e-4)

@@ -20,7 +20,7 @@ from support.rig import LISTING, Rig, plan_for, weights_of
 from torch import nn
 
 from qtroupe.agents import R2D2, Acted, ApeX, Loss, load_policy
-from qtroupe.agents.graphs.obstacles import graph_obstacles
+from qtroupe.agents.graphs.recorded import graph_obstacles
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.learner import Checkpoints

@@ -9,8 +9,8 @@ from support.frozen import SHIPPED, Frozen
 from torch import nn
 
 from qtroupe.agents import R2D2, ApeX
+from qtroupe.agents.loading import stray_names
 from qtroupe.agents.networks.heads import rescale_head
-from qtroupe.agents.unused import stray_names
 from qtroupe.launch import train
 
 

@@ -12,7 +12,7 @@ from support.rig import plan_for, weights_of
 from qtroupe.agents import Network, tuning
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.tensors import CPU
-from qtroupe.agents.tuning import ThreadTuner, tune_acting, tune_learning
+from qtroupe.agents.tuning import ThreadTuner, tune_precision
 from qtroupe.launch import train
 from qtroupe.learner.trainer import Trainer
 
@@ -41,7 +41,7 @@ def make_bfloat16_cost(monkeypatch, factor):
 def test_the_faster_precision_is_chosen_briefly(monkeypatch, factor, wanted, updates):
     plan = plan_for("Noise", {"space": "pixels"}, learner__batch_size=256, learner__device="cpu")
     algorithm, clock = Trainer(plan.agent).algorithm, make_bfloat16_cost(monkeypatch, factor)
-    tune_learning(algorithm, CPU, timed=True)
+    tune_precision(algorithm, CPU, timed=True)
     assert mixed(algorithm) == {wanted}
     assert 0 < clock.now < (updates + 0.1) * 2 * 256  # an update has two passes
 
@@ -57,7 +57,7 @@ def test_actors_take_bfloat16_for_large_images_if_faster(
     plan = plan_for("Noise", {"space": space}, learner__precision=precision)
     algorithm = PolicyRunner(plan.agent).algorithm
     make_bfloat16_cost(monkeypatch, factor)
-    tune_acting(algorithm, CPU, timed=True)
+    tune_precision(algorithm, CPU, timed=True)
     assert mixed(algorithm) == {wanted}
 
 
@@ -66,11 +66,11 @@ def test_bfloat16_is_considered_only_where_it_is_exact(monkeypatch, space, exact
     algorithm = Trainer(plan_for("Noise", {"space": space}).agent).algorithm
     assert mixed(algorithm) == {False}
     make_bfloat16_cost(monkeypatch, 0.5)
-    tune_learning(algorithm, CPU, timed=True)
+    tune_precision(algorithm, CPU, timed=True)
     assert mixed(algorithm) == {exact}
     for generation in (7, 8):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, g=generation: (g, 0))
-        tune_learning(algorithm, torch.device("cuda"), timed=False)
+        tune_precision(algorithm, torch.device("cuda"), timed=False)
         assert mixed(algorithm) == {exact and generation == 8}
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from qtroupe.agents.algorithms.novelty.counts import CellCounts
+from qtroupe.agents.algorithms.novelty import CellCounts
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import Leaf
 from qtroupe.envs.opening import open_envs, probe_env

@@ -25,7 +25,7 @@ from support.rig import (
 
 from qtroupe.agents.devices import choose_device
 from qtroupe.agents.loading import complete_config
-from qtroupe.agents.optimizers import FusedAdam
+from qtroupe.agents.optimizers import Optimizers, configured_optimizer
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import dotted_values, load_config
 from qtroupe.configs.schema import LearnerConfig
@@ -265,12 +265,12 @@ def test_a_missing_gpu_is_named():
 
 def test_the_learning_rate_falls_as_torchs_linear_schedule_does():
     options = LearnerConfig(lr=0.1, lr_final=0.02, lr_decay_updates=4)
-    ours, theirs = torch.ones(3), torch.ones(3, requires_grad=True)
-    adam, plain = FusedAdam([ours], options), torch.optim.Adam([theirs], 0.1)
+    ours, theirs = (torch.ones(3, requires_grad=True) for _ in range(2))
+    adam, plain = configured_optimizer([ours], options), torch.optim.Adam([theirs], 0.1)
     schedule = torch.optim.lr_scheduler.LinearLR(plain, 1, 0.2, 4)
     for step in range(7):
         theirs.grad = torch.tensor([1.0, -step, 0.1])
-        adam.follow_schedule(step)
+        Optimizers({"main": adam}, options, "Mine").follow_schedule(step)
         adam.step([theirs.grad], None, torch.zeros(()))
         plain.step()
         schedule.step()

@@ -15,6 +15,7 @@ from qtroupe.agents import ApeX, Histogram, Loss
 from qtroupe.agents.batch import ALONE
 from qtroupe.agents.optimizers import Optimizers
 from qtroupe.agents.tensors import CPU, to_arrays
+from qtroupe.configs.schema import LearnerConfig
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch import train
 from qtroupe.learner.metrics import MAX_HISTOGRAMS, MAX_METRICS, Metrics
@@ -43,7 +44,8 @@ def counters_of(**given):
 
 def test_the_norm_on_literal_numbers_is_of_all_optimisers_before_clipping():
     a, b = torch.zeros(2, requires_grad=True), torch.zeros(1, requires_grad=True)
-    optimizers = Optimizers({"a": torch.optim.SGD([a], 1), "b": torch.optim.SGD([b], 1)}, 1, "Mine")
+    named = {"a": torch.optim.SGD([a], 1), "b": torch.optim.SGD([b], 1)}
+    optimizers = Optimizers(named, LearnerConfig(max_grad_norm=1), "Mine")
     _, norm = optimizers.step({"a": 3 * a[0] + 4 * a[1], "b": 12 * b[0]}, 1, ALONE)
     assert norm == 13 and [*a.tolist(), *b.tolist()] == pytest.approx([-0.6, -0.8, -1])
 

@@ -10,7 +10,7 @@ import torch
 from support.rig import plan_for
 
 from qtroupe.agents import optimizers
-from qtroupe.agents.graphs.tape import Tapes
+from qtroupe.agents.graphs.recorded import Tapes
 from qtroupe.core.experience import Batch, allocate
 from qtroupe.learner.trainer import Trainer
 

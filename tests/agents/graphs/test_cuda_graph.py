@@ -11,7 +11,7 @@ import torch
 from support.rig import plan_for
 
 from qtroupe.agents.devices import CudaBackend
-from qtroupe.agents.graphs.cuda import CudaGraph
+from qtroupe.agents.graphs.recorded import CudaGraph
 from qtroupe.agents.tensors import CPU, to_tensors
 from qtroupe.core.experience import Batch, allocate
 from qtroupe.learner import trainer as trainer_module

@@ -5,8 +5,8 @@ import pytest
 import torch
 from support.rig import plan_of
 
-from qtroupe.agents.graphs import tape
-from qtroupe.agents.graphs.tape import Tapes
+from qtroupe.agents.graphs import recorded
+from qtroupe.agents.graphs.recorded import Tapes
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Batch, allocate, input_columns
@@ -126,7 +126,7 @@ def test_a_function_replays_rightly_or_not_at_all(function, replays, view, mode)
 
 
 def test_tapes_stay_within_their_memory(monkeypatch):
-    monkeypatch.setattr(tape, "_MOST_BYTES", 1000)
+    monkeypatch.setattr(recorded, "_MOST_BYTES", 1000)
     tapes = Tapes(lambda tensors: tensors["x"] + 1, sightings=1)
     for size in (200, 100, 200, 100):
         assert (tapes({"x": torch.ones(size)}) == 2).all()

@@ -9,7 +9,7 @@ from support.onnx_files import RECURRENT, SPELL, check_onnx_episodes
 from support.played import Played
 from support.rig import plan_for, weights_of
 
-from qtroupe.agents.networks.parallel_core import LinearRecurrence, WindowAttention, linear_scan
+from qtroupe.agents.networks.cores import LinearRecurrence, WindowAttention, linear_scan
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError
 

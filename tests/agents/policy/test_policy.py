@@ -9,9 +9,9 @@ from support.rig import LISTING, Rig, plan_for
 
 from qtroupe.agents import load_policy
 from qtroupe.agents.networks.encoders import build_encoder
-from qtroupe.agents.networks.plan import choose_network
 from qtroupe.agents.policy import file as policy_file
 from qtroupe.agents.policy.runner import PolicyRunner
+from qtroupe.agents.spec import choose_network
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.spec import EnvSpec, Leaf

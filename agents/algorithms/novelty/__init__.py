@@ -1,1 +1,0 @@
-"""R2D2 with a bonus for novelty, and the counts behind that bonus."""
