@@ -45,7 +45,7 @@ class Rollout:
         self._state = ActorState(agent.env, facts.state_shape, agent.input_reward_clip, envs.count)
         self._builder = ChunkBuilder(config, agent.env, facts, envs.count)
         self.step = envs.reset(seeds.training_seed(config.seed, lease, envs.count))
-        self.inputs = self._observe(self.step)
+        self.observe()
 
     def record(self, answer: PolicyStep) -> ChunkDraft | None:
         """Keeps the policy's answer. Every few steps, that completes a chunk."""
@@ -63,16 +63,13 @@ class Rollout:
 
     def observe(self) -> None:
         """Makes the newest step the policy's next input."""
-        self.inputs = self._observe(self.step)
-
-    def _observe(self, step: Step) -> PolicyInput:
-        envs, state = step.envs, self._state
+        step, envs, state = self.step, self.step.envs, self._state
         if step.repeats:  # so the policy must not remember it yet
             state = copy.deepcopy(state)
         first = step.first if step.resumed is None else step.first & ~step.resumed
         rows, recurrent, _, stored = state.observe(envs, first, step.observation, step.input_reward)
         exploring = Exploring(first, self._run_envs[envs], self._rng, state.carried(envs))
-        return PolicyInput(rows, recurrent, exploring, stored)
+        self.inputs = PolicyInput(rows, recurrent, exploring, stored)
 
 
 class SharedRollout(Rollout):
@@ -159,8 +156,12 @@ class Actor:
             self._evaluator.step(timeout)
             self._watch.lap("evaluating")
             return
-        if self._draft is not None and not self._prioritize(self._draft, timeout):
-            return
+        if draft := self._draft:
+            chunk = self._inference.prioritize(draft, timeout) if draft.columns else draft.chunk
+            self._watch.lap("building")
+            if chunk is None:
+                return
+            self._draft, self._unsent = None, chunk
         if self._unsent is not None:
             sent = self._replay.offer(self._unsent, timeout)
             self._watch.lap(WAITING)
@@ -168,9 +169,12 @@ class Actor:
                 return
             self._unsent = None
             self._inference.refresh()
-        if not self._has_budget(timeout):
-            self._watch.lap(WAITING)
-            return
+        if self._claim and self._env_steps >= self._allowed_steps:
+            self._allowed_steps = self._claim(self._env_steps)
+            if self._env_steps >= self._allowed_steps:
+                time.sleep(timeout)
+                self._watch.lap(WAITING)
+                return
         answer = self._inference.step(self._rollout.inputs, timeout)
         self._watch.lap("policy")
         if answer:
@@ -190,22 +194,6 @@ class Actor:
     def _lends_environment(self, evaluator: "Evaluator") -> bool:
         assert isinstance(self._rollout, SharedRollout)
         return evaluator.final or (evaluator.fetch() and self._rollout.borrow())
-
-    def _prioritize(self, draft: ChunkDraft, timeout: float) -> bool:
-        """Makes the draft a chunk, unless a server takes longer than `timeout` for its errors."""
-        reply = self._inference.first_errors(draft.columns, timeout) if draft.columns else None
-        if reply or not draft.columns:
-            self._draft, self._unsent = None, draft.finish(reply.errors if reply else None)
-        self._watch.lap("building")
-        return self._draft is None
-
-    def _has_budget(self, timeout: float) -> bool:
-        if self._claim and self._env_steps >= self._allowed_steps:
-            self._allowed_steps = self._claim(self._env_steps)
-            if self._env_steps >= self._allowed_steps:
-                time.sleep(timeout)
-                return False
-        return True
 
     def _act(self, answer: PolicyStep) -> None:
         self._draft = self._rollout.record(answer)

@@ -1,7 +1,6 @@
 """Turns an actor's steps into chunks: blocks of rows, and the records that end in them."""
 
 import dataclasses
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from ..agents.policy.acting import PolicyInput
 from ..agents.returns import NStep, item_priority, n_step_returns, valid_players
 from ..agents.spec import clip_rewards
-from ..configs.schema import AgentConfig, Config
+from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import (
     ACTION,
@@ -44,8 +43,7 @@ _AGE = "age"  # steps since the episode's start
 _LAST = "last"
 
 
-@dataclass(frozen=True)
-class Windows:
+class Windows(NamedTuple):
     """Stretches of one episode each. All arrays are `[record]`."""
 
     block: np.ndarray  # which of the shipped blocks holds its last row
@@ -56,7 +54,7 @@ class Windows:
 
 
 def history_bytes(spec: EnvSpec, facts: AlgorithmFacts, layout: Layout) -> int:
-    """The bytes that a history takes for each environment."""
+    """The bytes that a `ChunkBuilder` takes for each environment."""
     return _ring_size(layout) * count_bytes(_columns(spec, facts))
 
 
@@ -74,79 +72,6 @@ def _columns(spec: EnvSpec, facts: AlgorithmFacts) -> dict[str, Column]:
         _LAST: Column((), "bool"),
         TERMINATED: Column((), "bool"),
     }
-
-
-class History:
-    """A ring of rows for each environment. Each has its own count, since a `Step` may cover few."""
-
-    def __init__(
-        self, spec: EnvSpec, facts: AlgorithmFacts, layout: Layout, envs: int, agent: AgentConfig
-    ) -> None:
-        self._layout, self._agent, self._origin = layout, agent, spec.reward_origin
-        self._size = _ring_size(layout)
-        self._written = np.zeros(envs, np.int64)
-        self._shipped = np.zeros(envs, np.int64)
-        self._age = np.zeros(envs, np.int64)
-        self._columns = allocate(_columns(spec, facts), envs * self._size)
-        self._outputs = [(name, self._columns[f"{OUTPUTS}/{name}"]) for name in facts.outputs]
-
-    def append(self, step: Step, inputs: PolicyInput, answer: PolicyStep) -> None:
-        """Adds a row to each of the step's environments, with what the policy made of it."""
-        assert inputs.stored_rows is not None
-        envs = step.envs
-        self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
-        row = {_AGE: age, _LAST: step.last, TERMINATED: step.terminated}
-        if LEARNED_REWARD in self._columns:
-            reward = step.reward
-            if self._origin:
-                reward = self._origin.centre(reward, age, step.terminated, self._agent.gamma)
-            row[LEARNED_REWARD] = clip_rewards(reward, self._agent.reward_clip)
-        if inputs.state is not None and STATE in self._columns:
-            row[STATE] = inputs.state[..., : self._columns[STATE].shape[-1]]
-        places = self._places(envs, self._written[envs])
-        for name, values in (inputs.stored_rows | answer.extras | row).items():
-            self._columns[name][places] = values
-        for name, column in self._outputs:
-            column[places] = answer.outputs[name]
-        self._written[envs] += 1
-
-    def read(self, name: str, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return self._columns[name].take(self._places(envs, rows), 0)
-
-    def take_blocks(self) -> tuple[np.ndarray, np.ndarray, Arrays]:
-        """Each environment's next block, if it is full: environments, first rows, rows."""
-        length = self._layout.block_length
-        envs = np.flatnonzero(self._written - self._shipped >= length)
-        starts = self._shipped[envs]
-        self._shipped[envs] += length
-        rows = starts[:, None] + np.arange(length)
-        return (
-            envs,
-            starts,
-            {name: self.read(name, envs[:, None], rows) for name in self._layout.rows},
-        )
-
-    def windows(self, envs: np.ndarray, starts: np.ndarray) -> Windows:
-        """The windows whose last row is in one of these blocks, so each is found exactly once.
-
-        A window opens at every `stride`-th step of an episode, and closes after the layout's
-        `max_after` steps or at the episode's final observation.
-        """
-        reach, length = self._layout.max_after, self._layout.block_length
-        offsets = np.arange(-reach, length)
-        rows = starts[:, None] + offsets
-        last, age = self.read(_LAST, envs[:, None], rows), self.read(_AGE, envs[:, None], rows)
-        ahead = np.where(last, offsets, length)
-        episode_end = np.minimum.accumulate(ahead[:, ::-1], 1)[:, ::-1]
-        end = np.minimum(offsets + reach, episode_end)
-        opens = (rows >= 0) & ~last & (age % self._layout.stride == 0)
-        # In the order of their ends, so that replay evicts from all streams evenly.
-        place, block = np.nonzero((opens & (end >= 0) & (end < length)).T)
-        after = end[block, place] - offsets[place]
-        return Windows(block, envs[block], rows[block, place], age[block, place], after)
-
-    def _places(self, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return envs * self._size + rows % self._size
 
 
 class ChunkDraft(NamedTuple):
@@ -167,41 +92,94 @@ class ChunkDraft(NamedTuple):
 
 
 class ChunkBuilder:
-    """Keeps recent rows, and drafts a chunk each time that their blocks are full."""
+    """Keeps recent rows, and drafts a chunk each time that their blocks are full.
+
+    Each environment has a ring of rows with its own count, since a `Step` may cover few.
+    """
 
     def __init__(self, config: Config, spec: EnvSpec, facts: AlgorithmFacts, envs: int) -> None:
-        self._config, self._facts, self._masked = config.agent, facts, bool(spec.mask_source)
+        self._agent, self._spec, self._facts = config.agent, spec, facts
         self._layout = choose_layout(config, spec, facts)
-        self._history = History(spec, facts, self._layout, envs, config.agent)
-        self._reward = LEARNED_REWARD if LEARNED_REWARD in row_columns(spec) else REWARD
+        self._size, self._steps = _ring_size(self._layout), 0
+        self._written, self._shipped, self._age = np.zeros((3, envs), np.int64)
+        self._columns = allocate(_columns(spec, facts), envs * self._size)
+        self._outputs = [(name, self._columns[f"{OUTPUTS}/{name}"]) for name in facts.outputs]
         names = (action_columns(spec, root) for root in (ACTION, PREVIOUS_ACTION))
         self._action_names = list(zip(*names, strict=True))
-        self._steps = 0
 
     def add(self, step: Step, inputs: PolicyInput, answer: PolicyStep) -> ChunkDraft | None:
-        self._history.append(step, inputs, answer)
+        self._append(step, inputs, answer)
         self._steps += 1
         if self._steps % self._layout.block_length:
             return None
-        streams, starts, rows = self._history.take_blocks()
-        return self._draft(streams, starts, rows) if len(streams) else None
+        full = np.flatnonzero(self._written - self._shipped >= self._layout.block_length)
+        return self._draft(full) if len(full) else None
 
-    def _draft(self, streams: np.ndarray, starts: np.ndarray, rows: Arrays) -> ChunkDraft:
-        history, layout, config = self._history, self._layout, self._config
-        windows = history.windows(streams, starts)
+    def _append(self, step: Step, inputs: PolicyInput, answer: PolicyStep) -> None:
+        """Adds a row to each of the step's environments, with what the policy made of it."""
+        assert inputs.stored_rows is not None
+        envs = step.envs
+        self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
+        row = {_AGE: age, _LAST: step.last, TERMINATED: step.terminated}
+        if LEARNED_REWARD in self._columns:
+            reward = step.reward
+            if origin := self._spec.reward_origin:
+                reward = origin.centre(reward, age, step.terminated, self._agent.gamma)
+            row[LEARNED_REWARD] = clip_rewards(reward, self._agent.reward_clip)
+        if inputs.state is not None and STATE in self._columns:
+            row[STATE] = inputs.state[..., : self._columns[STATE].shape[-1]]
+        places = self._places(envs, self._written[envs])
+        for name, values in (inputs.stored_rows | answer.extras | row).items():
+            self._columns[name][places] = values
+        for name, column in self._outputs:
+            column[places] = answer.outputs[name]
+        self._written[envs] += 1
+
+    def _read(self, name: str, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return self._columns[name].take(self._places(envs, rows), 0)
+
+    def _places(self, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        return envs * self._size + rows % self._size
+
+    def _windows(self, envs: np.ndarray, starts: np.ndarray) -> Windows:
+        """The windows whose last row is in one of these blocks, so each is found exactly once.
+
+        A window opens at every `stride`-th step of an episode, and closes after the layout's
+        `max_after` steps or at the episode's final observation.
+        """
+        reach, length = self._layout.max_after, self._layout.block_length
+        offsets = np.arange(-reach, length)
+        rows = starts[:, None] + offsets
+        last, age = self._read(_LAST, envs[:, None], rows), self._read(_AGE, envs[:, None], rows)
+        ahead = np.where(last, offsets, length)
+        episode_end = np.minimum.accumulate(ahead[:, ::-1], 1)[:, ::-1]
+        end = np.minimum(offsets + reach, episode_end)
+        opens = (rows >= 0) & ~last & (age % self._layout.stride == 0)
+        # In the order of their ends, so that replay evicts from all streams evenly.
+        place, block = np.nonzero((opens & (end >= 0) & (end < length)).T)
+        after = end[block, place] - offsets[place]
+        return Windows(block, envs[block], rows[block, place], age[block, place], after)
+
+    def _draft(self, streams: np.ndarray) -> ChunkDraft:
+        """Ships the next block of each of these environments."""
+        read, layout, config = self._read, self._layout, self._agent
+        starts = self._shipped[streams]
+        self._shipped[streams] += layout.block_length
+        numbers = starts[:, None] + np.arange(layout.block_length)
+        rows = {name: read(name, streams[:, None], numbers) for name in layout.rows}
+        windows = self._windows(streams, starts)
         # [time, record], where times past a window's end repeat its last row.
         times = windows.anchor + np.minimum(np.arange(layout.max_after + 1)[:, None], windows.after)
         now, following = times[: layout.trained_steps], times[1 : layout.trained_steps + 1]
 
-        terminated = history.read(TERMINATED, windows.env, times[-1])
-        rewards = history.read(self._reward, windows.env, times[1:])
+        terminated = read(TERMINATED, windows.env, times[-1])
+        reward = LEARNED_REWARD if LEARNED_REWARD in self._columns else REWARD
+        rewards = read(reward, windows.env, times[1:])
         n_step = n_step_returns(rewards, windows.after, terminated, config.gamma, config.n_step)
         # The action of a row is stored in the row that follows it.
-        steps = {
-            name: history.read(kept, windows.env, following) for name, kept in self._action_names
-        }
+        steps = {name: read(kept, windows.env, following) for name, kept in self._action_names}
         steps |= {RETURN: n_step.returns, DISCOUNT: n_step.discounts}
-        steps |= {name: history.read(name, windows.env, now) for name in self._facts.extras}
+        steps |= {name: read(name, windows.env, now) for name in self._facts.extras}
 
         spans = [
             windows.block,
@@ -211,14 +189,17 @@ class ChunkBuilder:
             np.minimum(windows.after, layout.stride),
         ]
         packed = {name: packing.pack(rows.pop(name), layout.codec) for name in layout.packed}
-        sequences = self._facts.defaults.sequences
+        records = {TERMINATED: terminated} if self._facts.defaults.sequences else at(steps, 0)
+        if STATE in layout.records:
+            burn_in_start = windows.anchor - np.minimum(windows.age, -layout.offsets[0])
+            records[STATE] = read(STATE, windows.env, burn_in_start)
         chunk = Chunk(
             streams=streams,
             block_numbers=starts // layout.block_length,
             rows=rows,
             spans=np.stack(spans),
             priorities=None,
-            records=self._sequence_records(windows, terminated) if sequences else at(steps, 0),
+            records=records,
             packed=packed,
             checksum=packing.checksum(packed.values()),
         )
@@ -226,23 +207,14 @@ class ChunkBuilder:
         columns = steps | self._acted_on(windows, now, n_step) if wanted else {}
         return ChunkDraft(chunk, columns, n_step.valid, config.priority_eta)
 
-    def _sequence_records(self, windows: Windows, terminated: np.ndarray) -> Arrays:
-        if STATE not in self._layout.records:
-            return {TERMINATED: terminated}
-        burn_in_start = windows.anchor - np.minimum(windows.age, -self._layout.offsets[0])
-        return {
-            STATE: self._history.read(STATE, windows.env, burn_in_start),
-            TERMINATED: terminated,
-        }
-
     def _acted_on(self, windows: Windows, now: np.ndarray, n_step: NStep) -> Arrays:
         """The network's outputs and the masks, at each step and where its target bootstraps."""
-        read, envs = self._history.read, windows.env
+        read, envs = self._read, windows.env
         later = windows.anchor + np.minimum(n_step.bootstrap[..., 0], windows.after)
         columns = {}
         for name in self._facts.outputs:
             columns[f"{OUTPUTS}/{name}"] = read(f"{OUTPUTS}/{name}", envs, now)
             columns[f"{NEXT_OUTPUTS}/{name}"] = read(f"{OUTPUTS}/{name}", envs, later)
-        if self._masked:
+        if self._spec.mask_source:
             columns |= {MASK: read(MASK, envs, now), NEXT_MASK: read(MASK, envs, later)}
         return columns

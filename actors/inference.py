@@ -4,7 +4,6 @@ import contextlib
 import math
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,10 +11,10 @@ import numpy as np
 
 from ..agents.policy.acting import PolicyInput
 from ..configs.schema import InferenceConfig
-from ..core.errors import BadValueError, ConfigError, RunError
+from ..core.errors import BadValueError, describe_error
 from ..core.experience import (
     ACTION,
-    Arrays,
+    Chunk,
     Column,
     Exploring,
     PolicyStep,
@@ -29,19 +28,11 @@ from ..core.seeds import dump_generator, load_generator
 from ..core.spec import MASK
 from ..core.trees import at_rows, flatten, map_tree, unflatten
 from ..processes.stopwatch import WAITING, Stopwatch
+from ..protocol import messages as wire
 from ..protocol.codec import ProtocolError
-from ..protocol.messages import (
-    Described,
-    Explore,
-    FirstErrors,
-    GetDescription,
-    GetFirstErrors,
-    Infer,
-    Inferred,
-    Message,
-)
 from ..protocol.sockets import Address, Client, Request, Server, Transport, unexpected
 from ..protocol.weights import WeightsReader
+from .builder import ChunkDraft
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import Forward, PolicyRunner
@@ -58,15 +49,14 @@ class LocalInference:
 
     def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
         """None if there are no weights within `timeout`."""
-        if self.version is None:
-            self._learner.ask()
-        if weights := self._learner.collect(0 if self.version else timeout):
+        if weights := self._learner.poll(timeout):
             self._runner.load(weights.arrays, weights.version.updates)
             self.version = weights.version
         return self._runner.step(inputs) if self.version else None
 
-    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors:
-        return FirstErrors(errors=self._runner.first_errors(columns))
+    def prioritize(self, draft: ChunkDraft, timeout: float) -> Chunk:
+        """The draft's chunk, with its first priorities."""
+        return draft.finish(self._runner.first_errors(draft.columns))
 
     def refresh(self) -> None:
         """Asks for newer weights."""
@@ -89,11 +79,11 @@ class RemoteInference:
         assert inputs.exploring
         first, envs, rng, carried = inputs.exploring
         if not self._client.busy:
-            explore = Explore(
+            explore = wire.Explore(
                 first=first.tobytes(), envs=envs.tobytes(), rng=dump_generator(rng), carried=carried
             )
-            self._client.send(Infer(rows=inputs.rows, state=inputs.state, explore=explore))
-        reply = self._client.receive(Inferred, timeout)
+            self._client.send(wire.Infer(rows=inputs.rows, state=inputs.state, explore=explore))
+        reply = self._client.receive(wire.Inferred, timeout)
         if reply is None:
             return None
         self.version = reply.version
@@ -103,10 +93,11 @@ class RemoteInference:
             action, reply.state, reply.outputs, reply.decision, reply.extras, reply.carried
         )
 
-    def first_errors(self, columns: Arrays, timeout: float) -> FirstErrors | None:
+    def prioritize(self, draft: ChunkDraft, timeout: float) -> Chunk | None:
         if not self._client.busy:
-            self._client.send(GetFirstErrors(columns=columns))
-        return self._client.receive(FirstErrors, timeout)
+            self._client.send(wire.GetFirstErrors(columns=draft.columns))
+        reply = self._client.receive(wire.FirstErrors, timeout)
+        return draft.finish(reply.errors) if reply else None
 
     def refresh(self) -> None:
         """The server keeps its own weights fresh."""
@@ -161,7 +152,9 @@ class Batcher:
     def step(self, timeout: float) -> None:
         """Answers one batch. An inline run gives no timeout, and then waits for no deadline."""
         if self._learner:
-            self._refresh(self._learner, timeout)
+            if weights := self._learner.poll(timeout):
+                self.load(weights)
+            self._watch.lap("weights")
         self._gather(0 if self._waiting else timeout)
         if not (self._waiting and self.version):
             return
@@ -172,7 +165,7 @@ class Batcher:
 
     def refuse_waiting(self, reason: str) -> None:
         while self._waiting:
-            self._server.refuse(self._waiting.popitem()[1].request, reason)
+            self._server.refuse(self._waiting.popitem()[1].request, ProtocolError(reason))
 
     def counters(self) -> dict[str, float]:
         return self._watch.counters() | {
@@ -182,13 +175,6 @@ class Batcher:
             "weights_updates": self.version.updates if self.version else 0,
             "refused_requests": self._server.refused,
         }
-
-    def _refresh(self, learner: WeightsReader, timeout: float) -> None:
-        if self.version is None:
-            learner.ask()
-        if weights := learner.collect(0 if self.version else timeout):
-            self.load(weights)
-        self._watch.lap("weights")
 
     def _gather(self, timeout: float) -> None:
         asked = self._server.wait(timeout)
@@ -201,15 +187,16 @@ class Batcher:
         rows = sum(one.size for one in self._waiting.values())
         return rows >= self._options.batch_size or self._expected <= self._waiting.keys()
 
-    def _handle(self, message: Message, request: Request) -> Message | None:
+    def _handle(self, message: wire.Message, request: Request) -> wire.Message | None:
         runner = self._runner
-        if isinstance(message, GetDescription):
+        if isinstance(message, wire.GetDescription):
             spec, limit = runner.agent.env, runner.agent.input_reward_clip
-            return Described(spec=spec, state_shape=runner.state_shape, reward_clip=limit)
-        if isinstance(message, GetFirstErrors) and self._learner:
+            return wire.Described(spec=spec, state_shape=runner.state_shape, reward_clip=limit)
+        if isinstance(message, wire.GetFirstErrors) and self._learner:
             with _failing_alone():  # on copies, which an algorithm may change as a local actor's
-                return FirstErrors(errors=runner.first_errors(map_tree(np.copy, message.columns)))
-        if not isinstance(message, Infer) or (message.explore and not self._learner):
+                errors = runner.first_errors(map_tree(np.copy, message.columns))
+                return wire.FirstErrors(errors=errors)
+        if not isinstance(message, wire.Infer) or (message.explore and not self._learner):
             raise unexpected(message, "this inference server")
         try:
             count = self._check(message)
@@ -223,14 +210,12 @@ class Batcher:
         self._waiting[request.peer] = _Waiting(inputs, rng_state, count, request, now, prompt)
         return None
 
-    def _check(self, infer: Infer) -> int:
+    def _check(self, infer: wire.Infer) -> int:
         """Returns the number of rows in a request that has the right form."""
         spec, shape, rows = self._runner.agent.env, self._runner.state_shape, dict(infer.rows)
         count = max([1, *(column.shape[0] for column in rows.values() if column.ndim)])
         if (infer.state is None) != (shape is None):
-            raise BadValueError(
-                "a request should have a state if, and only if, the agent has memory"
-            )
+            raise BadValueError("a request should have a state exactly if the agent has memory")
         if infer.state is not None and shape:
             check_array("state", infer.state, (count, spec.players, *shape), "float32")
         if MASK in rows or spec.mask_source:
@@ -263,7 +248,7 @@ class Batcher:
                     reply = self._choose(one, own, version)
                 self._server.reply(one.request, reply)
             except ProtocolError as error:
-                self._server.refuse(one.request, str(error))
+                self._server.refuse(one.request, error)
         self._expected = {one.request.peer for one in batch if one.prompt}
         now, recent = time.monotonic(), self._answered_at.items()
         self._answered_at = {peer: at for peer, at in recent if now - at <= self._options.max_wait}
@@ -285,12 +270,12 @@ class Batcher:
         decides = any(map(self._runner.decides, inputs))
         return self._runner.forward(rows, np.concatenate(states) if states else None, decides)
 
-    def _choose(self, waiting: _Waiting, forward: "Forward", version: Version) -> Inferred:
+    def _choose(self, waiting: _Waiting, forward: "Forward", version: Version) -> wire.Inferred:
         inputs = waiting.inputs
         if inputs.exploring:
             load_generator(self._rng, waiting.rng_state)
         step = self._runner.choose(inputs, forward)
-        return Inferred(
+        return wire.Inferred(
             action=flatten(ACTION, step.action),
             state=step.state,
             outputs=step.outputs if inputs.exploring else {},
@@ -302,7 +287,7 @@ class Batcher:
         )
 
 
-def _read_explore(explore: Explore, count: int, rng: np.random.Generator) -> Exploring:
+def _read_explore(explore: wire.Explore, count: int, rng: np.random.Generator) -> Exploring:
     first, envs = np.frombuffer(explore.first, bool), np.frombuffer(explore.envs, np.int64)
     if not len(first) == len(envs) == count:
         raise BadValueError(f"its exploration is not for {count} environments")
@@ -314,7 +299,5 @@ def _failing_alone() -> Iterator[None]:
     """Makes a fault in the algorithm's code the refusal of one request, which its actor reports."""
     try:
         yield
-    except (ConfigError, RunError) as error:
-        raise ProtocolError(str(error)) from None
     except Exception as error:
-        raise ProtocolError("".join(traceback.format_exception(error)).rstrip()) from None
+        raise ProtocolError(describe_error(error)) from None

@@ -7,11 +7,11 @@ from ..evaluation.evaluator import Evaluator
 from ..evaluation.role import make_scorer, open_role_envs
 from ..processes.child import dismiss_spares
 from ..protocol.clients import ReplayWriter
+from ..protocol.weights import Relay
 from ..roles.gpus import gpu_place
 from ..roles.place import LEARNER, Building, Place, Plan, Work
 from .actor import Actor, Curriculum, Rollout, SharedRollout
 from .inference import Batcher, LocalInference, RemoteInference
-from .relay import Relay
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import threading
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -40,20 +40,7 @@ def _transport(address: str, key_file: File | None) -> Transport:
     return Transport(read_keys(user_path(key_file)) if key_file else own_keys_for(address))
 
 
-class _Closable:
-    _cleanup: contextlib.ExitStack
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class InferenceServer(_Closable):
+class InferenceServer(contextlib.ExitStack):
     """Answers `InferenceClient`s in batches, from a thread, until it is closed.
 
     policy: what `load_policy` returned.
@@ -75,6 +62,7 @@ class InferenceServer(_Closable):
         from ..agents.devices import choose_device
         from ..agents.policy.runner import PolicyRunner
 
+        super().__init__()
         given = {"batch_size": batch_size, "max_wait": max_wait, "device": device}
         options = load_config({"env.id": "any", "inference": given}).inference
         self._agent, self._loaded = policy.runner.agent, 0
@@ -89,7 +77,7 @@ class InferenceServer(_Closable):
             (thread := threading.Thread(target=self._serve, name="inference", daemon=True)).start()
             cleanup.callback(thread.join)
             cleanup.callback(self._closing.set)
-            self._cleanup = cleanup.pop_all()
+            self.push(cleanup.pop_all())
 
     def load(self, policy: "Policy") -> int:
         """Swaps the weights between two batches. Returns the version that answers will carry."""
@@ -120,7 +108,7 @@ class Answer(NamedTuple):
     """Of the weights."""
 
 
-class InferenceClient(_Closable):
+class InferenceClient(contextlib.ExitStack):
     """Asks an `InferenceServer` for actions, and needs no torch.
 
     Use one in each thread. It waits up to `timeout` for each answer.
@@ -129,6 +117,7 @@ class InferenceClient(_Closable):
     def __init__(
         self, address: str, *, key_file: File | None = None, timeout: float = 60.0
     ) -> None:
+        super().__init__()
         self._address, self._timeout = address, timeout
         with contextlib.ExitStack() as cleanup:
             transport = cleanup.enter_context(_transport(address, key_file))
@@ -137,7 +126,7 @@ class InferenceClient(_Closable):
             agent.spec.require_one_player("InferenceClient")
             self._spec, self._remembers = agent.spec, bool(agent.state_shape)
             self._reader = InputReader(agent.spec, agent.state_shape, agent.reward_clip)
-            self._cleanup = cleanup.pop_all()
+            self.push(cleanup.pop_all())
 
     def step(
         self,

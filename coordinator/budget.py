@@ -1,6 +1,7 @@
 """How far actors may go: to their shares of `stop.env_steps`, and to the grid's next multiple."""
 
 import dataclasses
+import functools
 import logging
 import sys
 
@@ -22,18 +23,13 @@ class Budget:
     def __init__(self, config: Config, roster: Roster, results: Results, launched: bool) -> None:
         self._config, self._roster, self._results = config, roster, results
         self._grid, self._launched = results.grid, launched
-        self._has_warned = False
+        self._warn_once = functools.cache(_log.warning)
 
     @property
     def waits_for_scores(self) -> bool:
         """Whether the grid's queue is full. Nobody waits for an evaluator that never came."""
         scorer = f"{self._config.scoring_role}-0"
         return self._grid.is_full and (self._launched or self._roster.starts[scorer] > 0)
-
-    def multiple_due(self) -> int | None:
-        """The grid's multiple that the run has passed, and that lacks its weights."""
-        grid = self._grid
-        return grid.next_multiple if grid.every and grid.due(self._roster.env_steps) else None
 
     def take_weights(self, weights: Weights) -> None:
         """Queues the weights for the multiple that is due."""
@@ -42,9 +38,7 @@ class Budget:
             self._results.add_grid_weights(dataclasses.replace(weights, env_steps=env_steps))
             return
         self._grid.cover(env_steps)
-        if not self._has_warned:
-            self._has_warned = True
-            _log.warning("no evaluator has joined, so the grid goes without scores until one does")
+        self._warn_once("no evaluator has joined, so the grid goes without scores until one does")
 
     def grant(self, actor: Member, env_steps: int) -> int:
         """Gives an actor that has taken `env_steps` more, and returns the total that it may reach.

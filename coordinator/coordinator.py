@@ -6,6 +6,8 @@ have saved.
 """
 
 import dataclasses
+import functools
+import hashlib
 import logging
 import math
 import os
@@ -24,12 +26,9 @@ from ..tracking.results import Results
 from ..tracking.run_folder import DEMONSTRATIONS, WEIGHTS
 from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
-from .agreement import Agreement
 from .budget import Budget
-from .health import Health
-from .meter import Meter
-from .roster import Clock, Member, Roster
-from .status import score_report, status_report
+from .roster import Clock, Health, Member, Roster, check_config
+from .status import Meter, score_report, status_report
 
 METRICS_SECONDS = 1.0
 STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run could start
@@ -58,15 +57,19 @@ class Coordinator:
         launched: bool,
         clock: Clock = time.monotonic,
     ) -> None:
-        self.config = config
+        self.config, self.results = config, results
         self.roster = Roster(config, clock)
-        self.results = results
         self.phase: Phase = "starting"
         self.stop_reason: str | None = None
         self.error: str | None = None
         self.misconfigured = False
         self._facts, self._server, self._launched = facts, server, launched
-        self._agreement = Agreement(config, facts.algorithm.defaults)
+        # Most roles send the same text, and parsing is slow.
+        check = functools.partial(check_config, config, facts.algorithm.defaults)
+        self._check_config = functools.lru_cache(1)(check)
+        # Of all that a role keeps from the moment it joins, which includes the stop rules.
+        kept = config.model_dump(exclude={"cluster", "checkpoint"})
+        self._fingerprint = hashlib.sha256(repr(kept).encode()).hexdigest()
         self._health = Health(config, self.roster, launched)
         self._budget = Budget(config, self.roster, results, launched)
         self._phase_at = time.monotonic()
@@ -84,9 +87,7 @@ class Coordinator:
         self._resumed = bool(stored)
         if stored:
             self._continue(stored)
-        self.meter = Meter(
-            self.roster, self.seconds, facts.spec.frames_per_step, config.figure_names
-        )
+        self.meter = Meter(config, self.roster, facts.spec.frames_per_step)
         self.progress: Row = self.meter.read(self.seconds)
         results.note_process("coordinator", 0, os.getpid())
 
@@ -207,7 +208,7 @@ class Coordinator:
 
     def _continue(self, stored: dict[str, Any]) -> None:
         # Roles that hold an earlier config must start anew.
-        same = not self._launched and stored["config"] == self._agreement.fingerprint
+        same = not self._launched and stored["config"] == self._fingerprint
         self.roster.restore(stored["roster"], keep_members=same)
         self._earlier_seconds = stored["seconds"]
         covered = stored["grid_covered"]
@@ -228,7 +229,7 @@ class Coordinator:
     def _save_state(self) -> None:
         self._unsaved, grid, steps = False, self.results.grid, self.roster.env_steps
         state = {
-            "config": self._agreement.fingerprint,
+            "config": self._fingerprint,
             "seconds": self.seconds,
             "stop_reason": self.stop_reason,
             "confirmed": self._confirmed,
@@ -247,7 +248,7 @@ class Coordinator:
             case wire.Register():
                 return self._register(message)
             case wire.Heartbeat():
-                self._take_beat(self._hear(message), message, request)
+                self._take_beat(self.roster.hear(message), message, request)
                 return self._current_orders()
             case wire.Claim():
                 actor = self.roster.mark_alive(message.incarnation)
@@ -264,21 +265,13 @@ class Coordinator:
                 self.add_score(message)
                 return wire.Done()
             case wire.Leave():
-                self._part(self._hear(message), message)
+                self._part(self.roster.hear(message), message)
                 return wire.Done()
             case wire.GetStatus():
                 rates, own = self.meter.rates, {"coordinator_refused": self._server.refused}
                 report = status_report(self.roster, self.phase, self.progress, rates, self.held)
                 return wire.Status(report=report | score_report(self.results, self.seconds) | own)
         raise unexpected(message, "the coordinator")
-
-    def _hear(self, message: wire.Heartbeat | wire.Leave) -> Member:
-        member = self.roster.mark_alive(message.incarnation)
-        for number, notice in message.notices:
-            if number > member.notices_shown:
-                member.notices_shown = number
-                _log.warning("%s: %s", member.name, notice)
-        return member
 
     def _take_beat(self, member: Member, beat: wire.Heartbeat, request: Request) -> None:
         if member.left:
@@ -315,8 +308,9 @@ class Coordinator:
 
     def _weights_due(self) -> int | None:
         """The grid's multiple that waits for its weights. One at the run's end gets the final."""
-        due = self._budget.multiple_due()
-        return due if due and self.phase == "running" and not self._spent() else None
+        grid = self.results.grid
+        due = self.phase == "running" and grid.every and grid.due(self.roster.env_steps)
+        return grid.next_multiple if due and not self._spent() else None
 
     def _spread_news(self) -> None:
         """Answers each role's last heartbeat again if there is news, so that it need not wait."""
@@ -332,11 +326,11 @@ class Coordinator:
         if not (known or self.needs(request.role, request.index or 0)):
             return self._current_orders()
         own = request.own if self._resumed else None
-        config = None if request.config is None else self._agreement.check(request.config, own)
+        config = None if request.config is None else self._check_config(request.config, own)
         member = self.roster.admit(request)
         if member is None:
             self._spare_seen_at = time.monotonic()
-            return wire.Wait(reason=f"every {request.role} slot of the run is taken")
+            return wire.Wait()
         if not known:
             self._orders = None
             if member.role == "learner":  # its predecessor's weights were not the last after all

@@ -1,14 +1,20 @@
-"""Who takes part in a run: slots, leases and counters."""
+"""Who takes part in a run: their configs, slots, leases, counters and health."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from ..configs.changes import other_experiment, override_recorded
+from ..configs.cluster import ClusterConfig
+from ..configs.loading import config_for_roles, parse_config, with_defaults
 from ..configs.schema import Config
+from ..core.algorithm_facts import AlgorithmDefaults
+from ..core.errors import ConfigError
 from ..protocol.codec import ProtocolError
-from ..protocol.messages import Register, Role
+from ..protocol.messages import Heartbeat, Leave, Register, Role
 from ..protocol.sockets import Request
 
 # A role silent for this long may lose its slot to a newcomer, and its share of the budget.
@@ -16,6 +22,10 @@ LEASE_SECONDS = 5.0
 _BEATS_PER_LEASE = 10 / 3  # at least, so a large run's leases are longer
 _BEATS_PER_SECOND = 200  # from all roles together, as far as the next bounds allow
 _QUICKEST_BEAT, _SLOWEST_BEAT = 0.2, 3.0
+CRASH_LIMIT = 5  # of one role, with no work in between, where no supervisor counts them
+LONG_CALL_SECONDS = 5.0  # from which a call that the run's end cuts short is reported
+# For a role started by hand, which may be dead, or in an update that holds up its heartbeats.
+SAVING_SILENCE_SECONDS = 30.0
 _WHY_NONE = {
     "relay": "relay. Set learner.relays for all roles",
     "inference": "inference servers, since actors.inference is local",
@@ -23,11 +33,31 @@ _WHY_NONE = {
 }
 
 Clock = Callable[[], float]
+_log = logging.getLogger(__name__)
 
 
 def role_name(role: Role, index: int, slots: int) -> str:
     """A process's name in messages, such as "learner" or "actor 3"."""
     return f"{role} {index}" if role == "actor" or slots > 1 else role
+
+
+def check_config(
+    run: Config, defaults: AlgorithmDefaults, config: str, own: tuple[str, ...] | None
+) -> str | None:
+    """Raises ProtocolError unless a role with this config may join the run.
+
+    Of a role that gives the user's `own` settings, only those must agree, since presets and
+    defaults change. It gets the run's config in return.
+    """
+    run = run.model_copy(update={"cluster": ClusterConfig()})
+    try:
+        given = parse_config(config) if own is None else override_recorded(run, list(own))
+        found = other_experiment(with_defaults(given, defaults), run)
+    except ConfigError as error:
+        raise ProtocolError(str(error)) from None
+    if found:
+        raise ProtocolError(f"this config disagrees with the run's: {found}")
+    return None if own is None else config_for_roles(run, False)
 
 
 @dataclass(eq=False)
@@ -94,7 +124,7 @@ class Roster:
         self._retired: dict[str, Counter[str]] = {role: Counter() for role in self.slots}
         # A slot's first lease is its index, whatever the order of joining. Later ones count on.
         self._next_lease: dict[str, int] = dict(config.processes)
-        self._first_leases = dict(self._next_lease)
+        self._restored = False
         longest_beat = self._beat_seconds(sum(self.slots.values()))
         self.lease_seconds = max(LEASE_SECONDS, _BEATS_PER_LEASE * longest_beat)
 
@@ -141,7 +171,7 @@ class Roster:
         if index in held:
             # A group of learners cannot take a new member, so the others are sent away too.
             self._retire(list(held.values()) if role == "learner" else [held[index]])
-        if self.starts[f"{role}-{index}"] or index >= self._first_leases[role]:
+        if self.starts[f"{role}-{index}"] or self._restored:
             lease = self._next_lease[role]
             self._next_lease[role] += 1
         self.starts[f"{role}-{index}"] += 1
@@ -156,6 +186,15 @@ class Roster:
         self.members[incarnation].heard_at = self.clock()
         return self.members[incarnation]
 
+    def hear(self, message: Heartbeat | Leave) -> Member:
+        """Like `mark_alive`, and shows the user the member's new warnings."""
+        member = self.mark_alive(message.incarnation)
+        for number, notice in message.notices:
+            if number > member.notices_shown:
+                member.notices_shown = number
+                _log.warning("%s: %s", member.name, notice)
+        return member
+
     def members_of(self, role: Role) -> list[Member]:
         return [member for member in self.members.values() if member.role == role]
 
@@ -167,18 +206,17 @@ class Roster:
         """A counter's sum over the newest process of each of a role's slots."""
         return sum(member.counters.get(counter, 0) for member in self.members_of(role))
 
-    def counter_names(self, role: Role) -> set[str]:
-        """The counters that any process of this role has reported in the run."""
-        return set(self._retired[role]).union(
-            *(member.counters for member in self.members_of(role))
-        )
+    def totals(self, role: Role) -> Counter[str]:
+        """The `total` of each counter that any process of this role has reported in the run."""
+        totals = self._retired[role].copy()
+        for member in self.members_of(role):
+            totals.update(member.counters)
+        return totals
 
     def missing(self) -> dict[Role, int]:
         """How many more of each role would have to be ready for a full run."""
-        ready = Counter(m.role for m in self.members.values() if m.ready and m.present)
-        return {
-            role: slots - ready[role] for role, slots in self.slots.items() if ready[role] < slots
-        }
+        ready: list[Role] = [m.role for m in self.members.values() if m.ready and m.present]
+        return dict(Counter(self.slots) - Counter(ready))
 
     def addresses(self) -> dict[str, str]:
         """The address of every member's server, by a name such as `replay-0`.
@@ -212,10 +250,8 @@ class Roster:
         self._retired |= {role: Counter(totals) for role, totals in stored["retired"].items()}
         self.starts = Counter(stored["starts"])
         self._next_lease |= stored["next_lease"]
-        self._first_leases = dict.fromkeys(self.slots, 0)
-        self._retire(
-            [key for key, member in self.members.items() if member.left or not keep_members]
-        )
+        self._restored = True
+        self._retire([key for key, m in self.members.items() if m.left or not keep_members])
         if not keep_members:
             self.starts.clear()  # a resume is no restart
 
@@ -223,3 +259,88 @@ class Roster:
         for incarnation in incarnations:
             member = self.members.pop(incarnation)
             self._retired[member.role].update(member.counters)
+
+
+class Health:
+    """Judges a run's roles by their heartbeats, on the roster's clock.
+
+    With `launched`, a supervisor replaces silent roles and counts their deaths, so that silence
+    alone is no fault here.
+    """
+
+    def __init__(self, config: Config, roster: Roster, launched: bool) -> None:
+        self._config, self._roster, self._launched = config, roster, launched
+        self._timeout = config.cluster.timeout
+        self._active_at, self._work_done = roster.clock(), 0.0
+        self._idle_crashes: Counter[str] = Counter()
+        self._savers: list[Member] = []
+
+    def excuse_stall(self) -> None:
+        self._active_at = self._roster.clock()
+
+    def stalled(self, scoring_counts: bool) -> bool:
+        """Whether no work was done within `cluster.timeout`, and none is under way."""
+        total = self._roster.total
+        done = total("actor", "env_steps") + total("learner", "updates")
+        done += total("actor", "played_steps")  # training waits while an actor evaluates
+        done += total("evaluator", "played_steps") if scoring_counts else 0
+        if done != self._work_done:
+            self._work_done = done
+            self._idle_crashes.clear()
+            self.excuse_stall()
+        elif any(map(self._is_in_hand, self._roster.members.values())):
+            self.excuse_stall()
+        return self._roster.clock() - self._active_at > self._timeout
+
+    def lost_server(self) -> str | None:
+        """The name of a role that training needs, if it has been silent for too long."""
+        for role in () if self._launched else ("replay", "learner", "inference"):
+            for member in self._roster.members_of(role):
+                if member.silence > self._timeout:
+                    return member.name
+        return None
+
+    def keeps_crashing(self, name: str, scoring_counts: bool) -> bool:
+        """Notes a crash. A successor gets time to come, unless none of them gets any work done."""
+        self.stalled(scoring_counts)
+        self.excuse_stall()
+        self._idle_crashes[name] += 1
+        return self._idle_crashes[name] >= CRASH_LIMIT and not self._launched
+
+    def expect_saves(self) -> None:
+        """Notes who must save as the run stops. A successor that is not ready holds nothing new."""
+        roster = self._roster
+        shards = roster.members_of("replay") if self._config.checkpoint.replay else []
+        learner = [member for member in roster.members_of("learner") if not member.index]
+        self._savers = [member for member in learner + shards if member.ready or member.left]
+
+    def still_saving(self) -> list[str]:
+        patience = min(SAVING_SILENCE_SECONDS, self._timeout)
+        return [
+            member.name
+            for member in self._savers
+            if not member.left and (self._launched or member.silence < patience)
+        ]
+
+    def last_word(self) -> str | None:
+        """Warns of the calls that the run's end cuts short. Gives an error if state was lost."""
+        for member in self._roster.members.values():
+            age, place = member.long_call or (0, "")
+            if age > LONG_CALL_SECONDS and not member.saved:
+                _log.warning(
+                    "%s was last seen %.0f s into one call, in %s", member.name, age, place
+                )
+        if names := [member.name for member in self._savers if not member.saved]:
+            return (
+                f"the last state of {' and '.join(names)} was not saved. `qtroupe resume` goes on "
+                "from what was saved before."
+            )
+        return None
+
+    def _is_in_hand(self, member: Member) -> bool:
+        """Whether a role is in a long call, on which its watchdog or a supervisor will decide."""
+        if member.left:
+            return False
+        # Slow native calls that hold the GIL delay the very heartbeat that would tell of them.
+        late = not member.present or member.silence > self._timeout / 2
+        return (member.present and member.long_call is not None) or (late and self._launched)

@@ -1,15 +1,102 @@
-"""A live run's state, as the coordinator reports it."""
+"""A live run's state, from its roles' running totals: the progress lines, and `qtroupe status`."""
 
+from collections import Counter
 from typing import Any
 
-from ..protocol.messages import Phase
-from ..tracking.metrics import Row
+from ..configs.schema import Config
+from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames
+from ..protocol.messages import HISTOGRAM, METRIC_COUNT, METRIC_SUM, Phase, Role
+from ..storage.archive import strip_prefix
+from ..tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX, Row
 from ..tracking.results import Results
 from .roster import Member, Roster
 
 Report = dict[str, Any]
 
 _WAITING_SHARE = 0.1
+_WORK = {
+    "actor": "env_steps",
+    "replay": "collected_steps",
+    "learner": "updates",
+    "relay": "versions",
+    "inference": "answered_steps",
+    "evaluator": "played_steps",
+}
+_REPLAY_COUNTERS = ("duplicate_chunks", "dropped_records", "late_priorities", "refused_requests")
+
+
+class Meter:
+    """Makes the progress lines. Each reading covers the time since the one before."""
+
+    def __init__(self, config: Config, roster: Roster, frames_per_step: int) -> None:
+        self.rates: dict[str, float] = {}  # by incarnation: its role's work per second
+        self._roster, self._frames_per_step = roster, frames_per_step
+        self._figure_names = FigureNames(config.figure_names)
+        self._seconds = 0.0
+        self._totals: dict[Role, Counter[str]] = {}
+        self._work: dict[str, float] = {}
+
+    def read(self, seconds: float) -> Row:
+        roster = self._roster
+        interval, self._seconds = max(seconds - self._seconds, 1e-9), seconds
+        work = {key: m.counters.get(_WORK[m.role], 0) for key, m in roster.members.items()}
+        self.rates = {key: (now - self._work.get(key, now)) / interval for key, now in work.items()}
+        self._work = work
+        lags = roster.weight_lags()  # of the actors that are ready
+        acted, learned, replay = (
+            self._gains("actor"),
+            self._gains("learner"),
+            roster.totals("replay"),
+        )
+        row: Row = {
+            "seconds": round(seconds, 3),
+            "env_steps": roster.env_steps,
+            "updates": int(roster.total("learner", "updates")),
+            "episodes": int(roster.total("actor", "episodes")),
+            "stored_steps": int(roster.current("replay", "stored_steps")),
+            "stored_bytes": int(roster.current("replay", "stored_bytes")),
+            "learner_threads": int(roster.current("learner", "threads")),
+            "restarts": sum(roster.starts.values()) - len(+roster.starts),
+            "env_steps_per_second": acted["env_steps"] / interval,
+            "updates_per_second": learned["updates"] / interval,
+            "actors_waiting": min(1, acted["waited_seconds"] / max(1, len(lags)) / interval),
+            "learner_waiting": min(1, learned["waited_seconds"] / interval),
+        }
+        if self._frames_per_step > 1:
+            row["frames"] = row["env_steps"] * self._frames_per_step
+        if acted["episodes"]:
+            row["train_return"] = acted["return_sum"] / acted["episodes"]
+        if learned["updates"]:
+            row["loss"] = learned["loss_sum"] / learned["updates"]
+            row["grad_norm"] = learned["grad_norm_sum"] / learned["updates"]
+        if row["updates"] and lags:
+            row["weight_lag"] = sum(lags.values()) / len(lags)
+            row["sample_age"] = roster.current("replay", "sample_age")
+        if replay["collected_steps"]:
+            row["replay_ratio"] = replay["trained_steps"] / replay["collected_steps"]
+        for name, mean in _means(learned, METRIC_SUM, METRIC_COUNT):
+            row[ALGORITHM_PREFIX + name] = mean
+        for name, mean in _means(acted, FIGURE_SUM, FIGURE_COUNT):
+            if self._figure_names.admits(name):
+                row[INFO_PREFIX + name] = mean
+        return row | {name: int(replay[name]) for name in _REPLAY_COUNTERS}
+
+    def histograms(self) -> Row:
+        """The gauges of the first learner's newest histograms."""
+        learners = [one for one in self._roster.members_of("learner") if not one.index]
+        return strip_prefix(HISTOGRAM, learners[0].counters) if learners else {}
+
+    def _gains(self, role: Role) -> Counter[str]:
+        """Each counter's growth since the reading before. The first reading only sets the start."""
+        totals = self._roster.totals(role)
+        before, self._totals[role] = self._totals.get(role, totals), totals
+        return Counter({name: total - before[name] for name, total in totals.items()})
+
+
+def _means(gains: Counter[str], sums: str, counts: str) -> list[tuple[str, float]]:
+    """Each name's mean over the updates or episodes that gave it, from counters by prefix."""
+    names = sorted(key.removeprefix(counts) for key in +gains if key.startswith(counts))
+    return [(name, gains[sums + name] / gains[counts + name]) for name in names]
 
 
 def bottleneck(roster: Roster, row: Row, held: bool = False) -> str | None:

@@ -41,6 +41,7 @@ OUTPUTS = "outputs"
 NEXT_OUTPUTS = "next_outputs"
 
 Q_VALUES = "q_values"  # the entry of a decision that the public results have a field for
+SPAN_FIELDS = 5
 
 
 class Column(NamedTuple):
@@ -150,17 +151,6 @@ class Layout:
         return self.offsets[-1]
 
 
-class Span:
-    """Rows of `Chunk.spans`, which say where each record lies."""
-
-    BLOCK = 0  # which of the chunk's blocks holds the record's last row
-    ANCHOR = 1  # counted from that block's first row, so it is negative in an earlier block
-    BEFORE = 2
-    AFTER = 3
-    NEW_STEPS = 4  # environment steps that this record alone accounts for
-    FIELDS = 5
-
-
 @dataclass(frozen=True)
 class Packed:
     """Compressed blocks of one column, back to back."""
@@ -183,12 +173,16 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """One shipment of an actor: at most one block per environment, and the records they end."""
+    """One shipment of an actor: at most one block per environment, and the records they end.
+
+    The rows of `spans` say where each record lies: the block that holds its last row; its anchor,
+    counted from that block's start; its rows before and after; and the steps that it alone adds.
+    """
 
     streams: np.ndarray  # [block] int64, the environment's index within its actor
     block_numbers: np.ndarray  # [block] int64, counted within each stream
     rows: Arrays  # [block, block_length, player, ...]
-    spans: np.ndarray  # [Span.FIELDS, record] int64
+    spans: np.ndarray  # [SPAN_FIELDS, record] int64
     priorities: np.ndarray | None  # [record] float32, or None to leave them to replay
     records: Arrays  # [record, ...]
     packed: dict[str, Packed] = field(default_factory=dict)  # in place of some of `rows`
@@ -196,7 +190,7 @@ class Chunk:
 
     @property
     def record_count(self) -> int:
-        return self.spans.size // Span.FIELDS
+        return self.spans.size // SPAN_FIELDS
 
 
 @dataclass(frozen=True)

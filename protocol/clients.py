@@ -8,10 +8,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ..core.errors import CrashError
 from ..core.experience import Batch, Chunk
 from .messages import Batches, Done, Insert, Priorities, Sample
-from .sockets import Address, Client, RefusedError, Transport
+from .sockets import Address, Client, Transport
 
 _TWO_LANES_BATCHES = 8
 
@@ -24,8 +23,7 @@ class ReplayWriter:
 
     def __init__(self, transport: Transport, address: Address, slot: int, incarnation: str) -> None:
         self._client = Client(transport, address, "replay")
-        self._slot = slot
-        self._incarnation = incarnation
+        self._slot, self._incarnation = slot, incarnation
         self._sent = 0
 
     def offer(self, chunk: Chunk, timeout: float) -> bool:
@@ -40,12 +38,7 @@ class ReplayWriter:
 
     def settled(self, timeout: float) -> bool:
         """Whether replay has taken the last chunk, waiting up to `timeout` seconds for that."""
-        try:
-            return not self._client.busy or self._client.receive(Done, timeout) is not None
-        except RefusedError as error:
-            if error.superseded:  # perhaps by a late message of its own predecessor
-                raise CrashError(str(error)) from None
-            raise
+        return not self._client.busy or self._client.receive(Done, timeout) is not None
 
 
 class Sampler(Protocol):

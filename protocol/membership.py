@@ -13,19 +13,8 @@ from collections.abc import Callable
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Weights
 from ..processes.watchdog import AwakeClock
-from .messages import (
-    Claim,
-    Done,
-    Grant,
-    Heartbeat,
-    Leave,
-    Orders,
-    Outcome,
-    Register,
-    Role,
-    Score,
-    Welcome,
-)
+from . import messages as wire
+from .messages import Orders, Outcome, Role
 from .sockets import Client, RefusedError, Transport
 
 _PROBE_SECONDS = 0.5  # for heartbeats, so that a restarted coordinator soon hears from everyone
@@ -39,11 +28,6 @@ _NEVER_HEARD = (
     "cluster.insecure: without those keys, it answers only its own user."
 )
 _log = logging.getLogger(__name__)
-
-
-def new_incarnation() -> str:
-    """A random id for one life of a role's process. A restarted role gets a new one."""
-    return uuid.uuid4().hex[:16]
 
 
 class WarningCollector(logging.Handler):
@@ -73,10 +57,9 @@ class Membership:
     """
 
     def __init__(self, transport: Transport, coordinator: str, role: Role, patience: float) -> None:
-        self.transport = transport
-        self.coordinator = coordinator
+        self.transport, self.coordinator = transport, coordinator
         self.role: Role = role
-        self.incarnation = new_incarnation()
+        self.incarnation = uuid.uuid4().hex[:16]  # names this one life of the role
         self.orders = Orders(phase="starting", addresses={})
         self.scores = role == "evaluator"  # an actor with the only environment does too
         # What heartbeats tell the coordinator. The role fills these in as it comes up.
@@ -117,53 +100,54 @@ class Membership:
         index: int | None,
         cancelled: Callable[[], bool],
         own: list[str] | None = None,
-    ) -> Welcome | None:
+    ) -> wire.Welcome | None:
         """Joins the run, waiting for the coordinator and for a free slot.
 
         Returns None if cancelled, or if the run is over.
         """
-        request = Register(
+        request = wire.Register(
             role=self.role,
             incarnation=self.incarnation,
             pid=os.getpid(),
             host=socket.gethostname(),
             config=config,
             index=index,
-            own=own,
+            own=None if own is None else tuple(own),
         )
         told = None
-        self._client.send(request)
         while not cancelled():
-            if self._client.wait_reason:  # only then: a busy coordinator must not be asked twice
+            if not self._client.busy:  # a slow coordinator must not be asked twice
                 self._client.send(request)
             try:
-                reply = self._client.receive((Welcome, Orders), ASK_AGAIN_SECONDS)
+                reply = self._client.receive((wire.Welcome, Orders, wire.Wait), ASK_AGAIN_SECONDS)
             except RefusedError as error:
                 raise ConfigError(str(error)) from None
-            if reply is not None or self._client.wait_reason:
+            reason = f"no coordinator at {self.coordinator} yet"
+            if reply:
                 self._heard_at = self._clock()
+                reason = f"every {self.role} slot of the run is taken"
+            if isinstance(reply, wire.Welcome):
+                return reply
             if isinstance(reply, Orders):
                 self.orders = reply
-                return None
-            if reply is not None:
-                return reply
+                break
             self._check_timeout()
-            reason = self._client.wait_reason or f"no coordinator at {self.coordinator} yet"
             if reason != told:
                 _log.info("waiting: %s", told := reason)
+            self.transport.pause(ASK_AGAIN_SECONDS if reply else 0)
         return None
 
     def beat(self, timeout: float = 1.0) -> None:
         """Sends a heartbeat unless one is under way, and takes any new `orders` from the reply."""
-        heartbeat = Heartbeat(
-            incarnation=self.incarnation,
-            ready=self.ready,
-            addresses=self.addresses,
-            notices=self.notices.newest,
-            counters=self.counters(),
-            long_call=self.long_call(),
-        )
         if not self._heartbeat_client.busy:
+            heartbeat = wire.Heartbeat(
+                incarnation=self.incarnation,
+                ready=self.ready,
+                addresses=self.addresses,
+                notices=self.notices.newest,
+                counters=self.counters(),
+                long_call=self.long_call(),
+            )
             self._heartbeat_client.send(heartbeat)
             self._told = heartbeat.ready, heartbeat.addresses
         if orders := self._heartbeat_client.receive(Orders, timeout):
@@ -186,15 +170,14 @@ class Membership:
 
         Returns the total that it may now reach.
         """
-        grant = self._client.call(
-            Claim(incarnation=self.incarnation, env_steps=env_steps), Grant, 2
-        )
+        claim = wire.Claim(incarnation=self.incarnation, env_steps=env_steps)
+        grant = self._client.call(claim, wire.Grant, 2)
         return grant.env_steps if grant else env_steps
 
-    def report(self, score: Score) -> None:
+    def report(self, score: wire.Score) -> None:
         """Sends an evaluation's score, and waits until it is taken or this role is dismissed."""
         self._client.send(score)
-        while not self.dismissed and self._client.receive(Done, 0.2) is None:
+        while not self.dismissed and self._client.receive(wire.Done, 0.2) is None:
             self._check_timeout()
 
     def leave(
@@ -214,7 +197,7 @@ class Membership:
         self._leaving.set()
         if self._thread:
             self._thread.join(2)
-        message = Leave(
+        message = wire.Leave(
             incarnation=self.incarnation,
             counters=self.counters(),
             outcome=outcome,
@@ -228,14 +211,13 @@ class Membership:
         patient = awaited and not self.orders.interrupted
         with contextlib.suppress(RefusedError):  # it has been replaced, so nobody waits for it
             client = Client(self.transport, self.coordinator, "the coordinator")
-            client.call(message, Done, self._patience if patient else _LEAVE_SECONDS)
+            client.call(message, wire.Done, self._patience if patient else _LEAVE_SECONDS)
 
     def _keep_beating(self, on_end: Callable[[], None]) -> None:
         while not self._leaving.is_set():
             ended = self.orders.phase == "ended"
             try:
-                if not self._listen():
-                    self.beat(0.2)
+                self._beat_or_listen()
             except Exception as error:  # the role's own thread reports it
                 if not ended:
                     update = {"phase": "ended", "error": str(error)}
@@ -245,16 +227,14 @@ class Membership:
             if self.orders.phase == "ended" and not ended:
                 on_end()
 
-    def _listen(self) -> bool:
-        """Waits a moment for news. Gives False, at once, if it is time for a heartbeat."""
-        left = self._beat_at - time.monotonic()
-        if left <= 0 or self._heartbeat_client.busy or self._told != (self.ready, self.addresses):
-            return False
+    def _beat_or_listen(self) -> None:
+        """Beats if it is time or there is something to tell, and else waits a moment for news."""
+        left, client = self._beat_at - time.monotonic(), self._heartbeat_client
         look = _LOOK_SECONDS * (10 if self.orders.phase == "running" else 1)
-        self.orders = (
-            self._heartbeat_client.receive_again(Orders, min(left + 1e-3, look)) or self.orders
-        )
-        return True
+        if left <= 0 or client.busy or self._told != (self.ready, self.addresses):
+            self.beat(0.2)
+        elif news := client.receive(Orders, min(left + 1e-3, look)):
+            self.orders = news
 
     def _check_timeout(self) -> None:
         if self._clock() - self._heard_at > self._patience:

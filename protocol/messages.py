@@ -38,12 +38,6 @@ class Done(Message):
     """The request was carried out, or there is nothing new to send."""
 
 
-class Wait(Message):
-    """The sender is ahead. The real answer follows, or the sender asks again."""
-
-    reason: str
-
-
 class Refused(Message):
     reason: str
     superseded: bool = False  # the sender's slot has gone to a newer process
@@ -67,7 +61,7 @@ class Register(Message):
     host: Annotated[str, Field(max_length=255)] = ""
     config: str | None = None  # to be checked, unless the role has it from this very coordinator
     index: Natural | None = None  # the slot that it was started for
-    own: list[str] | None = None  # what the user's own file and command set, as `key=value`
+    own: tuple[str, ...] | None = None  # the user's own settings, each as `key=value`
 
 
 @dataclass(frozen=True)
@@ -95,6 +89,10 @@ class Welcome(Message):
     config: str | None = None  # the run's, if the role's preset or defaults have changed since
     facts: RunFacts
     stop: dict[str, int | float | None]  # the run's stop rules, whatever the role's own config says
+
+
+class Wait(Message):
+    """No slot is free, so the role should register again in a moment."""
 
 
 class Heartbeat(Message):

@@ -5,7 +5,6 @@ import functools
 import itertools
 import zlib
 from collections.abc import Iterable
-from typing import Protocol
 
 import lz4.frame
 import numpy as np
@@ -23,35 +22,21 @@ _LZ4_HEADER, _LZ4_END = 7, bytes(4)
 _LZ4_STORED = 2**31  # marks a piece that did not compress
 
 
-class Codec(Protocol):
-    """Compresses blocks of `block_bytes` each. An instance belongs to one thread."""
-
-    simple_ratio: float  # of packed to raw bytes, below which a thorough search is quick too
-
-    def __init__(self, block_bytes: int) -> None: ...
-
-    def compress(self, block: memoryview, thorough: bool) -> bytes: ...
-
-    def check(self, blob: memoryview) -> None:
-        """Raises BadValueError, worded to follow the block's name, if its header is wrong."""
-
-    def decode(self, blobs: np.ndarray, room: np.ndarray) -> np.ndarray:
-        """The rows of blocks that lie back to back, in `room` or in an array like it."""
-        ...
-
-
 class Zstd:
     """The smaller of the two. It can also decode a part of a block, straight to where it goes."""
 
-    simple_ratio = 0.1
+    simple_ratio = 0.1  # of packed to raw bytes, below which a thorough search is quick too
 
     def __init__(self, block_bytes: int) -> None:
         self._block_bytes = block_bytes
+        self._compressors = [zstandard.ZstdCompressor(n) for n in (_QUICK_LEVEL, _THOROUGH_LEVEL)]
+        self._decompressor = zstandard.ZstdDecompressor()
 
     def compress(self, block: memoryview, thorough: bool) -> bytes:
         return self._compressors[thorough].compress(block)
 
     def check(self, blob: memoryview) -> None:
+        """Raises BadValueError, worded to follow the block's name, if its header is wrong."""
         try:
             declared = zstandard.frame_content_size(blob)
         except zstandard.ZstdError:
@@ -60,6 +45,7 @@ class Zstd:
             raise BadValueError(f"declares {declared} bytes, not {self._block_bytes}")
 
     def decode(self, blobs: np.ndarray, room: np.ndarray) -> np.ndarray:
+        """The rows of blocks that lie back to back, in `room` or in an array like it."""
         self.decode_into(blobs, room)
         return room
 
@@ -76,14 +62,6 @@ class Zstd:
                 if not count:
                     raise BadValueError("it ends early")
                 room = room[count:]
-
-    @functools.cached_property
-    def _compressors(self) -> list[zstandard.ZstdCompressor]:
-        return [zstandard.ZstdCompressor(level) for level in (_QUICK_LEVEL, _THOROUGH_LEVEL)]
-
-    @functools.cached_property
-    def _decompressor(self) -> zstandard.ZstdDecompressor:
-        return zstandard.ZstdDecompressor()
 
 
 class Lz4:
@@ -124,7 +102,8 @@ class Lz4:
             raise BadValueError(str(error)) from None
 
 
-CODECS: dict[str, type[Codec]] = {"zstd": Zstd, "lz4": Lz4}
+# Each compresses blocks of `block_bytes`. An instance belongs to one thread.
+CODECS: dict[str, type[Zstd | Lz4]] = {"zstd": Zstd, "lz4": Lz4}
 
 
 @functools.lru_cache(256)

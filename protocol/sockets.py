@@ -1,20 +1,21 @@
 """Requests and replies over ZeroMQ. Every wait has a deadline and every queue a bound."""
 
 import contextlib
+import functools
 import logging
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import zmq
 
-from ..core.errors import ConfigError, RunError
+from ..core.errors import ConfigError, CrashError, RunError
 from . import codec
 from .codec import ProtocolError, SupersededError
 from .keys import Keys
-from .messages import Message, Probe, Receipt, Refused, Wait
+from .messages import Message, Probe, Receipt, Refused
 
 QUEUE_LIMIT = 8  # messages for each peer, in each direction
 PROBE_SECONDS = 3.0
@@ -23,18 +24,15 @@ _REQUESTS_PER_TURN = 64  # so that a flood cannot keep a server from its other d
 
 Address = str | Callable[[], str]  # a function, for a server that may restart elsewhere
 Reply = TypeVar("Reply", bound=Message)
+Expected = type[Reply] | tuple[type[Reply], ...]
 _log = logging.getLogger(__name__)
 
 
 class RefusedError(RunError):
-    """A server refused a request. With `superseded`, a newer process has the sender's slot."""
-
-    def __init__(self, message: str, superseded: bool = False) -> None:
-        super().__init__(message)
-        self.superseded = superseded
+    """A server refused a request."""
 
 
-class Transport:
+class Transport(contextlib.AbstractContextManager["Transport"]):
     """Makes a process's ZeroMQ sockets, with CURVE keys if given, and closes them on exit.
 
     An inline run has all roles in one thread, where waiting would be for ever. It sets
@@ -67,9 +65,6 @@ class Transport:
         """Sleeps, except in an inline run, where no other role could work meanwhile."""
         if not self.run_servers:
             time.sleep(seconds)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._authenticator:
@@ -114,7 +109,7 @@ class Server:
 
     def __init__(self, transport: Transport, address: str) -> None:
         self.refused = 0
-        self._held = weakref.WeakValueDictionary[tuple[bytes, int], Request]()
+        self._held = weakref.WeakSet[Request]()
         self._socket = transport.socket(zmq.ROUTER)
         try:
             self._socket.bind(address)
@@ -142,25 +137,25 @@ class Server:
             try:
                 message = codec.decode(frames)
                 if isinstance(message, Probe):
-                    reply = Receipt(held=(request.peer, request.id) in self._held)
-                else:
-                    reply = handle(message, request)
-                    if reply is None or isinstance(reply, Wait):
-                        self._held[request.peer, request.id] = request
-                if reply is not None:
+                    self.reply(request, Receipt(held=request in self._held))
+                elif reply := handle(message, request):
                     self.reply(request, reply)
+                else:
+                    self._held.add(request)
             except ProtocolError as error:
-                self.refuse(request, str(error), isinstance(error, SupersededError))
+                self.refuse(request, error)
 
     def reply(self, request: Request, message: Message) -> None:
         _send(self._socket, [request.peer, *codec.encode(message, request.id)])
 
-    def refuse(self, request: Request, reason: str, superseded: bool = False) -> None:
-        """Answers with `Refused`, which the client raises as a RefusedError."""
+    def refuse(self, request: Request, error: ProtocolError) -> None:
+        """Answers with `Refused`, which the client raises as an error."""
         self.refused += 1
         if self.refused.bit_count() == 1:  # ever more rarely, so a flood cannot fill the log
-            _log.warning("refused request %d: %s", self.refused, reason)
-        self.reply(request, Refused(reason=reason, superseded=superseded))
+            _log.warning("refused request %d: %s", self.refused, error)
+        self.reply(
+            request, Refused(reason=str(error), superseded=isinstance(error, SupersededError))
+        )
 
 
 def unexpected(message: Message, server: str) -> ProtocolError:
@@ -173,7 +168,6 @@ class Client:
 
     A request is sent again only if it was lost. While its reply is overdue, `receive` sends a small
     `Probe` every `probe_seconds`, which follows the request and learns whether the server holds it.
-    `wait_reason` says why, if the server has told it to wait.
     """
 
     def __init__(
@@ -181,18 +175,17 @@ class Client:
         transport: Transport,
         address: Address,
         server: str,
-        probe_seconds: float | None = None,
+        probe_seconds: float = PROBE_SECONDS,
     ) -> None:
-        self.wait_reason: str | None = None
         self._transport, self._server, self._probe_seconds = transport, server, probe_seconds
         self._locate = address if callable(address) else lambda: address
         self._address = self._locate()
         self._socket = self._connect()
-        self._spare: _SpareConnection | None = None
+        self._spare: zmq.Socket | None = None  # to a silent server, for probes alone
         self._request: Message | None = None
         self._request_id = 0
         self._quiet_since = 0.0  # the last probe, or the last word from the server
-        self._probed = False  # and no word has come since
+        self._probes = self._spare_answers = 0  # rounds of them since that word
         self._patience = _LEAST_PROBES
 
     @property
@@ -209,12 +202,9 @@ class Client:
         if not self.busy:  # else the silence goes on, and may still show a dead connection
             self._quiet_since = time.monotonic()
         self._request, self._request_id = message, self._request_id + 1
-        self.wait_reason = None
 
-    def receive(
-        self, expected: type[Reply] | tuple[type[Reply], ...], timeout: float
-    ) -> Reply | None:
-        """The reply to the request under way, or None if it does not come in time."""
+    def receive(self, expected: Expected[Reply], timeout: float) -> Reply | None:
+        """The next reply to the latest request, or None if it does not come in time."""
         if self._transport.run_servers:
             self._transport.run_servers()
             timeout = 0
@@ -222,19 +212,21 @@ class Client:
         while frames := _receive(self._socket, max(0, deadline - time.monotonic())):
             self._end_silence()
             self._patience = _LEAST_PROBES
-            if self._request is None or codec.request_id_of(frames[0]) != self._request_id:
+            if codec.request_id_of(frames[0]) != self._request_id:
                 continue
-            reply = self._decode(frames)
-            if isinstance(reply, Wait):
-                self.wait_reason = reply.reason
-                continue
+            try:
+                reply = codec.decode(frames)
+            except ProtocolError as error:
+                raise RunError(f"bad reply from {self._server}: {error}") from None
             if isinstance(reply, Receipt):
-                if not reply.held:
+                if self._request and not reply.held:
                     self.send(self._request)
                 continue
             self._request = None
             if isinstance(reply, Refused):
-                raise RefusedError(f"{self._server} refused: {reply.reason}", reply.superseded)
+                # It may be superseded by its own predecessor's late message, so it starts anew.
+                kind = CrashError if reply.superseded else RefusedError
+                raise kind(f"{self._server} refused: {reply.reason}")
             if not isinstance(reply, expected):
                 raise RunError(f"bad reply from {self._server}: {type(reply).__name__}")
             return reply
@@ -242,17 +234,7 @@ class Client:
             self._follow_up(self._request)
         return None
 
-    def receive_again(self, expected: type[Reply], timeout: float) -> Reply | None:
-        """A further reply to the request that was answered last, if one comes in time."""
-        frames = _receive(self._socket, timeout)
-        if not frames or codec.request_id_of(frames[0]) != self._request_id:
-            return None
-        reply = self._decode(frames)
-        return reply if isinstance(reply, expected) else None
-
-    def call(
-        self, message: Message, expected: type[Reply] | tuple[type[Reply], ...], timeout: float
-    ) -> Reply | None:
+    def call(self, message: Message, expected: Expected[Reply], timeout: float) -> Reply | None:
         """Sends a request and waits for its reply. Returns None if that does not come in time."""
         self.send(message)
         deadline = time.monotonic() + timeout
@@ -261,12 +243,6 @@ class Client:
             reply = self.receive(expected, min(max(left, 0), 1))
             if reply is not None or left <= 0:
                 return reply
-
-    def _decode(self, frames: list[memoryview]) -> Message:
-        try:
-            return codec.decode(frames)
-        except ProtocolError as error:
-            raise RunError(f"bad reply from {self._server}: {error}") from None
 
     def _connect(self) -> zmq.Socket:
         socket = self._transport.socket(zmq.DEALER)
@@ -277,18 +253,29 @@ class Client:
         """Probes for an overdue reply, and leaves a server that has moved or a dead connection."""
         if self._locate() != self._address:
             self.send(request)
-        elif time.monotonic() - self._quiet_since > (self._probe_seconds or PROBE_SECONDS):
-            probe = codec.encode(Probe(), self._request_id)
-            _send(self._socket, probe)
-            if self._probed:
-                self._spare = self._spare or _SpareConnection(self._connect)
-                self._spare.probe(probe)
-            self._quiet_since, self._probed = time.monotonic(), True
-            if self._spare and self._spare.answers >= self._patience:
+        elif time.monotonic() - self._quiet_since > self._probe_seconds:
+            self._probe()
+            if self._spare_answers >= self._patience:
                 # The next gets more time, so that a large message crosses a slow network.
                 self._patience = min(2 * self._patience, _MOST_PROBES)
                 self._reconnect()
                 self.send(request)
+
+    def _probe(self) -> None:
+        """Sends a probe, and after an unanswered one also on a spare connection.
+
+        A server that is slow answers on neither. If it answers on the spare, the first is at fault.
+        """
+        probe = codec.encode(Probe(), self._request_id)
+        _send(self._socket, probe)
+        if self._spare and list(iter(functools.partial(_receive, self._spare, 0), None)):
+            self._spare_answers += 1
+        elif (self._probes % _MOST_PROBES).bit_count() == 1:
+            # After 1, 2, 4… rounds, since the network may have left the spare dead too.
+            self._replace_spare(self._connect())
+        if self._spare:
+            _send(self._spare, probe)
+        self._quiet_since, self._probes = time.monotonic(), self._probes + 1
 
     def _reconnect(self) -> None:
         self._socket.close()
@@ -297,33 +284,10 @@ class Client:
         self._end_silence()
 
     def _end_silence(self) -> None:
-        self._quiet_since, self._probed = time.monotonic(), False
+        self._quiet_since, self._probes, self._spare_answers = time.monotonic(), 0, 0
+        self._replace_spare(None)
+
+    def _replace_spare(self, spare: zmq.Socket | None) -> None:
         if self._spare:
             self._spare.close()
-            self._spare = None
-
-
-class _SpareConnection:
-    """A second connection to a silent server, which carries only probes.
-
-    A server that is slow answers on neither. If it answers here, the first connection is at fault.
-    """
-
-    def __init__(self, connect: Callable[[], zmq.Socket]) -> None:
-        self.answers = 0  # how many rounds of probes were answered
-        self._connect, self._socket = connect, connect()
-        self._unanswered, self._patience = 0, _LEAST_PROBES
-
-    def probe(self, frames: list[codec.Frame]) -> None:
-        """Counts an answer to the earlier probes, and sends the next."""
-        if list(iter(lambda: _receive(self._socket, 0), None)):
-            self.answers, self._unanswered = self.answers + 1, 0
-        elif self._unanswered >= self._patience:  # the network may have left this one dead too
-            self._socket.close()
-            self._socket = self._connect()
-            self._unanswered, self._patience = 0, min(2 * self._patience, _MOST_PROBES // 2)
-        _send(self._socket, frames)
-        self._unanswered += 1
-
-    def close(self) -> None:
-        self._socket.close()
+        self._spare = spare

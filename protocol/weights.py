@@ -3,9 +3,12 @@
 from collections.abc import Callable
 
 from ..core.experience import Version, Weights
+from ..processes.stopwatch import WAITING, Stopwatch
 from .membership import Membership
 from .messages import Done, GetWeights, GridWeights, Message, NewWeights, Orders
 from .sockets import Address, Client, Request, Server, Transport, unexpected
+
+_LOOK_SECONDS = 0.005  # for a new version, while nobody asks a relay
 
 
 class WeightsReader:
@@ -14,9 +17,9 @@ class WeightsReader:
     So a slow reader skips versions and a late one waits for none.
     """
 
-    def __init__(self, transport: Transport, address: Address, server: str = "the learner") -> None:
+    def __init__(self, transport: Transport, address: Address) -> None:
         self.version: Version | None = None
-        self._client = Client(transport, address, server)
+        self._client = Client(transport, address, "the learner")
 
     def ask(self, min_env_steps: int = 0, wait: bool = False) -> None:
         """Requests newer weights, unless a request is under way.
@@ -34,6 +37,12 @@ class WeightsReader:
             return None
         self.version = reply.weights.version
         return reply.weights
+
+    def poll(self, timeout: float) -> Weights | None:
+        """Like `collect`, but asks for the first weights by itself, and waits only for those."""
+        if self.version is None:
+            self.ask()
+        return self.collect(0 if self.version else timeout)
 
 
 class GridSender:
@@ -104,3 +113,33 @@ class WeightsServer:
     def _deliver(self, weights: Weights) -> NewWeights:
         self.sent_bytes += sum(array.nbytes for array in weights.arrays.values())
         return NewWeights(weights=weights)
+
+
+class Relay:
+    """The relay role: fetches each version of the weights once, and serves it to many actors.
+
+    It holds no other state, so a successor needs nothing of it.
+    """
+
+    def __init__(self, source: WeightsReader, server: Server, env_steps: Callable[[], int]) -> None:
+        self._source, self._server = source, server
+        self._served = WeightsServer(server, "a relay", self._hand_out, env_steps)
+        self._weights: Weights | None = None
+        self._versions = 0
+        self._watch = Stopwatch("weights")
+
+    def step(self, timeout: float) -> None:
+        self._server.wait(min(timeout, _LOOK_SECONDS))
+        self._watch.lap(WAITING)
+        if weights := self._source.collect(0):
+            self._weights, self._versions = weights, self._versions + 1
+        self._served.serve(0)
+        self._watch.lap("weights")
+
+    def counters(self) -> dict[str, float]:
+        return self._watch.counters() | self._served.counters() | {"versions": self._versions}
+
+    def _hand_out(self) -> Weights | None:
+        # Only now, so that the learner copies no version that nobody will use.
+        self._source.ask(wait=True)
+        return self._weights

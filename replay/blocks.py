@@ -4,16 +4,66 @@ import itertools
 
 import numpy as np
 
-from ..core.experience import Arrays, Chunk, Column, Layout, Packed
+from ..core.experience import Arrays, Chunk, Column, Layout, Packed, allocate, count_bytes
 from ..protocol import packing
-from .slab import Slab
 
+GROWTH = 1.0625  # of a slab that is full
 GONE = -1
 SERIAL = "#serial"  # blocks are numbered in the order of their arrival
 BLOB_OVERHEAD = 56  # of a `bytes` object, with its allocator's
 _REFERENCES = "#users"
 _PACKED_BYTES = "#packed"
 _SIZES = "#sizes/"
+
+
+def slot_bytes(columns: dict[str, Column]) -> int:
+    """The memory that one slot of a `Slab` with these columns takes."""
+    return count_bytes(columns) + 8  # with its place in the list of free slots
+
+
+class Slab:
+    """Growable `[slot, ...]` arrays, with a list of the slots that are free.
+
+    Keep no view of a column: growing may move it.
+    """
+
+    def __init__(self, columns: dict[str, Column], limit: int = 2**31 - 1) -> None:
+        self.columns = allocate(columns, 0)
+        self.size = 0
+        self.slot_bytes = slot_bytes(columns)
+        self._limit = limit
+        self._free = np.zeros(0, np.int64)
+        self._free_count = 0
+
+    def __len__(self) -> int:
+        return self.size - self._free_count
+
+    def bytes_with(self, count: int) -> int:
+        """The bytes that will be allocated once this many more slots are in use."""
+        return self._size_with(count) * self.slot_bytes
+
+    def acquire(self, count: int) -> np.ndarray:
+        """Takes `count` free slots, growing if there are too few. They may hold old values."""
+        if count > self._free_count:
+            self._grow(self._size_with(count))
+        self._free_count -= count
+        return self._free[self._free_count : self._free_count + count][::-1].copy()
+
+    def release(self, slots: np.ndarray) -> None:
+        self._free[self._free_count : self._free_count + len(slots)] = slots
+        self._free_count += len(slots)
+
+    def _size_with(self, count: int) -> int:
+        if count <= self._free_count:
+            return self.size
+        return max(len(self) + count, min(int(self.size * GROWTH), self._limit))
+
+    def _grow(self, size: int) -> None:
+        # In place: realloc remaps a large array's pages, where a copy would double the memory.
+        for column in (*self.columns.values(), self._free):
+            column.resize((size, *column.shape[1:]), refcheck=False)
+        self.release(np.arange(size - 1, self.size - 1, -1))
+        self.size = size
 
 
 def block_columns(layout: Layout) -> dict[str, Column]:
@@ -40,22 +90,13 @@ class Streams:
         self.next_number = np.zeros(envs, np.int64)
 
 
-class BlockStore:
-    """Reference-counted storage for blocks of rows. A *slot* is a block's place in it."""
+class BlockStore(Slab):
+    """A slab of reference-counted blocks of rows."""
 
     def __init__(self, layout: Layout) -> None:
-        self.depth = layout.depth
+        super().__init__(block_columns(layout))
         self._layout, self._plain = layout, layout.plain_rows
-        self._slab = Slab(block_columns(layout))
-        self.packed_bytes = 0
-        self.added = 0
-
-    def __len__(self) -> int:
-        return self._slab.used
-
-    def slab_bytes_with(self, blocks: int) -> int:
-        """The bytes allocated once this many more blocks are stored, without packed data."""
-        return self._slab.bytes_with(blocks)
+        self.packed_bytes = self.added = 0
 
     def append(self, streams: Streams, chunk: Chunk) -> np.ndarray:
         """Stores a chunk's blocks, and moves its actor's `streams` on.
@@ -63,12 +104,12 @@ class BlockStore:
         Returns `[block, depth]` slots: each new block last, after its predecessors in its stream. A
         predecessor that was never stored is GONE.
         """
-        slots = self._slab.acquire(len(chunk.streams))
+        slots = self.acquire(len(chunk.streams))
         for name, rows in chunk.rows.items():
-            self._slab.columns[name][slots] = rows
+            self.columns[name][slots] = rows
         for name, packed in chunk.packed.items():
             self._store_packed(name, slots, packing.split(packed))
-        self._slab.columns[SERIAL][slots] = self.added + np.arange(len(slots))
+        self.columns[SERIAL][slots] = self.added + np.arange(len(slots))
         self.added += len(slots)
         old = streams.recent[chunk.streams]
         follows = chunk.block_numbers == streams.next_number[chunk.streams]
@@ -81,25 +122,24 @@ class BlockStore:
 
     def hold(self, slots: np.ndarray) -> None:
         """Adds a reference to each slot, as often as it occurs. GONE is skipped."""
-        np.add.at(self._slab.columns[_REFERENCES], slots[slots != GONE], 1)
+        np.add.at(self.columns[_REFERENCES], slots[slots != GONE], 1)
 
     def drop(self, slots: np.ndarray) -> None:
         """Undoes `hold`, and frees the blocks to which nothing refers any more."""
         slots, times = np.unique(slots[slots != GONE], return_counts=True)
-        references = self._slab.columns[_REFERENCES]
+        references = self.columns[_REFERENCES]
         references[slots] -= times
         unused = slots[references[slots] == 0]
-        self._slab.release(unused)
+        self.release(unused)
         if self._layout.packed:
-            columns = self._slab.columns
-            self.packed_bytes -= int(columns[_PACKED_BYTES][unused].sum())
+            self.packed_bytes -= int(self.columns[_PACKED_BYTES][unused].sum())
             for name in (_PACKED_BYTES, *self._layout.packed):
-                columns[name][unused] = 0
+                self.columns[name][unused] = 0
 
     def gather(self, rows: np.ndarray) -> Arrays:
         """Copies rows of the uncompressed columns, numbered `slot * block_length + position`."""
         return {
-            name: self._slab.columns[name].reshape(-1, *column.shape).take(rows, 0)
+            name: self.columns[name].reshape(-1, *column.shape).take(rows, 0)
             for name, column in self._plain.items()
         }
 
@@ -110,7 +150,7 @@ class BlockStore:
         """
         gathered = {}
         for name in self._layout.packed:
-            blocks = packing.join(self._slab.columns[name][slots[needed]].tolist())
+            blocks = packing.join(self.columns[name][slots[needed]].tolist())
             sizes = np.zeros(slots.shape, np.int64)
             sizes[needed] = blocks.sizes
             gathered[name] = Packed(blocks.data, sizes.sum(-1))
@@ -118,30 +158,30 @@ class BlockStore:
 
     def _store_packed(self, name: str, slots: np.ndarray, blobs: list[bytes]) -> None:
         sizes = np.fromiter(map(len, blobs), np.int64) + BLOB_OVERHEAD
-        self._slab.columns[name][slots] = np.fromiter(blobs, object)
-        self._slab.columns[_PACKED_BYTES][slots] += sizes
+        self.columns[name][slots] = np.fromiter(blobs, object)
+        self.columns[_PACKED_BYTES][slots] += sizes
         self.packed_bytes += int(sizes.sum())
 
     # Slots mean nothing outside this process, so snapshots speak of serial numbers.
 
     def serials(self) -> np.ndarray:
         """The serial numbers of all stored blocks, in ascending order."""
-        return np.sort(self._slab.columns[SERIAL][self._slab.columns[_REFERENCES] > 0])
+        return np.sort(self.columns[SERIAL][self.columns[_REFERENCES] > 0])
 
     def serials_of(self, slots: np.ndarray) -> np.ndarray:
         """The serial numbers of the blocks in these slots. GONE stays GONE."""
         serials = np.full(slots.shape, GONE, np.int64)
-        serials[slots != GONE] = self._slab.columns[SERIAL][slots[slots != GONE]]
+        serials[slots != GONE] = self.columns[SERIAL][slots[slots != GONE]]
         return serials
 
     def export(self, serials: np.ndarray, max_bytes: int) -> Arrays:
         """Copies the first of these blocks for a snapshot: as many as fit, and at least one."""
-        columns = self._slab.columns
-        serials = serials[: max(1, max_bytes // self._slab.slot_bytes)]
+        columns = self.columns
+        serials = serials[: max(1, max_bytes // self.slot_bytes)]
         slots = np.flatnonzero(np.isin(columns[SERIAL], serials) & (columns[_REFERENCES] > 0))
         slots = slots[np.argsort(columns[SERIAL][slots])]
         if self._layout.packed:
-            sizes = columns[_PACKED_BYTES][slots] + self._slab.slot_bytes
+            sizes = columns[_PACKED_BYTES][slots] + self.slot_bytes
             slots = slots[: max(1, int((sizes.cumsum() <= max_bytes).sum()))]
         exported = {name: columns[name][slots] for name in (SERIAL, *self._plain)}
         for name in self._layout.packed:
@@ -151,24 +191,23 @@ class BlockStore:
 
     def reserve(self, live: np.ndarray, added: int) -> None:
         """Starts restoring an empty store: the i-th of the `live` serial numbers gets slot i."""
-        slots = self._slab.acquire(len(live))
-        self._slab.columns[SERIAL][slots] = live
+        slots = self.acquire(len(live))
+        self.columns[SERIAL][slots] = live
         self.added = added
 
-    def reserved_slots(self, live: np.ndarray, serials: np.ndarray) -> np.ndarray:
-        """The slots that `reserve(live, ...)` gave to these serial numbers. GONE stays GONE."""
-        return np.where(serials == GONE, GONE, np.searchsorted(live, serials))
+    def reserved_slots(self, serials: np.ndarray) -> np.ndarray:
+        """The slots that `reserve` gave to these serial numbers. GONE stays GONE."""
+        return np.where(serials == GONE, GONE, np.searchsorted(self.columns[SERIAL], serials))
 
-    def restore(self, live: np.ndarray, exported: Arrays) -> None:
-        """Fills reserved slots from what `export` gave, skipping blocks that are not `live`."""
-        wanted = np.isin(exported[SERIAL], live)
-        slots = self.reserved_slots(live, exported[SERIAL][wanted])
+    def restore(self, exported: Arrays) -> None:
+        """Fills reserved slots from what `export` gave, skipping blocks that have none."""
+        wanted = np.isin(exported[SERIAL], self.columns[SERIAL])
+        slots = self.reserved_slots(exported[SERIAL][wanted])
         for name in self._plain:
-            self._slab.columns[name][slots] = exported[name][wanted]
+            self.columns[name][slots] = exported[name][wanted]
         for name in self._layout.packed:
             sizes = exported.get(_SIZES + name)  # format 1 kept images as they were
-            packed = (
-                packing.pack(exported[name]) if sizes is None else Packed(exported[name], sizes)
-            )
+            data = exported[name]
+            packed = packing.pack(data) if sizes is None else Packed(data, sizes)
             blobs = itertools.compress(packing.split(packed), wanted.tolist())
             self._store_packed(name, slots, list(blobs))

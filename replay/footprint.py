@@ -1,33 +1,20 @@
 """The bytes that a shard needs: to work at all, and when it is full."""
 
 import math
-from typing import NamedTuple
 
 from ..configs.schema import Config
 from ..core.experience import Column, Layout
 from ..core.spec import MemoryHints
 from ..protocol.packing import largest_packed
-from .blocks import BLOB_OVERHEAD, block_columns
-from .slab import GROWTH, slot_bytes
+from .blocks import BLOB_OVERHEAD, GROWTH, block_columns, slot_bytes
 
 INDEX_BYTES = 13  # of the tree and the queue, for each record that they have room for
-
-
-class ByteLimit(NamedTuple):
-    total: int
-    reserve: int  # kept from the slabs, which never shrink, for what no eviction can free
 
 
 def record_columns(layout: Layout) -> dict[str, Column]:
     own = dict.fromkeys(("#anchor", "#before", "#after", "#steps"), Column((), "int32"))
     own |= {"#blocks": Column((layout.depth,), "int32"), "#emptied": Column((), "int32")}
     return layout.records | own
-
-
-def most_records(layout: Layout, capacity: int, max_bytes: int | None) -> int:
-    """How many records a shard can ever hold. Each has at least one step."""
-    each = slot_bytes(record_columns(layout)) + INDEX_BYTES
-    return capacity if max_bytes is None else max(1, min(capacity, max_bytes // each))
 
 
 def block_bytes(layout: Layout, compression: float = 1.0) -> float:
@@ -53,20 +40,10 @@ def least_bytes(config: Config, layout: Layout) -> int:
     return 3 * reserve_bytes(config, layout) * config.replay.shards
 
 
-def byte_limit(config: Config, layout: Layout) -> ByteLimit | None:
-    total = config.replay.max_bytes
-    return (
-        ByteLimit(total // config.replay.shards, reserve_bytes(config, layout)) if total else None
-    )
-
-
 def bytes_per_step(config: Config, layout: Layout, hints: MemoryHints) -> float:
     """Stored bytes for each environment step. An episode adds a row, and a part-filled record."""
     episode = min(hints.episode_steps or 1e9, config.env.max_episode_steps or 1e9)
-    stride = layout.stride
     row = block_bytes(layout, hints.compression or 1) / layout.block_length
     record = GROWTH * slot_bytes(record_columns(layout))
-    return (
-        INDEX_BYTES
-        + ((episode + 1) * row + max(1, (episode + (stride - 1) / 2) / stride) * record) / episode
-    )
+    records = max(1, (episode + (layout.stride - 1) / 2) / layout.stride)
+    return INDEX_BYTES + ((episode + 1) * row + records * record) / episode

@@ -1,14 +1,19 @@
 """The replay role: takes chunks from actors and gives batches to learners, in the set ratio."""
 
+import copy
 import dataclasses
+import functools
+
+import numpy as np
 
 from ..configs.schema import Config
-from ..core.experience import Layout, Source
+from ..core.errors import BadValueError
+from ..core.experience import SPAN_FIELDS, Chunk, Layout, Source, check_array, check_columns
 from ..processes.stopwatch import WAITING, Stopwatch
+from ..protocol import packing
 from ..protocol.codec import ProtocolError
-from ..protocol.messages import Batches, Done, Insert, Message, Sample, Wait
+from ..protocol.messages import Batches, Done, Insert, Message, Sample
 from ..protocol.sockets import Request, Server, unexpected
-from .checks import check_chunk, check_new_priorities
 from .shard import Shard
 from .snapshots import Snapshots
 
@@ -16,8 +21,8 @@ from .snapshots import Snapshots
 class ReplayServer:
     """Answers `Insert` and `Sample` requests for one shard, and takes its snapshots.
 
-    A request that the limiter holds back is told to wait, and is answered when its turn comes. At
-    most one request waits for each actor, and for each of a learner's two lanes.
+    A request that the limiter holds back is answered when its turn comes. At most one request
+    waits for each actor, and for each of a learner's two lanes.
     """
 
     def __init__(
@@ -29,9 +34,7 @@ class ReplayServer:
         index: int = 0,
         snapshots: Snapshots | None = None,
     ) -> None:
-        def empty() -> Shard:
-            return Shard(config, layout, index)
-
+        empty = functools.partial(Shard, config, layout, index)
         self.shard = snapshots.restore(empty) if snapshots else empty()
         for slot in self.shard.senders.keys() - range(config.actors.count):
             self.shard.forget(slot)  # a resumed run has fewer actors
@@ -43,7 +46,7 @@ class ReplayServer:
         self._inserts: dict[int, tuple[Insert, Request]] = {}
         self._samples: dict[tuple[int, int], tuple[Sample, Request]] = {}
         self._credits: dict[int, tuple[str, int]] = {}
-        self._collected = self._trained = self._duplicates = 0
+        self._duplicates, self._restored = 0, copy.copy(self.limiter)
         part = config.learner.batch_size // config.learner.count
         self._trained_per_drawn = part / (part - config.demonstrated_items)
 
@@ -64,8 +67,8 @@ class ReplayServer:
 
     def counters(self) -> dict[str, float]:
         return self._watch.counters() | {
-            "collected_steps": self._collected,
-            "trained_steps": self._trained,
+            "collected_steps": self.limiter.collected - self._restored.collected,
+            "trained_steps": self.limiter.trained - self._restored.trained,
             "stored_steps": self.table.steps,
             "stored_bytes": self.table.bytes,
             "sample_age": self.table.sample_age(),
@@ -85,7 +88,7 @@ class ReplayServer:
         raise unexpected(message, "replay")
 
     def _handle_insert(self, insert: Insert, request: Request) -> Message | None:
-        """Checks a chunk and queues it. Returns None if it was stored and answered at once."""
+        """Checks a chunk, and queues it unless it is stored already."""
         actors = self._config.actors
         if insert.slot >= actors.count:
             raise ProtocolError(f"actor slot {insert.slot} is past actors.count ({actors.count})")
@@ -96,7 +99,7 @@ class ReplayServer:
             return Done()
         self._inserts[insert.slot] = insert, request
         self._serve_waiting()
-        return Wait(reason="the learner is behind") if insert.slot in self._inserts else None
+        return None
 
     def _handle_sample(self, sample: Sample, request: Request) -> Message | None:
         """Applies the priorities that came with a request, and then serves or queues it."""
@@ -121,11 +124,9 @@ class ReplayServer:
             self._credits[sample.slot] = name, max(total, counted)
             self._serve_waiting()
             return self._draw(sample)
-        lane = sample.slot, sample.lane
-        self._samples[lane] = sample, request
+        self._samples[sample.slot, sample.lane] = sample, request
         self._serve_waiting()
-        reason = "the actors are behind" if self.limiter.warm else "replay is warming up"
-        return Wait(reason=reason) if lane in self._samples else None
+        return None
 
     def _serve_waiting(self) -> None:
         """Serves the waiting requests that the limiter now allows."""
@@ -140,9 +141,7 @@ class ReplayServer:
             elif self._inserts and self.limiter.may_insert:
                 insert, request = self._inserts.pop(next(iter(self._inserts)))
                 sender = self.shard.senders[insert.slot]
-                steps = self.table.insert(sender.streams, insert.chunk)
-                self.limiter.collected += steps
-                self._collected += steps
+                self.limiter.collected += self.table.insert(sender.streams, insert.chunk)
                 sender.stored = insert.number
                 self._server.reply(request, Done())
                 self._watch.lap("inserting")
@@ -151,9 +150,7 @@ class ReplayServer:
 
     def _count_trained(self, drawn: int) -> None:
         """Counts steps drawn from replay, and the demonstrations that fill up their batches."""
-        steps = round(drawn * self._trained_per_drawn)
-        self.limiter.trained += steps
-        self._trained += steps
+        self.limiter.trained += round(drawn * self._trained_per_drawn)
 
     def _draw(self, sample: Sample) -> Batches:
         """Samples a request's batches, if there are items, and adds the balance and the mass."""
@@ -169,3 +166,60 @@ class ReplayServer:
             mass=self.table.mass,
             stacked=stacked,
         )
+
+
+def check_chunk(chunk: Chunk, layout: Layout, envs: int, source: str) -> None:
+    """Raises ProtocolError unless the table can trust the chunk."""
+    blocks, records = chunk.streams.size, chunk.record_count
+    try:
+        check_array("streams", chunk.streams, (blocks,), "int64")
+        check_array("block_numbers", chunk.block_numbers, (blocks,), "int64")
+        check_array("spans", chunk.spans, (SPAN_FIELDS, records), "int64")
+        if chunk.priorities is not None:
+            _check_priorities(chunk.priorities, records)
+        check_columns(chunk.rows, layout.plain_rows, blocks, layout.block_length)
+        _check_packed(chunk, layout)
+        check_columns(chunk.records, layout.records, records)
+        _check_range("streams", chunk.streams, 0, envs - 1)
+        if len(np.unique(chunk.streams)) != blocks:
+            raise BadValueError("streams holds one environment twice")
+        if records > blocks * (layout.block_length + layout.max_after):
+            raise BadValueError(f"{records} records cannot end in {blocks} blocks")
+        block, anchor, before, after, new_steps = chunk.spans
+        _check_range("a record's block", block, 0, blocks - 1)
+        _check_range("a record's rows before", before, 0, layout.max_before)
+        _check_range("a record's rows after", after, 1, layout.max_after)
+        _check_range("a record's last row", anchor + after, 0, layout.block_length - 1)
+        _check_range("a record's new steps", new_steps, 1, layout.trained_steps)
+    except BadValueError as error:
+        raise ProtocolError(f"chunk from {source}: {error}") from None
+
+
+def check_new_priorities(keys: np.ndarray, priorities: np.ndarray) -> None:
+    try:
+        check_array("keys", keys, (keys.size,), "int64")
+        _check_priorities(priorities, keys.size)
+    except BadValueError as error:
+        raise ProtocolError(f"priorities from the learner: {error}") from None
+
+
+def _check_packed(chunk: Chunk, layout: Layout) -> None:
+    if tuple(chunk.packed) != layout.packed:
+        raise BadValueError(f"packed columns are {list(chunk.packed)!s:.200}, not {layout.packed}")
+    for name, packed in chunk.packed.items():
+        check_array(name, packed.data, (packed.data.size,), "uint8")
+        check_array(f"sizes of {name}", packed.sizes, chunk.streams.shape, "int64")
+        packing.check_packed(name, packed, layout.block_bytes(name), layout.codec)
+    if packing.checksum(chunk.packed.values()) != chunk.checksum:
+        raise BadValueError("the checksum of its images is wrong")
+
+
+def _check_priorities(priorities: np.ndarray, count: int) -> None:
+    check_array("priority", priorities, (count,), "float32")
+    if (priorities < 0).any():
+        raise BadValueError("priority is negative")
+
+
+def _check_range(name: str, values: np.ndarray, low: int, high: int) -> None:
+    if values.size and (values.min() < low or values.max() > high):
+        raise BadValueError(f"{name} is outside {low} to {high}")

@@ -1,14 +1,15 @@
 """All that one replay process holds, which is also all that a snapshot holds."""
 
+import math
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.experience import Layout
 from ..protocol.codec import SupersededError
 from .blocks import Streams
-from .footprint import byte_limit
+from .footprint import reserve_bytes
 from .table import Table
 
 _UNLIMITED = 1e15
@@ -62,20 +63,22 @@ class Sender:
     incarnation: str
     streams: Streams
     stored: int = -1  # the number of its newest stored chunk
-    predecessors: deque[str] = field(default_factory=lambda: deque(maxlen=16))
 
 
 class Shard:
     """One replay process's state: its table, senders, rate limiter and random stream."""
 
     def __init__(self, config: Config, layout: Layout, index: int = 0) -> None:
-        replay, learner, limit = config.replay, config.learner, byte_limit(config, layout)
+        replay, learner = config.replay, config.learner
         self.rng = seeds.generator(config.seed, "replay", index)
+        max_bytes = replay.max_bytes // replay.shards if replay.max_bytes else math.inf
+        limit = max_bytes, reserve_bytes(config, layout)
         self.table = Table(
-            layout, replay.shard_capacity, replay.alpha, replay.beta, self.rng, limit
+            layout, replay.shard_capacity, replay.alpha, replay.beta, self.rng, *limit
         )
         self.senders: dict[int, Sender] = {}  # by the actor's slot
-        self._envs = config.actors.envs
+        self._replaced: deque[tuple[int, str]] = deque(maxlen=16 * config.actors.count)
+        self._envs, self._depth = config.actors.envs, layout.depth
         # Room for a chunk or a request, so that both sides can work at once.
         slack = max(
             (replay.ratio or 0) * config.actors.envs * layout.block_length,
@@ -88,14 +91,13 @@ class Shard:
         former = self.senders.get(slot)
         if former and former.incarnation == incarnation:
             return former
-        sender = Sender(incarnation, Streams(self._envs, self.table.blocks.depth))
+        if (slot, incarnation) in self._replaced:
+            raise SupersededError(f"actor slot {slot} has gone to a newer process")
         if former:
-            if incarnation in former.predecessors:
-                raise SupersededError(f"actor slot {slot} has gone to a newer process")
-            sender.predecessors.extend([*former.predecessors, former.incarnation])
+            self._replaced.append((slot, former.incarnation))
             self.forget(slot)
-        self.senders[slot] = sender
-        return sender
+        self.senders[slot] = Sender(incarnation, Streams(self._envs, self._depth))
+        return self.senders[slot]
 
     def forget(self, slot: int) -> None:
         """Frees the blocks that were kept for a slot's next records."""

@@ -18,7 +18,6 @@ from typing import NamedTuple
 import numpy as np
 
 from ..core.errors import ConfigError
-from ..core.experience import Arrays
 from ..storage.archive import Archive, ArchiveSeries, DamagedError, add_prefix, strip_prefix
 from ..storage.files import UnreadableError
 from .blocks import SERIAL
@@ -41,6 +40,11 @@ class Piece(NamedTuple):
     first_record: int
     end_record: int
 
+    def is_needed(self, live_blocks: np.ndarray, evicted_records: int) -> bool:
+        """Whether it still holds a live block, or a record that has not been evicted."""
+        first, end = np.searchsorted(live_blocks, [self.first_block, self.end_block])
+        return bool(end > first) or self.end_record > max(self.first_record, evicted_records)
+
 
 class Snapshots:
     """Writes a snapshot of a shard `every` so many seconds, and restores the newest one."""
@@ -51,9 +55,8 @@ class Snapshots:
         self._due_at = time.monotonic() + every
         self._pieces: list[Piece] = []
         self._warned_of_delay = self._failing = False
-        self._saved_blocks = self._saved_records = 0
         self._writer = ThreadPoolExecutor(1)
-        self._writing: tuple[Future[None], Piece | None, bool] | None = None
+        self._writing: Future[None] | None = None  # which has the state to itself until it is done
 
     def restore(self, make_shard: Callable[[], Shard]) -> Shard:
         """The shard of the newest whole snapshot, or an empty one if there is none."""
@@ -73,90 +76,78 @@ class Snapshots:
 
     def step(self, shard: Shard) -> None:
         """Moves a snapshot that is due one piece on. Never waits for the disk."""
-        if self._writing and not self._writing[0].done():
+        if self._writing and not self._writing.done():
             return
-        try:
-            self._finish_write()
-        except (OSError, UnreadableError) as error:
-            if not self._failing:
-                _log.warning("could not write a snapshot; the earlier ones stand: %s", error)
-            self._failing = True
+        self._finish_write()
         late = time.monotonic() - self._due_at
         if late > max(self._every, _SLOW_SECONDS) and not self._warned_of_delay:
             self._warned_of_delay = True
             _log.warning("a snapshot has taken %.0f s so far: the disk may be too slow", late)
         if late >= 0:
-            self._start_write(shard)
+            self._writing = self._writer.submit(self._next_write(shard))
 
     def save(self, shard: Shard) -> None:
         """Writes a snapshot of this very moment, and waits for it."""
-        with contextlib.suppress(OSError, UnreadableError):  # what failed is tried again below
-            self._finish_write()
+        self._finish_write()
         folder = self._series.folder
         if not all((folder / piece.name).exists() for piece in self._pieces):  # deleted meanwhile
-            self._pieces, self._saved_blocks, self._saved_records = [], 0, 0
+            self._pieces = []
         folder.mkdir(parents=True, exist_ok=True)
         before = self.written
         while self.written == before:
-            self._start_write(shard)
-            self._finish_write()
+            self._next_write(shard)()
 
     def close(self) -> None:
         self._writer.shutdown()
         self._series.close()
 
-    def _start_write(self, shard: Shard) -> None:
-        """Hands the next piece to the writing thread, with the snapshot if it is the last."""
-        table = shard.table
-        live = table.blocks.serials()
-        unsaved = live[np.searchsorted(live, self._saved_blocks) :]
+    def _next_write(self, shard: Shard) -> Callable[[], None]:
+        """Copies the next piece, and the snapshot if that is the last, for any thread to write."""
+        table, live = shard.table, shard.table.blocks.serials()
+        self._pieces = [old for old in self._pieces if old.is_needed(live, table.evicted)]
+        first_block = max((old.end_block for old in self._pieces), default=0)
+        first_record = max([table.evicted, *(old.end_record for old in self._pieces)])
+        unsaved = live[np.searchsorted(live, first_block) :]
         blocks = table.blocks.export(unsaved, PIECE_BYTES // 2)
-        first_record = max(self._saved_records, table.evicted)
         records = table.export(first_record, PIECE_BYTES // 2)
-        serials, end_record = blocks[SERIAL], first_record + len(next(iter(records.values())))
-
-        piece = None
-        if len(serials) or end_record > first_record:
-            end_block = int(serials[-1]) + 1 if len(serials) else self._saved_blocks
-            name = f"piece-{uuid.uuid4().hex}.npz"
-            piece = Piece(name, self._saved_blocks, end_block, first_record, end_record)
-        self._pieces = [old for old in self._pieces if _is_needed(old, live, table.evicted)]
-        pieces = self._pieces + ([piece] if piece else [])
+        serials, end_record = blocks[SERIAL], first_record + len(records["#steps"])
+        end_block = int(serials[-1]) + 1 if len(serials) else first_block
+        name = f"piece-{uuid.uuid4().hex}.npz"
+        piece = Piece(name, first_block, end_block, first_record, end_record)
+        new = [piece] if piece.is_needed(live, table.evicted) else []
         caught_up = len(serials) == len(unsaved) and end_record == table.added
-        snapshot = _describe(shard, pieces, live) if caught_up else None
+        snapshot = _describe(shard, self._pieces + new, live) if caught_up else None
         arrays = add_prefix("blocks", blocks) | add_prefix("records", records)
-        future = self._writer.submit(self._write, piece, arrays, snapshot, pieces)
-        self._writing = future, piece, caught_up
 
-    def _write(
-        self, piece: Piece | None, arrays: Arrays, snapshot: Archive | None, pieces: list[Piece]
-    ) -> None:
-        try:
-            if piece:
-                self._series.write(self._series.folder / piece.name, Archive({}, arrays))
-            if snapshot:
-                self._series.add(snapshot)
-        finally:  # also on a full disk, or pieces of a snapshot that never ends would pile up
-            with contextlib.suppress(UnreadableError):  # then any piece may still be needed
-                self._remove_unused(pieces)
+        def write() -> None:
+            try:
+                if new:
+                    self._series.write(self._series.folder / name, Archive({}, arrays))
+                    self._pieces.append(piece)
+                if snapshot:
+                    self._series.add(snapshot)
+                    self._due_at, self._failing = time.monotonic() + self._every, False
+                    self.written += 1
+            finally:  # also on a full disk, or pieces of a snapshot that never ends would pile up
+                with contextlib.suppress(UnreadableError):  # then any piece may still be needed
+                    self._remove_unused()
+
+        return write
 
     def _finish_write(self) -> None:
-        """Waits for the write under way, if any, and notes what it saved or raises its error."""
-        if self._writing is None:
-            return
-        (future, piece, last), self._writing = self._writing, None
-        if last or future.exception():
-            self._due_at = time.monotonic() + self._every
-        future.result()
-        self.written += last
-        self._failing &= not last
-        if piece:
-            self._pieces.append(piece)
-            self._saved_blocks, self._saved_records = piece.end_block, piece.end_record
+        """Waits for the write under way, if any. After one that failed, the snapshot is put off."""
+        writing, self._writing = self._writing, None
+        try:
+            if writing:
+                writing.result()
+        except (OSError, UnreadableError) as error:
+            if not self._failing:
+                _log.warning("could not write a snapshot; the earlier ones stand: %s", error)
+            self._due_at, self._failing = time.monotonic() + self._every, True
 
-    def _remove_unused(self, pieces: list[Piece]) -> None:
-        """Deletes the piece files that are neither in `pieces` nor in a kept snapshot."""
-        used = {piece.name for piece in pieces}
+    def _remove_unused(self) -> None:
+        """Deletes the piece files that neither the next snapshot nor a kept one needs."""
+        used = {piece.name for piece in self._pieces}
         for path in self._series.paths():
             with contextlib.suppress(DamagedError):
                 used |= {name for name, *_ in self._series.read(path, arrays=False).facts["pieces"]}
@@ -168,13 +159,12 @@ class Snapshots:
         """Fills an empty shard from a snapshot and its pieces."""
         (facts, arrays), table = snapshot, shard.table
         pieces = [Piece(*piece) for piece in facts["pieces"]]
-        live = arrays["live_blocks"]
-        table.blocks.reserve(live, facts["added_blocks"])
+        table.blocks.reserve(arrays["live_blocks"], facts["added_blocks"])
         table.reserve(facts["evicted_records"], arrays["masses"])
         for piece in pieces:
             stored = self._series.read(self._series.folder / piece.name).arrays
-            table.blocks.restore(live, strip_prefix("blocks", stored))
-            table.restore(live, piece.first_record, strip_prefix("records", stored))
+            table.blocks.restore(strip_prefix("blocks", stored))
+            table.restore(piece.first_record, strip_prefix("records", stored))
         for slot, incarnation, stored_chunk in facts["senders"]:
             sender = shard.sender(slot, incarnation)
             if len(arrays[f"next_number/{slot}"]) > len(sender.streams.next_number):
@@ -182,20 +172,13 @@ class Snapshots:
             sender.stored = stored_chunk
             # After a resume with more actors.envs, a new sender takes the place of this one.
             sender.streams.next_number = arrays[f"next_number/{slot}"]
-            sender.streams.recent = table.blocks.reserved_slots(live, arrays[f"recent/{slot}"])
+            sender.streams.recent = table.blocks.reserved_slots(arrays[f"recent/{slot}"])
             table.blocks.hold(sender.streams.recent)
         shard.limiter.restore(facts["collected"], facts["trained"], facts["ratio"])
         shard.rng.bit_generator.state = facts["rng"]
         self._pieces = pieces
-        self._saved_blocks, self._saved_records = table.blocks.added, table.added
         _log.info("restored %d items, which hold %d steps", len(table), table.steps)
         return shard
-
-
-def _is_needed(piece: Piece, live_blocks: np.ndarray, evicted_records: int) -> bool:
-    """Whether a piece still holds a live block, or a record that has not been evicted."""
-    first, end = np.searchsorted(live_blocks, [piece.first_block, piece.end_block])
-    return bool(end > first) or piece.end_record > max(piece.first_record, evicted_records)
 
 
 def _describe(shard: Shard, pieces: list[Piece], live_blocks: np.ndarray) -> Archive:

@@ -1,11 +1,12 @@
 """Proportional prioritized replay (Schaul et al. 2016) over records that point into blocks."""
 
+import math
+
 import numpy as np
 
-from ..core.experience import Arrays, Batch, Chunk, Layout, Span
-from .blocks import BLOB_OVERHEAD, GONE, BlockStore, Streams
-from .footprint import INDEX_BYTES, ByteLimit, most_records, record_columns
-from .slab import Slab
+from ..core.experience import Arrays, Batch, Chunk, Layout
+from .blocks import BLOB_OVERHEAD, GONE, BlockStore, Slab, Streams, slot_bytes
+from .footprint import INDEX_BYTES, record_columns
 from .tree import SumTree
 
 MIN_PRIORITY = 1e-6  # so that an item with no error can still be drawn
@@ -18,7 +19,10 @@ _SLOT_MASK = 2**_SLOT_BITS - 1
 
 
 class Table:
-    """Holds the newest records, within `capacity` steps and a `limit`. Trusts its chunks."""
+    """Holds the newest records, within `capacity` steps and `max_bytes`. Trusts its chunks.
+
+    `reserve` bytes are kept from the slabs, which never shrink, for what no eviction can free.
+    """
 
     def __init__(
         self,
@@ -27,22 +31,21 @@ class Table:
         alpha: float,
         beta: float,
         rng: np.random.Generator,
-        limit: ByteLimit | None = None,
+        max_bytes: float = math.inf,
+        reserve: int = 0,
     ) -> None:
-        self.steps = 0
-        self.dropped_records = 0
+        self.blocks, columns = BlockStore(layout), record_columns(layout)
+        self.added = self.evicted = self.steps = self.dropped_records = self.late_priorities = 0
         self._top_priority = 1.0  # of the learner's latest, for items that come without any
-        self.late_priorities = 0
-        self.blocks = BlockStore(layout)
-        self._layout = layout
+        self._layout, self._depth = layout, layout.depth
         self._offsets = np.array(layout.offsets)[:, None]
         self._capacity, self._alpha, self._beta, self._rng = capacity, alpha, beta, rng
-        self._limit = limit
-        self._room = most_records(layout, capacity, limit.total if limit else None)
+        self._max_bytes, self._reserve = max_bytes, reserve
+        # For as many records as it can ever hold. Each has at least one step.
+        self._room = max(1, int(min(capacity, max_bytes / (slot_bytes(columns) + INDEX_BYTES))))
         self._tree = SumTree(self._room)
         self._queue = np.zeros(self._room, np.int32)  # a ring of slots, oldest first
-        self.added = self.evicted = 0
-        self._slab = Slab(record_columns(layout), limit=self._room)
+        self._slab = Slab(columns, limit=self._room)
 
     def __len__(self) -> int:
         return self.added - self.evicted
@@ -59,34 +62,27 @@ class Table:
 
     def insert(self, streams: Streams, chunk: Chunk) -> int:
         """Returns the environment steps that arrived whole."""
-        length, depth = self._layout.block_length, self.blocks.depth
-        spans = chunk.spans
-        if self._limit:
-            self._make_room(chunk, self._limit)
+        length, depth = self._layout.block_length, self._depth
+        block, anchor, before, after, new_steps = chunk.spans
+        if self._max_bytes < math.inf:
+            self._make_room(chunk)
         recent = self.blocks.append(streams, chunk)
         # From here on, an anchor counts from the oldest of its record's `depth` blocks.
-        anchor = spans[Span.ANCHOR] + (depth - 1) * length
-        oldest = (anchor - spans[Span.BEFORE]) // length
-        needed = np.maximum(np.arange(depth), oldest[:, None])
-        blocks = recent[spans[Span.BLOCK][:, None], needed]
+        anchor = anchor + (depth - 1) * length
+        oldest = (anchor - before) // length
+        blocks = recent[block[:, None], np.maximum(np.arange(depth), oldest[:, None])]
         whole = np.flatnonzero((blocks != GONE).all(1))
         self.dropped_records += len(blocks) - len(whole)
 
         # A chunk that is larger than the table evicts its own first records.
-        steps = spans[Span.NEW_STEPS, whole]
+        steps = new_steps[whole]
         fits = steps[::-1].cumsum()[::-1] <= self._capacity
         self._evict(self.steps + int(steps.sum()) - self._capacity)
         kept = whole[fits]
 
         slots = self._slab.acquire(len(kept))
-        values = chunk.records | {
-            "#anchor": anchor,
-            "#before": spans[Span.BEFORE],
-            "#after": spans[Span.AFTER],
-            "#steps": spans[Span.NEW_STEPS],
-            "#blocks": blocks,
-        }
-        for name, column in values.items():
+        spans = {"#anchor": anchor, "#before": before, "#after": after, "#steps": new_steps}
+        for name, column in (chunk.records | spans | {"#blocks": blocks}).items():
             self._slab.columns[name][slots] = column[kept]
         self.blocks.hold(blocks[kept])
         given = chunk.priorities
@@ -114,12 +110,12 @@ class Table:
         anchor = columns["#anchor"][slots]
         offsets = np.minimum(np.maximum(self._offsets, -before[:, None]), after[:, None])
         block, position = np.divmod(anchor[:, None] + offsets, length)
-        places = slots[:, None] * self.blocks.depth + block
+        places = slots[:, None] * self._depth + block
         rows = columns["#blocks"].take(places).astype(np.int64) * length + position
         packed, anchors = {}, None
         if self._layout.packed:
             oldest = (anchor - before) // length
-            needed = np.arange(self.blocks.depth) >= oldest[..., None]
+            needed = np.arange(self._depth) >= oldest[..., None]
             packed = self.blocks.gather_packed(columns["#blocks"].take(slots, 0), needed)
             anchors = anchor - oldest * length
         return Batch(
@@ -170,10 +166,10 @@ class Table:
         self._queue[np.arange(self.evicted, self.added) % self._room] = slots
         self._tree.set(slots, masses)
 
-    def restore(self, live_blocks: np.ndarray, first: int, exported: Arrays) -> None:
+    def restore(self, first: int, exported: Arrays) -> None:
         gone = max(0, self.evicted - first)
         columns = {name: column[gone:] for name, column in exported.items()}
-        columns["#blocks"] = self.blocks.reserved_slots(live_blocks, columns["#blocks"])
+        columns["#blocks"] = self.blocks.reserved_slots(columns["#blocks"])
         slots = self._slots(first + gone, len(columns["#steps"]))
         for name, column in columns.items():
             self._slab.columns[name][slots] = column
@@ -187,19 +183,17 @@ class Table:
         self._tree.set(slots, np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self._alpha)
 
     def _slab_bytes(self, blocks: int, records: int) -> int:
-        slabs = self.blocks.slab_bytes_with(blocks) + self._slab.bytes_with(records)
+        slabs = self.blocks.bytes_with(blocks) + self._slab.bytes_with(records)
         return slabs + INDEX_BYTES * self._room
 
-    def _make_room(self, chunk: Chunk, limit: ByteLimit) -> None:
+    def _make_room(self, chunk: Chunk) -> None:
         """Beforehand, so that the limit holds at every moment."""
         blocks, records = len(chunk.streams), chunk.record_count
-        arriving = sum(
-            packed.data.size + blocks * BLOB_OVERHEAD for packed in chunk.packed.values()
-        )
+        arriving = sum(one.data.size + blocks * BLOB_OVERHEAD for one in chunk.packed.values())
         while len(self):
             slabs = self._slab_bytes(blocks, records)
-            may_grow = slabs <= max(limit.total - limit.reserve, self._slab_bytes(0, 0))
-            if may_grow and slabs + self.blocks.packed_bytes + arriving <= limit.total:
+            may_grow = slabs <= max(self._max_bytes - self._reserve, self._slab_bytes(0, 0))
+            if may_grow and slabs + self.blocks.packed_bytes + arriving <= self._max_bytes:
                 return
             self._evict(max(blocks * self._layout.block_length // 2, self.steps // 1024, 1))
 

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from qtroupe.core.experience import Layout, Packed
 from qtroupe.protocol import codec, packing
 from qtroupe.protocol.messages import Insert, Message, Sample
-from qtroupe.replay.checks import check_chunk, check_new_priorities
+from qtroupe.replay.server import check_chunk, check_new_priorities
 
 ENVS = 2
 LAYOUTS = TypeAdapter(list[Layout])

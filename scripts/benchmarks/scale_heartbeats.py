@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import time
+import uuid
 from collections import deque
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from tcp_proxy import Proxy
 
 from qtroupe.configs.loading import dump_config, load_config
 from qtroupe.protocol.keys import read_keys, write_keys
-from qtroupe.protocol.membership import new_incarnation
 from qtroupe.protocol.messages import Heartbeat, Orders, Register, Role, Welcome
 from qtroupe.protocol.sockets import Client, Transport
 from qtroupe.roles.addresses import reserve_port
@@ -35,7 +35,7 @@ _COUNTERS = {  # an actor's, some hours into a run
 class StandIn:
     def __init__(self, transport: Transport, address: str, role: Role, config: str) -> None:
         self.client = Client(transport, address, "the coordinator")
-        incarnation, serves = new_incarnation(), role in ("replay", "learner")
+        incarnation, serves = uuid.uuid4().hex[:16], role in ("replay", "learner")
         self.registration = Register(
             role=role, incarnation=incarnation, pid=os.getpid(), host="stand-in", config=config
         )

@@ -202,4 +202,4 @@ def test_windows_stay_whole_while_the_table_turns_over(defaults, algorithm, leng
     (check_sequences if algorithm == "r2d2" else check_transitions)(config, batch)
     assert 1000 - (config.agent.stride or 1) < rig.replay.table.steps <= 1000
     rows = 1000 * (length + 1) / length
-    assert len(rig.replay.table.blocks) <= rows / 16 + 3 * (rig.replay.table.blocks.depth + 1)
+    assert len(rig.replay.table.blocks) <= rows / 16 + 3 * (rig.plan.layout.depth + 1)

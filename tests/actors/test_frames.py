@@ -33,8 +33,8 @@ from qtroupe.protocol.codec import ProtocolError
 from qtroupe.protocol.packing import CODECS
 from qtroupe.protocol.sockets import Transport
 from qtroupe.replay import snapshots
-from qtroupe.replay.checks import check_chunk
 from qtroupe.replay.footprint import bytes_per_step, least_bytes
+from qtroupe.replay.server import check_chunk
 from qtroupe.replay.shard import Shard
 
 IMAGE = "observation['image0']"

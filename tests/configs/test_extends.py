@@ -12,7 +12,7 @@ from qtroupe.configs.changes import own_overrides
 from qtroupe.configs.import_paths import MODULE_FOLDERS
 from qtroupe.configs.loading import MAX_CHAIN, PRESETS, dump_config, load_config, load_run_config
 from qtroupe.configs.yaml_text import parse_yaml
-from qtroupe.coordinator.agreement import Agreement
+from qtroupe.coordinator.roster import check_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch.sweep.sweep import plan_sweep
 from qtroupe.protocol.codec import ProtocolError
@@ -157,7 +157,7 @@ def test_sweeps_and_roles_hold_a_base_files_settings_as_the_users_own(write, tmp
     assert run.command == ("cartpole", ["agent.gamma", "learner.lr"])
     plan = plan_of(load_config("cartpole"))
     with pytest.raises(ProtocolError, match=r"agent.gamma is 0.5 here and 0.99 in the run$"):
-        Agreement(plan.config, plan.facts.algorithm.defaults).check("", own_overrides(top, []))
+        check_config(plan.config, plan.facts.algorithm.defaults, "", own_overrides(top, []))
 
 
 def test_a_module_beside_a_base_serves_the_roles_and_later_commands(write, commands):

@@ -118,17 +118,17 @@ def test_a_sweep_of_the_first_release_gets_more_seeds_of_its_own_kind(tmp_path, 
 
 def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):
     from qtroupe.configs.changes import with_run_settings
-    from qtroupe.coordinator.agreement import Agreement
+    from qtroupe.coordinator.roster import check_config
     from qtroupe.launch.role_process import role_settings
     from qtroupe.protocol.codec import ProtocolError
 
     plan = plan_of(load_config("mine", "learner.threads=3"), SPEC)
-    agreement = Agreement(plan.config, plan.facts.algorithm.defaults)
+    run = plan.config, plan.facts.algorithm.defaults
     preset.write_text(AFTER)
 
     def join(source, *overrides):
         config, own = role_settings(source, overrides, None)
-        return with_run_settings(config, agreement.check(config_for_roles(config), own))
+        return with_run_settings(config, check_config(*run, config_for_roles(config), own))
 
     joined = join("mine", "actors.workers=2")
     assert (joined.learner.lr, joined.agent.gamma, joined.replay.ratio) == (0.01, 0.9, 8)

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 from support.commands import until
 
-from qtroupe.actors.relay import Relay
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
 from qtroupe.protocol.sockets import Server
-from qtroupe.protocol.weights import WeightsReader, WeightsServer
+from qtroupe.protocol.weights import Relay, WeightsReader, WeightsServer
 from qtroupe.tools.status import fetch_status
 
 SIZE = 1000

@@ -5,9 +5,10 @@ import types
 import pytest
 from support.served import LAYOUT, Served, chunk
 
+from qtroupe.core.errors import CrashError
 from qtroupe.protocol import codec, sockets
-from qtroupe.protocol.messages import Done, Grant, Insert, Sample, Wait
-from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
+from qtroupe.protocol.messages import Done, Grant, Insert, Sample
+from qtroupe.protocol.sockets import Client, Server, Transport
 from qtroupe.replay.server import ReplayServer
 
 
@@ -43,11 +44,11 @@ def arrived(monkeypatch):
 def with_a_waiting_chunk(transport):
     served = Served(transport, ratio=4, warmup=5)
     assert served.insert(0) and served.insert(1) and served.insert(2) is None
-    assert served.clients[0].wait_reason == "the learner is behind"
+    assert list(served.server._inserts) == [0]
     return served
 
 
-def test_an_actor_that_is_told_to_wait_sends_its_chunk_once(transport, poll, arrived):
+def test_an_actor_that_must_wait_sends_its_chunk_once(transport, poll, arrived):
     served = with_a_waiting_chunk(transport)
     assert poll(served.clients[0], 100) is None
     while served.sample():
@@ -77,7 +78,7 @@ def test_a_waiting_request_reaches_a_server_that_restarts_at_the_same_address(
     with Transport() as first:
         server = Server(first, address)
         client.send(Done())
-        server.serve(lambda _, request: held.append(request) or Wait(reason="busy"), 10)
+        server.serve(lambda _, request: held.append(request), 10)
     server = Server(transport, address)
     for _ in range(1000):
         server.serve(lambda *_: Done(), 0.01)
@@ -99,7 +100,7 @@ def test_a_waiting_chunk_is_stored_once_by_the_replay_that_follows_a_dead_one(tr
 def test_a_waiting_actor_whose_slot_is_taken_hears_of_it(transport, poll):
     served = with_a_waiting_chunk(transport)
     served.clients[1].call(Insert(slot=0, incarnation="b", number=0, chunk=chunk(0)), Done, 0)
-    with pytest.raises(RefusedError, match="newer process"):
+    with pytest.raises(CrashError, match="newer process"):
         poll(served.clients[0], 5)
 
 

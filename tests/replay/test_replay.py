@@ -20,7 +20,7 @@ from qtroupe.replay.table import Table
 
 def table_of(priorities, capacity=100, alpha=0.5, beta=1.0):
     table = Table(LAYOUT, capacity, alpha, beta, np.random.default_rng(0))
-    streams = Streams(1, table.blocks.depth)
+    streams = Streams(1, LAYOUT.depth)
     table.insert(streams, chunk(0, priorities))
     return table, streams
 
@@ -121,9 +121,9 @@ def test_a_resent_chunk_is_stored_once_and_a_restarted_actor_is_no_duplicate(tra
     assert served.insert(0) and served.insert(1) and served.insert(1) and served.insert(0)
     assert (len(served.server.table), served.server.counters()["duplicate_chunks"]) == (7, 2)
     assert served.insert(0, incarnation="b")
-    with pytest.raises(RefusedError, match="newer process") as refusal:
+    with pytest.raises(CrashError, match="newer process"):
         served.insert(1, incarnation="a")
-    assert refusal.value.superseded and len(served.server.table) == 10
+    assert len(served.server.table) == 10
 
 
 @pytest.mark.parametrize(
@@ -184,14 +184,14 @@ def test_bad_and_foreign_priorities_change_nothing(transport):
     assert frequencies(served.server.table)[0] > 0.99
 
 
-def test_whichever_side_is_ahead_is_told_so_and_actors_go_in_turn(transport):
+def test_whichever_side_is_ahead_waits_and_actors_go_in_turn(transport):
     served = Served(transport, ratio=4, warmup=5)
     assert served.insert(0)
-    assert served.sample() is None and served.clients[3].wait_reason == "replay is warming up"
+    assert served.sample() is None and not served.server.limiter.warm
     assert served.insert(1)
     assert served.clients[3].receive(Batches, 0)
     assert served.insert(0, slot=2) is None and served.insert(0, slot=1) is None
-    assert served.clients[2].wait_reason == "the learner is behind"
+    assert list(served.server._inserts) == [2, 1]
 
     def admitted():
         return [slot for slot in (1, 2) if served.clients[slot].receive(Done, 0)]
@@ -200,7 +200,7 @@ def test_whichever_side_is_ahead_is_told_so_and_actors_go_in_turn(transport):
     while served.sample():
         order += admitted()
     assert order == [2, 1]
-    assert served.clients[3].wait_reason == "the actors are behind"
+    assert list(served.server._samples) == [(0, 0)]
     assert served.server.limiter.trained == pytest.approx(4 * 13, abs=4)
 
 

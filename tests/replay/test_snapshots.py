@@ -253,7 +253,7 @@ def test_pieces_of_a_snapshot_that_never_catches_up_do_not_pile_up(tmp_path, mon
     for _ in range(60):
         stored.insert(blocks=3)
         stored.snapshots.step(stored.shard)
-        stored.snapshots._writing[0].result()
+        stored.snapshots._writing.result()
     assert stored.snapshots.written == 0 and len(stored.pieces()) <= 12
 
 
