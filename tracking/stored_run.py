@@ -64,8 +64,12 @@ class StoredRun:
                 raise ConfigError(f"{folder.path} is no run folder: {fault}") from None
             self._notice(f"{fault}. Using what the other files say.")
             marker = self._rebuild_marker()
-        self.id, self.spec = marker.id, marker.spec
-        self.config = StoredConfig(folder.config, marker.config, self._notice)
+        self.id, self.spec, self._record = marker.id, marker.spec, marker.config
+
+    @functools.cached_property
+    def config(self) -> StoredConfig:
+        """Parsed only on demand, since a new run has no need of it."""
+        return StoredConfig(self.folder.config, self._record, self._notice)
 
     def lock(self) -> BinaryIO:
         """Takes the folder, as `RunFolder.lock` does. What is read afterwards is final."""

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from ruamel.yaml.parser import Parser
+from ruamel.yaml import YAML
 
 from qtroupe.agents.loading import complete_config
 from qtroupe.cli.main import app
@@ -17,6 +17,7 @@ from qtroupe.configs.loading import (
     parse_config,
 )
 from qtroupe.core.errors import ConfigError
+from qtroupe.launch import train
 from qtroupe.tools.reference import reference_page
 
 ENV = "env: {id: CartPole-v1}\n"
@@ -114,12 +115,19 @@ def test_a_saved_config_reads_back_the_same(preset):
     ("kwargs", "parses"),
     [("{a: [1e-9, '1e3', 'a\xa0', null]}", 0), ("{a: {1: 2}}", 1), ("{a: 2024-02-01}", 1)],
 )
-def test_a_role_parses_yaml_only_for_what_json_cannot_hold_and_then_once(kwargs, parses):
+def test_a_role_parses_yaml_only_for_what_json_cannot_hold(kwargs, parses):
     config = complete_config(load_config("repeat-previous", f"env.kwargs={kwargs}"))
-    text, start = config_for_roles(config), Parser.parse_stream_start
-    with mock.patch.object(Parser, "parse_stream_start", autospec=True, side_effect=start) as spy:
+    text = config_for_roles(config)
+    with mock.patch.object(YAML, "compose", autospec=True, side_effect=YAML.compose) as spy:
         assert parse_config(text) == config
     assert spy.call_count == parses
+
+
+def test_a_new_run_never_parses_the_config_that_it_has_written(tmp_path):
+    brief = {"stop.env_steps": 1, "evaluation.episodes": 1, "actors.envs": 1}
+    with mock.patch.object(YAML, "compose", autospec=True, side_effect=YAML.compose) as spy:
+        train({"env.id": "CartPole-v1"} | brief, run_dir=tmp_path, inline=True, quiet=True)
+    assert spy.call_count == 1  # of the user's few settings, to see that they keep to the limits
 
 
 def test_a_file_may_ask_for_an_older_yaml():
