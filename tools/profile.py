@@ -92,13 +92,9 @@ def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, A
     config, watcher = plan.config, _Watcher(seconds)
     # Training starts after one batch, nothing stops it, and replay is not stored.
     warmup = min(config.replay.warmup, config.learner.batch_size * plan.layout.trained_steps)
-    brief = {
-        "replay": config.replay.model_copy(update={"warmup": warmup}),
-        "checkpoint": config.checkpoint.model_copy(update={"replay": False}),
-        "stop": StopConfig(),
-    }
+    brief = {"replay.warmup": warmup, "checkpoint.replay": False, "stop": StopConfig()}
     with tempfile.TemporaryDirectory(prefix="qtroupe-profile-") as folder:
-        watch(config.model_copy(update=brief), plan.facts, Path(folder), watcher)
+        watch(config.replacing(brief), plan.facts, Path(folder), watcher)
     if not (measured := watcher.measured):
         raise RunError("the run ended before it was measured")
     bottleneck, suggestions = advise(plan, measured)

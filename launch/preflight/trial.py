@@ -120,11 +120,9 @@ def collect_batch(
 
 def _for_trial(config: Config) -> Config:
     """The config on the CPU, with enough environments, and blocks that one episode fills."""
-    plain = {"device": "cpu", "precision": "float32", "cuda_graphs": False}
-    learner = config.learner.model_copy(update=plain)
-    replay = config.replay.model_copy(update={"block_length": _EPISODE_STEPS + 1})
-    actors = config.actors.model_copy(update={"envs": max(config.actors.envs, _ENVS)})
-    return config.model_copy(update={"actors": actors, "learner": learner, "replay": replay})
+    plain = {"learner.device": "cpu", "learner.precision": "float32", "learner.cuda_graphs": False}
+    envs, length = max(config.actors.envs, _ENVS), _EPISODE_STEPS + 1
+    return config.replacing(plain | {"actors.envs": envs, "replay.block_length": length})
 
 
 def _acting_facts(
