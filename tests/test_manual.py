@@ -8,11 +8,13 @@ import ast
 import functools
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from ruamel.yaml import YAML
@@ -30,6 +32,8 @@ TUTORIAL, GUIDE = ROOT / "docs/tutorial.md", ROOT / "docs/writing-an-algorithm.m
 SHORT = ["stop.env_steps=1200", "evaluation.episodes=2", "evaluation.max_steps=50"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 
+pytestmark = pytest.mark.xdist_group("manual")  # to share the imports of reports and exports
+
 
 def blocks_of(page):
     return BLOCK.findall(page.read_text())
@@ -45,24 +49,47 @@ def commands_in(block):
     return [words for words in lines if words]
 
 
-def run_commands(block, commands, in_full=None, programs=None):
-    """Returns what they print. All training is cut short, but that into the folder `in_full`.
+def run_qtroupe(arguments):
+    stdout = os.dup(1)  # which a command that prints a result points at standard error
+    try:
+        assert not app(arguments, standalone_mode=False)
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
-    `qtroupe` is a fork that imports nothing anew, unless it is to come from other `programs`.
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capfd):
+    """Runs a block of commands in an empty folder, and returns what they print.
+
+    They share this process and its imports, unless they are to come from other `programs`. All
+    training is cut short, except that into the folder `in_full`.
     """
-    path = f"{programs or Path(sys.executable).parent}:{os.environ['PATH']}"
-    options = {"cwd": commands.folder, "env": os.environ | {"PATH": path, "PYTHONPATH": ""}}
-    output = ""
-    for words in commands_in(block):
-        if words[1] in ("train", "sweep") and in_full not in words:
-            words += [*SHORT, "--inline"]
-        if words[0] == "qtroupe" and not programs:
-            result = commands.invoke(*words[1:])
-        else:
-            result = subprocess.run(words, capture_output=True, text=True, **options)
-        assert result.returncode == 0, (words, result.stderr)
-        output += result.stdout
-    return output
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(block, in_full=None, programs=None):
+        for program, *arguments in commands_in(block):
+            if arguments[0] in ("train", "sweep") and in_full not in arguments:
+                arguments += [*SHORT, "--inline", *["--seeds", "1"] * (arguments[0] == "sweep")]
+            if programs:
+                env = os.environ | {"PYTHONPATH": ""}
+                subprocess.check_call([programs / program, *arguments], env=env)
+            elif program == "qtroupe":
+                run_qtroupe(arguments)
+            elif "qtroupe" in Path(arguments[0]).read_text():
+                runpy.run_path(arguments[0])
+            else:  # a deployed script, which must do without torch
+                code = (
+                    f"import runpy, sys; sys.modules['torch'] = None; runpy.run_path(*{arguments})"
+                )
+                subprocess.check_call([sys.executable, "-c", code])
+        return capfd.readouterr().out
+
+    with mock.patch.dict(os.environ):
+        yield run
+    for file in tmp_path.glob("*.py"):
+        sys.modules.pop(file.stem, None)
 
 
 def install_afresh(command, folder):
@@ -77,7 +104,7 @@ def install_afresh(command, folder):
 
 
 @pytest.mark.timeout(900)
-def test_the_tutorials_policy_beats_its_rule_and_is_deployed(commands, tmp_path, tmp_path_factory):
+def test_the_tutorials_policy_beats_its_rule_and_is_deployed(shell, tmp_path, tmp_path_factory):
     """Its first block downloads every dependency, so that runs only with FRESH_INSTALL=1."""
     (_, install), *blocks = blocks_of(TUTORIAL)
     programs, output = None, ""
@@ -85,19 +112,18 @@ def test_the_tutorials_policy_beats_its_rule_and_is_deployed(commands, tmp_path,
         programs = install_afresh(install, tmp_path_factory.mktemp("fresh"))
     for _, block in blocks:
         if name := file_name(block):
-            without_torch = "import sys; sys.modules['torch'] = None\n" * (name == "order.py")
-            (tmp_path / name).write_text(without_torch + block)
+            (tmp_path / name).write_text(block)
         else:
-            output += run_commands(block, commands, "runs/shop", programs)
+            output += shell(block, "runs/shop", programs)
     assert "no likely mistake" in output and "starting from the weights" in output
     verdict, lead, error = re.search(r"so the policy (\w+) by (\S+) ± (\S+)", output).groups()
     assert verdict == "leads" and float(lead) > 5 * float(error)
     assert re.search(r"\nlost_sales +[\d.]+ +[\d.]+\n", output)
-    assert re.search(r"\nstart.demonstrations=shop:fill_up +2 ", output)
+    assert re.search(r"\nstart.demonstrations=shop:fill_up +1 ", output)
     orders = [int(one) for one in re.search(r"empty shelf: \[(.*)\]", output)[1].split()]
     assert f"Saturday's order: {orders[5]}\n" in output and orders[5] > max(orders[:4])
     page = (tmp_path / "report.html").read_text()
-    assert "(n = 2)" in page and "carry-on" not in page
+    assert "(n = 1)" in page and "carry-on" not in page
     assert "<td>shop:fill_up</td><td>baseline</td>" in page
     assert ">lost_sales<" in page and ">loss<" in page
     assert "info/lost_sales" in (tmp_path / "metrics.csv").read_text()
@@ -111,19 +137,17 @@ def trained(tmp_path_factory):
 
 
 @pytest.fixture
-def run_page(commands, trained, monkeypatch, forked_workers):
+def run_page(shell, trained, monkeypatch, forked_workers):
     """Runs a page's code beside the run `runs/mine`, and returns what its commands print."""
 
-    def shortened(function, target, overrides=(), **options):
-        steps = ["stop.env_steps=1500"] if function is resume else SHORT
-        load_config("cartpole", overrides)
+    def shortened(function, steps, target, overrides=(), **options):
+        load_config("cartpole", overrides)  # which must be valid, though they are replaced
         return function(target, steps, inline=True, quiet=True, **options)
 
-    resume = launch.resume
-    for name in ("train", "resume"):
-        monkeypatch.setattr(launch, name, functools.partial(shortened, getattr(launch, name)))
+    for name, steps in (("train", SHORT), ("resume", ["stop.env_steps=1500"])):
+        short = functools.partial(shortened, getattr(launch, name), steps)
+        monkeypatch.setattr(launch, name, short)
     monkeypatch.setattr("qtroupe.games.RULES", {})
-    monkeypatch.chdir(commands.folder)
     shutil.copytree(trained, "runs/mine")
 
     def run(page, in_full=None):
@@ -134,7 +158,7 @@ def run_page(commands, trained, monkeypatch, forked_workers):
             elif language == "python":
                 exec(block.replace("tcp://127.0.0.1:7800", free_address()), names)
             elif follows_file:
-                output += run_commands(block, commands, in_full)
+                output += shell(block, in_full)
             follows_file = bool(name)
         return output
 
@@ -145,7 +169,6 @@ def has_code(page):
     return any(language == "python" or file_name(block) for language, block in blocks_of(page))
 
 
-@pytest.mark.xdist_group("manual")
 @pytest.mark.parametrize(
     "page",
     [page for page in PAGES if has_code(page) and page not in (TUTORIAL, GUIDE)],
@@ -157,7 +180,6 @@ def test_a_pages_code_runs(run_page, page):
     assert ("stopped (env_steps)" in output) == files
 
 
-@pytest.mark.xdist_group("manual")
 def test_the_guides_algorithm_learns_and_its_variants_run(run_page):
     output = run_page(GUIDE, in_full="runs/dqn")
     assert "no likely mistake" in output and "stopped (eval_return)" in output

@@ -15,6 +15,8 @@ from qtroupe import launch
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
+pytestmark = pytest.mark.xdist_group("manual")  # whose tests import the same parts of torch
+
 
 @pytest.fixture
 def run_example(tmp_path, monkeypatch, capsys, forked_workers):
