@@ -1,4 +1,4 @@
-# One container for each role: `docker compose up --build`. docs/deployment.md lists the variables.
+# One container for each role: `docker compose up --build`. docs/cluster.md lists the variables.
 name: qtroupe
 
 x-service: &service

@@ -61,11 +61,12 @@ class EnvConfig(Section):
     kwargs: dict[str, Any] = Field(default={})
     """Arguments for the environment's constructor."""
     wrappers: tuple[ImportPathField, ...] = ()
-    """[Classes or functions](custom.md) that wrap the environment, innermost first."""
+    """[Classes or functions](environments.md#wrappers) that wrap the environment, innermost
+    first."""
     fields: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The keys of a `Dict` observation that the agent sees. `null` is all."""
     mask: Annotated[str, Field(pattern=f"^({MASK_CHOICES})$")] | None = "auto"
-    """Where [the legal actions](custom.md#masks) are: `auto`, `later`, `info.KEY`,
+    """Where [the legal actions](environments.md#masks) are: `auto`, `later`, `info.KEY`,
     `observation.KEY` or `env.METHOD`. With `:flags` after it, a key of `info` or a method never
     lists the actions. `null` uses no mask."""
     max_episode_steps: Positive | None = None
@@ -90,11 +91,11 @@ class EnvConfig(Section):
     on_error: Literal["stop", "restart"] = "stop"
     """When an environment raises or gives a bad value: `stop` the run, or `restart` its process."""
     single_copy: bool = False
-    """Set it for [a simulator of which only one copy can exist](custom.md#only-one-copy). The one
-    actor also evaluates, and `actors.envs` and `evaluation.envs` become 1."""
+    """Set it for [a simulator of which only one copy can exist](environments.md#only-one-copy). The
+    one actor also evaluates, and `actors.envs` and `evaluation.envs` become 1."""
     index_kwarg: Annotated[str, Field(min_length=1)] | None = None
     """An argument, such as `port`, in which each copy gets [an index of its
-    own](custom.md#a-port-for-each-copy), added to any value that it has in `env.kwargs`."""
+    own](environments.md#a-port-for-each-copy), added to any value that it has in `env.kwargs`."""
 
     @property
     def limits_copies(self) -> bool:
@@ -145,15 +146,18 @@ class NetworkConfig(Section):
     )
     """Widths of the fully connected layers that follow the encoders."""
     encoder: ImportPathField | None = None
-    """[Your own module](custom.md#encoders), in place of the built-in encoders."""
+    """[Your own module](writing-an-algorithm.md#replacing-one-part), in place of the built-in
+    encoders."""
     conv: tuple[tuple[Positive, Positive, Positive], ...] | None = None
     """`[channels, kernel, stride]` of each convolution over images. `null` chooses by image size,
     and `[]` flattens images instead."""
     core: CoreName | None = _built_in("lstm")
     """The memory of an algorithm that learns from sequences: `lstm`, `gru`, [`attention`, `linear`
-    or `hybrid`](memory.md), [your own module](custom.md#memory-cores), or `null` for none."""
+    or `hybrid`](algorithms.md#long-memory), [your own
+    module](writing-an-algorithm.md#replacing-one-part), or `null` for none."""
     head: ImportPathField | None = None
-    """[Your own module](custom.md#heads), in place of the dueling head."""
+    """[Your own module](writing-an-algorithm.md#replacing-one-part), in place of the dueling
+    head."""
     lstm: Annotated[Positive, Field(le=65536)] = 64
     """The size of a built-in memory core, of any kind."""
     lstm_layers: Annotated[Positive, Field(le=16)] = 1
@@ -216,7 +220,7 @@ class AgentConfig(Section):
     bins: Annotated[Count, Field(ge=2, le=1024)] = 11
     """Evenly spaced values that Q-learning chooses among in each dimension of a `Box` action."""
     joint_limit: Annotated[Positive, Field(le=2**20)] = 256
-    """The most combinations of choices that get [a Q-value each](actions.md#q-learning). In a
+    """The most combinations of choices that get [a Q-value each](algorithms.md#other-actions). In a
     larger space, each dimension has its own."""
     network: NetworkConfig = NetworkConfig()
 
@@ -256,7 +260,8 @@ class ActorsConfig(Section):
     inference: Literal["local", "remote"] = "local"
     """With `remote`, actors hold no network and ask the inference servers."""
     exploration: ImportPathField | None = None
-    """[Your own class](custom.md#exploration), in place of epsilon-greedy exploration."""
+    """[Your own class](writing-an-algorithm.md#replacing-one-part), in place of epsilon-greedy
+    exploration."""
     epsilon: Fraction = 0.4
     """Environment i of the run's N explores with probability epsilon^(1 + spread·i/(N−1))."""
     epsilon_spread: Annotated[Number, Field(ge=0)] = 7.0
@@ -303,7 +308,7 @@ class ReplayConfig(Section):
     blocks of images save memory, and short ones save decoding. `null` is 16, or for transitions
     as many as fit 256 KiB of images if that is fewer."""
     compression: Literal["zstd", "lz4"] = "zstd"
-    """How [blocks of images](pixels.md#frames-are-stored-once) are compressed. With `lz4`,
+    """How [blocks of images](environments.md#images) are compressed. With `lz4`,
     transitions decode faster and take more memory."""
     shards: Annotated[Positive, Field(le=256)] = 1
     """Replay servers. They share the capacity equally, and actors are dealt out to them in turn."""
@@ -319,7 +324,8 @@ class LearnerConfig(Section):
     batch_size: Annotated[Positive, Field(le=1_000_000)] = 256
     """Transitions or sequences in an update."""
     optimizer: OptimizerName = _built_in("adam")
-    """`adam`, `adamw`, `rmsprop`, `sgd`, or [any torch optimiser](custom.md#optimisers)."""
+    """`adam`, `adamw`, `rmsprop`, `sgd`, or [any torch
+    optimiser](writing-an-algorithm.md#replacing-one-part)."""
     lr: Annotated[Number, Field(ge=0)] = 6e-4
     """The learning rate."""
     lr_decay_updates: Annotated[Positive, Field(le=2**24)] | None = None
@@ -374,10 +380,11 @@ class EvaluationConfig(Section):
     where your own file or command sets `evaluation.every`, and in a sweep with `stop.env_steps`."""
     every: Positive = 5000
     """Environment steps between evaluations. Under `budget` there may be more, since the evaluator
-    [rests](speed.md#evaluation) after each."""
+    [rests](metrics.md#when-scores-are-made) after each."""
     cpu_share: Annotated[Number, Field(gt=0, le=1)] | None = 0.05
-    """The share of the host's CPUs [that evaluations may take](speed.md#evaluation), or four times
-    as much near a goal in `stop`. `null` is no bound. A grid and an inline run have no bound."""
+    """The share of the host's CPUs [that evaluations may take](metrics.md#when-scores-are-made), or
+    four times as much near a goal in `stop`. `null` is no bound. A grid and an inline run have no
+    bound."""
     epsilon: Fraction = 0.0
     """Probability of a random legal action in evaluation."""
     time_limit: Positive | None = None
@@ -386,10 +393,10 @@ class EvaluationConfig(Section):
     max_steps: Positive = 10_000
     """Where an episode is cut in an environment that has no time limit."""
     env: dict[str, Any] = Field(default={})
-    """Keys of `env` that differ [for evaluation](projects.md#an-environment-for-evaluation), such
+    """Keys of `env` that differ [for evaluation](metrics.md#an-environment-for-evaluation), such
     as `{wrappers: []}`. Its `kwargs` and `metrics` are merged by key."""
     metric: FigureName | None = None
-    """[A figure from `info`](projects.md#choosing-the-best-policy), such as `is_success`, that
+    """[A figure from `info`](metrics.md#choosing-the-best-policy), such as `is_success`, that
     chooses the best policy. `null` is the return."""
     lower_is_better: bool = False
     """Set it if `evaluation.metric` is a cost."""
@@ -397,9 +404,9 @@ class EvaluationConfig(Section):
 
 class StartConfig(Section):
     weights: Annotated[str, Field(min_length=1)] | None = None
-    """A run folder or a policy file, [to start from its weights](projects.md#warm-start)."""
+    """A run folder or a policy file, [to start from its weights](usage.md#warm-start)."""
     demonstrations: Demonstrations | None = None
-    """[Episodes to learn from](projects.md#demonstrations): `my_module:teacher`, a function from an
+    """[Episodes to learn from](usage.md#demonstrations): `my_module:teacher`, a function from an
     observation to an action, or the id or the folder of a Minari dataset."""
     episodes: Annotated[Positive, Field(le=1_000_000)] | None = None
     """The number of demonstrated episodes. `null` is 20 of a function, and all of a dataset."""
@@ -440,9 +447,10 @@ class StopConfig(Section):
 
 class Config(Section):
     algorithm: AlgorithmName = _built_in("apex")
-    """`apex`, `r2d2` where the agent needs memory, or [`novelty`](exploration.md) where rewards are
-    hard to find. For [fine continuous actions](actions.md), `dpg`, or `rdpg` with memory. Or [your
-    own class](writing-an-algorithm.md). Its options go in `algorithm.kwargs`."""
+    """`apex`, `r2d2` where the agent needs memory, or [`novelty`](algorithms.md#hard-exploration)
+    where rewards are hard to find. For [fine continuous actions](algorithms.md#dpg), `dpg`, or
+    `rdpg` with memory. Or [your own class](writing-an-algorithm.md). Its options go in
+    `algorithm.kwargs`."""
     seed: Annotated[Count, Field(ge=0)] = 0
     """Seeds the network, the environments, exploration and sampling."""
     env: EnvConfig

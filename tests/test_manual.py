@@ -211,3 +211,41 @@ def test_a_pages_commands_configs_and_keys_exist(page):
     others = {"env.step", "env.free", "cluster.key", "agent.custom", "team.hanabi"}
     others |= {"team.game", "team.parameters"}
     assert not [name for name in names if not is_key(name) and name not in others]
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.M)
+    return {re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings}
+
+
+def links():
+    """Each link of the manual, and each mention of a page in the source, with where it starts."""
+    for page in PAGES:
+        prose = BLOCK.sub("", page.read_text())
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose):
+            yield page, page.name * link.startswith("#") + link, page.parent
+        for path in re.findall(r"`((?:\w+/)+\w+\.py)`", prose):
+            yield page, path, ROOT
+    folders = [
+        one for one in ROOT.iterdir() if not one.name.startswith(".") and one.name != "tests"
+    ]
+    files = [
+        one for kind in ("py", "yaml") for folder in folders for one in folder.rglob(f"*.{kind}")
+    ]
+    for file in [*files, *ROOT.glob("*.yaml"), ROOT / "Dockerfile"]:
+        for link in re.findall(r"[\w/-]+\.md(?:#[\w-]+)?", file.read_text()):
+            yield (
+                file,
+                link,
+                ROOT if link.startswith(("docs/", "README", "CHANGELOG")) else ROOT / "docs",
+            )
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken, found = [], list(links())
+    for source, link, start in found:
+        path, _, anchor = link.partition("#")
+        if not (start / path).exists() or (anchor and anchor not in anchors_of(start / path)):
+            broken.append(f"{source.relative_to(ROOT)}: {link}")
+    assert not broken and {".md", ".py", ".yaml"} <= {source.suffix for source, *_ in found}
+    assert not [one for one in PAGES[2:] if f"(docs/{one.name})" not in PAGES[0].read_text()]

@@ -107,7 +107,7 @@ def _algorithm_section(name: str, cls: type[Algorithm], forms: dict[str, Any]) -
 def _row(key: str, field: FieldInfo, value: Any, form: dict[str, Any]) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(value)}`"
     if key in COMPOUND_DEFAULTS and value == field.default:
-        default += f", [other actions](actions.md#defaults) `{COMPOUND_DEFAULTS[key]}`"
+        default += f", [other actions](algorithms.md#other-actions) `{COMPOUND_DEFAULTS[key]}`"
     limits = {sign: form[word] for word, sign in _BOUNDS.items() if form.get(word, 2**63) < 2**63}
     bounds = ", ".join(f"{sign} {limit:,.10g}" for sign, limit in limits.items())
     resume = "may change" if key.startswith(RESUMABLE_KEYS) else "fixed"
