@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
-from qtroupe.launch.forks import open_forks
+from qtroupe.launch import forks as run_forks
 from qtroupe.processes.machine import start_with_one_thread
 
 start_with_one_thread()
@@ -46,12 +46,16 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # Hypothesis collects garbage often, and would walk through all of torch each time
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_forks():
     """One pair of fork servers for all runs and probes, so that torch is imported once for them."""
-    with open_forks(start=False) as forks:
+    # Commands are their forks too, and roles import test modules for the parts that those define.
+    run_forks.WITHOUT_TORCH += ("qtroupe.cli.main", "qtroupe.launch.training", "support.forked")
+    run_forks.WITH_TORCH += ("qtroupe.launch.inline", "qtroupe.evaluation.evaluator", "pytest")
+    with run_forks.open_forks(start=False) as forks:
         yield forks
 
 

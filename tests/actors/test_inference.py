@@ -280,7 +280,7 @@ def test_a_run_with_pools_and_two_servers_survives_a_kill_and_actors_load_no_tor
         "learner.lr": 5e-3,
         "evaluation.every": 1000,
     }
-    run = commands.start("train", commands.config(tree), "--run-dir", "run")
+    run = commands.fork("train", commands.config(tree), "--run-dir", "run")
     commands.wait_for_updates()
     pids = commands.pids()
 

@@ -50,7 +50,7 @@ def test_it_survives_a_killed_learner_resumes_and_exports(commands, name, capsys
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
     run, spread = commands.run_dir, ["actors.inference=remote", "learner.count=2"]
     arguments = [f"{name}.yaml", *spread, "checkpoint.every=0.3", "stop=null", "--run-dir", "run"]
-    process = commands.start("train", *arguments)
+    process = commands.fork("train", *arguments, heavy=False)
     wait_until_whole(run, 6)
     until(lambda: len(list(run.glob("checkpoints/learner/checkpoint-*"))) == 2)
     pids = commands.pids()

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import subprocess
 import sys
 from pathlib import Path
 
@@ -481,7 +480,7 @@ def test_train_names_a_mistake_before_it_makes_a_folder(commands):
     assert not list(commands.folder.iterdir())
 
 
-def test_an_algorithm_in_a_script_trains_inline(tmp_path):
+def test_an_algorithm_in_a_script_trains_inline(commands):
     script = """
 from qtroupe.agents import ApeX, load_policy
 from qtroupe.launch import train
@@ -496,8 +495,7 @@ class Mine(ApeX):
 summary = train("cartpole", {"algorithm": Mine, "stop.env_steps": 2000}, inline=True, quiet=True)
 print(summary.updates > 0, load_policy(summary.run_dir, "__main__").step([0] * 4).q_values.shape)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
-    assert output == "True (2,)\n"
+    assert commands.script(script) == "True (2,)\n"
 
 
 class Picky(ApeX):

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import re
-import subprocess
 import sys
 
 import gymnasium as gym
@@ -242,8 +241,7 @@ try:
 except ConfigError as error:
     print(error)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=commands.folder, text=True)
-    score, error = output.splitlines()
+    score, error = commands.script(script).splitlines()
     assert 80 <= json.loads(score) <= 90 and "inline=True" in error
     result = commands.invoke("eval", "run")
     assert result.returncode == 2 and "defined in a script or notebook" in result.stderr

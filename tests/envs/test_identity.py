@@ -14,6 +14,8 @@ from qtroupe.envs import EnvPool
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, train
 
+pytestmark = pytest.mark.usefixtures("forked_workers")
+
 GAME = comings_and_goings.Chores()
 SHARED = "one and the same (Till|Chores) object"
 ALONE = {"env.id": made.the_one, "actors.envs": 1, "evaluation": {"envs": 1, "episodes": 2}}
@@ -60,7 +62,7 @@ def test_training_and_evaluation_share_one_object_only_as_a_single_copy(tmp_path
     assert summary.eval_return == 100
 
 
-def test_an_id_that_the_script_has_registered_again_is_refused(tmp_path):
+def test_an_id_that_the_script_has_registered_again_is_refused(tmp_path, commands):
     (tmp_path / "shop.py").write_text(
         "import gymnasium as gym\n"
         "gym.register('Till-v0', 'wrapped_envs:Till', kwargs={'price': 1})\n"
@@ -78,7 +80,7 @@ for name in ("shop:Till-v0", "CartPole"):
     except ConfigError as error:
         print(error)
 """
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    output = commands.script(script)
     assert "kwargs.price is 7 here and 1 there" in output
     assert "max_episode_steps is 5 here and 500 there" in output
     assert not (tmp_path / "shop").exists()

@@ -57,8 +57,8 @@ class Containers:
             if isinstance(volume, str):
                 source, target = volume.split(":")[:2]
                 command = [word.replace(target, str(self._folder / source)) for word in command]
-        if command[0] == "qtroupe" and name in ("learner", "inference", "evaluator"):
-            return self._fork(*command[1:])  # which spares three imports of torch
+        if command[0] == "qtroupe" and name in ROLES:
+            return self._fork(*command[1:])  # which spares each role its imports
         self.started.append(subprocess.Popen(command, cwd=self._folder, env=self._env))
         return self.started[-1]
 

@@ -59,11 +59,11 @@ def test_a_debuggers_prompt_is_left_alone_and_its_time_does_not_count(commands):
     env = {"id": "test_inline:Stops", "max_episode_steps": 10}
     limits = {"cluster": {"timeout": 1}, "stop": {"env_steps": 4000}, "replay": {"ratio": 1}}
     ours, theirs = pty.openpty()
-    process = commands.start(
+    process = commands.fork(
         *("train", commands.config(QUICK | limits | {"env": env}), "--inline", "--run-dir", "run"),
         stdin=theirs,
         stdout=theirs,
-        env=os.environ | {"TERM": "xterm", "PYTHONBREAKPOINT": "pdb.set_trace"},
+        variables={"TERM": "xterm", "PYTHONBREAKPOINT": "pdb.set_trace"},
     )
     os.close(theirs)
 

@@ -85,11 +85,10 @@ def test_roles_start_by_hand_in_any_order_and_exit_with_the_run(commands):
 
 def test_ctrl_c_on_a_terminal_saves_the_policy_with_an_actor_frozen(commands):
     ours, theirs = pty.openpty()
-    process = commands.start(
+    process = commands.fork(
         *("train", commands.config(TEN_STEPS), "actors.count=2", "--run-dir", "run"),
         stdout=theirs,
-        env=os.environ | {"TERM": "xterm"},
-        start_new_session=True,
+        variables={"TERM": "xterm"},
     )
     os.close(theirs)
     screen = b""

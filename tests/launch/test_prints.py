@@ -33,9 +33,9 @@ def chatty_config(commands):
 
 def test_prints_stand_above_the_panel_and_in_the_logs(commands):
     terminal, theirs = pty.openpty()
-    streams = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
+    streams = {"stdout": theirs, "stderr": theirs, "variables": {"TERM": "xterm"}}
     arguments = [chatty_config(commands), "stop.env_steps=400", "--run-dir=run"]
-    run, screen = commands.start("train", *arguments, **streams), b""
+    run, screen = commands.fork("train", *arguments, **streams), b""
     os.close(theirs)
     try:
         while True:

@@ -72,8 +72,8 @@ def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(comman
     env = {"id": "troubled_env:Troubled-v0", "kwargs": {"folder": ".", "helpers": True}}
     config = commands.config(QUICK | {"env": env, "actors": {"envs": 2, "workers": 1}})
     terminal, theirs = pty.openpty()
-    streams = {"stdout": theirs, "stderr": theirs, "env": os.environ | {"TERM": "xterm"}}
-    process = commands.start("train", config, "--run-dir", "run", process_group=0, **streams)
+    streams = {"stdout": theirs, "stderr": theirs, "variables": {"TERM": "xterm"}}
+    process = commands.fork("train", config, "--run-dir", "run", **streams)
     os.close(theirs)
     reader = subprocess.Popen(["cat"], stdin=terminal, stdout=subprocess.DEVNULL)
     os.close(terminal)

@@ -16,7 +16,9 @@ def test_each_trouble_is_shown_with_its_role_and_stack_and_the_role_is_replaced(
     config = commands.config(QUICK | {"env": env, "cluster": {"timeout": 5}})
     overrides = ["actors.count=2", "replay.ratio=null", "evaluation.every=50"]
     with (screen := commands.folder / "screen").open("w") as output:
-        process = commands.start("train", config, *overrides, "--run-dir", "run", stdout=output)
+        process = commands.fork(
+            "train", config, *overrides, "--run-dir=run", stdout=output.fileno()
+        )
     wait_until_whole(commands.run_dir, 5)
     old = commands.pids()
     (commands.run_dir / "config.yaml").write_text("half: [edited")  # no successor may mind

@@ -74,8 +74,8 @@ class Commands:
         self._started.append(subprocess.Popen(command, cwd=self.folder, **options))
         return self._started[-1]
 
-    def fork(self, *arguments):
-        self._started.append(Forked(list(map(str, arguments)), self.folder))
+    def fork(self, *arguments, **options):
+        self._started.append(Forked(list(map(str, arguments)), self.folder, **options))
         return self._started[-1]
 
     def run(self, *arguments):
@@ -83,6 +83,12 @@ class Commands:
 
     def invoke(self, *arguments):
         return _completed(self.fork(*arguments))
+
+    def script(self, code):
+        """Runs code as `__main__` of a fork, and returns what it prints."""
+        result = self.invoke("-c", code)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
 
     def read(self, name):
         return json.loads((self.run_dir / name).read_text())

@@ -1,33 +1,38 @@
 """Commands that start as forks of the tests' fork server, and so import nothing anew."""
 
+import contextlib
 import os
 import signal
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 from qtroupe.launch.forks import open_forks
-from qtroupe.processes.child import Job
+from qtroupe.processes.child import Child, Job
 from qtroupe.processes.private_files import private
 
 
 class Forked:
-    """A `qtroupe` command, with as much of `subprocess.Popen` as tests need.
+    """A `qtroupe` command, or `-c` and a script, with as much of `subprocess.Popen` as tests need.
 
-    Its roles and probes come from the same servers, so they are not its descendants.
+    Its roles and probes come from the same servers, so they are not its descendants. It leads a
+    process group. `streams` may give descriptors for `stdin`, `stdout` and `stderr`, `variables`
+    are laid over ours, and only a `heavy` one starts with torch imported.
     """
 
-    def __init__(self, arguments, folder):
-        self.args = arguments
-        (output, its_output), (errors, its_errors) = os.pipe(), os.pipe()
-        self.stdout, self.stderr = open(output), open(errors)  # noqa: SIM115, PTH123
-        with open_forks() as forks:
-            files = [its_output, its_errors, *(one.fileno() for one in forks._requests)]
-            job = Job("command", f"{__name__}:main", files, arguments, directory=str(folder))
-            self._process = forks.start(job, heavy=True)
-        os.close(its_output)
-        os.close(its_errors)
+    def __init__(self, arguments, folder, heavy=True, variables=None, **streams):
+        self.args, self.stdout, self.stderr = arguments, None, None
+        with contextlib.ExitStack() as theirs:
+            streams.setdefault("stdin", theirs.enter_context(open(os.devnull)).fileno())  # noqa: PTH123
+            for name in {"stdout", "stderr"} - streams.keys():
+                ours, streams[name] = os.pipe()
+                theirs.callback(os.close, streams[name])
+                setattr(self, name, open(ours))  # noqa: SIM115, PTH123
+            files = [streams[name] for name in ("stdin", "stdout", "stderr")]
+            job = Job("command", "", files, arguments, variables or {}, str(folder))
+            self._process = _fork(job, heavy)
         self.pid, self.poll = self._process.pid, self._process.poll
 
     @property
@@ -59,20 +64,42 @@ class Forked:
 
 
 def _read_all(stream):
-    if stream.closed:
+    if stream is None or stream.closed:
         return ""
     with stream:
         return stream.read()
 
 
-def main(output, errors, light, heavy, *arguments):
+def _fork(job, heavy):
+    """Starts `main` with the job's three streams and its arguments."""
+    with open_forks() as forks:
+        files = [*job.files, *(one.fileno() for one in forks._requests)]
+        return forks.start(job._replace(function=f"{__name__}:main", files=files), heavy)
+
+
+def _fork_if_inline(job):
+    """Starts a sweep's run. An inline one would spend most of its life importing torch."""
+    if "--inline" not in job.arguments:
+        return Child(job)
+    arguments = job.arguments[job.arguments.index("carry-on") :]
+    return _fork(job._replace(files=[0, *job.files], arguments=arguments), heavy=True)
+
+
+def main(stdin, stdout, stderr, light, heavy, *arguments):
     from qtroupe.cli.main import main as command
 
-    sys.argv += arguments
-    for ours, standard in ((output, 1), (errors, 2)):
+    for standard, ours in enumerate((stdin, stdout, stderr)):
         os.dup2(ours, standard)
         os.close(ours)
+    sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (open(n, "w", 1, closefd=False) for n in (1, 2))  # noqa: SIM115
     with open_forks(start=False) as forks:
         forks._requests = [private(socket.socket(fileno=one)) for one in (light, heavy)]
+        if arguments[0] == "-c":
+            sys.path.insert(0, "")
+            exec(arguments[1], vars(sys.modules["__main__"]))
+            return
+        if arguments[0] == "sweep":
+            mock.patch("qtroupe.launch.sweep.runner.Child", _fork_if_inline).start()
+        sys.argv += arguments
         command()
