@@ -44,6 +44,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Only one worker imports torch's ONNX exporter, which takes seconds."""
+    for item in items:
+        if "onnx" in item.name.partition("[")[0] and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("onnx"))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Hypothesis collects garbage often, and would walk through all of torch each time
     gc.set_threshold(20_000)

@@ -46,7 +46,7 @@ def test_it_imports_only_public_names_and_check_finds_no_mistake(name):
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "vtrace")) for name in NAMES]
 )
-def test_it_survives_a_killed_learner_resumes_and_exports(commands, name, capsys):
+def test_it_survives_a_killed_learner_resumes_and_exports_onnx(commands, name, capsys):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
     run, spread = commands.run_dir, ["actors.inference=remote", "learner.count=2"]
     arguments = [f"{name}.yaml", *spread, "checkpoint.every=0.3", "stop=null", "--run-dir", "run"]

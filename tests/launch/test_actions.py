@@ -101,7 +101,7 @@ def test_no_dimension_ever_takes_an_illegal_choice(tmp_path, space, mask, settin
 @pytest.fixture(
     scope="module",
     params=[
-        pytest.param(case, id=case[0], marks=pytest.mark.xdist_group(f"actions {case[0]}"))
+        pytest.param(case, id=case[0], marks=pytest.mark.xdist_group("onnx"))
         for case in [("tree", "info", "r2d2"), ("multi", "info", "apex"), ("arms", "", "rdpg")]
     ],
 )
@@ -285,7 +285,9 @@ def test_dpg_learns_a_quadratics_best_action_and_value(tmp_path, algorithm, kwar
     # Taking the time limit for an end would give at most 2.4, not 5.
     env = {"id": Quadratic, "kwargs": kwargs, "max_episode_steps": 3}
     settings = {"agent.gamma": 0.8, "agent.n_step": 1, "learner.lr_decay_updates": 5000}
-    steps = {"dpg": 160_000, "rdpg": 40_000}[algorithm]  # some 5,000 updates
+    if algorithm == "dpg":
+        settings["learner.batch_size"] = 64
+    steps = 40_000  # some 5,000 updates
     policy = learn(tmp_path, env, steps, inline=False, algorithm=algorithm, **settings)
     for cue, best in enumerate(Quadratic.best):
         policy.reset()

@@ -162,7 +162,11 @@ def test_a_mistake_that_only_a_role_can_see_frees_the_folder(tmp_path):
 
 @pytest.mark.parametrize(
     ("algorithm", "env", "ratio"),
-    [("apex", "CartPole-v1", 1), ("r2d2", "CartPole-v1", 8), ("apex", "known_envs:Global-v0", 1)],
+    [
+        pytest.param("apex", "CartPole-v1", 1, marks=pytest.mark.long),
+        ("r2d2", "CartPole-v1", 8),
+        ("apex", "known_envs:Global-v0", 1),
+    ],
 )
 def test_inline_runs_repeat_exactly(tmp_path, algorithm, env, ratio):
     def weights(name, seed):

@@ -54,5 +54,7 @@ def test_prints_stand_above_the_panel_and_in_the_logs(commands):
 
 
 def test_prints_stay_out_of_json(commands):
-    done = commands.invoke("profile", chatty_config(commands), "--seconds=1", "--json")
+    at_once = {"qtroupe.tools.profile._SETTLE_SECONDS": 0}
+    config = chatty_config(commands)
+    done = commands.invoke("profile", config, "--seconds=0.3", "--json", constants=at_once)
     assert json.loads(done.stdout) and "[actor 0] the [bold]simulator is up" in done.stderr

@@ -18,7 +18,8 @@ from qtroupe.processes import child
 
 def test_every_role_is_killed_or_frozen_and_then_the_supervisor(commands):
     config = commands.config(TEN_STEPS | {"checkpoint": {"every": 0.3}})
-    process = commands.fork("train", config, "--run-dir", "run")
+    impatient = {"qtroupe.processes.child.FROZEN_SECONDS": 1}
+    process = commands.fork("train", config, "--run-dir", "run", constants=impatient)
     run = commands.run_dir
     until(lambda: (run / "processes.json").exists() and commands.pids().keys() == ROLES)
     os.kill(commands.pids()["learner", 0], signal.SIGKILL)  # before it has anything to return from

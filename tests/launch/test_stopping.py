@@ -19,6 +19,11 @@ from qtroupe.processes.interrupts import Interrupts
 from qtroupe.storage.archive import read_archive, run_id_of
 from qtroupe.storage.upgrade import CHECKPOINT
 
+SOONER = {
+    f"qtroupe.coordinator.coordinator.{name}_SECONDS": seconds
+    for name, seconds in [("INTERRUPT", 0.5), ("NOTICE", 0.3)]
+}
+
 
 class Gated(torch.nn.Module):
     """An encoder whose updates last for as long as the file `gate` exists."""
@@ -38,7 +43,7 @@ def signal_in_a_slow_update(commands, *options):
     gate = commands.folder / "gate"
     encoder = {"id": "test_stopping:Gated", "kwargs": {"gate": str(gate)}}
     config = commands.config(TEN_STEPS | {"agent": {"network": {"encoder": encoder}}})
-    process = commands.fork("train", config, "--run-dir", "run", *options)
+    process = commands.fork("train", config, "--run-dir", "run", *options, constants=SOONER)
     commands.wait_for_updates()
     gate.touch()
     until(gate.with_suffix(".reached").exists)
@@ -49,7 +54,7 @@ def signal_in_a_slow_update(commands, *options):
 
 def test_sigterm_in_a_slow_update_waits_for_it_and_saves(commands):
     process, gate = signal_in_a_slow_update(commands)
-    time.sleep(5)  # past the time that the final evaluation and the other roles get
+    time.sleep(3.5)  # past the time that the final evaluation and the other roles get
     gate.unlink()
     assert process.wait() == 130 and commands.survivors() == []
     (checkpoint,) = commands.run_dir.glob("checkpoints/learner/checkpoint-*")

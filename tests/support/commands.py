@@ -81,8 +81,8 @@ class Commands:
     def run(self, *arguments):
         return _completed(self.start(*arguments))
 
-    def invoke(self, *arguments):
-        return _completed(self.fork(*arguments))
+    def invoke(self, *arguments, **options):
+        return _completed(self.fork(*arguments, **options))
 
     def script(self, code):
         """Runs code as `__main__` of a fork, and returns what it prints."""

@@ -1,6 +1,7 @@
 """Commands that start as forks of the tests' fork server, and so import nothing anew."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -13,16 +14,19 @@ from qtroupe.launch.forks import open_forks
 from qtroupe.processes.child import Child, Job
 from qtroupe.processes.private_files import private
 
+_CONSTANTS = "TEST_CONSTANTS"
+
 
 class Forked:
     """A `qtroupe` command, or `-c` and a script, with as much of `subprocess.Popen` as tests need.
 
     Its roles and probes come from the same servers, so they are not its descendants. It leads a
     process group. `streams` may give descriptors for `stdin`, `stdout` and `stderr`, `variables`
-    are laid over ours, and only a `heavy` one starts with torch imported.
+    are laid over ours, and only a `heavy` one starts with torch imported. `constants` replaces
+    values in its own modules, by their dotted names.
     """
 
-    def __init__(self, arguments, folder, heavy=True, variables=None, **streams):
+    def __init__(self, arguments, folder, heavy=True, variables=None, constants=None, **streams):
         self.args, self.stdout, self.stderr = arguments, None, None
         with contextlib.ExitStack() as theirs:
             streams.setdefault("stdin", theirs.enter_context(open(os.devnull)).fileno())  # noqa: PTH123
@@ -31,7 +35,8 @@ class Forked:
                 theirs.callback(os.close, streams[name])
                 setattr(self, name, open(ours))  # noqa: SIM115, PTH123
             files = [streams[name] for name in ("stdin", "stdout", "stderr")]
-            job = Job("command", "", files, arguments, variables or {}, str(folder))
+            variables = {_CONSTANTS: json.dumps(constants or {})} | (variables or {})
+            job = Job("command", "", files, arguments, variables, str(folder))
             self._process = _fork(job, heavy)
         self.pid, self.poll = self._process.pid, self._process.poll
 
@@ -93,6 +98,8 @@ def main(stdin, stdout, stderr, light, heavy, *arguments):
         os.close(ours)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (open(n, "w", 1, closefd=False) for n in (1, 2))  # noqa: SIM115
+    for name, value in json.loads(os.environ.pop(_CONSTANTS, "{}")).items():
+        mock.patch(name, value).start()
     with open_forks(start=False) as forks:
         forks._requests = [private(socket.socket(fileno=one)) for one in (light, heavy)]
         if arguments[0] == "-c":

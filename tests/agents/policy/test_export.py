@@ -41,7 +41,7 @@ def test_keys_that_spell_one_name_get_an_input_each():
     assert inputs == {"observation.arm.x": nested, "observation.arm.x_": dotted}
 
 
-def test_a_teams_graph_takes_a_batch_of_players(tmp_path):
+def test_a_teams_onnx_graph_takes_a_batch_of_players(tmp_path):
     config = load_config("hanabi-small", {"team.sad": True, "agent.network.hidden": [16]})
     plan = plan_of(config)
     runner, session = exported(plan, tmp_path / "policy.onnx")
