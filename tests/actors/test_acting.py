@@ -3,7 +3,7 @@
 import known_envs
 import numpy as np
 import pytest
-from support.acting import actions_played, forcing
+from support.policies import actions_played, forcing
 from support.rig import LISTING, Rig, plan_for
 
 from qtroupe.actors.actor import Rollout

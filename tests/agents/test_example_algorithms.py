@@ -13,8 +13,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from support.commands import until
-from support.recovery import wait_until_whole
+from support.commands import until, wait_until_whole
 from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents import ExplorationContext, at_action, load_policy, mask_logits

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support.filmed import filmed
-from support.frozen import Frozen, algorithms
+from support.frozen import Frozen, algorithms, filmed
 from support.rig import plan_for, weights_of
 
 from qtroupe.agents import Network, tuning

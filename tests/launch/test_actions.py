@@ -21,7 +21,7 @@ from action_envs import (
 )
 from gymnasium import spaces
 from support.rig import plan_of
-from support.sweeps import TINY
+from support.small_runs import TINY
 
 from qtroupe.actors import Choice, EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer
 from qtroupe.agents import load_policy

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from project_envs import RULES, ledger_figures
 from support.commands import until
-from support.projects import SMALL, lines, run
+from support.small_runs import SMALL, lines, run
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qtroupe.agents import load_policy

@@ -8,8 +8,7 @@ import sys
 
 import psutil
 import pytest
-from support.commands import free_address, restore_shard, until
-from support.recovery import status, wait_until_whole
+from support.commands import free_address, restore_shard, status, until, wait_until_whole
 from support.small_runs import ROLES, TEN_STEPS, faulty
 
 from qtroupe.launch import ConfigError, RunError, resume, train

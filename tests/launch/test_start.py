@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from known_envs import spell_reward
 from project_envs import spell_teacher
-from support.projects import lines, run
 from support.rig import plan_for
+from support.small_runs import lines, run
 
 from qtroupe.agents import DPG, ExplorationContext, Policy, load_policy
 from qtroupe.agents.policy.file import read_policy

@@ -4,8 +4,7 @@ import time
 
 import pytest
 from known_envs import Forever
-from support.commands import free_address, until
-from support.recovery import wait_until_whole
+from support.commands import free_address, until, wait_until_whole
 from support.small_runs import QUICK, faulty
 
 from qtroupe.launch import RunError, train

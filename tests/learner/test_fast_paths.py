@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 from known_envs import SPACES
-from support.filmed import FILM, filmed
-from support.frozen import Frozen, algorithms, reconfigured
+from support.frozen import FILM, Frozen, algorithms, filmed, reconfigured
 from support.rig import plan_for, weights_of
 
 from qtroupe.agents.devices import Backend

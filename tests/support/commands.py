@@ -8,11 +8,13 @@ import time
 
 import psutil
 
+from qtroupe.launch import ConfigError, RunError
 from qtroupe.replay.shard import Shard
 from qtroupe.replay.snapshots import Snapshots
 from qtroupe.roles.addresses import reserve_port
 from qtroupe.storage.archive import ArchiveSeries
 from qtroupe.storage.upgrade import SNAPSHOT
+from qtroupe.tools.status import fetch_status
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 from support.forked import Forked
@@ -111,3 +113,22 @@ class Commands:
         for process in self._started:
             process.kill()
             process.communicate()
+
+
+def status(target, key_file=None):
+    with contextlib.suppress(RunError, ConfigError):
+        return fetch_status(str(target), key_file)
+    return {"roles": [], "updates": 0}
+
+
+def wait_until_whole(target, roles, key_file=None, without=()):
+    """Until this many roles are ready, none of them an old process, and training moves again."""
+
+    def whole():
+        report = status(target, key_file)
+        ready = [r for r in report["roles"] if r["state"] == "ready" and r["pid"] not in without]
+        return len(ready) == roles and report
+
+    updates = until(whole)["updates"]
+    until(lambda: status(target, key_file)["updates"] > updates + 5)
+    return status(target, key_file)

@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 from known_envs import spell_mask
 
 from qtroupe.agents.policy.runner import PolicyRunner
@@ -84,3 +85,6 @@ def check_sequences(config, batch, priorities=None, q=scripted_q):
             errors = [episode.error(t, q) for t in trained]
             mixed = agent.priority_eta * max(errors) + (1 - agent.priority_eta) * np.mean(errors)
             assert priorities[item] == pytest.approx(mixed, abs=1e-3)
+
+
+both = pytest.mark.parametrize("array", [np.array, torch.tensor], ids=["numpy", "torch"])

@@ -13,7 +13,7 @@ import pytest
 import scipy.stats
 import torch
 from support.rig import LISTING, OBSERVATION, Rig, plan_for
-from support.sweeps import TINY
+from support.small_runs import TINY
 
 from qtroupe.agents import load_policy
 from qtroupe.launch import train

@@ -6,7 +6,7 @@ import statistics
 
 import matplotlib as mpl
 import pytest
-from support.sweeps import TINY
+from support.small_runs import TINY
 
 from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import load_config

@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
-from support.sweeps import TINY
+from support.small_runs import TINY
 
 from qtroupe.launch import ConfigError, RunError, train
 from qtroupe.tools.evaluation import PlayRequest

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from known_envs import PLAYED
-from support.acting import actions_played, forcing
-from support.arrays import both
+from support.experience import both
 from support.frozen import Frozen, algorithms
+from support.policies import actions_played, forcing
 from support.rig import LISTING, Rig, plan_for, weights_of
 
 from qtroupe.agents import ApeX, ExplorationContext, EzGreedy, Steps

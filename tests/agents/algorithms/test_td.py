@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support.arrays import both
+from support.experience import both
 
 from qtroupe.agents.algorithms import td
 from qtroupe.agents.returns import item_priority, n_step_returns

@@ -9,8 +9,7 @@ import pytest
 import safetensors.numpy
 import torch
 from known_envs import spell_reward
-from support.filmed import filmed
-from support.frozen import Frozen, algorithms
+from support.frozen import Frozen, algorithms, filmed
 from support.reference import Episode
 from support.rig import OBSERVATION, SCALED, plan_for
 

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from support.onnx_files import RECURRENT, SPELL, check_onnx_episodes, exported
 from support.rig import SCALED, plan_of
-from support.sweeps import TINY
+from support.small_runs import TINY
 
 from qtroupe.agents.policy.export import named_leaves
 from qtroupe.configs.loading import load_config

@@ -12,8 +12,7 @@ from types import SimpleNamespace
 import pytest
 from support.commands import alive, restore_shard, until
 from support.slurm_cluster import running_slurm, why_no_slurm
-from support.small_runs import TEN_STEPS
-from support.sweeps import TINY, summaries
+from support.small_runs import TEN_STEPS, TINY, summaries
 
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, RunError

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 from support.commands import until
-from support.sweeps import TINY, summaries
+from support.small_runs import TINY, summaries
 
 from qtroupe.launch import ConfigError
 from qtroupe.launch.sweep.sweep import plan_sweep
