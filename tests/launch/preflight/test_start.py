@@ -24,7 +24,7 @@ from qtroupe.protocol.packing import Unpacker
 from qtroupe.tools.dataset import collect_dataset
 from qtroupe.tools.evaluation import PlayRequest
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 CARTPOLE = {"env.id": "CartPole-v1"}
 EPISODES = [(7, False), (1, True), (4, True)]
 
