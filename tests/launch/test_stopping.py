@@ -20,8 +20,9 @@ from qtroupe.storage.archive import read_archive, run_id_of
 from qtroupe.storage.upgrade import CHECKPOINT
 
 SOONER = {
-    f"qtroupe.coordinator.coordinator.{name}_SECONDS": seconds
-    for name, seconds in [("INTERRUPT", 0.5), ("NOTICE", 0.3)]
+    "qtroupe.coordinator.coordinator.INTERRUPT_SECONDS": 0.5,
+    "qtroupe.coordinator.coordinator.NOTICE_SECONDS": 0.3,
+    "qtroupe.launch.inline.NOTICE_SECONDS": 0.3,
 }
 
 
