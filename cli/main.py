@@ -145,10 +145,8 @@ def sweep(
 ) -> None:
     """Train each seed and point of a grid. The same command goes on where a sweep stopped."""
     from ..launch.progress import outliving_the_reader
-    from ..launch.slurm.array import submit_array
-    from ..launch.slurm.submit import check_sbatch
-    from ..launch.sweep.runner import run_trials
-    from ..launch.sweep.sweep import plan_sweep, prepare, taking_over
+    from ..launch.slurm.submit import check_sbatch, submit_array
+    from ..launch.sweep import plan_sweep, prepare, run_trials, taking_over
     from ..tools.report.curves import format_groups
 
     def print_groups() -> None:

@@ -8,78 +8,59 @@ import logging
 import math
 import time
 
-from ..configs.schema import Config
-from ..coordinator.coordinator import NOTICE_SECONDS, Coordinator
+from ..coordinator.coordinator import NOTICE_SECONDS
 from ..coordinator.roster import role_name
 from ..core.errors import ConfigError, RunError
-from ..core.spec import EnvSpec
 from ..processes.watchdog import StuckError, raising_if_stuck
 from ..protocol.membership import Membership
-from ..roles.place import Place, Plan, Work
-from ..tracking.run_folder import RunFolder
-from .launchers import GoesOn, Launcher
-from .memory_watch import MemoryWatch
-from .preflight.memory import run_bytes
-from .preflight.preflight import preflight
-from .runner import WAIT_SECONDS, RoleRunner
+from ..roles.place import Place, Work
+from .preflight.memory import MemoryWatch, run_bytes
+from .role_process import WAIT_SECONDS, RoleRunner
+from .session import Session
 
+_ADDRESS = "inproc://coordinator"
 _TURNS_PER_STEP = 16
 _log = logging.getLogger(__name__)
 
 
-class Inline(Launcher):
+class Inline(Session):
     """Runs every role, and all of the user's code, in this thread."""
 
     name = "inline"
+    starts_roles = inline = True
 
-    def run(self, plan: Plan, coordinator: Coordinator, folder: RunFolder, goes_on: GoesOn) -> None:
-        self._coordinator, self._transport.run_servers = coordinator, self._run_servers
-        memory = MemoryWatch(sum(self.expected_memory(plan).values()), "the inline run")
-        with contextlib.ExitStack() as ending:
-            ending.callback(self._close, resources := contextlib.ExitStack())
-            ending.callback(self._leave_all)
-            with memory, raising_if_stuck(self.cluster.timeout, self._look):
-                if goes_on():
-                    self._start(plan, folder, resources)
-                while goes_on():
-                    self._step()
-
-    def calling_user_code(self, speaker: str) -> contextlib.AbstractContextManager[None]:
-        """In this process, since the run goes on to use what the user's modules have started."""
-        return self._progress.speaking(speaker)
-
-    def preflight(self, config: Config, stored: EnvSpec | None) -> Plan:
-        return preflight(config, imports_algorithm=True, stored=stored)
-
-    def expected_memory(self, plan: Plan) -> dict[str, float]:
-        return run_bytes(plan, inline=True)
-
-    def announce(self, folder: RunFolder) -> None:
-        """Nobody outside this process can reach the coordinator."""
-        with contextlib.suppress(OSError):
-            folder.contact.unlink()  # of an earlier start that was killed
-
-    def _prepare(self, config: Config) -> None:
-        if config.learner.count > 1:
+    def _prepare(self) -> str:
+        if self.config.learner.count > 1:
             raise ConfigError("learner.count: an inline run has one process, so it must be 1")
-        self._meet_at("inproc://coordinator")
-        self.clock = lambda: 0.0  # nobody falls silent, and a breakpoint is no stall
+        self._clock = lambda: 0.0  # nobody falls silent, and a breakpoint is no stall
         self._roles: dict[RoleRunner, tuple[str, Work]] = {}
         self._shards: list[RoleRunner] = []
         self._half_changed: set[RoleRunner] = set()
         self._notice_at: float | None = None
+        return _ADDRESS
 
-    def _start(self, plan: Plan, folder: RunFolder, resources: contextlib.ExitStack) -> None:
+    def _run_roles(self) -> None:
+        self._transport.run_servers = self._run_servers
+        memory = MemoryWatch(sum(run_bytes(self._plan, inline=True).values()), "the inline run")
+        with contextlib.ExitStack() as ending:
+            ending.callback(self._close, resources := contextlib.ExitStack())
+            ending.callback(self._leave_all)
+            with memory, raising_if_stuck(self._cluster.timeout, self._look):
+                if self._goes_on():
+                    self._start(resources)
+                while self._goes_on():
+                    self._step()
+
+    def _start(self, resources: contextlib.ExitStack) -> None:
         """Registers and builds each role that the run needs. Its peers come before it."""
+        folders = self._folder.checkpoints, self._folder.policies
         for role, slots in self._coordinator.roster.slots.items():
             slots *= role != "relay"  # in one process, weights travel without a copy
             for index in [i for i in range(slots) if self._coordinator.needs(role, i)]:
-                member = Membership(self._transport, self.cluster.coordinator, role, math.inf)
+                member = Membership(self._transport, _ADDRESS, role, math.inf)
                 welcome = member.register(None, index, cancelled=lambda: False)
                 assert welcome is not None
-                place = Place(
-                    plan, member, welcome, folder.checkpoints, folder.policies, resources, False
-                )
+                place = Place(self._plan, member, welcome, *folders, resources, timed=False)
                 with self._progress.speaking(name := role_name(role, index, slots)):
                     self._add(name, RoleRunner(place))
                 resources.callback(setattr, self._progress, "speaker", name)  # for their closing
@@ -157,7 +138,7 @@ class Inline(Launcher):
 
     def _close(self, resources: contextlib.ExitStack) -> None:
         try:
-            with raising_if_stuck(self.cluster.timeout), self._progress.speaking(self.name):
+            with raising_if_stuck(self._cluster.timeout), self._progress.speaking(self.name):
                 resources.close()
         except StuckError as error:  # all is saved, so the run has not failed
             _log.warning("%s", error)

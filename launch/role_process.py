@@ -1,20 +1,26 @@
-"""The thin process around a role: register, work until dismissed, save, and say how it ended."""
+"""The thin process around a role: register, work until dismissed, save, and say how it ended.
+
+`RoleRunner` is the part that an inline run shares.
+"""
 
 import contextlib
 import faulthandler
+import functools
+import importlib
 import logging
 import math
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..configs.changes import own_overrides, with_run_settings
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, config_for_roles, load_config, parse_config
 from ..configs.schema import Config, StopConfig
+from ..core import seeds
 from ..core.errors import ConfigError, CrashError, RunError, describe_error
 from ..processes.child import fork_spares
 from ..processes.interrupts import Interrupts
@@ -25,16 +31,15 @@ from ..processes.watchdog import IMPORT_SECONDS, StuckError, Watchdog
 from ..protocol.membership import Membership
 from ..protocol.messages import Orders, Outcome, Role, Welcome
 from ..roles.addresses import open_transport
-from ..roles.place import Place
+from ..roles.place import Building, Place, Work
 from ..storage.files import BusyError
 from ..tracking.resumption import open_place
 from ..tracking.run_folder import RunFolder
-from .memory_watch import MemoryWatch
 from .plan import make_plan
-from .preflight.memory import check_fits, process_bytes
-from .preflight.open_files import check_open_files
-from .runner import WAIT_SECONDS, RoleRunner
+from .preflight.memory import MemoryWatch, check_fits, check_open_files, process_bytes
 
+WAIT_SECONDS = 0.02  # the longest that a role goes without looking at its orders
+_PACKAGES = {"replay": "replay", "learner": "learner", "evaluator": "evaluation"}
 _STATEFUL_ROLES = ("replay", "learner")
 _PLAYING_ROLES = ("actor", "evaluator")
 _ORDERS_SECONDS = 1.0
@@ -56,13 +61,13 @@ def run_by_hand(
         _RoleProcess(role, config, supervised=False).run(folder, index, own)
 
 
-def run_supervised(role: Role, index: int, config_file: str, run_dir: str) -> None:
+def run_supervised(config_file: int, role: Role, index: int, run_dir: str) -> None:
     """The job of a supervisor's child. Its outputs reach the terminal, so they are the user's."""
     folder = RunFolder(Path(run_dir))
     with logging_to(timestamped_handler(folder.log_of(role, index))):
         try:
             find_user_modules()
-            config = parse_config(Path(config_file).read_text("utf-8"))
+            config = parse_config(os.pread(config_file, os.fstat(config_file).st_size, 0).decode())
             _RoleProcess(role, config, supervised=True).run(folder, index, None)
         except Exception as error:
             _log.error("%s", describe_error(error))
@@ -80,6 +85,57 @@ def role_settings(
     return config, own_overrides(source, overrides)
 
 
+class RoleRunner:
+    """Runs a role's builder: the slow first stage at once, and the rest in `connect`."""
+
+    def __init__(self, place: Place) -> None:
+        self.place, self.member = place, place.member
+        self.work: Work | None = None
+        role = self.member.role
+        self._building = _builder(role)(place)
+        seeds.seed_global_generators(seeds.role_seed(place.config.seed, role, place.welcome.lease))
+        next(self._building)
+
+    def connect(self) -> Work | None:
+        """The role's work, or None while it still waits for its peers."""
+        if self.work is None:
+            try:
+                next(self._building)
+            except StopIteration as built:
+                self.work = built.value
+                self.member.counters = functools.partial(_counters, built.value, time.monotonic())
+                self.member.ready = True
+        return self.work
+
+    def save(self) -> RunError | None:
+        """Stores whatever a successor needs, or returns what went wrong."""
+        try:
+            if self.work:
+                self.work.save()
+        except OSError as error:
+            problem = "could not save its last state, so a resume starts from before"
+            return RunError(f"{problem}: {error}")
+        return None
+
+
+def _counters(work: Work, ready_at: float) -> dict[str, float]:
+    own = work.counters()
+    cpu_seconds = time.process_time() + own.get("cpu_seconds", 0)
+    return own | {"cpu_seconds": cpu_seconds, "clock": time.monotonic() - ready_at}
+
+
+def _builder(role: Role) -> Callable[[Place], Building[Work]]:
+    """Imports only this role's package, so that a role without torch stays without."""
+    module = importlib.import_module(f"qtroupe.{_PACKAGES.get(role, 'actors')}.role")
+    build = getattr(module, f"build_{role}")
+    if role != "learner":
+        return build
+    # It is made of an actor's parts and replay's, which the learner may not import.
+    from .demonstration_table import DemonstrationTable
+
+    return functools.partial(build, tabulate=lambda *given: DemonstrationTable(*given).sample)
+
+
 class _RoleProcess:
     """This process's time in a run."""
 
@@ -94,10 +150,9 @@ class _RoleProcess:
         self._no_deadline = threading.Event()
         if role in _STATEFUL_ROLES:
             self._no_deadline.set()
-        self._cleanup = cleanup = contextlib.ExitStack()
+        self._cleanup, cluster = contextlib.ExitStack(), config.cluster
         self._interrupts = Interrupts(lambda: exit_soon(130, self._no_deadline))
-        transport = cleanup.enter_context(open_transport(config.cluster))
-        cluster = config.cluster
+        transport = self._cleanup.enter_context(open_transport(cluster))
         self._member = Membership(transport, cluster.coordinator, role, cluster.timeout)
 
     def run(self, folder: RunFolder | None, index: int | None, own: list[str] | None) -> None:
@@ -172,9 +227,7 @@ class _RoleProcess:
             if worked and not saved and member.role in _STATEFUL_ROLES:
                 raise RunError("interrupted again, so its last state was not saved") from None
             raise
-        outcome = _outcome(failure, config, member.role) or (
-            "interrupted" if interrupts.caught else "finished"
-        )
+        outcome = _outcome(failure, interrupts.caught, config, member.role)
         weights = runner.place.last_weights() if runner else None
         member.leave(outcome, failure and describe_error(failure), weights, saved or not worked)
         # An environment's `close` may hang too.
@@ -231,9 +284,9 @@ def _status(orders: Orders) -> int:
     return 1 if orders.error else 130 if orders.interrupted else 0
 
 
-def _outcome(failure: Exception | None, config: Config, role: Role) -> Outcome | None:
+def _outcome(failure: Exception | None, signalled: bool, config: Config, role: Role) -> Outcome:
     if failure is None:
-        return None
+        return "interrupted" if signalled else "finished"
     tolerated = config.env.on_error == "restart" and role in _PLAYING_ROLES
     if isinstance(failure, CrashError | BusyError) or (tolerated and isinstance(failure, RunError)):
         return "crashed"

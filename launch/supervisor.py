@@ -4,21 +4,22 @@ import contextlib
 import logging
 import os
 import signal
+import tempfile
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..configs.loading import config_for_roles
-from ..coordinator.coordinator import Coordinator
 from ..coordinator.roster import Member, role_name
 from ..core.errors import RunError, describe_error
-from ..processes.child import BackOff, Child, Job, working_directory
-from ..processes.forks import Forks
+from ..processes.child import BackOff, Child, Job
 from ..processes.logs import append_to_log
+from ..processes.private_files import scratch_file
+from ..processes.user_code import working_directory
 from ..processes.watchdog import IMPORT_SECONDS
 from ..protocol.messages import Role
-from ..tracking.run_folder import RunFolder
+from .forks import open_forks
+from .session import STEP_SECONDS, Session
 
 HEALTHY_SECONDS = 20.0  # of being ready, after which a role's earlier deaths are forgiven
 _FIRST_BACK_OFF = 0.25
@@ -47,50 +48,49 @@ class _Slot:
     back_off: BackOff = field(default_factory=lambda: BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS))
 
 
-class Supervisor:
-    """Steps the coordinator, and keeps a process alive for each role that the run needs.
+class Supervisor(Session):
+    """Keeps a process alive for each role that the run needs, with sockets in a private folder."""
 
-    The folder `private` holds the run's sockets, and the config that roles read, since the run's
-    own may be edited meanwhile. `listen_again` makes the coordinator's socket there anew.
-    """
+    name, starts_roles = "supervisor", True
 
-    def __init__(
-        self,
-        coordinator: Coordinator,
-        folder: RunFolder,
-        private: Path,
-        forks: Forks,
-        listen_again: Callable[[], None],
-    ) -> None:
-        self._coordinator, self._folder, self._forks = coordinator, folder, forks
-        self._private, self._listen_again = private, listen_again
-        self._config_file, self._directory = private / "roles.yaml", working_directory()
-        self._write_config()
-        self._private_files, self._check_at = list(private.iterdir()), 0.0
+    def _prepare(self) -> str:
+        self._forks = self._cleanup.enter_context(open_forks())
+        # Not under TMPDIR, which on clusters can be longer than a socket's path may be.
+        private = tempfile.TemporaryDirectory(prefix="qtroupe-", dir="/tmp")
+        self._socket = Path(self._cleanup.enter_context(private), "run")
+        self._directory, self._check_at = Path(working_directory() or "/"), 0.0
+        self._slots: list[_Slot] = []
+        return f"ipc://{self._socket}"
+
+    def _run_roles(self) -> None:
+        """An error in the supervisor itself fails the run, which is still saved."""
+        coordinator = self._coordinator
+        # Roles read this copy, since the run's own may be edited meanwhile.
+        self._config_file = self._cleanup.enter_context(scratch_file())
+        self._config_file.write(config_for_roles(coordinator.config).encode())
         self._slots = [
-            _Slot(role, index, role_name(role, index, count), folder.log_of(role, index))
+            _Slot(role, index, role_name(role, index, count), self._folder.log_of(role, index))
             for role, count in coordinator.roster.slots.items()
             for index in range(count)
         ]
-
-    def run(self, after_step: Callable[[], bool]) -> None:
-        """An error in the supervisor itself fails the run, which is still saved."""
         try:
-            while after_step():
+            while self._goes_on():
                 if time.monotonic() >= self._check_at:
                     self._check_slots()
-                self._coordinator.step(0.05)
+                coordinator.step(STEP_SECONDS)
         except KeyboardInterrupt:  # the user has given up waiting
             raise
         except BaseException as error:  # SystemExit too, as from a signal handler of the caller's
             reason = error if isinstance(error, OSError) else describe_error(error)
-            self._coordinator.fail(f"the supervisor failed: {reason}")
+            coordinator.fail(f"the supervisor failed: {reason}")
             self._see_state_saved()
+        finally:
+            self._end_all()
 
-    def process_groups(self) -> list[int]:
+    def _process_groups(self) -> list[int]:
         return [slot.child.pid for slot in self._slots if slot.child]
 
-    def close(self) -> None:
+    def _end_all(self) -> None:
         """Kills all roles, after a short wait for those that are already exiting."""
         deadline = time.monotonic() + _EXIT_SECONDS
         try:
@@ -134,9 +134,10 @@ class Supervisor:
         job = Job(
             slot.name,
             "qtroupe.launch.role_process:run_supervised",
-            arguments=[role, slot.index, str(self._config_file), str(self._folder.path)],
+            files=[self._config_file.fileno()],
+            arguments=[role, slot.index, str(self._folder.path)],
             # If the working directory has been deleted, only code that needs it has to fail.
-            directory=str(self._directory if self._directory.is_dir() else self._private),
+            directory=str(self._directory if self._directory.is_dir() else self._socket.parent),
             lines_per_second=_LINES_PER_SECOND / len(self._slots),
             log=str(slot.log),
         )
@@ -191,63 +192,44 @@ class Supervisor:
 
     def _see_state_saved(self) -> None:
         """Waits for the learner and replay, relying on as little as it can of what has failed."""
-        coordinator, signalled = self._coordinator, False
-        holders = [
-            (slot, child, member)
-            for slot, child, member in self._running()
-            if member and self._holds_state(slot)
-        ]
-        while busy := [
-            child
-            for slot, child, member in holders
-            if not (member.left or self._fault(slot, child))
-        ]:
+        coordinator, holders = self._coordinator, []
+        for slot, child, member in self._running():
+            takes_snapshots = slot.role == "replay" and coordinator.config.checkpoint.replay
+            if member and (takes_snapshots or (slot.role, slot.index) == ("learner", 0)):
+                child.signal(signal.SIGTERM)  # which makes it save, if no message can
+                holders.append((slot, child, member))
+        while not all(member.left or self._fault(slot, child) for slot, child, member in holders):
             try:
-                coordinator.step(0.05)
-            except Exception:  # they cannot be told by message, but a signal makes them save too
-                for child in [] if signalled else busy:
-                    child.signal(signal.SIGTERM)
-                signalled = True
-                time.sleep(0.05)
+                coordinator.step(STEP_SECONDS)
+            except Exception:
+                time.sleep(STEP_SECONDS)
         for _, child, member in holders:
             member.saved |= child.poll() == _INTERRUPTED
         saved = [slot.name for slot, _, member in holders if member.saved]
         if saved and coordinator.has_run:
             coordinator.error = f"{coordinator.error}\nThe state of {' and '.join(saved)} is saved."
 
-    def _holds_state(self, slot: _Slot) -> bool:
-        if slot.role == "replay":
-            return self._coordinator.config.checkpoint.replay
-        return (slot.role, slot.index) == ("learner", 0)
-
-    def _write_config(self) -> None:
-        try:
-            self._config_file.write_text(config_for_roles(self._coordinator.config), "utf-8")
-        except OSError as error:
-            raise RunError(f"cannot write to {self._private}: {error}") from None
-
     def _mend_private_folder(self) -> None:
         """Makes it again if somebody has deleted it, as the cleaners of /tmp do in a long run.
 
         The roles that listen there save and are restarted, which gives them new sockets.
         """
-        if all(map(Path.exists, self._private_files)):
+        if self._socket.exists():
             return
-        _log.warning("files in %s were deleted; making them again", self._private)
-        self._private.mkdir(0o700, exist_ok=True)
-        if self._private.lstat().st_uid != os.getuid():
-            raise RunError(f"{self._private} was deleted, and another user has taken its name")
-        self._private.chmod(0o700)
-        self._write_config()
-        self._listen_again()
+        _log.warning("files in %s were deleted; making them again", private := self._socket.parent)
+        private.mkdir(0o700, exist_ok=True)
+        if private.lstat().st_uid != os.getuid():
+            raise RunError(f"{private} was deleted, and another user has taken its name")
+        private.chmod(0o700)
+        self._server.listen_again()
         for slot, child, _ in self._running():
             if slot.role in _SERVERS and self._coordinator.phase in ("starting", "running"):
                 child.signal(signal.SIGTERM)
 
 
-def _tail(path: Path) -> str:
+def _tail(log: Path) -> str:
     """The end of a log file, for an error message. A role can do without any."""
-    with contextlib.suppress(OSError), path.open("rb") as log:
-        log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-        return log.read(_LOG_TAIL_BYTES).decode(errors="replace").strip()
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+        return file.read(_LOG_TAIL_BYTES).decode(errors="replace").strip()
     return ""

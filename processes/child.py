@@ -12,6 +12,7 @@ import os
 import select
 import signal
 import socket
+import stat
 import subprocess
 import sys
 import termios
@@ -26,6 +27,7 @@ from . import keeper
 from .keeper import Job
 from .machine import ONE_THREAD
 from .private_files import private, scratch_file
+from .user_code import working_directory
 from .watchdog import CallTimer, Record, describe_stuck
 
 FROZEN_SECONDS = 5.0  # after which a child that a signal has stopped counts as dead
@@ -45,15 +47,15 @@ class Child:
         self.returncode: int | None = None
         self.stopped = False  # by a signal
         self.still_seconds = 0.0  # for which it has been stopped or in one call, as of `fault`
-        self._job, self._reap = job, lambda: None
+        self._job, self._reap = _in_our_surroundings(job), lambda: None
         if spare is None:
-            spare, self._reap = _spares.pop() if _spares else _new_interpreter(job.own_group)
+            spare, self._reap = _spares.pop() if _spares else _new_interpreter(self._job)
         self._link, self._unread, self._news = spare, b"", select.poll()
         self._news.register(spare, select.POLLIN)
         self._record, self._timer = Record(scratch_file()), CallTimer()
         with contextlib.suppress(ConnectionError):  # `poll` tells that the spare has died
             socket.send_fds(spare, [b" "], [self._record.fileno(), *job.files])
-            spare.sendall(json.dumps(_in_our_surroundings(job)._asdict()).encode() + b"\n")
+            spare.sendall(json.dumps(self._job._asdict()).encode() + b"\n")
 
     def started(self, timeout: float = math.inf) -> bool:
         """Waits until it has a `pid`, or until its spare has died."""
@@ -171,14 +173,6 @@ def socket_pair() -> tuple[socket.socket, socket.socket]:
     return private(ours), theirs
 
 
-def working_directory() -> Path:
-    """This process's, or the root if that has been deleted."""
-    try:
-        return Path.cwd()
-    except FileNotFoundError:
-        return Path("/")
-
-
 def fork_spares(count: int) -> None:
     """Forks spares for the next children, while this process has no thread and no user code."""
     for _ in range(count * keeper.CAN_FORK):
@@ -200,29 +194,28 @@ def dismiss_spares() -> None:
 
 def _unread_bytes(output: TextIO) -> int:
     """How much of an output waits in a pipe, which would hold this process up once it is full."""
-    try:
-        return int.from_bytes(fcntl.ioctl(output, termios.FIONREAD, bytes(4)), sys.byteorder)
-    except (OSError, TypeError):  # it is no file, as in a notebook
-        return 0
+    with contextlib.suppress(OSError, AttributeError):  # it is no file, as in a notebook
+        if stat.S_ISFIFO(os.fstat(output.fileno()).st_mode):  # a file would give its length
+            return int.from_bytes(fcntl.ioctl(output, termios.FIONREAD, bytes(4)), sys.byteorder)
+    return 0
 
 
-def _new_interpreter(own_group: bool) -> tuple[socket.socket, Callable[[], object]]:
+def _new_interpreter(job: Job) -> tuple[socket.socket, Callable[[], object]]:
     """A spare that has nothing of this process: no module, and no lock of another thread."""
     ours, theirs = socket_pair()
-    job = _in_our_surroundings(Job("spare", ""))
     with theirs:
         spare = subprocess.Popen(
             keeper.interpreter(job.search_path, "main()"),
             stdin=theirs.fileno(),
             env=job.variables,
-            process_group=0 if own_group else None,
+            process_group=0 if job.own_group else None,
         )
     return ours, spare.wait
 
 
 def _in_our_surroundings(job: Job) -> Job:
     """The job with this process's variables and modules, such as a script's own."""
-    directory = Path(job.directory or working_directory())
+    directory = Path(job.directory or working_directory() or "/")
     paths = {str(entry): directory / entry for entry in sys.path}
     # An entry that is no file is an import hook's, such as that of an editable install.
     search_path = [str(path) if os.path.exists(path) else entry for entry, path in paths.items()]  # noqa: PTH110

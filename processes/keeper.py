@@ -18,12 +18,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from . import own_process
-from .logs import append_to_log
+from .logs import append_to_log, in_background
 from .machine import raise_file_limit
 from .watchdog import keep_record
 
@@ -112,20 +112,20 @@ class _Keeper:
             fcntl.fcntl(self._link, fcntl.F_SETSIG, signal.SIGCONT)
             fcntl.fcntl(self._link, fcntl.F_SETFL, os.O_ASYNC)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        pipes = [os.pipe() for _ in STREAMS if job.lines_per_second]
+        pipes = {stream: os.pipe() for stream in STREAMS if job.lines_per_second}
         if not (pid := os.fork()):
             self._link.close()
-            _become_child(job, pipes)
+            _become_child(job, pipes.values())
 
         for number in _IGNORED:  # a scheduler may signal every process of a job
             signal.signal(number, signal.SIG_IGN)
-        for file in (*job.files, *(end for _, end in pipes)):
+        for file in (*job.files, *(end for _, end in pipes.values())):
             os.close(file)
         with contextlib.suppress(OSError):  # the child does this too, and may have been first
             os.setpgid(pid, pid if job.own_group else os.getpgid(0))
         self._tell("pid", pid)
-        relays = [_start(self._relay, pipe, STREAMS[i]) for i, (pipe, _) in enumerate(pipes)]
-        _start(self._watch_parent, pid)
+        relays = [in_background(self._relay, pipe, name) for name, (pipe, _) in pipes.items()]
+        in_background(self._watch_parent, pid)
         status = self._wait_for(pid)
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
@@ -180,12 +180,6 @@ class _Keeper:
             self._link.sendall(json.dumps([kind, value]).encode() + b"\n")
 
 
-def _start(function: Any, *arguments: object) -> threading.Thread:
-    thread = threading.Thread(target=function, args=arguments, daemon=True)
-    thread.start()
-    return thread
-
-
 def _reap() -> None:
     while os.waitpid(-1, os.WNOHANG)[0]:
         pass
@@ -199,7 +193,7 @@ def _show_as(title: str) -> None:
         setproctitle(title)
 
 
-def _become_child(job: Job, pipes: list[tuple[int, int]]) -> NoReturn:
+def _become_child(job: Job, pipes: Iterable[tuple[int, int]]) -> NoReturn:
     """Takes on the job's surroundings, so that a fork finds what it would after `exec`."""
     if job.own_group:
         os.setpgid(0, 0)

@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar, copy_context
 from pathlib import Path
 
 _FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
@@ -47,11 +47,17 @@ def logging_to(handler: logging.Handler) -> Iterator[None]:
         handler.close()
 
 
-def timestamped_handler(path: Path | None = None, level: int = logging.DEBUG) -> logging.Handler:
+def in_background(function: Callable[..., object], *arguments: object) -> threading.Thread:
+    """Starts a daemon thread, whose records go to the log of the run that starts it."""
+    thread = threading.Thread(target=copy_context().run, args=[function, *arguments], daemon=True)
+    thread.start()
+    return thread
+
+
+def timestamped_handler(path: Path | None = None) -> logging.Handler:
     """A log handler that writes lines with the time, to a file or else to standard error."""
     handler = _FileLog(path) if path else logging.StreamHandler()
     handler.setFormatter(_FORMAT)
-    handler.setLevel(level)
     return handler
 
 

@@ -19,6 +19,8 @@ from typing import NoReturn
 
 import psutil
 
+from .logs import in_background
+
 EXIT_SECONDS = 7.0  # for user code to return, once its process has nothing left to save
 _KILL_SECONDS = 2.0
 _MOST_ZOMBIES = 256
@@ -134,7 +136,7 @@ def exit_soon(status: int, called_off: threading.Event | None = None) -> None:
         if not (called_off or threading.Event()).wait(EXIT_SECONDS):
             exit_now(status)
 
-    threading.Thread(target=enforce, daemon=True).start()
+    in_background(enforce)
 
 
 def exit_despite_threads(status: int) -> None:
@@ -151,7 +153,7 @@ def exit_despite_threads(status: int) -> None:
 
     _flush_outputs()
     exit_soon(status, joined)
-    threading.Thread(target=end_workers, daemon=True).start()
+    in_background(end_workers)
     atexit.register(joined.set)  # the exit handlers of user code take the time that they need
 
 

@@ -6,17 +6,13 @@ a run locked, and hide the death of its parent from whoever waits for that.
 
 import contextlib
 import os
+import socket
 import tempfile
 import weakref
-from typing import BinaryIO, Protocol, TypeVar
+from typing import IO, Any, BinaryIO, TypeVar
 
-
-class _Open(Protocol):
-    def fileno(self) -> int: ...
-
-
-File = TypeVar("File", bound=_Open)
-_files: weakref.WeakSet[_Open] = weakref.WeakSet()
+File = TypeVar("File", bound=IO[Any] | socket.socket)
+_files: weakref.WeakSet[IO[Any] | socket.socket] = weakref.WeakSet()
 
 
 def private(file: File) -> File:

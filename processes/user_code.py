@@ -42,13 +42,13 @@ class OwnDirectory:
 
     def __enter__(self) -> None:
         if _visits.is_main:
-            _visits.came_from.append(here := _current())
+            _visits.came_from.append(here := working_directory())
             own = _moved_to.get(self._owner)
             self._entered = own if own and _move(own) else here
 
     def __exit__(self, *_: object) -> None:
         if _visits.came_from:
-            before, now = _visits.came_from.pop(), _current()
+            before, now = _visits.came_from.pop(), working_directory()
             if now != self._entered:
                 _moved_to[self._owner] = now
             if now != before:
@@ -63,7 +63,7 @@ def build_afresh(build: Callable[[], Built], modules: Iterable[str] = ()) -> Bui
     """
     if not _visits.came_from:
         return build()
-    before, home = _current(), _visits.came_from[0]
+    before, home = working_directory(), _visits.came_from[0]
     start = [home, *filter(None, map(_moved_to.get, modules))][-1]
     _move(start)
     try:
@@ -74,11 +74,11 @@ def build_afresh(build: Callable[[], Built], modules: Iterable[str] = ()) -> Bui
         _move(before)  # it moves only once in a process, and counts on being there still
         return build()
     finally:
-        if _current() == home:
+        if working_directory() == home:
             _move(before)
 
 
-def _current() -> str | None:
+def working_directory() -> str | None:
     try:
         return os.getcwd()  # noqa: PTH109
     except FileNotFoundError:  # it has been deleted

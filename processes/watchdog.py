@@ -7,7 +7,6 @@ so also notices native code that holds the GIL. Without a parent of ours, the th
 """
 
 import contextlib
-import contextvars
 import faulthandler
 import itertools
 import logging
@@ -25,6 +24,7 @@ from types import FrameType
 from typing import BinaryIO, Self
 
 from ..core.errors import CrashError
+from .logs import in_background
 
 IMPORT_SECONDS = 60.0  # of importing, which do not count: torch is slow to load on a busy machine
 _LOOKS_PER_LIMIT = 10
@@ -138,11 +138,9 @@ class Watchdog:
 
     def __enter__(self) -> Self:
         self._watched = threading.get_ident()
-        self._outside = set(_stack(sys._getframe()))
+        self._outside = {frame for frame, _ in traceback.walk_stack(sys._getframe())}
         self._publish(time.monotonic())
-        context = contextvars.copy_context()  # which says whose log it writes to
-        self._thread = threading.Thread(target=context.run, args=[self._watch], daemon=True)
-        self._thread.start()
+        self._thread = in_background(self._watch)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -156,8 +154,8 @@ class Watchdog:
         function_timer, call_timer, stamp_timer, stamp = CallTimer(), CallTimer(), CallTimer(), 0.0
         while not self._closed.wait(self._interval):
             self._on_look()
-            stack = _stack(sys._current_frames()[self._watched])
-            stack = [frame for frame in stack if frame not in self._outside]
+            frames = traceback.walk_stack(sys._current_frames()[self._watched])
+            stack = [frame for frame, _ in frames if frame not in self._outside]
             modules = set(map(_module, stack))
             if any(module.startswith(_DEBUGGERS) for module in modules):
                 stack = []
@@ -210,14 +208,6 @@ def raising_if_stuck(limit: float, on_look: Callable[[], None] = lambda: None) -
             yield
     finally:
         signal.signal(_RAISE_SIGNAL, former or signal.SIG_DFL)
-
-
-def _stack(innermost: FrameType | None) -> list[FrameType]:
-    frames = []
-    while innermost:
-        frames.append(innermost)
-        innermost = innermost.f_back
-    return frames
 
 
 def _module(frame: FrameType) -> str:

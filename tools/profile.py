@@ -17,10 +17,11 @@ from ..core.errors import ConfigError, RunError
 from ..launch.plan import make_plan
 from ..launch.preflight.memory import check_fits, run_bytes
 from ..launch.preflight.preflight import preflight
-from ..launch.training import watch
+from ..launch.supervisor import Supervisor
 from ..processes.machine import usable_cpus
 from ..processes.stopwatch import PREFIX, WAITING
 from ..roles.place import Plan
+from ..tracking.run_folder import RunFolder
 
 _SETTLE_SECONDS = 2.0  # from the first update, in which kernels are built and queues fill
 _LEAST_UPDATES = 3
@@ -94,7 +95,8 @@ def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, A
     warmup = min(config.replay.warmup, config.learner.batch_size * plan.layout.trained_steps)
     brief = {"replay.warmup": warmup, "checkpoint.replay": False, "stop": StopConfig()}
     with tempfile.TemporaryDirectory(prefix="qtroupe-profile-") as folder:
-        watch(config.replacing(brief), plan.facts, Path(folder), watcher)
+        session = Supervisor(config.replacing(brief), True, seen_enough=watcher, facts=plan.facts)
+        session.run(RunFolder(Path(folder)))
     if not (measured := watcher.measured):
         raise RunError("the run ended before it was measured")
     bottleneck, suggestions = advise(plan, measured)

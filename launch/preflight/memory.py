@@ -1,14 +1,24 @@
-"""The memory that each role is expected to take, and the refusal of what cannot fit."""
+"""The memory and the open files that a run's processes need, and the refusal of what cannot fit."""
 
+import contextlib
 import dataclasses
 import logging
 import math
+import threading
+import time
+from typing import Self
+
+import psutil
 
 from ...actors.builder import history_bytes
+from ...configs.schema import Config
 from ...core.errors import ConfigError
 from ...core.experience import count_bytes
 from ...core.spec import MemoryHints
-from ...processes.machine import prefetch_threads, usable_memory
+from ...processes import keeper
+from ...processes.logs import in_background
+from ...processes.machine import prefetch_threads, raise_file_limit, usable_memory
+from ...processes.own_process import descendants
 from ...replay.footprint import bytes_per_step, reserve_bytes
 from ...replay.snapshots import PIECE_BYTES
 from ...roles.place import Plan
@@ -22,6 +32,14 @@ _WORKER = 60 * _MIB
 _EMULATOR = 2 * _MIB
 # Both networks, gradients, Adam's two, a checkpoint of those, and weights on their way out.
 _LEARNER_COPIES = 12
+# For each role: its connections for heartbeats, for requests and for leaving.
+_COORDINATOR_FILES = 3
+# Besides those: the socket to the role's keeper, its record, and one more while it reconnects.
+_SUPERVISOR_FILES = _COORDINATOR_FILES + 3
+_WORKER_FILES = 3  # in the actor, for each worker of its pool
+_OWN_FILES = 20  # ZeroMQ's own, locks, metrics, and what is open for a moment
+_LEAK_FACTOR = 3
+_WATCHING_SHARE = 0.002  # of the time. Finding the children reads every process of the machine.
 _log = logging.getLogger(__name__)
 _SMALLER_BY = {
     "replay": "replay.capacity, or set replay.max_bytes",
@@ -38,7 +56,7 @@ def format_bytes(size: float) -> str:
     return f"{size / 2**30:.1f} GiB" if size >= 999.5 * _MIB else f"{size / _MIB:.3g} MiB"
 
 
-def stored_bytes(plan: Plan, hints: MemoryHints) -> float:
+def _stored_bytes(plan: Plan, hints: MemoryHints) -> float:
     """The bytes that all shards hold, when they are as full as this run can make them."""
     config = plan.config
     steps = min(config.replay.capacity, config.stop.env_steps or math.inf)
@@ -47,7 +65,7 @@ def stored_bytes(plan: Plan, hints: MemoryHints) -> float:
     return min(size, config.replay.max_bytes or math.inf)
 
 
-def steps_within_max_bytes(plan: Plan) -> int:
+def _steps_within_max_bytes(plan: Plan) -> int:
     replay, layout = plan.config.replay, plan.layout
     if replay.max_bytes is None:
         return replay.capacity
@@ -59,49 +77,35 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     """The expected memory of one process of each role."""
     config, facts, layout = plan.config, plan.facts.algorithm, plan.layout
     actors, library = config.actors, plan.hints.library_bytes
-    weights, activations, row = (
-        4 * facts.acting_parameters,
-        facts.activations,
-        count_bytes(layout.rows),
-    )
+    weights, activations = 4 * facts.acting_parameters, facts.activations
+    row = count_bytes(layout.rows)
     torch = _TORCH + _KERNELS * plan.agent.network.convolves
     network = torch + 4 * weights
     game = _EMULATOR * plan.hints.atari
     playing = 4 * activations + 4 * row * layout.stack
-    acting = (
-        game + playing + history_bytes(plan.spec, facts, layout) + 2 * layout.block_length * row
-    )
+    building = history_bytes(plan.spec, facts, layout) + 2 * layout.block_length * row
     workers = 0 if game else actors.workers * (_WORKER + library)
     asked = min(actors.count * actors.envs, max(actors.envs, config.inference.batch_size))
     scored = min(config.evaluation.envs, config.evaluation.episodes)
     requests = 3 * plan.prefetch * plan.batch_bytes
-    stored = stored_bytes(plan, plan.hints) / config.replay.shards
-    learning = (
-        _LEARNER_COPIES * max(weights, 4 * facts.trained_parameters)
-        + requests / config.learner.count
-        + _batch_bytes(plan, activations)
-    )
+    stored = _stored_bytes(plan, plan.hints) / config.replay.shards
+    copies = _LEARNER_COPIES * max(weights, 4 * facts.trained_parameters)
+    acting = _PYTHON if actors.inference == "remote" else network
     return {
         "replay": _PYTHON + stored + requests + min(stored, 2 * PIECE_BYTES),
-        "learner": torch + learning,
+        "learner": torch + copies + requests / config.learner.count + _batch_bytes(plan),
         "relay": _PYTHON + 4 * weights,
         "inference": network + asked * playing,
-        "actor": (_PYTHON if actors.inference == "remote" else network)
-        + library
-        + workers
-        + actors.envs * acting,
+        "actor": acting + library + workers + actors.envs * (game + playing + building),
         "evaluator": network + library + scored * (game + playing),
         "coordinator": _PYTHON + library + 6 * weights,
     }
 
 
-def _batch_bytes(plan: Plan, activations: int) -> float:
+def _batch_bytes(plan: Plan) -> float:
     """The memory of a learner's unpacked batches and its update. `auto` counts as a CPU."""
-    config, layout = plan.config, plan.layout
-    items, gpu = (
-        config.learner.batch_size // config.learner.count,
-        config.learner.device.startswith("cuda"),
-    )
+    learner, layout = plan.config.learner, plan.layout
+    items, gpu = learner.batch_size // learner.count, learner.device.startswith("cuda")
     rows, row = items * len(layout.offsets), count_bytes(layout.rows)
     packed = row - count_bytes(layout.plain_rows)
     frames = packed * (rows + 2 * items * (layout.stack - 1))
@@ -109,7 +113,7 @@ def _batch_bytes(plan: Plan, activations: int) -> float:
     if gpu:  # each has a pinned copy, whose size is rounded up to a power of two
         return 3 * unpacked
     trained = rows + items * layout.offsets[0]  # without the burn-in
-    return unpacked + 2 * rows * row * layout.stack + 4 * trained * activations
+    return unpacked + 2 * rows * row * layout.stack + 4 * trained * plan.facts.algorithm.activations
 
 
 def run_bytes(plan: Plan, inline: bool = False) -> dict[str, float]:
@@ -134,9 +138,9 @@ def _list_sizes(sizes: dict[str, float]) -> str:
 def describe_memory(plan: Plan, sizes: dict[str, float]) -> str:
     text = _list_sizes(sizes)
     if plan.config.replay.max_bytes:
-        return f"{text}. replay.max_bytes holds some {steps_within_max_bytes(plan):,} steps"
+        return f"{text}. replay.max_bytes holds some {_steps_within_max_bytes(plan):,} steps"
     if plan.layout.packed:
-        worst = stored_bytes(plan, dataclasses.replace(plan.hints, compression=1))
+        worst = _stored_bytes(plan, dataclasses.replace(plan.hints, compression=1))
         text += (
             f". Frames compress to {plan.hints.compression or 1:.1%}; if they ceased to, replay "
             f"would grow to {format_bytes(worst)}, unless replay.max_bytes is set"
@@ -154,7 +158,7 @@ def check_fits(plan: Plan, sizes: dict[str, float], resuming: bool = False) -> N
     if sum(sizes.values()) > limit:
         problem = f"{_list_sizes(sizes)}, but {whose} has {format_bytes(limit)}"
         advice = f"Lower {_SMALLER_BY[max(sizes, key=lambda role: sizes[role])]}."
-    elif "replay" in sizes and (steps := steps_within_max_bytes(plan)) < needed:
+    elif "replay" in sizes and (steps := _steps_within_max_bytes(plan)) < needed:
         problem = f"replay.max_bytes holds some {steps:,} steps"
         advice = f"The warm-up or one batch needs {needed:,}."
     else:
@@ -162,3 +166,72 @@ def check_fits(plan: Plan, sizes: dict[str, float], resuming: bool = False) -> N
     if not resuming:
         raise ConfigError(f"{problem}. {advice}")
     _log.warning("%s", problem)
+
+
+class MemoryWatch:
+    """Warns when this process with its children passes 3 times `expected`, and at each doubling.
+
+    A context manager. It looks from a thread of its own, since beside a busy one a look is slow.
+    """
+
+    def __init__(self, expected: float, subject: str = "it") -> None:
+        self._expected, self._subject, self._closed = expected, subject, threading.Event()
+
+    def __enter__(self) -> Self:
+        in_background(self._watch)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+
+    def accept_present_use(self) -> None:
+        """Expects at least what is in use now. A GPU's libraries are not part of the estimate."""
+        self._expected = max(self._expected, _bytes_in_use())
+
+    def _watch(self) -> None:
+        cost = reported = 0.0
+        while not self._closed.wait(max(1, cost / _WATCHING_SHARE)):
+            started = time.thread_time()
+            if (used := _bytes_in_use()) > max(_LEAK_FACTOR * self._expected, 2 * reported):
+                reported = used
+                text = "%s uses %s of memory, where %s were expected. Something in it may leak."
+                _log.warning(text, self._subject, format_bytes(used), format_bytes(self._expected))
+            cost = time.thread_time() - started
+
+
+def _bytes_in_use() -> int:
+    total = 0
+    for process in [psutil.Process(), *descendants()]:
+        with contextlib.suppress(psutil.Error):
+            if process.name() != keeper.TITLE:  # whose memory is all shared
+                total += process.memory_info().rss
+    return total
+
+
+def check_open_files(config: Config, process: str) -> None:
+    """Raises the limit on open files, and refuses a run that needs more, or ZeroMQ would abort.
+
+    `process` names this one: it is a role, or `supervisor`, `coordinator` or `inline`.
+    """
+    counts, shards = config.processes, config.replay.shards
+    roles, actors = sum(counts.values()), counts["actor"]
+    workers = _WORKER_FILES * config.actors.workers
+    actor = workers + 2 * shards  # a socket has a file for its mailbox, and one for its connection
+    readers = counts["inference"] or actors
+    for_peers = {
+        "supervisor": max(_SUPERVISOR_FILES * roles, actor),
+        "coordinator": _COORDINATOR_FILES * roles,
+        "inline": 2 * roles + actors * (workers + shards + 1),
+        "replay": actors + counts["learner"],
+        "learner": counts["relay"] or readers,
+        "relay": math.ceil(readers / (counts["relay"] or 1)),
+        "inference": math.ceil(actors / (counts["inference"] or 1)),
+        "actor": actor,
+    }.get(process, 0)
+    limit, needed = raise_file_limit(), psutil.Process().num_fds() + _OWN_FILES + for_peers
+    if needed > limit:
+        keys = "actors.count or actors.workers" if config.actors.workers else "actors.count"
+        raise ConfigError(
+            f"this run needs about {needed:,} open files in its {process} process, and the hard "
+            f"limit is {limit:,}. Raise that (`ulimit -Hn` shows it), or lower {keys}."
+        )

@@ -1,20 +1,33 @@
-"""Tries the environment and the algorithm once, for the plan of a run that is about to start."""
+"""Tries the environment and the algorithm once, for the plan of a run that is about to start.
+
+For a stored run, it also tries whether checkpoints and replay still fit under the new settings.
+"""
 
 import contextlib
+import zlib
 from dataclasses import replace
 
 import numpy as np
 
+from ...configs.changes import (
+    LOCAL_KEYS,
+    changed_keys,
+    describe_changes,
+    refuse_changes,
+    shared_settings,
+)
+from ...configs.loading import with_defaults
 from ...configs.schema import Config
+from ...configs.settings import apply_pairs, validate
 from ...core import seeds
 from ...core.algorithm_facts import AlgorithmFacts
-from ...core.errors import RunError
+from ...core.errors import ConfigError, RunError
 from ...core.experience import Arrays, Layout
 from ...core.spec import EnvSpec, MemoryHints
 from ...envs.atari import plays_atari
 from ...envs.batched import random_steps
 from ...envs.opening import open_envs
-from ...envs.probing import Specs, match_reward_inputs, probe_run
+from ...envs.probing import match_reward_inputs, probe_run
 from ...envs.registrations import (
     Registrations,
     as_record,
@@ -22,10 +35,11 @@ from ...envs.registrations import (
     registrations_here,
 )
 from ...processes.machine import peak_memory
-from ...processes.watchdog import raising_if_stuck
 from ...protocol.messages import RunFacts
 from ...protocol.packing import pack
 from ...roles.place import Plan
+from ...tracking.resumption import Resumption
+from ...tracking.stored_run import StoredRun
 from ..plan import make_plan
 from .probe import probe, probing
 
@@ -39,25 +53,34 @@ def preflight(
 
     `stored` is the spec of the run that is to go on.
     """
-    with contextlib.nullcontext() if imports_algorithm else probing(config.cluster.timeout):
+    with contextlib.nullcontext() if imports_algorithm else probing():
         callers = registrations_here(config)
         spec, evaluation, hints = probe(_probe_envs, config, stored, callers)
         if imports_algorithm and not stored:
             spec = replace(spec, registered=as_record(callers))
         algorithm = probe(_try_algorithm, config, spec, torch=True)
         if evaluation and algorithm.state_shape and not stored:
-            spec, evaluation = probe(_match_reward_inputs, config, spec, evaluation)
+            spec, evaluation = probe(match_reward_inputs, config, _seed(config), spec, evaluation)
         plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
         if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
             return plan
-        return make_plan(config, RunFacts(spec, probe(_sample, plan), algorithm, evaluation))
+        return make_plan(config, replace(plan.facts, hints=probe(_sample, plan.config, plan)))
 
 
 def preflight_from_spec(config: Config, spec: EnvSpec) -> Plan:
     """The plan of a run whose spec is known, made without opening its environment."""
-    with probing(config.cluster.timeout):
+    with probing():
         algorithm = probe(_try_algorithm, config, spec, torch=True)
     return make_plan(config, RunFacts(spec, MemoryHints(), algorithm))
+
+
+def check_resumption(plan: Plan, run: StoredRun) -> Resumption:
+    """The run's next start. Raises ConfigError for a setting on which anything stored depends."""
+    trained = with_defaults(run.config.trained, plan.facts.algorithm.defaults)
+    resumption = Resumption(run, plan.agent, trained)
+    if changed_keys(plan.config, trained, LOCAL_KEYS):
+        probe(_check_changes, plan.config, trained, plan.spec, torch=True)
+    return resumption
 
 
 def _seed(config: Config) -> int:
@@ -69,45 +92,36 @@ def _probe_envs(
 ) -> tuple[EnvSpec, EnvSpec | None, MemoryHints]:
     """The specs for training and for evaluation, and what the environment's libraries take."""
     peak = peak_memory()
-    with raising_if_stuck(config.cluster.timeout):
-        spec, evaluation = probe_run(config, _seed(config), stored)
+    spec, evaluation = probe_run(config, _seed(config), stored)
     refuse_other_registrations(config, callers)  # once the modules have made their own
     hints = MemoryHints(library_bytes=peak_memory() - peak, atari=plays_atari(config.env))
     return spec, evaluation, hints
 
 
-def _match_reward_inputs(config: Config, spec: EnvSpec, evaluation: EnvSpec) -> Specs:
-    with raising_if_stuck(config.cluster.timeout):
-        return match_reward_inputs(config, _seed(config), spec, evaluation)
-
-
 def _try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     from .trial import try_algorithm
 
-    with raising_if_stuck(config.cluster.timeout):
-        return try_algorithm(config, spec)
+    return try_algorithm(config, spec)
 
 
-def _sample(plan: Plan) -> MemoryHints:
+def _sample(config: Config, plan: Plan) -> MemoryHints:
     """Plays at random, for the length of episodes and the compression of images.
 
     A slow environment gives less than a block, which compresses worse.
     """
-    config, layout = plan.config, plan.layout
     block: list[Arrays] = []
     sizes: list[tuple[int, int]] = []
     steps = episodes = 0
     with (
         contextlib.suppress(RunError),  # an actor will meet it too, under `env.on_error`
-        raising_if_stuck(config.cluster.timeout),
         contextlib.closing(open_envs(config.env, plan.spec, 1)) as envs,
     ):
         for step in random_steps(envs, plan.spec, _seed(config)):
             block.append(step.observation)
-            if len(block) == layout.block_length:
-                sizes, block = sizes + _sizes(block, layout), []
+            if len(block) == plan.layout.block_length:
+                sizes, block = sizes + _sizes(block, plan.layout), []
             steps, episodes = steps + int(not step.first[0]), episodes + int(step.last[0])
-        sizes = sizes or _sizes(block, layout)
+        sizes = sizes or _sizes(block, plan.layout)
     raw, packed = map(sum, zip((0, 0), *sizes, strict=True))
     return replace(
         plan.hints,
@@ -120,3 +134,42 @@ def _sizes(block: list[Arrays], layout: Layout) -> list[tuple[int, int]]:
     """The raw and the packed bytes of each column of images."""
     columns = [np.stack([row[name] for row in block], 1) for name in layout.packed]
     return [(frames.nbytes, pack(frames, layout.codec).data.size) for frames in columns]
+
+
+def _check_changes(config: Config, trained: Config, spec: EnvSpec) -> None:
+    """A tensor that starts otherwise counts too: the checkpoint would silently undo that change."""
+    try:
+        old = _stored_parts(trained, spec)
+    except ConfigError:  # its code has changed, so the learner must judge the checkpoint
+        return
+
+    def differences(other: Config) -> set[tuple[str, str]]:
+        return {part for part, _ in old.items() ^ _stored_parts(other, spec).items()}
+
+    found = differences(config)
+    # Values from a generator that has no seed differ each time, so only their form counts.
+    unseeded = found and differences(trained)
+    if not (found := found - unseeded):
+        return
+    changes, culprits = changed_keys(config, trained, LOCAL_KEYS), {}
+    before = shared_settings(trained)
+    for key, values in changes.items():
+        with contextlib.suppress(ConfigError):  # the key may need another of the changes
+            if differences(validate(apply_pairs(before, [(key, values[0])]))) - unseeded:
+                culprits[key] = values
+    advice = f"The {min(found)[0]} that it has stored depends on that, so start a new run."
+    raise refuse_changes(describe_changes(culprits or changes), advice)
+
+
+def _stored_parts(config: Config, spec: EnvSpec) -> dict[tuple[str, str], object]:
+    """The form of replay's columns and of the learner's tensors, and the latter's first values."""
+    from ...agents.loading import build_algorithm
+    from ...agents.tensors import export_weights
+
+    plan, parts = make_plan(config, RunFacts(spec, MemoryHints(), _try_algorithm(config, spec))), {}
+    for name, column in (plan.layout.rows | plan.layout.records).items():
+        parts[f"column {name}", "form"] = column
+    for name, array in export_weights(build_algorithm(plan.agent, True, seed=0)).items():
+        parts[f"tensor {name}", "form"] = array.shape, array.dtype
+        parts[f"tensor {name}", "values"] = zlib.crc32(array.tobytes())
+    return parts

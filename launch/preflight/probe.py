@@ -10,13 +10,13 @@ import logging.handlers
 import math
 import signal
 import socket
-import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ...configs.cluster import ClusterConfig
 from ...configs.import_paths import find_user_modules
+from ...configs.schema import Config
 from ...core.errors import ConfigError, RunError, describe_error
 from ...envs.pool.channel import Channel, encode
 from ...processes import keeper
@@ -24,7 +24,7 @@ from ...processes.child import Child, Job, socket_pair
 from ...processes.forks import Forks
 from ...processes.logs import logging_to
 from ...processes.private_files import private
-from ...processes.watchdog import IMPORT_SECONDS, Watchdog
+from ...processes.watchdog import IMPORT_SECONDS, Watchdog, raising_if_stuck
 from ..forks import open_forks
 
 Result = TypeVar("Result")
@@ -36,42 +36,47 @@ _open: ContextVar["_Probes | None"] = ContextVar("probes", default=None)
 
 
 @contextlib.contextmanager
-def probing(timeout: float | None = None, name: str = "trial") -> Iterator[None]:
+def probing(name: str = "trial") -> Iterator[None]:
     """Within this block, `probe` uses other processes, which end with the outermost such block.
 
-    `timeout` is the run's `cluster.timeout`, and `name` stands before what they print.
+    `name` stands before what they print.
     """
     with contextlib.ExitStack() as cleanup:
-        if (probes := _open.get()) is None:
+        if _open.get() is None:
             probes = _Probes(name, cleanup.enter_context(open_forks(start=False)), cleanup)
             cleanup.callback(_open.reset, _open.set(probes))
-        probes.timeout = timeout or probes.timeout
         yield
 
 
-def probe(function: Callable[..., Result], *arguments: Any, torch: bool = False) -> Result:
-    """Calls one of our functions that runs user code: apart within `probing`, and otherwise here.
+def probe(
+    function: Callable[..., Result], config: Config, *arguments: Any, torch: bool = False
+) -> Result:
+    """Calls `function(config, *arguments)`: apart within `probing`, and otherwise here.
 
-    Say whether it needs `torch`. One that does not can run while a fork server imports that.
+    The function is ours, and each of its calls of user code may take `cluster.timeout`. Say whether
+    it needs `torch`. One that does not can run while a fork server imports that.
     """
-    if (probes := _open.get()) is None:
-        return function(*arguments)
-    return probes.call(function, arguments, torch and keeper.CAN_FORK)
+    timeout = config.cluster.timeout
+    if probes := _open.get():
+        return probes.call((function, config, *arguments), torch and keeper.CAN_FORK, timeout)
+    with raising_if_stuck(timeout):
+        return function(config, *arguments)
 
 
+@dataclass
 class _Probes:
     """A block's two processes, with and without torch. Each starts when it is first needed."""
 
-    def __init__(self, name: str, forks: Forks, cleanup: contextlib.ExitStack) -> None:
-        self.timeout = ClusterConfig().timeout
-        self._name, self._forks, self._cleanup = name, forks, cleanup
-        self._started: dict[bool, tuple[Child, Channel]] = {}
+    name: str
+    forks: Forks
+    cleanup: contextlib.ExitStack
+    started: dict[bool, tuple[Child, Channel]] = field(default_factory=dict)
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], torch: bool) -> Any:
-        child, channel = self._started.get(torch) or self._start(torch)
+    def call(self, request: tuple[Any, ...], torch: bool, timeout: float) -> Any:
+        child, channel = self.started.get(torch) or self._start(torch, timeout)
         try:
-            channel.send(encode((function, arguments)))
-            while isinstance(answer := self._receive(child, channel), logging.LogRecord):
+            channel.send(encode(request))
+            while isinstance(answer := _receive(child, channel, timeout), logging.LogRecord):
                 if (logger := logging.getLogger(answer.name)).isEnabledFor(answer.levelno):
                     logger.handle(answer)
         except EOFError:
@@ -84,53 +89,53 @@ class _Probes:
             raise answer
         return answer
 
-    def _start(self, torch: bool) -> tuple[Child, Channel]:
+    def _start(self, torch: bool, timeout: float) -> tuple[Child, Channel]:
         ours, theirs = socket_pair()
-        channel = Channel(self._cleanup.enter_context(ours))
+        channel = Channel(self.cleanup.enter_context(ours))
         with theirs:
             files = [theirs.fileno()]
-            job = Job(self._name, f"{__name__}:serve", files, lines_per_second=_LINES_PER_SECOND)
+            job = Job(self.name, f"{__name__}:serve", files, lines_per_second=_LINES_PER_SECOND)
             try:
-                child = self._forks.start(job, torch, IMPORT_SECONDS + self.timeout)
+                child = self.forks.start(job, torch, IMPORT_SECONDS + timeout)
             except ChildProcessError as error:
                 raise RunError(f"cannot start a process: {error}") from None
-        self._cleanup.callback(child.end, _EXIT_SECONDS)
-        self._cleanup.callback(channel.hang_up)
-        self._started[torch] = child, channel
+        self.cleanup.callback(child.end, _EXIT_SECONDS)
+        self.cleanup.callback(channel.hang_up)
+        self.started[torch] = child, channel
         return child, channel
 
-    def _receive(self, child: Child, channel: Channel) -> Any:
-        while not channel.wait(_LOOK_SECONDS):
-            if child.stopped:
-                child.signal(signal.SIGCONT, whole_group=True)
-            if (fault := child.fault(max(self.timeout, IMPORT_SECONDS))) and not channel.wait(0):
-                raise RunError(f"{_SUBJECT} {fault}")
-        return channel.receive()
+
+def _receive(child: Child, channel: Channel, timeout: float) -> Any:
+    while not channel.wait(_LOOK_SECONDS):
+        if child.stopped:
+            child.signal(signal.SIGCONT, whole_group=True)
+        if (fault := child.fault(max(timeout, IMPORT_SECONDS))) and not channel.wait(0):
+            raise RunError(f"{_SUBJECT} {fault}")
+    return channel.receive()
 
 
 class _Sender(logging.handlers.QueueHandler):
-    """Sends a probe's log records and answers, from any of its threads."""
+    """Sends a probe's log records and answers over the channel that it has for a queue."""
 
-    def __init__(self, channel: Channel) -> None:
-        logging.Handler.__init__(self)
-        self._channel, self._sending = channel, threading.Lock()
+    queue: Any
 
     def enqueue(self, record: Any) -> None:
-        with self._sending, contextlib.suppress(EOFError):  # the caller has given up
-            self._channel.send(encode(record))
+        assert self.lock
+        with self.lock, contextlib.suppress(EOFError):  # the caller has given up
+            self.queue.send(encode(record))
 
 
 def serve(connection: int) -> None:
     """A probe's process: answers calls until the caller hangs up."""
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` has it ignored
     find_user_modules()
-    channel = Channel(private(socket.socket(fileno=connection)))
-    # The functions set their own limits. The caller's is for native code that holds the GIL.
+    channel: Any = Channel(private(socket.socket(fileno=connection)))
+    # This watchdog only lets the caller notice native code that holds the GIL.
     with Watchdog(math.inf), logging_to(sender := _Sender(channel)), contextlib.suppress(EOFError):
         while True:
-            function, arguments = channel.receive()
+            request = channel.receive()
             try:
-                answer = function(*arguments)
+                answer = probe(*request)
             except Exception as error:
                 kind = ConfigError if isinstance(error, ConfigError) else RunError
                 answer = kind(describe_error(error))

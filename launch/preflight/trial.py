@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import json
 import math
+import pickle
 import random
 import time
 from collections.abc import Iterator
@@ -56,13 +57,16 @@ _UPDATES = 4  # so that what happens only at every other update shows too
 _LONGEST_MEASURED = 2048
 _TABLE_STEPS = 2**16
 _TRIAL_COPIES = 6  # of the weights: three networks, gradients and Adam's two
+_GLOBAL_DRAWS = (
+    "Acting draws from a global generator, which actors share in an inference server and ONNX "
+    "cannot export. Draw from context.rng in explore, and not at all in decide."
+)
 
 
 def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     """Raises a `ConfigError` that names whatever the algorithm does wrong."""
     defaults = defaults_of(find_algorithm(config.algorithm), config, spec)
     config = complete_config(config, spec)
-    warnings: list[str] = []
     agent = AgentSpec(_for_trial(config), choose_network(config, spec, defaults.sequences))
     with (
         blaming("algorithm", config.algorithm, "failed in a trial on made-up observations"),
@@ -71,9 +75,9 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     ):
         with _within_memory():
             runner = _ForgivingRunner(agent)
-        envs = _MadeUpEnvs(spec)
-        with _watching_global_generators(warnings):
-            facts = _acting_facts(runner, envs, defaults)
+        envs, generators = _MadeUpEnvs(spec), _global_generators()
+        facts = _acting_facts(runner, envs, defaults)
+        warnings = [_GLOBAL_DRAWS] if _global_generators() != generators else []
         batch, has_errors = collect_batch(runner, facts, envs, math.inf)
         trainer = Trainer(agent)
         watch = _LearnerWatch(trainer)
@@ -83,7 +87,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
             _save_and_load(trainer)
             if config.learner.count > 1:
                 check_learners_stay_alike(agent, batch)
-        activations = _count_activations(trainer.algorithm.network, config, spec, facts)
+        activations = _count_activations(trainer.algorithm.network, agent, facts)
     algorithm = trainer.algorithm
     return dataclasses.replace(
         facts,
@@ -155,14 +159,12 @@ def _columns(arrays: Arrays) -> dict[str, Column]:
     return {name: Column(array.shape[1:], array.dtype.name) for name, array in arrays.items()}
 
 
-def _count_activations(
-    network: nn.Module, config: Config, spec: EnvSpec, facts: AlgorithmFacts
-) -> int:
+def _count_activations(network: nn.Module, agent: AgentSpec, facts: AlgorithmFacts) -> int:
     """The float32 values that a backward pass needs for each further row."""
     # With attention, a row costs more in a longer sequence, and shares its window with the others.
     attends = any(isinstance(one, WindowAttention) for one in network.modules())
-    times = min(config.agent.sequence_length, _LONGEST_MEASURED) if attends else 1
-    items = 1 if attends else 8
+    times = min(agent.config.agent.sequence_length, _LONGEST_MEASURED) if attends else 1
+    spec, items = agent.env, 1 if attends else 8
 
     def kept_bytes(count: int) -> int:
         step, kept = _MadeUpEnvs(spec, count).reset(0), {}
@@ -174,21 +176,15 @@ def _count_activations(
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
             return tensor.detach()
 
+        inputs = {name: to_tensor(one[None].repeat(times, 0), CPU) for name, one in rows.items()}
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            network(
-                {
-                    name: to_tensor(column[None].repeat(times, 0), CPU)
-                    for name, column in rows.items()
-                },
-                state,
-            )
+            network(inputs, state)
         return sum(storage.nbytes() for storage in kept.values())
 
     return max(0, (kept_bytes(2 * items) - kept_bytes(items)) // (items * times * 4))
 
 
-@contextlib.contextmanager
-def _within_memory() -> Iterator[None]:
+def _within_memory() -> contextlib.AbstractContextManager[object]:
     """Refuses a network that cannot fit, before its weights are written to and take any room."""
     (limit, whose), sizes = usable_memory(), []
 
@@ -201,8 +197,7 @@ def _within_memory() -> Iterator[None]:
                 f"learner, but {whose} has {format_bytes(limit)}. Lower the network's size."
             )
 
-    with nn.modules.module.register_module_parameter_registration_hook(count):
-        yield
+    return nn.modules.module.register_module_parameter_registration_hook(count)
 
 
 class _LearnerWatch:
@@ -240,22 +235,9 @@ class _LearnerWatch:
                 yield f"The target {name} never moved {during}. Call its follow in after_update."
 
 
-@contextlib.contextmanager
-def _watching_global_generators(warnings: list[str]) -> Iterator[None]:
-    """Adds a warning if acting draws from the global generator of `random`, NumPy or torch."""
-
-    def states() -> tuple[object, ...]:
-        _, keys, position, *_ = np.random.get_state(legacy=True)  # noqa: NPY002  # pyright: ignore
-        torchs = torch.get_rng_state().numpy().tobytes()
-        return random.getstate(), np.asarray(keys).tobytes(), position, torchs
-
-    before = states()
-    yield
-    if states() != before:
-        warnings.append(
-            "Acting draws from a global generator, which actors share in an inference server and "
-            "ONNX cannot export. Draw from context.rng in explore, and not at all in decide."
-        )
+def _global_generators() -> bytes:
+    """The states of the global generators of `random`, NumPy and torch."""
+    return pickle.dumps([random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()])  # noqa: NPY002
 
 
 class _ForgivingRunner(PolicyRunner):

@@ -8,11 +8,12 @@ import logging
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import time
 from pathlib import Path
 
-from ...core.errors import RunError
+from ...core.errors import ConfigError, RunError
 
 DEFAULT_ARRAY_SIZE = 1001
 _LOGIN_PATIENCE = 20.0  # seconds of asking again, while a user waits
@@ -86,6 +87,14 @@ def job_states(jobs: str, patience: float = _LOGIN_PATIENCE) -> list[str]:
         if _UNKNOWN_JOB in str(error):
             return []
         raise
+
+
+def check_not_queued(record: Path, folder: Path) -> None:
+    """`record` holds the ids of the folder's last jobs, if it had any."""
+    if record.exists() and shutil.which("squeue"):
+        job = record.read_text().strip()
+        if job_states(job):
+            raise ConfigError(f"{folder} belongs to job {job}, which is still in the queue")
 
 
 def task_steps(job: str, patience: float) -> list[str]:

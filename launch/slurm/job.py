@@ -14,7 +14,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from pathlib import Path
 from ...configs.loading import load_config
 from ...core.errors import ConfigError, RunError
 from ...processes.child import BackOff, Child, Job, describe_exit
+from ...processes.logs import in_background
 from ...processes.machine import LEARNER_CPUS, start_with_one_thread
 from ...protocol.keys import own_key_file
 from ...roles.addresses import reserve_port
@@ -39,6 +39,7 @@ _LEAVING_SECONDS, _STEP_EXIT_SECONDS = 2.0, 20.0
 _STEP_SAVE_SECONDS = 300.0  # for tasks that have outlived their srun
 _STEP_POLL_SECONDS = 2.0
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_TIME_LIMIT, _FAILURE = signal.SIGUSR1, signal.SIGUSR2
 _PATIENCE = 1800.0  # with a controller that does not answer
 _log = logging.getLogger(__name__)
 
@@ -55,48 +56,43 @@ class JobFiles:
         self.log = folder / "job.log"
 
 
-class RoleRestarter:
-    """Runs one role, and starts it again when it dies or is frozen."""
+class Restarter:
+    """Starts a role's process, or `srun`, again when it dies, until a signal says to stop."""
 
-    def __init__(self, name: str, command: list[str]) -> None:
-        self.stopping = False
-        self.last_status: int | None = None
-        self._name, self._command = name, command
+    def __init__(self) -> None:
+        self.signals: set[int] = set()
 
-    def stop(self, *_: object) -> None:
+    def stop(self, number: int = signal.SIGTERM, _: object = None) -> None:
         """Tells the role to save and leave. It also serves as a signal handler."""
-        self.stopping = True
+        self.signals.add(number)
 
-    def run(self, is_final: Callable[[int], bool]) -> int:
-        """Runs and restarts the role until `is_final` accepts its exit status, and returns that.
+    def run(
+        self, name: str, once: Callable[[], tuple[int, str]], is_final: Callable[[int], bool]
+    ) -> int:
+        """Calls `once`, which gives an exit status and its words, until that `is_final`.
 
-        Returns 1 if the role keeps dying, and INTERRUPTED if `stop` ended it in another way.
+        Returns the last status, also after `stop`. Raises RunError if the process keeps dying.
         """
-        back_off = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS)
-        while not self.stopping:
+        back_off, status = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS), INTERRUPTED
+        while not self.signals:
             started_at = time.monotonic()
-            status, how = self._run_once()
-            self.last_status = status
-            if is_final(status):
-                return status
-            if self.stopping:
+            status, how = once()
+            if is_final(status) or self.signals:
                 break
             # Roles also leave like that while the run saves, which is no reason to fail it.
             weight = 0 if status == INTERRUPTED else 1
-            delay = back_off.after_death(time.monotonic() - started_at, weight)
-            if delay is None:
-                _log.error("%s %s, and keeps dying", self._name, how)
-                return 1
+            if (delay := back_off.after_death(time.monotonic() - started_at, weight)) is None:
+                raise RunError(f"{name} {how}, and keeps dying")
             time.sleep(delay)
-            if not self.stopping:
-                _log.warning("%s %s; restarting it", self._name, how)
-        return INTERRUPTED
+            if not self.signals:
+                _log.warning("%s %s; restarting it", name, how)
+        return status
 
-    def _run_once(self) -> tuple[int, str]:
-        """Runs the role until it exits or is frozen. Returns its status, and words for that."""
-        child, told = Child(Job.command(self._command, outputs=(1, 2))), False
+    def run_role(self, command: list[str]) -> tuple[int, str]:
+        """Runs a role once, until it exits or is frozen."""
+        child, told = Child(Job.command(command, outputs=(1, 2))), False
         while not (fault := child.fault()):
-            if self.stopping and child.pid and not told:
+            if self.signals and child.pid and not told:
                 child.signal(signal.SIGTERM)
                 child.signal(signal.SIGCONT)  # a frozen one can still save
                 told = True
@@ -104,53 +100,47 @@ class RoleRestarter:
         return child.end(), fault
 
 
-class BatchStep:
+class BatchStep(Restarter):
     """The job's batch step: runs the coordinator, starts the tasks, and requeues the job.
 
     It lasts for one life of the job, from its start to its end or its return to the queue.
     """
 
     def __init__(self, files: JobFiles, flags: Sequence[str]) -> None:
+        super().__init__()
         self._files, self._flags, self._job = files, flags, os.environ["SLURM_JOB_ID"]
         self._reservation = reserve_port()
         self._address = f"tcp://{_node_address()}:{self._reservation.getsockname()[1]}"
-        self._key_file = own_key_file()
-        self._restarter = RoleRestarter(
-            "coordinator", _role_command("coordinator", files, self._address, str(self._key_file))
-        )
-        self._near_time_limit = self._failed = False
 
-    def run(self) -> int:
+    def live(self) -> int:
         """Runs until the coordinator ends, requeues an interrupted run, and returns a status."""
-        for number in _STOP_SIGNALS:
-            signal.signal(number, self._restarter.stop)
-        signal.signal(signal.SIGUSR1, self._on_warning)
-        signal.signal(signal.SIGUSR2, self._on_failure)
+        for number in (*_STOP_SIGNALS, _TIME_LIMIT, _FAILURE):
+            signal.signal(number, self.stop)
         requeues = os.environ.get("SLURM_RESTART_COUNT", "0")
         _log.info("job %s starts, after %s requeues", self._job, requeues)
         steps_before = self._summary().get("env_steps", 0)
-        tasks = threading.Thread(target=self._run_tasks, daemon=True)
-        tasks.start()
-        threading.Thread(target=self._pass_on_stop, daemon=True).start()
-        status = self._restarter.run(self._is_final)
-        tasks.join(_LEAVING_SECONDS)
-        self._restarter.stop()
-        if tasks.is_alive():  # perhaps they started after the signal
-            threading.Thread(target=self._stop_tasks, daemon=True).start()
-        tasks.join(_STEP_EXIT_SECONDS)
-        if status != INTERRUPTED:
-            return status
-        if (last := self._restarter.last_status) not in (None, INTERRUPTED, -signal.SIGTERM):
-            _log.error("the coordinator %s, so the run may not be saved", describe_exit(last))
-            return 1
-        if self._failed:
+        command = _role_command("coordinator", self._files, self._address, str(own_key_file()))
+        tasks = in_background(self._run_tasks)
+        in_background(self._pass_on_stop)
+        try:
+            status = self.run("coordinator", lambda: self.run_role(command), self._is_final)
+        finally:
+            tasks.join(_LEAVING_SECONDS)
+            self.stop()
+            if tasks.is_alive():  # perhaps they started after the signal
+                in_background(self._stop_tasks)
+            tasks.join(_STEP_EXIT_SECONDS)
+        if status not in (INTERRUPTED, -signal.SIGTERM):
+            if self._is_final(status):
+                return status
+            raise RunError(f"the coordinator {describe_exit(status)}, so the run may not be saved")
+        if _FAILURE in self.signals:
             return 1
         # After scancel, and when Slurm requeues the job itself, it no longer counts as running.
         if job_states(self._job, _PATIENCE) != ["RUNNING"]:
             return INTERRUPTED
-        if self._near_time_limit and self._summary().get("env_steps", 0) <= steps_before:
-            _log.error("the time limit came before any step, so a requeue would gain nothing")
-            return 1
+        if _TIME_LIMIT in self.signals and self._summary().get("env_steps", 0) <= steps_before:
+            raise RunError("the time limit came before any step, so a requeue would gain nothing")
         _log.info("requeueing job %s", self._job)
         ask(["scontrol", "requeue", self._job], _PATIENCE)
         return INTERRUPTED
@@ -168,19 +158,12 @@ class BatchStep:
         except (OSError, ValueError):
             return {}
 
-    def _on_warning(self, *_: object) -> None:
-        _log.info("the time limit is near: saving")
-        self._near_time_limit = True
-        self._restarter.stop()
-
-    def _on_failure(self, *_: object) -> None:
-        self._failed = True
-        self._restarter.stop()
-
     def _pass_on_stop(self) -> None:
         """Tells the tasks to restart no role. Saving does not wait for this, or for Slurm."""
-        while not self._restarter.stopping:
+        while not self.signals:
             time.sleep(_POLL_SECONDS)
+        if _TIME_LIMIT in self.signals:
+            _log.info("the time limit is near: saving")
         self._stop_tasks()
 
     def _stop_tasks(self) -> None:
@@ -189,23 +172,12 @@ class BatchStep:
 
     def _run_tasks(self) -> None:
         """Runs the tasks, and starts them again if `srun` dies. Else it stops the coordinator."""
-        back_off = BackOff(_FIRST_BACK_OFF, HEALTHY_SECONDS)
         try:
-            while not self._restarter.stopping:
-                started_at = time.monotonic()
-                status = self._srun()
-                if status == INTERRUPTED:  # a pre-emption with a grace time signals the tasks alone
-                    self._restarter.stop()
-                if status == 0 or self._restarter.stopping:
-                    return
-                if (delay := back_off.after_death(time.monotonic() - started_at)) is None:
-                    raise RunError(f"srun exited with status {status}, and keeps failing")
-                time.sleep(delay)
-                _log.warning("srun exited with status %d; ending any task that is left", status)
-                self._clear_steps()
+            if self.run("srun", self._srun, lambda status: status in (0, INTERRUPTED)):
+                self.stop()  # a pre-emption with a grace time signals the tasks alone
         except (RunError, ConfigError, OSError) as error:
             _log.error("%s", error)
-            self._on_failure()
+            self.stop(_FAILURE)
 
     def _clear_steps(self) -> None:
         """Makes the tasks of a dead `srun` save and end. They still hold their CPUs and locks."""
@@ -216,7 +188,7 @@ class BatchStep:
                 ask(["scancel", "--quiet", *steps], _PATIENCE)
             time.sleep(_STEP_POLL_SECONDS)
 
-    def _srun(self) -> int:
+    def _srun(self) -> tuple[int, str]:
         processes = sum(load_config(self._files.config).processes.values())
         count = max(processes, int(os.environ["SLURM_NTASKS"]))
         srun = ["srun", f"--ntasks={count}", "--distribution=cyclic", "--export=ALL", "--label"]
@@ -227,15 +199,18 @@ class BatchStep:
         # srun answers SIGTERM by killing its tasks, unsaved, and some sites send that signal to
         # all descendants of the batch step. So it runs as an orphan, and reports through a pipe.
         detached = ["sh", "-c", '("$@" >&2; echo $?) &', "sh", *srun]
-        variables = os.environ | {_KEY_VARIABLE: self._key_file.read_text().strip()}
+        variables = os.environ | {_KEY_VARIABLE: own_key_file().read_text().strip()}
         result = subprocess.run(
             detached, stdout=subprocess.PIPE, text=True, env=variables, start_new_session=True
         )
-        return int(result.stdout or 128 + signal.SIGKILL)  # no word if the shell was killed too
+        status = int(result.stdout or 128 + signal.SIGKILL)  # no word if the shell was killed too
+        if status not in (0, INTERRUPTED) and not self.signals:
+            self._clear_steps()
+        return status, describe_exit(status)
 
 
 def run_task(files: JobFiles, address: str, *flags: str) -> int:
-    """Runs this Slurm task's role under a `RoleRestarter`, and tells the batch step if it fails."""
+    """Runs this Slurm task's role under a `Restarter`, and tells the batch step if it fails."""
     slots = parse_slots(os.environ["SLURM_STEP_TASKS_PER_NODE"])
     node, place = int(os.environ["SLURM_NODEID"]), int(os.environ["SLURM_LOCALID"])
     config = load_config(files.config)
@@ -250,10 +225,15 @@ def run_task(files: JobFiles, address: str, *flags: str) -> int:
     with tempfile.NamedTemporaryFile("w", prefix="qtroupe-", suffix=".key", dir="/tmp") as key:
         print(os.environ.pop(_KEY_VARIABLE), file=key, flush=True)
         command = [*_role_command(role, files, address, key.name), f"--index={index}"]
-        restarter = RoleRestarter(f"{role} {index}", command)
+        restarter, is_final = Restarter(), lambda status: status in (0, 2)
         for number in _STOP_SIGNALS:
             signal.signal(number, restarter.stop)
-        status = restarter.run(lambda status: status in (0, 2))
+        try:
+            status = restarter.run(f"{role} {index}", lambda: restarter.run_role(command), is_final)
+            status = status if is_final(status) else INTERRUPTED
+        except RunError as error:
+            _log.error("%s", error)
+            status = 1
     if status in (1, 2):
         ask(["scancel", "--batch", "--signal=USR2", os.environ["SLURM_JOB_ID"]], _PATIENCE)
     return status
@@ -292,12 +272,12 @@ def _node_address() -> str:
     return match[1] if match else node
 
 
-def main(part: str, run_dir: str, *arguments: str) -> int:
+def main(part: str, run_dir: str, *rest: str) -> int:
     start_with_one_thread()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     files = JobFiles(Path(run_dir))
     try:
-        return BatchStep(files, arguments).run() if part == "batch" else run_task(files, *arguments)
+        return BatchStep(files, rest).live() if part == "batch" else run_task(files, *rest)
     except (RunError, ConfigError) as error:
         _log.error("%s", error)
         return 1

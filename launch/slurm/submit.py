@@ -1,4 +1,4 @@
-"""`qtroupe slurm`: checks a config, writes a job for it into the run folder, and submits that."""
+"""Writes and submits jobs: one for the run of `qtroupe slurm`, and arrays for `sweep --slurm`."""
 
 import os
 import re
@@ -11,19 +11,25 @@ from ...configs.cluster import LEARNERS_APART, ClusterConfig
 from ...configs.import_paths import MODULE_FOLDERS, find_user_modules
 from ...configs.loading import Overrides, dump_config
 from ...configs.schema import Config
-from ...core.errors import ConfigError
+from ...core.errors import ConfigError, RunError
 from ...protocol.keys import own_key_file
 from ...storage.drafts import drafts
 from ...tracking.resumption import check_checkpoint, check_environment, open_place
 from ...tracking.run_folder import RunFolder
 from ...tracking.stored_run import StoredRun
 from ..preflight.origin import Origin
-from ..preflight.preflight import preflight
+from ..preflight.preflight import check_resumption, preflight
 from ..preflight.probe import probing
-from ..preflight.resuming import check_resumption
+from ..sweep import JOB_ID, SweepRun, cpus_of, run_command
 from ..training import run_name
 from ..trust import Allow, check_going_on
-from .commands import call_sbatch, job_states, sbatch_command
+from .commands import (
+    DEFAULT_ARRAY_SIZE,
+    call_sbatch,
+    check_not_queued,
+    largest_array,
+    sbatch_command,
+)
 from .job import GPU_LEARNER, JOB_MODULE, JobFiles
 from .layout import count_slots, learner_has_gpu
 
@@ -57,22 +63,25 @@ def submit(
     folder = folder or RunFolder.fresh(name)
 
     files = JobFiles(folder.path)
-    own = [
+    options = [
         f"--job-name=qtroupe-{name}",
         f"--ntasks={count_slots(config, options)}",
         "--requeue",
         f"--signal=B:USR1@{save_seconds}",
         f"--output={_slurms_own_output(files.log)}",
         "--open-mode=append",
+        *options,
     ]
-    script = job_script([*own, *options], files, learner_has_gpu(config, options))
+    batch = [sys.executable, "-P", "-m", JOB_MODULE, "batch", str(files.run_dir)]
+    batch += [GPU_LEARNER] * learner_has_gpu(config, options)
+    script = _script(options, [], shlex.quote(str(files.log)), shlex.join(batch))
     with drafts(files.config, files.script) as (config_draft, script_draft):
         config_draft.write_bytes(dump_config(config).encode())
-        script_draft.write_bytes(script.encode(errors="surrogateescape"))
+        script_draft.write_bytes(script)
     own_key_file()  # now, since nodes may only be able to read the user's home
     (files.folder / "qtroupe.key").unlink(missing_ok=True)  # where earlier releases kept a key
 
-    command = sbatch_command([*own, *options], files.script)
+    command = sbatch_command(options, files.script)
     if dry_run:
         print(f"wrote the job. Submit it with: {shlex.join(command)}")
         return
@@ -81,29 +90,77 @@ def submit(
     print(f"submitted job {job}. The run is in {folder.path}, and the job's log is {files.log}")
 
 
-def job_script(options: list[str], files: JobFiles, gpu_learner: bool) -> str:
-    command = [sys.executable, "-P", "-m", JOB_MODULE, "batch", str(files.run_dir)]
-    command += [GPU_LEARNER] * gpu_learner
-    lines = [
-        *sbatch_lines(options),
-        f"exec >>{shlex.quote(str(files.log))} 2>&1",
-        f"cd {shlex.quote(str(Path.cwd()))} || exit 1",
-        f"exec {shlex.join(command)}",
+def submit_array(
+    runs: list[SweepRun], inline: bool, jobs: int | None, options: list[str], dry_run: bool
+) -> None:
+    """Submits a sweep, each run on one node, in as many arrays as the site's limit requires."""
+    home, size = runs[0].home, DEFAULT_ARRAY_SIZE if dry_run else largest_array()
+    cpus = max(cpus_of(run.config, inline, learner_has_gpu(run.config, options)) for run in runs)
+
+    def options_from(first: int) -> list[str]:
+        return [
+            "--job-name=qtroupe-sweep",
+            f"--array=0-{min(size, len(runs) - first) - 1}" + (f"%{jobs}" if jobs else ""),
+            f"--cpus-per-task={cpus}",
+            "--requeue",
+            "--signal=B:TERM@60",
+            "--output=/dev/null",
+            *options,
+        ]
+
+    choice = [  # the script's argument is the number of the array's first run
+        "number=$((${1:-0} + SLURM_ARRAY_TASK_ID))",
+        f"set -- {shlex.join(run.name for run in runs)}",
+        'shift "$number"',
+        f"sweep={shlex.quote(str(home))}",
     ]
-    return "\n".join(lines) + "\n"
-
-
-def sbatch_lines(options: list[str]) -> list[str]:
-    lines = ["#!/bin/sh", *(f"#SBATCH {_quote_for_sbatch(option)}" for option in options)]
-    folders = os.environ.get(MODULE_FOLDERS)  # a dry run's script is submitted without it
-    return [*lines, f"export {MODULE_FOLDERS}={shlex.quote(folders)}"] if folders else lines
+    one_run = f'{shlex.join(run_command(inline))} "$sweep/configs/$1.yaml" "$sweep/$1"'
+    with drafts(script := home / "configs" / "array.sh") as (draft,):
+        draft.write_bytes(_script(options_from(0), choice, '"$sweep/configs/$1.log"', one_run))
+    if dry_run:
+        print("wrote the job. Submit it with:")
+    submitted: list[str] = []
+    for first in range(0, len(runs), size):
+        # Slurm counts `--jobs` for each array, so they take turns.
+        turn = [f"--dependency=afterany:{job}" for job in submitted[-1:] if jobs]
+        command = sbatch_command([*options_from(first), *turn], script, str(first))
+        if dry_run:
+            print(shlex.join(command))
+            continue
+        try:
+            submitted.append(call_sbatch(command))
+        except RunError as error:
+            if not submitted:
+                raise
+            raise RunError(
+                f"{error}. Only the first {first} runs are queued, as job {','.join(submitted)}. "
+                "Once they have ended, the same command submits the rest."
+            ) from None
+        script.with_name(JOB_ID).write_text(",".join(submitted) + "\n")
+    if submitted:
+        print(f"submitted {len(runs)} runs as job {','.join(submitted)}. They are in {home}")
 
 
 def check_sbatch(options: list[str], dry_run: bool) -> None:
     for option in options:
-        _check_option(option)
+        match = re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
+        if not (match and option.isprintable()):
+            raise ConfigError(
+                f"{option!r} should be one of sbatch's long options on one line, such as --mem=32G"
+            )
+        if any(name.startswith(match[1]) for name in _RESERVED):  # sbatch takes abbreviations
+            raise ConfigError(f"--sbatch: the job would not work with another --{match[1]}")
     if not dry_run and not shutil.which("sbatch"):
         raise ConfigError("sbatch is not on PATH. Submit from a login node, or use --dry-run.")
+
+
+def _script(options: list[str], setup: list[str], log: str, command: str) -> bytes:
+    """A job that runs `command` in this working directory. All but `options` is for the shell."""
+    lines = ["#!/bin/sh", *(f"#SBATCH {_quote_for_sbatch(option)}" for option in options)]
+    if folders := os.environ.get(MODULE_FOLDERS):  # a dry run's script is submitted without it
+        lines.append(f"export {MODULE_FOLDERS}={shlex.quote(folders)}")
+    lines += [*setup, f"exec >>{log} 2>&1", f"cd {shlex.quote(str(Path.cwd()))} || exit 1"]
+    return "\n".join([*lines, f"exec {command}", ""]).encode(errors="surrogateescape")
 
 
 def _slurms_own_output(log: Path) -> str:
@@ -120,20 +177,12 @@ def _quote_for_sbatch(option: str) -> str:
     return name + equals + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-def _check_option(option: str) -> None:
-    match = re.fullmatch(r"--([a-z][a-z-]*)(=.+)?", option)
-    if not (match and option.isprintable()):
-        raise ConfigError(
-            f"{option!r} should be one of sbatch's long options on one line, such as --mem=32G"
-        )
-    if any(name.startswith(match[1]) for name in _RESERVED):  # sbatch takes abbreviations
-        raise ConfigError(f"--sbatch: the job would not work with another --{match[1]}")
-
-
 def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | None) -> Config:
     """Makes the coordinator's checks now, so that no mistake waits in the queue."""
     if folder:
-        _check_idle(folder)
+        check_not_queued(JobFiles(folder.path).job_id, folder.path)
+        if folder.holds_run() and folder.is_held():
+            raise ConfigError(f"{folder.path} is in use by a live run: two cannot own one folder")
     if stored:
         stored.survey()
         check_environment(stored, config)
@@ -141,23 +190,9 @@ def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | N
     elif folder:
         folder.check_unused()
     find_user_modules()
-    plan = preflight(config, stored=stored and stored.spec)
-    if stored:
-        with probing():
+    with probing():
+        plan = preflight(config, stored=stored and stored.spec)
+        if stored:
             check_resumption(plan, stored)
-    Origin(plan, stored)
+        Origin(plan, stored)
     return plan.config
-
-
-def check_not_queued(record: Path, folder: Path) -> None:
-    """`record` holds the ids of the folder's last jobs, if it had any."""
-    if record.exists() and shutil.which("squeue"):
-        job = record.read_text().strip()
-        if job_states(job):
-            raise ConfigError(f"{folder} belongs to job {job}, which is still in the queue")
-
-
-def _check_idle(folder: RunFolder) -> None:
-    check_not_queued(JobFiles(folder.path).job_id, folder.path)
-    if folder.holds_run() and folder.is_held():
-        raise ConfigError(f"{folder.path} is in use by a live run, and two cannot own one folder")

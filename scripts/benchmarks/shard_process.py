@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from qtroupe.core.experience import Chunk
-from qtroupe.launch.runner import WAIT_SECONDS
+from qtroupe.launch.role_process import WAIT_SECONDS
 from qtroupe.protocol.clients import ReplaySampler, ReplayWriter
 from qtroupe.protocol.keys import Keys
 from qtroupe.protocol.messages import Sample

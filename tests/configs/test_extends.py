@@ -14,7 +14,7 @@ from qtroupe.configs.loading import MAX_CHAIN, PRESETS, dump_config, load_config
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.coordinator.roster import check_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.launch.sweep.sweep import plan_sweep
+from qtroupe.launch.sweep import plan_sweep
 from qtroupe.protocol.codec import ProtocolError
 from qtroupe.tools.scaffold import json_schema, write_config
 

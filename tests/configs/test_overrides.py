@@ -19,7 +19,7 @@ from qtroupe.configs.loading import (
 from qtroupe.configs.settings import dotted_values
 from qtroupe.core.algorithm_facts import AlgorithmDefaults
 from qtroupe.core.errors import ConfigError
-from qtroupe.launch.sweep.sweep import plan_sweep
+from qtroupe.launch.sweep import plan_sweep
 from qtroupe.tools.scaffold import write_config
 
 OLDER_RUN = Path(__file__).parents[1] / "stored/run-4-dpg/config.yaml"

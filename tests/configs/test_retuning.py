@@ -10,7 +10,7 @@ from qtroupe.agents import R2D2
 from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import PRESETS, config_for_roles, load_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.launch.sweep.sweep import plan_sweep, prepare, taking_over
+from qtroupe.launch.sweep import plan_sweep, prepare, taking_over
 from qtroupe.tracking.resumption import open_place
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun

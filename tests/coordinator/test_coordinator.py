@@ -19,7 +19,8 @@ from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.coordinator.status import status_report
 from qtroupe.core.errors import RunError
 from qtroupe.core.experience import Version, Weights
-from qtroupe.processes.machine import cpu_quota, learner_threads
+from qtroupe.processes import machine
+from qtroupe.processes.machine import learner_threads
 from qtroupe.protocol.membership import Membership
 from qtroupe.protocol.messages import Orders, Register
 from qtroupe.protocol.sockets import Server
@@ -141,11 +142,13 @@ def test_actors_of_any_speed_use_up_the_budget_and_no_more(budget, count, random
         ),
     ],
 )
-def test_a_container_or_job_quota_is_found(tmp_path, membership, files, quota):
+def test_a_container_or_job_quota_is_found(tmp_path, monkeypatch, membership, files, quota):
     for name, text in (files | {"membership": membership}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cpu_quota(tmp_path, tmp_path / "membership") == quota
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    assert machine.quota("cpu") == quota
 
 
 def test_the_learner_leaves_the_other_roles_their_cpus():

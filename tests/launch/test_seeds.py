@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from qtroupe.launch import runner, train
+from qtroupe.launch import role_process, train
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 
@@ -81,8 +81,8 @@ def test_each_role_has_draws_of_its_own_that_follow_from_the_seed(tmp_path, monk
         found[place.member.role, place.index] = draws()
         return (yield from builder(place.member.role)(place))
 
-    builder, found = runner._builder, {}
-    monkeypatch.setattr(runner, "_builder", lambda _: noting)
+    builder, found = role_process._builder, {}
+    monkeypatch.setattr(role_process, "_builder", lambda _: noting)
     first = first_draws("first")
     assert first_draws("again") == first
     assert len(first) == 6 and len(np.unique(list(first.values()))) == 6 * 3

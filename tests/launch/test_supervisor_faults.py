@@ -20,7 +20,7 @@ from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.launch import RunError, train
 from qtroupe.launch import forks as run_forks
 from qtroupe.launch.progress import Progress
-from qtroupe.launch.supervisor import HEALTHY_SECONDS, Supervisor
+from qtroupe.launch.supervisor import HEALTHY_SECONDS, Supervisor, _Slot
 from qtroupe.processes.child import DEATH_LIMIT, Child, Job
 from qtroupe.processes.forks import Forks
 from qtroupe.processes.keeper import CAN_FORK
@@ -96,10 +96,11 @@ def test_a_callback_may_raise_keyboard_interrupt_and_delete_the_folder(tmp_path)
 
 @pytest.mark.parametrize(("ready_seconds", "fails"), [(1, True), (HEALTHY_SECONDS + 1, False)])
 def test_only_deaths_in_a_row_are_a_crash_loop(tmp_path, ready_seconds, fails):
-    coordinator = Mock(config=load_config("cartpole"), roster=Mock(slots={"actor": 1}, members={}))
-    supervisor = Supervisor(coordinator, RunFolder(tmp_path), tmp_path, Mock(Forks), Mock())
-    (slot,) = supervisor._slots
-    slot.log.parent.mkdir(exist_ok=True)
+    supervisor, slot = Supervisor(load_config("cartpole")), _Slot("actor", 0, "", tmp_path / "log")
+    coordinator = Mock(config=supervisor.config, roster=Mock(members={}))
+    vars(supervisor).update(
+        _coordinator=coordinator, _slots=[slot], _forks=Mock(Forks), _socket=tmp_path
+    )
     slot.log.write_text("its last words")
     for _ in range(DEATH_LIMIT):
         slot.child = Child(Job.command(["false"], (1, 2)))

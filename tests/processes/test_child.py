@@ -23,8 +23,8 @@ print(*pool.pids, flush=True)
 time.sleep(100)
 """
 SLURM_TASK = """
-from qtroupe.launch.slurm.job import RoleRestarter
-RoleRestarter("role", ["sh", "-c", "sleep 100 & echo $$ $!; wait"]).run(lambda status: True)
+from qtroupe.launch.slurm.job import Restarter
+Restarter().run_role(["sh", "-c", "sleep 100 & echo $$ $!; wait"])
 """
 
 
@@ -175,6 +175,14 @@ def test_a_flood_does_not_fill_a_pipe_that_nobody_reads(monkeypatch):
         monkeypatch.setattr(sys, "stdout", pipe)
         assert printing("for _ in range(2000): print('x' * 999)", lines_per_second=999).end(20) == 0
         assert os.write(output, bytes(2**13)) == 2**13
+
+
+def test_output_is_shown_in_a_long_file_that_a_shell_has_opened_to_append(tmp_path, monkeypatch):
+    (path := tmp_path / "errors").write_bytes(bytes(2**16))
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_APPEND), "w") as appended:
+        monkeypatch.setattr(sys, "stdout", appended)
+        assert printing("print('a warning')", lines_per_second=1).end(20) == 0
+    assert path.read_text().endswith("[actor 7] a warning\n")
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="no /dev/full")

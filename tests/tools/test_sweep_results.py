@@ -11,7 +11,7 @@ from support.small_runs import TINY
 from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, train
-from qtroupe.launch.sweep.sweep import plan_sweep
+from qtroupe.launch.sweep import plan_sweep
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.report import figures
 from qtroupe.tools.report.curves import Run, group_runs, group_table

@@ -14,7 +14,7 @@ from qtroupe.agents.policy.file import read_policy
 from qtroupe.configs.loading import dotted_values, dump_config
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.launch.slurm.submit import submit
-from qtroupe.launch.sweep.sweep import plan_sweep, prepare
+from qtroupe.launch.sweep import plan_sweep, prepare
 from qtroupe.launch.training import carry_on, coordinate
 from qtroupe.protocol.membership import Membership
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
@@ -166,7 +166,7 @@ def test_a_run_that_has_lost_its_checkpoints_goes_on_only_if_asked(run, source, 
 
 
 def test_a_learner_refuses_by_itself_where_nobody_can_check_for_it(run, monkeypatch):
-    monkeypatch.setattr("qtroupe.launch.training.check_checkpoint", lambda *_: None)
+    monkeypatch.setattr("qtroupe.launch.session.check_checkpoint", lambda *_: None)
     shutil.rmtree(run / "checkpoints/learner")
     before = files(run, "*.safetensors") | files(run, "config.yaml") | files(run, "run.json")
     with pytest.raises(ConfigError, match="if_lost=use_policy"):

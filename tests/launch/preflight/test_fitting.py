@@ -10,7 +10,7 @@ from support.rig import plan_of
 
 from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, resume, train
-from qtroupe.launch.preflight.teaching import gather_demonstrations
+from qtroupe.launch.preflight.origin import gather_demonstrations
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 pytestmark = pytest.mark.xdist_group("fitting")

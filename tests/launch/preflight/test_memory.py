@@ -16,12 +16,13 @@ from qtroupe.processes import machine
 from qtroupe.replay.footprint import bytes_per_step
 
 
-def cgroups(folder, membership, files):
+def cgroups(monkeypatch, folder, membership, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"{text}\n")
     (folder / "membership").write_text(membership)
-    return folder, folder / "membership"
+    monkeypatch.setattr(machine, "_CGROUPS", folder)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", folder / "membership")
 
 
 @pytest.mark.parametrize(
@@ -32,14 +33,13 @@ def cgroups(folder, membership, files):
         ("5:cpu:/a\n4:memory:/docker/a\n", {"memory/memory.limit_in_bytes": 700}, 700),
     ],
 )
-def test_the_tightest_control_group_limit_counts(tmp_path, membership, files, quota):
-    assert machine.memory_quota(*cgroups(tmp_path, membership, files)) == quota
+def test_the_tightest_control_group_limit_counts(tmp_path, monkeypatch, membership, files, quota):
+    cgroups(monkeypatch, tmp_path, membership, files)
+    assert machine.quota("memory") == quota
 
 
 def test_a_run_that_cannot_fit_its_container_is_refused_before_it_starts(tmp_path, monkeypatch):
-    root, membership = cgroups(tmp_path, "0::/\n", {"memory.max": 2 * 2**30})
-    monkeypatch.setattr(machine, "_CGROUPS", root)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", membership)
+    cgroups(monkeypatch, tmp_path, "0::/\n", {"memory.max": 2 * 2**30})
     env = {"id": "known_envs:Film-v0", "kwargs": {"shapes": [[50, 45]]}}
     config = {"env": env, "replay": {"capacity": 1e6}, "learner": {"batch_size": 8}}
     reason = r"replay 2\.\d GiB.*this container or job has 2\.0 GiB\. Lower replay\.capacity"

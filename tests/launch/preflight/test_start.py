@@ -18,7 +18,7 @@ from qtroupe.agents.policy.file import read_policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.launch import ConfigError, resume, train
 from qtroupe.launch.demonstration_table import DemonstrationTable
-from qtroupe.launch.preflight.teaching import gather_demonstrations
+from qtroupe.launch.preflight.origin import gather_demonstrations
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.packing import Unpacker
 from qtroupe.tools.dataset import collect_dataset

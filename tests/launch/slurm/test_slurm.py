@@ -1,5 +1,6 @@
 """`qtroupe slurm`: the job that it writes, and that job's life on a real Slurm."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -18,8 +19,8 @@ from qtroupe.configs.loading import load_config
 from qtroupe.launch import ConfigError, RunError
 from qtroupe.launch.slurm import commands as slurm_commands
 from qtroupe.launch.slurm import job as slurm_job
-from qtroupe.launch.slurm.array import submit_array
-from qtroupe.launch.slurm.job import JobFiles, RoleRestarter
+from qtroupe.launch.slurm.commands import check_not_queued
+from qtroupe.launch.slurm.job import JobFiles, Restarter
 from qtroupe.launch.slurm.layout import (
     count_slots,
     deal_tasks,
@@ -27,8 +28,8 @@ from qtroupe.launch.slurm.layout import (
     learner_cpus,
     parse_slots,
 )
-from qtroupe.launch.slurm.submit import check_not_queued, submit
-from qtroupe.launch.sweep.sweep import plan_sweep
+from qtroupe.launch.slurm.submit import submit, submit_array
+from qtroupe.launch.sweep import plan_sweep
 from qtroupe.processes.interrupts import Interrupts
 from qtroupe.protocol.keys import own_key_file
 
@@ -103,17 +104,16 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, overrides, op
 
 
 @pytest.mark.parametrize(
-    ("ending", "starts", "status"),
-    [("exit 0", 1, 0), ("exit 1", 5, 1), ("kill -KILL $$", 5, 1), ("kill -STOP $$", 5, 1)],
+    ("ending", "starts"),
+    [("exit 0", 1), ("exit 1", 5), ("kill -KILL $$", 5), ("kill -STOP $$", 5)],
 )
-def test_restarts_are_bounded(tmp_path, monkeypatch, ending, starts, status):
+def test_restarts_are_bounded(tmp_path, monkeypatch, ending, starts):
     monkeypatch.setattr(slurm_job, "_FIRST_BACK_OFF", 0)
     monkeypatch.setattr(slurm_job, "_POLL_SECONDS", 0.001)
     monkeypatch.setattr("qtroupe.processes.child.FROZEN_SECONDS", 0.05)
-    restarter = RoleRestarter(
-        "role", ["sh", "-c", f'echo >>"$0"; {ending}', str(tmp_path / "starts")]
-    )
-    assert restarter.run(lambda status: status == 0) == status
+    restarter, command = Restarter(), ["sh", "-c", f'echo >>"$0"; {ending}', tmp_path / "starts"]
+    with pytest.raises(RunError, match="keeps dying") if starts > 1 else contextlib.nullcontext():
+        assert restarter.run("role", lambda: restarter.run_role(command), lambda one: one == 0) == 0
     assert (tmp_path / "starts").read_text() == "\n" * starts
 
 

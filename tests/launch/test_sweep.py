@@ -6,7 +6,7 @@ from support.commands import until
 from support.small_runs import TINY, summaries
 
 from qtroupe.launch import ConfigError
-from qtroupe.launch.sweep.sweep import plan_sweep
+from qtroupe.launch.sweep import plan_sweep
 
 
 def test_a_grid_has_every_point_with_every_seed_and_safe_names(tmp_path):

@@ -1,1 +1,0 @@
-"""Sweeps: a run for each seed and point of a grid."""
