@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 
 from ...core.errors import ConfigError, RunError
+from ...processes.child import Child, Job
+from ...processes.private_files import scratch_file
 
 DEFAULT_ARRAY_SIZE = 1001
 _LOGIN_PATIENCE = 20.0  # seconds of asking again, while a user waits
@@ -56,27 +58,34 @@ def ask(command: list[str], patience: float = _LOGIN_PATIENCE) -> str:
 
     Raises a RunError once it has refused, or has failed for `patience` seconds.
     """
+    if not shutil.which(command[0]):
+        raise RunError(f"{command[0]} is not on PATH")
     filters = f"{command[0].upper()}_"  # such as SQUEUE_PARTITION, which would hide the job
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(filters)}
+    unset = [word for name in os.environ if name.startswith(filters) for word in ("-u", name)]
     deadline, pause = time.monotonic() + patience, _FIRST_PAUSE
     while True:
-        try:
-            result = subprocess.run(
-                command, capture_output=True, text=True, env=environment, timeout=_CALL_SECONDS
-            )
-            if not result.returncode:
-                return result.stdout.strip()
-            complaint = result.stderr.strip()
-        except subprocess.TimeoutExpired:
-            complaint = "no answer"
-        except FileNotFoundError:
-            raise RunError(f"{command[0]} is not on PATH") from None
+        status, output, complaint = _call(["/usr/bin/env", *unset, *command])
+        if status == 0:
+            return output
+        complaint = complaint or "no answer"
         problem = f"`{shlex.join(command)}` failed: {complaint}"
         if any(words in complaint for words in _REFUSALS) or time.monotonic() > deadline:
             raise RunError(problem)
         _log.info("%s. Trying again", problem)
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _call(command: list[str]) -> tuple[int, str, str]:
+    """A program's status, output and errors. It ends with this process at the latest.
+
+    Left behind, `scancel` would go on trying, and then hit the job's next life.
+    """
+    with scratch_file() as output, scratch_file() as errors:
+        status = Child(Job.command(command, (output.fileno(), errors.fileno()))).end(_CALL_SECONDS)
+        output.seek(0)
+        errors.seek(0)
+        return status, output.read().decode().strip(), errors.read().decode().strip()
 
 
 def job_states(jobs: str, patience: float = _LOGIN_PATIENCE) -> list[str]:

@@ -6,6 +6,7 @@ import json
 import os
 import shlex
 import signal
+import subprocess
 import sys
 import time
 from types import SimpleNamespace
@@ -238,6 +239,20 @@ def test_in_a_slurm_job_a_second_sigterm_does_not_give_up_saving(monkeypatch):
     finally:
         monkeypatch.undo()
     assert interrupts.caught
+
+
+def test_a_slow_scancel_does_not_outlive_its_caller(tmp_path):
+    (tmp_path / "scancel").write_text("#!/bin/sh\necho $$ >pid.new; mv pid.new pid; exec sleep 60")
+    (tmp_path / "scancel").chmod(0o755)
+    script = (
+        "import os, threading, time; from qtroupe.launch.slurm.commands import ask\n"
+        "threading.Thread(target=ask, args=[['scancel', '7']], daemon=True).start()\n"
+        "while not os.path.exists('pid'): time.sleep(0.01)"
+    )
+    variables = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=variables, timeout=60)
+    pid = int((tmp_path / "pid").read_text())
+    until(lambda: not alive(pid), seconds=5)
 
 
 def test_a_controller_that_never_answers_is_not_taken_for_an_empty_queue(tmp_path, monkeypatch):
