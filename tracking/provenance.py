@@ -2,11 +2,11 @@
 
 import contextlib
 import datetime
-import email
 import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -22,6 +22,7 @@ from ..storage.files import append_whole, open_lines, state_folder
 from .run_folder import RunFolder
 
 _WRITING_SECONDS = 3  # from the time in a line, which is rounded down, until it is in the file
+_HEADER = re.compile(r"^(Name|Version): *(.+)", re.MULTILINE)
 
 
 class GitState(BaseModel, strict=True):
@@ -40,10 +41,10 @@ class Start(BaseModel, strict=True):
 
 def installed_packages() -> dict[str, str]:
     """Their versions by name. Of several, the one that an import finds."""
-    # Only the headers, since parsing the long descriptions takes most of the time.
+    # Parsing all of their metadata would take several times as long.
     texts = [one.read_text("METADATA") or one.read_text("PKG-INFO") for one in distributions()]
-    found = [email.message_from_string(text.partition("\n\n")[0]) for text in texts if text]
-    versions = {one["Name"]: one["Version"] for one in reversed(found) if one["Name"]}
+    found = [dict(_HEADER.findall(text.partition("\n\n")[0])) for text in texts if text]
+    versions = {one["Name"]: one.get("Version", "") for one in reversed(found) if "Name" in one}
     return dict(sorted(versions.items()))
 
 
