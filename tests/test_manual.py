@@ -32,7 +32,7 @@ TUTORIAL, GUIDE = ROOT / "docs/tutorial.md", ROOT / "docs/writing-an-algorithm.m
 SHORT = ["stop.env_steps=1200", "evaluation.episodes=2", "evaluation.max_steps=50"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 
-pytestmark = pytest.mark.xdist_group("manual")  # to share the imports of reports and exports
+pytestmark = pytest.mark.xdist_group("onnx")  # whose tests import the same parts of torch
 
 
 def blocks_of(page):

@@ -15,7 +15,7 @@ from qtroupe import launch
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"
 
-pytestmark = pytest.mark.xdist_group("manual")  # whose tests import the same parts of torch
+pytestmark = pytest.mark.xdist_group("onnx")  # whose tests import the same parts of torch
 
 
 @pytest.fixture
