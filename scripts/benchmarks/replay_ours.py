@@ -47,7 +47,7 @@ class Ours:
         self.facts = self._fill()
 
         learner = plan.config.learner
-        request = Sample(batches=learner.sampling, batch_size=learner.batch_size)
+        request = Sample(batches=plan.prefetch, batch_size=learner.batch_size)
         sampler = ReplaySampler(self._transport, self._shard.address, request)
         # A learner on a GPU leaves the CPUs to decoding, as Reverb has them. One on a CPU does not.
         packed = bool(plan.layout.packed)
