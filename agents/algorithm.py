@@ -25,7 +25,7 @@ from .spec import AgentSpec
 
 # The defaults for actions that are not one `Discrete`. Many actions lie close together there, so
 # the noise of exploring steps within a return, or of large updates, hides the best.
-COMPOUND_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "agent.network.scale_factor": 0.1}
+COMPOUND_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "agent.network.scale_factor": 0.125}
 
 
 @dataclass(frozen=True)

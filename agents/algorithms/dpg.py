@@ -116,7 +116,7 @@ class DPG(Algorithm):
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 3,
         "agent.network.hidden": [128],
-        "agent.network.scale_factor": 0.2,
+        "agent.network.scale_factor": 0.25,
         "learner.lr": 1e-3,
         "learner.target_every": 30,
     }

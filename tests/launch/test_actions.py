@@ -181,7 +181,10 @@ def test_a_server_refuses_a_policy_with_other_choices(tmp_path):
 
 
 def test_the_defaults_follow_the_actions_unless_a_written_config_names_them(tmp_path):
-    for name, given, wanted in [("plain", [], (2, 0.1)), ("named", ["agent.n_step=5"], (5, 0.1))]:
+    for name, given, wanted in [
+        ("plain", [], (2, 0.125)),
+        ("named", ["agent.n_step=5"], (5, 0.125)),
+    ]:
         write_config(path := tmp_path / f"{name}.yaml", None, ["env.id=Pendulum-v1", *given])
         agent = plan_of(load_config(path)).config.agent
         assert (agent.n_step, agent.network.scale_factor) == wanted
