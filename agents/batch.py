@@ -144,6 +144,11 @@ class TrainingBatch(Steps):
     def replace(self, **changes: Any) -> Self:
         """A copy with other fields, such as `returns` with a bonus."""
         for name, value in changes.items():
+            if name not in {field.name for field in dataclasses.fields(self)}:
+                raise ConfigError(
+                    f"batch.replace cannot change {name}. To give a network other inputs, call it "
+                    "yourself, as in `network(batch.rows | {name: tensor})`"
+                )
             if hasattr(before := getattr(self, name), "shape"):
                 check_shape(f"batch.replace: {name}", value, before.shape)
         return dataclasses.replace(self, **changes)

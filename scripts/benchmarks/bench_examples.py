@@ -1,4 +1,4 @@
-"""Trains each algorithm of examples/algorithms on CartPole. Exits with 1 unless all solve it."""
+"""Trains each algorithm of examples/algorithms on its task. Exits with 1 unless all solve it."""
 
 import argparse
 import json
@@ -10,20 +10,28 @@ from pathlib import Path
 
 from commands import command, machine
 
+from qtroupe.configs.loading import load_config
+
 EXAMPLES = Path(__file__).parents[2] / "examples/algorithms"
-MARK = 475
+# For each task, what `eval` should reach: the mean return, or the mean of a figure from `info`.
+MARKS = {
+    "CartPole-v1": ("mean_return", 475),
+    "Pendulum-v1": ("mean_return", -180),
+    "hindsight:BitFlip": ("is_success", 0.95),
+}
 
 
 def measure(config: Path, seed: int) -> dict[str, float]:
     def run(*arguments: object) -> bytes:
         return subprocess.check_output(command(*arguments), cwd=EXAMPLES)
 
+    figure, mark = MARKS[load_config(config).env.id]
     with tempfile.TemporaryDirectory() as folder:
         started = time.monotonic()
         run("train", config, f"seed={seed}", "--run-dir", folder)
         seconds = time.monotonic() - started
-        score = json.loads(run("eval", folder, "--episodes", 100, "--json"))["mean_return"]
-    return {"seconds": round(seconds, 1), "score": score}
+        result = json.loads(run("eval", folder, "--episodes", 100, "--json"))
+    return {"seconds": round(seconds, 1), "score": (result["info"] | result)[figure], "mark": mark}
 
 
 def main() -> None:
@@ -36,8 +44,8 @@ def main() -> None:
         print(json.dumps({"machine": machine(), "runs": runs, "ratios": {}}, indent=2))
     else:
         for name, run in runs.items():
-            print(f"{name}: {run['score']:g} after {run['seconds']} s")
-    sys.exit(0 if all(run["score"] >= MARK for run in runs.values()) else 1)
+            print(f"{name}: {run['score']:g} after {run['seconds']} s (mark {run['mark']:g})")
+    sys.exit(0 if all(run["score"] >= run["mark"] for run in runs.values()) else 1)
 
 
 if __name__ == "__main__":

@@ -211,6 +211,7 @@ MISTAKES = [
     (loss_of(lambda batch, x: Loss(x.sum(), metrics={"x": x})), "metric x should be a scalar"),
     (loss_of(lambda batch, x: Loss(x.sum(), metrics={"<b>": 1})), "a metric's name should be"),
     (loss_of(lambda batch, x: batch.replace(returns=x[0])), "batch.replace: returns should"),
+    (loss_of(lambda batch, x: batch.replace(rows=batch.rows)), "batch.replace cannot change rows"),
 ]
 
 
