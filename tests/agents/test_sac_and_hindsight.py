@@ -81,6 +81,30 @@ def test_sacs_soft_targets_bootstrap_after_truncation_and_not_after_termination(
     assert torch.allclose(sac.soft_target(batch), steps + 0.9 * (1 - fell) * value, atol=1e-2)
 
 
+@pytest.mark.parametrize("share", [0, 0.8, 1])
+def test_relabelled_steps_are_those_that_the_environment_would_have_given(transport, share):
+    from hindsight import GOAL, STATE, BitFlip, future_goals
+
+    hindsight, batch = played(transport, "hindsight", {"env.kwargs.bits": 5, "actors.envs": 4})
+    torch.manual_seed(0)
+    goals = future_goals(batch, share)
+    relabelled, env, changed, ahead = hindsight.relabel(batch, goals), BitFlip(5), [], set()
+    assert not batch.valid.all()
+    for step in map(tuple, batch.valid.nonzero().tolist()):
+        time, episode, _ = step
+        env.reset()
+        env.state, env.goal = batch.rows[STATE][step].numpy().copy(), goals[step].numpy()
+        _, reward, terminated, _, _ = env.step(int(batch.action[step]))
+        assert relabelled.returns[step] == reward
+        assert relabelled.discounts[step] == pytest.approx(0 if terminated else 0.9)
+        changed.append(not goals[step].equal(batch.rows[GOAL][step]))
+        if changed[-1]:
+            future = batch.next_rows[STATE][time:, episode][batch.valid[time:, episode]]
+            ahead.add(future.tolist().index(goals[step].tolist()))
+    assert np.mean(changed) == pytest.approx(share, abs=0.1)
+    assert ahead == (set(range(5)) if share else set())
+
+
 def test_hindsight_refuses_n_step_returns():
     with pytest.raises(ConfigError, match=r"agent\.n_step"):
         check(EXAMPLES / "hindsight.yaml", "agent.n_step=3")
