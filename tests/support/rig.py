@@ -132,6 +132,7 @@ class Rig:
 
     def everything(self):
         """Each stored item once, as the learner receives it. Needs `replay.alpha=0`."""
+        assert len(self.replay.table), "replay is empty"
         sampler = ReplaySampler(
             self.transport, self.address, Sample(batches=1, batch_size=len(self.replay.table))
         )
