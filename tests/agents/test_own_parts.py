@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import subprocess  # noqa: F401  (for a policy file to reach through this module)
 import sys
 
 import gymnasium as gym

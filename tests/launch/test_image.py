@@ -38,7 +38,7 @@ def test_the_build_gets_every_file_of_the_package():
         folder = ROOT.joinpath(*package.split(".")[1:])
         for pattern in ["*.py", *setuptools["package-data"].get(package, [])]:
             needed += [path.relative_to(ROOT).as_posix() for path in folder.glob(pattern)]
-    assert {"configs/cartpole.yaml", "envs/pool/worker.py"} <= set(needed)
+    assert {"configs/cartpole.yaml", "envs/pool/workers.py"} <= set(needed)
     assert [file for file in needed if not is_sent(file)] == []
 
 
