@@ -43,9 +43,9 @@ def test_a_file_or_a_mapping_that_only_extends_a_preset_is_that_preset(write, na
 
 
 def test_each_path_starts_at_its_own_file_and_the_nearest_value_wins(write):
-    write("shared/base.yaml", "extends: cartpole\nseed: 1\nagent: {gamma: 0.1, n_step: 2}")
-    write("shared/deep/middle.yaml", "extends: ../base.yaml\nagent.gamma: 0.2\nseed: 2")
-    top = write("runs/top.yaml", "seed: 3\nextends: ../shared/deep/middle.yaml")
+    write("common/base.yaml", "extends: cartpole\nseed: 1\nagent: {gamma: 0.1, n_step: 2}")
+    write("common/deep/middle.yaml", "extends: ../base.yaml\nagent.gamma: 0.2\nseed: 2")
+    top = write("runs/top.yaml", "seed: 3\nextends: ../common/deep/middle.yaml")
     wanted = load_config("cartpole", ["seed=3", "agent.gamma=0.2", "agent.n_step=2"])
     assert load_config(top) == load_config({"extends": top}) == wanted
     assert load_config(top, "agent.n_step=null").agent.n_step == 5
