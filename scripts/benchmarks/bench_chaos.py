@@ -195,6 +195,7 @@ def main() -> None:
         parser.error("--faults and --seed cannot be negative")
     check_requirements()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up too
+    signal.signal(signal.SIGHUP, signal.default_int_handler)  # under nohup, roles would ignore it
 
     folder = Path(tempfile.mkdtemp(prefix="qtroupe-chaos-"))
     print(f"each role's folder and output are in {folder}", file=sys.stderr, flush=True)
