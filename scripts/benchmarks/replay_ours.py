@@ -36,7 +36,7 @@ class Ours:
         self, data: np.ndarray, steps: int, stack: int, settings: dict[str, Any], gpu: bool = True
     ) -> None:
         common = {"env.id": "any", "agent.gamma": 0, "actors.envs": steps // _STEPS_PER_STREAM}
-        common |= {"replay.capacity": steps, "replay.ratio": None, "learner.sampling": 8}
+        common |= {"replay.capacity": steps, "replay.ratio": None, "learner.prefetch": 8}
         leaf = Leaf((), data.shape[1:], data.dtype.name, stack=stack)
         self._plan = plan = plan_for(load_config(common | settings), EnvSpec((leaf,), actions=9))
         self._data, self._rng = data, np.random.default_rng(0)
