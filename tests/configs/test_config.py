@@ -1,3 +1,4 @@
+import runpy
 import sys
 from pathlib import Path
 from unittest import mock
@@ -18,7 +19,6 @@ from qtroupe.configs.loading import (
 )
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch import train
-from qtroupe.tools.reference import reference_page
 
 ENV = "env: {id: CartPole-v1}\n"
 CLEAN = ENV + "learner:\n  lr: 0.002\nreplay:\n  capacity: 2000000\n"
@@ -265,7 +265,8 @@ def test_a_refusal_ends_with_status_2_and_no_traceback(commands, command, words)
 
 
 def test_the_reference_page_is_the_schemas():
-    page = Path(__file__).parents[2] / "docs/configuration.md"
-    assert page.read_text(encoding="utf-8") == reference_page(), (
-        "run: python -m qtroupe.tools.reference > docs/configuration.md"
+    root = Path(__file__).parents[2]
+    page = runpy.run_path(root / "scripts/reference.py")["reference_page"]()
+    assert (root / "docs/configuration.md").read_text(encoding="utf-8") == page, (
+        "run: python scripts/reference.py > docs/configuration.md"
     )

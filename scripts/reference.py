@@ -1,4 +1,4 @@
-"""Prints the configuration reference: `python -m qtroupe.tools.reference`."""
+"""Prints docs/configuration.md, from the schema and the built-in algorithms."""
 
 import json
 from collections.abc import Iterator
@@ -6,17 +6,17 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from ..agents.algorithm import COMPOUND_DEFAULTS, Algorithm
-from ..agents.loading import ALGORITHM_KEYS, BUILT_IN
-from ..configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
-from ..configs.fields import PREFIX, option_defaults
-from ..configs.loading import MAX_CHAIN, describe_presets
-from ..configs.schema import FIELDS
-from ..configs.yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
-from .scaffold import value_schemas
+from qtroupe.agents.algorithm import COMPOUND_DEFAULTS, Algorithm
+from qtroupe.agents.loading import ALGORITHM_KEYS, BUILT_IN
+from qtroupe.configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
+from qtroupe.configs.fields import PREFIX, option_defaults
+from qtroupe.configs.loading import MAX_CHAIN, describe_presets
+from qtroupe.configs.schema import FIELDS
+from qtroupe.configs.yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
+from qtroupe.tools.scaffold import value_schemas
 
 _INTRODUCTION = f"""\
-<!-- Generated from configs/schema.py by `python -m qtroupe.tools.reference`. -->
+<!-- Generated from configs/schema.py by `python scripts/reference.py`. -->
 
 # Configuration
 
