@@ -2,13 +2,13 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium as gym
 
 from ..configs.schema import Config, EnvConfig
-from ..core.errors import ConfigError, RunError
+from ..core.errors import ConfigError
 
 CLOSE_ADVICE = "Its close() must release the simulator, and no other program may hold that."
 _ONLY_ONE = "If only one copy can exist, set env.single_copy=true."
@@ -80,13 +80,3 @@ def copies_advice(config: EnvConfig) -> str:
         f"{_ONLY_ONE} If each needs its own port or folder, set env.index_kwarg to the argument "
         "that should get its index."
     )
-
-
-@contextlib.contextmanager
-def advising_on_copies(config: EnvConfig) -> Iterator[None]:
-    """Adds `copies_advice` to an environment's error, in a block that starts a role's copies."""
-    try:
-        yield
-    except RunError as error:
-        error.args = (f"{error}\nAn earlier copy did start. {copies_advice(config)}",)
-        raise

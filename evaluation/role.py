@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from ..core.errors import RunError
 from ..envs.batched import BatchedEnvs
-from ..envs.copies import advising_on_copies, first_index
+from ..envs.copies import copies_advice, first_index
 from ..envs.opening import open_envs
 from ..roles.place import LEARNER, Building, Place, Plan, Work
 from .evaluator import Evaluator, Scorer
@@ -33,7 +34,10 @@ def open_role_envs(place: Place, count: int, **options: Any) -> BatchedEnvs:
     config, plan = place.config, place.plan
     first = first_index(config, place.member.role, place.index, place.welcome.generation)
     env, spec = plan.evaluation if options.get("scoring") else (config.env, plan.spec)
-    with advising_on_copies(env):
+    try:
         envs = open_envs(env, spec, count, first_index=first, **options)
+    except RunError as error:
+        error.args = (f"{error}\nAn earlier copy did start. {copies_advice(env)}",)
+        raise
     place.cleanup.callback(envs.close)
     return envs
