@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import io
 import pickle
 import random
 import sys
@@ -13,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from ..envs.batched import Step
+from ..envs.wrappers import layers
 
 _MAX_STATE_BYTES = 2**24  # more takes too long to hash for each episode
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -73,33 +73,17 @@ def state_of(env: gym.Env, seed: int | None) -> State | None:
             hasher.dump(contents)
     except Exception:  # whatever a user's objects raise when they cannot be pickled
         return None
-    return State(hasher.sink.hash.digest(), hasher.unused)
+    return State(hasher.hash.digest(), hasher.unused)
 
 
 def shared_generators(env: Any) -> bytes:
     """The state of the global generators, and of those in its classes and their modules."""
-    classes = [*type(env).__mro__]
-    while isinstance(env, gym.Wrapper):
-        env = env.env
-        classes += type(env).__mro__
+    classes = [one for layer in layers(env) for one in type(layer).__mro__]
     owners = [*classes, *(sys.modules.get(one.__module__, one) for one in classes)]
     found = [one for owner in owners for one in vars(owner).values() if type(one) in _GENERATORS]
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state().numpy()  # noqa: NPY002
     return pickle.dumps([*found, *states])
-
-
-class _Sink(io.RawIOBase):
-    def __init__(self) -> None:
-        self.hash, self._size = hashlib.sha256(), 0
-
-    def write(self, data: Any) -> int:
-        view = pickle.PickleBuffer(data).raw()
-        self._size += len(view)
-        if self._size > _MAX_STATE_BYTES:
-            raise OverflowError
-        self.hash.update(view)
-        return len(view)
 
 
 class _Hasher(pickle.Pickler):
@@ -110,12 +94,19 @@ class _Hasher(pickle.Pickler):
     """
 
     def __init__(self, seed: int | None) -> None:
-        self.sink = _Sink()
-        super().__init__(self.sink, protocol=5)
+        super().__init__(self, protocol=5)
+        self.hash, self._size = hashlib.sha256(), 0
         self.contents: list[Any] = []
         self.unused = 0
         self._fresh = np.random.default_rng(seed).bit_generator.state
         self._opened: dict[int, tuple[int, Any]] = {}
+
+    def write(self, data: Any) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        self._size += len(view)
+        if self._size > _MAX_STATE_BYTES:
+            raise OverflowError
+        self.hash.update(view)
 
     def persistent_id(self, obj: Any) -> Any:
         if type(obj) is np.random.Generator and obj.bit_generator.state == self._fresh:
