@@ -25,8 +25,8 @@ def generator(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, zlib.crc32(purpose.encode()), index])
 
 
-def torch_seed(seed: int, purpose: str, index: int = 0) -> int:
-    return int(generator(seed, purpose, index).integers(2**63))
+def torch_seed(seed: int, purpose: str) -> int:
+    return int(generator(seed, purpose).integers(2**63))
 
 
 def dump_generator(rng: np.random.Generator) -> bytes:

@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -94,11 +93,9 @@ class Allowance:
     shortfalls of a score of 0, which stands in for a bad one where even the first was good.
     """
 
-    def __init__(
-        self, cpus: float, first: dict[str, float], clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, cpus: float, first: dict[str, float]) -> None:
         self._cpus = self._rate = cpus
-        self._clock, self._at = clock, clock()
+        self._at = time.monotonic()
         self._seconds = _SAVED_SECONDS * cpus
         self._worst = {goal: abs(shortfall) for goal, shortfall in first.items()}
 
@@ -108,7 +105,7 @@ class Allowance:
         return self._seconds >= 0
 
     def spend(self, seconds: float) -> None:
-        now = self._clock()
+        now = time.monotonic()
         earned, self._at = (now - self._at) * self._rate, now
         self._seconds = min(self._seconds + earned - seconds, _SAVED_SECONDS * self._cpus)
 

@@ -7,10 +7,10 @@ import tempfile
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from operator import methodcaller
-from typing import Any, Self
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -35,7 +35,7 @@ EnvFactory = Callable[[], gym.Env]
 Result = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
 
-class EnvPool(VectorEnv):
+class EnvPool(VectorEnv, AbstractContextManager["EnvPool"]):
     """A Gymnasium `VectorEnv`, whose buffers can also be stepped apart by `send` and `recv`.
 
     env: a Gymnasium id, a function that makes an environment, or one function for each.
@@ -165,9 +165,6 @@ class EnvPool(VectorEnv):
 
     def close_extras(self, **kwargs: Any) -> None:
         self.group.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

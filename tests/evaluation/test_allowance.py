@@ -12,10 +12,19 @@ from qtroupe.core.experience import Version, Weights
 from qtroupe.evaluation.evaluator import Allowance, Evaluator
 
 
-def share_taken(config, scores, cost=0.5):
+@pytest.fixture
+def now(monkeypatch):
+    """The time that the evaluator's module reads, as a list of one."""
+    now = [0.0]
+    clock = SimpleNamespace(monotonic=lambda: now[0])
+    monkeypatch.setattr("qtroupe.evaluation.evaluator.time", clock)
+    return now
+
+
+def share_taken(now, config, scores, cost):
     """Over 1,000 s, by an evaluator that always wants to play. The last score repeats."""
-    now, spent, scores = [0.0], 0, list(scores)
-    allowance = Allowance(0.1, shortfalls(config, 0, 0), lambda: now[0])
+    spent, scores = 0, list(scores)
+    allowance = Allowance(0.1, shortfalls(config, 0, 0))
     while now[0] < 1000:
         if allowance.allows:
             now[0], spent = now[0] + cost, spent + cost
@@ -45,14 +54,13 @@ COST = [
     ],
 )
 @pytest.mark.parametrize("cost", [0.05, 5])
-def test_evaluations_take_their_share_and_more_near_a_goal(settings, scores, share, cost):
-    taken = share_taken(load_config("cartpole", settings), scores, cost)
+def test_evaluations_take_their_share_and_more_near_a_goal(now, settings, scores, share, cost):
+    taken = share_taken(now, load_config("cartpole", settings), scores, cost)
     assert taken == pytest.approx(share, rel=0.15)
 
 
-def test_a_long_rest_saves_up_no_more_than_ten_seconds_worth():
-    now = [0.0]
-    allowance = Allowance(0.1, {}, lambda: now[0])
+def test_a_long_rest_saves_up_no_more_than_ten_seconds_worth(now):
+    allowance = Allowance(0.1, {})
     now[0] = 1e4
     assert allowance.allows
     allowance.spend(0.9)
