@@ -27,7 +27,7 @@ from ..core.experience import (
 from ..core.seeds import dump_generator, load_generator
 from ..core.spec import MASK
 from ..core.trees import at_rows, flatten, map_tree, unflatten
-from ..processes.stopwatch import WAITING, Stopwatch
+from ..processes.stopwatch import Stopwatch
 from ..protocol import messages as wire
 from ..protocol.codec import ProtocolError
 from ..protocol.sockets import Address, Client, Request, Server, Transport, unexpected
@@ -155,12 +155,12 @@ class Batcher:
             if weights := self._learner.poll(timeout):
                 self.load(weights)
             self._watch.lap("weights")
-        self._gather(0 if self._waiting else timeout)
+        self._server.serve(self._handle, 0 if self._waiting else timeout, self._watch)
         if not (self._waiting and self.version):
             return
         deadline = next(iter(self._waiting.values())).since + self._options.max_wait
         while timeout and not self._is_complete() and (left := deadline - time.monotonic()) > 0:
-            self._gather(left)
+            self._server.serve(self._handle, left, self._watch)
         self._answer()
 
     def refuse_waiting(self, reason: str) -> None:
@@ -175,13 +175,6 @@ class Batcher:
             "weights_updates": self.version.updates if self.version else 0,
             "refused_requests": self._server.refused,
         }
-
-    def _gather(self, timeout: float) -> None:
-        asked = self._server.wait(timeout)
-        self._watch.lap(WAITING)
-        if asked:
-            self._server.serve(self._handle, 0)
-            self._watch.lap("messages")
 
     def _is_complete(self) -> bool:
         rows = sum(one.size for one in self._waiting.values())

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import zmq
 
 from ..core.errors import ConfigError, CrashError, RunError
+from ..processes.stopwatch import WAITING, Stopwatch
 from . import codec
 from .codec import ProtocolError, SupersededError
 from .keys import Keys
@@ -23,6 +24,7 @@ _LEAST_PROBES, _MOST_PROBES = 2, 32  # that a connection is given before a new o
 _REQUESTS_PER_TURN = 64  # so that a flood cannot keep a server from its other duties
 
 Address = str | Callable[[], str]  # a function, for a server that may restart elsewhere
+Handler = Callable[[Message, "Request"], Message | None]  # gives None to answer later, by `reply`
 Reply = TypeVar("Reply", bound=Message)
 Expected = type[Reply] | tuple[type[Reply], ...]
 _log = logging.getLogger(__name__)
@@ -126,10 +128,12 @@ class Server:
         """Waits up to `timeout` seconds for a request, and returns whether one has come."""
         return bool(zmq.zmq_poll([(self._socket, zmq.POLLIN)], round(timeout * 1000)))
 
-    def serve(self, handle: Callable[[Message, Request], Message | None], timeout: float) -> None:
-        """Answers waiting requests. `handle` returns None to answer later, by `reply`."""
+    def serve(self, handle: Handler, timeout: float, watch: Stopwatch | None = None) -> None:
+        """Answers the requests that come within `timeout`, and charges the time to a `watch`."""
         for turn in range(_REQUESTS_PER_TURN):
             frames = _receive(self._socket, 0 if turn else timeout)
+            if watch:
+                watch.lap("messages" if turn else WAITING)
             if frames is None:
                 return
             peer, *frames = frames

@@ -9,7 +9,7 @@ import numpy as np
 from ..configs.schema import Config
 from ..core.errors import BadValueError
 from ..core.experience import SPAN_FIELDS, Chunk, Layout, Source, check_array, check_columns
-from ..processes.stopwatch import WAITING, Stopwatch
+from ..processes.stopwatch import Stopwatch
 from ..protocol import packing
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Batches, Done, Insert, Message, Sample
@@ -52,11 +52,7 @@ class ReplayServer:
 
     def step(self, timeout: float) -> None:
         """Serves the requests that come within `timeout`, and moves a due snapshot on."""
-        asked = self._server.wait(timeout)
-        self._watch.lap(WAITING)
-        if asked:
-            self._server.serve(self._handle, 0)
-            self._watch.lap("messages")
+        self._server.serve(self._handle, timeout, self._watch)
         if self._snapshots:
             self._snapshots.step(self.shard)
             self._watch.lap("snapshots")

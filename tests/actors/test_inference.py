@@ -111,8 +111,8 @@ def test_a_silent_actor_is_waited_for_once_and_only_until_the_deadline(transport
         assert all(served.answer(client) for client in clients)
         return time.monotonic() - started
 
-    waits, wait = [], served.batcher._server.wait
-    served.batcher._server.wait = lambda timeout: waits.append(timeout) or wait(timeout)
+    waits, serve = [], served.batcher._server.serve
+    served.batcher._server.serve = lambda *given: waits.append(given[1]) or serve(*given)
     seconds_for(0, 1), seconds_for(0, 1)
     assert waits == [5, 5]
     assert seconds_for(0) >= 0.3 and max(waits[3:]) <= 0.3
