@@ -84,14 +84,13 @@ class WeightsServer:
         self.sent_bytes = 0
         self._server, self._name = server, name
         self._current, self._env_steps = current, env_steps
-        self._held: dict[bytes, tuple[Version | None, Request]] = {}  # one for each peer
+        self._held: dict[bytes, tuple[GetWeights, Request]] = {}  # one for each peer
 
     def serve(self, timeout: float) -> None:
-        if self._held and (weights := self._current()):
-            for peer, (have, request) in list(self._held.items()):
-                if have != weights.version:
-                    del self._held[peer]
-                    self._server.reply(request, self._deliver(weights))
+        held, self._held = self._held, {}
+        for message, request in held.values():
+            if reply := self._handle(message, request):
+                self._server.reply(request, reply)
         self._server.serve(self._handle, timeout)
 
     def counters(self) -> dict[str, float]:
@@ -104,15 +103,12 @@ class WeightsServer:
             return Done()
         weights = self._current()
         if weights and weights.version != message.have:
-            return self._deliver(weights)
+            self.sent_bytes += sum(array.nbytes for array in weights.arrays.values())
+            return NewWeights(weights=weights)
         if weights and not message.wait:
             return Done()
-        self._held[request.peer] = message.have, request
+        self._held[request.peer] = message, request
         return None
-
-    def _deliver(self, weights: Weights) -> NewWeights:
-        self.sent_bytes += sum(array.nbytes for array in weights.arrays.values())
-        return NewWeights(weights=weights)
 
 
 class Relay:
