@@ -5,15 +5,12 @@ import ctypes
 import hashlib
 import math
 import os
-import platform
-import re
 import resource
 import socket
 import sys
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
-_CPUS = Path("/proc/cpuinfo")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _VERSION_1_FILES = {"cpu": ["cfs_quota_us", "cfs_period_us"], "memory": ["limit_in_bytes"]}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -47,15 +44,6 @@ def raise_file_limit() -> float:
             allowed = wanted
             break
     return math.inf if allowed == resource.RLIM_INFINITY else allowed
-
-
-def processor() -> str:
-    """The processor's name. Linux adds its model, as a virtual machine may hide it in the name."""
-    first = _CPUS.read_text().partition("\n\n")[0] if _CPUS.exists() else ""
-    facts = dict(re.findall(r"^(.*?)\s*: (.*?) *$", first, re.MULTILINE))
-    if "model name" not in facts:
-        return platform.machine()
-    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
 
 
 def peak_memory() -> int:

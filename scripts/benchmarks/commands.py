@@ -3,11 +3,14 @@
 import contextlib
 import os
 import platform
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
+
+_CPUS = Path("/proc/cpuinfo")
 
 
 def command(*arguments: object) -> list[str]:
@@ -53,9 +56,16 @@ def cpu_seconds(pid: int) -> float:
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def machine() -> dict[str, Any]:
-    from qtroupe.processes.machine import processor  # late, since peers import this module
+def processor() -> str:
+    """The processor's name. Linux adds its model, as a virtual machine may hide it in the name."""
+    first = _CPUS.read_text().partition("\n\n")[0] if _CPUS.exists() else ""
+    facts = dict(re.findall(r"^(.*?)\s*: (.*?) *$", first, re.MULTILINE))
+    if "model name" not in facts:
+        return platform.machine()
+    return f"{facts['model name']} (family {facts.get('cpu family')}, model {facts.get('model')})"
 
+
+def machine() -> dict[str, Any]:
     return {
         "cpus": os.cpu_count(),
         "platform": platform.platform(),
