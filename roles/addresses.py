@@ -8,7 +8,6 @@ import time
 import psutil
 
 from ..configs.cluster import ClusterConfig, is_loopback
-from ..processes.machine import raise_file_limit
 from ..protocol.keys import own_keys_for, read_keys
 from ..protocol.messages import GetStatus, Status
 from ..protocol.sockets import Client, Server, Transport
@@ -18,11 +17,7 @@ _ASKED = "the coordinator"
 
 
 def open_transport(cluster: ClusterConfig) -> Transport:
-    """Makes a process's `Transport` with the cluster's keys or else the user's own.
-
-    It also lifts the limit on open files.
-    """
-    raise_file_limit()
+    """Makes a process's `Transport` with the cluster's keys or else the user's own."""
     if cluster.key_file:
         return Transport(read_keys(user_path(cluster.key_file)))
     return Transport(None if cluster.insecure else own_keys_for(cluster.coordinator))
