@@ -76,6 +76,16 @@ def forked_workers(shared_forks, monkeypatch):
 
 
 @pytest.fixture
+def stand_ins(shared_forks):
+    """Variables under which the commands that another program starts are forks too."""
+    from support.stand_ins import serving_stand_ins
+
+    shared_forks.is_ready()  # starts the servers, which several threads must not do at once
+    with serving_stand_ins() as variables:
+        yield variables
+
+
+@pytest.fixture
 def address():
     """An ipc address of our own. Not under `tmp_path`, which can be too long for a socket."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:

@@ -126,7 +126,7 @@ def test_two_learners_and_two_shards_restart_together(commands):
     assert commands.read("summary.json")["error"] is None
 
 
-def test_learners_under_torchrun(commands):
+def test_learners_under_torchrun(commands, stand_ins):
     cluster = {"coordinator": free_address()}
     config = commands.config(TEN_STEPS | {"cluster": cluster, "stop": {"env_steps": 1500}})
     options = [config, "learner.count=2", "--run-dir", "run"]
@@ -139,7 +139,7 @@ def test_learners_under_torchrun(commands):
     result = subprocess.run(
         [*torchrun, "-m", "qtroupe.launch", "learner", *options],
         cwd=commands.folder,
-        env=os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
+        env=os.environ | stand_ins | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"},
         capture_output=True,
         text=True,
         timeout=150,

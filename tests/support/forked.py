@@ -1,6 +1,7 @@
 """Commands that start as forks of the tests' fork server, and so import nothing anew."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -8,13 +9,16 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 from qtroupe.launch.forks import open_forks
 from qtroupe.processes.child import Child, Job
 from qtroupe.processes.private_files import private
 
+NETWORK = "TEST_NETWORK"  # a variable that names the network namespace which a command joins
 _CONSTANTS = "TEST_CONSTANTS"
+_OUR_NETWORK = "/proc/self/ns/net"
 
 
 class Forked:
@@ -98,6 +102,9 @@ def main(stdin, stdout, stderr, light, heavy, *arguments):
         os.close(ours)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     sys.stdout, sys.stderr = (open(n, "w", 1, closefd=False) for n in (1, 2))  # noqa: SIM115
+    if (network := os.environ.pop(NETWORK, None)) and not Path(network).samefile(_OUR_NETWORK):
+        with Path(network).open() as namespace:
+            assert not ctypes.CDLL(None).setns(namespace.fileno(), 0)
     for name, value in json.loads(os.environ.pop(_CONSTANTS, "{}")).items():
         mock.patch(name, value).start()
     with open_forks(start=False) as forks:

@@ -46,6 +46,10 @@ MISLEADING = [
 ]
 
 
+def assignments(variables):
+    return [f"{name}={value}" for name, value in variables.items()]
+
+
 def flaky(folder, *programs):
     """A folder of Slurm's programs that time out at every other call."""
     (folder := folder / "bin").mkdir()
@@ -150,16 +154,18 @@ class Job:
         until(lambda: self._slurm.field(self.id, "State") == "RUNNING")
 
 
-def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
+def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands, stand_ins):
     commands.run_dir = commands.folder / f"{AWKWARD}\n#SBATCH --hold"
     files = JobFiles(commands.run_dir)
     programs = flaky(commands.folder, "squeue", "scontrol", "scancel")
-    variables = [*MISLEADING, f"PATH={programs}:{os.environ['PATH']}"]
+    forking = assignments(stand_ins)
+    variables = [*MISLEADING, *forking, f"PATH={programs}:{os.environ['PATH']}"]
     options = ["--nodes=2", f"--job-name={AWKWARD}"]
     job = Job(slurm, commands, commands.config(TEN_STEPS), *options, variables=variables)
     assert slurm.field(job.id, "Name") == AWKWARD
     commands.wait_for_updates()
-    assert slurm.run(*QTROUPE, "status", commands.run_dir, "--check", "learner").returncode == 0
+    check = [*QTROUPE, "status", commands.run_dir, "--check", "learner"]
+    assert slurm.run("env", *forking, *check).returncode == 0
 
     # No periodic save is due yet, so whatever is stored was saved at the pre-emption.
     slurm.run("sbatch", "--partition=urgent", "--ntasks=8", "--wrap=true")
@@ -169,7 +175,7 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
     saved_steps = restore_shard(commands.run_dir).table.steps
     assert load_config(files.config).replay.warmup <= saved_steps <= first["env_steps"]
     with pytest.raises(AssertionError, match=f"job {job.id}, which is still in the queue"):
-        Job(slurm, commands, "config.yaml")
+        Job(slurm, commands, "config.yaml", variables=forking)
 
     job.hurry()
     until(lambda: commands.metrics("progress")[-1]["updates"] > first["updates"])
@@ -199,6 +205,7 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands):
 
 
 def test_a_job_outlives_its_srun_and_is_saved_and_not_requeued_when_cancelled(slurm, commands):
+    """With no stand-ins: every role is a new interpreter below Slurm's own processes."""
     # The actor's worker gets a task that only reserves its CPU.
     config = commands.config(TEN_STEPS)
     job = Job(slurm, commands, config, "learner.count=2", "actors.workers=1", "--nodes=1")
@@ -296,11 +303,12 @@ def test_a_large_sweep_is_split_into_arrays_that_slurm_allows(tmp_path, capsys):
     assert arrays == [("--array=0-1000", "0"), ("--array=0-1", "1001")]
 
 
-def test_a_sweep_runs_as_a_job_array(slurm, commands):
+def test_a_sweep_runs_as_a_job_array(slurm, commands, stand_ins):
     home = commands.folder / AWKWARD
     arguments = [commands.config(TINY), "--seeds=3", "--inline", "--slurm", "--sweep-dir", home]
     arguments += ["--sbatch=--time=5"]
-    result = slurm.run("env", *MISLEADING, *QTROUPE, "sweep", *arguments, cwd=commands.folder)
+    variables = [*MISLEADING, *assignments(stand_ins)]
+    result = slurm.run("env", *variables, *QTROUPE, "sweep", *arguments, cwd=commands.folder)
     assert result.returncode == 0, result.stderr
     until(lambda: not slurm.run("squeue", "-h", "--name=qtroupe-sweep").stdout)
     reasons = {name: one["stop_reason"] for name, one in summaries(home).items()}
