@@ -47,12 +47,19 @@ def drafts(*paths: Path, new: Collection[Path] = ()) -> Iterator[list[Path]]:
             cleanup.enter_context(draft_folder(path)) / f"draft{path.suffix.lower()}": path
             for path in paths
         }
-        try:
+        with writing(*paths):
             yield list(moves)
             publish(moves, new)
-        except OSError as error:
-            names = ", ".join(map(str, paths[:3])) + "…" * (len(paths) > 3)
-            raise RunError(f"could not write {names}: {error.strerror or error}") from None
+
+
+@contextlib.contextmanager
+def writing(*paths: Path) -> Iterator[None]:
+    """Turns an OSError within this block into a RunError that names the output."""
+    try:
+        yield
+    except OSError as error:
+        names = ", ".join(map(str, paths[:3])) + "…" * (len(paths) > 3)
+        raise RunError(f"could not write {names}: {error.strerror or error}") from None
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
 from ..configs.import_paths import ImportPath
-from ..core.errors import ConfigError, RunError, require_extra
+from ..core.errors import ConfigError, require_extra
 from ..core.readable import readable
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Path as Keys
@@ -27,7 +27,7 @@ from ..envs.spaces import gymnasium_space
 from ..evaluation.rounds import Episode, Recorder, Round, finish
 from ..evaluation.scoring import Dealer
 from ..processes.user_code import OwnDirectory, build_afresh
-from ..storage.drafts import draft_folder, publish, signals_deferred
+from ..storage.drafts import draft_folder, publish, signals_deferred, writing
 from .evaluation import PlayRequest, Report
 
 _DATASET_ID = r"([-\w]{2,}/)*[-\w]+-v\d+"
@@ -57,7 +57,7 @@ def collect_dataset(request: PlayRequest, dataset_id: str | None) -> Report:
     with (
         request.open(spec, max(_WIDTH, request.workers), singly=True) as envs,
         draft_folder(first[1]) as folder,
-        _writing(first[1]),
+        writing(first[1]),
     ):
         (draft := folder / "dataset").mkdir()
         storage = MinariStorage.new(
@@ -210,11 +210,3 @@ def _publish(
                     create_namespace(namespace)
             publish({draft: place}, new=[place])
             return dataset_id, place
-
-
-@contextlib.contextmanager
-def _writing(place: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"could not write {place}: {error}") from None
