@@ -20,8 +20,9 @@ from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, suggest
 from ..storage.files import user_path
 from ..storage.upgrade import upgrade_config
+from .disagreements import disagreements
 from .import_paths import ImportPath, add_module_folders, path_of
-from .schema import Config, disagreements
+from .schema import Config
 from .settings import (
     EXTENDS,
     PARTS,
