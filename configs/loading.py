@@ -46,7 +46,7 @@ PRESETS = {path.stem: path for path in sorted(Path(__file__).resolve().parent.gl
 RUN_CONFIG, RUN_MARKER = "config.yaml", "run.json"
 SCHEDULE = "evaluation.schedule"
 MAX_CHAIN = 32  # files that extend one another
-_ROOM = " " * 4096  # that the defaults take in a run's config
+_ROOM = 4096  # bytes that the defaults take in a run's config
 # The others are needed before the algorithm is imported, or are no business of it.
 _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
 _PLAYING_KEYS = ("env.", "evaluation.env.", "evaluation.envs.", "evaluation.max_steps.")
@@ -124,8 +124,9 @@ def _stored_values(text: bytes) -> Settings:
 
 def _readable(config: Config) -> Config:
     """The config, unless it has grown past the limits within which roles will read it."""
-    text = dump_yaml(config.model_dump(exclude_defaults=True)) + "\n#" + _ROOM
-    parse_yaml(text, "the config, with its aliases expanded")
+    text = dump_yaml(config.model_dump(exclude_defaults=True))
+    check_limits(source := "the config, with its aliases expanded", len(text) + _ROOM)
+    parse_yaml(text, source)
     return config
 
 
