@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import signal
@@ -52,6 +53,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("onnx"))
 
 
+def pytest_runtest_setup(item):
+    if (group := item.get_closest_marker("xdist_group")) and group.args == ("onnx",):
+        _keep_onnx_registry()
+
+
+@functools.cache
+def _keep_onnx_registry():
+    """The exporter would parse the source of all its operators anew for each export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))
+
+
 def pytest_collection_finish():
     gc.freeze()  # Hypothesis collects garbage often, and would walk through all of torch each time
     gc.set_threshold(20_000)
@@ -83,6 +97,15 @@ def stand_ins(shared_forks):
     shared_forks.is_ready()  # starts the servers, which several threads must not do at once
     with serving_stand_ins() as variables:
         yield variables
+
+
+@pytest.fixture
+def forked_sweeps(stand_ins, monkeypatch):
+    """The runs of a sweep are forks, where starting them is not the subject."""
+    from support.stand_ins import SITE
+
+    monkeypatch.setenv("TEST_STAND_INS", stand_ins["TEST_STAND_INS"])
+    monkeypatch.syspath_prepend(SITE)  # a child's PYTHONPATH comes from there
 
 
 @pytest.fixture

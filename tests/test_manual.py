@@ -59,11 +59,11 @@ def run_qtroupe(arguments):
 
 
 @pytest.fixture
-def shell(tmp_path, monkeypatch, capfd):
+def shell(tmp_path, monkeypatch, capfd, forked_sweeps):
     """Runs a block of commands in an empty folder, and returns what they print.
 
     They share this process and its imports, unless they are to come from other `programs`. All
-    training is cut short, except that into the folder `in_full`.
+    training and scoring is cut short, except in the folder `in_full`.
     """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -72,6 +72,8 @@ def shell(tmp_path, monkeypatch, capfd):
         for program, *arguments in commands_in(block):
             if arguments[0] in ("train", "sweep") and in_full not in arguments:
                 arguments += [*SHORT, "--inline", *["--seeds", "1"] * (arguments[0] == "sweep")]
+            if arguments[0] == "eval" and in_full not in arguments:
+                arguments.append("--episodes=2")
             if programs:
                 env = os.environ | {"PYTHONPATH": ""}
                 subprocess.check_call([programs / program, *arguments], env=env)

@@ -258,9 +258,9 @@ def test_check_says_which_form_was_chosen_and_what_branching_cannot_learn(monkey
     assert "cannot learn" in branching and "agent.joint_limit" in branching
 
 
-def learn(folder, env, steps, inline=True, **settings):
+def learn(folder, env, steps, **settings):
     settings |= {"stop.env_steps": steps, "evaluation": {"episodes": 4, "every": 10**9}}
-    train({"env": env}, settings, run_dir=folder, inline=inline, quiet=True)
+    train({"env": env}, settings, run_dir=folder, inline=True, quiet=True)
     return load_policy(folder / "last.safetensors")
 
 
@@ -291,7 +291,7 @@ def test_dpg_learns_a_quadratics_best_action_and_value(tmp_path, algorithm, kwar
     if algorithm == "dpg":
         settings["learner.batch_size"] = 64
     steps = 40_000  # some 5,000 updates
-    policy = learn(tmp_path, env, steps, inline=False, algorithm=algorithm, **settings)
+    policy = learn(tmp_path, env, steps, algorithm=algorithm, **settings)
     for cue, best in enumerate(Quadratic.best):
         policy.reset()
         decision = policy.step(cue)

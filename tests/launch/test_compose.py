@@ -40,10 +40,11 @@ def command_of(service):
 class Containers:
     """Stands in for the engine: volumes are folders, and the coordinator's host is loopback."""
 
-    def __init__(self, commands):
+    def __init__(self, commands, stand_ins):
         self.services, self.started = read_services(VARIABLES), []
-        self._folder, self._fork, self._address = commands.folder, commands.fork, free_address()
-        self._env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        self._folder, self._address = commands.folder, free_address()
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        self._env = os.environ | stand_ins | {"PATH": path}
 
     def up(self, name):
         return self._start(name, command_of(self.services[name]))
@@ -57,15 +58,13 @@ class Containers:
             if isinstance(volume, str):
                 source, target = volume.split(":")[:2]
                 command = [word.replace(target, str(self._folder / source)) for word in command]
-        if command[0] == "qtroupe" and name in ROLES:
-            return self._fork(*command[1:])  # which spares each role its imports
         self.started.append(subprocess.Popen(command, cwd=self._folder, env=self._env))
         return self.started[-1]
 
 
 @pytest.fixture
-def containers(commands):
-    containers = Containers(commands)
+def containers(commands, stand_ins):
+    containers = Containers(commands, stand_ins)
     yield containers
     for process in containers.started:
         process.kill()

@@ -69,7 +69,7 @@ def pooled_config(commands):
     return commands.config(QUICK | {"env": {"id": "pooled:Sim"}, "stop": {"env_steps": 120}})
 
 
-def test_a_module_with_a_shared_pool_is_swept_and_leaves_nothing(commands):
+def test_a_module_with_a_shared_pool_is_swept_and_leaves_nothing(commands, forked_sweeps):
     sweep = commands.fork("sweep", pooled_config(commands), "--sweep-dir", "sweep")
     assert sweep.wait(90) == 0, sweep.stdout.read()
     (summary,) = commands.folder.glob("sweep/*/summary.json")

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from support.forked import NETWORK, Forked
 
-_SITE = Path(__file__).with_name("stand_in")
+SITE = Path(__file__).with_name("stand_in")
 _LOOK_SECONDS = 0.05
 
 
@@ -38,7 +38,7 @@ def serving_stand_ins():
     ):
         threading.Thread(target=server.serve_forever, args=[_LOOK_SECONDS]).start()
         try:
-            path = f"{_SITE}{os.pathsep}{os.environ['PYTHONPATH']}"
+            path = f"{SITE}{os.pathsep}{os.environ['PYTHONPATH']}"
             yield {"TEST_STAND_INS": address, "PYTHONPATH": path}
         finally:
             closing.set()
@@ -48,11 +48,11 @@ def serving_stand_ins():
 def _fork_for(link, closing):
     _, files, _, _ = socket.recv_fds(link, 1, 3)
     with link.makefile() as lines:
-        pid, arguments, folder, variables = json.loads(lines.readline())
+        pid, command, arguments, folder, variables = json.loads(lines.readline())
     if sys.platform == "linux":
         variables[NETWORK] = f"/proc/{pid}/ns/net"
     streams = dict(zip(("stdin", "stdout", "stderr"), files, strict=True))
-    fork = Forked(arguments, folder, variables=variables, **streams)
+    fork = Forked(arguments, folder, True, variables, {"sys.orig_argv": command}, **streams)
     for file in files:
         os.close(file)
     try:

@@ -12,6 +12,7 @@ from support.rig import SCALED, plan_of
 from support.small_runs import TINY
 
 from qtroupe.agents.policy.export import named_leaves
+from qtroupe.cli.main import app
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import Leaf
 from qtroupe.envs.opening import open_envs
@@ -58,7 +59,7 @@ def test_a_teams_onnx_graph_takes_a_batch_of_players(tmp_path):
     assert (actions[1::2] == 11).all() and (actions[::2] < 11).all()
 
 
-def test_a_run_is_filmed_and_exported(commands):
+def test_a_run_is_filmed_and_exported_as_onnx(commands, capsys):
     train(
         TINY,
         {"env": {"id": "CartPole-v1", "max_episode_steps": 20}},
@@ -75,7 +76,8 @@ def test_a_run_is_filmed_and_exported(commands):
     shown = np.frombuffer(frames[0], np.uint8).astype(float)
     assert abs(shown - first.render().ravel()).mean() < 1.5 and frames[0] != frames[5]
 
-    assert "input observation: float32[batch, 4]" in commands.invoke("export", "run").stdout
+    app(["export", str(commands.run_dir)], standalone_mode=False)  # where the exporter is imported
+    assert "input observation: float32[batch, 4]" in capsys.readouterr().out
     session = onnxruntime.InferenceSession(commands.run_dir / "policy.onnx")
     assert session.run(["q_values"], {"observation": np.zeros((7, 4), np.float32)})[0].shape == (
         7,

@@ -1,4 +1,4 @@
-"""Turns `python -m qtroupe.launch` into a stand-in for a fork: see `support.stand_ins`."""
+"""Turns a `qtroupe` command into a stand-in for a fork: see `support.stand_ins`."""
 
 import contextlib
 import json
@@ -12,8 +12,8 @@ def stand_in(arguments):
     link = socket.socket(socket.AF_UNIX)
     link.connect(os.environ["TEST_STAND_INS"])
     socket.send_fds(link, [b" "], [0, 1, 2])
-    link.sendall(json.dumps([os.getpid(), arguments, os.getcwd(), dict(os.environ)]).encode())  # noqa: PTH109
-    link.sendall(b"\n")
+    request = [os.getpid(), sys.orig_argv, arguments, os.getcwd(), dict(os.environ)]  # noqa: PTH109
+    link.sendall(json.dumps(request).encode() + b"\n")
     answers = link.makefile()
     pid = int(answers.readline())
 
@@ -30,5 +30,6 @@ def stand_in(arguments):
     os._exit(status)
 
 
-if "qtroupe.launch" in sys.orig_argv[:5]:
-    stand_in(sys.orig_argv[sys.orig_argv.index("qtroupe.launch") + 1 :])
+for place, word in enumerate(sys.orig_argv[1:5], 1):
+    if word == "qtroupe.launch" or word.endswith("/bin/qtroupe"):
+        stand_in(sys.orig_argv[place + 1 :])
