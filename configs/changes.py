@@ -38,6 +38,7 @@ RESUMABLE_KEYS = (
 # Keys that a resume may change within limits, each with its test of the new and the old value.
 LIMITED_KEYS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {
     "actors.envs": ("only grow", operator.ge),  # fewer would get seeds that the run has used
+    "replay.alpha": ("change unless it was 0", lambda _, old: bool(old)),  # 0 keeps no priorities
     "replay.capacity": ("only grow", operator.ge),
     "replay.max_bytes": ("only grow", lambda new, old: (new or math.inf) >= (old or math.inf)),
     "team.auxiliary_weight": ("change unless it is 0", lambda new, old: bool(new) == bool(old)),

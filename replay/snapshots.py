@@ -160,7 +160,7 @@ class Snapshots:
         (facts, arrays), table = snapshot, shard.table
         pieces = [Piece(*piece) for piece in facts["pieces"]]
         table.blocks.reserve(arrays["live_blocks"], facts["added_blocks"])
-        table.reserve(facts["evicted_records"], arrays["masses"])
+        table.reserve(facts["evicted_records"], arrays["masses"], facts["alpha"])
         for piece in pieces:
             stored = self._series.read(self._series.folder / piece.name).arrays
             table.blocks.restore(strip_prefix("blocks", stored))
@@ -192,6 +192,7 @@ def _describe(shard: Shard, pieces: list[Piece], live_blocks: np.ndarray) -> Arc
         "collected": shard.limiter.collected,
         "trained": shard.limiter.trained,
         "ratio": shard.limiter.ratio,
+        "alpha": table.alpha,
         "rng": shard.rng.bit_generator.state,
     }
     arrays = {"live_blocks": live_blocks, "masses": table.masses()}

@@ -39,7 +39,7 @@ class Table:
         self._top_priority = 1.0  # of the learner's latest, for items that come without any
         self._layout, self._depth = layout, layout.depth
         self._offsets = np.array(layout.offsets)[:, None]
-        self._capacity, self._alpha, self._beta, self._rng = capacity, alpha, beta, rng
+        self._capacity, self.alpha, self._beta, self._rng = capacity, alpha, beta, rng
         self._max_bytes, self._reserve = max_bytes, reserve
         # For as many records as it can ever hold. Each has at least one step.
         self._room = max(1, int(min(capacity, max_bytes / (slot_bytes(columns) + INDEX_BYTES))))
@@ -159,12 +159,12 @@ class Table:
         del columns["#emptied"]  # keys do not outlive their process
         return columns | {"#blocks": self.blocks.serials_of(columns["#blocks"])}
 
-    def reserve(self, evicted: int, masses: np.ndarray) -> None:
-        """Starts restoring an empty table."""
+    def reserve(self, evicted: int, masses: np.ndarray, alpha: float | None) -> None:
+        """Starts restoring an empty table, from the `masses` of one with this `alpha`, if known."""
         self.evicted, self.added = evicted, evicted + len(masses)
         slots = self._slab.acquire(len(masses))
         self._queue[np.arange(self.evicted, self.added) % self._room] = slots
-        self._tree.set(slots, masses)
+        self._tree.set(slots, masses ** (self.alpha / alpha) if alpha else masses)
 
     def restore(self, first: int, exported: Arrays) -> None:
         gone = max(0, self.evicted - first)
@@ -180,7 +180,7 @@ class Table:
         return self._queue[np.arange(first, min(first + at_most, self.added)) % self._room]
 
     def _set_priorities(self, slots: np.ndarray, priorities: np.ndarray) -> None:
-        self._tree.set(slots, np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self._alpha)
+        self._tree.set(slots, np.maximum(priorities, MIN_PRIORITY, dtype=np.float64) ** self.alpha)
 
     def _slab_bytes(self, blocks: int, records: int) -> int:
         slabs = self.blocks.bytes_with(blocks) + self._slab.bytes_with(records)

@@ -97,7 +97,7 @@ STATE = Format("state", 1, _adding_facts("confirmed", "had_checkpoint", "grid_co
 CHECKPOINT = Format("checkpoint", 2, _upgrade_checkpoint)
 # Format 1 has its images uncompressed. Only replay's layout tells which columns those are, so
 # replay takes a column in either form.
-SNAPSHOT = Format("snapshot", 2, _adding_facts("ratio"))
+SNAPSHOT = Format("snapshot", 2, _adding_facts("ratio", "alpha"))
 ORIGIN = Format("start", 1)
 
 # A run's config has no number, but states every key that its release knew. One that lacks these

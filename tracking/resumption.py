@@ -5,7 +5,7 @@ from operator import attrgetter
 from pathlib import Path
 
 from ..agents.spec import AgentSpec
-from ..configs.changes import load_recorded
+from ..configs.changes import describe_changes, load_recorded, refuse_changes
 from ..configs.loading import Overrides, Source, load_config, read_layers
 from ..configs.schema import Config
 from ..core.errors import ConfigError, lost_checkpoint
@@ -57,6 +57,8 @@ class Resumption:
         run.check_spec(agent.env)
         if not run.config.recorded:
             self._check_policies(agent)
+        if agent.config.replay.alpha != trained.replay.alpha:
+            self._check_priorities(agent.config.replay.alpha, trained.replay.alpha)
 
     def begin(self, config: Config) -> None:
         """Writes the new settings into the run folder."""
@@ -90,6 +92,16 @@ class Resumption:
                 return
             self._former.setdefault(path, former)
         self._run.folder.write(path, data)
+
+    def _check_priorities(self, new: float, old: float) -> None:
+        """A snapshot holds priority^α, so replay can apply a new α only if it states the old."""
+        for folder, facts in self._run.newest_snapshots():
+            if facts["alpha"] is None:
+                raise refuse_changes(
+                    describe_changes({"replay.alpha": (new, old)}),
+                    f"The snapshot in {folder} is from an earlier release. Train on briefly with "
+                    "the run's value first, or remove that folder for replay to fill anew.",
+                )
 
     def _check_policies(self, agent: AgentSpec) -> None:
         """An older run's only other word on its settings."""

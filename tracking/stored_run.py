@@ -21,7 +21,7 @@ from ..core.fitting import misfit
 from ..core.spec import EnvSpec
 from ..storage.archive import Archive, DamagedError, newest_whole, read_archive, run_id_of
 from ..storage.files import UnreadableError, read_bytes, read_lines
-from ..storage.upgrade import CHECKPOINT, ORIGIN, RUN, STATE
+from ..storage.upgrade import CHECKPOINT, ORIGIN, RUN, SNAPSHOT, STATE
 from .provenance import Start
 from .run_folder import Marker, RunFolder, new_run_id
 from .stored_config import StoredConfig
@@ -216,6 +216,14 @@ class StoredRun:
             return f"{error}. No checkpoint is whole"
         lost = f"the run has trained, but {self.folder.learner} holds no checkpoint"
         return lost if self.had_checkpoint else None
+
+    def newest_snapshots(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """The folder of each shard that has a whole snapshot, with the newest one's facts."""
+        read = functools.partial(read_archive, kind=SNAPSHOT, run_id=self.id, arrays=False)
+        for folder in sorted(self.folder.checkpoints.glob("replay-*")):
+            with contextlib.suppress(DamagedError):
+                if snapshot := newest_whole(folder, SNAPSHOT, read, _LOST)[0]:
+                    yield folder, snapshot.facts
 
     def origin(self, kind: str) -> Archive | None:
         """The run's own copy of its first weights or its demonstrations, if that is whole."""

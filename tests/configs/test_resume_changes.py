@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -101,6 +102,7 @@ FURTHER = (
         *(
             "algorithm.kwargs.power=0",
             "learner.target_every=2",
+            "replay.alpha=1",
             "replay.beta=1",
             "actors.epsilon=1",
         ),
@@ -139,6 +141,20 @@ def test_a_shorter_warm_up_starts_the_updates(tmp_path):
     assert resume(tmp_path, ["replay.warmup=9", "stop.env_steps=500"], inline=True).updates > 20
 
 
+def test_alpha_is_refused_by_name_where_the_stored_priorities_are_unknown(tmp_path):
+    run = shutil.copytree(Path(__file__).parents[1] / "stored/run-1-apex", tmp_path / "run")
+
+    def going_on(steps, *overrides):
+        return resume(run, [f"stop.env_steps={steps}", *overrides], inline=True, quiet=True)
+
+    with pytest.raises(ConfigError, match=r"replay\.alpha is 0\.0 here .* earlier release"):
+        going_on(270, "replay.alpha=0")
+    going_on(270)
+    assert going_on(290, "replay.alpha=0").env_steps == 290
+    with pytest.raises(ConfigError, match=r"replay\.alpha is 0\.6 here .* unless it was 0"):
+        going_on(310, "replay.alpha=0.6")
+
+
 def test_a_single_copy_gives_way_to_more_copies_and_replay_keeps_its_steps(tmp_path):
     settings = {"env.single_copy": True, "replay.capacity": 2000, "replay.ratio": 1}
     train(BRIEF, settings, run_dir=tmp_path, inline=True, quiet=True)
@@ -157,7 +173,6 @@ def test_a_single_copy_gives_way_to_more_copies_and_replay_keeps_its_steps(tmp_p
         ("algorithm.kwargs.tagged=true", "tagged is True here and False in the run. The column"),
         ("replay.capacity=200", "capacity is 200 here and 300 in the run, and may only grow"),
         ("actors.envs=2", "envs is 2 here and 4 in the run, and may only grow"),
-        ("replay.alpha=1", "alpha is 1.0 here and 0.6 in the run"),
         ("agent.gamma=0.5", "gamma is 0.5 here"),
     ],
 )

@@ -95,7 +95,6 @@ def test_the_best_score_outlives_a_resume(tmp_path):
 @pytest.mark.parametrize(
     "override",
     [
-        "replay.alpha=1",
         "replay.capacity=5000",
         "replay.block_length=8",
         "agent.n_step=1",

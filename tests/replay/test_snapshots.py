@@ -69,6 +69,17 @@ def test_a_new_ratio_holds_from_the_snapshot_on(tmp_path, ratio, trained):
     assert (limiter.collected, limiter.trained) == (11, trained)
 
 
+@pytest.mark.parametrize("alpha", [0, 0.1, 1])
+def test_a_new_alpha_applies_to_the_restored_items(tmp_path, alpha):
+    stored, twin = Stored(tmp_path / "a", alpha=0.6), Stored(tmp_path / "b", alpha=alpha)
+    for one in (stored, twin):
+        one.insert(blocks=3)
+    assert len(set(stored.shard.table.masses())) > 5
+    stored.save()
+    table, wanted = stored.reopen(alpha=alpha).shard.table, twin.shard.table.masses()
+    assert table.masses() == pytest.approx(wanted) and table.mass == pytest.approx(wanted.sum())
+
+
 def test_a_snapshot_writes_only_what_is_new_and_old_pieces_go(tmp_path):
     stored = Stored(tmp_path, capacity=4000)
     stored.insert(blocks=900)

@@ -19,9 +19,10 @@ def series(folder, stem="snapshot", run_id="run", version=2):
 class Stored:
     """A shard of endless counting streams, with its snapshots."""
 
-    def __init__(self, folder, capacity=40, layout=LAYOUT, every=0, ratio=8):
+    def __init__(self, folder, capacity=40, layout=LAYOUT, every=0, ratio=8, alpha=0.6):
         tree = {"env.id": "any", "actors.envs": 1, "learner.batch_size": 1, "replay.warmup": 1}
-        config = load_config(tree | {"replay.capacity": capacity, "replay.ratio": ratio})
+        replay = {"capacity": capacity, "ratio": ratio, "alpha": alpha}
+        config = load_config(tree | {"replay": replay})
         self.folder, self.snapshots = Path(folder), Snapshots(series(folder), every)
         self.shard = self.snapshots.restore(lambda: Shard(config, layout))
 
