@@ -7,6 +7,7 @@ from known_games import LOG
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
+from qtroupe.envs.opening import probe_env
 from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport
 from support.experience import HALF_DECAYED, calibrated_trainer
@@ -19,6 +20,14 @@ SETTINGS = {key.replace("__", "."): value for key, value in LISTING.items()} | {
     "learner.device": "cpu",
 }
 PASS = 3
+_SPECS = {}
+
+
+def _spec_of(config):
+    """A game's probe plays 1,000 steps, and many tests share a game."""
+    if (game := repr((config.env, config.team))) not in _SPECS:
+        _SPECS[game] = probe_env(config.env, 0, config.team)
+    return _SPECS[game]
 
 
 class Played:
@@ -29,7 +38,8 @@ class Played:
         env = {"library": "pettingzoo", "id": f"known_games:{form}", "kwargs": kwargs}
         tree = {"algorithm": algorithm, "env": env, "team": {"method": method}}
         restored = dict.fromkeys(PLAIN) if shipped else {}
-        self.plan = plan_of(load_config(PLAIN | tree, SETTINGS | restored | settings))
+        config = load_config(PLAIN | tree, SETTINGS | restored | settings)
+        self.plan = plan_of(config, _spec_of(config))
         self.config = self.plan.config
         self.trainer = calibrated_trainer(self.plan) if shipped else Trainer(self.plan.agent)
         self.players, self.turns = self.plan.spec.players, form == "SpellInTurn"
