@@ -135,7 +135,15 @@ def sweep(
     sweep_dir: Annotated[Path, Option(help="Holds a folder for each run.")],
     overrides: Overrides = [],
     grid: Annotated[list[str], Option(metavar="KEY=A,B", help="Values to try. Repeatable.")] = [],
-    seeds: Annotated[int, Option(min=1, help="Runs for each point of the grid.")] = 1,
+    variant: Annotated[
+        list[str], Option(metavar="LABEL={…}", help="Settings to compare. Repeatable.")
+    ] = [],
+    variants: Annotated[Path | None, Option(help="A YAML file of settings by label.")] = None,
+    task: Annotated[
+        list[str], Option(metavar="NAME={…}", help="An environment's settings. Repeatable.")
+    ] = [],
+    tasks: Annotated[Path | None, Option(help="A YAML file of settings by name.")] = None,
+    seeds: Annotated[int, Option(min=1, help="Runs for each combination.")] = 1,
     jobs: Annotated[int | None, Option(min=1, help="Runs at once. Default: all that fit.")] = None,
     inline: Inline = False,
     slurm: Annotated[bool, Option("--slurm", help="Submit the runs as a job array.")] = False,
@@ -143,11 +151,11 @@ def sweep(
     dry_run: DryRun = False,
     allow: Allowed = [],
 ) -> None:
-    """Train each seed and point of a grid. The same command goes on where a sweep stopped."""
+    """Train each task, variant, point of a grid and seed. The same command goes on with them."""
     from ..launch.progress import outliving_the_reader
     from ..launch.slurm.submit import check_sbatch, submit_array
-    from ..launch.sweep import plan_sweep, prepare, run_trials, taking_over
-    from ..tools.report.curves import format_groups
+    from ..launch.sweep import plan_sweep, prepare, read_list, run_trials, taking_over
+    from ..tools.report.tables import format_groups
 
     def print_groups() -> None:
         if paths := [trial.folder.path for trial in planned if trial.folder.holds_run()]:
@@ -157,7 +165,8 @@ def sweep(
     if sbatch and not slurm:
         raise ConfigError("--sbatch: needs --slurm")
     check_sbatch(sbatch, dry_run or not slurm)
-    planned = plan_sweep(config, overrides, grid, seeds, sweep_dir, allow)
+    lists = read_list("task", tasks, task), read_list("variant", variants, variant)
+    planned = plan_sweep(config, overrides, grid, seeds, sweep_dir, allow, *lists)
     bytes_each = prepare(planned, inline)
     if not (trials := [trial for trial in planned if not trial.is_finished]):
         print("every run has finished")
@@ -388,24 +397,41 @@ def crossplay(
 
 @app.command()
 def report(
-    run_dirs: Annotated[list[Path], Argument(metavar="RUN_DIR...", help="Runs, or their folders.")],
+    run_dirs: Annotated[
+        list[Path],
+        Argument(metavar="RUN_DIR...", help="Runs, their folders, or CSV files of others' scores."),
+    ],
     output: Annotated[Path, Option(help="The page.")] = Path("report.html"),
     csv: Annotated[Path | None, Option(help="Also write every metric here.")] = None,
+    runs_csv: Annotated[
+        Path | None, Option(help="Also write a row for each run here, with its settings.")
+    ] = None,
     pdf: Annotated[Path | None, Option(help="Also write the figures here, one a page.")] = None,
     baseline: Annotated[
         list[str], Option(metavar="MODULE:NAME", help="A function to score as a line. Repeatable.")
     ] = [],
+    references: Annotated[
+        Path | None, Option(help="A YAML file of each task's random and reference score.")
+    ] = None,
+    weights: Annotated[
+        str, Option(metavar="final|best", help="Whose scores to compare across tasks.")
+    ] = "final",
+    mark: Annotated[float, Option(help="The normalised score to reach.")] = 0.9,
     allow: Allowed = [],
+    as_json: AsJson = False,
 ) -> None:
-    """Compare runs on one HTML page: curves, groups over seeds, settings and health."""
+    """Compare runs on one HTML page: curves, groups over seeds, scores across tasks and health."""
     require_extra("report", "report", "matplotlib")
     output = check_output("--output", output, ".html")
     csv = csv and check_output("--csv", csv, ".csv")
     pdf = pdf and check_output("--pdf", pdf, ".pdf")
+    runs_csv = runs_csv and check_output("--runs-csv", runs_csv, ".csv")
     from ..tools.report.page import write_report
 
-    write_report(run_dirs, output, csv, pdf, baseline, allow)
-    print("wrote", ", ".join(str(path) for path in (output, csv, pdf) if path))
+    show, options = _printer(as_json), {"references": references, "weights": weights, "mark": mark}
+    found = write_report(run_dirs, output, csv, pdf, baseline, allow, runs_csv=runs_csv, **options)
+    written = ", ".join(str(path) for path in (output, csv, runs_csv, pdf) if path)
+    show(found, lambda _: f"wrote {written}")
 
 
 @app.command()

@@ -15,6 +15,7 @@ from ..processes.private_files import private
 
 Read = TypeVar("Read")
 _RETRY_SECONDS = (0.05, 0.5, 1.5)
+_BLOCK_BYTES = 2**20
 _LONGEST_LINE = 2**17
 _SHARED_BASE = Path("/tmp")  # not TMPDIR, which differs between one user's jobs
 _ANSWERS = (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError)
@@ -91,15 +92,20 @@ def write_json(path: Path, value: Any) -> None:
     write_atomic(path, json.dumps(value, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def read_lines(path: Path, last_bytes: int | None = None) -> tuple[list[bytes], bool]:
-    """A file's lines, or those in its `last_bytes`, and whether they are all of them."""
+def read_lines(path: Path, start: int = 0) -> Iterator[bytes]:
+    """A file's lines with their ends, read a block at a time. From a `start`, the later ones."""
 
-    def read(path: Path) -> tuple[list[bytes], bool]:
+    def read(path: Path) -> list[bytes]:
         with path.open("rb") as file:
-            start = file.seek(max(0, file.seek(0, os.SEEK_END) - last_bytes)) if last_bytes else 0
-            return file.read().split(b"\n")[bool(start) :], not start
+            file.seek(place)
+            return file.readlines(_BLOCK_BYTES)
 
-    return patiently(path, read)
+    place = start
+    while lines := patiently(path, read):
+        yield from lines[0 < start == place :]
+        if not lines[-1].endswith(b"\n"):  # whose rest, if it comes, is no line of its own
+            return
+        place += sum(map(len, lines))
 
 
 def open_lines(path: Path) -> BinaryIO:

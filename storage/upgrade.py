@@ -92,6 +92,7 @@ def _upgrade_policy(stored: Stored) -> Stored:
 
 RUN = Format("run", 1, _upgrade_spec)  # `run.json`. The oldest have no record of their config.
 SWEEP = Format("commands", 1)  # which the oldest sweeps lack
+LABELS = Format("labels", 1)
 POLICY = Format("policy", 5, _upgrade_policy)
 STATE = Format("state", 1, _adding_facts("confirmed", "had_checkpoint", "grid_covered"))
 CHECKPOINT = Format("checkpoint", 2, _upgrade_checkpoint)

@@ -35,7 +35,8 @@ from ..processes.own_process import gc_paused
 from ..tracking.run_folder import POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
 from .baseline import Baseline
-from .report.curves import group_runs, read_runs
+from .report.groups import group_runs
+from .report.runs import read_runs
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
@@ -243,7 +244,7 @@ def evaluate_sweep(request: PlayRequest, baseline: str | None = None) -> Report:
     for group in group_runs(read_runs([request.path])):
         played = []
         for run in group.runs:
-            if run.summary.get("error"):
+            if run.failed:
                 left_out[run.name] = "it failed"
             elif not run.stored.policies:
                 left_out[run.name] = "it has no policy"

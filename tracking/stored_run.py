@@ -20,7 +20,7 @@ from ..core.errors import ConfigError
 from ..core.fitting import misfit
 from ..core.spec import EnvSpec
 from ..storage.archive import Archive, DamagedError, newest_whole, read_archive, run_id_of
-from ..storage.files import UnreadableError, read_bytes, read_lines
+from ..storage.files import UnreadableError, patiently, read_bytes, read_lines
 from ..storage.upgrade import CHECKPOINT, ORIGIN, RUN, SNAPSHOT, STATE
 from .provenance import Start
 from .run_folder import Marker, RunFolder, new_run_id
@@ -81,14 +81,14 @@ class StoredRun:
         """Whether another process is writing the run."""
         return not self._is_ours and self.folder.is_held()
 
-    def read_metrics(self, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    def stream_metrics(self, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
         """The whole lines of `metrics.jsonl`, or of its `last_bytes`."""
-        path, summary = self.folder.metrics, self.summary
-        rows = self._read_lines(path, _checked_metrics, self._has_results(), last_bytes)
-        ends = summary is None or (rows and rows[-1]["seconds"] >= summary.seconds)
+        path, summary, row = self.folder.metrics, self.summary, None
+        for row in self._read_lines(path, _checked_metrics, self._has_results(), last_bytes):
+            yield row
+        ends = summary is None or (row and row["seconds"] >= summary.seconds)
         if not (ends or self._has_named(path)):
             self._notice(f"{path} is cut: it ends before the run does")
-        return rows
 
     def latest(self, kind: str) -> dict[str, Any] | None:
         """The newest line of this kind among the recent metrics."""
@@ -98,7 +98,7 @@ class StoredRun:
     def starts(self) -> list[Start]:
         """The whole lines of `provenance.jsonl`, which the oldest runs do not have."""
         expected = self.config.recorded is not None and self._has_results()
-        return self._read_lines(self.folder.provenance, Start.model_validate, expected)
+        return list(self._read_lines(self.folder.provenance, Start.model_validate, expected))
 
     @functools.cached_property
     def summary(self) -> Summary | None:
@@ -258,7 +258,7 @@ class StoredRun:
 
     @functools.cached_property
     def _recent_metrics(self) -> list[dict[str, Any]]:
-        return self.read_metrics(_RECENT_BYTES)
+        return list(self.stream_metrics(_RECENT_BYTES))
 
     def _archives(self) -> list[Path]:
         return sorted(self.folder.checkpoints.glob("*/*.npz"))
@@ -293,28 +293,29 @@ class StoredRun:
         parse: Callable[[Any], Parsed],
         expected: bool,
         last_bytes: int | None = None,
-    ) -> list[Parsed]:
+    ) -> Iterator[Parsed]:
+        is_empty, damaged = True, []
         try:
-            lines, are_all = read_lines(path, last_bytes)
+            start = max(0, patiently(path, Path.stat).st_size - last_bytes) if last_bytes else 0
+            for number, line in enumerate(read_lines(path, start), 1):
+                try:
+                    if not line.isspace():
+                        yield parse(json.loads(line))
+                        is_empty = False
+                except _UNREADABLE:
+                    # A live run may be in the middle of its last line.
+                    if line.endswith(b"\n") or not self.is_live:
+                        damaged.append(number)
         except OSError as error:
             if expected or path.exists():
                 self._notice(_fault(path, error))
-            return []
-        rows, damaged = [], []
-        for number, line in enumerate(lines, 1):
-            try:
-                rows += [parse(json.loads(line))] if line.strip() else []
-            except _UNREADABLE:
-                # A live run may be in the middle of its last line.
-                if number < len(lines) or not self.is_live:
-                    damaged.append(number)
+            return
         if damaged:
-            first = f"line {damaged[0]}" if are_all else "a line near its end"
+            first = "a line near its end" if start else f"line {damaged[0]}"
             more = f" and {len(damaged) - 1} more" * (len(damaged) > 1)
             self._notice(f"{path} is damaged: passing over {first}{more}")
-        elif expected and not rows:
+        elif expected and is_empty:
             self._notice(f"{path} is empty")
-        return rows
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
@@ -332,7 +333,8 @@ class StoredRun:
 def _checked_metrics(row: Any) -> dict[str, Any]:
     if not (isinstance(row, dict) and isinstance(row.get("kind"), str)):
         raise ValueError("it has no kind")
-    numbers = all(isinstance(one, int | float) for name, one in row.items() if name != "kind")
+    types = [*map(type, row.values())]
+    numbers = types.count(str) == 1 and {*types} <= {str, int, float, bool}
     counters = row["seconds"], row["env_steps"], row["updates"]
     if not (numbers and all(0 <= counter < _LARGEST_COUNT for counter in counters)):
         raise ValueError("it should have counters, and only numbers")

@@ -114,6 +114,6 @@ def main(stdin, stdout, stderr, light, heavy, *arguments):
             exec(arguments[1], vars(sys.modules["__main__"]))
             return
         if arguments[0] == "sweep":
-            mock.patch("qtroupe.launch.sweep.Child", _fork_if_inline).start()
+            mock.patch("qtroupe.launch.sweep.local.Child", _fork_if_inline).start()
         sys.argv += arguments
         command()

@@ -106,7 +106,7 @@ def test_init_writes_both_files_or_none(tmp_path, monkeypatch):
 
 def test_a_report_whose_table_fails_keeps_the_earlier_page(run_dir, tmp_path, monkeypatch):
     (tmp_path / "a.html").write_text("earlier")
-    monkeypatch.setattr(page, "_write_csv", full_disk)
+    monkeypatch.setattr(page.sheets, "write_metrics", full_disk)
     with pytest.raises(RunError, match="No space left"):
         page.write_report([run_dir], tmp_path / "a.html", tmp_path / "a.csv", None)
     assert contents(tmp_path) == {tmp_path / "a.html": b"earlier"}

@@ -18,7 +18,9 @@ from support.small_runs import TINY
 from qtroupe.agents import load_policy
 from qtroupe.launch import train
 from qtroupe.storage.files import lock_folder
-from qtroupe.tools.report.curves import Group, Run, estimate, group_runs, read_runs
+from qtroupe.tools.report.estimates import estimate
+from qtroupe.tools.report.groups import Group, group_runs
+from qtroupe.tools.report.runs import Metrics, Run, read_runs
 
 HOSTILE = "=1+<img src=x>$^$"
 
@@ -46,7 +48,7 @@ def test_estimates_agree_with_scipy(count):
 def test_a_curve_ends_with_its_shortest_run_unless_that_met_its_goal():
     def run(reason, *points):
         rows = [{"kind": "evaluation", "env_steps": x, "eval_return": y} for x, y in points]
-        return Run("", {}, rows, {"stop_reason": reason}, None)
+        return Run("", {}, Metrics(rows), {"stop_reason": reason}, None)
 
     long = run("env_steps", (0, 0), (100, 10))
     for reason, end, last in [("interrupted", 50, 12.5), ("eval_return", 100, 15)]:

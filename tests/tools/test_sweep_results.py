@@ -14,7 +14,9 @@ from qtroupe.launch import ConfigError, train
 from qtroupe.launch.sweep import plan_sweep
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 from qtroupe.tools.report import figures
-from qtroupe.tools.report.curves import Run, group_runs, group_table
+from qtroupe.tools.report.groups import group_runs
+from qtroupe.tools.report.runs import Metrics, Run
+from qtroupe.tools.report.tables import group_table
 
 
 def run(name, *overrides, scores=(1,), summary=None):
@@ -27,7 +29,7 @@ def run_of(name, config, scores=(1,), summary=None):
         {"kind": "evaluation", "env_steps": step, "seconds": step, "eval_return": score}
         for step, score in enumerate(scores)
     ]
-    return Run(name, config, rows, summary or {}, None)
+    return Run(name, config, Metrics(rows), summary or {}, None)
 
 
 def labels(runs):
@@ -79,8 +81,8 @@ def test_loose_runs_get_short_names_and_several_seeds_never_that_of_one():
 def test_the_same_settings_have_one_colour_of_their_own_in_every_panel(envs, count):
     points = [(f"env.id={env}", f"agent.n_step={n + 1}") for env in envs for n in range(count)]
     runs = [run(",".join([*point, "seed=0"]), *point, scores=(1, 2)) for point in points]
-    colours = {}
-    for _, figure in figures.draw(group_runs(runs)):
+    colours, groups = {}, group_runs(runs)
+    for _, figure in figures.draw(groups, figures.paint(groups)):
         (legend,) = figure.legends
         shown = [mpl.colors.to_hex(line.get_color()) for line in legend.get_lines()]
         assert len({*shown}) == len(shown)

@@ -18,8 +18,9 @@ from qtroupe.launch.sweep import plan_sweep, prepare
 from qtroupe.launch.training import carry_on, coordinate
 from qtroupe.protocol.membership import Membership
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
-from qtroupe.tools.report.curves import group_runs, read_runs
+from qtroupe.tools.report.groups import group_runs
 from qtroupe.tools.report.page import write_report
+from qtroupe.tools.report.runs import read_runs
 from qtroupe.tools.status import fetch_status, format_status
 
 STORED = Path(__file__).parents[1] / "stored"
