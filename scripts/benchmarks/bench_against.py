@@ -75,9 +75,9 @@ class Side:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._environment = os.environ | {"PYTHONPATH": str(folder)}
+        self.environment = os.environ | {"PYTHONPATH": str(folder)}
         # Or a fresh copy would be compiled anew by every process.
-        self._environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        self.environment.pop("PYTHONDONTWRITEBYTECODE", None)
         self._check_imports()
 
     def train(
@@ -93,7 +93,7 @@ class Side:
         with log.open("wb") as output:
             train = [*pinned, *command("train", *arguments, "--run-dir", folder / "run")]
             run = subprocess.Popen(
-                train, stdout=output, stderr=output, cwd=folder, env=self._environment
+                train, stdout=output, stderr=output, cwd=folder, env=self.environment
             )
             try:
                 watch(run, folder / "run")
@@ -110,7 +110,7 @@ class Side:
     def _check_imports(self) -> None:
         wanted = sorted(self._folder.glob("qtroupe/*/__init__.py"))
         find = [sys.executable, "-P", "-c", _FIND_PACKAGES, *(one.parent.name for one in wanted)]
-        found = subprocess.check_output(find, env=self._environment, text=True).splitlines()
+        found = subprocess.check_output(find, env=self.environment, text=True).splitlines()
         if not wanted or found != list(map(str, wanted)):
             raise SystemExit(f"the {self._folder.name} side would import other code: {found}")
 

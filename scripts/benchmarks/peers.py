@@ -28,6 +28,18 @@ _REQUIREMENTS = {
         "MinAtar==1.0.15",
         "sbx-rl==0.28.0",
     ],
+    "defaults": [
+        "stable-baselines3==2.9.0",
+        "sb3-contrib==2.9.0",
+        "torch==2.13.0",
+        "gymnasium[box2d,mujoco]==1.4.0",
+        "mujoco==4.2.0",
+        "ale-py==0.12.1",
+        "opencv-python-headless",
+        "minigrid==3.3.0",
+        "popgym==1.0.7",
+        "MinAtar==1.0.15",
+    ],
     "sample_factory": ["sample-factory==2.1.1", "torch==2.13.0", "MinAtar==1.0.15"],
 }
 
