@@ -32,6 +32,7 @@ _RECENT_BYTES = 2**20  # of the metrics, which grow by about 50 MB a day
 _LARGEST_COUNT = 2**63
 _UNREADABLE = (OSError, ValueError, TypeError, KeyError, RecursionError)
 _LOST = (DamagedError, OSError)  # of an archive
+_adapter: Any = functools.cache(TypeAdapter)  # slow to build, and a report opens many runs
 _log = logging.getLogger(__name__)
 
 
@@ -55,7 +56,7 @@ class StoredRun:
         self._is_ours = False
         try:
             fields = RUN.read(folder.marker, json.loads(read_bytes(folder.marker)))
-            marker = TypeAdapter(Marker).validate_python(fields)
+            marker = _adapter(Marker).validate_python(fields)
         except ConfigError:
             raise
         except _UNREADABLE as error:
@@ -103,7 +104,7 @@ class StoredRun:
     @functools.cached_property
     def summary(self) -> Summary | None:
         """`summary.json`, if it is there and whole."""
-        adapter, place = TypeAdapter(Summary), {"run_dir": self.folder.path}
+        adapter, place = _adapter(Summary), {"run_dir": self.folder.path}
         return self._read(self.folder.summary, lambda one: adapter.validate_python(one | place))
 
     @functools.cached_property

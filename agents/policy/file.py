@@ -1,6 +1,7 @@
 """The policy file: safetensors weights, with what is needed to rebuild their agent as metadata."""
 
 import dataclasses
+import functools
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ from ..spec import AgentSpec, NetworkSpec
 BEST = "best.safetensors"
 LAST = "last.safetensors"
 _KEY = "qtroupe"  # just one, because safetensors writes several in a random order
+_adapter: Any = functools.cache(TypeAdapter)  # slow to build, and a report opens many policies
 _STORED_NAMES = {
     "env": "spec",
     "core_size": "lstm",
@@ -110,7 +112,7 @@ def read_policy(path: Path) -> StoredPolicy:
 
 def _read_agent(blueprint: dict[str, Any], settings: dict[str, Any]) -> AgentSpec:
     own_names = {stored: name for name, stored in _STORED_NAMES.items()}
-    network = TypeAdapter(NetworkSpec).validate_python(
+    network = _adapter(NetworkSpec).validate_python(
         {own_names.get(name, name): value for name, value in blueprint.items()}
     )
     try:
