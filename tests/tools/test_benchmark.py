@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import json
 import math
+import re
 import statistics
 
 import numpy as np
@@ -126,6 +127,7 @@ def test_runs_that_never_reach_the_mark_count_against_the_time_to_it():
         (3, 400, 4),
         (None, None, None),
     ]
+    assert re.search(r"1 of 3 +not reached .*\n.* peer .* no curves", format_comparison(result))
     reaching, learning = found.reaching["env_steps"], found.learning["seconds"]
     assert (reaching.x, reaching.value) == ([100, 400], [2 / 6, 3 / 6])
     assert (learning.value[0], learning.value[-1]) == pytest.approx((1.3 / 4, 1.3 / 4))

@@ -74,8 +74,13 @@ def _count(tally: Tally) -> str:
 
 
 def _to_mark(tally: Tally) -> list[str]:
-    reached = "-" if tally.reached is None else f"{tally.reached} of {tally.runs}"
-    return [reached, _text(tally.steps_to_mark, "{:,.0f}".format), _text(tally.seconds_to_mark)]
+    if tally.reached is None:
+        return ["no curves" if tally.runs else "-", "-", "-"]
+    steps, seconds = tally.steps_to_mark, tally.seconds_to_mark
+    times = [_text(steps, "{:,.0f}".format), _text(seconds)]
+    if steps is None and seconds is None:
+        times = ["not reached"] * 2
+    return [f"{tally.reached} of {tally.runs}", *times]
 
 
 def _interval_text(one: Interval) -> str:

@@ -148,7 +148,7 @@ def compare(
             unfinished = sum(cells[task][one].unfinished for task in tasks)
             aggregates[one] = _aggregate([counted[one][key] for key in tasks], unfinished, grids)
     if single := [name for name, one in aggregates.items() if one.mean.low is None]:
-        notes.append(f"No intervals, since a task has only one run: {', '.join(single)}.")
+        notes.append(f"No intervals, since a task has only one run: {'; '.join(single)}.")
     return Comparison(scales is None, mark, used, tasks, aggregates, dict(cells), notes)
 
 

@@ -223,7 +223,7 @@ def draw_comparison(comparison: Comparison, colours: Colours) -> Iterator[tuple[
 
     for title, field, label in [
         ("Learning across tasks", "learning", f"IQM of the {score}"),
-        ("Time to the mark", "reaching", "share of runs that reached it"),
+        ("Time to the mark", "reaching", "share of runs that reached the mark"),
     ]:
         curves = {name: getattr(one, field) for name, one in aggregates.items()}
         if not (known := [axis for axis in _AXES if any(axis in own for own in curves.values())]):
