@@ -105,17 +105,23 @@ def _kernel_is_right(device: torch.device) -> bool:
 Optimizer = FusedAdam | torch.optim.Optimizer
 
 
-def learning_rate(config: LearnerConfig, updates: int) -> float:
-    """The rate of the update that follows this many: `learner.lr`, with its warm-up and decay."""
-    rate, warmup = config.lr, config.lr_warmup_updates
+def learning_rate(config: LearnerConfig, updates: int, progress: float = 0.0) -> float:
+    """The rate of the update that follows this many: `learner.lr`, with its warm-up and decay.
+
+    `progress` is the share of its stop rule that the run has used up.
+    """
+    rate, final, warmup = config.lr, config.lr_final, config.lr_warmup_updates
     if updates < warmup:
         return rate * (updates + 1) / warmup
     if not config.lr_decay_updates:
         return rate
-    done = min(1, (updates - warmup) / config.lr_decay_updates)
+    if config.lr_decay_updates == "auto":  # which nobody asked for, so it must never raise a rate
+        done, final = progress, min(final, rate)
+    else:
+        done = min(1, (updates - warmup) / config.lr_decay_updates)
     if config.lr_schedule == "cosine":
         done = (1 - math.cos(math.pi * done)) / 2
-    return rate + (config.lr_final - rate) * done
+    return rate + (final - rate) * done
 
 
 def configured_optimizer(parameters: Iterable[Tensor], config: LearnerConfig) -> Optimizer:
@@ -162,11 +168,11 @@ class Optimizers:
         self.stay_on_device = all(isinstance(one, FusedAdam) for one in named.values())
         """Whether a step reads nothing on the host, as a CUDA graph needs."""
 
-    def follow_schedule(self, updates: int) -> None:
+    def follow_schedule(self, updates: int, progress: float = 0.0) -> None:
         """Sets the learning rates for the update after this many. Call it outside a graph."""
         groups = [group for one in self.named.values() for group in one.param_groups]
         for group in [one for one in groups if one.get(SCHEDULED)]:
-            rate = learning_rate(self._config, updates)
+            rate = learning_rate(self._config, updates, progress)
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
     def step(

@@ -61,6 +61,18 @@ def _import_path_or(*built_in: str, any_word: bool = False) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+def or_words(kind: Any, *words: str) -> BeforeValidator:
+    """For a union of a `kind` of value and some words, whose errors would name both branches."""
+    adapter = TypeAdapter(kind)
+
+    def read(value: Any) -> Any:
+        if isinstance(value, str) and value.isalpha() and value not in words:
+            raise ValueError(f"should be {' or '.join(words)}, if it is a word")
+        return value if value is None or value in words else adapter.validate_python(value)
+
+    return BeforeValidator(read)
+
+
 def _function_or_dataset(value: Any) -> Any:
     if isinstance(value, str) and value.strip():
         return {"id": value}

@@ -25,6 +25,7 @@ from .fields import (
     Positive,
     Section,
     explain,
+    or_words,
 )
 from .import_paths import ImportPath
 
@@ -43,6 +44,7 @@ _EVALUATION_KEYS = (  # of `env`, that may differ for evaluation
     *("id", "kwargs", "wrappers", "fields", "mask", "max_episode_steps"),
     *("native", "metrics", "sticky_actions"),
 )
+_Updates = Annotated[Positive, Field(le=2**24)]
 _READERS_OF_LEARNER, _READERS_PER_RELAY = 8, 256  # of the weights, at most
 
 
@@ -327,8 +329,12 @@ class LearnerConfig(Section):
     optimiser](writing-an-algorithm.md#replacing-one-part)."""
     lr: Annotated[Number, Field(ge=0)] = 6e-4
     """The learning rate."""
-    lr_decay_updates: Annotated[Positive, Field(le=2**24)] | None = None
-    """Updates over which the rate falls to `lr_final`. `null` keeps it constant."""
+    lr_decay_updates: Annotated[_Updates | Literal["auto"] | None, or_words(_Updates, "auto")] = (
+        None
+    )
+    """Updates over which the rate falls to `lr_final`. `null` keeps it constant. With `auto`, it
+    [falls as the run uses up](algorithms.md#the-learning-rate) `stop.env_steps` or
+    `stop.seconds`."""
     lr_schedule: Literal["linear", "cosine"] = "linear"
     """The shape of the learning rate's decay: `linear`, or `cosine` for half a wave."""
     lr_warmup_updates: Annotated[Count, Field(ge=0, le=2**24)] = 0

@@ -288,10 +288,13 @@ class Coordinator:
 
     def _current_orders(self) -> wire.Orders:
         if self._orders is None:
+            stop = self.config.stop
             self._orders = wire.Orders(
                 phase=self.phase,
                 addresses=self.roster.addresses(),
                 env_steps=self.roster.env_steps,
+                steps_used=self.roster.env_steps / (stop.env_steps or math.inf),
+                seconds_used=self.seconds / (stop.seconds or math.inf),
                 beat_seconds=self.roster.beat_seconds,
                 interrupted=self.stop_reason == "interrupted",
                 error=self.error,

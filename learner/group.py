@@ -72,6 +72,8 @@ class Group(Learners):
         self._patience = store.timeout.total_seconds() if rank else _PARTING_SECONDS
         self._vote: tuple[Any, list[Tensor]] | None = None
         self._ours = 0.0, 0
+        self.progress = 0.0
+        """The run's, as of the last vote. Each learner hears of it at other times."""
         self._parted = False
         self._gradients = None  # the default group, which is gloo
         with _together():
@@ -101,14 +103,16 @@ class Group(Learners):
         """Whether this learner has voted for an update, which the others may yet begin."""
         return self._vote is not None and self._ours[1] > 0
 
-    def agree(self, weight_scale: float, steps: int, timeout: float) -> float | None:
+    def agree(
+        self, weight_scale: float, steps: int, timeout: float, progress: float = 0.0
+    ) -> float | None:
         """Votes with a batch of `steps`, or 0 for none. Returns the factor on this learner's loss.
 
         None means no update yet. It waits only up to `timeout`, because the first learner must go
         on serving weights to the actors.
         """
         if self._vote is None:
-            self._cast(weight_scale, steps)
+            self._cast(weight_scale, steps, progress)
         share = self._count(timeout)
         if self._parted:
             raise CrashError("another learner has left")
@@ -142,9 +146,9 @@ class Group(Learners):
         stacked[self._rank] = tensor.detach()
         return self.sum(stacked)  # which every backend has for every device
 
-    def _cast(self, weight_scale: float, steps: int) -> None:
+    def _cast(self, weight_scale: float, steps: int, progress: float = 0.0) -> None:
         self._ours = weight_scale, steps
-        ours = torch.tensor(self._ours, dtype=torch.float64)
+        ours = torch.tensor([*self._ours, progress], dtype=torch.float64)
         votes = [torch.empty_like(ours) for _ in range(self._size)]
         with _together():
             self._vote = distributed.all_gather(votes, ours, async_op=True), votes
@@ -159,7 +163,8 @@ class Group(Learners):
                     return None
                 time.sleep(_POLL_SECONDS)
             work.wait()
-        scales, counts = torch.stack(votes).T.tolist()
+        scales, counts, progresses = torch.stack(votes).T.tolist()
+        self.progress = max(progresses)
         self._vote, self._parted = None, _LEAVING in counts
         weight_scale, steps = self._ours
         return weight_scale / max(scales) * steps / sum(counts) if min(counts) > 0 else None

@@ -157,10 +157,12 @@ class Learner:
         checkpoints: Checkpoints | None = None,
         group: Group | None = None,
         tuner: ThreadTuner | None = None,
+        progress: Callable[[], float] = lambda: 0.0,
     ) -> None:
         self._trainer, self._batches, self._group = trainer, batches, group
         self._publisher, self._checkpoints, self._tuner = publisher, checkpoints, tuner
         self._drift = DriftCheck(trainer, group) if group else None
+        self._progress = progress
         self._staged: Staged | None = None
         self._started: deque[Staged] = deque()
         self._first_update, self._threads = trainer.updates, torch.get_num_threads()
@@ -188,7 +190,7 @@ class Learner:
         staged, share = self._staged, 1.0
         if group and staged:
             steps = staged.batch.count_trained(self._trainer.steps_per_item)
-            share = group.agree(float(staged.batch.weight_scale), steps, timeout)
+            share = group.agree(float(staged.batch.weight_scale), steps, timeout, self._progress())
         elif group:  # so that it hears of a learner that leaves
             group.agree(0, 0, 0)
         watch.lap(WAITING)
@@ -227,6 +229,7 @@ class Learner:
         staged, self._staged = self._staged, None
         if self._drift:
             self._drift.before_update()
+        self._trainer.progress = self._group.progress if self._group else self._progress()
         self._started.append(self._trainer.start(staged, share, self._group or ALONE))
         if self._tuner:
             self._tuner.count_update()

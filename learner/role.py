@@ -71,7 +71,7 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     threads = prefetch_threads(usable_cpus(), bool(plan.layout.packed), gpu)
     batches = Prefetcher(sampler, plan.layout, trainer.stage, threads)
     place.cleanup.callback(batches.close)
-    learner = Learner(trainer, batches, publisher, checkpoints, group, tuner)
+    learner = Learner(trainer, batches, publisher, checkpoints, group, tuner, place.progress)
     return Work(learner.step, learner.counters, learner.save, learner.wind_down)
 
 

@@ -65,6 +65,7 @@ class Trainer:
         self._plain = PlainState(algorithm, self.optimizers.named, device)
         self.metrics = Metrics(name)
         self.loss_sum = self.grad_norm_sum = 0.0
+        self.progress = 0.0  # the share of its stop rule that the run has used up
         self._items: Transitions | Sequences = Transitions()
         if algorithm.items == "sequences":
             self._items = Sequences(config.agent, algorithm.network, trims=device.type == "cpu")
@@ -108,7 +109,7 @@ class Trainer:
             tune_precision(self.algorithm, self.device, timed=True)
         batch, tensors = staged.batch, self._backend.receive(staged.delivery)
         self._calibrator.add(batch, strip_prefix("rows", tensors), staged.returns, learners)
-        self.optimizers.follow_schedule(self.updates)
+        self.optimizers.follow_schedule(self.updates, self.progress)
         with torch.no_grad():
             self.algorithm.before_update()
         if self.graph and not learners.several and share == 1 and self._is_full(batch):

@@ -108,6 +108,8 @@ class Orders(Message):
     phase: Phase
     addresses: dict[str, str]
     env_steps: Natural = 0  # of the whole run
+    steps_used: float = 0.0  # as a share of `stop.env_steps`
+    seconds_used: float = 0.0  # as a share of `stop.seconds`
     beat_seconds: float = 0.2
     weights_due: Natural | None = None  # the grid's multiple whose weights the learner should send
     held: bool = False  # training waits for the evaluator

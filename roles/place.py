@@ -94,6 +94,11 @@ class Place:
         """The environment steps of the whole run, as of the last heartbeat."""
         return self.member.orders.env_steps
 
+    def progress(self) -> float:
+        """The share of its stop rule that the run has used up, as of the last heartbeat."""
+        orders = self.member.orders
+        return min(1.0, max(orders.steps_used, orders.seconds_used * self.timed))
+
     def wait_for(self, *servers: str) -> Building[None]:
         """Yields at least once, and until the coordinator has told where these servers are."""
         yield

@@ -23,7 +23,8 @@ class Counting:
 
     def start(self, staged, share, group):
         self.begun += 1
-        group.sum(torch.ones(1))
+        progress = torch.tensor(self.progress)  # which sets the learning rate
+        assert group.sum(progress) == 2 * progress > 0
         self.updates += 1
         return SimpleNamespace(delivery=SimpleNamespace(ready=True))
 
@@ -35,7 +36,7 @@ def stop_after(store, rank, steps, has_batch):
     """Returns the updates that it began and ended, and whether the group outlived it."""
     trainer, group = Counting(), Group(open_store(store, 60), rank, 2, torch.device("cpu"))
     batches = SimpleNamespace(fill=lambda timeout: has_batch(), take=lambda: BATCH)
-    learner = Learner(trainer, batches, None, group=group)
+    learner = Learner(trainer, batches, None, group=group, progress=random.random)
     with contextlib.suppress(CrashError):
         for timeout in steps:
             learner.step(timeout)
