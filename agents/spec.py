@@ -27,7 +27,7 @@ EMBEDDING_SIZE = 32
 class EncoderPlan:
     """Which encoder reads one leaf of the observation, and its settings."""
 
-    kind: Literal["flat", "one_hot", "embedding", "image", "focus", "beliefs"]
+    kind: Literal["flat", "one_hot", "embedding", "image", "focus", "beliefs", "calendar"]
     scale: float = 1.0
     height_axis: int = 0  # of an image; width follows it, and every other axis is channels
     convolutions: tuple[Convolution, ...] = ()
@@ -121,7 +121,8 @@ def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
         )
     axis, normalize = leaf.height_axis, network.normalize_inputs
     if axis is None:
-        return EncoderPlan("flat", normalize=normalize)
+        dated = leaf.timestamp and network.calendar
+        return EncoderPlan("calendar" if dated else "flat", normalize=normalize)
     scale = 1 / 255 if leaf.dtype == "uint8" and not normalize else 1.0
     image, channel = EncoderPlan("image", scale, axis, normalize=normalize), network.focus_channel
     if channel is not None and channel >= (channels := image_shape(leaf, axis)[2]):

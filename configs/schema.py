@@ -166,6 +166,9 @@ class NetworkConfig(Section):
     normalize_inputs: bool = True
     """[Standardise](algorithms.md#scales) numeric observations with running statistics, which are
     part of the weights."""
+    calendar: bool = True
+    """Read an observation's [timestamp](algorithms.md#time-series) as the time of day, week and
+    year. As a plain number, no later date would be like any that was trained on."""
     egocentric: bool = False
     """For grids on which the agent is one cell: the network finds its channel in the first batch,
     also gets [a window around it](algorithms.md#networks), and has no convolutions. It gives way

@@ -30,6 +30,14 @@ def check_finite(name: str, values: np.ndarray) -> None:
 
 
 @dataclass(frozen=True)
+class Timestamp:
+    """Where a leaf holds the time since 1970."""
+
+    index: int  # among its elements, in C order
+    per_second: int  # 1 for seconds, and 1000 for milliseconds
+
+
+@dataclass(frozen=True)
 class Leaf:
     """One array of an observation. Categorical leaves have a start and a size for each element."""
 
@@ -39,6 +47,7 @@ class Leaf:
     starts: tuple[int, ...] = ()
     sizes: tuple[int, ...] = ()
     stack: int = 1  # frames that the network sees at once
+    timestamp: Timestamp | None = field(default=None, compare=False)
 
     @property
     def seen_shape(self) -> tuple[int, ...]:

@@ -39,6 +39,7 @@ from .masks import (
 )
 from .serial import SerialEnvs
 from .spaces import describe_spaces, observation_mask
+from .timestamps import with_timestamp
 from .wrappers import find_adapting, layers
 
 _STARTS, _STEPS, _SECONDS = 8, 8, 0.5  # of random play, in which slow features vary by their start
@@ -61,6 +62,7 @@ def probe_gymnasium(maker: Maker, seed: int, stored: EnvSpec | None, new_run: bo
         spec, observation = _try_first_step(config, env, seed)
         if single:
             spec = _with_precision(config, env, spec, observation, seed, stored)
+            spec = with_timestamp(config, env, spec, observation, seed, stored)
     if stored and _may_depend_on_seed(stored, spec):
         spec = replace(spec, mask_source=stored.mask_source, mask_key=stored.mask_key)
     normalised = single and any(one.output == "reward" for one in adapting)

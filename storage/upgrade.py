@@ -105,6 +105,7 @@ ORIGIN = Format("start", 1)
 # is older than they are, and ran this way.
 _FORMER_DEFAULTS: dict[str, Any] = {
     "agent.network.normalize_inputs": False,
+    "agent.network.calendar": False,
     "actors.hold": 1,
     "actors.epsilon_decay_updates": 0,
     "learner.soft_target": False,

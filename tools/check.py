@@ -244,7 +244,7 @@ def _describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
     if plan.kind in ("one_hot", "embedding", "beliefs"):
         forms = {"one_hot": "one-hot", "embedding": "embedded"}
         return ", ".join([*stack, forms.get(plan.kind, "with card beliefs")])
-    if plan.kind == "flat":
+    if plan.kind in ("flat", "calendar"):
         count = math.prod(leaf.seen_shape)
         form = f"flattened to {count:,} numbers" if len(leaf.seen_shape) > 1 else "as numbers"
     else:
@@ -252,9 +252,10 @@ def _describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
             *image_shape(leaf, plan.height_axis)
         )
     side = 2 * plan.focus_radius + 1
+    channel = "the agent" if plan.focus_channel is None else f"channel {plan.focus_channel}"
     changes = {
-        f"with a window of {side} by {side} around channel {plan.focus_channel}": plan.kind
-        == "focus",
+        f"with a window of {side} by {side} around {channel}": plan.kind == "focus",
+        "with its timestamp as the time of day, week and year": plan.kind == "calendar",
         "less its background": plan.subtract_background,
         "standardised": plan.normalize,
         "divided by 255": plan.scale != 1,

@@ -10,6 +10,7 @@ from ..core.errors import suggest
 from ..core.figures import Figures
 from ..core.spec import IMAGE_MIN_SIDE, EnvSpec, Leaf
 from ..envs.batched import BatchedEnvs, random_steps
+from ..envs.timestamps import timestamp_sized
 
 _LARGE_INPUT = 100
 _LARGE_RETURN = 1000
@@ -114,6 +115,14 @@ def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
                 f"{leaf.name} is flattened, so no convolution sees it. If it is an image, make it "
                 f"uint8, or give it a channel axis, {[*leaf.shape, 1]}, as the wrapper "
                 "gymnasium.wrappers:ReshapeObservation does."
+            )
+        dated = timestamp_sized(leaf, seen.extremes[leaf.name][1, 0])
+        if dated and not ((leaf.timestamp and network.calendar) or network.encoder):
+            yield (
+                f"{leaf.name} has values of the size of a timestamp, and the network reads them as "
+                "plain numbers. If they are dates, later ones will be unlike all that it has "
+                "trained on. Show times relative to the present, such as the minutes until a "
+                "deadline, beside one timestamp at most."
             )
         if np.array_equal(*seen.extremes[leaf.name]):
             yield (

@@ -21,6 +21,7 @@ from .scales import Gather, Standardizer
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
+_CALENDAR_SECONDS = 60, 3600, 86_400, 7 * 86_400, 365.2425 * 86_400
 _KEY = "agent.network.encoder"
 
 
@@ -51,7 +52,7 @@ class Flat(Encoder):
 
     def __init__(self, leaf: Leaf, plan: EncoderPlan, features: int | None = None) -> None:
         super().__init__()
-        self.features = features or math.prod(leaf.seen_shape)
+        self.features = self._values = features or math.prod(leaf.seen_shape)
         self.standardizer = _standardizer(self.features, leaf, plan)
         self._scale = plan.scale
 
@@ -66,7 +67,30 @@ class Flat(Encoder):
         return values.float() if self._scale == 1 else values.float() * self._scale
 
     def _flatten(self, values: Tensor) -> Tensor:
-        return values if values.shape[1:] == (self.features,) else values.reshape(-1, self.features)
+        return values if values.shape[1:] == (self._values,) else values.reshape(-1, self._values)
+
+
+class Calendar(Flat):
+    """A leaf with a timestamp, which becomes its phases in a minute, hour, day, week and year."""
+
+    periods: Tensor
+    others: Tensor
+
+    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+        super().__init__(leaf, plan)
+        assert leaf.timestamp
+        self._index, self._frame = leaf.timestamp.index, math.prod(leaf.shape)
+        periods = torch.tensor(_CALENDAR_SECONDS, dtype=torch.float64) * leaf.timestamp.per_second
+        others = torch.arange(self._values) % self._frame != self._index
+        self.register_buffer("periods", periods, persistent=False)
+        self.register_buffer("others", others.float(), persistent=False)
+        self.features += 2 * len(periods)
+
+    def forward(self, values: Tensor) -> Tensor:
+        newest = self._flatten(values)[:, self._index - self._frame, None]
+        turns = newest.to(self.periods.dtype) / self.periods
+        angles = (turns - turns.floor()).float() * math.tau
+        return torch.cat([super().forward(values) * self.others, angles.sin(), angles.cos()], 1)
 
 
 def _standardizer(features: int, leaf: Leaf, plan: EncoderPlan) -> Standardizer | None:
@@ -260,7 +284,8 @@ def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Any:
         return card_beliefs(env)
     if plan.kind in ("one_hot", "embedding"):
         return Categorical(leaf, plan)
-    return {"flat": Flat, "image": Image, "focus": Focus}[plan.kind](leaf, plan)
+    kinds = {"flat": Flat, "calendar": Calendar, "image": Image, "focus": Focus}
+    return kinds[plan.kind](leaf, plan)
 
 
 class CustomEncoder(nn.Module):
