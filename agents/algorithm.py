@@ -19,13 +19,10 @@ from ..core.spec import EnvSpec
 from ..core.trees import Tree
 from .actions import Array
 from .batch import Steps, TrainingBatch
+from .defaults import task_defaults
 from .exploration import Acted, ExplorationContext
 from .optimizers import Optimizer, configured_optimizer
 from .spec import AgentSpec
-
-# The defaults for actions that are not one `Discrete`. Many actions lie close together there, so
-# the noise of exploring steps within a return, or of large updates, hides the best.
-COMPOUND_DEFAULTS: dict[str, Any] = {"agent.n_step": 2, "agent.network.scale_factor": 0.125}
 
 
 @dataclass(frozen=True)
@@ -79,13 +76,14 @@ class Algorithm(nn.Module):
         """How many the learner has made, over all of its restarts."""
         self.network = self.make_network()
 
-    @staticmethod
-    def defaults_for(spec: EnvSpec, config: Config) -> dict[str, Any]:
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
         """Defaults that follow from the spaces, or from the user's settings, such as the stop rule.
 
-        Each class's lie over its own `defaults`, and under those of its subclasses.
+        Each class's lie over its own `defaults`, and under those of its subclasses. An override may
+        be a static method too.
         """
-        return COMPOUND_DEFAULTS if spec.action_tree else {}
+        return task_defaults(spec, config)
 
     def make_network(self) -> nn.Module:
         """The network that acts, from `(rows, state)` to `(outputs, state)` as in `Network`."""

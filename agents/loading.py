@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..configs.fields import Options, option_defaults, validate_options
+from ..configs.fields import PREFIX, Options, option_defaults, validate_options
 from ..configs.import_paths import ImportPath, find
 from ..configs.loading import config_from_tree, with_defaults
 from ..configs.schema import FIELDS, Config
@@ -19,9 +19,11 @@ from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
-from .algorithms.dpg import DPG, RDPG
+from .algorithms.dpg import DPG, FOR_MANY_DIMENSIONS, MANY_DIMENSIONS, RDPG
 from .algorithms.novelty import Novelty
+from .algorithms.q_defaults import BY_OBSERVATION
 from .algorithms.q_learning import R2D2, ApeX
+from .defaults import COMPOUND, FRAMES, FRAMES_ON_GPU
 from .shapes import blaming, describe, state_shape_of
 from .spec import AgentSpec
 
@@ -34,6 +36,14 @@ BUILT_IN: dict[str, type[Algorithm]] = {
 }
 # The keys that belong to some algorithms, and mean nothing to the others.
 ALGORITHM_KEYS = {key for cls in BUILT_IN.values() for key in cls.config_keys}
+# The built-in defaults that follow from a task, by where they hold, for users to read.
+TASK_DEFAULTS = {
+    **{f"`apex` on {kind}": table for kind, table in BY_OBSERVATION.items()},
+    "any algorithm on frames": FRAMES,
+    "any algorithm on frames, with a GPU": FRAMES_ON_GPU,
+    "actions that are not one `Discrete`": COMPOUND,
+    f"`dpg` on vectors, with {MANY_DIMENSIONS} or more dimensions": FOR_MANY_DIMENSIONS,
+}
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook
 _CORE_SIZE_KEYS = ("agent.network.lstm", "agent.network.lstm_layers")
@@ -86,8 +96,13 @@ def defaults_of(
         settings.update(flatten_keys(vars(base).get("defaults", {})))
         if spec and "defaults_for" in vars(base):
             with blaming("algorithm", config.algorithm, "failed in defaults_for"):
-                settings.update(flatten_keys(base.defaults_for(spec, config)))
-    return AlgorithmDefaults(settings, option_defaults(cls.Options), cls.items == "sequences")
+                own = vars(base)["defaults_for"].__get__(None, cls)
+                settings.update(flatten_keys(own(spec, config)))
+    options = option_defaults(cls.Options)
+    for name in cls.Options.model_fields:
+        if PREFIX + name in settings:
+            options[name] = settings.pop(PREFIX + name)
+    return AlgorithmDefaults(settings, options, cls.items == "sequences")
 
 
 def complete_config(config: Config, spec: EnvSpec | None = None) -> Config:

@@ -18,6 +18,8 @@ Convolution = tuple[int, int, int]  # channels, kernel, stride
 _NATURE: tuple[Convolution, ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
 _MINATAR: tuple[Convolution, ...] = ((16, 3, 1),)  # Young and Tian 2019
 _NATURE_MIN_SIDE = 36
+GRID_MAX_SIDE = 16  # of images whose pixels are taken to be cells
+_PATCHES = 21  # along a side, after a first convolution that fits itself to the image
 _ONE_HOT_MAX = 4096
 _LARGE_IMAGE = 4096  # values
 EMBEDDING_SIZE = 32
@@ -56,6 +58,8 @@ class NetworkSpec:
     normalize_rewards: bool = False  # those that the core takes in
     scale_factor: float = 1.0  # on the automatic output scale
     soft_clip: bool = field(default=False, compare=False)  # of rewards, as in `EncoderPlan`
+    # Whether shown Q-values undo `agent.action_gap`. Earlier policy files show them as learned.
+    true_gaps: bool = field(default=False, compare=False)
 
     def replace(self, **changes: Any) -> "NetworkSpec":
         """A copy with other fields, such as `hidden`, or `core_size=0` for no memory."""
@@ -99,6 +103,7 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
         normalize_rewards=network.normalize_inputs and core is not None,
         scale_factor=network.scale_factor,
         soft_clip=True,
+        true_gaps=True,
     )
 
 
@@ -133,14 +138,26 @@ def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
         return replace(
             image, kind="focus", focus_channel=channel, focus_radius=network.focus_radius
         )
-    side, layers = min(leaf.shape[axis : axis + 2]), network.conv
-    if layers is None:
-        layers = _NATURE if side >= _NATURE_MIN_SIDE else _MINATAR
+    side, layers = leaf.shorter_side, network.conv
+    if not isinstance(layers, tuple):
+        layers = _convolutions(layers, *image_shape(leaf, axis)[:2])
     if not layers:
         return EncoderPlan("flat", scale, normalize=normalize)
     if convolved_side(side, layers) < 1:
         raise ConfigError(f"agent.network.conv: leaves nothing of {leaf.name}, shape {leaf.shape}")
     return replace(image, convolutions=layers, subtract_background=network.subtract_background)
+
+
+def _convolutions(kind: str | None, height: int, width: int) -> tuple[Convolution, ...]:
+    """The layers that a word of `agent.network.conv` stands for. Stored runs depend on them."""
+    side = min(height, width)
+    if kind is None or side <= GRID_MAX_SIDE:
+        return _NATURE if side >= _NATURE_MIN_SIDE else _MINATAR
+    # The first stride grows with the image, so that the later layers keep their size.
+    stride = max(1, min(round(math.sqrt(height * width) / _PATCHES), side // 10))
+    if kind == "light":  # at 84×84, a fifteenth of the Nature network's arithmetic
+        return (8, stride, stride), (16, 3, 2), (32, 4, 2)
+    return (32, 2 * stride, stride), *_NATURE[1:]
 
 
 @dataclass(frozen=True)

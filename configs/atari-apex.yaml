@@ -15,7 +15,14 @@ agent:
   n_step: 3
   loss: huber
   reward_clip: 1
-  network: {hidden: [512], layer_norm: false, normalize_inputs: false, output_scale: 1}
+  action_gap: 0
+  network:
+    conv: null  # the Nature network's
+    subtract_background: false
+    hidden: [512]
+    layer_norm: false
+    normalize_inputs: false
+    output_scale: 1
 actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7, hold: 1, epsilon_decay_updates: 0}
 replay:
   capacity: 2e6
@@ -28,10 +35,11 @@ replay:
 learner:
   batch_size: 512
   lr: 6.25e-5
+  lr_decay_updates: null
   adam_eps: 1.5e-7
   max_grad_norm: 40
   target_every: 2500
   soft_target: false
-evaluation: {episodes: 10, every: 1e6, epsilon: 0.001}
+evaluation: {episodes: 10, envs: 10, every: 1e6, epsilon: 0.001}
 checkpoint: {every: 600}
 stop: {env_steps: 2.5e8}

@@ -23,7 +23,14 @@ agent:
   sequence_length: 80
   stride: 80
   priority_eta: 0.9
-  network: {hidden: [512], lstm: 512, layer_norm: false, normalize_inputs: false, output_scale: 1}
+  network:
+    conv: null  # the Nature network's
+    subtract_background: false
+    hidden: [512]
+    lstm: 512
+    layer_norm: false
+    normalize_inputs: false
+    output_scale: 1
 actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7, hold: 1, epsilon_decay_updates: 0}
 replay:
   capacity: 8e6  # 100,000 sequences
@@ -32,9 +39,11 @@ replay:
   alpha: 0.9
   beta: 0.6
   block_length: 40
+  compression: zstd
 learner:
   batch_size: 64
   lr: 1e-4
+  lr_decay_updates: null
   # SEED RL sums the loss over a sequence's 80 steps, and ours is their mean. So its ε of 1e-3 and
   # its clip of 80 are divided by 80.
   adam_eps: 1.25e-5
@@ -42,6 +51,6 @@ learner:
   target_every: 2500
   prefetch: 2
   soft_target: false
-evaluation: {episodes: 10, every: 1e6, epsilon: 0.001}
+evaluation: {episodes: 10, envs: 10, every: 1e6, epsilon: 0.001}
 checkpoint: {every: 600}
 stop: {env_steps: 2.5e9}

@@ -43,6 +43,7 @@ replay:
 learner:
   batch_size: 64
   lr: 6.25e-5
+  lr_decay_updates: null
   # hanabi_SAD sums the loss over a game's turns, and ours is their mean. So its ε of 1.5e-5 and its
   # clip of 5 are divided by 65, about the turns of a well-played game.
   adam_eps: 2.308e-7

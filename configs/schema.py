@@ -44,6 +44,7 @@ _EVALUATION_KEYS = (  # of `env`, that may differ for evaluation
     *("id", "kwargs", "wrappers", "fields", "mask", "max_episode_steps"),
     *("native", "metrics", "sticky_actions"),
 )
+_Convolutions = tuple[tuple[Positive, Positive, Positive], ...]
 _Updates = Annotated[Positive, Field(le=2**24)]
 _READERS_OF_LEARNER, _READERS_PER_RELAY = 8, 256  # of the weights, at most
 
@@ -149,9 +150,12 @@ class NetworkConfig(Section):
     encoder: ImportPathField | None = None
     """[Your own module](writing-an-algorithm.md#replacing-one-part), in place of the built-in
     encoders."""
-    conv: tuple[tuple[Positive, Positive, Positive], ...] | None = None
-    """`[channels, kernel, stride]` of each convolution over images. `null` chooses by image size,
-    and `[]` flattens images instead."""
+    conv: Annotated[
+        _Convolutions | Literal["light", "wide"] | None, or_words(_Convolutions, "light", "wide")
+    ] = None
+    """`[channels, kernel, stride]` of each convolution over images, or [a kind that fits itself to
+    their size](algorithms.md#networks): `light`, `wide`, or `null` for the papers' own. `[]`
+    flattens images instead."""
     core: CoreName | None = _built_in("lstm")
     """The memory of an algorithm that learns from sequences: `lstm`, `gru`, [`attention`, `linear`
     or `hybrid`](algorithms.md#long-memory), [your own

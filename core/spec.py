@@ -72,6 +72,11 @@ class Leaf:
             return None
         return axis if min(shape[axis : axis + 2]) >= IMAGE_MIN_SIDE else None
 
+    @property
+    def shorter_side(self) -> int:
+        """Of an image."""
+        return min(self.shape[self.height_axis :][:2])
+
     @cached_property
     def name(self) -> str:
         return place_name("observation", self.path)

@@ -6,8 +6,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from qtroupe.agents.algorithm import COMPOUND_DEFAULTS, Algorithm
-from qtroupe.agents.loading import ALGORITHM_KEYS, BUILT_IN
+from qtroupe.agents.algorithm import Algorithm
+from qtroupe.agents.loading import ALGORITHM_KEYS, BUILT_IN, TASK_DEFAULTS
+from qtroupe.agents.spec import GRID_MAX_SIDE
 from qtroupe.configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
 from qtroupe.configs.fields import PREFIX, option_defaults
 from qtroupe.configs.loading import MAX_CHAIN, describe_presets
@@ -59,6 +60,17 @@ extend another, in a chain of up to {MAX_CHAIN}. All other paths start at the wo
 
 | name | what it trains |
 |---|---|"""
+_BY_TASK = f"""
+## Defaults by task
+
+Some defaults follow from the spaces and the learner's device. *Grids* are images whose shorter side
+is up to {GRID_MAX_SIDE}, *frames* are larger ones, and all other observations are *vectors*.
+A later row wins, and the own defaults of `r2d2` and `dpg` win over those for any algorithm. For
+large frames, batches and blocks also shrink, and replay keeps 4 GiB unless you set its capacity.
+A run's `config.yaml` has the values that it got.
+
+| where | defaults |
+|---|---|"""
 _TABLE = """
 | key | default | range | on resume | meaning |
 |---|---|---|---|---|"""
@@ -71,6 +83,7 @@ def reference_page() -> str:
         _INTRODUCTION,
         *(f"| `{name}` | {text} |" for name, text in describe_presets().items()),
     ]
+    lines += [_BY_TASK, *(f"| {name} | {_listed(one)} |" for name, one in TASK_DEFAULTS.items())]
     lines += ["\n## Keys of every algorithm", _TABLE]
     shared = [key for key in forms if key not in ALGORITHM_KEYS]
     lines += [_row(key, FIELDS[key], FIELDS[key].default, forms[key]) for key in shared]
@@ -92,8 +105,8 @@ def _algorithm_section(name: str, cls: type[Algorithm], forms: dict[str, Any]) -
     yield f"\n### `{name}`"
     for parents_name in [one for one in BUILT_IN if BUILT_IN[one] is parent]:
         yield f"\nIt builds on the keys and defaults of [`{parents_name}`](#{parents_name})."
-    if other := [f"`{key}: {json.dumps(one)}`" for key, one in defaults.items() if key not in keys]:
-        yield f"\nIts own defaults are {', '.join(other)}."
+    if other := {key: one for key, one in defaults.items() if key not in keys}:
+        yield f"\nIts own defaults are {_listed(other)}."
     rows = [
         _row(key, FIELDS[key], defaults.get(key, FIELDS[key].default), forms[key]) for key in keys
     ]
@@ -104,10 +117,14 @@ def _algorithm_section(name: str, cls: type[Algorithm], forms: dict[str, Any]) -
     yield from [_TABLE, *rows] if rows else []
 
 
+def _listed(settings: dict[str, Any]) -> str:
+    return ", ".join(f"`{key}: {json.dumps(one)}`" for key, one in settings.items())
+
+
 def _row(key: str, field: FieldInfo, value: Any, form: dict[str, Any]) -> str:
     default = "required" if field.is_required() else f"`{json.dumps(value)}`"
-    if key in COMPOUND_DEFAULTS and value == field.default:
-        default += f", [other actions](algorithms.md#other-actions) `{COMPOUND_DEFAULTS[key]}`"
+    if any(key in table for table in TASK_DEFAULTS.values()):
+        default += ", or [by task](#defaults-by-task)"
     limits = {sign: form[word] for word, sign in _BOUNDS.items() if form.get(word, 2**63) < 2**63}
     bounds = ", ".join(f"{sign} {limit:,.10g}" for sign, limit in limits.items())
     resume = "may change" if key.startswith(RESUMABLE_KEYS) else "fixed"

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..agents.algorithm import COMPOUND_DEFAULTS
-from ..agents.loading import BUILT_IN, defaults_of, find_algorithm
+from ..agents.loading import BUILT_IN, TASK_DEFAULTS, defaults_of, find_algorithm
 from ..configs.fields import PREFIX, Options, validate_options
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import PRESETS, Overrides, load_config, read_overrides, with_defaults
@@ -62,8 +61,8 @@ def commented(config: Config, complete: Config, options: type[Options]) -> Itera
             yield f"\n{indent}{name}:"
             continue
         meaning, lead = " ".join((field.description or "").split()), f"{indent}## "
-        if key in COMPOUND_DEFAULTS and key not in dotted_values(complete, only_given=True):
-            meaning += f" For other actions than Discrete, it is {COMPOUND_DEFAULTS[key]}."
+        if key not in own and any(key in table for table in TASK_DEFAULTS.values()):
+            meaning += " Its default may differ with the spaces."
         yield from textwrap.wrap(meaning, _WIDTH, initial_indent=lead, subsequent_indent=lead)
         yield f"{indent}{'# ' * (key not in given)}{name}: {flow_yaml(values[key])}"
 

@@ -44,6 +44,10 @@ class Choices:
         """The `[...]` value of whole actions, from those of their choices."""
         return values
 
+    def spread(self, values: Array) -> Array:
+        """Values of the choices that were made, laid out to broadcast against `[..., count]`."""
+        return values[..., None]
+
     def value_of(self, q: Array, action: Tree) -> Array:
         """The `[...]` values of these actions, from `[..., count]` Q-values."""
         return self.combine(at_action(self.split(q, None)[0], self.indices(action)))
@@ -161,6 +165,7 @@ class BranchingChoices(_Dimensions):
         self._outputs = (sizes.cumsum() - sizes + digits).T
         self._places = self._flag_places(digits).T
         self._even = bool(self._real.all())
+        self._branches = np.repeat(np.arange(len(sizes)), sizes)
 
     def split(self, q: Array, mask: Array | None) -> tuple[Array, Array | None]:
         legal = None if mask is None else self._flags(mask)[..., self._table("_places", mask)]
@@ -173,6 +178,9 @@ class BranchingChoices(_Dimensions):
 
     def combine(self, values: Array) -> Array:
         return values.mean(-1)
+
+    def spread(self, values: Array) -> Array:
+        return values[..., self._table("_branches", values)]
 
     def basis(self) -> np.ndarray | None:
         if self.count > _MAX_BASIS or not self._binned.any():

@@ -17,7 +17,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -78,7 +78,12 @@ class Novelty(R2D2):
         repeat_penalty: float = Field(0.5, ge=0)
         """What an action loses for each earlier try, as a share of the legal values' range."""
 
-    defaults = {"agent.n_step": 1, "agent.trace": 0.8, "agent.action_gap": 0.6}  # noqa: RUF012
+    defaults: ClassVar[dict[str, Any]] = {
+        "agent.n_step": 1,
+        "agent.trace": 0.8,
+        "agent.action_gap": 0.6,
+        "learner.lr_decay_updates": None,  # the reward may turn up only near the run's end
+    }
     cuda_graphs = True
     mean_novelty: Tensor
     counted_updates: Tensor  # `updates`, where a graph sees them change

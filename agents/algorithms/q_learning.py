@@ -19,9 +19,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ...configs.schema import Config
 from ...core.experience import Arrays
+from ...core.spec import EnvSpec
 from ...core.trees import Tree
-from ..actions import Array, greedy
+from ..actions import Array, at_action, greedy
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
@@ -32,6 +34,7 @@ from ..tensors import Tensors
 from . import td
 from .choices import Choices, make_choices
 from .epsilon_greedy import EzGreedy
+from .q_defaults import q_defaults
 from .q_parts import FURTHER_LOSSES, MIXERS
 
 
@@ -51,8 +54,14 @@ class ApeX(Algorithm):
         *("actors.epsilon", "actors.epsilon_spread", "actors.epsilon_decay_updates"),
         *("learner.target_every", "learner.soft_target"),
     )
+    defaults: ClassVar[dict[str, Any]] = {"learner.lr_decay_updates": "auto"}
     cuda_graphs = True
     network: Any
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        plain = cls.loss is ApeX.loss and cls.bootstrap_value is ApeX.bootstrap_value
+        return q_defaults(spec, config, plain) if cls.items == "transitions" else {}
 
     @cached_property
     def choices(self) -> Choices:
@@ -81,8 +90,14 @@ class ApeX(Algorithm):
         shape = (*next(iter(outputs.values())).shape[:2], self.choices.count)
         source = f"{type(self).__name__}: the head, as the output q,"
         q = check_shape(source, outputs.get("q"), shape, axes="batch, player, action")
-        action = self.choices.action(greedy(*self.choices.split(q, mask)))
-        return {"action": action, "q_values": self.with_origin(self._as_return(q))}
+        scores, legal = self.choices.split(q, mask)
+        best = greedy(scores, legal)
+        if (gap := self.config.agent.action_gap) and self.network_spec.true_gaps:
+            q = q + gap * (self.choices.spread(at_action(scores, best)) - q)  # as if never widened
+        return {
+            "action": self.choices.action(best),
+            "q_values": self.with_origin(self._as_return(q)),
+        }
 
     def setup_learner(self) -> None:
         self.target = TargetNetwork(self.network, self.config.learner)

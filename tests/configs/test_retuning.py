@@ -80,8 +80,8 @@ def test_new_seeds_and_points_of_a_sweep_are_like_those_that_have_run(tmp_path, 
     assert [(one.config.agent.n_step, one.config.agent.stride) for one in again[:4]] == [
         (2, 4),
         (2, 16),
-        (5, None),
-        (5, None),
+        (3, None),
+        (3, None),
     ]
     # Another experiment in the same folder owes nothing to this one.
     for overrides, grid in [([], ["replay.alpha=0"]), (["agent.gamma=0.5"], ["algorithm=apex"])]:
@@ -92,16 +92,16 @@ def test_new_seeds_and_points_of_a_sweep_are_like_those_that_have_run(tmp_path, 
 @pytest.mark.parametrize(
     ("source", "overrides", "reason"),
     [
-        ("mine", [], "agent.n_step is 5 here and 3"),
-        ("mine", ["agent.n_step=3", "learner.lr=0.5"], "learner.lr is 0.5 here"),
-        ("cartpole", ["agent.n_step=3"], "learner.lr is 0.002 here"),
+        ("mine", [], "agent.n_step is 3 here and 4"),
+        ("mine", ["agent.n_step=4", "learner.lr=0.5"], "learner.lr is 0.5 here"),
+        ("cartpole", ["agent.n_step=4"], "learner.lr is 0.002 here"),
     ],
 )
 def test_a_sweep_refuses_what_the_user_has_changed(tmp_path, preset, source, overrides, reason):
-    begin(plan_sweep("mine", ["agent.n_step=3", "stop.seconds=9"], [], 1, tmp_path / "sweep"), 1)
+    begin(plan_sweep("mine", ["agent.n_step=4", "stop.seconds=9"], [], 1, tmp_path / "sweep"), 1)
     with pytest.raises(ConfigError, match=reason):
         prepare(plan_sweep(source, overrides, [], 1, tmp_path / "sweep"), inline=True)
-    (run,) = plan_sweep("mine", ["agent.n_step=3"], [], 1, tmp_path / "sweep")
+    (run,) = plan_sweep("mine", ["agent.n_step=4"], [], 1, tmp_path / "sweep")
     assert run.config.stop.seconds is None
 
 

@@ -37,6 +37,15 @@ PLAIN = {
     "learner.target_every": 50,
     "learner.soft_target": False,
 }
+PAPERS_IMAGES = {
+    "agent.action_gap": 0,
+    "agent.network.conv": None,
+    "agent.network.egocentric": False,
+    "agent.network.subtract_background": False,
+    "agent.network.hidden": [128, 128],
+    "replay.block_length": None,
+    "replay.compression": "zstd",
+}
 SCALED = {"agent__network__normalize_inputs": True, "agent__network__output_scale": None}
 
 UNUSED_NETWORK = {"agent__network": {"hidden": [2], "lstm": 2}}  # for a `ScriptedPolicy`
@@ -45,7 +54,7 @@ UNUSED_NETWORK = {"agent__network": {"hidden": [2], "lstm": 2}}  # for a `Script
 def plan_for(env, kwargs=None, **settings):
     """`agent__n_step=3` stands for `agent.n_step=3`."""
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
-    source = PLAIN | {"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}
+    source = PLAIN | PAPERS_IMAGES | {"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}
     config = load_config(source, overrides)
     return plan_of(config)
 

@@ -1,0 +1,78 @@
+"""Defaults that follow from a task's spaces and from the learner's device, for every algorithm.
+
+`scripts/bench defaults` measures them, along with those that each algorithm adds.
+"""
+
+import math
+from typing import Any, Literal
+
+import torch
+
+from ..configs.schema import Config
+from ..core.spec import EnvSpec, Leaf
+from .spec import GRID_MAX_SIDE
+
+Defaults = dict[str, Any]
+
+# Many actions lie close together, so the noise of exploring steps within a return, or of large
+# updates, hides the best.
+COMPOUND: Defaults = {"agent.n_step": 2, "agent.network.scale_factor": 0.125}
+FRAMES: Defaults = {
+    "agent.network.conv": "light",
+    "agent.network.hidden": [256],
+    "agent.network.subtract_background": True,
+    "actors.envs": 16,
+    "replay.ratio": 4,
+    "replay.compression": "lz4",
+    "learner.batch_size": 64,
+    "learner.lr": 1e-3,
+    "learner.target_every": 40,
+    "evaluation.episodes": 8,
+    "evaluation.envs": 8,
+}
+# A GPU waits for the actors, so it can afford to learn more from each step.
+FRAMES_ON_GPU: Defaults = {
+    "agent.network.conv": "wide",
+    "agent.network.hidden": [512],
+    "replay.ratio": 16,
+    "learner.batch_size": 128,
+    "learner.lr": 3e-4,
+}
+
+_USUAL_VALUES = 2**16  # of a frame stack, beyond which batches shrink
+_SMALLEST_BATCH = 16
+_BLOCK_BYTES, _LONGEST_BLOCK = 2**16, 8
+_REPLAY_BYTES = 2**32
+
+
+def observation_kind(spec: EnvSpec) -> Literal["vectors", "grids", "frames"]:
+    """What the largest image is, if there is one."""
+    images = any(leaf.height_axis is not None for leaf in spec.leaves)
+    return "frames" if _frames(spec) else "grids" if images else "vectors"
+
+
+def task_defaults(spec: EnvSpec, config: Config) -> Defaults:
+    """The tables that apply, and the sizes that follow from those of the frames."""
+    compound = COMPOUND if spec.action_tree else {}
+    if not (frames := _frames(spec)):
+        return compound
+    found = FRAMES | (FRAMES_ON_GPU if _trains_on_gpu(config) else {}) | compound
+    values = spec.players * sum(math.prod(leaf.seen_shape) for leaf in frames)
+    size = spec.players * sum(math.prod(leaf.shape) * leaf.numpy_dtype.itemsize for leaf in frames)
+    batch = found["learner.batch_size"] >> (values // _USUAL_VALUES).bit_length()
+    found["learner.batch_size"] = max(_SMALLEST_BATCH, batch)
+    found["replay.block_length"] = min(max(1, _BLOCK_BYTES // size), _LONGEST_BLOCK)
+    asked = "capacity" in config.replay.model_fields_set
+    if config.replay.capacity * size > _REPLAY_BYTES and not asked:
+        found["replay.max_bytes"] = _REPLAY_BYTES
+    return found
+
+
+def _frames(spec: EnvSpec) -> list[Leaf]:
+    images = (leaf for leaf in spec.leaves if leaf.height_axis is not None)
+    return [leaf for leaf in images if leaf.shorter_side > GRID_MAX_SIDE]
+
+
+def _trains_on_gpu(config: Config) -> bool:
+    device = config.learner.device
+    return torch.cuda.is_available() if device == "auto" else device != "cpu"

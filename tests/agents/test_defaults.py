@@ -1,0 +1,122 @@
+"""Defaults follow from the spaces and the device, and fit images of any size."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from qtroupe.agents import ApeX
+from qtroupe.agents.loading import build_algorithm, complete_config, defaults_of
+from qtroupe.agents.spec import AgentSpec, choose_network
+from qtroupe.configs.loading import load_config
+from qtroupe.core.action_space import ActionLeaf, ActionSpace
+from qtroupe.core.errors import ConfigError
+from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.envs.opening import probe_env
+
+TWO = ActionSpace.discrete(2)
+
+
+def image_spec(*shape):
+    return EnvSpec.of((Leaf((), shape, "uint8"),), TWO)
+
+
+def completed(spec, *settings):
+    return complete_config(load_config({"env.id": "any", "learner.device": "cpu"}, settings), spec)
+
+
+def algorithm_for(spec, *settings, **network):
+    config = completed(spec, *settings)
+    plan = choose_network(config, spec, sequences=False).replace(**network)
+    return build_algorithm(AgentSpec(config, plan))
+
+
+@given(st.integers(17, 700), st.floats(1, 3), st.sampled_from(["cpu", "cuda"]))
+def test_frames_of_any_size_get_a_network_of_one_size(side, aspect, device):
+    shape = side, round(side * aspect), 1
+    network = algorithm_for(image_spec(*shape), f"learner.device={device}").network
+    outputs, _ = network({"observation": torch.zeros(1, 1, 1, *shape, dtype=torch.uint8)})
+    assert outputs["q"].shape == (1, 1, 1, 2)
+    assert sum(map(torch.numel, network.parameters())) < {"cpu": 8e5, "cuda": 9e6}[device]
+
+
+@pytest.mark.parametrize(
+    ("setting", "layers"),
+    [
+        ("learner.device=cpu", ((8, 4, 4), (16, 3, 2), (32, 4, 2))),
+        ("learner.device=cuda", ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
+        ("agent.network.conv=null", ((32, 8, 4), (64, 4, 2), (64, 3, 1))),
+    ],
+)
+def test_atari_frames_get_the_documented_layers(setting, layers):
+    (plan,) = algorithm_for(image_spec(84, 84), setting).network_spec.encoders
+    assert plan.convolutions == layers
+
+
+def test_large_frames_get_small_batches_and_a_bounded_replay():
+    usual, large = completed(image_spec(84, 84)), completed(image_spec(512, 512, 3))
+    assert (usual.learner.batch_size, usual.replay.block_length) == (64, 8)
+    assert (large.learner.batch_size, large.replay.block_length) == (16, 1)
+    assert (usual.replay.max_bytes, large.replay.max_bytes) == (None, 2**32)
+    assert completed(image_spec(512, 512, 3), "replay.capacity=1e6").replay.max_bytes is None
+
+
+@pytest.mark.parametrize("preset", ["atari-apex", "atari-r2d2"])
+def test_the_published_presets_take_none_of_the_defaults_for_frames(preset):
+    config = load_config(preset)
+    assert complete_config(config, image_spec(84, 84)) == complete_config(config)
+    assert complete_config(config).learner.lr_decay_updates is None
+
+
+class OwnTargets(ApeX):
+    def bootstrap_value(self, next_q, next_target_q, mask):
+        return next_target_q.mean(-1)
+
+
+def test_gaps_are_widened_only_where_no_other_rule_shapes_the_targets():
+    grid = image_spec(10, 10, 4)
+    assert completed(grid).agent.action_gap == 0.8
+    assert completed(grid, "agent.munchausen=0.9").agent.action_gap == 0
+    assert "agent.action_gap" not in defaults_of(OwnTargets, completed(grid), grid).settings
+
+
+def test_shown_values_undo_the_widened_gaps_but_in_older_policies():
+    spec, q = EnvSpec.of((Leaf((), (1,), "float32"),), ActionSpace.discrete(3)), [[[9.0, 4, 0]]]
+    mask = torch.tensor([[[False, True, True]]])
+    for true_gaps, shown in ((True, [4, 3]), (False, [4, 0])):
+        algorithm = algorithm_for(spec, "agent.action_gap=0.75", true_gaps=true_gaps)
+        decision = algorithm.decide({"q": torch.tensor(q)}, mask)
+        assert decision["action"].item() == 1 and decision["q_values"][0, 0, 1:].tolist() == shown
+
+
+def test_each_branch_undoes_its_own_gaps():
+    space = ActionSpace((ActionLeaf((), "MultiDiscrete", (2,), "int64", (0, 0), (2, 3)),))
+    spec = EnvSpec.of((Leaf((), (1,), "float32"),), space)
+    algorithm = algorithm_for(spec, "agent.action_gap=0.5", "agent.joint_limit=1")
+    shown = algorithm.decide({"q": torch.tensor([[[8.0, 4, 0, 2, -2]]])}, None)["q_values"]
+    np.testing.assert_array_equal(shown, [[[8, 6, 1, 2, 0]]])
+
+
+def test_an_algorithms_options_follow_the_task_unless_the_user_sets_them():
+    def options(env, *settings):
+        config = load_config({"env.id": env, "algorithm": "dpg"}, settings)
+        return complete_config(config, probe_env(config.env, 0)).algorithm.kwargs
+
+    assert (options("Pendulum-v1")["width"], options("Hopper-v5")["width"]) == (128, 256)
+    own = options("Hopper-v5", "algorithm.kwargs.width=64")
+    assert (own["width"], own["target_noise"]) == (64, 0.2)
+
+
+@pytest.mark.parametrize(
+    ("setting", "error"),
+    [
+        ("agent.network.conv=lite", "agent.network.conv: should be light or wide"),
+        ("learner.lr_decay_updates=stop", "learner.lr_decay_updates: should be auto"),
+        ("learner.lr_decay_updates=0", "learner.lr_decay_updates: should be greater than"),
+    ],
+)
+def test_a_key_that_takes_words_names_one_fault(setting, error):
+    with pytest.raises(ConfigError, match=error) as raised:
+        load_config({"env.id": "any"}, setting)
+    assert "\n" not in str(raised.value)
