@@ -1,9 +1,10 @@
 """Which device a network runs on, and how a learner's arrays get there and back."""
 
+import contextlib
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,6 +47,20 @@ def choose_device(key: str, name: str, place: int = 0) -> torch.device:
     elif torch.backends.mps.is_available():
         _log.warning("%s: Apple's GPU is used only if this is set to mps", key)
     return CPU
+
+
+@contextlib.contextmanager
+def repeatable_kernels() -> Iterator[None]:
+    """Keeps a GPU from choosing its kernels by the clock, and from adding in a random order."""
+    timed, ordered = torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+    lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.backends.cudnn.benchmark = False
+    torch.use_deterministic_algorithms(True, warn_only=True)  # a user's layer may have no such form
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = timed
+        torch.use_deterministic_algorithms(ordered, warn_only=lenient)
 
 
 def describe_device(device: torch.device) -> str:

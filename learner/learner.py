@@ -23,7 +23,6 @@ from .group import Group
 from .sampling import Prefetcher
 from .trainer import Staged, Trainer
 
-_AHEAD = 2  # updates that a GPU may still be working on
 _log = logging.getLogger(__name__)
 
 
@@ -163,6 +162,7 @@ class Learner:
         self._publisher, self._checkpoints, self._tuner = publisher, checkpoints, tuner
         self._drift = DriftCheck(trainer, group) if group else None
         self._progress = progress
+        self.ahead = 2  # updates that a GPU may still be working on
         self._staged: Staged | None = None
         self._started: deque[Staged] = deque()
         self._first_update, self._threads = trainer.updates, torch.get_num_threads()
@@ -236,7 +236,9 @@ class Learner:
 
     def _return_priorities(self) -> None:
         """Finishes updates, but leaves a GPU some, so that it never waits for the host."""
-        while self._started and (self._started[0].delivery.ready or len(self._started) > _AHEAD):
+        while self._started and (
+            self._started[0].delivery.ready or len(self._started) > self.ahead
+        ):
             started = self._started.popleft()
             if (priorities := self._trainer.finish(started)) is not None:
                 self._batches.sampler.reprioritize(started.batch, priorities)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ..agents.devices import describe_device
+from ..agents.devices import describe_device, repeatable_kernels
 from ..agents.tensors import export_weights
 from ..agents.tuning import ThreadTuner
 from ..core import seeds
@@ -72,6 +72,9 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     batches = Prefetcher(sampler, plan.layout, trainer.stage, threads)
     place.cleanup.callback(batches.close)
     learner = Learner(trainer, batches, publisher, checkpoints, group, tuner, place.progress)
+    if gpu and not place.timed:
+        learner.ahead = 0  # or priorities would come back when the GPU happens to be done
+        place.cleanup.enter_context(repeatable_kernels())
     return Work(learner.step, learner.counters, learner.save, learner.wind_down)
 
 

@@ -130,10 +130,13 @@ class CudaGraph:
         generator = torch.cuda.default_generators[index]
         random = generator.clone_state()
         try:
-            # A capture that fails leaves its own stream as the current one.
+            # It takes the stream of the warm-up, whose autograd nodes may still be alive. A capture
+            # that fails leaves that as the current stream.
             with (
                 torch.cuda.stream(torch.cuda.current_stream(self._device)),
-                torch.cuda.graph(self._graph, pool, capture_error_mode="thread_local"),
+                torch.cuda.graph(
+                    self._graph, pool, self._warming, capture_error_mode="thread_local"
+                ),
             ):
                 self._inputs, self._output = inputs, self._update(inputs)
         except Exception as error:  # if it is the update's own, it comes again without the graph

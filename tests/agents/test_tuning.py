@@ -62,7 +62,7 @@ def test_actors_take_bfloat16_for_large_images_if_faster(
 
 @pytest.mark.parametrize(("space", "exact"), [("pixels", True), ("vector", False), ("tree", False)])
 def test_bfloat16_is_considered_only_where_it_is_exact(monkeypatch, space, exact):
-    algorithm = Trainer(plan_for("Noise", {"space": space}).agent).algorithm
+    algorithm = Trainer(plan_for("Noise", {"space": space}, learner__device="cpu").agent).algorithm
     assert mixed(algorithm) == {False}
     make_bfloat16_cost(monkeypatch, 0.5)
     tune_precision(algorithm, CPU, timed=True)

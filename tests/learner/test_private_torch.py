@@ -10,6 +10,7 @@ import torch
 from support.rig import plan_for
 
 from qtroupe.agents import optimizers
+from qtroupe.agents.graphs import dispatch
 from qtroupe.agents.graphs.recorded import Tapes
 from qtroupe.core.experience import Batch, allocate
 from qtroupe.learner.trainer import Trainer
@@ -62,11 +63,18 @@ def test_plain_adam_skips_a_bad_update_too():
     assert all(map(torch.equal, before, (weights, *adam.state().values()))) and weights[0] < 1
 
 
+def swapping_by(stand_in):
+    return pytest.param(
+        lambda patch: patch.setattr(torch.UntypedStorage, "_swap_data_ptr_", stand_in),
+        marks=pytest.mark.skipif(not dispatch._CAN_SWAP, reason="this torch only copies"),
+    )
+
+
 @pytest.mark.parametrize(
     "change",
     [
-        lambda patch: patch.setattr(torch.UntypedStorage, "_swap_data_ptr_", lambda *_: None),
-        lambda patch: patch.setattr(torch.UntypedStorage, "_swap_data_ptr_", fails),
+        swapping_by(lambda *_: None),
+        swapping_by(fails),
         lambda patch: patch.setattr(torch.ops.aten.mm.default, "_schema", None),
         lambda patch: patch.setitem(sys.modules, "qtroupe.agents.graphs.dispatch", None),
     ],

@@ -37,7 +37,7 @@ class Cuda:
 
     def __init__(self, monkeypatch):
         self.graphs, self.capturing, self.fails = [], None, False
-        self.main = self.current = mock.Mock()
+        self.main = self.current = self.warmed = mock.Mock()
         self.generator = mock.Mock()
         for name, stand_in in {
             "set_device": mock.Mock(),
@@ -56,13 +56,15 @@ class Cuda:
     @contextlib.contextmanager
     def stream(self, stream):
         before, self.current = self.current, stream
+        self.warmed = self.warmed if stream is self.main else stream
         try:
             yield
         finally:
             self.current = before
 
     @contextlib.contextmanager
-    def capture(self, graph, *_, **__):
+    def capture(self, graph, pool, stream, **__):
+        assert stream is self.warmed  # or autograd warns of its nodes from the warm-up
         self.graphs.append(graph)
         before, self.current, self.capturing = self.current, mock.Mock(), graph
         yield
@@ -203,7 +205,10 @@ def test_the_trial_lets_the_built_in_updates_through(cuda, monkeypatch, caplog, 
 
 
 def test_a_trainer_on_a_gpu_takes_a_graph_unless_it_says_quietly_why_not(cuda, caplog):
-    plans = [plan_for("Spell", learner__optimizer=name) for name in ("adam", "sgd")]
+    plans = [
+        plan_for("Spell", learner__optimizer=name, learner__device="cpu")
+        for name in ("adam", "sgd")
+    ]
     trainers = [Trainer(plan.agent) for plan in plans]
     assert trainers[0].graph and not trainers[1].graph
     (record,) = [one for one in caplog.records if "without a graph" in one.getMessage()]
