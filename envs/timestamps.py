@@ -6,6 +6,8 @@ of its training by heart, and meets only new ones afterwards.
 
 import contextlib
 import itertools
+import logging
+import math
 import re
 from dataclasses import replace
 from typing import Any
@@ -20,8 +22,10 @@ from .serial import SerialEnvs
 
 _EARLIEST, _LATEST = 5e8, 5e9  # seconds since 1970, in 1985 and in 2128
 _PER_SECOND = 1, 10**3, 10**6, 10**9
-_NAMED = re.compile("time|date|epoch|clock|now", re.IGNORECASE)
-_STEPS, _SECONDS, _FEWEST_STEPS = 16, 0.5, 3
+_NAMES = {"time", "timestamp", "date", "datetime", "epoch", "clock", "now", "ts"}
+_STEPS = 8  # however long they take, or the network would depend on the machine's load
+_DAY = 86_400
+_log = logging.getLogger(__name__)
 
 
 def with_timestamp(
@@ -43,10 +47,12 @@ def with_timestamp(
             played = settled(spec, config.mask)
             envs = SerialEnvs(config.id, [env], played)
             (leaf, timestamp), times = candidates[0], []
-            for step in random_steps(envs, played, seed, _STEPS, _SECONDS):
+            for step in random_steps(envs, played, seed, _STEPS, math.inf):
                 time = step.observation[leaf.name].flat[timestamp.index]
                 times.append((bool(step.first[0]), time))
-            found = {leaf.path: timestamp} if _is_time(leaf, times) else {}
+            if _is_time(leaf, times, _DAY * timestamp.per_second):
+                _log.info("%s holds a timestamp: see agent.network.calendar", leaf.name)
+                found = {leaf.path: timestamp}
     leaves = (replace(leaf, timestamp=found.get(leaf.path)) for leaf in spec.leaves)
     return replace(spec, leaves=tuple(leaves))
 
@@ -62,12 +68,14 @@ def timestamp_sized(leaf: Leaf, values: np.ndarray) -> list[Timestamp]:
     ]
 
 
-def _is_time(leaf: Leaf, times: list[tuple[bool, Any]]) -> bool:
-    """Whether it rises by equal steps within episodes, or never falls and has a name of time."""
+def _is_time(leaf: Leaf, times: list[tuple[bool, Any]], day: int) -> bool:
+    """Whether it never falls, and has a name of time or steps that fit evenly with a `day`."""
     pairs = itertools.pairwise(times)
     gaps = np.array([float(new) - float(old) for (_, old), (first, new) in pairs if not first])
-    if len(gaps) < _FEWEST_STEPS or gaps.min() < 0 or not gaps.any():
+    if not gaps.any() or gaps.min() < 0:
         return False
-    # A narrow dtype rounds each time.
+    gap = gaps.mean()
+    even = day / round(day / gap) if gap < day else day * round(gap / day)
     rounding = 2 * float(np.spacing(times[-1][1]))
-    return bool(np.ptp(gaps) <= rounding or _NAMED.search(leaf.name))
+    words = {word.lower() for word in re.findall("[A-Za-z][a-z]*", leaf.name)}
+    return bool(words & _NAMES or abs(gaps - even).max() <= rounding)
