@@ -40,7 +40,7 @@ FRAMES_ON_GPU: Defaults = {
 }
 
 _USUAL_VALUES = 2**16  # of a frame stack, beyond which batches shrink
-_SMALLEST_BATCH = 16
+_MOST_HALVINGS = 2
 _BLOCK_BYTES, _LONGEST_BLOCK = 2**16, 8
 _REPLAY_BYTES = 2**32
 
@@ -57,15 +57,23 @@ def task_defaults(spec: EnvSpec, config: Config) -> Defaults:
     if not (frames := _frames(spec)):
         return compound
     found = FRAMES | (FRAMES_ON_GPU if _trains_on_gpu(config) else {}) | compound
-    values = spec.players * sum(math.prod(leaf.seen_shape) for leaf in frames)
+    if config.agent.network.egocentric:  # which would give way to it
+        del found["agent.network.conv"]
+    found["actors.envs"] = max(found["actors.envs"], config.actors.workers)
+    found |= smaller_batch(spec, found["learner.batch_size"])
     size = spec.players * sum(math.prod(leaf.shape) * leaf.numpy_dtype.itemsize for leaf in frames)
-    batch = found["learner.batch_size"] >> (values // _USUAL_VALUES).bit_length()
-    found["learner.batch_size"] = max(_SMALLEST_BATCH, batch)
     found["replay.block_length"] = min(max(1, _BLOCK_BYTES // size), _LONGEST_BLOCK)
     asked = "capacity" in config.replay.model_fields_set
     if config.replay.capacity * size > _REPLAY_BYTES and not asked:
         found["replay.max_bytes"] = _REPLAY_BYTES
     return found
+
+
+def smaller_batch(spec: EnvSpec, usual: int) -> Defaults:
+    """The batch size for large frames, and no default at all for other observations."""
+    values = spec.players * sum(math.prod(leaf.seen_shape) for leaf in _frames(spec))
+    halvings = min((values // _USUAL_VALUES).bit_length(), _MOST_HALVINGS)
+    return {"learner.batch_size": usual >> halvings} if halvings else {}
 
 
 def _frames(spec: EnvSpec) -> list[Leaf]:

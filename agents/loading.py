@@ -93,6 +93,8 @@ def defaults_of(
     """Those of each class over its parents'. Without a `spec`, only those that are constant."""
     settings: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
+        for name in inspect.get_annotations(vars(base).get("Options", object)):
+            settings.pop(PREFIX + name, None)  # it has been given a default anew
         settings.update(flatten_keys(vars(base).get("defaults", {})))
         if spec and "defaults_for" in vars(base):
             with blaming("algorithm", config.algorithm, "failed in defaults_for"):

@@ -33,6 +33,7 @@ class EncoderPlan:
     scale: float = 1.0
     height_axis: int = 0  # of an image; width follows it, and every other axis is channels
     convolutions: tuple[Convolution, ...] = ()
+    padded: bool = False  # so that no stride leaves out the last pixels
     subtract_background: bool = False
     normalize: bool = False
     focus_channel: int | None = 0  # None finds it
@@ -113,10 +114,16 @@ def image_shape(leaf: Leaf, height_axis: int) -> tuple[int, int, int]:
     return height, width, math.prod(leaf.seen_shape) // (height * width)
 
 
-def convolved_side(side: int, convolutions: tuple[Convolution, ...]) -> int:
-    for _, kernel, stride in convolutions:
-        side = (side - kernel) // stride + 1
-    return side
+def convolve_side(side: int, plan: EncoderPlan) -> tuple[int, list[int]]:
+    """What the convolutions leave of a side, and the zeros that each adds at both of its ends."""
+    paddings = []
+    for _, kernel, stride in plan.convolutions:
+        padding = 0
+        while plan.padded and (side + 2 * padding - kernel) % stride > padding:
+            padding += 1
+        side = (side + 2 * padding - kernel) // stride + 1
+        paddings.append(padding)
+    return side, paddings
 
 
 def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
@@ -138,14 +145,15 @@ def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
         return replace(
             image, kind="focus", focus_channel=channel, focus_radius=network.focus_radius
         )
-    side, layers = leaf.shorter_side, network.conv
+    layers = network.conv
     if not isinstance(layers, tuple):
         layers = _convolutions(layers, *image_shape(leaf, axis)[:2])
     if not layers:
         return EncoderPlan("flat", scale, normalize=normalize)
-    if convolved_side(side, layers) < 1:
+    image = replace(image, convolutions=layers, padded=isinstance(network.conv, str))
+    if convolve_side(leaf.shorter_side, image)[0] < 1:
         raise ConfigError(f"agent.network.conv: leaves nothing of {leaf.name}, shape {leaf.shape}")
-    return replace(image, convolutions=layers, subtract_background=network.subtract_background)
+    return replace(image, subtract_background=network.subtract_background)
 
 
 def _convolutions(kind: str | None, height: int, width: int) -> tuple[Convolution, ...]:

@@ -25,7 +25,7 @@ from ...core.spec import EnvSpec
 from ..actions import concatenate, join_action, split_action
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
-from ..defaults import observation_kind
+from ..defaults import observation_kind, smaller_batch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import LastLayer
 from ..networks.network import Network, TargetNetwork
@@ -225,3 +225,7 @@ class RDPG(DPG):
     items = "sequences"
     cuda_graphs = True
     defaults: ClassVar[dict[str, Any]] = {"agent.n_step": 2, "learner.batch_size": 32}
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        return smaller_batch(spec, RDPG.defaults["learner.batch_size"])

@@ -21,9 +21,11 @@ BY_OBSERVATION: dict[str, Defaults] = {
 }
 
 
-def q_defaults(spec: EnvSpec, config: Config, plain_targets: bool) -> Defaults:
-    """Gaps are widened only in `plain_targets`, where no other rule does so or relies on them."""
+def q_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
+    """Gaps are widened only for the `plain` rule, since a variant may widen or read them itself."""
     found = BY_OBSERVATION[observation_kind(spec)] | (COMPOUND if spec.action_tree else {})
-    if config.agent.munchausen or not plain_targets:
+    if config.agent.munchausen or config.actors.exploration or not plain:
         found.pop("agent.action_gap", None)
+    if config.agent.network.subtract_background:  # which is for convolutions
+        found.pop("agent.network.egocentric", None)
     return found

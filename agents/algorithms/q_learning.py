@@ -26,6 +26,7 @@ from ...core.trees import Tree
 from ..actions import Array, at_action, greedy
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
+from ..defaults import smaller_batch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import DuelingHead, GuessHead, SharingHead, build_custom_head
 from ..networks.network import Network, TargetNetwork
@@ -60,7 +61,8 @@ class ApeX(Algorithm):
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        plain = cls.loss is ApeX.loss and cls.bootstrap_value is ApeX.bootstrap_value
+        rule = "defaults", "explore", "decide", "loss", "bootstrap_value"
+        plain = all(getattr(cls, name) is getattr(ApeX, name) for name in rule)
         return q_defaults(spec, config, plain) if cls.items == "transitions" else {}
 
     @cached_property
@@ -222,3 +224,7 @@ class R2D2(ApeX):
         "learner.lr": 1e-3,
     }
     cuda_graphs = True
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        return smaller_batch(spec, R2D2.defaults["learner.batch_size"])

@@ -16,7 +16,7 @@ from ...games import card_beliefs
 from ..actions import concatenate, join_action
 from ..batch import ALONE
 from ..shapes import blaming, check_shape
-from ..spec import EMBEDDING_SIZE, EncoderPlan, convolved_side, image_shape
+from ..spec import EMBEDDING_SIZE, EncoderPlan, convolve_side, image_shape
 from .scales import Gather, Standardizer
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
@@ -150,15 +150,16 @@ class Image(Encoder):
         background = torch.zeros(self._shape) if plan.subtract_background else None
         self.register_buffer("background", background)
         self.layers = nn.Sequential()
-        for out, kernel, stride in plan.convolutions:
-            self.layers.extend([nn.Conv2d(channels, out, kernel, stride), nn.ReLU(inplace=True)])
+        (height, above), (width, beside) = (convolve_side(side, plan) for side in (height, width))
+        for (out, kernel, stride), y, x in zip(plan.convolutions, above, beside, strict=True):
+            layer = nn.Conv2d(channels, out, kernel, stride, (y, x))
+            self.layers.extend([layer, nn.ReLU(inplace=True)])
             channels = out
         self._convolutions: list[Any] = list(self.layers)[::2]
         if plan.subtract_background:  # so that the empty screen gives no features at first
             for layer in self._convolutions:
                 nn.init.zeros_(layer.bias)
-        sides = [convolved_side(side, plan.convolutions) for side in (height, width)]
-        self.features = channels * math.prod(sides)
+        self.features = channels * height * width
 
     def arrange(self, values: Tensor) -> Tensor:
         first = values.dim() - self._seen
@@ -198,7 +199,9 @@ class Image(Encoder):
             images = pixels.to(dtype, copy=background is not None)
             images = (images if background is None else images.sub_(background)).movedim(-1, 1)
             for layer, weight, bias in zip(layers, weights, biases, strict=True):
-                images = functional.conv2d(images, weight, bias, layer.stride).relu_()
+                images = functional.conv2d(
+                    images, weight, bias, layer.stride, layer.padding
+                ).relu_()
             return images.flatten(1)
 
         size = max(1, SLICE_VALUES // math.prod(self._shape))

@@ -59,7 +59,11 @@ def submit(
     if several_nodes and config.learner.count > 1 and not cluster.insecure:
         raise ConfigError(LEARNERS_APART)
     name = run_name(source, config)
-    config = _check_start(config, folder, stored)
+    # The defaults are those for the job's device, and not for this machine's.
+    device = {"learner.device": config.learner.device}
+    if learner_has_gpu(config, options):
+        config = config.replacing({"learner.device": "cuda"})
+    config = _check_start(config, folder, stored).replacing(device)
     folder = folder or RunFolder.fresh(name)
 
     files = JobFiles(folder.path)

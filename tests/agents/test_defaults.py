@@ -1,5 +1,7 @@
 """Defaults follow from the spaces and the device, and fit images of any size."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,14 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qtroupe.agents import ApeX
-from qtroupe.agents.loading import build_algorithm, complete_config, defaults_of
+from qtroupe.agents.algorithms.dpg import DPG
+from qtroupe.agents.loading import TASK_DEFAULTS, build_algorithm, complete_config, defaults_of
 from qtroupe.agents.spec import AgentSpec, choose_network
 from qtroupe.configs.loading import load_config
+from qtroupe.configs.settings import dotted_values
 from qtroupe.core.action_space import ActionLeaf, ActionSpace
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.spec import EnvSpec, Leaf
 from qtroupe.envs.opening import probe_env
+from qtroupe.tracking.run_folder import RunFolder
+from qtroupe.tracking.stored_run import StoredRun
 
+STORED = Path(__file__).parents[1] / "stored"
 TWO = ActionSpace.discrete(2)
 
 
@@ -38,6 +45,13 @@ def test_frames_of_any_size_get_a_network_of_one_size(side, aspect, device):
     network = algorithm_for(image_spec(*shape), f"learner.device={device}").network
     outputs, _ = network({"observation": torch.zeros(1, 1, 1, *shape, dtype=torch.uint8)})
     assert outputs["q"].shape == (1, 1, 1, 2)
+    # With weights that cannot cancel, the very last pixel must reach the features.
+    encoder, frames = network.encoders[0], torch.zeros(2, *shape, dtype=torch.uint8)
+    frames[1, -1, -1] = 255
+    for parameter in encoder.parameters():
+        torch.nn.init.constant_(parameter, float(parameter.dim() > 1))
+    blank, marked = encoder(frames).sum(1)
+    assert marked > blank == 0
     assert sum(map(torch.numel, network.parameters())) < {"cpu": 8e5, "cuda": 9e6}[device]
 
 
@@ -59,6 +73,7 @@ def test_large_frames_get_small_batches_and_a_bounded_replay():
     assert (usual.learner.batch_size, usual.replay.block_length) == (64, 8)
     assert (large.learner.batch_size, large.replay.block_length) == (16, 1)
     assert (usual.replay.max_bytes, large.replay.max_bytes) == (None, 2**32)
+    assert completed(image_spec(512, 512, 3), "algorithm=r2d2").learner.batch_size == 8
     assert completed(image_spec(512, 512, 3), "replay.capacity=1e6").replay.max_bytes is None
 
 
@@ -67,6 +82,28 @@ def test_the_published_presets_take_none_of_the_defaults_for_frames(preset):
     config = load_config(preset)
     assert complete_config(config, image_spec(84, 84)) == complete_config(config)
     assert complete_config(config).learner.lr_decay_updates is None
+
+
+def test_no_default_undoes_or_refuses_what_the_user_sets():
+    def plan(spec, setting):
+        return algorithm_for(spec, setting).network_spec.encoders[0]
+
+    assert plan(image_spec(20, 20, 2), "agent.network.egocentric=true").kind == "focus"
+    assert plan(image_spec(8, 8), "agent.network.subtract_background=true").subtract_background
+    assert completed(image_spec(84, 84), "actors.workers=24").actors.envs == 24
+
+
+@pytest.mark.parametrize("folder", sorted(STORED.glob("run-*")), ids=lambda path: path.name)
+def test_no_default_reaches_a_stored_run(folder):
+    stored = dotted_values(StoredRun(RunFolder(folder)).config.trained, only_given=True)
+    keys = {key for table in TASK_DEFAULTS.values() for key in table if "kwargs" not in key}
+    keys |= {"learner.lr_decay_updates", "replay.block_length", "replay.max_bytes"}
+    assert keys <= stored.keys()
+
+
+class Quiet(DPG):
+    class Options(DPG.Options):
+        noise: float = 0.05
 
 
 class OwnTargets(ApeX):
@@ -106,6 +143,8 @@ def test_an_algorithms_options_follow_the_task_unless_the_user_sets_them():
     assert (options("Pendulum-v1")["width"], options("Hopper-v5")["width"]) == (128, 256)
     own = options("Hopper-v5", "algorithm.kwargs.width=64")
     assert (own["width"], own["target_noise"]) == (64, 0.2)
+    own = options("Hopper-v5", f"algorithm={__name__}:Quiet")
+    assert (own["width"], own["noise"]) == (256, 0.05)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ from support.small_runs import QUICK, ROLES, TEN_STEPS, faulty
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from qtroupe.agents import load_policy
+from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import load_config
+from qtroupe.envs.opening import probe_env
 from qtroupe.launch import ConfigError, RunError, train
 
 
@@ -50,7 +52,8 @@ def test_three_actors_share_a_budget_and_fill_the_run_folder(commands):
     run = commands.run_dir
     assert commands.metrics("evaluation")[-1]["updates"] == summary["updates"]
     assert (run / "best.safetensors").read_bytes() == (run / "last.safetensors").read_bytes()
-    assert load_config(run / "config.yaml") == load_config(commands.folder / config, overrides)
+    asked = load_config(commands.folder / config, overrides)
+    assert load_config(run / "config.yaml") == complete_config(asked, probe_env(asked.env, 0))
     assert {log.stem for log in (run / "logs").iterdir()} == {f"{role}-{i}" for role, i in pids}
     events = EventAccumulator(str(run / "tensorboard")).Reload()
     assert events.Scalars("evaluation/eval_return")[-1].value == 10

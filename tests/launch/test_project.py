@@ -171,7 +171,10 @@ def test_evaluation_is_laid_over_the_environment_and_overrides_over_both():
         (["evaluation.env.native=false", "env.single_copy=true"], "no second environment"),
         (["env.metrics.cost=total"], "env.metrics.cost: should be 'last', 'sum' or 'mean'"),
         (["stop.eval_metric=1"], "also needs evaluation.metric"),
-        (["learner.lr_schedule=cosine"], "also needs learner.lr_decay_updates"),
+        (
+            ["learner={lr_schedule: cosine, lr_decay_updates: null}"],
+            "also needs learner.lr_decay_updates",
+        ),
     ],
 )
 def test_bad_settings_are_refused_before_anything_is_written(tmp_path, overrides, message):
