@@ -106,6 +106,7 @@ def install_afresh(command, folder):
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 def test_the_tutorials_policy_beats_its_rule_and_is_deployed(shell, tmp_path, tmp_path_factory):
     """Its first block downloads every dependency, so that runs only with FRESH_INSTALL=1."""
     (_, install), *blocks = blocks_of(TUTORIAL)
@@ -182,6 +183,7 @@ def test_a_pages_code_runs(run_page, page):
     assert ("stopped (env_steps)" in output) == files
 
 
+@pytest.mark.slow
 def test_the_guides_algorithm_learns_and_its_variants_run(run_page):
     output = run_page(GUIDE, in_full="runs/dqn")
     assert "no likely mistake" in output and "stopped (eval_return)" in output

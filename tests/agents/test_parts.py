@@ -62,6 +62,7 @@ def test_no_core_carries_anything_from_one_episode_to_the_next(transport, core):
 
 
 @pytest.mark.parametrize("core", [name for name in CORES if name != "none"])  # see test_novelty
+@pytest.mark.slow
 def test_onnx_runtime_plays_whole_episodes_with_any_core(tmp_path, core):
     settings = RECURRENT | {"agent__network": {"hidden": [16], "lstm": 8}} | CORES[core][0]
     check_onnx_episodes(tmp_path, "Spell", SPELL, allow="known_parts", **settings)

@@ -113,6 +113,7 @@ def run(request, tmp_path_factory):
     return folder, policy, (space, mask), np.array(played(policy, space, mask))
 
 
+@pytest.mark.slow
 def test_onnx_plays_as_the_policy_does(run, tmp_path):
     _, policy, arguments, wanted = run
     export_onnx(policy.runner, tmp_path / "policy.onnx")

@@ -40,6 +40,7 @@ def run_example(tmp_path, monkeypatch, capsys, forked_workers):
         ("team.py", 10),
     ],
 )
+@pytest.mark.slow
 def test_an_example_reaches_its_return(run_example, script, least):
     output = run_example(*script.split())
     assert float(output.split()[-1]) >= least  # random play gets 22 on CartPole, and 3.7 as a team

@@ -22,6 +22,7 @@ def call(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_an_installed_copy_trains_among_the_users_modules(tmp_path, source):
     checkout, venv, work = tmp_path / "checkout", tmp_path / "venv", tmp_path / "work"
     ignored = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "runs")

@@ -119,6 +119,7 @@ def test_an_environment_that_crashes_in_its_probe_does_not_take_the_caller_along
         train({"env": env, "stop": {"env_steps": 1}}, run_dir=tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_platform_without_forks_trains(commands):
     (site := commands.folder / "site").mkdir()
     (site / "sitecustomize.py").write_text(LIKE_MACOS)

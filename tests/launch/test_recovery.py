@@ -126,6 +126,7 @@ def test_two_learners_and_two_shards_restart_together(commands):
     assert commands.read("summary.json")["error"] is None
 
 
+@pytest.mark.slow
 def test_learners_under_torchrun(commands, stand_ins):
     cluster = {"coordinator": free_address()}
     config = commands.config(TEN_STEPS | {"cluster": cluster, "stop": {"env_steps": 1500}})

@@ -8,6 +8,8 @@ import pytest
 from qtroupe.agents import load_policy
 from qtroupe.launch import resume, train
 
+pytestmark = pytest.mark.slow
+
 
 def right_answers(folder, env="Side", steps=16_000, settings=None, **kwargs):
     """The usual number of right answers in the second half of a run, of 20."""

@@ -228,6 +228,7 @@ def test_onnx_runtime_plays_as_the_policy_does_with_two_heads_and_no_core(tmp_pa
     check_onnx_episodes(tmp_path, "Spell", SPELL, **settings)
 
 
+@pytest.mark.slow
 def test_the_preset_finds_deep_seas_treasure_and_values_and_scores_it_without_the_bonus(
     tmp_path, monkeypatch, request
 ):

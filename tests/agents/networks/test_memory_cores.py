@@ -126,6 +126,7 @@ def test_nothing_leaks_from_one_episode_to_the_next(transport, name):
 
 
 @cores
+@pytest.mark.slow
 def test_onnx_runtime_and_a_policy_play_alike(tmp_path, name):
     check_onnx_episodes(tmp_path, "Spell", SPELL, **RECURRENT | core_of(name, window=3))
 

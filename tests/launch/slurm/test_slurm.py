@@ -154,6 +154,7 @@ class Job:
         until(lambda: self._slurm.field(self.id, "State") == "RUNNING")
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands, stand_ins):
     commands.run_dir = commands.folder / f"{AWKWARD}\n#SBATCH --hold"
     files = JobFiles(commands.run_dir)
@@ -204,6 +205,7 @@ def test_a_job_outlives_a_kill_a_preemption_and_its_time_limit(slurm, commands, 
     assert [path for path in stored if secret in path.read_bytes()] == []
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_srun_and_is_saved_and_not_requeued_when_cancelled(slurm, commands):
     """With no stand-ins: every role is a new interpreter below Slurm's own processes."""
     # The actor's worker gets a task that only reserves its CPU.
@@ -303,6 +305,7 @@ def test_a_large_sweep_is_split_into_arrays_that_slurm_allows(tmp_path, capsys):
     assert arrays == [("--array=0-1000", "0"), ("--array=0-1", "1001")]
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_as_a_job_array(slurm, commands, stand_ins):
     home = commands.folder / AWKWARD
     arguments = [commands.config(TINY), "--seeds=3", "--inline", "--slurm", "--sweep-dir", home]
