@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..configs.fields import PREFIX, Options, option_defaults, validate_options
+from ..configs.fields import Options, option_defaults, validate_options
 from ..configs.import_paths import ImportPath, find
 from ..configs.loading import config_from_tree, with_defaults
 from ..configs.schema import FIELDS, Config
@@ -19,7 +19,7 @@ from ..core.algorithm_facts import AlgorithmDefaults
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
-from .algorithms.dpg import DPG, FOR_MANY_DIMENSIONS, MANY_DIMENSIONS, RDPG
+from .algorithms.dpg import DPG, RDPG
 from .algorithms.novelty import Novelty
 from .algorithms.q_defaults import BY_OBSERVATION
 from .algorithms.q_learning import R2D2, ApeX
@@ -42,7 +42,6 @@ TASK_DEFAULTS = {
     "any algorithm on frames": FRAMES,
     "any algorithm on frames, with a GPU": FRAMES_ON_GPU,
     "actions that are not one `Discrete`": COMPOUND,
-    f"`dpg` on vectors, with {MANY_DIMENSIONS} or more dimensions": FOR_MANY_DIMENSIONS,
 }
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook
@@ -93,18 +92,12 @@ def defaults_of(
     """Those of each class over its parents'. Without a `spec`, only those that are constant."""
     settings: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        for name in inspect.get_annotations(vars(base).get("Options", object)):
-            settings.pop(PREFIX + name, None)  # it has been given a default anew
         settings.update(flatten_keys(vars(base).get("defaults", {})))
         if spec and "defaults_for" in vars(base):
             with blaming("algorithm", config.algorithm, "failed in defaults_for"):
                 own = vars(base)["defaults_for"].__get__(None, cls)
                 settings.update(flatten_keys(own(spec, config)))
-    options = option_defaults(cls.Options)
-    for name in cls.Options.model_fields:
-        if PREFIX + name in settings:
-            options[name] = settings.pop(PREFIX + name)
-    return AlgorithmDefaults(settings, options, cls.items == "sequences")
+    return AlgorithmDefaults(settings, option_defaults(cls.Options), cls.items == "sequences")
 
 
 def complete_config(config: Config, spec: EnvSpec | None = None) -> Config:

@@ -61,7 +61,7 @@ def commented(config: Config, complete: Config, options: type[Options]) -> Itera
             yield f"\n{indent}{name}:"
             continue
         meaning, lead = " ".join((field.description or "").split()), f"{indent}## "
-        if key not in own and any(key in table for table in TASK_DEFAULTS.values()):
+        if any(key in table for table in TASK_DEFAULTS.values()):
             meaning += " Its default may differ with the spaces."
         yield from textwrap.wrap(meaning, _WIDTH, initial_indent=lead, subsequent_indent=lead)
         yield f"{indent}{'# ' * (key not in given)}{name}: {flow_yaml(values[key])}"

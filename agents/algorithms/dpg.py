@@ -25,26 +25,13 @@ from ...core.spec import EnvSpec
 from ..actions import concatenate, join_action, split_action
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
-from ..defaults import observation_kind, smaller_batch
+from ..defaults import smaller_batch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import LastLayer
 from ..networks.network import Network, TargetNetwork
 from .td import error_loss, td_target
 
 _STEP = 0.1  # towards a better action, as the root mean square over its dimensions
-# A body with many joints needs larger critics, and is thrown off by noise that pushes steadily.
-MANY_DIMENSIONS = 3
-FOR_MANY_DIMENSIONS: dict[str, Any] = {
-    "algorithm.kwargs.width": 256,
-    "algorithm.kwargs.noise": 0.3,
-    "algorithm.kwargs.noise_correlation": 0.0,
-    "algorithm.kwargs.target_noise": 0.2,
-    "algorithm.kwargs.centring": 0.01,
-    "agent.gamma": 0.995,
-    "agent.network.scale_factor": 1,
-    "replay.alpha": 0.2,
-    "learner.lr": 2e-3,
-}
 
 
 class Critic(nn.Module):
@@ -139,12 +126,6 @@ class DPG(Algorithm):
     }
     cuda_graphs = True
     network: Any
-
-    @classmethod
-    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        many = spec.action_space.dimensions >= MANY_DIMENSIONS
-        tuned = cls.items == "transitions" and observation_kind(spec) == "vectors"
-        return FOR_MANY_DIMENSIONS if many and tuned else {}
 
     def make_network(self) -> nn.Module:
         space, options = self.spec.action_space, self.options

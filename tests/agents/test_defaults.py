@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qtroupe.agents import ApeX
-from qtroupe.agents.algorithms.dpg import DPG
 from qtroupe.agents.loading import TASK_DEFAULTS, build_algorithm, complete_config, defaults_of
 from qtroupe.agents.spec import AgentSpec, choose_network
 from qtroupe.configs.loading import load_config
@@ -17,7 +16,6 @@ from qtroupe.configs.settings import dotted_values
 from qtroupe.core.action_space import ActionLeaf, ActionSpace
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.spec import EnvSpec, Leaf
-from qtroupe.envs.opening import probe_env
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 
@@ -96,14 +94,9 @@ def test_no_default_undoes_or_refuses_what_the_user_sets():
 @pytest.mark.parametrize("folder", sorted(STORED.glob("run-*")), ids=lambda path: path.name)
 def test_no_default_reaches_a_stored_run(folder):
     stored = dotted_values(StoredRun(RunFolder(folder)).config.trained, only_given=True)
-    keys = {key for table in TASK_DEFAULTS.values() for key in table if "kwargs" not in key}
+    keys = {key for table in TASK_DEFAULTS.values() for key in table}
     keys |= {"learner.lr_decay_updates", "replay.block_length", "replay.max_bytes"}
     assert keys <= stored.keys()
-
-
-class Quiet(DPG):
-    class Options(DPG.Options):
-        noise: float = 0.05
 
 
 class OwnTargets(ApeX):
@@ -133,18 +126,6 @@ def test_each_branch_undoes_its_own_gaps():
     algorithm = algorithm_for(spec, "agent.action_gap=0.5", "agent.joint_limit=1")
     shown = algorithm.decide({"q": torch.tensor([[[8.0, 4, 0, 2, -2]]])}, None)["q_values"]
     np.testing.assert_array_equal(shown, [[[8, 6, 1, 2, 0]]])
-
-
-def test_an_algorithms_options_follow_the_task_unless_the_user_sets_them():
-    def options(env, *settings):
-        config = load_config({"env.id": env, "algorithm": "dpg"}, settings)
-        return complete_config(config, probe_env(config.env, 0)).algorithm.kwargs
-
-    assert (options("Pendulum-v1")["width"], options("Hopper-v5")["width"]) == (128, 256)
-    own = options("Hopper-v5", "algorithm.kwargs.width=64")
-    assert (own["width"], own["target_noise"]) == (64, 0.2)
-    own = options("Hopper-v5", f"algorithm={__name__}:Quiet")
-    assert (own["width"], own["noise"]) == (256, 0.05)
 
 
 @pytest.mark.parametrize(
