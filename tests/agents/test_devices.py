@@ -142,3 +142,13 @@ def test_updates_are_the_same_within_the_limits_of_mps(transport, monkeypatch, a
     assert np.array(got) == pytest.approx(np.array(wanted), rel=1e-3)
     for name, weights in weights_of(frozen.trainer).items():
         assert weights_of(narrow)[name] == pytest.approx(weights, rel=1e-4, abs=1e-5)
+
+
+def test_repeatable_kernels_leave_the_callers_settings_as_they_were(monkeypatch):
+    def settings():
+        return torch.backends.cudnn.benchmark, torch.are_deterministic_algorithms_enabled()
+
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    with devices.repeatable_kernels():
+        assert settings() == (False, True)
+    assert settings() == (True, False)
