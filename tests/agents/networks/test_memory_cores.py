@@ -24,8 +24,13 @@ def core_of(name, layers=1, window=WINDOW):
 cores = pytest.mark.parametrize("name", ["attention", "linear", "hybrid"])
 
 
-def randomized(module):
+@pytest.fixture(autouse=True)
+def seeded():
+    """Before a module is built, or its weights would depend on the tests that ran earlier."""
     torch.manual_seed(0)
+
+
+def randomized(module):
     with torch.no_grad():
         for parameter in module.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))
@@ -62,11 +67,12 @@ def test_attention_equals_a_loop_over_each_steps_window():
 
 
 def test_the_recurrence_keeps_one_event_at_its_full_strength():
-    memory, inputs = randomized(LinearRecurrence(2, 8)), torch.zeros(2000, 2, 2)
-    inputs[0, 1] = 3
-    outputs, _ = memory(inputs, torch.zeros(2, memory.state_size))
-    differences = (outputs[:, 1] - outputs[:, 0])[:, 8:]
-    assert differences[0].max() > 0.1 and (differences == differences[0]).all()
+    """A maximum keeps only a rise, so there is an event of each sign."""
+    memory, inputs = randomized(LinearRecurrence(2, 8)), torch.zeros(2000, 3, 2)
+    inputs[0, 1], inputs[0, 2] = 3, -3
+    outputs, _ = memory(inputs, torch.zeros(3, memory.state_size))
+    differences = (outputs[:, 1:] - outputs[:, :1])[..., 8:]
+    assert differences[0].max() > 0.1 and (differences[1:] == differences[0].clamp(min=0)).all()
 
 
 @cores

@@ -16,7 +16,9 @@ from support.commands import alive, restore_shard, until
 from support.slurm_cluster import running_slurm, why_no_slurm
 from support.small_runs import TEN_STEPS, TINY, summaries
 
+from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import load_config
+from qtroupe.envs.opening import probe_env
 from qtroupe.launch import ConfigError, RunError
 from qtroupe.launch.slurm import commands as slurm_commands
 from qtroupe.launch.slurm import job as slurm_job
@@ -62,6 +64,14 @@ def flaky(folder, *programs):
     return folder
 
 
+def test_a_job_with_a_gpu_gets_the_defaults_for_one(commands, monkeypatch):
+    monkeypatch.chdir(commands.folder)
+    task = {"env": {"id": "known_envs:Noise-v0", "kwargs": {"space": "pixels"}}}
+    submit(task, [], commands.run_dir, ["--gpus-per-node=1"], 90, True)
+    config = load_config(JobFiles(commands.run_dir).config)
+    assert (config.agent.network.conv, config.learner.device) == ("wide", "auto")
+
+
 def test_a_dry_run_writes_the_job_and_no_key(commands, monkeypatch):
     monkeypatch.chdir(commands.folder)
     files = JobFiles(commands.run_dir)
@@ -71,7 +81,8 @@ def test_a_dry_run_writes_the_job_and_no_key(commands, monkeypatch):
     for option in ("ntasks=9", "time=1:00:00", "exclusive", "signal=B:USR1@90", "requeue"):
         assert f"#SBATCH --{option}" in lines
     assert " -m qtroupe.launch.slurm_job batch " in lines[-1]  # as in every release
-    assert load_config(files.config) == load_config("cartpole", overrides[:2])
+    asked = load_config("cartpole", overrides[:2])
+    assert load_config(files.config) == complete_config(asked, probe_env(asked.env, 0))
     assert sorted(commands.run_dir.rglob("*")) == [files.folder, files.config, files.script]
 
     (files.folder / "qtroupe.key").write_text("as earlier releases left it")
