@@ -43,6 +43,7 @@ _USUAL_VALUES = 2**16  # of a frame stack, beyond which batches shrink
 _MOST_HALVINGS = 2
 _BLOCK_BYTES, _LONGEST_BLOCK = 2**16, 8
 _REPLAY_BYTES = 2**32
+MAX_RATIO_FACTOR = 8
 
 
 def observation_kind(spec: EnvSpec) -> Literal["vectors", "grids", "frames"]:
@@ -60,7 +61,6 @@ def task_defaults(spec: EnvSpec, config: Config) -> Defaults:
     if config.agent.network.egocentric:  # which would give way to it
         del found["agent.network.conv"]
     found["actors.envs"] = max(found["actors.envs"], config.actors.workers)
-    found |= smaller_batch(spec, found["learner.batch_size"])
     size = spec.players * sum(math.prod(leaf.shape) * leaf.numpy_dtype.itemsize for leaf in frames)
     found["replay.block_length"] = min(max(1, _BLOCK_BYTES // size), _LONGEST_BLOCK)
     asked = "capacity" in config.replay.model_fields_set
@@ -73,7 +73,16 @@ def smaller_batch(spec: EnvSpec, usual: int) -> Defaults:
     """The batch size for large frames, and no default at all for other observations."""
     values = spec.players * sum(math.prod(leaf.seen_shape) for leaf in _frames(spec))
     halvings = min((values // _USUAL_VALUES).bit_length(), _MOST_HALVINGS)
-    return {"learner.batch_size": usual >> halvings} if halvings else {}
+    return {"learner.batch_size": max(usual >> halvings, 1)} if halvings else {}
+
+
+def idle_learner_defaults(config: Config, ratio: float | None) -> Defaults:
+    """Lets a learner that would wait run ahead of the default `ratio`.
+
+    A ratio that is set means what it says, and a budget of steps must not depend on the machine.
+    """
+    fixed = "ratio" in config.replay.model_fields_set or config.stop.env_steps
+    return {"replay.max_ratio": MAX_RATIO_FACTOR * ratio} if ratio and not fixed else {}
 
 
 def _frames(spec: EnvSpec) -> list[Leaf]:

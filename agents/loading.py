@@ -23,7 +23,7 @@ from .algorithms.dpg import DPG, RDPG
 from .algorithms.novelty import Novelty
 from .algorithms.q_defaults import BY_OBSERVATION
 from .algorithms.q_learning import R2D2, ApeX
-from .defaults import COMPOUND, FRAMES, FRAMES_ON_GPU
+from .defaults import COMPOUND, FRAMES, FRAMES_ON_GPU, idle_learner_defaults, smaller_batch
 from .shapes import blaming, describe, state_shape_of
 from .spec import AgentSpec
 
@@ -91,12 +91,21 @@ def defaults_of(
 ) -> AlgorithmDefaults:
     """Those of each class over its parents'. Without a `spec`, only those that are constant."""
     settings: dict[str, Any] = {}
+    users: set[str] = set()  # the keys that the user's own classes give
     for base in reversed(cls.__mro__):
-        settings.update(flatten_keys(vars(base).get("defaults", {})))
+        layer = dict(flatten_keys(vars(base).get("defaults", {})))
         if spec and "defaults_for" in vars(base):
             with blaming("algorithm", config.algorithm, "failed in defaults_for"):
                 own = vars(base)["defaults_for"].__get__(None, cls)
-                settings.update(flatten_keys(own(spec, config)))
+                layer.update(flatten_keys(own(spec, config)))
+        settings |= layer
+        if not base.__module__.startswith("qtroupe."):
+            users |= layer.keys()
+    if spec and type(batch := settings.get("learner.batch_size")) is int:
+        settings |= smaller_batch(spec, batch)
+    is_built_in = issubclass(cls, tuple(BUILT_IN.values()))
+    if spec and is_built_in and not users & {"replay.ratio", "replay.max_ratio"}:
+        settings |= idle_learner_defaults(config, settings.get("replay.ratio", config.replay.ratio))
     return AlgorithmDefaults(settings, option_defaults(cls.Options), cls.items == "sequences")
 
 

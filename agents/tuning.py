@@ -84,7 +84,9 @@ class ThreadTuner:
     """Tries another count of torch's threads now and then, and keeps it if the run goes faster.
 
     Under a replay ratio, updates per second are the whole run's speed. So a thread that only takes
-    a core from the actors shows as a loss. It starts with `first`, and tries from 1 to `most`.
+    a core from the actors shows as a loss. Where the learner runs ahead of the ratio, the speed is
+    the geometric mean of the updates that it makes and of those that the actors' steps ask for.
+    It starts with `first` threads, and tries from 1 to `most`.
     """
 
     def __init__(self, first: int, most: int, clock: Callable[[], float] = time.monotonic) -> None:
@@ -94,13 +96,19 @@ class ThreadTuner:
         self._updates, self._rate = 0, 0.0
         self._rest = self._rest_left = 2
         self._upward = True
+        self._due, self._extra = 0.0, 0.0  # when the window opened
 
-    def count_update(self) -> None:
+    def count_update(self, due: float = 0, extra: float = 0) -> None:
+        """Takes the totals of steps that the ratio has asked for, and that were trained beyond."""
         now, self._updates = self._clock(), self._updates + 1
         if self._opened is None:  # the first update with new threads also builds its kernels
-            self._opened, self._updates = now, 0
+            self._opened, self._updates, self._due, self._extra = now, 0, due, extra
         elif now - self._opened >= _WINDOW_SECONDS and self._updates >= _WINDOW_UPDATES:
-            self._judge(self._updates / (now - self._opened))
+            due, extra = due - self._due, extra - self._extra
+            if extra > 0 and not due:  # slow actors have yet to show their speed
+                return
+            share = due / (due + extra) if min(due, extra) > 0 else 1
+            self._judge(math.sqrt(share) * self._updates / (now - self._opened))
             torch.set_num_threads(self.threads)
             self._opened = None
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..core.errors import ConfigError
 from .loading import Layers, Overrides, Source, parse_config, read_layers, read_overrides
 from .schema import Config
-from .settings import Pairs, Settings, apply_pairs, dotted_values, validate
+from .settings import Pairs, Settings, apply_pairs, dotted_values, validate, yielding
 from .yaml_text import flow_yaml
 
 # Keys that concern one process alone, so they need not agree between roles. Each is a prefix.
@@ -25,7 +25,7 @@ LOCAL_KEYS = (
 RESUMABLE_KEYS = (
     *LOCAL_KEYS,
     *("algorithm.kwargs.", "env.on_error", "env.single_copy", "inference."),
-    *("replay.beta", "replay.ratio", "replay.warmup"),
+    *("replay.beta", "replay.max_ratio", "replay.ratio", "replay.warmup"),
     *("agent.action_gap", "agent.loss", "agent.munchausen", "agent.priority_eta", "agent.trace"),
     *("actors.count", "actors.epsilon", "actors.exploration", "actors.hold", "actors.inference"),
     *("actors.redraw_epsilon", "start.imitation", "start.share"),
@@ -104,7 +104,7 @@ def load_recorded(layers: Layers, recorded: Config, afresh: Iterable[str] = ()) 
     afresh = [*afresh, _TASK, *(LOCAL_KEYS if layers.has_file else ["cluster"])]
     settings = {key: one for key, one in layers.inherited.items() if overlaps(key, afresh)}
     kept = {key: one for key, one in dotted_values(recorded).items() if not overlaps(key, afresh)}
-    return layers.check(_laid_over(settings | kept, layers.own))
+    return layers.check(_laid_over(yielding(settings | kept, layers.own), layers.own))
 
 
 def own_overrides(source: Source, overrides: Overrides) -> list[str]:

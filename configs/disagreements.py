@@ -33,6 +33,10 @@ def disagreements(config: Config, sequences: bool) -> Iterator[str]:
     elif batch // learner.count - config.demonstrated_items < replay.shards:
         share = config.start.share
         yield f"start.share ({share}) leaves replay nothing of learner.batch_size ({batch})"
+    if replay.max_ratio and not replay.ratio:
+        yield "replay.max_ratio: also needs replay.ratio"
+    elif replay.max_ratio and replay.ratio and replay.max_ratio < replay.ratio:
+        yield f"replay.max_ratio ({replay.max_ratio:g}) is below replay.ratio ({replay.ratio:g})"
     if learner.lr_schedule != "linear" and not learner.lr_decay_updates:
         yield "learner.lr_schedule: also needs learner.lr_decay_updates"
     if config.stop.eval_metric is not None and not config.evaluation.metric:

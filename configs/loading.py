@@ -36,6 +36,7 @@ from .settings import (
     pairs_of,
     settings_of,
     validate,
+    yielding,
 )
 from .yaml_text import MAX_BYTES, VALUE_BYTES, check_limits, dump_yaml, parse_yaml
 
@@ -49,6 +50,7 @@ MAX_CHAIN = 32  # files that extend one another
 _ROOM = 4096  # bytes that the defaults take in a run's config
 # The others are needed before the algorithm is imported, or are no business of it.
 _DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
+_RATIOS = ("replay.ratio", "replay.max_ratio")
 _PLAYING_KEYS = ("env.", "evaluation.env.", "evaluation.envs.", "evaluation.max_steps.")
 _NAMING_KEYS = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers", *PARTS)
 
@@ -112,8 +114,11 @@ def load_run_config(text: bytes | str, overrides: Overrides = (), record: str = 
     `record` is the run's record of its config, which shows the keys that its release knew.
     """
     stored = _stored_values(text.encode() if isinstance(text, str) else text)
-    settings = settings_of(upgrade_config(stored, _stored_values(record.encode())))
-    config = validate(apply_pairs(settings, read_overrides(overrides)))
+    recorded, own = _stored_values(record.encode()), read_overrides(overrides)
+    settings = settings_of(upgrade_config(stored, recorded))
+    edits = [(key, one) for key, one in stored.items() if key in _RATIOS and recorded]
+    own = [(key, one) for key, one in edits if one != recorded.get(key)] + own
+    config = validate(apply_pairs(yielding(settings, own), own))
     return _readable(config) if overrides else config
 
 

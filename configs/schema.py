@@ -307,6 +307,9 @@ class ReplayConfig(Section):
     """Environment steps collected before the first update."""
     ratio: Annotated[Number, Field(gt=0)] | None = 8.0
     """Steps trained on per step collected. `null` lets both sides run freely."""
+    max_ratio: Annotated[Number, Field(gt=0)] | None = None
+    """Up to this ratio, the learner [trains on instead of waiting](algorithms.md#the-replay-ratio)
+    for the actors. `null` is the same as `ratio`, as in every inline run."""
     alpha: Fraction = 0.6
     """Items are drawn in proportion to priority^alpha. 0 is uniform sampling."""
     beta: Fraction = 0.4

@@ -67,6 +67,15 @@ def apply_pairs(settings: Settings, pairs: Iterable[tuple[str, Any]]) -> Setting
     return settings
 
 
+def yielding(recorded: Settings, own: Pairs) -> Settings:
+    """A run's settings, without a `replay.max_ratio` that would blur the user's new ratio."""
+    return (
+        recorded | {"replay.max_ratio": None}
+        if "replay.ratio" in apply_pairs({}, own)
+        else recorded
+    )
+
+
 def merging_pairs(key: str, value: Any, below: Any) -> Iterator[tuple[str, Any]]:
     """The pairs that set `key` to `value`, but keep the other entries of `below`."""
     if key in PARTS and isinstance(value, dict) and value.keys() <= {"id", "kwargs"}:

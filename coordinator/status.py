@@ -43,11 +43,8 @@ class Meter:
         self.rates = {key: (now - self._work.get(key, now)) / interval for key, now in work.items()}
         self._work = work
         lags = roster.weight_lags()  # of the actors that are ready
-        acted, learned, replay = (
-            self._gains("actor"),
-            self._gains("learner"),
-            roster.totals("replay"),
-        )
+        acted, learned, served = map(self._gains, ("actor", "learner", "replay"))
+        replay = roster.totals("replay")
         row: Row = {
             "seconds": round(seconds, 3),
             "env_steps": roster.env_steps,
@@ -64,6 +61,8 @@ class Meter:
         }
         if self._frames_per_step > 1:
             row["frames"] = row["env_steps"] * self._frames_per_step
+        if served["extra_steps"] > 0:
+            row["learner_ahead"] = share_ahead(served)
         if acted["episodes"]:
             row["train_return"] = acted["return_sum"] / acted["episodes"]
         if learned["updates"]:
@@ -107,13 +106,23 @@ def bottleneck(roster: Roster, row: Row, held: bool = False) -> str | None:
             return role
     if held:
         return "evaluator"
-    return bottleneck_from_waits(row["actors_waiting"], row["learner_waiting"])
+    waits = row["actors_waiting"], row["learner_waiting"], row.get("learner_ahead", 0)
+    return bottleneck_from_waits(*waits)
 
 
-def bottleneck_from_waits(actors: float, learner: float) -> str | None:
-    """Names the bottleneck, from the shares of their time that actors and learner wait."""
+def share_ahead(replay: Counter[str]) -> float:
+    """The share of the trained steps that went beyond `replay.ratio`, from replay's gains."""
+    return min(1, replay["extra_steps"] / (replay["trained_steps"] or 1))
+
+
+def bottleneck_from_waits(actors: float, learner: float, ahead: float = 0) -> str | None:
+    """Names the bottleneck, from the shares of their time that actors and learner wait.
+
+    The share of its updates by which the learner is `ahead` of the ratio takes the place of a wait.
+    """
     if min(actors, learner) > 0.5:  # the ratio holds back one side at most
         return "replay"
+    learner += ahead * (1 - learner)
     if max(actors, learner) < _WAITING_SHARE:
         return None
     return "learner" if actors > learner else "actors"

@@ -169,6 +169,8 @@ class Source(NamedTuple):
     shard: int
     incarnation: str
     items: int
+    collected_steps: int = 0  # its totals when it gave them
+    extra_steps: int = 0  # trained beyond `replay.ratio`
 
 
 @dataclass(frozen=True)
@@ -209,6 +211,14 @@ class Batch:
     # Until the learner unpacks them into `rows`: each item's blocks, and its anchor's row in them.
     packed: dict[str, Packed] = field(default_factory=dict)
     anchors: np.ndarray | None = None
+
+    @property
+    def collected_steps(self) -> int:
+        return sum(source.collected_steps for source in self.sources)
+
+    @property
+    def extra_steps(self) -> int:
+        return sum(source.extra_steps for source in self.sources)
 
     def count_trained(self, steps_per_item: int) -> int:
         """Steps that are neither burn-in nor padding."""

@@ -63,13 +63,14 @@ def _waiting(coordinator: Coordinator) -> str:
     row = coordinator.progress
     if not row["updates"]:
         return "learner for the warm-up"
+    extra = f"; {row['learner_ahead']:.0%} of updates are extra" if "learner_ahead" in row else ""
     return {
         None: "nobody",
         "evaluator": "training for the evaluator",
         "replay": "actors and learner for replay",
         "inference": "actors for an inference server",
         "learner": f"actors for the learner ({row['actors_waiting']:.0%})",
-        "actors": f"learner for the actors ({row['learner_waiting']:.0%})",
+        "actors": f"learner for the actors ({row['learner_waiting']:.0%}{extra})",
     }[bottleneck(coordinator.roster, row, coordinator.held)]
 
 

@@ -67,7 +67,7 @@ class Calibrator:
         if not (self.is_new or calibration_is_due(updates, inherited)):
             self.sizes.add(returns)
             return
-        sizes = self.sizes.measure(returns, updates)
+        sizes = self.sizes.measure(returns, updates, batch.collected_steps or math.inf)
         sample = take_sample(batch, rows, sizes, self._anchor, self._stride)
         # A policy file, from a warm start or for a lost checkpoint, holds the acting network alone.
         loaded = set(self._algorithm.network.modules()) if updates or inherited else set()
@@ -191,8 +191,11 @@ class ReturnSizes:
             foreseen = np.minimum(_AHEAD * (batch.values * _BELOW_ROUNDING - errors), batch.values)
             self._foreseen = max(self._foreseen, float(foreseen.max()))
 
-    def measure(self, newest: Returns, updates: int) -> list[float]:
-        """The fields of a `ValueGuess`, from this batch and those added since the last call."""
+    def measure(self, newest: Returns, updates: int, collected: float = math.inf) -> list[float]:
+        """The fields of a `ValueGuess`, from this batch and those added since the last call.
+
+        `collected` is replay's count of steps, which a learner that runs ahead would overestimate.
+        """
         batches, self._batches = [self._flat(one) for one in (*self._batches, newest)], []
         sizes, terminal, shares = map(np.concatenate, zip(*batches, strict=True))
         shares /= len(batches)
@@ -202,7 +205,9 @@ class ReturnSizes:
         at_least = each[::-1].cumsum()[::-1]
         # A reward is in the return of each of the steps that lead up to it.
         steps = 1 + (self._config.agent.n_step - 1) * (1 - shares @ terminal)
-        self._raise_credible(at_least / steps, updates, int(newest.valid.any(-1).sum()))
+        trained = updates * int(newest.valid.any(-1).sum()) * self._config.learner.count
+        collected = min(trained / (self._config.replay.ratio or 1), collected)
+        self._raise_credible(at_least / steps, updates, collected)
 
         now, _, now_shares = batches[-1]
         typical = max(_TYPICAL_RETURNS * _median(now, now_shares), _median(sizes, rewarded))
@@ -220,10 +225,9 @@ class ReturnSizes:
         sizes, terminal, shares = (one[valid] for one in columns)
         return sizes, terminal, shares / shares.sum()
 
-    def _raise_credible(self, rates: np.ndarray, updates: int, batch_steps: int) -> None:
+    def _raise_credible(self, rates: np.ndarray, updates: int, collected: float) -> None:
         """`rates` are how often a step's reward has at least the size of each octave."""
         config, replay = self._config, self._config.replay
-        collected = updates * batch_steps * config.learner.count / (replay.ratio or 1)
         events = rates * min(max(replay.warmup, collected), replay.capacity)
         if updates <= _PERIOD:  # each copy of an environment may have one bad start
             self._first_events = np.minimum(events, config.actors.count * config.actors.envs)

@@ -232,7 +232,8 @@ class Learner:
         self._trainer.progress = self._group.progress if self._group else self._progress()
         self._started.append(self._trainer.start(staged, share, self._group or ALONE))
         if self._tuner:
-            self._tuner.count_update()
+            ratio = self._trainer.agent.config.replay.ratio or 0
+            self._tuner.count_update(ratio * staged.batch.collected_steps, staged.batch.extra_steps)
 
     def _return_priorities(self) -> None:
         """Finishes updates, but leaves a GPU some, so that it never waits for the host."""

@@ -86,6 +86,7 @@ class ShardedSampler:
     Each shard fills a share of every batch that follows its share of the total priority mass. No
     shard sees the run's balance, so the learner keeps the replay ratio: it draws while any shard is
     owed training, and credits the steps that it drew in proportion to what each is owed.
+    Only steps beyond all that is owed go to what the shards have to spare.
     """
 
     def __init__(
@@ -118,7 +119,7 @@ class ShardedSampler:
 
     def reprioritize(self, batch: Batch, priorities: np.ndarray) -> None:
         start = 0
-        for shard, issuer, count in batch.sources:
+        for shard, issuer, count, *_ in batch.sources:
             part = slice(start, start := start + count)
             self._links[shard].outbox.add(issuer, batch.keys[part], priorities[part])
 
@@ -133,12 +134,16 @@ class ShardedSampler:
                 link.late = link.reply is None and (link.late or overdue)
         return all(link.late or link.reply for link in self._links)
 
-    def _owed(self) -> np.ndarray:
+    def _balances(self) -> tuple[np.ndarray, np.ndarray]:
+        """The steps that each shard is owed, and those that it allows beyond them."""
         owed = [link.reply.owed_steps - link.credit if link.reply else 0 for link in self._links]
-        return np.maximum(owed, 0.0)
+        spare = [link.reply.spare_steps if link.reply else 0 for link in self._links]
+        return np.maximum(owed, 0.0), np.maximum(np.minimum(owed, 0.0) + spare, 0.0)
 
     def _credit(self, steps: int) -> None:
-        owed = self._owed()
+        owed, spare = self._balances()
+        if spare.any():
+            owed += max(0, steps - owed.sum()) * spare / spare.sum()
         shares = owed if owed.any() else np.array([link.reply is not None for link in self._links])
         for link, credit in zip(self._links, _apportion(steps, shares).tolist(), strict=True):
             link.credit += credit
@@ -147,7 +152,7 @@ class ShardedSampler:
         replies = [link.reply for link in self._links]
         warm = sum(reply.collected_steps for reply in replies if reply) >= self._warmup
         masses = np.array([reply.mass if reply else 0 for reply in replies])
-        if not (warm and masses.any() and self._owed().any()):
+        if not (warm and masses.any() and np.any(self._balances())):
             return np.zeros(len(replies), np.int64)
         # At least one from each, or no weight could make up for its absence.
         filled = masses > 0

@@ -228,6 +228,7 @@ class Sample(Message):
 class Batches(Message):
     collected_steps: Natural
     owed_steps: float  # that the replay ratio still allows
+    spare_steps: Natural = 0  # that `replay.max_ratio` allows beyond those
     mass: float  # the sum of priority^α
     stacked: Batch | None  # every array has a leading axis of `Sample.batches`
 

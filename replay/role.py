@@ -17,8 +17,9 @@ def build_replay(place: Place) -> Building[Work]:
         series = place.open_series(f"replay-{place.index}", SNAPSHOT)
         snapshots = Snapshots(series, config.checkpoint.every)
         place.cleanup.callback(snapshots.close)
+    layout, incarnation = place.plan.layout, place.member.incarnation
     server = ReplayServer(
-        config, place.plan.layout, place.listen(), place.member.incarnation, place.index, snapshots
+        config, layout, place.listen(), incarnation, place.index, snapshots, place.timed
     )
     if place.welcome.has_trained and not len(server.table):
         _log.warning("no snapshot in %s, so it fills anew", place.checkpoints)

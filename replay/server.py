@@ -33,8 +33,9 @@ class ReplayServer:
         incarnation: str,
         index: int = 0,
         snapshots: Snapshots | None = None,
+        timed: bool = False,
     ) -> None:
-        empty = functools.partial(Shard, config, layout, index)
+        empty = functools.partial(Shard, config, layout, index, timed)
         self.shard = snapshots.restore(empty) if snapshots else empty()
         for slot in self.shard.senders.keys() - range(config.actors.count):
             self.shard.forget(slot)  # a resumed run has fewer actors
@@ -64,7 +65,8 @@ class ReplayServer:
     def counters(self) -> dict[str, float]:
         return self._watch.counters() | {
             "collected_steps": self.limiter.collected - self._restored.collected,
-            "trained_steps": self.limiter.trained - self._restored.trained,
+            "trained_steps": self.limiter.trained + self.limiter.extra - self._restored.trained,
+            "extra_steps": self.limiter.extra,
             "stored_steps": self.table.steps,
             "stored_bytes": self.table.bytes,
             "sample_age": self.table.sample_age(),
@@ -137,7 +139,7 @@ class ReplayServer:
             elif self._inserts and self.limiter.may_insert:
                 insert, request = self._inserts.pop(next(iter(self._inserts)))
                 sender = self.shard.senders[insert.slot]
-                self.limiter.collected += self.table.insert(sender.streams, insert.chunk)
+                self.limiter.count_collected(self.table.insert(sender.streams, insert.chunk))
                 sender.stored = insert.number
                 self._server.reply(request, Done())
                 self._watch.lap("inserting")
@@ -146,19 +148,21 @@ class ReplayServer:
 
     def _count_trained(self, drawn: int) -> None:
         """Counts steps drawn from replay, and the demonstrations that fill up their batches."""
-        self.limiter.trained += round(drawn * self._trained_per_drawn)
+        self.limiter.count_trained(round(drawn * self._trained_per_drawn))
 
     def _draw(self, sample: Sample) -> Batches:
         """Samples a request's batches, if there are items, and adds the balance and the mass."""
         stacked = None
         if sample.batch_size and len(self.table):
-            source = Source(self._index, self._incarnation, sample.batch_size)
+            totals = self.limiter.collected, self.limiter.extra
+            source = Source(self._index, self._incarnation, sample.batch_size, *totals)
             stacked = self.table.sample(sample.batches, sample.batch_size)
             stacked = dataclasses.replace(stacked, sources=(source,))
         self._watch.lap("sampling")
         return Batches(
             collected_steps=self.limiter.collected,
             owed_steps=self.limiter.owed,
+            spare_steps=int(self.limiter.spare),
             mass=self.table.mass,
             stacked=stacked,
         )

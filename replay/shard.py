@@ -21,12 +21,20 @@ class RateLimiter:
     Each side looks only at the balance so far, never at the size of its next move. The learner may
     go while it is not ahead, and actors until they are `slack` ahead. These overlap, so one side
     can always go, whatever the sizes of batches, blocks and the warm-up.
+
+    Each collected step also adds `bonus` steps to `spare`, for a learner that owes nothing. Steps
+    paid from there count as `extra`, and not as `trained`, so they are no credit for the actors.
+    `spare` holds at most the slack and the bonus of `burst` steps, so it does not pile up unused.
     """
 
-    def __init__(self, ratio: float | None, warmup: int, slack: float) -> None:
+    def __init__(
+        self, ratio: float | None, warmup: int, slack: float, bonus: float = 0, burst: int = 0
+    ) -> None:
         self.collected = 0
         self.trained = self._trained_before = 0
         self.ratio, self._warmup, self._slack = ratio, warmup, slack
+        self.spare, self.extra = 0.0, 0
+        self._bonus, self._burst = bonus, burst
 
     @property
     def warm(self) -> bool:
@@ -41,12 +49,28 @@ class RateLimiter:
     @property
     def may_insert(self) -> bool:
         # One of several shards is trained on before it has filled the whole warm-up by itself.
-        filling = not self.warm and self.trained == self._trained_before
+        filling = not self.warm and self.trained + self.extra == self._trained_before
         return self.ratio is None or filling or self.owed <= self._slack
 
     @property
     def may_sample(self) -> bool:
         return self.warm and self.owed >= 0
+
+    def count_collected(self, steps: int) -> None:
+        self.collected += steps
+        self.spare += self._bonus * steps
+        self._spend_spare()
+        self.spare = min(self.spare, self._bonus * self._burst + self._slack)
+
+    def count_trained(self, steps: int) -> None:
+        self.trained += steps
+        self._spend_spare()
+
+    def _spend_spare(self) -> None:
+        extra = min(math.ceil(max(0, -self.owed)), int(self.spare))
+        self.trained -= extra
+        self.extra += extra
+        self.spare -= extra
 
     def restore(self, collected: int, trained: int, ratio: float | None) -> None:
         """Takes on earlier totals. What was owed at another `ratio` is written off."""
@@ -66,9 +90,12 @@ class Sender:
 
 
 class Shard:
-    """One replay process's state: its table, senders, rate limiter and random stream."""
+    """One replay process's state: its table, senders, rate limiter and random stream.
 
-    def __init__(self, config: Config, layout: Layout, index: int = 0) -> None:
+    `replay.max_ratio` applies only if the run may be `timed`, that is, depend on the roles' speeds.
+    """
+
+    def __init__(self, config: Config, layout: Layout, index: int = 0, timed: bool = False) -> None:
         replay, learner = config.replay, config.learner
         self.rng = seeds.generator(config.seed, "replay", index)
         max_bytes = replay.max_bytes // replay.shards if replay.max_bytes else math.inf
@@ -84,7 +111,13 @@ class Shard:
             (replay.ratio or 0) * config.actors.envs * layout.block_length,
             learner.prefetch * learner.batch_size * layout.trained_steps,
         )
-        self.limiter = RateLimiter(replay.ratio, replay.warmup, slack)
+        bonus = (
+            replay.max_ratio - replay.ratio if timed and replay.max_ratio and replay.ratio else 0
+        )
+        # The most steps that may arrive at once: a chunk from each of this shard's actors.
+        envs = math.ceil(config.actors.count / replay.shards) * config.actors.envs
+        burst = envs * (layout.block_length + layout.trained_steps)
+        self.limiter = RateLimiter(replay.ratio, replay.warmup, slack, bonus, burst)
 
     def sender(self, slot: int, incarnation: str) -> Sender:
         """A process's `Sender`. A new one takes the slot over, and a replaced one is refused."""

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from qtroupe.agents.algorithm import Algorithm
+from qtroupe.agents.defaults import MAX_RATIO_FACTOR
 from qtroupe.agents.loading import ALGORITHM_KEYS, BUILT_IN, TASK_DEFAULTS
 from qtroupe.agents.spec import GRID_MAX_SIDE
 from qtroupe.configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
@@ -67,6 +68,8 @@ Some defaults follow from the spaces and the learner's device. *Grids* are image
 is up to {GRID_MAX_SIDE}, *frames* are larger ones, and all other observations are *vectors*.
 A later row wins, and the own defaults of `r2d2` and `dpg` win over those for any algorithm. For
 large frames, batches and blocks also shrink, and replay keeps 4 GiB unless you set its capacity.
+Unless you set `replay.ratio` or `stop.env_steps`, the built-in algorithms get a `replay.max_ratio`
+of {MAX_RATIO_FACTOR} times their ratio. So do their subclasses that give no ratio of their own.
 A run's `config.yaml` has the values that it got.
 
 | where | defaults |

@@ -114,6 +114,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "replay.block_length": None,
     "replay.compression": "zstd",
     "replay.max_bytes": None,
+    "replay.max_ratio": None,
     "learner.lr_decay_updates": None,
     "actors.hold": 1,
     "actors.epsilon_decay_updates": 0,

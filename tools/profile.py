@@ -12,7 +12,7 @@ from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
 from ..coordinator.coordinator import Coordinator
-from ..coordinator.status import bottleneck_from_waits
+from ..coordinator.status import bottleneck_from_waits, share_ahead
 from ..core.errors import ConfigError, RunError
 from ..launch.plan import make_plan
 from ..launch.preflight.memory import check_fits, run_bytes
@@ -54,6 +54,12 @@ class Profile(NamedTuple):
     env_steps_per_second: float
     updates_per_second: float
     roles: dict[str, RoleProfile]
+    learner_ahead: float = 0  # the share of the updates that go beyond `replay.ratio`
+
+    @property
+    def learner_needed(self) -> float:
+        """The share of the learner's time that `replay.ratio` asks for."""
+        return max(self.roles["learner"].busy * (1 - self.learner_ahead), 0.01)
 
     @property
     def idle_cpus(self) -> int:
@@ -153,13 +159,14 @@ def summarize(first: Reading, last: Reading, cpus: int) -> Profile | None:
         )
         for role, rate in sorted(rates.items())
     }
-    return Profile(cpus, rates["actor"]["env_steps"], rates["learner"]["updates"], roles)
+    speeds = rates["actor"]["env_steps"], rates["learner"]["updates"]
+    return Profile(cpus, *speeds, roles, share_ahead(rates["replay"]))
 
 
 def advise(plan: Plan, profile: Profile) -> tuple[str | None, dict[str, str]]:
     """The bottleneck, and settings that lift it, with why. Those that change learning are last."""
     actor, learner, replay = (profile.roles[role] for role in ("actor", "learner", "replay"))
-    bottleneck = bottleneck_from_waits(1 - actor.busy, 1 - learner.busy)
+    bottleneck = bottleneck_from_waits(1 - actor.busy, 1 - learner.busy, profile.learner_ahead)
     if bottleneck and replay.busy > _SATURATED:
         bottleneck = "replay"
     server = profile.roles.get("inference")
@@ -202,7 +209,7 @@ def _for_actors(plan: Plan, profile: Profile) -> Advice:
             if waits and workers < actors.envs:
                 reason += ". If a step only sleeps, try more workers than CPUs"
             yield f"actors.workers={workers}", reason
-    wanted = round(actors.count / profile.roles["learner"].busy + 0.4)
+    wanted = round(actors.count / profile.learner_needed + 0.4)
     # One that sleeps in its environment leaves its CPU to others.
     affordable = actors.count + int(profile.idle_cpus * actors.count / max(actor.cpus, 0.01))
     room = profile.cpus // max(actors.workers, 1)
@@ -244,7 +251,13 @@ def _settings(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
         yield f"evaluation.every={4 * config.evaluation.every}", reason
     if config.replay.ratio and bottleneck in _RATIO_REASONS:
         factor = min(max(roles["actor"].busy / roles["learner"].busy, 1 / 4), 4)
-        yield f"replay.ratio={config.replay.ratio * factor:.2g}", _RATIO_REASONS[bottleneck]
+        if not (bottleneck == "actors" and config.replay.max_ratio):
+            yield f"replay.ratio={config.replay.ratio * factor:.2g}", _RATIO_REASONS[bottleneck]
+        elif roles["learner"].busy < _SATURATED and factor > 1:  # so it waits even at that bound
+            yield (
+                f"replay.max_ratio={config.replay.max_ratio * factor:.3g}",
+                _RATIO_REASONS["actors"],
+            )
 
 
 def _fits(plan: Plan, setting: str, cpus: int) -> bool:

@@ -70,10 +70,12 @@ def format_status(report: Report) -> str:
         return "\n".join(filter(None, [*lines, describe_scores(report), report["error"]]))
     lines.append(_live_scores(report))
     if report["phase"] == "running":
+        ahead = report.get("learner_ahead")
+        extra = f"; {ahead:.0%} of its updates go beyond replay.ratio" if ahead else ""
         lines.append(
             f"bottleneck: {report['bottleneck'] or 'none'} (actors wait "
             f"{report['actors_waiting']:.0%} of the time, the learner "
-            f"{report['learner_waiting']:.0%})"
+            f"{report['learner_waiting']:.0%}{extra})"
         )
     for label, key in (("missing", "missing"), ("waiting for", "awaited")):
         if report[key]:

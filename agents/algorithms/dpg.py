@@ -18,14 +18,11 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...configs.schema import Config
 from ...core.errors import ConfigError
 from ...core.experience import Arrays
-from ...core.spec import EnvSpec
 from ..actions import concatenate, join_action, split_action
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
-from ..defaults import smaller_batch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import LastLayer
 from ..networks.network import Network, TargetNetwork
@@ -206,7 +203,3 @@ class RDPG(DPG):
     items = "sequences"
     cuda_graphs = True
     defaults: ClassVar[dict[str, Any]] = {"agent.n_step": 2, "learner.batch_size": 32}
-
-    @classmethod
-    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        return smaller_batch(spec, RDPG.defaults["learner.batch_size"])

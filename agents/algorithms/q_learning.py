@@ -26,7 +26,6 @@ from ...core.trees import Tree
 from ..actions import Array, at_action, greedy
 from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
-from ..defaults import smaller_batch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import DuelingHead, GuessHead, SharingHead, build_custom_head
 from ..networks.network import Network, TargetNetwork
@@ -224,7 +223,3 @@ class R2D2(ApeX):
         "learner.lr": 1e-3,
     }
     cuda_graphs = True
-
-    @classmethod
-    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        return smaller_batch(spec, R2D2.defaults["learner.batch_size"])

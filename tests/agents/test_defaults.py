@@ -8,10 +8,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qtroupe.agents import ApeX
-from qtroupe.agents.loading import TASK_DEFAULTS, build_algorithm, complete_config, defaults_of
+from qtroupe.agents import Algorithm, ApeX
+from qtroupe.agents.loading import (
+    BUILT_IN,
+    TASK_DEFAULTS,
+    build_algorithm,
+    complete_config,
+    defaults_of,
+)
 from qtroupe.agents.spec import AgentSpec, choose_network
-from qtroupe.configs.loading import load_config
+from qtroupe.configs.changes import load_recorded, unresumable
+from qtroupe.configs.loading import dump_config, load_config, load_run_config, read_layers
 from qtroupe.configs.settings import dotted_values
 from qtroupe.core.action_space import ActionLeaf, ActionSpace
 from qtroupe.core.errors import ConfigError
@@ -95,13 +102,61 @@ def test_no_default_undoes_or_refuses_what_the_user_sets():
 def test_no_default_reaches_a_stored_run(folder):
     stored = dotted_values(StoredRun(RunFolder(folder)).config.trained, only_given=True)
     keys = {key for table in TASK_DEFAULTS.values() for key in table}
-    keys |= {"learner.lr_decay_updates", "replay.block_length", "replay.max_bytes"}
+    keys |= {
+        "learner.lr_decay_updates",
+        "replay.block_length",
+        "replay.max_bytes",
+        "replay.max_ratio",
+    }
     assert keys <= stored.keys()
 
 
 class OwnTargets(ApeX):
     def bootstrap_value(self, next_q, next_target_q, mask):
         return next_target_q.mean(-1)
+
+
+class OwnRatio(ApeX):
+    defaults = {"replay": {"ratio": 2}}
+
+
+def test_only_a_default_ratio_without_a_budget_of_steps_may_be_exceeded():
+    grid = image_spec(10, 10, 4)
+    for name in BUILT_IN:
+        replay = completed(grid, f"algorithm={name}", "stop.seconds=9").replay
+        assert replay.max_ratio == 8 * replay.ratio
+    for setting in ("replay.ratio=3", "replay.ratio=null", "stop.env_steps=9"):
+        assert completed(grid, setting).replay.max_ratio is None
+    given = load_config({"env.id": "any"})
+    for cls, wanted in ((OwnTargets, True), (OwnRatio, False), (Algorithm, False)):
+        assert ("replay.max_ratio" in defaults_of(cls, given, grid).settings) == wanted
+    with pytest.raises(ConfigError, match=r"replay.max_ratio \(2\) is below replay.ratio \(3\)"):
+        completed(grid, "replay.max_ratio=2")
+    with pytest.raises(ConfigError, match=r"replay.max_ratio: also needs replay.ratio"):
+        completed(grid, "replay.max_ratio=2", "replay.ratio=null")
+
+
+@pytest.mark.parametrize(
+    ("own", "wanted"),
+    [
+        ({}, (3, 24)),
+        ({"ratio": 100}, (100, None)),
+        ({"ratio": 2}, (2, None)),
+        ({"max_ratio": 9, "ratio": 2}, (2, 9)),
+    ],
+)
+def test_a_resume_gets_just_the_ratio_that_it_sets(own, wanted):
+    run, overrides = completed(grid := image_spec(10, 10, 4)), {"replay": own} if own else {}
+    record = dump_config(run)
+    edited = dump_config(run.replacing({f"replay.{key}": one for key, one in own.items()}))
+    for config in (
+        load_run_config(record, overrides, record),
+        load_run_config(edited, record=record),
+        load_recorded(read_layers({"env.id": "any"}, overrides), run),
+    ):
+        config = complete_config(config, grid)
+        assert (config.replay.ratio, config.replay.max_ratio) == wanted
+        assert not unresumable(config, run)
 
 
 def test_gaps_are_widened_only_where_no_other_rule_shapes_the_targets():

@@ -135,3 +135,16 @@ def test_the_tuner_settles_on_the_fastest_threads_and_follows_a_change(monkeypat
 
     assert share_at(best, rates) > 0.9
     assert share_at(2, {1: 10, 2: 15, 4: 9, 8: 5}) > 0.8
+
+
+@pytest.mark.parametrize(("steps", "best"), [({1: 4, 2: 1}, 1), ({1: 4, 2: 4}, 2)])
+def test_a_learner_that_runs_ahead_takes_no_core_from_the_actors(monkeypatch, steps, best):
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    now = due = spent = 0.0
+    tuner = ThreadTuner(1, 2, lambda: now)
+    for update in range(10_000):
+        now += (seconds := {1: 0.1, 2: 0.06}[tuner.threads])
+        due += steps[tuner.threads] * seconds
+        spent += seconds * (tuner.threads == best)
+        tuner.count_update(due, update - due)
+    assert spent > 0.9 * now

@@ -23,7 +23,7 @@ class Cluster:
         config = load_config(tree | {"replay": {"shards": 2, "warmup": 1, "ratio": None} | replay})
         addresses = ["inproc://0", "inproc://1"]
         self.shards = [
-            ReplayServer(config, LAYOUT, Server(transport, address), address, index)
+            ReplayServer(config, LAYOUT, Server(transport, address), address, index, timed=True)
             for index, address in enumerate(addresses)
         ]
         self.running = list(self.shards)
@@ -90,6 +90,20 @@ def test_the_ratio_holds_for_the_run_however_uneven_the_actors(transport, second
         trained += len(batch.keys) if batch else 0
     collected = sum(shard.limiter.collected for shard in cluster.shards)
     assert collected > 2000 and trained / collected == pytest.approx(4, rel=0.03)
+
+
+@pytest.mark.parametrize(("fast_every", "wanted"), [(20, 12), (2, 7), (0.25, 4)])
+def test_shards_let_only_an_idle_learner_run_ahead(transport, fast_every, wanted):
+    cluster, trained = Cluster(transport, ratio=4, max_ratio=12), 0
+    for turn in range(600):
+        if turn % max(fast_every, 1) == 0:
+            cluster.offer(0)
+        if turn % (7 * max(fast_every, 2)) == 0:
+            cluster.offer(1)
+        if turn % (4 if fast_every < 1 else 1) == 0 and cluster.sampler.next(0):
+            trained += 16
+    collected = sum(shard.limiter.collected for shard in cluster.shards)
+    assert trained / collected == pytest.approx(wanted, rel=0.06)
 
 
 def test_training_goes_on_without_a_silent_shard_and_takes_it_back(transport, monkeypatch):

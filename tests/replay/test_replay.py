@@ -15,6 +15,7 @@ from qtroupe.protocol.codec import ProtocolError, SupersededError
 from qtroupe.protocol.messages import Batches, Done, Priorities, Sample
 from qtroupe.protocol.sockets import Client, RefusedError, Server, Transport
 from qtroupe.replay.blocks import Streams
+from qtroupe.replay.shard import RateLimiter, Shard
 from qtroupe.replay.table import Table
 
 
@@ -234,6 +235,35 @@ def test_no_sizes_make_both_sides_wait(ratio, warmup, batch, block, algorithm):
         request = 4 * batch * plan.layout.trained_steps
         band = max(ratio * 3 * block, request) + ratio * (3 * (block + 6) + warmup)
         assert -request <= ratio * limiter.collected - limiter.trained <= band
+
+
+@given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), min_size=1, max_size=8))
+def test_both_ratios_hold_in_each_stretch_whatever_came_before(speeds):
+    limiter = RateLimiter(ratio=2, warmup=0, slack=16, bonus=6, burst=8)
+    for chunks, batches in speeds:
+        collected = trained = 0
+        for _ in range(20):
+            for _ in range(chunks):
+                steps = 4 * limiter.may_insert
+                limiter.count_collected(steps)
+                collected += steps
+            for _ in range(batches):
+                steps = 8 * limiter.may_sample
+                limiter.count_trained(steps)
+                trained += steps
+        assert 2 * collected - 32 <= trained <= 8 * collected + 32 + 6 * 8 + 16
+        if chunks == 1 and batches >= 4:
+            assert trained >= 8 * collected - 32
+
+
+def test_only_a_timed_run_goes_beyond_the_ratio():
+    plan = plan_for("Spell", replay={"ratio": 2, "max_ratio": 5, "warmup": 1})
+    for timed, wanted in ((False, 20), (True, 50)):
+        limiter = Shard(plan.config, plan.layout, timed=timed).limiter
+        limiter.count_collected(10)
+        while limiter.may_sample:
+            limiter.count_trained(1)
+        assert (limiter.trained, limiter.trained + limiter.extra) == (21, wanted + 1)
 
 
 def test_two_lanes_keep_the_ratio_and_return_every_priority(transport):

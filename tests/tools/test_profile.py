@@ -70,6 +70,11 @@ def profile_with(cpus, actor, learner, replay=None, updates=50):
         ),
         (profile_with(8, {"policy": 1}, {"updating": 0.25}), "actors", "actors.count=4"),
         (profile_with(4, {"environment": 1}, {"updating": 0.5}), "actors", "actors.workers=3"),
+        (
+            profile_with(4, {"environment": 1}, {"updating": 1})._replace(learner_ahead=0.5),
+            "actors",
+            "actors.workers=3",
+        ),
         (profile_with(2, {"policy": 1}, {"updating": 0.5}), "actors", "actors.envs=64"),
         (profile_with(8, {}, {"updating": 0.3}, {"sampling": 0.9}), "replay", "learner.prefetch=8"),
         (profile_with(4, {"policy": 1}, {"updating": 1}), None, "actors.count=3"),
@@ -116,7 +121,7 @@ def test_a_single_copy_gets_no_more_environments_but_fewer_evaluations():
     _, suggestions = advise(plan_for("Spell", env__single_copy=True), profile)
     assert [one.split("=")[0] for one in suggestions] == [
         "evaluation.every",
-        "replay.ratio",
+        "replay.max_ratio",
     ]
 
 
