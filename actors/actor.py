@@ -203,7 +203,8 @@ class Actor:
         self._env_steps += len(step.envs) - int(np.count_nonzero(step.first))
         self._returns[step.envs] += step.score
         if step.last.any() and not step.goes_on:
-            self._count_episodes(step.envs[step.last])
+            self._count_episodes(step.envs[step.completed])
+            self._returns[step.envs[step.last]] = 0
         self._watch.lap("environment")
         self._rollout.observe()
 
@@ -218,4 +219,4 @@ class Actor:
                     total, count = FIGURE_SUM + name, FIGURE_COUNT + name
                     totals[total] = totals.get(total, 0) + value
                     totals[count] = totals.get(count, 0) + 1
-        self._totals, self._returns[ended] = totals, 0
+        self._totals = totals

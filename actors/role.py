@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..core import seeds
+from ..envs.stagger import staggered
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.role import make_scorer, open_role_envs
 from ..processes.child import dismiss_spares
@@ -44,7 +45,9 @@ def build_actor(place: Place) -> Building[Work]:
     replay = ReplayWriter(member.transport, member.locate(shard), index, member.incarnation)
     evaluator = Evaluator(place, make_scorer(plan, envs, lease)) if member.scores else None
     kind = SharedRollout if evaluator else Rollout
-    rollout = kind(plan.agent, plan.facts.algorithm, envs, index, lease)
+    rng = seeds.generator(config.seed, "stagger", lease)
+    played = staggered(envs, rng) if actors.stagger else envs
+    rollout = kind(plan.agent, plan.facts.algorithm, played, index, lease)
     actor = Actor(rollout, inference, replay, claim, curriculum, evaluator)
     return Work(
         actor.step, lambda: actor.counters() | {"cpu_seconds": getattr(envs, "cpu_seconds", 0)}

@@ -28,7 +28,7 @@ RESUMABLE_KEYS = (
     *("replay.beta", "replay.max_ratio", "replay.ratio", "replay.warmup"),
     *("agent.action_gap", "agent.loss", "agent.munchausen", "agent.priority_eta", "agent.trace"),
     *("actors.count", "actors.epsilon", "actors.exploration", "actors.hold", "actors.inference"),
-    *("actors.redraw_epsilon", "start.imitation", "start.share"),
+    *("actors.redraw_epsilon", "actors.stagger", "start.imitation", "start.share"),
     *("learner.adam_eps", "learner.batch_size", "learner.count", "learner.lr"),
     *("learner.max_grad_norm", "learner.prefetch", "learner.publish_every", "learner.relays"),
     *("learner.soft_target", "learner.target_every"),

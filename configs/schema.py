@@ -282,6 +282,9 @@ class ActorsConfig(Section):
     redraw_epsilon: bool = False
     """Each player draws one of the run's epsilons for each episode. Otherwise each environment
     keeps its own."""
+    stagger: bool = True
+    """Where episodes last over 1,000 steps, truncates some early ones in training, to
+    [spread the environments](algorithms.md#time-series) over an episode's length."""
 
 
 class InferenceConfig(Section):

@@ -55,6 +55,12 @@ class Step:
     metered: np.ndarray | None = None  # [batch, 2]: `score` and `input_reward`, if not `reward`
     repeats: bool = False  # the next `Step` shows these rows again, as `resumed`
     resumed: np.ndarray | None = None  # [batch], first for learning, while the memory goes on
+    cut: np.ndarray | None = None  # [batch], truncated by us, so the return is only a part
+
+    @property
+    def completed(self) -> np.ndarray:
+        """`[batch]` flags of the `last` rows that were not `cut`."""
+        return self.last if self.cut is None else self.last & ~self.cut
 
     @property
     def score(self) -> np.ndarray:

@@ -245,6 +245,9 @@ class SerialEnvs(BatchedEnvs):
             self._stepper.step(envs.tolist(), moves)
             return self._board.step_of(self._id, self._spec, envs)
 
+    def truncate(self, envs: np.ndarray) -> None:
+        self._board.status[envs] = TRUNCATED
+
     def figures(self, envs: list[int]) -> list[Figures]:
         return list(self._stepper.figures(envs).values())
 

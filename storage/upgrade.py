@@ -117,6 +117,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "replay.max_ratio": None,
     "learner.lr_decay_updates": None,
     "actors.hold": 1,
+    "actors.stagger": False,
     "actors.epsilon_decay_updates": 0,
     "learner.soft_target": False,
     "evaluation.cpu_share": None,

@@ -267,6 +267,10 @@ class PooledEnvs(BatchedEnvs):
                 self._pending.append((self._buffer, envs))
             return self._next()
 
+    def truncate(self, envs: np.ndarray) -> None:
+        # No worker is in the last `Step`'s buffer, and each looks here before its next step.
+        self._pool.shared.latest.status[envs] = TRUNCATED
+
     def figures(self, envs: list[int]) -> list[Figures]:
         if (self._pool.shared.latest.status[envs] > FIRST).all():
             return [self._figures.pop(index, {}) for index in envs]

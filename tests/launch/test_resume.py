@@ -199,6 +199,7 @@ def test_a_run_from_before_an_option_goes_on_without_it_in_every_role(tmp_path):
     folder = shutil.copytree(STORED[0], tmp_path / "run")
     config = load_config(folder / "config.yaml")  # as roles and the coordinator read it
     assert config.actors.hold == 1 and not config.actors.epsilon_decay_updates
+    assert not config.actors.stagger
     assert not (config.learner.soft_target or config.agent.network.normalize_inputs)
 
 
