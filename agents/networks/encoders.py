@@ -1,6 +1,8 @@
 """Encoders: from an observation's leaves, in their own dtypes, or an action, to float features."""
 
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,11 @@ from ..actions import concatenate, join_action
 from ..batch import ALONE
 from ..shapes import blaming, check_shape
 from ..spec import EMBEDDING_SIZE, EncoderPlan, convolve_side, image_shape
+from .patches import SIDES, convolve_patches
 from .scales import Gather, Standardizer
 
 SLICE_VALUES = 2**21  # of the images that a CPU convolves at once, so that they stay in its cache
+SKIPPING_VALUES = 2**18  # of the fewest images for which it pays to look for changed patches
 _BACKGROUND_IMAGES = 256  # at most, since a median needs them all as floats
 _CALENDAR_SECONDS = 60, 3600, 86_400, 7 * 86_400, 365.2425 * 86_400
 _KEY = "agent.network.encoder"
@@ -90,7 +94,26 @@ class Calendar(Flat):
         newest = self._flatten(values)[:, self._index - self._frame, None]
         turns = newest.to(self.periods.dtype) / self.periods
         angles = (turns - turns.floor()).float() * math.tau
-        return torch.cat([super().forward(values) * self.others, angles.sin(), angles.cos()], 1)
+        if self._frame == 1:  # nothing but timestamps
+            others = self.others.expand(values.shape[0], -1)
+        else:
+            others = super().forward(values) * self.others
+        return torch.cat([others, angles.sin(), angles.cos()], 1)
+
+
+def encode_leaves(encoders: Iterable[nn.Module], leaves: list[Tensor]) -> Iterator[Tensor]:
+    """The leaves' features in parts. Flat neighbours of one dtype are standardised in one go."""
+
+    def kind(pair: tuple[Any, Tensor]) -> object:
+        return type(pair[0]) is Flat and pair[0].standardizer and pair[1].dtype
+
+    for joins, pairs in itertools.groupby(zip(encoders, leaves, strict=True), kind):
+        run: list[tuple[Any, Tensor]] = list(pairs)
+        if joins and len(run) > 1:
+            values = torch.cat([encoder._flatten(one) for encoder, one in run], 1)
+            yield Standardizer.join([one.standardizer for one, _ in run], as_bytes(values))
+        else:
+            yield from (encoder(one) for encoder, one in run)
 
 
 def _standardizer(features: int, leaf: Leaf, plan: EncoderPlan) -> Standardizer | None:
@@ -160,8 +183,21 @@ class Image(Encoder):
             for layer in self._convolutions:
                 nn.init.zeros_(layer.bias)
         self.features = channels * height * width
+        _, kernel, stride = plan.convolutions[0]
+        tiles = kernel == stride in SIDES and not any(side % stride for side in self._shape[:2])
+        planar = math.prod(leaf.seen_shape[:axis]) == self._shape[2] > 1  # one alone gains little
+        self._patched = tiles and planar and plan.subtract_background and leaf.dtype == "uint8"
 
     def arrange(self, values: Tensor) -> Tensor:
+        return values if self._skips_background(values) else self._interleave(values)
+
+    def _skips_background(self, values: Tensor) -> bool:
+        """Whether the first layer reads the values as they lie, and only the changed patches."""
+        if not self._patched or torch.compiler.is_compiling():  # or exporting
+            return False
+        return values.is_cpu and values.dtype == torch.uint8 and values.numel() >= SKIPPING_VALUES
+
+    def _interleave(self, values: Tensor) -> Tensor:
         first = values.dim() - self._seen
         pixels = values.movedim(self._axes, (first, first + 1))
         if pixels.dim() > first + 2 and pixels.stride(-1) != 1:
@@ -179,7 +215,8 @@ class Image(Encoder):
             self.background.copy_(gather(some.float().median(0).values).median(0).values)
 
     def forward(self, values: Tensor) -> Tensor:
-        pixels = as_bytes(self._pixels(values))
+        skips = self._skips_background(values)
+        pixels = values if skips else as_bytes(self._pixels(values))
         device = pixels.device.type
         mixed = device != "meta" and torch.is_autocast_enabled(device)
         dtype = torch.get_autocast_dtype(device) if mixed else torch.float32
@@ -190,17 +227,25 @@ class Image(Encoder):
             weight, bias, background = layers[0].weight, layers[0].bias, None
         else:
             weight, bias, background = self._first_layer(pixels.is_floating_point())
-        weights = [weight, *(layer.weight for layer in layers[1:])]
-        weights = [weight.to(dtype, memory_format=torch.channels_last) for weight in weights]
-        biases = [one.to(dtype) for one in (bias, *(layer.bias for layer in layers[1:]))]
-        background = None if background is None else background.to(dtype)
+        stages = [(layers[0], weight, bias), *((one, one.weight, one.bias) for one in layers[1:])]
+        stages = [
+            (layer, weight.to(dtype, memory_format=torch.channels_last), bias.to(dtype))
+            for layer, weight, bias in stages[skips:]
+        ]
+        background = background if skips or background is None else background.to(dtype)
 
         def convolve(pixels: Tensor) -> Tensor:
-            images = pixels.to(dtype, copy=background is not None)
-            images = (images if background is None else images.sub_(background)).movedim(-1, 1)
-            for layer, weight, bias in zip(layers, weights, biases, strict=True):
+            if skips:
+                assert background is not None
+                still = background.movedim(-1, 0)
+                images = convolve_patches(pixels.reshape(-1, *still.shape), still, weight, bias)
+                images = images.to(dtype).relu_()
+            else:
+                images = pixels.to(dtype, copy=background is not None)
+                images = (images if background is None else images.sub_(background)).movedim(-1, 1)
+            for layer, kernels, offsets in stages:
                 images = functional.conv2d(
-                    images, weight, bias, layer.stride, layer.padding
+                    images, kernels, offsets, layer.stride, layer.padding
                 ).relu_()
             return images.flatten(1)
 
@@ -222,7 +267,7 @@ class Image(Encoder):
         return weight, layer.bias - (weight * (shift - whole)[:, None, None]).sum((1, 2, 3)), whole
 
     def _pixels(self, values: Tensor) -> Tensor:
-        return self.arrange(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)
+        return self._interleave(values).movedim(self._axes, (1, 2)).reshape(-1, *self._shape)
 
 
 class Focus(Flat):

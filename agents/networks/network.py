@@ -20,7 +20,14 @@ from ..shapes import describe
 from ..spec import NetworkSpec
 from ..tensors import Tensors
 from .cores import LSTMCore, ParallelCore, build_core
-from .encoders import ActionEncoder, CustomEncoder, Encoder, build_encoder, dense_layer
+from .encoders import (
+    ActionEncoder,
+    CustomEncoder,
+    Encoder,
+    build_encoder,
+    dense_layer,
+    encode_leaves,
+)
 from .scales import Gather, Standardizer, ValueUnit
 
 _ALIVE = 1e-6
@@ -240,7 +247,7 @@ class Network(nn.Module):
             if custom := self.own_encoder:
                 parts = [custom(values)]
             else:
-                parts = [encoder(one) for encoder, one in zip(self.encoders, values, strict=True)]
+                parts = list(encode_leaves(self.encoders, values))
             features = self.torso(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
         return features.float()
 

@@ -64,7 +64,18 @@ class Standardizer(nn.Module):
 
     def scale(self, centred: Tensor) -> Tensor:
         """Like `forward`, for values from which a centre has been subtracted."""
-        scaled = centred.float() * self.gain
+        return self._clip(centred.float() * self.gain)
+
+    @staticmethod
+    def join(parts: "list[Standardizer]", values: Tensor) -> Tensor:
+        """The results of standardisers of one dtype, for their values side by side."""
+        shift, gain = (
+            torch.cat([one.shift for one in parts]),
+            torch.cat([one.gain for one in parts]),
+        )
+        return parts[0]._clip((values.to(shift.dtype) - shift).float() * gain)
+
+    def _clip(self, scaled: Tensor) -> Tensor:
         if not self._soft_clip:
             return scaled.clamp_(-_LIMIT, _LIMIT)
         near = scaled.clamp(-_LIMIT, _LIMIT)
