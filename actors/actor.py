@@ -146,6 +146,7 @@ class Actor:
         self._unsent: Chunk | None = None
         self._returns = np.zeros(rollout.count)
         self._env_steps = self._allowed_steps = 0
+        self._reward_sum = 0.0
         self._totals: dict[str, float] = {"episodes": 0, "return_sum": 0.0}
         phases = ["environment", "policy", "building"] + ["evaluating"] * bool(evaluator)
         self._watch = Stopwatch(*phases)
@@ -187,6 +188,7 @@ class Actor:
             counters["played_steps"] = self._evaluator.counters()["played_steps"]
         return counters | {
             "env_steps": self._env_steps,
+            "reward_sum": self._reward_sum,
             "waited_seconds": self._watch.seconds[WAITING],
             "weights_updates": version.updates if version else 0,
         }
@@ -200,8 +202,11 @@ class Actor:
         self._watch.lap("building")
         self._curriculum()
         step = self._rollout.advance(answer)
-        self._env_steps += len(step.envs) - int(np.count_nonzero(step.first))
-        self._returns[step.envs] += step.score
+        steps, score = len(step.envs) - int(np.count_nonzero(step.first)), step.score
+        reward = sum(score.tolist())  # which is quicker than NumPy for so few
+        self._env_steps += steps
+        self._reward_sum += reward
+        self._returns[step.envs] += score
         if step.last.any() and not step.goes_on:
             self._count_episodes(step.envs[step.completed])
             self._returns[step.envs[step.last]] = 0

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..configs.schema import Config
 from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames
+from ..core.readable import readable
 from ..protocol.messages import HISTOGRAM, METRIC_COUNT, METRIC_SUM, Phase, Role
 from ..storage.archive import strip_prefix
 from ..tracking.metrics import ALGORITHM_PREFIX, INFO_PREFIX, Row
@@ -63,6 +64,8 @@ class Meter:
             row["frames"] = row["env_steps"] * self._frames_per_step
         if served["extra_steps"] > 0:
             row["learner_ahead"] = share_ahead(served)
+        if acted["env_steps"] > 0:
+            row["train_reward"] = acted["reward_sum"] / acted["env_steps"]
         if acted["episodes"]:
             row["train_return"] = acted["return_sum"] / acted["episodes"]
         if learned["updates"]:
@@ -96,6 +99,13 @@ def _means(gains: Counter[str], sums: str, counts: str) -> list[tuple[str, float
     """Each name's mean over the updates or episodes that gave it, from counters by prefix."""
     names = sorted(key.removeprefix(counts) for key in +gains if key.startswith(counts))
     return [(name, gains[sums + name] / gains[counts + name]) for name in names]
+
+
+def describe_training(row: Row) -> str | None:
+    """The return of a progress line's episodes, or its reward per step if none has ended."""
+    if "train_return" in row:
+        return readable(row["train_return"])
+    return f"{readable(row['train_reward'])} per step" if "train_reward" in row else None
 
 
 def bottleneck(roster: Roster, row: Row, held: bool = False) -> str | None:

@@ -21,7 +21,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..coordinator.coordinator import Coordinator
-from ..coordinator.status import bottleneck
+from ..coordinator.status import bottleneck, describe_training
 from ..core.readable import readable
 from ..tracking.metrics import INFO_PREFIX
 
@@ -41,7 +41,7 @@ def describe(coordinator: Coordinator) -> dict[str, str]:
         "time": _duration(coordinator.seconds),
         "steps": f"{row.get('env_steps', 0):,} ({row.get('env_steps_per_second', 0):,.0f}/s)",
         "updates": f"{row.get('updates', 0):,} ({row.get('updates_per_second', 0):,.0f}/s)",
-        "train return": readable(row["train_return"]) if "train_return" in row else "-",
+        "train return": describe_training(row) or "-",
         "eval return": "-",
         "waiting": _waiting(coordinator),
         "time left": _time_left(coordinator),

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args
 
 from ..configs.loading import load_config
-from ..coordinator.status import Report
+from ..coordinator.status import Report, describe_training
 from ..core.errors import ConfigError, RunError
 from ..core.readable import aligned, with_error
 from ..protocol.messages import Role
@@ -69,6 +69,8 @@ def format_status(report: Report) -> str:
     if "bottleneck" not in report:
         return "\n".join(filter(None, [*lines, describe_scores(report), report["error"]]))
     lines.append(_live_scores(report))
+    if training := describe_training(report):
+        lines.append(f"train return: {training}")
     if report["phase"] == "running":
         ahead = report.get("learner_ahead")
         extra = f"; {ahead:.0%} of its updates go beyond replay.ratio" if ahead else ""

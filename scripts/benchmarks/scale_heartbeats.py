@@ -27,6 +27,7 @@ _COUNTERS = {  # an actor's, some hours into a run
     "env_steps": 12_345_678,
     "episodes": 54_321,
     "return_sum": 12_345_678.5,
+    "reward_sum": 12_345_678.5,
     "waited_seconds": 1234.5,
     "weights_updates": 1_234_567,
 }

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,12 @@ from support.rig import LISTING, OBSERVATION, Rig, plan_for
 from support.small_runs import TINY
 
 from qtroupe.agents import load_policy
+from qtroupe.coordinator.roster import Roster
+from qtroupe.coordinator.status import Meter, describe_training
+from qtroupe.core.readable import readable
 from qtroupe.launch import train
 from qtroupe.storage.files import lock_folder
+from qtroupe.tools.report import figures
 from qtroupe.tools.report.estimates import estimate
 from qtroupe.tools.report.groups import Group, group_runs
 from qtroupe.tools.report.runs import Metrics, Run, read_runs
@@ -84,6 +89,27 @@ def test_a_teams_first_q_is_the_sum_or_the_mean_of_its_players(tmp_path):
         policy.reset(1)
         assert row["first_q"] == pytest.approx(combine([left, policy.step([0, 1]).q_values.max()]))
         assert row["discounted_return"] == row["eval_return"] / 2
+
+
+def test_a_run_has_a_curve_before_any_episode_ends(transport):
+    rig = Rig(plan_for("Spell", {"episodes": [(10**6, False)]}, **LISTING), transport)
+    actor, roster = rig.actor(), Roster(rig.plan.config)
+    roster.totals = lambda role: Counter(actor.counters() if role == "actor" else {})
+    meter, rows, before = Meter(rig.plan.config, roster, 1), [], 0
+    meter.read(0)
+    for second in (1, 2):
+        rig.act(actor, 20 * second)
+        rows.append(row := meter.read(second) | {"kind": "progress"})
+        paid, steps = actor._returns.sum() - before, row["env_steps_per_second"]
+        assert row["train_reward"] == pytest.approx(paid / steps) != 0
+        assert describe_training(row) == f"{readable(paid / steps)} per step"
+        before += paid
+
+    for ended, panels in (({}, 3), ({"train_return": 5}, 2)):
+        metrics = Metrics([row | ended for row in rows])
+        groups = [Group("", [Run("", rig.plan.config, metrics, {}, None)])]
+        _, figure = next(figures.draw(groups, figures.paint(groups)))
+        assert [len(axes.lines) for axes in figure.axes] == [0, 0, 1][:panels]
 
 
 def test_the_sample_age_is_that_of_drawn_items(transport):

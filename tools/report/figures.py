@@ -54,6 +54,7 @@ class Panel(NamedTuple):
 
 _RETURN = [Trace("eval_return", dots=True)]
 _RETURNS = [Panel("evaluation return", _RETURN, axis) for axis in _AXES]
+_REWARD = Panel("reward per step while exploring", [Trace("train_reward")])
 _HEALTH = [
     Panel("steps per second", [Trace("env_steps_per_second")], bottom=0),
     Panel("updates per second", [Trace("updates_per_second")], bottom=0),
@@ -82,7 +83,8 @@ def draw(
     for task, own in tasks.items():
         rivals = [one for one in baselines if task in one.tasks]
         where = f" on {task}" * (len(tasks) > 1)
-        yield f"Return on {task}", _figure(own, colours, _RETURNS, rivals, task)
+        returns = _RETURNS + [_REWARD] * _has_long_episodes(own)
+        yield f"Return on {task}", _figure(own, colours, returns, rivals, task)
         if info := [
             Panel(
                 title, [Trace(name, "evaluation", dots=True), Trace(name, "progress", faint=True)]
@@ -104,6 +106,15 @@ def paint(groups: Sequence[Group], comparison: Comparison | None = None) -> Colo
     if len(distinct) > len(palette):
         palette = list(map(tuple, mpl.colormaps["turbo"](np.linspace(0, 1, len(distinct)))))
     return dict(zip(distinct, palette, strict=False))
+
+
+def _has_long_episodes(groups: Sequence[Group]) -> bool:
+    """Whether some run ended no episode in most of its progress lines."""
+    return any(
+        2 * run.metrics.columns(["train_return"]).size < run.metrics.columns(["train_reward"]).size
+        for group in groups
+        for run in group.runs
+    )
 
 
 def _titles(groups: Sequence[Group], prefix: str) -> dict[str, str]:
