@@ -1,12 +1,14 @@
 """Tries one copy of a Gymnasium environment, for what its spaces do not show.
 
 That is whether it keeps Gymnasium's contract, where its mask is, whether a wrapper has running
-statistics, and whether the dtype that it declares can hold its observations.
+statistics, whether the dtype that it declares can hold its observations, and whether those tell
+the time.
 """
 
 import contextlib
 import itertools
 import logging
+import math
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -19,7 +21,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
-from ..core.errors import BadValueError, ConfigError
+from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
 from ..core.trees import part_at
 from .batched import Step, random_steps
@@ -37,14 +39,13 @@ from .masks import (
     takes,
     vector_method,
 )
+from .precision import is_destroyed, is_narrowed, widened
 from .serial import SerialEnvs
 from .spaces import describe_spaces, observation_mask
-from .timestamps import with_timestamp
+from .timestamps import confirmed, only_candidate, with_timestamps
 from .wrappers import find_adapting, layers
 
 _STARTS, _STEPS, _SECONDS = 8, 8, 0.5  # of random play, in which slow features vary by their start
-_LEVELS = 64  # of the declared dtype, that a feature's values should span at least
-_NOISE = 64 * np.finfo(np.float64).eps  # of a value's size, by which mere rounding may move it
 _log = logging.getLogger(__name__)
 
 
@@ -61,8 +62,7 @@ def probe_gymnasium(maker: Maker, seed: int, stored: EnvSpec | None, new_run: bo
                 _refuse_statistics(f"{name} changes the {output}s of {config.id}", new_run)
         spec, observation = _try_first_step(config, env, seed)
         if single:
-            spec = _with_precision(config, env, spec, observation, seed, stored)
-            spec = with_timestamp(config, env, spec, observation, seed, stored)
+            spec = _with_leaves_as_played(config, env, spec, observation, seed, stored)
     if stored and _may_depend_on_seed(stored, spec):
         spec = replace(spec, mask_source=stored.mask_source, mask_key=stored.mask_key)
     normalised = single and any(one.output == "reward" for one in adapting)
@@ -210,43 +210,51 @@ def _may_depend_on_seed(stored: EnvSpec, found: EnvSpec) -> bool:
     return ambiguous or (stored.mask_source == "info" and found.mask_source != "method")
 
 
-def _with_precision(
+def _with_leaves_as_played(
     config: EnvConfig, env: Any, spec: EnvSpec, observation: Any, seed: int, stored: EnvSpec | None
 ) -> EnvSpec:
-    """The spec with float64 for the leaves that their declared dtype would destroy.
+    """The spec with the dtypes and the timestamp that play shows, or that a `stored` agent has."""
+    given = _readable_leaves(spec, observation)
+    narrowed = [leaf for leaf, values in given.items() if is_narrowed(leaf, values)]
+    if stored:
+        kept = {leaf.path for leaf in stored.leaves if leaf.dtype == "float64"}
+        spec = widened(spec, [leaf for leaf in narrowed if leaf.path in kept])
+        return with_timestamps(spec, {leaf.path: leaf.timestamp for leaf in stored.leaves})
+    wide = widened(spec, narrowed)
+    candidate = only_candidate(_readable_leaves(wide, observation))
+    starts = _STARTS if narrowed else 1 if candidate else 0
+    plays = list(_play(config, env, wide, seed, starts, whole_first=bool(candidate)))
+    if not (steps := [*itertools.chain(*plays)]):
+        return spec
+    spec = widened(spec, [leaf for leaf in narrowed if is_destroyed(leaf, steps)])
+    return with_timestamps(spec, confirmed(spec, candidate, plays[0]) if candidate else {})
 
-    An environment often declares float32 and returns float64. For a time or a large count, the
-    differences that matter are then lost in rounding. A `stored` agent's leaves stay as they are.
+
+def _readable_leaves(spec: EnvSpec, observation: Any) -> dict[Leaf, np.ndarray]:
+    """Each leaf's values as they were given. Bad ones are left to `env.on_error`, in an actor."""
+    found = {}
+    for leaf in spec.leaves:
+        with contextlib.suppress(BadValueError):
+            leaf.read(observation)
+            found[leaf] = np.asarray(part_at(observation, leaf.path))
+    return found
+
+
+def _play(
+    config: EnvConfig, env: Any, spec: EnvSpec, seed: int, starts: int, whole_first: bool
+) -> Iterator[list[Step]]:
+    """A few random steps from each of several starts, until time is up or the environment fails.
+
+    With `whole_first`, the first start's steps may take any time, so that what follows from them
+    does not depend on the machine's load.
     """
-
-    def widened(chosen: list[Leaf]) -> EnvSpec:
-        leaves = (replace(one, dtype="float64") if one in chosen else one for one in spec.leaves)
-        return replace(spec, leaves=tuple(leaves))
-
-    with contextlib.suppress(Exception):  # an actor will meet it too, under `env.on_error`
-        narrowed = [
-            leaf
-            for leaf in spec.leaves
-            if leaf.dtype in ("float16", "float32")
-            and not np.can_cast(np.asarray(part_at(observation, leaf.path)).dtype, leaf.dtype)
-        ]
-        if stored or not narrowed:
-            kept = {leaf.path for leaf in (stored or spec).leaves if leaf.dtype == "float64"}
-            return widened([leaf for leaf in narrowed if leaf.path in kept])
-        wide = settled(widened(narrowed), config.mask)
-        envs, steps, deadline = SerialEnvs(config.id, [env], wide), [], time.monotonic() + _SECONDS
-        for start in range(_STARTS):
-            if (left := deadline - time.monotonic()) > 0:
-                steps += random_steps(envs, wide, seed + start, _STEPS, left)
-        return widened([leaf for leaf in narrowed if _is_destroyed(leaf, steps)])
-    return spec
-
-
-def _is_destroyed(leaf: Leaf, steps: list[Step]) -> bool:
-    """Whether the middle half of some feature's values lies within a few steps of the dtype."""
-    values = np.stack([step.observation[leaf.name] for step in steps])
-    low, high = np.quantile(values, [0.25, 0.75], axis=0, method="nearest")
-    spread, size = high - low, np.abs(high)
-    lost = (spread > _NOISE * size) & (spread < _LEVELS * np.finfo(leaf.dtype).eps * size)
-    cosines = (size <= 1) & (size > 0.99)  # of small angles, which say as much in their sines
-    return bool((lost & ~cosines).any())
+    spec, deadline = settled(spec, config.mask), time.monotonic() + _SECONDS
+    for start in range(starts):
+        left = math.inf if whole_first and not start else deadline - time.monotonic()
+        if left <= 0:
+            return
+        envs = SerialEnvs(config.id, [env], spec)
+        try:
+            yield list(random_steps(envs, spec, seed + start, _STEPS, left))
+        except (ConfigError, RunError):  # the environment's, which an actor will meet too
+            return

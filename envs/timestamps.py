@@ -4,55 +4,53 @@ A timestamp never has the same value twice. So a network that reads it as a numb
 of its training by heart, and meets only new ones afterwards.
 """
 
-import contextlib
 import itertools
 import logging
-import math
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..configs.schema import EnvConfig
 from ..core.spec import EnvSpec, Leaf, Timestamp
-from .batched import random_steps
-from .masks import settled
-from .serial import SerialEnvs
+from ..core.trees import Path
+from .batched import Step
 
 _EARLIEST, _LATEST = 5e8, 5e9  # seconds since 1970, in 1985 and in 2128
 _PER_SECOND = 1, 10**3, 10**6, 10**9
 _NAMES = {"time", "timestamp", "date", "datetime", "epoch", "clock", "now", "ts"}
-_STEPS = 8  # however long they take, or the network would depend on the machine's load
 _DAY = 86_400
 _log = logging.getLogger(__name__)
 
 
-def with_timestamp(
-    config: EnvConfig, env: Any, spec: EnvSpec, observation: Any, seed: int, stored: EnvSpec | None
-) -> EnvSpec:
-    """The spec with the timestamp that random play shows. A `stored` agent keeps its own.
+def only_candidate(values: Mapping[Leaf, np.ndarray]) -> tuple[Path, Timestamp] | None:
+    """The element that has the size of a timestamp, if it is the only one.
 
-    Only one element may have the size of a timestamp. With two, such as a deadline beside the
-    present, their difference may matter.
+    With two, such as a deadline beside the present, their difference may matter.
     """
-    found = {leaf.path: leaf.timestamp for leaf in stored.leaves} if stored else {}
-    with contextlib.suppress(Exception):  # an actor will meet it too, under `env.on_error`
-        candidates = [
-            (leaf, one)
-            for leaf in spec.leaves
-            for one in timestamp_sized(leaf, leaf.read(observation))
-        ]
-        if not stored and len(candidates) == 1:
-            played = settled(spec, config.mask)
-            envs = SerialEnvs(config.id, [env], played)
-            (leaf, timestamp), times = candidates[0], []
-            for step in random_steps(envs, played, seed, _STEPS, math.inf):
-                time = step.observation[leaf.name].flat[timestamp.index]
-                times.append((bool(step.first[0]), time))
-            if _is_time(leaf, times, _DAY * timestamp.per_second):
-                _log.info("%s holds a timestamp: see agent.network.calendar", leaf.name)
-                found = {leaf.path: timestamp}
+    found = [(leaf.path, one) for leaf in values for one in timestamp_sized(leaf, values[leaf])]
+    return found[0] if len(found) == 1 else None
+
+
+def confirmed(
+    spec: EnvSpec, candidate: tuple[Path, Timestamp], steps: list[Step]
+) -> dict[Path, Timestamp]:
+    """The candidate by its leaf's path, if it passes like a time in these consecutive steps."""
+    path, timestamp = candidate
+    (leaf,) = (one for one in spec.leaves if one.path == path)
+    rounded = leaf.numpy_dtype.type  # the steps may have been played with more precision
+    times = [
+        (bool(step.first[0]), rounded(step.observation[leaf.name].flat[timestamp.index]))
+        for step in steps
+    ]
+    if not _is_time(leaf, times, _DAY * timestamp.per_second):
+        return {}
+    _log.info("%s holds a timestamp: see agent.network.calendar", leaf.name)
+    return {path: timestamp}
+
+
+def with_timestamps(spec: EnvSpec, found: Mapping[Path, Timestamp | None]) -> EnvSpec:
     leaves = (replace(leaf, timestamp=found.get(leaf.path)) for leaf in spec.leaves)
     return replace(spec, leaves=tuple(leaves))
 

@@ -15,6 +15,7 @@ from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.spec import EncoderPlan
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import Leaf, Timestamp
+from qtroupe.envs import first_step
 from qtroupe.envs.opening import probe_env
 from qtroupe.launch import train
 from qtroupe.tools.check import check
@@ -73,6 +74,44 @@ def test_a_stored_agent_keeps_what_its_first_probe_found(stored, now):
     first, later = (load_config({"env.id": Series, "env.kwargs.gaps": [g]}) for g in (stored, now))
     spec = probe_env(first.env, 0)
     assert bool(probe_env(later.env, 0, stored=spec).leaves[0].timestamp) == bool(stored)
+
+
+class Rounded(Series):
+    """Declares float32 and gives float64. It counts its resets, and may fail after some."""
+
+    resets = 0
+
+    def __init__(self, fails_after=99):
+        super().__init__(gaps=(1,))
+        self.observation_space, self.fails_after = spaces.Box(0, 4e9, (1,)), fails_after
+
+    def show(self):
+        Rounded.resets += self.t == 0
+        assert Rounded.resets <= self.fails_after
+        return self.now.astype(float)
+
+    def step(self, action):
+        return *super().step(action)[:3], False, {}
+
+
+@pytest.mark.parametrize(("fails_after", "resets", "found"), [(99, 9, 1), (2, 3, 1), (1, 2, 0)])
+def test_one_play_shows_dtype_and_timestamp_as_far_as_it_gets(
+    monkeypatch, fails_after, resets, found
+):
+    monkeypatch.setattr(Rounded, "resets", 0)
+    monkeypatch.setattr(first_step, "_SECONDS", 60)
+    config = load_config({"env.id": Rounded, "env.kwargs.fails_after": fails_after})
+    (leaf,) = probe_env(config.env, 0).leaves
+    assert (leaf.dtype, leaf.timestamp) == [("float32", None), ("float64", Timestamp(0, 1))][found]
+    assert Rounded.resets == resets
+
+
+@pytest.mark.parametrize("name", ["is_destroyed", "confirmed", "random_steps"])
+def test_an_error_of_the_probes_own_code_is_not_hidden(monkeypatch, name):
+    monkeypatch.setattr(Rounded, "resets", 0)
+    monkeypatch.setattr(first_step, name, lambda *_: 1 / 0)
+    with pytest.raises(Exception, match="division by zero"):
+        probe_env(load_config({"env.id": Rounded}).env, 0)
 
 
 def test_the_encoder_gives_the_phases_of_the_newest_frame_in_place_of_the_number():
