@@ -13,6 +13,7 @@ from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import (
     ACTION,
     DISCOUNT,
+    EPISODE_STEP,
     LEARNED_REWARD,
     NEXT_MASK,
     NEXT_OUTPUTS,
@@ -193,6 +194,8 @@ class ChunkBuilder:
         if STATE in layout.records:
             burn_in_start = windows.anchor - np.minimum(windows.age, -layout.offsets[0])
             records[STATE] = read(STATE, windows.env, burn_in_start)
+        if EPISODE_STEP in layout.records:
+            records[EPISODE_STEP] = windows.age.astype(np.int32)
         chunk = Chunk(
             streams=streams,
             block_numbers=starts // layout.block_length,

@@ -5,6 +5,7 @@ from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import (
     ACTION,
     DISCOUNT,
+    EPISODE_STEP,
     RETURN,
     STATE,
     TERMINATED,
@@ -48,6 +49,8 @@ def choose_layout(config: Config, spec: EnvSpec, facts: AlgorithmFacts) -> Layou
         offsets, trained_steps, stride = (0, agent.n_step), 1, 1
         if packed:  # a transition decodes whole blocks for two observations
             length = min(length, max(1, _TRANSITION_BLOCK_BYTES // count_bytes(packed)))
+    if agent.time_baseline:
+        records[EPISODE_STEP] = Column((), "int32")
     return Layout(
         rows,
         records,

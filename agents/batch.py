@@ -72,6 +72,8 @@ class TrainingBatch(Steps):
     imitation: Tensor | None = None
     """`[1, batch, 1]` weights for a loss that imitates the actions: `start.imitation` as it fades
     for demonstrations, and 0 for the agent's own items. None in a run without demonstrations."""
+    episode_steps: Tensor | None = None
+    """`[time, batch, 1]` steps since the episode's start. None without `agent.time_baseline`."""
     learners: Learners = ALONE
     """Combines values with the learners that have the other parts of this batch."""
 
@@ -114,22 +116,26 @@ class TrainingBatch(Steps):
         For a loss it is `weighted` by importance weights, which are at most 1; for a metric it
         should not be. A value for a whole team has a player axis of length 1.
         """
-        weights, team = self._player_weights, self._team_weights
-        if getattr(values, "shape", None) != weights.shape:
-            source = "whatever is passed to batch.mean"
-            check_shape(source, values, weights.shape, team.shape, axes="time, batch, player")
-            weights = team
+        weights = self.weights_for(values)
         if not weighted:
             weights = (weights > 0) / (weights > 0).sum()
         return (values * weights).sum()
+
+    def weights_for(self, values: Tensor) -> Tensor:
+        """The weight that `mean` gives to each of these values. It is 0 for padding."""
+        each, team = self._player_weights, self._team_weights
+        if getattr(values, "shape", None) == each.shape:
+            return each
+        source = "whatever is passed to batch.mean"
+        check_shape(source, values, each.shape, team.shape, axes="time, batch, player")
+        return team
 
     def whole_mean(self, values: Tensor) -> Tensor:
         """The unweighted mean over the valid steps of all learners, for a running statistic."""
         mean = self.mean(values.detach(), weighted=False)
         if not self.learners.several:
             return mean
-        each = self._player_weights
-        count = ((each if values.shape == each.shape else self._team_weights) > 0).sum().float()
+        count = (self.weights_for(values) > 0).sum().float()
         return self.learners.sum(mean * count) / self.learners.sum(count)
 
     def tail_weights(self, errors: Tensor, unit: Tensor) -> Tensor:

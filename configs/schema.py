@@ -212,6 +212,12 @@ class AgentConfig(Section):
     action_gap: Annotated[Fraction, Field(lt=1)] = 0.0
     """α of [advantage learning](algorithms.md#options). The best action keeps its value, and the
     gaps to the others grow by 1/(1−α), so that errors change the greedy choice less often."""
+    double_q: bool = True
+    """The online network chooses the next action, and the target network values it. Otherwise the
+    target network does both, which spares an update on transitions one pass of five."""
+    time_baseline: Annotated[Fraction, Field(lt=1)] = 0.0
+    """The share of [the errors that the time alone explains](algorithms.md#time-series) which the
+    learner leaves out, such as those of an unseen end, or of a recorded year's weather."""
     munchausen: Annotated[Fraction, Field(lt=1)] = 0.0
     """α of [Munchausen targets](algorithms.md#options), usually 0.9. They widen the gaps between
     actions, so Q-values are no longer expected returns."""

@@ -33,6 +33,7 @@ RETURN = "return"
 DISCOUNT = "discount"
 STATE = "state"
 TERMINATED = "terminated"
+EPISODE_STEP = "episode_step"  # of either kind's anchor, for `agent.time_baseline`
 IMITATION = "imitation"  # the weight that the learner gives a demonstration's actions
 
 # Further columns from which first priorities are computed. The last two are prefixes.

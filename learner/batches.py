@@ -19,6 +19,7 @@ from ..core.errors import ConfigError
 from ..core.experience import (
     ACTION,
     DISCOUNT,
+    EPISODE_STEP,
     EXTRAS,
     IMITATION,
     LEARNED_REWARD,
@@ -91,6 +92,10 @@ class Sequences:
             records[_SKIPPED] = np.zeros(starts.min(), bool)
         if STATE in batch.records:
             records[STATE] = batch.records[STATE]
+        if EPISODE_STEP in batch.records:
+            records[EPISODE_STEP] = (
+                batch.records[EPISODE_STEP] + np.indices(n_step.valid.shape[:2])[0]
+            )
         if IMITATION in batch.records:
             records[IMITATION] = batch.records[IMITATION].reshape(1, -1, 1)
         return at(batch.rows, slice(first + reach + 1)), records, n_step.valid

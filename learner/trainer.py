@@ -22,7 +22,7 @@ from ..agents.tensors import CPU, Tensors, to_arrays, to_tensors
 from ..agents.tuning import tune_precision
 from ..core import seeds
 from ..core.errors import ConfigError, RunError
-from ..core.experience import DISCOUNT, IMITATION, RETURN, Arrays, Batch, at
+from ..core.experience import DISCOUNT, EPISODE_STEP, IMITATION, RETURN, Arrays, Batch, at
 from ..core.spec import MASK
 from ..storage.archive import Archive, add_prefix, strip_prefix
 from .batches import Sequences, Transitions
@@ -163,6 +163,7 @@ class Trainer:
             _oversampling=tensors[_OVERSAMPLING],
             _credible=self._calibrator.credible,
             imitation=records.get(IMITATION),
+            episode_steps=records[EPISODE_STEP][..., None] if EPISODE_STEP in records else None,
             learners=learners,
         )
 

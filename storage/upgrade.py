@@ -111,6 +111,8 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "agent.network.subtract_background": False,
     "agent.network.scale_factor": 1.0,
     "agent.action_gap": 0.0,
+    "agent.double_q": True,
+    "agent.time_baseline": 0.0,
     "replay.block_length": None,
     "replay.compression": "zstd",
     "replay.max_bytes": None,

@@ -27,6 +27,7 @@ from ..exploration import Acted, ExplorationContext
 from ..networks.heads import LastLayer
 from ..networks.network import Network, TargetNetwork
 from .td import error_loss, td_target
+from .time_baseline import TimeBaseline
 
 _STEP = 0.1  # towards a better action, as the root mean square over its dimensions
 
@@ -111,7 +112,7 @@ class DPG(Algorithm):
 
     config_keys = (
         *("agent.loss", "agent.network.output_scale", "agent.network.scale_factor"),
-        *("learner.target_every", "learner.soft_target"),
+        *("agent.time_baseline", "learner.target_every", "learner.soft_target"),
     )
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 3,
@@ -153,17 +154,20 @@ class DPG(Algorithm):
         self.target = TargetNetwork(self.network, self.config.learner)
         target: Any = self.target.network
         target.head.noise = self.options.target_noise
+        self.time_baseline = TimeBaseline(self.spec, self.config.agent.time_baseline)
 
     def loss(self, batch: TrainingBatch) -> Loss:
         network, outputs = self.network, batch.current(self.network)
         target = self._target(batch, batch.next(self.target)["value"])
         taken = join_action(self.spec.action_space, batch.action)
         q = network.head.values(outputs["state"], taken) * network.output_scale
-        errors = target[..., None] - q
-        scaled, errors = network.in_units(errors), errors.detach().mean(-1)
+        excess = q - target[..., None]
+        scaled, errors = network.in_units(excess), -excess.detach().mean(-1)
         losses = error_loss(self.config.agent.loss, scaled, torch.zeros_like(scaled)).sum(-1)
         if self.config.agent.loss == "huber" and network.unit:
             losses = losses * batch.tail_weights(errors, network.unit.size)
+        unit = network.unit.size if network.unit else 1.0
+        losses, errors = self.time_baseline(batch, losses, errors, scaled, unit)
         critic_loss, value = batch.mean(losses), batch.mean(outputs["value"].detach(), False)
         policy_loss = self._policy_loss(batch, outputs)
         if batch.imitation is not None:

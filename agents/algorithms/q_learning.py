@@ -36,6 +36,7 @@ from .choices import Choices, make_choices
 from .epsilon_greedy import EzGreedy
 from .q_defaults import q_defaults
 from .q_parts import FURTHER_LOSSES, MIXERS
+from .time_baseline import TimeBaseline
 
 
 class ApeX(Algorithm):
@@ -46,6 +47,7 @@ class ApeX(Algorithm):
 
     config_keys: ClassVar[tuple[str, ...]] = (
         *("agent.loss", "agent.value_rescaling", "agent.action_gap"),
+        *("agent.double_q", "agent.time_baseline"),
         *("agent.munchausen", "agent.munchausen_temperature"),
         *("agent.bins", "agent.joint_limit", "agent.network.head"),
         *("agent.network.output_scale", "agent.network.scale_factor"),
@@ -94,7 +96,8 @@ class ApeX(Algorithm):
         scores, legal = self.choices.split(q, mask)
         best = greedy(scores, legal)
         if (gap := self.config.agent.action_gap) and self.network_spec.true_gaps:
-            q = q + gap * (self.choices.spread(at_action(scores, best)) - q)  # as if never widened
+            # As if never widened, in a form that keeps a head's −inf.
+            q = (1 - gap) * q + gap * self.choices.spread(at_action(scores, best))
         return {
             "action": self.choices.action(best),
             "q_values": self.with_origin(self._as_return(q)),
@@ -102,9 +105,10 @@ class ApeX(Algorithm):
 
     def setup_learner(self) -> None:
         self.target = TargetNetwork(self.network, self.config.learner)
+        self.time_baseline = TimeBaseline(self.spec, self.config.agent.time_baseline)
 
     def loss(self, batch: TrainingBatch) -> Loss:
-        if self.config.agent.munchausen:  # which needs no choice of the online network
+        if self.config.agent.munchausen or not self.config.agent.double_q:
             outputs = batch.current(self.network)
             next_q = next_target_q = batch.next(self.target)["q"]
         else:
@@ -120,12 +124,14 @@ class ApeX(Algorithm):
             self._bootstrap, next_q, next_target_q, batch.next_mask
         )
         q, target = self._q_and_target(batch, outputs["q"], next_value)
-        losses = self.td_loss(self._in_units(q), self._in_units(target))
+        losses = self.td_loss(scaled := self._in_units(q), self._in_units(target))
         check_shape(f"{type(self).__name__}.td_loss", losses, q.shape)
         errors = target - q.detach()
         built_in = type(self).td_loss is ApeX.td_loss
         if built_in and self.config.agent.loss == "huber" and self._has_unit:
             losses = losses * batch.tail_weights(errors, self.network.output_scale)
+        if baseline := getattr(self, "time_baseline", None):  # a variant may set up its own modules
+            losses, errors = baseline(batch, losses, errors, scaled, self._unit)
         for further_loss in FURTHER_LOSSES:
             if (further := further_loss(self, batch, outputs)) is not None:
                 losses = losses + further
@@ -198,6 +204,10 @@ class ApeX(Algorithm):
 
     def _in_units(self, values: Tensor) -> Tensor:
         return self.network.in_units(values) if self._has_unit else values
+
+    @property
+    def _unit(self) -> Tensor | float:
+        return self.network.output_scale if self._has_unit else 1.0
 
     @cached_property
     def _has_unit(self) -> bool:

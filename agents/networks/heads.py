@@ -12,7 +12,8 @@ from ..shapes import blaming, check_shape, describe
 
 _KEY = "agent.network.head"
 # Beside the value's 1. Neighbouring actions differ little, and larger steps would drown that.
-_ADVANTAGE_WEIGHT = 0.1
+_SHARED_WEIGHT = 0.5
+_OWN_WEIGHT = 0.1  # on which stored weights depend
 
 
 class LastLayer(nn.Linear):
@@ -52,7 +53,7 @@ class SharingHead(LastLayer):
 
     def __init__(self, features: int, patterns: np.ndarray, own_terms: bool) -> None:
         super().__init__(features, 1 + len(patterns) + own_terms * patterns.shape[1])
-        advantages = _ADVANTAGE_WEIGHT * (patterns - patterns.mean(1, keepdims=True))
+        advantages = _SHARED_WEIGHT * (patterns - patterns.mean(1, keepdims=True))
         with_value = np.concatenate([np.ones_like(patterns[:1]), advantages])
         self.register_buffer("patterns", torch.tensor(with_value, dtype=torch.float32))
 
@@ -62,7 +63,7 @@ class SharingHead(LastLayer):
             super().forward(input).split_with_sizes([count, self.out_features - count], -1)
         )
         q = shared @ self.patterns
-        return q.add(own, alpha=_ADVANTAGE_WEIGHT) if own.shape[-1] else q
+        return q.add(own, alpha=_OWN_WEIGHT) if own.shape[-1] else q
 
 
 class GuessHead(nn.Linear):
