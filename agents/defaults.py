@@ -16,7 +16,7 @@ Defaults = dict[str, Any]
 
 # Many actions lie close together, so the noise of exploring steps within a return, or of large
 # updates, hides the best.
-COMPOUND: Defaults = {"agent.n_step": 2, "agent.network.scale_factor": 0.125}
+COMPOUND: Defaults = {"agent.n_step": 2, "agent.network.scale_factor": 0.3}
 FRAMES: Defaults = {
     "agent.network.conv": "light",
     "agent.network.hidden": [256],

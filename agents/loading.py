@@ -21,7 +21,7 @@ from ..core.spec import EnvSpec
 from .algorithm import Algorithm
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.novelty import Novelty
-from .algorithms.q_defaults import BY_OBSERVATION
+from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, MEMORY
 from .algorithms.q_learning import R2D2, ApeX
 from .defaults import COMPOUND, FRAMES, FRAMES_ON_GPU, idle_learner_defaults, smaller_batch
 from .shapes import blaming, describe, state_shape_of
@@ -42,6 +42,8 @@ TASK_DEFAULTS = {
     "any algorithm on frames": FRAMES,
     "any algorithm on frames, with a GPU": FRAMES_ON_GPU,
     "actions that are not one `Discrete`": COMPOUND,
+    "`apex` on vectors, with continuous actions in the exact form": FINE_ACTIONS,
+    "`r2d2` on one player's vectors, unless you choose a core": MEMORY,
 }
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook

@@ -1,10 +1,13 @@
 """What actors and the learner both compute for any algorithm: n-step returns and priorities."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from .actions import Array
+
+_FIRST_HORIZON = 30  # steps
 
 
 class NStep(NamedTuple):
@@ -37,6 +40,13 @@ def n_step_returns(
         times[:length] + taken,
         left > 0,
     )
+
+
+def discount_power(gamma: float, warmup: float, updates: int) -> float:
+    """The power that turns stored discounts into those of `agent.gamma_warmup` at this update."""
+    if not (warmup and 0 < gamma < 1):
+        return 1.0
+    return max(1.0, math.log1p(-1 / (_FIRST_HORIZON + updates / warmup)) / math.log(gamma))
 
 
 def valid_players(valid: Array, mask: Array | None) -> Array:

@@ -197,6 +197,9 @@ class NetworkConfig(Section):
 class AgentConfig(Section):
     gamma: Fraction = 0.99
     """Discount per step."""
+    gamma_warmup: Annotated[Number, Field(ge=0)] = 0.0
+    """[The horizon](algorithms.md#the-horizon) 1/(1−γ) starts at 30 steps, and takes this many
+    updates to grow by one, until it is that of `gamma`. With 0, `gamma` holds from the start."""
     n_step: Annotated[Positive, Field(le=1000)] = 5
     """Rewards in each target before it bootstraps."""
     trace: Fraction = 0.0

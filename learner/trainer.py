@@ -15,7 +15,7 @@ from ..agents.graphs.recorded import CudaGraph, Tapes, graph_obstacles, log_obst
 from ..agents.loading import build_algorithm
 from ..agents.networks.network import TargetNetwork
 from ..agents.optimizers import Optimizers
-from ..agents.returns import item_priority, valid_players
+from ..agents.returns import discount_power, item_priority, valid_players
 from ..agents.shapes import blaming, check_shape, describe
 from ..agents.spec import AgentSpec
 from ..agents.tensors import CPU, Tensors, to_arrays, to_tensors
@@ -109,6 +109,9 @@ class Trainer:
             tune_precision(self.algorithm, self.device, timed=True)
         batch, tensors = staged.batch, self._backend.receive(staged.delivery)
         self._calibrator.add(batch, strip_prefix("rows", tensors), staged.returns, learners)
+        agent, discounts = self.agent.config.agent, f"records/{DISCOUNT}"
+        if (power := discount_power(agent.gamma, agent.gamma_warmup, self.updates)) != 1:
+            tensors = tensors | {discounts: tensors[discounts] ** power}
         self.optimizers.follow_schedule(self.updates, self.progress)
         with torch.no_grad():
             self.algorithm.before_update()

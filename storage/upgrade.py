@@ -112,6 +112,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "agent.network.scale_factor": 1.0,
     "agent.action_gap": 0.0,
     "agent.double_q": True,
+    "agent.gamma_warmup": 0.0,
     "agent.time_baseline": 0.0,
     "replay.block_length": None,
     "replay.compression": "zstd",

@@ -17,6 +17,7 @@ from ...core.trees import Tree
 from ..actions import Array, at_action, concatenate, join_action, split_action
 
 _MAX_BASIS = 1024  # choices of all dimensions, up to which a product with their patterns is cheap
+_FINE_BINS = range(11, 42, 2)  # odd, so that the middle of a range is among them
 
 
 class Choices:
@@ -191,6 +192,14 @@ class BranchingChoices(_Dimensions):
 
 def dimension_sizes(space: ActionSpace, bins: int) -> list[int]:
     return [size for leaf in space.leaves for size in leaf.sizes or [bins] * leaf.dimensions]
+
+
+def finest_bins(space: ActionSpace, joint_limit: int) -> int | None:
+    """The most bins with which continuous actions keep the exact form, if that is fine enough."""
+    if all(leaf.sizes for leaf in space.leaves):
+        return None
+    fitting = (one for one in _FINE_BINS if math.prod(dimension_sizes(space, one)) <= joint_limit)
+    return max(fitting, default=None)
 
 
 def make_choices(space: ActionSpace, config: AgentConfig) -> Choices:

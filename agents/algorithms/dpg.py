@@ -115,12 +115,16 @@ class DPG(Algorithm):
         *("agent.time_baseline", "learner.target_every", "learner.soft_target"),
     )
     defaults: ClassVar[dict[str, Any]] = {
+        "agent.gamma": 0.997,
+        "agent.gamma_warmup": 60,  # or merely staying up would soon pay better than learning to move
         "agent.n_step": 3,
+        "agent.time_baseline": 0.9,
         "agent.network.hidden": [128],
-        "agent.network.scale_factor": 0.25,
-        "learner.lr": 1e-3,
+        "agent.network.scale_factor": 0.5,
+        "replay.alpha": 0.3,
+        "learner.lr": 2e-3,
         "learner.lr_decay_updates": "auto",
-        "learner.target_every": 30,
+        "learner.target_every": 10,
     }
     cuda_graphs = True
     network: Any

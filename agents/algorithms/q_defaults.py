@@ -1,31 +1,72 @@
-"""The defaults of Q-learning on transitions, by the kind of observation."""
+"""The defaults of Q-learning that follow from a task's spaces. `scripts/bench defaults` measures them."""
 
 from ...configs.schema import Config
 from ...core.spec import EnvSpec
 from ..defaults import COMPOUND, Defaults, observation_kind
+from .choices import finest_bins
 
 BY_OBSERVATION: dict[str, Defaults] = {
-    # Short returns and small steps keep luck from drowning the differences between actions.
-    "vectors": {"agent.n_step": 3, "agent.network.scale_factor": 0.3, "learner.lr": 1e-3},
+    # Short returns, mild priorities and wide gaps keep luck from drowning the differences between
+    # actions. A horizon that is too long costs a little, and one that is too short can cost all.
+    "vectors": {
+        "agent.gamma": 0.996,
+        "agent.n_step": 2,
+        "agent.action_gap": 0.5,
+        "agent.double_q": False,
+        "agent.network.scale_factor": 0.3,
+        "replay.alpha": 0.3,
+        "learner.lr": 2.5e-3,
+        "learner.target_every": 20,
+    },
     # Grids are cheap to step, and gain more from new steps than from old ones seen again.
     "grids": {
         "agent.action_gap": 0.8,
+        "agent.double_q": False,
         "agent.network.egocentric": True,
         "actors.envs": 64,
         "actors.hold": 10,
-        "replay.ratio": 3,
-        "learner.lr": 1.5e-3,
+        "replay.capacity": 500_000,
+        "replay.ratio": 2,
+        "learner.lr": 2e-3,
         "learner.target_every": 50,
     },
-    "frames": {"agent.action_gap": 0.8},
+    "frames": {"agent.gamma": 0.98, "agent.action_gap": 0.8, "agent.double_q": False},
+}
+# Neighbouring bins differ less than any noise that a longer return would add.
+FINE_ACTIONS: Defaults = {
+    "agent.n_step": 1,
+    "agent.action_gap": 0.8,
+    "learner.lr": 3.5e-3,
+    "learner.target_every": 30,
+}
+# Attention finds a cue that an LSTM would take hours to, and the changes show hidden speeds.
+MEMORY: Defaults = {
+    "agent.sequence_length": 32,
+    "agent.burn_in": 48,
+    "agent.network.hidden": [],
+    "agent.network.core": {"id": "hybrid", "kwargs": {"window": 48, "changes": True}},
+    "replay.ratio": 6,
+    "learner.batch_size": 16,
+    "learner.lr": 2.5e-3,
 }
 
 
-def q_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
-    """Gaps are widened only for the `plain` rule, since a variant may widen or read them itself."""
-    found = BY_OBSERVATION[observation_kind(spec)] | (COMPOUND if spec.action_tree else {})
+def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
+    """Only the `plain` rule gets other targets, since a variant may build on the paper's."""
+    kind = observation_kind(spec)
+    found = BY_OBSERVATION[kind] | (COMPOUND if spec.action_tree else {})
+    if bins := finest_bins(spec.action_space, config.agent.joint_limit):
+        found |= (FINE_ACTIONS if kind == "vectors" else {}) | {"agent.bins": bins}
+    if not plain:
+        found.pop("agent.double_q")
     if config.agent.munchausen or config.actors.exploration or not plain:
-        found.pop("agent.action_gap", None)
+        found.pop("agent.action_gap")
     if config.agent.network.subtract_background:  # which is for convolutions
         found.pop("agent.network.egocentric", None)
     return found
+
+
+def sequence_defaults(spec: EnvSpec, config: Config) -> Defaults:
+    """`MEMORY` goes with its core. Its long burn-in would be too dear for images and teams."""
+    own_core = "core" in config.agent.network.model_fields_set
+    return {} if own_core or spec.team or observation_kind(spec) != "vectors" else MEMORY

@@ -34,7 +34,7 @@ from ..tensors import Tensors
 from . import td
 from .choices import Choices, make_choices
 from .epsilon_greedy import EzGreedy
-from .q_defaults import q_defaults
+from .q_defaults import sequence_defaults, transition_defaults
 from .q_parts import FURTHER_LOSSES, MIXERS
 from .time_baseline import TimeBaseline
 
@@ -56,7 +56,10 @@ class ApeX(Algorithm):
         *("actors.epsilon", "actors.epsilon_spread", "actors.epsilon_decay_updates"),
         *("learner.target_every", "learner.soft_target"),
     )
-    defaults: ClassVar[dict[str, Any]] = {"learner.lr_decay_updates": "auto"}
+    defaults: ClassVar[dict[str, Any]] = {
+        "agent.time_baseline": 0.9,
+        "learner.lr_decay_updates": "auto",
+    }
     cuda_graphs = True
     network: Any
 
@@ -64,7 +67,7 @@ class ApeX(Algorithm):
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
         rule = "defaults", "explore", "decide", "loss", "bootstrap_value"
         plain = all(getattr(cls, name) is getattr(ApeX, name) for name in rule)
-        return q_defaults(spec, config, plain) if cls.items == "transitions" else {}
+        return transition_defaults(spec, config, plain) if cls.items == "transitions" else {}
 
     @cached_property
     def choices(self) -> Choices:
@@ -230,6 +233,10 @@ class R2D2(ApeX):
     defaults: ClassVar[dict[str, Any]] = {
         "agent.n_step": 2,
         "learner.batch_size": 32,
-        "learner.lr": 1e-3,
+        "learner.lr": 1.5e-3,
     }
     cuda_graphs = True
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        return sequence_defaults(spec, config) if cls.defaults is R2D2.defaults else {}

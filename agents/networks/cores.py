@@ -20,6 +20,7 @@ from .encoders import dense_layer
 _KEY = "agent.network.core"
 _HIDDEN = -1e9  # a score that no softmax lets through
 _FILTERS = 2
+_CHANGE_GAIN = 30
 _SCORE_GAIN = 10  # Adam moves a weight by about its rate, and a lag's score must move by several
 _SHORTEST, _LONGEST = 1.5, 200  # steps that the averages first span
 
@@ -214,6 +215,34 @@ class ParallelCore(nn.Module):
         return features, after
 
 
+class WithChanges(nn.Module):
+    """A core that also gets the change of each input since the step before, on a logarithmic scale.
+
+    A hidden speed is a small difference between large inputs, which a core is slow to find.
+    The state is the last input, and then the core's own.
+    """
+
+    def __init__(self, features: int, core: ParallelCore) -> None:
+        super().__init__()
+        self.core, self._sizes = core, [features, *core.state_shape]
+        self.state_shape = (sum(self._sizes),)
+        if hasattr(core, "window_size"):
+            self.window_size, self.window_steps = core.window_size, core.window_steps
+
+    def forward(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        features, after = self.core(*self._extend(inputs, state))
+        return features, torch.cat([inputs[-1], after], 1)
+
+    def advance(self, inputs: Tensor, state: Tensor) -> Tensor:
+        return torch.cat([inputs[-1], self.core.advance(*self._extend(inputs, state))], 1)
+
+    def _extend(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        last, own = state.split(self._sizes, 1)
+        changes = inputs - torch.cat([last[None], inputs[:-1]])
+        sizes = (changes.abs() * _CHANGE_GAIN).log1p()
+        return torch.cat([inputs, changes.sign() * sizes / 2], -1), own
+
+
 def linear_scan(decays: Tensor, inputs: Tensor, before: Tensor) -> Tensor:
     """Every hₜ = aₜ·hₜ₋₁ + bₜ, in about 2·log₂(time) rounds, for `[time, ...]` decays a and
     inputs b, and the `[...]` h before the first."""
@@ -261,6 +290,7 @@ class WindowOptions(Options):
 
     window: int = Field(128, ge=2, le=10_000)
     heads: int = Field(1, ge=1, le=64)
+    changes: bool = False
 
 
 _RECURRENT = {"lstm": LSTMCore, "gru": GRUCore}
@@ -281,6 +311,8 @@ def _built_in(path: ImportPath, features: int, size: int, layers: int) -> nn.Mod
         memories.append(
             lambda width: WindowAttention(width, -(-size // 4), options.window, options.heads)
         )
+        if options.changes:
+            return WithChanges(features, ParallelCore(2 * features, size, layers, memories))
     return ParallelCore(features, size, layers, memories)
 
 

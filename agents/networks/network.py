@@ -19,7 +19,7 @@ from ...core.trees import unflatten
 from ..shapes import describe
 from ..spec import NetworkSpec
 from ..tensors import Tensors
-from .cores import LSTMCore, ParallelCore, build_core
+from .cores import LSTMCore, ParallelCore, WithChanges, build_core
 from .encoders import (
     ActionEncoder,
     CustomEncoder,
@@ -136,7 +136,7 @@ class Network(nn.Module):
 
     def advance(self, rows: Tensors, state: Tensor) -> Tensor:
         """Only the state after the rows, as a burn-in needs it."""
-        if isinstance(self.core, ParallelCore):
+        if isinstance(self.core, ParallelCore | WithChanges):
             inputs = self._core_inputs(self.encode(rows), rows)
             return self.core.advance(inputs, state.flatten(0, 1)).reshape(state.shape)
         return self._run_core(rows, state.flatten(0, 1))[1].reshape(state.shape)
