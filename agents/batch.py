@@ -76,6 +76,8 @@ class TrainingBatch(Steps):
     """`[time, batch, 1]` steps since the episode's start. None without `agent.time_baseline`."""
     learners: Learners = ALONE
     """Combines values with the learners that have the other parts of this batch."""
+    share: float = 1.0
+    """The factor on this part's loss, which makes its weights comparable with the others'."""
 
     @property
     def valid(self) -> Tensor:

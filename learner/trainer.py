@@ -143,7 +143,9 @@ class Trainer:
         valid, eta = started.valid[errors.shape[2]], self.agent.config.agent.priority_eta
         return item_priority(np.minimum(errors, outputs["largest"]), valid, eta)
 
-    def view(self, tensors: Tensors, learners: Learners = ALONE) -> TrainingBatch:
+    def view(
+        self, tensors: Tensors, learners: Learners = ALONE, share: float = 1.0
+    ) -> TrainingBatch:
         """A staged batch as the algorithm sees it."""
         rows, records = strip_prefix("rows", tensors), strip_prefix("records", tensors)
         for network in list(self._calibrator.networks)[:1]:
@@ -168,13 +170,14 @@ class Trainer:
             imitation=records.get(IMITATION),
             episode_steps=records[EPISODE_STEP][..., None] if EPISODE_STEP in records else None,
             learners=learners,
+            share=share,
         )
 
     def gradient_step(
         self, tensors: Tensors, share: float = 1.0, learners: Learners = ALONE
     ) -> Tensors:
         """All that the device does, and all that a graph holds. Returns what `finish` reads."""
-        batch = self.view(tensors, learners)
+        batch = self.view(tensors, learners, share)
         loss = self.algorithm.loss(batch)
         if not isinstance(loss, Loss):
             raise ConfigError(f"{self._name}.loss should give a Loss, not {describe(loss)}")

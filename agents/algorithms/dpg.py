@@ -116,7 +116,7 @@ class DPG(Algorithm):
     )
     defaults: ClassVar[dict[str, Any]] = {
         "agent.gamma": 0.997,
-        "agent.gamma_warmup": 60,  # or merely staying up would soon pay better than learning to move
+        "agent.gamma_warmup": 60,  # or merely staying up would soon pay more than learning to move
         "agent.n_step": 3,
         "agent.time_baseline": 0.9,
         "agent.network.hidden": [128],
@@ -170,8 +170,9 @@ class DPG(Algorithm):
         losses = error_loss(self.config.agent.loss, scaled, torch.zeros_like(scaled)).sum(-1)
         if self.config.agent.loss == "huber" and network.unit:
             losses = losses * batch.tail_weights(errors, network.unit.size)
-        unit = network.unit.size if network.unit else 1.0
-        losses, errors = self.time_baseline(batch, losses, errors, scaled, unit)
+        if baseline := getattr(self, "time_baseline", None):  # a variant may set up its own modules
+            unit = network.unit.size if network.unit else 1.0
+            losses, errors = baseline(batch, losses, errors, scaled, unit)
         critic_loss, value = batch.mean(losses), batch.mean(outputs["value"].detach(), False)
         policy_loss = self._policy_loss(batch, outputs)
         if batch.imitation is not None:

@@ -1,4 +1,4 @@
-"""The defaults of Q-learning that follow from a task's spaces. `scripts/bench defaults` measures them."""
+"""The defaults of Q-learning that follow from a task's spaces."""
 
 from ...configs.schema import Config
 from ...core.spec import EnvSpec

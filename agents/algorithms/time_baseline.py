@@ -2,9 +2,9 @@
 
 An episode's end that the agent cannot see, or the weather of a recorded year, gives the same error
 to every step that is taken at that time, whatever its action. Such errors can be far larger than
-the differences between actions. So the learner keeps a table of each time's mean gradient, and takes
-most of it out, as a regression does with fixed effects. Steps are then compared with others of the
-same time.
+the differences between actions. So the learner keeps a table of each time's mean gradient, and
+takes most of it out, as a regression does with fixed effects. Steps are then compared with others
+of the same time.
 
 Wherever the network can learn the true values, the table falls to 0. So those values stay the
 solution. Neither actors nor a deployed policy need the time.
@@ -72,11 +72,11 @@ class TimeBaseline(nn.Module):
 
         The losses are those of `values`, which count in `unit`, and may have one more axis.
         """
-        if not self._share:
+        if not (self._share and losses.requires_grad):
             return losses, errors
         (slopes,) = torch.autograd.grad(losses.sum(), values, retain_graph=True)
         slopes = slopes.reshape(losses.numel(), -1).mean(1)
-        weights, unexplained = batch.weights_for(losses).flatten(), slopes
+        weights, unexplained = batch.weights_for(losses).flatten() * batch.share, slopes
         for table, times in zip(self.tables, self._times(batch), strict=True):
             slots = (times % _SLOTS).expand_as(losses).flatten()
             unexplained = unexplained - table(slots, unexplained, weights, batch.learners)

@@ -20,7 +20,7 @@ from .encoders import dense_layer
 _KEY = "agent.network.core"
 _HIDDEN = -1e9  # a score that no softmax lets through
 _FILTERS = 2
-_CHANGE_GAIN = 30
+_CHANGE_GAIN = 30  # so that a thirtieth of an input's spread already shows
 _SCORE_GAIN = 10  # Adam moves a weight by about its rate, and a lag's score must move by several
 _SHORTEST, _LONGEST = 1.5, 200  # steps that the averages first span
 

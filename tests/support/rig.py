@@ -28,7 +28,11 @@ OBSERVATION = "observation"
 SPELL = "observation['spell']"
 # The papers' algorithms, in which an update changes the weights by its gradient alone.
 PLAIN = {
+    "agent.gamma": 0.99,
+    "agent.gamma_warmup": 0,
     "agent.n_step": 3,
+    "agent.double_q": True,
+    "agent.time_baseline": 0,
     "agent.network.normalize_inputs": False,
     "agent.network.output_scale": 1,
     "actors.hold": 1,

@@ -9,7 +9,12 @@ from support.onnx_files import RECURRENT, SPELL, check_onnx_episodes
 from support.played import Played
 from support.rig import plan_for, weights_of
 
-from qtroupe.agents.networks.cores import LinearRecurrence, WindowAttention, linear_scan
+from qtroupe.agents.networks.cores import (
+    LinearRecurrence,
+    WindowAttention,
+    WithChanges,
+    linear_scan,
+)
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError
 
@@ -17,11 +22,12 @@ WINDOW = 5
 
 
 def core_of(name, layers=1, window=WINDOW):
-    core = name if name == "linear" else {"id": name, "kwargs": {"window": window, "heads": 2}}
+    options = {"window": window, "heads": 2, "changes": name == "changes"}
+    core = {"id": name.replace("changes", "hybrid"), "kwargs": {} if name == "linear" else options}
     return {"agent__network": {"hidden": [16], "lstm": 8, "lstm_layers": layers, "core": core}}
 
 
-cores = pytest.mark.parametrize("name", ["attention", "linear", "hybrid"])
+cores = pytest.mark.parametrize("name", ["attention", "linear", "hybrid", "changes"])
 
 
 @pytest.fixture(autouse=True)
@@ -96,6 +102,19 @@ def test_a_sequence_gives_the_same_in_any_pieces_and_beside_any_other(name, laye
     assert torch.allclose(outputs, torch.stack([whole[:13, 0], whole[10:, 1]], 1), atol=1e-4)
 
 
+def test_a_core_gets_each_inputs_change_since_the_step_before():
+    class Shows(torch.nn.Module):
+        state_shape = (0,)
+
+        def forward(self, inputs, state):
+            return inputs, state
+
+    inputs = torch.tensor([5.0, 5.1, 5.1, 4.6]).view(4, 1, 1)
+    shown, state = WithChanges(1, Shows())(inputs, torch.tensor([[5.0]]))
+    assert shown[:, 0, 1].tolist() == pytest.approx([0, np.log(2), 0, -np.log(4)], abs=1e-5)
+    assert shown[..., :1].equal(inputs) and state.equal(inputs[-1])
+
+
 # At size 8, the recurrence has 10 values, and a window of 5 has a count and 4 memories of 2.
 @pytest.mark.parametrize(
     ("name", "layers", "burn_in", "stored"),
@@ -109,6 +128,7 @@ def test_a_sequence_gives_the_same_in_any_pieces_and_beside_any_other(name, laye
         ("hybrid", 1, 0, 19),
         ("hybrid", 1, 4, 10),
         ("hybrid", 2, 11, 38),
+        ("changes", 1, 4, 30),  # with the last step's 20 inputs
     ],
 )
 def test_the_learners_values_equal_the_actors_and_a_covered_window_is_not_stored(
