@@ -23,6 +23,7 @@ _PATCHES = 21  # along a side, after a first convolution that fits itself to the
 _ONE_HOT_MAX = 4096
 _LARGE_IMAGE = 4096  # values
 EMBEDDING_SIZE = 32
+HEAD_OPTIONS = ("width", "critics")  # of `algorithm.kwargs`, that shape a built-in head
 
 
 @dataclass(frozen=True)
@@ -199,9 +200,12 @@ class AgentSpec:
         agent, algorithm = self.config.agent, self.config.algorithm
         # What shapes a built-in head for actions that are not one `Discrete`.
         head = [algorithm.id, agent.bins, agent.joint_limit]
-        head += [algorithm.kwargs.get(name) for name in ("width", "critics")]
+        head += [algorithm.kwargs.get(name) for name in HEAD_OPTIONS]
         head = head if self.env.action_tree else None
-        return self.network, self.policy_parts, self.input_reward_clip, head
+        network = self.network
+        if network.output_scale:  # which leaves the factor without effect
+            network = network.replace(scale_factor=1.0)
+        return network, self.policy_parts, self.input_reward_clip, head
 
 
 def clip_rewards(rewards: np.ndarray, limit: float | None) -> np.ndarray:

@@ -59,15 +59,17 @@ class Layers(NamedTuple):
     """What a command says: the preset that it builds on, if any, and the user's own settings."""
 
     preset: str | None
-    inherited: Settings  # from the preset
+    inherited: Settings  # from the preset, or from a warm start's policy
     own: Pairs  # from the user's files, the base first, and then from the overrides
     has_file: bool  # of the user's own, or a mapping in its place
     folders: list[Path]  # of those files
+    # A warm start's options of the algorithm, which stay even where the user's own replace all.
+    options: tuple[tuple[str, Any], ...] = ()
 
     def load(self, schedule: str | None = None) -> Config:
         """The config. `schedule` applies unless the user's own settings name one."""
-        settings, own = apply_pairs(self.inherited, self.own), apply_pairs({}, self.own)
-        if "evaluation.every" in own:  # whoever asks for an interval gets just that
+        settings = apply_pairs(self.inherited, [*self.own, *self.options])
+        if "evaluation.every" in apply_pairs({}, self.own):  # whoever asks for an interval gets it
             schedule = "grid"
         return self.check({SCHEDULE: schedule} | settings if schedule else settings)
 

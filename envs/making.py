@@ -34,6 +34,9 @@ _FAMILIES = (
     ("ALE/", "ale_py", "atari"),
 )
 
+# The arguments that `gymnasium.make_vec` keeps for itself, however they are passed.
+_TAKEN_BY_MAKE_VEC = ("num_envs", "vectorization_mode", "vector_kwargs", "wrappers")
+
 import_for = functools.partial(parts.import_for, "env.id")
 
 
@@ -63,9 +66,15 @@ class Maker:
     def vector(self, count: int) -> gym.vector.VectorEnv:
         """The environment's own vector form."""
         arguments = self.arguments()
+        for name in [name for name in _TAKEN_BY_MAKE_VEC if name in arguments]:
+            raise ConfigError(
+                f"env.kwargs.{name}: cannot reach the vector form of {self.config.id}, since "
+                "Gymnasium takes an argument of that name itself"
+            )
+        registration, others = self._with_id(arguments)
         with blame_config(self.config.id, arguments):
             return build_afresh(
-                lambda: gym.make_vec(self.registration, count, "vector_entry_point", **arguments),
+                lambda: gym.make_vec(registration, count, "vector_entry_point", **others),
                 modules_of(self.config.id, self.registration),
             )
 
@@ -75,9 +84,17 @@ class Maker:
         kwargs = copy.deepcopy(copy_config(self.config, index).kwargs)
         return kwargs | ({"max_episode_steps": limit} if limit else {})
 
+    def _with_id(self, arguments: dict[str, Any]) -> tuple[Registration, dict[str, Any]]:
+        """Moves any `id` into the registration, since Gymnasium's own argument has that name."""
+        registration, others = copy.copy(self.registration), dict(arguments)
+        if "id" in others:
+            registration.kwargs = registration.kwargs | {"id": others.pop("id")}
+        return registration, others
+
     def _build(self, index: int) -> gym.Env:
         with blame_config(self.config.id, arguments := self.arguments(index)):
-            env = gym.make(self.registration, **{"disable_env_checker": True} | arguments)
+            registration, others = self._with_id(arguments)
+            env = gym.make(registration, **{"disable_env_checker": True} | others)
         try:
             return self._wrap(env)
         except BaseException:

@@ -5,12 +5,13 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from ..configs.loading import Overrides, Source, load_config
+from ..configs.loading import Overrides, Source
 from ..configs.schema import Config
 from ..tracking.resumption import open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
+from ..tracking.warm_start import load_new_config
 from .inline import Inline
 from .session import OnEvaluation, Session
 from .supervisor import Supervisor
@@ -37,7 +38,7 @@ def train(
     Raises ConfigError for bad input and RunError if the run fails. After Ctrl-C it saves the run
     and then raises KeyboardInterrupt.
     """
-    loaded = load_config(config, overrides)
+    loaded = load_new_config(config, overrides)
     folder = None if run_dir is None else RunFolder(Path(run_dir))
     if folder:
         folder.check_unused()

@@ -72,17 +72,40 @@ def _upgrade_spec(holder: Stored) -> Stored:
     return holder
 
 
+def _settings_behind(blueprint: Stored) -> Stored:
+    """Settings that choose this network. Policy files before format 4 state no others."""
+    plans = blueprint["encoders"]
+    network = {name: blueprint[name] for name in ("hidden", "layer_norm", "output_scale")}
+    network |= {name: blueprint[name] for name in ("lstm", "lstm_layers") if blueprint.get(name)}
+    scaled = [blueprint.get("normalize_rewards"), *(plan.get("normalize") for plan in plans)]
+    network |= {"normalize_inputs": any(scaled), "encoder": blueprint.get("own_encoder")}
+    if focus := next((plan for plan in plans if plan["kind"] == "focus"), None):
+        network |= {name: focus[name] for name in ("focus_channel", "focus_radius")}
+        network["egocentric"] = focus["focus_channel"] is None
+    else:
+        kinds = [plan["convolutions"] for plan in plans if plan["kind"] == "image"] or [[]]
+        # Only `null` gives each image the layers for its own size.
+        network["conv"] = kinds[0] if all(one == kinds[0] for one in kinds) else None
+        network["subtract_background"] = any(plan.get("subtract_background") for plan in plans)
+    agent = {
+        "value_rescaling": blueprint["value_rescaling"],
+        "reward_clip": blueprint.get("reward_clip"),
+        "custom": blueprint.get("own_agent"),
+        "network": network,
+    }
+    team = {"card_beliefs": any(plan["kind"] == "beliefs" for plan in plans)}
+    return {"algorithm": blueprint["algorithm"], "agent": agent, "team": team}
+
+
 def _upgrade_policy(stored: Stored) -> Stored:
     blueprint = _upgrade_spec(stored["blueprint"])
-    if stored["format"] < 4:  # only the settings on which playing Ape-X and R2D2 depends
-        agent = {
-            "value_rescaling": blueprint["value_rescaling"],
-            "reward_clip": blueprint.get("reward_clip"),
-            "custom": blueprint.get("own_agent"),
-        }
-        settings = {"algorithm": blueprint["algorithm"], "agent": agent}
-    else:
-        settings = stored["settings"]
+    settings = _settings_behind(blueprint) if stored["format"] < 4 else stored["settings"]
+    for key, value in _FORMER_DEFAULTS.items():
+        *sections, name = key.split(".")
+        holder = settings
+        for section in sections:
+            holder = holder.setdefault(section, {})
+        holder.setdefault(name, value)
     if custom := settings["agent"].pop("custom", None):
         settings["algorithm"] = _agent_as_algorithm(custom, settings["algorithm"])
     added = {"eval_metric": None, "evaluation": {"standard_error": None, "chosen_by": None}}
@@ -101,9 +124,16 @@ CHECKPOINT = Format("checkpoint", 2, _upgrade_checkpoint)
 SNAPSHOT = Format("snapshot", 2, _adding_facts("ratio", "alpha"))
 ORIGIN = Format("start", 1)
 
-# A run's config has no number, but states every key that its release knew. One that lacks these
-# is older than they are, and ran this way.
+# A run's config has no number, but states every key that its release knew, as a policy's settings
+# do. One that lacks these is older than they are, and ran this way. Each key that an algorithm can
+# give a default is here, unless the first release had it or it concerns only one process.
 _FORMER_DEFAULTS: dict[str, Any] = {
+    "agent.network.encoder": None,
+    "agent.network.core": "lstm",
+    "agent.network.head": None,
+    "agent.network.lstm_layers": 1,
+    "agent.network.focus_channel": None,
+    "agent.network.focus_radius": 4,
     "agent.network.normalize_inputs": False,
     "agent.network.calendar": False,
     "agent.network.conv": None,
@@ -111,6 +141,12 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "agent.network.subtract_background": False,
     "agent.network.scale_factor": 1.0,
     "agent.action_gap": 0.0,
+    "agent.bins": 11,
+    "agent.joint_limit": 256,
+    "agent.munchausen": 0.0,
+    "agent.munchausen_temperature": 0.03,
+    "agent.reward_clip": None,
+    "agent.trace": 0.0,
     "agent.double_q": True,
     "agent.gamma_warmup": 0.0,
     "agent.time_baseline": 0.0,
@@ -118,11 +154,23 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "replay.compression": "zstd",
     "replay.max_bytes": None,
     "replay.max_ratio": None,
-    "learner.lr_decay_updates": None,
+    "actors.exploration": None,
+    "actors.inference": "local",
+    "actors.redraw_epsilon": False,
     "actors.hold": 1,
     "actors.stagger": False,
     "actors.epsilon_decay_updates": 0,
+    "learner.optimizer": "adam",
+    "learner.lr_decay_updates": None,
+    "learner.lr_final": 1e-5,
+    "learner.lr_schedule": "linear",
+    "learner.lr_warmup_updates": 0,
+    "learner.relays": None,
     "learner.soft_target": False,
+    "evaluation.confirmation_episodes": 100,
+    "evaluation.lower_is_better": False,
+    "evaluation.metric": None,
+    "evaluation.time_limit": None,
     "evaluation.cpu_share": None,
 }
 
@@ -138,7 +186,7 @@ def upgrade_config(stored: dict[str, Any], recorded: Collection[str] = ()) -> di
     if custom := settings.pop("agent.custom", None):
         settings["algorithm"] = _agent_as_algorithm(custom, settings.get("algorithm", "apex"))
         # Before there was a choice of cores, an `Agent` turned the automatic output scale off.
-        if "agent.network.core" not in {*recorded, *settings}:
+        if "agent.network.core" not in {*recorded, *stored}:
             scale = "agent.network.output_scale"
             settings[scale] = settings.get(scale) or 1.0
     return settings

@@ -12,7 +12,7 @@ import numpy as np
 from ..agents.algorithms.choices import BranchingChoices, JointChoices
 from ..agents.spec import AgentSpec, EncoderPlan, image_shape
 from ..configs.import_paths import find_user_modules
-from ..configs.loading import Overrides, Source, load_config
+from ..configs.loading import Overrides, Source
 from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..core.figures import as_columns
@@ -29,6 +29,7 @@ from ..launch.preflight.preflight import preflight
 from ..processes.logs import logging_to
 from ..processes.own_process import gc_paused
 from ..processes.watchdog import raising_if_stuck
+from ..tracking.warm_start import load_new_config
 from .mistakes import RandomPlay, likely_mistakes
 
 _ENVS = 4
@@ -50,7 +51,7 @@ class _Notices(logging.Handler):
 
 
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
-    config = load_config(source, overrides)
+    config = load_new_config(source, overrides)
     find_user_modules()
     with gc_paused(), logging_to(notices := _Notices()):
         plan = preflight(config, imports_algorithm=True)

@@ -22,6 +22,7 @@ from ..processes.machine import usable_cpus
 from ..processes.stopwatch import PREFIX, WAITING
 from ..roles.place import Plan
 from ..tracking.run_folder import RunFolder
+from ..tracking.warm_start import load_new_config
 
 _SETTLE_SECONDS = 2.0  # from the first update, in which kernels are built and queues fill
 _LEAST_UPDATES = 3
@@ -93,7 +94,7 @@ class _Watcher:
 def profile(source: Source, overrides: Overrides, seconds: float) -> dict[str, Any]:
     if not 0 < seconds < math.inf:
         raise ConfigError("--seconds: should be above 0")
-    given = load_config(source, overrides)
+    given = load_new_config(source, overrides)
     find_user_modules()
     plan = preflight(given)
     config, watcher = plan.config, _Watcher(seconds)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 from ..agents.spec import AgentSpec
 from ..configs.changes import describe_changes, load_recorded, refuse_changes
-from ..configs.loading import Overrides, Source, load_config, read_layers
+from ..configs.loading import Overrides, Source, read_layers
 from ..configs.schema import Config
 from ..core.errors import ConfigError, lost_checkpoint
 from ..storage.files import user_path
 from .policies import same_network
 from .run_folder import Marker, RunFolder
 from .stored_run import StoredRun
+from .warm_start import load_new_config
 
 # What policy files of every format tell about the config.
 _POLICY_KEYS = ("algorithm.id", "env.id", "agent.value_rescaling", "agent.reward_clip")
@@ -23,7 +24,7 @@ def open_place(
 ) -> tuple[Config, StoredRun | None]:
     """For a command that starts a run or goes on with one: its config, and any stored run."""
     if not (folder and folder.holds_run()):
-        return load_config(source, overrides), None
+        return load_new_config(source, overrides), None
     run = StoredRun(folder)
     if isinstance(source, str | Path) and user_path(source).resolve() == folder.config.resolve():
         return run.config.requested(overrides), run

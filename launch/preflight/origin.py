@@ -38,8 +38,9 @@ from ...roles.place import Plan
 from ...storage.archive import Archive, write_archive
 from ...storage.files import user_path
 from ...storage.upgrade import ORIGIN
-from ...tracking.run_folder import DEMONSTRATIONS, WEIGHTS, RunFolder
+from ...tracking.run_folder import DEMONSTRATIONS, WEIGHTS
 from ...tracking.stored_run import StoredRun
+from ...tracking.warm_start import weights_file
 from .probe import probe
 
 _KEY = "start.demonstrations"
@@ -85,18 +86,16 @@ class Origin:
 
 def _weights(plan: Plan) -> Archive:
     """The weights that `start.weights` names, and their origin."""
-    path = user_path(plan.config.start.weights or "")
     try:
-        if path.is_dir():
-            path = StoredRun(RunFolder(path)).best_file
-        policy = read_policy(path)
+        policy = read_policy(path := weights_file(plan.config.start.weights or ""))
     except ConfigError as error:
         raise ConfigError(f"start.weights: {error}") from None
     other_spaces = misfit(plan.spec, policy.agent.env, "learning")
     if problems := "; ".join(filter(None, [other_spaces, _other_network(policy, plan)])):
         raise ConfigError(
-            f"start.weights: this run does not fit {path}: {problems}. Give this run the spaces, "
-            "the algorithm and the agent.network of that one."
+            f"start.weights: this run does not fit {path}: {problems}. Give this run the spaces "
+            "of that one, and name any classes of your own that it had. Leave out the keys that "
+            "shape its network, which then come from there."
         )
     origin = {
         "file": str(path.absolute()),

@@ -23,6 +23,7 @@ from ...tracking.labels import Labels, read_labels
 from ...tracking.resumption import check_checkpoint
 from ...tracking.run_folder import RunFolder, grid_keys
 from ...tracking.stored_run import StoredRun
+from ...tracking.warm_start import with_warm_start
 from ..plan import Plan
 from ..preflight.memory import run_bytes
 from ..preflight.origin import Origin
@@ -110,7 +111,7 @@ class _Planner:
             )
 
     def _layers(self, point: Point) -> Layers:
-        return point.layers(self._source, self._overrides)
+        return with_warm_start(point.layers(self._source, self._overrides))
 
     def _open(self, name: str) -> StoredRun | None:
         folder = RunFolder(self._home / name)

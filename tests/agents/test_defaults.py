@@ -16,8 +16,9 @@ from qtroupe.agents.loading import (
     complete_config,
     defaults_of,
 )
+from qtroupe.agents.networks.cores import WindowOptions
 from qtroupe.agents.spec import AgentSpec, choose_network
-from qtroupe.configs.changes import load_recorded, unresumable
+from qtroupe.configs.changes import LOCAL_KEYS, load_recorded, unresumable
 from qtroupe.configs.loading import dump_config, load_config, load_run_config, read_layers
 from qtroupe.configs.settings import dotted_values
 from qtroupe.core.action_space import ActionLeaf, ActionSpace
@@ -100,15 +101,26 @@ def test_no_default_undoes_or_refuses_what_the_user_sets():
 
 @pytest.mark.parametrize("folder", sorted(STORED.glob("run-*")), ids=lambda path: path.name)
 def test_no_default_reaches_a_stored_run(folder):
-    stored = dotted_values(StoredRun(RunFolder(folder)).config.trained, only_given=True)
-    keys = {key for table in TASK_DEFAULTS.values() for key in table}
-    keys |= {
-        "learner.lr_decay_updates",
-        "replay.block_length",
-        "replay.max_bytes",
-        "replay.max_ratio",
-    }
-    assert keys <= stored.keys()
+    """A new key needs its place in `_FORMER_DEFAULTS`, and a new option an upgrade of its own."""
+    run = StoredRun(RunFolder(folder))
+    config, policy = run.config.trained, run.policy(run.best_file).agent.config
+    sections = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
+    keys = {key for key in dotted_values(config) if key.startswith(sections)} - {"evaluation.env"}
+    keys = {key for key in keys if not key.startswith(LOCAL_KEYS)}
+    keys |= {key for table in TASK_DEFAULTS.values() for key in table}
+    assert keys <= dotted_values(config, only_given=True).keys()
+    assert policy.algorithm == config.algorithm
+    if cls := BUILT_IN.get(config.algorithm.id):
+        assert None not in map(config.algorithm.kwargs.get, cls.Options.model_fields)
+        assert complete_config(config, run.spec).model_dump() == config.model_dump()
+    # A policy's settings choose the network that it has, whatever its format.
+    chosen = choose_network(policy, run.spec, BUILT_IN.get(policy.algorithm.id) is not ApeX)
+    assert chosen == run.policy(run.best_file).agent.network
+
+
+def test_a_stored_core_means_what_it_did():
+    """Runs and policies state only the options that were given, so these can never change."""
+    assert WindowOptions().model_dump() == {"window": 128, "heads": 1, "changes": False}
 
 
 class OwnTargets(ApeX):
