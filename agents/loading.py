@@ -23,6 +23,14 @@ from .algorithms.dpg import DPG, RDPG
 from .algorithms.novelty import Novelty
 from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, MEMORY
 from .algorithms.q_learning import R2D2, ApeX
+from .algorithms.team_defaults import (
+    LARGE_GAME_VALUES,
+    LARGE_GAMES,
+    LARGE_GAMES_WITH_MEMORY,
+    SMALL_GAMES,
+    TEAMS,
+    TURNS,
+)
 from .defaults import COMPOUND, FRAMES, FRAMES_ON_GPU, idle_learner_defaults, smaller_batch
 from .shapes import blaming, describe, state_shape_of
 from .spec import AgentSpec
@@ -43,7 +51,12 @@ TASK_DEFAULTS = {
     "any algorithm on frames, with a GPU": FRAMES_ON_GPU,
     "actions that are not one `Discrete`": COMPOUND,
     "`apex` on vectors, with continuous actions in the exact form": FINE_ACTIONS,
-    "`r2d2` on one player's vectors, unless you choose a core": MEMORY,
+    "`r2d2` on one player's vectors, with no core chosen or `hybrid` with `changes`": MEMORY,
+    "`apex` on a team's vectors, in place of those for vectors": TEAMS,
+    "and in an OpenSpiel game with turns": TURNS,
+    f"and if that game shows under {LARGE_GAME_VALUES} values": SMALL_GAMES,
+    "or else, for a large game": LARGE_GAMES,
+    "`r2d2` on a large game: the same, no overlap, and": LARGE_GAMES_WITH_MEMORY,
 }
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook

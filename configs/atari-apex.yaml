@@ -16,6 +16,8 @@ agent:
   loss: huber
   reward_clip: 1
   action_gap: 0
+  double_q: true
+  time_baseline: 0
   network:
     conv: null  # the Nature network's
     subtract_background: false
@@ -23,7 +25,14 @@ agent:
     layer_norm: false
     normalize_inputs: false
     output_scale: 1
-actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7, hold: 1, epsilon_decay_updates: 0}
+actors:
+  count: 4
+  envs: 64
+  epsilon: 0.4
+  epsilon_spread: 7
+  hold: 1
+  epsilon_decay_updates: 0
+  stagger: false
 replay:
   capacity: 2e6
   warmup: 80_000

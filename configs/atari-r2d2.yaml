@@ -19,6 +19,7 @@ agent:
   n_step: 5
   loss: squared
   value_rescaling: true
+  time_baseline: 0
   burn_in: 40
   sequence_length: 80
   stride: 80
@@ -31,7 +32,14 @@ agent:
     layer_norm: false
     normalize_inputs: false
     output_scale: 1
-actors: {count: 4, envs: 64, epsilon: 0.4, epsilon_spread: 7, hold: 1, epsilon_decay_updates: 0}
+actors:
+  count: 4
+  envs: 64
+  epsilon: 0.4
+  epsilon_spread: 7
+  hold: 1
+  epsilon_decay_updates: 0
+  stagger: false
 replay:
   capacity: 8e6  # 100,000 sequences
   warmup: 400_000  # 5,000 sequences

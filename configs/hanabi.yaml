@@ -15,12 +15,14 @@ team: {method: vdn, sad: true, card_beliefs: true, auxiliary_weight: 0.25, show_
 agent:
   gamma: 0.999
   n_step: 3
+  time_baseline: 0
   burn_in: 0
   sequence_length: 80
   stride: 80
   priority_eta: 0.9
   network:
     hidden: [512]
+    core: lstm
     lstm: 512
     lstm_layers: 2
     layer_norm: false

@@ -25,8 +25,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...configs.schema import Config
 from ...core.experience import EXTRAS, Arrays
-from ...core.spec import Leaf
+from ...core.spec import EnvSpec, Leaf
 from ...core.trees import Tree
 from ..actions import Array, at_action, greedy
 from ..algorithm import Loss
@@ -82,11 +83,26 @@ class Novelty(R2D2):
         "agent.n_step": 1,
         "agent.trace": 0.8,
         "agent.action_gap": 0.6,
+        "agent.time_baseline": 0.0,
+        "agent.burn_in": 0,
+        "agent.network.hidden": [],
+        "agent.network.core": "linear",  # memory gets the greedy policy out of loops
+        "actors.epsilon": 0.25,
+        "actors.epsilon_spread": 2,
+        "actors.epsilon_decay_updates": 100,
+        "actors.hold": 1,
+        "learner.lr": 1e-3,
         "learner.lr_decay_updates": None,  # the reward may turn up only near the run's end
     }
     cuda_graphs = True
     mean_novelty: Tensor
     counted_updates: Tensor  # `updates`, where a graph sees them change
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        """Sequences do not overlap, unless a variant's defaults may have changed their length."""
+        own = cls.defaults is Novelty.defaults
+        return {"agent.stride": config.agent.sequence_length} if own else {}
 
     def make_head(self, features: int) -> nn.Module:
         return _TwoHeads(super().make_head(features), DuelingHead(features, self.choices.count))

@@ -1,9 +1,14 @@
 """The defaults of Q-learning that follow from a task's spaces."""
 
+from typing import Any
+
+from ...configs.fields import validate_options
 from ...configs.schema import Config
 from ...core.spec import EnvSpec
 from ..defaults import COMPOUND, Defaults, observation_kind
+from ..networks.cores import WindowOptions
 from .choices import finest_bins
+from .team_defaults import team_defaults
 
 BY_OBSERVATION: dict[str, Defaults] = {
     # Short returns, mild priorities and wide gaps keep luck from drowning the differences between
@@ -54,19 +59,31 @@ MEMORY: Defaults = {
 def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
     """Only the `plain` rule gets other targets, since a variant may build on the paper's."""
     kind = observation_kind(spec)
-    found = BY_OBSERVATION[kind] | (COMPOUND if spec.action_tree else {})
+    found = team_defaults(spec, config) if spec.team and kind == "vectors" else BY_OBSERVATION[kind]
+    found = found | (COMPOUND if spec.action_tree else {})
     if bins := finest_bins(spec.action_space, config.agent.joint_limit):
         found |= (FINE_ACTIONS if kind == "vectors" else {}) | {"agent.bins": bins}
     if not plain:
-        found.pop("agent.double_q")
+        found.pop("agent.double_q", None)
     if config.agent.munchausen or config.actors.exploration or not plain:
-        found.pop("agent.action_gap")
+        found.pop("agent.action_gap", None)
     if config.agent.network.subtract_background:  # which is for convolutions
         found.pop("agent.network.egocentric", None)
     return found
 
 
 def sequence_defaults(spec: EnvSpec, config: Config) -> Defaults:
-    """`MEMORY` goes with its core. Its long burn-in would be too dear for images and teams."""
-    own_core = "core" in config.agent.network.model_fields_set
-    return {} if own_core or spec.team or observation_kind(spec) != "vectors" else MEMORY
+    """`MEMORY` goes with its core, in any window. Its burn-in is too dear for images and teams."""
+    if observation_kind(spec) != "vectors":
+        return {}
+    if spec.team:
+        return team_defaults(spec, config, sequences=True)
+    if "core" not in config.agent.network.model_fields_set:
+        return MEMORY
+    core = config.agent.network.core
+    if not (core and core.id == "hybrid" and core.kwargs.get("changes")):
+        return {}
+    options: Any = validate_options(
+        WindowOptions, core.kwargs, "agent.network.core.kwargs.", "core"
+    )
+    return MEMORY | {"agent.burn_in": options.window}

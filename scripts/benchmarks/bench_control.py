@@ -31,8 +31,6 @@ BIPEDAL = (
     *("agent.reward_clip=1", "agent.gamma=0.99", "replay.alpha=0.6"),
     "algorithm.kwargs.noise=0.6",
     "algorithm.kwargs.least_noise=0.2",
-    "algorithm.kwargs.noise_correlation=0.5",
-    "algorithm.kwargs.target_noise=0",
 )
 _TRIAL_SECONDS = 20
 

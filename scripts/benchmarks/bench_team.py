@@ -35,7 +35,7 @@ TASKS = {
     "hanabi-small-batches": Task("hanabi", 0.5, 420, 1, SMALL_BATCHES, episodes=500),
 }
 CROSSPLAY_RUNS = [("plain", 0), ("plain", 1), ("other-play", 0), ("other-play", 1)]
-CROSSPLAY_SETTINGS = ("stop={env_steps: 2e6, seconds: null}", "learner.lr_decay_updates=15000")
+CROSSPLAY_SETTINGS = ("stop={env_steps: 2e6, seconds: null}",)
 
 
 def crossplay(heat_map: Path) -> dict[str, Any]:

@@ -37,15 +37,16 @@ def changed(source, overrides):
 def test_an_override_that_does_not_fit_its_preset_names_the_key_in_its_way(setting, needed):
     keys = {one.partition("=")[0] for one in (setting, needed)}
     with pytest.raises(ConfigError) as refusal:
-        complete_config(load_config("repeat-previous", setting))
+        complete_config(load_config("atari-r2d2", setting))
     assert all(key in str(refusal.value) for key in keys)
-    assert changed("repeat-previous", [setting, needed]) == keys
+    assert changed("atari-r2d2", [setting, needed]) == keys
 
 
 def test_a_part_that_is_named_again_keeps_its_arguments():
-    assert not changed("mujoco", "algorithm=dpg")
-    assert load_config("mujoco", "algorithm=apex").algorithm.kwargs == {}
-    assert load_config("mujoco", "algorithm={id: dpg}").algorithm.kwargs == {}
+    wide = {"extends": "mujoco", "algorithm.kwargs.width": 256}
+    assert not changed(wide, "algorithm=dpg")
+    assert load_config(wide, "algorithm=apex").algorithm.kwargs == {}
+    assert load_config(wide, "algorithm={id: dpg}").algorithm.kwargs == {}
     own = {"env.id": "X", "learner.optimizer": {"id": "sgd", "kwargs": {"momentum": 0.9}}}
     assert not changed(own, "learner.optimizer=sgd")
 

@@ -94,7 +94,7 @@ def test_new_seeds_and_points_of_a_sweep_are_like_those_that_have_run(tmp_path, 
     [
         ("mine", [], "agent.n_step is 3 here and 4"),
         ("mine", ["agent.n_step=4", "learner.lr=0.5"], "learner.lr is 0.5 here"),
-        ("cartpole", ["agent.n_step=4"], "learner.lr is 0.002 here"),
+        ("cartpole", ["agent.n_step=4"], "learner.lr is 0.0025 here"),
     ],
 )
 def test_a_sweep_refuses_what_the_user_has_changed(tmp_path, preset, source, overrides, reason):
