@@ -65,6 +65,7 @@ _SEQUENCE_KEYS = (
     *("agent.sequence_length", "agent.burn_in", "agent.stride", "agent.trace"),
     *("agent.network.core", *_CORE_SIZE_KEYS),
 )
+_EPSILON_KEYS = ("actors.epsilon", "actors.hold", "actors.patience", "actors.redraw_epsilon")
 _ENCODER_SETTINGS = ("conv", "egocentric", "focus_radius", "subtract_background")
 
 
@@ -185,7 +186,7 @@ def _switched_off(config: Config, spec: EnvSpec) -> tuple[str, ...]:
         (network.encoder, [f"agent.network.{name}" for name in _ENCODER_SETTINGS]),
         (not (network.core and network.core.built_in), _CORE_SIZE_KEYS),
         (network.output_scale, ["agent.network.scale_factor"]),
-        (config.actors.exploration, ["actors.epsilon", "actors.hold", "actors.redraw_epsilon"]),
+        (config.actors.exploration, _EPSILON_KEYS),
         (not config.learner.lr_decay_updates, ["learner.lr_final"]),
     ]
     return tuple(key for is_off, keys in switches if is_off for key in keys)

@@ -288,6 +288,9 @@ class ActorsConfig(Section):
     hold: Annotated[Positive, Field(le=10_000)] = 100
     """An exploring action is [held](algorithms.md#options) for k steps, up to this many, with
     probability ∝ 1/k². 1 is plain epsilon-greedy."""
+    patience: Positive | None = None
+    """Steps of an episode without any reward, after which an environment explores with at least
+    half of `epsilon`, since its greedy policy may be in a loop. `null` is no limit."""
     redraw_epsilon: bool = False
     """Each player draws one of the run's epsilons for each episode. Otherwise each environment
     keeps its own."""

@@ -158,6 +158,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "actors.inference": "local",
     "actors.redraw_epsilon": False,
     "actors.hold": 1,
+    "actors.patience": None,
     "actors.stagger": False,
     "actors.epsilon_decay_updates": 0,
     "learner.optimizer": "adam",

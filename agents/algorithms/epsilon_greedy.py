@@ -4,7 +4,7 @@ import numpy as np
 
 from ...configs.schema import ActorsConfig
 from ...core.action_space import ActionSpace
-from ...core.experience import Arrays
+from ...core.experience import REWARD, Arrays
 from ..actions import at_action, greedy, select_action
 from ..exploration import Acted, ExplorationContext
 from .choices import Choices
@@ -32,6 +32,7 @@ class EzGreedy:
         self._choices = choices
         self._scores, self._epsilons = scores, epsilon_schedule(config)
         self._redraws, self._decay_updates = config.redraw_epsilon, config.epsilon_decay_updates
+        self._patience, self._impatient = config.patience, config.epsilon / 2
         weights = np.arange(1.0, config.hold + 1) ** -2
         self._hold_thresholds = weights.cumsum()[:-1] / weights.sum()
 
@@ -61,6 +62,10 @@ class EzGreedy:
                 epsilons[first] = context.rng.choice(self._epsilons, epsilons[first].shape)
         else:
             epsilons = self._epsilons[context.envs][:, None]
+        if self._patience:
+            waited = context.carry("waited", dtype=np.int64)
+            waited[:] = (waited + 1) * (context.rows[REWARD] == 0)
+            epsilons = np.maximum(epsilons, self._impatient * (waited > self._patience))
         floor = context.floor(self._decay_updates)
         return np.maximum(epsilons, floor) if floor else epsilons
 

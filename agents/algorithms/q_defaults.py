@@ -30,6 +30,7 @@ BY_OBSERVATION: dict[str, Defaults] = {
         "agent.network.egocentric": True,
         "actors.envs": 64,
         "actors.hold": 10,
+        "actors.patience": 80,
         "replay.capacity": 500_000,
         "replay.ratio": 2,
         "learner.lr": 2e-3,

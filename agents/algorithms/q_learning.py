@@ -52,7 +52,7 @@ class ApeX(Algorithm):
         *("agent.bins", "agent.joint_limit", "agent.network.head"),
         *("agent.network.output_scale", "agent.network.scale_factor"),
         *("team.method", "team.auxiliary_weight"),
-        *("actors.exploration", "actors.hold", "actors.redraw_epsilon"),
+        *("actors.exploration", "actors.hold", "actors.patience", "actors.redraw_epsilon"),
         *("actors.epsilon", "actors.epsilon_spread", "actors.epsilon_decay_updates"),
         *("learner.target_every", "learner.soft_target"),
     )

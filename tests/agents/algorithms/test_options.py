@@ -52,6 +52,17 @@ def test_a_hold_lasts_k_steps_with_probability_1_over_k_squared():
     )
 
 
+def test_an_environment_explores_more_once_it_has_waited_too_long_for_a_reward():
+    config = ActorsConfig(envs=2, epsilon_spread=99, epsilon_decay_updates=0, hold=1, patience=2)
+    explore, rng, carried = EzGreedy(config), np.random.default_rng(0), {}
+    q, calmest, rates = np.tile([1.0, 0], (ENVS, 1, 1)), np.ones(ENVS, int), []
+    for reward in [0, 0, 0, 0, -1, 0]:
+        rows = {"reward": np.full((ENVS, 1), reward)}
+        context = ExplorationContext(rows, calmest == 0, calmest, 2, 1, rng, carried)
+        rates.append(2 * explore({"q": q}, context).action.mean())
+    assert rates == pytest.approx([0, 0, 0.2, 0.2, 0, 0], abs=0.02)
+
+
 def test_a_hold_ends_for_good_with_its_legality():
     choose, held = after_exploring(100), np.ones((ENVS, 1), int)
     assert not choose(np.tile([True, False], (ENVS, 1, 1)), held).any()
