@@ -6,10 +6,9 @@ from ...configs.schema import Config
 from ...core.spec import EnvSpec
 from ..defaults import Defaults
 
-# Partners change and explore, so far rewards say little about an action. A player who held a
-# random one would teach the others to expect that.
+# Partners explore too, so returns are short. A player who held a random action would teach the
+# others to expect that.
 TEAMS: Defaults = {
-    "agent.gamma": 0.97,
     "agent.n_step": 2,
     "agent.time_baseline": 0.0,
     "agent.network.scale_factor": 0.3,
@@ -24,6 +23,7 @@ TEAMS: Defaults = {
 }
 # OpenSpiel's turns are cheap to play, and a convention is found only by trying many.
 TURNS: Defaults = {
+    "agent.gamma": 0.97,
     "agent.network.normalize_inputs": False,
     "agent.network.output_scale": 1,
     "actors.redraw_epsilon": True,
