@@ -21,7 +21,7 @@ from ..core.spec import EnvSpec
 from .algorithm import Algorithm
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.novelty import Novelty
-from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, MEMORY
+from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, MANY_JOINTS, MEMORY
 from .algorithms.q_learning import R2D2, ApeX
 from .algorithms.team_defaults import (
     LARGE_GAME_VALUES,
@@ -51,6 +51,7 @@ TASK_DEFAULTS = {
     "any algorithm on frames, with a GPU": FRAMES_ON_GPU,
     "actions that are not one `Discrete`": COMPOUND,
     "`apex` on vectors, with continuous actions in the exact form": FINE_ACTIONS,
+    "`apex` on vectors, with only continuous actions, in branches": MANY_JOINTS,
     "`r2d2` on one player's vectors, with no core chosen or `hybrid` with `changes`": MEMORY,
     "`apex` on a team's vectors, in place of those for vectors": TEAMS,
     "and in an OpenSpiel game with turns": TURNS,

@@ -45,7 +45,14 @@ FINE_ACTIONS: Defaults = {
     "learner.lr": 3.5e-3,
     "learner.target_every": 30,
 }
-# Attention finds a cue that an LSTM would take hours to, and the changes show hidden speeds.
+# A body with many joints needs its values sooner, and falls if a random action is held.
+MANY_JOINTS: Defaults = {
+    "agent.gamma_warmup": 60,
+    "agent.n_step": 3,
+    "actors.hold": 1,
+    "learner.target_every": 10,
+}
+# Attention finds a cue many steps back, and the changes show hidden speeds.
 MEMORY: Defaults = {
     "agent.sequence_length": 32,
     "agent.burn_in": 48,
@@ -64,6 +71,8 @@ def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
     found = found | (COMPOUND if spec.action_tree else {})
     if bins := finest_bins(spec.action_space, config.agent.joint_limit):
         found |= (FINE_ACTIONS if kind == "vectors" else {}) | {"agent.bins": bins}
+    elif kind == "vectors" and not any(leaf.sizes for leaf in spec.action_space.leaves):
+        found |= MANY_JOINTS
     if not plain:
         found.pop("agent.double_q", None)
     if config.agent.munchausen or config.actors.exploration or not plain:

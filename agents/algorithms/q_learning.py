@@ -3,6 +3,8 @@ dueling network, on transitions and on sequences. `q_parts.py` has what plugs in
 
 Departures from the papers:
 - The replay ratio is enforced, and the optimiser is Adam.
+- By default the target network also chooses the next action, and the errors that the time explains
+  are left out.
 - The value and the advantages share every layer but the last.
 - An episode that is truncated bootstraps from its final observation.
 - Huber's loss is the default. Reward clipping and value rescaling are options.
