@@ -76,6 +76,12 @@ def smaller_batch(spec: EnvSpec, usual: int) -> Defaults:
     return {"learner.batch_size": max(usual >> halvings, 1)} if halvings else {}
 
 
+def shared_batch(config: Config, usual: int) -> Defaults:
+    """The batch size, rounded up so that the learners get equal parts with items of each shard."""
+    learners = config.learner.count
+    return {"learner.batch_size": learners * max(-(-usual // learners), config.replay.shards)}
+
+
 def idle_learner_defaults(config: Config, ratio: float | None) -> Defaults:
     """Lets a learner that would wait run ahead of the default `ratio`.
 

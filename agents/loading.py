@@ -31,7 +31,14 @@ from .algorithms.team_defaults import (
     TEAMS,
     TURNS,
 )
-from .defaults import COMPOUND, FRAMES, FRAMES_ON_GPU, idle_learner_defaults, smaller_batch
+from .defaults import (
+    COMPOUND,
+    FRAMES,
+    FRAMES_ON_GPU,
+    idle_learner_defaults,
+    shared_batch,
+    smaller_batch,
+)
 from .shapes import blaming, describe, state_shape_of
 from .spec import AgentSpec
 
@@ -120,6 +127,10 @@ def defaults_of(
             users |= layer.keys()
     if spec and type(batch := settings.get("learner.batch_size")) is int:
         settings |= smaller_batch(spec, batch)
+        if "learner.batch_size" not in users:
+            settings |= shared_batch(config, settings["learner.batch_size"])
+    if "gamma" in config.agent.model_fields_set or "agent.gamma" in users:  # it means what it says
+        settings |= {"agent.gamma_warmup": 0.0} if "agent.gamma_warmup" not in users else {}
     is_built_in = issubclass(cls, tuple(BUILT_IN.values()))
     if spec and is_built_in and not users & {"replay.ratio", "replay.max_ratio"}:
         settings |= idle_learner_defaults(config, settings.get("replay.ratio", config.replay.ratio))

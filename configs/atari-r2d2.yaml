@@ -28,6 +28,7 @@ agent:
     conv: null  # the Nature network's
     subtract_background: false
     hidden: [512]
+    core: lstm
     lstm: 512
     layer_norm: false
     normalize_inputs: false

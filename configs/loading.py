@@ -239,7 +239,10 @@ def read_layers(source: Source, overrides: Overrides = ()) -> Layers:
             own += settings.items() if link is chain[-1] else pairs
     # A run's folder may come from someone else, so it never joins the import path.
     files = [one.path for one in chain if one.path and not (one.preset or _is_a_runs(one.path))]
-    own += read_overrides(overrides)
+    overriding = read_overrides(overrides)
+    if settings.get("replay.max_ratio") and "replay.ratio" in apply_pairs({}, overriding):
+        own.append(("replay.max_ratio", None))  # such as a run's, which would blur the new ratio
+    own += overriding
     return Layers(preset, inherited, own, not chain[0].preset, [one.parent for one in files])
 
 

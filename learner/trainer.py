@@ -110,7 +110,8 @@ class Trainer:
         batch, tensors = staged.batch, self._backend.receive(staged.delivery)
         self._calibrator.add(batch, strip_prefix("rows", tensors), staged.returns, learners)
         agent, discounts = self.agent.config.agent, f"records/{DISCOUNT}"
-        if (power := discount_power(agent.gamma, agent.gamma_warmup, self.updates)) != 1:
+        warmup = 0 if self.agent.config.start.weights else agent.gamma_warmup  # or values shrink
+        if (power := discount_power(agent.gamma, warmup, self.updates)) != 1:
             tensors = tensors | {discounts: tensors[discounts] ** power}
         self.optimizers.follow_schedule(self.updates, self.progress)
         with torch.no_grad():

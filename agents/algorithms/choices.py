@@ -194,18 +194,23 @@ def dimension_sizes(space: ActionSpace, bins: int) -> list[int]:
     return [size for leaf in space.leaves for size in leaf.sizes or [bins] * leaf.dimensions]
 
 
-def finest_bins(space: ActionSpace, joint_limit: int) -> int | None:
-    """The most bins with which continuous actions keep the exact form, if that is fine enough."""
+def finest_bins(space: ActionSpace, config: AgentConfig) -> int | None:
+    """The most bins with which continuous actions keep the exact form, of the user's or else
+    of those that are fine enough. None if there are no such actions, or no such bins."""
     if all(leaf.sizes for leaf in space.leaves):
         return None
-    fitting = (one for one in _FINE_BINS if math.prod(dimension_sizes(space, one)) <= joint_limit)
-    return max(fitting, default=None)
+    tried = [config.bins] if "bins" in config.model_fields_set else _FINE_BINS
+    return max((one for one in tried if _is_exact(space, one, config)), default=None)
+
+
+def _is_exact(space: ActionSpace, bins: int, config: AgentConfig) -> bool:
+    sizes = dimension_sizes(space, bins)
+    return len(sizes) == 1 or math.prod(sizes) <= config.joint_limit
 
 
 def make_choices(space: ActionSpace, config: AgentConfig) -> Choices:
     """The exact form where `agent.joint_limit` allows it, and else the branching one."""
     if space.is_discrete:
         return Choices(space)
-    sizes = dimension_sizes(space, config.bins)
-    exact = len(sizes) == 1 or math.prod(sizes) <= config.joint_limit
+    exact = _is_exact(space, config.bins, config)
     return (JointChoices if exact else BranchingChoices)(space, config.bins)

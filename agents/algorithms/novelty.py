@@ -85,7 +85,6 @@ class Novelty(R2D2):
         "agent.action_gap": 0.6,
         "agent.time_baseline": 0.0,
         "agent.burn_in": 0,
-        "agent.network.hidden": [],
         "agent.network.core": "linear",  # memory gets the greedy policy out of loops
         "actors.epsilon": 0.25,
         "actors.epsilon_spread": 2,
@@ -100,9 +99,13 @@ class Novelty(R2D2):
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        """Sequences do not overlap, unless a variant's defaults may have changed their length."""
-        own = cls.defaults is Novelty.defaults
-        return {"agent.stride": config.agent.sequence_length} if own else {}
+        """Sequences do not overlap, and its own core needs no further dense layers. A variant's
+        defaults may have changed their length, or the core."""
+        if cls.defaults is not Novelty.defaults:
+            return {}
+        other_core = "core" in config.agent.network.model_fields_set
+        layers = {} if other_core else {"agent.network.hidden": []}
+        return layers | {"agent.stride": config.agent.sequence_length}
 
     def make_head(self, features: int) -> nn.Module:
         return _TwoHeads(super().make_head(features), DuelingHead(features, self.choices.count))

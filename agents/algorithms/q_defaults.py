@@ -69,7 +69,7 @@ def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
     kind = observation_kind(spec)
     found = team_defaults(spec, config) if spec.team and kind == "vectors" else BY_OBSERVATION[kind]
     found = found | (COMPOUND if spec.action_tree else {})
-    if bins := finest_bins(spec.action_space, config.agent.joint_limit):
+    if bins := finest_bins(spec.action_space, config.agent):
         found |= (FINE_ACTIONS if kind == "vectors" else {}) | {"agent.bins": bins}
     elif kind == "vectors" and not any(leaf.sizes for leaf in spec.action_space.leaves):
         found |= MANY_JOINTS
@@ -88,9 +88,12 @@ def sequence_defaults(spec: EnvSpec, config: Config) -> Defaults:
         return {}
     if spec.team:
         return team_defaults(spec, config, sequences=True)
-    if "core" not in config.agent.network.model_fields_set:
-        return MEMORY
-    core = config.agent.network.core
+    agent = config.agent
+    if "core" not in agent.network.model_fields_set:
+        # With these, the window would be stored with each sequence.
+        short = "burn_in" in agent.model_fields_set and agent.burn_in < MEMORY["agent.burn_in"] - 1
+        return {} if short or agent.network.lstm_layers > 1 else MEMORY
+    core = agent.network.core
     if not (core and core.id == "hybrid" and core.kwargs.get("changes")):
         return {}
     options: Any = validate_options(

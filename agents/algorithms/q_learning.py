@@ -136,7 +136,8 @@ class ApeX(Algorithm):
         if built_in and self.config.agent.loss == "huber" and self._has_unit:
             losses = losses * batch.tail_weights(errors, self.network.output_scale)
         if baseline := getattr(self, "time_baseline", None):  # a variant may set up its own modules
-            losses, errors = baseline(batch, losses, errors, scaled, self._unit)
+            losses, rest = baseline(batch, losses, errors, scaled, self._unit)
+            errors = rest if built_in else errors  # another loss's slope is no error
         for further_loss in FURTHER_LOSSES:
             if (further := further_loss(self, batch, outputs)) is not None:
                 losses = losses + further

@@ -80,6 +80,7 @@ def team_defaults(spec: EnvSpec, config: Config, sequences: bool = False) -> Def
     if sequences:
         found |= LARGE_GAMES_WITH_MEMORY
         own_length = "sequence_length" in config.agent.model_fields_set
-        length = config.agent.sequence_length if own_length else found["agent.sequence_length"]
-        found["agent.stride"] = length
+        usual = max(found["agent.sequence_length"], config.agent.stride or 0)
+        length = config.agent.sequence_length if own_length else usual
+        found |= {"agent.sequence_length": length, "agent.stride": length}
     return found
