@@ -92,11 +92,19 @@ def sequence_defaults(spec: EnvSpec, config: Config) -> Defaults:
     if "core" not in agent.network.model_fields_set:
         # With these, the window would be stored with each sequence.
         short = "burn_in" in agent.model_fields_set and agent.burn_in < MEMORY["agent.burn_in"] - 1
-        return {} if short or agent.network.lstm_layers > 1 else MEMORY
+        return {} if short or agent.network.lstm_layers > 1 else _memory_within(config)
     core = agent.network.core
     if not (core and core.id == "hybrid" and core.kwargs.get("changes")):
         return {}
     options: Any = validate_options(
         WindowOptions, core.kwargs, "agent.network.core.kwargs.", "core"
     )
-    return MEMORY | {"agent.burn_in": options.window}
+    return _memory_within(config) | {"agent.burn_in": options.window}
+
+
+def _memory_within(config: Config) -> Defaults:
+    """`MEMORY`, with shorter sequences if a batch of the user's size would not fit into replay."""
+    if "batch_size" not in config.learner.model_fields_set:
+        return MEMORY
+    room = max(1, config.replay.capacity // config.learner.batch_size)
+    return MEMORY | {"agent.sequence_length": min(MEMORY["agent.sequence_length"], room)}

@@ -90,7 +90,8 @@ class WindowAttention(nn.Module):
         """`[time, n, features]` inputs and an `[n, state_size]` state, to outputs and the state."""
         time, earlier = len(inputs), self.window - 1
         memories, after = self._append(inputs, state)
-        if time > 1 and state.is_cpu:  # most sequences start an episode, and have no earlier ones
+        # Most long sequences start an episode, and have no earlier ones. Looking bars a tape.
+        if time > self.window and state.is_cpu:
             earlier = int(state[:, 0].max())
             memories = memories[:, self.window - 1 - earlier :]
         length = earlier + time
