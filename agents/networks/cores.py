@@ -20,6 +20,7 @@ from .encoders import dense_layer
 _KEY = "agent.network.core"
 _HIDDEN = -1e9  # a score that no softmax lets through
 _FILTERS = 2
+_SHORT_WINDOW = 64
 _CHANGE_GAIN = 30  # so that a thirtieth of an input's spread already shows
 _SCORE_GAIN = 10  # Adam moves a weight by about its rate, and a lag's score must move by several
 _SHORTEST, _LONGEST = 1.5, 200  # steps that the averages first span
@@ -90,8 +91,8 @@ class WindowAttention(nn.Module):
         """`[time, n, features]` inputs and an `[n, state_size]` state, to outputs and the state."""
         time, earlier = len(inputs), self.window - 1
         memories, after = self._append(inputs, state)
-        # Most long sequences start an episode, and have no earlier ones. Looking bars a tape.
-        if time > self.window and state.is_cpu:
+        # Most sequences start an episode, and have no earlier ones. But looking bars a tape.
+        if time > 1 and self.window > _SHORT_WINDOW and state.is_cpu:
             earlier = int(state[:, 0].max())
             memories = memories[:, self.window - 1 - earlier :]
         length = earlier + time

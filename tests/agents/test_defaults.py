@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,6 +25,7 @@ from qtroupe.configs.settings import dotted_values
 from qtroupe.core.action_space import ActionLeaf, ActionSpace
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.envs.spaces import describe_spaces
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
 
@@ -142,8 +144,8 @@ def test_only_a_default_ratio_without_a_budget_of_steps_may_be_exceeded():
     given = load_config({"env.id": "any"})
     for cls, wanted in ((OwnTargets, True), (OwnRatio, False), (Algorithm, False)):
         assert ("replay.max_ratio" in defaults_of(cls, given, grid).settings) == wanted
-    with pytest.raises(ConfigError, match=r"replay.max_ratio \(2\) is below replay.ratio \(3\)"):
-        completed(grid, "replay.max_ratio=2")
+    with pytest.raises(ConfigError, match=r"replay.max_ratio \(1\) is below replay.ratio \(2\)"):
+        completed(grid, "replay.max_ratio=1")
     with pytest.raises(ConfigError, match=r"replay.max_ratio: also needs replay.ratio"):
         completed(grid, "replay.max_ratio=2", "replay.ratio=null")
 
@@ -151,9 +153,9 @@ def test_only_a_default_ratio_without_a_budget_of_steps_may_be_exceeded():
 @pytest.mark.parametrize(
     ("own", "wanted"),
     [
-        ({}, (3, 24)),
+        ({}, (2, 16)),
         ({"ratio": 100}, (100, None)),
-        ({"ratio": 2}, (2, None)),
+        ({"ratio": 3}, (3, None)),
         ({"max_ratio": 9, "ratio": 2}, (2, 9)),
     ],
 )
@@ -169,6 +171,59 @@ def test_a_resume_gets_just_the_ratio_that_it_sets(own, wanted):
         config = complete_config(config, grid)
         assert (config.replay.ratio, config.replay.max_ratio) == wanted
         assert not unresumable(config, run)
+
+
+def test_a_new_run_from_a_runs_config_gets_just_the_ratio_that_it_sets():
+    recorded = {"env.id": "any", "replay": {"ratio": 8, "max_ratio": 64}}
+    for ratio in (None, 2, 100):
+        assert load_config(recorded, {"replay.ratio": ratio}).replay.max_ratio is None
+    assert load_config(recorded, ["replay.ratio=2", "replay.max_ratio=9"]).replay.max_ratio == 9
+
+
+def box_spec(dimensions):
+    return describe_spaces("any", spaces.Box(0, 1, (3,)), spaces.Box(-1, 1, (dimensions,)))
+
+
+@pytest.mark.parametrize(
+    ("dimensions", "own", "wanted"),
+    [
+        (1, [], (41, 1)),
+        (2, [], (15, 1)),
+        (3, [], (11, 3)),
+        (2, ["agent.bins=21"], (21, 3)),
+        (3, ["agent.bins=5"], (5, 1)),
+    ],
+)
+def test_bins_are_as_fine_as_the_exact_form_allows(dimensions, own, wanted):
+    agent = completed(box_spec(dimensions), *own).agent
+    assert (agent.bins, agent.n_step) == wanted
+
+
+@pytest.mark.parametrize("algorithm", ["apex", "dpg"])
+def test_a_gamma_that_is_set_holds_from_the_first_update(algorithm):
+    assert completed(box_spec(3), f"algorithm={algorithm}").agent.gamma_warmup > 0
+    assert not completed(
+        box_spec(3), f"algorithm={algorithm}", "agent.gamma=0.999"
+    ).agent.gamma_warmup
+
+
+def test_the_defaults_for_memory_fit_what_the_user_sets():
+    def r2d2(*own):
+        return completed(box_spec(1), "algorithm=r2d2", *own)
+
+    assert r2d2().agent.network.core.id == "hybrid" and not r2d2().agent.network.hidden
+    for own in ("agent.burn_in=4", "agent.network.lstm_layers=2", "agent.network.core=lstm"):
+        assert r2d2(own).agent.network.core.id == "lstm"
+    for algorithm in ("r2d2", "novelty"):
+        assert r2d2(f"algorithm={algorithm}", "agent.network.core=null").agent.network.hidden
+    assert r2d2("learner.count=8", "replay.shards=4", "actors.count=4").learner.batch_size == 32
+    assert r2d2("learner.batch_size=50", "replay.capacity=1000").agent.sequence_length == 20
+
+
+def test_a_heads_minus_infinity_stays_so_where_gaps_are_undone():
+    spec = EnvSpec.of((Leaf((), (1,), "float32"),), TWO)
+    shown = algorithm_for(spec).decide({"q": torch.tensor([[[3, -torch.inf]]])}, None)["q_values"]
+    assert shown.tolist() == [[[3, -torch.inf]]]
 
 
 def test_gaps_are_widened_only_where_no_other_rule_shapes_the_targets():

@@ -47,6 +47,7 @@ def thousandfold(env):
 def weights_after_a_run(folder, settings):
     config = {
         "env": {"id": "CartPole-v1", "wrappers": [thousandfold]},
+        "agent": {"action_gap": 0, "double_q": True},  # as for any variant with its own rule
         "agent.network.hidden": [8],
         "actors.envs": 4,
         "replay": {"warmup": 100, "ratio": 2},

@@ -175,7 +175,7 @@ def test_a_file_may_ask_for_an_older_yaml():
         ),
         (ENV + "replay: {capacity: 20, warmup: 10}", ["replay.capacity", "learner.batch_size"]),
         (ENV + "replay: {capacity: 900}", ["replay.capacity", "replay.warmup"]),
-        (ENV + "algorithm: r2d2\nagent: {stride: 17}", ["agent.stride", "agent.sequence_length"]),
+        (ENV + "algorithm: r2d2\nagent: {stride: 33}", ["agent.stride", "agent.sequence_length"]),
         (
             ENV + "learner: {batch_size: 1e6, prefetch: 64}\nreplay: {capacity: 1e6}",
             ["GiB", "learner.batch_size"],

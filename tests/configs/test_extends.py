@@ -156,7 +156,7 @@ def test_sweeps_and_roles_hold_a_base_files_settings_as_the_users_own(write, tmp
     assert run.config == load_config("cartpole", ["agent.gamma=0.5", "learner.lr=0.1"])
     assert run.command == ("cartpole", ["agent.gamma", "learner.lr"])
     plan = plan_of(load_config("cartpole"))
-    with pytest.raises(ProtocolError, match=r"agent.gamma is 0.5 here and 0.99 in the run$"):
+    with pytest.raises(ProtocolError, match=r"agent.gamma is 0.5 here and 0.996 in the run$"):
         check_config(plan.config, plan.facts.algorithm.defaults, "", own_overrides(top, []))
 
 

@@ -17,8 +17,8 @@ from qtroupe.tracking.stored_run import StoredRun
 
 STORED = Path(__file__).parents[1] / "stored"
 SPEC = plan_of(load_config("cartpole")).spec
-BEFORE = "{env.id: CartPole-v1, learner.lr: 0.01, agent.gamma: 0.9, stop.env_steps: 100}"
-AFTER = "{env.id: CartPole-v1, learner.lr: 0.02, replay.ratio: 3, stop.env_steps: 200}"
+BEFORE = "{env.id: CartPole-v1, learner.lr: 0.01, replay.beta: 0.9, stop.env_steps: 100}"
+AFTER = "{env.id: CartPole-v1, learner.lr: 0.02, replay.warmup: 300, stop.env_steps: 200}"
 
 
 @pytest.fixture
@@ -80,8 +80,8 @@ def test_new_seeds_and_points_of_a_sweep_are_like_those_that_have_run(tmp_path, 
     assert [(one.config.agent.n_step, one.config.agent.stride) for one in again[:4]] == [
         (2, 4),
         (2, 16),
-        (3, None),
-        (3, None),
+        (2, None),
+        (2, None),
     ]
     # Another experiment in the same folder owes nothing to this one.
     for overrides, grid in [([], ["replay.alpha=0"]), (["agent.gamma=0.5"], ["algorithm=apex"])]:
@@ -92,7 +92,7 @@ def test_new_seeds_and_points_of_a_sweep_are_like_those_that_have_run(tmp_path, 
 @pytest.mark.parametrize(
     ("source", "overrides", "reason"),
     [
-        ("mine", [], "agent.n_step is 3 here and 4"),
+        ("mine", [], "agent.n_step is 2 here and 4"),
         ("mine", ["agent.n_step=4", "learner.lr=0.5"], "learner.lr is 0.5 here"),
         ("cartpole", ["agent.n_step=4"], "learner.lr is 0.0025 here"),
     ],
@@ -131,9 +131,9 @@ def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):
         return with_run_settings(config, check_config(*run, config_for_roles(config), own))
 
     joined = join("mine", "actors.workers=2")
-    assert (joined.learner.lr, joined.agent.gamma, joined.replay.ratio) == (0.01, 0.9, 8)
+    assert (joined.learner.lr, joined.replay.beta, joined.replay.warmup) == (0.01, 0.9, 1000)
     assert (joined.actors.workers, joined.learner.threads) == (2, None)
-    with pytest.raises(ProtocolError, match=r": agent.gamma is 0.5 here and 0.9 in the run$"):
-        join("mine", "agent.gamma=0.5")
+    with pytest.raises(ProtocolError, match=r": replay.beta is 0.5 here and 0.9 in the run$"):
+        join("mine", "replay.beta=0.5")
     with pytest.raises(ProtocolError, match=r"env.id is 'MinAtar"):
         join("minatar")

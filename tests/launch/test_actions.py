@@ -183,8 +183,8 @@ def test_a_server_refuses_a_policy_with_other_choices(tmp_path):
 
 def test_the_defaults_follow_the_actions_unless_a_written_config_names_them(tmp_path):
     for name, given, wanted in [
-        ("plain", [], (2, 0.125)),
-        ("named", ["agent.n_step=5"], (5, 0.125)),
+        ("plain", [], (1, 0.3)),
+        ("named", ["agent.n_step=5"], (5, 0.3)),
     ]:
         write_config(path := tmp_path / f"{name}.yaml", None, ["env.id=Pendulum-v1", *given])
         agent = plan_of(load_config(path)).config.agent
@@ -280,7 +280,7 @@ def test_the_defaults_learn_a_known_optimum_and_its_value(tmp_path, env, value):
     ("algorithm", "kwargs", "value"),
     [
         pytest.param("dpg", {}, 1, marks=pytest.mark.long),
-        ("dpg", {"endless": True}, 5),
+        pytest.param("dpg", {"endless": True}, 5, marks=pytest.mark.slow),
         pytest.param("rdpg", {"delay": 1}, 1, marks=pytest.mark.long),
     ],
     ids=["terminated", "truncated", "remembered"],

@@ -77,7 +77,7 @@ def test_roles_start_by_hand_in_any_order_and_exit_with_the_run(commands):
     roles.append(commands.fork("coordinator", config, "stop.env_steps=2000", "--run-dir", "run"))
     roles[-1].stdout.close()  # as `| head` would
     assert stranger.wait() == 2
-    assert "agent.gamma is 0.5 here and 0.99 in the run" in stranger.stderr.read()
+    assert "agent.gamma is 0.5 here and 0.996 in the run" in stranger.stderr.read()
     roles.append(commands.fork("replay", config, "--run-dir", "run"))
     assert [role.wait() for role in roles] == [0] * 6  # the spare actor too
     assert len(set(commands.pids().values()) & {role.pid for role in roles}) == 5

@@ -116,10 +116,14 @@ def test_targets_with_two_different_networks(transport, algorithm, rescaling, ba
     goal = frozen.targets()[1]
     for time, item, episode, t in list(frozen.trained_steps())[::5]:
         total, end, discount = episode.n_step(t)
+        agent, now = frozen.config.agent, frozen.seen[tuple(episode.observation(t))]
         online_q = frozen.seen[tuple(episode.observation(end))]
+        choosing = online_q if agent.double_q else target_q(episode, end)
         legal = [action for action in range(3) if action != (episode.number + end) % 3]
-        value = float(target_q(episode, end)[max(legal, key=lambda action: online_q[action])])
+        value = float(target_q(episode, end)[max(legal, key=lambda action: choosing[action])])
         wanted = h(total + discount * h_inverse(value)) if rescaling else total + discount * value
+        best = max(now[action] for action in range(3) if action != (episode.number + t) % 3)
+        wanted += agent.action_gap * (now[episode.actions[t]] - best)
         assert goal[time, item, 0].item() == pytest.approx(wanted, abs=1e-4)
 
 

@@ -12,6 +12,7 @@ from qtroupe.learner.trainer import Trainer
 from qtroupe.protocol.sockets import Transport
 from support.reference import Episode
 from support.rig import (
+    DEFAULT,
     OBSERVATION,
     PLAIN,
     Rig,
@@ -19,7 +20,7 @@ from support.rig import (
     weights_of,
 )
 
-SHIPPED = dict.fromkeys(key.replace(".", "__") for key in PLAIN)  # None restores each default
+SHIPPED = {key.replace(".", "__"): DEFAULT for key in [*PLAIN, "agent.network.hidden"]}
 HALF_DECAYED = 300  # updates, at which the shipped epsilon has come half of its way
 defaults = pytest.mark.parametrize("defaults", [{}, SHIPPED], ids=["plain", "shipped"])
 algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
@@ -28,7 +29,7 @@ algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
 def calibrated_trainer(plan):
     """It has set its input statistics and its output scale, and its next update leaves them be.
 
-    Its target equals its network, as first priorities assume.
+    Its target equals its network and its time baseline is empty, as first priorities assume.
     """
     trainer = Trainer(plan.agent)
     with Transport() as transport:
@@ -41,6 +42,8 @@ def calibrated_trainer(plan):
         trainer.update(batch)
     network = trainer.algorithm.network
     trainer.algorithm.target.network.load_state_dict(network.state_dict())
+    for table in trainer.algorithm.time_baseline.tables:
+        table.means.zero_()
     assert network.unit.size != 1
     return trainer
 

@@ -11,6 +11,7 @@ from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import strip_prefix
 from support.reference import Episode
 from support.rig import (
+    DEFAULT,
     LISTING,
     OBSERVATION,
     PLAIN,
@@ -25,7 +26,7 @@ EPISODES = {"episodes": [(3, True), (23, False), (1, False), (14, True)], "maske
 SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
 SMALL["learner__precision"] = "float32"
 algorithms = pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
-SHIPPED = dict.fromkeys(key.replace(".", "__") for key in PLAIN) | {"calibrated": True}
+SHIPPED = {key.replace(".", "__"): DEFAULT for key in PLAIN} | {"calibrated": True}
 
 
 def reconfigured(agent, seed=None, **learner):

@@ -37,8 +37,7 @@ class Played:
         kwargs = {"leaver": 0, "shared": method == "vdn"} | (kwargs or {})
         env = {"library": "pettingzoo", "id": f"known_games:{form}", "kwargs": kwargs}
         tree = {"algorithm": algorithm, "env": env, "team": {"method": method}}
-        restored = dict.fromkeys(PLAIN) if shipped else {}
-        config = load_config(PLAIN | tree, SETTINGS | restored | settings)
+        config = load_config(tree if shipped else PLAIN | tree, SETTINGS | settings)
         self.plan = plan_of(config, _spec_of(config))
         self.config = self.plan.config
         self.trainer = calibrated_trainer(self.plan) if shipped else Trainer(self.plan.agent)

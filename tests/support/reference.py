@@ -48,7 +48,12 @@ class Episode:
             target = h(total + discount * h_inverse(value))
         else:
             target = total + discount * value
-        return abs(target - q(self.observation(t))[self.actions[t]])
+        now = q(self.observation(t))
+        best, taken = (
+            max(now[spell_mask(self.number, t)] if self.masked else now),
+            now[self.actions[t]],
+        )
+        return abs(target + self.agent.action_gap * (taken - best) - taken)
 
 
 def shipped_anchors(config, chunks, stride, reach):

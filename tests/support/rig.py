@@ -33,6 +33,8 @@ PLAIN = {
     "agent.n_step": 3,
     "agent.double_q": True,
     "agent.time_baseline": 0,
+    "agent.action_gap": 0,
+    "agent.network.core": "lstm",
     "agent.network.normalize_inputs": False,
     "agent.network.output_scale": 1,
     "actors.hold": 1,
@@ -42,7 +44,6 @@ PLAIN = {
     "learner.soft_target": False,
 }
 PAPERS_IMAGES = {
-    "agent.action_gap": 0,
     "agent.network.conv": None,
     "agent.network.egocentric": False,
     "agent.network.subtract_background": False,
@@ -50,6 +51,7 @@ PAPERS_IMAGES = {
     "replay.block_length": None,
     "replay.compression": "zstd",
 }
+DEFAULT = object()  # as a value for `plan_for`, which then leaves the key to its default
 SCALED = {"agent__network__normalize_inputs": True, "agent__network__output_scale": None}
 
 UNUSED_NETWORK = {"agent__network": {"hidden": [2], "lstm": 2}}  # for a `ScriptedPolicy`
@@ -59,8 +61,13 @@ def plan_for(env, kwargs=None, **settings):
     """`agent__n_step=3` stands for `agent.n_step=3`."""
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
     source = PLAIN | PAPERS_IMAGES | {"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}
-    config = load_config(source, overrides)
+    config = load_config(*_without_defaults(source, overrides))
     return plan_of(config)
+
+
+def _without_defaults(source, overrides):
+    unset = {key for key, value in overrides.items() if value is DEFAULT}
+    return ({k: v for k, v in one.items() if k not in unset} for one in (source, overrides))
 
 
 def plan_of(config, spec=None):

@@ -87,7 +87,8 @@ def test_a_branching_error_is_of_the_mean_over_branches_within_each_ones_mask():
         discounts=np.float32([[[0.5]]]),
     )
     errors = algorithm.first_errors(steps, {"q": q}, {"q": next_q})
-    assert errors.tolist() == [[[3 + 0.5 * (5 - 2) / 2 - (2 + 10) / 2]]]
+    gap = algorithm.config.agent.action_gap * (0 + 10 - 30) / 2
+    assert gap and errors.tolist() == [[[3 + 0.5 * (5 - 2) / 2 + gap - (2 + 10) / 2]]]
 
 
 @forms

@@ -17,7 +17,7 @@ SETTINGS = {
     "apex": "env.id=CartPole-v1 learner.lr_decay_updates=8",
     "masks": "env.id=Taxi-v4 agent.munchausen=0.9",
     "r2d2": "env.id=CartPole-v1 algorithm=r2d2 agent.value_rescaling=true agent.trace=0.5",
-    "categories": "env.id=popgym-RepeatPreviousEasy-v0 algorithm=r2d2",
+    "categories": "env.id=popgym-RepeatPreviousEasy-v0 algorithm=r2d2 agent.network.core=lstm",
     "gru": "env.id=CartPole-v1 algorithm=r2d2 agent.network.core=gru",
     "hybrid": "env.id=CartPole-v1 algorithm=r2d2 agent.network.core=hybrid",
     "linear": "env.id=CartPole-v1 algorithm=r2d2 agent.network.core=linear",
@@ -61,7 +61,7 @@ def test_replayed_updates_equal_eager_ones_bit_for_bit(kind):
         torch.manual_seed(0)
         priorities = [trainer.update(random_batch(plan, seed)) for seed in range(12)]
         results.append([priorities, trainer.export_state().arrays, trainer.metrics.counters])
-    # Attention looks at how full its windows are, so it gets no tape.
+    # Attention looks at how full a long window is, so it gets no tape.
     assert (trainer.graph.replays >= 6) == (kind != "hybrid")
     np.testing.assert_equal(*results)
 
