@@ -19,12 +19,14 @@ from commands import machine
 from defaults_sides import Code, Qtroupe, Result, RunFailedError, Side, StableBaselines3
 from defaults_tasks import TASKS, Task, random_score, rule_score
 
+from qtroupe.configs.settings import flatten_keys
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.core.errors import ConfigError
 from qtroupe.storage.files import write_json
 
 PEERS = ("ppo", "off-policy")
 SIDES = ("ours", "old", *PEERS)
+PRESETS = ("minatar", "mujoco")  # the families that have one of their name
 
 
 def read_variant(text: str) -> tuple[str, dict[str, Any]]:
@@ -43,7 +45,7 @@ def parse_options() -> argparse.Namespace:
     add("--folder", type=Path, default=CHECKOUT / "runs/defaults", help="default: runs/defaults")
     add("--part", action="append", choices=("tuning", "aside", "extra"), help="default: not extra")
     add("--task", action="append", choices=TASKS, metavar="TASK", help=", ".join(TASKS))
-    add("--side", action="append", choices=(*SIDES, "all"), help="default: ours")
+    add("--side", action="append", choices=(*SIDES, "all", "preset"), help="default: ours")
     add("--variant", action="append", type=read_variant, help="of ours (default: 'defaults={}')")
     add("--revision", default=RELEASE, help=f"the old side (default: {RELEASE})")
     add("--seconds", type=float, default=60, help="from the process's start (default: 60)")
@@ -54,6 +56,9 @@ def parse_options() -> argparse.Namespace:
     add("--references", action="store_true", help="only measure random play and the rules again")
     options = parser.parse_args()
     options.variant = options.variant or [("defaults", {})]
+    families = {TASKS[name].family for name in options.task or ()}
+    if "preset" in (options.side or ()) and (options.part or not {*PRESETS} >= families > set()):
+        parser.error("--side preset needs --task, and only tasks of MinAtar and MuJoCo")
     if len(dict(options.variant)) < len(options.variant):
         parser.error("each --variant needs a label of its own")
     if options.peer_seconds is None:
@@ -67,7 +72,7 @@ def parse_options() -> argparse.Namespace:
 
 def choose_sides(options: argparse.Namespace, scratch: Path) -> list[Side]:
     wanted = SIDES if "all" in (options.side or ()) else options.side or ["ours"]
-    revision = options.revision if "old" in wanted else "HEAD"
+    revision = options.revision if {"old", "preset"} & {*wanted} else "HEAD"
     commit = git("rev-parse", "--short", "--verify", f"{revision}^{{commit}}").decode().strip()
     trees, sides = open_sides(commit, scratch), []
     common = options.folder.resolve(), options.seconds, options.start_up
@@ -77,6 +82,11 @@ def choose_sides(options: argparse.Namespace, scratch: Path) -> list[Side]:
         sides += [Qtroupe(label, code, *common, one) for label, one in options.variant]
     if "old" in wanted:
         sides.append(Qtroupe(commit, Code(commit, trees["old"].environment), *common))
+    if "preset" in wanted:
+        texts = {name: git("show", f"{commit}:configs/{name}.yaml").decode() for name in PRESETS}
+        presets = {name: dict(flatten_keys(parse_yaml(text, name))) for name, text in texts.items()}
+        code = Code(commit, trees["old"].environment)
+        sides.append(Qtroupe(f"{commit}-preset", code, *common, presets=presets))
     return sides + [StableBaselines3(one, options.peer_seconds) for one in PEERS if one in wanted]
 
 

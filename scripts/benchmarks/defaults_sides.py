@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -103,6 +103,7 @@ class Qtroupe:
     seconds: float
     start_up: float | None  # None measures it for each task
     variant: dict[str, Any] | None = None
+    presets: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the tasks' family
     at_once = 1
 
     @property
@@ -143,11 +144,12 @@ class Qtroupe:
         if not config.exists():
             config.parent.mkdir(parents=True, exist_ok=True)
             draft = config.with_suffix(".draft.yaml")
-            draft.write_text(json.dumps(task.settings | {"stop.seconds": self.seconds}))
+            settings = task.settings | self.presets.get(task.family, {}) | {"env.id": task.env}
+            draft.write_text(json.dumps(settings | {"stop.seconds": self.seconds}))
             start_up = self.code.start_up_seconds(draft) if self.start_up is None else self.start_up
             if (left := round(self.seconds - start_up, 1)) <= 0:
                 raise RunFailedError(f"its start-up alone takes {start_up:.1f} s")
-            draft.write_text(json.dumps(task.settings | {"stop.seconds": left}))
+            draft.write_text(json.dumps(settings | {"stop.seconds": left}))
             draft.rename(config)
         return self.seconds - json.loads(config.read_text())["stop.seconds"]
 
