@@ -7,7 +7,7 @@ from action_envs import SPACES, TAKEN, gymnasium_mask, numbers, rows_of
 from support.experience import defaults
 from support.inference import check_remote_against_local
 from support.reference import Episode
-from support.rig import LISTING, PLAIN, SPELL, Rig, plan_for, plan_of, weights_of
+from support.rig import LISTING, PLAIN, SPELL, Rig, plan_for, plan_of, weights_of, without_defaults
 
 from qtroupe.agents import DPG
 from qtroupe.agents.algorithms.q_learning import R2D2, ApeX
@@ -96,7 +96,8 @@ def test_items_with_action_trees_match_what_was_played(transport, defaults, algo
     env = {"id": "action_envs:Checking-v0", "kwargs": {"space": space, "mask": mask}}
     settings = LISTING | SEQUENCES | {"actors__envs": 3, "learner__device": "cpu"} | defaults
     settings = {key.replace("__", "."): value for key, value in settings.items()}
-    plan = plan_of(load_config(PLAIN | {"env": env, "algorithm": algorithm}, settings))
+    source = PLAIN | {"env": env, "algorithm": algorithm}
+    plan = plan_of(load_config(*without_defaults(source, settings)))
     batch, places = training_batch(plan, transport, 200)
     actions, agent = plan.spec.action_space, plan.config.agent
     for here in places:

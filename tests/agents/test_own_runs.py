@@ -91,6 +91,7 @@ def test_every_way_of_playing_works_without_q_values(cloned, address):
     assert evaluate_run(PlayRequest(cloned, 40, 0, 1))["returns"] == episodes.returns.tolist()
 
 
+@pytest.mark.slow
 def test_roles_by_hand_take_the_algorithms_defaults_and_the_coordinator_never_imports_it(commands):
     (commands.folder / "mine.py").write_text(
         "import os\nfrom known_algorithms import Tagged\n"

@@ -140,6 +140,7 @@ def test_the_ram_and_the_raw_screen_come_as_gym_make_gives_them():
     assert plan_for(env__native=False).spec.leaves[0].seen_shape == (210, 160, 3)
 
 
+@pytest.mark.slow
 def test_the_pong_preset_trains_and_tells_frames_from_steps(commands):
     small = ["actors.envs=2", "replay.warmup=64", "env.max_episode_steps=60", "stop.env_steps=400"]
     result = commands.invoke("train", "pong", *small, "--run-dir", "run")

@@ -266,6 +266,7 @@ def learn(folder, env, steps, **settings):
 
 
 @pytest.mark.parametrize(("env", "value"), [(Twenty, 20), (Together, 10)])
+@pytest.mark.slow
 def test_the_defaults_learn_a_known_optimum_and_its_value(tmp_path, env, value):
     policy = learn(tmp_path, {"id": env}, 25_000)
     for cue, best in enumerate(env.best):

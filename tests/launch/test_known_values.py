@@ -53,6 +53,7 @@ def test_values_of_a_masked_corridor_whose_spaces_start_elsewhere(tmp_path, algo
         assert decision.action == 6
 
 
+@pytest.mark.slow
 def test_values_that_need_memory(tmp_path):
     policy = learn(tmp_path, "r2d2", {"id": "known_envs:Cue-v0"}, **{"agent.n_step": 1})
     env, cues = gym.make("Cue-v0"), set()
@@ -76,6 +77,7 @@ def test_noveltys_bonus_stays_out_of_the_tasks_values(tmp_path):
         assert decision.q_values[:2] == pytest.approx([1, going_on], rel=0.05)
 
 
+@pytest.mark.slow
 def test_recurrent_dpg_learns_a_remembered_best_action_and_its_values(tmp_path):
     overrides = {
         "algorithm.kwargs.noise_decay_updates": 100,

@@ -171,6 +171,7 @@ def test_a_mistake_that_only_a_role_can_see_frees_the_folder(tmp_path):
         ("apex", "known_envs:Global-v0", 1),
     ],
 )
+@pytest.mark.slow
 def test_inline_runs_repeat_exactly(tmp_path, algorithm, env, ratio):
     def weights(name, seed):
         config = QUICK | {

@@ -75,6 +75,7 @@ def test_a_step_that_is_slow_and_holds_up_the_heartbeat_is_no_fault(tmp_path, mo
     assert json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])["restarts"] == 0
 
 
+@pytest.mark.slow
 def test_a_cluster_with_keys_and_no_shared_disk_outlives_its_coordinator(commands):
     address, key = free_address(), str(commands.folder / "qtroupe.key")
     assert commands.invoke("keygen").returncode == 0
@@ -163,7 +164,9 @@ def test_more_actors_than_cores_start_no_thread_pools_and_a_slow_learner_fills_n
     process = commands.start(
         "train", config, *overrides, "--run-dir", "run", env=os.environ | {"OMP_NUM_THREADS": "64"}
     )
-    first = wait_until_whole(commands.run_dir, 6)
+    wait_until_whole(commands.run_dir, 6)
+    until(lambda: status(commands.run_dir)["updates"] > 100)  # so the learner has made its tape
+    first = status(commands.run_dir)
     roles = [psutil.Process(pid) for pid in commands.pids().values()]
     before = list(map(allocated, roles))
     until(lambda: status(commands.run_dir)["updates"] > first["updates"] + 600)

@@ -10,6 +10,7 @@ from support.small_runs import QUICK, faulty
 from qtroupe.launch import RunError, train
 
 
+@pytest.mark.slow
 def test_each_trouble_is_shown_with_its_role_and_stack_and_the_role_is_replaced(commands):
     env = {"id": "troubled_env:Troubled-v0", "kwargs": {"folder": "."}}
     config = commands.config(QUICK | {"env": env, "cluster": {"timeout": 5}})

@@ -53,6 +53,7 @@ def test_a_bad_sweep_is_refused(tmp_path, overrides, grid, seeds, reason):
         plan_sweep("cartpole", overrides, grid, seeds, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_a_failure_and_an_interrupt_and_repeats_no_work(commands):
     home = commands.folder / "sweep"
     sweep = ["sweep", commands.config(TINY), "--inline", "--jobs=2", "--sweep-dir", home]
@@ -88,6 +89,7 @@ def test_a_sweep_outlives_a_failure_and_an_interrupt_and_repeats_no_work(command
     assert sum(int(row[1]) for row in rows) == 2 and {row[2] for row in rows} == {"5"}
 
 
+@pytest.mark.slow
 def test_the_runs_of_a_killed_sweep_save_and_end(commands):
     options = ["stop.env_steps=1e9", "--inline", "--sweep-dir=."]
     sweep = commands.start("sweep", commands.config(TINY), *options)

@@ -61,11 +61,11 @@ def plan_for(env, kwargs=None, **settings):
     """`agent__n_step=3` stands for `agent.n_step=3`."""
     overrides = {key.replace("__", "."): value for key, value in settings.items()}
     source = PLAIN | PAPERS_IMAGES | {"env": {"id": f"known_envs:{env}-v0", "kwargs": kwargs or {}}}
-    config = load_config(*_without_defaults(source, overrides))
+    config = load_config(*without_defaults(source, overrides))
     return plan_of(config)
 
 
-def _without_defaults(source, overrides):
+def without_defaults(source, overrides):
     unset = {key for key, value in overrides.items() if value is DEFAULT}
     return ({k: v for k, v in one.items() if k not in unset} for one in (source, overrides))
 

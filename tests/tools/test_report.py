@@ -155,6 +155,7 @@ def test_a_start_records_versions_the_commit_and_the_command(commands):
     assert 0 < live[-1]["sample_age"] < live[-1]["stored_steps"]
 
 
+@pytest.mark.slow
 def test_a_report_groups_seeds_and_keeps_text_as_text(commands):
     home = commands.folder / "runs"
     for name, seed, limit in [("a", 0, 5), ("b", 1, 5), (HOSTILE, 0, 7)]:

@@ -109,6 +109,7 @@ def damage(path, data):
 
 
 @pytest.mark.parametrize("kind", ["new", "run-1-apex"])
+@pytest.mark.slow
 def test_no_cut_or_deleted_file_gives_a_traceback_or_changes_a_policy(
     kind, finished, source, tmp_path, said
 ):

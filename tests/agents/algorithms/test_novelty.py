@@ -223,6 +223,7 @@ def test_remote_inference_explores_as_local_does():
     assert any(chunk.rows["extras"].any() for chunk in chunks)
 
 
+@pytest.mark.slow
 def test_onnx_runtime_plays_as_the_policy_does_with_two_heads_and_no_core(tmp_path):
     settings = SCALED | {"algorithm": "novelty", "agent__network__core": None}
     check_onnx_episodes(tmp_path, "Spell", SPELL, **settings)
