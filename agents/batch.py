@@ -144,9 +144,12 @@ class TrainingBatch(Steps):
         """Factors on Huber's losses of `[time, batch, player]` errors, with its bend at `unit`.
 
         Huber's loss alone would ignore a large loss or prize that comes seldom. With these it
-        counts in full, unless it is so rare that it is an outlier.
+        counts in full, unless it is so rare that it is an outlier. A change in value, as at an
+        episode's sudden end, is never an outlier.
         """
-        counted = errors.detach().abs().minimum(self._credible)
+        errors = errors.detach()
+        change = (errors - self.returns[..., : errors.shape[-1]]).abs()
+        counted = errors.abs().minimum(self._credible + change)
         return (counted / (unit * self._oversampling)).clamp(min=1)
 
     def replace(self, **changes: Any) -> Self:

@@ -1,7 +1,7 @@
 """Through the real processes, each algorithm learns values that are known, within 5%."""
 
 import gymnasium as gym
-import known_envs  # noqa: F401
+import known_envs
 import pytest
 from action_envs import Quadratic
 
@@ -51,6 +51,28 @@ def test_values_of_a_masked_corridor_whose_spaces_start_elsewhere(tmp_path, algo
         decision = policy.step(10 + cell, reward=0.0, action_mask=[1, 1, 0])
         assert decision.q_values[:2] == pytest.approx([1, going_on], rel=0.05)
         assert decision.action == 6
+
+
+class Mortal(known_envs.Forever):
+    """Each step pays 1, and ends the episode once in 25 times."""
+
+    def reset(self, *, seed=None, options=None):
+        gym.Env.reset(self, seed=seed)
+        return super().reset()
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward, bool(self.np_random.random() < 0.04), False, {}
+
+
+@pytest.mark.slow
+def test_a_sudden_end_counts_in_full_however_large_the_value_that_it_loses(tmp_path):
+    # Capping its error as an outlier's would give over 50.
+    config = {"env.id": Mortal, "agent": {"gamma": 0.996, "network.hidden": [16]}}
+    config |= {"stop.env_steps": 40_000, "evaluation.every": 10**9}
+    train(config, run_dir=tmp_path, inline=True, quiet=True)
+    values = load_policy(tmp_path / "last.safetensors").step([1.0]).q_values
+    assert values == pytest.approx([1 / (1 - 0.996 * 0.96)] * 2, rel=0.15)
 
 
 @pytest.mark.slow

@@ -66,7 +66,8 @@ def test_a_constant_in_every_reward_changes_only_the_values(tmp_path, algorithm,
     assert right_answers(tmp_path, settings={"algorithm": algorithm}, wage=wage) > 19
     policy = load_policy(tmp_path / "last.safetensors")
     value = policy.step(np.array([0.5])).q_values.max()
-    constant = wage * (1 - 0.99**20) / 0.01
+    gamma = policy.runner.agent.config.agent.gamma
+    constant = wage * (1 - gamma**20) / (1 - gamma)
     assert value == pytest.approx(constant + 10, rel=1e-6, abs=10)  # and up to 20 right answers
     resume(tmp_path, ["stop.env_steps=17000"], inline=True, quiet=True)
     assert load_policy(tmp_path / "last.safetensors").runner.agent.env.reward_origin.level
