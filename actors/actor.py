@@ -12,14 +12,13 @@ from ..agents.policy.acting import ActorState, PolicyInput
 from ..agents.spec import AgentSpec
 from ..core import seeds
 from ..core.algorithm_facts import AlgorithmFacts
-from ..core.experience import ACTION, Chunk, Exploring, PolicyStep
+from ..core.experience import ACTION, Exploring, PolicyStep
 from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames
 from ..envs.batched import BatchedEnvs, Step
 from ..envs.multiagent.teams import TeamEnvs
 from ..processes.stopwatch import WAITING, Stopwatch
-from ..protocol.clients import ReplayWriter
-from .builder import ChunkBuilder, ChunkDraft
-from .inference import LocalInference, RemoteInference
+from .inference import Inference
+from .shipping import BUILDING, Shipper
 
 if TYPE_CHECKING:
     from ..evaluation.evaluator import Evaluator
@@ -27,8 +26,8 @@ if TYPE_CHECKING:
 _CURRICULUM_SECONDS = 0.8  # heartbeats round it up to about one
 
 
-class Rollout:
-    """An actor's environments, with the state of its policy in each and its recent rows.
+class Interaction:
+    """An actor's environments, with the state of its policy in each.
 
     `inputs` is what the policy is asked next, `record` takes its answer, and `advance` acts on it.
     Final observations are asked about too, since truncated episodes bootstrap there.
@@ -43,15 +42,13 @@ class Rollout:
         # Dealt out in turn, so that a missing actor leaves no end of a range of epsilons bare.
         self._run_envs = slot + config.actors.count * np.arange(envs.count)
         self._state = ActorState(agent.env, facts.state_shape, agent.input_reward_clip, envs.count)
-        self._builder = ChunkBuilder(config, agent.env, facts, envs.count)
         self.step = envs.reset(seeds.training_seed(config.seed, lease, envs.count))
         self.observe()
 
-    def record(self, answer: PolicyStep) -> ChunkDraft | None:
-        """Keeps the policy's answer. Every few steps, that completes a chunk."""
+    def record(self, answer: PolicyStep) -> None:
+        """Keeps what the policy must remember of its answer."""
         if not self.step.repeats:
             self._state.advance(self.step.envs, answer)
-        return self._builder.add(self.step, self.inputs, answer)
 
     def advance(self, answer: PolicyStep) -> Step:
         """Steps the environments. Call `observe` next."""
@@ -72,8 +69,8 @@ class Rollout:
         self.inputs = PolicyInput(rows, recurrent, exploring, stored)
 
 
-class SharedRollout(Rollout):
-    """A rollout of one environment, which evaluation borrows between two episodes."""
+class SharedInteraction(Interaction):
+    """An interaction with one environment, which evaluation borrows between two episodes."""
 
     def __init__(
         self, agent: AgentSpec, facts: AlgorithmFacts, envs: BatchedEnvs, slot: int, lease: int
@@ -128,27 +125,25 @@ class Actor:
     """The actor's loop. `claim` turns its steps so far into the total that the budget allows.
 
     `curriculum` is called before each step. Where only one copy of the environment can exist, the
-    rollout is a `SharedRollout`, on which the `evaluator` plays whenever a score is due.
+    interaction is a `SharedInteraction`, on which the `evaluator` plays whenever a score is due.
     """
 
     def __init__(
         self,
-        rollout: Rollout,
-        inference: LocalInference | RemoteInference,
-        replay: ReplayWriter,
+        interaction: Interaction,
+        inference: Inference,
+        shipper: Shipper,
         claim: Callable[[int], int] | None = None,
         curriculum: Callable[[], None] = lambda: None,
         evaluator: "Evaluator | None" = None,
     ) -> None:
-        self._rollout, self._inference, self._evaluator = rollout, inference, evaluator
-        self._replay, self._claim, self._curriculum = replay, claim, curriculum
-        self._draft: ChunkDraft | None = None  # waits for its first priorities
-        self._unsent: Chunk | None = None
-        self._returns = np.zeros(rollout.count)
+        self._interaction, self._inference, self._evaluator = interaction, inference, evaluator
+        self._shipper, self._claim, self._curriculum = shipper, claim, curriculum
+        self._returns = np.zeros(interaction.count)
         self._env_steps = self._allowed_steps = 0
         self._reward_sum = 0.0
         self._totals: dict[str, float] = {"episodes": 0, "return_sum": 0.0}
-        phases = ["environment", "policy", "building"] + ["evaluating"] * bool(evaluator)
+        phases = ["environment", "policy", BUILDING] + ["evaluating"] * bool(evaluator)
         self._watch = Stopwatch(*phases)
 
     def step(self, timeout: float) -> None:
@@ -157,26 +152,16 @@ class Actor:
             self._evaluator.step(timeout)
             self._watch.lap("evaluating")
             return
-        if draft := self._draft:
-            chunk = self._inference.prioritize(draft, timeout) if draft.columns else draft.chunk
-            self._watch.lap("building")
-            if chunk is None:
-                return
-            self._draft, self._unsent = None, chunk
-        if self._unsent is not None:
-            sent = self._replay.offer(self._unsent, timeout)
-            self._watch.lap(WAITING)
-            if not sent:
-                return
-            self._unsent = None
-            self._inference.refresh()
+        interaction = self._interaction
+        if not self._shipper.ready(interaction.step, interaction.inputs, timeout, self._watch):
+            return
         if self._claim and self._env_steps >= self._allowed_steps:
             self._allowed_steps = self._claim(self._env_steps)
             if self._env_steps >= self._allowed_steps:
                 time.sleep(timeout)
                 self._watch.lap(WAITING)
                 return
-        answer = self._inference.step(self._rollout.inputs, timeout)
+        answer = self._inference.step(interaction.inputs, timeout)
         self._watch.lap("policy")
         if answer:
             self._act(answer)
@@ -194,14 +179,15 @@ class Actor:
         }
 
     def _lends_environment(self, evaluator: "Evaluator") -> bool:
-        assert isinstance(self._rollout, SharedRollout)
-        return evaluator.final or (evaluator.fetch() and self._rollout.borrow())
+        assert isinstance(self._interaction, SharedInteraction)
+        return evaluator.final or (evaluator.fetch() and self._interaction.borrow())
 
     def _act(self, answer: PolicyStep) -> None:
-        self._draft = self._rollout.record(answer)
-        self._watch.lap("building")
+        self._shipper.add(self._interaction.step, self._interaction.inputs, answer)
+        self._interaction.record(answer)
+        self._watch.lap(BUILDING)
         self._curriculum()
-        step = self._rollout.advance(answer)
+        step = self._interaction.advance(answer)
         steps, score = len(step.envs) - int(np.count_nonzero(step.first)), step.score
         reward = sum(score.tolist())  # which is quicker than NumPy for so few
         self._env_steps += steps
@@ -211,16 +197,16 @@ class Actor:
             self._count_episodes(step.envs[step.completed])
             self._returns[step.envs[step.last]] = 0
         self._watch.lap("environment")
-        self._rollout.observe()
+        self._interaction.observe()
 
     def _count_episodes(self, ended: np.ndarray) -> None:
         # Replaced and never changed, so that the heartbeats' thread always sees whole episodes.
         totals = self._totals.copy()
         totals["episodes"] += len(ended)
         totals["return_sum"] += float(self._returns[ended].sum())
-        for figures in filter(None, self._rollout.figures(ended.tolist())):
+        for figures in filter(None, self._interaction.figures(ended.tolist())):
             for name, value in figures.items():
-                if self._rollout.figure_names.admits(name):
+                if self._interaction.figure_names.admits(name):
                     total, count = FIGURE_SUM + name, FIGURE_COUNT + name
                     totals[total] = totals.get(total, 0) + value
                     totals[count] = totals.get(count, 0) + 1

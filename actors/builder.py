@@ -8,7 +8,7 @@ import numpy as np
 from ..agents.policy.acting import PolicyInput
 from ..agents.returns import NStep, item_priority, n_step_returns, valid_players
 from ..agents.spec import clip_rewards
-from ..configs.schema import Config
+from ..configs.schema import AgentConfig, Config
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import (
     ACTION,
@@ -75,6 +75,14 @@ def _columns(spec: EnvSpec, facts: AlgorithmFacts) -> dict[str, Column]:
     }
 
 
+def learned_reward(step: Step, age: np.ndarray, spec: EnvSpec, agent: AgentConfig) -> np.ndarray:
+    """The column `LEARNED_REWARD`, for rows that lie `age` steps into their episodes."""
+    reward = step.reward
+    if origin := spec.reward_origin:
+        reward = origin.centre(reward, age, step.terminated, agent.gamma)
+    return clip_rewards(reward, agent.reward_clip)
+
+
 class ChunkDraft(NamedTuple):
     """A chunk that lacks only its first priorities."""
 
@@ -123,10 +131,7 @@ class ChunkBuilder:
         self._age[envs] = age = np.where(step.first, 0, self._age[envs] + 1)
         row = {_AGE: age, _LAST: step.last, TERMINATED: step.terminated}
         if LEARNED_REWARD in self._columns:
-            reward = step.reward
-            if origin := self._spec.reward_origin:
-                reward = origin.centre(reward, age, step.terminated, self._agent.gamma)
-            row[LEARNED_REWARD] = clip_rewards(reward, self._agent.reward_clip)
+            row[LEARNED_REWARD] = learned_reward(step, age, self._spec, self._agent)
         if inputs.state is not None and STATE in self._columns:
             row[STATE] = inputs.state[..., : self._columns[STATE].shape[-1]]
         places = self._places(envs, self._written[envs])

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from ..agents.policy.runner import Forward, PolicyRunner
 
 _BATCHES_PER_ASK = 8  # for new weights
+_LOOK_SECONDS = 0.001  # for them, while an actor waits
 
 
 class LocalInference:
@@ -49,10 +50,15 @@ class LocalInference:
 
     def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
         """None if there are no weights within `timeout`."""
-        if weights := self._learner.poll(timeout):
-            self._runner.load(weights.arrays, weights.version.updates)
-            self.version = weights.version
+        self._load(self._learner.poll(timeout))
         return self._runner.step(inputs) if self.version else None
+
+    def version_after(self, used: Version | None, timeout: float) -> Version | None:
+        """The version of the next steps, once that is another than the `used` one."""
+        if self.version == used:
+            self._learner.ask(wait=True)
+            self._load(self._learner.collect(timeout))
+        return None if self.version == used else self.version
 
     def prioritize(self, draft: ChunkDraft, timeout: float) -> Chunk:
         """The draft's chunk, with its first priorities."""
@@ -61,6 +67,11 @@ class LocalInference:
     def refresh(self) -> None:
         """Asks for newer weights."""
         self._learner.ask()
+
+    def _load(self, weights: Weights | None) -> None:
+        if weights:
+            self._runner.load(weights.arrays, weights.version.updates)
+            self.version = weights.version
 
 
 class RemoteInference:
@@ -74,6 +85,7 @@ class RemoteInference:
     def __init__(self, transport: Transport, address: Address) -> None:
         self.version: Version | None = None
         self._client = Client(transport, address, "the inference server")
+        self._awaits_version = False
 
     def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
         assert inputs.exploring
@@ -99,8 +111,18 @@ class RemoteInference:
         reply = self._client.receive(wire.FirstErrors, timeout)
         return draft.finish(reply.errors) if reply else None
 
+    def version_after(self, used: Version | None, timeout: float) -> Version | None:
+        if not self._awaits_version:  # which gives up any step that is under way
+            self._client.send(wire.GetVersion(used=used))
+        reply = self._client.receive(wire.HasVersion, timeout)
+        self._awaits_version = reply is None
+        return reply and reply.version
+
     def refresh(self) -> None:
         """The server keeps its own weights fresh."""
+
+
+Inference = LocalInference | RemoteInference
 
 
 class _Waiting(NamedTuple):
@@ -136,6 +158,7 @@ class Batcher:
         for leaf in spec.leaves:
             self._columns[leaf.name] = Column((spec.players, *leaf.seen_shape), leaf.dtype)
         self._waiting: dict[bytes, _Waiting] = {}  # by peer, longest waiting first
+        self._between_rollouts: dict[bytes, tuple[Version | None, Request]] = {}
         self._expected: set[bytes] = set()
         self._answered_at: dict[bytes, float] = {}
         self._rng = np.random.default_rng(0)  # takes on the state of each actor's in turn
@@ -154,6 +177,9 @@ class Batcher:
         if self._learner:
             if weights := self._learner.poll(timeout):
                 self.load(weights)
+            if self._between_rollouts:
+                self._tell_version(self._learner)
+                timeout = min(timeout, _LOOK_SECONDS)
             self._watch.lap("weights")
         self._server.serve(self._handle, 0 if self._waiting else timeout, self._watch)
         if not (self._waiting and self.version):
@@ -176,6 +202,15 @@ class Batcher:
             "refused_requests": self._server.refused,
         }
 
+    def _tell_version(self, learner: WeightsReader) -> None:
+        """Answers the actors that wait for other weights than they have used, or asks for some."""
+        for peer, (used, request) in list(self._between_rollouts.items()):
+            if self.version in (None, used):
+                learner.ask(wait=True)
+            else:
+                del self._between_rollouts[peer]
+                self._server.reply(request, wire.HasVersion(version=self.version))
+
     def _is_complete(self) -> bool:
         rows = sum(one.size for one in self._waiting.values())
         return rows >= self._options.batch_size or self._expected <= self._waiting.keys()
@@ -185,6 +220,9 @@ class Batcher:
         if isinstance(message, wire.GetDescription):
             spec, limit = runner.agent.env, runner.agent.input_reward_clip
             return wire.Described(spec=spec, state_shape=runner.state_shape, reward_clip=limit)
+        if isinstance(message, wire.GetVersion) and self._learner:
+            self._between_rollouts[request.peer] = message.used, request
+            return None
         if isinstance(message, wire.GetFirstErrors) and self._learner:
             with _failing_alone():  # on copies, which an algorithm may change as a local actor's
                 errors = runner.first_errors(map_tree(np.copy, message.columns))

@@ -1,4 +1,4 @@
-"""The layouts of the two kinds of item: n-step transitions, and sequences."""
+"""The layouts of the three kinds of item: n-step transitions, sequences and rollouts."""
 
 from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmFacts
@@ -35,6 +35,13 @@ def choose_layout(config: Config, spec: EnvSpec, facts: AlgorithmFacts) -> Layou
             leaf.height_axis is not None and count_bytes(own) >= PACKED_MIN_BYTES
         ):
             packed |= own
+    stack, codec = max(leaf.stack for leaf in spec.leaves), config.replay.compression
+    if facts.defaults.items == "rollouts":
+        # They ship whole, with the state at the start of each sequence in them.
+        steps, shape = agent.rollout_length, facts.state_shape
+        records = {STATE: Column((spec.players, *shape), "float32")} if shape else {}
+        rows, offsets = row_columns(spec) | facts.extras, tuple(range(steps + 1))
+        return Layout(rows, records, offsets, steps, steps, tuple(packed), stack, steps, codec)
     if facts.defaults.sequences:
         # One item for every `stride` steps of an episode, with the state where its burn-in begins.
         rows, shape = row_columns(spec) | facts.extras, facts.stored_state_shape
@@ -58,7 +65,7 @@ def choose_layout(config: Config, spec: EnvSpec, facts: AlgorithmFacts) -> Layou
         block_length=config.replay.block_length or length,
         trained_steps=trained_steps,
         packed=tuple(packed),
-        stack=max(leaf.stack for leaf in spec.leaves),
+        stack=stack,
         stride=stride,
-        codec=config.replay.compression,
+        codec=codec,
     )

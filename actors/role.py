@@ -11,8 +11,11 @@ from ..protocol.clients import ReplayWriter
 from ..protocol.weights import Relay
 from ..roles.gpus import gpu_place
 from ..roles.place import LEARNER, Building, Place, Plan, Work
-from .actor import Actor, Curriculum, Rollout, SharedRollout
-from .inference import Batcher, LocalInference, RemoteInference
+from .actor import Actor, Curriculum, Interaction, SharedInteraction
+from .builder import ChunkBuilder
+from .inference import Batcher, Inference, LocalInference, RemoteInference
+from .rollouts import RolloutBuilder
+from .shipping import ChunkShipper, RolloutShipper, Shipper
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
@@ -26,9 +29,9 @@ def build_actor(place: Place) -> Building[Work]:
         policy = acting_policy(plan, "cpu", timed=place.timed)
         place.announce_device("acting")
     seed = seeds.training_seed(config.seed, lease, actors.envs)
-    envs = open_role_envs(
-        place, actors.envs, workers=actors.workers, seed=seed, timeout=config.cluster.timeout
-    )
+    pool = {"workers": actors.workers, "seed": seed, "timeout": config.cluster.timeout}
+    # A rollout ends at a moment when no environment has an action under way.
+    envs = open_role_envs(place, actors.envs, buffers=1 if plan.has_rollouts else 2, **pool)
     dismiss_spares()  # Atari's workers are threads
     member.scores = config.scoring_role == "actor"
     source = LEARNER if policy else f"inference-{index % config.inference.count}"
@@ -44,14 +47,23 @@ def build_actor(place: Place) -> Building[Work]:
     claim = member.claim if rationed else None
     replay = ReplayWriter(member.transport, member.locate(shard), index, member.incarnation)
     evaluator = Evaluator(place, make_scorer(plan, envs, lease)) if member.scores else None
-    kind = SharedRollout if evaluator else Rollout
+    kind = SharedInteraction if evaluator else Interaction
     rng = seeds.generator(config.seed, "stagger", lease)
     played = staggered(envs, rng) if actors.stagger else envs
-    rollout = kind(plan.agent, plan.facts.algorithm, played, index, lease)
-    actor = Actor(rollout, inference, replay, claim, curriculum, evaluator)
+    interaction = kind(plan.agent, plan.facts.algorithm, played, index, lease)
+    actor = Actor(
+        interaction, inference, make_shipper(plan, inference, replay), claim, curriculum, evaluator
+    )
     return Work(
         actor.step, lambda: actor.counters() | {"cpu_seconds": getattr(envs, "cpu_seconds", 0)}
     )
+
+
+def make_shipper(plan: Plan, inference: Inference, replay: ReplayWriter) -> Shipper:
+    sizes = plan.config, plan.spec, plan.facts.algorithm, plan.config.actors.envs
+    if plan.has_rollouts:
+        return RolloutShipper(RolloutBuilder(*sizes), inference, replay, plan.config.agent)
+    return ChunkShipper(ChunkBuilder(*sizes), inference, replay)
 
 
 def build_inference(place: Place) -> Building[Work]:

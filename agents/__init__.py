@@ -11,28 +11,47 @@ if TYPE_CHECKING:
     from .algorithm import Algorithm, Histogram, Loss
     from .algorithms.dpg import DPG, RDPG
     from .algorithms.epsilon_greedy import EzGreedy
+    from .algorithms.impala import IMPALA
     from .algorithms.novelty import Novelty
+    from .algorithms.policy_gradient import PolicyGradient
+    from .algorithms.ppo import PPO, RecurrentPPO
     from .algorithms.q_learning import R2D2, ApeX
-    from .algorithms.td import double_q_value, lambda_returns, rescale, soft_value, unrescale
+    from .algorithms.td import (
+        double_q_value,
+        gae,
+        lambda_returns,
+        rescale,
+        soft_value,
+        unrescale,
+        vtrace,
+    )
     from .batch import Steps, TrainingBatch
     from .exploration import Acted, ExplorationContext
     from .networks.heads import DuelingHead
     from .networks.network import Network, TargetNetwork
     from .policy.policy import BatchDecision, Decision, Policy, load_policy
+    from .rollouts import Minibatch, Rollouts
 
 _NAMES = {  # by module
     "actions": ("at_action", "greedy", "join_action", "mask_logits", "split_action"),
     "algorithm": ("Algorithm", "Histogram", "Loss"),
     "algorithms.dpg": ("DPG", "RDPG"),
     "algorithms.epsilon_greedy": ("EzGreedy",),
+    "algorithms.impala": ("IMPALA",),
     "algorithms.novelty": ("Novelty",),
+    "algorithms.policy_gradient": ("PolicyGradient",),
+    "algorithms.ppo": ("PPO", "RecurrentPPO"),
     "algorithms.q_learning": ("R2D2", "ApeX"),
-    "algorithms.td": ("double_q_value", "lambda_returns", "rescale", "soft_value", "unrescale"),
+    "algorithms.td": (
+        *("double_q_value", "gae", "lambda_returns", "rescale"),
+        *("soft_value", "unrescale", "vtrace"),
+    ),
     "batch": ("Steps", "TrainingBatch"),
     "exploration": ("Acted", "ExplorationContext"),
     "networks.heads": ("DuelingHead",),
     "networks.network": ("Network", "TargetNetwork"),
     "policy.policy": ("BatchDecision", "Decision", "Policy", "load_policy"),
+    "rollouts": ("Minibatch", "Rollouts"),
 }
 _HOMES = {name: home for home, names in _NAMES.items() for name in names}
 __all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]

@@ -6,7 +6,7 @@ plays a trained policy calls `decide`, and the learner calls the rest.
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..configs.fields import Options as BaseOptions
 from ..configs.fields import validate_options
 from ..configs.schema import Config
+from ..core.algorithm_facts import Items
 from ..core.experience import Arrays
 from ..core.spec import EnvSpec
 from ..core.trees import Tree
@@ -22,6 +23,7 @@ from .batch import Steps, TrainingBatch
 from .defaults import task_defaults
 from .exploration import Acted, ExplorationContext
 from .optimizers import Optimizer, configured_optimizer
+from .rollouts import Minibatch, Rollouts
 from .spec import AgentSpec
 
 
@@ -56,8 +58,9 @@ class Algorithm(nn.Module):
 
     Options: ClassVar[type[BaseOptions]] = BaseOptions
     """The model of `algorithm.kwargs`. Declare a subclass of it under the same name."""
-    items: ClassVar[Literal["transitions", "sequences"]] = "transitions"
-    """What replay stores. A network with memory needs sequences."""
+    items: ClassVar[Items] = "transitions"
+    """What it learns from. Replay keeps `transitions` and `sequences`, and passes `rollouts` on
+    once. A network with memory needs one of the last two."""
     defaults: ClassVar[dict[str, Any]] = {}
     """Its own defaults for config keys, such as `{"agent.n_step": 1}`. Subclasses add to them."""
     config_keys: ClassVar[tuple[str, ...]] = ()
@@ -103,6 +106,13 @@ class Algorithm(nn.Module):
     def loss(self, batch: TrainingBatch) -> Loss:
         """The loss of one batch. The learner computes its gradients, and steps the optimisers."""
         raise NotImplementedError
+
+    def minibatches(self, rollouts: Rollouts) -> Iterable[Minibatch]:
+        """The updates to make of a batch of rollouts, each with one call of `loss`.
+
+        It runs without gradients, and is never part of a graph. By default it is one epoch.
+        """
+        return rollouts.in_sequences()
 
     def setup_learner(self) -> None:
         """Adds the modules that only the learner needs, such as a target, as attributes."""

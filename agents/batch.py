@@ -19,6 +19,10 @@ from .actions import Array
 from .shapes import check_shape, state_shape_of
 from .tensors import Tensors
 
+# The names of a batch's tensors, beside its `rows/…` and `records/…`.
+PLAYER_WEIGHTS, TEAM_WEIGHTS, OVERSAMPLING = "player_weights", "team_weights", "oversampling"
+FirstState = Callable[[nn.Module, tuple[int, ...]], Tensor]  # of a network, with this shape
+
 
 @dataclass(frozen=True)
 class Steps:
@@ -45,6 +49,7 @@ class Learners:
     """
 
     several = False
+    rank, count = 0, 1
 
     def sum(self, tensor: Tensor) -> Tensor:
         """The sum of all learners' tensors, without gradients."""
@@ -63,8 +68,8 @@ class TrainingBatch(Steps):
     """A batch in the learner. It handles stored states, burn-in, padding and importance weights."""
 
     _rows: Tensors  # from the first trained time to the last that a target bootstraps from
-    _next: slice | tuple[Tensor, Tensor]  # where targets bootstrap: one time, or a sequence's many
-    _first_state: Callable[[nn.Module, tuple[int, ...]], Tensor]  # of a network, with this shape
+    _next: slice | tuple[Any, ...]  # where targets bootstrap: one time, or a sequence's many
+    _first_state: FirstState
     _player_weights: Tensor  # [time, batch, player] of each step in the loss
     _team_weights: Tensor  # [time, batch, 1]
     _oversampling: Tensor  # [1, batch, 1] that is left after the importance weights
@@ -91,6 +96,7 @@ class TrainingBatch(Steps):
 
     @property
     def next_rows(self) -> Tensors:
+        self._check_has_next()
         return {name: column[self._next] for name, column in self._rows.items()}
 
     def current(self, network: nn.Module) -> Tensors:
@@ -108,6 +114,7 @@ class TrainingBatch(Steps):
         """Both, from one pass where that is quicker."""
         if isinstance(self._next, slice):
             return self.current(network), self.next(network)
+        self._check_has_next()
         outputs = self._run(network, self._rows)
         following = {name: one.detach()[self._next] for name, one in outputs.items()}
         return at(outputs, slice(len(self.returns))), following
@@ -120,7 +127,7 @@ class TrainingBatch(Steps):
         """
         weights = self.weights_for(values)
         if not weighted:
-            weights = (weights > 0) / (weights > 0).sum()
+            weights = (weights > 0) / (weights > 0).sum().clamp(min=1)
         return (values * weights).sum()
 
     def weights_for(self, values: Tensor) -> Tensor:
@@ -165,8 +172,16 @@ class TrainingBatch(Steps):
         return dataclasses.replace(self, **changes)
 
     def _run(self, network: nn.Module, rows: Tensors) -> Tensors:
-        shape = state_shape_of(network)
-        result = network(rows, shape and self._first_state(network, shape))
-        if not (isinstance(result, tuple) and isinstance(result[0], dict)):
-            raise ConfigError("a batch's network should give (a dict of outputs, its state)")
-        return result[0]
+        return run_network(network, rows, self._first_state)
+
+    def _check_has_next(self) -> None:
+        if len(next(iter(self._rows.values()))) == len(self.returns):
+            raise ConfigError("a minibatch from in_steps has no next rows. Use in_sequences.")
+
+
+def run_network(network: nn.Module, rows: Tensors, first_state: FirstState) -> Tensors:
+    shape = state_shape_of(network)
+    result = network(rows, shape and first_state(network, shape))
+    if not (isinstance(result, tuple) and isinstance(result[0], dict)):
+        raise ConfigError("a batch's network should give (a dict of outputs, its state)")
+    return result[0]

@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +15,14 @@ from ..configs.import_paths import ImportPath, find
 from ..configs.loading import config_from_tree, with_defaults
 from ..configs.schema import FIELDS, Config
 from ..configs.settings import dotted_values, flatten_keys, suggest_key
-from ..core.algorithm_facts import AlgorithmDefaults
+from ..core.algorithm_facts import AlgorithmDefaults, Items
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
 from .algorithms.dpg import DPG, RDPG
+from .algorithms.impala import IMPALA
 from .algorithms.novelty import Novelty
+from .algorithms.ppo import PPO, RecurrentPPO
 from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, MANY_JOINTS, MEMORY
 from .algorithms.q_learning import R2D2, ApeX
 from .algorithms.team_defaults import (
@@ -48,6 +50,9 @@ BUILT_IN: dict[str, type[Algorithm]] = {
     "novelty": Novelty,
     "dpg": DPG,
     "rdpg": RDPG,
+    "ppo": PPO,
+    "recurrent_ppo": RecurrentPPO,
+    "impala": IMPALA,
 }
 # The keys that belong to some algorithms, and mean nothing to the others.
 ALGORITHM_KEYS = {key for cls in BUILT_IN.values() for key in cls.config_keys}
@@ -72,6 +77,12 @@ _CORE_SIZE_KEYS = ("agent.network.lstm", "agent.network.lstm_layers")
 _SEQUENCE_KEYS = (
     *("agent.sequence_length", "agent.burn_in", "agent.stride", "agent.trace"),
     *("agent.network.core", *_CORE_SIZE_KEYS),
+)
+_ROLLOUT_KEYS = ("agent.rollout_length", "agent.rollout_mode")
+_TABLE_KEYS = (
+    *("replay.capacity", "replay.max_bytes", "replay.warmup", "replay.ratio", "replay.max_ratio"),
+    *("replay.alpha", "replay.beta", "replay.block_length", "learner.prefetch"),
+    *("agent.n_step", "agent.burn_in", "agent.stride", "agent.priority_eta"),
 )
 _EPSILON_KEYS = ("actors.epsilon", "actors.hold", "actors.patience", "actors.redraw_epsilon")
 _ENCODER_SETTINGS = ("conv", "egocentric", "focus_radius", "subtract_background")
@@ -101,8 +112,11 @@ def _problem_of(found: Any) -> str | None:
             return f"defines {name}, which is no hook. Did you mean {hook}?"
     if missing := [name for name in _REQUIRED if getattr(found, name) is getattr(Algorithm, name)]:
         return f"lacks the method {' and '.join(missing)}"
-    if found.items not in ("transitions", "sequences"):
-        return f'should have "transitions" or "sequences" as its items, not {found.items!r}'
+    if found.items not in get_args(Items):
+        kinds = '"transitions", "sequences" or "rollouts"'
+        return f"should have {kinds} as its items, not {found.items!r}"
+    if found.minibatches is not Algorithm.minibatches and found.items != "rollouts":
+        return 'defines minibatches, which needs items = "rollouts"'
     if not (isinstance(found.Options, type) and issubclass(found.Options, Options)):
         return "should declare its options as `class Options(Algorithm.Options)`"
     for key in [key for key in found.config_keys if key not in FIELDS]:
@@ -131,10 +145,9 @@ def defaults_of(
             settings |= shared_batch(config, settings["learner.batch_size"])
     if "gamma" in config.agent.model_fields_set or "agent.gamma" in users:  # it means what it says
         settings |= {"agent.gamma_warmup": 0.0} if "agent.gamma_warmup" not in users else {}
-    is_built_in = issubclass(cls, tuple(BUILT_IN.values()))
-    if spec and is_built_in and not users & {"replay.ratio", "replay.max_ratio"}:
+    if spec and issubclass(cls, ApeX | DPG) and not users & {"replay.ratio", "replay.max_ratio"}:
         settings |= idle_learner_defaults(config, settings.get("replay.ratio", config.replay.ratio))
-    return AlgorithmDefaults(settings, option_defaults(cls.Options), cls.items == "sequences")
+    return AlgorithmDefaults(settings, option_defaults(cls.Options), cls.items)
 
 
 def complete_config(config: Config, spec: EnvSpec | None = None) -> Config:
@@ -160,7 +173,7 @@ def build_algorithm(agent: AgentSpec, learning: bool = False, seed: int | None =
             raise ConfigError(f"{cls.__name__}.make_network should give a module, not {found}")
         if learning:
             algorithm.setup_learner()
-    if state_shape_of(algorithm.network) and cls.items != "sequences":
+    if state_shape_of(algorithm.network) and cls.items == "transitions":
         raise ConfigError(f'algorithm: {path.id} has memory, so it needs items = "sequences"')
     return algorithm.train(learning)
 
@@ -177,10 +190,12 @@ def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
     # mean that it lacks `items = "sequences"`.
     of_sequences = [*_SEQUENCE_KEYS, *["agent.priority_eta"] * (spec.players == 1)]
     lacking = [key for key in of_sequences if not defaults.sequences and given[key] != bare[key]]
-    idle = []
+    idle = [*(_TABLE_KEYS if cls.items == "rollouts" else _ROLLOUT_KEYS)]
+    if cls.items == "rollouts" and config.agent.rollout_mode != "free":
+        idle.append("learner.publish_every")
     if "config_keys" in vars(cls) or cls in BUILT_IN.values():  # so it says what it reads
         unread, off = ALGORITHM_KEYS - {*cls.config_keys}, _switched_off(config, spec)
-        idle = [key for key in given if key in unread or key.startswith(off)]
+        idle += [key for key in given if key in unread or key.startswith(off)]
     idle = [key for key in idle if given[key] != plain[key]]
     if keys := [key for key in given if key in lacking or key in idle]:
         advice = ' Sequences and memory need algorithm=r2d2 or rdpg, or items = "sequences".'

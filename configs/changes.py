@@ -28,6 +28,7 @@ RESUMABLE_KEYS = (
     *("replay.beta", "replay.max_ratio", "replay.ratio", "replay.warmup"),
     *("agent.double_q", "agent.munchausen", "agent.priority_eta", "agent.trace"),
     *("agent.action_gap", "agent.gamma_warmup", "agent.loss", "actors.patience"),
+    *("agent.rollout_length", "agent.rollout_mode"),
     *("actors.count", "actors.epsilon", "actors.exploration", "actors.hold", "actors.inference"),
     *("actors.redraw_epsilon", "actors.stagger", "start.imitation", "start.share"),
     *("learner.adam_eps", "learner.batch_size", "learner.count", "learner.lr"),

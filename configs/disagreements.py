@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
+from ..core.algorithm_facts import Items
 from .schema import Config
 
 _IDLE = "a process would stay idle"
 
 
-def disagreements(config: Config, sequences: bool) -> Iterator[str]:
+def disagreements(config: Config, items: Items) -> Iterator[str]:
     """What is wrong between the keys of a config that has its algorithm's defaults."""
     agent, actors, replay, learner = config.agent, config.actors, config.replay, config.learner
-    batch = learner.batch_size
     if agent.munchausen and agent.value_rescaling:
         yield "agent.munchausen does not go with agent.value_rescaling"
     for key, count, bound_key, bound, consequence in [
@@ -20,6 +20,26 @@ def disagreements(config: Config, sequences: bool) -> Iterator[str]:
     ]:
         if count > bound:
             yield f"{key} ({count}) is above {bound_key} ({bound}), so {consequence}"
+    if learner.lr_schedule != "linear" and not learner.lr_decay_updates:
+        yield "learner.lr_schedule: also needs learner.lr_decay_updates"
+    if config.stop.eval_metric is not None and not config.evaluation.metric:
+        yield "stop.eval_metric: also needs evaluation.metric, the figure's name"
+    if config.evaluation.lower_is_better and not config.evaluation.metric:
+        yield "evaluation.lower_is_better: also needs evaluation.metric"
+    yield from _for_rollouts(config) if items == "rollouts" else _for_table(config, items)
+
+
+def _for_rollouts(config: Config) -> Iterator[str]:
+    if config.start.demonstrations:
+        yield (
+            f"start.demonstrations: {config.algorithm.id} learns only from its own rollouts. Learn "
+            "from them with algorithm=apex, r2d2 or dpg."
+        )
+
+
+def _for_table(config: Config, items: Items) -> Iterator[str]:
+    agent, replay, learner = config.agent, config.replay, config.learner
+    batch, sequences = learner.batch_size, items == "sequences"
     if sequences and agent.sequence_stride > agent.sequence_length:
         yield (
             f"agent.stride ({agent.stride}) is above agent.sequence_length "
@@ -37,12 +57,6 @@ def disagreements(config: Config, sequences: bool) -> Iterator[str]:
         yield "replay.max_ratio: also needs replay.ratio"
     elif replay.max_ratio and replay.ratio and replay.max_ratio < replay.ratio:
         yield f"replay.max_ratio ({replay.max_ratio:g}) is below replay.ratio ({replay.ratio:g})"
-    if learner.lr_schedule != "linear" and not learner.lr_decay_updates:
-        yield "learner.lr_schedule: also needs learner.lr_decay_updates"
-    if config.stop.eval_metric is not None and not config.evaluation.metric:
-        yield "stop.eval_metric: also needs evaluation.metric, the figure's name"
-    if config.evaluation.lower_is_better and not config.evaluation.metric:
-        yield "evaluation.lower_is_better: also needs evaluation.metric"
     too_small = f"replay.capacity ({replay.capacity} steps) is too small for"
     if replay.capacity < batch * (agent.sequence_length if sequences else 1):
         length = f" × agent.sequence_length ({agent.sequence_length})" * sequences

@@ -102,10 +102,10 @@ def with_defaults(config: Config, defaults: AlgorithmDefaults) -> Config:
     settings |= flatten_keys(config.model_dump(exclude_unset=True, exclude={"cluster"}))
     options = defaults.options | config.algorithm.kwargs
     settings["algorithm"] = {"id": config.algorithm.id, "kwargs": options}
-    if defaults.sequences:  # so that a saved config does not depend on a later default
+    if defaults.items == "sequences":  # so that a saved config does not depend on a later default
         settings["agent.stride"] = validate(settings).agent.sequence_stride
     complete = validate(settings)
-    if problems := "\n".join(disagreements(complete, defaults.sequences)):
+    if problems := "\n".join(disagreements(complete, defaults.items)):
         raise ConfigError(problems)
     return complete.model_copy(update={"cluster": config.cluster})
 

@@ -234,6 +234,12 @@ class AgentConfig(Section):
     """Steps between the starts of sequences. `null` is half of `sequence_length`."""
     priority_eta: Fraction = 0.9
     """A sequence's priority is η·max + (1−η)·mean of its errors."""
+    rollout_length: Annotated[Positive, Field(le=100_000)] = 64
+    """Steps of each environment in [a rollout](on-policy.md#rollouts)."""
+    rollout_mode: Literal["strict", "overlapped", "free"] = "overlapped"
+    """Which weights make a rollout. `strict`: those that train on it, so the actors and the learner
+    take turns. `overlapped`: those of the round before, so both work at once. `free`: the newest,
+    and no actor waits for another."""
     bins: Annotated[Count, Field(ge=2, le=1024)] = 11
     """Evenly spaced values that Q-learning chooses among in each dimension of a `Box` action."""
     joint_limit: Annotated[Positive, Field(le=2**20)] = 256
@@ -348,7 +354,7 @@ class LearnerConfig(Section):
     count: Annotated[Positive, Field(le=256)] = 1
     """Learner processes. Each takes an equal part of every batch."""
     batch_size: Annotated[Positive, Field(le=1_000_000)] = 256
-    """Transitions or sequences in an update."""
+    """Transitions or sequences in an update. With rollouts, it counts steps."""
     optimizer: OptimizerName = _built_in("adam")
     """`adam`, `adamw`, `rmsprop`, `sgd`, or [any torch
     optimiser](writing-an-algorithm.md#replacing-one-part)."""
@@ -479,8 +485,8 @@ class Config(Section):
     algorithm: AlgorithmName = _built_in("apex")
     """`apex`, `r2d2` where the agent needs memory, or [`novelty`](algorithms.md#hard-exploration)
     where rewards are hard to find. For [fine continuous actions](algorithms.md#dpg), `dpg`, or
-    `rdpg` with memory. Or [your own class](writing-an-algorithm.md). Its options go in
-    `algorithm.kwargs`."""
+    `rdpg` with memory. [On-policy](on-policy.md): `ppo`, `recurrent_ppo` or `impala`. Or [your own
+    class](writing-an-algorithm.md). Its options go in `algorithm.kwargs`."""
     seed: Annotated[Count, Field(ge=0)] = 0
     """Seeds the network, the environments, exploration and sampling."""
     env: EnvConfig

@@ -73,9 +73,14 @@ class Meter:
             row["grad_norm"] = learned["grad_norm_sum"] / learned["updates"]
         if row["updates"] and lags:
             row["weight_lag"] = sum(lags.values()) / len(lags)
+        if row["updates"] and lags and "sample_age" in replay:
             row["sample_age"] = roster.current("replay", "sample_age")
+        learner = roster.totals("learner")  # which counts for a queue of rollouts
         if replay["collected_steps"]:
-            row["replay_ratio"] = replay["trained_steps"] / replay["collected_steps"]
+            trained = replay["trained_steps"] + learner["trained_steps"]
+            row["replay_ratio"] = trained / replay["collected_steps"]
+        if "late_steps" in learner:
+            row["late_steps"] = int(learner["late_steps"])
         for name, mean in _means(learned, METRIC_SUM, METRIC_COUNT):
             row[ALGORITHM_PREFIX + name] = mean
         for name, mean in _means(acted, FIGURE_SUM, FIGURE_COUNT):

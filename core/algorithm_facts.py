@@ -1,9 +1,11 @@
 """An algorithm as plain data, for the roles that never import it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from .experience import Column
+
+Items = Literal["transitions", "sequences", "rollouts"]
 
 
 @dataclass(frozen=True)
@@ -12,7 +14,12 @@ class AlgorithmDefaults:
 
     settings: dict[str, Any] = field(default_factory=dict)  # its defaults for config keys
     options: dict[str, Any] = field(default_factory=dict)  # those of `algorithm.kwargs`
-    sequences: bool = False  # whether its items are sequences, and not transitions
+    items: Items = "transitions"
+
+    @property
+    def sequences(self) -> bool:
+        """Whether its items hold consecutive steps, so that its network can have memory."""
+        return self.items != "transitions"
 
 
 @dataclass(frozen=True)

@@ -268,12 +268,20 @@ class PolicyStep(NamedTuple):
         }
 
 
+class Round(NamedTuple):
+    """A learner's call for one rollout of every environment, with the weights that carry it."""
+
+    number: int
+    seconds: float  # after which an actor ships what it has. 0 is no limit.
+
+
 class Version(NamedTuple):
     """Names one set of weights. A learner that restarts counts some updates again, but never under
     the same incarnation."""
 
     incarnation: str
     updates: int
+    round: Round | None = None
 
 
 @dataclass(frozen=True)

@@ -80,12 +80,14 @@ def open_envs(
     timeout: float | None = None,
     singly: bool = False,
     first_index: int = 0,
+    buffers: int = 2,
 ) -> BatchedEnvs:
     """Opens `count` environments behind the batched interface: pooled, native or in a loop.
 
     For `scoring`, episodes are whole games, and those that have ended will be left out.
 
-    With `workers`, they step in a pool, which `seed` and `timeout` are for. Atari has its own.
+    With `workers`, they step in a pool, which `seed`, `timeout` and `buffers` are for. Atari has
+    its own.
     `singly` gives each its own seed, which most native vectors cannot. Their indices, for
     `env.index_kwarg`, count up from `first_index`.
     """
@@ -96,7 +98,12 @@ def open_envs(
         if not workers:
             return SerialEnvs(config.id, Copies(config.id, makers), spec, config.metrics)
         used = min(workers, count)
-        options = {"workers": used, "buffers": min(2, count // used), "pin": False, "spec": spec}
+        options = {
+            "workers": used,
+            "buffers": min(buffers, count // used),
+            "pin": False,
+            "spec": spec,
+        }
         options |= {"info": METERED_FIELD, "timeout": timeout, "global_seed": seed}
         pool = build_afresh(lambda: EnvPool(makers, **options))
         return PooledEnvs(config.id, pool, spec, config.metrics)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..agents.networks.network import Network, TargetNetwork
 from ..agents.returns import n_step_returns
+from ..agents.rollouts import check_remembers
 from ..agents.tensors import Tensors
 from ..configs.schema import AgentConfig
 from ..core.errors import ConfigError
@@ -124,3 +125,24 @@ class Sequences:
             state = inner.advance(part, state) if type(inner) is Network else inner(part, state)[1]
             state = torch.where(first_times <= start, state, stored)
         return state
+
+
+class RolloutPieces(Transitions):
+    """The items of a `Minibatch`: steps or sequences, with or without the row that follows.
+
+    Their stored states are those of the `acting` network.
+    """
+
+    def __init__(self, acting: nn.Module) -> None:
+        self._acting = acting
+
+    def locate(self, rows: Tensors, records: Tensors) -> tuple[Tree, Tree, Any]:
+        return *super().locate(rows, records)[:2], (slice(1, None),)
+
+    def first_state(self, *given: Any) -> Tensor:
+        _, records, network, _ = given
+        check_remembers(network, self._acting)
+        return records[STATE]
+
+
+Items = Transitions | Sequences

@@ -68,7 +68,11 @@ class Calibrator:
             self.sizes.add(returns)
             return
         sizes = self.sizes.measure(returns, updates, batch.collected_steps or math.inf)
-        sample = take_sample(batch, rows, sizes, self._anchor, self._stride)
+        self.fit(take_sample(batch, rows, sizes, self._anchor, self._stride), learners)
+
+    def fit(self, sample: Sample, learners: Learners) -> None:
+        """Adds a sample to the statistics of every network."""
+        updates, inherited = self._algorithm.updates, bool(self._algorithm.config.start.weights)
         # A policy file, from a warm start or for a lost checkpoint, holds the acting network alone.
         loaded = set(self._algorithm.network.modules()) if updates or inherited else set()
         for network, targets in self.networks.items():

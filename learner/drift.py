@@ -19,6 +19,7 @@ from ..core.experience import Batch, at
 from ..core.spec import EnvSpec
 from .calibration import calibration_is_due
 from .trainer import Trainer
+from .updater import Updater
 
 _TRIAL_UPDATES = 4
 
@@ -26,7 +27,7 @@ _TRIAL_UPDATES = 4
 class DriftCheck:
     """Compares a trainer's state with that of the other `learners`, now and then."""
 
-    def __init__(self, trainer: Trainer, learners: Learners) -> None:
+    def __init__(self, trainer: Updater, learners: Learners) -> None:
         self._trainer, self._learners = trainer, learners
         self._random = self._random_state()
 
@@ -117,7 +118,7 @@ def _another(batch: Batch, spec: EnvSpec) -> Batch:
     return dataclasses.replace(batch, rows=rows, records=at(batch.records, part), **fields)
 
 
-def _named_state(trainer: Trainer) -> Tensors:
+def _named_state(trainer: Updater) -> Tensors:
     algorithm = trainer.algorithm
     return dict(itertools.chain(algorithm.named_buffers(), algorithm.named_parameters()))
 

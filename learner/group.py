@@ -68,7 +68,7 @@ class Group(Learners):
     several = True
 
     def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
-        self._rank, self._size = rank, size
+        self.rank, self.count = rank, size
         self._patience = store.timeout.total_seconds() if rank else _PARTING_SECONDS
         self._vote: tuple[Any, list[Tensor]] | None = None
         self._ours = 0.0, 0
@@ -88,13 +88,13 @@ class Group(Learners):
                 self._gradients = distributed.new_group(backend="nccl", timeout=store.timeout)
 
     def first_learners(self, state: Archive) -> Archive:
-        """The first learner's state, since it alone keeps checkpoints."""
+        """The first learner's archive, since it alone keeps checkpoints and takes rollouts."""
         members: dict[str, Any] = {**state.arrays, "facts": json.dumps(state.facts)}
         np.savez(packed := io.BytesIO(), **members)
         data = torch.frombuffer(packed.getbuffer(), dtype=torch.uint8)
         with _together():
             distributed.broadcast(length := torch.tensor(len(data)), 0)
-            distributed.broadcast(data := data.new_empty(int(length)) if self._rank else data, 0)
+            distributed.broadcast(data := data.new_empty(int(length)) if self.rank else data, 0)
         arrays = dict(np.load(io.BytesIO(data.numpy().tobytes())))
         return Archive(json.loads(arrays.pop("facts").item()), arrays)
 
@@ -142,14 +142,14 @@ class Group(Learners):
         return total.to(tensor.device).view_as(tensor)
 
     def gather(self, tensor: Tensor) -> Tensor:
-        stacked = tensor.new_zeros(self._size, *tensor.shape)
-        stacked[self._rank] = tensor.detach()
+        stacked = tensor.new_zeros(self.count, *tensor.shape)
+        stacked[self.rank] = tensor.detach()
         return self.sum(stacked)  # which every backend has for every device
 
     def _cast(self, weight_scale: float, steps: int, progress: float = 0.0) -> None:
         self._ours = weight_scale, steps
         ours = torch.tensor([*self._ours, progress], dtype=torch.float64)
-        votes = [torch.empty_like(ours) for _ in range(self._size)]
+        votes = [torch.empty_like(ours) for _ in range(self.count)]
         with _together():
             self._vote = distributed.all_gather(votes, ours, async_op=True), votes
 

@@ -13,7 +13,7 @@ from ..agents.policy.file import write_policy
 from ..agents.tensors import export_weights
 from ..agents.tuning import ThreadTuner
 from ..core.errors import lost_checkpoint
-from ..core.experience import Version, Weights
+from ..core.experience import Round, Version, Weights
 from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.sockets import Server
 from ..protocol.weights import GridSender, WeightsServer
@@ -22,6 +22,7 @@ from .drift import DriftCheck
 from .group import Group
 from .sampling import Prefetcher
 from .trainer import Staged, Trainer
+from .updater import Updater
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 class Checkpoints:
     """Restores a trainer from the newest whole checkpoint, and saves it `every` so many seconds."""
 
-    def __init__(self, series: ArchiveSeries, every: float, trainer: Trainer) -> None:
+    def __init__(self, series: ArchiveSeries, every: float, trainer: Updater) -> None:
         self._series, self._every, self._trainer = series, every, trainer
         self._due_at = time.monotonic() + every
         self.saved_updates: int | None = None  # of the checkpoint last written or read
@@ -85,15 +86,16 @@ class Checkpoints:
 class Publisher:
     """Gives out the weights: to whoever asks, to the `grid` of scores, and to files in `policies`.
 
-    Those who ask get a new version `every` so many updates. `env_steps` tells the run's total.
+    Those who ask get a new version `every` so many updates, or with None only from `open_round`.
+    `env_steps` tells the run's total.
     """
 
     def __init__(
         self,
-        trainer: Trainer,
+        trainer: Updater,
         server: Server,
         incarnation: str,
-        every: int,
+        every: int | None,
         env_steps: Callable[[], int],
         grid: GridSender | None = None,
         policies: Path | None = None,
@@ -113,8 +115,15 @@ class Publisher:
         if self.grid:
             self.grid.step(self.newest)
 
-    def newest(self) -> Weights:
-        version = Version(self._incarnation, self._trainer.updates)
+    def open_round(self, timeout: float, round: Round) -> Version:
+        """Gives out the newest weights for a round, and waits up to `timeout` for a request."""
+        self._published = self.newest(round)
+        self._versions += 1
+        self._server.serve(timeout)
+        return self._published.version
+
+    def newest(self, round: Round | None = None) -> Weights:
+        version = Version(self._incarnation, self._trainer.updates, round)
         return Weights(version, self._env_steps(), export_weights(self._trainer.algorithm.network))
 
     def keep_policy(self) -> None:
@@ -136,17 +145,92 @@ class Publisher:
         except OSError as error:
             _log.warning("could not write %s, and goes on without: %s", path, error)
 
-    def _current(self) -> Weights:
+    def _current(self) -> Weights | None:
         # Copied only on demand, and then shared by all who ask.
         weights = self._published
+        if self._every is None:
+            return weights
         if weights is None or self._trainer.updates >= weights.version.updates + self._every:
             weights = self._published = self.newest()
             self._versions += 1
         return weights
 
 
-class Learner:
+class BaseLearner:
     """The learner's loop. Of several, only the first publishes weights and keeps checkpoints."""
+
+    def __init__(
+        self,
+        trainer: Updater,
+        publisher: Publisher | None,
+        checkpoints: Checkpoints | None,
+        group: Group | None,
+        tuner: ThreadTuner | None,
+        progress: Callable[[], float],
+    ) -> None:
+        self._updater, self._group = trainer, group
+        self._publisher, self._checkpoints, self._tuner = publisher, checkpoints, tuner
+        self._drift = DriftCheck(trainer, group) if group else None
+        self._progress = progress
+        self._first_update, self._threads = trainer.updates, torch.get_num_threads()
+        self._watch = Stopwatch("updating", "unpacking", "weights", "checkpoints")
+
+    def step(self, timeout: float) -> None:
+        """Trains on one batch, or waits up to `timeout` for one or for the other learners."""
+        watch, publisher = self._watch, self._publisher
+        if publisher:
+            publisher.serve()
+            watch.lap("weights")
+            if self._checkpoints:
+                self._checkpoints.step()
+            publisher.keep_policy()
+            watch.lap("checkpoints")
+            # The first of a group cannot wait for the evaluator alone. The actors hold it.
+            if publisher.grid and publisher.grid.held and not self._group:
+                time.sleep(timeout)
+                watch.lap(WAITING)
+                return
+        self._train(timeout)
+
+    def wind_down(self) -> None:
+        """Agrees on the last batch with the other learners."""
+        if self._group:
+            self._group.leave(self._update)
+
+    def save(self) -> None:
+        if self._checkpoints and self._publisher:
+            self._checkpoints.save()
+            self._publisher.keep_policy()
+
+    def counters(self) -> dict[str, float]:
+        trainer, threads = self._updater, self._tuner.threads if self._tuner else self._threads
+        own = self._watch.counters() | {"weights_updates": trainer.updates, "threads": threads}
+        if self._publisher is None:  # the first learner counts for all
+            return own
+        for_all = {
+            "updates": trainer.updates - self._first_update,
+            "checkpointed": int(bool(self._checkpoints and self._checkpoints.saved_updates)),
+            "loss_sum": trainer.loss_sum,
+            "grad_norm_sum": trainer.grad_norm_sum,
+            "waited_seconds": self._watch.seconds[WAITING],
+        }
+        return own | for_all | trainer.metrics.counters | self._publisher.counters()
+
+    def _train(self, timeout: float) -> None:
+        raise NotImplementedError
+
+    def _update(self, share: float) -> None:
+        """Trains on the batch on which all learners have agreed."""
+        raise NotImplementedError
+
+    def _before_update(self) -> None:
+        if self._drift:
+            self._drift.before_update()
+        self._updater.progress = self._group.progress if self._group else self._progress()
+
+
+class Learner(BaseLearner):
+    """Makes one update of each batch from a table, and returns new priorities."""
 
     def __init__(
         self,
@@ -158,31 +242,14 @@ class Learner:
         tuner: ThreadTuner | None = None,
         progress: Callable[[], float] = lambda: 0.0,
     ) -> None:
-        self._trainer, self._batches, self._group = trainer, batches, group
-        self._publisher, self._checkpoints, self._tuner = publisher, checkpoints, tuner
-        self._drift = DriftCheck(trainer, group) if group else None
-        self._progress = progress
+        super().__init__(trainer, publisher, checkpoints, group, tuner, progress)
+        self._trainer, self._batches = trainer, batches
         self.ahead = 2  # updates that a GPU may still be working on
         self._staged: Staged | None = None
         self._started: deque[Staged] = deque()
-        self._first_update, self._threads = trainer.updates, torch.get_num_threads()
-        self._watch = Stopwatch("updating", "unpacking", "weights", "checkpoints")
 
-    def step(self, timeout: float) -> None:
-        """Makes one update, or waits up to `timeout` for a batch or for the other learners."""
-        watch, group, publisher = self._watch, self._group, self._publisher
-        if publisher:
-            publisher.serve()
-            watch.lap("weights")
-            if self._checkpoints:
-                self._checkpoints.step()
-            publisher.keep_policy()
-            watch.lap("checkpoints")
-            # The first of a group cannot wait for the evaluator alone. The replay ratio holds it.
-            if publisher.grid and publisher.grid.held and not group:
-                time.sleep(timeout)
-                watch.lap(WAITING)
-                return
+    def _train(self, timeout: float) -> None:
+        watch, group = self._watch, self._group
         if self._staged is None and self._batches.fill(timeout):
             watch.lap(WAITING)
             self._staged = self._batches.take()
@@ -200,36 +267,10 @@ class Learner:
             self._return_priorities()
         watch.lap("updating")
 
-    def wind_down(self) -> None:
-        """Agrees on the last update with the other learners."""
-        if self._group:
-            self._group.leave(self._update)
-
-    def save(self) -> None:
-        if self._checkpoints and self._publisher:
-            self._checkpoints.save()
-            self._publisher.keep_policy()
-
-    def counters(self) -> dict[str, float]:
-        trainer, threads = self._trainer, self._tuner.threads if self._tuner else self._threads
-        own = self._watch.counters() | {"weights_updates": trainer.updates, "threads": threads}
-        if self._publisher is None:  # the first learner counts for all
-            return own
-        for_all = {
-            "updates": trainer.updates - self._first_update,
-            "checkpointed": int(bool(self._checkpoints and self._checkpoints.saved_updates)),
-            "loss_sum": trainer.loss_sum,
-            "grad_norm_sum": trainer.grad_norm_sum,
-            "waited_seconds": self._watch.seconds[WAITING],
-        }
-        return own | for_all | trainer.metrics.counters | self._publisher.counters()
-
     def _update(self, share: float) -> None:
         assert self._staged
         staged, self._staged = self._staged, None
-        if self._drift:
-            self._drift.before_update()
-        self._trainer.progress = self._group.progress if self._group else self._progress()
+        self._before_update()
         self._started.append(self._trainer.start(staged, share, self._group or ALONE))
         if self._tuner:
             ratio = self._trainer.agent.config.replay.ratio or 0

@@ -1,5 +1,6 @@
 """Builds the learner role: its checkpoints, group, threads and sampler."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from ..agents.tuning import ThreadTuner
 from ..core import seeds
 from ..core.experience import Arrays, Batch
 from ..processes.machine import LEARNER_CPUS, learner_threads, prefetch_threads, usable_cpus
-from ..protocol.clients import ReplaySampler, Sampler
+from ..protocol.clients import QueueReader, ReplaySampler, Sampler
 from ..protocol.messages import Sample
 from ..protocol.weights import GridSender
 from ..roles.gpus import gpu_place
@@ -21,21 +22,26 @@ from ..roles.place import Building, Place, Plan, Work
 from ..storage.upgrade import CHECKPOINT
 from .group import Group, meet
 from .learner import Checkpoints, Learner, Publisher
+from .rollouts import RolloutLearner, RolloutTrainer
+from .rounds import FreeRunning, RolloutSource, Rounds
 from .sampling import MixingSampler, Prefetcher, ShardedSampler
-from .trainer import Trainer
+from .trainer import Staged, Trainer
+from .updater import Updater
 
 # From demonstrated rows and a source of the newest weights, to a function that draws items.
 Tabulate = Callable[
     [Plan, Arrays, np.random.Generator, Callable[[], Arrays]], Callable[[int], Batch]
 ]
 _HEAVY_PARAMETERS = 1_000_000
+_ASKING_SECONDS = 0.002  # in which the last actor of a round asks for the next one's weights
 _log = logging.getLogger(__name__)
 
 
 def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     """A learner. The first of a group restores the checkpoint, saves, and serves the weights."""
     plan, config, member = place.plan, place.config, place.member
-    trainer = Trainer(plan.agent, gpu_place(config, "learner", place.index), place.timed)
+    kind = RolloutTrainer if plan.has_rollouts else Trainer
+    trainer = kind(plan.agent, gpu_place(config, "learner", place.index), place.timed)
     place.announce_device("training", describe_device(trainer.device))
     place.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
     checkpoints = publisher = group = None
@@ -48,6 +54,7 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
         if welcome.has_trained and not trainer.updates:
             _log.warning("no checkpoint in %s, so training starts afresh", series.folder)
         server, grid, every = place.listen(), GridSender(member), config.learner.publish_every
+        every = None if plan.has_rollouts and config.agent.rollout_mode != "free" else every
         publisher = Publisher(
             trainer, server, member.incarnation, every, place.run_steps, grid, place.policies
         )
@@ -62,7 +69,34 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
         place.cleanup.callback(group.close)  # after the last checkpoint
         trainer.import_state(group.first_learners(trainer.export_state()))
 
-    tuner, sampler = _budget_threads(place, trainer), _replay_sampler(place, shards)
+    parts = publisher, checkpoints, group, _budget_threads(place, trainer), place.progress
+    repeatable = trainer.device.type == "cuda" and not place.timed
+    if repeatable:
+        place.cleanup.enter_context(repeatable_kernels())
+    if isinstance(trainer, RolloutTrainer):
+        source = _rollout_source(place, shards, publisher) if publisher else None
+        learner = RolloutLearner(trainer, source, plan.layout, *parts)
+        learner.interrupted = lambda: member.orders.interrupted
+    else:
+        learner = Learner(trainer, _table_batches(place, shards, trainer, tabulate), *parts)
+        if repeatable:
+            learner.ahead = 0  # or priorities would come back when the GPU happens to be done
+    return Work(learner.step, learner.counters, learner.save, learner.wind_down)
+
+
+def _rollout_source(place: Place, shards: list[str], publisher: Publisher) -> RolloutSource:
+    config, member = place.config, place.member
+    queue = QueueReader(member.transport, [*map(member.locate, shards)], place.plan.batch_bytes)
+    if config.agent.rollout_mode == "free":
+        return FreeRunning(config, queue)
+    publish = functools.partial(publisher.open_round, _ASKING_SECONDS * place.timed)
+    return Rounds(config, queue, publish, place.timed)
+
+
+def _table_batches(
+    place: Place, shards: list[str], trainer: Trainer, tabulate: Tabulate
+) -> Prefetcher[Staged]:
+    plan, config, sampler = place.plan, place.config, _replay_sampler(place, shards)
     if (rows := place.welcome.demonstrations) is not None:
         rng = seeds.generator(config.seed, "demonstrations", place.welcome.lease)
         draw = tabulate(plan, rows, rng, lambda: export_weights(trainer.algorithm.network))
@@ -71,14 +105,10 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     threads = prefetch_threads(usable_cpus(), bool(plan.layout.packed), gpu)
     batches = Prefetcher(sampler, plan.layout, trainer.stage, threads)
     place.cleanup.callback(batches.close)
-    learner = Learner(trainer, batches, publisher, checkpoints, group, tuner, place.progress)
-    if gpu and not place.timed:
-        learner.ahead = 0  # or priorities would come back when the GPU happens to be done
-        place.cleanup.enter_context(repeatable_kernels())
-    return Work(learner.step, learner.counters, learner.save, learner.wind_down)
+    return batches
 
 
-def _budget_threads(place: Place, trainer: Trainer) -> ThreadTuner | None:
+def _budget_threads(place: Place, trainer: Updater) -> ThreadTuner | None:
     """Sets torch's threads. Returns a tuner where other counts are worth trying."""
     config, network = place.config, place.plan.agent.network
     size = sum(parameter.numel() for parameter in trainer.algorithm.network.parameters())

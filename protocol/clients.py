@@ -4,15 +4,29 @@ Each keeps a request under way while its role works.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from ..core.experience import Batch, Chunk
-from .messages import Batches, Done, Insert, Priorities, Sample
+from ..core.rollouts import RolloutChunk
+from .messages import (
+    MAX_SHIPMENTS,
+    Batches,
+    Dequeue,
+    Dequeued,
+    Done,
+    Enqueue,
+    Insert,
+    Priorities,
+    Sample,
+)
 from .sockets import Address, Client, Transport
 
 _TWO_LANES_BATCHES = 8
+_REPLY_BYTES = 2**26  # of rollouts, unless one chunk is larger
+_SHARD_SECONDS = 0.001  # of waiting for one of several queues
 
 
 class ReplayWriter:
@@ -26,19 +40,46 @@ class ReplayWriter:
         self._slot, self._incarnation = slot, incarnation
         self._sent = 0
 
-    def offer(self, chunk: Chunk, timeout: float) -> bool:
+    def offer(self, chunk: Chunk | RolloutChunk, timeout: float) -> bool:
         """Sends the chunk if replay takes the one before in time. Returns whether it was sent."""
         if not self.settled(timeout):
             return False
-        self._client.send(
-            Insert(slot=self._slot, incarnation=self._incarnation, number=self._sent, chunk=chunk)
-        )
+        fields = {"slot": self._slot, "incarnation": self._incarnation, "number": self._sent}
+        kind = Enqueue if isinstance(chunk, RolloutChunk) else Insert
+        self._client.send(kind.model_validate(fields | {"chunk": chunk}))
         self._sent += 1
         return True
 
     def settled(self, timeout: float) -> bool:
         """Whether replay has taken the last chunk, waiting up to `timeout` seconds for that."""
         return not self._client.busy or self._client.receive(Done, timeout) is not None
+
+
+class QueueReader:
+    """The learner's client of the queues of rollouts. It gives each chunk once.
+
+    `chunk_bytes` is the size of one chunk, before compression.
+    """
+
+    def __init__(self, transport: Transport, shards: Sequence[Address], chunk_bytes: float) -> None:
+        self._clients = [Client(transport, address, "replay") for address in shards]
+        self._most = max(1, min(MAX_SHIPMENTS, int(_REPLY_BYTES / chunk_bytes)))
+        self._newest: dict[int, tuple[int, str, int]] = {}  # the name of each slot's last chunk
+
+    def receive(self, most: int, timeout: float) -> list[Enqueue]:
+        """Up to `most` of each shard's oldest shipments, if any come within the timeout."""
+        shipments, most = [], min(most, self._most)
+        timeout = timeout if len(self._clients) == 1 else min(timeout, _SHARD_SECONDS)
+        for client in self._clients:
+            if not client.busy:
+                client.send(Dequeue(received=[], most=most))
+            if reply := client.receive(Dequeued, timeout if client is self._clients[0] else 0):
+                client.send(Dequeue(received=[one.name for one in reply.shipments], most=most))
+                shipments += reply.shipments
+        # An actor sends a chunk again if its reply was lost.
+        shipments = [one for one in shipments if self._newest.get(one.slot) != one.name]
+        self._newest |= {one.slot: one.name for one in shipments}
+        return shipments
 
 
 class Sampler(Protocol):

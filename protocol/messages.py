@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import Batch, Chunk, Version, Weights
 from ..core.figures import MAX_NAMES
+from ..core.rollouts import RolloutChunk
 from ..core.spec import EnvSpec, MemoryHints
 
 Role = Literal["replay", "learner", "relay", "inference", "actor", "evaluator"]
@@ -22,6 +23,7 @@ Counters = Annotated[dict[str, float], Field(max_length=1024)]
 # Prefixes of the learner's counters for each of its algorithm's metrics.
 METRIC_SUM, METRIC_COUNT = "metric_sum/", "metric_count/"
 HISTOGRAM = "histogram"  # of the gauges that make up its newest histograms
+MAX_SHIPMENTS = 64  # in one reply of a queue
 
 
 class Message(BaseModel):
@@ -233,6 +235,31 @@ class Batches(Message):
     stacked: Batch | None  # every array has a leading axis of `Sample.batches`
 
 
+# To and from replay, where it is a queue of rollouts
+
+
+class Enqueue(Message):
+    """It is answered once the learner has the chunk."""
+
+    slot: Natural
+    incarnation: Incarnation
+    number: Natural
+    chunk: RolloutChunk
+
+    @property
+    def name(self) -> tuple[int, str, int]:
+        return self.slot, self.incarnation, self.number
+
+
+class Dequeue(Message):
+    received: list[tuple[Natural, Incarnation, Natural]]  # the names of the last reply's shipments
+    most: Annotated[int, Field(ge=1, le=MAX_SHIPMENTS)]
+
+
+class Dequeued(Message):
+    shipments: list[Enqueue]
+
+
 # To and from an inference server. It keeps nothing of an episode, so a request may go to a new one.
 
 
@@ -271,6 +298,16 @@ class GetFirstErrors(Message):
 
 class FirstErrors(Message):
     errors: np.ndarray | None
+
+
+class GetVersion(Message):
+    """It is answered once the server has other weights than these."""
+
+    used: Version | None
+
+
+class HasVersion(Message):
+    version: Version
 
 
 class GetDescription(Message):

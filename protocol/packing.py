@@ -122,6 +122,19 @@ def pack(blocks: np.ndarray, codec: str = "zstd") -> Packed:
     return join([coder.compress(block.data, simple) for block in blocks])
 
 
+def pack_whole(frames: np.ndarray, codec: str) -> Packed:
+    """Compresses an array quickly and as one block, for a reader that needs all of it once."""
+    return join([CODECS[codec](frames.nbytes).compress(np.ascontiguousarray(frames).data, False)])
+
+
+def unpack_whole(packed: Packed, room: np.ndarray, codec: str) -> np.ndarray:
+    """The inverse of `pack_whole`, in `room` or in an array like it."""
+    try:
+        return CODECS[codec](room.nbytes).decode(packed.data, room)
+    except BadValueError as error:
+        raise RunError(f"an actor has sent damaged frames: {error}") from None
+
+
 def join(blobs: list[bytes]) -> Packed:
     """Concatenates compressed blocks, and keeps their sizes."""
     sizes = np.fromiter(map(len, blobs), np.int64, len(blobs))

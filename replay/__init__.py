@@ -1,1 +1,1 @@
-"""The prioritized replay server. It knows no algorithm and never imports torch."""
+"""Replay: a prioritized table, or a queue of rollouts. It knows no algorithm and needs no torch."""

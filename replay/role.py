@@ -4,6 +4,7 @@ import logging
 
 from ..roles.place import Building, Place, Work
 from ..storage.upgrade import SNAPSHOT
+from .queue import QueueServer
 from .server import ReplayServer
 from .snapshots import Snapshots
 
@@ -11,8 +12,12 @@ _log = logging.getLogger(__name__)
 
 
 def build_replay(place: Place) -> Building[Work]:
-    """A shard's server, from its snapshot if there is one."""
+    """A shard's server, from its snapshot if there is one. A queue of rollouts stores nothing."""
     config, snapshots = place.config, None
+    if place.plan.has_rollouts:
+        queue = QueueServer(config, place.plan.layout, place.listen())
+        yield
+        return Work(queue.step, queue.counters)
     if config.checkpoint.replay:
         series = place.open_series(f"replay-{place.index}", SNAPSHOT)
         snapshots = Snapshots(series, config.checkpoint.every)

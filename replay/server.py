@@ -88,8 +88,7 @@ class ReplayServer:
     def _handle_insert(self, insert: Insert, request: Request) -> Message | None:
         """Checks a chunk, and queues it unless it is stored already."""
         actors = self._config.actors
-        if insert.slot >= actors.count:
-            raise ProtocolError(f"actor slot {insert.slot} is past actors.count ({actors.count})")
+        check_slot(insert.slot, actors.count)
         check_chunk(insert.chunk, self._layout, actors.envs, f"actor {insert.slot}")
         self._watch.lap("inserting")
         if insert.number <= self.shard.sender(insert.slot, insert.incarnation).stored:
@@ -168,6 +167,11 @@ class ReplayServer:
         )
 
 
+def check_slot(slot: int, actors: int) -> None:
+    if slot >= actors:
+        raise ProtocolError(f"actor slot {slot} is past actors.count ({actors})")
+
+
 def check_chunk(chunk: Chunk, layout: Layout, envs: int, source: str) -> None:
     """Raises ProtocolError unless the table can trust the chunk."""
     blocks, records = chunk.streams.size, chunk.record_count
@@ -180,17 +184,17 @@ def check_chunk(chunk: Chunk, layout: Layout, envs: int, source: str) -> None:
         check_columns(chunk.rows, layout.plain_rows, blocks, layout.block_length)
         _check_packed(chunk, layout)
         check_columns(chunk.records, layout.records, records)
-        _check_range("streams", chunk.streams, 0, envs - 1)
+        check_range("streams", chunk.streams, 0, envs - 1)
         if len(np.unique(chunk.streams)) != blocks:
             raise BadValueError("streams holds one environment twice")
         if records > blocks * (layout.block_length + layout.max_after):
             raise BadValueError(f"{records} records cannot end in {blocks} blocks")
         block, anchor, before, after, new_steps = chunk.spans
-        _check_range("a record's block", block, 0, blocks - 1)
-        _check_range("a record's rows before", before, 0, layout.max_before)
-        _check_range("a record's rows after", after, 1, layout.max_after)
-        _check_range("a record's last row", anchor + after, 0, layout.block_length - 1)
-        _check_range("a record's new steps", new_steps, 1, layout.trained_steps)
+        check_range("a record's block", block, 0, blocks - 1)
+        check_range("a record's rows before", before, 0, layout.max_before)
+        check_range("a record's rows after", after, 1, layout.max_after)
+        check_range("a record's last row", anchor + after, 0, layout.block_length - 1)
+        check_range("a record's new steps", new_steps, 1, layout.trained_steps)
     except BadValueError as error:
         raise ProtocolError(f"chunk from {source}: {error}") from None
 
@@ -220,6 +224,6 @@ def _check_priorities(priorities: np.ndarray, count: int) -> None:
         raise BadValueError("priority is negative")
 
 
-def _check_range(name: str, values: np.ndarray, low: int, high: int) -> None:
+def check_range(name: str, values: np.ndarray, low: int, high: int) -> None:
     if values.size and (values.min() < low or values.max() > high):
         raise BadValueError(f"{name} is outside {low} to {high}")

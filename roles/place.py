@@ -38,7 +38,7 @@ class Plan:
     facts: RunFacts
     layout: Layout
     prefetch: int  # batches in a request: `learner.prefetch`, or fewer of large images
-    batch_bytes: float  # the expected size of one whole batch on the wire
+    batch_bytes: float  # the expected size on the wire of one whole batch, or one actor's rollouts
 
     @property
     def config(self) -> Config:
@@ -48,6 +48,11 @@ class Plan:
     @property
     def spec(self) -> EnvSpec:
         return self.facts.spec
+
+    @property
+    def has_rollouts(self) -> bool:
+        """Whether its items pass through a queue, and are not kept in a table."""
+        return self.facts.algorithm.defaults.items == "rollouts"
 
     @property
     def evaluation(self) -> tuple[EnvConfig, EnvSpec]:

@@ -150,6 +150,8 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "agent.double_q": True,
     "agent.gamma_warmup": 0.0,
     "agent.time_baseline": 0.0,
+    "agent.rollout_length": 64,
+    "agent.rollout_mode": "overlapped",
     "replay.block_length": None,
     "replay.compression": "zstd",
     "replay.max_bytes": None,

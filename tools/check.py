@@ -60,20 +60,19 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     from ..agents.networks.network import has_values
     from ..agents.policy.runner import PolicyRunner
     from ..agents.shapes import blaming
-    from ..agents.tensors import export_weights
-    from ..launch.preflight.trial import collect_batch
-    from ..learner.trainer import Trainer
+    from ..launch.preflight.trial import Practice
 
     config, spec, facts, memory = plan.config, plan.spec, plan.facts.algorithm, run_bytes(plan)
-    trainer, runner = Trainer(plan.agent), PolicyRunner(plan.agent)
-    runner.load(export_weights(trainer.algorithm.network))
+    runner = PolicyRunner(plan.agent)
     with contextlib.closing(open_envs(config.env, spec, min(_ENVS, config.actors.envs))) as envs:
         play = RandomPlay(envs, spec)
         play.record(envs, config.seed, _STEPS // envs.count, _SECONDS)
         if not play.returns:  # episodes may be long
             play.record(envs.first_alone(), config.seed, _LONG_STEPS, _LONG_SECONDS, until_end=True)
         with blaming("algorithm", config.algorithm, "failed on the environment's observations"):
-            trainer.update(collect_batch(runner, facts, envs, config.cluster.timeout)[0])
+            practice = Practice(runner, facts, envs, config.cluster.timeout)
+            practice.update()
+    trainer = practice.trainer
     refusals = []
     try:
         check_fits(plan, memory)
@@ -85,7 +84,7 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "env": config.env.id,
         "algorithm": config.algorithm.id,
         "options": config.algorithm.kwargs,
-        "items": "sequences" if facts.defaults.sequences else "transitions",
+        "items": facts.defaults.items,
         "extras": {
             name: f"{dtype}{list(shape[1:])}" for name, (shape, dtype) in facts.extras.items()
         },

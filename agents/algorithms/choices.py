@@ -34,6 +34,10 @@ class Choices:
         """`[..., count]` Q-values and the environment's mask, with a last axis to choose along."""
         return q, mask
 
+    def join(self, values: Array) -> Array:
+        """The `[..., count]` form of values that are laid out as `split` gives them."""
+        return values
+
     def indices(self, action: Tree) -> Array:
         """An action's places along that axis."""
         return action
@@ -165,7 +169,7 @@ class BranchingChoices(_Dimensions):
         digits = np.minimum(digits, sizes - 1)
         self._outputs = (sizes.cumsum() - sizes + digits).T
         self._places = self._flag_places(digits).T
-        self._even = bool(self._real.all())
+        self._even, self._kept = bool(self._real.all()), np.flatnonzero(self._real)
         self._branches = np.repeat(np.arange(len(sizes)), sizes)
 
     def split(self, q: Array, mask: Array | None) -> tuple[Array, Array | None]:
@@ -176,6 +180,9 @@ class BranchingChoices(_Dimensions):
         if legal is not None:
             return q, legal & real
         return q, np.broadcast_to(real, q.shape) if isinstance(q, np.ndarray) else real.expand_as(q)
+
+    def join(self, values: Array) -> Array:
+        return values.reshape(*values.shape[:-2], -1)[..., self._table("_kept", values)]
 
     def combine(self, values: Array) -> Array:
         return values.mean(-1)

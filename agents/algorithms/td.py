@@ -95,3 +95,30 @@ def lambda_returns(
     )
     sums = linear_scan(decays, gaps, torch.zeros_like(gaps[0])).flatten(0, 1).flip(0)
     return torch.cat([targets[:count] + sums[:count], targets[count:]])
+
+
+def gae(errors: Tensor, discounts: Tensor, valid: Tensor, trace: float) -> Tensor:
+    """Generalised advantages (Schulman et al. 2016), from `[time, batch, player]` TD errors.
+
+    The sum over time stops at a step that is not valid.
+    """
+    return _sums_ahead(trace * discounts * valid, errors * valid)
+
+
+def vtrace(
+    errors: Tensor, discounts: Tensor, ratios: Tensor, trace: float
+) -> tuple[Tensor, Tensor]:
+    """V-trace (Espeholt et al. 2018) with ρ̄ = c̄ = 1, from `[time, batch, player]` TD errors.
+
+    `ratios` are π/μ of the actions, and 0 where a step is not valid. It gives the value targets
+    less the values, and the policy's advantages. With a `trace` of 1, the two are the same.
+    """
+    rho = ratios.clamp(max=1)
+    corrections = _sums_ahead(trace * discounts * rho, rho * errors)
+    following = torch.cat([corrections[1:], torch.zeros_like(corrections[:1])])
+    return corrections, rho * (errors + discounts * following)
+
+
+def _sums_ahead(decays: Tensor, terms: Tensor) -> Tensor:
+    """Every sₜ = bₜ + aₜ·sₜ₊₁, for `[time, ...]` decays a and terms b."""
+    return linear_scan(decays.flip(0), terms.flip(0), torch.zeros_like(terms[0])).flip(0)

@@ -81,7 +81,7 @@ class PolicyRunner:
         self.device = CPU if device == CPU else device
         # Transitions do not store these, so no network that is trained on them can read them.
         unread = {*action_columns(agent.env, PREVIOUS_ACTION), REWARD}
-        self._unread = set() if self.algorithm.items == "sequences" else unread
+        self._unread = unread if self.algorithm.items == "transitions" else set()
         self.state_shape = state_shape_of(self.network)
         self.updates = 0
         config = agent.config

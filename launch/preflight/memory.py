@@ -90,10 +90,14 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     requests = 3 * plan.prefetch * plan.batch_bytes
     stored = _stored_bytes(plan, plan.hints) / config.replay.shards
     copies = _LEARNER_COPIES * max(weights, 4 * facts.trained_parameters)
+    batches = _batch_bytes(plan)
+    if plan.has_rollouts:  # as rows, joined, compressed and sent
+        building, stored = 4 * plan.batch_bytes / actors.envs, 0
+        requests, batches = actors.count * plan.batch_bytes, _rollouts_bytes(plan)
     acting = _PYTHON if actors.inference == "remote" else network
     return {
         "replay": _PYTHON + stored + requests + min(stored, 2 * PIECE_BYTES),
-        "learner": torch + copies + requests / config.learner.count + _batch_bytes(plan),
+        "learner": torch + copies + requests / config.learner.count + batches,
         "relay": _PYTHON + 4 * weights,
         "inference": network + asked * playing,
         "actor": acting + library + workers + actors.envs * (game + playing + building),
@@ -114,6 +118,14 @@ def _batch_bytes(plan: Plan) -> float:
         return 3 * unpacked
     trained = rows + items * layout.offsets[0]  # without the burn-in
     return unpacked + 2 * rows * row * layout.stack + 4 * trained * plan.facts.algorithm.activations
+
+
+def _rollouts_bytes(plan: Plan) -> float:
+    """The same for a round's rollouts: unpacked, joined, in one pass, and in one minibatch."""
+    config, layout = plan.config, plan.layout
+    rows = config.actors.count * config.actors.envs * len(layout.offsets)
+    row, activations = count_bytes(layout.rows) * layout.stack, plan.facts.algorithm.activations
+    return rows * (3 * row + activations) + config.learner.batch_size * (row + 4 * activations)
 
 
 def run_bytes(plan: Plan, inline: bool = False) -> dict[str, float]:
@@ -137,6 +149,8 @@ def _list_sizes(sizes: dict[str, float]) -> str:
 
 def describe_memory(plan: Plan, sizes: dict[str, float]) -> str:
     text = _list_sizes(sizes)
+    if plan.has_rollouts:
+        return text
     if plan.config.replay.max_bytes:
         return f"{text}. replay.max_bytes holds some {_steps_within_max_bytes(plan):,} steps"
     if plan.layout.packed:
@@ -154,11 +168,12 @@ def check_fits(plan: Plan, sizes: dict[str, float], resuming: bool = False) -> N
     A run that exists is only warned, since the settings that would help cannot change any more.
     """
     config, (limit, whose) = plan.config, usable_memory()
+    has_table = "replay" in sizes and not plan.has_rollouts
     needed = max(config.replay.warmup, config.learner.batch_size * plan.layout.trained_steps)
     if sum(sizes.values()) > limit:
         problem = f"{_list_sizes(sizes)}, but {whose} has {format_bytes(limit)}"
         advice = f"Lower {_SMALLER_BY[max(sizes, key=lambda role: sizes[role])]}."
-    elif "replay" in sizes and (steps := _steps_within_max_bytes(plan)) < needed:
+    elif has_table and (steps := _steps_within_max_bytes(plan)) < needed:
         problem = f"replay.max_bytes holds some {steps:,} steps"
         advice = f"The warm-up or one batch needs {needed:,}."
     else:

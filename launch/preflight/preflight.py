@@ -62,7 +62,8 @@ def preflight(
         if evaluation and algorithm.state_shape and not stored:
             spec, evaluation = probe(match_reward_inputs, config, _seed(config), spec, evaluation)
         plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
-        if not (plan.layout.packed or algorithm.defaults.sequences):  # else records are large
+        # Only a table's size depends on the hints, and only where images or records are large.
+        if plan.has_rollouts or not (plan.layout.packed or algorithm.defaults.sequences):
             return plan
         return make_plan(config, replace(plan.facts, hints=probe(_sample, plan.config, plan)))
 

@@ -18,8 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...actors.actor import Rollout
+from ...actors.actor import Interaction
+from ...actors.builder import ChunkBuilder
 from ...actors.layout import choose_layout
+from ...actors.rollouts import RolloutBuilder
 from ...agents.loading import algorithm_warnings, complete_config, defaults_of, find_algorithm
 from ...agents.networks.cores import WindowAttention
 from ...agents.networks.network import TargetNetwork, rebuilt_state_of
@@ -27,7 +29,7 @@ from ...agents.policy.acting import ActorState
 from ...agents.policy.runner import Forward, PolicyRunner
 from ...agents.shapes import blaming
 from ...agents.spec import AgentSpec, choose_network
-from ...agents.tensors import CPU, to_tensor
+from ...agents.tensors import CPU, export_weights, to_tensor
 from ...configs.schema import Config
 from ...core.algorithm_facts import AlgorithmDefaults, AlgorithmFacts
 from ...core.errors import ConfigError, RunError
@@ -36,6 +38,7 @@ from ...core.experience import (
     Batch,
     Column,
     Exploring,
+    Version,
     allocate,
     input_columns,
     observation_columns,
@@ -43,7 +46,9 @@ from ...core.experience import (
 from ...core.spec import MASK, EnvSpec
 from ...envs.batched import BatchedEnvs, Options, Seeds, Step
 from ...learner.drift import check_learners_stay_alike
+from ...learner.rollouts import RolloutTrainer, join_rollouts
 from ...learner.trainer import Trainer
+from ...learner.updater import NotFiniteError, Updater
 from ...processes.machine import usable_memory
 from ...protocol.packing import Unpacker
 from ...replay.blocks import Streams
@@ -53,6 +58,7 @@ from .memory import format_bytes
 
 # Unlike one another and most other lengths, so that swapped axes show.
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
+_ROLLOUT_STEPS = 5
 _UPDATES = 4  # so that what happens only at every other update shows too
 _LONGEST_MEASURED = 2048
 _TABLE_STEPS = 2**16
@@ -78,15 +84,16 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         envs, generators = _MadeUpEnvs(spec), _global_generators()
         facts = _acting_facts(runner, envs, defaults)
         warnings = [_GLOBAL_DRAWS] if _global_generators() != generators else []
-        batch, has_errors = collect_batch(runner, facts, envs, math.inf)
-        trainer = Trainer(agent)
+        practice = Practice(runner, facts, envs, math.inf)
+        trainer, has_errors = practice.trainer, practice.has_errors
         watch = _LearnerWatch(trainer)
         for _ in range(1 if config.algorithm.built_in else _UPDATES):
-            trainer.start(trainer.stage(batch))  # its loss need not be finite on such data
+            with contextlib.suppress(NotFiniteError):  # as a loss may be on such data
+                practice.update()
         if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
             _save_and_load(trainer)
-            if config.learner.count > 1:
-                check_learners_stay_alike(agent, batch)
+            if config.learner.count > 1 and isinstance(trainer, Trainer):
+                check_learners_stay_alike(agent, practice.batch)
         activations = _count_activations(trainer.algorithm.network, agent, facts)
     algorithm = trainer.algorithm
     return dataclasses.replace(
@@ -100,6 +107,49 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     )
 
 
+class Practice:
+    """A trainer with one small batch from the `runner`'s own acting, by the path of a run.
+
+    The runner gets the trainer's first weights.
+    """
+
+    def __init__(
+        self, runner: PolicyRunner, facts: AlgorithmFacts, envs: BatchedEnvs, timeout: float
+    ) -> None:
+        kind = RolloutTrainer if facts.defaults.items == "rollouts" else Trainer
+        self.trainer = kind(runner.agent)
+        runner.load(export_weights(self.trainer.algorithm.network))
+        self.batch: Any
+        self.has_errors = False
+        """Whether new items get first priorities."""
+        if kind is Trainer:
+            self.batch, self.has_errors = collect_batch(runner, facts, envs, timeout)
+        else:
+            self.batch = collect_rollouts(runner, facts, envs, _ROLLOUT_STEPS)
+
+    def update(self) -> None:
+        """Makes one update. Raises NotFiniteError if its loss is not finite."""
+        self.trainer.update(self.batch)
+
+
+def collect_rollouts(
+    runner: PolicyRunner, facts: AlgorithmFacts, envs: BatchedEnvs, length: int
+) -> Arrays:
+    """A batch of rollouts of this length, as `RolloutTrainer` takes it."""
+    agent = runner.agent
+    builder = RolloutBuilder(agent.config, agent.env, facts, envs.count)
+    interaction = Interaction(agent, facts, envs, slot=0, lease=0)
+    builder.observe(interaction.step, interaction.inputs)
+    while builder.length < length or not builder.can_cut:
+        builder.add(answer := runner.step(interaction.inputs))
+        interaction.record(answer)
+        interaction.advance(answer)
+        interaction.observe()
+        builder.observe(interaction.step, interaction.inputs)
+    chunk = builder.cut(Version("", 0), 0)
+    return join_rollouts([chunk], choose_layout(agent.config, agent.env, facts))
+
+
 def collect_batch(
     runner: PolicyRunner, facts: AlgorithmFacts, envs: BatchedEnvs, timeout: float
 ) -> tuple[Batch, bool]:
@@ -109,16 +159,18 @@ def collect_batch(
     layout = choose_layout(agent.config, agent.env, facts)
     table = Table(layout, _TABLE_STEPS, 0, 0, np.random.default_rng(0))
     streams, errors = Streams(envs.count, layout.depth), None
-    rollout = Rollout(agent, facts, envs, slot=0, lease=0)
+    builder = ChunkBuilder(agent.config, agent.env, facts, envs.count)
+    interaction = Interaction(agent, facts, envs, slot=0, lease=0)
     while not len(table):
         if time.monotonic() > started + timeout:
             raise RunError("the environment gave no whole item within cluster.timeout")
-        answer = runner.step(rollout.inputs)
-        if draft := rollout.record(answer):
+        answer = runner.step(interaction.inputs)
+        if draft := builder.add(interaction.step, interaction.inputs, answer):
             errors = runner.first_errors(draft.columns) if draft.columns else None
             table.insert(streams, draft.chunk)
-        rollout.advance(answer)
-        rollout.observe()
+        interaction.record(answer)
+        interaction.advance(answer)
+        interaction.observe()
     return Unpacker(layout).unpack(table.sample(1, _ITEMS).at(0)), errors is not None
 
 
@@ -144,7 +196,7 @@ def _acting_facts(
     return AlgorithmFacts(defaults, runner.state_shape, outputs, extras, rebuilt_state=rebuilt)
 
 
-def _save_and_load(trainer: Trainer) -> None:
+def _save_and_load(trainer: Updater) -> None:
     try:
         facts, arrays = trainer.export_state()
         trainer.import_state(Archive(json.loads(json.dumps(facts)), arrays))
@@ -203,7 +255,7 @@ def _within_memory() -> contextlib.AbstractContextManager[object]:
 class _LearnerWatch:
     """Finds mistakes that raise no error, by what the updates reach. Make it before the first."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Updater) -> None:
         self._algorithm, self._optimizers = trainer.algorithm, trainer.optimizers.parameters
         self._reached: set[Tensor] = set()
         owned = set(self._algorithm.parameters())

@@ -19,9 +19,9 @@ from commands import command, end, machine, proportional_mib, wait_for_seconds, 
 from rounds import interleave, rate_of, show, show_ratios, spread
 from shard_process import ShardProcess
 
-from qtroupe.actors.actor import Actor, Rollout
+from qtroupe.actors.actor import Actor, Interaction
 from qtroupe.actors.inference import LocalInference
-from qtroupe.actors.role import acting_policy
+from qtroupe.actors.role import acting_policy, make_shipper
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.atari import plays_atari
 from qtroupe.envs.opening import open_envs
@@ -79,8 +79,9 @@ def whole_actor(plan: Plan, cleanup: contextlib.ExitStack) -> Callable[[], float
     arrays = policy.export()
     envs = open_envs(plan.config.env, plan.spec, plan.config.actors.envs)
     inference = LocalInference(policy, WeightsReader(transport, learner.address))
-    rollout = Rollout(plan.agent, plan.facts.algorithm, envs, slot=0, lease=0)
-    actor = Actor(rollout, inference, ReplayWriter(transport, shard.address, 0, "a"))
+    interaction = Interaction(plan.agent, plan.facts.algorithm, envs, slot=0, lease=0)
+    shipper = make_shipper(plan, inference, ReplayWriter(transport, shard.address, 0, "a"))
+    actor = Actor(interaction, inference, shipper)
 
     def give(request: GetWeights, _: object) -> Done | NewWeights:
         version = Version("learner", int(time.monotonic() * VERSIONS_PER_SECOND))

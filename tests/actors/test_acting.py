@@ -6,7 +6,7 @@ import pytest
 from support.policies import actions_played, forcing
 from support.rig import LISTING, Rig, plan_for
 
-from qtroupe.actors.actor import Rollout
+from qtroupe.actors.actor import Interaction
 from qtroupe.agents.algorithms.epsilon_greedy import EzGreedy, epsilon_schedule
 from qtroupe.agents.exploration import ExplorationContext
 from qtroupe.agents.policy.runner import PolicyRunner
@@ -26,7 +26,7 @@ def test_the_ladder_spans_the_run_and_no_seed_repeats_after_a_restart(count):
 
     def rates_of(actor):
         envs = open_envs(config.env, plan.spec, 4)
-        rollout = Rollout(plan.agent, plan.facts.algorithm, envs, actor.index, actor.lease)
+        rollout = Interaction(plan.agent, plan.facts.algorithm, envs, actor.index, actor.lease)
         return epsilon_schedule(config.actors)[rollout.inputs.exploring.envs]
 
     def join(name):

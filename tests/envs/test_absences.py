@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from support.rig import plan_of
 
-from qtroupe.actors.actor import Rollout
+from qtroupe.actors.actor import Interaction
 from qtroupe.agents import load_policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
@@ -76,7 +76,7 @@ def test_the_others_remember_across_an_early_truncation(game):
     runner, played = PolicyRunner(plan.agent), {}
     for scoring in (False, True):
         envs = open_envs(plan.config.env, plan.spec, 1, scoring=scoring)
-        rollout, rows = Rollout(plan.agent, plan.facts.algorithm, envs, 0, 0), []
+        rollout, rows = Interaction(plan.agent, plan.facts.algorithm, envs, 0, 0), []
         while not rollout.step.terminated[0]:
             answer = runner.step(rollout.inputs._replace(exploring=None))
             rows.append((rollout.step, answer.outputs["q"][0, 0].tolist()))

@@ -6,8 +6,9 @@ from unittest import mock
 import known_envs
 import numpy as np
 
-from qtroupe.actors.actor import Actor, Rollout
+from qtroupe.actors.actor import Actor, Interaction
 from qtroupe.actors.inference import LocalInference
+from qtroupe.actors.role import make_shipper
 from qtroupe.agents import greedy
 from qtroupe.agents.policy.runner import Forward, PolicyRunner
 from qtroupe.agents.tensors import export_weights
@@ -135,11 +136,9 @@ class Rig:
         plan, actors = self.plan, self.plan.config.actors
         self.writer = ReplayWriter(self.transport, self.address, slot, f"actor {lease}")
         self.envs = open_envs(plan.config.env, plan.spec, actors.envs, workers=actors.workers)
-        return Actor(
-            Rollout(plan.agent, plan.facts.algorithm, self.envs, slot, lease),
-            inference or LocalInference(policy(plan.agent), self.reader()),
-            self.writer,
-        )
+        inference = inference or LocalInference(policy(plan.agent), self.reader())
+        interaction = Interaction(plan.agent, plan.facts.algorithm, self.envs, slot, lease)
+        return Actor(interaction, inference, make_shipper(plan, inference, self.writer))
 
     def reader(self):
         return WeightsReader(self.transport, f"{self.address}.learner")

@@ -1,0 +1,145 @@
+"""What the on-policy algorithms share: a stochastic policy and a value, in one network."""
+
+import math
+from functools import cached_property
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ...configs.schema import Config
+from ...core.experience import Arrays
+from ...core.spec import EnvSpec
+from ...core.trees import Tree
+from ..algorithm import Algorithm
+from ..batch import Steps
+from ..defaults import observation_kind
+from ..exploration import Acted, ExplorationContext
+from ..networks.heads import LastLayer
+from ..networks.network import Network
+from ..tensors import Tensors
+from .distributions import Distribution
+
+BY_OBSERVATION: dict[str, dict[str, Any]] = {
+    "vectors": {"agent.network.hidden": [64, 64], "agent.network.layer_norm": False},
+    "grids": {
+        "agent.network.egocentric": True,
+        "agent.network.hidden": [128, 128],
+        "actors.envs": 64,
+    },
+    "frames": {},
+}
+
+
+def _tower(features: int, widths: tuple[int, ...], layer_norm: bool) -> nn.Sequential:
+    layers = nn.Sequential()
+    for width in widths:
+        layer = nn.Linear(features, features := width)
+        nn.init.orthogonal_(layer.weight, math.sqrt(2))  # pyright: ignore
+        nn.init.zeros_(layer.bias)
+        layers.extend([layer, *[nn.LayerNorm(width)] * layer_norm, nn.Tanh()])
+    return layers
+
+
+class PolicyValueHead(nn.Module):
+    """A policy and a value, each with hidden layers of these `widths` to itself.
+
+    The policy starts out uniform, whatever its inputs. Its deviations are the same in all states.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        policy: Distribution,
+        widths: tuple[int, ...],
+        layer_norm: bool,
+        std: float,
+    ) -> None:
+        super().__init__()
+        self.policy_layers, self.value_layers = (_tower(features, widths, layer_norm) for _ in "pv")
+        features, self._sizes = (features, *widths)[-1], [policy.logits, policy.means]
+        self.policy, self.value = LastLayer(features, sum(self._sizes)), LastLayer(features, 1)
+        nn.init.zeros_(self.policy.weight)
+        self.log_std = (
+            nn.Parameter(torch.full([policy.means], math.log(std))) if policy.means else None
+        )
+
+    def forward(self, features: Tensor) -> Tensors:
+        policy = self.policy(self.policy_layers(features))
+        outputs = {"value": self.value(self.value_layers(features)).squeeze(-1)}
+        if self.log_std is None:
+            return outputs | {"logits": policy}
+        if self._sizes[0]:
+            outputs["logits"], policy = policy.split_with_sizes(self._sizes, -1)
+        return outputs | {"mean": policy, "log_std": self.log_std.expand_as(policy)}
+
+    def rescale(self, factor: Tensor) -> None:
+        self.value.rescale(factor)
+
+
+class PolicyGradient(Algorithm):
+    """An actor–critic on rollouts, for any action space. A subclass adds the `loss`.
+
+    On vectors, the policy and the value have a network each, as their gradients would interfere.
+    They share convolutions and memory, which cost more.
+    """
+
+    class Options(Algorithm.Options):
+        trace: Annotated[float, Field(ge=0, le=1)] = 0.95
+        """λ, by which each further step counts less in an advantage."""
+        entropy_weight: Annotated[float, Field(ge=0)] = 0.003
+        """Of the policy's entropy, beside advantages with a standard deviation of 1."""
+        value_weight: Annotated[float, Field(gt=0)] = 0.5
+        """Of the value's squared error, in the unit of `agent.network.output_scale`."""
+        initial_std: Annotated[float, Field(gt=0, le=10)] = 0.5
+        """The first standard deviation of continuous actions, which span −1 to 1."""
+
+    items = "rollouts"
+    config_keys: ClassVar[tuple[str, ...]] = (
+        *("agent.network.output_scale", "agent.network.scale_factor"),
+    )
+    defaults: ClassVar[dict[str, Any]] = {
+        "agent.network.core": None,
+        "agent.sequence_length": 32,
+        "replay.compression": "lz4",
+        "learner.lr": 1e-3,
+        "learner.lr_decay_updates": "auto",
+        "learner.adam_eps": 1e-5,
+        "learner.max_grad_norm": 0.5,
+    }
+    network: Any
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        found = {"agent.n_step": 1, "agent.network.scale_factor": 3.0}
+        return found | BY_OBSERVATION[observation_kind(spec)]
+
+    @cached_property
+    def distribution(self) -> Distribution:
+        return Distribution(self.spec.action_space)
+
+    def make_network(self) -> nn.Module:
+        spec = self.network_spec
+        shares = spec.core_size or observation_kind(self.spec) != "vectors"
+        own = () if shares else spec.hidden, spec.layer_norm, self.options.initial_std
+        spec = spec if shares else spec.replace(hidden=())
+        return Network(spec, lambda n: PolicyValueHead(n, self.distribution, *own), values="value")
+
+    def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
+        return self.distribution.sample(outputs, context.mask, context.rng)
+
+    def decide(self, outputs: Tensors, mask: Tensor | None) -> dict[str, Tree]:
+        return self.distribution.mode(outputs, mask) | {"value": self.with_origin(outputs["value"])}
+
+    def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
+        playing = None if mask is None else mask.any(-1)
+        return self.with_origin(np.average(outputs["value"], 1, playing))
+
+    def td_errors(self, steps: Steps, outputs: Tensors, next_outputs: Tensors) -> Tensor:
+        """`[time, batch, player]` one-step errors of the values, without gradients."""
+        following = next_outputs["value"]
+        if steps.next_mask is not None:  # a player who is out earns no more
+            following = following * steps.next_mask.any(-1)
+        return (steps.returns + steps.discounts * following - outputs["value"]).detach()
