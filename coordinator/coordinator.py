@@ -28,7 +28,7 @@ from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
 from .budget import Budget
 from .roster import Clock, Health, Member, Roster, check_config
-from .status import Meter, score_report, status_report
+from .status import Meter, score_report, status_report, takes_turns
 
 METRICS_SECONDS = 1.0
 STRAGGLER_SECONDS = 10.0  # for further actors and the evaluator, once the run could start
@@ -63,6 +63,8 @@ class Coordinator:
         self.stop_reason: str | None = None
         self.error: str | None = None
         self.misconfigured = False
+        self.items: Items = facts.algorithm.defaults.items
+        self.turns = takes_turns(config, self.items)
         self._facts, self._server, self._launched = facts, server, launched
         # Most roles send the same text, and parsing is slow.
         check = functools.partial(check_config, config, facts.algorithm.defaults)
@@ -269,7 +271,9 @@ class Coordinator:
                 return wire.Done()
             case wire.GetStatus():
                 rates, own = self.meter.rates, {"coordinator_refused": self._server.refused}
-                report = status_report(self.roster, self.phase, self.progress, rates, self.held)
+                report = status_report(
+                    self.roster, self.phase, self.progress, rates, self.held, self.turns
+                )
                 return wire.Status(report=report | score_report(self.results, self.seconds) | own)
         raise unexpected(message, "the coordinator")
 

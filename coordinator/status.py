@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 from ..configs.schema import Config
+from ..core.algorithm_facts import Items
 from ..core.figures import FIGURE_COUNT, FIGURE_SUM, FigureNames
 from ..core.readable import readable
 from ..protocol.messages import HISTOGRAM, METRIC_COUNT, METRIC_SUM, Phase, Role
@@ -113,7 +114,12 @@ def describe_training(row: Row) -> str | None:
     return f"{readable(row['train_reward'])} per step" if "train_reward" in row else None
 
 
-def bottleneck(roster: Roster, row: Row, held: bool = False) -> str | None:
+def takes_turns(config: Config, items: Items) -> bool:
+    """Whether actors and learner never work at once, so that each waits by design."""
+    return items == "rollouts" and config.agent.rollout_mode == "strict"
+
+
+def bottleneck(roster: Roster, row: Row, held: bool = False, turns: bool = False) -> str | None:
     """The role for which the others wait, if any. `held` says that the grid holds up training."""
     missing = roster.missing()
     for role in ("replay", "learner", "inference"):
@@ -122,7 +128,7 @@ def bottleneck(roster: Roster, row: Row, held: bool = False) -> str | None:
     if held:
         return "evaluator"
     waits = row["actors_waiting"], row["learner_waiting"], row.get("learner_ahead", 0)
-    return bottleneck_from_waits(*waits)
+    return bottleneck_from_waits(*waits, turns=turns)
 
 
 def share_ahead(replay: Counter[str]) -> float:
@@ -130,12 +136,17 @@ def share_ahead(replay: Counter[str]) -> float:
     return min(1, replay["extra_steps"] / (replay["trained_steps"] or 1))
 
 
-def bottleneck_from_waits(actors: float, learner: float, ahead: float = 0) -> str | None:
+def bottleneck_from_waits(
+    actors: float, learner: float, ahead: float = 0, turns: bool = False
+) -> str | None:
     """Names the bottleneck, from the shares of their time that actors and learner wait.
 
     The share of its updates by which the learner is `ahead` of the ratio takes the place of a wait.
+    Where they take `turns`, it is the side whose turn is longer.
     """
-    if min(actors, learner) > 0.5:  # the ratio holds back one side at most
+    # The ratio holds back one side at most, and turns add up to one whole wait.
+    both = actors + learner - 1 if turns else min(actors, learner)
+    if both > 0.5:
         return "replay"
     learner += ahead * (1 - learner)
     if max(actors, learner) < _WAITING_SHARE:
@@ -144,7 +155,12 @@ def bottleneck_from_waits(actors: float, learner: float, ahead: float = 0) -> st
 
 
 def status_report(
-    roster: Roster, phase: Phase, progress: Row, rates: dict[str, float], held: bool = False
+    roster: Roster,
+    phase: Phase,
+    progress: Row,
+    rates: dict[str, float],
+    held: bool = False,
+    turns: bool = False,
 ) -> Report:
     """The latest progress, the bottleneck, and a row for each role. `rates` are by incarnation."""
     lags, order = roster.weight_lags(), list(roster.slots)
@@ -166,7 +182,7 @@ def status_report(
     ]
     return progress | {
         "phase": phase,
-        "bottleneck": bottleneck(roster, progress, held) if phase == "running" else None,
+        "bottleneck": bottleneck(roster, progress, held, turns) if phase == "running" else None,
         "missing": roster.missing() if phase == "running" else {},
         "awaited": roster.missing() if phase == "starting" else {},
         "roles": sorted(roles, key=lambda row: (order.index(row["role"]), row["index"])),

@@ -62,7 +62,8 @@ def _waiting(coordinator: Coordinator) -> str:
     """Says who waits for whom."""
     row = coordinator.progress
     if not row["updates"]:
-        return "learner for the warm-up"
+        awaited = "first rollouts" if coordinator.items == "rollouts" else "warm-up"
+        return f"learner for the {awaited}"
     extra = f"; {row['learner_ahead']:.0%} of updates are extra" if "learner_ahead" in row else ""
     return {
         None: "nobody",
@@ -71,7 +72,7 @@ def _waiting(coordinator: Coordinator) -> str:
         "inference": "actors for an inference server",
         "learner": f"actors for the learner ({row['actors_waiting']:.0%})",
         "actors": f"learner for the actors ({row['learner_waiting']:.0%}{extra})",
-    }[bottleneck(coordinator.roster, row, coordinator.held)]
+    }[bottleneck(coordinator.roster, row, coordinator.held, coordinator.turns)]
 
 
 def _time_left(coordinator: Coordinator) -> str:
