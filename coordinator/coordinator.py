@@ -63,7 +63,7 @@ class Coordinator:
         self.stop_reason: str | None = None
         self.error: str | None = None
         self.misconfigured = False
-        self.items: Items = facts.algorithm.defaults.items
+        self.items = facts.algorithm.defaults.items
         self.turns = takes_turns(config, self.items)
         self._facts, self._server, self._launched = facts, server, launched
         # Most roles send the same text, and parsing is slow.
