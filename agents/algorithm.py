@@ -4,7 +4,7 @@ Every role with a network makes its own instance. Actors call `explore` and `fir
 plays a trained policy calls `decide`, and the learner calls the rest.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -44,7 +44,7 @@ class Loss:
     """A scalar for all optimisers, or one for each of those that should step, by their names."""
     errors: Tensor | None = None
     """`[time, batch, player]` errors whose sizes become priorities. None leaves those alone."""
-    metrics: dict[str, Tensor | float | Histogram] = field(default_factory=dict)
+    metrics: Mapping[str, Tensor | float | Histogram] = field(default_factory=dict)
     """Scalars and histograms to log, as `algorithm/NAME`."""
 
 

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -127,10 +127,10 @@ class Rollouts(Steps):
         own = valid[:, :, rank::learners]
         shares = (own.sum((1, 2, 3)) / valid.sum((1, 2, 3))).tolist()
         totals = valid.any(3).sum((1, 2)).tolist()
-        weights = {PLAYER_WEIGHTS: own}
+        counted: dict[str, Any] = {PLAYER_WEIGHTS: own}
         if own.shape[3] > 1:
-            weights[TEAM_WEIGHTS] = own.any(3, keepdims=True)
-        weights = {name: self._send(_normalised(one)).unbind() for name, one in weights.items()}
+            counted[TEAM_WEIGHTS] = own.any(3, keepdims=True)
+        weights = {name: self._send(_normalised(one)).unbind() for name, one in counted.items()}
 
         places = places[..., rank::learners]
         step_places = np.minimum(places[:, :-1], len(self.valid) * self.valid.shape[1] - 1)
