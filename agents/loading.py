@@ -19,6 +19,7 @@ from ..core.algorithm_facts import AlgorithmDefaults, Items
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
+from .algorithms import policy_gradient
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.impala import IMPALA
 from .algorithms.novelty import Novelty
@@ -70,6 +71,11 @@ TASK_DEFAULTS = {
     f"and if that game shows under {LARGE_GAME_VALUES} values": SMALL_GAMES,
     "or else, for a large game": LARGE_GAMES,
     "`r2d2` on a large game: the same, no overlap, and": LARGE_GAMES_WITH_MEMORY,
+    **{
+        f"the on-policy algorithms on {kind}": table
+        for kind, table in policy_gradient.BY_OBSERVATION.items()
+        if table
+    },
 }
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook
@@ -78,8 +84,9 @@ _SEQUENCE_KEYS = (
     *("agent.sequence_length", "agent.burn_in", "agent.stride", "agent.trace"),
     *("agent.network.core", *_CORE_SIZE_KEYS),
 )
-_ROLLOUT_KEYS = ("agent.rollout_length", "agent.rollout_mode")
-_TABLE_KEYS = (
+# The keys of one way for items to reach the learner: through a queue, or through a table.
+ROLLOUT_KEYS = ("agent.rollout_length", "agent.rollout_mode")
+TABLE_KEYS = (
     *("replay.capacity", "replay.max_bytes", "replay.warmup", "replay.ratio", "replay.max_ratio"),
     *("replay.alpha", "replay.beta", "replay.block_length", "learner.prefetch"),
     *("agent.n_step", "agent.burn_in", "agent.stride", "agent.priority_eta"),
@@ -178,6 +185,16 @@ def build_algorithm(agent: AgentSpec, learning: bool = False, seed: int | None =
     return algorithm.train(learning)
 
 
+def unread_keys(cls: type[Algorithm]) -> set[str]:
+    """The keys that have no effect on this algorithm, whatever else is set."""
+    keys = {*(TABLE_KEYS if cls.items == "rollouts" else ROLLOUT_KEYS)}
+    return (keys | ALGORITHM_KEYS if _states_its_keys(cls) else keys) - {*cls.config_keys}
+
+
+def _states_its_keys(cls: type[Algorithm]) -> bool:
+    return "config_keys" in vars(cls) or cls in BUILT_IN.values()
+
+
 def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
     """Names the keys that differ from their defaults without effect, and the algorithm's methods
     that nothing will ever call."""
@@ -190,15 +207,20 @@ def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
     # mean that it lacks `items = "sequences"`.
     of_sequences = [*_SEQUENCE_KEYS, *["agent.priority_eta"] * (spec.players == 1)]
     lacking = [key for key in of_sequences if not defaults.sequences and given[key] != bare[key]]
-    idle = [*(_TABLE_KEYS if cls.items == "rollouts" else _ROLLOUT_KEYS)]
+    idle = [*unread_keys(cls)]
     if cls.items == "rollouts" and config.agent.rollout_mode != "free":
         idle.append("learner.publish_every")
-    if "config_keys" in vars(cls) or cls in BUILT_IN.values():  # so it says what it reads
-        unread, off = ALGORITHM_KEYS - {*cls.config_keys}, _switched_off(config, spec)
-        idle += [key for key in given if key in unread or key.startswith(off)]
+    if cls in (PPO, RecurrentPPO) and not config.agent.network.core:  # it trains on single steps
+        idle.append("agent.sequence_length")
+    if _states_its_keys(cls):
+        off = _switched_off(config, spec)
+        idle += [key for key in given if key.startswith(off)]
     idle = [key for key in idle if given[key] != plain[key]]
     if keys := [key for key in given if key in lacking or key in idle]:
-        advice = ' Sequences and memory need algorithm=r2d2 or rdpg, or items = "sequences".'
+        advice = (
+            " Sequences and memory need algorithm=r2d2, rdpg or recurrent_ppo, or items = "
+            '"sequences".'
+        )
         yield f"{name} ignores {', '.join(keys)}.{advice * bool(lacking)}"
     for method, _ in stray_names(cls):
         yield f"{name} defines {method}, which is no hook, and nothing calls it."

@@ -58,7 +58,7 @@ _ROLES = {
 }
 
 app = Typer(
-    help="Train Ape-X, R2D2 or your own algorithm with actor, replay and learner processes.",
+    help="Train Ape-X, R2D2, PPO or your own algorithm with actor, replay and learner processes.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -57,7 +57,6 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         plan = preflight(config, imports_algorithm=True)
     origin = Origin(plan)
     check_copies(plan.config, plan.spec)
-    from ..agents.networks.network import has_values
     from ..agents.policy.runner import PolicyRunner
     from ..agents.shapes import blaming
     from ..launch.preflight.trial import Practice
@@ -126,7 +125,7 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
             *refusals,
             *facts.warnings,
             *(f"{text}. {fix}" for text, fix in notices.fixes.items() if fix),
-            *likely_mistakes(config, play, has_values(runner.network)),
+            *likely_mistakes(runner.algorithm, config, play),
         ],
     }
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,6 +12,9 @@ from ..core.figures import Figures
 from ..core.spec import IMAGE_MIN_SIDE, EnvSpec, Leaf
 from ..envs.batched import BatchedEnvs, random_steps
 from ..envs.timestamps import timestamp_sized
+
+if TYPE_CHECKING:
+    from ..agents.algorithm import Algorithm
 
 _LARGE_INPUT = 100
 _LARGE_RETURN = 1000
@@ -63,13 +67,13 @@ class RandomPlay:
         return float(self.extremes[leaf.name].min()), float(self.extremes[leaf.name].max())
 
 
-def likely_mistakes(config: Config, seen: RandomPlay, has_values: bool) -> Iterator[str]:
-    """A warning for each. `has_values` says whether the network's outputs have a scale.
+def likely_mistakes(algorithm: "Algorithm", config: Config, seen: RandomPlay) -> Iterator[str]:
+    """A warning for each.
 
     Each states what was seen, and makes any conclusion depend on what only the user can know.
     """
     yield from _in_observations(config, seen)
-    yield from _in_rewards(config, seen, has_values)
+    yield from _in_rewards(algorithm, config, seen)
     if not seen.returns and not seen.time_limit:
         longest = max(map(len, seen.episodes))
         yield (
@@ -83,9 +87,15 @@ def likely_mistakes(config: Config, seen: RandomPlay, has_values: bool) -> Itera
             "that keeps running statistics."
         )
     yield from _in_figures(config, seen)
-    stop = config.stop
-    if stop.env_steps and stop.env_steps <= config.replay.warmup:
+    stop, steps = config.stop, config.stop.env_steps or math.inf
+    first_rollouts = config.actors.count * config.actors.envs * config.agent.rollout_length
+    if algorithm.items != "rollouts" and steps <= config.replay.warmup:
         yield "stop.env_steps is within replay.warmup, so nothing will be learned."
+    if algorithm.items == "rollouts" and steps <= first_rollouts:
+        yield (
+            f"stop.env_steps is within the first rollouts, of up to {first_rollouts:,} steps, so "
+            "little or nothing will be learned. Raise it, or lower agent.rollout_length."
+        )
     if not (stop.env_steps or stop.seconds or {stop.eval_return, stop.eval_metric} != {None}):
         yield "There is no stop rule, so the run goes on until Ctrl-C."
 
@@ -136,7 +146,9 @@ def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
             )
 
 
-def _in_rewards(config: Config, seen: RandomPlay, has_values: bool) -> Iterator[str]:
+def _in_rewards(algorithm: "Algorithm", config: Config, seen: RandomPlay) -> Iterator[str]:
+    from ..agents.networks.network import has_values
+
     agent, rewards = config.agent, [np.array(episode)[:, 1] for episode in seen.episodes]
     # The steps to each reward, from the one before or from its episode's start.
     waits = np.concatenate([np.diff(np.flatnonzero(one), prepend=-1) for one in rewards]).tolist()
@@ -150,11 +162,14 @@ def _in_rewards(config: Config, seen: RandomPlay, has_values: bool) -> Iterator[
     rewarded = len(waits) / seen.steps
     horizon = min(1 / max(1 - agent.gamma, 1e-9), seen.steps / max(1, len(seen.returns)))
     value = largest * max(1, rewarded * horizon)
-    scale = agent.network.output_scale if has_values else None
-    if scale and value > _LARGE_RETURN * scale and not agent.value_rescaling:
-        yield f"Q-values may reach {value:.3g}. Set agent.value_rescaling=true."
+    scale = agent.network.output_scale if has_values(algorithm.network) else None
+    can_rescale = "agent.value_rescaling" in algorithm.config_keys
+    fit = "Set agent.network.output_scale to about that."
+    if scale and value > _LARGE_RETURN * scale and not (can_rescale and agent.value_rescaling):
+        advice = "Set agent.value_rescaling=true." if can_rescale else fit
+        yield f"Values may reach {value:.3g}. {advice}"
     if scale and value < _SMALL_RETURN * scale:
-        yield f"Q-values may stay below {value:.2g}. Set agent.network.output_scale to about that."
+        yield f"Values may stay below {value:.2g}. {fit}"
     if agent.gamma ** ((wait := min(waits)) - 1) < _FAINT:
         yield (
             f"In random play, rewards came at least {wait} steps apart. Over that many, "

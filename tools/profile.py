@@ -12,7 +12,7 @@ from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
 from ..coordinator.coordinator import Coordinator
-from ..coordinator.status import bottleneck_from_waits, share_ahead
+from ..coordinator.status import bottleneck_from_waits, share_ahead, takes_turns
 from ..core.errors import ConfigError, RunError
 from ..launch.plan import make_plan
 from ..launch.preflight.memory import check_fits, run_bytes
@@ -167,7 +167,8 @@ def summarize(first: Reading, last: Reading, cpus: int) -> Profile | None:
 def advise(plan: Plan, profile: Profile) -> tuple[str | None, dict[str, str]]:
     """The bottleneck, and settings that lift it, with why. Those that change learning are last."""
     actor, learner, replay = (profile.roles[role] for role in ("actor", "learner", "replay"))
-    bottleneck = bottleneck_from_waits(1 - actor.busy, 1 - learner.busy, profile.learner_ahead)
+    waits = 1 - actor.busy, 1 - learner.busy, profile.learner_ahead
+    bottleneck = bottleneck_from_waits(*waits, turns=_takes_turns(plan))
     if bottleneck and replay.busy > _SATURATED:
         bottleneck = "replay"
     server = profile.roles.get("inference")
@@ -177,12 +178,17 @@ def advise(plan: Plan, profile: Profile) -> tuple[str | None, dict[str, str]]:
     return bottleneck, {one: reason for one, reason in found if _fits(plan, one, profile.cpus)}
 
 
+def _takes_turns(plan: Plan) -> bool:
+    return takes_turns(plan.config, plan.facts.algorithm.defaults.items)
+
+
 def _for_learner(plan: Plan, profile: Profile) -> Advice:
     learner, options = profile.roles["learner"], plan.config.learner
     transitions = not plan.facts.algorithm.defaults.sequences
     if learner.time["unpacking"] > _NOTABLE and plan.layout.block_length > 8 and transitions:
         yield "replay.block_length=8", "each transition then decodes fewer frames"
-    if learner.time["weights"] > _NOTABLE:
+    in_rounds = plan.has_rollouts and plan.config.agent.rollout_mode != "free"
+    if learner.time["weights"] > _NOTABLE and not in_rounds:
         reason = "the learner spends much of its time on sending weights"
         yield f"learner.publish_every={4 * options.publish_every}", reason
     if learner.busy / profile.updates_per_second < _SHORT_UPDATE_SECONDS:
@@ -200,7 +206,12 @@ def _for_actors(plan: Plan, profile: Profile) -> Advice:
     step_seconds = (
         actors.count * actor.time["environment"] / max(profile.env_steps_per_second, 1e-9)
     )
-    if actor.time["environment"] > 0.5 and step_seconds > _SLOW_STEP_SECONDS and not actors.workers:
+    half = actor.busy / 2 if _takes_turns(plan) else 0.5  # of the time in which it may work
+    if (
+        actor.time["environment"] > half
+        and step_seconds > _SLOW_STEP_SECONDS
+        and not actors.workers
+    ):
         # A step that takes little of our CPU time may sleep. But it may as well wait for a CPU, or
         # for a simulator in another process, so only the user can know that more would fit.
         waits = actor.cpus < min(actors.count * actor.busy, profile.cpus) / 2
@@ -216,8 +227,20 @@ def _for_actors(plan: Plan, profile: Profile) -> Advice:
     room = profile.cpus // max(actors.workers, 1)
     if (count := min(wanted, affordable, 8 * actors.count, room)) > actors.count:
         yield f"actors.count={count}", "the learner waits for steps, and CPUs are idle"
-    if actor.time["policy"] + actor.time["building"] > 0.5:
+    if actor.time["policy"] + actor.time["building"] > half:
         yield f"actors.envs={2 * actors.envs}", "one forward pass then serves more environments"
+
+
+def _for_messages(plan: Plan, profile: Profile) -> Advice:
+    """Makes those to and from replay fewer."""
+    config = plan.config
+    if plan.has_rollouts:
+        yield f"agent.rollout_length={2 * config.agent.rollout_length}", "fewer, larger shipments"
+        return
+    if (prefetch := min(2 * config.learner.prefetch, 64)) > config.learner.prefetch:
+        yield f"learner.prefetch={prefetch}", "fewer, larger requests"
+    if profile.roles["replay"].time["inserting"] > _NOTABLE:
+        yield f"replay.block_length={2 * plan.layout.block_length}", "fewer, larger chunks"
 
 
 def _settings(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
@@ -235,10 +258,7 @@ def _settings(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
     elif bottleneck == "replay":
         if roles["replay"].busy > _SATURATED and config.replay.shards < config.actors.count:
             yield f"replay.shards={config.replay.shards + 1}", "one more server shares the load"
-        if (prefetch := min(2 * config.learner.prefetch, 64)) > config.learner.prefetch:
-            yield f"learner.prefetch={prefetch}", "fewer, larger requests"
-        if roles["replay"].time["inserting"] > _NOTABLE:
-            yield f"replay.block_length={2 * plan.layout.block_length}", "fewer, larger chunks"
+        yield from _for_messages(plan, profile)
     elif profile.idle_cpus:
         yield f"actors.count={config.actors.count + profile.idle_cpus}", "CPUs are idle"
 
@@ -250,8 +270,33 @@ def _settings(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
         if config.evaluation.schedule == "budget":  # which the user's own interval would change
             reason += ". Give evaluation.schedule=budget with it"
         yield f"evaluation.every={4 * config.evaluation.every}", reason
+    yield from (_for_rollouts if plan.has_rollouts else _for_ratio)(plan, profile, bottleneck)
+
+
+def _balancing_factor(profile: Profile) -> float:
+    """On the learner's work for each step, with which it would be as busy as the actors."""
+    return min(max(profile.roles["actor"].busy / profile.roles["learner"].busy, 1 / 4), 4)
+
+
+def _for_rollouts(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
+    config, turns = plan.config, _takes_turns(plan)
+    busiest = max(profile.roles[role].busy for role in ("actor", "learner"))
+    if turns and profile.cpus > 1:
+        yield "agent.rollout_mode=overlapped", "actors and learner take turns, and could overlap"
+    all_wait = busiest < _SATURATED and profile.idle_cpus and bottleneck != "inference"
+    if all_wait and config.agent.rollout_mode == "overlapped" and config.actors.count > 1:
+        yield "agent.rollout_mode=free", "a round waits for its slowest actor"
+    # Further epochs fill a learner's wait, but lengthen its turn.
+    helped = bottleneck == "learner" or (bottleneck == "actors" and not turns)
+    if type(epochs := config.algorithm.kwargs.get("epochs")) is int and bottleneck and helped:
+        wanted = max(1, round(epochs * _balancing_factor(profile)))
+        yield f"algorithm.kwargs.epochs={wanted}", _RATIO_REASONS[bottleneck]
+
+
+def _for_ratio(plan: Plan, profile: Profile, bottleneck: str | None) -> Advice:
+    config, roles = plan.config, profile.roles
     if config.replay.ratio and bottleneck in _RATIO_REASONS:
-        factor = min(max(roles["actor"].busy / roles["learner"].busy, 1 / 4), 4)
+        factor = _balancing_factor(profile)
         if not (bottleneck == "actors" and config.replay.max_ratio):
             yield f"replay.ratio={config.replay.ratio * factor:.2g}", _RATIO_REASONS[bottleneck]
         elif roles["learner"].busy < _SATURATED and factor > 1:  # so it waits even at that bound

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ..agents.loading import BUILT_IN, TASK_DEFAULTS, defaults_of, find_algorithm
+from ..agents.algorithm import Algorithm
+from ..agents.loading import BUILT_IN, TASK_DEFAULTS, defaults_of, find_algorithm, unread_keys
 from ..configs.fields import PREFIX, Options, validate_options
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import PRESETS, Overrides, load_config, read_overrides, with_defaults
@@ -34,7 +35,7 @@ def write_config(path: Path, preset: str | None, overrides: Overrides) -> None:
     if cls.Options.model_fields.keys() <= complete.algorithm.kwargs.keys():  # none is missing
         validate_options(cls.Options, complete.algorithm.kwargs)
     if not preset:
-        lines = commented(config, complete, cls.Options)
+        lines = commented(config, complete, cls)
     else:
         if (base := user_path(preset)).is_file():
             preset = os.path.relpath(base.resolve(), path.resolve().parent)
@@ -45,14 +46,15 @@ def write_config(path: Path, preset: str | None, overrides: Overrides) -> None:
         write_json(schema_draft, json_schema(cls.Options))
 
 
-def commented(config: Config, complete: Config, options: type[Options]) -> Iterator[str]:
+def commented(config: Config, complete: Config, cls: type[Algorithm]) -> Iterator[str]:
     """A line for every key and option, below its meaning.
 
     Those that `config` does not set are commented out, with their values in the `complete` config.
     """
     given = {"algorithm", *dotted_values(config, only_given=True)}
     given |= {PREFIX + name for name in config.algorithm.kwargs}
-    own = {PREFIX + name: field for name, field in options.model_fields.items()}
+    own = {PREFIX + name: field for name, field in cls.Options.model_fields.items()}
+    unread = unread_keys(cls)
     values = dotted_values(complete) | {"algorithm": config.algorithm.id}
     values |= {key: complete.algorithm.kwargs.get(key.removeprefix(PREFIX)) for key in own}
     for key, field in ({"algorithm": FIELDS["algorithm"]} | own | FIELDS).items():
@@ -61,7 +63,9 @@ def commented(config: Config, complete: Config, options: type[Options]) -> Itera
             yield f"\n{indent}{name}:"
             continue
         meaning, lead = " ".join((field.description or "").split()), f"{indent}## "
-        if any(key in table for table in TASK_DEFAULTS.values()):
+        if key in unread:
+            meaning += f" {config.algorithm.id} ignores it."
+        elif any(key in table for table in TASK_DEFAULTS.values()):
             meaning += " Its default may differ with the spaces."
         yield from textwrap.wrap(meaning, _WIDTH, initial_indent=lead, subsequent_indent=lead)
         yield f"{indent}{'# ' * (key not in given)}{name}: {flow_yaml(values[key])}"

@@ -13,6 +13,7 @@ from qtroupe.agents import Algorithm, ApeX
 from qtroupe.agents.loading import (
     BUILT_IN,
     TASK_DEFAULTS,
+    algorithm_warnings,
     build_algorithm,
     complete_config,
     defaults_of,
@@ -115,9 +116,39 @@ def test_no_default_reaches_a_stored_run(folder):
     if cls := BUILT_IN.get(config.algorithm.id):
         assert None not in map(config.algorithm.kwargs.get, cls.Options.model_fields)
         assert complete_config(config, run.spec).model_dump() == config.model_dump()
+        assert "agent.rollout" not in "".join(algorithm_warnings(config, run.spec))
     # A policy's settings choose the network that it has, whatever its format.
     chosen = choose_network(policy, run.spec, BUILT_IN.get(policy.algorithm.id) is not ApeX)
     assert chosen == run.policy(run.best_file).agent.network
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_no_algorithm_warns_of_its_own_defaults(name):
+    for spec in (image_spec(4), image_spec(10, 10, 4), image_spec(84, 84)):
+        assert not [*algorithm_warnings(completed(spec, f"algorithm={name}"), spec)]
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "ignored"),
+    [
+        ("ppo", "replay.ratio=3", True),
+        ("ppo", "agent.n_step=7", True),
+        ("ppo", "actors.epsilon=0.9", True),
+        ("ppo", "learner.publish_every=7", True),
+        ("ppo", "agent.sequence_length=7", True),
+        ("ppo", "agent.rollout_length=7", False),
+        ("ppo", "agent.network.core=gru", False),
+        ("recurrent_ppo", "agent.sequence_length=7", False),
+        ("impala", "learner.publish_every=7", False),
+        ("impala", "agent.rollout_length=7", False),
+        ("impala", "agent.rollout_mode=strict", False),
+        ("apex", "agent.rollout_length=7", True),
+    ],
+)
+def test_a_key_is_named_only_if_it_has_no_effect_on_rollouts(name, setting, ignored):
+    spec = image_spec(4)
+    warnings = algorithm_warnings(completed(spec, f"algorithm={name}", setting), spec)
+    assert [*warnings] == [f"{name} ignores {setting.partition('=')[0]}."] * ignored
 
 
 def test_a_stored_core_means_what_it_did():
@@ -136,9 +167,9 @@ class OwnRatio(ApeX):
 
 def test_only_a_default_ratio_without_a_budget_of_steps_may_be_exceeded():
     grid = image_spec(10, 10, 4)
-    for name in BUILT_IN:
+    for name, cls in BUILT_IN.items():
         replay = completed(grid, f"algorithm={name}", "stop.seconds=9").replay
-        assert replay.max_ratio == 8 * replay.ratio
+        assert replay.max_ratio == (None if cls.items == "rollouts" else 8 * replay.ratio)
     for setting in ("replay.ratio=3", "replay.ratio=null", "stop.env_steps=9"):
         assert completed(grid, setting).replay.max_ratio is None
     given = load_config({"env.id": "any"})

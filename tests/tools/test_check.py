@@ -16,6 +16,7 @@ from qtroupe.tools.check import check
 from qtroupe.tools.scaffold import commented, json_schema
 
 SCHEMA = jsonschema.Draft202012Validator(json_schema())
+PPO = {"algorithm": "ppo", "actors.envs": 4, "agent.rollout_length": 8}
 FIXED_SCALE = {"agent.network.output_scale": 1}
 AWKWARD = {
     "env": {"id": "a:b", "kwargs": {"x": "it's\n# é: [1]", "y": {3: None}}, "wrappers": ["m:W"]}
@@ -25,7 +26,7 @@ AWKWARD = {
 @pytest.mark.parametrize("source", [*PRESETS, AWKWARD], ids=str)
 def test_a_written_config_says_the_same_with_or_without_its_comments(source):
     config = complete_config(given := load_config(source))
-    text = "\n".join(commented(given, config, find_algorithm(config.algorithm).Options))
+    text = "\n".join(commented(given, config, find_algorithm(config.algorithm)))
     uncommented = re.sub(r"^( *)# (?!yaml-l)", r"\1", text, flags=re.M)
     assert complete_config(parse_config(text)) == parse_config(uncommented) == config
     assert uncommented.count("# ") < text.count("# ") - 30
@@ -75,6 +76,14 @@ def test_init_and_presets_on_the_command_line(commands):
     ]
 
 
+def test_a_written_config_marks_the_keys_that_its_algorithm_ignores():
+    config = complete_config(given := load_config({"env.id": "any", "algorithm": "ppo"}))
+    text = "\n".join(commented(given, config, find_algorithm(config.algorithm)))
+    marked = re.findall(r"ppo[\s#]+ignores[\s#]+it\.\n *# (\w+)", text)
+    assert {"warmup", "ratio", "n_step", "epsilon"} <= {*marked}
+    assert not {"rollout_length", "gamma", "batch_size", "output_scale"} & {*marked}
+
+
 @pytest.fixture
 def brief(monkeypatch):
     """`check` with little play, and without the processes that it starts for other findings."""
@@ -112,7 +121,8 @@ class Flawed(gym.Env):
         ({"scale": 1e4}, {"agent.network.normalize_inputs": False}, "takes it unscaled"),
         ({"scale": 0}, {}, "never changed"),
         ({"reward": 0}, {}, "No reward came"),
-        ({"reward": 1e4}, FIXED_SCALE, "Q-values may reach 1e+04"),
+        ({"reward": 1e4}, FIXED_SCALE, "Values may reach 1e+04. Set agent.value_rescaling"),
+        ({"reward": 1e4}, FIXED_SCALE | PPO, "1e+04. Set agent.network.output_scale"),
         ({"reward": 1e4}, FIXED_SCALE | {"agent.reward_clip": 1}, None),
         ({"reward": 1e-3}, FIXED_SCALE, "output_scale"),
         ({"length": None}, {}, "still going after 500 random steps, and no time limit"),
@@ -126,6 +136,10 @@ class Flawed(gym.Env):
         ),
         ({}, {"stop": None}, "no stop rule"),
         ({}, {"stop.env_steps": 10}, "within replay.warmup"),
+        ({}, PPO | {"stop.env_steps": 32, "actors.count": 1}, "within the first rollouts"),
+        ({}, PPO | {"stop.env_steps": 500}, None),
+        ({}, {"algorithm": "recurrent_ppo"}, None),
+        ({}, {"algorithm": "impala"}, None),
         ({}, {"actors.count": 10_000}, "would be refused"),
     ],
 )

@@ -7,9 +7,18 @@ import pytest
 from support import rig
 
 from qtroupe.configs.loading import load_config
+from qtroupe.launch.plan import make_plan
 from qtroupe.tools.profile import Profile, RoleProfile, advise, format_profile, summarize
 
 plan_for = functools.cache(rig.plan_for)
+EPOCHS = "algorithm.kwargs.epochs"
+
+
+@functools.cache
+def ppo_plan():
+    sizes = {"actors.count": 1, "actors.envs": 8, "agent.rollout_length": 4, EPOCHS: 6}
+    tree = {"env.id": "CartPole-v1", "algorithm": "ppo", "learner.publish_every": 1}
+    return rig.plan_of(load_config(tree | sizes))
 
 
 def test_a_slow_environment_is_named_and_nothing_is_left_behind(commands):
@@ -101,6 +110,26 @@ def test_steps_that_seem_to_sleep_get_no_more_processes_than_cpus(cpus, settings
     profile.roles["actor"] = profile.roles["actor"]._replace(cpus=0.1)
     _, suggestions = advise(plan_for("Spell", **settings), profile)
     assert [one for one in suggestions if one.startswith("actors.")] == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "actor", "learner", "bottleneck", "wanted"),
+    [
+        ("strict", 0.3, 0.45, "learner", ["agent.rollout_mode=overlapped", f"{EPOCHS}=4"]),
+        ("strict", 0.45, 0.3, "actors", ["actors.envs=16", "agent.rollout_mode=overlapped"]),
+        ("strict", 0.1, 0.1, "replay", ["agent.rollout_length=8", "agent.rollout_mode=overlapped"]),
+        ("overlapped", 0.5, 1, "learner", [f"{EPOCHS}=3"]),
+        ("overlapped", 1, 0.5, "actors", ["actors.envs=16", f"{EPOCHS}=12"]),
+        ("free", 0.5, 1, "learner", ["learner.publish_every=4", f"{EPOCHS}=3"]),
+    ],
+)
+def test_rollouts_get_only_settings_that_they_read(mode, actor, learner, bottleneck, wanted):
+    plan = ppo_plan()
+    plan = make_plan(plan.config.replacing({"agent.rollout_mode": mode}), plan.facts)
+    profile = profile_with(2, {"policy": actor}, {"weights": learner})
+    profile.roles["replay"] = profile.roles["replay"]._replace(cpus=2)  # so that none is idle
+    named, suggestions = advise(plan, profile)
+    assert (named, [*suggestions]) == (bottleneck, wanted)
 
 
 def test_no_shard_is_suggested_beyond_the_cpus():

@@ -112,6 +112,18 @@ def test_a_run_has_a_curve_before_any_episode_ends(transport):
         assert [len(axes.lines) for axes in figure.axes] == [0, 0, 1][:panels]
 
 
+def test_health_shows_late_steps_for_rollouts_and_the_sample_age_for_a_table():
+    def shown(*metrics):
+        rows = [{"kind": "progress", "env_steps": 1, metric: 0} for metric in metrics]
+        panels = figures._health(
+            [Group("", [Run("", {}, Metrics([row]), {}, None) for row in rows])]
+        )
+        return {panel.traces[0].metric for panel in panels} & {"late_steps", "sample_age"}
+
+    for metrics in ({"late_steps"}, {"sample_age"}, {"late_steps", "sample_age"}):
+        assert shown(*metrics) == metrics
+
+
 def test_the_sample_age_is_that_of_drawn_items(transport):
     settings = LISTING | {"replay__alpha": 1, "replay__capacity": 3000, "actors__envs": 1}
     rig = Rig(plan_for("Spell", {"episodes": [(10**6, False)]}, **settings), transport)

@@ -55,11 +55,14 @@ class Panel(NamedTuple):
 _RETURN = [Trace("eval_return", dots=True)]
 _RETURNS = [Panel("evaluation return", _RETURN, axis) for axis in _AXES]
 _REWARD = Panel("reward per step while exploring", [Trace("train_reward")])
+_SAMPLE_AGE = Panel("age of a sample, in steps", [Trace("sample_age")], bottom=0)
+_LATE_STEPS = Panel("steps that missed their round", [Trace("late_steps")], bottom=0)
 _HEALTH = [
     Panel("steps per second", [Trace("env_steps_per_second")], bottom=0),
     Panel("updates per second", [Trace("updates_per_second")], bottom=0),
     Panel("actors' weights behind, in updates", [Trace("weight_lag")], bottom=0),
-    Panel("age of a sample, in steps", [Trace("sample_age")], bottom=0),
+    _SAMPLE_AGE,
+    _LATE_STEPS,
     Panel(
         "first Q (solid), discounted return (dashed)",
         [Trace("first_q"), Trace("discounted_return", line="--")],
@@ -96,7 +99,7 @@ def draw(
         titles = {"loss": "loss"} | _titles(own, "grad_norm") | _titles(own, ALGORITHM_PREFIX)
         losses = [Panel(title, [Trace(name)]) for name, title in titles.items()]
         yield f"Losses and the algorithm's metrics{where}", _figure(own, colours, losses)
-        yield f"Health{where}", _figure(own, colours, _HEALTH)
+        yield f"Health{where}", _figure(own, colours, _health(own))
 
 
 def paint(groups: Sequence[Group], comparison: Comparison | None = None) -> Colours:
@@ -106,6 +109,13 @@ def paint(groups: Sequence[Group], comparison: Comparison | None = None) -> Colo
     if len(distinct) > len(palette):
         palette = list(map(tuple, mpl.colormaps["turbo"](np.linspace(0, 1, len(distinct)))))
     return dict(zip(distinct, palette, strict=False))
+
+
+def _health(groups: Sequence[Group]) -> list[Panel]:
+    """Runs on rollouts have late steps, and all others have samples."""
+    rollouts = {"late_steps" in run.metrics.names for group in groups for run in group.runs}
+    absent = [_LATE_STEPS] * (True not in rollouts) + [_SAMPLE_AGE] * (False not in rollouts)
+    return [panel for panel in _HEALTH if panel not in absent]
 
 
 def _has_long_episodes(groups: Sequence[Group]) -> bool:
