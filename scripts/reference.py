@@ -1,5 +1,6 @@
 """Prints docs/configuration.md, from the schema and the built-in algorithms."""
 
+import inspect
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from qtroupe.agents.algorithm import Algorithm
+from qtroupe.agents.algorithms.policy_gradient import PolicyGradient
 from qtroupe.agents.defaults import MAX_RATIO_FACTOR
-from qtroupe.agents.loading import ALGORITHM_KEYS, BUILT_IN, TASK_DEFAULTS
+from qtroupe.agents.loading import ALGORITHM_KEYS, BUILT_IN, ROLLOUT_KEYS, TABLE_KEYS, TASK_DEFAULTS
 from qtroupe.agents.spec import GRID_MAX_SIDE
 from qtroupe.configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
 from qtroupe.configs.fields import PREFIX, option_defaults
@@ -66,9 +68,10 @@ _BY_TASK = f"""
 
 Some defaults follow from the spaces and the learner's device. *Grids* are images whose shorter side
 is up to {GRID_MAX_SIDE}, *frames* are larger ones, and all other observations are *vectors*.
-A later row wins, and the own defaults of `r2d2` and `dpg` win over those for any algorithm. For
+A later row wins. An algorithm's own defaults win over the rows for any algorithm, and those of
+`recurrent_ppo` and `impala` also over the rows for the on-policy algorithms. For
 large frames, batches and blocks also shrink, and replay keeps 4 GiB unless you set its capacity.
-Unless you set `replay.ratio` or `stop.env_steps`, the built-in algorithms get a `replay.max_ratio`
+Unless you set `replay.ratio` or `stop.env_steps`, Q-learning and DPG get a `replay.max_ratio`
 of {MAX_RATIO_FACTOR} times their ratio. So do their subclasses that give no ratio of their own.
 A run's `config.yaml` has the values that it got.
 
@@ -77,6 +80,12 @@ A run's `config.yaml` has the values that it got.
 _TABLE = """
 | key | default | range | on resume | meaning |
 |---|---|---|---|---|"""
+# The classes that have a section, each with the text that names it. Parents come first.
+_SECTIONS: dict[type[Algorithm], str] = {
+    **{cls: f"`{name}`" for name, cls in BUILT_IN.items() if cls.items != "rollouts"},
+    PolicyGradient: "On-policy algorithms",
+    **{cls: f"`{name}`" for name, cls in BUILT_IN.items() if cls.items == "rollouts"},
+}
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
@@ -87,7 +96,12 @@ def reference_page() -> str:
         *(f"| `{name}` | {text} |" for name, text in describe_presets().items()),
     ]
     lines += [_BY_TASK, *(f"| {name} | {_listed(one)} |" for name, one in TASK_DEFAULTS.items())]
-    lines += ["\n## Keys of every algorithm", _TABLE]
+    lines += [
+        "\n## Keys of every algorithm\n",
+        f"Only [on-policy algorithms](on-policy.md) read {_quoted(ROLLOUT_KEYS)}.",
+        f"They ignore {_quoted(TABLE_KEYS)}.",
+        _TABLE,
+    ]
     shared = [key for key in forms if key not in ALGORITHM_KEYS]
     lines += [_row(key, FIELDS[key], FIELDS[key].default, forms[key]) for key in shared]
     lines += [
@@ -95,29 +109,36 @@ def reference_page() -> str:
         "`check` and the start of a run name a key that you set and the algorithm ignores.",
         "On a resume, an option's new value fits unless stored weights or columns depend on it.",
     ]
-    for name, cls in BUILT_IN.items():
-        lines += _algorithm_section(name, cls, forms)
+    for cls in _SECTIONS:
+        lines += _algorithm_section(cls, forms)
     return "\n".join(lines) + "\n"
 
 
-def _algorithm_section(name: str, cls: type[Algorithm], forms: dict[str, Any]) -> Iterator[str]:
+def _algorithm_section(cls: type[Algorithm], forms: dict[str, Any]) -> Iterator[str]:
     """What the class adds to its parent."""
     parent, declared = cls.__bases__[0], vars(cls)
     keys = [key for key in forms if key in cls.config_keys and key not in parent.config_keys]
     defaults = declared.get("defaults", {})
-    yield f"\n### `{name}`"
-    for parents_name in [one for one in BUILT_IN if BUILT_IN[one] is parent]:
-        yield f"\nIt builds on the keys and defaults of [`{parents_name}`](#{parents_name})."
+    yield f"\n### {_SECTIONS[cls]}"
+    if title := _SECTIONS.get(parent, "").lower():
+        anchor = title.strip("`").replace(" ", "-")
+        yield f"\nIt builds on the keys and defaults of [{title}](#{anchor})."
     if other := {key: one for key, one in defaults.items() if key not in keys}:
-        yield f"\nIts own defaults are {_listed(other)}."
+        whose = "Its" if cls in BUILT_IN.values() else "Their"
+        yield f"\n{whose} own defaults are {_listed(other)}."
     rows = [
         _row(key, FIELDS[key], defaults.get(key, FIELDS[key].default), forms[key]) for key in keys
     ]
     if "Options" in declared:
         values, nodes = option_defaults(cls.Options), cls.Options.model_json_schema()["properties"]
-        for option, field in cls.Options.model_fields.items():
+        for option in inspect.get_annotations(cls.Options):
+            field = cls.Options.model_fields[option]
             rows.append(_row(PREFIX + option, field, values[option], nodes[option]))
     yield from [_TABLE, *rows] if rows else []
+
+
+def _quoted(keys: tuple[str, ...]) -> str:
+    return ", ".join(f"`{key}`" for key in keys)
 
 
 def _listed(settings: dict[str, Any]) -> str:

@@ -63,16 +63,17 @@ def shell(tmp_path, monkeypatch, capfd, forked_sweeps):
     """Runs a block of commands in an empty folder, and returns what they print.
 
     They share this process and its imports, unless they are to come from other `programs`. All
-    training and scoring is cut short, except in the folder `in_full`.
+    training and scoring is cut short, except in the folders `in_full`.
     """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
-    def run(block, in_full=None, programs=None):
+    def run(block, in_full=(), programs=None):
         for program, *arguments in commands_in(block):
-            if arguments[0] in ("train", "sweep") and in_full not in arguments:
+            short = not {*in_full} & {*arguments}
+            if arguments[0] in ("train", "sweep") and short:
                 arguments += [*SHORT, "--inline", *["--seeds", "1"] * (arguments[0] == "sweep")]
-            if arguments[0] == "eval" and in_full not in arguments:
+            if arguments[0] == "eval" and short:
                 arguments.append("--episodes=2")
             if programs:
                 env = os.environ | {"PYTHONPATH": ""}
@@ -117,7 +118,7 @@ def test_the_tutorials_policy_beats_its_rule_and_is_deployed(shell, tmp_path, tm
         if name := file_name(block):
             (tmp_path / name).write_text(block)
         else:
-            output += shell(block, "runs/shop", programs)
+            output += shell(block, ["runs/shop"], programs)
     assert "no likely mistake" in output and "starting from the weights" in output
     verdict, lead, error = re.search(r"so the policy (\w+) by (\S+) ± (\S+)", output).groups()
     assert verdict == "leads" and float(lead) > 5 * float(error)
@@ -153,7 +154,7 @@ def run_page(shell, trained, monkeypatch, forked_workers):
     monkeypatch.setattr("qtroupe.games.RULES", {})
     shutil.copytree(trained, "runs/mine")
 
-    def run(page, in_full=None):
+    def run(page, in_full=()):
         output, names, follows_file = "", {"__name__": __name__}, False
         for language, block in blocks_of(page):
             if name := file_name(block):
@@ -184,9 +185,9 @@ def test_a_pages_code_runs(run_page, page):
 
 
 @pytest.mark.slow
-def test_the_guides_algorithm_learns_and_its_variants_run(run_page):
-    output = run_page(GUIDE, in_full="runs/dqn")
-    assert "no likely mistake" in output and "stopped (eval_return)" in output
+def test_the_guides_algorithms_learn_and_their_variants_run(run_page):
+    output = run_page(GUIDE, in_full=["runs/dqn", "runs/a2c"])
+    assert "no likely mistake" in output and output.count("stopped (eval_return)") == 2
     assert "outputs action, q_values\n" in output and output.count("stopped (env_steps)") == 2
 
 

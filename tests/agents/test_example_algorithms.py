@@ -16,16 +16,26 @@ import torch
 from support.commands import until, wait_until_whole
 from support.rig import LISTING, Rig, plan_for, weights_of
 
-from qtroupe.agents import ExplorationContext, at_action, load_policy, mask_logits
+from qtroupe.agents import (
+    Acted,
+    Algorithm,
+    ExplorationContext,
+    Loss,
+    Network,
+    at_action,
+    greedy,
+    load_policy,
+    mask_logits,
+)
 from qtroupe.agents.policy.export import export_onnx
 from qtroupe.agents.policy.runner import PolicyRunner
-from qtroupe.launch import ConfigError, resume, train
+from qtroupe.launch import resume, train
 from qtroupe.learner.trainer import Trainer
 from qtroupe.tools.check import check
 
 EXAMPLES = Path(__file__).parents[2] / "examples/algorithms"
-NAMES = ["qr_dqn", "boltzmann", "rnd", "vtrace"]
-OWN_METRIC = {"qr_dqn": "quantile_spread", "rnd": "intrinsic_reward", "vtrace": "entropy"}
+NAMES = ["qr_dqn", "boltzmann", "rnd"]
+OWN_METRIC = {"qr_dqn": "quantile_spread", "rnd": "intrinsic_reward"}
 
 
 @pytest.fixture(autouse=True)
@@ -43,7 +53,7 @@ def test_it_imports_only_public_names_and_check_finds_no_mistake(name):
 
 @pytest.mark.timeout(500)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "vtrace")) for name in NAMES]
+    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "rnd")) for name in NAMES]
 )
 def test_it_survives_a_killed_learner_resumes_and_exports_onnx(commands, name, capsys):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
@@ -82,7 +92,7 @@ def test_it_survives_a_killed_learner_resumes_and_exports_onnx(commands, name, c
             assert values[0] == pytest.approx(decision.outputs[key], rel=1e-3, abs=1e-3)
         observation, _, *ends, _ = env.step(decision.action)
         over = any(ends)
-    assert (decision.q_values is None) == (name == "vtrace")
+    assert decision.q_values is not None
 
 
 class Gamble(gym.Env):
@@ -179,40 +189,42 @@ def test_rnds_predictor_learns_and_its_random_network_stays(transport):
     assert all(map(torch.equal, fixed, trainer.algorithm.random.parameters()))
 
 
-def test_vtraces_targets_on_literal_numbers():
-    from vtrace import vtrace
+class Softmax(Algorithm):
+    """A policy on sequences from a table, with stored log-probabilities and no priorities."""
 
-    values, next_values = torch.tensor([1.0, 2, 3, 7]), torch.tensor([2.0, 3, 4, 7])
-    rewards, discounts = torch.tensor([1.0, 0, 2, 9]), torch.tensor([0.5, 0.5, 0.5, 1])
-    ratios = torch.tensor([2.0, 0.5, 1, 0])  # the first is clipped, and the last step is padding
-    targets, advantages = vtrace(values, next_values, rewards, discounts, ratios)
-    # δ = 1, −0.25, 1. So v₂ = 3 + 1, v₁ = 2 − 0.25 + 0.5·0.5·1, and v₀ = 1 + 1 + 0.5·1·0.
-    assert targets.tolist() == [2, 2, 4, 7]
-    assert advantages.tolist() == [1 + 0.5 * 2 - 1, 0.5 * (0 + 0.5 * 4 - 2), 2 + 0.5 * 4 - 3, 0]
-    # On policy, the targets are the n-step returns. After termination, nothing bootstraps.
-    ended = torch.tensor([0.5, 0.5, 0])
-    targets, _ = vtrace(values[:3], next_values[:3], rewards[:3], ended, torch.ones(3))
-    assert targets.tolist() == [1 + 0.25 * 2, 0.5 * 2, 2]
+    items = "sequences"
+
+    def make_network(self):
+        return Network(self.network_spec, lambda n: torch.nn.Linear(n, self.spec.actions))
+
+    def explore(self, outputs, context):
+        logits = mask_logits(outputs["output"], context.mask)
+        log_probs = logits - np.logaddexp.reduce(logits, -1, keepdims=True)
+        action = greedy(log_probs + context.rng.gumbel(size=logits.shape), context.mask)
+        return Acted(action, {"log_prob": at_action(log_probs, action)})
+
+    def decide(self, outputs, mask):
+        return {"action": greedy(outputs["output"], mask)}
+
+    def log_prob(self, batch):
+        logits = mask_logits(batch.current(self.network)["output"], batch.mask)
+        return at_action(logits.log_softmax(-1), batch.action)
+
+    def loss(self, batch):
+        return Loss(batch.mean(-batch.returns * self.log_prob(batch)))
 
 
 @pytest.mark.parametrize("core", [None, "lstm"])
-def test_vtraces_stored_log_probabilities_are_the_learners_for_the_same_weights(transport, core):
+def test_stored_log_probabilities_are_the_learners_for_the_same_weights(transport, core):
     kwargs = {"episodes": [(3, True), (23, False)], "masked": True}
     own = {"agent__n_step": 1, "agent__network__core": core, "agent__burn_in": 2}
-    plan = plan_for("Spell", kwargs, algorithm="vtrace:VTrace", **LISTING | own)
+    plan = plan_for("Spell", kwargs, algorithm=Softmax, **LISTING | own)
     trainer = Trainer(plan.agent)
-    torch.nn.init.normal_(trainer.algorithm.network.head.policy.weight)
+    torch.nn.init.normal_(trainer.algorithm.network.head.weight)
     rig = Rig(plan, transport, arrays=weights_of(trainer))
     rig.act(rig.actor(PolicyRunner), 1500)
     batch = trainer.view(trainer.stage(rig.everything()).delivery.tensors)
-    logits = mask_logits(batch.current(trainer.algorithm.network)["logits"], batch.mask)
     stored = batch.extras["log_prob"][batch.valid]
     assert stored.std() > 0.1 and not batch.valid.all()
-    assert torch.allclose(
-        at_action(logits.log_softmax(-1), batch.action)[batch.valid], stored, atol=1e-4
-    )
-
-
-def test_vtrace_refuses_n_step_returns():
-    with pytest.raises(ConfigError, match=r"agent\.n_step: V-trace"):
-        check(EXAMPLES / "vtrace.yaml", "agent.n_step=3")
+    assert torch.allclose(trainer.algorithm.log_prob(batch)[batch.valid], stored, atol=1e-4)
+    assert trainer.update(rig.everything()) is None
