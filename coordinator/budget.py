@@ -17,12 +17,18 @@ _log = logging.getLogger(__name__)
 class Budget:
     """Grants environment steps. On a grid, actors pause at each multiple until it has its weights.
 
-    With `launched`, a role that scores is sure to come.
+    With `launched`, a role that scores is sure to come. With `rollouts`, actors may have to wait
+    for one another at the end of each round.
     """
 
-    def __init__(self, config: Config, roster: Roster, results: Results, launched: bool) -> None:
+    def __init__(
+        self, config: Config, roster: Roster, results: Results, launched: bool, rollouts: bool
+    ) -> None:
         self._config, self._roster, self._results = config, roster, results
         self._grid, self._launched = results.grid, launched
+        agent, actors = config.agent, config.actors
+        waits = rollouts and agent.rollout_mode != "free" and actors.count > 1
+        self._round_steps = waits * actors.count * actors.envs * agent.rollout_length
         self._warn_once = functools.cache(_log.warning)
 
     @property
@@ -54,8 +60,14 @@ class Budget:
         since = actor.moved_at - self._config.cluster.timeout / 2
         working = [m for m in roster.members_of("actor") if m.present and m.moved_at >= since]
         promised = sum(max(0, m.allowed_steps - m.env_steps) for m in working)
-        left = (self._config.stop.env_steps or sys.maxsize) - taken - promised
-        share = min(max(left // (2 * actors.count), actors.envs), _MAX_GRANT_PER_ENV * actors.envs)
+        untaken = (self._config.stop.env_steps or sys.maxsize) - taken
+        left = untaken - promised
+        # An actor that waits for the round's end cannot use what it was promised. So the last
+        # round's steps go out one at a time, and nobody waits for those of another.
+        if self._round_steps and left <= 0 < untaken:
+            left = 1
+        share = (left - self._round_steps) // (2 * actors.count)
+        share = min(max(share, actors.envs), _MAX_GRANT_PER_ENV * actors.envs)
         if grid.every and grid.next_multiple:
             # Small shares bound how far the others get past it, with no wait for a slow one.
             ahead = grid.next_multiple - taken

@@ -73,7 +73,7 @@ class Coordinator:
         kept = config.model_dump(exclude={"cluster", "checkpoint"})
         self._fingerprint = hashlib.sha256(repr(kept).encode()).hexdigest()
         self._health = Health(config, self.roster, launched)
-        self._budget = Budget(config, self.roster, results, launched)
+        self._budget = Budget(config, self.roster, results, launched, self.items == "rollouts")
         self._phase_at = time.monotonic()
         self._viable_at: float | None = None
         self._started_at: float | None = None

@@ -50,6 +50,11 @@ _SMALLER_BY = {
     "evaluator": "evaluation.envs",
     "coordinator": "the network's size",
 }
+_WITH_ROLLOUTS = {
+    "replay": "actors.count, actors.envs or agent.rollout_length",
+    "learner": "actors.envs, agent.rollout_length or learner.batch_size",
+    "actor": "actors.count, actors.envs or agent.rollout_length",
+}
 
 
 def format_bytes(size: float) -> str:
@@ -172,7 +177,8 @@ def check_fits(plan: Plan, sizes: dict[str, float], resuming: bool = False) -> N
     needed = max(config.replay.warmup, config.learner.batch_size * plan.layout.trained_steps)
     if sum(sizes.values()) > limit:
         problem = f"{_list_sizes(sizes)}, but {whose} has {format_bytes(limit)}"
-        advice = f"Lower {_SMALLER_BY[max(sizes, key=lambda role: sizes[role])]}."
+        keys = _SMALLER_BY | _WITH_ROLLOUTS if plan.has_rollouts else _SMALLER_BY
+        advice = f"Lower {keys[max(sizes, key=lambda role: sizes[role])]}."
     elif has_table and (steps := _steps_within_max_bytes(plan)) < needed:
         problem = f"replay.max_bytes holds some {steps:,} steps"
         advice = f"The warm-up or one batch needs {needed:,}."

@@ -97,14 +97,15 @@ def test_a_role_gives_up_on_a_coordinator_that_never_comes(transport, address):
         Membership(transport, address, "actor", 0.1).register("", None, lambda: False)
 
 
-def budget_of(env_steps, actors, clock=time.monotonic):
+def budget_of(env_steps, actors, clock=time.monotonic, rollouts=False):
     """With no grid. Also gives the roster, which the actors have joined."""
     settings = {"env.id": "any", "stop.env_steps": env_steps, "actors.count": actors}
+    settings |= {"agent.rollout_length": 16}
     roster = Roster(config := load_config(settings | {"actors.envs": 4}), clock)
     for name in range(actors):
         roster.admit(Register(role="actor", incarnation=str(name), pid=1, config=""))
     results = SimpleNamespace(grid=SimpleNamespace(every=None))
-    return Budget(config, roster, results, launched=True), roster
+    return Budget(config, roster, results, launched=True, rollouts=rollouts), roster
 
 
 @given(st.integers(1, 5000), st.integers(1, 4), st.randoms(use_true_random=True), st.booleans())
@@ -121,6 +122,22 @@ def test_actors_of_any_speed_use_up_the_budget_and_no_more(budget, count, random
         for i in order:
             steps[i] += -(-max(0, shares.grant(actors[i], steps[i]) - steps[i]) // 4) * 4
     assert budget <= sum(steps) == roster.total("actor", "env_steps") < budget + 4 * count
+
+
+@given(st.integers(1, 3000), st.integers(2, 4), st.randoms(use_true_random=True))
+def test_actors_that_wait_for_one_another_use_up_the_budget_too(budget, count, random):
+    shares, roster = budget_of(budget, count, rollouts=True)
+    actors, steps, allowed = roster.members_of("actor"), [0] * count, [0] * count
+    while sum(steps) < budget:
+        for i in random.sample(range(count), count):  # a rollout of each
+            for _ in range(16):
+                if steps[i] >= allowed[i]:
+                    allowed[i] = shares.grant(actors[i], steps[i])
+                if steps[i] < allowed[i]:
+                    steps[i] += random.randint(2, 4)  # a reset is no step
+                else:
+                    assert sum(steps) >= budget, "its round would never end"
+    assert sum(steps) < budget + 2 * 4 * count
 
 
 @pytest.mark.parametrize(

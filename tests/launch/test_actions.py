@@ -5,7 +5,6 @@ import functools
 import gymnasium as gym
 import minari
 import numpy as np
-import onnxruntime
 import pytest
 from action_envs import (
     CONTINUOUS,
@@ -20,12 +19,12 @@ from action_envs import (
     numbers,
 )
 from gymnasium import spaces
+from support.onnx_files import play_onnx
 from support.rig import plan_of
 from support.small_runs import TINY
 
 from qtroupe.actors import Choice, EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer
 from qtroupe.agents import load_policy
-from qtroupe.agents.policy.export import export_onnx, named_leaves
 from qtroupe.configs.loading import load_config
 from qtroupe.core.trees import at_rows
 from qtroupe.envs import EnvPool
@@ -116,24 +115,7 @@ def run(request, tmp_path_factory):
 @pytest.mark.slow
 def test_onnx_plays_as_the_policy_does(run, tmp_path):
     _, policy, arguments, wanted = run
-    export_onnx(policy.runner, tmp_path / "policy.onnx")
-    session, env = onnxruntime.InferenceSession(tmp_path / "policy.onnx"), Checking(*arguments)
-    spec, (observation, info) = policy.runner.agent.env, env.reset(seed=0)
-    space = spec.action_space
-    previous = named_leaves("previous_action", space.leaves)
-    feed = {name: leaf.none((1,)) for name, leaf in previous.items()}
-    feed |= {"reward": np.float32([0])}
-    feed |= {"state": np.zeros((1, *(policy.runner.state_shape or ())), np.float32)}
-    for _ in wanted:
-        feed["observation.spell"] = observation["spell"][None]
-        feed["action_mask"] = spec.read_mask(info.get("action_mask"))[None]
-        values = session.run(None, {one.name: feed[one.name] for one in session.get_inputs()})
-        outputs = dict(zip((one.name for one in session.get_outputs()), values, strict=True))
-        own = {leaf: outputs[name] for name, leaf in named_leaves("action", space.leaves).items()}
-        action = at_rows(space.build_for_env(own.get), (0, ...))
-        observation, reward, *_, info = env.step(action)
-        feed |= {name: own[leaf].astype(feed[name].dtype) for name, leaf in previous.items()}
-        feed |= {"reward": np.float32([reward]), "state": outputs.get("next_state")}
+    play_onnx(policy, tmp_path, Checking(*arguments), len(wanted))
     assert np.array(TAKEN[0, 0]) == pytest.approx(wanted, abs=1e-4)
 
 

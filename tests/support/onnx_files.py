@@ -9,6 +9,7 @@ import torch
 from qtroupe.agents.policy.export import export_onnx, named_leaves
 from qtroupe.agents.policy.policy import load_policy
 from qtroupe.agents.policy.runner import PolicyRunner
+from qtroupe.core.trees import at_rows
 from support.policies import save
 from support.rig import SCALED, plan_for
 
@@ -58,3 +59,25 @@ def check_onnx_episodes(tmp_path, env, kwargs, allow=(), **settings):
             state = after[0] if after else state
             observation, reward, *ends, info = env.step(action)
         observation, info = env.reset()
+
+
+def play_onnx(policy, folder, env, steps):
+    """Exports the policy, and lets its graph play a `Checking` from seed 0."""
+    export_onnx(policy.runner, folder / "policy.onnx")
+    session = onnxruntime.InferenceSession(folder / "policy.onnx")
+    spec, (observation, info) = policy.runner.agent.env, env.reset(seed=0)
+    space = spec.action_space
+    previous = named_leaves("previous_action", space.leaves)
+    feed = {name: leaf.none((1,)) for name, leaf in previous.items()}
+    feed |= {"reward": np.float32([0])}
+    feed |= {"state": np.zeros((1, *(policy.runner.state_shape or ())), np.float32)}
+    for _ in range(steps):
+        feed["observation.spell"] = observation["spell"][None]
+        feed["action_mask"] = spec.read_mask(info.get("action_mask"))[None]
+        values = session.run(None, {one.name: feed[one.name] for one in session.get_inputs()})
+        outputs = dict(zip((one.name for one in session.get_outputs()), values, strict=True))
+        own = {leaf: outputs[name] for name, leaf in named_leaves("action", space.leaves).items()}
+        action = at_rows(space.build_for_env(own.get), (0, ...))
+        observation, reward, *_, info = env.step(action)
+        feed |= {name: own[leaf].astype(feed[name].dtype) for name, leaf in previous.items()}
+        feed |= {"reward": np.float32([reward]), "state": outputs.get("next_state")}
