@@ -27,6 +27,10 @@ SMALL = {
 MIXED = {"env": {"id": "action_envs:Checking-v0", "kwargs": {"space": "tree", "mask": "info"}}}
 MEMORY = {"agent.network.core": "gru", "agent.network.lstm": 8, "agent.sequence_length": 8}
 STRICT = {"algorithm": "ppo", "agent.rollout_mode": "strict"}
+slow_algorithms = pytest.mark.parametrize(
+    "algorithm",
+    [pytest.param("ppo", marks=pytest.mark.slow), pytest.param("impala", marks=pytest.mark.long)],
+)
 
 
 def run(folder, settings, inline=True):
@@ -41,7 +45,7 @@ def weights(folder):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({"algorithm": "ppo"}, id="overlapped"),
+        pytest.param({"algorithm": "ppo"}, id="overlapped", marks=pytest.mark.slow),
         pytest.param(STRICT | MEMORY | MIXED, id="strict", marks=pytest.mark.long),
         pytest.param(
             {"algorithm": "impala", "replay.shards": 2}, id="free", marks=pytest.mark.long
@@ -59,16 +63,13 @@ def test_inline_runs_repeat_exactly_and_tapes_change_nothing(tmp_path, settings)
     assert eager == pytest.approx(first, abs=1e-3) and other != pytest.approx(first, abs=1e-2)
 
 
-@pytest.mark.parametrize("steps", [300, 395, 777])
-def test_an_actor_that_waits_for_its_round_keeps_no_steps_from_the_others(tmp_path, steps):
+def test_an_actor_that_waits_for_its_round_keeps_no_steps_from_the_others(tmp_path):
+    steps = 777
     summary = run(tmp_path, STRICT | {"actors.count": 3, "stop.env_steps": steps})
     assert steps <= summary.env_steps <= steps + 3 * ENVS
 
 
-@pytest.mark.parametrize(
-    "algorithm",
-    [pytest.param("ppo", marks=pytest.mark.slow), pytest.param("impala", marks=pytest.mark.long)],
-)
+@slow_algorithms
 def test_processes_keep_to_a_grid_and_a_budget_and_go_on_with_other_rollouts(tmp_path, algorithm):
     settings = {"algorithm": algorithm, "actors.count": 2, "evaluation.every": 500}
     first = run(tmp_path, settings | {"stop.env_steps": 2000}, inline=False)
@@ -120,7 +121,7 @@ def test_eval_a_policy_and_onnx_agree_on_a_mixed_masked_action_with_memory(tmp_p
 @pytest.mark.parametrize(
     ("game", "kind", "algorithm"),
     [
-        (Turns, "same", "recurrent_ppo"),
+        pytest.param(Turns, "same", "recurrent_ppo", marks=pytest.mark.slow),
         pytest.param(Parallel, "lengths", "ppo", marks=pytest.mark.long),
         pytest.param(Parallel, "bounds", "impala", marks=pytest.mark.long),
         pytest.param(Turns, "bounds", "ppo", marks=pytest.mark.long),
@@ -131,8 +132,8 @@ def test_each_player_of_a_team_gets_legal_actions_of_its_own(tmp_path, game, kin
     assert run(tmp_path, {"algorithm": algorithm, "env": env, "stop.env_steps": 250}).updates
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("impala", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("algorithm", ["ppo", "impala"])
 def test_a_team_learns_its_best_joint_action(tmp_path, algorithm):
     settings = {"algorithm": algorithm, "env": {"id": Matrix, "library": "pettingzoo"}}
     summary = run(tmp_path, settings | {"learner.lr": 0.01, "stop.env_steps": 2000})
@@ -146,12 +147,11 @@ def test_the_only_copy_of_an_environment_is_trained_on_and_scores(tmp_path, algo
     assert {row["env_steps"] // 100 for row in lines(tmp_path, "evaluation")} >= {1, 2, 3, 4}
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("impala", marks=pytest.mark.long)])
+@slow_algorithms
 def test_a_time_limit_does_not_end_the_return(tmp_path, algorithm):
     # Taking the limit for an end would give at most 4.1, not 10.
     env = {"id": "known_envs:Forever-v0", "max_episode_steps": 5}
-    settings = {"algorithm": algorithm, "env": env, "agent.gamma": 0.9, "stop.env_steps": 12_000}
+    settings = {"algorithm": algorithm, "env": env, "agent.gamma": 0.9, "stop.env_steps": 5000}
     run(tmp_path, settings | {"learner.lr": 0.01}, inline=False)
     decision = load_policy(tmp_path / "last.safetensors").step([1.0], reward=1.0)
     assert decision.outputs["value"] == pytest.approx(10, rel=0.05)

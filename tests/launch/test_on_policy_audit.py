@@ -146,14 +146,8 @@ def test_a_slow_or_frozen_actor_does_not_hold_up_the_other(commands, mode):
         audit.check_strict()
 
 
-@pytest.mark.parametrize(
-    "mode",
-    [
-        pytest.param("strict", marks=pytest.mark.slow),
-        pytest.param("overlapped", marks=pytest.mark.long),
-        pytest.param("free", marks=pytest.mark.long),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["strict", "overlapped", "free"])
 def test_remote_inference_outlives_its_server_and_the_relay(commands, mode):
     audit = Audit(commands, mode, MEMORY | {"actors.inference": "remote", "learner.relays": 1})
     for role in ("inference", "relay"):
