@@ -14,7 +14,7 @@ from qtroupe.agents.devices import CudaBackend
 from qtroupe.agents.graphs.recorded import CudaGraph
 from qtroupe.agents.tensors import CPU, to_tensors
 from qtroupe.core.experience import Batch, allocate
-from qtroupe.learner import trainer as trainer_module
+from qtroupe.learner import updater
 from qtroupe.learner.trainer import Trainer
 
 META, CUDA = torch.device("meta"), torch.device("cuda", 0)
@@ -194,7 +194,7 @@ def test_the_trial_lets_the_built_in_updates_through(cuda, monkeypatch, caplog, 
     # Its tables of joint actions go to the device in the first update.
     env = {"env__id": "action_envs:Checking-v0", "kwargs": {"space": "multi"}}
     plan = plan_for("Spell", algorithm=algorithm, **small | env)
-    monkeypatch.setattr(trainer_module, "choose_device", lambda *_: META)
+    monkeypatch.setattr(updater, "choose_device", lambda *_: META)
     trainer = Trainer(plan.agent)
     graph = CudaGraph(trainer.gradient_step, trainer._tensors, CUDA)
     delivery = trainer.stage(next(batches_that_lose_their_alignment(plan))).delivery
