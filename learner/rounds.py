@@ -84,14 +84,15 @@ class Rounds(RolloutSource):
 
     def _take(self, slot: int, chunk: RolloutChunk) -> None:
         # Patience counts from the latest news, since the learner may have been busy until now.
-        now = time.monotonic()
+        # Where the round has no time yet, this actor's pace stands in.
+        now, seconds = time.monotonic(), self._round.seconds
         if chunk.version == self._version:
             self._delivered.append((slot, chunk))
             self._awaited.discard(slot)
-            self._due_at = max(self._due_at, now)
+            self._due_at = max(self._due_at, now + (0 if seconds else chunk.seconds))
         else:  # so its actor begins this round's only now
             self._awaited.add(slot)
-            self._due_at = now + max(self._round.seconds, chunk.seconds * (not self._round.seconds))
+            self._due_at = max(self._due_at, now + (seconds or chunk.seconds))
             self._leave_out(slot, chunk)
         self._given_up.discard(slot)
 

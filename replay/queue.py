@@ -1,6 +1,7 @@
 """The replay role for rollouts: a queue that hands out each chunk once, and holds actors back."""
 
 import itertools
+import math
 
 import numpy as np
 
@@ -75,6 +76,10 @@ def check_rollouts(chunk: RolloutChunk, layout: Layout, envs: int, source: str) 
     try:
         times = max([1, *rows[ACTED].shape[:1]]) if ACTED in rows else 1
         check_columns(rows, rollout_columns(layout), times, envs)
+        if times > 2 * layout.trained_steps + 1:  # each step may bring a final row of its own
+            raise BadValueError(f"{times} rows are too many for agent.rollout_length")
+        if not 0 <= chunk.seconds < math.inf:
+            raise BadValueError(f"a rollout cannot take {chunk.seconds} seconds")
         if rows[ACTED][-1].any():
             raise BadValueError("its last row has an action, whose outcome is missing")
         if (chunk.states is None) == (STATE in layout.records):

@@ -15,7 +15,8 @@ from pydantic import TypeAdapter
 
 from qtroupe.core.experience import Layout, Packed
 from qtroupe.protocol import codec, packing
-from qtroupe.protocol.messages import Insert, Message, Sample
+from qtroupe.protocol.messages import Enqueue, Insert, Message, Sample
+from qtroupe.replay.queue import check_rollouts
 from qtroupe.replay.server import check_chunk, check_new_priorities
 
 ENVS = 2
@@ -51,6 +52,9 @@ class Target:
             if isinstance(message, Insert):
                 check_chunk(message.chunk, layout, ENVS, "an actor")
                 return "a valid chunk"
+            if isinstance(message, Enqueue):
+                check_rollouts(message.chunk, layout, ENVS, "an actor")
+                return "valid rollouts"
             if isinstance(message, Sample) and message.priorities:
                 check_new_priorities(message.priorities.keys, message.priorities.values)
         except codec.ProtocolError:

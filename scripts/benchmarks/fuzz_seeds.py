@@ -1,4 +1,4 @@
-"""The fuzzers' first inputs: the messages and archives of two short runs on small images."""
+"""The fuzzers' first inputs: the messages and archives of three short runs on small images."""
 
 import collections
 import tempfile
@@ -13,8 +13,9 @@ from fuzz_messages import ENVS, LAYOUTS, join_frames
 
 from qtroupe.core.experience import Layout
 from qtroupe.launch import train
-from qtroupe.protocol import codec, packing
+from qtroupe.protocol import codec
 from qtroupe.protocol.messages import Message
+from qtroupe.roles.place import Place
 from qtroupe.storage.archive import Archive, ArchiveSeries
 from qtroupe.storage.upgrade import Format
 
@@ -31,6 +32,10 @@ _SMALL = {
 _RUNS = [
     ["algorithm=apex", "agent.n_step=2"],
     ["algorithm=r2d2", "agent.sequence_length=4", "agent.burn_in=2", "actors.inference=remote"],
+    [
+        *("algorithm=recurrent_ppo", "agent.network.core=gru", "learner.batch_size=16"),
+        *("agent.rollout_length=8", "agent.sequence_length=4", "actors.inference=remote"),
+    ],
 ]
 
 
@@ -82,14 +87,12 @@ def _record(overrides: list[str]) -> tuple[Layout, dict[str, list[list[bytes]]],
         real_write(series, path, archive)
         archives[path.name.partition("-")[0]] = series.read(path)
 
-    start = packing.Unpacker.__init__
+    start = Place.__init__
     with (
         tempfile.TemporaryDirectory() as run_dir,
         mock.patch.object(codec, "encode", encode),
         mock.patch.object(ArchiveSeries, "write", write),
-        mock.patch.object(
-            packing.Unpacker, "__init__", autospec=True, side_effect=start
-        ) as started,
+        mock.patch.object(Place, "__init__", autospec=True, side_effect=start) as started,
     ):
         train(_SMALL, overrides, run_dir=run_dir, inline=True, quiet=True)
-    return started.call_args.args[1], messages, list(archives.values())
+    return started.call_args.args[1].layout, messages, list(archives.values())

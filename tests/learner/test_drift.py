@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from support.rig import LISTING, Rig, plan_for, weights_of
+from support.thread_group import ThreadGroup
 
-from qtroupe.agents.batch import Learners
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import at
@@ -19,25 +19,6 @@ from qtroupe.learner.trainer import Trainer
 SMALL = {"agent__network": {"hidden": [16], "lstm": 8}, "actors__envs": 3, "learner__device": "cpu"}
 SMALL |= {"learner__count": 2, "learner__adam_eps": 1e-2}
 EPISODES = {"episodes": [(3, True), (23, False), (1, False), (14, True)]}
-
-
-class ThreadGroup(Learners):
-    """A `Group`'s exchanges, between two threads."""
-
-    several = True
-
-    def __init__(self, rank, given, barrier):
-        self._rank, self._given, self._barrier = rank, given, barrier
-
-    def gather(self, tensor):
-        self._given[self._rank] = tensor.detach()
-        self._barrier.wait()
-        stacked = torch.stack(self._given)
-        self._barrier.wait()
-        return stacked
-
-    def sum(self, tensor):
-        return self.gather(tensor).sum(0)
 
 
 def part_of(batch, part):

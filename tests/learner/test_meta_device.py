@@ -6,6 +6,7 @@ So whatever would make the host wait for a GPU raises here, and a tensor left on
 import collections
 import contextlib
 import functools
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -23,8 +24,9 @@ from qtroupe.agents.devices import Backend, Delivery
 from qtroupe.agents.policy.runner import PolicyRunner, decide
 from qtroupe.configs.loading import load_config
 from qtroupe.envs.opening import open_envs
-from qtroupe.launch.preflight.trial import collect_batch
-from qtroupe.learner import trainer as trainer_module
+from qtroupe.launch.preflight.trial import collect_batch, collect_rollouts
+from qtroupe.learner import updater
+from qtroupe.learner.rollouts import RolloutTrainer
 from qtroupe.learner.trainer import Trainer
 
 META = torch.device("meta")
@@ -54,6 +56,9 @@ SETTINGS = {
     "rdpg": "env.id=Pendulum-v1 algorithm=rdpg",
     "independent": f"{TEAM} team.method=independent",
     "vdn": f"{TEAM} env.kwargs.shared=true team.method=vdn algorithm=r2d2",
+    "ppo": "env.id=action_envs:Checking-v0 env.kwargs.mask=info algorithm=ppo",
+    "recurrent_ppo": f"{TEAM} algorithm=recurrent_ppo learner.batch_size=6",
+    "impala": f"{FILM} algorithm=impala learner.batch_size=2",
 }
 SOURCES = {name: ({"env.id": "-"}, settings) for name, settings in SETTINGS.items()}
 SOURCES |= {path.stem: (path, "") for path in sorted(EXAMPLES.glob("algorithms/*.yaml"))}
@@ -88,14 +93,28 @@ class OnDevice(TorchDispatchMode):
         return result
 
 
-class MetaTrainer(Trainer):
-    """Hands its `watch` a new record for each update's own work, which is then the `newest`."""
+class Watched:
+    """A trainer that hands its `watch` a new record for each update's own work: the `newest`."""
 
     def gradient_step(self, *arguments):
         self.newest = self.watch.begin()
         outputs = super().gradient_step(*arguments)
         self.watch.begin()
         return outputs
+
+
+class MetaTrainer(Watched, Trainer):
+    def update_twice(self, batch):
+        staged = self.stage(batch)
+        for _ in range(2):  # the first may copy tables to the device
+            assert self.start(staged).delivery.tensors["loss"].is_meta
+            self.algorithm.updates = 3  # one calibration has shown all that any does
+
+
+class MetaRolloutTrainer(Watched, RolloutTrainer):
+    def update_twice(self, batch):
+        list(itertools.islice(self.train(batch), 3))  # it yields before each
+        assert self.updates == 2
 
 
 @functools.cache
@@ -138,8 +157,12 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
     source, settings = SOURCES[kind]
     plan = plan_of(load_config(source, [*SMALL.split(), *settings.split()]))
     with contextlib.closing(open_envs(plan.config.env, plan.spec, 2)) as envs:
-        batch, _ = collect_batch(PolicyRunner(plan.agent), plan.facts.algorithm, envs, 60)
-    monkeypatch.setattr(trainer_module, "choose_device", lambda *_: META)
+        acting = PolicyRunner(plan.agent), plan.facts.algorithm, envs
+        if plan.has_rollouts:
+            learner, columns = MetaRolloutTrainer, (batch := collect_rollouts(*acting, 5))
+        else:
+            learner, columns = MetaTrainer, (batch := collect_batch(*acting, 60)[0]).rows
+    monkeypatch.setattr(updater, "choose_device", lambda *_: META)
     monkeypatch.setattr(Backend, "download", lambda _, outputs: Delivery(outputs))
     monkeypatch.setattr(torch, "_fused_adam_", lambda *_, **__: None)  # it has no meta kernel
 
@@ -147,15 +170,13 @@ def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, mon
         for module in (devices, tensors):
             monkeypatch.setattr(module, "has_float64", lambda _, apple=apple: not apple)
         monkeypatch.setattr(optimizers, "_kernel_is_right", lambda _, apple=apple: not apple)
-        trainer, runner = MetaTrainer(plan.agent), PolicyRunner(plan.agent, META)
+        trainer, runner = learner(plan.agent), PolicyRunner(plan.agent, META)
         with OnDevice() as trainer.watch:
-            staged = trainer.stage(batch)
-            for _ in range(2):  # the first may copy tables to the device
-                assert trainer.start(staged).delivery.tensors["loss"].is_meta
-                trainer.algorithm.updates = 3  # one calibration has shown all that any does
-            rows = {name: one[:1] for name, one in batch.rows.items()}
+            trainer.update_twice(batch)
+            rows = {name: one[:1] for name, one in columns.items()}
             rows, shape = tensors.to_tensors(rows, META), runner.state_shape
-            state = shape and torch.zeros(len(batch.keys), plan.spec.players, *shape, device=META)
+            leading = next(iter(rows.values())).shape[1:3]
+            state = shape and torch.zeros(*leading, *shape, device=META)
             with torch.no_grad():
                 decide(runner.algorithm, runner.network(rows, state)[0], rows)
         whole = trainer.watch.whole()

@@ -23,7 +23,7 @@ PASS = 3
 _SPECS = {}
 
 
-def _spec_of(config):
+def spec_of(config):
     """A game's probe plays 1,000 steps, and many tests share a game."""
     if (game := repr((config.env, config.team))) not in _SPECS:
         _SPECS[game] = probe_env(config.env, 0, config.team)
@@ -38,7 +38,7 @@ class Played:
         env = {"library": "pettingzoo", "id": f"known_games:{form}", "kwargs": kwargs}
         tree = {"algorithm": algorithm, "env": env, "team": {"method": method}}
         config = load_config(tree if shipped else PLAIN | tree, SETTINGS | settings)
-        self.plan = plan_of(config, _spec_of(config))
+        self.plan = plan_of(config, spec_of(config))
         self.config = self.plan.config
         self.trainer = calibrated_trainer(self.plan) if shipped else Trainer(self.plan.agent)
         self.players, self.turns = self.plan.spec.players, form == "SpellInTurn"
