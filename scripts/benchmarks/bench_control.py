@@ -77,7 +77,7 @@ def stopping_at(task: Task, mark: float) -> Task:
 def run_peer(task: Task, peer: str, seed: int, seconds: float, threads: int) -> dict[str, Any]:
     model, _, ratio = peer.partition(":")
     env = task.overrides[0].removeprefix("env.id=")
-    command = [python_with("control"), Path(__file__).with_name("peer_control.py")]
+    command = [python_with("sb3"), Path(__file__).with_name("peer_control.py")]
     job = {"env": env, "model": model, "ratio": int(ratio or 0), "seed": seed, "threads": threads}
     job |= {"seconds": seconds, "episodes": EPISODES * (seconds > _TRIAL_SECONDS)}
     given = json.dumps(job | {"started": time.monotonic()})

@@ -7,6 +7,7 @@ import argparse
 import json
 import os
 import re
+import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -47,6 +48,7 @@ def parse_options() -> argparse.Namespace:
     add("--task", action="append", choices=TASKS, metavar="TASK", help=", ".join(TASKS))
     add("--side", action="append", choices=(*SIDES, "all", "preset"), help="default: ours")
     add("--variant", action="append", type=read_variant, help="of ours (default: 'defaults={}')")
+    add("--ppo", action="store_true", help="ours is ppo or recurrent_ppo, labelled 'ppo'")
     add("--revision", default=RELEASE, help=f"the old side (default: {RELEASE})")
     add("--seconds", type=float, default=60, help="from the process's start (default: 60)")
     add("--start-up", type=float, help="its seconds, in place of a measurement for each task")
@@ -55,7 +57,7 @@ def parse_options() -> argparse.Namespace:
     add("--no-runs", action="store_true", help="only print the results that the folder has")
     add("--references", action="store_true", help="only measure random play and the rules again")
     options = parser.parse_args()
-    options.variant = options.variant or [("defaults", {})]
+    options.variant = options.variant or [("ppo" if options.ppo else "defaults", {})]
     families = {TASKS[name].family for name in options.task or ()}
     if "preset" in (options.side or ()) and (options.part or not {*PRESETS} >= families > set()):
         parser.error("--side preset needs --task, and only tasks of MinAtar and MuJoCo")
@@ -79,7 +81,10 @@ def choose_sides(options: argparse.Namespace, scratch: Path) -> list[Side]:
     if "ours" in wanted:
         version = git("describe", "--always", "--dirty").decode().strip()
         code = Code(version, trees["new"].environment)
-        sides += [Qtroupe(label, code, *common, one) for label, one in options.variant]
+        sides += [
+            Qtroupe(label, code, *common, one, on_policy=options.ppo)
+            for label, one in options.variant
+        ]
     if "old" in wanted:
         sides.append(Qtroupe(commit, Code(commit, trees["old"].environment), *common))
     if "preset" in wanted:
@@ -113,7 +118,7 @@ class Results:
     def make(self, side: Side, task: Task, seed: int) -> None:
         try:
             result = side.run(task, seed)
-        except RunFailedError as error:
+        except (RunFailedError, subprocess.CalledProcessError) as error:
             result = {"error": str(error)}
         run = {"side": side.label, "task": task.name, "seed": seed, "version": side.version}
         write_json(self._file(side, task, seed), run | result)

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from peers import python_with
+from peers import ISOLATED, python_with
 from timed_training import Task, measure
 
 Run = dict[str, Any]
@@ -79,12 +79,14 @@ def sb3(
     threads: int = 1,
     scored: bool = True,
     epsilon: float = 0,
+    **more: Any,
 ) -> Run:
-    peer = "sample_factory" if model in _APPO else "sb3"
+    peer = "sample_factory" if model.startswith("Sample Factory") else "sb3"
     command = [python_with(peer), Path(__file__).with_name(f"peer_{peer}.py")]
+    command = [*ISOLATED, *command] if peer == "sample_factory" else command
     job = {"env": env, "model": model, "seed": seed, "threads": threads, "epsilon": epsilon}
     clock = {"seconds": seconds, "goal": goal, "scored": scored, "started": time.monotonic()}
-    output = subprocess.check_output([*command, json.dumps(job | clock)], text=True)
+    output = subprocess.check_output([*command, json.dumps(job | more | clock)], text=True)
     return logged(job | json.loads(output.splitlines()[-1]))
 
 

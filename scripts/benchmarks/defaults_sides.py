@@ -104,6 +104,7 @@ class Qtroupe:
     start_up: float | None  # None measures it for each task
     variant: dict[str, Any] | None = None
     presets: dict[str, dict[str, Any]] = field(default_factory=dict)  # by the tasks' family
+    on_policy: bool = False  # PPO takes the place of each task's algorithm
     at_once = 1
 
     @property
@@ -112,7 +113,8 @@ class Qtroupe:
 
     @property
     def conditions(self) -> dict[str, Any]:
-        return {"seconds": self.seconds, "start_up": self.start_up, "settings": self.variant}
+        found = {"seconds": self.seconds, "start_up": self.start_up, "settings": self.variant}
+        return found | ({"algorithm": "ppo"} if self.on_policy else {})
 
     def run(self, task: Task, seed: int) -> Result:
         config = self.folder / "tasks" / self.label / f"{task.name}.yaml"
@@ -145,6 +147,8 @@ class Qtroupe:
             config.parent.mkdir(parents=True, exist_ok=True)
             draft = config.with_suffix(".draft.yaml")
             settings = task.settings | self.presets.get(task.family, {}) | {"env.id": task.env}
+            if self.on_policy:
+                settings["algorithm"] = "recurrent_ppo" if task.algorithm == "r2d2" else "ppo"
             draft.write_text(json.dumps(settings | {"stop.seconds": self.seconds}))
             start_up = self.code.start_up_seconds(draft) if self.start_up is None else self.start_up
             if (left := round(self.seconds - start_up, 1)) <= 0:
@@ -163,7 +167,7 @@ class StableBaselines3:
         self.label = "SB3-PPO" if model == "ppo" else "SB3-DQN-or-SAC"
         self.conditions = {"model": model, "seconds": seconds}
         self.at_once = len(os.sched_getaffinity(0))
-        self._python = python_with("defaults")
+        self._python = python_with("sb3")
 
     def run(self, task: Task, seed: int) -> Result:
         job = json.dumps(self.conditions | {"task": task.name, "seed": seed})

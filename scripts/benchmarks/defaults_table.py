@@ -13,7 +13,8 @@ from qtroupe.core.readable import readable
 from qtroupe.storage.files import write_json
 from qtroupe.tools.report.benchmark import Outcome, Scale, compare
 
-WORSE, STEADY = 0.1, 0.05  # shares of a task's range, from its random to its reference score
+# Shares of a task's range, from its random to its reference score.
+WORSE, LEVEL, STEADY = 0.1, 0.05, 0.05
 BETTER_PEER = "the better peer on each task"
 PARTS = ("aside", "tuning", "extra")
 
@@ -101,11 +102,15 @@ def _aggregate(rows: list[Row], tasks: set[str]) -> dict[str, Any]:
 
 
 def _differences(ours: dict[str, Row], theirs: dict[str, Row]) -> dict[str, Any]:
-    """How many tasks both have, and the lag on those where it is above `WORSE`."""
+    """How many tasks both have, the lags above `WORSE`, and the tasks where we are not level."""
     lags = {
         one: theirs[one]["normalised"] - ours[one]["normalised"] for one in ours if one in theirs
     }
-    return {"tasks": len(lags), "lags": {task: lag for task, lag in lags.items() if lag > WORSE}}
+    return {
+        "tasks": len(lags),
+        "lags": {task: lag for task, lag in lags.items() if lag > WORSE},
+        "behind": [task for task, lag in lags.items() if lag > LEVEL or ours[task]["failed"]],
+    }
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -161,6 +166,10 @@ def _findings(report: dict[str, Any]) -> Iterator[str]:
     for name, one in report["worse"].items():
         share = f"{len(one['lags'])} of {one['tasks']} tasks"
         yield f"- {name} by over {WORSE:.0%} of the range on {share}: {listed(one['lags'])}."
+        yield (
+            f"  It is ahead, or within {LEVEL:.0%}, on {one['tasks'] - len(one['behind'])} of "
+            f"{one['tasks']} tasks. Behind or failed: {', '.join(one['behind']) or 'none'}."
+        )
     for side, own in report["cells"].items():
         if lags := {
             k: one["best"] - one["normalised"] for k, one in own.items() if one["best"] is not None

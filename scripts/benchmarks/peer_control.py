@@ -16,20 +16,14 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from ppo_settings import TUNED, make_ppo
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecNormalize
 
 JOB = json.loads(sys.argv[1])
 COPIES, CHOOSING_EPISODES = 10, 5
 SAC_BATCH = 256
-# RL Zoo's tuned settings. Both have one environment, normalisation, and 512 steps to a rollout.
-PPO_NAMES = "batch_size gamma learning_rate ent_coef clip_range n_epochs gae_lambda max_grad_norm"
-PPO_VALUES = {
-    "HalfCheetah-v5": ((64, 0.98, 2.0633e-5, 4.01762e-4, 0.1, 20, 0.92, 0.8), 0.58096),
-    "Hopper-v5": ((32, 0.999, 9.80828e-5, 2.29519e-3, 0.2, 5, 0.99, 0.7), 0.835671),
-}
 
 Act = Callable[[np.ndarray], np.ndarray]
 
@@ -37,23 +31,7 @@ Act = Callable[[np.ndarray], np.ndarray]
 def make_model() -> Any:
     common = {"seed": JOB["seed"], "device": "cpu"}
     if JOB["model"] == "SB3 PPO":
-        values, vf_coef = PPO_VALUES[JOB["env"]]
-        settings = dict(zip(PPO_NAMES.split(), values, strict=True))
-        network = {
-            "log_std_init": -2,
-            "ortho_init": False,
-            "activation_fn": torch.nn.ReLU,
-            "net_arch": {"pi": [256, 256], "vf": [256, 256]},
-        }
-        env = VecNormalize(make_vec_env(JOB["env"]), gamma=settings["gamma"])
-        return PPO(
-            "MlpPolicy",
-            env,
-            n_steps=512,
-            vf_coef=vf_coef,
-            policy_kwargs=network,
-            **settings | common,
-        )
+        return make_ppo(PPO, JOB["env"], TUNED[JOB["env"]], **common)
     kind = importlib.import_module("sbx").SAC if JOB["model"] == "SBX SAC" else SAC
     # One update for each step of all environments, which is the cheapest way to a low ratio.
     env = make_vec_env(JOB["env"], SAC_BATCH // JOB["ratio"])

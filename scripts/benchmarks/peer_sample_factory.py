@@ -2,6 +2,7 @@
 
 All of its time goes into training, and it saves its weights now and then. Off the clock, the first
 of those is found that passes on fixed seeds and then on fresh ones. Its time is when it was saved.
+If none passes, the best is scored, and the time is that of the last.
 """
 
 import json
@@ -22,9 +23,11 @@ from sample_factory.envs.env_utils import register_env
 from sample_factory.model.actor_critic import create_actor_critic
 from sample_factory.train import make_runner
 
-EPISODES, CONFIRMATION_EPISODES, UNSEEN_EPISODES = 32, 100, 100
-MAX_STEPS = 10_000
 JOB = json.loads(sys.argv[1])
+EPISODES, CONFIRMATION_EPISODES = JOB.get("episodes", (32, 100))
+UNSEEN_EPISODES = CONFIRMATION_EPISODES
+MAX_STEPS = 10_000
+LANDER = JOB["env"] == "LunarLander-v3"
 # Its own example's, with a small network, and the two ways to use two cores.
 SETTINGS = (
     "use_rnn=False recurrence=1 with_vtrace=False batch_size=512 device=cpu learning_rate=1e-3"
@@ -33,10 +36,17 @@ MODES = {
     "serial": "serial_mode=True async_rl=False num_workers=1 num_envs_per_worker=16 num_epochs=4",
     "processes": "num_workers=1 num_envs_per_worker=64 num_epochs=2",
 }
+# With RL Zoo's discount, λ and entropy weight for LunarLander.
+MODES["far-sighted"] = (
+    f"{MODES['serial']} gamma=0.999 gae_lambda=0.98 exploration_loss_coeff=0.01 rollout=128 "
+    "num_batches_per_epoch=4"
+)
 QUIET = "with_wandb=False decorrelate_envs_on_one_worker=False set_workers_cpu_affinity=False"
 
 
 def make_env(*_: object, **__: object) -> gym.Env:
+    if LANDER:  # its Gymnasium is older, and has no v3
+        return gym.make("LunarLander-v2")
     if not JOB["env"].startswith("MinAtar/"):
         return gym.make(JOB["env"])
     from minatar.gym import BaseEnv
@@ -53,7 +63,8 @@ class Stopper(AlgoObserver):
 
     def on_training_step(self, runner: Any, training_iteration_since_resume: int) -> None:
         returns = runner.policy_avg_stats.get("reward", [[]])[0]
-        passed = len(returns) and np.mean(returns) >= JOB["goal"] * (1 + 5 * JOB["epsilon"])
+        enough = JOB["goal"] * (1.1 if LANDER else 1 + 5 * JOB["epsilon"])
+        passed = len(returns) and np.mean(returns) >= enough
         if passed or time.monotonic() - JOB["started"] > JOB["seconds"]:
             runner._stop_training()
 
@@ -101,13 +112,18 @@ def run() -> dict[str, Any]:
         spaces = gym.spaces.Dict(obs=env.observation_space), env.action_space
         model, reached = create_actor_critic(config, *spaces).eval(), False
         files = sorted(Path(folder).rglob("checkpoint_*.pth"), key=os.path.getmtime)
+        best = -np.inf, None
         for number, file in enumerate(files):
             saved = torch.load(file, weights_only=False)
             model.load_state_dict(saved["model"])
-            if play(model, EPISODES, 10**6).mean() >= JOB["goal"]:
+            if (score := play(model, EPISODES, 10**6).mean()) >= JOB["goal"]:
                 fresh = 2 * 10**6 + number * CONFIRMATION_EPISODES
-                if reached := bool(play(model, CONFIRMATION_EPISODES, fresh).mean() >= JOB["goal"]):
+                score = play(model, CONFIRMATION_EPISODES, fresh).mean()
+                if reached := bool(score >= JOB["goal"]):
                     break
+            best = max(best, (score, saved["model"]), key=lambda one: one[0])
+        else:
+            model.load_state_dict(best[1])
         seconds = round(file.stat().st_mtime - began, 1)
     return {
         "seconds": seconds,

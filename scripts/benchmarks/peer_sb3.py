@@ -1,11 +1,11 @@
 """Stable-Baselines3 or SBX under our evaluation rule. Takes a job as JSON, and prints JSON.
 
 It is evaluated now and then on fixed seeds, and stops at its goal once fresh episodes confirm that.
-The best weights are then scored on unseen episodes, off the clock.
+The best weights are then scored on unseen episodes, off the clock. A job with `steps` only trains
+for that many, and records its episodes in the folder `log`.
 """
 
 import copy
-import functools
 import importlib
 import json
 import math
@@ -18,17 +18,20 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from episode_log import EpisodeLog
+from ppo_settings import MATCHED, QUICK, TUNED, make_ppo
 from sb3_contrib import MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
-EPISODES, CONFIRMATION_EPISODES, UNSEEN_EPISODES = 32, 100, 100
+JOB = json.loads(sys.argv[1])
+EPISODES, CONFIRMATION_EPISODES = JOB.get("episodes", (32, 100))
+UNSEEN_EPISODES = CONFIRMATION_EPISODES
 MAX_STEPS = 10_000  # where there is no time limit
 EVALUATION_SHARE = 0.1  # of its time, besides confirmations
 LEAST_INTERVAL = 1.0  # seconds between evaluations
-JOB = json.loads(sys.argv[1])
 
 
 class Masked(gym.Wrapper):
@@ -59,12 +62,18 @@ def make_env() -> gym.Env:
         env = gym.wrappers.FlattenObservation(env)
         box = gym.spaces.Box(0, 255, env.observation_space.shape, np.float32)
         env = gym.wrappers.TransformObservation(env, np.float32, box)
+    env = EpisodeLog(env, JOB["log"]) if "log" in JOB else env
     return Masked(env) if JOB["model"] == "MaskablePPO" else env
 
 
 def make_model() -> BaseAlgorithm:
     common = {"seed": JOB["seed"], "device": "cpu"}
-    dqn = importlib.import_module("sbx").DQN if JOB["model"].startswith("SBX") else DQN
+    library = "sbx" if JOB["model"].startswith("SBX") else "stable_baselines3"
+    if JOB["model"].removeprefix("SBX ").startswith("PPO, "):
+        choices = {"tuned": TUNED.get(JOB["env"]), "quick": QUICK, "matched": MATCHED}
+        settings = choices[JOB["model"].split()[-1]]
+        return make_ppo(importlib.import_module(library).PPO, make_env, settings, **common)
+    dqn = importlib.import_module(library).DQN
     if "DQN, ratio" in JOB["model"]:  # like our presets: many environments, and n-step returns
         return dqn(
             "MlpPolicy",
@@ -130,15 +139,17 @@ def play(model: BaseAlgorithm, episodes: int, seed: int, max_steps: int) -> np.n
     envs = [make_env() for _ in range(episodes)]
     seen = np.stack([env.reset(seed=seed + i)[0] for i, env in enumerate(envs)])
     returns, playing, state = np.zeros(episodes), list(range(episodes)), None
-    rng = np.random.default_rng(seed)
+    rng, scaler = np.random.default_rng(seed), model.get_vec_normalize_env()
     for _ in range(max_steps):
         masked = isinstance(model, MaskablePPO)
         masks = {"action_masks": np.stack([env.action_masks() for env in envs])} if masked else {}
-        actions, state = model.predict(seen, state, np.zeros(episodes), True, **masks)
-        explores = rng.random(episodes) < JOB.get("epsilon", 0)
-        actions = np.where(explores, rng.integers(envs[0].action_space.n, size=episodes), actions)
+        inputs = scaler.normalize_obs(seen) if scaler else seen
+        actions, state = model.predict(inputs, state, np.zeros(episodes), True, **masks)
+        if JOB.get("epsilon"):
+            by_chance = rng.integers(envs[0].action_space.n, size=episodes)
+            actions = np.where(rng.random(episodes) < JOB["epsilon"], by_chance, actions)
         for i in list(playing):
-            seen[i], reward, terminated, truncated, _ = envs[i].step(int(actions[i]))
+            seen[i], reward, terminated, truncated, _ = envs[i].step(actions[i])
             returns[i] += reward
             if terminated or truncated:
                 playing.remove(i)
@@ -148,10 +159,24 @@ def play(model: BaseAlgorithm, episodes: int, seed: int, max_steps: int) -> np.n
 
 
 def weights_of(model: Any) -> Callable[[], object]:
-    """A function that gives the model its present weights back."""
-    if state := getattr(model.policy, "qf_state", None):  # SBX's, which never changes
-        return lambda: setattr(model.policy, "qf_state", state)
-    return functools.partial(model.policy.load_state_dict, copy.deepcopy(model.policy.state_dict()))
+    """A function that gives the model its present weights and input statistics back."""
+    policy, scaler = model.policy, model.get_vec_normalize_env()
+    statistics = scaler and copy.deepcopy(scaler.obs_rms)
+    # SBX's, which never change.
+    states = {
+        key: one for key in ("qf_state", "actor_state") if (one := getattr(policy, key, None))
+    }
+    weights = None if states else copy.deepcopy(policy.state_dict())
+
+    def restore() -> None:
+        if scaler:
+            scaler.obs_rms = statistics
+        if weights:
+            policy.load_state_dict(weights)
+        for key, state in states.items():
+            setattr(policy, key, state)
+
+    return restore
 
 
 class Evaluations(BaseCallback):
@@ -187,6 +212,8 @@ def run() -> dict[str, Any]:
     warnings.simplefilter("ignore")
     torch.set_num_threads(JOB["threads"])
     model, evaluations = make_model(), Evaluations()
+    if "steps" in JOB:
+        return {"env_steps": model.learn(JOB["steps"]).num_timesteps}
     model.learn(10**8, evaluations)
     result = {"seconds": round(elapsed(), 1), "evaluating_seconds": round(evaluations.seconds, 1)}
     if JOB["scored"]:

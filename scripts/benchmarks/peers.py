@@ -11,24 +11,7 @@ _REQUIREMENTS = {
     "reverb": ["dm-reverb[tensorflow]==0.14.0", "tensorflow==2.15.1", "numpy<2"],  # Python 3.11
     "cpprb": ["cpprb==11.0.0"],
     "envpool": ["envpool==1.2.5"],
-    "control": [
-        "stable-baselines3==2.9.0",
-        "sbx-rl==0.28.0",
-        "torch==2.13.0",
-        "gymnasium[mujoco]==1.4.0",
-        "mujoco==4.2.0",
-    ],
     "sb3": [
-        "stable-baselines3==2.9.0",
-        "sb3-contrib==2.9.0",
-        "torch==2.13.0",
-        "gymnasium[box2d]==1.4.0",
-        "minigrid==3.3.0",
-        "popgym==1.0.7",
-        "MinAtar==1.0.15",
-        "sbx-rl==0.28.0",
-    ],
-    "defaults": [
         "stable-baselines3==2.9.0",
         "sb3-contrib==2.9.0",
         "torch==2.13.0",
@@ -39,9 +22,18 @@ _REQUIREMENTS = {
         "minigrid==3.3.0",
         "popgym==1.0.7",
         "MinAtar==1.0.15",
+        "sbx-rl==0.28.0",
     ],
-    "sample_factory": ["sample-factory==2.1.1", "torch==2.13.0", "MinAtar==1.0.15"],
+    "sample_factory": [
+        "sample-factory==2.1.1",
+        "torch==2.13.0",
+        "MinAtar==1.0.15",
+        "Box2D==2.3.10",
+        "pygame-ce",
+    ],
 }
+# Before a command, for a peer that may listen on every interface: a network of its own.
+ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 
 def python_with(peer: str) -> Path:
@@ -62,8 +54,7 @@ class Peer:
     def __init__(self, peer: str, *arguments: object, isolated: bool = False) -> None:
         script = Path(__file__).with_name(f"peer_{peer}.py")
         command = [python_with(peer), script, *arguments]
-        # A peer that can only listen on every interface gets a network of its own.
-        command = ["unshare", "--map-root-user", "--net", *command] if isolated else command
+        command = [*ISOLATED, *command] if isolated else command
         self._name = peer
         self._process = subprocess.Popen(
             list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

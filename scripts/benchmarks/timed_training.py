@@ -60,6 +60,7 @@ def measure(task: Task, seed: int) -> dict[str, Any]:
         "score": score,
         "seconds": round(seconds, 1),
         "training_seconds": summary["seconds"],
+        "stop_reason": summary["stop_reason"],
         "env_steps": summary["env_steps"],
         "updates": summary["updates"],
         "reached": score >= task.mark and seconds <= task.seconds,

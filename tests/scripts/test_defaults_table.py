@@ -48,3 +48,10 @@ def test_report_reads_the_scores_that_are_written_for_it(tmp_path):
     scales = read_scales(tmp_path / "references.yaml")
     found = compare(read_outcomes([tmp_path / "scores.csv"]), scales)
     assert found.aggregates["a"].optimality_gap.value == pytest.approx(0.6)
+
+
+def test_a_task_is_level_within_a_twentieth_of_its_range_unless_its_run_failed():
+    rows = [row("new", "pricing", 0.76), row("new", "acrobot", 0.74), row("new", "pong")]
+    rows += [row("a", "pricing", 0.8), row("a", "acrobot", 0.8), row("a", "pong", 0)]
+    text = table.describe(table.summarise(rows, ["new"], ["a"]) | {"runs": rows})
+    assert "within 5%, on 1 of 3 tasks. Behind or failed: acrobot, pong." in text
