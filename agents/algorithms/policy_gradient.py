@@ -1,5 +1,6 @@
 """What the on-policy algorithms share: a stochastic policy and a value, in one network."""
 
+import itertools
 import math
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
@@ -17,13 +18,14 @@ from ..algorithm import Algorithm
 from ..batch import Steps
 from ..defaults import observation_kind
 from ..exploration import Acted, ExplorationContext
+from ..networks.encoders import dense_layer
 from ..networks.heads import LastLayer
 from ..networks.network import Network
 from ..tensors import Tensors
 from .distributions import Distribution
 
 BY_OBSERVATION: dict[str, dict[str, Any]] = {
-    "vectors": {"agent.network.hidden": [64, 64], "agent.network.layer_norm": False},
+    "vectors": {"agent.network.hidden": [64, 64]},
     "grids": {
         "agent.network.egocentric": True,
         "agent.network.hidden": [128, 128],
@@ -34,13 +36,8 @@ BY_OBSERVATION: dict[str, dict[str, Any]] = {
 
 
 def _tower(features: int, widths: tuple[int, ...], layer_norm: bool) -> nn.Sequential:
-    layers = nn.Sequential()
-    for width in widths:
-        layer = nn.Linear(features, features := width)
-        nn.init.orthogonal_(layer.weight, math.sqrt(2))  # pyright: ignore
-        nn.init.zeros_(layer.bias)
-        layers.extend([layer, *[nn.LayerNorm(width)] * layer_norm, nn.Tanh()])
-    return layers
+    sizes = itertools.pairwise((features, *widths))
+    return nn.Sequential(*(dense_layer(*pair, layer_norm) for pair in sizes))
 
 
 class PolicyValueHead(nn.Module):
@@ -101,7 +98,9 @@ class PolicyGradient(Algorithm):
         *("agent.network.output_scale", "agent.network.scale_factor"),
     )
     defaults: ClassVar[dict[str, Any]] = {
+        "agent.n_step": 1,
         "agent.network.core": None,
+        "agent.network.scale_factor": 3.0,
         "agent.sequence_length": 32,
         "replay.compression": "lz4",
         "learner.lr": 1e-3,
@@ -113,8 +112,7 @@ class PolicyGradient(Algorithm):
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        found = {"agent.n_step": 1, "agent.network.scale_factor": 3.0}
-        return found | BY_OBSERVATION[observation_kind(spec)]
+        return BY_OBSERVATION[observation_kind(spec)]
 
     @cached_property
     def distribution(self) -> Distribution:

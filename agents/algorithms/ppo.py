@@ -26,7 +26,7 @@ class PPO(PolicyGradient):
     """Some epochs of the clipped objective on each batch of rollouts."""
 
     class Options(PolicyGradient.Options):
-        epochs: Annotated[int, Field(ge=1, le=1000)] = 4
+        epochs: Annotated[int, Field(ge=1, le=1000)] = 8
         """How often each step is trained on."""
         clip: Annotated[float, Field(gt=0, lt=1)] = 0.2
         """The change in an action's probability, as a share, beyond which a batch gains nothing."""
@@ -82,7 +82,6 @@ class RecurrentPPO(PPO):
     defaults: ClassVar[dict[str, Any]] = {
         "agent.network.core": {"id": "hybrid", "kwargs": {"window": 48, "changes": True}},
         "agent.network.hidden": [],
-        "agent.network.layer_norm": True,
         "learner.batch_size": 512,
     }
 
