@@ -78,15 +78,15 @@ class RolloutShipper(Shipper):
             watch.lap(WAITING)
             if self._version is None:
                 return False
-            self._began = time.monotonic()
-        version, seconds = self._version, time.monotonic() - self._began
+            self._began = _working_time(watch)
+            if not self._version.round:
+                self._inference.refresh()
+        version, seconds = self._version, _working_time(watch) - self._began
         if not (builder.can_cut and self._is_due(version, seconds)):
             return True
         pace = seconds / builder.length if builder.length else 0
         self._queue.offer(builder.cut(version, pace * self._length), 0)
         self._version, self._used = None, version.round and version
-        if not version.round:
-            self._inference.refresh()
         watch.lap(BUILDING)
         return False
 
@@ -97,3 +97,8 @@ class RolloutShipper(Shipper):
         if self._builder.length >= self._length:
             return True
         return bool(version.round) and (not self._used or 0 < version.round.seconds < seconds)
+
+
+def _working_time(watch: Stopwatch) -> float:
+    """A clock that stands still while the actor waits, as for the evaluator."""
+    return time.monotonic() - watch.seconds[WAITING]

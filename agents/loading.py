@@ -10,7 +10,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from ..configs.fields import Options, option_defaults, validate_options
+from ..configs.fields import PREFIX, Options, option_defaults, validate_options
 from ..configs.import_paths import ImportPath, find
 from ..configs.loading import config_from_tree, with_defaults
 from ..configs.schema import FIELDS, Config
@@ -143,6 +143,9 @@ def defaults_of(
             with blaming("algorithm", config.algorithm, "failed in defaults_for"):
                 own = vars(base)["defaults_for"].__get__(None, cls)
                 layer.update(flatten_keys(own(spec, config)))
+        # An option that a class declares anew has its own default, whatever its parents say.
+        for name in inspect.get_annotations(vars(base).get("Options", Options)):
+            settings.pop(PREFIX + name, None)
         settings |= layer
         if not base.__module__.startswith("qtroupe."):
             users |= layer.keys()
@@ -154,7 +157,9 @@ def defaults_of(
         settings |= {"agent.gamma_warmup": 0.0} if "agent.gamma_warmup" not in users else {}
     if spec and issubclass(cls, ApeX | DPG) and not users & {"replay.ratio", "replay.max_ratio"}:
         settings |= idle_learner_defaults(config, settings.get("replay.ratio", config.replay.ratio))
-    return AlgorithmDefaults(settings, option_defaults(cls.Options), cls.items)
+    options = option_defaults(cls.Options)
+    options |= {name: settings.pop(PREFIX + name) for name in options if PREFIX + name in settings}
+    return AlgorithmDefaults(settings, options, cls.items)
 
 
 def complete_config(config: Config, spec: EnvSpec | None = None) -> Config:

@@ -1,6 +1,7 @@
 """A batch of rollouts as an algorithm sees it, and the minibatches into which it can be cut."""
 
 import functools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -34,6 +35,7 @@ class _Pieces(NamedTuple):
     first: np.ndarray  # [piece] places of their first rows
     steps: np.ndarray  # [piece]
     length: int
+    usual: float  # roughly the mean of their steps
 
 
 @dataclass(frozen=True)
@@ -89,11 +91,12 @@ class Rollouts(Steps):
     @functools.cached_property
     def _steps(self) -> _Pieces:
         first = np.flatnonzero(self._valid.any(-1))
-        return _Pieces(first, np.ones_like(first), 1)
+        return _Pieces(first, np.ones_like(first), 1, 1)
 
     @functools.cached_property
     def _sequences(self) -> _Pieces:
-        (times, count), length = self._valid.shape[:2], self._config.agent.sequence_length
+        (times, count), agent = self._valid.shape[:2], self._config.agent
+        length = min(agent.sequence_length, max(times, agent.rollout_length))
         starts = np.zeros((count, times), bool)
         starts[:, ::length] = True
         if self._state_index is not None:
@@ -103,9 +106,12 @@ class Rollouts(Steps):
         ends = np.where(self._valid.any(-1).T.flatten(), np.arange(starts.size) + 1, 0)
         steps = np.maximum.reduceat(ends, bounds) - bounds
         rollout, time = np.divmod(bounds[steps > 0], times)
+        # Short ones are more to a minibatch. Powers of two keep its shapes few.
+        usual = min(agent.sequence_length, agent.rollout_length)
+        usual /= 2 ** round(math.log2(usual / steps[steps > 0].mean()))
         if self.valid.is_cpu:  # a GPU gains more from one shape. A tape needs few.
             length = min(length, 1 << int(steps.max() - 1).bit_length())
-        return _Pieces(time * count + rollout, steps[steps > 0], length)
+        return _Pieces(time * count + rollout, steps[steps > 0], length, usual)
 
     def _epoch(self, pieces: _Pieces, extras: Tensors, with_next: bool) -> Iterator[Minibatch]:
         """Minibatches of one shape, which share the pieces out evenly."""
@@ -113,7 +119,7 @@ class Rollouts(Steps):
         if extras and EXTRAS in self._records:
             raise ConfigError("to add extras to a minibatch, those of explore should be a dict")
         rank, learners = self._learners.rank, self._learners.count
-        items = min(self._config.learner.batch_size // pieces.length, self._most_items)
+        items = min(int(self._config.learner.batch_size / pieces.usual), self._most_items)
         items = learners * max(1, items // learners)
         count = -(-len(pieces.first) // items)
         chosen = np.full(items * count, -1)

@@ -55,7 +55,8 @@ class Calibrator:
         self, algorithm: Algorithm, anchor: int, stride: int, device: torch.device
     ) -> None:
         self._algorithm, self._anchor, self._stride = algorithm, anchor, stride
-        self.networks, self.sizes = _find_networks(algorithm), ReturnSizes(algorithm.config)
+        sizes = RewardSizes if algorithm.items == "rollouts" else ReturnSizes
+        self.networks, self.sizes = _find_networks(algorithm), sizes(algorithm.config)
         # The limits are tensors, so that a graph follows them.
         self.credible = torch.zeros((), device=device)
         self.largest_priority = torch.full((1,), math.inf, device=device)
@@ -167,6 +168,16 @@ def calibrate(
             theirs.copy_(ours)
 
 
+class _Seen(NamedTuple):
+    """The returns of the batches since the last calibration, and the run's steps so far."""
+
+    at_least: np.ndarray  # the shares that have at least each octave's size
+    count: int
+    terminal: float  # their share
+    trained: int
+    collected: float
+
+
 class ReturnSizes:
     """How large a task's returns are, and which of the large ones are more than outliers.
 
@@ -207,11 +218,9 @@ class ReturnSizes:
         each = np.bincount(octaves, rewarded, _OCTAVES)
         means = np.bincount(octaves, shares * sizes, _OCTAVES) / np.where(each, each, 1)
         at_least = each[::-1].cumsum()[::-1]
-        # A reward is in the return of each of the steps that lead up to it.
-        steps = 1 + (self._config.agent.n_step - 1) * (1 - shares @ terminal)
         trained = updates * int(newest.valid.any(-1).sum()) * self._config.learner.count
-        collected = min(trained / (self._config.replay.ratio or 1), collected)
-        self._raise_credible(at_least / steps, updates, collected)
+        seen = _Seen(at_least, len(sizes), float(shares @ terminal), trained, collected)
+        self._raise_credible(*self._rates_and_events(seen), updates)
 
         now, _, now_shares = batches[-1]
         typical = max(_TYPICAL_RETURNS * _median(now, now_shares), _median(sizes, rewarded))
@@ -229,16 +238,34 @@ class ReturnSizes:
         sizes, terminal, shares = (one[valid] for one in columns)
         return sizes, terminal, shares / shares.sum()
 
-    def _raise_credible(self, rates: np.ndarray, updates: int, collected: float) -> None:
-        """`rates` are how often a step's reward has at least the size of each octave."""
-        config, replay = self._config, self._config.replay
-        events = rates * min(max(replay.warmup, collected), replay.capacity)
+    def _rates_and_events(self, seen: _Seen) -> tuple[np.ndarray, np.ndarray]:
+        """How often a step's reward has at least each octave's size, and how many replay holds."""
+        replay = self._config.replay
+        # A reward is in the return of each of the steps that lead up to it.
+        rates = seen.at_least / (1 + (self._config.agent.n_step - 1) * (1 - seen.terminal))
+        collected = min(seen.trained / (replay.ratio or 1), seen.collected)
+        return rates, rates * min(max(replay.warmup, collected), replay.capacity)
+
+    def _raise_credible(self, rates: np.ndarray, events: np.ndarray, updates: int) -> None:
+        config = self._config
         if updates <= _PERIOD:  # each copy of an environment may have one bad start
             self._first_events = np.minimum(events, config.actors.count * config.actors.envs)
         enough = events - self._first_events >= np.where(rates >= _RATE, _FEW, _MANY)
         if enough.any():
             largest = 2.0 ** (int(np.flatnonzero(enough)[-1]) + _LOWEST)
             self.credible = max(self.credible, 2 * largest)  # an error may exceed its return
+
+
+class RewardSizes(ReturnSizes):
+    """The same for rollouts. Each reward comes once, so the large ones can simply be counted."""
+
+    _events: np.ndarray | float = 0
+    _steps = 0
+
+    def _rates_and_events(self, seen: _Seen) -> tuple[np.ndarray, np.ndarray]:
+        self._events = events = self._events + seen.at_least * seen.count
+        self._steps += seen.count
+        return events / self._steps, events
 
 
 def oversampling(weights: np.ndarray, beta: float) -> np.ndarray:

@@ -3,9 +3,11 @@
 A trial refuses such an algorithm before its run. A check during the run finds what begins later.
 """
 
+import contextlib
 import dataclasses
 import itertools
 from collections import deque
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +17,12 @@ from ..agents.batch import Learners
 from ..agents.spec import AgentSpec
 from ..agents.tensors import Tensors, agree
 from ..core.errors import ConfigError
-from ..core.experience import Batch, at
+from ..core.experience import Arrays, Batch, at
 from ..core.spec import EnvSpec
 from .calibration import calibration_is_due
+from .rollouts import RolloutTrainer
 from .trainer import Trainer
-from .updater import Updater
+from .updater import NotFiniteError, Updater
 
 _TRIAL_UPDATES = 4
 
@@ -51,29 +54,35 @@ class DriftCheck:
         return [one.numpy().tobytes() for one in states]
 
 
-def check_learners_stay_alike(agent: AgentSpec, batch: Batch) -> None:
+def check_learners_stay_alike(agent: AgentSpec, batch: Batch | Arrays) -> None:
     """The trial. Raises a `ConfigError` that names what each learner would keep for itself.
 
     One learner trains on a batch, and its exchanges with the group are recorded. A second gets
-    those results, and another batch. Whatever then differs between them has bypassed the exchange.
+    those results, and another batch, or another part of the same rollouts. Whatever then differs
+    between them has bypassed the exchange.
     """
 
-    def state_after(own: Batch, learners: _Recorded) -> Tensors:
-        trainer = Trainer(agent)
+    def state_after(rank: int, learners: _Recorded) -> Tensors:
+        trainer = Trainer(agent) if isinstance(batch, Batch) else RolloutTrainer(agent)
         # The last batch is common, so that state outside of buffers shows in its loss.
-        for update, one in enumerate([*[own] * _TRIAL_UPDATES, batch]):
+        for update, own_rank in enumerate([*[rank] * _TRIAL_UPDATES, 0]):
+            learners.rank = own_rank
             torch.default_generator.manual_seed(update)
-            trainer.start(trainer.stage(one), learners=learners)
+            own: Any = batch
+            if isinstance(own, Batch) and learners.rank:
+                own = _another(own, agent.env)
+            with contextlib.suppress(NotFiniteError):
+                trainer.update(own, learners=learners)
         loss = learners.last_summed[0]  # an update's last sum is of its loss and gradients
         return _named_state(trainer) | {"something that the loss keeps between updates": loss}
 
-    def differences(own: Batch) -> list[str]:
-        state = state_after(own, _Recorded(recorded.results.copy()))
+    def differences(rank: int) -> list[str]:
+        state = state_after(rank, _Recorded(recorded.results.copy()))
         return [name for name, one in first.items() if not agree(one, state.get(name, one))]
 
-    first = state_after(batch, recorded := _Recorded())
-    if found := differences(_another(batch, agent.env)):
-        noise = differences(batch)  # from generators other than torch's
+    first = state_after(0, recorded := _Recorded())
+    if found := differences(1):
+        noise = differences(0)  # from generators other than torch's
         if unshared := [name for name in found if name not in noise]:
             raise _unshared(unshared[0])
 
@@ -81,7 +90,7 @@ def check_learners_stay_alike(agent: AgentSpec, batch: Batch) -> None:
 class _Recorded(Learners):
     """Stands in for a group. It gives the `results` of another, or else makes up its own."""
 
-    several = True
+    several, count = True, 2
 
     def __init__(self, results: deque[Tensor] | None = None) -> None:
         self.results, self._replays = results or deque(), results is not None

@@ -159,6 +159,8 @@ class Publisher:
 class BaseLearner:
     """The learner's loop. Of several, only the first publishes weights and keeps checkpoints."""
 
+    _waits_for_scores = True
+
     def __init__(
         self,
         trainer: Updater,
@@ -186,7 +188,8 @@ class BaseLearner:
             publisher.keep_policy()
             watch.lap("checkpoints")
             # The first of a group cannot wait for the evaluator alone. The actors hold it.
-            if publisher.grid and publisher.grid.held and not self._group:
+            held = publisher.grid and publisher.grid.held
+            if held and self._waits_for_scores and not self._group:
                 time.sleep(timeout)
                 watch.lap(WAITING)
                 return

@@ -22,7 +22,8 @@ from ..roles.place import Building, Place, Plan, Work
 from ..storage.upgrade import CHECKPOINT
 from .group import Group, meet
 from .learner import Checkpoints, Learner, Publisher
-from .rollouts import RolloutLearner, RolloutTrainer
+from .rollout_learner import RolloutLearner
+from .rollouts import RolloutTrainer
 from .rounds import FreeRunning, RolloutSource, Rounds
 from .sampling import MixingSampler, Prefetcher, ShardedSampler
 from .trainer import Staged, Trainer
@@ -90,7 +91,9 @@ def _rollout_source(place: Place, shards: list[str], publisher: Publisher) -> Ro
     if config.agent.rollout_mode == "free":
         return FreeRunning(config, queue)
     publish = functools.partial(publisher.open_round, _ASKING_SECONDS * place.timed)
-    return Rounds(config, queue, publish, place.timed)
+    rounds = Rounds(config, queue, publish, place.timed)
+    rounds.paused = lambda: member.orders.held
+    return rounds
 
 
 def _table_batches(

@@ -1,13 +1,16 @@
-"""The learner of rollouts, which turns each batch into as many updates as its algorithm likes."""
+"""Turns each batch of rollouts into as many updates as its algorithm likes."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
 from ..agents.batch import ALONE, Learners
+from ..agents.devices import Delivery
+from ..agents.networks.network import Network
 from ..agents.returns import valid_players
 from ..agents.rollouts import Minibatch, Rollouts
 from ..agents.shapes import describe
@@ -31,13 +34,10 @@ from ..core.experience import (
 from ..core.rollouts import ACTED, FRAME_INDEX, NO_STATE, STATE_INDEX, RolloutChunk
 from ..core.spec import MASK
 from ..core.trees import unflatten
-from ..processes.stopwatch import WAITING
 from ..protocol.packing import unpack_whole
-from ..storage.archive import Archive, add_prefix, strip_prefix
+from ..storage.archive import add_prefix, strip_prefix
 from .batches import RolloutPieces
 from .calibration import Returns, Sample, calibration_is_due
-from .learner import BaseLearner
-from .rounds import RolloutSource
 from .updater import Updater
 
 _SAMPLED_VALUES = 2**21  # of the observations from which a batch's statistics are taken
@@ -72,7 +72,7 @@ def _concatenate(arrays: list[np.ndarray], axis: int) -> np.ndarray:
 class RolloutTrainer(Updater):
     """Trains on batches of rollouts. Each of several learners needs the whole batch."""
 
-    received_steps = trained_steps = 0
+    trained_steps = 0
 
     def train(self, arrays: Arrays, learners: Learners = ALONE) -> Iterator[None]:
         """Makes the updates of what `join_rollouts` gave, and yields before each.
@@ -81,16 +81,22 @@ class RolloutTrainer(Updater):
         policy that the last batch has left. Only a run's first batch must set them before.
         """
         rollouts, rows, returns = self.view_rollouts(arrays, learners)
-        self.received_steps += int(np.count_nonzero(arrays[ACTED]))
-        first, is_new, started = self.updates, self._calibrator.is_new, []
+        first, is_new, started = (
+            self.updates,
+            self._calibrator.is_new,
+            deque[tuple[Delivery, int]](),
+        )
         if is_new:
             self._calibrate(rows, returns, learners)
         for minibatch in self._minibatches(rollouts):
             yield
-            started.append(self._start(minibatch.tensors, minibatch.share, learners, usual=True))
+            delivery = self._start(minibatch.tensors, minibatch.share, learners, usual=True)
+            started.append((delivery, self.updates))
             self.trained_steps += minibatch.steps
-        for number, delivery in enumerate(started, first + 1):
-            self._finish(delivery, number)
+            while started and started[0][0].ready:  # a GPU is not waited for
+                self._finish(*started.popleft())
+        for one in started:
+            self._finish(*one)
         inherited = bool(self.agent.config.start.weights)
         due = (calibration_is_due(one + 1, inherited) for one in range(first, self.updates))
         if not is_new and any(due):
@@ -98,13 +104,13 @@ class RolloutTrainer(Updater):
         elif not is_new:
             self._calibrator.sizes.add(returns)
 
-    def update(self, arrays: Arrays) -> None:
+    def update(self, arrays: Arrays, learners: Learners = ALONE) -> None:
         """Makes only the first of a batch's updates, as a trial."""
-        rollouts, rows, returns = self.view_rollouts(arrays)
-        self._calibrate(rows, returns, ALONE)
+        rollouts, rows, returns = self.view_rollouts(arrays, learners)
+        self._calibrate(rows, returns, learners)
         if (minibatch := next(self._minibatches(rollouts), None)) is None:
             raise ConfigError(f"{self._name}.minibatches should yield at least one minibatch")
-        self._finish(self._start(minibatch.tensors, 1, ALONE, usual=False), self.updates)
+        self._finish(self._start(minibatch.tensors, 1, learners, usual=False), self.updates)
 
     def view_rollouts(
         self, arrays: Arrays, learners: Learners = ALONE
@@ -154,7 +160,7 @@ class RolloutTrainer(Updater):
 
     @torch.no_grad()
     def _minibatches(self, rollouts: Rollouts) -> Iterator[Minibatch]:
-        for one in self.algorithm.minibatches(rollouts) or ():
+        for one in self.algorithm.minibatches(self._without_outliers(rollouts)) or ():
             if not isinstance(one, Minibatch):
                 raise ConfigError(
                     f"{self._name}.minibatches should yield from rollouts.in_steps or "
@@ -162,8 +168,18 @@ class RolloutTrainer(Updater):
                 )
             yield one
 
+    def _without_outliers(self, rollouts: Rollouts) -> Rollouts:
+        """Caps the rewards that are too rare for their size, if the output scale is automatic."""
+        network = self.algorithm.network
+        if not (isinstance(network, Network) and (unit := network.unit)):
+            return rollouts
+        limit = unit.size.maximum(self._calibrator.credible) / (unit.batches > 0)
+        returns = rollouts.returns.clamp(-limit, limit)
+        records = rollouts._records | {RETURN: returns}
+        return dataclasses.replace(rollouts, returns=returns, _records=records)
+
     def _calibrate(self, rows: Tensors, returns: Returns, learners: Learners) -> None:
-        sizes = self._calibrator.sizes.measure(returns, self.updates, self.received_steps)
+        sizes = self._calibrator.sizes.measure(returns, self.updates)
         places = np.stack(np.nonzero(returns.valid))
         most = _SAMPLED_VALUES // sum(math.prod(one.seen_shape) for one in self.agent.env.leaves)
         if places.shape[1] > most:
@@ -172,50 +188,3 @@ class RolloutTrainer(Updater):
         observations = {name: column[where] for name, column in rows.items()}
         sent = to_tensor(np.array(sizes, np.float32), self.device)
         self._calibrator.fit(Sample(observations, rows[REWARD][1:][where], sent), learners)
-
-
-class RolloutLearner(BaseLearner):
-    """Trains on the batches of a `source`, which the first learner has, and gives to the others."""
-
-    def __init__(
-        self, trainer: RolloutTrainer, source: RolloutSource | None, layout: Layout, *parts: Any
-    ) -> None:
-        super().__init__(trainer, *parts)
-        self._trainer, self._source, self._layout = trainer, source, layout
-        self._chunks: list[RolloutChunk] = []
-        self.interrupted: Callable[[], bool] = lambda: False
-        """Whether to give up the rest of a batch. Several learners always finish it."""
-
-    def counters(self) -> dict[str, float]:
-        if self._source is None:
-            return super().counters()
-        own = {"late_steps": self._source.late_steps, "trained_steps": self._trainer.trained_steps}
-        return super().counters() | own
-
-    def _train(self, timeout: float) -> None:
-        if self._source and not self._chunks:
-            self._chunks = self._source.next(timeout)
-        ready = bool(self._chunks or not self._source)
-        if self._group:
-            ready = self._group.agree(1, ready, timeout * ready, self._progress()) is not None
-        self._watch.lap(WAITING)
-        if ready:
-            self._update(1)
-
-    def _update(self, share: float) -> None:
-        chunks, self._chunks, watch = self._chunks, [], self._watch
-        arrays = join_rollouts(chunks, self._layout) if chunks else {}
-        if self._group:
-            arrays = self._group.first_learners(Archive({}, arrays)).arrays
-        watch.lap("unpacking")
-        for _ in self._trainer.train(arrays, self._group or ALONE):
-            watch.lap("updating")
-            if self.interrupted() and not self._group:
-                return
-            if self._publisher:
-                self._publisher.serve()
-                watch.lap("weights")
-            self._before_update()
-        if self._tuner:
-            self._tuner.count_update()
-        watch.lap("updating")

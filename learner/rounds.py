@@ -64,12 +64,16 @@ class Rounds(RolloutSource):
         self._delivered: list[tuple[int, RolloutChunk]] = []
         self._due_at = 0.0
         self._given_up: set[int] = set()
+        self.paused: Callable[[], bool] = lambda: False
+        """Whether the actors are made to wait, so that their silence means nothing."""
 
     def next(self, timeout: float) -> list[RolloutChunk]:
         if self._version is None:
             self._open()
         for shipment in self._queue.receive(self._actors, timeout):
             self._take(shipment.slot, shipment.chunk)
+        if self.paused():
+            self._due_at = max(self._due_at, time.monotonic() + self._round.seconds)
         overdue = self._timed and time.monotonic() > self._due_at + self._patience
         if not self._delivered or (self._awaited and not overdue):
             return []

@@ -189,7 +189,7 @@ class Updater:
         if not math.isfinite(loss + norm):
             raise NotFiniteError(
                 f"the loss or its gradient is not finite at update {number}. Lower "
-                "learner.lr, or set agent.value_rescaling if returns are large."
+                "learner.lr, or for Q-learning set agent.value_rescaling if returns are large."
             )
         self.loss_sum, self.grad_norm_sum = self.loss_sum + loss, self.grad_norm_sum + norm
         self.metrics.add(strip_prefix("metrics", outputs))

@@ -12,14 +12,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from ...configs.schema import Config
-from ...core.spec import EnvSpec
 from ..algorithm import Loss
 from ..batch import TrainingBatch
 from .policy_gradient import PolicyGradient
 from .td import vtrace
 
 _RATE = 0.1  # at which the advantages' size follows each batch
+_SURGE = 10  # times the running power, beyond which a batch is scaled by its own
 
 
 class IMPALA(PolicyGradient):
@@ -30,17 +29,11 @@ class IMPALA(PolicyGradient):
     defaults: ClassVar[dict[str, Any]] = {
         "agent.rollout_mode": "free",
         "agent.rollout_length": 16,
+        "agent.sequence_length": 1000,  # so that V-trace runs along a whole rollout
         "learner.publish_every": 1,
     }
     cuda_graphs = True
     power: Tensor  # the running mean of the squared advantages
-
-    @classmethod
-    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        """V-trace runs along one sequence, so that is a whole rollout."""
-        own = "rollout_length" in config.agent.model_fields_set
-        length = config.agent.rollout_length if own else IMPALA.defaults["agent.rollout_length"]
-        return {"agent.sequence_length": min(length, 10_000)}
 
     def setup_learner(self) -> None:
         self.register_buffer("power", torch.zeros(()))
@@ -52,9 +45,7 @@ class IMPALA(PolicyGradient):
             lag = (log_prob - batch.extras["log_prob"]).where(batch.valid, 0)
             errors, ratios = self.td_errors(batch, outputs, next_outputs), lag.exp() * batch.valid
             corrections, advantages = vtrace(errors, batch.discounts, ratios, options.trace)
-            power = batch.whole_mean(advantages.square())
-            self.power.copy_(self.power.lerp(power, _RATE).where(self.power > 0, power))
-            scaled = advantages / (self.power.sqrt() + 1e-30)
+            scaled = advantages / self._size_of(batch.whole_mean(advantages.square()))
         value = outputs["value"]
         value_loss = self.network.in_units(value - value.detach() - corrections).square()
         losses = value_loss * options.value_weight - scaled * log_prob
@@ -64,3 +55,9 @@ class IMPALA(PolicyGradient):
             "actor_kl": batch.mean(lag.expm1() - lag),
         }
         return Loss(batch.mean(losses - options.entropy_weight * entropy), metrics=metrics)
+
+    def _size_of(self, power: Tensor) -> Tensor:
+        """The advantages' unit, given a batch's mean square. One wild batch hardly changes it."""
+        known = self.power.where(self.power > 0, power)
+        self.power.copy_(known.lerp(power.minimum(_SURGE * known), _RATE))
+        return self.power.maximum(power / _SURGE).sqrt() + 1e-30

@@ -11,12 +11,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ...configs.schema import Config
+from ...core.errors import ConfigError
 from ...core.experience import Arrays
 from ...core.spec import EnvSpec
 from ...core.trees import Tree
 from ..algorithm import Algorithm
 from ..batch import Steps
-from ..defaults import observation_kind
+from ..defaults import Defaults, observation_kind
 from ..exploration import Acted, ExplorationContext
 from ..networks.encoders import dense_layer
 from ..networks.heads import LastLayer
@@ -24,14 +25,20 @@ from ..networks.network import Network
 from ..tensors import Tensors
 from .distributions import Distribution
 
-BY_OBSERVATION: dict[str, dict[str, Any]] = {
-    "vectors": {"agent.network.hidden": [64, 64]},
+BY_OBSERVATION: dict[str, Defaults] = {
+    "vectors": {"agent.gamma": 0.995, "agent.network.hidden": [64, 64]},
     "grids": {
         "agent.network.egocentric": True,
-        "agent.network.hidden": [128, 128],
         "actors.envs": 64,
+        "learner.batch_size": 512,
+        "learner.lr": 2e-3,
+        "algorithm.kwargs.entropy_weight": 0.01,
     },
-    "frames": {},
+    "frames": {
+        "agent.gamma": 0.98,
+        "learner.batch_size": 128,
+        "algorithm.kwargs.entropy_weight": 0.01,
+    },
 }
 
 
@@ -101,6 +108,7 @@ class PolicyGradient(Algorithm):
         "agent.n_step": 1,
         "agent.network.core": None,
         "agent.network.scale_factor": 3.0,
+        "agent.rollout_length": 32,
         "agent.sequence_length": 32,
         "replay.compression": "lz4",
         "learner.lr": 1e-3,
@@ -119,6 +127,11 @@ class PolicyGradient(Algorithm):
         return Distribution(self.spec.action_space)
 
     def make_network(self) -> nn.Module:
+        if self.spec.vdn:
+            raise ConfigError(
+                f"team.method: {self.config.algorithm.id} has no Q-values to add up. Set it to "
+                "independent. With team.average_rewards, each player learns the team's return."
+            )
         spec = self.network_spec
         shares = spec.core_size or observation_kind(self.spec) != "vectors"
         own = () if shares else spec.hidden, spec.layer_norm, self.options.initial_std

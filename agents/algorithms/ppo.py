@@ -13,12 +13,21 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from ...configs.schema import Config
+from ...core.spec import EnvSpec
 from ..algorithm import Loss
 from ..batch import TrainingBatch
+from ..defaults import Defaults, observation_kind
 from ..rollouts import Minibatch, Rollouts
 from .policy_gradient import PolicyGradient
 from .td import gae
 
+# An update on images costs more than new steps do.
+BY_OBSERVATION: dict[str, Defaults] = {
+    "vectors": {},
+    "grids": {"algorithm.kwargs.epochs": 2},
+    "frames": {"algorithm.kwargs.epochs": 3},
+}
 _LARGEST_WEIGHT = 2.0
 
 
@@ -33,6 +42,10 @@ class PPO(PolicyGradient):
 
     cuda_graphs = True
     figures: Tensor  # of the newest batch: its explained variance, and the actor's KL from it
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        return BY_OBSERVATION[observation_kind(spec)]
 
     def setup_learner(self) -> None:
         self.register_buffer("figures", torch.zeros(2), persistent=False)

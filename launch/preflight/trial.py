@@ -92,7 +92,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
                 practice.update()
         if config.agent_import_paths:  # now, and not at the first checkpoint of a long run
             _save_and_load(trainer)
-            if config.learner.count > 1 and isinstance(trainer, Trainer):
+            if config.learner.count > 1:
                 check_learners_stay_alike(agent, practice.batch)
         activations = _count_activations(trainer.algorithm.network, agent, facts)
     algorithm = trainer.algorithm
@@ -215,7 +215,10 @@ def _count_activations(network: nn.Module, agent: AgentSpec, facts: AlgorithmFac
     """The float32 values that a backward pass needs for each further row."""
     # With attention, a row costs more in a longer sequence, and shares its window with the others.
     attends = any(isinstance(one, WindowAttention) for one in network.modules())
-    times = min(agent.config.agent.sequence_length, _LONGEST_MEASURED) if attends else 1
+    longest = agent.config.agent.rollout_length if facts.defaults.items == "rollouts" else math.inf
+    times = (
+        int(min(agent.config.agent.sequence_length, longest, _LONGEST_MEASURED)) if attends else 1
+    )
     spec, items = agent.env, 1 if attends else 8
 
     def kept_bytes(count: int) -> int:

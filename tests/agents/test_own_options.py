@@ -11,10 +11,11 @@ from support.rig import plan_of
 from qtroupe.agents import (
     ApeX,
 )
-from qtroupe.agents.loading import complete_config
+from qtroupe.agents.loading import complete_config, defaults_of
 from qtroupe.configs.fields import validate_options
-from qtroupe.configs.loading import dump_config, load_config, parse_config
+from qtroupe.configs.loading import dump_config, load_config, parse_config, with_defaults
 from qtroupe.configs.yaml_text import parse_yaml
+from qtroupe.envs.opening import probe_env
 from qtroupe.launch import ConfigError
 from qtroupe.tools.check import check
 from qtroupe.tools.scaffold import SCHEMA, write_config
@@ -118,3 +119,23 @@ def test_init_lists_an_option_that_is_required(tmp_path):
     assert "## It has no default.\n# algorithm.kwargs.needed: null" in text
     with pytest.raises(ConfigError, match=r"algorithm.kwargs.needed: this is required"):
         check(tmp_path / "my.yaml", {})
+
+
+def test_an_options_default_may_follow_the_task_unless_a_subclass_declares_it_anew():
+    class ByTask(ApeX):
+        class Options(ApeX.Options):
+            depth: int = 1
+
+        @classmethod
+        def defaults_for(cls, spec, config):
+            return {"algorithm.kwargs.depth": spec.actions}
+
+    class Own(ByTask):
+        class Options(ByTask.Options):
+            depth: int = 7
+
+    config = load_config({"env.id": "CartPole-v1"})
+    spec = probe_env(config.env, 0)
+    found = [defaults_of(cls, config, spec) for cls in (ByTask, Own)]
+    assert [one.options for one in found] == [{"depth": 2}, {"depth": 7}]
+    assert with_defaults(config, found[0]).algorithm.kwargs == {"depth": 2}

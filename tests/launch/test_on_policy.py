@@ -174,6 +174,11 @@ def test_demonstrations_are_refused_by_name(tmp_path, algorithm):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_sum_of_q_values_is_refused_by_name():
+    with pytest.raises(ConfigError, match=r"team\.method: ppo has no Q-values.*average_rewards"):
+        plan_of(load_config("tiny-hanabi", "algorithm=ppo"))
+
+
 def test_rollouts_that_would_not_fit_the_memory_are_refused_with_their_own_keys(monkeypatch):
     monkeypatch.setattr("qtroupe.launch.preflight.memory.usable_memory", lambda: (2**20, "this"))
     plan = plan_of(load_config(SMALL | STRICT))

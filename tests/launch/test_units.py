@@ -1,5 +1,6 @@
 """On the defaults, neither a task's units nor a few wild values keep it from being solved."""
 
+import functools
 import json
 
 import numpy as np
@@ -9,11 +10,19 @@ from qtroupe.agents import load_policy
 from qtroupe.launch import resume, train
 
 pytestmark = pytest.mark.slow
+ON_POLICY = ["ppo", "impala"]
 
 
-def right_answers(folder, env="Side", steps=16_000, settings=None, **kwargs):
+@pytest.fixture(params=["apex", *(pytest.param(one, marks=pytest.mark.long) for one in ON_POLICY)])
+def solving(request, tmp_path):
+    """`right_answers`, for each kind of algorithm."""
+    return functools.partial(right_answers, tmp_path, algorithm=request.param)
+
+
+def right_answers(folder, env="Side", steps=16_000, settings=None, algorithm="apex", **kwargs):
     """The usual number of right answers in the second half of a run, of 20."""
     config = {
+        "algorithm": algorithm,
         "env": {"id": f"scaled_envs:{env}", "kwargs": kwargs},
         "evaluation": {"every": steps // 14, "episodes": 8, "env": {"kwargs": {"rate": 0}}},
         "checkpoint.replay": False,
@@ -26,30 +35,36 @@ def right_answers(folder, env="Side", steps=16_000, settings=None, **kwargs):
 
 
 @pytest.mark.parametrize("spike", [-1e4, pytest.param(1e9, marks=pytest.mark.long)])
-def test_a_rare_reward_that_no_action_causes_changes_nothing(tmp_path, spike):
-    assert right_answers(tmp_path, steps=40_000, spike=spike, rate=2e-4) > 19
+def test_a_rare_reward_that_no_action_causes_changes_nothing(solving, spike):
+    assert solving(steps=40_000, spike=spike, rate=2e-4) > 19
 
 
-def test_a_wild_first_reward_of_each_copy_changes_nothing(tmp_path):
-    assert right_answers(tmp_path, windfall=-1e6) > 19
+def test_a_wild_first_reward_of_each_copy_changes_nothing(solving):
+    assert solving(windfall=-1e6) > 19
 
 
 @pytest.mark.parametrize(("loss", "safe"), [(-2000, 20), (-100, 0)])
-def test_a_rare_loss_that_an_action_causes_counts_in_full_and_no_more(tmp_path, loss, safe):
-    right = right_answers(tmp_path, "Gamble", 40_000, spike=loss, rate=3e-3)
+def test_a_rare_loss_that_an_action_causes_counts_in_full_and_no_more(solving, loss, safe):
+    right = solving("Gamble", 40_000, spike=loss, rate=3e-3)
     assert right == pytest.approx(safe, abs=2)
 
 
-def test_a_wild_first_reading_does_not_silence_its_feature(tmp_path):
-    assert right_answers(tmp_path, wild=9999) > 19
+def test_a_wild_first_reading_does_not_silence_its_feature(solving):
+    assert solving(wild=9999) > 19
 
 
-def test_a_stacks_padding_does_not_squeeze_its_frames(tmp_path):
-    assert right_answers(tmp_path, "Rise", 24_000, {"env.frame_stack": 2}) > 17.5
+def test_a_stacks_padding_does_not_squeeze_its_frames(solving):
+    assert solving("Rise", 24_000, {"env.frame_stack": 2}) > 17.5
 
 
-def test_times_that_float32_cannot_tell_apart_are_told_apart(tmp_path):
-    assert right_answers(tmp_path, "Deadline") > 17.5
+def test_times_that_float32_cannot_tell_apart_are_told_apart(solving):
+    assert solving("Deadline") > 17.5
+
+
+@pytest.mark.parametrize("algorithm", ON_POLICY)
+def test_rollouts_get_over_spikes_and_a_wild_first_reward(tmp_path, algorithm):
+    wild = {"spike": -1e6, "rate": 2e-4, "windfall": -1e6}
+    assert right_answers(tmp_path, algorithm=algorithm, **wild) > 19
 
 
 def test_a_warm_start_follows_other_units(tmp_path):

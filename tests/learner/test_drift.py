@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.rig import LISTING, Rig, plan_for, weights_of
+from support.rig import LISTING, Rig, plan_for, plan_of, weights_of
 from support.thread_group import ThreadGroup
 
 from qtroupe.agents.policy.runner import PolicyRunner
+from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import at
 from qtroupe.learner.drift import DriftCheck
@@ -93,3 +94,10 @@ def test_schedules_and_noise_are_not_refused(transport):
 def test_the_gradients_norm_is_that_of_the_whole_batch(transport):
     first, second, alone = (one.grad_norm_sum for one in two_and_one(transport, "apex", 1))
     assert first == second == pytest.approx(alone, rel=1e-5) and alone > 0
+
+
+def test_with_rollouts_only_what_follows_a_part_of_a_minibatch_is_refused():
+    settings = {"env.id": "CartPole-v1", "algorithm": "stateful_algorithms:RunningPPO"}
+    plan_of(load_config(settings, ["learner.count=2", "algorithm.kwargs.whole=true"]))
+    with pytest.raises(ConfigError, match=r"learner\.count: something that the loss keeps"):
+        plan_of(load_config(settings, "learner.count=2"))

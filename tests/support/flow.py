@@ -18,7 +18,8 @@ from qtroupe.core.experience import ACTION, at
 from qtroupe.core.trees import flatten
 from qtroupe.envs.opening import open_envs
 from qtroupe.learner.learner import Publisher
-from qtroupe.learner.rollouts import RolloutLearner, RolloutTrainer, join_rollouts
+from qtroupe.learner.rollout_learner import RolloutLearner
+from qtroupe.learner.rollouts import RolloutTrainer, join_rollouts
 from qtroupe.learner.rounds import FreeRunning, Rounds
 from qtroupe.protocol.clients import QueueReader, ReplayWriter
 from qtroupe.protocol.sockets import Server

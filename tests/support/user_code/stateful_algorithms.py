@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from qtroupe.agents import ApeX
+from qtroupe.agents import PPO, ApeX, Loss
 
 
 class Centring(ApeX):
@@ -66,3 +66,17 @@ class Harmless(Centring):
         self.last_returns = batch.returns
         self.other_noise.fill_(self.rng.random())
         return self.usual.add_(0.1) + self.noise.normal_() + self.other_noise
+
+
+class RunningPPO(PPO):
+    """Scales its loss by a running mean, of its own part of a minibatch or of the `whole`."""
+
+    class Options(PPO.Options):
+        whole: bool = False
+
+    usual = 1.0
+
+    def loss(self, batch):
+        mean = batch.whole_mean if self.options.whole else batch.mean
+        self.usual += float(mean(batch.returns))
+        return Loss(super().loss(batch).total * self.usual)
