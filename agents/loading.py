@@ -24,7 +24,7 @@ from .algorithms.dpg import DPG, RDPG
 from .algorithms.impala import IMPALA
 from .algorithms.novelty import Novelty
 from .algorithms.ppo import PPO, RecurrentPPO
-from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, MANY_JOINTS, MEMORY
+from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, FLAGS, MANY_JOINTS, MEMORY
 from .algorithms.q_learning import R2D2, ApeX
 from .algorithms.team_defaults import (
     LARGE_GAME_VALUES,
@@ -60,6 +60,7 @@ ALGORITHM_KEYS = {key for cls in BUILT_IN.values() for key in cls.config_keys}
 # The built-in defaults that follow from a task, by where they hold, for users to read.
 TASK_DEFAULTS = {
     **{f"`apex` on {kind}": table for kind, table in BY_OBSERVATION.items()},
+    "`apex` on grids of booleans": FLAGS,
     "any algorithm on frames": FRAMES,
     "any algorithm on frames, with a GPU": FRAMES_ON_GPU,
     "actions that are not one `Discrete`": COMPOUND,
@@ -236,6 +237,7 @@ def _switched_off(config: Config, spec: EnvSpec) -> tuple[str, ...]:
     network = config.agent.network
     switches = [
         (not config.agent.munchausen, ["agent.munchausen_temperature"]),
+        (not config.agent.action_gap, ["agent.action_gap_limit"]),
         (not spec.action_tree, ["agent.bins", "agent.joint_limit"]),
         (network.encoder, [f"agent.network.{name}" for name in _ENCODER_SETTINGS]),
         (not (network.core and network.core.built_in), _CORE_SIZE_KEYS),

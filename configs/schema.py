@@ -215,6 +215,9 @@ class AgentConfig(Section):
     action_gap: Annotated[Fraction, Field(lt=1)] = 0.0
     """α of [advantage learning](algorithms.md#options). The best action keeps its value, and the
     gaps to the others grow by 1/(1−α), so that errors change the greedy choice less often."""
+    action_gap_limit: Annotated[Number, Field(gt=0)] | None = None
+    """The gap up to which `action_gap` widens, in units of the output scale. A network would
+    otherwise spend itself on the gaps that are obvious anyway. `null` is no limit."""
     double_q: bool = True
     """The online network chooses the next action, and the target network values it. Otherwise the
     target network does both, which spares an update on transitions one pass of five."""

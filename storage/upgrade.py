@@ -141,6 +141,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "agent.network.subtract_background": False,
     "agent.network.scale_factor": 1.0,
     "agent.action_gap": 0.0,
+    "agent.action_gap_limit": None,
     "agent.bins": 11,
     "agent.joint_limit": 256,
     "agent.munchausen": 0.0,

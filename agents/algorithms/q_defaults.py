@@ -25,7 +25,8 @@ BY_OBSERVATION: dict[str, Defaults] = {
     },
     # Grids are cheap to step, and gain more from new steps than from old ones seen again.
     "grids": {
-        "agent.action_gap": 0.8,
+        "agent.action_gap": 0.9,
+        "agent.action_gap_limit": 0.3,
         "agent.double_q": False,
         "agent.network.egocentric": True,
         "actors.envs": 64,
@@ -38,6 +39,8 @@ BY_OBSERVATION: dict[str, Defaults] = {
     },
     "frames": {"agent.gamma": 0.98, "agent.action_gap": 0.8, "agent.double_q": False},
 }
+# Standardising would let a grid's rare objects drown the others.
+FLAGS: Defaults = {"agent.network.normalize_inputs": False}
 # Neighbouring bins differ less than any noise that a longer return would add.
 FINE_ACTIONS: Defaults = {
     "agent.n_step": 1,
@@ -69,6 +72,8 @@ def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
     kind = observation_kind(spec)
     found = team_defaults(spec, config) if spec.team and kind == "vectors" else BY_OBSERVATION[kind]
     found = found | (COMPOUND if spec.action_tree else {})
+    if kind == "grids" and all(leaf.dtype == "bool" for leaf in spec.game_leaves):
+        found |= FLAGS
     if bins := finest_bins(spec.action_space, config.agent):
         found |= (FINE_ACTIONS if kind == "vectors" else {}) | {"agent.bins": bins}
     elif kind == "vectors" and not any(leaf.sizes for leaf in spec.action_space.leaves):
@@ -77,6 +82,7 @@ def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
         found.pop("agent.double_q", None)
     if config.agent.munchausen or config.actors.exploration or not plain:
         found.pop("agent.action_gap", None)
+        found.pop("agent.action_gap_limit", None)
     if config.agent.network.subtract_background:  # which is for convolutions
         found.pop("agent.network.egocentric", None)
     return found

@@ -49,7 +49,7 @@ class ApeX(Algorithm):
 
     config_keys: ClassVar[tuple[str, ...]] = (
         *("agent.loss", "agent.value_rescaling", "agent.action_gap"),
-        *("agent.double_q", "agent.time_baseline"),
+        *("agent.action_gap_limit", "agent.double_q", "agent.time_baseline"),
         *("agent.munchausen", "agent.munchausen_temperature"),
         *("agent.bins", "agent.joint_limit", "agent.network.head"),
         *("agent.network.output_scale", "agent.network.scale_factor"),
@@ -102,7 +102,9 @@ class ApeX(Algorithm):
         best = greedy(scores, legal)
         if (gap := self.config.agent.action_gap) and self.network_spec.true_gaps:
             # As if never widened, in a form that keeps a head's −inf.
-            q = (1 - gap) * q + gap * self.choices.spread(at_action(scores, best))
+            top = self.choices.spread(at_action(scores, best))
+            narrowed, limit = (1 - gap) * q + gap * top, self._gap_limit
+            q = narrowed if limit is None else narrowed.minimum(q + gap * limit)
         return {
             "action": self.choices.action(best),
             "q_values": self.with_origin(self._as_return(q)),
@@ -178,7 +180,7 @@ class ApeX(Algorithm):
         returns, next_value = mixer.returns(steps.returns), mixer.value(next_value)
         target = td.td_target(returns, steps.discounts, next_value, agent.value_rescaling)
 
-        def term(equation: Callable[..., Array], *settings: float) -> Array:
+        def term(equation: Callable[..., Array], *settings: Any) -> Array:
             scores, mask = choices.split(q, steps.mask)
             values = equation(scores, choices.indices(steps.action), mask, *settings)
             return mixer.value(choices.combine(values))
@@ -191,7 +193,7 @@ class ApeX(Algorithm):
             target = td.lambda_returns(*plain, mixer.valid(steps.valid), agent.trace, agent.n_step)
             target = td.rescale(target) if agent.value_rescaling else target
         if agent.action_gap:
-            target = target + agent.action_gap * term(td.advantage)
+            target = target + agent.action_gap * term(td.advantage, self._gap_limit)
         return taken, target
 
     def _bootstrap(self, next_q: Tensor, next_target_q: Tensor, mask: Tensor | None) -> Tensor:
@@ -214,6 +216,11 @@ class ApeX(Algorithm):
     @property
     def _unit(self) -> Tensor | float:
         return self.network.output_scale if self._has_unit else 1.0
+
+    @property
+    def _gap_limit(self) -> Tensor | float | None:
+        limit = self.config.agent.action_gap_limit
+        return limit and limit * getattr(self.network, "output_scale", 1.0)
 
     @cached_property
     def _has_unit(self) -> bool:

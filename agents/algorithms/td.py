@@ -53,11 +53,13 @@ def munchausen_term(q: Array, action: Array, mask: Array | None, temperature: fl
     return term if mask is None else term * mask.any(-1)
 
 
-def advantage(q: Array, action: Array, mask: Array | None) -> Array:
+def advantage(q: Array, action: Array, mask: Array | None, limit: Array | None = None) -> Array:
     """Q(action) − max Q over legal actions, which advantage learning adds to its targets (Bellemare
-    et al. 2016). No gradient flows through it."""
+    et al. 2016). It is at least −`limit`. No gradient flows through it."""
     q = q if isinstance(q, np.ndarray) else q.detach()
     gap = at_action(q, action) - at_action(q, greedy(q, mask))
+    if limit is not None:
+        gap = gap.clip(-float(limit) if isinstance(gap, np.ndarray) else -limit, None)
     return gap if mask is None else gap * mask.any(-1)
 
 

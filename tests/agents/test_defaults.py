@@ -259,7 +259,7 @@ def test_a_heads_minus_infinity_stays_so_where_gaps_are_undone():
 
 def test_gaps_are_widened_only_where_no_other_rule_shapes_the_targets():
     grid = image_spec(10, 10, 4)
-    assert completed(grid).agent.action_gap == 0.8
+    assert completed(grid).agent.action_gap == 0.9
     assert completed(grid, "agent.munchausen=0.9").agent.action_gap == 0
     assert "agent.action_gap" not in defaults_of(OwnTargets, completed(grid), grid).settings
 
