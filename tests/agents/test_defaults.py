@@ -273,6 +273,17 @@ def test_shown_values_undo_the_widened_gaps_but_in_older_policies():
         assert decision["action"].item() == 1 and decision["q_values"][0, 0, 1:].tolist() == shown
 
 
+def test_shown_values_undo_a_limited_widening():
+    spec = EnvSpec.of((Leaf((), (1,), "float32"),), ActionSpace.discrete(4))
+    limited = "agent.action_gap=0.75", "agent.action_gap_limit=2", "agent.network.output_scale=3"
+    true = learned = torch.tensor([[[10.0, 9, 8, -20]]])
+    for _ in range(100):  # to the fixed point of the targets
+        learned = true + 0.75 * (learned - 10).clamp(min=-6)
+    assert learned.flatten().tolist() == pytest.approx([10, 6, 3.5, -24.5])
+    shown = algorithm_for(spec, *limited).decide({"q": learned}, None)["q_values"]
+    torch.testing.assert_close(shown, true)
+
+
 def test_each_branch_undoes_its_own_gaps():
     space = ActionSpace((ActionLeaf((), "MultiDiscrete", (2,), "int64", (0, 0), (2, 3)),))
     spec = EnvSpec.of((Leaf((), (1,), "float32"),), space)

@@ -80,15 +80,20 @@ def test_the_advantage_is_over_legal_actions():
     assert td.advantage(q, action, None).tolist() == [-8, -5, -8]
 
 
-@pytest.mark.parametrize("algorithm", ["apex", "r2d2"])
-def test_advantage_learning_lowers_targets_by_the_gap_in_learner_and_actor(transport, algorithm):
+@pytest.mark.parametrize(("algorithm", "limit"), [("apex", None), ("r2d2", None), ("apex", 1e-3)])
+def test_advantage_learning_lowers_targets_by_the_gap_in_learner_and_actor(
+    transport, algorithm, limit
+):
     with type(transport)() as own:
         _, plain, _ = Frozen(own, algorithm=algorithm).targets()
-    frozen = Frozen(transport, algorithm=algorithm, agent__action_gap=0.6)
+    frozen = Frozen(
+        transport, algorithm=algorithm, agent__action_gap=0.6, agent__action_gap_limit=limit
+    )
     _, targets, _ = frozen.targets()
     for time, item, episode, t in frozen.trained_steps():
         q = frozen.seen[tuple(episode.observation(t))]
         gap = q[episode.actions[t]] - q[spell_mask(episode.number, t)].max()
+        gap = max(gap, -limit) if limit else gap
         assert (targets - plain)[time, item, 0].item() == pytest.approx(0.6 * gap, abs=1e-5)
-    assert (targets - plain).min() < -1e-3
+    assert (targets - plain).min() < -5e-4
     assert frozen.trainer.update(frozen.batch) == pytest.approx(frozen.first_priorities, abs=1e-4)
