@@ -19,7 +19,7 @@ from ..core.algorithm_facts import AlgorithmDefaults, Items
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
-from .algorithms import policy_gradient
+from .algorithms import policy_gradient, ppo
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.impala import IMPALA
 from .algorithms.novelty import Novelty
@@ -75,8 +75,8 @@ TASK_DEFAULTS = {
     **{
         f"the on-policy algorithms on {kind}": table
         for kind, table in policy_gradient.BY_OBSERVATION.items()
-        if table
     },
+    **{f"and PPO on {kind}": table for kind, table in ppo.BY_OBSERVATION.items() if table},
 }
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook

@@ -28,8 +28,9 @@ class IMPALA(PolicyGradient):
 
     defaults: ClassVar[dict[str, Any]] = {
         "agent.rollout_mode": "free",
-        "agent.rollout_length": 16,
+        "agent.rollout_length": 8,
         "agent.sequence_length": 1000,  # so that V-trace runs along a whole rollout
+        "learner.lr": 2e-3,
         "learner.publish_every": 1,
     }
     cuda_graphs = True

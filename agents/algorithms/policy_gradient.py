@@ -97,7 +97,7 @@ class PolicyGradient(Algorithm):
         """Of the policy's entropy, beside advantages with a standard deviation of 1."""
         value_weight: Annotated[float, Field(gt=0)] = 0.5
         """Of the value's squared error, in the unit of `agent.network.output_scale`."""
-        initial_std: Annotated[float, Field(gt=0, le=10)] = 0.5
+        initial_std: Annotated[float, Field(gt=0, le=10)] = 0.7
         """The first standard deviation of continuous actions, which span −1 to 1."""
 
     items = "rollouts"
