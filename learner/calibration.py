@@ -172,7 +172,7 @@ class _Seen(NamedTuple):
     """The returns of the batches since the last calibration, and the run's steps so far."""
 
     at_least: np.ndarray  # the shares that have at least each octave's size
-    count: int
+    returns: int
     terminal: float  # their share
     trained: int
     collected: float
@@ -263,8 +263,8 @@ class RewardSizes(ReturnSizes):
     _steps = 0
 
     def _rates_and_events(self, seen: _Seen) -> tuple[np.ndarray, np.ndarray]:
-        self._events = events = self._events + seen.at_least * seen.count
-        self._steps += seen.count
+        self._events = events = self._events + seen.at_least * seen.returns
+        self._steps += seen.returns
         return events / self._steps, events
 
 

@@ -62,15 +62,15 @@ def check_learners_stay_alike(agent: AgentSpec, batch: Batch | Arrays) -> None:
     between them has bypassed the exchange.
     """
 
+    kind: Any = Trainer if isinstance(batch, Batch) else RolloutTrainer
+
     def state_after(rank: int, learners: _Recorded) -> Tensors:
-        trainer = Trainer(agent) if isinstance(batch, Batch) else RolloutTrainer(agent)
+        trainer = kind(agent)
         # The last batch is common, so that state outside of buffers shows in its loss.
         for update, own_rank in enumerate([*[rank] * _TRIAL_UPDATES, 0]):
             learners.rank = own_rank
             torch.default_generator.manual_seed(update)
-            own: Any = batch
-            if isinstance(own, Batch) and learners.rank:
-                own = _another(own, agent.env)
+            own = _another(batch, agent.env) if isinstance(batch, Batch) and own_rank else batch
             with contextlib.suppress(NotFiniteError):
                 trainer.update(own, learners=learners)
         loss = learners.last_summed[0]  # an update's last sum is of its loss and gradients

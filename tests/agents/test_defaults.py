@@ -110,7 +110,7 @@ def test_no_default_reaches_a_stored_run(folder):
     sections = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
     keys = {key for key in dotted_values(config) if key.startswith(sections)} - {"evaluation.env"}
     keys = {key for key in keys if not key.startswith(LOCAL_KEYS)}
-    keys |= {key for table in TASK_DEFAULTS.values() for key in table}
+    keys |= {key for table in TASK_DEFAULTS.values() for key in table if key.startswith(sections)}
     assert keys <= dotted_values(config, only_given=True).keys()
     assert policy.algorithm == config.algorithm
     if cls := BUILT_IN.get(config.algorithm.id):

@@ -53,7 +53,11 @@ def test_it_imports_only_public_names_and_check_finds_no_mistake(name):
 
 @pytest.mark.timeout(500)
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.long] * (name != "rnd")) for name in NAMES]
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name == "rnd" else pytest.mark.long)
+        for name in NAMES
+    ],
 )
 def test_it_survives_a_killed_learner_resumes_and_exports_onnx(commands, name, capsys):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)

@@ -251,10 +251,10 @@ def test_the_learner_returns_priorities_and_publishes_only_the_newest_weights(tr
 
     first = fetch()
     kept = copy.deepcopy(first.arrays)
-    assert first.version == ("first", 0) and fetch() is None
+    assert first.version == ("first", 0, None) and fetch() is None
     while frozen.trainer.updates < 35:
         learner.step(0)
-    assert fetch().version == ("first", 35)
+    assert fetch().version == ("first", 35, None)
     assert all((first.arrays[name] == kept[name]).all() for name in kept)
     assert len(returned) >= 8 * 32
 

@@ -116,6 +116,9 @@ class MetaRolloutTrainer(Watched, RolloutTrainer):
         list(itertools.islice(self.train(batch), 3))  # it yields before each
         assert self.updates == 2
 
+    def _finish(self, delivery, number):
+        assert delivery.tensors["loss"].is_meta  # so it has no value to read
+
 
 @functools.cache
 def operators_without_mps():

@@ -139,7 +139,9 @@ def test_tapes_are_replayed_and_change_no_update(transport, algorithm):
     batches = [flow.batch() for _ in range(4)]
     eager = trained(flow.trainer, batches)
     taped = trained(RolloutTrainer(reconfigured(flow.plan.agent, cuda_graphs=True)), batches)
-    assert eager.graph is None and taped.graph.replays == taped.updates - 3 > 4
+    shapes = len(taped.graph._sightings)  # with memory, they follow the episodes' lengths
+    assert shapes <= (2 if algorithm == "recurrent_ppo" else 1)
+    assert eager.graph is None and taped.graph.replays == taped.updates - 3 * shapes > 4
     assert np.allclose(flat(taped), flat(eager), atol=1e-5)
     assert taped.metrics.means() == pytest.approx(eager.metrics.means(), abs=1e-4)
 

@@ -26,7 +26,12 @@ LSTMS = {"lstm": 8, "lstm_layers": 2}
 @pytest.mark.parametrize(
     ("env", "kwargs", "settings"),
     [
-        ("Spell", SPELL, RECURRENT | {"agent__reward_clip": 1, "agent__network": LSTMS}),
+        pytest.param(
+            "Spell",
+            SPELL,
+            RECURRENT | {"agent__reward_clip": 1, "agent__network": LSTMS},
+            marks=pytest.mark.slow,
+        ),
         ("Film", {"shapes": [(12, 12, 3), (8, 8)]}, RECURRENT | {"env__frame_stack": 2}),
         ("Noise", {"space": "board"}, {"agent__network__focus_channel": 1}),
         ("Corridor", {}, SCALED | {"agent__value_rescaling": True}),
