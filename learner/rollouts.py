@@ -1,6 +1,5 @@
 """Turns each batch of rollouts into as many updates as its algorithm likes."""
 
-import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -10,7 +9,6 @@ import torch
 
 from ..agents.batch import ALONE, Learners
 from ..agents.devices import Delivery
-from ..agents.networks.network import Network
 from ..agents.returns import valid_players
 from ..agents.rollouts import Minibatch, Rollouts
 from ..agents.shapes import describe
@@ -160,23 +158,13 @@ class RolloutTrainer(Updater):
 
     @torch.no_grad()
     def _minibatches(self, rollouts: Rollouts) -> Iterator[Minibatch]:
-        for one in self.algorithm.minibatches(self._without_outliers(rollouts)) or ():
+        for one in self.algorithm.minibatches(rollouts) or ():
             if not isinstance(one, Minibatch):
                 raise ConfigError(
                     f"{self._name}.minibatches should yield from rollouts.in_steps or "
                     f"in_sequences, and gave {describe(one)}"
                 )
             yield one
-
-    def _without_outliers(self, rollouts: Rollouts) -> Rollouts:
-        """Caps the rewards that are too rare for their size, if the output scale is automatic."""
-        network = self.algorithm.network
-        if not (isinstance(network, Network) and (unit := network.unit)):
-            return rollouts
-        limit = unit.size.maximum(self._calibrator.credible) / (unit.batches > 0)
-        returns = rollouts.returns.clamp(-limit, limit)
-        records = rollouts._records | {RETURN: returns}
-        return dataclasses.replace(rollouts, returns=returns, _records=records)
 
     def _calibrate(self, rows: Tensors, returns: Returns, learners: Learners) -> None:
         sizes = self._calibrator.sizes.measure(returns, self.updates)

@@ -3,7 +3,7 @@
 V-trace corrects for how far the learner's policy has moved since the actor's.
 
 Departures from the paper: the optimiser is Adam, and rewards are not clipped. Advantages are
-divided by their running size, so the entropy's weight does not depend on the rewards' unit.
+centred, and divided by their running size, so the entropy's weight needs no unit of reward.
 """
 
 from typing import Annotated, Any, ClassVar
@@ -30,7 +30,6 @@ class IMPALA(PolicyGradient):
         "agent.rollout_mode": "free",
         "agent.rollout_length": 8,
         "agent.sequence_length": 1000,  # so that V-trace runs along a whole rollout
-        "learner.lr": 2e-3,
         "learner.publish_every": 1,
     }
     cuda_graphs = True
@@ -46,7 +45,8 @@ class IMPALA(PolicyGradient):
             lag = (log_prob - batch.extras["log_prob"]).where(batch.valid, 0)
             errors, ratios = self.td_errors(batch, outputs, next_outputs), lag.exp() * batch.valid
             corrections, advantages = vtrace(errors, batch.discounts, ratios, options.trace)
-            scaled = advantages / self._size_of(batch.whole_mean(advantages.square()))
+            centred = advantages - batch.whole_mean(advantages)
+            scaled = centred / self._size_of(batch.whole_mean(centred.square()))
         value = outputs["value"]
         value_loss = self.network.in_units(value - value.detach() - corrections).square()
         losses = value_loss * options.value_weight - scaled * log_prob
@@ -59,6 +59,6 @@ class IMPALA(PolicyGradient):
 
     def _size_of(self, power: Tensor) -> Tensor:
         """The advantages' unit, given a batch's mean square. One wild batch hardly changes it."""
-        known = self.power.where(self.power > 0, power)
+        known = self.power.where(self.power > 0, power.clamp(max=self.network.output_scale**2))
         self.power.copy_(known.lerp(power.minimum(_SURGE * known), _RATE))
         return self.power.maximum(power / _SURGE).sqrt() + 1e-30

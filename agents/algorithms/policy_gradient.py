@@ -26,7 +26,7 @@ from ..tensors import Tensors
 from .distributions import Distribution
 
 BY_OBSERVATION: dict[str, Defaults] = {
-    "vectors": {"agent.gamma": 0.995, "agent.network.hidden": [64, 64]},
+    "vectors": {"agent.gamma": 0.995, "agent.rollout_length": 64, "agent.network.hidden": [64, 64]},
     "grids": {
         "agent.network.egocentric": True,
         "actors.envs": 64,
@@ -37,6 +37,7 @@ BY_OBSERVATION: dict[str, Defaults] = {
     "frames": {
         "agent.gamma": 0.98,
         "learner.batch_size": 128,
+        "learner.lr": 3e-4,  # frames look alike at first, and a higher rate fixes on one action
         "algorithm.kwargs.entropy_weight": 0.01,
     },
 }

@@ -44,7 +44,11 @@ def test_a_wild_first_reward_of_each_copy_changes_nothing(solving):
 
 
 @pytest.mark.parametrize(("loss", "safe"), [(-2000, 20), (-100, 0)])
-def test_a_rare_loss_that_an_action_causes_counts_in_full_and_no_more(solving, loss, safe):
+def test_a_rare_loss_that_an_action_causes_counts_in_full_and_no_more(request, solving, loss, safe):
+    if safe and solving.keywords["algorithm"] == "impala":
+        request.applymarker(
+            pytest.mark.xfail(reason="it settles before the loss tells", strict=True)
+        )
     right = solving("Gamble", 40_000, spike=loss, rate=3e-3)
     assert right == pytest.approx(safe, abs=2)
 

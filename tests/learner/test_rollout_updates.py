@@ -115,6 +115,8 @@ def test_the_gradient_of_impala_is_that_of_its_paper(transport):
         error = batch.returns[t] + discount * next_value[t] - now
         targets[t] = now + rho[t] * (error + discount * TRACE * (following - next_value[t]))
         advantages[t] = rho[t] * (batch.returns[t] + discount * following - now)
+    advantages -= advantages[valid].mean()
+    algorithm.power.fill_(advantages[valid].square().mean())
     advantages /= advantages[valid].square().mean().sqrt()
     losses = 0.7 * (value - targets).square() - advantages * log_prob - 0.2 * entropy
     check_gradients(algorithm, batch, losses[valid].mean())
