@@ -79,11 +79,8 @@ class RolloutTrainer(Updater):
         policy that the last batch has left. Only a run's first batch must set them before.
         """
         rollouts, rows, returns = self.view_rollouts(arrays, learners)
-        first, is_new, started = (
-            self.updates,
-            self._calibrator.is_new,
-            deque[tuple[Delivery, int]](),
-        )
+        first, is_new = self.updates, self._calibrator.is_new
+        started: deque[tuple[Delivery, int]] = deque()
         if is_new:
             self._calibrate(rows, returns, learners)
         for minibatch in self._minibatches(rollouts):
@@ -127,9 +124,8 @@ class RolloutTrainer(Updater):
         records[RETURN] = rows.pop(LEARNED_REWARD, rows[REWARD])[1:] * acted
         records[DISCOUNT] = (acted & ~terminal) * np.float32(config.agent.gamma)
         others["valid"] = valid = valid_players(acted, rows[MASK][:-1] if MASK in rows else None)
-        sent = self._backend.upload(
-            add_prefix("rows", rows) | add_prefix("records", records) | others
-        )
+        others |= add_prefix("rows", rows) | add_prefix("records", records)
+        sent = self._backend.upload(others)
         tensors = self._prepare(self._backend.receive(sent))
         rows, steps = strip_prefix("rows", tensors), strip_prefix("records", tensors)
         mask = rows.get(MASK)
