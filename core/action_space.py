@@ -153,8 +153,14 @@ class ActionSpace:
         return sum(leaf.dimensions for leaf in self.leaves)
 
     @cached_property
-    def _categorical(self) -> list[ActionLeaf]:
-        return [leaf for leaf in self.leaves if leaf.sizes]
+    def categorical(self) -> "ActionSpace":
+        """Its categorical arrays alone. There may be none."""
+        return ActionSpace(tuple(leaf for leaf in self.leaves if leaf.sizes))
+
+    @cached_property
+    def continuous(self) -> "ActionSpace":
+        """The others."""
+        return ActionSpace(tuple(leaf for leaf in self.leaves if not leaf.sizes))
 
     def build(self, make: Callable[[ActionLeaf], Any]) -> Tree:
         """An action of a run, with `make(leaf)` for each array."""
@@ -190,7 +196,9 @@ class ActionSpace:
         """`[..., dimension]`: the action's choice in each categorical dimension."""
         shape = self.leaves[0].of(action).shape
         leading = shape[: len(shape) - len(self.leaves[0].shape)]
-        parts = [one.of(action).reshape(*leading, one.dimensions) for one in self._categorical]
+        parts = [
+            one.of(action).reshape(*leading, one.dimensions) for one in self.categorical.leaves
+        ]
         return np.concatenate(parts, -1) if parts else np.zeros((*leading, 0), np.int64)
 
     def allows(self, action: Tree, mask: np.ndarray | None) -> np.ndarray:
@@ -217,8 +225,8 @@ class ActionSpace:
             ranks += rng.integers(counts.clip(1)) if rng else 0
             places = np.append(np.flatnonzero(legal), 0)[ranks] % self.flags
             indices = np.where(counts, places - self.offsets, 0)
-            ends = np.cumsum([leaf.dimensions for leaf in self._categorical])[:-1]
-            chosen = dict(zip(self._categorical, np.split(indices, ends, -1), strict=True))
+            ends = np.cumsum([leaf.dimensions for leaf in self.categorical.leaves])[:-1]
+            chosen = dict(zip(self.categorical.leaves, np.split(indices, ends, -1), strict=True))
 
         def make(leaf: ActionLeaf) -> np.ndarray:
             shape = leading + leaf.shape

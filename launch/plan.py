@@ -23,13 +23,13 @@ def make_plan(config: Config, facts: RunFacts) -> Plan:
     config = with_defaults(config, defaults)
     agent = AgentSpec(config, choose_network(config, spec, defaults.sequences))
     layout = choose_layout(config, spec, facts.algorithm)
-    row = count_bytes(layout.rows) + count_bytes(layout.records) + _RECORD_OVERHEAD
     if defaults.items == "rollouts":
         size = config.actors.envs * (layout.block_length + layout.stack) * count_bytes(layout.rows)
         sequences = -(-layout.block_length // config.agent.sequence_length) + 1
         size += config.actors.envs * sequences * count_bytes(layout.records)
         _check_fits(size, "actors.envs or agent.rollout_length")
         return Plan(agent, facts, layout, 1, size)
+    row = count_bytes(layout.rows) + count_bytes(layout.records) + _RECORD_OVERHEAD
     _check_fits(
         config.actors.envs * layout.block_length * row, "actors.envs or replay.block_length"
     )

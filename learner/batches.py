@@ -143,6 +143,3 @@ class RolloutPieces(Transitions):
         _, records, network, _ = given
         check_remembers(network, self._acting)
         return records[STATE]
-
-
-Items = Transitions | Sequences

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..agents.batch import ALONE
-from ..core.experience import (
-    Layout,
-)
+from ..core.experience import Layout
 from ..core.rollouts import RolloutChunk
 from ..processes.stopwatch import WAITING
 from ..storage.archive import Archive

@@ -30,7 +30,7 @@ from ..core.errors import ConfigError, RunError
 from ..core.experience import DISCOUNT, EPISODE_STEP, IMITATION, RETURN, Arrays, at
 from ..core.spec import MASK
 from ..storage.archive import Archive, add_prefix, strip_prefix
-from .batches import Items
+from .batches import Sequences, Transitions
 from .calibration import Calibrator
 from .metrics import Metrics
 from .plain_state import PlainState
@@ -154,7 +154,7 @@ class Updater:
             if isinstance(module, TargetNetwork):
                 module.network.load_state_dict(module.source.state_dict())
 
-    def _make_items(self) -> Items:
+    def _make_items(self) -> Transitions | Sequences:
         raise NotImplementedError
 
     def _prepare(self, tensors: Tensors) -> Tensors:

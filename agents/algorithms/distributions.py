@@ -28,14 +28,11 @@ class Distribution:
 
     def __init__(self, space: ActionSpace) -> None:
         self._space = space
-        categorical = ActionSpace(tuple(leaf for leaf in space.leaves if leaf.sizes))
-        self._continuous = ActionSpace(tuple(leaf for leaf in space.leaves if not leaf.sizes))
-        self.logits, self.means = space.flags, self._continuous.dimensions
+        self.logits, self.means = space.flags, space.continuous.dimensions
         """How many of each output it reads."""
-        self._branches = categorical.dimensions
         self._choices = Choices(space)
         if self.logits and not space.is_discrete:
-            self._choices = BranchingChoices(categorical, bins=2)
+            self._choices = BranchingChoices(space.categorical, bins=2)
 
     def sample(self, outputs: Arrays, mask: np.ndarray | None, rng: np.random.Generator) -> Acted:
         indices = draw = None
@@ -86,5 +83,5 @@ class Distribution:
 
     def _action(self, indices: Array, values: Array) -> Tree:
         chosen = self._choices.action(indices) if self.logits else None
-        drawn = split_action(self._continuous, values.clip(-1, 1)) if self.means else None
+        drawn = split_action(self._space.continuous, values.clip(-1, 1)) if self.means else None
         return self._space.build(lambda leaf: leaf.of(chosen if leaf.sizes else drawn))

@@ -26,7 +26,7 @@ from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import LastLayer
 from ..networks.network import Network, TargetNetwork
-from .td import error_loss, td_target
+from .td import error_loss, mean_over_players, playing_value, td_target
 from .time_baseline import TimeBaseline
 
 _STEP = 0.1  # towards a better action, as the root mean square over its dimensions
@@ -188,12 +188,10 @@ class DPG(Algorithm):
         return self._target(steps, next_outputs["value"]) - outputs["value"]
 
     def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
-        playing = None if mask is None else mask.any(-1)
-        return self.with_origin(np.average(outputs["value"], 1, playing))
+        return self.with_origin(mean_over_players(outputs["value"], mask))
 
     def _target(self, steps: Steps, next_value: Any) -> Any:
-        if steps.next_mask is not None:  # a player who is out earns no more
-            next_value = next_value * steps.next_mask.any(-1)
+        next_value = playing_value(next_value, steps.next_mask)
         return td_target(steps.returns, steps.discounts, next_value, rescaling=False)
 
     def _policy_loss(self, batch: TrainingBatch, outputs: dict[str, Tensor]) -> Tensor:

@@ -24,6 +24,7 @@ from ..networks.heads import LastLayer
 from ..networks.network import Network
 from ..tensors import Tensors
 from .distributions import Distribution
+from .td import mean_over_players, playing_value
 
 BY_OBSERVATION: dict[str, Defaults] = {
     "vectors": {"agent.gamma": 0.995, "agent.rollout_length": 64, "agent.network.hidden": [64, 64]},
@@ -146,12 +147,9 @@ class PolicyGradient(Algorithm):
         return self.distribution.mode(outputs, mask) | {"value": self.with_origin(outputs["value"])}
 
     def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
-        playing = None if mask is None else mask.any(-1)
-        return self.with_origin(np.average(outputs["value"], 1, playing))
+        return self.with_origin(mean_over_players(outputs["value"], mask))
 
     def td_errors(self, steps: Steps, outputs: Tensors, next_outputs: Tensors) -> Tensor:
         """`[time, batch, player]` one-step errors of the values, without gradients."""
-        following = next_outputs["value"]
-        if steps.next_mask is not None:  # a player who is out earns no more
-            following = following * steps.next_mask.any(-1)
+        following = playing_value(next_outputs["value"], steps.next_mask)
         return (steps.returns + steps.discounts * following - outputs["value"]).detach()

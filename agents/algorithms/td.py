@@ -13,6 +13,16 @@ from ..networks.cores import linear_scan
 RESCALING_EPS = 1e-3
 
 
+def playing_value(value: Array, mask: Array | None) -> Array:
+    """`[...]` values, with 0 where no action is legal: a player who is out earns no more."""
+    return value if mask is None else value * mask.any(-1)
+
+
+def mean_over_players(values: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+    """The `[batch]` means of `[batch, player]` values, over those who are in the game."""
+    return np.average(values, 1, None if mask is None else mask.any(-1))
+
+
 def rescale(x: Array) -> Array:
     """h(x) = sign(x)(√(|x|+1) − 1) + εx (Pohlen et al. 2018), in a form that does not cancel."""
     return x / ((abs(x) + 1) ** 0.5 + 1) + RESCALING_EPS * x
@@ -31,7 +41,7 @@ def double_q_value(online_q: Array, target_q: Array, mask: Array | None) -> Arra
     A state with no legal action is worth 0.
     """
     value = at_action(target_q, greedy(online_q, mask))
-    return value if mask is None else value * mask.any(-1)
+    return playing_value(value, mask)
 
 
 def soft_value(q: Array, mask: Array | None, temperature: float) -> Array:
@@ -40,7 +50,7 @@ def soft_value(q: Array, mask: Array | None, temperature: float) -> Array:
     weights = math.e ** ((q - best[..., None]) / temperature).clip(-50, 0)
     total = (weights if mask is None else weights * mask).sum(-1).clip(1, None)
     value = best + temperature * (np.log(total) if isinstance(total, np.ndarray) else total.log())
-    return value if mask is None else value * mask.any(-1)
+    return playing_value(value, mask)
 
 
 def munchausen_term(q: Array, action: Array, mask: Array | None, temperature: float) -> Array:
@@ -50,7 +60,7 @@ def munchausen_term(q: Array, action: Array, mask: Array | None, temperature: fl
     """
     q = q if isinstance(q, np.ndarray) else q.detach()
     term = (at_action(q, action) - soft_value(q, mask, temperature)).clip(-1, 0)
-    return term if mask is None else term * mask.any(-1)
+    return playing_value(term, mask)
 
 
 def advantage(q: Array, action: Array, mask: Array | None, limit: Array | None = None) -> Array:
@@ -60,7 +70,7 @@ def advantage(q: Array, action: Array, mask: Array | None, limit: Array | None =
     gap = at_action(q, action) - at_action(q, greedy(q, mask))
     if limit is not None:
         gap = gap.clip(-float(limit) if isinstance(gap, np.ndarray) else -limit, None)
-    return gap if mask is None else gap * mask.any(-1)
+    return playing_value(gap, mask)
 
 
 def td_target(returns: Array, discounts: Array, value: Array, rescaling: bool) -> Array:

@@ -366,8 +366,7 @@ class ActionEncoder(nn.Module):
 
     def __init__(self, space: ActionSpace) -> None:
         super().__init__()
-        self._categorical = ActionSpace(tuple(leaf for leaf in space.leaves if leaf.sizes))
-        self._continuous = ActionSpace(tuple(leaf for leaf in space.leaves if not leaf.sizes))
+        self._categorical, self._continuous = space.categorical, space.continuous
         self.features = space.flags + self._continuous.dimensions
         dimensions = np.repeat(np.arange(len(space.sizes)), space.sizes)
         choices = np.arange(space.flags) - space.offsets[dimensions]
