@@ -77,7 +77,6 @@ def build_learner(place: Place, tabulate: Tabulate) -> Building[Work]:
     if isinstance(trainer, RolloutTrainer):
         source = _rollout_source(place, shards, publisher) if publisher else None
         learner = RolloutLearner(trainer, source, plan.layout, *parts)
-        learner.interrupted = lambda: member.orders.interrupted
     else:
         learner = Learner(trainer, _table_batches(place, shards, trainer, tabulate), *parts)
         if repeatable:

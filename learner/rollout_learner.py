@@ -1,6 +1,5 @@
 """The learner's loop for rollouts, which trains on each batch that its rounds give."""
 
-from collections.abc import Callable
 from typing import Any
 
 from ..agents.batch import ALONE
@@ -24,8 +23,6 @@ class RolloutLearner(BaseLearner):
         super().__init__(trainer, *parts)
         self._trainer, self._source, self._layout = trainer, source, layout
         self._chunks: list[RolloutChunk] = []
-        self.interrupted: Callable[[], bool] = lambda: False
-        """Whether to give up the rest of a batch. Several learners always finish it."""
 
     def counters(self) -> dict[str, float]:
         if self._source is None:
@@ -51,8 +48,6 @@ class RolloutLearner(BaseLearner):
         watch.lap("unpacking")
         for _ in self._trainer.train(arrays, self._group or ALONE):
             watch.lap("updating")
-            if self.interrupted() and not self._group:
-                return
             if self._publisher:
                 self._publisher.serve()
                 watch.lap("weights")

@@ -121,7 +121,12 @@ def test_two_learners_and_two_shards_restart_together(commands):
     gone = [old["learner", 0], old["learner", 1], old["replay", 1]]
     report = wait_until_whole(commands.run_dir, 7, without=gone)
     assert [row["restarts"] for row in report["roles"]] == [0, 1, 1, 1, 0, 0, 0]
-    assert all(row["counters"]["collected_steps"] for row in report["roles"][:2])
+
+    def both_collect():  # training moves on as soon as one shard has steps
+        shards = status(commands.run_dir)["roles"][:2]
+        return all(row["counters"]["collected_steps"] for row in shards)
+
+    until(both_collect)
     process.terminate()
     assert process.wait(20) == 130 and commands.survivors() == []
     assert commands.read("summary.json")["error"] is None
