@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ..core import seeds
+from ..envs.multiagent.seats import SeatEnvs
 from ..envs.stagger import staggered
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.role import make_scorer, open_role_envs
@@ -14,7 +15,8 @@ from ..roles.place import LEARNER, Building, Place, Plan, Work
 from .actor import Actor, Curriculum, Interaction, SharedInteraction
 from .builder import ChunkBuilder
 from .inference import Batcher, Inference, LocalInference, RemoteInference
-from .rollouts import RolloutBuilder
+from .opponents import make_opponents
+from .rollouts import rollout_builder
 from .shipping import ChunkShipper, RolloutShipper, Shipper
 
 if TYPE_CHECKING:
@@ -42,6 +44,8 @@ def build_actor(place: Place) -> Building[Work]:
         inference = LocalInference(policy, place.read_weights(relay=index))
     else:
         inference = RemoteInference(member.transport, member.locate(source))
+    if isinstance(envs, SeatEnvs):
+        envs.opponents = make_opponents(place, envs.tables)
     curriculum = Curriculum(envs, place.run_steps, place.timed)
     rationed = config.stop.env_steps or config.evaluation.schedule == "grid"
     claim = member.claim if rationed else None
@@ -62,7 +66,7 @@ def build_actor(place: Place) -> Building[Work]:
 def make_shipper(plan: Plan, inference: Inference, replay: ReplayWriter) -> Shipper:
     sizes = plan.config, plan.spec, plan.facts.algorithm, plan.config.actors.envs
     if plan.has_rollouts:
-        return RolloutShipper(RolloutBuilder(*sizes), inference, replay, plan.config.agent)
+        return RolloutShipper(rollout_builder(*sizes), inference, replay, plan.config.agent)
     return ChunkShipper(ChunkBuilder(*sizes), inference, replay)
 
 

@@ -1,5 +1,7 @@
 """Turns an actor's steps into rollouts, which have a fixed length and run across episode ends."""
 
+import copy
+
 import numpy as np
 
 from ..agents.policy.acting import PolicyInput
@@ -53,11 +55,7 @@ class RolloutBuilder:
         """Takes the row that the policy is asked about next, unless it has that already."""
         if not self._answered:
             return
-        assert inputs.stored_rows is not None
-        row = inputs.stored_rows | {ACTED: ~step.last, TERMINATED: step.terminated}
-        if LEARNED_REWARD in self._columns:
-            self._age[step.envs] = age = np.where(step.first, 0, self._age[step.envs] + 1)
-            row[LEARNED_REWARD] = learned_reward(step, age, self._spec, self._agent)
+        row = self._row_of(step, inputs)
         self._newest, self._answered = (step, inputs, row), False
         self.can_cut = len(step.envs) == self._count and not step.repeats
         self.length += self.can_cut and bool(self._rows)
@@ -71,7 +69,21 @@ class RolloutBuilder:
     def cut(self, version: Version, seconds: float) -> RolloutChunk:
         """Ends the rollouts at the newest row, with which the next ones begin."""
         assert self.can_cut and not self._answered
-        self._rows[-1] |= allocate(self._extras, self._count) | {ACTED: np.zeros(self._count, bool)}
+        self._rows[-1] |= allocate(self._extras, self._count)
+        chunk = self._take_rows(version, seconds)
+        step, inputs, row = self._newest
+        self._append(step, inputs, row.copy())
+        return chunk
+
+    def _row_of(self, step: Step, inputs: PolicyInput) -> Arrays:
+        assert inputs.stored_rows is not None
+        row = inputs.stored_rows | {ACTED: ~step.last, TERMINATED: step.terminated}
+        if LEARNED_REWARD in self._columns:
+            self._age[step.envs] = age = np.where(step.first, 0, self._age[step.envs] + 1)
+            row[LEARNED_REWARD] = learned_reward(step, age, self._spec, self._agent)
+        return row
+
+    def _take_rows(self, version: Version, seconds: float) -> RolloutChunk:
         envs = np.concatenate(self._envs)
         counts = np.bincount(envs)
         times = np.minimum(np.arange(counts.max())[:, None], counts - 1)  # padding repeats the last
@@ -80,6 +92,7 @@ class RolloutBuilder:
             name: np.concatenate([row[name] for row in self._rows]).astype(dtype).take(places, 0)
             for name, (_, dtype) in self._columns.items()
         }
+        rows[ACTED] &= times < counts - 1
         codec = self._layout.codec
         frames = {
             name: packing.pack_whole(np.concatenate(many), codec)
@@ -87,20 +100,18 @@ class RolloutBuilder:
         }
         states = np.concatenate(self._states) if self._states else None
         self._rows, self._envs, self.length = [], [], 0
-        step, inputs, row = self._newest
-        self._append(step, inputs, row.copy())
         return RolloutChunk(version, seconds, rows, states, frames)
 
     def _append(self, step: Step, inputs: PolicyInput, row: Arrays) -> None:
-        assert inputs.exploring
-        envs, forgotten = step.envs, inputs.exploring.first
+        envs = step.envs
         if not self._rows:
             self._frames: dict[str, list[np.ndarray]] = {}
             self._states: list[np.ndarray] = []
             self._sequence_steps = np.full(self._count, self._agent.sequence_length)
             self._state_count = 0
         if self._layout.packed and self._rows:
-            row[FRAME_INDEX] = self._add_frames(step, forgotten, row)
+            assert inputs.exploring
+            row[FRAME_INDEX] = self._add_frames(step, inputs.exploring.first, row)
         elif self._layout.packed:
             row[FRAME_INDEX] = self._add_stacks(envs, inputs.rows)
         if STATE in self._layout.records:
@@ -141,3 +152,59 @@ class RolloutBuilder:
         self._states.append(state[starts])
         self._state_count += len(self._states[-1])
         return indices
+
+
+class SeatRolloutBuilder(RolloutBuilder):
+    """The same for the seats of games, of which some always wait for the outcome of a move.
+
+    A rollout ends at each seat's last move. That move opens the next, so it is trained on one round
+    later than the others that its weights made.
+    """
+
+    def __init__(self, config: Config, spec: EnvSpec, facts: AlgorithmFacts, envs: int) -> None:
+        super().__init__(config, spec, facts, envs)
+        self._latest = allocate(self._columns | self._layout.rows, envs)
+        self._latest.pop(STATE_INDEX, None)
+        self._latest.pop(FRAME_INDEX, None)
+        self._latest_stacks: Arrays = {}
+        for leaf in spec.leaves:
+            self._latest[leaf.name][:] = leaf.blank
+            if leaf.name in self._layout.packed:
+                self._latest_stacks[leaf.name] = leaf.example(envs)[:, None]
+        self._latest_states = allocate(self._layout.records, envs).get(STATE)
+        self.can_cut = True
+        self._begin()
+
+    def observe(self, step: Step, inputs: PolicyInput) -> None:
+        self._asked = step, inputs
+
+    def add(self, answer: PolicyStep) -> None:
+        step, inputs = self._asked
+        row = self._row_of(step, inputs)
+        row |= {name: column.copy() for name, column in answer.extras.items()}
+        for latest, given in ((self._latest, row), (self._latest_stacks, inputs.rows)):
+            for name, column in latest.items():
+                column[step.envs] = given[name]
+        if self._latest_states is not None:
+            self._latest_states[step.envs] = inputs.state
+        self._append(step, inputs, row)
+        self._lengths[step.envs] += 1
+        self.length = int(self._lengths.max())
+
+    def cut(self, version: Version, seconds: float) -> RolloutChunk:
+        chunk = self._take_rows(version, seconds)
+        self._begin()
+        return chunk
+
+    def _begin(self) -> None:
+        envs, no = np.arange(self._count), np.zeros(self._count, bool)
+        self._lengths = np.zeros_like(envs)
+        row, stacks = copy.deepcopy((self._latest, self._latest_stacks))
+        step = Step(envs, {}, np.zeros(0), no, no, no)
+        self._append(step, PolicyInput(stacks, self._latest_states), row)
+
+
+def rollout_builder(
+    config: Config, spec: EnvSpec, facts: AlgorithmFacts, envs: int
+) -> RolloutBuilder:
+    return (SeatRolloutBuilder if spec.sides else RolloutBuilder)(config, spec, facts, envs)

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .algorithms.dpg import DPG, RDPG
     from .algorithms.epsilon_greedy import EzGreedy
     from .algorithms.impala import IMPALA
+    from .algorithms.mmd import MMD
     from .algorithms.novelty import Novelty
     from .algorithms.policy_gradient import PolicyGradient
     from .algorithms.ppo import PPO, RecurrentPPO
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from .exploration import Acted, ExplorationContext
     from .networks.heads import DuelingHead
     from .networks.network import Network, TargetNetwork
+    from .networks.sides import for_each_side
     from .policy.policy import BatchDecision, Decision, Policy, load_policy
     from .rollouts import Minibatch, Rollouts
 
@@ -40,6 +42,7 @@ _NAMES = {  # by module
     "algorithms.impala": ("IMPALA",),
     "algorithms.novelty": ("Novelty",),
     "algorithms.policy_gradient": ("PolicyGradient",),
+    "algorithms.mmd": ("MMD",),
     "algorithms.ppo": ("PPO", "RecurrentPPO"),
     "algorithms.q_learning": ("R2D2", "ApeX"),
     "algorithms.td": (
@@ -50,6 +53,7 @@ _NAMES = {  # by module
     "exploration": ("Acted", "ExplorationContext"),
     "networks.heads": ("DuelingHead",),
     "networks.network": ("Network", "TargetNetwork"),
+    "networks.sides": ("for_each_side",),
     "policy.policy": ("BatchDecision", "Decision", "Policy", "load_policy"),
     "rollouts": ("Minibatch", "Rollouts"),
 }

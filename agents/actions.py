@@ -13,6 +13,7 @@ from ..core.trees import Tree, map_tree, nest
 Array = Any  # a NumPy array or a torch tensor; naming the second would import torch
 
 _ILLEGAL_LOGIT = -1e9
+_TINY = 1e-30
 
 
 def at_action(values: Array, action: Array) -> Array:
@@ -59,6 +60,18 @@ def split_action(space: ActionSpace, vector: Array) -> Tree:
         start, end = end, end + leaf.dimensions
         arrays[leaf.path] = vector[..., start:end].reshape((*vector.shape[:-1], *leaf.shape))
     return nest(arrays)
+
+
+def draw_action(space: ActionSpace, action: Tree, probabilities: Array, noise: Array) -> Tree:
+    """The action with each categorical choice drawn from `[..., flag]` probabilities instead.
+
+    `noise` has their shape, and is exponentially distributed.
+    """
+    scores = probabilities / (noise + _TINY)
+    spans = zip(space.offsets.tolist(), space.sizes.tolist(), strict=True)
+    picks = [scores[..., start : start + size].argmax(-1)[..., None] for start, size in spans]
+    drawn = split_action(space.categorical, concatenate(picks))
+    return space.build(lambda leaf: leaf.of(drawn if leaf.sizes else action))
 
 
 def select_action(where: np.ndarray, chosen: Tree, otherwise: Tree) -> Tree:

@@ -22,6 +22,7 @@ from .actions import Array
 from .batch import Steps, TrainingBatch
 from .defaults import task_defaults
 from .exploration import Acted, ExplorationContext
+from .networks.sides import network_for_sides
 from .optimizers import Optimizer, configured_optimizer
 from .rollouts import Minibatch, Rollouts
 from .spec import AgentSpec
@@ -77,7 +78,9 @@ class Algorithm(nn.Module):
         self.options: Any = validate_options(self.Options, agent.config.algorithm.kwargs)
         self.updates = 0
         """How many the learner has made, over all of its restarts."""
-        self.network = self.make_network()
+        self.progress = 0.0
+        """In the learner, the share of its stop rule that the run has used up."""
+        self.network = network_for_sides(self.make_network, self.spec)
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
@@ -87,6 +90,11 @@ class Algorithm(nn.Module):
         be a static method too.
         """
         return task_defaults(spec, config)
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether whatever plays the policy draws its action from `decide`'s `"probabilities"`."""
+        return False
 
     def make_network(self) -> nn.Module:
         """The network that acts, from `(rows, state)` to `(outputs, state)` as in `Network`."""

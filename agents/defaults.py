@@ -9,6 +9,7 @@ from typing import Any, Literal
 import torch
 
 from ..configs.schema import Config
+from ..core.figures import NASH_CONV, RATING
 from ..core.spec import EnvSpec, Leaf
 from .spec import GRID_MAX_SIDE
 
@@ -38,7 +39,11 @@ FRAMES_ON_GPU: Defaults = {
     "learner.batch_size": 128,
     "learner.lr": 3e-4,
 }
+BOARDS: Defaults = {"agent.network.egocentric": False, "agent.network.conv": "board"}
+# Games are short, and their results are noisy.
+OPPOSED: Defaults = {"evaluation.episodes": 192, "evaluation.envs": 96}
 
+_POOL_SHARE = 0.2
 _USUAL_VALUES = 2**16  # of a frame stack, beyond which batches shrink
 _MOST_HALVINGS = 2
 _BLOCK_BYTES, _LONGEST_BLOCK = 2**16, 8
@@ -67,6 +72,27 @@ def task_defaults(spec: EnvSpec, config: Config) -> Defaults:
     if config.replay.capacity * size > _REPLAY_BYTES and not asked:
         found["replay.max_bytes"] = _REPLAY_BYTES
     return found
+
+
+def side_defaults(spec: EnvSpec, config: Config, found: Defaults, sequences: bool) -> Defaults:
+    """What a game with sides changes in the defaults that were `found` for any algorithm."""
+    sides = spec.sides
+    assert sides
+    network, envs = config.agent.network, found.get("actors.envs", config.actors.envs)
+    own: Defaults = {"actors.envs": max(envs, spec.seats * max(1, config.actors.workers))}
+    if observation_kind(spec) == "grids" and not network.egocentric:
+        own |= BOARDS
+    if sides.count == 1:
+        return own
+    if not (sides.solvable and not sides.perfect_information):
+        own["self_play.pool_share"] = max(0.0, min(_POOL_SHARE, 1 - config.self_play.fixed_share))
+    if not config.evaluation.metric:
+        stated = "core" in network.model_fields_set
+        core = sequences and (network.core if stated else found.get("agent.network.core", "lstm"))
+        exact = sides.solvable and not core and (config.env.frame_stack or 1) == 1
+        own |= {"evaluation.metric": NASH_CONV if exact else RATING}
+        own |= {"evaluation.lower_is_better": exact}
+    return own | OPPOSED
 
 
 def smaller_batch(spec: EnvSpec, usual: int) -> Defaults:

@@ -22,6 +22,7 @@ from .algorithm import Algorithm
 from .algorithms import policy_gradient, ppo
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.impala import IMPALA
+from .algorithms.mmd import MMD
 from .algorithms.novelty import Novelty
 from .algorithms.ppo import PPO, RecurrentPPO
 from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, FLAGS, MANY_JOINTS, MEMORY
@@ -35,11 +36,14 @@ from .algorithms.team_defaults import (
     TURNS,
 )
 from .defaults import (
+    BOARDS,
     COMPOUND,
     FRAMES,
     FRAMES_ON_GPU,
+    OPPOSED,
     idle_learner_defaults,
     shared_batch,
+    side_defaults,
     smaller_batch,
 )
 from .shapes import blaming, describe, state_shape_of
@@ -54,6 +58,7 @@ BUILT_IN: dict[str, type[Algorithm]] = {
     "ppo": PPO,
     "recurrent_ppo": RecurrentPPO,
     "impala": IMPALA,
+    "mmd": MMD,
 }
 # The keys that belong to some algorithms, and mean nothing to the others.
 ALGORITHM_KEYS = {key for cls in BUILT_IN.values() for key in cls.config_keys}
@@ -77,6 +82,8 @@ TASK_DEFAULTS = {
         for kind, table in policy_gradient.BY_OBSERVATION.items()
     },
     **{f"and PPO on {kind}": table for kind, table in ppo.BY_OBSERVATION.items() if table},
+    "any algorithm in a game with opposed sides": OPPOSED,
+    "any algorithm on a board, in a game with sides": BOARDS,
 }
 _REQUIRED = ("make_network", "explore", "decide", "loss")
 _NEAR = 0.75  # difflib's ratio, from which a name counts as a misspelt hook
@@ -150,6 +157,9 @@ def defaults_of(
         settings |= layer
         if not base.__module__.startswith("qtroupe."):
             users |= layer.keys()
+    if spec and spec.sides:
+        added = side_defaults(spec, config, settings, cls.items != "transitions")
+        settings |= {key: one for key, one in added.items() if key not in users}
     if spec and type(batch := settings.get("learner.batch_size")) is int:
         settings |= smaller_batch(spec, batch)
         if "learner.batch_size" not in users:
@@ -216,7 +226,9 @@ def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
     idle = [*unread_keys(cls)]
     if cls.items == "rollouts" and config.agent.rollout_mode != "free":
         idle.append("learner.publish_every")
-    if cls in (PPO, RecurrentPPO) and not config.agent.network.core:  # it trains on single steps
+    if (
+        cls in (PPO, RecurrentPPO, MMD) and not config.agent.network.core
+    ):  # it trains on single steps
         idle.append("agent.sequence_length")
     if _states_its_keys(cls):
         off = _switched_off(config, spec)

@@ -35,7 +35,7 @@ RESUMABLE_KEYS = (
     *("learner.max_grad_norm", "learner.prefetch", "learner.publish_every", "learner.relays"),
     *("learner.soft_target", "learner.target_every"),
     *("evaluation.confirmation_episodes", "evaluation.envs"),
-    *("evaluation.every", "evaluation.schedule"),
+    *("evaluation.every", "evaluation.schedule", "self_play."),
 )
 # Keys that a resume may change within limits, each with its test of the new and the old value.
 LIMITED_KEYS: dict[str, tuple[str, Callable[[Any, Any], bool]]] = {

@@ -49,9 +49,10 @@ SCHEDULE = "evaluation.schedule"
 MAX_CHAIN = 32  # files that extend one another
 _ROOM = 4096  # bytes that the defaults take in a run's config
 # The others are needed before the algorithm is imported, or are no business of it.
-_DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.")
+_DEFAULT_SECTIONS = ("agent.", "actors.", "replay.", "learner.", "evaluation.", "self_play.")
 _RATIOS = ("replay.ratio", "replay.max_ratio")
 _PLAYING_KEYS = ("env.", "evaluation.env.", "evaluation.envs.", "evaluation.max_steps.")
+_PLAYING_KEYS += ("evaluation.opponents.",)
 _NAMING_KEYS = ("env.id", "env.wrappers", "evaluation.env.id", "evaluation.env.wrappers", *PARTS)
 
 
@@ -142,8 +143,8 @@ def config_for_playing(config: Config, overrides: Overrides) -> Config:
     pairs = read_overrides(overrides)
     for key in [key for key, _ in pairs if not f"{key}.".startswith(_PLAYING_KEYS)]:
         raise ConfigError(
-            f"{key}: a trained policy takes only keys of env, and evaluation.envs and max_steps. "
-            "See --help for its episodes and epsilon."
+            f"{key}: a trained policy takes only keys of env, and evaluation.envs, max_steps and "
+            "opponents. See --help for its episodes and epsilon."
         )
     for section in ("evaluation", "env"):
         if own := [pair for pair in pairs if pair[0].partition(".")[0] == section]:

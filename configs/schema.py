@@ -28,6 +28,7 @@ from .fields import (
     or_words,
 )
 from .import_paths import ImportPath
+from .self_play import Contestant, SelfPlayConfig, function_paths
 
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
 AGENT_PARTS = (
@@ -45,6 +46,7 @@ _EVALUATION_KEYS = (  # of `env`, that may differ for evaluation
     *("native", "metrics", "sticky_actions"),
 )
 _Convolutions = tuple[tuple[Positive, Positive, Positive], ...]
+_Sides = tuple[tuple[Annotated[Count, Field(ge=0)] | str, ...], ...]
 _Updates = Annotated[Positive, Field(le=2**24)]
 _READERS_OF_LEARNER, _READERS_PER_RELAY = 8, 256  # of the weights, at most
 
@@ -58,8 +60,11 @@ class EnvConfig(Section):
     """The environment's id in its library. `my_module:MyEnv-v0` imports `my_module` first, and
     `my_module:make_env` may name a function or class that makes it."""
     library: Literal["gymnasium", "pettingzoo", "openspiel"] = "gymnasium"
-    """Where the environment comes from: `gymnasium`, or for [a team of players](teams.md),
-    `pettingzoo` or `openspiel`."""
+    """Where the environment comes from: `gymnasium`, or for [a team of players](teams.md) or
+    [a game with sides](self-play.md), `pettingzoo` or `openspiel`."""
+    sides: Annotated[_Sides | Literal["auto"] | None, or_words(_Sides, "auto")] = None
+    """[Who plays with whom](self-play.md#sides), as lists of seats or of their names. `auto` finds
+    them. So does `null`, but only in a competitive game, and any other is played by one team."""
     kwargs: dict[str, Any] = Field(default={})
     """Arguments for the environment's constructor."""
     wrappers: tuple[ImportPathField, ...] = ()
@@ -151,11 +156,12 @@ class NetworkConfig(Section):
     """[Your own module](writing-an-algorithm.md#replacing-one-part), in place of the built-in
     encoders."""
     conv: Annotated[
-        _Convolutions | Literal["light", "wide"] | None, or_words(_Convolutions, "light", "wide")
+        _Convolutions | Literal["light", "wide", "board"] | None,
+        or_words(_Convolutions, "light", "wide", "board"),
     ] = None
     """`[channels, kernel, stride]` of each convolution over images, or [a kind that fits itself to
-    their size](algorithms.md#networks): `light`, `wide`, or `null` for the papers' own. `[]`
-    flattens images instead."""
+    their size](algorithms.md#networks): `light`, `wide`, `board`, or `null` for the papers' own.
+    `[]` flattens images instead."""
     core: CoreName | None = _built_in("lstm")
     """The memory of an algorithm that learns from sequences: `lstm`, `gru`, [`attention`, `linear`
     or `hybrid`](algorithms.md#long-memory), [your own
@@ -439,6 +445,8 @@ class EvaluationConfig(Section):
     chooses the best policy. `null` is the return."""
     lower_is_better: bool = False
     """Set it if `evaluation.metric` is a cost."""
+    opponents: Annotated[tuple[Contestant, ...], Field(min_length=1, max_length=16)] = ("random",)
+    """[The players](self-play.md#players) against which a game with sides is scored."""
 
 
 class StartConfig(Section):
@@ -488,13 +496,15 @@ class Config(Section):
     algorithm: AlgorithmName = _built_in("apex")
     """`apex`, `r2d2` where the agent needs memory, or [`novelty`](algorithms.md#hard-exploration)
     where rewards are hard to find. For [fine continuous actions](algorithms.md#dpg), `dpg`, or
-    `rdpg` with memory. [On-policy](on-policy.md): `ppo`, `recurrent_ppo` or `impala`. Or [your own
-    class](writing-an-algorithm.md). Its options go in `algorithm.kwargs`."""
+    `rdpg` with memory. [On-policy](on-policy.md): `ppo`, `recurrent_ppo` or `impala`. For
+    [self-play](self-play.md), `mmd`. Or [your own class](writing-an-algorithm.md). Its options go
+    in `algorithm.kwargs`."""
     seed: Annotated[Count, Field(ge=0)] = 0
     """Seeds the network, the environments, exploration and sampling."""
     env: EnvConfig
     agent: AgentConfig = AgentConfig()
     team: TeamConfig = TeamConfig()
+    self_play: SelfPlayConfig = SelfPlayConfig()
     actors: ActorsConfig = ActorsConfig()
     inference: InferenceConfig = InferenceConfig()
     replay: ReplayConfig = ReplayConfig()
@@ -512,7 +522,18 @@ class Config(Section):
         for key, env in (("env", self.env), ("evaluation.env", self.evaluation_env)):
             found += [(f"{key}.wrappers", one) for one in env.wrappers]
             found += [(f"{key}.id", ImportPath(env.id))] * (":" in env.id)
-        return found + self.agent_import_paths
+        return found + self.agent_import_paths + self.opponent_paths
+
+    @property
+    def opponent_paths(self) -> list[tuple[str, ImportPath]]:
+        """The user's functions that play against the agent, each with its key."""
+        return [(key, path) for key, name in self.fixed_players for path in function_paths([name])]
+
+    @property
+    def fixed_players(self) -> list[tuple[str, str]]:
+        """The names of all opponents, each with its key."""
+        trained = [("self_play.opponents", one.player) for one in self.self_play.opponents]
+        return trained + [("evaluation.opponents", name) for name in self.evaluation.opponents]
 
     @property
     def evaluation_env(self) -> EnvConfig:

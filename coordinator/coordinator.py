@@ -262,6 +262,8 @@ class Coordinator:
                 return wire.Done()
             case wire.GetAssignment():
                 return self.assignment() or wire.Done()
+            case wire.GetRivals():
+                return self.results.pool.answer(message)
             case wire.Score():
                 self.roster.mark_alive(message.incarnation)
                 self.add_score(message)

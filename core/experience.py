@@ -42,6 +42,7 @@ OUTPUTS = "outputs"
 NEXT_OUTPUTS = "next_outputs"
 
 Q_VALUES = "q_values"  # the entry of a decision that the public results have a field for
+PROBABILITIES = "probabilities"  # the one from which a stochastic policy draws
 SPAN_FIELDS = 5
 
 

@@ -11,6 +11,8 @@ MAX_NAMES = 64  # in a run, or in one command's episodes
 MAX_NAME_LENGTH = 100
 # Prefixes of an actor's counters for each figure.
 FIGURE_SUM, FIGURE_COUNT = "info_sum/", "info_count/"
+# Of a policy in a game with sides, and not of an episode.
+NASH_CONV, RATING = "nash_conv", "rating"
 _log = logging.getLogger(__name__)
 
 

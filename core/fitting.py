@@ -32,8 +32,8 @@ def misfit(found: EnvSpec, agent: EnvSpec, use: Use = "playing") -> str:
                 return f"{what} {_describe(here)}, where the agent has {_describe(there)}"
     if converts:
         return ""
-    if found.players != agent.players:
-        return f"it has {found.players} players, and the agent expects {agent.players}"
+    if found.seats != agent.seats:
+        return f"it has {found.seats} players, and the agent expects {agent.seats}"
     if found.team != agent.team:
         return "its rules or team settings are not the agent's"
     if use == "playing":

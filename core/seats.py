@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .action_space import ActionSpace
-from .spec import EnvSpec
+from .spec import SEAT, EnvSpec, Sides
 from .trees import Tree, at_rows
 
 
@@ -18,12 +18,38 @@ def own_actions(spec: EnvSpec, seat: int) -> EnvSpec:
     return dataclasses.replace(spec, actions=team.seat_actions[seat], action_tree=tree)
 
 
+def one_seat(spec: EnvSpec, sides: Sides, shows_seat: bool) -> EnvSpec:
+    """From the spec of all of a game's players at once to that of an agent which plays a side."""
+    assert spec.team
+    seat = dataclasses.replace(SEAT, starts=(0,), sizes=(spec.players,))
+    return dataclasses.replace(
+        spec,
+        leaves=spec.game_leaves + (seat,) * shows_seat,
+        actions=spec.actions - sides.takes_turns,
+        players=1,
+        team=dataclasses.replace(spec.team, takes_turns=False, sides=sides),
+    )
+
+
+def all_seats(spec: EnvSpec) -> EnvSpec:
+    """The spec of a game's rows, which hold all its players. Without sides, that is the agent's."""
+    if not (spec.team and (sides := spec.sides)):
+        return spec
+    return dataclasses.replace(
+        spec,
+        leaves=spec.game_leaves,
+        actions=spec.actions + sides.takes_turns,
+        players=spec.seats,
+        team=dataclasses.replace(spec.team, takes_turns=sides.takes_turns, sides=None),
+    )
+
+
 class SeatActions:
     """Converts one seat's masks and actions. An agent that plays alone has seat 0."""
 
     def __init__(self, spec: EnvSpec, seat: int) -> None:
-        common, self._own = spec.action_space, own_actions(spec, seat).action_space
-        self._places = _flag_places(self._own, common)
+        common, self.own = spec.action_space, own_actions(spec, seat).action_space
+        self._common, self._places = common, _flag_places(self.own, common)
         self._padding = np.zeros(spec.actions, bool)
         self._padding[common.offsets] = True  # a dimension that it lacks has one choice
         self.passing = self._padding & (not common.is_discrete)
@@ -37,9 +63,20 @@ class SeatActions:
         mask[self._places] = True if own_mask is None else own_mask
         return mask
 
+    def narrow(self, mask: np.ndarray) -> np.ndarray:
+        """The seat's own mask, from the team's."""
+        return mask[self._places]
+
+    def from_own(self, action: Tree) -> Tree:
+        """The team's `[1, 1, ...]` action for one of the seat's own, both in a run's form."""
+        padded = self._common.random(None, (1, 1), None)
+        for leaf in self.own.leaves:
+            leaf.of(padded)[(0, 0, *map(slice, leaf.shape))] = leaf.of(action)
+        return padded
+
     def for_env(self, action: Tree, row: int) -> Any:
         """What the game takes, for one row of the team's `[row, ...]` actions."""
-        own = self._own
+        own = self.own
         if own.is_discrete:
             return own.leaves[0].starts[0] + int(action[row])
         action = at_rows(action, slice(row, row + 1))

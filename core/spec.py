@@ -166,6 +166,25 @@ AWAY = Leaf(("qtroupe", "away"), (), "float32")
 
 
 @dataclass(frozen=True)
+class Sides:
+    """The seats of a game in which each player learns for itself, from its own moves alone.
+
+    Such a game's spec is that of one seat: it has one player, and no pass.
+    """
+
+    of_seat: tuple[int, ...]  # each seat's side, from 0
+    networks: tuple[int, ...]  # each seat's, from 0
+    takes_turns: bool
+    perfect_information: bool  # with turns, so that no policy gains from drawing its actions
+    names: tuple[str, ...] = field(default=(), compare=False)  # of the seats
+    solvable: bool = field(default=False, compare=False)  # small enough for an exact NashConv
+
+    @property
+    def count(self) -> int:
+        return max(self.of_seat) + 1
+
+
+@dataclass(frozen=True)
 class Team:
     """The players of a game, and how they are trained. One with no legal action is out."""
 
@@ -181,6 +200,7 @@ class Team:
     guessed_kinds: int = 3  # of each
     seat_trees: tuple[tuple[ActionLeaf, ...], ...] = ()  # each one's `action_tree`, if they differ
     forbids_actions: bool = field(default=False, compare=False)  # its masks did, in random play
+    sides: Sides | None = None
 
 
 @dataclass(frozen=True)
@@ -241,6 +261,15 @@ class EnvSpec:
     def vdn(self) -> bool:
         return self.team is not None and self.team.vdn
 
+    @property
+    def sides(self) -> Sides | None:
+        return self.team and self.team.sides
+
+    @property
+    def seats(self) -> int:
+        """The players in a game. With `sides`, that is more than a row's `players`."""
+        return len(self.team.seat_actions) if self.team else 1
+
     def with_frame_stack(self, frames: int) -> Self:
         """The spec in which the network sees so many frames of each image, or else of all."""
         stacked = [one for one in self.leaves if one.height_axis is not None] or self.game_leaves
@@ -253,7 +282,7 @@ class EnvSpec:
 
     def require_one_player(self, user: str) -> None:
         if self.team:
-            raise ConfigError(f"{user} is for Gymnasium environments, and this agent plays a team")
+            raise ConfigError(f"{user} is for Gymnasium environments, and this agent plays a game")
 
     @cached_property
     def mask_name(self) -> str:

@@ -12,6 +12,7 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from ..configs.schema import EnvConfig, TeamConfig
 from ..core.errors import ConfigError
+from ..core.seats import all_seats
 from ..core.spec import EnvSpec
 from ..processes.user_code import build_afresh
 from .atari import FRAME_STACK, AtariEnvs, plays_atari
@@ -21,6 +22,8 @@ from .first_step import probe_gymnasium
 from .making import Maker, find_registration, refuse_wrapping
 from .masks import AUTO, FORMER, settled
 from .multiagent.games import make_game, probe_game, refuse_team_settings
+from .multiagent.seats import SeatEnvs
+from .multiagent.tables import Tables
 from .multiagent.teams import TeamEnvs, joint_spec
 from .native import NativeEnvs
 from .pool.env_pool import EnvPool, PooledEnvs
@@ -51,6 +54,8 @@ def probe_env(
             raise ConfigError(f"env.{key}: {config.id} makes all its copies in one vector")
     if config.library == "gymnasium":
         refuse_team_settings(team)
+        if config.sides:
+            raise ConfigError("env.sides: needs a game for several players (env.library)")
     with blame_environment(config.id):
         if atari := plays_atari(config):
             refuse_wrapping(config, "ale-py's vector takes none. Set env.native=false.")
@@ -85,6 +90,7 @@ def open_envs(
     """Opens `count` environments behind the batched interface: pooled, native or in a loop.
 
     For `scoring`, episodes are whole games, and those that have ended will be left out.
+    In a game with sides, it gives `Tables`. For training, each environment is one seat at a table.
 
     With `workers`, they step in a pool, which `seed`, `timeout` and `buffers` are for. Atari has
     its own.
@@ -93,7 +99,7 @@ def open_envs(
     """
     config = _as_in_run(config, spec)
 
-    def open_copies(make: Any, spec: EnvSpec) -> BatchedEnvs:
+    def open_copies(make: Any, spec: EnvSpec, count: int = count) -> BatchedEnvs:
         makers = [functools.partial(make, first_index + index) for index in range(count)]
         if not workers:
             return SerialEnvs(config.id, Copies(config.id, makers), spec, config.metrics)
@@ -109,6 +115,11 @@ def open_envs(
         return PooledEnvs(config.id, pool, spec, config.metrics)
 
     with blame_environment(config.id):
+        if spec.sides:
+            make, whole = functools.partial(make_game, config, for_sides=True), all_seats(spec)
+            games = count if scoring else max(1, count // spec.seats)
+            tables = Tables(config, open_copies(make, joint_spec(whole), games), whole)
+            return tables if scoring else SeatEnvs(tables, spec, max(count, spec.seats))
         if spec.team:
             games = open_copies(functools.partial(make_game, config), joint_spec(spec))
             return TeamEnvs(config, games, spec, scoring)

@@ -11,12 +11,14 @@ from ..configs.goals import goal_reached, shortfalls
 from ..configs.schema import Config
 from ..core import seeds
 from ..envs.batched import BatchedEnvs
+from ..envs.multiagent.tables import Tables
 from ..processes.machine import usable_cpus
 from ..processes.stopwatch import WAITING, Stopwatch
 from ..protocol.messages import Assignment, Done, GetAssignment, Score
 from ..protocol.sockets import Client
 from ..roles.place import Place
 from .players import AgentPlayer
+from .referee import Referee
 from .rounds import Stepwise
 from .scoring import Dealer, Evaluation
 
@@ -35,16 +37,23 @@ _NEAR_FACTOR = 4
 
 
 class Scorer:
-    """Scores weights on the run's evaluation episodes."""
+    """Scores weights on the run's evaluation episodes. The `coordinator` has any pool."""
 
     def __init__(
-        self, config: Config, envs: BatchedEnvs, runner: "PolicyRunner", lease: int
+        self,
+        config: Config,
+        envs: BatchedEnvs,
+        runner: "PolicyRunner",
+        lease: int,
+        coordinator: Client | None = None,
     ) -> None:
         self._config, self._runner, options = config, runner, config.evaluation
-        seat = functools.partial(AgentPlayer, runner=runner, epsilon=options.epsilon)
-        self._dealer = Dealer(
-            envs, seat, options.max_steps, options.time_limit, not options.epsilon
-        )
+        limits = options.max_steps, options.time_limit
+        if isinstance(envs, Tables):
+            self._dealer = Referee(config, envs, runner, options.epsilon, limits, coordinator)
+        else:
+            seat = functools.partial(AgentPlayer, runner=runner, epsilon=options.epsilon)
+            self._dealer = Dealer(envs, seat, *limits, not options.epsilon)
         self._seed = seeds.evaluation_seed(config.seed)
         # Past the usual seeds, and past those of an evaluator that went before.
         self._confirming_seed = self._seed + _SEED_RANGE * (1 + lease % _LEASES)
@@ -128,9 +137,7 @@ class Evaluator:
     def __init__(self, place: Place, scorer: Scorer) -> None:
         self._config = config = place.config
         self._scorer, self._membership, self._learner = scorer, place.member, place.read_weights()
-        self._coordinator = Client(
-            place.member.transport, place.member.coordinator, "the coordinator"
-        )
+        self._coordinator = place.ask_coordinator()
         self._every, self._on_grid = config.evaluation.every, config.evaluation.schedule == "grid"
         share = config.evaluation.cpu_share if place.timed and not self._on_grid else None
         # A job may give it one CPU, which it then takes from nobody.

@@ -2,6 +2,7 @@
 
 import copy
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -78,13 +79,12 @@ class FunctionPlayer(Player):
         self, round_: Round, key: str, path: ImportPath, spec: EnvSpec, clip: bool = True
     ) -> None:
         spec.require_one_player(key)
-        self._name, self._function, self._module = f"{key}: {path.id}", path.bind(key), path.module
+        self._key, self._path, self._function = key, path, path.bind(key)
         self._envs, self._spec, self._clip = round_.envs, spec, clip
 
     def act(self, step: Step) -> Tree:
         space, count = self._spec.action_space, len(step.envs)
-        with OwnDirectory(self._module):
-            actions = [self._choose(step, row) for row in range(count)]
+        actions = [self._choose(step, row) for row in range(count)]
         # As the environment will get them, which may be rounded.
         taken = space.to_env(map_tree(lambda *rows: np.stack(rows), *actions))
         return at_rows(space.from_env(taken, (count,)), np.s_[:, None])
@@ -95,22 +95,37 @@ class FunctionPlayer(Player):
             observation = copy.deepcopy(self._envs.shown[step.envs[row]])
         else:
             observation = nest({leaf.path: seen[leaf.name] for leaf in self._spec.leaves})
-        try:
-            given = self._function(observation)
-        except (Exception, SystemExit) as error:
-            trace = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # pyright: ignore
-            raise ConfigError(
-                f"{self._name} raised an error:\n{''.join(trace).rstrip()}"
-            ) from error
-        if space.is_discrete and isinstance(given, bool | np.bool_):  # as from a comparison
-            given = int(given)
-        try:
-            action = map_tree(np.asarray, space.from_env(given, (), clip=self._clip))
-        except BadValueError as error:
-            raise ConfigError(f"{self._name} should return one action, but its {error}") from None
-        if not space.allows(action, seen.get(MASK)):
-            raise ConfigError(f"{self._name} chose {given!r:.200}, which is no legal action there")
-        return action
+        given = observation, {}, space, seen.get(MASK), self._clip
+        return call_function(self._key, self._path, self._function, *given)
+
+
+def call_function(
+    key: str,
+    path: ImportPath,
+    function: Callable[..., Any],
+    observation: Any,
+    further: dict[str, Any],
+    space: ActionSpace,
+    mask: np.ndarray | None,
+    clip: bool = True,
+) -> Tree:
+    """The legal action that a user's function chooses, in a run's form. Errors name `key`."""
+    name = f"{key}: {path.id}"
+    try:
+        with OwnDirectory(path.module):
+            given = function(observation, **further)
+    except (Exception, SystemExit) as error:
+        trace = traceback.format_exception(type(error), error, error.__traceback__.tb_next)  # pyright: ignore
+        raise ConfigError(f"{name} raised an error:\n{''.join(trace).rstrip()}") from error
+    if space.is_discrete and isinstance(given, bool | np.bool_):  # as from a comparison
+        given = int(given)
+    try:
+        action = map_tree(np.asarray, space.from_env(given, (), clip=clip))
+    except BadValueError as error:
+        raise ConfigError(f"{name} should return one action, but its {error}") from None
+    if not space.allows(action, mask):
+        raise ConfigError(f"{name} chose {given!r:.200}, which is no legal action there")
+    return action
 
 
 def move_generator(seed: int | None) -> np.random.Generator:

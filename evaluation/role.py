@@ -6,13 +6,14 @@ from ..core.errors import RunError
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import copies_advice, first_index
 from ..envs.opening import open_envs
+from ..protocol.sockets import Client
 from ..roles.place import LEARNER, Building, Place, Plan, Work
 from .evaluator import Evaluator, Scorer
 
 
 def build_evaluator(place: Place) -> Building[Work]:
     envs = open_role_envs(place, scored_at_once(place.plan), scoring=True)
-    scorer = make_scorer(place.plan, envs, place.welcome.lease)
+    scorer = make_scorer(place.plan, envs, place.welcome.lease, place.ask_coordinator())
     place.announce_device("evaluating")
     yield from place.wait_for(LEARNER)
     evaluator = Evaluator(place, scorer)
@@ -23,10 +24,12 @@ def scored_at_once(plan: Plan) -> int:
     return min(plan.config.evaluation.envs, plan.config.evaluation.episodes)
 
 
-def make_scorer(plan: Plan, envs: BatchedEnvs, lease: int) -> Scorer:
+def make_scorer(
+    plan: Plan, envs: BatchedEnvs, lease: int, coordinator: Client | None = None
+) -> Scorer:
     from ..agents.policy.runner import PolicyRunner
 
-    return Scorer(plan.config, envs, PolicyRunner(plan.agent, taped=True), lease)
+    return Scorer(plan.config, envs, PolicyRunner(plan.agent, taped=True), lease, coordinator)
 
 
 def open_role_envs(place: Place, count: int, **options: Any) -> BatchedEnvs:

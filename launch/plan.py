@@ -6,6 +6,7 @@ from ..configs.loading import with_defaults
 from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
+from ..core.spec import EnvSpec
 from ..protocol.codec import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES
 from ..protocol.messages import RunFacts
 from ..protocol.packing import largest_packed
@@ -21,6 +22,7 @@ def make_plan(config: Config, facts: RunFacts) -> Plan:
     """Refuses what no message could carry. Images count only once the hints know their size."""
     spec, hints, defaults = facts.spec, facts.hints, facts.algorithm.defaults
     config = with_defaults(config, defaults)
+    _check_sides(config, spec)
     agent = AgentSpec(config, choose_network(config, spec, defaults.sequences))
     layout = choose_layout(config, spec, facts.algorithm)
     if defaults.items == "rollouts":
@@ -52,6 +54,19 @@ def make_plan(config: Config, facts: RunFacts) -> Plan:
             "way. Or lower actors.envs or replay.block_length."
         )
     return Plan(agent, facts, layout, prefetch, expected)
+
+
+def _check_sides(config: Config, spec: EnvSpec) -> None:
+    plays = config.self_play
+    if (plays.pool_share or plays.opponents) and not (spec.sides and spec.sides.count > 1):
+        raise ConfigError(f"self_play: {config.env.id} has no opposed sides, so no opponents")
+    if spec.sides and config.env.single_copy:
+        raise ConfigError("env.single_copy: a game with sides needs copies for its evaluation")
+    if spec.sides and config.actors.envs < spec.seats * max(1, config.actors.workers):
+        raise ConfigError(
+            f"actors.envs: counts the seats of a game with sides, so it should be at least "
+            f"{spec.seats}, or that many for each of actors.workers"
+        )
 
 
 def _batch_bytes(config: Config, layout: Layout, compression: float) -> float:

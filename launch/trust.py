@@ -50,7 +50,7 @@ _NAMING_ANOTHER = ("GymV21Environment", "GymV26Environment")  # whose `env_id` m
 
 def named_code(config: Config) -> list[ImportPath]:
     """Everything that a config has imported by name, with the arguments that it gets."""
-    named = [path for _, path in config.agent_import_paths]
+    named = [path for _, path in config.agent_import_paths + config.opponent_paths]
     named += [*named_by_env(config.env), *named_by_env(config.evaluation_env)]
     teacher = config.start.demonstrations
     return named + ([teacher] if teacher and is_import_path(teacher.id) else [])

@@ -13,10 +13,11 @@ from ..agents.batch import Learners
 from ..agents.networks.heads import rescale_head
 from ..agents.networks.network import Network, TargetNetwork, largest_priority
 from ..agents.networks.scales import Gather, ValueGuess
+from ..agents.networks.sides import seats_of_networks
 from ..agents.tensors import Tensors
 from ..configs.schema import Config
 from ..core.experience import REWARD, Batch
-from ..core.spec import MASK
+from ..core.spec import MASK, SEAT
 
 _PERIOD = 64  # updates between calibrations
 _TYPICAL_RETURNS = 10  # that add up to a value, where rewards are steady
@@ -44,6 +45,12 @@ class Sample(NamedTuple):
     rewards: Tensor | None  # [m], if the items are sequences
     value_sizes: Tensor  # the fields of a `ValueGuess`, in units of reward
 
+    def of_seats(self, seats: Tensor) -> "Sample":
+        """The observations of the seats with these flags, unless it has none of them."""
+        own = seats[self.observations[SEAT.name].long()]
+        picked = {name: column[own] for name, column in self.observations.items()}
+        return self._replace(observations=picked) if own.any() else self
+
 
 class Calibrator:
     """Calibrates all networks of an algorithm, and keeps the limits on errors that follow.
@@ -57,6 +64,7 @@ class Calibrator:
         self._algorithm, self._anchor, self._stride = algorithm, anchor, stride
         sizes = RewardSizes if algorithm.items == "rollouts" else ReturnSizes
         self.networks, self.sizes = _find_networks(algorithm), sizes(algorithm.config)
+        self._seats = seats_of_networks(algorithm)
         # The limits are tensors, so that a graph follows them.
         self.credible = torch.zeros((), device=device)
         self.largest_priority = torch.full((1,), math.inf, device=device)
@@ -78,7 +86,8 @@ class Calibrator:
         loaded = set(self._algorithm.network.modules()) if updates or inherited else set()
         for network, targets in self.networks.items():
             first = self.is_new and network not in loaded
-            calibrate(network, targets, sample, first, learners.gather)
+            own = sample.of_seats(self._seats[network]) if network in self._seats else sample
+            calibrate(network, targets, own, first, learners.gather)
         self.is_new = False
         self._set_limits()
 
@@ -223,10 +232,14 @@ class ReturnSizes:
         self._raise_credible(*self._rates_and_events(seen), updates)
 
         now, _, now_shares = batches[-1]
-        typical = max(_TYPICAL_RETURNS * _median(now, now_shares), _median(sizes, rewarded))
+        steady = self._returns_in_a_value(seen.terminal) * _median(now, now_shares)
+        typical = max(steady, _median(sizes, rewarded))
         large = np.minimum(means, self.credible) * np.minimum(at_least / _COMMON, 1) ** 2
         least, self._foreseen = self._foreseen, 0.0
         return [typical, max(typical, float(large.max())), least, int(np.count_nonzero(now))]
+
+    def _returns_in_a_value(self, terminal: float) -> float:
+        return _TYPICAL_RETURNS
 
     def _flat(self, batch: Returns) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The valid returns' sizes, which of them are terminal, and their shares of replay."""
@@ -261,6 +274,10 @@ class RewardSizes(ReturnSizes):
 
     _events: np.ndarray | float = 0
     _steps = 0
+
+    def _returns_in_a_value(self, terminal: float) -> float:
+        """No more than an episode has steps. A hand of cards has only a few."""
+        return 1 / max(1 / _TYPICAL_RETURNS, terminal)
 
     def _rates_and_events(self, seen: _Seen) -> tuple[np.ndarray, np.ndarray]:
         self._events = events = self._events + seen.at_least * seen.returns

@@ -25,7 +25,7 @@ _MAPPINGS = (dict, collections.Counter, collections.OrderedDict, collections.def
 _KINDS: dict[str, Any] = {
     kind.__name__: kind for kind in (*_SCALARS, *_MAPPINGS, list, tuple, set, collections.deque)
 }
-_KEPT_ELSEWHERE = {*vars(nn.Module()), "updates"}
+_KEPT_ELSEWHERE = {*vars(nn.Module()), "updates", "progress"}
 _log = logging.getLogger(__name__)
 
 # Something with named values: its own name, the values, and a function that changes some.

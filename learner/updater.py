@@ -170,6 +170,7 @@ class Updater:
     def _start(self, tensors: Tensors, share: float, learners: Learners, usual: bool) -> Delivery:
         """Starts one update. Only a batch of the `usual` size goes through the graph."""
         self.optimizers.follow_schedule(self.updates, self.progress)
+        vars(self.algorithm)["progress"] = self.progress  # setting a module's attribute is slow
         with torch.no_grad():
             self.algorithm.before_update()
         if self.graph and not learners.several and share == 1 and usual:

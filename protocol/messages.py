@@ -177,6 +177,24 @@ class Score(Message):
     metric: float | None = None  # the mean of `evaluation.metric`, if every episode gave it
 
 
+class GetRivals(Message):
+    """Asks for members of the pool: the best rated, or else one that is drawn by how hard it is."""
+
+    strongest: Annotated[int, Field(ge=0, le=16)] = 0
+    # The newest weights' mean return against members, by their updates, and its number of games.
+    results: Annotated[list[tuple[Natural, float, Natural]], Field(max_length=16)] = []
+
+
+@dataclass(frozen=True)
+class Rival:
+    weights: Weights
+    rating: float
+
+
+class Rivals(Message):
+    members: list[Rival]
+
+
 class Leave(Message):
     incarnation: Incarnation
     counters: Counters

@@ -18,7 +18,7 @@ from ..core.experience import Layout, Weights
 from ..core.spec import EnvSpec, MemoryHints
 from ..protocol.membership import Membership
 from ..protocol.messages import RunFacts, Welcome
-from ..protocol.sockets import Server
+from ..protocol.sockets import Client, Server
 from ..protocol.weights import WeightsReader
 from ..storage.archive import ArchiveSeries
 from ..storage.upgrade import Format
@@ -116,6 +116,10 @@ class Place:
         server, address = listen(member.transport, self.config.cluster, member.incarnation)
         member.addresses = member.addresses | {f"{member.role}-{self.index}": address}
         return server
+
+    def ask_coordinator(self) -> Client:
+        """A further connection to the coordinator."""
+        return Client(self.member.transport, self.member.coordinator, "the coordinator")
 
     def read_weights(self, relay: int | None = None) -> WeightsReader:
         """A reader from the learner, or from a relay while that is there. Wait for `LEARNER` first.

@@ -16,8 +16,9 @@ from ..agents.policy.file import read_policy
 from ..configs.import_paths import ImportPath, find_user_modules
 from ..configs.loading import config_for_playing, load_config
 from ..configs.schema import Config, EnvConfig
+from ..configs.self_play import function_paths
 from ..core.errors import ConfigError
-from ..core.figures import as_columns
+from ..core.figures import NASH_CONV, as_columns
 from ..core.fitting import misfit
 from ..core.readable import aligned, caveats, readable, with_error
 from ..core.seeds import seed_global_generators
@@ -25,9 +26,11 @@ from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import command_copies
+from ..envs.multiagent.tables import Tables
 from ..envs.opening import open_envs, probe_env
 from ..envs.probing import refuse_in_env
 from ..evaluation.players import AgentPlayer
+from ..evaluation.referee import Referee, self_play
 from ..evaluation.rounds import Player, Round, finish
 from ..evaluation.scoring import Dealer, Evaluation
 from ..launch.trust import Allow, check_playing, named_by_env
@@ -106,7 +109,8 @@ class PlayRequest:
         if not self.run or self.source:
             return config_for_playing(load_config(self.source or ""), self.overrides)
         config = config_for_playing(self.run.config.current, self.overrides)
-        used = _played_parts(config) + (named_by_env(config.env) if self.episodes else [])
+        met = [*named_by_env(config.env), *function_paths(config.evaluation.opponents)]
+        used = _played_parts(config) + (met if self.episodes else [])
         check_playing(self.run, used, self.allow)
         return config
 
@@ -150,6 +154,8 @@ class PlayRequest:
         return contextlib.closing(envs)
 
     def seat(self, round_: Round) -> Player:
+        if isinstance(round_.envs, Tables):
+            return self_play(round_.envs, self.policy, round_)
         return AgentPlayer(round_, self.policy, self.epsilon)
 
     def score(
@@ -158,6 +164,14 @@ class PlayRequest:
         """Plays the episodes. The arguments are those of a `Dealer`."""
         dealer = Dealer(envs, seat, self.config.evaluation.max_steps, repeatable=repeatable)
         return finish(dealer.score(self.episodes, self.seed, self.config.figure_names))
+
+    def judge(self, envs: BatchedEnvs) -> Evaluation:
+        """The policy's score. In a game with sides, that is against `evaluation.opponents`."""
+        if not isinstance(envs, Tables):
+            return self.score(envs, self.seat, not self.epsilon)
+        limits = self.config.evaluation.max_steps, None
+        referee = Referee(self.config, envs, self.policy, self.epsilon, limits)
+        return finish(referee.score(self.episodes, self.seed, self.config.figure_names))
 
 
 def evaluate_run(request: PlayRequest, baseline: str | None = None) -> Report:
@@ -168,8 +182,11 @@ def evaluate_run(request: PlayRequest, baseline: str | None = None) -> Report:
         with request.open(spec, 1 if alone else width, alone) as envs:
             rival = request.score(envs, functools.partial(function.seat, spec))
     with request.open(spec, width, alone) as envs:
-        played = request.score(envs, request.seat, not request.epsilon)
+        played = request.judge(envs)
     report = _describe(played) | request.options | {"policy": str(request.file)}
+    if spec.sides and spec.sides.count > 1:
+        report["opponents"] = list(request.config.evaluation.opponents)
+        report |= {NASH_CONV: played.mean_info[NASH_CONV]} if NASH_CONV in played.info else {}
     if rival:
         lead = played.returns - rival.returns
         compared = {"lead": float(lead.mean()), "lead_standard_error": played.standard_error(lead)}
@@ -201,6 +218,8 @@ def summarise(played: Evaluation) -> Report:
 def format_evaluation(report: Report) -> str:
     mean, episodes = with_error(report["mean_return"], report["standard_error"]), report["episodes"]
     text = f"mean return {mean} over {episodes} episodes (std {readable(report['std_return'], 3)})"
+    if opponents := report.get("opponents"):
+        text += f", against {', '.join(opponents)}"
     if shares := [key for key in report if key.endswith("_share")]:
         text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
     lines, sides = [text, *_caveats(report)], {"policy": report}

@@ -15,7 +15,7 @@ from ..agents.spec import AgentSpec
 from ..configs.goals import GOALS
 from ..core.errors import BadValueError, RunError, suggest
 from ..core.experience import Weights
-from ..core.figures import FigureNames, is_name
+from ..core.figures import RATING, FigureNames, is_name
 from ..core.readable import caveats
 from ..core.spec import check_finite
 from ..protocol.codec import ProtocolError
@@ -25,6 +25,7 @@ from ..storage.files import write_json
 from ..storage.upgrade import STATE
 from .metrics import INFO_PREFIX, MetricsLog, Row
 from .policies import Grid, Kept, KeptPolicies
+from .pool import Pool
 from .provenance import record_start
 from .stored_run import StoredRun
 from .summary import Summary
@@ -53,6 +54,7 @@ class Results:
         self._config, self._names = agent.config, FigureNames(agent.config.figure_names)
         self.latest: Row | None = stored.latest("evaluation")
         self.grid = Grid(stored.folder.checkpoints / "unscored", agent)
+        self.pool = Pool(stored.folder.checkpoints / "pool", agent)
         self.final_weights: Weights | None = None
         self._folder, self._policies = stored.folder, KeptPolicies(stored, agent)
         self._states = ArchiveSeries(stored.folder.states, STATE, self.run_id, _KEPT_STATES)
@@ -133,6 +135,8 @@ class Results:
             self._best_stood = 0 if self.best is candidate else self._best_stood + 1
             if score.final or self.final_weights is None:  # so a killed run leaves a recent policy
                 self._policies.offer_last(Kept(weights, measured, measured))
+            with self._passing_over("the pool of opponents"):
+                self.pool.add(weights, score.mean_return, score.info.get(RATING, 0.0))
             self._warn_about(score)
             self._add_lines(score, seconds)
         with self._passing_over("a policy"):

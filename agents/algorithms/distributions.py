@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core.action_space import ActionSpace
-from ...core.experience import Arrays
+from ...core.experience import PROBABILITIES, Arrays
 from ...core.trees import Tree
 from ..actions import Array, at_action, greedy, mask_logits, split_action
 from ..batch import Steps
@@ -49,13 +49,19 @@ class Distribution:
             log_prob = log_prob + self._log_density(noise, outputs["log_std"])
         return Acted(self._action(indices, draw), extras | {"log_prob": log_prob})
 
-    def mode(self, outputs: Tensors, mask: Tensor | None) -> dict[str, Tree]:
-        """The most likely `action`, and the `probabilities` of any categorical choices."""
+    def mode(self, outputs: Tensors, mask: Tensor | None, pure: bool = False) -> dict[str, Tree]:
+        """The most likely `action`, and the `probabilities` of any categorical choices.
+
+        With `pure`, those are of a policy that always takes that action.
+        """
         indices, shown = None, {}
         if self.logits:
             logits, legal = self._choices.split(outputs["logits"], mask)
             indices = greedy(logits, legal)
-            shown["probabilities"] = self._choices.join(mask_logits(logits, legal).softmax(-1))
+            if pure:
+                every = torch.arange(logits.shape[-1], device=logits.device)
+                legal = every == indices[..., None]
+            shown[PROBABILITIES] = self._choices.join(mask_logits(logits, legal).softmax(-1))
         return {"action": self._action(indices, outputs.get("mean"))} | shown
 
     def log_prob_and_entropy(self, outputs: Tensors, steps: Steps) -> tuple[Tensor, Tensor]:

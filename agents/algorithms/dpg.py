@@ -26,6 +26,7 @@ from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import LastLayer
 from ..networks.network import Network, TargetNetwork
+from ..networks.sides import for_each_side
 from .td import error_loss, mean_over_players, playing_value, td_target
 from .time_baseline import TimeBaseline
 
@@ -156,15 +157,17 @@ class DPG(Algorithm):
 
     def setup_learner(self) -> None:
         self.target = TargetNetwork(self.network, self.config.learner)
-        target: Any = self.target.network
-        target.head.noise = self.options.target_noise
+        for head in self.target.modules():
+            if isinstance(head, ActorCritic):
+                head.noise = self.options.target_noise
         self.time_baseline = TimeBaseline(self.spec, self.config.agent.time_baseline)
 
     def loss(self, batch: TrainingBatch) -> Loss:
         network, outputs = self.network, batch.current(self.network)
         target = self._target(batch, batch.next(self.target)["value"])
         taken = join_action(self.spec.action_space, batch.action)
-        q = network.head.values(outputs["state"], taken) * network.output_scale
+        q = for_each_side(network, batch.rows, lambda one: one.head.values(outputs["state"], taken))
+        q = q * network.output_scale
         excess = q - target[..., None]
         scaled, errors = network.in_units(excess), -excess.detach().mean(-1)
         losses = error_loss(self.config.agent.loss, scaled, torch.zeros_like(scaled)).sum(-1)

@@ -46,7 +46,10 @@ BY_OBSERVATION: dict[str, Defaults] = {
 
 def _tower(features: int, widths: tuple[int, ...], layer_norm: bool) -> nn.Sequential:
     sizes = itertools.pairwise((features, *widths))
-    return nn.Sequential(*(dense_layer(*pair, layer_norm) for pair in sizes))
+    layers = [dense_layer(*pair, layer_norm) for pair in sizes]
+    for layer in () if layer_norm else layers:  # or each would shrink its inputs, and learn slowly
+        nn.init.orthogonal_(layer.get_parameter("0.weight"), math.sqrt(2))
+    return nn.Sequential(*layers)
 
 
 class PolicyValueHead(nn.Module):
@@ -101,6 +104,9 @@ class PolicyGradient(Algorithm):
         """Of the value's squared error, in the unit of `agent.network.output_scale`."""
         initial_std: Annotated[float, Field(gt=0, le=10)] = 0.7
         """The first standard deviation of continuous actions, which span −1 to 1."""
+        stochastic: bool | None = None
+        """Whether evaluation and deployment draw the categorical choices, or take the most likely.
+        `null` draws them against opponents who move at once or have hidden information."""
 
     items = "rollouts"
     config_keys: ClassVar[tuple[str, ...]] = (
@@ -128,6 +134,13 @@ class PolicyGradient(Algorithm):
     def distribution(self) -> Distribution:
         return Distribution(self.spec.action_space)
 
+    @cached_property
+    def stochastic(self) -> bool:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """An opponent would exploit the most likely action, unless it sees all anyway."""
+        sides, chosen = self.spec.sides, self.options.stochastic
+        mixes = bool(sides and sides.count > 1 and not sides.perfect_information)
+        return bool(self.distribution.logits) and (mixes if chosen is None else chosen)
+
     def make_network(self) -> nn.Module:
         if self.spec.vdn:
             raise ConfigError(
@@ -144,7 +157,9 @@ class PolicyGradient(Algorithm):
         return self.distribution.sample(outputs, context.mask, context.rng)
 
     def decide(self, outputs: Tensors, mask: Tensor | None) -> dict[str, Tree]:
-        return self.distribution.mode(outputs, mask) | {"value": self.with_origin(outputs["value"])}
+        pure = bool(self.spec.sides) and not self.stochastic
+        value = self.with_origin(outputs["value"])
+        return self.distribution.mode(outputs, mask, pure) | {"value": value}
 
     def value_estimate(self, outputs: Arrays, action: Any, mask: np.ndarray | None) -> np.ndarray:
         return self.with_origin(mean_over_players(outputs["value"], mask))

@@ -30,7 +30,7 @@ from ..algorithm import Algorithm, Loss
 from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import DuelingHead, GuessHead, SharingHead, build_custom_head
-from ..networks.network import Network, TargetNetwork
+from ..networks.network import Network, TargetNetwork, standard_network
 from ..shapes import blaming, check_shape
 from ..tensors import Tensors
 from . import td
@@ -225,7 +225,7 @@ class ApeX(Algorithm):
     @cached_property
     def _has_unit(self) -> bool:
         """Whether the output scale is automatic. A variant's network may have no scale at all."""
-        return isinstance(self.network, Network) and self.network.unit is not None
+        return bool((standard := standard_network(self.network)) and standard.unit)
 
     @cached_property
     def _exploration(self) -> Callable[[Arrays, ExplorationContext], Acted]:

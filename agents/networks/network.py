@@ -29,6 +29,7 @@ from .encoders import (
     encode_leaves,
 )
 from .scales import Gather, Standardizer, ValueUnit
+from .sides import SideNetworks
 
 _ALIVE = 1e-6
 _ROWS_PER_CATEGORY = 16
@@ -47,9 +48,15 @@ def largest_priority(network: nn.Module) -> Tensor | None:
 
     It follows the automatic output scale, and is infinite until that is set.
     """
-    if not (isinstance(network, Network) and (unit := network.unit)):
+    if not ((standard := standard_network(network)) and (unit := standard.unit)):
         return None
-    return unit.size * (_LARGEST_PRIORITY / network.spec.scale_factor) / (unit.batches > 0)
+    return unit.size * (_LARGEST_PRIORITY / standard.spec.scale_factor) / (unit.batches > 0)
+
+
+def standard_network(network: nn.Module) -> "Network | None":
+    """The module if it is a `Network`, or the first of the sides', which all have one scale."""
+    first = network.each[0] if isinstance(network, SideNetworks) else network
+    return first if isinstance(first, Network) else None
 
 
 def has_values(network: nn.Module) -> bool:

@@ -7,6 +7,7 @@ Actors, evaluation and every public way to play a policy go through it. The step
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -144,8 +145,8 @@ class InputReader:
         reward_clip: float | None,
         seat: int = 0,
     ) -> None:
-        if operator.index(seat) not in range(spec.players):
-            raise BadValueError(f"seat should be from 0 to {spec.players - 1}, not {seat}")
+        if operator.index(seat) not in range(spec.seats):
+            raise BadValueError(f"seat should be from 0 to {spec.seats - 1}, not {seat}")
         self._spec, self._seat, self._needs_reward = spec, seat, state_shape and reward_clip != 0
         self.new_state = functools.partial(ActorState, spec, state_shape, reward_clip, players=1)
         leaves, team = spec.game_leaves, spec.team
@@ -201,6 +202,8 @@ class InputReader:
         axes = np.s_[:, None] if batch else np.s_[None, None]
         for leaf, padded in self._leaves:
             values = leaf.read_stack(observation, batch)
+            if values is None and self._spec.sides and not leaf.path and len(leaf.shape) > 1:
+                observation = _unflattened(observation, leaf.shape)
             if values is None:
                 leaf.check(values := leaf.read(observation, batch))
             if leaf.shape != padded.shape:
@@ -231,6 +234,12 @@ class InputReader:
         return {
             one.name: np.full((1, 1), value, one.dtype) for one, value in shown if spec.has(one)
         }
+
+
+def _unflattened(observation: Any, shape: tuple[int, ...]) -> Any:
+    """A board in its shape, since OpenSpiel gives it as a flat list."""
+    flat = isinstance(observation, list | np.ndarray) and len(observation) == math.prod(shape)
+    return np.reshape(observation, shape) if flat else observation
 
 
 def one_for_each(name: str, given: Any, count: int) -> np.ndarray:

@@ -13,12 +13,14 @@ from torch import Tensor, nn
 
 from ...core.action_space import ActionLeaf
 from ...core.errors import ConfigError, RunError
-from ...core.experience import ACTION, PREVIOUS_ACTION, REWARD, STATE
+from ...core.experience import ACTION, PREVIOUS_ACTION, PROBABILITIES, REWARD, STATE
 from ...core.spec import MASK, EnvSpec, Leaf
-from ...core.trees import column_name
+from ...core.trees import column_name, flatten, unflatten
+from ..actions import draw_action
 from .runner import PolicyRunner, decide
 
 AnyLeaf = TypeVar("AnyLeaf", Leaf, ActionLeaf)
+_LEAST_DRAW = 1e-20  # whose logarithm is finite
 _EXAMPLES = 2  # the exporter would take a batch of one for a constant
 
 
@@ -85,6 +87,10 @@ class _OneStep(nn.Module):
         rows = {name: column[None, :, None] for name, column in rows.items()}
         outputs, after = self.algorithm.network(rows, None if state is None else state[:, None])
         decision = decide(self.algorithm, outputs, rows)
+        if self.algorithm.stochastic:
+            odds, mode = decision[PROBABILITIES], unflatten(ACTION, decision)
+            noise = -torch.rand_like(odds).clamp(min=_LEAST_DRAW).log()
+            decision |= flatten(ACTION, draw_action(spec.action_space, mode, odds, noise))
         results = {
             name: _to_env(leaf, decision.pop(column_name(ACTION, leaf.path)))
             for name, leaf in named_leaves(ACTION, actions).items()

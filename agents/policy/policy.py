@@ -10,7 +10,7 @@ import numpy as np
 
 from ...configs.import_paths import ImportPath
 from ...core.errors import BadValueError, ConfigError
-from ...core.experience import Q_VALUES, STATE, Arrays, PolicyStep
+from ...core.experience import PROBABILITIES, Q_VALUES, STATE, Arrays, PolicyStep
 from ...core.spec import OMITTED, SEAT
 from ...core.trees import at_rows
 from ...storage.files import user_path
@@ -45,7 +45,7 @@ class BatchDecision(Decision):
 class Policy:
     """A trained agent that plays one episode at a time, or a batch. Made by `load_policy`.
 
-    In a team, each player needs a `Policy` of its own.
+    In a game, each player needs a `Policy` of its own.
     """
 
     def __init__(self, runner: PolicyRunner) -> None:
@@ -53,17 +53,20 @@ class Policy:
         self._form = self._spec, runner.state_shape, runner.agent.input_reward_clip
         self.reader = InputReader(*self._form)
         self._state = self.reader.new_state(1)
-        self._needs_seat = self._spec.players > 1 and self._spec.has(SEAT)
+        self._needs_seat = self._spec.seats > 1 and self._spec.has(SEAT)
         self.reset()
 
-    def reset(self, seat: int | None = None) -> None:
+    def reset(self, seat: int | None = None, seed: int | None = None) -> None:
         """Forgets the episode so far. Call it at each episode's start.
 
-        `seat` is the player's index in a team's game. It stays until another is given.
+        `seat` is the player's index in its game. It stays until another is given.
+        `seed` makes a stochastic policy's draws repeatable.
         """
+        if seed is not None:
+            self.runner.rng = np.random.default_rng(seed)
         if seat is not None:
             self.reader, self._needs_seat = InputReader(*self._form, seat), False
-        self._first = True
+        self._first, self._watched = True, 0.0
 
     def step(
         self,
@@ -83,8 +86,9 @@ class Policy:
         mask = actions.widen(own.mask_for(obs, action_mask))
         step = self._take_step(obs, reward, last_move, mask)
         outputs = {name: values[0, 0] for name, values in step.shown.items()}
-        if Q_VALUES in outputs and not own.action_tree:
-            outputs[Q_VALUES] = outputs[Q_VALUES][: own.actions]
+        if not own.action_tree:
+            for name in outputs.keys() & {Q_VALUES, PROBABILITIES}:
+                outputs[name] = outputs[name][: own.actions]
         return Decision(actions.for_env(at_rows(step.action, 0), 0), outputs.get(Q_VALUES), outputs)
 
     def step_batch(
@@ -120,8 +124,14 @@ class Policy:
         return BatchDecision(action, outputs.get(Q_VALUES), outputs, memory)
 
     def watch(self, obs: Any, reward: float | None = None, last_move: int | None = None) -> None:
-        """Observes another player's turn. Call it in place of `step`."""
+        """Observes another player's turn. Call it in place of `step`.
+
+        An agent that plays a side needs only its own turns, and keeps only the `reward`.
+        """
         spec = self._spec
+        if spec.sides:
+            self._watched += reward or 0.0
+            return
         if not (spec.team and spec.team.takes_turns):
             raise ConfigError("watch is for games with turns, and this agent was trained on none")
         self._take_step(obs, reward, last_move, self.reader.actions.passing.copy())
@@ -135,6 +145,8 @@ class Policy:
                 "reset(seat=...) before its first step."
             )
         first = np.array([self._first])
+        if reward is not None:
+            reward, self._watched = reward + self._watched, 0.0
         step = self.runner.step(self.reader.pack(self._state, first, obs, mask, reward, last_move))
         self._state.advance(_ONLY_ENV, step)
         self._first = False

@@ -15,6 +15,7 @@ from ...core.experience import (
     NEXT_OUTPUTS,
     OUTPUTS,
     PREVIOUS_ACTION,
+    PROBABILITIES,
     RETURN,
     REWARD,
     STATE,
@@ -25,6 +26,7 @@ from ...core.experience import (
 from ...core.spec import GREEDY_MOVE, MASK
 from ...core.trees import Tree, column_name, flatten, unflatten
 from ...storage.archive import strip_prefix
+from ..actions import draw_action
 from ..algorithm import Algorithm
 from ..batch import Steps
 from ..devices import move_to
@@ -65,6 +67,9 @@ def decide(algorithm: Algorithm, outputs: Tensors, rows: Tensors) -> Tensors:
     check_leading(source, columns, next(iter(now.values())).shape[:2], "batch, player")
     if not all(isinstance(one, Tensor) for one in columns.values()):
         raise ConfigError(f"{source} should give tensors, since it is part of the ONNX graph")
+    if algorithm.stochastic:
+        shape = (*next(iter(now.values())).shape[:2], algorithm.spec.action_space.flags)
+        check_shape(f"{source}, as its {PROBABILITIES},", columns.get(PROBABILITIES), shape)
     return columns
 
 
@@ -84,6 +89,8 @@ class PolicyRunner:
         self._unread = unread if self.algorithm.items == "transitions" else set()
         self.state_shape = state_shape_of(self.network)
         self.updates = 0
+        self.rng = np.random.default_rng()
+        """From which a stochastic policy draws its evaluation actions."""
         config = agent.config
         self._total_envs = config.actors.count * config.actors.envs
         self._warm_start = bool(config.start.weights)
@@ -144,6 +151,10 @@ class PolicyRunner:
                 raise RunError(f"the network's {name} is not finite: are the observations huge?")
         if (exploring := inputs.exploring) is None:
             action = unflatten(ACTION, decision)
+            if self.algorithm.stochastic:
+                noise = self.rng.standard_exponential(decision[PROBABILITIES].shape)
+                space = self.agent.env.action_space
+                action = draw_action(space, action, decision[PROBABILITIES], noise)
             if self._checks:
                 action = self._checked_action(f"{self._name}.decide", action, inputs.rows)
             return PolicyStep(action, state, outputs, decision, {}, {})

@@ -1,1 +1,1 @@
-"""Cooperative PettingZoo and OpenSpiel games, as environments for a team of players."""
+"""PettingZoo and OpenSpiel games, as environments for one team or for opposed sides."""

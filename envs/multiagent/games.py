@@ -1,35 +1,40 @@
-"""Makes a team's game, and checks that the chosen methods suit it."""
+"""Makes a game for several players, and checks that the chosen methods suit it."""
 
 import contextlib
 import dataclasses
+import functools
 
 import gymnasium as gym
 
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
-from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
+from ...core.seats import one_seat
+from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec, Sides
 from ...games import COUNTS_CARDS, GameRules, find_rules
 from ...games.rules import OtherPlay
 from ...processes.user_code import build_afresh
 from ..copies import copy_config
 from ..making import blame_config, modules_of, refuse_wrapping
 from .random_play import RandomPlay, find_rivals, why_moves_are_hidden
+from .sides import find_sides
 from .spiel import SpielGame
 from .teams import UNEQUAL_REWARDS, Game, rewards_are_equal
 from .zoo import open_zoo_game
 
 
-def make_game(config: EnvConfig, index: int) -> gym.Env:
+def make_game(config: EnvConfig, index: int, for_sides: bool = False) -> gym.Env:
     """Builds a copy of the configured PettingZoo or OpenSpiel game, with its time limit."""
-    game = _open(copy_config(config, index))
+    game = open_game(copy_config(config, index), for_sides)
+    game.everyone_observes = not for_sides
     limit = config.max_episode_steps
     return gym.wrappers.TimeLimit(game, limit) if limit else game
 
 
-def _open(config: EnvConfig) -> Game:
+def open_game(config: EnvConfig, for_sides: bool = False) -> Game:
     refuse_wrapping(config, "only for Gymnasium. Wrap a game in the function that env.id names.")
     with blame_config(config.id, config.kwargs):
-        make = SpielGame if config.library == "openspiel" else open_zoo_game
+        spiel = functools.partial(SpielGame, for_sides=for_sides)
+        make = spiel if config.library == "openspiel" else open_zoo_game
         return build_afresh(lambda: make(config), modules_of(config.id))
 
 
@@ -48,30 +53,27 @@ def probe_game(
 ) -> EnvSpec:
     """Returns one player's spec, with all that the `team` settings add to it.
 
-    It plays a little at random, to refuse a game that is competitive or does not suit the settings.
-    `stored` and `new_run` are as in `probe_env`.
+    It plays a little at random, to find any sides, and to refuse settings that do not suit the
+    game. `stored` and `new_run` are as in `probe_env`.
     """
     if team.card_beliefs and (config.frame_stack or 1) > 1:
         raise ConfigError("env.frame_stack: team.card_beliefs reads one observation, no stack")
-    with contextlib.closing(_open(config)) as game:
-        spec = _apply_team_settings(config, game, team)
+    with contextlib.closing(open_game(config)) as game:
+        sample = RandomPlay(game, seed)
+        if stored:
+            has_sides = stored.sides is not None
+        else:
+            # With `average_rewards`, the user says that all are on one side.
+            doubtful = new_run and not (team.average_rewards or sample.is_shared)
+            has_sides = config.sides is not None or game.is_constant_sum or sample.is_competitive
+            has_sides = has_sides or (doubtful and find_rivals(game, seed, sample) is not None)
+        if has_sides:
+            _refuse_with_sides(config, team)
+        spec = game.after_play(_apply_team_settings(config, game, team))
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
-        if (sample := RandomPlay(game, seed)).is_competitive:
-            raise ConfigError(
-                f"env.id: {config.id} is competitive: in random play, one player's gain is "
-                "another's loss. Teams need a cooperative game."
-            )
-        # With `average_rewards`, the user says that all are on one side.
-        doubtful = new_run and not (team.average_rewards or sample.is_shared)
-        if doubtful and (rivals := find_rivals(game, seed, sample)):
-            raise ConfigError(
-                f"env.id: {config.id} has opposed sides: in random play, what is better for "
-                f"{rivals[0]} is worse for {rivals[1]}. Teams need a cooperative game, so let the "
-                "environment play one side itself. If all are on one side after all, set "
-                "team.average_rewards=true."
-            )
-        spec = game.after_play(spec)
+    if has_sides:
+        return _probe_sides(config, team, seed, stored and stored.sides)
     needs_equal = spec.vdn and not team.average_rewards
     if needs_equal and not rewards_are_equal(sample.rewards, sample.playing):
         raise ConfigError(f"team.method: in {config.id}, {UNEQUAL_REWARDS}")
@@ -79,6 +81,27 @@ def probe_game(
     away = stored.has(AWAY) if stored else sample.has_returners and not spec.vdn
     found = dataclasses.replace(spec.team, forbids_actions=sample.forbids_actions)
     return dataclasses.replace(spec, leaves=spec.leaves + (AWAY,) * away, team=found)
+
+
+def _refuse_with_sides(config: EnvConfig, team: TeamConfig) -> None:
+    for key in ("method", "average_rewards", "sad", "auxiliary_weight", "other_play"):
+        if getattr(team, key) != getattr(TeamConfig(), key):
+            reason = "env.sides is set" if config.sides else f"{config.id} is competitive"
+            raise ConfigError(
+                f"team.{key}: is for a game that one team plays, and {reason}. Each player then "
+                "learns from its own rewards."
+            )
+
+
+def _probe_sides(config: EnvConfig, team: TeamConfig, seed: int, stored: Sides | None) -> EnvSpec:
+    with contextlib.closing(open_game(config, for_sides=True)) as game:
+        sample = RandomPlay(game, seed)
+        spec = game.after_play(_apply_team_settings(config, game, team))
+        sides = find_sides(config, game, sample, seed, stored)
+    assert spec.team is not None
+    found = dataclasses.replace(spec.team, forbids_actions=sample.forbids_actions)
+    shows_seat = spec.players > 1 and (team.show_seat or max(sides.networks) > 0)
+    return one_seat(dataclasses.replace(spec, team=found), sides, shows_seat)
 
 
 def with_extras(spec: EnvSpec, seat: bool, greedy_move: bool) -> EnvSpec:

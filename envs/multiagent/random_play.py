@@ -14,6 +14,7 @@ _STEPS = 1000
 _SECONDS = 0.5
 _SECONDS_FOR_A_REWARD = 5.0
 _EPISODES_FOR_A_CONSTANT_SUM = 10
+_SEEDS = 12  # under which a game is tried for chance
 _TURNS = 12  # whose moves are tried for being public
 # The search for rivals.
 _EPISODE_STEPS = 200
@@ -174,6 +175,21 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
             return "has moves that look the same to a partner"
         played.append(actions)
     return None
+
+
+def has_chance(game: Game, seed: int) -> bool:
+    """Whether the same moves show the players something else under another seed."""
+
+    def views(own_seed: int) -> list[bytes]:
+        rng, seen, ended = np.random.default_rng(seed), [], False
+        game.reset(seed=own_seed)
+        while not ended and len(seen) < _EPISODE_STEPS:
+            seen.append(b"".join(one.tobytes() for one in (*game.leaves, game.masks)))
+            ended = any(game.step(_random_actions(game, rng))[2:4])
+        return [*seen, game.rewards.tobytes()]
+
+    first = views(seed)
+    return any(views(seed + other) != first for other in range(1, _SEEDS))
 
 
 def _random_actions(game: Game, rng: np.random.Generator) -> Tree:

@@ -1,16 +1,20 @@
 """OpenSpiel's games."""
 
+import operator
 import random
 from typing import Any
 
+import numpy as np
+
 from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
-from ...core.spec import EnvSpec, Leaf, Team
+from ...core.spec import MASK, EnvSpec, Leaf, Team
 from ...core.trees import Tree
 from ...games import find_rules
 from ..making import import_for
 from .teams import Game
 
+_CHANCE, _EVERYONE, _TERMINAL = -1, -2, -4  # OpenSpiel's `PlayerId`s
 _WAY_OUT = "Choose another game, or write a Gymnasium or PettingZoo environment around it."
 _NO_TENSOR = f"gives its observations only as text, which no network can read. {_WAY_OUT}"
 
@@ -18,51 +22,65 @@ _NO_TENSOR = f"gives its observations only as text, which no network can read. {
 class SpielGame(Game):
     """An OpenSpiel game as a `Game`.
 
-    One step is a turn, or a simultaneous move, with the chance events that follow it.
+    One step is a turn, or a simultaneous move, with the chance events that follow it. `for_sides`,
+    a player sees all that it knows: its information state, or a board in the board's shape.
     """
 
-    def __init__(self, config: EnvConfig) -> None:
+    def __init__(self, config: EnvConfig, for_sides: bool = False) -> None:
         spiel: Any = import_for(config.id, "pyspiel", "Install the extra qtroupe[multiplayer].")
         from open_spiel.python.observation import make_observation
 
         _, rules = find_rules(config)  # which imports any module, and checks the kwargs
-        self._game = game = _load(spiel, config)
+        self.game = game = _load(spiel, config)
         kind, players, actions = game.get_type(), game.num_players(), game.num_distinct_actions()
-        if reason := _why_unsuitable(kind, players, actions):
+        if reason := _why_unsuitable(kind, actions):
             raise ConfigError(f"env.id: {config.id} {reason}")
-        recall = spiel.IIGObservationType(perfect_recall=True)
+        self.is_constant_sum = players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM")
+        self.hides_information = kind.information.name != "PERFECT_INFORMATION"
+        recalls = for_sides and self.hides_information and kind.provides_information_state_tensor
+        recalls |= not kind.provides_observation_tensor
         try:
-            self._observer: Any = make_observation(
-                game, None if kind.provides_observation_tensor else recall
-            )
-            size = self._observer.tensor.size
+            recall = spiel.IIGObservationType(perfect_recall=True)
+            self.observer: Any = make_observation(game, recall if recalls else None)
+            shape = self.observer.tensor.shape
         except (spiel.SpielError, AttributeError):  # whatever its type says
             raise ConfigError(f"env.id: {config.id} {_NO_TENSOR}") from None
+        if for_sides and not recalls and len(board := game.observation_tensor_shape()) == 3:
+            shape = tuple(board)
+        self._seen = self.observer.tensor.reshape(shape)
         self.takes_turns = kind.dynamics.name == "SEQUENTIAL"
         team = Team((actions,) * players, self.takes_turns)
-        leaf = Leaf((), (size,), rules.observation_dtype)
+        leaf = Leaf((), shape, rules.observation_dtype)
         flags = actions + self.takes_turns  # the last is the pass
         super().__init__(EnvSpec((leaf,), flags, 0, "info", players, team=team))
-        self._chance = random.Random()
+        self._chance, self._flags = random.Random(), [mask.data for mask in self.masks]
+        self._passing = np.arange(flags) == actions
+
+    def own_observation(self, seat: int) -> Any:
+        mask = self.masks[seat, : self.game.num_distinct_actions()].astype(np.int8)
+        return {"observation": self.leaves[0][seat].copy(), MASK: mask}
+
+    def own_state(self) -> Any:
+        return self.state.clone()
 
     def _start_episode(self, seed: int | None, options: Any) -> None:
         if seed is not None:
             self._chance.seed(seed)
-        self._state: Any = self._game.new_initial_state()
+        self.state: Any = self.game.new_initial_state()
         self._returns = [0.0] * len(self.rewards)
         if self._advance_to_decision():
             raise BadValueError("the game ended before anyone had moved")
 
     def _play(self, actions: Tree) -> tuple[bool, bool]:
-        state = self._state
-        if state.is_simultaneous_node():
+        state = self.state
+        if self._mover == _EVERYONE:
             state.apply_actions(list(map(int, actions)))
         else:
-            state.apply_action(int(actions[state.current_player()]))
+            state.apply_action(int(actions[self._mover]))
         over = self._advance_to_decision()
         # From the returns, so that what a chance event earns is not lost.
         before, self._returns = self._returns, state.returns()
-        self.rewards[:] = [now - then for now, then in zip(self._returns, before, strict=True)]
+        self.rewards[:] = list(map(operator.sub, self._returns, before))
         return over, False
 
     def _advance_to_decision(self) -> bool:
@@ -70,22 +88,23 @@ class SpielGame(Game):
 
         Returns whether the game is over.
         """
-        state, observer, masks = self._state, self._observer, self.masks
-        while state.is_chance_node():
+        state, masks, seen = self.state, self.masks, self.leaves[0]
+        while (mover := state.current_player()) == _CHANCE:
             outcomes, odds = zip(*state.chance_outcomes(), strict=True)
             state.apply_action(self._chance.choices(outcomes, odds)[0])
-        over = state.is_terminal()
-        masks.fill(False)
-        for player, (seen, mask) in enumerate(zip(self.leaves[0], masks, strict=True)):
-            observer.set_from(state, player)
-            seen[:] = observer.tensor
-            if over:
-                continue
+        self._mover, over, players = mover, mover == _TERMINAL, range(len(masks))
+        masks[:] = False if over else self._passing
+        movers = players if mover == _EVERYONE else () if over else (mover,)
+        for player in players if self.everyone_observes else movers:
+            self.observer.set_from(state, player)
+            seen[player] = self._seen
+        for player in movers:
             if legal := state.legal_actions(player):
-                mask[legal] = True
-            elif self.takes_turns:
-                mask[-1] = True
-            else:
+                flags = self._flags[player]
+                flags[-1] = False
+                for action in legal:  # quicker than NumPy's indexing by a list
+                    flags[action] = True
+            elif not self.takes_turns:
                 raise BadValueError(f"player {player} has no legal action in a simultaneous game")
         return over
 
@@ -109,10 +128,8 @@ def _load(spiel: Any, config: EnvConfig) -> Any:
         ) from None
 
 
-def _why_unsuitable(kind: Any, players: int, actions: int) -> str | None:
-    """The reason why a team cannot learn this type of game, or None if it can."""
-    if players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM"):
-        return "is competitive: one player's gain is another's loss. Teams need a cooperative game."
+def _why_unsuitable(kind: Any, actions: int) -> str | None:
+    """The reason why this type of game cannot be learned, or None if it can."""
     if kind.dynamics.name == "MEAN_FIELD":
         return "is a mean-field game, which has no fixed team of players."
     if kind.chance_mode.name == "SAMPLED_STOCHASTIC":

@@ -64,6 +64,9 @@ class Game(gym.Env):
 
     observation_space = gym.spaces.Dict()  # unused: whoever steps a game goes by `joint_spec`
     takes_turns = False
+    is_constant_sum = False  # as far as the game itself says so
+    everyone_observes = True
+    """If not, a player who is not on turn has stale leaves."""
 
     def __init__(self, player_spec: EnvSpec) -> None:
         self.player_spec = player_spec
@@ -80,6 +83,18 @@ class Game(gym.Env):
     def after_play(self, spec: EnvSpec) -> EnvSpec:
         """The spec with the place of the masks that play has shown. It logs undeclared keys."""
         return spec
+
+    def seat_spaces(self) -> list[object]:
+        """For each seat, a value that is equal for seats with the same spaces."""
+        return [None] * len(self.names)
+
+    def own_observation(self, seat: int) -> Any:
+        """A copy of what the game itself shows to a player who is about to move."""
+        raise NotImplementedError
+
+    def own_state(self) -> Any:
+        """The library's own object for the game as it stands, with all that is hidden."""
+        raise NotImplementedError
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.rewards[:] = 0

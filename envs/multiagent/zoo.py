@@ -23,6 +23,7 @@ from ..spaces import describe_spaces
 from .teams import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
+_UNSEEN = object()  # in place of the observation of a player who needs none
 _RESET = ("observations", "infos")
 _STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 
@@ -56,6 +57,15 @@ class ZooGame(Game):
         place = found[0] if found else spec
         return replace(spec, mask_source=place.mask_source, mask_key=place.mask_key)
 
+    def seat_spaces(self) -> list[object]:
+        return [(reader.spec.leaves, reader.spec.action_space) for reader in self._readers]
+
+    def own_observation(self, seat: int) -> Any:
+        return copy.deepcopy(self._observed[self._agents[seat]])
+
+    def own_state(self) -> Any:
+        return self.env
+
     def render(self) -> Any:
         return self.env.render()
 
@@ -71,7 +81,8 @@ class ZooGame(Game):
         moving: those of them that may do more than pass.
         ended: the status of each agent that has just been terminated or truncated.
         """
-        self._observed = observations or self._observed
+        seen = {agent: one for agent, one in observations.items() if one is not _UNSEEN}
+        self._observed = seen or self._observed
         shown = {one: seat for seat, one in enumerate(self._agents) if one in observations}
         for seat, agent in enumerate(self._agents):
             if agent in shown:
@@ -87,8 +98,9 @@ class ZooGame(Game):
             column[:] = leaf.blank
         for agent, seat in shown.items():
             reader, actions = self._readers[seat], self._actions[seat]
-            for leaf, column in zip(reader.spec.leaves, self.leaves, strict=True):
-                column[(seat, *map(slice, leaf.shape))] = leaf.read(observations[agent])
+            if agent in seen:
+                for leaf, column in zip(reader.spec.leaves, self.leaves, strict=True):
+                    column[(seat, *map(slice, leaf.shape))] = leaf.read(seen[agent])
             if agent not in moving:
                 self.masks[seat] = actions.passing
                 continue
@@ -163,7 +175,8 @@ class TurnGame(ZooGame):
             if not (going := [one for one in env.agents if one not in ended]):
                 break
             if env.agent_selection not in ended:
-                seen = {one: env.observe(one) for one in going}
+                watching = going if self.everyone_observes else [env.agent_selection]
+                seen = dict.fromkeys(going, _UNSEEN) | {one: env.observe(one) for one in watching}
                 self._write_observations(seen | finals, env.infos, [env.agent_selection], ended)
                 return False, False
             env.step(None)  # the turn with which a player leaves

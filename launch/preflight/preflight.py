@@ -26,6 +26,7 @@ from ...core.experience import Arrays, Layout
 from ...core.spec import EnvSpec, MemoryHints
 from ...envs.atari import plays_atari
 from ...envs.batched import random_steps
+from ...envs.multiagent.tables import Tables
 from ...envs.opening import open_envs
 from ...envs.probing import match_reward_inputs, probe_run
 from ...envs.registrations import (
@@ -34,6 +35,7 @@ from ...envs.registrations import (
     refuse_other_registrations,
     registrations_here,
 )
+from ...evaluation.contestants import try_player
 from ...processes.machine import peak_memory
 from ...protocol.messages import RunFacts
 from ...protocol.packing import pack
@@ -62,6 +64,8 @@ def preflight(
         if evaluation and algorithm.state_shape and not stored:
             spec, evaluation = probe(match_reward_inputs, config, _seed(config), spec, evaluation)
         plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
+        if any(name != "random" for _, name in config.fixed_players):
+            probe(_try_opponents, plan.config, plan, torch=True)
         # Only a table's size depends on the hints, and only where images or records are large.
         if plan.has_rollouts or not (plan.layout.packed or algorithm.defaults.sequences):
             return plan
@@ -103,6 +107,14 @@ def _try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
     from .trial import try_algorithm
 
     return try_algorithm(config, spec)
+
+
+def _try_opponents(config: Config, plan: Plan) -> None:
+    with contextlib.closing(open_envs(config.env, plan.spec, 1, scoring=True)) as tables:
+        for key, name in config.fixed_players:
+            if not isinstance(tables, Tables):
+                raise ConfigError(f"{key}: {config.env.id} has no sides, so no opponents")
+            try_player(key, name, tables, config.actors.workers if "self_play" in key else 0)
 
 
 def _sample(config: Config, plan: Plan) -> MemoryHints:

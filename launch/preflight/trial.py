@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from ...actors.actor import Interaction
 from ...actors.builder import ChunkBuilder
 from ...actors.layout import choose_layout
-from ...actors.rollouts import RolloutBuilder
+from ...actors.rollouts import rollout_builder
 from ...agents.loading import algorithm_warnings, complete_config, defaults_of, find_algorithm
 from ...agents.networks.cores import WindowAttention
 from ...agents.networks.network import TargetNetwork, rebuilt_state_of
@@ -137,7 +137,7 @@ def collect_rollouts(
 ) -> Arrays:
     """A batch of rollouts of this length, as `RolloutTrainer` takes it."""
     agent = runner.agent
-    builder = RolloutBuilder(agent.config, agent.env, facts, envs.count)
+    builder = rollout_builder(agent.config, agent.env, facts, envs.count)
     interaction = Interaction(agent, facts, envs, slot=0, lease=0)
     builder.observe(interaction.step, interaction.inputs)
     while builder.length < length or not builder.can_cut:

@@ -1,0 +1,90 @@
+"""A network for each role in a game, such as predator and prey."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...core.errors import ConfigError
+from ...core.spec import SEAT, EnvSpec
+from ..tensors import Tensors
+
+
+class SideNetworks(nn.Module):
+    """Gives each row the outputs of its seat's network. Their scales are the first network's.
+
+    Every network runs on all rows, so that no shape depends on the seats, as graphs and ONNX need.
+    """
+
+    owners: Tensor  # [network, seat] flags
+    cuda_graphs = True
+
+    def __init__(self, networks: list[nn.Module], of_seat: tuple[int, ...]) -> None:
+        super().__init__()
+        self.each = nn.ModuleList(networks)
+        owners = torch.tensor(of_seat) == torch.arange(len(networks))[:, None]
+        self.register_buffer("owners", owners, persistent=False)
+
+    def forward(self, rows: Tensors, state: Tensor | None = None) -> tuple[Tensors, Tensor | None]:
+        results = [network(rows, state) for network in self.each]
+        seats = rows[SEAT.name]
+        outputs = {
+            name: self.of_own_network(seats, [one[name] for one, _ in results])
+            for name in results[0][0]
+        }
+        after = [one for _, one in results]
+        return outputs, None if state is None else self.of_own_network(seats[0], after)
+
+    def advance(self, rows: Tensors, state: Tensor) -> Tensor:
+        after = self(rows, state)[1]
+        assert after is not None
+        return after
+
+    def of_own_network(self, seats: Tensor, values: list[Tensor]) -> Tensor:
+        """From each network's `[..., *rest]` values, those for the `[...]` seats."""
+        chosen, seats = values[0], seats.long()
+        for index, others in enumerate(values[1:], 1):
+            own = self.owners[index][seats]
+            chosen = others.where(own[(..., *[None] * (others.dim() - own.dim()))], chosen)
+        return chosen
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name in ("each", "source"):
+                raise
+        found = getattr(self.each[0], name)
+        if isinstance(found, nn.Module) and any(True for _ in found.parameters()):
+            raise ConfigError(
+                f"algorithm: this game has a network for each role, so there is no one {name}. "
+                "Reach it through qtroupe.agents.for_each_side."
+            )
+        return found
+
+
+def network_for_sides(make: Callable[[], nn.Module], spec: EnvSpec) -> nn.Module:
+    """What `make` gives, or one of those for each role if the game has several."""
+    first, of_seat = make(), spec.sides.networks if spec.sides else (0,)
+    if not (max(of_seat) and isinstance(first, nn.Module)):
+        return first
+    return SideNetworks([first, *(make() for _ in range(max(of_seat)))], of_seat)
+
+
+def for_each_side(network: nn.Module, rows: Tensors, function: Callable[[Any], Tensor]) -> Tensor:
+    """`function(network)`, where each of the `[time, batch, player]` rows gets its own side's."""
+    if not isinstance(network, SideNetworks):
+        return function(network)
+    return network.of_own_network(rows[SEAT.name], [function(one) for one in network.each])
+
+
+def seats_of_networks(module: nn.Module) -> dict[nn.Module, Tensor]:
+    """For each part of a side's network in the module, the flags of the seats that it plays."""
+    return {
+        part: seats
+        for sides in module.modules()
+        if isinstance(sides, SideNetworks)
+        for network, seats in zip(sides.each, sides.owners, strict=True)
+        for part in network.modules()
+    }
