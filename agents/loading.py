@@ -19,7 +19,7 @@ from ..core.algorithm_facts import AlgorithmDefaults, Items
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
-from .algorithms import policy_gradient, ppo
+from .algorithms import impala, policy_gradient, ppo
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.impala import IMPALA
 from .algorithms.mmd import MMD
@@ -82,6 +82,7 @@ TASK_DEFAULTS = {
         for kind, table in policy_gradient.BY_OBSERVATION.items()
     },
     **{f"and PPO on {kind}": table for kind, table in ppo.BY_OBSERVATION.items() if table},
+    **{f"and IMPALA on {kind}": table for kind, table in impala.BY_OBSERVATION.items() if table},
     "any algorithm in a game with opposed sides": OPPOSED,
     "any algorithm on a board, in a game with sides": BOARDS,
 }

@@ -12,11 +12,21 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from ...configs.schema import Config
+from ...core.spec import EnvSpec
 from ..algorithm import Loss
 from ..batch import TrainingBatch
+from ..defaults import Defaults, observation_kind
 from .policy_gradient import PolicyGradient
 from .td import vtrace
 
+# In a short rollout, the policy follows the errors of a value that has yet to make out the image.
+IMAGES: Defaults = {"agent.rollout_length": 32, "algorithm.kwargs.entropy_weight": 0.02}
+BY_OBSERVATION: dict[str, Defaults] = {
+    "vectors": {},
+    "grids": IMAGES,
+    "frames": IMAGES | {"learner.lr": 5e-4},
+}
 _RATE = 0.1  # at which the advantages' size follows each batch
 _SURGE = 10  # times the running power, beyond which a batch is scaled by its own
 
@@ -34,6 +44,10 @@ class IMPALA(PolicyGradient):
     }
     cuda_graphs = True
     power: Tensor  # the running mean of the squared advantages
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        return BY_OBSERVATION[observation_kind(spec)]
 
     def setup_learner(self) -> None:
         self.register_buffer("power", torch.zeros(()))

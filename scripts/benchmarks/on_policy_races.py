@@ -55,7 +55,7 @@ RACES = [
         *("pong", "ALE/Pong-v5", 18, (), 1170),  # 20 minutes, with the start and the exit
         episodes=(2, 10),
         settings={"algorithm": "impala", "env.sticky_actions": False}
-        | {"evaluation.time_limit": 3500},
+        | {"actors.count": 2, "evaluation.time_limit": 3500},
     ),
 ]
 

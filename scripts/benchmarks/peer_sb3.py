@@ -67,7 +67,8 @@ def make_env() -> gym.Env:
 
 
 def make_model() -> BaseAlgorithm:
-    common = {"seed": JOB["seed"], "device": "cpu"}
+    # It seeds its copies consecutively, so neighbouring seeds would share most of their episodes.
+    common = {"seed": 10**7 + 1000 * JOB["seed"], "device": "cpu"}
     library = "sbx" if JOB["model"].startswith("SBX") else "stable_baselines3"
     if JOB["model"].removeprefix("SBX ").startswith("PPO, "):
         choices = {"tuned": TUNED.get(JOB["env"]), "quick": QUICK, "matched": MATCHED}

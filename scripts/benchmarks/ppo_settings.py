@@ -46,7 +46,6 @@ QUICK: Settings = {"n_steps": 256, "batch_size": 256, "n_epochs": 5, "learning_r
 # The same as `on_policy_curves.MATCHED`.
 MATCHED = QUICK | {"n_steps": 128, "n_epochs": 4, "ent_coef": 0.003}
 MATCHED["policy_kwargs"] = {"log_std_init": math.log(0.5), "activation_fn": torch.nn.ReLU}
-MATCHED["policy_kwargs"]["ortho_init"] = False
 
 
 def make_ppo(kind: Any, env: str | Callable[[], gym.Env], settings: Settings, **common: Any) -> Any:
