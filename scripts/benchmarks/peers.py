@@ -11,6 +11,7 @@ _REQUIREMENTS = {
     "reverb": ["dm-reverb[tensorflow]==0.14.0", "tensorflow==2.15.1", "numpy<2"],  # Python 3.11
     "cpprb": ["cpprb==11.0.0"],
     "envpool": ["envpool==1.2.5"],
+    "open_spiel": ["open-spiel==2.0.2", "torch==2.13.0", "dm-tree==0.1.10"],
     "sb3": [
         "stable-baselines3==2.9.0",
         "sb3-contrib==2.9.0",
