@@ -1,0 +1,45 @@
+"""Which OpenSpiel games are small and regular enough for an exact NashConv."""
+
+import pytest
+
+from qtroupe.configs.schema import EnvConfig
+from qtroupe.envs.multiagent.game_tree import UnsolvableError, is_solvable, unfold
+from qtroupe.envs.multiagent.spiel import SpielGame
+
+
+def spiel_game(name, **kwargs):
+    return SpielGame(EnvConfig(library="openspiel", id=name, kwargs=kwargs), for_sides=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "situations"),
+    [
+        ("kuhn_poker", {}, 12),
+        ("kuhn_poker", {"players": 3}, 48),
+        ("leduc_poker", {}, 936),
+        ("matrix_brps", {}, 2),
+    ],
+)
+def test_a_small_game_has_its_known_number_of_situations(name, kwargs, situations):
+    assert len(unfold(spiel_game(name, **kwargs)).situations.seats) == situations
+
+
+@pytest.mark.parametrize("name", ["connect_four", "go", "chess", "goofspiel", "dark_hex"])
+def test_a_huge_game_is_refused_before_any_observation_is_made(name):
+    game = spiel_game(name)
+    game.observer = None
+    assert not is_solvable(game)
+
+
+@pytest.mark.parametrize(
+    ("name", "kwargs", "reason"),
+    [
+        ("deep_sea", {}, "does not name its information states"),
+        ("dark_hex_ir", {"board_size": 2}, "lacks what its player has seen"),
+        ("go", {"board_size": 2, "max_game_length": 12}, "depends on the way to it"),
+        pytest.param("connect_four", {"rows": 4, "columns": 4}, "large", marks=pytest.mark.slow),
+    ],
+)
+def test_a_game_that_cannot_be_solved_is_refused(name, kwargs, reason):
+    with pytest.raises(UnsolvableError, match=reason):
+        unfold(spiel_game(name, **kwargs))
