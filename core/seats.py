@@ -59,7 +59,8 @@ class SeatActions:
 
     def widen(self, own_mask: np.ndarray | None) -> np.ndarray:
         """The team's mask for the seat's own, where None allows all."""
-        mask = self._padding & (own_mask is None or own_mask.any())
+        can_act = own_mask is None or np.count_nonzero(own_mask)
+        mask = self._padding.copy() if can_act else np.zeros_like(self._padding)
         mask[self._places] = True if own_mask is None else own_mask
         return mask
 

@@ -9,7 +9,7 @@ import gymnasium as gym
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
 from ...core.seats import one_seat
-from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec, Sides
+from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
 from ...games import COUNTS_CARDS, GameRules, find_rules
 from ...games.rules import OtherPlay
 from ...processes.user_code import build_afresh
@@ -58,22 +58,19 @@ def probe_game(
     """
     if team.card_beliefs and (config.frame_stack or 1) > 1:
         raise ConfigError("env.frame_stack: team.card_beliefs reads one observation, no stack")
-    with contextlib.closing(open_game(config)) as game:
+    has_sides = stored.sides is not None if stored else config.sides is not None
+    with contextlib.closing(open_game(config, has_sides)) as game:
         sample = RandomPlay(game, seed)
-        if stored:
-            has_sides = stored.sides is not None
-        else:
+        if not (stored or has_sides):
             # With `average_rewards`, the user says that all are on one side.
             doubtful = new_run and not (team.average_rewards or sample.is_shared)
-            has_sides = config.sides is not None or game.is_constant_sum or sample.is_competitive
+            has_sides = game.is_constant_sum or sample.is_competitive
             has_sides = has_sides or (doubtful and find_rivals(game, seed, sample) is not None)
         if has_sides:
-            _refuse_with_sides(config, team)
+            return _spec_for_sides(config, team, game.for_sides(), sample, seed, stored)
         spec = game.after_play(_apply_team_settings(config, game, team))
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")
-    if has_sides:
-        return _probe_sides(config, team, seed, stored and stored.sides)
     needs_equal = spec.vdn and not team.average_rewards
     if needs_equal and not rewards_are_equal(sample.rewards, sample.playing):
         raise ConfigError(f"team.method: in {config.id}, {UNEQUAL_REWARDS}")
@@ -93,11 +90,17 @@ def _refuse_with_sides(config: EnvConfig, team: TeamConfig) -> None:
             )
 
 
-def _probe_sides(config: EnvConfig, team: TeamConfig, seed: int, stored: Sides | None) -> EnvSpec:
-    with contextlib.closing(open_game(config, for_sides=True)) as game:
-        sample = RandomPlay(game, seed)
-        spec = game.after_play(_apply_team_settings(config, game, team))
-        sides = find_sides(config, game, sample, seed, stored)
+def _spec_for_sides(
+    config: EnvConfig,
+    team: TeamConfig,
+    game: Game,
+    sample: RandomPlay,
+    seed: int,
+    stored: EnvSpec | None,
+) -> EnvSpec:
+    _refuse_with_sides(config, team)
+    spec = game.after_play(_apply_team_settings(config, game, team))
+    sides = find_sides(config, game, sample, seed, stored and stored.sides)
     assert spec.team is not None
     found = dataclasses.replace(spec.team, forbids_actions=sample.forbids_actions)
     shows_seat = spec.players > 1 and (team.show_seat or max(sides.networks) > 0)

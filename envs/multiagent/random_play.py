@@ -7,8 +7,9 @@ from collections import Counter
 import numpy as np
 
 from ...core.seats import SeatActions
+from ...core.spec import check_finite
 from ...core.trees import Tree
-from .teams import NOT_YET, PLAYING, Game, rewards_are_equal
+from .teams import NOT_YET, PLAYING, Game, on_turn, rewards_are_equal
 
 _STEPS = 1000
 _SECONDS = 0.5
@@ -36,13 +37,13 @@ class RandomPlay:
         rng, started, spec = np.random.default_rng(seed), time.monotonic(), game.player_spec
         rewards, playing, returns, begun, limit = [], [], [], 0, _SECONDS_FOR_A_REWARD
         seats = [SeatActions(spec, seat) for seat in range(spec.players)]
-        free, passing = np.array([(one.widen(None), one.passing) for one in seats]).swapaxes(0, 1)
+        free = np.array([one.widen(None) for one in seats])
         game.reset(seed=seed)
         while not rewards or (len(rewards) < _STEPS and time.monotonic() < started + limit):
             before = game.status.copy()
-            moving = (before == PLAYING) & ~((game.masks == passing).all(1) & game.takes_turns)
+            moving = (before == PLAYING) & on_turn(game.masks, game.takes_turns)
             self.forbids_actions |= bool((game.masks != free)[moving].any())
-            ended = any(game.step(_random_actions(game, rng))[2:4])
+            ended = _step_at_random(game, rng)
             paid, absent = game.rewards != 0, (before != PLAYING) & (before != NOT_YET)
             self.has_returners |= bool((absent & (paid | (game.status == PLAYING))).any())
             playing.append((before == PLAYING) | paid)
@@ -126,7 +127,7 @@ def _play(game: Game, seed: int, rng: np.random.Generator) -> np.ndarray:
     game.reset(seed=seed)
     rewards, ended, deadline = [], False, time.monotonic() + _RIVAL_SECONDS / 2
     while not ended and len(rewards) < _EPISODE_STEPS:
-        ended = any(game.step(_random_actions(game, rng))[2:4])
+        ended = _step_at_random(game, rng)
         rewards.append(game.rewards.copy())
         ended |= time.monotonic() > deadline
     return np.array(rewards)
@@ -154,7 +155,7 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
     def views_after(moves: list[list[int]]) -> dict[int, bytes]:
         """Replays the moves, and returns what each player still in the game sees, by seat."""
         game.reset(seed=seed)
-        if any(any(game.step(actions)[2:4]) for actions in moves):
+        if any(any(game.step(np.array(actions))[2:4]) for actions in moves):
             return {}
         seats = np.flatnonzero(game.masks.any(1)).tolist()
         columns = (*game.leaves, game.masks)
@@ -166,7 +167,7 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
             views = views_after(played)
         if views != views_after(played):
             return "does not repeat a game from its seed, so its moves cannot be checked"
-        mover = int(game.masks[:, :-1].any(1).argmax())
+        mover = int(on_turn(game.masks, game.takes_turns).argmax())
         actions, seen = _random_actions(game, rng).tolist(), []
         for move in rng.permutation(np.flatnonzero(game.masks[mover]))[:4].tolist():
             after = views_after([*played, [*actions[:mover], move, *actions[mover + 1 :]]])
@@ -185,11 +186,18 @@ def has_chance(game: Game, seed: int) -> bool:
         game.reset(seed=own_seed)
         while not ended and len(seen) < _EPISODE_STEPS:
             seen.append(b"".join(one.tobytes() for one in (*game.leaves, game.masks)))
-            ended = any(game.step(_random_actions(game, rng))[2:4])
+            ended = _step_at_random(game, rng)
         return [*seen, game.rewards.tobytes()]
 
     first = views(seed)
     return any(views(seed + other) != first for other in range(1, _SEEDS))
+
+
+def _step_at_random(game: Game, rng: np.random.Generator) -> bool:
+    """Makes a random move, and returns whether the episode has ended."""
+    ended = any(game.step(_random_actions(game, rng))[2:4])
+    check_finite("reward", game.rewards)
+    return ended
 
 
 def _random_actions(game: Game, rng: np.random.Generator) -> Tree:

@@ -14,8 +14,8 @@ from ...core.figures import Figures
 from ...core.spec import MASK, SEAT, EnvSpec
 from ...core.trees import Tree, at_rows, map_tree
 from ..batched import BatchedEnvs, Options, Seeds, Step
-from .tables import MOVING, STATUS, Tables
-from .teams import PLAYING, TRUNCATED
+from .tables import MOVING, Tables
+from .teams import PLAYING, STATUS, TRUNCATED, on_turn
 
 
 class SeatRows:
@@ -47,10 +47,10 @@ class SeatRows:
         goes_on = cut[where] | ((seen[STATUS][where] == PLAYING) & ~step.terminated[rows])
         observation = {name: seen[name][where][:, None] for name in self._latest}
         masks = observation[MASK]
-        on_turn = ~masks[:, 0, self._spec.actions :].any(1)  # or it could only pass
+        due = on_turn(masks[:, 0], masks.shape[-1] > self._spec.actions)
         observation[MASK] = np.ascontiguousarray(masks[..., : self._spec.actions])
         # Values are known only where a seat moves. So off turn, it bootstraps from its last move.
-        stale = np.flatnonzero(last & ~(goes_on & on_turn))
+        stale = np.flatnonzero(last & ~(goes_on & due))
         for name, latest in self._latest.items():
             observation[name][stale] = latest[envs[stale]]
             latest[envs] = observation[name]

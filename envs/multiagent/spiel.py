@@ -53,8 +53,15 @@ class SpielGame(Game):
         leaf = Leaf((), shape, rules.observation_dtype)
         flags = actions + self.takes_turns  # the last is the pass
         super().__init__(EnvSpec((leaf,), flags, 0, "info", players, team=team))
-        self._chance, self._flags = random.Random(), [mask.data for mask in self.masks]
-        self._passing = np.arange(flags) == actions
+        self._config, self.everyone_observes = config, not for_sides
+        self._chance, self._seats = random.Random(), range(players)
+        # Memory views, since they are quicker than NumPy for a few elements.
+        self._flags, self._all_flags = [mask.data for mask in self.masks], self.masks.ravel().data
+        self._all_passing = np.tile(np.arange(flags) == actions, players).data
+        self._paid = self.rewards.data
+
+    def for_sides(self) -> Game:
+        return SpielGame(self._config, for_sides=True) if self.everyone_observes else self
 
     def own_observation(self, seat: int) -> Any:
         mask = self.masks[seat, : self.game.num_distinct_actions()].astype(np.int8)
@@ -74,13 +81,15 @@ class SpielGame(Game):
     def _play(self, actions: Tree) -> tuple[bool, bool]:
         state = self.state
         if self._mover == _EVERYONE:
-            state.apply_actions(list(map(int, actions)))
+            state.apply_actions(actions.tolist())
         else:
-            state.apply_action(int(actions[self._mover]))
+            state.apply_action(actions.item(self._mover))
         over = self._advance_to_decision()
         # From the returns, so that what a chance event earns is not lost.
-        before, self._returns = self._returns, state.returns()
-        self.rewards[:] = list(map(operator.sub, self._returns, before))
+        before, returns, paid = self._returns, state.returns(), self._paid
+        for seat in self._seats:
+            paid[seat] = returns[seat] - before[seat]
+        self._returns = returns
         return over, False
 
     def _advance_to_decision(self) -> bool:
@@ -88,25 +97,36 @@ class SpielGame(Game):
 
         Returns whether the game is over.
         """
-        state, masks, seen = self.state, self.masks, self.leaves[0]
+        state, seen = self.state, self.leaves[0]
         while (mover := state.current_player()) == _CHANCE:
-            outcomes, odds = zip(*state.chance_outcomes(), strict=True)
-            state.apply_action(self._chance.choices(outcomes, odds)[0])
-        self._mover, over, players = mover, mover == _TERMINAL, range(len(masks))
-        masks[:] = False if over else self._passing
-        movers = players if mover == _EVERYONE else () if over else (mover,)
-        for player in players if self.everyone_observes else movers:
+            state.apply_action(_draw(state.chance_outcomes(), self._chance.random()))
+        self._mover, over = mover, mover == _TERMINAL
+        if over:
+            self.masks.fill(False)
+        else:
+            self._all_flags[:] = self._all_passing
+        movers = self._seats if mover == _EVERYONE else () if over else (mover,)
+        for player in self._seats if self.everyone_observes else movers:
             self.observer.set_from(state, player)
             seen[player] = self._seen
         for player in movers:
             if legal := state.legal_actions(player):
                 flags = self._flags[player]
                 flags[-1] = False
-                for action in legal:  # quicker than NumPy's indexing by a list
+                for action in legal:
                     flags[action] = True
             elif not self.takes_turns:
                 raise BadValueError(f"player {player} has no legal action in a simultaneous game")
         return over
+
+
+def _draw(outcomes: list[tuple[int, float]], uniform: float) -> int:
+    """The outcome into whose probability a number from 0 to 1 falls."""
+    for outcome, probability in outcomes:
+        uniform -= probability
+        if uniform < 0:
+            return outcome
+    return max(outcomes, key=operator.itemgetter(1))[0]  # their sum was rounded down
 
 
 def _load(spiel: Any, config: EnvConfig) -> Any:

@@ -6,13 +6,14 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.errors import ConfigError
+from ...core.experience import REWARD
 from ...core.spec import MASK, EnvSpec
 from ...core.trees import Tree, at_rows
 from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step
-from .teams import PLAYING, Game, joint_spec
+from .teams import PLAYING, STATUS, Game, joint_record, on_turn, split_joint
 
-# Columns of a row's observation, which are for those who seat the players. No network sees them.
-MOVING, STATUS = "moving", "status"
+# Like `STATUS`, a column of a row's observation for those who seat the players. No network sees it.
+MOVING = "moving"
 
 
 class Tables(BatchedEnvs):
@@ -27,7 +28,7 @@ class Tables(BatchedEnvs):
         self._id, self._games, self._takes_turns = config.id, games, spec.team.takes_turns
         self.figures, self.set_progress, self.close = games.figures, games.set_progress, games.close
         self.rendered = getattr(games, "rendered", None)
-        self._joint_names = [leaf.name for leaf in joint_spec(spec).leaves]
+        self._record = joint_record(spec)
 
     @property
     def cpu_seconds(self) -> float:
@@ -47,13 +48,10 @@ class Tables(BatchedEnvs):
         return self._for_seats(self._games.step(envs, at_rows(actions, np.s_[:, None])))
 
     def _for_seats(self, step: Step) -> Step:
-        *leaves, masks, outcomes = (step.observation[name][:, 0] for name in self._joint_names)
-        rewards, status = outcomes[..., 0], outcomes[..., 1]
-        moving = (status == PLAYING) & ~step.last[:, None]
-        if self._takes_turns:
-            moving &= ~masks[..., -1]
-        observation = {leaf.name: one for leaf, one in zip(self.spec.leaves, leaves, strict=True)}
-        observation |= {MASK: masks, MOVING: moving, STATUS: status}
+        observation = split_joint(step, self._record)
+        rewards, playing = observation.pop(REWARD), observation[STATUS] == PLAYING
+        due = on_turn(observation[MASK], self._takes_turns)
+        observation[MOVING] = playing & due & ~step.last[:, None]
         ends = step.first, step.last, step.terminated
         step = Step(step.envs, observation, rewards, *ends, team_reward=rewards.mean(1))
         with blame_environment(self._id):

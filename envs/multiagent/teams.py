@@ -13,7 +13,7 @@ import numpy as np
 from ...configs.schema import EnvConfig
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError
-from ...core.experience import Arrays, allocate, observation_columns
+from ...core.experience import REWARD, Arrays, allocate, observation_columns
 from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, OWN_CARDS, SEAT, EnvSpec, Leaf
 from ...core.trees import Tree, at_rows
 from ...games import find_rules
@@ -21,7 +21,7 @@ from ...games.rules import OtherPlay
 from ..batched import BatchedEnvs, Options, Step, blame_environment, check_step
 from ..spaces import gymnasium_space
 
-OUTCOMES = "outcomes"  # each player's reward and status, in one array since each costs a copy
+STATUS = "status"
 # A player's status. One that has left was terminated, or is `LEFT` if the game gave no reason. One
 # that is `TRUNCATED` has its final observation and mask in that step, and then is `GONE`.
 PLAYING, NOT_YET, LEFT, TERMINATED, TRUNCATED, GONE = range(6)
@@ -34,14 +34,26 @@ UNEQUAL_REWARDS = (
 def joint_spec(spec: EnvSpec) -> EnvSpec:
     """The spec of a `Game` as one Gymnasium environment, given the spec of one player.
 
-    Its observation holds all players' leaves, masks, rewards and status, with a player axis first.
+    Its observation is the bytes of a `joint_record`, so that a step costs one copy.
     """
-    leaves = [(leaf.name, leaf.shape, leaf.dtype) for leaf in spec.game_leaves]
-    leaves += [(MASK, (spec.actions,), "bool"), (OUTCOMES, (2,), "float64")]
     return EnvSpec.of(
-        tuple(Leaf((key,), (spec.players, *shape), dtype) for key, shape, dtype in leaves),
+        (Leaf((), (joint_record(spec).itemsize,), "uint8"),),
         ActionSpace(tuple(_for_all(leaf, spec.players) for leaf in spec.action_space.leaves)),
     )
+
+
+def joint_record(spec: EnvSpec) -> np.dtype:
+    """All players' leaves, masks, rewards and status, each with a player axis first."""
+    fields = [(leaf.name, leaf.dtype, leaf.shape) for leaf in spec.game_leaves]
+    fields += [(MASK, "bool", (spec.actions,)), (REWARD, "float64", ()), (STATUS, "uint8", ())]
+    return np.dtype([(name, kind, (spec.players, *shape)) for name, kind, shape in fields], True)
+
+
+def split_joint(step: Step, record: np.dtype) -> Arrays:
+    """The `[batch, player, ...]` columns of a step of `Game`s, by the record's names."""
+    (packed,) = step.observation.values()
+    records = packed[:, 0].view(record)[:, 0]
+    return {name: np.ascontiguousarray(records[name]) for name in record.names or ()}
 
 
 def _for_all(leaf: ActionLeaf, players: int) -> ActionLeaf:
@@ -74,11 +86,15 @@ class Game(gym.Env):
         self.names = [f"player {seat}" for seat in range(player_spec.players)]
         self.infos: dict[Any, Any] = {}
         """Each player's `info` after the last move, if the game has any."""
-        joint = joint_spec(player_spec)
-        self._observation = {one.path[0]: np.zeros(one.shape, one.dtype) for one in joint.leaves}
-        *self.leaves, self.masks, outcomes = self._observation.values()
-        self.rewards, self.status = outcomes.T
-        self.action_space = gymnasium_space(joint.action_space)
+        record = np.zeros(1, joint_record(player_spec))
+        self._observation = record.view(np.uint8)
+        columns = (record[name][0] for name in record.dtype.names or ())
+        *self.leaves, self.masks, self.rewards, self.status = columns
+        self.action_space = gymnasium_space(joint_spec(player_spec).action_space)
+
+    def for_sides(self) -> "Game":
+        """The same game, with the observations that opposed sides get."""
+        return self
 
     def after_play(self, spec: EnvSpec) -> EnvSpec:
         """The spec with the place of the masks that play has shown. It logs undeclared keys."""
@@ -97,7 +113,7 @@ class Game(gym.Env):
         raise NotImplementedError
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        self.rewards[:] = 0
+        self.rewards.fill(0)
         self._start_episode(seed, options)
         return self._observation, {}
 
@@ -112,6 +128,11 @@ class Game(gym.Env):
     def _play(self, actions: Tree) -> tuple[bool, bool]:
         """Applies the actions and fills the arrays. Returns `(terminated, truncated)`."""
         raise NotImplementedError
+
+
+def on_turn(masks: np.ndarray, takes_turns: bool) -> np.ndarray:
+    """`[...]`: whether each of a game's `[..., action]` masks allows more than the pass."""
+    return masks.any(-1) & ~(masks[..., -1] & takes_turns)
 
 
 def rewards_are_equal(rewards: np.ndarray, playing: np.ndarray) -> bool:
@@ -134,8 +155,7 @@ class TeamEnvs(BatchedEnvs):
         self._id, self._games, self._spec, self._team = config.id, games, spec, spec.team
         self.figures, self.set_progress, self.close = games.figures, games.set_progress, games.close
         self.rendered = getattr(games, "rendered", None)
-        self._joint_names = [leaf.name for leaf in joint_spec(spec).leaves]
-        self._names = [leaf.name for leaf in spec.game_leaves]
+        self._record = joint_record(spec)
         self._shows_seat, self._shows_move = spec.has(SEAT), spec.has(GREEDY_MOVE)
         self._shows_turn = spec.has(ON_TURN)
         _, self._rules = find_rules(config)
@@ -174,8 +194,8 @@ class TeamEnvs(BatchedEnvs):
         if self._shows_move:
             shown = actions if greedy is None else greedy
             shown = self.symmetry.to_game(envs, shown) if self.symmetry else shown
-            on_turn = self._masks[envs, :, : self._pass].any(-1)
-            self._shown_moves[envs] = np.where(on_turn, shown, self._pass).min(1)
+            moved = on_turn(self._masks[envs], self._team.takes_turns)
+            self._shown_moves[envs] = np.where(moved, shown, self._pass).min(1)
         actions = self.symmetry.to_game(envs, actions) if self.symmetry else actions
         return self._for_players(self._games.step(envs, at_rows(actions, np.s_[:, None])))
 
@@ -190,20 +210,19 @@ class TeamEnvs(BatchedEnvs):
     def _for_players(self, step: Step) -> Step:
         """Turns a step of joint observations into one with a row for each player."""
         envs, team, players = step.envs, self._team, self._spec.players
-        *leaves, masks, outcomes = (step.observation[name][:, 0] for name in self._joint_names)
-        rewards, status = outcomes[..., 0], outcomes[..., 1]
+        observation = split_joint(step, self._record)
+        masks, rewards, status = observation[MASK], observation.pop(REWARD), observation.pop(STATUS)
         playing = self._playing[envs] | step.first[:, None] | (rewards != 0)
         self._masks[envs], self._playing[envs] = masks, status == PLAYING
         team_reward = rewards.sum(1) / playing.sum(1)
 
-        observation = dict(zip(self._names, leaves, strict=True)) | {MASK: masks}
         if self._shows_seat:
             observation[SEAT.name] = np.tile(np.arange(players, dtype=SEAT.dtype), (len(envs), 1))
         if self._shows_move:
             moves = np.where(step.first, self._pass, self._shown_moves[envs])
             observation[GREEDY_MOVE.name] = moves[:, None].repeat(players, 1)
         if self._shows_turn:
-            observation[ON_TURN.name] = masks.any(-1) & ~masks[..., self._pass]
+            observation[ON_TURN.name] = on_turn(masks, self._team.takes_turns)
         if team.guessed_cards:
             observation[OWN_CARDS] = self._labels(observation)
         if self.symmetry:

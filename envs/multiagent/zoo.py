@@ -14,7 +14,7 @@ from ...configs.schema import EnvConfig
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError, ConfigError, suggest
 from ...core.seats import SeatActions
-from ...core.spec import MASK, EnvSpec, Leaf, Team, check_finite
+from ...core.spec import MASK, EnvSpec, Leaf, Team
 from ...core.trees import Tree
 from ..contract import breach, check_returned, note_undeclared
 from ..making import import_for
@@ -23,42 +23,66 @@ from ..spaces import describe_spaces
 from .teams import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
-_UNSEEN = object()  # in place of the observation of a player who needs none
 _RESET = ("observations", "infos")
 _STEP = ("observations", "rewards", "terminations", "truncations", "infos")
+
+
+class _Seat:
+    """One agent's part of a game's arrays, and how its masks and actions get there and back."""
+
+    def __init__(self, game: Game, index: int, reader: MaskReader, actions: SeatActions) -> None:
+        self.index, self.reader, self.actions = index, reader, actions
+        self.leaves = [
+            (leaf.read, column[(index, *map(slice, leaf.shape), ...)])
+            for leaf, column in zip(reader.spec.leaves, game.leaves, strict=True)
+        ]
+
+    def move(self, actions: Tree) -> Any:
+        """What the game takes, from a run's `[player, ...]` actions."""
+        return self.actions.for_env(actions, self.index)
 
 
 class ZooGame(Game):
     """What PettingZoo's two interfaces share: a seat for each agent, and padding to one spec."""
 
     def __init__(self, config: EnvConfig, env: Any) -> None:
-        self._id, self.env, self._agents = config.id, env, list(getattr(env, "possible_agents", ()))
+        self._id, self._agents = config.id, list(getattr(env, "possible_agents", ()))
         if not all(map(callable, (env.observation_space, env.action_space))):
             raise breach(self._id, "its spaces are attributes", "Make each a method of the agent.")
-        self._readers: list[MaskReader] = []  # each with the spec of its own seat
+        seats: list[EnvSpec] = []
         for agent in self._agents:
             spaces = env.observation_space(agent), env.action_space(agent)
             own = describe_spaces(self._id, *spaces, config.mask)
             # A game always has a place for masks, so one in `info` is read whenever it comes.
             source = own.mask_source or ("info" if config.mask and own.action_space.flags else None)
-            self._readers.append(MaskReader(env, replace(own, mask_source=source), agent))
-        seats = [reader.spec for reader in self._readers]
-        super().__init__(_common_spec(self._id, seats, self.takes_turns))
-        self._actions = [SeatActions(self.player_spec, seat) for seat in range(len(seats))]
+            seats.append(replace(own, mask_source=source))
+        super().__init__(spec := _common_spec(self._id, seats, self.takes_turns))
+        # Only then is the mask that we obey surely the one that PettingZoo's wrapper checks.
+        obeyed = all((one.mask_source, one.mask_key) == ("observation", (MASK,)) for one in seats)
+        self.env = env = _without_checks(env, legal=obeyed and self.takes_turns)
+        self._seats = {
+            agent: _Seat(self, index, MaskReader(env, own, agent), SeatActions(spec, index))
+            for index, (agent, own) in enumerate(zip(self._agents, seats, strict=True))
+        }
         self.names, self.metadata = list(map(str, self._agents)), dict(getattr(env, "metadata", {}))
-        self._playing: dict[Any, int] = {}  # each one's seat
+        self._playing: dict[Any, _Seat] = {}
         self._observed: dict[Any, Any] = {}
+        self._cast: object = None  # who was shown, and who ended, at the last step
+        self._resting = self.masks.copy()  # the masks of those who do not move
+        for leaf, column in zip(spec.leaves, self.leaves, strict=True):
+            column[:] = leaf.blank
 
     def after_play(self, spec: EnvSpec) -> EnvSpec:
         for agent, observation in list(self._observed.items())[:1]:
             note_undeclared(self._id, self.env.observation_space(agent), observation)
-        seats = [reader.spec for reader in self._readers]
+        seats = [seat.reader.spec for seat in self._seats.values()]
         found = [one for one in seats if one.mask_key != (MASK,) or one.mask_source == "method"]
         place = found[0] if found else spec
         return replace(spec, mask_source=place.mask_source, mask_key=place.mask_key)
 
     def seat_spaces(self) -> list[object]:
-        return [(reader.spec.leaves, reader.spec.action_space) for reader in self._readers]
+        specs = [seat.reader.spec for seat in self._seats.values()]
+        return [(one.leaves, one.action_space) for one in specs]
 
     def own_observation(self, seat: int) -> Any:
         return copy.deepcopy(self._observed[self._agents[seat]])
@@ -72,50 +96,61 @@ class ZooGame(Game):
     def close(self) -> None:
         self.env.close()
 
-    def _write_observations(
-        self, observations: dict[Any, Any], infos: Any, moving: Any, ended: dict[Any, int]
-    ) -> None:
-        """Fills `leaves`, `masks` and `status`.
+    def _forget_cast(self) -> None:
+        self.status.fill(NOT_YET)
+        self._playing, self._cast = {}, None
 
-        observations: of the agents that go on, or have just been truncated. Others see zeros.
-        moving: those of them that may do more than pass.
+    def _write_cast(self, shown: list[Any], ended: dict[Any, int]) -> None:
+        """Fills `status`, and clears the leaves and masks of those who are not shown.
+
+        shown: the agents that go on, or have just been truncated.
         ended: the status of each agent that has just been terminated or truncated.
         """
-        seen = {agent: one for agent, one in observations.items() if one is not _UNSEEN}
-        self._observed = seen or self._observed
-        shown = {one: seat for seat, one in enumerate(self._agents) if one in observations}
-        for seat, agent in enumerate(self._agents):
+        if (shown, ended) == self._cast:
+            return
+        self._cast, status = (shown, ended), self.status.data
+        self._playing = {
+            one: seat for one, seat in self._seats.items() if one in shown and one not in ended
+        }
+        for agent, seat in self._seats.items():
+            index = seat.index
             if agent in shown:
-                self.status[seat] = ended.get(agent, PLAYING)
-            elif self.status[seat] == PLAYING:
-                self.status[seat] = {None: LEFT, TERMINATED: TERMINATED}.get(ended.get(agent), GONE)
-            elif self.status[seat] == TRUNCATED:
-                self.status[seat] = GONE
-        self._playing = {one: seat for one, seat in shown.items() if one not in ended}
-        self.infos = dict(infos)  # a copy, since players who leave are taken out of it
-        self.masks.fill(False)
-        for leaf, column in zip(self.player_spec.leaves, self.leaves, strict=True):
-            column[:] = leaf.blank
-        for agent, seat in shown.items():
-            reader, actions = self._readers[seat], self._actions[seat]
-            if agent in seen:
-                for leaf, column in zip(reader.spec.leaves, self.leaves, strict=True):
-                    column[(seat, *map(slice, leaf.shape))] = leaf.read(seen[agent])
-            if agent not in moving:
-                self.masks[seat] = actions.passing
+                status[index], self._resting[index] = (
+                    ended.get(agent, PLAYING),
+                    seat.actions.passing,
+                )
                 continue
-            mask = reader.read(observations[agent], infos.get(agent) or {}, agent in ended)
-            self.masks[seat] = actions.widen(mask)
-            if agent not in ended and not self.masks[seat].any():
+            if status[index] == PLAYING:
+                status[index] = {None: LEFT, TERMINATED: TERMINATED}.get(ended.get(agent), GONE)
+            elif status[index] == TRUNCATED:
+                status[index] = GONE
+            self._resting[index] = False
+            for leaf, column in zip(self.player_spec.leaves, self.leaves, strict=True):
+                column[index] = leaf.blank
+
+    def _write_observations(self, observations: dict[Any, Any], infos: Any, moving: Any) -> None:
+        """Fills these agents' `leaves`, and all `masks`. Only those `moving` do more than pass."""
+        self._observed = observations or self._observed
+        self.infos = dict(infos)  # a copy, since players who leave are taken out of it
+        self.masks[:] = self._resting
+        for agent, observation in observations.items():
+            seat = self._seats[agent]
+            for read, column in seat.leaves:
+                column[...] = read(observation)
+            if agent not in moving:
+                continue
+            final = agent not in self._playing
+            mask = seat.reader.read(observation, infos.get(agent) or {}, final)
+            self.masks[seat.index] = seat.actions.widen(mask)
+            if not (final or mask is None or np.count_nonzero(mask)):
                 raise BadValueError(
                     f"{MASK} allows {agent} no action, but it is still playing. "
                     "If players take turns, give the game's turn-based (AEC) form."
                 )
 
     def _write_rewards(self, rewards: Any) -> None:
-        for seat, agent in enumerate(self._agents):  # one that is away can be paid too
-            self.rewards[seat : seat + 1] = rewards.get(agent, 0)
-        check_finite("reward", self.rewards)
+        for index, agent in enumerate(self._agents):  # one that is away can be paid too
+            self.rewards[index : index + 1] = rewards.get(agent, 0)  # which may be an array of one
 
 
 class ParallelGame(ZooGame):
@@ -123,24 +158,23 @@ class ParallelGame(ZooGame):
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         check_returned(self._id, returned := self.env.reset(seed=seed, options=options), _RESET)
-        (observations, infos), agents = returned, self.env.agents
-        self.status[:] = NOT_YET
-        self._write_observations({one: observations[one] for one in agents}, infos, agents, {})
+        (observations, infos), agents = returned, list(self.env.agents)
+        self._forget_cast()
+        self._write_cast(agents, {})
+        self._write_observations({one: observations[one] for one in agents}, infos, agents)
 
     def _play(self, actions: Tree) -> tuple[bool, bool]:
-        seats = self._playing.items()
-        moves = {agent: self._actions[seat].for_env(actions, seat) for agent, seat in seats}
+        moves = {agent: seat.move(actions) for agent, seat in self._playing.items()}
         check_returned(self._id, returned := self.env.step(moves), _STEP)
         observations, rewards, terminated, truncated, infos = returned
         self._write_rewards(rewards)
         ended = _endings(self._agents, terminated, truncated)
         going = [one for one in self.env.agents if one not in ended]
-        cut = [one for one in observations if ended.get(one) == TRUNCATED]
         # A game may go on reporting one that it has truncated before.
-        shown = going + [one for one in cut if one in self._playing]
-        self._write_observations({one: observations[one] for one in shown}, infos, shown, ended)
-        cut = shown[len(going) :]
-        return not (going or cut), bool(cut and not going)
+        cut = [one for one in self._playing if ended.get(one) == TRUNCATED and one in observations]
+        self._write_cast(shown := going + cut, ended)
+        self._write_observations({one: observations[one] for one in shown}, infos, shown)
+        return not shown, bool(cut and not going)
 
 
 class TurnGame(ZooGame):
@@ -150,13 +184,13 @@ class TurnGame(ZooGame):
 
     def _start_episode(self, seed: int | None, options: dict[str, Any] | None) -> None:
         self.env.reset(seed=seed, options=options)
-        self.status[:], self._playing = NOT_YET, {}
+        self._forget_cast()
         if any(self._advance_to_decision()):
             raise BadValueError("the game ended before anyone had moved")
 
     def _play(self, actions: Tree) -> tuple[bool, bool]:
-        env, seat = self.env, self._playing[self.env.agent_selection]
-        env.step(self._actions[seat].for_env(actions, seat))
+        env = self.env
+        env.step(self._playing[env.agent_selection].move(actions))
         self._write_rewards(env.rewards)
         return self._advance_to_decision()
 
@@ -167,23 +201,24 @@ class TurnGame(ZooGame):
         """
         env, ended, finals = self.env, {}, {}
         while True:
-            ended |= _endings(env.agents, env.terminations, env.truncations)
-            cut = [one for one in env.agents if ended.get(one) == TRUNCATED]
-            # Now, since one that has left cannot be asked.
-            due = [one for one in cut if one in self._playing and one not in finals]
-            finals |= {one: copy.deepcopy(env.observe(one)) for one in due}
-            if not (going := [one for one in env.agents if one not in ended]):
+            agents = env.agents
+            ended |= _endings(agents, env.terminations, env.truncations)
+            for one in agents if ended else ():  # now, since one that has left cannot be asked
+                if ended.get(one) == TRUNCATED and one in self._playing and one not in finals:
+                    finals[one] = copy.deepcopy(env.observe(one))
+            if not (going := [one for one in agents if one not in ended]):
                 break
-            if env.agent_selection not in ended:
-                watching = going if self.everyone_observes else [env.agent_selection]
-                seen = dict.fromkeys(going, _UNSEEN) | {one: env.observe(one) for one in watching}
-                self._write_observations(seen | finals, env.infos, [env.agent_selection], ended)
+            if (mover := env.agent_selection) not in ended:
+                self._write_cast([*going, *finals], ended)
+                watching = going if self.everyone_observes else (mover,)
+                seen = {one: env.observe(one) for one in watching}
+                self._write_observations(seen | finals, env.infos, (mover,))
                 return False, False
             env.step(None)  # the turn with which a player leaves
         # Values bootstrap from the turn that was due, which `_deads_step_first` puts aside.
         due = getattr(env.unwrapped, "_skip_agent_selection", None)
-        moving = [env.agent_selection if due is None else due]
-        self._write_observations(finals, env.infos, moving, ended)
+        self._write_cast(list(finals), ended)
+        self._write_observations(finals, env.infos, (env.agent_selection if due is None else due,))
         for _ in range(len(env.agents)):  # as in any loop over it, so that it ends cleanly
             env.step(None)
         return not finals, bool(finals)
@@ -196,6 +231,23 @@ def _endings(agents: Any, terminated: Any, truncated: Any) -> dict[Any, int]:
         for one in agents
         if terminated.get(one) or truncated.get(one)
     }
+
+
+def _without_checks(env: Any, legal: bool) -> Any:
+    """The game within PettingZoo's outermost checks, which forward every attribute slowly.
+
+    We move in order, within the action space, and if `legal` says so within the checked mask.
+    """
+    from pettingzoo.utils import conversions, wrappers
+
+    if type(env) is conversions.aec_to_parallel_wrapper:
+        env.aec_env = _without_checks(env.aec_env, legal)
+    needless: list[type] = [wrappers.OrderEnforcingWrapper, wrappers.AssertOutOfBoundsWrapper]
+    needless += [wrappers.TerminateIllegalWrapper] * legal
+    # One stays if the game's author has set an attribute on it.
+    while type(env) in needless and all(name == "env" or name[0] == "_" for name in vars(env)):
+        env = env.env
+    return env
 
 
 def open_zoo_game(config: EnvConfig) -> ZooGame:

@@ -90,7 +90,7 @@ def test_openspiel_players_get_their_own_view_moves_and_rewards(name):
     envs, rng = open_envs(plan.config.env, plan.spec, 1), np.random.default_rng(0)
     step, total, ends = envs.reset(0), 0, 0
     for _ in range(220):
-        state, masks = envs._games._envs[0]._state, step.observation[MASK][0]
+        state, masks = envs._games._envs[0].state, step.observation[MASK][0]
         total = 0 if step.first[0] else total + step.score[0]
         assert total == pytest.approx(np.mean(state.returns()))
         for player, mask in enumerate(masks):
@@ -194,7 +194,7 @@ def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
     report, plan = json.loads(result.stdout), planned("tiny-hanabi")
     envs = open_envs(plan.config.env, plan.spec, 300)
     envs.reset(7)
-    deals = [tuple(one._state.history()) for one in envs._games._envs]
+    deals = [tuple(one.state.history()) for one in envs._games._envs]
     first, second = ([load_policy(run) for run in runs] for _ in range(2))
     for row, column in itertools.product(range(3), repeat=2):
         scores = {deal: play_by_hand([first[row], second[column]], deal) for deal in set(deals)}
@@ -291,7 +291,7 @@ def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
     envs = open_envs(plan.config.env, plan.spec, 200, True)
     work = Dealer(envs, PlayRequest(tmp_path, epsilon=1).seat, 99, repeatable=False).score(200, 0)
     next(work)
-    states = [one._state for one in envs._games._envs]  # before any later reset replaces them
+    states = [one.state for one in envs._games._envs]  # before any later reset replaces them
     scores = finish(work)
     assert scores.outcomes.keys() == {"perfect", "lost"}
     assert scores.outcomes["lost"].tolist() == ["Life tokens: 0" in str(state) for state in states]
