@@ -1,4 +1,4 @@
-"""Between one player's own actions and those of its team, which are padded to fit every seat."""
+"""Between one player's own spaces and those of its game, which fit every seat."""
 
 import dataclasses
 from typing import Any
@@ -6,16 +6,40 @@ from typing import Any
 import numpy as np
 
 from .action_space import ActionSpace
-from .spec import SEAT, EnvSpec, Sides
-from .trees import Tree, at_rows
+from .spec import SEAT, EnvSpec, Leaf, OwnSpaces, Sides
+from .trees import Path, Tree, at_rows, part_at
 
 
 def own_actions(spec: EnvSpec, seat: int) -> EnvSpec:
-    """The spec with the actions that the game has for this seat: no padding, and no pass."""
+    """The spec with the actions and masks that the game has for this seat: no padding or pass."""
     if not (team := spec.team):
         return spec
-    tree = team.seat_trees[seat] if team.seat_trees else spec.action_tree
+    if own := _own_spaces(spec, seat):
+        plain = EnvSpec.of((), ActionSpace(own.actions))
+        spec = dataclasses.replace(spec, mask_source=own.mask_source, mask_key=own.mask_key)
+        spec = dataclasses.replace(spec, action_start=plain.action_start)
+        tree = plain.action_tree
+    else:
+        tree = team.seat_trees[seat] if team.seat_trees else spec.action_tree
     return dataclasses.replace(spec, actions=team.seat_actions[seat], action_tree=tree)
+
+
+def own_leaves(spec: EnvSpec, seat: int) -> dict[Leaf, Leaf]:
+    """For each of the spec's leaves that this seat fills, that leaf as the game shows it."""
+    leaves, team = spec.game_leaves, spec.team
+    if (own := _own_spaces(spec, seat)) and (key := own.observation_key):
+        keyed = [one for one in leaves if one.path[:1] == key]
+        return {one: dataclasses.replace(one, path=one.path[1:]) for one in keyed}
+    if not (team and team.seat_widths):
+        return {one: one for one in leaves}
+    return {
+        one: dataclasses.replace(one, shape=(width,)) if len(one.shape) == 1 else one
+        for one, width in zip(leaves, team.seat_widths[seat], strict=True)
+    }
+
+
+def _own_spaces(spec: EnvSpec, seat: int) -> OwnSpaces | None:
+    return spec.team.own_spaces[seat] if spec.team and spec.team.own_spaces else None
 
 
 def one_seat(spec: EnvSpec, sides: Sides, shows_seat: bool) -> EnvSpec:
@@ -49,7 +73,10 @@ class SeatActions:
 
     def __init__(self, spec: EnvSpec, seat: int) -> None:
         common, self.own = spec.action_space, own_actions(spec, seat).action_space
-        self._common, self._places = common, _flag_places(self.own, common)
+        self._common, self._key = common, one.action_key if (one := _own_spaces(spec, seat)) else ()
+        self.places = _flag_places(self.own, common, self._key)
+        """Where each of the seat's flags is in the team's mask."""
+        self._places = self.places if self.own.flags else [0]  # continuous actions alone have one
         self._padding = np.zeros(spec.actions, bool)
         self._padding[common.offsets] = True  # a dimension that it lacks has one choice
         self.passing = self._padding & (not common.is_discrete)
@@ -72,12 +99,12 @@ class SeatActions:
         """The team's `[1, 1, ...]` action for one of the seat's own, both in a run's form."""
         padded = self._common.random(None, (1, 1), None)
         for leaf in self.own.leaves:
-            leaf.of(padded)[(0, 0, *map(slice, leaf.shape))] = leaf.of(action)
+            leaf.of(part_at(padded, self._key))[(0, 0, *map(slice, leaf.shape))] = leaf.of(action)
         return padded
 
     def for_env(self, action: Tree, row: int) -> Any:
         """What the game takes, for one row of the team's `[row, ...]` actions."""
-        own = self.own
+        own, action = self.own, part_at(action, self._key)
         if own.is_discrete:
             return own.leaves[0].starts[0] + int(action[row])
         action = at_rows(action, slice(row, row + 1))
@@ -85,11 +112,10 @@ class SeatActions:
         return own.each_for_env(cut)[0]
 
 
-def _flag_places(own: ActionSpace, common: ActionSpace) -> np.ndarray:
-    """Where each of a seat's flags is in the team's mask. Continuous actions alone have one."""
-    places, dimension = [], 0
-    for ours, theirs in zip(own.leaves, common.leaves, strict=True):
-        for offset, size in zip(common.offsets[dimension:], ours.sizes, strict=False):
+def _flag_places(own: ActionSpace, common: ActionSpace, key: Path) -> np.ndarray:
+    places, dimension, sizes = [], 0, {key + leaf.path: leaf.sizes for leaf in own.leaves}
+    for leaf in common.leaves:
+        for offset, size in zip(common.offsets[dimension:], sizes.get(leaf.path, ()), strict=False):
             places += range(offset, offset + size)
-        dimension += len(theirs.sizes)
-    return np.array(places or [0])
+        dimension += len(leaf.sizes)
+    return np.array(places, np.int64)

@@ -18,6 +18,7 @@ WAY_OUT = "Correct it, or name the right mask in env.mask, or train with none: e
 OWN_CARDS = "own_cards"  # the labels of the auxiliary task
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 IMAGE_MIN_SIDE = 5
+MaskSource = Literal["observation", "info", "method"]
 OMITTED: Any = ...  # the default of an argument for which None has a meaning of its own
 
 
@@ -185,6 +186,23 @@ class Sides:
 
 
 @dataclass(frozen=True)
+class OwnSpaces:
+    """One seat's spaces, in a game with sides whose seats cannot be padded to one spec.
+
+    In the game's spec, the seat's leaves have a key before their paths, unless the key is empty.
+    The other seats' leaves are blank for it, and their actions are masked to the first choice.
+    """
+
+    leaves: tuple[Leaf, ...]
+    actions: tuple[ActionLeaf, ...]
+    observation_key: tuple[str, ...]
+    action_key: tuple[str, ...]
+    # As random play has found them.
+    mask_source: MaskSource | None = field(default=None, compare=False)
+    mask_key: tuple[str | int, ...] = field(default=(MASK,), compare=False)
+
+
+@dataclass(frozen=True)
 class Team:
     """The players of a game, and how they are trained. One with no legal action is out."""
 
@@ -201,6 +219,7 @@ class Team:
     seat_trees: tuple[tuple[ActionLeaf, ...], ...] = ()  # each one's `action_tree`, if they differ
     forbids_actions: bool = field(default=False, compare=False)  # its masks did, in random play
     sides: Sides | None = None
+    own_spaces: tuple[OwnSpaces, ...] = ()  # each seat's, if they cannot be padded to one
 
 
 @dataclass(frozen=True)
@@ -215,7 +234,7 @@ class EnvSpec:
     leaves: tuple[Leaf, ...]
     actions: int
     action_start: int = 0
-    mask_source: Literal["observation", "info", "method"] | None = None
+    mask_source: MaskSource | None = None
     players: int = 1
     frames_per_step: int = 1  # of an emulator that repeats each action
     team: Team | None = None

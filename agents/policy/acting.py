@@ -25,7 +25,7 @@ from ...core.experience import (
     action_columns,
     no_action,
 )
-from ...core.seats import SeatActions, own_actions
+from ...core.seats import SeatActions, own_actions, own_leaves
 from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec, check_finite
 from ...core.trees import flatten, part_at
 from ..spec import clip_rewards
@@ -149,15 +149,12 @@ class InputReader:
             raise BadValueError(f"seat should be from 0 to {spec.seats - 1}, not {seat}")
         self._spec, self._seat, self._needs_reward = spec, seat, state_shape and reward_clip != 0
         self.new_state = functools.partial(ActorState, spec, state_shape, reward_clip, players=1)
-        leaves, team = spec.game_leaves, spec.team
-        if team and team.seat_widths:
-            leaves = tuple(
-                dataclasses.replace(leaf, shape=(width,)) if len(leaf.shape) == 1 else leaf
-                for leaf, width in zip(leaves, team.seat_widths[seat], strict=True)
-            )
-        self._leaves = list(zip(leaves, spec.game_leaves, strict=True))
-        self.actions = SeatActions(spec, seat)
-        self.own = dataclasses.replace(own_actions(spec, seat), leaves=leaves)
+        self._leaves, self.actions = own_leaves(spec, seat), SeatActions(spec, seat)
+        self.own = dataclasses.replace(own_actions(spec, seat), leaves=(*self._leaves.values(),))
+        others = [one for one in spec.game_leaves if one not in self._leaves]  # of other roles
+        self._blanks = {
+            one.name: np.full((1, 1, *one.shape), one.blank, one.dtype) for one in others
+        }
 
     def batch_size(self, observation: Any) -> int:
         """The length of a batch of observations, going by its first array."""
@@ -198,18 +195,18 @@ class InputReader:
         last_move: int | None = None,
     ) -> PolicyInput:
         """The input for all of the state's rows. Like `mask`, one observation has no batch axis."""
-        batch, rows = mask.shape[:-1], {}
+        batch, rows = mask.shape[:-1], self._blanks.copy()
         axes = np.s_[:, None] if batch else np.s_[None, None]
-        for leaf, padded in self._leaves:
+        for padded, leaf in self._leaves.items():
             values = leaf.read_stack(observation, batch)
             if values is None and self._spec.sides and not leaf.path and len(leaf.shape) > 1:
                 observation = _unflattened(observation, leaf.shape)
             if values is None:
                 leaf.check(values := leaf.read(observation, batch))
             if leaf.shape != padded.shape:
-                widths = [(0, 0)] * (values.ndim - 1) + [(0, padded.shape[0] - leaf.shape[0])]
+                widths = [(0, 0)] * (values.ndim - 1) + [(0, padded.shape[0] - values.shape[-1])]
                 values = np.pad(values, widths)
-            rows[leaf.name] = np.ascontiguousarray(values[axes])
+            rows[padded.name] = np.ascontiguousarray(values[axes])
         rows[MASK] = mask[axes]
         if self._spec.team:
             rows |= self._team_rows(mask, first[0], last_move)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from ...core.action_space import ActionLeaf
 from ...core.errors import ConfigError, RunError
 from ...core.experience import ACTION, PREVIOUS_ACTION, PROBABILITIES, REWARD, STATE
-from ...core.spec import MASK, EnvSpec, Leaf
+from ...core.seats import SeatActions, own_leaves
+from ...core.spec import MASK, SEAT, EnvSpec, Leaf
 from ...core.trees import column_name, flatten, unflatten
 from ..actions import draw_action
 from .runner import PolicyRunner, decide
@@ -65,6 +66,39 @@ def _require_one_scale(spec: EnvSpec) -> None:
                 )
 
 
+def _for_own_seats(spec: EnvSpec, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The rows with what belongs to other roles as it was in training, whatever was given."""
+    seats, rows = rows[SEAT.name].long(), rows.copy()
+    for leaf in spec.game_leaves:
+        fills = torch.tensor([leaf in own_leaves(spec, seat) for seat in range(spec.seats)])[seats]
+        blank = torch.from_numpy(leaf.example(1))
+        rows[leaf.name] = rows[leaf.name].where(fills[(..., *[None] * len(leaf.seen_shape))], blank)
+    each = [SeatActions(spec, seat) for seat in range(spec.seats)]
+    free = torch.tensor(np.array([one.widen(None) for one in each]))
+    own = torch.tensor(np.array([np.isin(range(spec.actions), one.places) for one in each]))
+    rows[MASK] = free[seats] & (rows[MASK] | ~own[seats])
+    return rows
+
+
+def _describe_seats(spec: EnvSpec) -> list[dict[str, Any]]:
+    """For each seat, the graph's inputs, outputs and mask's flags that are its own."""
+    assert spec.team
+    observed = named_leaves("observation", spec.leaves).items()
+    chosen = named_leaves(ACTION, spec.action_space.leaves).items()
+    return [
+        {
+            "observation": [name for name, leaf in observed if leaf in own_leaves(spec, seat)],
+            ACTION: [name for name, leaf in chosen if own.action_key in ((), leaf.path[:1])],
+            MASK: SeatActions(spec, seat).places.tolist(),
+        }
+        for seat, own in enumerate(spec.team.own_spaces)
+    ]
+
+
+def _has_unlike_roles(spec: EnvSpec) -> bool:
+    return bool(spec.team and spec.team.own_spaces and spec.has(SEAT))
+
+
 class _OneStep(nn.Module):
     """A runner's forward pass and decision, on flat inputs with the environment's own actions."""
 
@@ -79,6 +113,8 @@ class _OneStep(nn.Module):
         rows = {leaf.name: given[name] for name, leaf in observed.items()}
         if MASK in given:
             rows[MASK] = given[MASK]
+        if _has_unlike_roles(spec):
+            rows = _for_own_seats(spec, rows)
         if state is not None:
             limit, reward = self._agent.input_reward_clip, given[REWARD]
             for name, leaf in named_leaves(PREVIOUS_ACTION, actions).items():
@@ -132,7 +168,9 @@ def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
     except torch.onnx.OnnxExporterError as error:  # as a user's own code may cause
         raise RunError(f"torch cannot export this network: {error.__cause__ or error}") from None
     assert program is not None
-    facts = {"env": runner.agent.config.env.id, "action_start": spec.action_start}
+    facts: dict[str, Any] = {"env": runner.agent.config.env.id, "action_start": spec.action_start}
+    if _has_unlike_roles(spec):
+        facts["seats"] = _describe_seats(spec)
     program.model.metadata_props["qtroupe"] = json.dumps(facts)
     program.save(path, external_data=False)
     shapes = {

@@ -15,6 +15,7 @@ from ...games.rules import OtherPlay
 from ...processes.user_code import build_afresh
 from ..copies import copy_config
 from ..making import blame_config, modules_of, refuse_wrapping
+from .common_spec import require_one_network
 from .random_play import RandomPlay, find_rivals, why_moves_are_hidden
 from .sides import find_sides
 from .spiel import SpielGame
@@ -68,6 +69,7 @@ def probe_game(
             has_sides = has_sides or (doubtful and find_rivals(game, seed, sample) is not None)
         if has_sides:
             return _spec_for_sides(config, team, game.for_sides(), sample, seed, stored)
+        require_one_network(config.id, game.player_spec)
         spec = game.after_play(_apply_team_settings(config, game, team))
         if team.sad and (reason := why_moves_are_hidden(game, seed)):
             raise ConfigError(f"team.sad: needs turns with public moves, and {config.id} {reason}")

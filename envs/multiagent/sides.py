@@ -1,7 +1,9 @@
 """Finds a game's sides: who plays with whom, and which seats share a network."""
 
 import dataclasses
+import itertools
 import re
+import time
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,7 +14,11 @@ from ...core.spec import Sides
 from .game_tree import is_solvable
 from .random_play import RandomPlay, has_chance, why_moves_are_hidden
 from .spiel import SpielGame
-from .teams import Game
+from .teams import Game, rewards_are_equal
+
+Pair = tuple[int, int]
+_SAMPLES, _SECONDS = 8, 3.0  # at most, of random play to tell partners from fellow losers
+_RESULTS = 100  # steps with unequal rewards, of which no two rivals would share all
 
 
 def find_sides(
@@ -29,7 +35,7 @@ def find_sides(
     if isinstance(config.sides, tuple):
         of_seat = _as_listed(config.sides, game.names)
     else:
-        of_seat = _numbered(kinds) if len(set(kinds)) > 1 else _by_rewards(sample)
+        of_seat = _by_names_and_rewards(kinds, game, sample, seed)
     # Those who take turns with the same spaces, such as `black` and `white`, have one role.
     roles = zip(game.seat_spaces(), [""] * len(kinds) if game.takes_turns else kinds, strict=True)
     if isinstance(game, SpielGame):
@@ -45,11 +51,46 @@ def _numbered(values: Iterable[object]) -> tuple[int, ...]:
     return tuple(numbers.setdefault(one, len(numbers)) for one in values)
 
 
-def _by_rewards(sample: RandomPlay) -> tuple[int, ...]:
-    """Seats are on one side if they were always paid alike, and not only a constant."""
-    varies = np.ptp(sample.rewards, axis=0) > 0
-    columns = enumerate(sample.rewards.T + 0.0)  # which makes −0 a plain 0
-    return _numbered(one.tobytes() if varies[seat] else seat for seat, one in columns)
+def _by_names_and_rewards(
+    kinds: list[str], game: Game, sample: RandomPlay, seed: int
+) -> tuple[int, ...]:
+    """Seats are on one side if they are of one kind among several, or are paid as partners."""
+    if game.is_cooperative:
+        return (0,) * len(kinds)
+    sides = list(_numbered(kinds) if len(set(kinds)) > 1 else range(len(kinds)))
+    pairs = itertools.combinations(range(len(sides)), 2)
+    for one, other in _partners(
+        [(a, b) for a, b in pairs if sides[a] != sides[b]], game, sample, seed
+    ):
+        sides = [sides[one] if side == sides[other] else side for side in sides]
+    return _numbered(sides)
+
+
+def _partners(pairs: list[Pair], game: Game, sample: RandomPlay, seed: int) -> list[Pair]:
+    """Those pairs of seats that are always paid alike. It plays on while that may be chance."""
+    rewards, playing, deadline = sample.rewards, sample.playing, time.monotonic() + _SECONDS
+    if rewards_are_equal(rewards, playing):
+        return pairs if np.ptp(rewards[playing]) > 0 else []
+    samples = 1
+    while True:
+        pairs = [pair for pair in pairs if rewards_are_equal(rewards[:, pair], playing[:, pair])]
+        proven = [pair for pair in pairs if _is_no_chance(pair, rewards, playing)]
+        if proven == pairs or samples == _SAMPLES or time.monotonic() > deadline:
+            return proven
+        more, samples = RandomPlay(game, seed + samples), samples + 1
+        rewards, playing = np.vstack([rewards, more.rewards]), np.vstack([playing, more.playing])
+
+
+def _is_no_chance(pair: Pair, rewards: np.ndarray, playing: np.ndarray) -> bool:
+    """Whether two seats with equal rewards have both won and lost together, or shared many results.
+
+    A few games show less, since all the losers of one are paid alike.
+    """
+    behind = playing & (rewards < rewards.max(1, where=playing, initial=-np.inf, keepdims=True))
+    together = playing[:, pair].all(1)
+    lost = behind[together & behind.any(1), pair[0]]
+    many = len(lost) >= _RESULTS and np.ptp(rewards[together, pair[0]]) > 0
+    return bool(many or (lost.any() and not lost.all()))
 
 
 def _as_listed(listed: tuple[tuple[int | str, ...], ...], names: list[str]) -> tuple[int, ...]:

@@ -36,6 +36,7 @@ class SpielGame(Game):
         if reason := _why_unsuitable(kind, actions):
             raise ConfigError(f"env.id: {config.id} {reason}")
         self.is_constant_sum = players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM")
+        self.is_cooperative = kind.utility.name == "IDENTICAL"
         self.hides_information = kind.information.name != "PERFECT_INFORMATION"
         recalls = for_sides and self.hides_information and kind.provides_information_state_tensor
         recalls |= not kind.provides_observation_tensor

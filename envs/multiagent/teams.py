@@ -76,7 +76,7 @@ class Game(gym.Env):
 
     observation_space = gym.spaces.Dict()  # unused: whoever steps a game goes by `joint_spec`
     takes_turns = False
-    is_constant_sum = False  # as far as the game itself says so
+    is_constant_sum = is_cooperative = False  # as far as the game itself says so
     everyone_observes = True
     """If not, a player who is not on turn has stale leaves."""
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,15 +10,15 @@ from typing import Any
 import numpy as np
 
 from ...configs.schema import EnvConfig
-from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError, ConfigError, suggest
-from ...core.seats import SeatActions
-from ...core.spec import MASK, EnvSpec, Leaf, Team
+from ...core.seats import SeatActions, own_leaves
+from ...core.spec import MASK, EnvSpec
 from ...core.trees import Tree
 from ..contract import breach, check_returned, note_undeclared
 from ..making import import_for
 from ..masks import MaskReader
 from ..spaces import describe_spaces
+from .common_spec import common_spec
 from .teams import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
@@ -30,11 +29,13 @@ _STEP = ("observations", "rewards", "terminations", "truncations", "infos")
 class _Seat:
     """One agent's part of a game's arrays, and how its masks and actions get there and back."""
 
-    def __init__(self, game: Game, index: int, reader: MaskReader, actions: SeatActions) -> None:
-        self.index, self.reader, self.actions = index, reader, actions
+    def __init__(self, game: Game, index: int, reader: MaskReader) -> None:
+        spec = game.player_spec
+        self.index, self.reader, self.actions = index, reader, SeatActions(spec, index)
+        columns = dict(zip(spec.leaves, game.leaves, strict=True))
         self.leaves = [
-            (leaf.read, column[(index, *map(slice, leaf.shape), ...)])
-            for leaf, column in zip(reader.spec.leaves, game.leaves, strict=True)
+            (own.read, columns[leaf][(index, *map(slice, own.shape), ...)])
+            for leaf, own in own_leaves(spec, index).items()
         ]
 
     def move(self, actions: Tree) -> Any:
@@ -43,10 +44,12 @@ class _Seat:
 
 
 class ZooGame(Game):
-    """What PettingZoo's two interfaces share: a seat for each agent, and padding to one spec."""
+    """What PettingZoo's two interfaces share: a seat for each agent, and one spec for all."""
 
     def __init__(self, config: EnvConfig, env: Any) -> None:
         self._id, self._agents = config.id, list(getattr(env, "possible_agents", ()))
+        if not self._agents:
+            raise ConfigError(f"env.id: {self._id} has no possible_agents. Set them in `__init__`.")
         if not all(map(callable, (env.observation_space, env.action_space))):
             raise breach(self._id, "its spaces are attributes", "Make each a method of the agent.")
         seats: list[EnvSpec] = []
@@ -56,12 +59,12 @@ class ZooGame(Game):
             # A game always has a place for masks, so one in `info` is read whenever it comes.
             source = own.mask_source or ("info" if config.mask and own.action_space.flags else None)
             seats.append(replace(own, mask_source=source))
-        super().__init__(spec := _common_spec(self._id, seats, self.takes_turns))
+        super().__init__(spec := common_spec(seats, self.takes_turns))
         # Only then is the mask that we obey surely the one that PettingZoo's wrapper checks.
         obeyed = all((one.mask_source, one.mask_key) == ("observation", (MASK,)) for one in seats)
         self.env = env = _without_checks(env, legal=obeyed and self.takes_turns)
         self._seats = {
-            agent: _Seat(self, index, MaskReader(env, own, agent), SeatActions(spec, index))
+            agent: _Seat(self, index, MaskReader(env, own, agent))
             for index, (agent, own) in enumerate(zip(self._agents, seats, strict=True))
         }
         self.names, self.metadata = list(map(str, self._agents)), dict(getattr(env, "metadata", {}))
@@ -75,7 +78,13 @@ class ZooGame(Game):
     def after_play(self, spec: EnvSpec) -> EnvSpec:
         for agent, observation in list(self._observed.items())[:1]:
             note_undeclared(self._id, self.env.observation_space(agent), observation)
-        seats = [seat.reader.spec for seat in self._seats.values()]
+        readers = [seat.reader for seat in self._seats.values()]
+        seats = [reader.spec for reader in readers]
+        if spec.team and spec.team.own_spaces:
+            sources = [None if one.searching else one.spec.mask_source for one in readers]
+            places = zip(spec.team.own_spaces, sources, seats, strict=True)
+            own = [replace(one, mask_source=at, mask_key=seat.mask_key) for one, at, seat in places]
+            return replace(spec, team=replace(spec.team, own_spaces=tuple(own)))
         found = [one for one in seats if one.mask_key != (MASK,) or one.mask_source == "method"]
         place = found[0] if found else spec
         return replace(spec, mask_source=place.mask_source, mask_key=place.mask_key)
@@ -242,6 +251,7 @@ def _without_checks(env: Any, legal: bool) -> Any:
 
     if type(env) is conversions.aec_to_parallel_wrapper:
         env.aec_env = _without_checks(env.aec_env, legal)
+        return env
     needless: list[type] = [wrappers.OrderEnforcingWrapper, wrappers.AssertOutOfBoundsWrapper]
     needless += [wrappers.TerminateIllegalWrapper] * legal
     # One stays if the game's author has set an attribute on it.
@@ -288,69 +298,3 @@ def _find_maker(zoo: Any, env_id: str) -> Callable[..., Any]:
         f"env.id: PettingZoo has no game {env_id}.{suggest(name, zoo.aec_registry)} "
         "For your own, name a function or class that makes it: my_module:parallel_env."
     )
-
-
-def _common_spec(env_id: str, seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
-    """One spec for the network that plays every seat, with short vectors and actions padded."""
-    if not seats:
-        raise ConfigError(f"env.id: {env_id} has no possible_agents. Set them in `__init__`.")
-    if len({(seat.action_start, seat.mask_source or "info", seat.mask_key) for seat in seats}) > 1:
-        raise ConfigError(
-            f"env.id: the players of {env_id} should share one first action and one kind of mask"
-        )
-    versions = itertools.zip_longest(*(one.leaves for one in seats))
-    leaves = tuple(_widest(env_id, alike) for alike in versions)
-    widths = tuple(tuple(int(np.prod(leaf.shape)) for leaf in seat.leaves) for seat in seats)
-    trees = tuple(seat.action_tree for seat in seats)
-    common = EnvSpec.of(leaves, _widest_actions(env_id, seats))
-    team = Team(
-        tuple(seat.actions for seat in seats),
-        takes_turns,
-        widths if len(set(widths)) > 1 else (),
-        seat_trees=trees if len(set(trees)) > 1 else (),
-    )
-    return replace(
-        seats[0],
-        leaves=leaves,
-        actions=common.actions + takes_turns,
-        action_tree=common.action_tree,
-        mask_source=seats[0].mask_source or "info",
-        players=len(seats),
-        team=team,
-    )
-
-
-def _widest(env_id: str, alike: tuple[Leaf | None, ...]) -> Leaf:
-    """The longest of the seats' versions of one leaf. Only vectors may differ, in length."""
-    first = alike[0]
-    if first and len(set(alike)) == 1:
-        return first
-    vectors = [one for one in alike if one and len(one.shape) == 1 and not one.sizes]
-    kinds = {replace(one, shape=()) for one in vectors}
-    if len(vectors) < len(alike) or len(kinds) > 1:
-        raise ConfigError(
-            f"env.id: the players of {env_id} share one network, so their observation spaces "
-            "may differ only in the lengths of Box vectors. Give them one space in a wrapper."
-        )
-    return max(vectors, key=lambda one: one.shape)
-
-
-def _widest_actions(env_id: str, seats: list[EnvSpec]) -> ActionSpace:
-    """The longest of the seats' versions of each array, with the most choices in each dimension."""
-
-    def form(leaf: ActionLeaf) -> tuple[Any, ...]:
-        return leaf.path, leaf.kind, bool(leaf.sizes), len(leaf.shape) == 1 or leaf.shape
-
-    spaces = [seat.action_space.leaves for seat in seats]
-    if len({tuple(map(form, leaves)) for leaves in spaces}) > 1:
-        raise ConfigError(
-            f"env.id: the players of {env_id} share one network, so their action spaces may differ "
-            "only in their sizes, their bounds and the lengths of vectors. Give them one space in "
-            "a wrapper."
-        )
-    leaves = []
-    for alike in zip(*spaces, strict=True):
-        sizes = map(max, itertools.zip_longest(*(one.sizes for one in alike), fillvalue=1))
-        longest = max(alike, key=lambda one: one.shape)
-        leaves.append(replace(longest, sizes=tuple(sizes)))
-    return ActionSpace(tuple(leaves))

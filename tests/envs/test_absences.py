@@ -12,7 +12,7 @@ from qtroupe.configs.loading import load_config
 from qtroupe.core.seeds import evaluation_seed
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.envs.probing import probe_run
-from qtroupe.launch import ConfigError, train
+from qtroupe.launch import train
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
 
@@ -91,12 +91,11 @@ def test_the_others_remember_across_an_early_truncation(game):
 
 
 @pytest.mark.parametrize("game", [games.Hunt, games.Escape, "mpe/simple_push-v3"])
-def test_opposed_sides_are_refused(game):
-    with pytest.raises(ConfigError, match=r"opposed sides: .* better for a\w* is worse for \w+"):
-        probe_run(config_of(game), SEED)
+def test_opposed_sides_are_found(game):
+    assert probe_run(config_of(game), SEED)[0].sides.of_seat == (0, 1)
 
 
-def test_a_stored_run_with_opposed_sides_still_opens():
+def test_a_stored_team_with_opposed_sides_stays_a_team():
     config = config_of(games.Hunt)
     assert probe_run(config, SEED, stored=probe_env(config.env, 0))[0].players == 2
 

@@ -47,9 +47,7 @@ def planned(tree, overrides=()):
 @pytest.mark.parametrize(
     ("tree", "reason"),
     [
-        (game("openspiel", "tic_tac_toe"), "is competitive"),
-        (game("pettingzoo", "known_games:Matrix", {"rival": 0}), "is competitive"),
-        (game("pettingzoo", "known_games:Matrix", {"rival": 7}), "is competitive"),
+        (game("openspiel", "tic_tac_toe", method="vdn"), "team.method: .* is competitive"),
         (game("pettingzoo", "known_games:Unseeded", sad=True), "does not repeat a game"),
         (game("pettingzoo", "known_games:simultaneous_turns", sad=True), "move at once"),
         (game("openspiel", "hanabi", {"random_start_player": True}), "cannot be seeded"),
@@ -73,6 +71,18 @@ def planned(tree, overrides=()):
 def test_a_game_that_does_not_suit_is_refused_with_the_reason(tree, reason):
     with pytest.raises(ConfigError, match=reason):
         planned(tree)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        game("openspiel", "tic_tac_toe"),
+        game("pettingzoo", "known_games:Matrix", {"rival": 0}),
+        game("pettingzoo", "known_games:Matrix", {"rival": 7, "alike": False}),
+    ],
+)
+def test_a_competitive_game_gets_sides(tree):
+    assert planned(tree).spec.sides.of_seat == (0, 1)
 
 
 def test_rewards_that_come_to_differ_end_a_vdn_run():

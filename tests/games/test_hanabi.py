@@ -40,7 +40,7 @@ def careful_moves(step, hanabi, rng):
 
 
 def state_of(envs, index):
-    return envs._games._envs[index]._state
+    return envs._games._envs[index].state
 
 
 @rules

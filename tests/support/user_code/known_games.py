@@ -180,4 +180,5 @@ class Matrix(ParallelEnv):
         )
 
     def show(self):
-        return {"left": np.float32([self.t % 2]), "right": np.float32([self.t % 2, 1])}
+        right = np.float32([self.t % 2, 1]) if self.alike else self.t % 2
+        return {"left": np.float32([self.t % 2]), "right": right}
