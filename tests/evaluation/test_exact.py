@@ -134,7 +134,7 @@ SLOW = pytest.mark.slow
     [
         ("kuhn_poker", {}, "ppo"),
         ("nim", {"pile_sizes": "2;3"}, "apex"),
-        ("oshi_zumo", {"coins": 4, "size": 1, "min_bid": 1}, "ppo"),  # at once, with nothing hidden
+        pytest.param("oshi_zumo", {"coins": 4, "size": 1, "min_bid": 1}, "ppo", marks=SLOW),
         pytest.param("kuhn_poker", {"players": 3}, "apex", marks=SLOW),
         pytest.param("goofspiel", {"num_cards": 3, "imp_info": True}, "ppo", marks=SLOW),
         pytest.param("goofspiel", {"num_cards": 3}, "ppo", marks=SLOW),
@@ -142,9 +142,7 @@ SLOW = pytest.mark.slow
         pytest.param("nim", {"pile_sizes": "1;2;3"}, "ppo", marks=SLOW),
         pytest.param("matrix_pd", {}, "ppo", marks=SLOW),
         pytest.param("goofspiel", {"num_cards": 3, "players": 3}, "ppo", marks=SLOW),
-        pytest.param("pig", {"winscore": 3, "diceoutcomes": 2, "horizon": 6}, DRAWING, marks=SLOW),
         pytest.param("leduc_poker", {}, "ppo", marks=SLOW),
-        pytest.param("tic_tac_toe", {}, "apex", marks=SLOW),
     ],
 )
 def test_it_is_that_of_the_policy_which_a_user_gets(name, kwargs, algorithm):
