@@ -28,7 +28,11 @@ def find_sides(
 
     Random play may differ from seed to seed, so an agent that exists keeps its `stored` sides.
     """
-    solvable = isinstance(game, SpielGame) and not config.max_episode_steps and is_solvable(game)
+    solvable = (
+        isinstance(game, SpielGame)
+        and not (config.max_episode_steps or game.draws_chance)
+        and is_solvable(game)
+    )
     if stored and len(stored.of_seat) == len(game.names):
         return dataclasses.replace(stored, solvable=solvable)
     kinds = [re.sub(r"[\W_]*\d+$", "", name) for name in game.names]  # `prey` of `prey_2`

@@ -15,6 +15,7 @@ from ..making import import_for
 from .teams import Game
 
 _CHANCE, _EVERYONE, _TERMINAL = -1, -2, -4  # OpenSpiel's `PlayerId`s
+_SEED = "rng_seed"  # the parameter of a game that draws its own chance events
 _WAY_OUT = "Choose another game, or write a Gymnasium or PettingZoo environment around it."
 _NO_TENSOR = f"gives its observations only as text, which no network can read. {_WAY_OUT}"
 
@@ -37,12 +38,15 @@ class SpielGame(Game):
             raise ConfigError(f"env.id: {config.id} {reason}")
         self.is_constant_sum = players > 1 and kind.utility.name in ("ZERO_SUM", "CONSTANT_SUM")
         self.is_cooperative = kind.utility.name == "IDENTICAL"
+        self.draws_chance = _draws_itself(kind)
         self.hides_information = kind.information.name != "PERFECT_INFORMATION"
         recalls = for_sides and self.hides_information and kind.provides_information_state_tensor
         recalls |= not kind.provides_observation_tensor
         try:
             recall = spiel.IIGObservationType(perfect_recall=True)
             self.observer: Any = make_observation(game, recall if recalls else None)
+            if hasattr(game, "make_py_observer") and getattr(self.observer, "dict", None):
+                self.observer = _JoinedPieces(self.observer)
             shape = self.observer.tensor.shape
         except (spiel.SpielError, AttributeError):  # whatever its type says
             raise ConfigError(f"env.id: {config.id} {_NO_TENSOR}") from None
@@ -54,7 +58,8 @@ class SpielGame(Game):
         leaf = Leaf((), shape, rules.observation_dtype)
         flags = actions + self.takes_turns  # the last is the pass
         super().__init__(EnvSpec((leaf,), flags, 0, "info", players, team=team))
-        self._config, self.everyone_observes = config, not for_sides
+        self._config, self._load_game = config, spiel.load_game
+        self.everyone_observes = not for_sides
         self._chance, self._seats = random.Random(), range(players)
         # Memory views, since they are quicker than NumPy for a few elements.
         self._flags, self._all_flags = [mask.data for mask in self.masks], self.masks.ravel().data
@@ -74,6 +79,9 @@ class SpielGame(Game):
     def _start_episode(self, seed: int | None, options: Any) -> None:
         if seed is not None:
             self._chance.seed(seed)
+            if self.draws_chance:  # from a generator that only a new game seeds
+                kwargs = self._config.kwargs | {_SEED: self._chance.getrandbits(30)}
+                self.game = self._load_game(self.game.get_type().short_name, kwargs)
         self.state: Any = self.game.new_initial_state()
         self._returns = [0.0] * len(self.rewards)
         if self._advance_to_decision():
@@ -121,6 +129,18 @@ class SpielGame(Game):
         return over
 
 
+class _JoinedPieces:
+    """A Python game's observer as OpenSpiel reads it, by its pieces. Some leave `tensor` stale."""
+
+    def __init__(self, observer: Any) -> None:
+        self._observer = observer
+        self.tensor = np.zeros(sum(map(np.size, observer.dict.values())), np.float32)
+
+    def set_from(self, state: Any, player: int) -> None:
+        self._observer.set_from(state, player)
+        np.concatenate(list(self._observer.dict.values()), None, self.tensor, casting="unsafe")
+
+
 def _draw(outcomes: list[tuple[int, float]], uniform: float) -> int:
     """The outcome into whose probability a number from 0 to 1 falls."""
     for outcome, probability in outcomes:
@@ -149,12 +169,16 @@ def _load(spiel: Any, config: EnvConfig) -> Any:
         ) from None
 
 
+def _draws_itself(kind: Any) -> bool:
+    return kind.chance_mode.name == "SAMPLED_STOCHASTIC"
+
+
 def _why_unsuitable(kind: Any, actions: int) -> str | None:
     """The reason why this type of game cannot be learned, or None if it can."""
     if kind.dynamics.name == "MEAN_FIELD":
         return "is a mean-field game, which has no fixed team of players."
-    if kind.chance_mode.name == "SAMPLED_STOCHASTIC":
-        return "draws its own chance events, so its episodes cannot be seeded."
+    if _draws_itself(kind) and _SEED not in kind.parameter_specification:
+        return f"draws its own chance events and has no {_SEED}, so its episodes cannot be seeded."
     if not (kind.provides_observation_tensor or kind.provides_information_state_tensor):
         return _NO_TENSOR
     if actions < 1:

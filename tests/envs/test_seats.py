@@ -6,7 +6,6 @@ import itertools
 
 import numpy as np
 import pettingzoo
-import pyspiel
 import pytest
 import seated_games as games
 from pettingzoo.utils import wrappers
@@ -74,14 +73,27 @@ def test_each_seat_gets_its_own_moves_and_rewards(game, workers, limit):
 
 
 @pytest.mark.parametrize(
-    "name", ["leduc_poker", "connect_four", "goofspiel", "tiny_bridge_4p", "matrix_rps"]
+    "name",
+    [
+        *(
+            "leduc_poker",
+            "connect_four",
+            "goofspiel",
+            "tiny_bridge_4p",
+            "matrix_rps",
+            "negotiation",
+        ),
+        "open_spiel.python.games.liars_poker:python_liars_poker",  # which leaves its tensor stale
+    ],
 )
-def test_an_openspiel_seat_sees_all_that_it_knows_and_no_more(name):
+def test_an_openspiel_seat_sees_all_that_it_knows_and_no_more(name, monkeypatch):
+    monkeypatch.setattr("qtroupe.envs.multiagent.sides.is_solvable", lambda _: False)  # for time
     config = EnvConfig(library="openspiel", id=name, sides="auto")
     spec, rng = probe_env(config, 0), np.random.default_rng(0)
     envs = open_envs(config, spec, spec.seats)
-    hidden = pyspiel.load_game(name).get_type().information.name != "PERFECT_INFORMATION"
     step, (game,), returns, ends = envs.reset(0), envs.tables.games(""), np.zeros(spec.seats), 0
+    kind = game.game.get_type()
+    hidden = kind.information.name != "PERFECT_INFORMATION" and name != "negotiation"  # has none
     while ends < 4:
         state, masks = game.state, step.observation[MASK]
         returns[step.envs] = returns[step.envs] * ~step.first + step.reward[:, 0]
@@ -94,6 +106,15 @@ def test_an_openspiel_seat_sees_all_that_it_knows_and_no_more(name):
             assert step.observation["observation"][row].ravel().tolist() == known
             assert np.flatnonzero(masks[row]).tolist() == state.legal_actions(seat)
         step = envs.step(step.envs, (masks * (1 + rng.random(masks.shape))).argmax(-1))
+
+
+def test_a_game_that_draws_its_own_chance_follows_its_seed():
+    config = EnvConfig(library="openspiel", id="negotiation", sides="auto")
+    spec = probe_env(config, 0)
+    tables = open_envs(config, spec, 3, scoring=True)
+    deals = [tables.reset(seeds).observation["observation"][:, 0] for seeds in ([1, 2, 1], None)]
+    assert [(one == one[0]).all(1).tolist() for one in deals] == [[True, False, True]] * 2
+    assert (deals[0] != deals[1]).any() and not spec.sides.solvable
 
 
 def test_pettingzoos_checks_are_left_out_only_where_they_cannot_fail():
