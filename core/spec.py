@@ -24,7 +24,8 @@ OMITTED: Any = ...  # the default of an argument for which None has a meaning of
 
 def check_finite(name: str, values: np.ndarray) -> None:
     """Refuses NaN, and values beyond float32, in which networks compute."""
-    fits = np.abs(values) <= np.float64(FLOAT32_MAX)
+    narrow = np.asarray(values).itemsize <= 4  # then this is the same, and far quicker
+    fits = np.isfinite(values) if narrow else np.abs(values) <= np.float64(FLOAT32_MAX)
     if not fits.all():
         bad = np.asarray(values)[~fits].flat[0]
         raise BadValueError(f"{name} is {'NaN' if np.isnan(bad) else bad}, not a finite float32")
