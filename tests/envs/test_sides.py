@@ -177,15 +177,16 @@ def test_a_function_plays_each_role_in_its_own_spaces():
 @pytest.mark.parametrize(
     ("game", "roles", "settings"),
     [
-        ("seated_games:RolesInTurn", ["painter", "reader", "counter"], {"actors.workers": 1}),
+        ("seated_games:RolesInTurn", ["painter", "reader", "counter"], {"learner.lr": 0.01}),
         ("seated_games:RolesAtOnce", ["reader", "runner"], {"algorithm": "apex"}),
     ],
 )
 def test_unlike_roles_learn(tmp_path, game, roles, settings):
-    settings = {"stop.env_steps": 30_000, "evaluation.episodes": 12} | settings
+    settings = {"stop.env_steps": 12_000, "evaluation": {"episodes": 12, "every": 10**9}} | settings
     train(roles_config(game, roles) | settings, run_dir=tmp_path, inline=True, quiet=True)
     policies = {role: load_policy(tmp_path / "last.safetensors") for role in roles}
-    assert min(played_by_hand(policies, 20).values()) > 0.8
+    shares = played_by_hand(policies, 20)
+    assert min(shares.values()) > 0.8, shares
 
 
 @SLOW
@@ -197,7 +198,7 @@ def test_an_onnx_graph_ignores_what_belongs_to_other_roles(tmp_path):
     runner, session = exported(plan, tmp_path / "policy.onnx")
     seats = json.loads(session.get_modelmeta().custom_metadata_map["qtroupe"])["seats"]
     assert seats[1] == {
-        "observation": ["observation.seat_1.action_mask", "observation.seat_1.cue"],
+        "observation": ["observation.seat_1.cue", "observation.seat_1.action_mask"],
         "action": ["action.seat_1"],
         MASK: [0, 1, 2, 3],
     }
