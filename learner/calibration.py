@@ -14,7 +14,7 @@ from ..agents.networks.heads import rescale_head
 from ..agents.networks.network import Network, TargetNetwork, largest_priority
 from ..agents.networks.scales import Gather, ValueGuess
 from ..agents.networks.sides import seats_of_networks
-from ..agents.tensors import Tensors
+from ..agents.tensors import Tensors, to_tensor
 from ..configs.schema import Config
 from ..core.experience import REWARD, Batch
 from ..core.spec import MASK, SEAT
@@ -44,12 +44,22 @@ class Sample(NamedTuple):
     observations: Tensors  # [n, ...]
     rewards: Tensor | None  # [m], if the items are sequences
     value_sizes: Tensor  # the fields of a `ValueGuess`, in units of reward
+    seats: tuple[np.ndarray, np.ndarray] | None = None  # [n] and [m] on the host, if rows show them
 
-    def of_seats(self, seats: Tensor) -> "Sample":
-        """The observations of the seats with these flags, unless it has none of them."""
-        own = seats[self.observations[SEAT.name].long()]
-        picked = {name: column[own] for name, column in self.observations.items()}
-        return self._replace(observations=picked) if own.any() else self
+    def of_seats(self, seats: list[int], learners: Learners) -> "Sample":
+        """The part of these seats. It has no observations unless every learner has some."""
+        assert self.seats
+        device = self.value_sizes.device
+        seen, paid = (to_tensor(np.flatnonzero(np.isin(one, seats)), device) for one in self.seats)
+        count = len(seen)
+        if learners.several:
+            count = int(learners.gather(torch.tensor(float(count), device=device)).amin())
+        observations = {name: one[seen] for name, one in self.observations.items() if count}
+        return Sample(
+            observations,
+            self.rewards if self.rewards is None else self.rewards[paid],
+            self.value_sizes,
+        )
 
 
 class Calibrator:
@@ -65,6 +75,7 @@ class Calibrator:
         sizes = RewardSizes if algorithm.items == "rollouts" else ReturnSizes
         self.networks, self.sizes = _find_networks(algorithm), sizes(algorithm.config)
         self._seats = seats_of_networks(algorithm)
+        self._unsurveyed: set[Network] = set()  # a side's, until a sample has its rows
         # The limits are tensors, so that a graph follows them.
         self.credible = torch.zeros((), device=device)
         self.largest_priority = torch.full((1,), math.inf, device=device)
@@ -84,10 +95,14 @@ class Calibrator:
         updates, inherited = self._algorithm.updates, bool(self._algorithm.config.start.weights)
         # A policy file, from a warm start or for a lost checkpoint, holds the acting network alone.
         loaded = set(self._algorithm.network.modules()) if updates or inherited else set()
+        if self.is_new:
+            self._unsurveyed = self.networks.keys() - loaded
         for network, targets in self.networks.items():
-            first = self.is_new and network not in loaded
-            own = sample.of_seats(self._seats[network]) if network in self._seats else sample
-            calibrate(network, targets, own, first, learners.gather)
+            seats = self._seats.get(network)
+            own = sample.of_seats(seats, learners) if seats else sample
+            calibrate(network, targets, own, network in self._unsurveyed, learners.gather)
+            if own.observations:
+                self._unsurveyed.discard(network)
         self.is_new = False
         self._set_limits()
 
@@ -151,7 +166,9 @@ def take_sample(
     # A step's reward is in the next row. That of an episode's first row is a placeholder.
     rewards = rows[REWARD][1:][where(steps)] if REWARD in rows else None
     observations = {name: column[seen] for name, column in rows.items()}
-    return Sample(observations, rewards, send(np.array(sizes, np.float32)))
+    seats = batch.rows.get(SEAT.name)
+    seats = None if seats is None else (seats[steps | finals], seats[steps])
+    return Sample(observations, rewards, send(np.array(sizes, np.float32)), seats)
 
 
 @torch.no_grad()
@@ -162,9 +179,10 @@ def calibrate(
 
     Learners must hold the same weights, so each computes the statistics of all their samples.
     """
-    if first:
-        network.survey(sample.observations, gather)
-    network.observe(sample.observations, sample.rewards, gather)
+    if sample.observations:
+        if first:
+            network.survey(sample.observations, gather)
+        network.observe(sample.observations, sample.rewards, gather)
     if network.unit:
         sizes, returns = gather(sample.value_sizes).amax(0).split([3, 1])
         sizes = rescale(sizes) if network.spec.value_rescaling else sizes

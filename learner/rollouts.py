@@ -30,7 +30,7 @@ from ..core.experience import (
     action_columns,
 )
 from ..core.rollouts import ACTED, FRAME_INDEX, NO_STATE, STATE_INDEX, RolloutChunk
-from ..core.spec import MASK
+from ..core.spec import MASK, SEAT
 from ..core.trees import unflatten
 from ..protocol.packing import unpack_whole
 from ..storage.archive import add_prefix, strip_prefix
@@ -82,7 +82,7 @@ class RolloutTrainer(Updater):
         first, is_new = self.updates, self._calibrator.is_new
         started: deque[tuple[Delivery, int]] = deque()
         if is_new:
-            self._calibrate(rows, returns, learners)
+            self._calibrate(arrays, rows, returns, learners)
         for minibatch in self._minibatches(rollouts):
             yield
             delivery = self._start(minibatch.tensors, minibatch.share, learners, usual=True)
@@ -95,14 +95,14 @@ class RolloutTrainer(Updater):
         inherited = bool(self.agent.config.start.weights)
         due = (calibration_is_due(one + 1, inherited) for one in range(first, self.updates))
         if not is_new and any(due):
-            self._calibrate(rows, returns, learners)
+            self._calibrate(arrays, rows, returns, learners)
         elif not is_new:
             self._calibrator.sizes.add(returns)
 
     def update(self, arrays: Arrays, learners: Learners = ALONE) -> None:
         """Makes only the first of a batch's updates, as a trial."""
         rollouts, rows, returns = self.view_rollouts(arrays, learners)
-        self._calibrate(rows, returns, learners)
+        self._calibrate(arrays, rows, returns, learners)
         if (minibatch := next(self._minibatches(rollouts), None)) is None:
             raise ConfigError(f"{self._name}.minibatches should yield at least one minibatch")
         self._finish(self._start(minibatch.tensors, 1, learners, usual=False), self.updates)
@@ -162,7 +162,9 @@ class RolloutTrainer(Updater):
                 )
             yield one
 
-    def _calibrate(self, rows: Tensors, returns: Returns, learners: Learners) -> None:
+    def _calibrate(
+        self, arrays: Arrays, rows: Tensors, returns: Returns, learners: Learners
+    ) -> None:
         sizes = self._calibrator.sizes.measure(returns, self.updates)
         places = np.stack(np.nonzero(returns.valid))
         most = _SAMPLED_VALUES // sum(math.prod(one.seen_shape) for one in self.agent.env.leaves)
@@ -171,4 +173,6 @@ class RolloutTrainer(Updater):
         where = to_tensor(places, self.device).unbind()
         observations = {name: column[where] for name, column in rows.items()}
         sent = to_tensor(np.array(sizes, np.float32), self.device)
-        self._calibrator.fit(Sample(observations, rows[REWARD][1:][where], sent), learners)
+        seats = arrays[SEAT.name][tuple(places)] if SEAT.name in arrays else None
+        both = None if seats is None else (seats, seats)
+        self._calibrator.fit(Sample(observations, rows[REWARD][1:][where], sent, both), learners)

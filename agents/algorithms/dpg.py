@@ -76,7 +76,11 @@ class ActorCritic(nn.Module):
         if not self.training:
             return {"action": action, "value": self.values(state, action).amin(-1)}
         value = self.values(state.detach(), action.requires_grad_()).mean(-1)
-        return {"action": action, "value": value, "proposal": proposal, "state": state}
+        learning = {"proposal": proposal, "state": state}
+        # Here, since no gradient leads from one output to another once the sides' are joined.
+        if value.requires_grad:
+            (learning["slope"],) = torch.autograd.grad(value.sum(), action)
+        return {"action": action.detach(), "value": value.detach()} | learning
 
     def values(self, state: Tensor, action: Tensor) -> Tensor:
         """`[..., critic]` values of an action, before the network's output scale."""
@@ -198,7 +202,7 @@ class DPG(Algorithm):
         return td_target(steps.returns, steps.discounts, next_value, rescaling=False)
 
     def _policy_loss(self, batch: TrainingBatch, outputs: dict[str, Tensor]) -> Tensor:
-        (slope,) = torch.autograd.grad(outputs["value"].sum(), outputs["action"])
+        slope = outputs["slope"]
         # A step of one size in every state, or those next to a fall would take all the attention.
         typical = slope.square().mean(-1, keepdim=True).sqrt()
         # Dimensions that hardly matter drift to the middle, where noise can try both sides.

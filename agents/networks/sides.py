@@ -22,7 +22,7 @@ class SideNetworks(nn.Module):
 
     def __init__(self, networks: list[nn.Module], of_seat: tuple[int, ...]) -> None:
         super().__init__()
-        self.each = nn.ModuleList(networks)
+        self.each, self.of_seat = nn.ModuleList(networks), of_seat
         owners = torch.tensor(of_seat) == torch.arange(len(networks))[:, None]
         self.register_buffer("owners", owners, persistent=False)
 
@@ -37,6 +37,7 @@ class SideNetworks(nn.Module):
         return outputs, None if state is None else self.of_own_network(seats[0], after)
 
     def advance(self, rows: Tensors, state: Tensor) -> Tensor:
+        """As in `Network`. Without it, the first network's would answer for all."""
         after = self(rows, state)[1]
         assert after is not None
         return after
@@ -79,12 +80,12 @@ def for_each_side(network: nn.Module, rows: Tensors, function: Callable[[Any], T
     return network.of_own_network(rows[SEAT.name], [function(one) for one in network.each])
 
 
-def seats_of_networks(module: nn.Module) -> dict[nn.Module, Tensor]:
-    """For each part of a side's network in the module, the flags of the seats that it plays."""
+def seats_of_networks(module: nn.Module) -> dict[nn.Module, list[int]]:
+    """For each part of a side's network in the module, the seats that it plays."""
     return {
-        part: seats
+        part: [seat for seat, owner in enumerate(sides.of_seat) if owner == index]
         for sides in module.modules()
         if isinstance(sides, SideNetworks)
-        for network, seats in zip(sides.each, sides.owners, strict=True)
+        for index, network in enumerate(sides.each)
         for part in network.modules()
     }
