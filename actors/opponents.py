@@ -13,7 +13,8 @@ from ..core.trees import Tree
 from ..envs.batched import Step
 from ..envs.multiagent.seats import Opponents
 from ..envs.multiagent.tables import Tables
-from ..evaluation.contestants import AgentContestant, Contestant, enter
+from ..evaluation.contestants import AgentContestant, Contestant
+from ..evaluation.referee import enter_fixed
 from ..protocol.messages import GetRivals, Rivals
 from ..protocol.sockets import Client
 from ..roles.place import Place
@@ -65,7 +66,7 @@ class FromPool(Source):
 
         self._client, self._pause, self._asked_at = client, pause, -math.inf
         self._members = [_Member(tables, PolicyRunner(agent), rng) for _ in range(2)]
-        self._has_one, self._dealt = False, math.inf
+        self._has_one, self._dealt = False, 0
 
     def draw(self, games: int) -> Contestant | None:
         current, spare = self._members
@@ -88,8 +89,8 @@ class FromPool(Source):
         opponent.return_sum += float(returns.sum())
 
     def _is_due(self) -> bool:
-        waited = time.monotonic() - self._asked_at
-        return self._dealt >= _GAMES_FOR_A_MEMBER and waited >= self._pause
+        used = self._dealt >= _GAMES_FOR_A_MEMBER or not self._has_one
+        return used and time.monotonic() - self._asked_at >= self._pause
 
     def _ask(self) -> None:
         met = [one for one in self._members if one.ended]
@@ -148,8 +149,10 @@ def make_opponents(place: Place, tables: Tables) -> Opponents | None:
     settings, sides = place.config.self_play, place.plan.spec.sides
     rng = seeds.generator(place.config.seed, "opponents", place.welcome.lease)
     sources: dict[Source, float] = {}
+    files = place.plan.facts.opponents
     for one in settings.opponents:
-        sources[Fixed(enter("self_play.opponents", one.player, tables)(rng))] = one.share
+        entry = enter_fixed("self_play.opponents", one.player, tables, place.config, files)
+        sources[Fixed(entry(rng))] = one.share
     if settings.pool_share:
         client, pause = place.ask_coordinator(), _PAUSE_SECONDS * place.timed
         sources[FromPool(place.plan.agent, tables, client, pause, rng)] = settings.pool_share

@@ -10,11 +10,12 @@ import numpy as np
 from ..configs.goals import goal_reached, shortfalls
 from ..configs.schema import Config
 from ..core import seeds
+from ..core.experience import Arrays
 from ..envs.batched import BatchedEnvs
 from ..envs.multiagent.tables import Tables
 from ..processes.machine import usable_cpus
 from ..processes.stopwatch import WAITING, Stopwatch
-from ..protocol.messages import Assignment, Done, GetAssignment, Score
+from ..protocol.messages import Assignment, Done, GetAssignment, Rivals, Score
 from ..protocol.sockets import Client
 from ..roles.place import Place
 from .players import AgentPlayer
@@ -37,7 +38,7 @@ _NEAR_FACTOR = 4
 
 
 class Scorer:
-    """Scores weights on the run's evaluation episodes. The `coordinator` has any pool."""
+    """Scores weights on the run's evaluation episodes. `pool` and `files` are a `Referee`'s."""
 
     def __init__(
         self,
@@ -45,12 +46,13 @@ class Scorer:
         envs: BatchedEnvs,
         runner: "PolicyRunner",
         lease: int,
-        coordinator: Client | None = None,
+        pool: Client | Rivals | None = None,
+        files: Arrays | None = None,
     ) -> None:
         self._config, self._runner, options = config, runner, config.evaluation
         limits = options.max_steps, options.time_limit
         if isinstance(envs, Tables):
-            self._dealer = Referee(config, envs, runner, options.epsilon, limits, coordinator)
+            self._dealer = Referee(config, envs, runner, options.epsilon, limits, pool, files)
         else:
             seat = functools.partial(AgentPlayer, runner=runner, epsilon=options.epsilon)
             self._dealer = Dealer(envs, seat, *limits, not options.epsilon)

@@ -2,12 +2,15 @@
 
 import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..configs.schema import Config
 from ..core import seeds
+from ..core.errors import ConfigError
+from ..core.experience import Arrays
 from ..core.figures import MAX_NAMES, NASH_CONV, RATING
 from ..envs.multiagent.games import open_game
 from ..envs.multiagent.spiel import SpielGame
@@ -25,8 +28,8 @@ if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
 
 Limits = tuple[int, int | None]  # as in `episode_limit`
-_RIVALS = 3  # of the pool, against which weights are rated
-_OPENING = 2  # random moves in those games, since two policies without chance would repeat one
+_OPENING = 2  # random moves in rated games, since two policies without chance would repeat one
+_RATED_SEEDS = 2**19  # after an evaluation's first, among which its rated games begin
 _ANSWER_SECONDS = 0.1
 
 
@@ -37,6 +40,19 @@ def self_play(tables: Tables, runner: "PolicyRunner", round_: Round) -> Lineup:
     agent = enter_agent(runner, tables)(seeds.generator(round_.seeds[0] or 0, "moves"))
     seating = np.zeros((len(round_.seeds), tables.spec.players), int)
     return Lineup(round_, tables.spec, [agent], seating, sides.of_seat)
+
+
+def enter_fixed(key: str, name: str, tables: Tables, config: Config, files: Arrays) -> Entry:
+    """As `enter`, but from a run's own copy of a policy file, which may name its classes."""
+    if name not in files:
+        return enter(key, name, tables)
+    from ..agents.policy.policy import load_runner
+
+    trusted, data = [path for _, path in config.agent_import_paths], files[name].tobytes()
+    try:
+        return enter_agent(load_runner(Path(name), trusted=trusted, data=data), tables)
+    except ConfigError as error:
+        raise ConfigError(f"{key}: {name}: {error}") from None
 
 
 def play_match(
@@ -71,8 +87,8 @@ def play_match(
 class Referee:
     """Plays `evaluation.opponents`, and adds the figures that judge the policy as a whole.
 
-    Those are its NashConv where the game is small enough, or else its rating against the pool that
-    the `coordinator` has.
+    Those are its NashConv where the game is small enough, or else its rating against the `pool`:
+    the coordinator that has it, or its answer. `files` are as in `enter_fixed`.
     """
 
     def __init__(
@@ -82,14 +98,18 @@ class Referee:
         runner: "PolicyRunner",
         epsilon: float,
         limits: Limits,
-        coordinator: Client | None = None,
+        pool: Client | Rivals | None = None,
+        files: Arrays | None = None,
     ) -> None:
         sides = runner.agent.env.sides
         assert sides
         self.envs, self._runner, self._sides = tables, runner, sides
         self._epsilon, self._limits, self._agent = epsilon, limits, enter_agent(runner, tables)
         self._names = config.evaluation.opponents if sides.count > 1 else ()
-        self._opponents = [enter("evaluation.opponents", name, tables) for name in self._names]
+        self._opponents = [
+            enter_fixed("evaluation.opponents", name, tables, config, files or {})
+            for name in self._names
+        ]
         self._nash_conv, self._rivals = None, []
         remembers = runner.state_shape or any(one.stack > 1 for one in runner.agent.env.leaves)
         if self._names and sides.solvable and not remembers:
@@ -97,7 +117,7 @@ class Referee:
             assert isinstance(game, SpielGame)
             self._nash_conv = NashConv(game, runner)
         rates = self._names and (not self._nash_conv or config.evaluation.metric == RATING)
-        self._coordinator = coordinator if rates else None
+        self._pool = pool if rates else None
 
     def score(self, count: int, seed: int, wanted: Sequence[str] = ()) -> Stepwise[Evaluation]:
         """As a `Dealer` does. A figure of the whole policy is the same in each episode."""
@@ -113,8 +133,8 @@ class Referee:
                 figures[f"return_against/{name}"] = np.where(met == index, played.returns, np.nan)
         if self._nash_conv:
             figures[NASH_CONV] = np.full(count, (yield from self._nash_conv()))
-        if self._coordinator:
-            figures[RATING] = np.full(count, (yield from self._rate(self._coordinator, games)))
+        if self._pool:
+            figures[RATING] = np.full(count, (yield from self._rate(self._pool, games)))
         kept = list(played.info.items())[: MAX_NAMES - len(figures)]
         return dataclasses.replace(played, info=dict(kept) | figures, estimates={})
 
@@ -124,16 +144,16 @@ class Referee:
     def _opponent_of(self, games: int, opponents: int) -> np.ndarray:
         return np.arange(games) // self._sides.count % opponents
 
-    def _rate(self, coordinator: Client, games: range) -> Stepwise[float]:
-        """The Elo that explains its results against the pool's best. The first weights have 0."""
-        coordinator.send(GetRivals(strongest=_RIVALS + 1))
-        while (reply := coordinator.receive(Rivals, _ANSWER_SECONDS)) is None:
-            yield 0
-        others = [
-            one for one in reply.members if one.weights.version.updates != self._runner.updates
-        ]
-        if not (rivals := others[:_RIVALS]):
-            return reply.members[0].rating if reply.members else 0.0
+    def _rate(self, pool: Client | Rivals, games: range) -> Stepwise[float]:
+        """The Elo that explains its results against some of the pool. The first weights have 0."""
+        members, updates = (yield from _members(pool)), self._runner.updates
+        if not (rivals := [one for one in members if one.weights.version.updates != updates]):
+            return members[0].rating if members else 0.0
+        # Each rating builds on earlier ones, so the luck of one set of seeds would add up.
+        first = games.start + int(
+            seeds.generator(games.start, "rating", updates).integers(_RATED_SEEDS)
+        )
+        games = range(first, first + len(games))
         entries = [self._agent, *(self._enter(*pair) for pair in enumerate(rivals))]
         opening = _OPENING * (not self._runner.algorithm.stochastic)
         played = yield from self._play(entries, games, opening=opening)
@@ -149,3 +169,13 @@ class Referee:
             self._rivals.append(type(self._runner)(self._runner.agent))
         self._rivals[index].load(rival.weights.arrays, rival.weights.version.updates)
         return enter_agent(self._rivals[index], self.envs)
+
+
+def _members(pool: Client | Rivals) -> Stepwise[list[Rival]]:
+    """Those to be rated against. While the coordinator is away, its owner can do other work."""
+    if isinstance(pool, Rivals):
+        return pool.members
+    pool.send(GetRivals(for_rating=True))
+    while (reply := pool.receive(Rivals, _ANSWER_SECONDS)) is None:
+        yield 0
+    return reply.members

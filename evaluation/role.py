@@ -6,6 +6,7 @@ from ..core.errors import RunError
 from ..envs.batched import BatchedEnvs
 from ..envs.copies import copies_advice, first_index
 from ..envs.opening import open_envs
+from ..protocol.messages import Rivals
 from ..protocol.sockets import Client
 from ..roles.place import LEARNER, Building, Place, Plan, Work
 from .evaluator import Evaluator, Scorer
@@ -25,11 +26,12 @@ def scored_at_once(plan: Plan) -> int:
 
 
 def make_scorer(
-    plan: Plan, envs: BatchedEnvs, lease: int, coordinator: Client | None = None
+    plan: Plan, envs: BatchedEnvs, lease: int, pool: Client | Rivals | None = None
 ) -> Scorer:
     from ..agents.policy.runner import PolicyRunner
 
-    return Scorer(plan.config, envs, PolicyRunner(plan.agent, taped=True), lease, coordinator)
+    runner = PolicyRunner(plan.agent, taped=True)
+    return Scorer(plan.config, envs, runner, lease, pool, plan.facts.opponents)
 
 
 def open_role_envs(place: Place, count: int, **options: Any) -> BatchedEnvs:

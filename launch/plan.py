@@ -4,6 +4,7 @@ from ..actors.layout import choose_layout
 from ..agents.spec import AgentSpec, choose_network
 from ..configs.loading import with_defaults
 from ..configs.schema import Config
+from ..configs.self_play import kind_of
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
 from ..core.spec import EnvSpec
@@ -56,10 +57,22 @@ def make_plan(config: Config, facts: RunFacts) -> Plan:
     return Plan(agent, facts, layout, prefetch, expected)
 
 
+def acting_networks(config: Config) -> int:
+    """How many networks an actor holds. Those of its opponents are never remote."""
+    plays = config.self_play
+    files = sum(kind_of(one.player) == "policy" for one in plays.opponents)
+    return (config.actors.inference != "remote") + 2 * bool(plays.pool_share) + files
+
+
 def _check_sides(config: Config, spec: EnvSpec) -> None:
     plays = config.self_play
-    if (plays.pool_share or plays.opponents) and not (spec.sides and spec.sides.count > 1):
-        raise ConfigError(f"self_play: {config.env.id} has no opposed sides, so no opponents")
+    wanted = {
+        "self_play": plays.pool_share or plays.opponents,
+        "evaluation.opponents": {*config.evaluation.opponents} - {"random"},
+    }
+    for key in wanted:
+        if wanted[key] and not (spec.sides and spec.sides.count > 1):
+            raise ConfigError(f"{key}: {config.env.id} has no opposed sides, so no opponents")
     if spec.sides and config.env.single_copy:
         raise ConfigError("env.single_copy: a game with sides needs copies for its evaluation")
     if spec.sides and config.actors.envs < spec.seats * max(1, config.actors.workers):

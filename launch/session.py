@@ -20,7 +20,7 @@ from ..evaluation.rounds import finish
 from ..processes.interrupts import Interrupts, pausing
 from ..processes.logs import logging_to, separate_log, timestamped_handler
 from ..processes.watchdog import AwakeClock
-from ..protocol.messages import Assignment, RunFacts, Score
+from ..protocol.messages import Assignment, GetRivals, Rivals, RunFacts, Score
 from ..protocol.sockets import Server
 from ..roles.addresses import coordinator_endpoint, open_transport
 from ..roles.place import Plan
@@ -169,7 +169,7 @@ class Session:
         if spec and config.env.single_copy and not self.starts_roles:
             # An actor that has outlived the last coordinator holds the only copy.
             return preflight_from_spec(config, spec)
-        return preflight(config, self.inline, spec)
+        return preflight(config, self.inline, stored)
 
     def _create(self, place: RunFolder | str, config: Config) -> StoredRun:
         folder = RunFolder.fresh(place) if isinstance(place, str) else place
@@ -256,7 +256,9 @@ class Session:
         lease = coordinator.roster.starts["evaluator-0"] + 1
         with self._calling_user_code("evaluator"):
             while task := coordinator.assignment():
-                coordinator.add_score(probe(_score, plan.config, plan, lease, task, torch=True))
+                rivals = coordinator.results.pool.answer(GetRivals(for_rating=True))
+                score = probe(_score, plan.config, plan, lease, task, rivals, torch=True)
+                coordinator.add_score(score)
 
     def _conclude(self, identity: dict[Path, bytes]) -> Summary | None:
         """Writes and reports the results, or takes back a start whose settings did not work."""
@@ -287,7 +289,7 @@ class Session:
         return summary
 
 
-def _score(_: Config, plan: Plan, lease: int, assignment: Assignment) -> Score:
+def _score(_: Config, plan: Plan, lease: int, assignment: Assignment, rivals: Rivals) -> Score:
     envs = open_envs(*plan.evaluation, scored_at_once(plan), scoring=True)
     with contextlib.closing(envs):
-        return finish(make_scorer(plan, envs, lease).carry_out(assignment, ""))
+        return finish(make_scorer(plan, envs, lease, rivals).carry_out(assignment, ""))

@@ -19,6 +19,7 @@ from ..processes.user_code import working_directory
 from ..processes.watchdog import IMPORT_SECONDS
 from ..protocol.messages import Role
 from .forks import open_forks
+from .plan import acting_networks
 from .session import STEP_SECONDS, Session
 
 HEALTHY_SECONDS = 20.0  # of being ready, after which a role's earlier deaths are forgiven
@@ -130,7 +131,7 @@ class Supervisor(Session):
             self._check_at = now + _SECONDS_PER_SLOT * len(self._slots)
 
     def _start(self, slot: _Slot) -> None:
-        role, remote = slot.role, self._coordinator.config.actors.inference == "remote"
+        role, remote = slot.role, not acting_networks(self._coordinator.config)
         job = Job(
             slot.name,
             "qtroupe.launch.role_process:run_supervised",

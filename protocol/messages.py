@@ -1,6 +1,6 @@
 """Every message that roles exchange. A message's kind on the wire is its class name."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -74,6 +74,8 @@ class RunFacts:
     hints: MemoryHints
     algorithm: AlgorithmFacts
     evaluation_spec: EnvSpec | None = None  # if that has an environment of its own
+    # The bytes of each opponent's policy file, by the name in the config.
+    opponents: dict[str, np.ndarray] = field(default_factory=dict)
 
 
 class Welcome(Message):
@@ -178,9 +180,9 @@ class Score(Message):
 
 
 class GetRivals(Message):
-    """Asks for members of the pool: the best rated, or else one that is drawn by how hard it is."""
+    """Asks for members of the pool: those to be rated against, or one drawn by how hard it is."""
 
-    strongest: Annotated[int, Field(ge=0, le=16)] = 0
+    for_rating: bool = False
     # The newest weights' mean return against members, by their updates, and its number of games.
     results: Annotated[list[tuple[Natural, float, Natural]], Field(max_length=16)] = []
 

@@ -23,7 +23,8 @@ from ..storage.files import BusyError, is_locked, lock_folder, read_bytes, user_
 from ..storage.upgrade import RUN
 
 POLICIES = "policies"
-WEIGHTS, DEMONSTRATIONS = "weights", "demonstrations"  # the kinds of what a run starts from
+# The kinds of what a run starts from.
+WEIGHTS, DEMONSTRATIONS, OPPONENTS = "weights", "demonstrations", "opponents"
 _LOCK_TRIES = 5
 _LONGEST_NAME = 120
 

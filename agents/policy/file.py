@@ -85,14 +85,18 @@ def write_policy(
     write_atomic(path, safetensors.numpy.save(weights.arrays, {_KEY: json.dumps(description)}))
 
 
-def read_policy(path: Path) -> StoredPolicy:
-    """Reads a policy file, or a run folder's best. It imports nothing that the file names."""
-    if patiently(path, Path.is_dir):
+def read_policy(path: Path, data: bytes | None = None) -> StoredPolicy:
+    """Reads a policy file, or a run folder's best. It imports nothing that the file names.
+
+    `data` is a copy of the file, which is read in its place.
+    """
+    if data is None and patiently(path, Path.is_dir):
         path /= BEST
-    if not patiently(path, Path.is_file):
+    if data is None and not patiently(path, Path.is_file):
         raise ConfigError(f"there is no policy at {path}")
     try:
-        data = read_bytes(path)  # since `safe_open` calls every I/O error a missing file
+        if data is None:
+            data = read_bytes(path)  # since `safe_open` calls every I/O error a missing file
         arrays = safetensors.numpy.load(data)  # which also checks the header
         header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
         description = POLICY.read(path, json.loads(header["__metadata__"][_KEY]))

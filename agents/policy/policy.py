@@ -154,11 +154,14 @@ class Policy:
 
 
 def load_runner(
-    path: Path, allow: Collection[str] = (), trusted: Collection[ImportPath] = ()
+    path: Path,
+    allow: Collection[str] = (),
+    trusted: Collection[ImportPath] = (),
+    data: bytes | None = None,
 ) -> PolicyRunner:
     """Builds a policy file's agent. Each class that it names must be `trusted`, or be defined in a
-    module of `allow`."""
-    agent, arrays, updates, *_ = read_policy(path)
+    module of `allow`. `data` is as in `read_policy`."""
+    agent, arrays, updates, *_ = read_policy(path, data)
     named = agent.policy_parts
     if not all(part in trusted or part.comes_from(allow) for part in named):
         raise ConfigError(

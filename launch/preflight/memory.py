@@ -22,6 +22,7 @@ from ...processes.own_process import descendants
 from ...replay.footprint import bytes_per_step, reserve_bytes
 from ...replay.snapshots import PIECE_BYTES
 from ...roles.place import Plan
+from ..plan import acting_networks
 
 _MIB = 2**20
 # Measured, with the libraries loaded and nothing else.
@@ -99,7 +100,9 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     if plan.has_rollouts:  # as rows, joined, compressed and sent
         building, stored = 4 * plan.batch_bytes / actors.envs, 0
         requests, batches = actors.count * plan.batch_bytes, _rollouts_bytes(plan)
-    acting = _PYTHON if actors.inference == "remote" else network
+    held = acting_networks(config)
+    acting = network + (held - 1) * weights if held else _PYTHON
+    pool = config.self_play.pool_size * weights * bool(plan.spec.sides)
     return {
         "replay": _PYTHON + stored + requests + min(stored, 2 * PIECE_BYTES),
         "learner": torch + copies + requests / config.learner.count + batches,
@@ -107,7 +110,7 @@ def process_bytes(plan: Plan) -> dict[str, float]:
         "inference": network + asked * playing,
         "actor": acting + library + workers + actors.envs * (game + playing + building),
         "evaluator": network + library + scored * (game + playing),
-        "coordinator": _PYTHON + library + 6 * weights,
+        "coordinator": _PYTHON + library + 6 * weights + pool,
     }
 
 
@@ -137,7 +140,7 @@ def run_bytes(plan: Plan, inline: bool = False) -> dict[str, float]:
     """The expected memory of all processes of each role. An inline run loads libraries once."""
     config = plan.config
     counts = config.processes | {"coordinator": 1} | ({"relay": 0} if inline else {})
-    actor = _PYTHON if config.actors.inference == "remote" else _TORCH
+    actor = _TORCH if acting_networks(config) else _PYTHON
     shared = {"replay": _PYTHON, "inference": _TORCH, "actor": actor, "evaluator": _TORCH}
     shared = shared if inline else {}
     return {

@@ -1,6 +1,7 @@
 """Finds what `start.*` names before a run begins, so that a mistake costs nothing.
 
 That is first weights, and demonstrations from a function that is played or from a Minari dataset.
+The policy files of opponents are kept in the same way.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import hashlib
 import importlib.util
 import json
 import logging
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -17,6 +19,7 @@ import numpy as np
 from ...agents.policy.file import StoredPolicy, read_policy
 from ...configs.import_paths import ImportPath, is_import_path
 from ...configs.schema import Config
+from ...configs.self_play import kind_of
 from ...core import seeds
 from ...core.demonstrations import (
     INPUT_REWARD,
@@ -36,9 +39,9 @@ from ...evaluation.players import FunctionPlayer
 from ...evaluation.rounds import Recorder, Round, episode_limit, finish
 from ...roles.place import Plan
 from ...storage.archive import Archive, write_archive
-from ...storage.files import user_path
+from ...storage.files import read_bytes, user_path
 from ...storage.upgrade import ORIGIN
-from ...tracking.run_folder import DEMONSTRATIONS, WEIGHTS
+from ...tracking.run_folder import DEMONSTRATIONS, OPPONENTS, WEIGHTS
 from ...tracking.stored_run import StoredRun
 from ...tracking.warm_start import weights_file
 from .probe import probe
@@ -49,7 +52,7 @@ _log = logging.getLogger(__name__)
 
 
 class Origin:
-    """A run's first weights and its demonstrations, as `archives` by kind.
+    """A run's first weights, its demonstrations and its opponents' files, as `archives` by kind.
 
     A `stored` run has its own copies, and needs no first weights once it has a checkpoint.
     """
@@ -67,6 +70,13 @@ class Origin:
                 archive = _weights(plan) if kind == WEIGHTS else _demonstrations(plan)
                 self._new.append(kind)
             self.archives[kind] = archive
+        if files := plan.facts.opponents:
+            digests = {name: hashlib.sha256(one.data).hexdigest() for name, one in files.items()}
+            self.archives[OPPONENTS] = Archive(
+                {"names": ", ".join(files), "sha256": digests}, files
+            )
+            if not files.keys() <= _kept_opponents(stored).keys():
+                self._new.append(OPPONENTS)
 
     def keep(self, run: StoredRun) -> None:
         """Gives the run its own copy of what it does not have yet."""
@@ -80,8 +90,32 @@ class Origin:
             WEIGHTS: "starting from the weights of {file}, which have had {updates:,} updates",
             DEMONSTRATIONS: "{episodes:,} demonstrations from {source}, with {steps:,} steps and a "
             "mean return of {mean_return:.4g}",
+            OPPONENTS: "playing against the run's own copy of {names}",
         }
         return [texts[kind].format(**archive.facts) for kind, archive in self.archives.items()]
+
+
+def opponent_files(config: Config, stored: StoredRun | None) -> Arrays:
+    """The bytes of the policy file of each opponent that has one. A `stored` run has its own.
+
+    So a role plays the same opponent on any host, whatever has become of the file or of the working
+    directory. A name that stands for no file is left for `try_player` to refuse.
+    """
+    kept, files = _kept_opponents(stored), {}
+    for key, name in config.fixed_players:
+        if name in kept:
+            files[name] = kept[name]
+        elif kind_of(name) == "policy" and os.path.exists(user_path(name)):  # noqa: PTH110
+            try:
+                files[name] = np.frombuffer(read_bytes(weights_file(name)), np.uint8)
+            except (ConfigError, OSError) as error:
+                raise ConfigError(f"{key}: {name}: {error}") from None
+    return files
+
+
+def _kept_opponents(stored: StoredRun | None) -> Arrays:
+    archive = stored and stored.origin(OPPONENTS)
+    return archive.arrays if archive else {}
 
 
 def _weights(plan: Plan) -> Archive:

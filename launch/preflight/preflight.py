@@ -36,6 +36,7 @@ from ...envs.registrations import (
     registrations_here,
 )
 from ...evaluation.contestants import try_player
+from ...evaluation.referee import enter_fixed
 from ...processes.machine import peak_memory
 from ...protocol.messages import RunFacts
 from ...protocol.packing import pack
@@ -43,18 +44,20 @@ from ...roles.place import Plan
 from ...tracking.resumption import Resumption
 from ...tracking.stored_run import StoredRun
 from ..plan import make_plan
+from .origin import opponent_files
 from .probe import probe, probing
 
 _MARGIN = 1.25  # a trained agent sees more than a random one does
 
 
 def preflight(
-    config: Config, imports_algorithm: bool = False, stored: EnvSpec | None = None
+    config: Config, imports_algorithm: bool = False, run: StoredRun | None = None
 ) -> Plan:
     """Unless it `imports_algorithm`, this process stays free of torch and of the user's code.
 
-    `stored` is the spec of the run that is to go on.
+    `run` is the one that is to go on.
     """
+    stored, opponents = run and run.spec, opponent_files(config, run)
     with contextlib.nullcontext() if imports_algorithm else probing():
         callers = registrations_here(config)
         spec, evaluation, hints = probe(_probe_envs, config, stored, callers)
@@ -63,7 +66,7 @@ def preflight(
         algorithm = probe(_try_algorithm, config, spec, torch=True)
         if evaluation and algorithm.state_shape and not stored:
             spec, evaluation = probe(match_reward_inputs, config, _seed(config), spec, evaluation)
-        plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation))
+        plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation, opponents))
         if any(name != "random" for _, name in config.fixed_players):
             probe(_try_opponents, plan.config, plan, torch=True)
         # Only a table's size depends on the hints, and only where images or records are large.
@@ -110,26 +113,36 @@ def _try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
 
 
 def _try_opponents(config: Config, plan: Plan) -> None:
-    with contextlib.closing(open_envs(config.env, plan.spec, 1, scoring=True)) as tables:
-        for key, name in config.fixed_players:
-            if not isinstance(tables, Tables):
-                raise ConfigError(f"{key}: {config.env.id} has no sides, so no opponents")
-            try_player(key, name, tables, config.actors.workers if "self_play" in key else 0)
+    """Each on the environment on which it will play."""
+    for key, name in config.fixed_players:
+        trains, files = key.startswith("self_play"), plan.facts.opponents
+        env, spec = (config.env, plan.spec) if trains else plan.evaluation
+        with contextlib.closing(open_envs(env, spec, 1, scoring=True)) as tables:
+            assert isinstance(tables, Tables)
+            if name in files:
+                enter_fixed(key, name, tables, config, files)
+            else:
+                try_player(key, name, tables, config.actors.workers * trains)
 
 
 def _sample(config: Config, plan: Plan) -> MemoryHints:
     """Plays at random, for the length of episodes and the compression of images.
 
-    A slow environment gives less than a block, which compresses worse.
+    A slow environment gives less than a block, which compresses worse. Of a game's seats, it
+    follows the one that moves first.
     """
     block: list[Arrays] = []
     sizes: list[tuple[int, int]] = []
     steps = episodes = 0
+    followed = None
     with (
         contextlib.suppress(RunError),  # an actor will meet it too, under `env.on_error`
         contextlib.closing(open_envs(config.env, plan.spec, 1)) as envs,
     ):
-        for step in random_steps(envs, plan.spec, _seed(config)):
+        for rows in random_steps(envs, plan.spec, _seed(config)):
+            followed = rows.envs[0] if followed is None else followed
+            if not len((step := rows.select(rows.envs == followed)).envs):
+                continue
             block.append(step.observation)
             if len(block) == plan.layout.block_length:
                 sizes, block = sizes + _sizes(block, plan.layout), []

@@ -195,7 +195,7 @@ def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | N
         folder.check_unused()
     find_user_modules()
     with probing():
-        plan = preflight(config, stored=stored and stored.spec)
+        plan = preflight(config, run=stored)
         if stored:
             check_resumption(plan, stored)
         Origin(plan, stored)

@@ -78,7 +78,7 @@ def prepare(runs: list[SweepRun], inline: bool) -> float:
             unseeded = repr(dotted_values(run.config, only_given=True) | {"seed": 0})
             if unseeded not in plans:
                 with naming(run.labels):
-                    plans[unseeded] = preflight(run.config, stored=run.stored and run.stored.spec)
+                    plans[unseeded] = preflight(run.config, run=run.stored)
                     Origin(plans[unseeded], run.stored)
             run.config = plans[unseeded].config.model_copy(update={"seed": run.config.seed})
     return max((sum(run_bytes(plan, inline).values()) for plan in plans.values()), default=0)
