@@ -38,6 +38,7 @@ SMALL = (
 POLE = "env.id=CartPole-v1"
 FILM = "env.id=known_envs:Film-v0 env.kwargs.shapes=[[21,19,3]] env.frame_stack=2"
 TEAM = "env.library=pettingzoo env.id=known_games:SpellInTurn"
+HUNT = "env.library=pettingzoo env.id=secret_games:Hunt env.sides=auto actors.envs=3"
 SETTINGS = {
     "apex": f"{POLE} agent.value_rescaling=true learner.optimizer=adamw",
     "masks": "env.id=Taxi-v4 agent.munchausen=0.9",
@@ -59,6 +60,10 @@ SETTINGS = {
     "ppo": "env.id=action_envs:Checking-v0 env.kwargs.mask=info algorithm=ppo",
     "recurrent_ppo": f"{TEAM} algorithm=recurrent_ppo learner.batch_size=6",
     "impala": f"{FILM} algorithm=impala learner.batch_size=2",
+    "mmd": "env.library=openspiel env.id=tic_tac_toe algorithm=mmd learner.batch_size=2",
+    "mmd for each side": f"{HUNT} algorithm=mmd learner.batch_size=6",
+    "r2d2 for each side": f"{HUNT} algorithm=r2d2",
+    "dpg for each side": f"{HUNT} algorithm=dpg env.kwargs.continuous=true",
 }
 SOURCES = {name: ({"env.id": "-"}, settings) for name, settings in SETTINGS.items()}
 SOURCES |= {path.stem: (path, "") for path in sorted(EXAMPLES.glob("algorithms/*.yaml"))}
