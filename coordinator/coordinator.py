@@ -25,7 +25,7 @@ from ..tracking.metrics import Row
 from ..tracking.results import Results
 from ..tracking.run_folder import DEMONSTRATIONS, WEIGHTS
 from ..tracking.stored_run import StoredRun
-from ..tracking.summary import Summary
+from ..tracking.summary import Summary, yardstick
 from .budget import Budget
 from .roster import Clock, Health, Member, Roster, check_config
 from .status import Meter, score_report, status_report, takes_turns
@@ -65,6 +65,7 @@ class Coordinator:
         self.misconfigured = False
         self.items = facts.algorithm.defaults.items
         self.turns = takes_turns(config, self.items)
+        self.yardstick = yardstick(config, facts.spec)
         self._facts, self._server, self._launched = facts, server, launched
         # Most roles send the same text, and parsing is slow.
         check = functools.partial(check_config, config, facts.algorithm.defaults)
@@ -276,7 +277,8 @@ class Coordinator:
                 report = status_report(
                     self.roster, self.phase, self.progress, rates, self.held, self.turns
                 )
-                return wire.Status(report=report | score_report(self.results, self.seconds) | own)
+                scores = score_report(self.results, self.seconds) | self.yardstick
+                return wire.Status(report=report | scores | own)
         raise unexpected(message, "the coordinator")
 
     def _take_beat(self, member: Member, beat: wire.Heartbeat, request: Request) -> None:

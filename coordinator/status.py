@@ -194,6 +194,7 @@ def score_report(results: Results, seconds: float) -> Report:
     best, latest = results.best and results.best.reported, results.latest
     return {
         "eval_return": best and best.mean_return,
+        "eval_metric": best and best.metric,
         "eval_standard_error": best and best.standard_error,
         "latest_evaluation": latest and latest | {"age_seconds": seconds - latest["seconds"]},
     }

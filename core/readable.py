@@ -16,9 +16,15 @@ def with_error(mean: float, standard_error: float | None, between: str = " ") ->
     return f"{readable(mean)}{between}± {readable(standard_error, 2)}"
 
 
-def caveats(episodes: int, distinct: int | None, in_order: bool) -> Iterator[tuple[str, str]]:
-    """What to tell the user where a score's episodes are no ordinary sample, each with a topic."""
-    if distinct and 2 * distinct <= episodes:
+def caveats(
+    episodes: int, distinct: int | None, in_order: bool, seatings: int = 0
+) -> Iterator[tuple[str, str]]:
+    """What to tell the user where a score's episodes are no ordinary sample, each with a topic.
+
+    A small game with sides has few distinct episodes, however it is played. So there, they are
+    few only if each of the `seatings` may have repeated one.
+    """
+    if distinct and 2 * distinct <= episodes and distinct <= (seatings or distinct):
         few = f"{distinct:,} of the {episodes:,} episodes {'is' if distinct == 1 else 'are'}"
         yield "distinct", f"only {few} distinct, so the score covers few starts and little luck"
     if in_order:

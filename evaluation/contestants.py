@@ -1,5 +1,6 @@
-"""Who can take a seat in a game with sides: an agent, chance, a search or a user's function."""
+"""Who can take a seat in a game: an agent, chance, a search or a user's function."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,22 +14,31 @@ from ..core.errors import ConfigError
 from ..core.fitting import misfit
 from ..core.seats import SeatActions, all_seats
 from ..core.spec import MASK, EnvSpec
-from ..core.trees import Tree
+from ..core.trees import Tree, at_rows
 from ..envs.batched import Step
 from ..envs.multiagent.seats import SeatRows, place_actions
 from ..envs.multiagent.spiel import SpielGame
 from ..envs.multiagent.tables import MOVING, Tables
+from ..envs.multiagent.teams import TeamEnvs
 from ..storage.files import user_path
-from .players import call_function
+from .players import AgentPlayer, call_function
+from .rounds import Round
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
 
+PLAYER_FORMS = "A player is a run, a policy file, random, mcts:N or my_module:name."
 _UCT, _ROLLOUTS, _SEARCH_MEGABYTES = 2, 1, 1000
 
 
 class Contestant(Protocol):
-    """Plays some seats of some `Tables`."""
+    """Plays some seats of some games."""
+
+    def join(self, round_: Round) -> None:
+        """In a `Lineup`, gets the round before its first row."""
+
+    def see(self, step: Step) -> None:
+        """In a `Lineup`, gets every row of every game, and the final ones too."""
 
     def act(self, step: Step, own: np.ndarray, actions: Tree) -> None:
         """Writes the moves of its `[batch, seat]` own seats into `[game, seat, ...]` actions.
@@ -57,14 +67,35 @@ class AgentContestant(Contestant):
             place_actions(actions, rows.envs, answer.action)
 
 
+class TeamContestant(Contestant):
+    """An agent that was trained as a whole team.
+
+    Seats share nothing, so it answers for all, and is heard only in its own.
+    """
+
+    def __init__(self, runner: "PolicyRunner") -> None:
+        self._runner = runner
+
+    def join(self, round_: Round) -> None:
+        self._player = AgentPlayer(round_, self._runner)
+
+    def see(self, step: Step) -> None:
+        self._player.see(step)
+
+    def act(self, step: Step, own: np.ndarray, actions: Tree) -> None:
+        rows, seats = np.nonzero(own)
+        chosen = at_rows(self._player.act(step), (rows[:, None], seats[:, None]))
+        place_actions(actions, step.envs[rows] * own.shape[1] + seats, chosen)
+
+
 class RandomContestant(Contestant):
     """Uniform among the legal moves."""
 
-    def __init__(self, tables: Tables, rng: np.random.Generator) -> None:
-        self._spec, self._rng = tables.spec, rng
+    def __init__(self, spec: EnvSpec, rng: np.random.Generator) -> None:
+        self._spec, self._rng = spec, rng
 
     def act(self, step: Step, own: np.ndarray, actions: Tree) -> None:
-        rows, seats = np.nonzero(own & step.observation[MOVING])
+        rows, seats = np.nonzero(own & step.observation.get(MOVING, True))  # a team's masks pass
         if len(rows):
             mask = step.observation[MASK][rows, seats][:, None]
             drawn = self._spec.action_space.random(mask, mask.shape[:2], self._rng)
@@ -118,11 +149,13 @@ class FunctionContestant(Contestant):
             place_actions(actions, place, converter.from_own(action))
 
 
-def enter(key: str, name: str, tables: Tables) -> Entry:
+def enter(key: str, name: str, tables: Tables | TeamEnvs) -> Entry:
     """The player of this name. Raises ConfigError, which names `key`, if it cannot play here."""
-    match kind_of(name):
-        case "random":
-            return lambda rng: RandomContestant(tables, rng)
+    if (kind := kind_of(name)) == "random":
+        return lambda rng: RandomContestant(tables.spec, rng)
+    if not isinstance(tables, Tables):
+        raise ConfigError(f"{key}: {name} can play only a side, and here all players are one team")
+    match kind:
         case "mcts":
             game = tables.games(f"{key}: {name}")[0]
             if not (isinstance(game, SpielGame) and game.takes_turns) or game.hides_information:
@@ -140,10 +173,7 @@ def enter(key: str, name: str, tables: Tables) -> Entry:
             try:
                 return enter_agent(load_runner(user_path(name)), tables)
             except ConfigError as error:
-                raise ConfigError(
-                    f"{key}: {name}: {error}\nA player is a run, a policy file, random, mcts:N or "
-                    "my_module:name."
-                ) from None
+                raise ConfigError(f"{key}: {name}: {error}\n{PLAYER_FORMS}") from None
 
 
 def try_player(key: str, name: str, tables: Tables, workers: int) -> None:
@@ -155,15 +185,21 @@ def try_player(key: str, name: str, tables: Tables, workers: int) -> None:
     enter(key, name, tables)(np.random.default_rng(0)).act(step, np.ones(leading, bool), actions)
 
 
-def enter_agent(runner: "PolicyRunner", tables: Tables) -> Entry:
-    if problem := _misfit(tables.spec, runner.agent.env):
+def enter_agent(runner: "PolicyRunner", tables: Tables | TeamEnvs) -> Entry:
+    if problem := _misfit(tables, runner.agent.env):
         raise ConfigError(f"the game does not fit this policy: {problem}")
+    if isinstance(tables, TeamEnvs):
+        return lambda _: TeamContestant(runner)
     return lambda rng: AgentContestant(tables, runner, rng)
 
 
-def _misfit(game: EnvSpec, agent: EnvSpec) -> str:
-    if not agent.sides:
-        return "it was not trained to play a side"
+def _misfit(tables: Tables | TeamEnvs, agent: EnvSpec) -> str:
+    game = tables.spec
+    if isinstance(tables, Tables) != bool(agent.sides):
+        return f"it was {'' if agent.sides else 'not '}trained to play a side"
     if game.seats != agent.seats:
         return f"it has {game.seats} players, and the agent expects {agent.seats}"
-    return misfit(game.with_frame_stack(1), all_seats(agent).with_frame_stack(1), "learning")
+    if agent.sides:  # which stacks its own frames
+        return misfit(game.with_frame_stack(1), all_seats(agent).with_frame_stack(1), "learning")
+    here, own = (dataclasses.replace(one, leaves=one.game_leaves) for one in (game, agent))
+    return misfit(here, own, "learning")

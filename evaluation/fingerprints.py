@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from ..envs.batched import Step
+from ..envs.multiagent.tables import MOVING
 from ..envs.wrappers import layers
 
 _MAX_STATE_BYTES = 2**24  # more takes too long to hash for each episode
@@ -22,7 +23,12 @@ _ODD, _SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(29)
 def row_hashes(step: Step) -> np.ndarray:
     """A 64-bit hash of each row's observation and reward."""
     hashes = np.zeros(len(step.envs), np.uint64)
-    for column in (*step.observation.values(), step.score):
+    columns = [*step.observation.values(), step.score]
+    if (moving := step.observation.get(MOVING)) is not None:
+        # Other seats' observations are stale, and opposed sides' rewards cancel in the score.
+        columns = [np.where(moving.T, one.T, one.dtype.type()).T for one in columns[:-1]]
+        columns.append(step.reward)
+    for column in columns:
         rows = np.ascontiguousarray(column).reshape(len(hashes), -1).view(np.uint8)
         if rows.shape[1] % 4 == 0:
             rows = rows.view(np.uint32)

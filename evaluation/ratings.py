@@ -9,14 +9,16 @@ _ROUNDS = 200
 def points_of(margins: np.ndarray, sides: np.ndarray) -> np.ndarray:
     """1 for each game won, ½ for a draw and 0 for a loss, from one player's margins and sides.
 
-    Where a game pays more than win, draw or loss, one side may always earn more, as a predator
-    does. A margin then counts from what its side makes against the same opponent.
+    Where a game pays more than win, draw or loss, each game counts by its stake, so that many
+    small wins do not hide a few large losses. One side may then always earn more, as a predator
+    does. So a margin counts from what its side makes against the same opponent.
     """
     if len(np.unique(abs(margins[margins != 0]))) > 1:
         own = np.unique(sides, return_inverse=True)[1]
         means = np.bincount(own, margins) / np.bincount(own)
         margins = margins - (means - means.mean())[own]
-    return (np.sign(margins) + 1) / 2
+    stake = abs(margins[margins != 0]).mean() if margins.any() else 1
+    return (margins / stake + 1) / 2
 
 
 def fit_elo(points: np.ndarray, games: np.ndarray, known: np.ndarray) -> np.ndarray:

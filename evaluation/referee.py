@@ -17,29 +17,19 @@ from ..envs.multiagent.spiel import SpielGame
 from ..envs.multiagent.tables import Tables
 from ..protocol.messages import GetRivals, Rival, Rivals
 from ..protocol.sockets import Client
-from .contestants import Entry, RandomContestant, enter, enter_agent
+from .contestants import Entry, enter, enter_agent
 from .exact import NashConv
-from .lineups import MARGIN, SIDE, Lineup, Slipping, rotation
+from .lineups import MARGIN, SIDE, Limits, play_match
 from .ratings import fit_elo, points_of
-from .rounds import Round, Stepwise
-from .scoring import Dealer, Evaluation
+from .rounds import Stepwise
+from .scoring import Evaluation
 
 if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
 
-Limits = tuple[int, int | None]  # as in `episode_limit`
 _OPENING = 2  # random moves in rated games, since two policies without chance would repeat one
 _RATED_SEEDS = 2**19  # after an evaluation's first, among which its rated games begin
 _ANSWER_SECONDS = 0.1
-
-
-def self_play(tables: Tables, runner: "PolicyRunner", round_: Round) -> Lineup:
-    """The agent in every seat."""
-    sides = runner.agent.env.sides
-    assert sides
-    agent = enter_agent(runner, tables)(seeds.generator(round_.seeds[0] or 0, "moves"))
-    seating = np.zeros((len(round_.seeds), tables.spec.players), int)
-    return Lineup(round_, tables.spec, [agent], seating, sides.of_seat)
 
 
 def enter_fixed(key: str, name: str, tables: Tables, config: Config, files: Arrays) -> Entry:
@@ -53,35 +43,6 @@ def enter_fixed(key: str, name: str, tables: Tables, config: Config, files: Arra
         return enter_agent(load_runner(Path(name), trusted=trusted, data=data), tables)
     except ConfigError as error:
         raise ConfigError(f"{key}: {name}: {error}") from None
-
-
-def play_match(
-    tables: Tables,
-    sides: Sequence[int],
-    entries: Sequence[Entry],
-    games: range,
-    limits: Limits,
-    opening: int = 0,
-    epsilon: float = 0.0,
-    wanted: Sequence[str] = (),
-) -> Stepwise[Evaluation]:
-    """Scores the first player against the others in turn, with a game for each of these seeds.
-
-    It takes each of the `sides` in turn. With no other player, it plays them all.
-    """
-
-    def seat(round_: Round) -> Lineup:
-        turns = np.array(round_.seeds) - games.start
-        rng = seeds.generator(round_.seeds[0] or 0, "moves")
-        players, chance = [entry(rng) for entry in entries], RandomContestant(tables, rng)
-        for index, slips in enumerate([epsilon] + [0.0] * len(players[1:])):
-            if opening or slips:
-                players[index] = Slipping(round_, players[index], chance, rng, opening, slips)
-        seating = rotation(turns, sides, max(1, len(entries) - 1)) * (len(entries) > 1)
-        return Lineup(round_, tables.spec, players, seating, sides)
-
-    dealer = Dealer(tables, seat, *limits, repeatable=False)
-    return dealer.score(len(games), games.start, wanted)
 
 
 class Referee:

@@ -57,7 +57,8 @@ class Dealer:
     """Plays evaluations on `envs`, and remembers what they have shown about the environment.
 
     `seat` makes each round's player. `repeatable` says that it acts alike whenever it sees the
-    same. The limits are those of `episode_limit`.
+    same, and `seeded` that an episode's seed decides any random moves. The limits are those of
+    `episode_limit`.
     """
 
     def __init__(
@@ -67,11 +68,12 @@ class Dealer:
         max_steps: int,
         time_limit: int | None = None,
         repeatable: bool = True,
+        seeded: bool = True,
     ) -> None:
         self.envs, self._seat, self._limits = envs, seat, (max_steps, time_limit)
         self._repeatable, self._tested, self._moves_on = repeatable, envs.count == 1, False
         self._alone = envs if self._tested else None  # while one copy plays all
-        self._foreseen = self._foreseen_steps = 0
+        self._seeded, self._foreseen, self._foreseen_steps = seeded, 0, 0
         self._lucky = 0  # episodes that luck had a part in. One may just have had its own seed.
 
     def score(self, count: int, seed: int, wanted: Sequence[str] = ()) -> Stepwise[Evaluation]:
@@ -129,7 +131,7 @@ class Dealer:
             return None
         if len(starts) > 1 and starts[0] != played[1].start:
             return (yield from self._play(Round(self.envs, [seed], opening=again.opening)))[0]
-        if len({one.start for one in played}) > 1:
+        if len({one.start for one in played}) > 1 or not self._seeded:
             return None
         one, other = yield from self._play(again)
         return one if one.whole == other.whole != played[1].whole else None

@@ -23,7 +23,7 @@ from rich.text import Text
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.status import bottleneck, describe_training
 from ..core.readable import readable
-from ..tracking.metrics import INFO_PREFIX
+from ..tracking.metrics import INFO_PREFIX, Row
 
 _PANEL_SECONDS = 0.25
 _LINE_SECONDS = 5.0
@@ -36,26 +36,48 @@ def describe(coordinator: Coordinator) -> dict[str, str]:
         return {"starting": f"waiting for {', '.join(coordinator.roster.missing()) or 'nobody'}"}
     if coordinator.phase != "running":
         return {"stopping": f"{coordinator.stop_reason}; saving and scoring the final weights"}
-    row, results = coordinator.progress, coordinator.results
+    row = coordinator.progress
     facts = {
         "time": _duration(coordinator.seconds),
         "steps": f"{row.get('env_steps', 0):,} ({row.get('env_steps_per_second', 0):,.0f}/s)",
         "updates": f"{row.get('updates', 0):,} ({row.get('updates_per_second', 0):,.0f}/s)",
-        "train return": describe_training(row) or "-",
-        "eval return": "-",
+        **(_against_opponents if coordinator.yardstick else _returns)(coordinator),
         "waiting": _waiting(coordinator),
         "time left": _time_left(coordinator),
     }
     if "frames" in row:
         facts["steps"] += f", {row['frames']:,} frames"
+    return facts
+
+
+def _returns(coordinator: Coordinator) -> dict[str, str]:
+    results = coordinator.results
+    facts = {"train return": describe_training(coordinator.progress) or "-", "eval return": "-"}
     if latest := results.latest:
-        facts["eval return"] = f"{readable(latest['eval_return'])} at step {latest['env_steps']:,}"
-        if best := results.best and results.best.reported:
-            facts["eval return"] += f" (best policy {readable(best.mean_return)})"
+        best = results.best and results.best.reported
+        facts["eval return"] = _at_step(latest, "eval_return", best and best.mean_return)
         name = coordinator.config.evaluation.metric
         if (figure := latest.get(f"{INFO_PREFIX}{name}")) is not None and name:
             facts[f"eval {name}"] = readable(figure)
     return facts
+
+
+def _against_opponents(coordinator: Coordinator) -> dict[str, str]:
+    """The scores of a game with opposed sides, whose return in training shows no progress."""
+    results, name = coordinator.results, coordinator.yardstick["metric"]
+    best = results.best and results.best.reported
+    facts = (
+        {name: _at_step(results.latest, INFO_PREFIX + name, best and best.metric)} if name else {}
+    )
+    label = f"return against {', '.join(coordinator.yardstick['opponents'])}"
+    return facts | {label: readable(results.latest["eval_return"]) if results.latest else "-"}
+
+
+def _at_step(latest: Row | None, name: str, best: float | None) -> str:
+    if not latest or name not in latest:
+        return "-"
+    text = f"{readable(latest[name])} at step {latest['env_steps']:,}"
+    return text if best is None else f"{text} (best policy {readable(best)})"
 
 
 def _waiting(coordinator: Coordinator) -> str:

@@ -283,7 +283,7 @@ class Session:
             f"{summary.env_steps:,}",
             f"{summary.updates:,}",
             summary.seconds,
-            describe_scores(summary.as_stored()),
+            describe_scores(summary.as_stored() | coordinator.yardstick),
             folder.path,
         )
         return summary

@@ -15,7 +15,7 @@ from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source
 from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
-from ..core.figures import as_columns
+from ..core.figures import NASH_CONV, RATING, as_columns
 from ..core.readable import readable
 from ..core.spec import EnvSpec, Leaf
 from ..envs.atari import plays_atari
@@ -29,6 +29,7 @@ from ..launch.preflight.preflight import preflight
 from ..processes.logs import logging_to
 from ..processes.own_process import gc_paused
 from ..processes.watchdog import raising_if_stuck
+from ..tracking.summary import yardstick
 from ..tracking.warm_start import load_new_config
 from .mistakes import RandomPlay, likely_mistakes
 
@@ -63,7 +64,8 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
 
     config, spec, facts, memory = plan.config, plan.spec, plan.facts.algorithm, run_bytes(plan)
     runner = PolicyRunner(plan.agent)
-    with contextlib.closing(open_envs(config.env, spec, min(_ENVS, config.actors.envs))) as envs:
+    count = min(_ENVS * (spec.seats if spec.sides else 1), config.actors.envs)
+    with contextlib.closing(open_envs(config.env, spec, count)) as envs:
         play = RandomPlay(envs, spec)
         play.record(envs, config.seed, _STEPS // envs.count, _SECONDS)
         if not play.returns:  # episodes may be long
@@ -104,7 +106,8 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
         "choices": _describe_choices(runner.algorithm),
         "masked": spec.mask_source is not None,
         "mask": "the game's rules" if config.env.library == "openspiel" else mask,
-        "players": spec.players,
+        "players": spec.seats,
+        "sides": _describe_sides(config, play, runner.algorithm.stochastic),
         "steps": play.steps,
         "episodes": len(play.returns),
         "random_return": float(np.mean(play.returns)) if play.returns else None,
@@ -143,6 +146,9 @@ def format_check(report: dict[str, Any]) -> str:
     ended = "no episode ended"
     if episodes := report["episodes"]:
         ended = f"{episodes:,} episodes with a mean return of {readable(report['random_return'])}"
+    if episodes and (sides := report["sides"]):
+        means = (f"{name} {readable(mean)}" for name, mean in sides["random_returns"].items())
+        ended = f"{episodes:,} episodes of single players, with mean returns of {', '.join(means)}"
     lines = [
         "{algorithm} on {env}, learning from {items}".format(**report),
         *listed("options", "options"),
@@ -156,6 +162,7 @@ def format_check(report: dict[str, Any]) -> str:
         *report["notes"],
         f"actions: {report['actions'] or report['action_space']}{masked}{team}",
         *[f"  {report['choices']}"] * bool(report["choices"]),
+        *(_format_sides(report["sides"]) if report["sides"] else ()),
         f"random play: {report['steps']:,} steps, rewards {_span(*report['rewards'])}, {ended}",
         *listed("figures from info", "info"),
         *report["start"],
@@ -170,6 +177,53 @@ def format_check(report: dict[str, Any]) -> str:
         *([f"warning: {one}" for one in report["warnings"]] or ["no likely mistake was found"]),
     ]
     return "\n".join(lines)
+
+
+def _describe_sides(config: Config, play: RandomPlay, stochastic: bool) -> dict[str, Any] | None:
+    if not (sides := play.spec.sides):
+        return None
+    names, seats, returns = np.array(sides.names), np.array(play.seats), np.array(play.returns)
+
+    def grouped(of_seat: tuple[int, ...]) -> list[list[str]]:
+        return [names[np.equal(of_seat, one)].tolist() for one in range(max(of_seat) + 1)]
+
+    fixed = [(one.player, one.share) for one in config.self_play.opponents]
+    return {
+        "seats": grouped(sides.of_seat),
+        "networks": grouped(sides.networks),
+        "takes_turns": sides.takes_turns,
+        "perfect_information": sides.perfect_information,
+        "stochastic": stochastic,
+        "pool_share": config.self_play.pool_share,
+        "fixed_opponents": [{"player": name, "share": share} for name, share in fixed],
+        "random_returns": {
+            sides.names[one]: returns[seats == one].mean() for one in sorted({*play.seats})
+        },
+    } | yardstick(config, play.spec)
+
+
+def _format_sides(sides: dict[str, Any]) -> Iterator[str]:
+    seats, networks = ([", ".join(one) for one in sides[key]] for key in ("seats", "networks"))
+    moves = "take turns" if sides["takes_turns"] else "move at once"
+    hidden = "" if sides["perfect_information"] else "may not "
+    yield f"sides: {' against '.join(seats)}{', all on one' * (not seats[1:])}"
+    yield f"  the players {moves}" + f", and {hidden}see the whole game" * sides["takes_turns"]
+    yield "networks: " + "; ".join(f"one for {one}" for one in networks)
+    draws = (
+        "draws its moves from its probabilities" if sides["stochastic"] else "plays its best move"
+    )
+    yield f"  in evaluation and deployment, the policy {draws}"
+    if "opponents" not in sides:
+        return
+    others = [("the pool", sides["pool_share"])]
+    others += [(one["player"], one["share"]) for one in sides["fixed_opponents"]]
+    shares = [("itself", 1 - sum(share for _, share in others)), *others]
+    yield "trains against: " + ", ".join(
+        f"{name} {share:.0%}" for name, share in shares if share > 1e-9
+    )
+    meaning = {NASH_CONV: ", exact, and 0 at an equilibrium", RATING: ", its Elo against the pool"}
+    metric = f"{sides['metric']}{meaning.get(sides['metric'], '')}; and " * bool(sides["metric"])
+    yield f"scored by: {metric}the return against {', '.join(sides['opponents'])}"
 
 
 def _span(low: float, high: float) -> str:

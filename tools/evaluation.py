@@ -14,7 +14,7 @@ import numpy as np
 
 from ..agents.policy.file import read_policy
 from ..configs.import_paths import ImportPath, find_user_modules
-from ..configs.loading import config_for_playing, load_config
+from ..configs.loading import Source, config_for_playing, load_config
 from ..configs.schema import Config, EnvConfig
 from ..configs.self_play import function_paths
 from ..core.errors import ConfigError
@@ -29,8 +29,10 @@ from ..envs.copies import command_copies
 from ..envs.multiagent.tables import Tables
 from ..envs.opening import open_envs, probe_env
 from ..envs.probing import refuse_in_env
+from ..evaluation.contestants import enter_agent
+from ..evaluation.lineups import LOST, WON, line_up
 from ..evaluation.players import AgentPlayer
-from ..evaluation.referee import Referee, self_play
+from ..evaluation.referee import Referee
 from ..evaluation.rounds import Player, Round, finish
 from ..evaluation.scoring import Dealer, Evaluation
 from ..launch.trust import Allow, check_playing, named_by_env
@@ -61,7 +63,7 @@ class PlayRequest:
     epsilon: float = 0.0
     workers: int = 0
     overrides: Sequence[str] = ()
-    source: str | None = None
+    source: Source | None = None
     allow: Allow = ()  # modules whose code a run from someone else may call
 
     @functools.cached_property
@@ -71,15 +73,22 @@ class PlayRequest:
             return StoredRun(RunFolder(self.path))
         if self.source:
             return None
-        folder = RunFolder(self.path.parent)
-        if folder.path.name == POLICIES and RunFolder(folder.path.parent).holds_run():
-            folder = RunFolder(folder.path.parent)
-        if self.path.is_file() and not folder.holds_run():
+        if self.is_copy:
             raise ConfigError(
-                f"{folder.path} is no run folder, so nothing says on what to play "
+                f"{self.path.parent} is no run folder, so nothing says on what to play "
                 f"{self.path.name}. Give a preset or a YAML file as --config."
             )
-        return StoredRun(folder)
+        return StoredRun(self._folder_of_file)
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether `path` is a policy file outside any run."""
+        return self.path.is_file() and not self._folder_of_file.holds_run()
+
+    @property
+    def _folder_of_file(self) -> RunFolder:
+        folder, above = RunFolder(self.path.parent), RunFolder(self.path.parent.parent)
+        return above if folder.path.name == POLICIES and above.holds_run() else folder
 
     @property
     def home(self) -> Path:
@@ -106,7 +115,7 @@ class PlayRequest:
         """
         if math.isnan(self.epsilon):
             raise ConfigError("--epsilon: should be between 0 and 1")
-        if not self.run or self.source:
+        if self.source or not self.run:
             return config_for_playing(load_config(self.source or ""), self.overrides)
         config = config_for_playing(self.run.config.current, self.overrides)
         met = [*named_by_env(config.env), *function_paths(config.evaluation.opponents)]
@@ -117,7 +126,9 @@ class PlayRequest:
     @functools.cached_property
     def policy(self) -> "PolicyRunner":
         """The loaded policy. It trusts the classes that the config names, as training did."""
-        if self.config.import_paths:  # else no stranger's working directory is searched
+        allowed = [self.allow] if isinstance(self.allow, str) else self.allow
+        allowed = allowed if self.source else ()  # a run's config has all that its policy needs
+        if self.config.import_paths or allowed:  # else no stranger's working directory is searched
             find_user_modules()
         trusted = _played_parts(self.config)  # only these have been checked
         if self.source:  # which may leave their arguments to defaults
@@ -126,7 +137,7 @@ class PlayRequest:
         with gc_paused():  # late, so that a wrong folder is named at once
             from ..agents.policy.policy import load_runner
 
-        return load_runner(self.file, trusted=trusted)
+        return load_runner(self.file, allowed, trusted)
 
     def probe(self, env: EnvConfig | None = None) -> EnvSpec:
         """The spec of the config's environment, or of `env`. It must fit the policy."""
@@ -154,8 +165,10 @@ class PlayRequest:
         return contextlib.closing(envs)
 
     def seat(self, round_: Round) -> Player:
-        if isinstance(round_.envs, Tables):
-            return self_play(round_.envs, self.policy, round_)
+        """The policy in every seat."""
+        if isinstance(tables := round_.envs, Tables) and (sides := self.policy.agent.env.sides):
+            entries = [enter_agent(self.policy, tables)]
+            return line_up(round_, tables.spec, sides.of_seat, entries, epsilon=self.epsilon)
         return AgentPlayer(round_, self.policy, self.epsilon)
 
     def score(
@@ -178,6 +191,11 @@ def evaluate_run(request: PlayRequest, baseline: str | None = None) -> Report:
     """Scores the policy. With a `baseline`, that function plays the same episodes too."""
     width, function = request.config.evaluation.envs, baseline and Baseline(baseline)
     spec, rival, alone = request.probe(), None, bool(function and function.plays_alone)
+    if function and spec.sides:
+        raise ConfigError(
+            f"--baseline: in a game with sides, score against it with evaluation.opponents="
+            f"[{baseline}], or play both with `qtroupe match`"
+        )
     if function:  # on environments of its own, in case that they remember earlier episodes
         with request.open(spec, 1 if alone else width, alone) as envs:
             rival = request.score(envs, functools.partial(function.seat, spec))
@@ -185,7 +203,10 @@ def evaluate_run(request: PlayRequest, baseline: str | None = None) -> Report:
         played = request.judge(envs)
     report = _describe(played) | request.options | {"policy": str(request.file)}
     if spec.sides and spec.sides.count > 1:
-        report["opponents"] = list(request.config.evaluation.opponents)
+        report |= {
+            "sides": spec.sides.count,
+            "opponents": list(request.config.evaluation.opponents),
+        }
         report |= {NASH_CONV: played.mean_info[NASH_CONV]} if NASH_CONV in played.info else {}
     if rival:
         lead = played.returns - rival.returns
@@ -221,8 +242,11 @@ def format_evaluation(report: Report) -> str:
     if opponents := report.get("opponents"):
         text += f", against {', '.join(opponents)}"
     if shares := [key for key in report if key.endswith("_share")]:
-        text += ", " + " and ".join(f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
+        *first, last = (f"{report[key]:.1%} {key.partition('_')[0]}" for key in shares)
+        text += ", " + " and ".join(filter(None, [", ".join(first), last]))
     lines, sides = [text, *_caveats(report)], {"policy": report}
+    if NASH_CONV in report:
+        lines.insert(0, f"NashConv {readable(report[NASH_CONV])} (exact, and 0 at an equilibrium)")
     if rival := report.get("baseline"):
         sides["baseline"], lead = rival, rival["lead"]
         gap = with_error(abs(lead), rival["lead_standard_error"])
@@ -237,14 +261,17 @@ def format_evaluation(report: Report) -> str:
         some = f" (in {count} episodes)" * (count != report["episodes"])
         return f"{readable(side['info'][name])}{some}" if count else "-"
 
-    if names := dict.fromkeys(name for side in sides.values() for name in side["info"]):
+    told = (WON, LOST, NASH_CONV) if opponents else ()
+    given = dict.fromkeys(name for side in sides.values() for name in side["info"])
+    if names := [name for name in given if name not in told]:
         rows = [[name, *(cell(side, name) for side in sides.values())] for name in names]
         lines += aligned([["info", *sides], *rows])
     return "\n".join(lines)
 
 
 def _caveats(report: Report) -> list[str]:
-    found = caveats(report["episodes"], report["distinct_episodes"], report["in_order"])
+    seatings = report.get("sides", 0) * len(report.get("opponents", ()))
+    found = caveats(report["episodes"], report["distinct_episodes"], report["in_order"], seatings)
     return [text for _, text in found]
 
 
@@ -305,14 +332,19 @@ def format_sweep(report: Report) -> str:
     runs, groups, episodes = report["runs"], report["groups"], report["episodes"]
     names = list(dict.fromkeys(name for run in runs for name in run["info"]))
     rival = runs[0].get("baseline")
-    heads = ["mean return", *(["baseline", "lead"] if rival else []), *names]
+    leading = [NASH_CONV] * any(NASH_CONV in run for run in runs)
+    names = [name for name in names if name not in leading]
+    heads = [*leading, "mean return", *(["baseline", "lead"] if rival else []), *names]
+
+    def figures(one: Report, names: list[str]) -> list[str]:
+        return [readable(one["info"][name]) if name in one["info"] else "-" for name in names]
 
     def scores(one: Report) -> list[str]:
-        cells = [with_error(one["mean_return"], one["standard_error"])]
+        cells = [*figures(one, leading), with_error(one["mean_return"], one["standard_error"])]
         if other := one.get("baseline"):
             lead = with_error(other["lead"], other["lead_standard_error"])
             cells += [readable(other["mean_return"]), lead]
-        return cells + [readable(one["info"][n]) if n in one["info"] else "-" for n in names]
+        return cells + figures(one, names)
 
     by_run = [[run["run"], *scores(run)] for run in runs]
     by_group = [[one["group"], str(len(one["runs"])), *scores(one)] for one in groups]
@@ -324,6 +356,11 @@ def format_sweep(report: Report) -> str:
         f"Each run's best policy played {episodes:,} episodes. ± is the standard error: "
         "a run's over its episodes, and a group's over its runs.",
     ]
+    met = {run["run"]: ", ".join(run["opponents"]) for run in runs if "opponents" in run}
+    if len(met) == len(runs) and len({*met.values()}) == 1:
+        lines.append(f"Returns are against {met[runs[0]['run']]}.")
+    else:
+        lines += [f"{name}: its return is against {others}" for name, others in met.items()]
     lines += [f"The baseline is {rival['function']}."] if rival else []
     for run in runs:
         lines += [f"{run['run']}: {text}" for text in _caveats(run)]

@@ -8,14 +8,16 @@ import numpy as np
 
 from ..configs.schema import Config
 from ..core.errors import suggest
-from ..core.figures import Figures
+from ..core.figures import NASH_CONV, RATING, Figures
 from ..core.spec import IMAGE_MIN_SIDE, EnvSpec, Leaf
 from ..envs.batched import BatchedEnvs, random_steps
 from ..envs.timestamps import timestamp_sized
+from ..evaluation.lineups import LOST, WON
 
 if TYPE_CHECKING:
     from ..agents.algorithm import Algorithm
 
+_OF_REFEREE = NASH_CONV, RATING, WON, LOST, "return_against"
 _LARGE_INPUT = 100
 _LARGE_RETURN = 1000
 _SMALL_RETURN = 0.05
@@ -31,6 +33,7 @@ class RandomPlay:
         self.repeats = all(np.array_equal(first[name], second[name]) for name in first)
         self.episodes: list[list[tuple[float, float]]] = []  # ended or not
         self.returns: list[float] = []
+        self.seats: list[int] = []  # of those returns, in a game with sides
         self.figures: list[Figures] = []  # of the episodes that ended
         self.extremes: dict[str, np.ndarray] = {}  # each element's least and greatest value
 
@@ -50,6 +53,7 @@ class RandomPlay:
                 under_way[env].append((score, reward))
                 if last and not step.goes_on:
                     self.returns.append(sum(score for score, _ in under_way.pop(env)))
+                    self.seats.append(env % self.spec.seats)
             self.figures += envs.figures(step.envs[step.last].tolist())
             if until_end and self.returns:
                 return
@@ -106,7 +110,8 @@ def _in_figures(config: Config, seen: RandomPlay) -> Iterator[str]:
     given -= {name for name in summed if not any(one.get(name) for one in seen.figures)}
     keys = dict.fromkeys(config.env.metrics, "env.metrics")
     own = config.evaluation.env.keys() & {"id", "kwargs", "wrappers", "metrics"}
-    if config.evaluation.metric and not own:  # else it comes from another environment
+    judged = seen.spec.sides and (config.evaluation.metric or "").partition("/")[0] in _OF_REFEREE
+    if config.evaluation.metric and not (own or judged):  # else it does not come from this info
         keys[config.evaluation.metric] = "evaluation.metric"
     for name, key in keys.items() if seen.figures else ():
         if name not in given:
@@ -115,6 +120,8 @@ def _in_figures(config: Config, seen: RandomPlay) -> Iterator[str]:
 
 
 def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
+    # As in rock, paper, scissors, where there is nothing to see.
+    one_move = seen.spec.sides and max(map(len, seen.episodes)) == 1
     for leaf in seen.spec.game_leaves:
         largest = max(map(abs, seen.range_of(leaf)))
         scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
@@ -134,7 +141,7 @@ def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
                 "trained on. Show times relative to the present, such as the minutes until a "
                 "deadline, beside one timestamp at most."
             )
-        if np.array_equal(*seen.extremes[leaf.name]):
+        if np.array_equal(*seen.extremes[leaf.name]) and not one_move:
             yield (
                 f"{leaf.name} never changed in {seen.steps:,} random steps. If it is a constant, "
                 "the agent can learn nothing from it."

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
 from ..configs.schema import Config, StopConfig
+from ..configs.self_play import kind_of
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.status import bottleneck_from_waits, share_ahead, takes_turns
 from ..core.errors import ConfigError, RunError
@@ -211,6 +212,9 @@ def _for_actors(plan: Plan, profile: Profile) -> Advice:
         actor.time["environment"] > half
         and step_seconds > _SLOW_STEP_SECONDS
         and not actors.workers
+        # Such opponents read the games, which a pool would take out of the actor's process.
+        and not {kind_of(one.player) for one in plan.config.self_play.opponents}
+        & {"mcts", "function"}
     ):
         # A step that takes little of our CPU time may sleep. But it may as well wait for a CPU, or
         # for a simulator in another process, so only the user can know that more would fit.

@@ -4,15 +4,17 @@ import socket
 from pathlib import Path
 from typing import get_args
 
+from ..agents.policy.file import Measured
 from ..configs.loading import load_config
 from ..coordinator.status import Report, describe_training
 from ..core.errors import ConfigError, RunError
-from ..core.readable import aligned, with_error
+from ..core.readable import aligned
 from ..protocol.messages import Role
 from ..roles.addresses import ask_for_status
+from ..tracking.metrics import INFO_PREFIX
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
-from ..tracking.summary import describe_scores
+from ..tracking.summary import describe_score, describe_scores, measured_in, yardstick
 
 _ANSWER_SECONDS = 5.0
 _UNITS = {"learner": "updates", "relay": "versions"}  # of a role's rate, where that is not steps
@@ -29,6 +31,8 @@ def fetch_status(target: str, key_file: str | None) -> Report:
         if not run.is_live:
             run.survey()
             ended = run.ending.as_stored() if run.ending else {}
+            if ended and run.spec and run.spec.sides:  # no other run needs its config for this
+                ended |= yardstick(run.config.trained, run.spec)
             return ended | {"phase": "ended" if ended else "dead", "roles": []}
         if not (contact := run.contact):
             raise RunError(
@@ -69,7 +73,7 @@ def format_status(report: Report) -> str:
     if "bottleneck" not in report:
         return "\n".join(filter(None, [*lines, describe_scores(report), report["error"]]))
     lines.append(_live_scores(report))
-    if training := describe_training(report):
+    if "opponents" not in report and (training := describe_training(report)):
         lines.append(f"train return: {training}")
     if report["phase"] == "running":
         ahead = report.get("learner_ahead")
@@ -107,11 +111,15 @@ def _live_scores(report: Report) -> str:
     if not (latest := report.get("latest_evaluation")):
         played = sum(row["counters"].get("played_steps", 0) for row in report["roles"])
         return "no score yet" + f": the first evaluation is {played:,.0f} steps in" * bool(played)
-    score = with_error(latest["eval_return"], latest.get("eval_standard_error"))
+    figure, error = (
+        latest.get(f"{INFO_PREFIX}{report.get('metric')}"),
+        latest.get("eval_standard_error"),
+    )
+    score = describe_score(Measured(latest["eval_return"], figure, error), report)
     behind = max(0, report["env_steps"] - latest["env_steps"])
     best = "not yet played on held-out episodes"
-    if report["eval_return"] is not None:
-        best = with_error(report["eval_return"], report["eval_standard_error"])
+    if measured := measured_in(report):
+        best = describe_score(measured, report)
     return (
         f"latest score {score}, from step {latest['env_steps']:,} ({behind:,} steps and "
         f"{max(0, latest['age_seconds']):,.0f} s ago); best policy {best}"

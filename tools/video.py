@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import ConfigError, RunError
+from ..core.readable import readable
 from ..envs.atari import plays_atari
 from ..envs.batched import Step, blame_environment
+from ..evaluation.lineups import Lineup
 from ..evaluation.rounds import Round, episode_limit, finish
 from ..storage.drafts import drafts
 from .evaluation import PlayRequest
@@ -41,7 +43,7 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
             raise ConfigError(f"video: {env.id} has only a vector form")
         usual = _ATARI_FPS / spec.frames_per_step if atari else single.metadata.get("render_fps")
         (draft,) = cleanup.enter_context(drafts(path))
-        shape, pipe, episodes = None, None, []
+        shape, pipe, episodes, by_seat = None, None, [], []
 
         def shoot(step: Step) -> None:
             nonlocal shape, pipe
@@ -55,9 +57,23 @@ def record_video(request: PlayRequest, path: Path, fps: float | None) -> dict[st
         limit = episode_limit(envs, request.config.evaluation.max_steps)
         for seed in range(request.seed, request.seed + request.episodes):
             round_ = Round(envs, [seed])
-            episodes += finish(round_.play(request.seat(round_), limit, shoot))
+            episodes += finish(round_.play(player := request.seat(round_), limit, shoot))
+            if spec.sides and isinstance(player, Lineup):
+                by_seat.append(dict(zip(spec.sides.names, player.returns[0].tolist(), strict=True)))
     frames = sum(one.length + 1 for one in episodes)
-    return {"path": str(path), "frames": frames, "returns": [one.score for one in episodes]}
+    report = {"path": str(path), "frames": frames, "returns": [one.score for one in episodes]}
+    return report | ({"seat_returns": by_seat} if by_seat else {})
+
+
+def format_video(report: dict[str, Any]) -> str:
+    text = "wrote {frames:,} frames to {path}.".format_map(report)
+    if "seat_returns" not in report:
+        return f"{text} The returns were {report['returns']}."
+    games = (
+        ", ".join(f"{name} {readable(earned)}" for name, earned in game.items())
+        for game in report["seat_returns"]
+    )
+    return f"{text} The policy played every seat, and the returns were {'; '.join(games)}."
 
 
 @contextlib.contextmanager

@@ -52,6 +52,8 @@ class Results:
         self.origin = origin or {}
         self.new_evaluations: deque[dict[str, Any]] = deque()  # lines, until they are taken out
         self._config, self._names = agent.config, FigureNames(agent.config.figure_names)
+        sides = agent.env.sides
+        self._seatings = sides.count * len(agent.config.evaluation.opponents) if sides else 0
         self.latest: Row | None = stored.latest("evaluation")
         self.grid = Grid(stored.folder.checkpoints / "unscored", agent)
         self.pool = Pool(stored.folder.checkpoints / "pool", agent)
@@ -158,7 +160,7 @@ class Results:
                 f"evaluation cut {score.cut} of {score.episodes} episodes that did not end "
                 "(evaluation.max_steps or time_limit)",
             )
-        for topic, text in caveats(score.episodes, score.distinct, score.in_order):
+        for topic, text in caveats(score.episodes, score.distinct, score.in_order, self._seatings):
             self._warn_once(topic, f"evaluation: {text}")
 
     def _add_lines(self, score: Score, seconds: float) -> None:

@@ -1,11 +1,13 @@
-"""How a run ended."""
+"""How a run ended, and its scores in words."""
 
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from ..agents.policy.file import Measured
-from ..core.readable import with_error
+from ..configs.schema import Config
+from ..core.readable import readable, with_error
+from ..core.spec import EnvSpec
 
 _COUNTERS = ("env_steps", "updates", "frames")
 _IF_SET = ("eval_metric", "final_eval_metric")
@@ -58,12 +60,39 @@ class Summary:
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
 
+def yardstick(config: Config, spec: EnvSpec | None) -> dict[str, Any]:
+    """For a game with opposed sides, the `metric` that leads its scores, and the `opponents`
+    against which its returns are earned. It is empty for any other run."""
+    if not (spec and spec.sides and spec.sides.count > 1):
+        return {}
+    return {"metric": config.evaluation.metric, "opponents": list(config.evaluation.opponents)}
+
+
+def describe_score(measured: Measured, scored_by: dict[str, Any]) -> str:
+    """One score in words. `scored_by` has the fields of a `yardstick`, if there is one."""
+    text = with_error(measured.mean_return, measured.standard_error)
+    if "opponents" not in scored_by:
+        return text
+    text = f"return {text} against {', '.join(scored_by['opponents'])}"
+    if measured.metric is None:
+        return text
+    return f"{scored_by['metric']} {readable(measured.metric)} ({text})"
+
+
+def measured_in(fields: dict[str, Any], prefix: str = "") -> Measured | None:
+    """The best policy's score from a summary's fields, or with `final_`, the final one's."""
+    names = "return", "metric", "standard_error"
+    mean, *others = (fields.get(f"{prefix}eval_{name}") for name in names)
+    return None if mean is None else Measured(mean, *others)
+
+
 def describe_scores(summary: dict[str, Any]) -> str:
-    """The best and the final policy's scores in words, from the fields of `summary.json`."""
+    """The best and the final policy's scores in words, from the fields of `summary.json` and of
+    any `yardstick`."""
     best, final = (
-        "not scored"
-        if (mean := summary[f"{prefix}eval_return"]) is None
-        else with_error(mean, summary.get(f"{prefix}eval_standard_error"))
+        describe_score(measured, summary)
+        if (measured := measured_in(summary, prefix))
+        else "not scored"
         for prefix in ("", "final_")
     )
     if summary["eval_return"] is None:

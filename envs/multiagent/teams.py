@@ -152,7 +152,7 @@ class TeamEnvs(BatchedEnvs):
     def __init__(self, config: EnvConfig, games: BatchedEnvs, spec: EnvSpec, scoring: bool) -> None:
         assert spec.team is not None
         self.count, self.time_limit = games.count, config.max_episode_steps
-        self._id, self._games, self._spec, self._team = config.id, games, spec, spec.team
+        self._id, self._games, self.spec, self._team = config.id, games, spec, spec.team
         self.figures, self.set_progress, self.close = games.figures, games.set_progress, games.close
         self.rendered = getattr(games, "rendered", None)
         self._record = joint_record(spec)
@@ -209,7 +209,7 @@ class TeamEnvs(BatchedEnvs):
 
     def _for_players(self, step: Step) -> Step:
         """Turns a step of joint observations into one with a row for each player."""
-        envs, team, players = step.envs, self._team, self._spec.players
+        envs, team, players = step.envs, self._team, self.spec.players
         observation = split_joint(step, self._record)
         masks, rewards, status = observation[MASK], observation.pop(REWARD), observation.pop(STATUS)
         playing = self._playing[envs] | step.first[:, None] | (rewards != 0)
@@ -240,7 +240,7 @@ class TeamEnvs(BatchedEnvs):
             step = Step(envs, observation, rewards, *ends, team_reward=team_reward)
             if self._absences:
                 self._absences.hold(step, status)
-            check_step(step, self._spec)
+            check_step(step, self.spec)
         if self._absences:
             step, self._next_step = self._absences.end_truncated(step, status, self._splits)
         return step

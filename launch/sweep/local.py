@@ -11,7 +11,7 @@ from ...processes.interrupts import Interrupts, pausing
 from ...processes.machine import usable_cpus, usable_memory
 from ...roles.gpus import FIRST_GPU, gpus_wanted
 from ...tracking.stored_run import StoredRun
-from ...tracking.summary import describe_scores
+from ...tracking.summary import describe_scores, yardstick
 from ..progress import outliving_the_reader
 from .runs import SweepRun, cpus_of, run_command
 
@@ -102,7 +102,8 @@ def _outcome(run: SweepRun, status: int) -> str:
     """The line to print for a run that has ended."""
     if status:
         return f"{run.name}: failed with status {status}. See {run.file.with_suffix('.log')}"
-    if not (ending := StoredRun(run.folder).ending):
+    if not (ending := (stored := StoredRun(run.folder)).ending):
         return f"{run.name}: ended"
     effort = f"{ending.env_steps:,} steps and {ending.seconds:.0f} s"
-    return f"{run.name}: {describe_scores(ending.as_stored())}, after {effort}"
+    scores = describe_scores(ending.as_stored() | yardstick(stored.config.trained, stored.spec))
+    return f"{run.name}: {scores}, after {effort}"

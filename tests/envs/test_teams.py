@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -18,10 +17,13 @@ from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.spec import MASK
 from qtroupe.envs.opening import open_envs
+from qtroupe.evaluation.contestants import enter_agent
+from qtroupe.evaluation.lineups import play_match
 from qtroupe.evaluation.rounds import finish
 from qtroupe.evaluation.scoring import Dealer
 from qtroupe.launch import ConfigError, RunError, resume, train
-from qtroupe.tools.crossplay import Pair, crossplay
+from qtroupe.tools.crossplay import crossplay
+from qtroupe.tools.entrants import Entrants
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
 pytestmark = pytest.mark.usefixtures("forked_workers")
@@ -219,6 +221,11 @@ def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
     assert evaluate_run(PlayRequest(runs[0], 300, 7, 0))["mean_return"] == pytest.approx(
         means[0, 0]
     )
+    matched = json.loads(
+        commands.invoke("match", *runs, "--episodes=300", "--seed=7", "--json").stdout
+    )
+    assert matched["mean_return"] == report["mean_return"] and matched["elo"] is None
+    assert (report["runs"], report["players"]) == (matched["players"], 2)
     assert (commands.folder / "crossplay.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -227,7 +234,7 @@ def test_crossplay_gives_each_policy_the_rewards_that_it_was_trained_on(tmp_path
     for average in (True, False):
         settings = BRIEF | {"team.average_rewards": average}
         run_dir = train(tree, settings, run_dir=tmp_path / str(average), inline=True).run_dir
-        runs.append(PlayRequest(run_dir, 4, 0, 0))
+        runs.append(run_dir)
     given, call = {True: set(), False: set()}, PolicyRunner.forward
 
     def spy(self, rows, state, decides):
@@ -235,7 +242,7 @@ def test_crossplay_gives_each_policy_the_rewards_that_it_was_trained_on(tmp_path
         return call(self, rows, state, decides)
 
     with mock.patch.object(PolicyRunner, "forward", spy):
-        crossplay(runs)
+        crossplay(Entrants(runs, 4))
     assert given == {True: {0}, False: {0, 2}}
 
 
@@ -246,7 +253,7 @@ def test_a_player_who_joins_late_needs_an_agent_without_memory(tmp_path):
         train(tree | {"algorithm": "r2d2"}, BRIEF, run_dir=tmp_path / "r2d2", inline=True)
 
 
-def test_among_three_the_stranger_takes_each_seat_in_turn(tmp_path):
+def test_among_three_the_stranger_takes_each_seat_in_turn():
     kwargs = {"players": 3, "shared": True, "endings": [(1, True)]}
     plan = planned(game("pettingzoo", "known_games:SpellTogether", kwargs))
 
@@ -259,9 +266,8 @@ def test_among_three_the_stranger_takes_each_seat_in_turn(tmp_path):
             return np.broadcast_to(self.sign * np.arange(3.0), rows[MASK].shape)
 
     envs = open_envs(plan.config.env, plan.spec, 4)
-    first, partner = PlayRequest(tmp_path), PlayRequest(tmp_path)
-    vars(first)["policy"], vars(partner)["policy"] = Fixed(1), Fixed(-1)
-    scores = finish(Dealer(envs, partial(Pair, first, partner), 9, repeatable=False).score(6, 0))
+    entries = [enter_agent(Fixed(sign), envs) for sign in (1, -1)]
+    scores = finish(play_match(envs, (0, 0, 0), entries, range(6), (9, None)))
     # Seat s may not play (1 + s) % 3, so its highest actions are 2, 1, 2 and its lowest 0, 0, 1.
     assert scores.returns.tolist() == [0.25 * total - 1 for total in [3, 2, 2] * 2]
     assert scores.outcomes == {}  # the rules of an unknown game know none
@@ -273,17 +279,17 @@ def test_mistakes_around_a_teams_run_are_named(runs, commands, tmp_path):
         "tiny-hanabi", BRIEF | {"env.max_episode_steps": 1}, run_dir=tmp_path / "other", inline=True
     )
     with pytest.raises(ConfigError, match=r"played .*max_episode_steps"):
-        crossplay([PlayRequest(path, 5, 0, 0) for path in (runs[0], other.run_dir)])
+        crossplay(Entrants([runs[0], other.run_dir], 5))
     for arguments, reason in [
         (["crossplay", runs[0]], "two runs or more"),
         (["crossplay", *runs, "--heat-map", "map.doc"], "--heat-map"),
-        (["collect", runs[0]], "plays a team"),
+        (["collect", runs[0]], "plays a game"),
     ]:
         result = commands.invoke(*arguments)
         assert result.returncode == 2 and reason in result.stderr
     policy = load_policy(runs[0])
     for single in (EpsilonGreedy, lambda one: InferenceServer(one, f"ipc://{tmp_path}/s")):
-        with pytest.raises(ConfigError, match="plays a team"):
+        with pytest.raises(ConfigError, match="plays a game"):
             single(policy)
     with pytest.raises(ValueError, match="seat should be from 0 to 1"):
         policy.reset(2)

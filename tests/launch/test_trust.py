@@ -69,7 +69,7 @@ def run(home, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     monkeypatch.delenv("QTROUPE_ALLOW", raising=False)
     monkeypatch.setattr(
-        "qtroupe.cli.main._printer", lambda _: lambda one, _: print(json.dumps(one))
+        "qtroupe.cli.terminal.printer", lambda _: lambda one, _: print(json.dumps(one))
     )
     monkeypatch.chdir(tmp_path)
     (home / "imported").unlink(missing_ok=True)
@@ -103,6 +103,8 @@ def rewrite(run, settings):
         "video {run}",
         "collect {run}",
         "crossplay {run} {run}",
+        "match random {run}",
+        "play {run}",
         "report {run} --baseline builtins:len",
         "resume {run} --inline",
         "slurm {run}/config.yaml --run-dir {run} --dry-run",

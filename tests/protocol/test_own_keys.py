@@ -13,7 +13,7 @@ from support.commands import free_address
 
 from qtroupe.actors import InferenceClient, InferenceServer
 from qtroupe.agents import load_policy
-from qtroupe.cli.main import keygen
+from qtroupe.cli.cluster import keygen
 from qtroupe.configs.cluster import ClusterConfig
 from qtroupe.launch import RunError
 from qtroupe.protocol.messages import Done, GetStatus, Status

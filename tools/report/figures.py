@@ -53,7 +53,6 @@ class Panel(NamedTuple):
 
 
 _RETURN = [Trace("eval_return", dots=True)]
-_RETURNS = [Panel("evaluation return", _RETURN, axis) for axis in _AXES]
 _REWARD = Panel("reward per step while exploring", [Trace("train_reward")])
 _SAMPLE_AGE = Panel("age of a sample, in steps", [Trace("sample_age")], bottom=0)
 _LATE_STEPS = Panel("steps that missed their round", [Trace("late_steps")], bottom=0)
@@ -63,6 +62,8 @@ _HEALTH = [
     Panel("actors' weights behind, in updates", [Trace("weight_lag")], bottom=0),
     _SAMPLE_AGE,
     _LATE_STEPS,
+]
+_WITHOUT_OPPONENTS = [
     Panel(
         "first Q (solid), discounted return (dashed)",
         [Trace("first_q"), Trace("discounted_return", line="--")],
@@ -86,13 +87,19 @@ def draw(
     for task, own in tasks.items():
         rivals = [one for one in baselines if task in one.tasks]
         where = f" on {task}" * (len(tasks) > 1)
-        returns = _RETURNS + [_REWARD] * _has_long_episodes(own)
+        leading = _leading(own)
+        for name, traces in leading.items():
+            panels = [Panel(name, traces, axis) for axis in _AXES]
+            yield f"{name} on {task}", _figure(own, colours, panels, caption=task)
+        returns = [Panel(_return_title(own), _RETURN, axis) for axis in _AXES]
+        returns += [_REWARD] * (_has_long_episodes(own) and not _are_opposed(own))
         yield f"Return on {task}", _figure(own, colours, returns, rivals, task)
         if info := [
             Panel(
                 title, [Trace(name, "evaluation", dots=True), Trace(name, "progress", faint=True)]
             )
             for name, title in _titles(own, INFO_PREFIX).items()
+            if title not in leading
         ]:
             caption = "in evaluation, and faintly in training"
             yield f"Figures from info on {task}", _figure(own, colours, info, rivals, caption)
@@ -115,7 +122,26 @@ def _health(groups: Sequence[Group]) -> list[Panel]:
     """Runs on rollouts have late steps, and all others have samples."""
     rollouts = {"late_steps" in run.metrics.names for group in groups for run in group.runs}
     absent = [_LATE_STEPS] * (True not in rollouts) + [_SAMPLE_AGE] * (False not in rollouts)
-    return [panel for panel in _HEALTH if panel not in absent]
+    panels = [panel for panel in _HEALTH if panel not in absent]
+    return panels + _WITHOUT_OPPONENTS * (not _are_opposed(groups))
+
+
+def _are_opposed(groups: Sequence[Group]) -> bool:
+    """Whether all play a game with opposed sides, where the return in training is no progress."""
+    return all(group.runs[0].opponents for group in groups)
+
+
+def _leading(groups: Sequence[Group]) -> dict[str, list[Trace]]:
+    """The figures that say more about these groups than their returns do."""
+    names = filter(None, (group.runs[0].leading for group in groups))
+    return {name: [Trace(INFO_PREFIX + name, "evaluation", dots=True)] for name in names}
+
+
+def _return_title(groups: Sequence[Group]) -> str:
+    met = {", ".join(group.runs[0].opponents) for group in groups}
+    if not _are_opposed(groups):
+        return "evaluation return"
+    return f"return against {met.pop() if len(met) == 1 else 'evaluation.opponents':.50}"
 
 
 def _has_long_episodes(groups: Sequence[Group]) -> bool:
@@ -189,7 +215,9 @@ def _overview(
     for axes, (task, own) in zip(places, tasks.items(), strict=True):
         for baseline in [one for one in baselines if task in one.tasks]:
             axes.axhline(baseline.metrics["eval_return"], **styles[baseline.function])
-        _plot(axes, Panel(textwrap.fill(task, 30), _RETURN, axis), own, colours)
+        name, traces = next(iter(_leading(own).items()), (None, _RETURN))
+        title = textwrap.fill(f"{task}: {name}" if name else task, 30)
+        _plot(axes, Panel(title, traces, axis), own, colours)
         axes.locator_params(nbins=4)
     return places[0].figure
 

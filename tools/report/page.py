@@ -114,7 +114,8 @@ def _of_groups(
     groups: Sequence[Group], baselines: Sequence[Rival], drawn: Iterator[str]
 ) -> Iterator[str]:
     runs = [run for group in groups for run in group.runs]
-    yield _text(f"{tables.METHOD} Lines and bands show the same, and each dot is one run's score.")
+    method = tables.describe_method(groups)
+    yield _text(f"{method} Lines and bands show the same, and each dot is one run's score.")
     yield _table(*tables.group_table(groups, baselines))
     yield from drawn
     if len({group.task for group in groups}) > figures.MOST_IN_DETAIL:
@@ -128,8 +129,9 @@ def _of_groups(
         yield _section(
             "Settings that differ", _table(["key", *(one.label for one in groups)], *rows)
         )
-    heads = ["run", "seed", "last return", "best return", "stopped by", "git commit"]
-    yield _section("Runs", _table([*heads, "first command"], *map(_run_row, runs), wide=True))
+    names = tables.score_names(runs, chosen=False)
+    heads = ["run", "seed", *tables.score_heads(names), "stopped by", "git commit", "first command"]
+    yield _section("Runs", _table(heads, *(_run_row(run, names) for run in runs), wide=True))
     if notices := [[run.name, notice] for run in runs for notice in run.stored.notices]:
         yield _section("Files that are not whole", _table(["run", "notice"], *notices))
 
@@ -154,10 +156,10 @@ def _text(text: str) -> str:
     return f"<p>{html.escape(text)}</p>"
 
 
-def _run_row(run: Run) -> list[str]:
+def _run_row(run: Run, names: Sequence[str | None]) -> list[str]:
     start = next(iter(run.stored.starts), Start(command=["-"]))
     commit = start.git.commit[:10] + ", changed" * start.git.changed if start.git else "-"
-    scores = map(tables.score_text, (run.last(), run.best()))
+    scores = map(tables.score_text, tables.scores_of(run, names))
     return [run.name, str(run.config.seed), *scores, run.stop_reason, commit, _typed(start.command)]
 
 

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from ...core.errors import ConfigError
 from ...tracking.labels import Labels, read_labels
 from ...tracking.run_folder import RunFolder, short_names
 from ...tracking.stored_run import StoredRun
+from ...tracking.summary import yardstick
 
 Row = dict[str, Any]
 _log = logging.getLogger(__name__)
@@ -56,6 +57,7 @@ class Run:
     summary: Row
     stored: StoredRun
     labels: Labels = Labels()  # noqa: RUF009
+    scored_by: Row = field(default_factory=dict)  # its `yardstick`
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -92,6 +94,16 @@ class Run:
     def task(self) -> str:
         return self.labels.task or self.config.env.id
 
+    @property
+    def opponents(self) -> list[str]:
+        """Those against whom its returns are earned, if its game has opposed sides."""
+        return self.scored_by.get("opponents", [])
+
+    @property
+    def leading(self) -> str | None:
+        """The figure that says more than its return does, if its game has opposed sides."""
+        return self.scored_by.get("metric")
+
     def reached(self, counter: str) -> float | None:
         (values,) = self.metrics.columns([counter])
         return float(values.max()) if len(values) else None
@@ -121,7 +133,8 @@ def read_runs(paths: Sequence[Path]) -> list[Run]:
             config, metrics = stored.config.trained, Metrics(stored.stream_metrics())
             stored.survey(archives=False)
             summary = stored.ending.as_stored() if stored.ending else {}
-            runs.append(Run(name, config, metrics, summary, stored, read_labels(folder)))
+            labels, scored_by = read_labels(folder), yardstick(config, stored.spec)
+            runs.append(Run(name, config, metrics, summary, stored, labels, scored_by))
         except ConfigError as error:
             faults.append(str(error))
     if not runs:

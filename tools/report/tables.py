@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +12,9 @@ from ...core.readable import aligned, readable
 from ...tracking.metrics import INFO_PREFIX
 from .estimates import estimate
 from .groups import Group, group_runs
-from .runs import read_runs
+from .runs import Run, read_runs
 
-METHOD = (
+_METHOD = (
     "Runs that differ only in their seed are a group. Figures are interquartile means, "
     "and brackets their 95% bootstrap intervals, which are too narrow with few seeds. "
     "The best return is the best policy's, on episodes that did not choose it. "
@@ -54,32 +54,59 @@ def score_baselines(groups: Sequence[Group], names: Sequence[str]) -> list[Rival
     return baselines
 
 
+def score_names(runs: Sequence[Run], chosen: bool = True) -> list[str | None]:
+    """The scores that get columns, with None for the return. Those of games with sides lead, and
+    with `chosen`, the other figures that choose a best policy follow."""
+    leading = [run.leading for run in runs if run.leading]
+    others = [run.config.evaluation.metric for run in runs if chosen]
+    return list(dict.fromkeys([*leading, None, *others]))
+
+
+def score_heads(names: Sequence[str | None]) -> list[str]:
+    return [f"{policy} {name or 'return'}" for name in names for policy in ("last", "best")]
+
+
+def scores_of(run: Run, names: Sequence[str | None]) -> Iterator[float | None]:
+    """The values below the `score_heads`."""
+    for name in names:
+        if name is None:
+            yield from (run.last(), run.best())
+        else:
+            yield run.last(INFO_PREFIX + name)
+            yield run.best("eval_metric") if name == run.config.evaluation.metric else None
+
+
 def group_table(groups: Sequence[Group], baselines: Sequence[Rival] = ()) -> list[list[str]]:
     """The heads, and then a row for each. A figure that chooses the best policy gets columns."""
-    chosen = dict.fromkeys(filter(None, (group.config.evaluation.metric for group in groups)))
-    heads = [f"{policy} {name}" for name in ("return", *chosen) for policy in ("last", "best")]
-    table = [["group", "runs", *heads, "steps", "seconds"]]
+    names = score_names([group.runs[0] for group in groups])
+    table = [["group", "runs", *score_heads(names), "steps", "seconds"]]
     for group in groups:
-        runs, own = group.counted, group.config.evaluation.metric
+        runs = group.counted
         left_out = len(group.runs) - len(runs)
-        scores = [[run.last() for run in runs], [run.best() for run in runs]]
-        for name in chosen:
-            scores.append([run.last(INFO_PREFIX + name) for run in runs])
-            scores.append([run.best("eval_metric") if name == own else None for run in runs])
+        scores = zip(*(scores_of(run, names) for run in runs), strict=True)
         count = str(len(runs)) + f" (and {left_out} failed or unscored)" * bool(left_out)
         ends = [[run.reached(counter) for run in runs] for counter in ("env_steps", "seconds")]
         reached = [_over_seeds(values, "{:,.0f}".format) for values in ends]
         table.append([group.label, count, *map(_over_seeds, scores), *reached])
     for baseline in baselines:
-        names = ["eval_return", *(INFO_PREFIX + name for name in chosen)]
-        cells = [score_text(baseline.metrics.get(name)) for name in names for _ in range(2)]
+        metrics = [INFO_PREFIX + name if name else "eval_return" for name in names]
+        cells = [score_text(baseline.metrics.get(one)) for one in metrics for _ in range(2)]
         table.append([baseline.label, "baseline", *cells, "-", "-"])
     return table
 
 
+def describe_method(groups: Sequence[Group]) -> str:
+    met = dict.fromkeys(", ".join(one.runs[0].opponents) for one in groups if one.runs[0].opponents)
+    against = (
+        f" In a game with sides, returns are against evaluation.opponents: {'; or '.join(met)}."
+    )
+    return _METHOD + against * bool(met)
+
+
 def format_groups(paths: Sequence[Path]) -> str:
     """The table that ends a sweep of these runs."""
-    return "\n".join(["", *aligned(group_table(group_runs(read_runs(paths)))), METHOD])
+    groups = group_runs(read_runs(paths))
+    return "\n".join(["", *aligned(group_table(groups)), describe_method(groups)])
 
 
 def score_text(score: float | None) -> str:
