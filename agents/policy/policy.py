@@ -86,9 +86,11 @@ class Policy:
         mask = actions.widen(own.mask_for(obs, action_mask))
         step = self._take_step(obs, reward, last_move, mask)
         outputs = {name: values[0, 0] for name, values in step.shown.items()}
-        if not own.action_tree:
+        if not self._spec.action_tree:
             for name in outputs.keys() & {Q_VALUES, PROBABILITIES}:
                 outputs[name] = outputs[name][: own.actions]
+        elif self._spec.sides and PROBABILITIES in outputs:
+            outputs[PROBABILITIES] = outputs[PROBABILITIES][actions.places]
         return Decision(actions.for_env(at_rows(step.action, 0), 0), outputs.get(Q_VALUES), outputs)
 
     def step_batch(

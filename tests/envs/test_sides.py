@@ -151,6 +151,9 @@ def test_a_policy_gives_its_network_the_rows_of_training(game, roles, keyed):
             mask = {MASK: [0, 1, 2]} if roles[seat] == "counter" else {}
             decision = policy.step(table.env.observe(roles[seat]), **mask)
             table.env.answer(roles[seat], decision.action)
+            odds = decision.outputs["probabilities"]
+            choices = {"painter": 0, "walker": 3, "runner": 5}.get(roles[seat], 4)
+            assert len(odds) == choices and (choices != 4 or odds[3] == 0)
             for name, column in step.observation.items():
                 assert np.array_equal(given[-1][name][0], column[row]), name
         masks = step.observation[MASK]
