@@ -221,7 +221,8 @@ def test_q_learning_finds_the_values_of_nim(tmp_path, epsilon, opponents):
         "agent": {"gamma": 0.9, "n_step": 1, "network.hidden": [32]},
         "actors": {"epsilon": 0.4, "epsilon_spread": 0},
         "self_play": {"pool_share": 0, "opponents": opponents},
-        "replay": {"ratio": 8, "warmup": 200},
+        # With less than the whole correction, priorities would overweigh the rival's rare slips.
+        "replay": {"ratio": 8, "warmup": 200, "beta": 1},
         "learner": {"batch_size": 256, "lr": 3e-3, "lr_decay_updates": 600, "lr_final": 1e-4},
         "evaluation": {"episodes": 4, "every": 10**9},
         "stop.env_steps": 24_000,
