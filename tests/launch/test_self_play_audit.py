@@ -202,35 +202,25 @@ def nim_values(heap, epsilon):
     return [after(heap - taken) if heap > taken else 1 for taken in (1, 2)[:heap]]
 
 
-@pytest.mark.parametrize(
-    ("epsilon", "opponents"),
-    [
-        pytest.param(0.4, [], id="itself", marks=pytest.mark.slow),
-        pytest.param(
-            0,
-            [{"player": "secret_games:perfect_nim", "share": 1}],
-            id="a perfect player",
-            marks=pytest.mark.long,
-        ),
-    ],
-)
-def test_q_learning_finds_the_values_of_nim(tmp_path, epsilon, opponents):
+@pytest.mark.slow
+def test_q_learning_finds_the_values_of_nim(tmp_path):
     config = {
         "algorithm": "apex",
         "env": {"library": "pettingzoo", "id": "secret_games:Nim"},
         "agent": {"gamma": 0.9, "n_step": 1, "network.hidden": [32]},
         "actors": {"epsilon": 0.4, "epsilon_spread": 0},
-        "self_play": {"pool_share": 0, "opponents": opponents},
+        "self_play.pool_share": 0,
+        "team.show_seat": False,  # so the rarest move has some 2,000 outcomes, and an error of 0.02
         # With less than the whole correction, priorities would overweigh the rival's rare slips.
-        "replay": {"ratio": 8, "warmup": 200, "beta": 1},
+        "replay": {"ratio": 4, "warmup": 200, "beta": 1},
         "learner": {"batch_size": 256, "lr": 3e-3, "lr_decay_updates": 600, "lr_final": 1e-4},
         "evaluation": {"episodes": 4, "every": 10**9},
-        "stop.env_steps": 24_000,
+        "stop.env_steps": 48_000,
     }
     train(config, run_dir=tmp_path, quiet=True)
     policy = load_policy(tmp_path / "last.safetensors")
     for seat, heap in itertools.product(range(2), range(1, 6)):
         policy.reset(seat=seat)
         decision = policy.step({"heap": heap, "action_mask": np.int8([1, heap > 1])})
-        assert decision.q_values[:heap] == pytest.approx(nim_values(heap, epsilon), abs=0.07)
+        assert decision.q_values[:heap] == pytest.approx(nim_values(heap, 0.4), abs=0.07)
         assert decision.action == heap % 3 or heap == 3

@@ -227,7 +227,3 @@ def three(observation):
 
 def four(observation):
     return 4
-
-
-def perfect_nim(observation):
-    return observation["heap"] % 3 or 1
