@@ -173,6 +173,7 @@ class _Position(NamedTuple):
     """What two histories of one length must share to be merged."""
 
     text: str
+    turns: int  # a game's time limit may count these, and not chance events
     returns: tuple[float, ...]
     movers: tuple[int, ...]
     situations: tuple[int, ...]  # of the players among those
@@ -181,7 +182,8 @@ class _Position(NamedTuple):
 def _position(walk: _Walk, state: Any) -> _Position:
     options = _options(state)
     seen = [walk.situation(state, *pair) for pair in options.items() if pair[0] != _CHANCE]
-    return _Position(str(state), tuple(state.returns()), tuple(options), tuple(seen))
+    turns = sum(one.player != _CHANCE for one in state.full_history())
+    return _Position(str(state), turns, tuple(state.returns()), tuple(options), tuple(seen))
 
 
 def _levels(walk: _Walk) -> Iterator[Level]:

@@ -24,6 +24,10 @@ def test_a_small_game_has_its_known_number_of_situations(name, kwargs, situation
     assert len(unfold(spiel_game(name, **kwargs)).situations.seats) == situations
 
 
+def test_positions_with_unequal_time_left_are_kept_apart():
+    assert is_solvable(spiel_game("pig", winscore=3, diceoutcomes=2, horizon=6))
+
+
 @pytest.mark.parametrize("name", ["connect_four", "go", "chess", "goofspiel", "dark_hex"])
 def test_a_huge_game_is_refused_before_any_observation_is_made(name):
     game = spiel_game(name)
