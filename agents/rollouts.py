@@ -14,7 +14,7 @@ from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.experience import EXTRAS, STATE, at
 from ..core.rollouts import NO_STATE
-from ..core.trees import flatten
+from ..core.trees import Tree, flatten
 from ..storage.archive import add_prefix
 from .batch import PLAYER_WEIGHTS, TEAM_WEIGHTS, Learners, Steps, run_network
 from .shapes import check_leading
@@ -59,6 +59,11 @@ class Rollouts(Steps):
     _learners: Learners
     _rng: np.random.Generator  # alike in all learners
 
+    @property
+    def rows(self) -> Tensors:
+        """A network's inputs where the actions were taken."""
+        return at(self._rows, slice(-1))
+
     @torch.no_grad()
     def current_and_next(self, network: nn.Module) -> tuple[Tensors, Tensors]:
         """The network's outputs where the actions were taken, and where they led. No gradients."""
@@ -76,7 +81,7 @@ class Rollouts(Steps):
         now = self._send(sources)
         return _take(outputs, now), _take(outputs, now + len(pieces.first))
 
-    def in_steps(self, **extras: Tensor) -> Iterator[Minibatch]:
+    def in_steps(self, **extras: Tree) -> Iterator[Minibatch]:
         """One epoch of shuffled minibatches, for a loss that needs no next outputs.
 
         Their items are single steps, or sequences if the network has memory. `extras` are further
@@ -84,7 +89,7 @@ class Rollouts(Steps):
         """
         return self._epoch(self._steps if self._states is None else self._sequences, extras, False)
 
-    def in_sequences(self, **extras: Tensor) -> Iterator[Minibatch]:
+    def in_sequences(self, **extras: Tree) -> Iterator[Minibatch]:
         """The same, where each item has up to `agent.sequence_length` steps and the next row."""
         return self._epoch(self._sequences, extras, True)
 
@@ -115,7 +120,12 @@ class Rollouts(Steps):
 
     def _epoch(self, pieces: _Pieces, extras: Tensors, with_next: bool) -> Iterator[Minibatch]:
         """Minibatches of one shape, which share the pieces out evenly."""
-        check_leading("a minibatch's extras", extras, self._valid.shape, "time, batch, player")
+        check_leading(
+            "a minibatch's extras",
+            flatten(EXTRAS, extras),
+            self._valid.shape,
+            "time, batch, player",
+        )
         if extras and EXTRAS in self._records:
             raise ConfigError("to add extras to a minibatch, those of explore should be a dict")
         rank, learners = self._learners.rank, self._learners.count

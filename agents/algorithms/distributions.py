@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.action_space import ActionSpace
 from ...core.experience import PROBABILITIES, Arrays
 from ...core.trees import Tree
-from ..actions import Array, at_action, greedy, mask_logits, split_action
+from ..actions import Array, at_action, concatenate, greedy, mask_logits, split_action
 from ..batch import Steps
 from ..exploration import Acted
 from ..tensors import Tensors
@@ -80,6 +80,25 @@ class Distribution:
             found.append((self._log_density(noise, log_std), entropy))
         log_prob, entropy = map(torch.add, *found) if found[1:] else found[0]
         return log_prob, entropy
+
+    def log_probs(self, logits: Tensor, mask: Tensor | None) -> Tensor:
+        """Of each `[..., flag]` choice. Those of illegal ones are very low, but finite."""
+        return self._choices.join(mask_logits(*self._choices.split(logits, mask)).log_softmax(-1))
+
+    def divergence(self, outputs: Tensors, other: Tensors, mask: Tensor | None) -> Tensor:
+        """The `[...]` KL divergence of the policy with these outputs from the `other`.
+
+        That has `log_probs` in place of its logits.
+        """
+        terms = []
+        if self.logits:
+            own = self.log_probs(outputs["logits"], mask)
+            terms.append(own.exp() * (own - other["log_probs"]))
+        if self.means:
+            wider = outputs["log_std"] - other["log_std"]
+            shift = (outputs["mean"] - other["mean"]) / other["log_std"].exp()
+            terms.append(((2 * wider).expm1() + shift.square()) / 2 - wider)
+        return concatenate(terms).sum(-1)
 
     def _log_density(self, noise: Array, log_std: Array) -> Array:
         return -self.means * _LOG_ROOT_TAU - (noise * noise / 2 + log_std).sum(-1)

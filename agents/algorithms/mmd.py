@@ -1,7 +1,115 @@
-"""Magnetic mirror descent (Sokota et al. 2023)."""
+"""Magnetic mirror descent (Sokota et al. 2023): PPO with a pull towards a slowly moving policy.
 
+Departures from the paper:
+- The magnet is a running average of the weights.
+- A log barrier keeps every legal move in play. Otherwise a line that nobody takes is forgotten, and
+  an opponent could win there.
+- Where the policy is stochastic and has no memory, the one that is deployed is the run's average.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from ...configs.schema import Config
+from ...core.spec import MASK, EnvSpec
+from ...core.trees import Tree
+from ..batch import TrainingBatch
+from ..defaults import Defaults, observation_kind
+from ..networks.network import TargetNetwork
+from ..networks.sides import for_each_side
+from ..rollouts import Minibatch, Rollouts
+from ..tensors import Tensors
+from .average_policy import AVERAGE, TARGET, AveragedNetwork, Reservoir
 from .ppo import PPO
+
+ALL_GAMES: Defaults = {
+    "agent.gamma": 1.0,
+    "agent.rollout_length": 8,
+    "actors.envs": 512,
+    "learner.batch_size": 1024,
+    "learner.lr": 2e-3,
+    "learner.soft_target": True,
+    "learner.target_every": 200,
+    "algorithm.kwargs.epochs": 2,
+}
+_HALF_FADED = 50_000  # updates, in a run that has no stop rule to go by
 
 
 class MMD(PPO):
+    class Options(PPO.Options):
+        magnet_weight: Annotated[float, Field(ge=0)] = 0.2
+        """Of the policy's KL divergence from the magnet, which follows it over
+        `learner.target_every` updates."""
+        entropy_weight: Annotated[float, Field(ge=0)] = 0.02
+        """Of the policy's entropy at the start, beside advantages with a standard deviation of 1."""
+        barrier_weight: Annotated[float, Field(ge=0)] = 0.005
+        """Of the log-probability of each legal move at the start."""
+        fade: Annotated[float, Field(gt=0, le=1)] = 0.15
+        """The share of these two weights that is left when the stop rule is used up."""
+
+    config_keys: ClassVar[tuple[str, ...]] = (*PPO.config_keys, "learner.target_every")
     cuda_graphs = True
+    strength: Tensor  # what is left of the weights that fade
+
+    @classmethod
+    def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
+        return ALL_GAMES
+
+    @functools.cached_property
+    def averages(self) -> bool:
+        return self.stochastic and not self.network_spec.core_size
+
+    def make_network(self) -> nn.Module:
+        if not self.averages:
+            return super().make_network()
+        return self.actor_critic(functools.partial(AveragedNetwork, whole=self.network_spec))
+
+    def decide(self, outputs: Tensors, mask: Tensor | None) -> dict[str, Tree]:
+        return super().decide(
+            outputs | {"logits": outputs[AVERAGE]} if self.averages else outputs, mask
+        )
+
+    def setup_learner(self) -> None:
+        super().setup_learner()
+        self.magnet = TargetNetwork(self.network, self.config.learner)
+        self.reservoir = Reservoir(self.spec) if self.averages else None
+        self.register_buffer("strength", torch.ones(()), persistent=False)
+
+    def before_update(self) -> None:
+        progress = self.progress or self.updates / (self.updates + _HALF_FADED)
+        self.strength.fill_(self.options.fade**progress)
+
+    def after_update(self) -> None:
+        self.magnet.follow(self.updates)
+
+    def epochs(self, rollouts: Rollouts, outputs: Tensors, **extras: Any) -> Iterator[Minibatch]:
+        policy, (magnet, _) = self.distribution, rollouts.current_and_next(self.magnet)
+        extras["magnet"] = {name: magnet[name] for name in ("mean", "log_std") if policy.means}
+        if policy.logits:
+            extras["magnet"]["log_probs"] = policy.log_probs(magnet["logits"], rollouts.mask)
+        if self.reservoir:
+            odds = policy.log_probs(outputs["logits"], rollouts.mask).exp()
+            self.reservoir.add(rollouts.rows | {TARGET: odds}, rollouts.valid)
+        for _ in range(self.options.epochs):
+            past = {"past": self.reservoir.sample(rollouts.valid.shape)} if self.reservoir else {}
+            yield from rollouts.in_steps(**extras, **past)
+
+    def regularizer(self, batch: TrainingBatch, outputs: Tensors, entropy: Tensor) -> Tensor:
+        options, policy, mask = self.options, self.distribution, batch.mask
+        bonus = options.entropy_weight * entropy
+        if policy.logits:
+            log_probs = policy.log_probs(outputs["logits"], mask)
+            legal = log_probs if mask is None else log_probs * mask[..., : policy.logits]
+            bonus = bonus + options.barrier_weight * legal.sum(-1)
+        pull = options.magnet_weight * policy.divergence(outputs, batch.extras["magnet"], mask)
+        terms = pull - self.strength * bonus
+        return terms + self._average_loss(batch.extras["past"]) if self.averages else terms
+
+    def _average_loss(self, past: Tensors) -> Tensor:
+        logits = for_each_side(self.network, past, lambda one: one.average_logits(past))
+        return -(past[TARGET] * self.distribution.log_probs(logits, past.get(MASK))).sum(-1)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import cached_property
 from typing import Annotated, Any, ClassVar
 
@@ -147,11 +148,15 @@ class PolicyGradient(Algorithm):
                 f"team.method: {self.config.algorithm.id} has no Q-values to add up. Set it to "
                 "independent. With team.average_rewards, each player learns the team's return."
             )
+        return self.actor_critic(Network)
+
+    def actor_critic(self, kind: Callable[..., Network]) -> Network:
+        """The network of the policy and the value, as this class."""
         spec = self.network_spec
         shares = spec.core_size or observation_kind(self.spec) != "vectors"
         own = () if shares else spec.hidden, spec.layer_norm, self.options.initial_std
         spec = spec if shares else spec.replace(hidden=())
-        return Network(spec, lambda n: PolicyValueHead(n, self.distribution, *own), values="value")
+        return kind(spec, lambda n: PolicyValueHead(n, self.distribution, *own), values="value")
 
     def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
         return self.distribution.sample(outputs, context.mask, context.rng)

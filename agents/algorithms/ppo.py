@@ -19,6 +19,7 @@ from ..algorithm import Loss
 from ..batch import TrainingBatch
 from ..defaults import Defaults, observation_kind
 from ..rollouts import Minibatch, Rollouts
+from ..tensors import Tensors
 from .policy_gradient import PolicyGradient
 from .td import gae
 
@@ -63,8 +64,18 @@ class PPO(PolicyGradient):
         self.figures.copy_(torch.stack([explained, _moments(lag.expm1() - lag, valid)[0]]))
         scaled = (advantages - mean) / (variance.sqrt() + 1e-30)
         scaled = (scaled * lag.exp().clamp(max=_LARGEST_WEIGHT)).where(valid, 0)
+        yield from self.epochs(
+            rollouts, outputs, advantage=scaled, target=targets, proximal=proximal
+        )
+
+    def epochs(self, rollouts: Rollouts, outputs: Tensors, **extras: Tensor) -> Iterator[Minibatch]:
+        """All minibatches of a batch, on which the network gave these `outputs` before them."""
         for _ in range(self.options.epochs):
-            yield from rollouts.in_steps(advantage=scaled, target=targets, proximal=proximal)
+            yield from rollouts.in_steps(**extras)
+
+    def regularizer(self, batch: TrainingBatch, outputs: Tensors, entropy: Tensor) -> Tensor:
+        """`[time, batch, player]` terms to add to the loss."""
+        return -self.options.entropy_weight * entropy
 
     def loss(self, batch: TrainingBatch) -> Loss:
         options, extras, outputs = self.options, batch.extras, batch.current(self.network)
@@ -85,7 +96,7 @@ class PPO(PolicyGradient):
             "explained_variance": self.figures[0],
             "actor_kl": self.figures[1],
         }
-        return Loss(batch.mean(losses - options.entropy_weight * entropy), metrics=metrics)
+        return Loss(batch.mean(losses + self.regularizer(batch, outputs, entropy)), metrics=metrics)
 
 
 class RecurrentPPO(PPO):
