@@ -39,7 +39,12 @@ FRAMES_ON_GPU: Defaults = {
     "learner.batch_size": 128,
     "learner.lr": 3e-4,
 }
-BOARDS: Defaults = {"agent.network.egocentric": False, "agent.network.conv": "board"}
+BOARDS: Defaults = {
+    "agent.network.egocentric": False,
+    "agent.network.subtract_background": False,
+    "agent.network.conv": [[32, 3, 1], [32, 2, 1]],
+    "agent.network.hidden": [128],
+}
 # Games are short, and their results are noisy.
 OPPOSED: Defaults = {"evaluation.episodes": 192, "evaluation.envs": 96}
 
@@ -80,7 +85,8 @@ def side_defaults(spec: EnvSpec, config: Config, found: Defaults, sequences: boo
     assert sides
     network, envs = config.agent.network, found.get("actors.envs", config.actors.envs)
     own: Defaults = {"actors.envs": max(envs, spec.seats * max(1, config.actors.workers))}
-    if observation_kind(spec) == "grids" and not network.egocentric:
+    boards = ("grids", "frames") if config.env.library == "openspiel" else ("grids",)
+    if observation_kind(spec) in boards and not network.egocentric:
         own |= BOARDS
     if sides.count == 1:
         return own

@@ -19,7 +19,7 @@ from ..core.algorithm_facts import AlgorithmDefaults, Items
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from .algorithm import Algorithm
-from .algorithms import impala, policy_gradient, ppo
+from .algorithms import impala, mmd, policy_gradient, ppo
 from .algorithms.dpg import DPG, RDPG
 from .algorithms.impala import IMPALA
 from .algorithms.mmd import MMD
@@ -83,6 +83,8 @@ TASK_DEFAULTS = {
     },
     **{f"and PPO on {kind}": table for kind, table in ppo.BY_OBSERVATION.items() if table},
     **{f"and IMPALA on {kind}": table for kind, table in impala.BY_OBSERVATION.items() if table},
+    "`mmd`, with twice the epochs and a γ of at most 0.99 outside OpenSpiel": mmd.ALL_GAMES,
+    "and with turns and perfect information": mmd.PERFECT_INFORMATION,
     "any algorithm in a game with opposed sides": OPPOSED,
     "any algorithm on a board, in a game with sides": BOARDS,
 }

@@ -17,7 +17,6 @@ Convolution = tuple[int, int, int]  # channels, kernel, stride
 
 _NATURE: tuple[Convolution, ...] = ((32, 8, 4), (64, 4, 2), (64, 3, 1))  # Mnih et al. 2015
 _MINATAR: tuple[Convolution, ...] = ((16, 3, 1),)  # Young and Tian 2019
-_BOARD: tuple[Convolution, ...] = ((32, 3, 1), (16, 3, 1))
 _NATURE_MIN_SIDE = 36
 GRID_MAX_SIDE = 16  # of images whose pixels are taken to be cells
 _PATCHES = 21  # along a side, after a first convolution that fits itself to the image
@@ -36,7 +35,6 @@ class EncoderPlan:
     height_axis: int = 0  # of an image; width follows it, and every other axis is channels
     convolutions: tuple[Convolution, ...] = ()
     padded: bool = False  # so that no stride leaves out the last pixels
-    keeps_size: bool = False  # pads each convolution by half its kernel, as boards want
     subtract_background: bool = False
     normalize: bool = False
     focus_channel: int | None = 0  # None finds it
@@ -121,7 +119,7 @@ def convolve_side(side: int, plan: EncoderPlan) -> tuple[int, list[int]]:
     """What the convolutions leave of a side, and the zeros that each adds at both of its ends."""
     paddings = []
     for _, kernel, stride in plan.convolutions:
-        padding = (kernel - 1) // 2 * plan.keeps_size
+        padding = 0
         while plan.padded and (side + 2 * padding - kernel) % stride > padding:
             padding += 1
         side = (side + 2 * padding - kernel) // stride + 1
@@ -154,7 +152,6 @@ def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
     if not layers:
         return EncoderPlan("flat", scale, normalize=normalize)
     image = replace(image, convolutions=layers, padded=isinstance(network.conv, str))
-    image = replace(image, keeps_size=network.conv == "board")
     if convolve_side(leaf.shorter_side, image)[0] < 1:
         raise ConfigError(f"agent.network.conv: leaves nothing of {leaf.name}, shape {leaf.shape}")
     return replace(image, subtract_background=network.subtract_background)
@@ -163,8 +160,6 @@ def _plan(leaf: Leaf, network: NetworkConfig) -> EncoderPlan:
 def _convolutions(kind: str | None, height: int, width: int) -> tuple[Convolution, ...]:
     """The layers that a word of `agent.network.conv` stands for. Stored runs depend on them."""
     side = min(height, width)
-    if kind == "board":
-        return _BOARD
     if kind is None or side <= GRID_MAX_SIDE:
         return _NATURE if side >= _NATURE_MIN_SIDE else _MINATAR
     # The first stride grows with the image, so that the later layers keep their size.

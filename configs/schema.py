@@ -156,12 +156,11 @@ class NetworkConfig(Section):
     """[Your own module](writing-an-algorithm.md#replacing-one-part), in place of the built-in
     encoders."""
     conv: Annotated[
-        _Convolutions | Literal["light", "wide", "board"] | None,
-        or_words(_Convolutions, "light", "wide", "board"),
+        _Convolutions | Literal["light", "wide"] | None, or_words(_Convolutions, "light", "wide")
     ] = None
     """`[channels, kernel, stride]` of each convolution over images, or [a kind that fits itself to
-    their size](algorithms.md#networks): `light`, `wide`, `board`, or `null` for the papers' own.
-    `[]` flattens images instead."""
+    their size](algorithms.md#networks): `light`, `wide`, or `null` for the papers' own. `[]`
+    flattens images instead."""
     core: CoreName | None = _built_in("lstm")
     """The memory of an algorithm that learns from sequences: `lstm`, `gru`, [`attention`, `linear`
     or `hybrid`](algorithms.md#long-memory), [your own

@@ -180,6 +180,9 @@ class Sides:
     perfect_information: bool  # with turns, so that no policy gains from drawing its actions
     names: tuple[str, ...] = field(default=(), compare=False)  # of the seats
     solvable: bool = field(default=False, compare=False)  # small enough for an exact NashConv
+    # Where two seats see one board alike, with planes for each one's pieces: the planes' axis from
+    # the end, and the order in which the second seat's pieces take the place of the first's.
+    swapped_planes: tuple[int, tuple[int, ...]] | None = None
 
     @property
     def count(self) -> int:

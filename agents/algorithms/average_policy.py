@@ -24,10 +24,12 @@ _RECENCY = 3  # a decision's weight grows with the steps before it, to this powe
 
 
 class AveragedNetwork(Network):
-    """A network whose outputs also have the average policy's logits, except in the learner.
+    """A network whose outputs also have the average policy's logits.
 
     Those come from a network with the `whole` spec, which shares nothing with the rest.
     """
+
+    shows_average = True  # which the learner has no use for
 
     def __init__(
         self, spec: NetworkSpec, *arguments: Any, whole: NetworkSpec, **named: Any
@@ -37,7 +39,7 @@ class AveragedNetwork(Network):
 
     def forward(self, rows: Tensors, state: Tensor | None = None) -> tuple[Tensors, Tensor | None]:
         outputs, state = super().forward(rows, state)
-        return outputs | ({} if self.training else {AVERAGE: self.average_logits(rows)}), state
+        return outputs | ({AVERAGE: self.average_logits(rows)} if self.shows_average else {}), state
 
     def average_logits(self, rows: Tensors) -> Tensor:
         return self.average(rows)[0]["output"]

@@ -19,14 +19,16 @@ from ...configs.schema import Config
 from ...core.spec import MASK, EnvSpec
 from ...core.trees import Tree
 from ..batch import TrainingBatch
-from ..defaults import Defaults, observation_kind
+from ..defaults import Defaults
 from ..networks.network import TargetNetwork
 from ..networks.sides import for_each_side
+from ..optimizers import Optimizer, configured_optimizer
 from ..rollouts import Minibatch, Rollouts
 from ..tensors import Tensors
 from .average_policy import AVERAGE, TARGET, AveragedNetwork, Reservoir
 from .ppo import PPO
 
+# Short rounds, as players circle an equilibrium the more, the later each learns of the other.
 ALL_GAMES: Defaults = {
     "agent.gamma": 1.0,
     "agent.rollout_length": 8,
@@ -34,31 +36,56 @@ ALL_GAMES: Defaults = {
     "learner.batch_size": 1024,
     "learner.lr": 2e-3,
     "learner.soft_target": True,
-    "learner.target_every": 200,
-    "algorithm.kwargs.epochs": 2,
+    "learner.target_every": 35,
 }
+# Nothing circles here. But a policy meets few positions unless its play stays varied, and then its
+# values say more than the games' results. The discount makes it win early, and lose late.
+PERFECT_INFORMATION: Defaults = {
+    "agent.gamma": 0.97,
+    "agent.rollout_length": 16,
+    "learner.batch_size": 256,
+    "algorithm.kwargs.epochs": 1,
+    "algorithm.kwargs.trace": 0.5,
+    "algorithm.kwargs.value_weight": 4.0,
+    "algorithm.kwargs.magnet_weight": 0.0,
+    "algorithm.kwargs.entropy_weight": 0.2,
+    "algorithm.kwargs.barrier_weight": 0.02,
+}
+_LEAST_DEPTH = 0.1
 _HALF_FADED = 50_000  # updates, in a run that has no stop rule to go by
 
 
 class MMD(PPO):
     class Options(PPO.Options):
-        magnet_weight: Annotated[float, Field(ge=0)] = 0.2
+        epochs: Annotated[int, Field(ge=1, le=1000)] = 2
+        """How often each move is trained on."""
+        magnet_weight: Annotated[float, Field(ge=0)] = 0.6
         """Of the policy's KL divergence from the magnet, which follows it over
         `learner.target_every` updates."""
-        entropy_weight: Annotated[float, Field(ge=0)] = 0.02
-        """Of the policy's entropy at the start, beside advantages with a standard deviation of 1."""
-        barrier_weight: Annotated[float, Field(ge=0)] = 0.005
+        entropy_weight: Annotated[float, Field(ge=0)] = 0.04
+        """Of the policy's entropy at the start, beside advantages with a deviation of 1."""
+        barrier_weight: Annotated[float, Field(ge=0)] = 0.006
         """Of the log-probability of each legal move at the start."""
-        fade: Annotated[float, Field(gt=0, le=1)] = 0.15
+        fade: Annotated[float, Field(gt=0, le=1)] = 0.3
         """The share of these two weights that is left when the stop rule is used up."""
 
     config_keys: ClassVar[tuple[str, ...]] = (*PPO.config_keys, "learner.target_every")
     cuda_graphs = True
     strength: Tensor  # what is left of the weights that fade
+    depth = 1.0  # the share of them that a game needs: with one move each, no line can be forgotten
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        return ALL_GAMES
+        found = ALL_GAMES | (
+            PERFECT_INFORMATION if spec.sides and spec.sides.perfect_information else {}
+        )
+        if config.env.library != "openspiel":  # whose games are sure to end, and quick to play
+            epochs = 2 * found.get("algorithm.kwargs.epochs", 2)
+            found |= {
+                "agent.gamma": min(found["agent.gamma"], 0.99),
+                "algorithm.kwargs.epochs": epochs,
+            }
+        return found
 
     @functools.cached_property
     def averages(self) -> bool:
@@ -76,22 +103,40 @@ class MMD(PPO):
 
     def setup_learner(self) -> None:
         super().setup_learner()
+        for network in self.modules():
+            if isinstance(network, AveragedNetwork):
+                network.shows_average = False
         self.magnet = TargetNetwork(self.network, self.config.learner)
         self.reservoir = Reservoir(self.spec) if self.averages else None
         self.register_buffer("strength", torch.ones(()), persistent=False)
 
+    def make_optimizers(self) -> dict[str, Optimizer]:
+        """An average needs the policy to keep moving, so only its own rate falls by itself."""
+        learner, networks = self.config.learner, list(self.network.modules())
+        averages = [one.average for one in networks if isinstance(one, AveragedNetwork)]
+        if not (own := [one for average in averages for one in average.parameters()]):
+            return super().make_optimizers()
+        if learner.lr_decay_updates == "auto":
+            learner = learner.replacing({"lr_decay_updates": None})
+        others = [one for one in self.parameters() if one not in {*own}]
+        return {"main": configured_optimizer(others, learner), "average": self.optimizer_for(own)}
+
     def before_update(self) -> None:
         progress = self.progress or self.updates / (self.updates + _HALF_FADED)
-        self.strength.fill_(self.options.fade**progress)
+        self.strength.fill_(self.options.fade**progress * self.depth)
 
     def after_update(self) -> None:
         self.magnet.follow(self.updates)
 
     def epochs(self, rollouts: Rollouts, outputs: Tensors, **extras: Any) -> Iterator[Minibatch]:
-        policy, (magnet, _) = self.distribution, rollouts.current_and_next(self.magnet)
-        extras["magnet"] = {name: magnet[name] for name in ("mean", "log_std") if policy.means}
-        if policy.logits:
-            extras["magnet"]["log_probs"] = policy.log_probs(magnet["logits"], rollouts.mask)
+        policy, valid = self.distribution, rollouts.valid
+        moves = valid.sum() / (valid & (rollouts.discounts == 0)).sum()
+        self.depth = float((moves - 1).clamp(_LEAST_DEPTH, 1))
+        if self.options.magnet_weight:
+            magnet, _ = rollouts.current_and_next(self.magnet)
+            extras["magnet"] = {name: magnet[name] for name in ("mean", "log_std") if policy.means}
+            if policy.logits:
+                extras["magnet"]["log_probs"] = policy.log_probs(magnet["logits"], rollouts.mask)
         if self.reservoir:
             odds = policy.log_probs(outputs["logits"], rollouts.mask).exp()
             self.reservoir.add(rollouts.rows | {TARGET: odds}, rollouts.valid)
@@ -106,8 +151,9 @@ class MMD(PPO):
             log_probs = policy.log_probs(outputs["logits"], mask)
             legal = log_probs if mask is None else log_probs * mask[..., : policy.logits]
             bonus = bonus + options.barrier_weight * legal.sum(-1)
-        pull = options.magnet_weight * policy.divergence(outputs, batch.extras["magnet"], mask)
-        terms = pull - self.strength * bonus
+        terms = -self.strength * bonus
+        if weight := options.magnet_weight:
+            terms = terms + weight * policy.divergence(outputs, batch.extras["magnet"], mask)
         return terms + self._average_loss(batch.extras["past"]) if self.averages else terms
 
     def _average_loss(self, past: Tensors) -> Tensor:

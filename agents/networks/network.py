@@ -29,7 +29,7 @@ from .encoders import (
     encode_leaves,
 )
 from .scales import Gather, Standardizer, ValueUnit
-from .sides import SideNetworks
+from .sides import SideNetworks, Viewpoint
 
 _ALIVE = 1e-6
 _ROWS_PER_CATEGORY = 16
@@ -100,6 +100,7 @@ class Network(nn.Module):
         built = [(leaf, build_encoder(leaf, plan, env)) for leaf, plan in plans]
         self.encoders = nn.ModuleList(encoder for _, encoder in built)
         self._leaves = [(leaf, encoder) for leaf, encoder in built if isinstance(encoder, Encoder)]
+        self.viewpoint = Viewpoint(env) if Viewpoint.suits(env) and not custom else None
         width = sum(encoder.features for _, encoder in built)
         width = self.own_encoder.features if self.own_encoder else width
         leaf, *others = env.leaves
@@ -226,7 +227,7 @@ class Network(nn.Module):
 
     def encode(self, rows: Tensors) -> Tensor:
         """What the encoders and the dense layers make of `[...]` rows: `[..., features]`."""
-        leaves = self.spec.env.leaves
+        leaves, rows = self.spec.env.leaves, self.viewpoint(rows) if self.viewpoint else rows
         first = rows[leaves[0].name]
         leading = first.shape[: first.dim() - len(leaves[0].seen_shape)]
         if (every := self._every_category(rows)) is None:

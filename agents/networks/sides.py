@@ -1,4 +1,4 @@
-"""A network for each role in a game, such as predator and prey."""
+"""What networks need in a game with sides: one for each role, and a board from one's own side."""
 
 from collections.abc import Callable
 from typing import Any
@@ -63,6 +63,32 @@ class SideNetworks(nn.Module):
                 "Reach it through qtroupe.agents.for_each_side."
             )
         return found
+
+
+class Viewpoint(nn.Module):
+    """Shows the second seat its pieces on the first seat's planes, so that both learn one game.
+
+    Otherwise a position's value changes sign with the seat, which a network is slow to find out.
+    """
+
+    order: Tensor
+
+    def __init__(self, spec: EnvSpec) -> None:
+        super().__init__()
+        assert spec.sides and spec.sides.swapped_planes
+        self._board = next(leaf for leaf in spec.leaves if len(leaf.shape) == 3)
+        self._axis, order = spec.sides.swapped_planes
+        self.register_buffer("order", torch.tensor(order), persistent=False)
+
+    @staticmethod
+    def suits(spec: EnvSpec) -> bool:
+        return bool(spec.sides and spec.sides.swapped_planes) and spec.has(SEAT)
+
+    def forward(self, rows: Tensors) -> Tensors:
+        board = rows[self._board.name]
+        is_first = rows[SEAT.name][(..., *[None] * len(self._board.seen_shape))] == 0
+        swapped = board.index_select(self._axis, self.order)
+        return rows | {self._board.name: board.where(is_first, swapped)}
 
 
 def network_for_sides(make: Callable[[], nn.Module], spec: EnvSpec) -> nn.Module:

@@ -15,6 +15,7 @@ _STEPS = 1000
 _SECONDS = 0.5
 _SECONDS_FOR_A_REWARD = 5.0
 _EPISODES_FOR_A_CONSTANT_SUM = 10
+_MOSTLY, _FEW = 10, 40  # a plane is a seat's if that puts so many times more pieces there, and more
 _SEEDS = 12  # under which a game is tried for chance
 _TURNS = 12  # whose moves are tried for being public
 # The search for rivals.
@@ -175,6 +176,29 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
         if len(set(seen)) < len(seen):
             return "has moves that look the same to a partner"
         played.append(actions)
+    return None
+
+
+def swapped_planes(game: Game, seed: int) -> tuple[int, tuple[int, ...]] | None:
+    """`Sides.swapped_planes` for two players who take turns, from where their moves put pieces."""
+    if (board := next((one for one in game.leaves if one[0].ndim == 3), None)) is None:
+        return None
+    game.everyone_observes = True
+    rng, placed = np.random.default_rng(seed), np.zeros(board.shape)
+    game.reset(seed=seed)
+    for _ in range(_EPISODE_STEPS):
+        mover, before = on_turn(game.masks, True).argmax(), board.copy()
+        if _step_at_random(game, rng):
+            game.reset()
+        else:
+            placed[mover] += board[mover] > before[mover]
+    for axis in (-3, -1):
+        first, second = np.moveaxis(placed, axis, 1).sum((2, 3))
+        own = np.flatnonzero(first > _MOSTLY * second), np.flatnonzero(second > _MOSTLY * first)
+        if len(own[0]) == len(own[1]) > 0 and min(first[own[0]].sum(), second[own[1]].sum()) > _FEW:
+            order = np.arange(len(first))
+            order[own[0]], order[own[1]] = own[1], own[0]
+            return axis, tuple(order.tolist())
     return None
 
 

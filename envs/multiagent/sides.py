@@ -12,7 +12,7 @@ from ...configs.schema import EnvConfig
 from ...core.errors import ConfigError, suggest
 from ...core.spec import Sides
 from .game_tree import is_solvable
-from .random_play import RandomPlay, has_chance, why_moves_are_hidden
+from .random_play import RandomPlay, has_chance, swapped_planes, why_moves_are_hidden
 from .spiel import SpielGame
 from .teams import Game, rewards_are_equal
 
@@ -46,7 +46,9 @@ def find_sides(
         perfect = game.takes_turns and not game.hides_information
     else:
         perfect = not (why_moves_are_hidden(game, seed) or has_chance(game, seed))
-    return Sides(of_seat, _numbered(roles), game.takes_turns, perfect, tuple(game.names), solvable)
+    networks = _numbered(roles)
+    planes = swapped_planes(game, seed) if perfect and networks == (0, 0) else None
+    return Sides(of_seat, networks, game.takes_turns, perfect, tuple(game.names), solvable, planes)
 
 
 def _numbered(values: Iterable[object]) -> tuple[int, ...]:
