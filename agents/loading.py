@@ -229,9 +229,7 @@ def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
     idle = [*unread_keys(cls)]
     if cls.items == "rollouts" and config.agent.rollout_mode != "free":
         idle.append("learner.publish_every")
-    if (
-        cls in (PPO, RecurrentPPO, MMD) and not config.agent.network.core
-    ):  # it trains on single steps
+    if cls in (PPO, RecurrentPPO, MMD) and not config.agent.network.core:  # it has single steps
         idle.append("agent.sequence_length")
     if _states_its_keys(cls):
         off = _switched_off(config, spec)

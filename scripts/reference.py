@@ -69,7 +69,8 @@ _BY_TASK = f"""
 Some defaults follow from the spaces and the learner's device. *Grids* are images whose shorter side
 is up to {GRID_MAX_SIDE}, *frames* are larger ones, and all other observations are *vectors*.
 A later row wins. An algorithm's own defaults win over the rows for any algorithm, and those of
-`recurrent_ppo` and `impala` also over the rows for the on-policy algorithms. For
+`recurrent_ppo`, `impala` and `mmd` also over the rows for the on-policy algorithms. The rows for
+games with sides win over all. For
 large frames, batches and blocks also shrink, and replay keeps 4 GiB unless you set its capacity.
 Unless you set `replay.ratio` or `stop.env_steps`, Q-learning and DPG get a `replay.max_ratio`
 of {MAX_RATIO_FACTOR} times their ratio. So do their subclasses that give no ratio of their own.
