@@ -30,14 +30,14 @@ from .fields import (
 from .import_paths import ImportPath
 from .self_play import Contestant, SelfPlayConfig, function_paths
 
+_TRAINING_PARTS = ("actors.exploration", "learner.optimizer")  # which playing never runs
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
 AGENT_PARTS = (
     "algorithm",
     "agent.network.encoder",
     "agent.network.core",
     "agent.network.head",
-    "actors.exploration",
-    "learner.optimizer",
+    *_TRAINING_PARTS,
 )
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
@@ -556,6 +556,11 @@ class Config(Section):
         """The user's classes that make up the agent, each with its key."""
         named = [(key, operator.attrgetter(key)(self)) for key in AGENT_PARTS]
         return [(key, path) for key, path in named if path and not path.built_in]
+
+    @property
+    def played_parts(self) -> list[ImportPath]:
+        """The user's classes in an agent that plays."""
+        return [path for key, path in self.agent_import_paths if key not in _TRAINING_PARTS]
 
     @property
     def processes(self) -> dict[str, int]:

@@ -38,7 +38,7 @@ def enter_fixed(key: str, name: str, tables: Tables, config: Config, files: Arra
         return enter(key, name, tables)
     from ..agents.policy.policy import load_runner
 
-    trusted, data = [path for _, path in config.agent_import_paths], files[name].tobytes()
+    trusted, data = config.played_parts, files[name].tobytes()  # `eval` has checked no others
     try:
         return enter_agent(load_runner(Path(name), trusted=trusted, data=data), tables)
     except ConfigError as error:

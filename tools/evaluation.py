@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..agents.policy.file import read_policy
-from ..configs.import_paths import ImportPath, find_user_modules
+from ..configs.import_paths import find_user_modules
 from ..configs.loading import Source, config_for_playing, load_config
 from ..configs.schema import Config, EnvConfig
 from ..configs.self_play import function_paths
@@ -37,7 +37,7 @@ from ..evaluation.rounds import Player, Round, finish
 from ..evaluation.scoring import Dealer, Evaluation
 from ..launch.trust import Allow, check_playing, named_by_env
 from ..processes.own_process import gc_paused
-from ..tracking.run_folder import POLICIES, RunFolder
+from ..tracking.run_folder import OPPONENTS, POLICIES, RunFolder
 from ..tracking.stored_run import StoredRun
 from .baseline import Baseline
 from .report.groups import group_runs
@@ -47,7 +47,6 @@ if TYPE_CHECKING:
     from ..agents.policy.runner import PolicyRunner
 
 Report = dict[str, Any]  # a command's result, as `--json` prints it
-_TRAINING_PARTS = ("actors.exploration", "learner.optimizer")  # which playing never runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +118,7 @@ class PlayRequest:
             return config_for_playing(load_config(self.source or ""), self.overrides)
         config = config_for_playing(self.run.config.current, self.overrides)
         met = [*named_by_env(config.env), *function_paths(config.evaluation.opponents)]
-        used = _played_parts(config) + (met if self.episodes else [])
+        used = config.played_parts + (met if self.episodes else [])
         check_playing(self.run, used, self.allow)
         return config
 
@@ -130,7 +129,7 @@ class PlayRequest:
         allowed = allowed if self.source else ()  # a run's config has all that its policy needs
         if self.config.import_paths or allowed:  # else no stranger's working directory is searched
             find_user_modules()
-        trusted = _played_parts(self.config)  # only these have been checked
+        trusted = self.config.played_parts  # only these have been checked
         if self.source:  # which may leave their arguments to defaults
             names = {part.id for part in trusted}
             trusted = [one for one in read_policy(self.file).agent.policy_parts if one.id in names]
@@ -179,11 +178,16 @@ class PlayRequest:
         return finish(dealer.score(self.episodes, self.seed, self.config.figure_names))
 
     def judge(self, envs: BatchedEnvs) -> Evaluation:
-        """The policy's score. In a game with sides, that is against `evaluation.opponents`."""
+        """The policy's score. In a game with sides, that is against `evaluation.opponents`.
+
+        Under the run's config, an opponent's policy file is the run's own copy, if it has one.
+        """
         if not isinstance(envs, Tables):
             return self.score(envs, self.seat, not self.epsilon)
         limits = self.config.evaluation.max_steps, None
-        referee = Referee(self.config, envs, self.policy, self.epsilon, limits)
+        kept = self.run.origin(OPPONENTS) if self.run and not self.source else None
+        files = kept.arrays if kept else None
+        referee = Referee(self.config, envs, self.policy, self.epsilon, limits, files=files)
         return finish(referee.score(self.episodes, self.seed, self.config.figure_names))
 
 
@@ -368,8 +372,3 @@ def format_sweep(report: Report) -> str:
             lines.append(f"{run['run']}: cut {cut:,} that did not end (evaluation.max_steps)")
     lines += [f"{name} is left out: {reason}" for name, reason in report["left_out"].items()]
     return "\n".join(lines)
-
-
-def _played_parts(config: Config) -> list[ImportPath]:
-    """The user's classes in an agent that plays."""
-    return [one for key, one in config.agent_import_paths if key not in _TRAINING_PARTS]
