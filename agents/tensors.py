@@ -10,10 +10,16 @@ from ..core.experience import Arrays
 
 Tensors = dict[str, Tensor]
 CPU = torch.device("cpu")
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 def has_float64(device: torch.device) -> bool:
     return device.type != "mps"
+
+
+def indexable(dtype: torch.dtype) -> torch.dtype:
+    """A dtype of the same width that torch can gather and scatter. A cast back loses nothing."""
+    return _SIGNED.get(dtype, dtype)
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:

@@ -199,6 +199,7 @@ class Network(nn.Module):
 
     def survey(self, observations: Tensors, gather: Gather) -> None:
         """Sets what is taken once, from the run's first `[n, ...]` observations."""
+        observations = self._as_seen(observations)
         for leaf, encoder in self._leaves:
             encoder.survey(_unpadded(leaf, observations), gather)
         # Observations that are all alike are standardised to 0, and no gradient would ever pass the
@@ -212,6 +213,7 @@ class Network(nn.Module):
 
     def observe(self, observations: Tensors, rewards: Tensor | None, gather: Gather) -> None:
         """Adds `[n, ...]` observations and `[m]` rewards to the statistics of the inputs."""
+        observations = self._as_seen(observations)
         for leaf, encoder in self._leaves:
             encoder.observe(_unpadded(leaf, observations), gather)
         if self.rewards:
@@ -227,7 +229,7 @@ class Network(nn.Module):
 
     def encode(self, rows: Tensors) -> Tensor:
         """What the encoders and the dense layers make of `[...]` rows: `[..., features]`."""
-        leaves, rows = self.spec.env.leaves, self.viewpoint(rows) if self.viewpoint else rows
+        leaves, rows = self.spec.env.leaves, self._as_seen(rows)
         first = rows[leaves[0].name]
         leading = first.shape[: first.dim() - len(leaves[0].seen_shape)]
         if (every := self._every_category(rows)) is None:
@@ -235,6 +237,9 @@ class Network(nn.Module):
             return torch.unflatten(self._features_of(values), 0, leading)
         indices = (first.long() - leaves[0].starts[0]).flatten()
         return torch.unflatten(self._features_of([every]).index_select(0, indices), 0, leading)
+
+    def _as_seen(self, rows: Tensors) -> Tensors:
+        return self.viewpoint(rows) if self.viewpoint else rows
 
     def _every_category(self, rows: Tensors) -> Tensor | None:
         """Each value of an observation that is one `Discrete`, if the rows are so many more that it

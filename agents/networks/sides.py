@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...core.errors import ConfigError
 from ...core.spec import SEAT, EnvSpec
-from ..tensors import Tensors
+from ..tensors import Tensors, indexable
 
 
 class SideNetworks(nn.Module):
@@ -71,14 +71,17 @@ class Viewpoint(nn.Module):
     Otherwise a position's value changes sign with the seat, which a network is slow to find out.
     """
 
-    order: Tensor
+    orders: Tensor  # of the planes for each seat, which broadcast against the board
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__()
         assert spec.sides and spec.sides.swapped_planes
         self._board = next(leaf for leaf in spec.leaves if len(leaf.shape) == 3)
         self._axis, order = spec.sides.swapped_planes
-        self.register_buffer("order", torch.tensor(order), persistent=False)
+        shape = [1] * len(self._board.seen_shape)
+        shape[self._axis] = len(order)
+        orders = torch.tensor([sorted(order), order]).view(2, *shape)
+        self.register_buffer("orders", orders, persistent=False)
 
     @staticmethod
     def suits(spec: EnvSpec) -> bool:
@@ -86,9 +89,10 @@ class Viewpoint(nn.Module):
 
     def forward(self, rows: Tensors) -> Tensors:
         board = rows[self._board.name]
-        is_first = rows[SEAT.name][(..., *[None] * len(self._board.seen_shape))] == 0
-        swapped = board.index_select(self._axis, self.order)
-        return rows | {self._board.name: board.where(is_first, swapped)}
+        planes = self.orders[rows[SEAT.name].long()].expand_as(board)
+        # ONNX Runtime has `where` for only some dtypes.
+        seen = board.to(indexable(board.dtype)).gather(self._axis, planes)
+        return rows | {self._board.name: seen.to(board.dtype)}
 
 
 def network_for_sides(make: Callable[[], nn.Module], spec: EnvSpec) -> nn.Module:

@@ -179,27 +179,39 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
     return None
 
 
-def swapped_planes(game: Game, seed: int) -> tuple[int, tuple[int, ...]] | None:
-    """`Sides.swapped_planes` for two players who take turns, from where their moves put pieces."""
-    if (board := next((one for one in game.leaves if one[0].ndim == 3), None)) is None:
+def swapped_planes(game: Game) -> tuple[int, tuple[int, ...]] | None:
+    """`Sides.swapped_planes` for two players who take turns, from where their moves put pieces.
+
+    It plays the same moves in every run, since a warm start's weights depend on the answer.
+    """
+    pairs = zip(game.player_spec.game_leaves, game.leaves, strict=True)
+    if not (boards := [(leaf, values) for leaf, values in pairs if len(leaf.shape) == 3]):
         return None
+    leaf, board = boards[0]
     game.everyone_observes = True
-    rng, placed = np.random.default_rng(seed), np.zeros(board.shape)
-    game.reset(seed=seed)
+    rng, placed = np.random.default_rng(0), np.zeros(board.shape)
+    game.reset(seed=0)
     for _ in range(_EPISODE_STEPS):
         mover, before = on_turn(game.masks, True).argmax(), board.copy()
         if _step_at_random(game, rng):
             game.reset()
         else:
             placed[mover] += board[mover] > before[mover]
-    for axis in (-3, -1):
-        first, second = np.moveaxis(placed, axis, 1).sum((2, 3))
+    # Rows may be one player's too. An image's shape tells them from planes, unless it is a cube.
+    axes, found, most = (-1, -3), None, _FEW
+    if leaf.height_axis is not None and len(set(leaf.shape)) > 1:
+        axes = (axes[leaf.height_axis],)
+    for axis in axes:
+        planes = np.moveaxis(placed, axis, 1)
+        # One that changes only as a whole has no pieces. It may say whose turn it is.
+        first, second = planes.sum((2, 3)) * (np.ptp(planes, (2, 3)) > 0)
         own = np.flatnonzero(first > _MOSTLY * second), np.flatnonzero(second > _MOSTLY * first)
-        if len(own[0]) == len(own[1]) > 0 and min(first[own[0]].sum(), second[own[1]].sum()) > _FEW:
+        pieces = min(first[own[0]].sum(), second[own[1]].sum())
+        if len(own[0]) == len(own[1]) and pieces > most:
             order = np.arange(len(first))
             order[own[0]], order[own[1]] = own[1], own[0]
-            return axis, tuple(order.tolist())
-    return None
+            found, most = (axis, tuple(order.tolist())), pieces
+    return found
 
 
 def has_chance(game: Game, seed: int) -> bool:

@@ -47,7 +47,7 @@ def find_sides(
     else:
         perfect = not (why_moves_are_hidden(game, seed) or has_chance(game, seed))
     networks = _numbered(roles)
-    planes = swapped_planes(game, seed) if perfect and networks == (0, 0) else None
+    planes = swapped_planes(game) if perfect and networks == (0, 0) else None
     return Sides(of_seat, networks, game.takes_turns, perfect, tuple(game.names), solvable, planes)
 
 

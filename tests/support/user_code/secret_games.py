@@ -149,6 +149,45 @@ class Nim(_Turns):
         return 1 - self.agents.index(mover)
 
 
+class Stones(_Turns):
+    """Each player puts three stones on its own half of a board, which has its planes last."""
+
+    metadata = {}
+    possible_agents = ["p0", "p1"]
+
+    def __init__(self, side=3, egocentric=False, dtype="int8"):
+        self.side, self.egocentric, self.dtype = side, egocentric, np.dtype(dtype).type
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 1, (self.side, self.side, 2), self.dtype)
+
+    def action_space(self, agent):
+        return spaces.Discrete(self.side**2)
+
+    def observe(self, agent):
+        return self.board[..., :: -1 if self.egocentric and agent == "p1" else 1].copy()
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        self.board = np.zeros((self.side, self.side, 2), self.dtype)
+        self.tell()
+        self.deal(0)
+
+    def tell(self):
+        free, top = ~self.board.any(-1), np.arange(self.side)[:, None] < self.side / 2
+        masks = [{"action_mask": np.int8(free & own).ravel()} for own in (top, top[::-1])]
+        self.infos = dict(zip(self.possible_agents, masks, strict=True))
+
+    def move(self, mover, action):
+        seat = self.agents.index(mover)
+        self.board[(*divmod(action, self.side), seat)] = 1
+        self.tell()
+        lead = (over := self.board.sum() == 6) * (-1) ** int(action)
+        self.rewards = {"p0": lead, "p1": -lead}
+        self.terminations = dict.fromkeys(self.agents, bool(over))
+        return 1 - seat
+
+
 class _Together(ParallelEnv):
     metadata = {}
 
