@@ -64,6 +64,11 @@ class Rollouts(Steps):
         """A network's inputs where the actions were taken."""
         return at(self._rows, slice(-1))
 
+    @property
+    def valid_on_host(self) -> np.ndarray:
+        """`valid` as an array, from which to pick steps without waiting for a GPU."""
+        return self._valid
+
     @torch.no_grad()
     def current_and_next(self, network: nn.Module) -> tuple[Tensors, Tensors]:
         """The network's outputs where the actions were taken, and where they led. No gradients."""

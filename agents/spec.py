@@ -23,7 +23,8 @@ _PATCHES = 21  # along a side, after a first convolution that fits itself to the
 _ONE_HOT_MAX = 4096
 _LARGE_IMAGE = 4096  # values
 EMBEDDING_SIZE = 32
-HEAD_OPTIONS = ("width", "critics")  # of `algorithm.kwargs`, that shape a built-in head
+# Those of `algorithm.kwargs` that shape a built-in head, or decide on an average policy.
+HEAD_OPTIONS = ("width", "critics", "stochastic")
 
 
 @dataclass(frozen=True)

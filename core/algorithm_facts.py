@@ -33,6 +33,7 @@ class AlgorithmFacts:
     weights: dict[str, tuple[int, ...]] = field(default_factory=dict)  # their shapes, for acting
     acting_parameters: int = 0
     trained_parameters: int = 0
+    buffer_bytes: int = 0  # in the learner, such as a reservoir's
     activations: int = 0  # float32 values that an update holds for one row
     warnings: tuple[str, ...] = ()
     rebuilt_state: int = 0  # values at the end of the state's last axis, that a burn-in gives

@@ -69,10 +69,13 @@ class MMD(PPO):
         fade: Annotated[float, Field(gt=0, le=1)] = 0.3
         """The share of these two weights that is left when the stop rule is used up."""
 
-    config_keys: ClassVar[tuple[str, ...]] = (*PPO.config_keys, "learner.target_every")
+    config_keys: ClassVar[tuple[str, ...]] = (
+        *PPO.config_keys,
+        *("learner.target_every", "learner.soft_target"),
+    )
     cuda_graphs = True
     strength: Tensor  # what is left of the weights that fade
-    depth = 1.0  # the share of them that a game needs: with one move each, no line can be forgotten
+    depth: Tensor  # the share of them that a game needs: with one move each, no line is forgotten
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
@@ -108,7 +111,8 @@ class MMD(PPO):
                 network.shows_average = False
         self.magnet = TargetNetwork(self.network, self.config.learner)
         self.reservoir = Reservoir(self.spec) if self.averages else None
-        self.register_buffer("strength", torch.ones(()), persistent=False)
+        for name in ("strength", "depth"):
+            self.register_buffer(name, torch.ones(()), persistent=False)
 
     def make_optimizers(self) -> dict[str, Optimizer]:
         """An average needs the policy to keep moving, so only its own rate falls by itself."""
@@ -123,7 +127,7 @@ class MMD(PPO):
 
     def before_update(self) -> None:
         progress = self.progress or self.updates / (self.updates + _HALF_FADED)
-        self.strength.fill_(self.options.fade**progress * self.depth)
+        torch.mul(self.depth, self.options.fade**progress, out=self.strength)
 
     def after_update(self) -> None:
         self.magnet.follow(self.updates)
@@ -131,15 +135,14 @@ class MMD(PPO):
     def epochs(self, rollouts: Rollouts, outputs: Tensors, **extras: Any) -> Iterator[Minibatch]:
         policy, valid = self.distribution, rollouts.valid
         moves = valid.sum() / (valid & (rollouts.discounts == 0)).sum()
-        self.depth = float((moves - 1).clamp(_LEAST_DEPTH, 1))
+        self.depth.copy_((moves - 1).clamp(_LEAST_DEPTH, 1))
         if self.options.magnet_weight:
             magnet, _ = rollouts.current_and_next(self.magnet)
             extras["magnet"] = {name: magnet[name] for name in ("mean", "log_std") if policy.means}
             if policy.logits:
                 extras["magnet"]["log_probs"] = policy.log_probs(magnet["logits"], rollouts.mask)
         if self.reservoir:
-            odds = policy.log_probs(outputs["logits"], rollouts.mask).exp()
-            self.reservoir.add(rollouts.rows | {TARGET: odds}, rollouts.valid)
+            self._remember(self.reservoir, rollouts, outputs["logits"])
         for _ in range(self.options.epochs):
             past = {"past": self.reservoir.sample(rollouts.valid.shape)} if self.reservoir else {}
             yield from rollouts.in_steps(**extras, **past)
@@ -156,6 +159,17 @@ class MMD(PPO):
             terms = terms + weight * policy.divergence(outputs, batch.extras["magnet"], mask)
         return terms + self._average_loss(batch.extras["past"]) if self.averages else terms
 
+    def _remember(self, reservoir: Reservoir, rollouts: Rollouts, logits: Tensor) -> None:
+        rows, valid = rollouts.rows, rollouts.valid_on_host
+        # A policy file has no reservoir, and one batch alone would soon overwrite its average.
+        if not reservoir.seen and (self.updates or self.config.start.weights):
+            reservoir.inherit(rows | {TARGET: self._average_log_probs(rows).exp()}, valid)
+        odds = self.distribution.log_probs(logits, rollouts.mask).exp()
+        reservoir.add(rows | {TARGET: odds}, valid)
+
     def _average_loss(self, past: Tensors) -> Tensor:
-        logits = for_each_side(self.network, past, lambda one: one.average_logits(past))
-        return -(past[TARGET] * self.distribution.log_probs(logits, past.get(MASK))).sum(-1)
+        return -(past[TARGET] * self._average_log_probs(past)).sum(-1)
+
+    def _average_log_probs(self, rows: Tensors) -> Tensor:
+        logits = for_each_side(self.network, rows, lambda one: one.average_logits(rows))
+        return self.distribution.log_probs(logits, rows.get(MASK))

@@ -33,6 +33,7 @@ _WORKER = 60 * _MIB
 _EMULATOR = 2 * _MIB
 # Both networks, gradients, Adam's two, a checkpoint of those, and weights on their way out.
 _LEARNER_COPIES = 12
+_BUFFER_COPIES = 3  # with the two by which a tape is checked, or a checkpoint
 # For each role: its connections for heartbeats, for requests and for leaving.
 _COORDINATOR_FILES = 3
 # Besides those: the socket to the role's keeper, its record, and one more while it reconnects.
@@ -96,6 +97,7 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     requests = 3 * plan.prefetch * plan.batch_bytes
     stored = _stored_bytes(plan, plan.hints) / config.replay.shards
     copies = _LEARNER_COPIES * max(weights, 4 * facts.trained_parameters)
+    copies += _BUFFER_COPIES * facts.buffer_bytes
     batches = _batch_bytes(plan)
     if plan.has_rollouts:  # as rows, joined, compressed and sent
         building, stored = 4 * plan.batch_bytes / actors.envs, 0

@@ -102,6 +102,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         weights={name: array.shape for name, array in runner.export().items()},
         acting_parameters=sum(one.numel() for one in runner.network.parameters()),
         trained_parameters=sum(one.numel() for one in algorithm.parameters() if one.requires_grad),
+        buffer_bytes=sum(one.nbytes for one in algorithm.buffers()),
         activations=activations,
         warnings=(*algorithm_warnings(config, spec), *watch.warnings(), *warnings),
     )

@@ -142,6 +142,10 @@ def test_no_algorithm_warns_of_its_own_defaults(name):
         ("impala", "learner.publish_every=7", False),
         ("impala", "agent.rollout_length=7", False),
         ("impala", "agent.rollout_mode=strict", False),
+        ("mmd", "learner.target_every=7", False),
+        ("mmd", "learner.soft_target=false", False),
+        ("mmd", "agent.sequence_length=7", True),
+        ("ppo", "learner.soft_target=false", True),
         ("apex", "agent.rollout_length=7", True),
     ],
 )

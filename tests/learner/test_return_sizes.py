@@ -6,7 +6,7 @@ import torch
 
 from qtroupe.agents.networks.scales import ValueGuess, ValueUnit
 from qtroupe.configs.loading import load_config
-from qtroupe.learner.calibration import Returns, ReturnSizes, oversampling
+from qtroupe.learner.calibration import Returns, ReturnSizes, RewardSizes, oversampling
 
 CONFIG = load_config({"env.id": "any", "agent.n_step": 1})
 
@@ -35,6 +35,13 @@ def test_the_guess_on_literal_numbers():
     assert guess(1, 2, 3, 1e9) == (20, 20, 0, 3)
     assert guess(0, 0, 3, 1e9) == (3, 3, 0, 1)
     assert guess(0, 0, 0, 1e9) == (0, 0, 0, 0)
+
+
+@pytest.mark.parametrize(("steps", "size"), [(1, 3), (2, 6), (5, 15), (20, 30), (1000, 30)])
+def test_the_value_of_a_rollout_is_no_more_rewards_than_an_episode_has_steps(steps, size):
+    ends = (np.arange(1, 101) % steps == 0)[None, :, None]
+    guess = ValueGuess(*RewardSizes(CONFIG).measure(batch([3] * 100)._replace(terminal=ends), 0))
+    assert (guess.typical, guess.size) == pytest.approx((size, size))
 
 
 @pytest.mark.parametrize("boost", [1, 10])

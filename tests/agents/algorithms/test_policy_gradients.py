@@ -5,9 +5,10 @@ import pytest
 import torch
 from action_envs import CONTINUOUS, SPACES, gymnasium_mask, rows_of
 from gymnasium import spaces
-from torch.distributions import Categorical, Normal
+from torch.distributions import Categorical, Normal, kl_divergence
 
 from qtroupe.agents.algorithms.distributions import Distribution
+from qtroupe.agents.algorithms.policy_gradient import PolicyValueHead
 from qtroupe.agents.algorithms.td import gae, vtrace
 from qtroupe.agents.batch import Steps
 from qtroupe.core.trees import map_tree
@@ -58,11 +59,12 @@ def test_gae_and_vtrace_equal_the_sums_in_their_papers(times, trace):
 ALL = SPACES | {"discrete": spaces.Discrete(4, start=-1)}
 MASKABLE = [name for name in ALL if name not in (*CONTINUOUS, "counts")]
 DRAWS = 2000
-
-
-@pytest.mark.parametrize(
+every_space = pytest.mark.parametrize(
     ("name", "masked"), [(name, False) for name in ALL] + [(name, True) for name in MASKABLE]
 )
+
+
+@every_space
 def test_a_distribution_draws_and_scores_as_those_of_torch(name, masked):
     space, rng = describe_actions(name, ALL[name]), np.random.default_rng(0)
     ours, mask = Distribution(space), None
@@ -106,3 +108,48 @@ def test_a_distribution_draws_and_scores_as_those_of_torch(name, masked):
     found = ours.log_prob_and_entropy(tensors, Steps(action, extras, mask, None, None, None))
     for one, wanted in [(extras["log_prob"], log_prob), (found[0], log_prob), (found[1], entropy)]:
         assert one.shape == (DRAWS, 1) and torch.allclose(one, wanted, atol=1e-4)
+
+
+@every_space
+def test_log_probs_and_the_divergence_and_its_gradient_are_those_of_torch(name, masked):
+    space, generator = describe_actions(name, ALL[name]), torch.Generator().manual_seed(0)
+    ours, mask = Distribution(space), None
+    if masked:
+        flags = [
+            np.concatenate([*rows_of(ALL[name], gymnasium_mask(ALL[name], t))]) for t in (0, 1)
+        ]
+        mask = torch.tensor(np.array(flags) > 0)
+    sizes = {"logits": ours.logits, "mean": ours.means, "log_std": ours.means}
+    own, other = (
+        {key: torch.randn(2, size, generator=generator) for key, size in sizes.items() if size}
+        for _ in range(2)
+    )
+    inputs, wanted = [one.requires_grad_() for one in own.values()], 0
+    if ours.logits:
+        choices = [size for leaf in space.leaves for size in leaf.sizes]
+        legal = torch.ones(2, ours.logits, dtype=torch.bool) if mask is None else mask
+        other["log_probs"] = ours.log_probs(other["logits"], mask)
+        assert other["log_probs"].isfinite().all() and not other["log_probs"].exp()[~legal].any()
+        wanted = torch.zeros(2)
+        for row in range(2):  # torch gets only the legal choices
+            for part in torch.arange(ours.logits).split(choices):
+                part = part[legal[row, part]]
+                p, q = (Categorical(logits=one["logits"][row, part]) for one in (own, other))
+                assert torch.allclose(other["log_probs"][row, part], q.logits, atol=1e-6)
+                wanted[row] += kl_divergence(p, q)
+    if ours.means:
+        p, q = (Normal(one["mean"], one["log_std"].exp()) for one in (own, other))
+        wanted = wanted + kl_divergence(p, q).sum(-1)
+    found = ours.divergence(own, other, mask)
+    pairs = zip(*(torch.autograd.grad(one.sum(), inputs) for one in (found, wanted)), strict=True)
+    for one, theirs in [(found, wanted), *pairs]:
+        assert one.shape == theirs.shape and torch.allclose(one, theirs, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("layer_norm", [False, True])
+def test_towers_start_orthogonal_unless_they_have_layer_norm(layer_norm):
+    policy = Distribution(describe_actions("discrete", ALL["discrete"]))
+    head = PolicyValueHead(6, policy, (16, 16), layer_norm, 1)
+    for layer in [*head.policy_layers, *head.value_layers]:
+        gains = torch.linalg.svdvals(layer[0].weight)
+        assert torch.allclose(gains, torch.tensor(2**0.5), atol=1e-4) != layer_norm
