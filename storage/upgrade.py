@@ -176,6 +176,7 @@ _FORMER_DEFAULTS: dict[str, Any] = {
     "evaluation.metric": None,
     "evaluation.time_limit": None,
     "evaluation.cpu_share": None,
+    "evaluation.opponents": ["random"],
     "self_play.pool_share": 0.0,
 }
 

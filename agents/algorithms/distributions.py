@@ -76,7 +76,9 @@ class Distribution:
         if self.means:
             log_std = outputs["log_std"]
             noise = (steps.extras["draw"] - outputs["mean"]) / log_std.exp()
-            entropy = log_std.sum(-1) + self.means * (_LOG_ROOT_TAU + 0.5)
+            # Beyond a deviation of 1, the bounds cut off more than is gained. A bonus for that
+            # would drive a dimension that does not matter to infinity.
+            entropy = log_std.clamp(max=0).sum(-1) + self.means * (_LOG_ROOT_TAU + 0.5)
             found.append((self._log_density(noise, log_std), entropy))
         log_prob, entropy = map(torch.add, *found) if found[1:] else found[0]
         return log_prob, entropy

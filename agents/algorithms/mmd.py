@@ -37,6 +37,7 @@ ALL_GAMES: Defaults = {
     "learner.lr": 2e-3,
     "learner.soft_target": True,
     "learner.target_every": 35,
+    "algorithm.kwargs.epochs": 2,
 }
 # Nothing circles here. But a policy meets few positions unless its play stays varied, and then its
 # values say more than the games' results. The discount makes it win early, and lose late.
@@ -56,9 +57,9 @@ _HALF_FADED = 50_000  # updates, in a run that has no stop rule to go by
 
 
 class MMD(PPO):
+    """PPO for games with sides, with its regularisers and an average policy."""
+
     class Options(PPO.Options):
-        epochs: Annotated[int, Field(ge=1, le=1000)] = 2
-        """How often each move is trained on."""
         magnet_weight: Annotated[float, Field(ge=0)] = 0.6
         """Of the policy's KL divergence from the magnet, which follows it over
         `learner.target_every` updates."""
@@ -79,15 +80,11 @@ class MMD(PPO):
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        found = ALL_GAMES | (
-            PERFECT_INFORMATION if spec.sides and spec.sides.perfect_information else {}
-        )
+        perfect = spec.sides and spec.sides.perfect_information
+        found = ALL_GAMES | (PERFECT_INFORMATION if perfect else {})
         if config.env.library != "openspiel":  # whose games are sure to end, and quick to play
-            epochs = 2 * found.get("algorithm.kwargs.epochs", 2)
-            found |= {
-                "agent.gamma": min(found["agent.gamma"], 0.99),
-                "algorithm.kwargs.epochs": epochs,
-            }
+            found["algorithm.kwargs.epochs"] *= 2
+            found["agent.gamma"] = min(found["agent.gamma"], 0.99)
         return found
 
     @functools.cached_property

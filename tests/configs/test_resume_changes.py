@@ -125,6 +125,7 @@ def test_a_new_batch_size_ratio_and_capacity_hold_for_the_steps_that_follow(goin
 
 
 @pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.slow
 def test_updates_wait_for_a_longer_warm_up_and_then_catch_up(tmp_path, shards):
     options = {"inline": True, "quiet": True}
     settings = {"replay.shards": shards, "actors.count": shards, "replay.capacity": 2000}

@@ -201,6 +201,7 @@ def play_by_hand(policies, deal):
 
 
 @SHARES_RUNS
+@pytest.mark.slow
 def test_crossplay_equals_pairs_of_policies_played_by_hand(runs, commands):
     result = commands.invoke("crossplay", *runs, "--episodes", 300, "--seed", 7, "--json")
     report, plan = json.loads(result.stdout), planned("tiny-hanabi")

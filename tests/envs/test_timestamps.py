@@ -142,6 +142,7 @@ class Shop(gym.Env):
         return np.array([MONDAY + HOUR * self.hour], float), reward, False, not self.hour % 24, {}
 
 
+@pytest.mark.slow
 def test_an_agent_knows_the_hours_of_a_later_year_in_onnx_too(tmp_path):
     settings = {"env.id": Shop, "stop.env_steps": 8000, "agent": {"gamma": 0, "n_step": 1}}
     train(settings, "agent.network.hidden=[32]", run_dir=tmp_path, inline=True, quiet=True)

@@ -162,6 +162,7 @@ def allocated(process):
     return memory.rss - memory.shared
 
 
+@pytest.mark.slow
 def test_more_actors_than_cores_start_no_thread_pools_and_a_slow_learner_fills_no_memory(commands):
     # At this ratio the actors are over 100 times too fast for the learner.
     overrides = ["actors.count=3", "replay.ratio=2000", "env.kwargs.reports_threads=true"]

@@ -100,7 +100,8 @@ def test_a_distribution_draws_and_scores_as_those_of_torch(name, masked):
     if ours.means:
         normal, draw = Normal(tensors["mean"], tensors["log_std"].exp()), extras["draw"]
         log_prob = log_prob + normal.log_prob(draw).sum(-1)
-        entropy = entropy + normal.entropy().sum(-1)
+        # No bonus draws a deviation beyond the action's bounds.
+        entropy = entropy + Normal(0, normal.stddev.clamp(max=1)).entropy().sum(-1)
         noise = (draw - normal.mean) / normal.stddev
         assert noise.mean(0).abs().max() < 0.08 and (noise.std(0) - 1).abs().max() < 0.08
         assert torch.equal(dimensions(action, False), draw.clamp(-1, 1))

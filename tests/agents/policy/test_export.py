@@ -26,17 +26,13 @@ LSTMS = {"lstm": 8, "lstm_layers": 2}
 @pytest.mark.parametrize(
     ("env", "kwargs", "settings"),
     [
-        pytest.param(
-            "Spell",
-            SPELL,
-            RECURRENT | {"agent__reward_clip": 1, "agent__network": LSTMS},
-            marks=pytest.mark.slow,
-        ),
+        ("Spell", SPELL, RECURRENT | {"agent__reward_clip": 1, "agent__network": LSTMS}),
         ("Film", {"shapes": [(12, 12, 3), (8, 8)]}, RECURRENT | {"env__frame_stack": 2}),
         ("Noise", {"space": "board"}, {"agent__network__focus_channel": 1}),
         ("Corridor", {}, SCALED | {"agent__value_rescaling": True}),
     ],
 )
+@pytest.mark.slow
 def test_onnx_runtime_plays_whole_episodes_as_the_policy_does(tmp_path, env, kwargs, settings):
     check_onnx_episodes(tmp_path, env, kwargs, **settings)
 
@@ -47,6 +43,7 @@ def test_keys_that_spell_one_name_get_an_input_each():
     assert inputs == {"observation.arm.x": nested, "observation.arm.x_": dotted}
 
 
+@pytest.mark.slow
 def test_a_teams_onnx_graph_takes_a_batch_of_players(tmp_path):
     config = load_config("hanabi-small", {"team.sad": True, "agent.network.hidden": [16]})
     plan = plan_of(config)
