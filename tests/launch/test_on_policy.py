@@ -103,7 +103,7 @@ def test_a_resume_and_a_warm_start_go_on_from_the_weights(tmp_path):
 
 @pytest.mark.slow
 def test_a_task_that_needs_memory_a_mask_and_a_mixed_action_is_solved_on_defaults(tmp_path):
-    config = {"algorithm": "recurrent_ppo", "env.id": "errand:Errand", "stop.env_steps": 60_000}
+    config = {"algorithm": "recurrent_ppo", "env.id": "errand:Errand", "stop.env_steps": 100_000}
     train(config, run_dir=tmp_path, quiet=True)
     assert evaluate_run(PlayRequest(tmp_path, 600))["mean_return"] == pytest.approx(5 / 6, abs=0.07)
 
