@@ -128,6 +128,7 @@ def learn(folder, algorithm, **settings):
     return load_policy(folder / "last.safetensors", allow=NAMES)
 
 
+@pytest.mark.slow
 def test_qr_dqn_learns_the_quantiles_of_a_reward_with_two_outcomes(tmp_path):
     algorithm = {"id": "qr_dqn:QRDQN", "kwargs": {"quantiles": 4, "kappa": 0}}
     decision = learn(tmp_path, algorithm, **{"actors.epsilon": 1}).step(0)
@@ -166,6 +167,7 @@ def test_boltzmann_draws_legal_actions_from_the_softmax_at_each_temperature():
         assert shares == pytest.approx([0, 1 - better, better], abs=0.01) and shares[0] == 0
 
 
+@pytest.mark.slow
 def test_rnds_bonus_is_learned_and_enters_no_score(tmp_path):
     # With one observation, every error is the usual one. The predictor must not get it to 0.
     algorithm = {"id": "rnd:RND", "kwargs": {"bonus": 5, "predictor_lr": 1e-9}}

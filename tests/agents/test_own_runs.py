@@ -27,6 +27,7 @@ pytestmark = pytest.mark.xdist_group("cloned")
 
 
 @pytest.mark.parametrize(("name", "parent"), [("apex", ApeX), ("r2d2", R2D2)])
+@pytest.mark.slow
 def test_a_subclass_that_changes_nothing_makes_the_same_run(tmp_path, name, parent):
     weights = []
     for folder, algorithm in (("ours", name), ("theirs", variant(parent))):
@@ -111,6 +112,7 @@ def test_roles_by_hand_take_the_algorithms_defaults_and_the_coordinator_never_im
     assert any("algorithm/mean_tag" in row for row in commands.metrics("progress"))
 
 
+@pytest.mark.slow
 def test_an_algorithm_in_a_script_trains_inline(commands):
     script = """
 from qtroupe.agents import ApeX, load_policy

@@ -40,6 +40,7 @@ def learn(folder, game, kwargs=None, **settings):
     return summary.final_eval_return, policy
 
 
+@pytest.mark.slow
 def test_a_trip_is_worth_what_its_player_is_paid_on_its_return(tmp_path):
     score, policy = learn(tmp_path, games.Trip, **{"agent.gamma": 0.8})
     assert policy.step([0]).q_values == pytest.approx([1, 8 * 0.8**3], abs=0.25)
@@ -61,6 +62,7 @@ def test_a_player_who_is_away_is_paid_and_repeats_its_last_action(leaves_as, wor
     assert [step.observation["observation"][0, 1, 0] for step in steps] == [0, 0, 0, 0, 4]
 
 
+@pytest.mark.slow
 def test_a_player_who_is_truncated_early_bootstraps(tmp_path):
     score, policy = learn(tmp_path, games.Shift, **{"agent.n_step": 3})
     assert policy.step([9]).q_values == pytest.approx([2, 2], rel=0.05)  # and not 1.25

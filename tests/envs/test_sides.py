@@ -176,11 +176,15 @@ def test_a_function_plays_each_role_in_its_own_spaces():
         assert (step.reward == 3 * (np.arange(3) == t % 3) - 1).all()
 
 
+# The defaults of `mmd` would make only a few rounds of so few moves.
+SMALL_ROUNDS = {"learner.lr": 0.01, "actors.envs": 33, "learner.batch_size": 256}
+
+
 @SLOW
 @pytest.mark.parametrize(
     ("game", "roles", "settings"),
     [
-        ("seated_games:RolesInTurn", ["painter", "reader", "counter"], {"learner.lr": 0.01}),
+        ("seated_games:RolesInTurn", ["painter", "reader", "counter"], SMALL_ROUNDS),
         ("seated_games:RolesAtOnce", ["reader", "runner"], {"algorithm": "apex"}),
     ],
 )

@@ -139,6 +139,7 @@ def test_each_player_draws_a_rung_for_each_episode(transport, monkeypatch, redra
 
 
 @pytest.mark.parametrize("method", ["independent", "vdn"])
+@pytest.mark.slow
 def test_a_team_with_unlike_seats_learns_the_known_values(tmp_path, method):
     settings = {
         "agent": {"gamma": 0.5, "n_step": 1, "loss": "squared", "network": {"hidden": [32]}},

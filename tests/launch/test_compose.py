@@ -71,6 +71,7 @@ def containers(commands, stand_ins):
         process.wait()
 
 
+@pytest.mark.slow
 def test_the_services_own_commands_train_to_the_end(containers, tmp_path):
     (tmp_path / "my config.yaml").write_text(json.dumps(TEN_STEPS))
     assert containers.up("keys").wait() == 0

@@ -46,6 +46,7 @@ def test_an_example_reaches_its_return(run_example, script, least):
     assert float(output.split()[-1]) >= least  # random play gets 22 on CartPole, and 3.7 as a team
 
 
+@pytest.mark.slow
 def test_the_users_own_parts_train_and_play(commands):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
     result = commands.invoke("train", "own_parts.yaml", "--run-dir", "run")
@@ -74,6 +75,7 @@ def test_the_inventory_trains_and_its_rule_suffers_from_variable_demand(commands
     assert usual["info"]["fill_rate"] > 0.9 and usual["info"]["holding_cost_today"] > 0
 
 
+@pytest.mark.slow
 def test_the_tracker_example_logs_each_evaluation(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "mlflow", mlflow := mock.MagicMock())

@@ -108,6 +108,7 @@ def test_ctrl_c_on_a_terminal_saves_the_policy_with_an_actor_frozen(commands):
     assert load_policy(commands.run_dir / "last.safetensors").step([1]).q_values.max() > 1
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_roles_whose_peers_are_gone_or_that_are_stuck(commands, address):
     config = commands.config(faulty("hang", at=100) | {"cluster": {"coordinator": address}})
     names = ("coordinator", "replay", "learner", "actor", "evaluator")

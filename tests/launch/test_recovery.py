@@ -66,6 +66,7 @@ def test_a_crash_loop_ends_with_the_roles_own_error(tmp_path, monkeypatch, capsy
     assert capsys.readouterr().out.count("restarting it") == 1
 
 
+@pytest.mark.slow
 def test_a_step_that_is_slow_and_holds_up_the_heartbeat_is_no_fault(tmp_path, monkeypatch):
     # Longer than a lease, and than a stopped process is given.
     monkeypatch.setattr(child, "FROZEN_SECONDS", 0.5)

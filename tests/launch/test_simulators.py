@@ -48,6 +48,7 @@ def episodes(folder):
     return played
 
 
+@pytest.mark.slow
 def test_one_copy_is_trained_resumed_and_evaluated_inline(tmp_path, monkeypatch):
     run = tmp_path / "run"
     summary = train(simulator(tmp_path), SINGLE, run_dir=run, inline=True)

@@ -74,6 +74,7 @@ def test_a_save_that_is_given_up_is_a_failure(commands, options):
     assert commands.read("summary.json")["stop_reason"] == "failed"
 
 
+@pytest.mark.slow
 def test_ctrl_z_pauses_all_and_a_closed_terminal_saves_and_leaves_nothing(commands):
     env = {"id": "troubled_env:Troubled-v0", "kwargs": {"folder": ".", "helpers": True}}
     config = commands.config(QUICK | {"env": env, "actors": {"envs": 2, "workers": 1}})

@@ -37,6 +37,7 @@ def saved_updates(run_dir):
     return read_archive(newest, CHECKPOINT, run_id_of(newest), arrays=False).facts["updates"]
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_logs_its_sockets_and_its_working_directory(commands):
     (home := commands.folder / "home").mkdir()
     config = commands.folder / commands.config(TEN_STEPS)

@@ -32,6 +32,7 @@ def test_the_rate_at_a_share_of_the_run(settings, progress, rate):
     assert optimizers.learning_rate(config, 50, progress) == pytest.approx(rate)
 
 
+@pytest.mark.slow
 def test_a_run_and_its_resume_follow_the_steps_to_their_own_stop(tmp_path, monkeypatch):
     rates, rate_of = {}, optimizers.learning_rate
 

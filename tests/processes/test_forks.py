@@ -164,6 +164,7 @@ def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path):
     assert not any("ran" in log.read_text().split() for log in tmp_path.rglob("*.log"))
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_fork_server_and_restarts_a_role(commands):
     run = commands.start("train", commands.config(TEN_STEPS), "--run-dir", "run")
     commands.wait_for_updates()

@@ -47,6 +47,7 @@ class InOtherUnits(gym.Wrapper):
 
 
 @pytest.mark.parametrize("algorithm", ["apex", pytest.param("r2d2", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_whole_run_is_the_same_in_other_units(tmp_path, algorithm):
     def values(name, lengths, money):
         wrapper = {"id": InOtherUnits, "kwargs": {"lengths": lengths, "money": money}}
