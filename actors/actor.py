@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..agents.policy.acting import ActorState, PolicyInput
+from ..agents.policy.acting import ActorState
 from ..agents.spec import AgentSpec
 from ..core import seeds
 from ..core.algorithm_facts import AlgorithmFacts
@@ -52,10 +52,12 @@ class Interaction:
 
     def advance(self, answer: PolicyStep) -> Step:
         """Steps the environments. Call `observe` next."""
+        action = self.inputs.for_env(answer.action)
         if answer.decision and isinstance(self._envs, TeamEnvs):
-            self.step = self._envs.step(self.step.envs, answer.action, answer.decision[ACTION])
+            greedy = self.inputs.for_env(answer.decision[ACTION])
+            self.step = self._envs.step(self.step.envs, action, greedy)
         else:
-            self.step = self._envs.step(self.step.envs, answer.action)
+            self.step = self._envs.step(self.step.envs, action)
         return self.step
 
     def observe(self) -> None:
@@ -64,9 +66,9 @@ class Interaction:
         if step.repeats:  # so the policy must not remember it yet
             state = copy.deepcopy(state)
         first = step.first if step.resumed is None else step.first & ~step.resumed
-        rows, recurrent, _, stored = state.observe(envs, first, step.observation, step.input_reward)
+        inputs = state.observe(envs, first, step.observation, step.input_reward)
         exploring = Exploring(first, self._run_envs[envs], self._rng, state.carried(envs))
-        self.inputs = PolicyInput(rows, recurrent, exploring, stored)
+        self.inputs = inputs._replace(exploring=exploring)
 
 
 class SharedInteraction(Interaction):

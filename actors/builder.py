@@ -34,6 +34,7 @@ from ..core.experience import (
     count_bytes,
     row_columns,
 )
+from ..core.ragged import widened
 from ..core.spec import MASK, EnvSpec
 from ..envs.batched import Step
 from ..protocol import packing
@@ -112,7 +113,7 @@ class ChunkBuilder:
         self._size, self._steps = _ring_size(self._layout), 0
         self._written, self._shipped, self._age = np.zeros((3, envs), np.int64)
         self._columns = allocate(_columns(spec, facts), envs * self._size)
-        self._outputs = [(name, self._columns[f"{OUTPUTS}/{name}"]) for name in facts.outputs]
+        self._outputs = {f"{OUTPUTS}/{name}": name for name in facts.outputs}
         names = (action_columns(spec, root) for root in (ACTION, PREVIOUS_ACTION))
         self._action_names = list(zip(*names, strict=True))
 
@@ -135,11 +136,22 @@ class ChunkBuilder:
         if inputs.state is not None and STATE in self._columns:
             row[STATE] = inputs.state[..., : self._columns[STATE].shape[-1]]
         places = self._places(envs, self._written[envs])
+        row |= {column: answer.outputs[name] for column, name in self._outputs.items()}
         for name, values in (inputs.stored_rows | answer.extras | row).items():
+            if self._layout.ragged:
+                values = self._fit_ring(name, values)
             self._columns[name][places] = values
-        for name, column in self._outputs:
-            column[places] = answer.outputs[name]
         self._written[envs] += 1
+
+    def _fit_ring(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Makes a ring as wide as the widest values so far, and returns these in that width."""
+        ring = self._columns[name]
+        if ring.shape[2:] == values.shape[2:]:
+            return values
+        if not self._steps:
+            ring = np.zeros(ring.shape[:2] + values.shape[2:], ring.dtype)
+        self._columns[name] = ring = widened(ring, values.shape[2:])
+        return widened(values, ring.shape[2:])
 
     def _read(self, name: str, envs: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return self._columns[name].take(self._places(envs, rows), 0)
@@ -194,7 +206,7 @@ class ChunkBuilder:
             windows.after,
             np.minimum(windows.after, layout.stride),
         ]
-        packed = {name: packing.pack(rows.pop(name), layout.codec) for name in layout.packed}
+        packed = {name: packing.pack_column(rows, name, layout) for name in layout.packed}
         records = {TERMINATED: terminated} if self._facts.defaults.sequences else at(steps, 0)
         if STATE in layout.records:
             burn_in_start = windows.anchor - np.minimum(windows.age, -layout.offsets[0])
@@ -204,7 +216,7 @@ class ChunkBuilder:
         chunk = Chunk(
             streams=streams,
             block_numbers=starts // layout.block_length,
-            rows=rows,
+            rows={name: rows[name] for name in layout.plain_rows},
             spans=np.stack(spans),
             priorities=None,
             records=records,
@@ -223,6 +235,6 @@ class ChunkBuilder:
         for name in self._facts.outputs:
             columns[f"{OUTPUTS}/{name}"] = read(f"{OUTPUTS}/{name}", envs, now)
             columns[f"{NEXT_OUTPUTS}/{name}"] = read(f"{OUTPUTS}/{name}", envs, later)
-        if self._spec.mask_source:
+        if self._spec.has_masks:
             columns |= {MASK: read(MASK, envs, now), NEXT_MASK: read(MASK, envs, later)}
         return columns

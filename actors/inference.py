@@ -20,9 +20,11 @@ from ..core.experience import (
     PolicyStep,
     Version,
     Weights,
+    as_wide_as,
     check_array,
     check_columns,
     input_columns,
+    ragged_columns,
 )
 from ..core.seeds import dump_generator, load_generator
 from ..core.spec import MASK
@@ -153,9 +155,10 @@ class Batcher:
         self._runner, self._server, self._options, self._learner = runner, server, options, learner
         spec = runner.agent.env
         self._columns = input_columns(spec)
-        for name in (MASK, *spec.labels):
+        self._ragged = ragged_columns(spec)
+        for name in {MASK, *spec.labels} - self._ragged.keys():
             self._columns.pop(name, None)
-        for leaf in spec.leaves:
+        for leaf in spec.plain_leaves:
             self._columns[leaf.name] = Column((spec.players, *leaf.seen_shape), leaf.dtype)
         self._waiting: dict[bytes, _Waiting] = {}  # by peer, longest waiting first
         self._between_rollouts: dict[bytes, tuple[Version | None, Request]] = {}
@@ -249,11 +252,11 @@ class Batcher:
             raise BadValueError("a request should have a state exactly if the agent has memory")
         if infer.state is not None and shape:
             check_array("state", infer.state, (count, spec.players, *shape), "float32")
-        if MASK in rows or spec.mask_source:
+        if (MASK in rows or spec.mask_source) and not spec.picked:
             mask = rows.pop(MASK, np.zeros(0))
             check_array(MASK, mask, (count, spec.players, spec.actions), "bool")
-        check_columns(rows, self._columns, count)
-        for leaf in spec.leaves:
+        check_columns(rows, as_wide_as(rows, self._columns, self._ragged, 1), count)
+        for leaf in spec.plain_leaves:
             if leaf.sizes:
                 leaf.check(rows[leaf.name])
         return count
@@ -262,6 +265,8 @@ class Batcher:
         batch: list[_Waiting] = []
         ends = [0]
         for one in self._waiting.values():
+            if batch and self._widths(one) != self._widths(batch[0]):
+                continue
             if batch and ends[-1] + one.size > self._options.batch_size:
                 break
             batch.append(one)
@@ -291,10 +296,14 @@ class Batcher:
             self._learner.ask()
         self._watch.lap("messages")
 
+    def _widths(self, waiting: _Waiting) -> list[int]:
+        """Of its sets. Only requests that agree in these are joined."""
+        return [waiting.inputs.rows[name].shape[2] for name in self._ragged]
+
     def _forward(self, batch: list[_Waiting]) -> "Forward":
         inputs, spec = [one.inputs for one in batch], self._runner.agent.env
         rows = {name: np.concatenate([one.rows[name] for one in inputs]) for name in self._columns}
-        if any(MASK in one.rows for one in inputs):
+        if MASK not in rows and any(MASK in one.rows for one in inputs):
             free = (np.ones((one.size, spec.players, spec.actions), bool) for one in batch)
             rows[MASK] = np.concatenate([one.rows.get(MASK, next(free)) for one in inputs])
         states = [one.state for one in inputs if one.state is not None]

@@ -6,6 +6,7 @@ import numpy as np
 
 from ..agents.policy.acting import PolicyInput
 from ..configs.schema import Config
+from ..core import ragged
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import (
     LEARNED_REWARD,
@@ -89,7 +90,7 @@ class RolloutBuilder:
         times = np.minimum(np.arange(counts.max())[:, None], counts - 1)  # padding repeats the last
         places = envs.argsort(kind="stable")[counts.cumsum() - counts + times]
         rows = {
-            name: np.concatenate([row[name] for row in self._rows]).astype(dtype).take(places, 0)
+            name: ragged.join([row[name] for row in self._rows]).astype(dtype).take(places, 0)
             for name, (_, dtype) in self._columns.items()
         }
         rows[ACTED] &= times < counts - 1

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .exploration import Acted, ExplorationContext
     from .networks.heads import DuelingHead
     from .networks.network import Network, TargetNetwork
+    from .networks.sets import ItemScores
     from .networks.sides import for_each_side
     from .policy.policy import BatchDecision, Decision, Policy, load_policy
     from .rollouts import Minibatch, Rollouts
@@ -53,6 +54,7 @@ _NAMES = {  # by module
     "exploration": ("Acted", "ExplorationContext"),
     "networks.heads": ("DuelingHead",),
     "networks.network": ("Network", "TargetNetwork"),
+    "networks.sets": ("ItemScores",),
     "networks.sides": ("for_each_side",),
     "policy.policy": ("BatchDecision", "Decision", "Policy", "load_policy"),
     "rollouts": ("Minibatch", "Rollouts"),

@@ -68,6 +68,8 @@ def draw_action(space: ActionSpace, action: Tree, probabilities: Array, noise: A
     `noise` has their shape, and is exponentially distributed.
     """
     scores = probabilities / (noise + _TINY)
+    if space.is_discrete:
+        return scores.argmax(-1)
     spans = zip(space.offsets.tolist(), space.sizes.tolist(), strict=True)
     picks = [scores[..., start : start + size].argmax(-1)[..., None] for start, size in spans]
     drawn = split_action(space.categorical, concatenate(picks))

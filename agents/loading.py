@@ -46,6 +46,7 @@ from .defaults import (
     side_defaults,
     smaller_batch,
 )
+from .networks.sets import scores_items
 from .shapes import blaming, describe, state_shape_of
 from .spec import AgentSpec
 
@@ -201,6 +202,11 @@ def build_algorithm(agent: AgentSpec, learning: bool = False, seed: int | None =
             algorithm.setup_learner()
     if state_shape_of(algorithm.network) and cls.items == "transitions":
         raise ConfigError(f'algorithm: {path.id} has memory, so it needs items = "sequences"')
+    if agent.env.picked and not scores_items(algorithm.network):
+        raise ConfigError(
+            f"env.sets: an action that picks an item needs a head with ItemScores, and that of "
+            f"{path.id} has a fixed number of outputs. Use apex, r2d2, ppo or impala."
+        )
     return algorithm.train(learning)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from ..configs.import_paths import ImportPath
 from ..configs.schema import Config, NetworkConfig
 from ..core.errors import ConfigError
+from ..core.sets import resized, rooms
 from ..core.spec import EnvSpec, Leaf
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride
@@ -63,6 +64,7 @@ class NetworkSpec:
     soft_clip: bool = field(default=False, compare=False)  # of rewards, as in `EncoderPlan`
     # Whether shown Q-values undo `agent.action_gap`. Earlier policy files show them as learned.
     true_gaps: bool = field(default=False, compare=False)
+    item_hidden: tuple[int, ...] = ()  # empty without sets
 
     def replace(self, **changes: Any) -> "NetworkSpec":
         """A copy with other fields, such as `hidden`, or `core_size=0` for no memory."""
@@ -85,7 +87,8 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
     """The network for these settings and spaces. Only sequences can train a memory core."""
     network = config.agent.network
     core = network.core if sequences else None
-    encoders = [replace(_plan(leaf, network), soft_clip=True) for leaf in spec.leaves]
+    seen = [leaf.item if leaf.in_set else leaf for leaf in spec.leaves]
+    encoders = [replace(_plan(leaf, network), soft_clip=True) for leaf in seen]
     if config.team.card_beliefs:
         encoders[0] = EncoderPlan("beliefs")
     if network.focus_channel is not None and (
@@ -107,6 +110,7 @@ def choose_network(config: Config, spec: EnvSpec, sequences: bool) -> NetworkSpe
         scale_factor=network.scale_factor,
         soft_clip=True,
         true_gaps=True,
+        item_hidden=network.item_hidden if spec.sets else (),
     )
 
 
@@ -195,7 +199,11 @@ class AgentSpec:
 
     def has_network_of(self, other: "AgentSpec") -> bool:
         """Whether the other's weights would mean the same here."""
-        return self._meaning_of_weights() == other._meaning_of_weights()
+        return self._meaning_of_weights() == other.sized_for(self.env)._meaning_of_weights()
+
+    def sized_for(self, env: EnvSpec) -> "AgentSpec":
+        """The same agent, for an instance whose sets have the room that they have in `env`."""
+        return replace(self, network=self.network.replace(env=resized(self.env, rooms(env))))
 
     def _meaning_of_weights(self) -> tuple[object, ...]:
         agent, algorithm = self.config.agent, self.config.algorithm

@@ -29,6 +29,7 @@ from .fields import (
 )
 from .import_paths import ImportPath
 from .self_play import Contestant, SelfPlayConfig, function_paths
+from .sets import SetConfig
 
 _TRAINING_PARTS = ("actors.exploration", "learner.optimizer")  # which playing never runs
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
@@ -42,7 +43,7 @@ AGENT_PARTS = (
 # What `env.single_copy` needs. Its actor scores with a network of its own, on the same game.
 _SINGLE_COPY = {"actors.count": 1, "actors.inference": "local", "team.other_play": False}
 _EVALUATION_KEYS = (  # of `env`, that may differ for evaluation
-    *("id", "kwargs", "wrappers", "fields", "mask", "max_episode_steps"),
+    *("id", "kwargs", "wrappers", "fields", "sets", "mask", "max_episode_steps"),
     *("native", "metrics", "sticky_actions"),
 )
 _Convolutions = tuple[tuple[Positive, Positive, Positive], ...]
@@ -72,6 +73,9 @@ class EnvConfig(Section):
     first."""
     fields: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The keys of a `Dict` observation that the agent sees. `null` is all."""
+    sets: dict[Annotated[str, Field(min_length=1)], SetConfig] = Field(default={})
+    """[Fields whose rows are items](sets.md), as in `{jobs: {pick: true}}`. A `Sequence` is a set
+    in any case. A bare observation is called `observation`."""
     mask: Annotated[str, Field(pattern=f"^({MASK_CHOICES})$")] | None = "auto"
     """Where [the legal actions](environments.md#masks) are: `auto`, `later`, `info.KEY`,
     `observation.KEY` or `env.METHOD`. With `:flags` after it, a key of `info` or a method never
@@ -152,6 +156,10 @@ class NetworkConfig(Section):
         128,
     )
     """Widths of the fully connected layers that follow the encoders."""
+    item_hidden: Annotated[
+        tuple[Annotated[Positive, Field(le=65536)], ...], Field(min_length=1, max_length=64)
+    ] = (64, 64)
+    """Widths of the layers that encode each item of [a set](sets.md)."""
     encoder: ImportPathField | None = None
     """[Your own module](writing-an-algorithm.md#replacing-one-part), in place of the built-in
     encoders."""

@@ -52,12 +52,35 @@ class Column(NamedTuple):
 
 
 def observation_columns(spec: EnvSpec) -> dict[str, Column]:
+    """The columns of an observation, as the environment gives it."""
     columns = {leaf.name: Column((spec.players, *leaf.shape), leaf.dtype) for leaf in spec.leaves}
-    if spec.mask_source:
+    if spec.has_masks:
         columns[MASK] = Column((spec.players, spec.actions), "bool")
     for name, label in spec.labels.items():
         columns[name] = Column((spec.players, *label.shape), label.dtype)
     return columns
+
+
+def seen_columns(spec: EnvSpec) -> dict[str, Column]:
+    """The same as the agent gets them. A ragged column has the most items that it can hold."""
+    columns, ragged = observation_columns(spec), ragged_columns(spec)
+    for items in spec.sets:
+        columns[items.column] = Column((spec.players, spec.leaves_of(items)[0].shape[0]), "bool")
+    for leaf in set(spec.leaves) - set(spec.plain_leaves):
+        if leaf.name not in ragged:
+            del columns[leaf.name]
+    return columns | (
+        {MASK: Column((spec.players, spec.actions + 1), "bool")} if spec.picked else {}
+    )
+
+
+def ragged_columns(spec: EnvSpec) -> dict[str, str]:
+    """The agent's columns that have an entry for each item, each with that of its set's flags."""
+    ragged = {}
+    for items in spec.sets:
+        names = [items.column, *(leaf.name for leaf in spec.leaves_of(items)), *[MASK] * items.pick]
+        ragged |= dict.fromkeys(names, items.column)
+    return ragged
 
 
 def action_columns(spec: EnvSpec, root: str) -> dict[str, Column]:
@@ -71,7 +94,7 @@ def action_columns(spec: EnvSpec, root: str) -> dict[str, Column]:
 def input_columns(spec: EnvSpec) -> dict[str, Column]:
     """The columns of a whole row: the observation, with the action and reward that led to it."""
     reward = {REWARD: Column((spec.players,), "float32")}
-    return observation_columns(spec) | action_columns(spec, PREVIOUS_ACTION) | reward
+    return seen_columns(spec) | action_columns(spec, PREVIOUS_ACTION) | reward
 
 
 def row_columns(spec: EnvSpec) -> dict[str, Column]:
@@ -102,6 +125,19 @@ def check_columns(arrays: Arrays, columns: dict[str, Column], *leading: int) -> 
         check_array(name, arrays[name], (*leading, *shape), dtype)
 
 
+def as_wide_as(
+    arrays: Arrays, columns: dict[str, Column], ragged: dict[str, str], leading: int
+) -> dict[str, Column]:
+    """The columns, where each ragged one has as many items as its set's flags in these arrays."""
+    fitted = columns.copy()
+    for name, flags in ragged.items():
+        if flags in arrays and arrays[flags].ndim == leading + 2 and arrays[flags].size:
+            (players, room, *item), dtype = columns[name]
+            width = room + arrays[flags].shape[-1] - columns[flags].shape[1]
+            fitted[name] = Column((players, width, *item), dtype)
+    return fitted
+
+
 def check_array(name: str, array: np.ndarray, shape: tuple[int, ...], dtype: str) -> None:
     if array.shape != shape or array.dtype != dtype:
         raise BadValueError(f"{name} is {array.dtype}{array.shape}, not {dtype}{shape}")
@@ -130,6 +166,8 @@ class Layout:
     stack: int = 1  # frames of a packed column that make up one observation
     stride: int = 1  # steps between the anchors of an episode's records
     codec: str = "zstd"  # of the packed columns
+    # As `ragged_columns` gives them. In a table they are packed, by leaving out their blanks.
+    ragged: dict[str, str] = field(default_factory=dict)
 
     @property
     def plain_rows(self) -> dict[str, Column]:

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from .action_space import ActionLeaf
-from .spec import EnvSpec, Leaf
+from .sets import resized, rooms
+from .spec import EnvSpec, ItemSet, Leaf
 
 Use = Literal["learning", "playing", "resuming"]
 
@@ -20,8 +21,12 @@ def misfit(found: EnvSpec, agent: EnvSpec, use: Use = "playing") -> str:
     - learning from another's weights or episodes: the same observations and actions. Numbers may
       have another dtype, since they are converted, but an image's dtype sets its scale.
     - playing: also the same dtypes, players and team settings.
-    - resuming: also the same place for masks, and as many frames in a step.
+    - resuming: also the same place for masks, as many frames in a step, and room for as many items.
     """
+    if found.sets != agent.sets:
+        return f"its sets (env.sets) are {_sets(found)}, where the agent has {_sets(agent)}"
+    if use != "resuming":
+        agent = resized(agent, rooms(found))
     converts = use == "learning"
     for what, ours, theirs in (
         ("it shows", found.leaves, agent.leaves),
@@ -66,6 +71,14 @@ def _describe(leaf: Leaf | ActionLeaf | None) -> str:
         text += f" from {_values(leaf.low)} to {_values(leaf.high)}" if leaf.low else ""
         text += f" in a {leaf.kind}"
     return text
+
+
+def _sets(spec: EnvSpec) -> str:
+    def describe(items: ItemSet) -> str:
+        absent = f"padded with {items.padding:g}" if items.flags is None else "with flags"
+        return f"{items.name} ({absent}{', picked from' * items.pick})"
+
+    return " and ".join(map(describe, spec.sets)) or "none"
 
 
 def _values(values: tuple[float, ...]) -> str:

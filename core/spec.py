@@ -10,7 +10,7 @@ from .action_space import ActionLeaf, ActionSpace
 from .errors import BadValueError, ConfigError
 from .mask_forms import read_compound_mask, read_flags, read_listed
 from .reward_origin import RewardOrigin
-from .trees import part_at, place_name
+from .trees import Path, part_at, place_name
 
 MASK = "action_mask"
 MASK_CHOICES = r"auto|later|(info|observation|env)\..+"  # of `env.mask`
@@ -40,6 +40,22 @@ class Timestamp:
 
 
 @dataclass(frozen=True)
+class InSequence:
+    """Where a leaf's values are in a `Sequence`, from which it is read as a padded table."""
+
+    path: Path  # of the `Sequence`
+    inner: Path  # within an item
+    stacked: bool
+    counts: bool = False  # so that the leaf has only a flag for each row that holds an item
+
+    def items(self, held: Any) -> Any:
+        """The values in one `Sequence`, with an entry for each item."""
+        if self.stacked:
+            return part_at(held, self.inner)
+        return [part_at(item, self.inner) for item in held]
+
+
+@dataclass(frozen=True)
 class Leaf:
     """One array of an observation. Categorical leaves have a start and a size for each element."""
 
@@ -50,6 +66,13 @@ class Leaf:
     sizes: tuple[int, ...] = ()
     stack: int = 1  # frames that the network sees at once
     timestamp: Timestamp | None = field(default=None, compare=False)
+    in_set: bool = False  # with a row for each item. Its starts and sizes are then those of a row.
+    sequence: InSequence | None = field(default=None, compare=False)
+
+    @cached_property
+    def item(self) -> "Leaf":
+        """One row of a set's table."""
+        return replace(self, shape=self.shape[1:], in_set=False, sequence=None)
 
     @property
     def seen_shape(self) -> tuple[int, ...]:
@@ -60,7 +83,7 @@ class Leaf:
     def height_axis(self) -> int | None:
         """Where an image's height is, with its width next. None if the leaf is no image."""
         shape = self.shape
-        if self.sizes:
+        if self.sizes or self.in_set:
             return None
         if len(shape) == 2 and self.dtype in ("uint8", "bool"):
             axis = 0
@@ -90,7 +113,9 @@ class Leaf:
     @cached_property
     def blank(self) -> np.ndarray:
         """A valid value for where there is none: zeros, or each category's first."""
-        return np.reshape(self.starts, self.shape) if self.starts else np.zeros((), self.dtype)
+        if not self.starts:
+            return np.zeros((), self.dtype)
+        return np.reshape(self.starts, self.shape[self.in_set :])
 
     def example(self, count: int) -> np.ndarray:
         """`[count, *seen_shape]` blank values."""
@@ -98,6 +123,8 @@ class Leaf:
 
     def read(self, observation: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
         """This leaf of an observation, in its declared shape and dtype. May share its memory."""
+        if self.sequence:
+            return self._read_sequence(self.sequence, observation, batch)
         plain = type(observation) is np.ndarray and not (batch or self.path)
         if plain and observation.shape == self.shape and observation.dtype is self.numpy_dtype:
             return observation  # the usual case, once for every step
@@ -107,12 +134,40 @@ class Leaf:
             value = np.asarray(observation)
         except (LookupError, TypeError, ValueError) as error:
             raise BadValueError(f"{self.name} is missing or is no array: {error!r}") from None
-        shape = batch + self.shape
+        return self._fit(value, batch + self.shape)
+
+    def _fit(self, value: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
         if value.shape != shape:
             if value.squeeze().shape != tuple(side for side in shape if side != 1):
                 raise BadValueError(f"{self.name} has shape {value.shape}; its space says {shape}")
             value = value.reshape(shape)
         return value if value.dtype == self.numpy_dtype else self._cast(value)
+
+    def _read_sequence(
+        self, place: InSequence, observation: Any, batch: tuple[int, ...]
+    ) -> np.ndarray:
+        """A vector environment has a tuple in place of the `Sequence`, with one for each copy."""
+        name, table = (
+            place_name("observation", place.path),
+            np.zeros(batch + self.shape, self.dtype),
+        )
+        try:
+            held = part_at(observation, place.path)
+            each = [np.asarray(place.items(one)) for one in (held if batch else [held])]
+            tables = list(zip(table if batch else [table], each, map(len, each), strict=True))
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadValueError(f"{name} is not the Sequence of its space: {error!r}") from None
+        if self.starts:
+            table[...] = self.blank
+        for rows, values, count in tables:
+            if count > len(rows):
+                raise BadValueError(
+                    f"{name} has {count:,} items, and there is room for {len(rows):,}. Raise its "
+                    "max_items in env.sets, or if it is picked from, the number of actions."
+                )
+            if count:
+                rows[:count] = True if place.counts else self._fit(values, rows[:count].shape)
+        return table
 
     def read_stack(self, observation: Any, batch: tuple[int, ...]) -> np.ndarray | None:
         """The leaf's frames, if the observation comes with them stacked already."""
@@ -145,7 +200,23 @@ class Leaf:
 
     @cached_property
     def _ends(self) -> np.ndarray:
-        return self.blank + np.reshape(self.sizes, self.shape)
+        return self.blank + np.reshape(self.sizes, self.blank.shape)
+
+
+@dataclass(frozen=True)
+class ItemSet:
+    """Leaves whose rows are items, in no order and in a number that varies."""
+
+    name: str  # as in `env.sets`
+    paths: tuple[Path, ...]  # of its leaves
+    flags: Path | None = None  # of a leaf that says which rows hold an item
+    padding: float = 0.0  # without flags, a row of nothing but this value holds none
+    pick: bool = False  # whether the first actions are its rows
+
+    @property
+    def column(self) -> str:
+        """The name of the flags that say which of the agent's rows hold an item."""
+        return f"present[{self.name!r}]"
 
 
 @dataclass(frozen=True)
@@ -254,6 +325,7 @@ class EnvSpec:
     reward_origin: RewardOrigin | None = field(default=None, compare=False)
     # For an inline run, the settings with which its script had the ids registered.
     registered: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)
+    sets: tuple[ItemSet, ...] = ()
 
     @classmethod
     def of(cls, leaves: tuple[Leaf, ...], space: ActionSpace) -> Self:
@@ -280,6 +352,34 @@ class EnvSpec:
         added = SEAT.path, GREEDY_MOVE.path, ON_TURN.path, AWAY.path
         return tuple(one for one in self.leaves if one.path not in added)
 
+    @cached_property
+    def plain_leaves(self) -> tuple[Leaf, ...]:
+        """The leaves that the network sees as they are: no set's, and no mask over its rows."""
+        hidden = {items.flags for items in self.sets}
+        hidden |= {self.mask_key} if self.picked and self.mask_source == "observation" else set()
+        return tuple(one for one in self.leaves if not (one.in_set or one.path in hidden))
+
+    def leaves_of(self, items: ItemSet) -> list[Leaf]:
+        return [one for one in self.leaves if one.path in items.paths]
+
+    def leaf_at(self, path: Path) -> Leaf:
+        return next(one for one in self.leaves if one.path == path)
+
+    @cached_property
+    def picked(self) -> ItemSet | None:
+        """The set from which the action picks an item."""
+        return next((items for items in self.sets if items.pick), None)
+
+    @cached_property
+    def further_actions(self) -> int:
+        """How many actions follow those that pick an item."""
+        return self.actions - self.leaves_of(self.picked)[0].shape[0] if self.picked else 0
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a step has a mask: the environment's own, or that of the items to pick from."""
+        return bool(self.mask_source or self.picked)
+
     @property
     def vdn(self) -> bool:
         return self.team is not None and self.team.vdn
@@ -295,7 +395,10 @@ class EnvSpec:
 
     def with_frame_stack(self, frames: int) -> Self:
         """The spec in which the network sees so many frames of each image, or else of all."""
-        stacked = [one for one in self.leaves if one.height_axis is not None] or self.game_leaves
+        plain = [one for one in self.game_leaves if one in self.plain_leaves]
+        if frames > 1 and not plain:
+            raise ConfigError("env.frame_stack: sets cannot be stacked. Use r2d2 or recurrent_ppo.")
+        stacked = [one for one in plain if one.height_axis is not None] or plain
         leaves = [replace(one, stack=frames) if one in stacked else one for one in self.leaves]
         return replace(self, leaves=tuple(leaves))
 

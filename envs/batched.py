@@ -13,6 +13,7 @@ import numpy as np
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import Arrays
 from ..core.figures import Figures
+from ..core.sets import legal_picks
 from ..core.spec import MASK, WAY_OUT, EnvSpec, check_finite
 from ..core.trees import Tree
 from ..processes.user_code import OwnDirectory
@@ -129,7 +130,7 @@ def check_step(step: Step, spec: EnvSpec) -> Step:
     """Returns the step, or raises BadValueError if it cannot be learned from.
 
     That is a value which is not finite, a category outside its space, or a mask with no legal
-    action before the episode's end.
+    action before the episode's end. Where the action picks an item, it masks those that are absent.
     """
     for leaf in spec.leaves:
         leaf.check(step.observation[leaf.name])
@@ -138,6 +139,8 @@ def check_step(step: Step, spec: EnvSpec) -> Step:
         check_finite("the reward beneath the wrappers", step.metered)
     if spec.mask_source and not (step.observation[MASK].any((1, 2)) | step.last).all():
         raise BadValueError(f"{MASK} allows no action, but the episode has not ended. {WAY_OUT}")
+    if spec.picked:
+        step.observation[MASK] = legal_picks(spec, step.observation)
     return step
 
 

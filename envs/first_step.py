@@ -22,6 +22,7 @@ from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
 from ..core.errors import BadValueError, ConfigError, RunError
+from ..core.sets import legal_picks
 from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
 from ..core.trees import part_at
 from .batched import Step, random_steps
@@ -86,7 +87,7 @@ def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, An
     """The spec with the mask that a reset and a step turn out to give, and that observation."""
     name, vector = config.id, isinstance(env, VectorEnv)
     spaces = (getattr(env, f"{'single_' * vector}{one}_space") for one in ("observation", "action"))
-    spec = describe_spaces(name, *spaces, mask=config.mask)
+    spec = describe_spaces(name, *spaces, mask=config.mask, sets=config.sets)
     check_returned(name, returned := env.reset(seed=seed, options=None), RESET)
     searched = replace(spec, mask_source=spec.mask_source or "info") if spec.detects_masks else spec
     reader, keys, rivals = MaskReader(_first_of(env, spec) if vector else env, searched), set(), []
@@ -107,6 +108,10 @@ def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, An
     mask, space = look(returned[0], returned[1], False), spec.action_space
     if not vector:
         _note_unseen(config, env, returned[0])
+    if spec.picked:
+        batch = (1,) * vector
+        first = {one.name: one.read(returned[0], batch).reshape(one.shape) for one in spec.leaves}
+        mask = legal_picks(spec, first | ({} if mask is None else {MASK: mask}))
     action = space.random(None if mask is None else mask[None], (1,), rng=None)
     action = space.to_env(action) if vector else space.each_for_env(action)[0]
     check_returned(name, returned := env.step(action), STEP)
@@ -233,7 +238,7 @@ def _with_leaves_as_played(
 def _readable_leaves(spec: EnvSpec, observation: Any) -> dict[Leaf, np.ndarray]:
     """Each leaf's values as they were given. Bad ones are left to `env.on_error`, in an actor."""
     found = {}
-    for leaf in spec.leaves:
+    for leaf in spec.plain_leaves:
         with contextlib.suppress(BadValueError):
             leaf.read(observation)
             found[leaf] = np.asarray(part_at(observation, leaf.path))

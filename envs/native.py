@@ -110,7 +110,7 @@ class NativeEnvs(BatchedEnvs):
         """How the vector differs from what `gym.make` gives, on which users will run the policy."""
         env, spec = self._env, self._spec
         spaces = env.single_observation_space, env.single_action_space
-        found = describe_spaces(self._id, *spaces, mask=None)
+        found = describe_spaces(self._id, *spaces, mask=None, sets=maker.config.sets)
         if misfit(found.with_frame_stack(maker.config.frame_stack or 1), spec):
             return "has other spaces"
         if self._mode == AutoresetMode.DISABLED:

@@ -2,18 +2,20 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
+from ..configs.sets import SetConfig
 from ..core.action_space import ActionLeaf, ActionSpace
 from ..core.errors import BadValueError, ConfigError
 from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
 from ..core.trees import Path, Tree, place_name, subtree
 from .contract import OLD_GYM, breach
 from .masks import AUTO, FLAGS, FORMER, LATER, MASK_NAMES, NAMES
+from .sets import sequence_leaves, with_sets
 
 MAX_DIMENSIONS = 16_384
 MAX_CHOICES = 2**20  # of all dimensions together
@@ -57,22 +59,25 @@ def as_space(tree: Tree) -> spaces.Space:
 
 
 def describe_spaces(
-    env_id: str, observations: Any, actions: Any, mask: str | None = AUTO, scaled: bool = True
+    env_id: str,
+    observations: Any,
+    actions: Any,
+    mask: str | None = AUTO,
+    scaled: bool = True,
+    sets: Mapping[str, SetConfig] | None = None,
 ) -> EnvSpec:
     """The `EnvSpec` for an observation and an action space, or a ConfigError if unsupported.
 
     `mask` is the value of `env.mask`. Only a `MaskReader` finds one outside the observation.
-    `scaled` is as in `describe_actions`.
+    `scaled` is as in `describe_actions`, and `sets` is `env.sets`.
     """
     action_space = describe_actions(env_id, actions, scaled)
-    parts = _checked_parts(env_id, "observation", observations)
-    leaves = [_observation_leaf(env_id, *part) for part in parts if not _is_tree(part[1])]
-    if not any(leaves):
+    if not (leaves := _observation_leaves(env_id, observations)):
         raise ConfigError(
             f"env.id: {env_id} has no numeric observation: {observations}. To learn from it, "
             f"{_ENCODE}."
         )
-    spec = with_mask(EnvSpec.of(tuple(filter(None, leaves)), action_space), observations, mask)
+    spec = with_mask(EnvSpec.of(tuple(leaves), action_space), observations, mask)
     if spec.mask_source == "observation":
         example = {leaf.path: np.ones(leaf.shape, leaf.dtype) for leaf in spec.leaves}
         try:
@@ -81,7 +86,7 @@ def describe_spaces(
             spec.read_mask(subtree(example, spec.mask_key))
         except BadValueError as error:
             raise ConfigError(f"env.mask: in {env_id}, {error}. {WAY_OUT}") from None
-    return spec
+    return with_sets(spec, sets or {})
 
 
 def describe_actions(env_id: str, space: Any, scaled: bool = True) -> ActionSpace:
@@ -194,6 +199,18 @@ def _checked_parts(env_id: str, root: str, space: Any) -> Iterator[tuple[Path, A
         yield tuple("".join(key) if isinstance(key, str) else int(key) for key in path), one
 
 
+def _observation_leaves(env_id: str, space: Any, within: Path | None = None) -> list[Leaf]:
+    """The leaves of an observation, or of one item `within` the `Sequence` at this path."""
+    leaves: list[Leaf] = []
+    for path, one in _checked_parts(env_id, "observation", space):
+        if isinstance(one, spaces.Sequence) and within is None:
+            item = _observation_leaves(env_id, one.feature_space, path)
+            leaves += sequence_leaves(path, one.stack, item) if item else []
+        elif not _is_tree(one):
+            leaves += filter(None, [_observation_leaf(env_id, (within or ()) + path, one)])
+    return leaves
+
+
 def _observation_leaf(env_id: str, path: Path, space: Any) -> Leaf | None:
     """The `Leaf` for one array of an observation. None for text and for an empty array."""
     name, dtype = place_name("observation", path), np.dtype(space.dtype).name
@@ -205,7 +222,8 @@ def _observation_leaf(env_id: str, path: Path, space: Any) -> Leaf | None:
         in_dict = path and isinstance(path[0], str)
         raise ConfigError(
             f"env.id: {name} of {env_id} is a {type(space).__name__} space. Observations can be "
-            "Box, Discrete, MultiDiscrete and MultiBinary, alone or in a Tuple or Dict. "
+            "Box, Discrete, MultiDiscrete and MultiBinary, alone, in a Tuple or Dict, or in one "
+            "Sequence. "
             + (f"List the fields other than {path[0]} in env.fields, or " if in_dict else "So ")
             + f"{_ENCODE}."
         )

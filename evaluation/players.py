@@ -13,6 +13,7 @@ from ..configs.import_paths import ImportPath
 from ..core import seeds
 from ..core.action_space import ActionSpace
 from ..core.errors import BadValueError, ConfigError
+from ..core.sets import agent_actions
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows, map_tree, nest
 from ..envs.batched import Step
@@ -60,13 +61,13 @@ class AgentPlayer(Player):
         answer = self._runner.step(inputs)
         if self._chances:
             chances = {row: self._chances[env] for row, env in enumerate(envs)}
-            space, mask = self._spec.action_space, step.observation.get(MASK)
+            space, mask = agent_actions(self._spec, inputs.rows), inputs.rows.get(MASK)
             answer = answer._replace(action=with_random_moves(space, answer.action, mask, chances))
         self._state.advance(envs, answer)
         if step.first.any() and (values := self._runner.value_estimate(inputs, answer)) is not None:
             for row in np.flatnonzero(step.first & ~np.isnan(values)):
                 self._round.episodes[envs[row]].estimates["first_q"] = float(values[row])
-        return answer.action
+        return inputs.for_env(answer.action)
 
 
 class FunctionPlayer(Player):

@@ -13,7 +13,7 @@ from ..agents.returns import valid_players
 from ..agents.rollouts import Minibatch, Rollouts
 from ..agents.shapes import describe
 from ..agents.tensors import Tensors, to_tensor
-from ..core import seeds
+from ..core import ragged, seeds
 from ..core.errors import ConfigError
 from ..core.experience import (
     ACTION,
@@ -64,7 +64,7 @@ def join_rollouts(chunks: list[RolloutChunk], layout: Layout) -> Arrays:
 
 
 def _concatenate(arrays: list[np.ndarray], axis: int) -> np.ndarray:
-    return np.ascontiguousarray(np.concatenate(arrays, axis) if arrays[1:] else arrays[0])
+    return np.ascontiguousarray(ragged.join(arrays, axis) if arrays[1:] else arrays[0])
 
 
 class RolloutTrainer(Updater):

@@ -13,6 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from ..core.errors import BadValueError, RunError
 from ..core.experience import Arrays, Batch, Layout, Packed
+from .items import check_items, pack_items, unpack_items
 
 _GROUP_BYTES = 2**20  # decoded at once, so that they are still in the cache when they are copied
 _QUICK_LEVEL = 1
@@ -122,6 +123,21 @@ def pack(blocks: np.ndarray, codec: str = "zstd") -> Packed:
     return join([coder.compress(block.data, simple) for block in blocks])
 
 
+def pack_column(rows: Arrays, name: str, layout: Layout) -> Packed:
+    """Packs one of a table's `[block, row, ...]` columns, of images or of items."""
+    return (
+        pack_items(rows, name, layout) if name in layout.ragged else pack(rows[name], layout.codec)
+    )
+
+
+def check_column(packed: Packed, name: str, layout: Layout) -> None:
+    """Raises BadValueError unless `pack_column` could have given this."""
+    if name in layout.ragged:
+        check_items(packed, name, layout)
+    else:
+        check_packed(name, packed, layout.block_bytes(name), layout.codec)
+
+
 def pack_whole(frames: np.ndarray, codec: str) -> Packed:
     """Compresses an array quickly and as one block, for a reader that needs all of it once."""
     return join([CODECS[codec](frames.nbytes).compress(np.ascontiguousarray(frames).data, False)])
@@ -186,7 +202,9 @@ class Unpacker:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._codecs = {
-            name: CODECS[layout.codec](layout.block_bytes(name)) for name in layout.packed
+            name: CODECS[layout.codec](layout.block_bytes(name))
+            for name in layout.packed
+            if name not in layout.ragged
         }
         self._frames: Arrays = {}
         self._scratch: Arrays = {}
@@ -204,7 +222,11 @@ class Unpacker:
 
         Stacks are views, and cost no copy.
         """
-        rows = {name: self.stack(self.decode(batch, name)) for name in batch.packed}
+        ragged = self._layout.ragged
+        rows = {
+            one: self.stack(self.decode(batch, one)) for one in batch.packed if one not in ragged
+        }
+        rows |= {name: unpack_items(batch, name, self._layout) for name in ragged}
         return dataclasses.replace(batch, rows=batch.rows | rows, packed={}, anchors=None)
 
     def stack(self, frames: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..configs.schema import Config
 from ..core.errors import BadValueError
-from ..core.experience import STATE, Layout, check_array, check_columns, count_bytes
+from ..core.experience import STATE, Layout, as_wide_as, check_array, check_columns, count_bytes
 from ..core.rollouts import ACTED, FRAME_INDEX, NO_STATE, STATE_INDEX, RolloutChunk, rollout_columns
 from ..processes.stopwatch import Stopwatch
 from ..protocol import packing
@@ -75,7 +75,9 @@ def check_rollouts(chunk: RolloutChunk, layout: Layout, envs: int, source: str) 
     rows = chunk.rows
     try:
         times = max([1, *rows[ACTED].shape[:1]]) if ACTED in rows else 1
-        check_columns(rows, rollout_columns(layout), times, envs)
+        check_columns(
+            rows, as_wide_as(rows, rollout_columns(layout), layout.ragged, 2), times, envs
+        )
         if times > 2 * layout.trained_steps + 1:  # each step may bring a final row of its own
             raise BadValueError(f"{times} rows are too many for agent.rollout_length")
         if not 0 <= chunk.seconds < math.inf:

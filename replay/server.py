@@ -213,7 +213,7 @@ def _check_packed(chunk: Chunk, layout: Layout) -> None:
     for name, packed in chunk.packed.items():
         check_array(name, packed.data, (packed.data.size,), "uint8")
         check_array(f"sizes of {name}", packed.sizes, chunk.streams.shape, "int64")
-        packing.check_packed(name, packed, layout.block_bytes(name), layout.codec)
+        packing.check_column(packed, name, layout)
     if packing.checksum(chunk.packed.values()) != chunk.checksum:
         raise BadValueError("the checksum of its images is wrong")
 

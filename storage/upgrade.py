@@ -128,6 +128,8 @@ ORIGIN = Format("start", 1)
 # do. One that lacks these is older than they are, and ran this way. Each key that an algorithm can
 # give a default is here, unless the first release had it or it concerns only one process.
 _FORMER_DEFAULTS: dict[str, Any] = {
+    "env.sets": {},
+    "agent.network.item_hidden": [64, 64],
     "agent.network.encoder": None,
     "agent.network.core": "lstm",
     "agent.network.head": None,

@@ -48,6 +48,7 @@ class EzGreedy:
         steps_left, previous = context.carry("steps_left", dtype=np.int64), context.previous_action
         holds, previous = steps_left > 0, choices.indices(previous).clip(0)
         if legal is not None:
+            previous = previous.clip(max=legal.shape[-1] - 1)  # a set may have shrunk
             holds &= at_action(legal, previous).reshape(*holds.shape, -1).all(-1)
         starts &= ~holds
         further_steps = self._hold_thresholds.searchsorted(rng.random(holds.shape))

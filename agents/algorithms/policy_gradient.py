@@ -23,6 +23,8 @@ from ..exploration import Acted, ExplorationContext
 from ..networks.encoders import dense_layer
 from ..networks.heads import LastLayer
 from ..networks.network import Network
+from ..networks.sets import Items, ItemScores
+from ..spec import NetworkSpec
 from ..tensors import Tensors
 from .distributions import Distribution
 from .td import mean_over_players, playing_value
@@ -66,18 +68,24 @@ class PolicyValueHead(nn.Module):
         widths: tuple[int, ...],
         layer_norm: bool,
         std: float,
+        picking: NetworkSpec | None = None,
     ) -> None:
         super().__init__()
         self.policy_layers, self.value_layers = (_tower(features, widths, layer_norm) for _ in "pv")
         features, self._sizes = (features, *widths)[-1], [policy.logits, policy.means]
-        self.policy, self.value = LastLayer(features, sum(self._sizes)), LastLayer(features, 1)
-        nn.init.zeros_(self.policy.weight)
+        self.policy = (
+            ItemScores(features, picking) if picking else LastLayer(features, sum(self._sizes))
+        )
+        self.value = LastLayer(features, 1)
+        for layer in self.policy.modules():
+            if isinstance(layer, LastLayer):
+                nn.init.zeros_(layer.weight)
         self.log_std = (
             nn.Parameter(torch.full([policy.means], math.log(std))) if policy.means else None
         )
 
-    def forward(self, features: Tensor) -> Tensors:
-        policy = self.policy(self.policy_layers(features))
+    def forward(self, features: Tensor, *items: Items) -> Tensors:
+        policy = self.policy(self.policy_layers(features), *items)
         outputs = {"value": self.value(self.value_layers(features)).squeeze(-1)}
         if self.log_std is None:
             return outputs | {"logits": policy}
@@ -155,6 +163,7 @@ class PolicyGradient(Algorithm):
         spec = self.network_spec
         shares = spec.core_size or observation_kind(self.spec) != "vectors"
         own = () if shares else spec.hidden, spec.layer_norm, self.options.initial_std
+        own = *own, spec if spec.env.picked else None
         spec = spec if shares else spec.replace(hidden=())
         return kind(spec, lambda n: PolicyValueHead(n, self.distribution, *own), values="value")
 

@@ -55,6 +55,7 @@ MANY_JOINTS: Defaults = {
     "actors.hold": 1,
     "learner.target_every": 10,
 }
+PICKS: Defaults = {"actors.hold": 1}  # the same index is another item at the next step
 # Attention finds a cue many steps back, and the changes show hidden speeds.
 MEMORY: Defaults = {
     "agent.sequence_length": 32,
@@ -72,6 +73,7 @@ def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
     kind = observation_kind(spec)
     found = team_defaults(spec, config) if spec.team and kind == "vectors" else BY_OBSERVATION[kind]
     found = found | (COMPOUND if spec.action_tree else {})
+    found |= PICKS if spec.picked else {}
     if kind == "grids" and all(leaf.dtype == "bool" for leaf in spec.game_leaves):
         found |= FLAGS
     if bins := finest_bins(spec.action_space, config.agent):

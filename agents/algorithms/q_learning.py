@@ -31,6 +31,7 @@ from ..batch import Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import DuelingHead, GuessHead, SharingHead, build_custom_head
 from ..networks.network import Network, TargetNetwork, standard_network
+from ..networks.sets import PickingHead
 from ..shapes import blaming, check_shape
 from ..tensors import Tensors
 from . import td
@@ -87,6 +88,8 @@ class ApeX(Algorithm):
         """A module from `[..., features]` to `[..., choices.count]` Q-values."""
         if path := self.config.agent.network.head:
             return build_custom_head(path, features, self.choices.count)
+        if self.spec.picked:
+            return PickingHead(features, self.network_spec)
         if (basis := self.choices.basis()) is None:
             return DuelingHead(features, self.choices.count)
         return SharingHead(features, basis, own_terms=self.choices.interacts)
@@ -96,6 +99,7 @@ class ApeX(Algorithm):
 
     def decide(self, outputs: Tensors, mask: Tensor | None) -> dict[str, Tree]:
         shape = (*next(iter(outputs.values())).shape[:2], self.choices.count)
+        shape = mask.shape if self.spec.picked and mask is not None else shape
         source = f"{type(self).__name__}: the head, as the output q,"
         q = check_shape(source, outputs.get("q"), shape, axes="batch, player, action")
         scores, legal = self.choices.split(q, mask)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from ...configs.import_paths import ImportPath
 from ...core.action_space import ActionSpace
+from ...core.errors import ConfigError
 from ...core.spec import EnvSpec, Leaf
 from ...core.trees import Tree, nest
 from ...games import card_beliefs
@@ -133,9 +134,9 @@ class Categorical(Encoder):
     shift: Tensor
     ends: Tensor
 
-    def __init__(self, leaf: Leaf, plan: EncoderPlan) -> None:
+    def __init__(self, leaf: Leaf, plan: EncoderPlan, padded: bool = False) -> None:
         super().__init__()
-        sizes, self._stacked = torch.tensor(leaf.sizes * leaf.stack), leaf.stack > 1
+        sizes, self._padded = torch.tensor(leaf.sizes * leaf.stack), padded or leaf.stack > 1
         # Moves each element's values to a range of categories of its own.
         ends = torch.stack([sizes.cumsum(0) - sizes, sizes.cumsum(0) - 1])
         self.register_buffer("shift", ends[0] - torch.tensor(leaf.starts * leaf.stack), False)
@@ -148,7 +149,7 @@ class Categorical(Encoder):
 
     def forward(self, values: Tensor) -> Tensor:
         categories = values.reshape(values.shape[0], -1).long() + self.shift
-        if self._stacked:  # the zeros from before an episode's start may be no category
+        if self._padded:  # the zeros of absent items, or before an episode, may be no category
             categories = categories.maximum(self.ends[0]).minimum(self.ends[1])
         if self.embedding is not None:
             return self.embedding(categories).flatten(1)
@@ -331,7 +332,7 @@ def build_encoder(leaf: Leaf, plan: EncoderPlan, env: EnvSpec) -> Any:
     if plan.kind == "beliefs":
         return card_beliefs(env)
     if plan.kind in ("one_hot", "embedding"):
-        return Categorical(leaf, plan)
+        return Categorical(leaf, plan, padded=bool(env.sets))
     kinds = {"flat": Flat, "calendar": Calendar, "image": Image, "focus": Focus}
     return kinds[plan.kind](leaf, plan)
 
@@ -341,8 +342,10 @@ class CustomEncoder(nn.Module):
 
     def __init__(self, path: ImportPath, spec: EnvSpec) -> None:
         super().__init__()
-        self._paths = [leaf.path for leaf in spec.leaves]
-        example = [torch.from_numpy(leaf.example(2)) for leaf in spec.leaves]
+        if not (leaves := spec.plain_leaves):
+            raise ConfigError(f"{_KEY}: is for the fields beside sets, and here there are none")
+        self._paths = [leaf.path for leaf in leaves]
+        example = [torch.from_numpy(leaf.example(2)) for leaf in leaves]
         with blaming(_KEY, path), torch.no_grad():
             self.module = path.bind(_KEY)(self._tree(example))
             # This also gives lazy layers their sizes.
@@ -382,3 +385,13 @@ class ActionEncoder(nn.Module):
         if self._continuous.leaves:
             parts.append(join_action(self._continuous, action))
         return concatenate(parts)
+
+
+class PickEncoder(ActionEncoder):
+    """The same for picks, where all items count as one action, since their order means nothing."""
+
+    def __init__(self, further_actions: int) -> None:
+        super().__init__(ActionSpace.discrete(further_actions + 2))
+
+    def forward(self, action: Tree) -> Tensor:
+        return super().forward(action.clamp(max=self.features - 1))

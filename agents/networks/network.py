@@ -5,7 +5,7 @@ import contextlib
 import copy
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -16,6 +16,7 @@ from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
 from ...core.spec import Leaf
 from ...core.trees import unflatten
+from ..actions import concatenate
 from ..shapes import describe
 from ..spec import NetworkSpec
 from ..tensors import Tensors
@@ -24,11 +25,13 @@ from .encoders import (
     ActionEncoder,
     CustomEncoder,
     Encoder,
+    PickEncoder,
     build_encoder,
     dense_layer,
     encode_leaves,
 )
 from .scales import Gather, Standardizer, ValueUnit
+from .sets import Items, SetEncoder, scores_items
 from .sides import SideNetworks, Viewpoint
 
 _ALIVE = 1e-6
@@ -97,12 +100,16 @@ class Network(nn.Module):
         # The attributes' names are those of the weights in policy files.
         self.own_encoder = CustomEncoder(custom, env) if custom else None
         plans = [] if custom else zip(env.leaves, spec.encoders, strict=True)
+        plans = [(leaf, plan) for leaf, plan in plans if leaf in env.plain_leaves]
         built = [(leaf, build_encoder(leaf, plan, env)) for leaf, plan in plans]
         self.encoders = nn.ModuleList(encoder for _, encoder in built)
         self._leaves = [(leaf, encoder) for leaf, encoder in built if isinstance(encoder, Encoder)]
         self.viewpoint = Viewpoint(env) if Viewpoint.suits(env) and not custom else None
         width = sum(encoder.features for _, encoder in built)
         width = self.own_encoder.features if self.own_encoder else width
+        self._sets = [SetEncoder(spec, items, width) for items in env.sets]
+        self.sets = nn.ModuleList(self._sets)
+        width += sum(one.features for one in self._sets)
         leaf, *others = env.leaves
         is_discrete = leaf.sizes and not (others or leaf.seen_shape)
         self._categories = leaf if is_discrete and spec.hidden and not custom else None
@@ -112,7 +119,8 @@ class Network(nn.Module):
             width = hidden
         self.state_shape: tuple[int, ...] | None = None
         if spec.core_size:
-            self._previous_action = ActionEncoder(env.action_space)
+            picks = env.picked and PickEncoder(env.further_actions)
+            self._previous_action = picks or ActionEncoder(env.action_space)
             self.core, width = build_core(spec, width + self._previous_action.features + 1)
             self.state_shape = self.core.state_shape
         scales_rewards = spec.core_size and spec.normalize_rewards
@@ -123,6 +131,7 @@ class Network(nn.Module):
         self.head = make_head(width) if make_head else nn.Identity()
         if not isinstance(self.head, nn.Module):
             raise ConfigError(f"a network's head should be a module, not {describe(self.head)}")
+        self._head_picks = scores_items(self.head)
         self._only_output = self.values[0] if self.values else "output" if make_head else "features"
 
     def forward(self, rows: Tensors, state: Tensor | None = None) -> tuple[Tensors, Tensor | None]:
@@ -131,13 +140,13 @@ class Network(nn.Module):
         state: `[batch, player, *state_shape]` from before the first row, or None without memory.
         """
         if self.state_shape is None:
-            features, state = self.encode(rows), None
+            (features, items), state = self._encode(rows), None
         else:
             assert state is not None, "a network with memory needs a state"
-            features, after = self._run_core(rows, state.flatten(0, 1))
+            (features, after), items = self._run_core(rows, state.flatten(0, 1))
             features = features.unflatten(1, state.shape[:2])
             state = after.reshape(state.shape).contiguous()
-        outputs = self._read_out(features)
+        outputs = self._read_out(features, items)
         if self._shows_features and self.training:
             outputs["features"] = features
         return outputs, state
@@ -147,15 +156,18 @@ class Network(nn.Module):
         if isinstance(self.core, ParallelCore | WithChanges):
             inputs = self._core_inputs(self.encode(rows), rows)
             return self.core.advance(inputs, state.flatten(0, 1)).reshape(state.shape)
-        return self._run_core(rows, state.flatten(0, 1))[1].reshape(state.shape)
+        return self._run_core(rows, state.flatten(0, 1))[0][1].reshape(state.shape)
 
-    def _run_core(self, rows: Tensors, state: Tensor) -> tuple[Tensor, Tensor]:
+    def _run_core(self, rows: Tensors, state: Tensor) -> tuple[Any, Items | None]:
+        """The core's outputs and state, and any items to pick from."""
         folds = type(self.core) is LSTMCore and state.is_cpu  # cuDNN wants its own weights
         every = self._every_category(rows) if folds else None
         if every is not None and len(every) < self.spec.hidden[-1]:
             one_hot = (rows[self.spec.env.leaves[0].name][..., None] == every).float()
-            return self.core(self._core_inputs(one_hot, rows), state, self._features_of([every]))
-        return self.core(self._core_inputs(self.encode(rows), rows), state)
+            table = self._features_of([every], rows)[0]
+            return self.core(self._core_inputs(one_hot, rows), state, table), None
+        features, items = self._encode(rows)
+        return self.core(self._core_inputs(features, rows), state), items
 
     def _core_inputs(self, features: Tensor, rows: Tensors) -> Tensor:
         previous = self._previous_action(unflatten(PREVIOUS_ACTION, rows))
@@ -163,9 +175,9 @@ class Network(nn.Module):
         reward = self.rewards(reward) if self.rewards else reward
         return torch.cat([features, previous, reward], -1).flatten(1, 2)
 
-    def _read_out(self, features: Tensor) -> Tensors:
+    def _read_out(self, features: Tensor, items: Items | None) -> Tensors:
         """The head's outputs, with the values among them scaled."""
-        outputs = self.head(features)
+        outputs = self.head(features, items) if self._head_picks else self.head(features)
         if not isinstance(outputs, dict):
             outputs = {self._only_output: outputs}
         scale = self.output_scale
@@ -199,12 +211,13 @@ class Network(nn.Module):
 
     def survey(self, observations: Tensors, gather: Gather) -> None:
         """Sets what is taken once, from the run's first `[n, ...]` observations."""
-        observations = self._as_seen(observations)
-        for leaf, encoder in self._leaves:
-            encoder.survey(_unpadded(leaf, observations), gather)
+        for encoder, values in self._samples(observations, gather):
+            encoder.survey(values, gather)
         # Observations that are all alike are standardised to 0, and no gradient would ever pass the
         # dense layers. So the bias before each ReLU is then lifted off 0.
-        columns = [observations[leaf.name] for leaf in self.spec.env.leaves]
+        columns = [
+            observations[one.name] for one in self.spec.env.leaves if one.name in observations
+        ]
         alike = torch.stack([(one == one[:1]).all() for one in columns]).all().float()
         lift = _ALIVE * gather(alike).amin()
         for layer, following in itertools.pairwise(self.torso):
@@ -213,30 +226,45 @@ class Network(nn.Module):
 
     def observe(self, observations: Tensors, rewards: Tensor | None, gather: Gather) -> None:
         """Adds `[n, ...]` observations and `[m]` rewards to the statistics of the inputs."""
-        observations = self._as_seen(observations)
-        for leaf, encoder in self._leaves:
-            encoder.observe(_unpadded(leaf, observations), gather)
+        for encoder, values in self._samples(observations, gather):
+            encoder.observe(values, gather)
         if self.rewards:
             assert rewards is not None, "a network with memory learns from sequences"
             self.rewards.observe(rewards, gather)
 
+    def _samples(self, observations: Tensors, gather: Gather) -> Iterator[tuple[Encoder, Tensor]]:
+        """Each encoder, with its values in `[n, ...]` observations that are no padding."""
+        observations = self._as_seen(observations)
+        yield from ((encoder, _unpadded(leaf, observations)) for leaf, encoder in self._leaves)
+        for one in self._sets:
+            yield from one.samples(observations, gather)
+
     def statistics(self) -> list[Tensor]:
         """The tensors that are set from batches, and not by gradients."""
-        parts = [part for part in (self.encoders, self.rewards, self.unit) if part is not None]
+        parts = [
+            one for one in (self.encoders, self.sets, self.rewards, self.unit) if one is not None
+        ]
         learned = set(self.parameters())
         stored = [one for part in parts for one in part.state_dict(keep_vars=True).values()]
         return [one for one in stored if one not in learned]
 
     def encode(self, rows: Tensors) -> Tensor:
         """What the encoders and the dense layers make of `[...]` rows: `[..., features]`."""
-        leaves, rows = self.spec.env.leaves, self._as_seen(rows)
-        first = rows[leaves[0].name]
-        leading = first.shape[: first.dim() - len(leaves[0].seen_shape)]
+        return self._encode(rows)[0]
+
+    def _encode(self, rows: Tensors) -> tuple[Tensor, Items | None]:
+        env, rows = self.spec.env, self._as_seen(rows)
+        leaf = next(leaf for leaf in env.leaves if leaf.name in rows)
+        first = rows[leaf.name]
         if (every := self._every_category(rows)) is None:
-            values = [rows[leaf.name].reshape(-1, *leaf.seen_shape) for leaf in leaves]
-            return torch.unflatten(self._features_of(values), 0, leading)
-        indices = (first.long() - leaves[0].starts[0]).flatten()
-        return torch.unflatten(self._features_of([every]).index_select(0, indices), 0, leading)
+            values = [rows[one.name].reshape(-1, *one.seen_shape) for one in env.plain_leaves]
+            features, items = self._features_of(values, rows)
+        else:
+            features, items = self._features_of([every], rows)
+            features = features.index_select(0, (first.long() - leaf.starts[0]).flatten())
+        return torch.unflatten(
+            features, 0, first.shape[: first.dim() - len(leaf.seen_shape)]
+        ), items
 
     def _as_seen(self, rows: Tensors) -> Tensors:
         return self.viewpoint(rows) if self.viewpoint else rows
@@ -251,18 +279,23 @@ class Network(nn.Module):
             return None
         return torch.arange(start, start + count, device=column.device)
 
-    def _features_of(self, values: list[Tensor]) -> Tensor:
-        """From each leaf's `[n, *seen_shape]` values to `[n, features]`."""
+    def _features_of(self, values: list[Tensor], rows: Tensors) -> tuple[Tensor, Items | None]:
+        """`[n, features]` from each plain leaf's `[n, *seen_shape]` values and the rows' sets."""
         precision = contextlib.nullcontext()
         if self.mixed:  # with no cache of casts, which a CUDA graph could not replay
-            precision = torch.autocast(values[0].device.type, torch.bfloat16, cache_enabled=False)
+            device = next(iter(rows.values())).device.type
+            precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
         with precision:
             if custom := self.own_encoder:
                 parts = [custom(values)]
             else:
                 parts = list(encode_leaves(self.encoders, values))
-            features = self.torso(torch.cat(parts, 1) if len(parts) > 1 else parts[0])
-        return features.float()
+            context, picked = concatenate(parts) if parts and self._sets else None, None
+            for one in self._sets:
+                pooled, items = one(rows, context)
+                parts, picked = [*parts, pooled], items or picked
+            features = self.torso(concatenate(parts))
+        return features.float(), picked
 
 
 class TargetNetwork(nn.Module):

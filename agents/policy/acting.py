@@ -26,8 +26,10 @@ from ...core.experience import (
     no_action,
 )
 from ...core.seats import SeatActions, own_actions, own_leaves
+from ...core.sets import gather_items
 from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec, check_finite
-from ...core.trees import flatten, part_at
+from ...core.trees import Tree, flatten, part_at
+from ..actions import at_action
 from ..spec import clip_rewards
 
 _REMEMBERED = {
@@ -44,6 +46,11 @@ class PolicyInput(NamedTuple):
     state: np.ndarray | None  # recurrent, from before these rows
     exploring: Exploring | None = None  # None asks for the evaluation action
     stored_rows: Arrays | None = None  # as replay keeps them: single frames, and labels
+    picks: np.ndarray | None = None  # the environment's action for each of the agent's
+
+    def for_env(self, action: Tree) -> Tree:
+        """The agent's action as the environment counts it, which differs where it picks an item."""
+        return action if self.picks is None else at_action(self.picks, action)
 
 
 class ActorState:
@@ -62,6 +69,7 @@ class ActorState:
         players: int | None = None,
     ) -> None:
         self._reward_clip, self._labels, self._shows_away = reward_clip, spec.labels, spec.has(AWAY)
+        self._spec = spec
         self._count, leading = count, (count, players or spec.players)
         previous = action_columns(spec, PREVIOUS_ACTION)
         stacks = {one.name: (one.seen_shape, one.dtype) for one in spec.leaves if one.stack > 1}
@@ -84,6 +92,9 @@ class ActorState:
             self._forget(envs[first])
         if self._absent is not None:
             self._refuse_newcomers(self._absent, envs, first, observation)
+        observation, picks = (
+            gather_items(self._spec, observation) if self._spec.sets else (observation, None)
+        )
         stored = observation | {name: memory[name][envs] for name in self._previous}
         if not self._shows_away:  # every PettingZoo game gives it
             stored.pop(AWAY.name, None)
@@ -95,7 +106,8 @@ class ActorState:
             memory[name][envs] = rows[name]
         for name in self._labels:
             rows.pop(name, None)
-        return PolicyInput(rows, memory[STATE][envs] if STATE in memory else None, None, stored)
+        state = memory[STATE][envs] if STATE in memory else None
+        return PolicyInput(rows, state, None, stored, picks)
 
     def carried(self, envs: np.ndarray) -> Arrays:
         """What exploration has kept for these environments."""

@@ -23,6 +23,7 @@ from ...core.experience import (
     PolicyStep,
     action_columns,
 )
+from ...core.sets import agent_actions
 from ...core.spec import GREEDY_MOVE, MASK
 from ...core.trees import Tree, column_name, flatten, unflatten
 from ...storage.archive import strip_prefix
@@ -68,7 +69,9 @@ def decide(algorithm: Algorithm, outputs: Tensors, rows: Tensors) -> Tensors:
     if not all(isinstance(one, Tensor) for one in columns.values()):
         raise ConfigError(f"{source} should give tensors, since it is part of the ONNX graph")
     if algorithm.stochastic:
-        shape = (*next(iter(now.values())).shape[:2], algorithm.spec.action_space.flags)
+        flags = algorithm.spec.action_space.flags
+        flags = mask.shape[-1] if algorithm.spec.picked and mask is not None else flags
+        shape = (*next(iter(now.values())).shape[:2], flags)
         check_shape(f"{source}, as its {PROBABILITIES},", columns.get(PROBABILITIES), shape)
     return columns
 
@@ -204,7 +207,7 @@ class PolicyRunner:
             check_shape(f"{source}, as its state,", result[1], state.shape)
 
     def _checked_action(self, source: str, action: Tree, rows: Arrays) -> Tree:
-        space, leading = self.agent.env.action_space, next(iter(rows.values())).shape[:2]
+        space, leading = agent_actions(self.agent.env, rows), next(iter(rows.values())).shape[:2]
         columns, checked = flatten(ACTION, action), {}
         for leaf in space.leaves:
             name, dtype = column_name(ACTION, leaf.path), leaf.run_dtype

@@ -7,8 +7,6 @@ import contextlib
 import zlib
 from dataclasses import replace
 
-import numpy as np
-
 from ...configs.changes import (
     LOCAL_KEYS,
     changed_keys,
@@ -22,7 +20,9 @@ from ...configs.settings import apply_pairs, validate
 from ...core import seeds
 from ...core.algorithm_facts import AlgorithmFacts
 from ...core.errors import ConfigError, RunError
-from ...core.experience import Arrays, Layout
+from ...core.experience import Arrays, Layout, count_bytes
+from ...core.ragged import join
+from ...core.sets import gather_items
 from ...core.spec import EnvSpec, MemoryHints
 from ...envs.atari import plays_atari
 from ...envs.batched import random_steps
@@ -39,7 +39,7 @@ from ...evaluation.contestants import try_player
 from ...evaluation.referee import enter_fixed
 from ...processes.machine import peak_memory
 from ...protocol.messages import RunFacts
-from ...protocol.packing import pack
+from ...protocol.packing import pack_column
 from ...roles.place import Plan
 from ...tracking.resumption import Resumption
 from ...tracking.stored_run import StoredRun
@@ -143,7 +143,7 @@ def _sample(config: Config, plan: Plan) -> MemoryHints:
             followed = rows.envs[0] if followed is None else followed
             if not len((step := rows.select(rows.envs == followed)).envs):
                 continue
-            block.append(step.observation)
+            block.append(gather_items(plan.spec, step.observation).rows)
             if len(block) == plan.layout.block_length:
                 sizes, block = sizes + _sizes(block, plan.layout), []
             steps, episodes = steps + int(not step.first[0]), episodes + int(step.last[0])
@@ -157,9 +157,10 @@ def _sample(config: Config, plan: Plan) -> MemoryHints:
 
 
 def _sizes(block: list[Arrays], layout: Layout) -> list[tuple[int, int]]:
-    """The raw and the packed bytes of each column of images."""
-    columns = [np.stack([row[name] for row in block], 1) for name in layout.packed]
-    return [(frames.nbytes, pack(frames, layout.codec).data.size) for frames in columns]
+    """The raw and the packed bytes of each column of images or items."""
+    rows = {name: join([row[name][:, None] for row in block], 1) for name in layout.packed if block}
+    raw = {name: len(block) * count_bytes({name: layout.rows[name]}) for name in rows}
+    return [(raw[name], pack_column(rows, name, layout).data.size) for name in rows]
 
 
 def _check_changes(config: Config, trained: Config, spec: EnvSpec) -> None:

@@ -40,10 +40,10 @@ from ...core.experience import (
     Exploring,
     Version,
     allocate,
-    input_columns,
     observation_columns,
 )
-from ...core.spec import MASK, EnvSpec
+from ...core.sets import rooms
+from ...core.spec import MASK, EnvSpec, ItemSet
 from ...envs.batched import BatchedEnvs, Options, Seeds, Step
 from ...learner.drift import check_learners_stay_alike
 from ...learner.rollouts import RolloutTrainer, join_rollouts
@@ -224,8 +224,8 @@ def _count_activations(network: nn.Module, agent: AgentSpec, facts: AlgorithmFac
 
     def kept_bytes(count: int) -> int:
         step, kept = _MadeUpEnvs(spec, count).reset(0), {}
-        rows = allocate(input_columns(spec), count) | step.observation
-        rows |= {leaf.name: np.stack([leaf.example(spec.players)] * count) for leaf in spec.leaves}
+        players = ActorState(spec, None, None, count)
+        rows = players.observe(step.envs, step.first, step.observation, step.reward).rows
         state = torch.zeros(count, spec.players, *facts.state_shape) if facts.state_shape else None
 
         def keep(tensor: Tensor) -> Tensor:
@@ -305,6 +305,15 @@ class _ForgivingRunner(PolicyRunner):
         return forward._replace(outputs=outputs)
 
 
+def _fill_set(spec: EnvSpec, items: ItemSet, observation: Arrays, counts: np.ndarray) -> None:
+    """Leaves only so many `[batch]` items in a set's columns."""
+    present = np.arange(rooms(spec)[items.name]) < counts[:, None, None].repeat(spec.players, 1)
+    if items.flags is not None:
+        observation[spec.leaf_at(items.flags).name][:] = present
+    for leaf in spec.leaves_of(items) if items.flags is None else ():
+        observation[leaf.name][~present] = items.padding
+
+
 class _MadeUpEnvs(BatchedEnvs):
     """Short episodes with an environment's shapes: floats from 0 to 1, first categories, zeros."""
 
@@ -324,13 +333,15 @@ class _MadeUpEnvs(BatchedEnvs):
         for leaf in spec.leaves:
             column = observation[leaf.name]
             if leaf.sizes:
-                column[:] = np.reshape(leaf.starts, leaf.shape)
+                column[:] = leaf.blank
             elif column.dtype.kind == "f":
                 column[:] = self._rng.random(column.shape)
+        for items in spec.sets:  # from one item to a few, which later steps have more of
+            _fill_set(spec, items, observation, 1 + envs % 3 + self._time)
         if MASK in observation:  # one legal action each, so that ignoring the mask shows
             space = spec.action_space
             flags = space.offsets + envs[:, None] % space.sizes if space.flags else 0
-            observation[MASK][envs[:, None], :, flags] = True
+            observation[MASK][envs[:, None], :, 0 if spec.picked else flags] = True
         first, last = (np.full(self.count, self._time == end) for end in (0, _EPISODE_STEPS))
         reward = self._rng.random((self.count, spec.players)) * (self._time > 0)
         return Step(envs, observation, reward, first, last, last & (envs % 2 == 0))
