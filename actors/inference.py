@@ -46,6 +46,8 @@ _LOOK_SECONDS = 0.001  # for them, while an actor waits
 class LocalInference:
     """Runs the algorithm in the actor's own process, with weights from the learner."""
 
+    busy = False  # each call is over when it returns
+
     def __init__(self, runner: "PolicyRunner", learner: WeightsReader) -> None:
         self.version: Version | None = None
         self._runner, self._learner = runner, learner
@@ -87,7 +89,11 @@ class RemoteInference:
     def __init__(self, transport: Transport, address: Address) -> None:
         self.version: Version | None = None
         self._client = Client(transport, address, "the inference server")
-        self._awaits_version = False
+
+    @property
+    def busy(self) -> bool:
+        """Whether the last call has given None, so that no other may come before it is repeated."""
+        return self._client.busy
 
     def step(self, inputs: PolicyInput, timeout: float) -> PolicyStep | None:
         assert inputs.exploring
@@ -114,10 +120,9 @@ class RemoteInference:
         return draft.finish(reply.errors) if reply else None
 
     def version_after(self, used: Version | None, timeout: float) -> Version | None:
-        if not self._awaits_version:  # which gives up any step that is under way
+        if not self._client.busy:
             self._client.send(wire.GetVersion(used=used))
         reply = self._client.receive(wire.HasVersion, timeout)
-        self._awaits_version = reply is None
         return reply and reply.version
 
     def refresh(self) -> None:

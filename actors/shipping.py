@@ -82,7 +82,8 @@ class RolloutShipper(Shipper):
             if not self._version.round:
                 self._inference.refresh()
         version, seconds = self._version, _working_time(watch) - self._began
-        if not (builder.can_cut and self._is_due(version, seconds)):
+        # A step that is under way belongs to this rollout. Its row would else be explored twice.
+        if self._inference.busy or not (builder.can_cut and self._is_due(version, seconds)):
             return True
         pace = seconds / builder.length if builder.length else 0
         self._queue.offer(builder.cut(version, pace * self._length), 0)

@@ -41,6 +41,7 @@ from qtroupe.protocol.sockets import Server
 from qtroupe.protocol.weights import WeightsReader
 
 TREE = {"env.id": "action_envs:Checking-v0", "env.kwargs": {"space": "tree", "mask": "info"}}
+SEATS = {"env.library": "pettingzoo", "env.id": "secret_games:Nim", "actors.envs": 4}
 CASES = {
     "plain": SPELL,
     "memory": SPELL | MEMORY,
@@ -215,18 +216,50 @@ def test_each_step_of_the_game_is_trained_on_once_in_each_epoch(
     assert flow.learner.counters()["trained_steps"] == uses * len(wanted)
 
 
+def act_remotely(flow, runner):
+    """Makes the flow's `actors` an inference server, followed by the actors that ask it."""
+    config, transport = flow.plan.config, flow.transport
+    options = config.inference.model_copy(update={"max_wait": 0})
+    weights = WeightsReader(transport, "inproc://learner")
+    batcher = Batcher(runner, Server(transport, "inproc://inference"), options, weights)
+    links = [RemoteInference(transport, "inproc://inference") for _ in flow.actors]
+    flow.actors = [batcher, *(flow.actor(i, i, link) for i, link in enumerate(links))]
+
+
+@pytest.mark.parametrize("task", [SPELL, SEATS], ids=["one player", "seats"])
+def test_no_row_is_explored_twice_if_the_time_is_up_while_a_server_has_it(
+    transport, monkeypatch, task
+):
+    clock = Clock(monkeypatch, shipping, rounds)
+    flow = Flow(transport, plan := rollout_plan(task | {"actors.count": 2}), timed=True)
+    act_remotely(flow, runner := PolicyRunner(plan.agent))
+    runner.choose = choose = mock.Mock(wraps=runner.choose)
+    server, *actors = flow.actors
+    whole = flow.chunks()  # which takes no time, so that the next round has little
+
+    def turn():
+        for _ in range(3):  # to ask, and then to wait in vain
+            for actor in actors:
+                actor.step(0)
+            clock.now += 0.01
+        server.step(0)
+        for actor in actors:
+            actor.step(0)
+
+    flow.turn = turn
+    cut, following = flow.chunks(), flow.chunks()
+    assert all(2 * one.steps < whole[0].steps for one in cut) and len(cut) == len(following) == 2
+    explored = sum(len(call.args[0].exploring.envs) for call in choose.call_args_list)
+    assert explored == sum(map(len, flow.streams.values())) and not flow.source.late_steps
+
+
 @pytest.mark.parametrize("remote", [False, True])
 @pytest.mark.parametrize(("mode", "lag"), [("strict", 0), ("overlapped", 1)])
 def test_a_rounds_rollouts_come_from_one_version(transport, mode, lag, remote):
     settings = {"agent.rollout_mode": mode, "actors.count": 2, "algorithm.kwargs.epochs": 1}
     flow = Flow(transport, plan := rollout_plan(SPELL | settings))
     if remote:
-        options = plan.config.inference.model_copy(update={"max_wait": 0})
-        weights = WeightsReader(transport, "inproc://learner")
-        server = Server(transport, "inproc://inference")
-        batcher = Batcher(PolicyRunner(plan.agent), server, options, weights)
-        links = [RemoteInference(transport, "inproc://inference") for _ in range(2)]
-        flow.actors = [batcher, *(flow.actor(i, i, link) for i, link in enumerate(links))]
+        act_remotely(flow, PolicyRunner(plan.agent))
     updates = [0] * (1 + lag)
     for _ in range(4):
         flow.train()
