@@ -304,6 +304,7 @@ class Coordinator:
                 steps_used=self.roster.env_steps / (stop.env_steps or math.inf),
                 seconds_used=self.seconds / (stop.seconds or math.inf),
                 beat_seconds=self.roster.beat_seconds,
+                cut_off=self.roster.lacks_all("replay") or self.roster.lacks_all("inference"),
                 interrupted=self.stop_reason == "interrupted",
                 error=self.error,
                 **self._scoring_orders(),

@@ -218,6 +218,11 @@ class Roster:
         ready: list[Role] = [m.role for m in self.members.values() if m.ready and m.present]
         return dict(Counter(self.slots) - Counter(ready))
 
+    def lacks_all(self, role: Role) -> bool:
+        """Whether the run has this role, and none of its processes is ready."""
+        there = any(m.ready and m.present for m in self.members_of(role))
+        return bool(self.slots[role]) and not there
+
     def addresses(self) -> dict[str, str]:
         """The address of every member's server, by a name such as `replay-0`.
 

@@ -91,7 +91,7 @@ def _rollout_source(place: Place, shards: list[str], publisher: Publisher) -> Ro
         return FreeRunning(config, queue)
     publish = functools.partial(publisher.open_round, _ASKING_SECONDS * place.timed)
     rounds = Rounds(config, queue, publish, place.timed)
-    rounds.paused = lambda: member.orders.held
+    rounds.paused = lambda: member.orders.held or member.orders.cut_off
     return rounds
 
 

@@ -117,6 +117,7 @@ class Orders(Message):
     beat_seconds: float = 0.2
     weights_due: Natural | None = None  # the grid's multiple whose weights the learner should send
     held: bool = False  # training waits for the evaluator
+    cut_off: bool = False  # no actor can deliver, for want of any replay or inference server
     assigning: bool = False  # the coordinator has weights to score
     interrupted: bool = False
     error: str | None = None

@@ -197,6 +197,16 @@ def test_a_run_waits_for_a_role_that_is_only_slow(tmp_path, transport, monkeypat
     assert "actor 0 was last seen 900 s into one call, in step (mine.py:7)" in caplog.text
 
 
+@pytest.mark.parametrize(("role", "cuts_off"), [("replay", True), ("actor", False)])
+def test_the_learner_hears_when_no_actor_can_deliver(tmp_path, transport, role, cuts_off):
+    run = Run(tmp_path, transport)
+    (learner := run.roles["learner"]).beat()
+    assert not learner.orders.cut_off
+    run.coordinator.roster.members_of(role)[0].left = True  # as the supervisor notes a death
+    learner.beat()
+    assert learner.orders.cut_off == cuts_off
+
+
 def test_a_late_heartbeat_is_left_to_the_supervisor(tmp_path, transport, monkeypatch):
     monkeypatch.setattr(module, "METRICS_SECONDS", 0)
     run = Run(tmp_path, transport, launched=True, cluster__timeout=4)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import time
 from collections import Counter
 
 import numpy as np
@@ -49,8 +48,8 @@ class Audit:
 
         until(trained, 60)
 
-    def kill(self, role, index=0, number=signal.SIGKILL):
-        os.kill(pid := self.commands.pids()[role, index], number)
+    def kill(self, role, index=0):
+        os.kill(pid := self.commands.pids()[role, index], signal.SIGKILL)
         return pid
 
     def finish(self):
@@ -122,7 +121,7 @@ def test_a_killed_actor_costs_only_its_own_unsent_steps(commands, mode, settings
     "mode",
     [pytest.param("strict", marks=pytest.mark.slow), pytest.param("free", marks=pytest.mark.long)],
 )
-def test_a_slow_or_frozen_actor_does_not_hold_up_the_other(commands, mode):
+def test_a_slow_or_stuck_actor_does_not_hold_up_the_other(commands, mode):
     audit = Audit(commands, mode, {})
     slow = [commands.folder / f"slow-{copy}" for copy in range(4, 8)]
     for path in slow:
@@ -135,10 +134,11 @@ def test_a_slow_or_frozen_actor_does_not_hold_up_the_other(commands, mode):
     for path in slow:
         path.unlink()
 
-    pid, frozen_at = audit.kill("actor", 1, signal.SIGSTOP), time.monotonic()
+    # Not by SIGSTOP, with which the test would race the supervisor that replaces such an actor.
+    (stuck := commands.folder / "stuck-4").touch()
+    until(lambda: audit.read("used", USED)["copy"][-4 * audit.uses * ENVS * LENGTH :].max() < 4)
     audit.wait_for(0)
-    assert time.monotonic() - frozen_at < 4.5  # the supervisor would replace it after 5 s
-    os.kill(pid, signal.SIGCONT)
+    stuck.unlink()
     audit.wait_for(0, 4, batches=8)
     audit.finish()
     assert audit.count_lost() == audit.late_steps <= (0 if mode == "free" else ENVS * LENGTH)

@@ -111,6 +111,15 @@ def test_a_long_update_makes_no_actor_late(monkeypatch):
     assert not run.deliver(0, after=1000) and run.deliver(1, 2, after=1) == [10, 11, 12]
 
 
+def test_no_actor_is_late_for_the_time_in_which_it_was_made_to_wait(monkeypatch):
+    run = Run(monkeypatch)
+    run.deliver(0, 1, 2)
+    run.rounds.paused = lambda: True
+    assert not run.deliver(0) and not run.next(after=1000)
+    run.rounds.paused = lambda: False
+    assert not run.next(after=1) and run.deliver(1, 2) == [10, 11, 12]
+
+
 def test_an_inline_run_waits_for_all_whatever_the_clock_says(monkeypatch):
     run = Run(monkeypatch, timed=False)
     for _ in range(2):

@@ -28,7 +28,7 @@ class Spelled(gym.Env):
     """Its observation spells out (copy, episode, step), and its episodes have 3 to 13 steps.
 
     Training's copies count from 0 over all of a run's actors, if its seed is 0. While the `folder`
-    holds a file `slow-COPY`, that copy's steps take 20 ms.
+    holds a file `slow-COPY`, that copy's steps take 20 ms. With `stuck-COPY`, a step waits.
     """
 
     observation_space = spaces.Box(-1, np.inf, (4,))
@@ -49,6 +49,8 @@ class Spelled(gym.Env):
             _append(self.folder / "taken", self.show()[:3])
         if (self.folder / f"slow-{self.copy}").exists():
             time.sleep(0.02)
+        while (self.folder / f"stuck-{self.copy}").exists():
+            time.sleep(0.01)
         reward, self.t = float(action == self.t % 3), self.t + 1
         over, terminates = self.t == 3 + (self.copy + 5 * self.episode) % 11, self.episode % 2 == 0
         return self.show(), reward, over and terminates, over and not terminates, {}
