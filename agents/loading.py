@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from types import CodeType
 from typing import Any, get_args
 
@@ -220,9 +220,11 @@ def _states_its_keys(cls: type[Algorithm]) -> bool:
     return "config_keys" in vars(cls) or cls in BUILT_IN.values()
 
 
-def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
-    """Names the keys that differ from their defaults without effect, and the algorithm's methods
-    that nothing will ever call."""
+def algorithm_warnings(
+    config: Config, spec: EnvSpec, unwritten: Collection[str] = ()
+) -> Iterator[str]:
+    """Names the keys that differ from their defaults without effect, unless they are `unwritten` by
+    the user, and the algorithm's methods that nothing will ever call."""
     cls, name, given = find_algorithm(config.algorithm), config.algorithm.id, dotted_values(config)
     defaults = defaults_of(cls, config, spec)
     plain, bare = (
@@ -241,12 +243,12 @@ def algorithm_warnings(config: Config, spec: EnvSpec) -> Iterator[str]:
         off = _switched_off(config, spec)
         idle += [key for key in given if key.startswith(off)]
     idle = [key for key in idle if given[key] != plain[key]]
-    if keys := [key for key in given if key in lacking or key in idle]:
+    if keys := [key for key in given if key in (*lacking, *idle) and key not in unwritten]:
         advice = (
             " Sequences and memory need algorithm=r2d2, rdpg or recurrent_ppo, or items = "
             '"sequences".'
         )
-        yield f"{name} ignores {', '.join(keys)}.{advice * bool(lacking)}"
+        yield f"{name} ignores {', '.join(keys)}.{advice * any(key in lacking for key in keys)}"
     for method, _ in stray_names(cls):
         yield f"{name} defines {method}, which is no hook, and nothing calls it."
 

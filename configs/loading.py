@@ -67,6 +67,11 @@ class Layers(NamedTuple):
     # A warm start's options of the algorithm, which stay even where the user's own replace all.
     options: tuple[tuple[str, Any], ...] = ()
 
+    @property
+    def unwritten(self) -> frozenset[str]:
+        """The keys that have a value only by inheritance."""
+        return frozenset(self.inherited.keys() - apply_pairs({}, self.own).keys())
+
     def load(self, schedule: str | None = None) -> Config:
         """The config. `schedule` applies unless the user's own settings name one."""
         settings = apply_pairs(self.inherited, [*self.own, *self.options])

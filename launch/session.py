@@ -57,6 +57,7 @@ class Session:
     on_evaluation: OnEvaluation | None = None
     seen_enough: Callable[[Coordinator], bool] | None = None  # ends a run with no last evaluation
     facts: RunFacts | None = None  # if the caller has made the preflight already
+    unwritten: frozenset[str] = frozenset()  # as in `Layers`
 
     name = "coordinator"  # of this process, in messages
     starts_roles = inline = False
@@ -169,7 +170,7 @@ class Session:
         if spec and config.env.single_copy and not self.starts_roles:
             # An actor that has outlived the last coordinator holds the only copy.
             return preflight_from_spec(config, spec)
-        return preflight(config, self.inline, stored)
+        return preflight(config, self.inline, stored, self.unwritten)
 
     def _create(self, place: RunFolder | str, config: Config) -> StoredRun:
         folder = RunFolder.fresh(place) if isinstance(place, str) else place

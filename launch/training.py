@@ -11,7 +11,7 @@ from ..tracking.resumption import open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
 from ..tracking.summary import Summary
-from ..tracking.warm_start import load_new_config
+from ..tracking.warm_start import read_new_layers
 from .inline import Inline
 from .session import OnEvaluation, Session
 from .supervisor import Supervisor
@@ -38,11 +38,13 @@ def train(
     Raises ConfigError for bad input and RunError if the run fails. After Ctrl-C it saves the run
     and then raises KeyboardInterrupt.
     """
-    loaded = load_new_config(config, overrides)
+    layers = read_new_layers(config, overrides)
+    loaded = layers.load()
     folder = None if run_dir is None else RunFolder(Path(run_dir))
     if folder:
         folder.check_unused()
-    return _local(inline)(loaded, quiet, on_evaluation).run(folder or run_name(config, loaded))
+    session = _local(inline)(loaded, quiet, on_evaluation, unwritten=layers.unwritten)
+    return session.run(folder or run_name(config, loaded))
 
 
 def resume(

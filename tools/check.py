@@ -30,7 +30,7 @@ from ..processes.logs import logging_to
 from ..processes.own_process import gc_paused
 from ..processes.watchdog import raising_if_stuck
 from ..tracking.summary import yardstick
-from ..tracking.warm_start import load_new_config
+from ..tracking.warm_start import read_new_layers
 from .mistakes import RandomPlay, likely_mistakes
 
 _ENVS = 4
@@ -52,10 +52,11 @@ class _Notices(logging.Handler):
 
 
 def check(source: Source, overrides: Overrides) -> dict[str, Any]:
-    config = load_new_config(source, overrides)
+    layers = read_new_layers(source, overrides)
+    config = layers.load()
     find_user_modules()
     with gc_paused(), logging_to(notices := _Notices()):
-        plan = preflight(config, imports_algorithm=True)
+        plan = preflight(config, imports_algorithm=True, unwritten=layers.unwritten)
     origin = Origin(plan)
     check_copies(plan.config, plan.spec)
     from ..agents.policy.runner import PolicyRunner

@@ -26,9 +26,13 @@ _IMAGES = ("conv", "egocentric", "focus_channel", "focus_radius", "subtract_back
 _CORE = ("core", "lstm", "lstm_layers")
 
 
+def read_new_layers(source: Source, overrides: Overrides = ()) -> Layers:
+    """The layers of a run that does not exist yet."""
+    return with_warm_start(read_layers(source, overrides))
+
+
 def load_new_config(source: Source, overrides: Overrides = ()) -> Config:
-    """The config of a run that does not exist yet."""
-    return with_warm_start(read_layers(source, overrides)).load()
+    return read_new_layers(source, overrides).load()
 
 
 def weights_file(name: str) -> Path:

@@ -5,6 +5,7 @@ For a stored run, it also tries whether checkpoints and replay still fit under t
 
 import contextlib
 import zlib
+from collections.abc import Collection
 from dataclasses import replace
 
 from ...configs.changes import (
@@ -51,11 +52,14 @@ _MARGIN = 1.25  # a trained agent sees more than a random one does
 
 
 def preflight(
-    config: Config, imports_algorithm: bool = False, run: StoredRun | None = None
+    config: Config,
+    imports_algorithm: bool = False,
+    run: StoredRun | None = None,
+    unwritten: Collection[str] = (),
 ) -> Plan:
     """Unless it `imports_algorithm`, this process stays free of torch and of the user's code.
 
-    `run` is the one that is to go on.
+    `run` is the one that is to go on. No warning names the keys that are `unwritten` by the user.
     """
     stored, opponents = run and run.spec, opponent_files(config, run)
     with contextlib.nullcontext() if imports_algorithm else probing():
@@ -63,7 +67,7 @@ def preflight(
         spec, evaluation, hints = probe(_probe_envs, config, stored, callers)
         if imports_algorithm and not stored:
             spec = replace(spec, registered=as_record(callers))
-        algorithm = probe(_try_algorithm, config, spec, torch=True)
+        algorithm = probe(_try_algorithm, config, spec, unwritten, torch=True)
         if evaluation and algorithm.state_shape and not stored:
             spec, evaluation = probe(match_reward_inputs, config, _seed(config), spec, evaluation)
         plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation, opponents))
@@ -106,10 +110,12 @@ def _probe_envs(
     return spec, evaluation, hints
 
 
-def _try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
+def _try_algorithm(
+    config: Config, spec: EnvSpec, unwritten: Collection[str] = ()
+) -> AlgorithmFacts:
     from .trial import try_algorithm
 
-    return try_algorithm(config, spec)
+    return try_algorithm(config, spec, unwritten)
 
 
 def _try_opponents(config: Config, plan: Plan) -> None:

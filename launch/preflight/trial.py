@@ -11,7 +11,7 @@ import math
 import pickle
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ _GLOBAL_DRAWS = (
 )
 
 
-def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
+def try_algorithm(config: Config, spec: EnvSpec, unwritten: Collection[str] = ()) -> AlgorithmFacts:
     """Raises a `ConfigError` that names whatever the algorithm does wrong."""
     defaults = defaults_of(find_algorithm(config.algorithm), config, spec)
     config = complete_config(config, spec)
@@ -104,7 +104,7 @@ def try_algorithm(config: Config, spec: EnvSpec) -> AlgorithmFacts:
         trained_parameters=sum(one.numel() for one in algorithm.parameters() if one.requires_grad),
         buffer_bytes=sum(one.nbytes for one in algorithm.buffers()),
         activations=activations,
-        warnings=(*algorithm_warnings(config, spec), *watch.warnings(), *warnings),
+        warnings=(*algorithm_warnings(config, spec, unwritten), *watch.warnings(), *warnings),
     )
 
 

@@ -167,10 +167,10 @@ def test_a_time_limit_does_not_end_the_return(tmp_path, algorithm):
 def test_a_preset_for_q_learning_takes_ppo(tmp_path, capsys):
     config = {"extends": "cartpole", "algorithm": "ppo", "stop": {"env_steps": 3000}}
     config |= {"actors.envs": 8, "agent.rollout_length": 32, "evaluation.episodes": 2}
-    assert train(config, run_dir=tmp_path, inline=True).updates
+    assert train(config, "replay.ratio=4", run_dir=tmp_path, inline=True).updates
     output = capsys.readouterr().out
     assert "warm-up" not in output
-    assert "ppo ignores agent.n_step" in output and "replay.ratio" in output
+    assert "ppo ignores replay.ratio.\n" in output  # and not the keys that only the preset has set
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])

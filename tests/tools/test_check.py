@@ -148,6 +148,11 @@ def test_each_mistake_gets_its_warning_and_no_other(brief, kwargs, settings, war
     assert [warning in one for one in report["warnings"]] == [True] * bool(warning)
 
 
+def test_only_the_users_own_keys_are_named_as_ignored():
+    report = check({"extends": "cartpole", "algorithm": "ppo"}, ["actors.hold=3"])
+    assert [one for one in report["warnings"] if "ignores" in one] == ["ppo ignores actors.hold."]
+
+
 def test_one_copy_plays_on_until_a_long_episode_ends(brief):
     env = {"id": Flawed, "kwargs": {"length": 400, "reward": 3}}
     report = check({"env": env, "agent.gamma": 1, "stop.seconds": 9}, [])
