@@ -11,7 +11,7 @@ import torch
 from ..configs.schema import Config
 from ..core.figures import NASH_CONV, RATING
 from ..core.spec import EnvSpec, Leaf
-from .spec import GRID_MAX_SIDE
+from .spec import GRID_MAX_SIDE, has_nash_conv
 
 Defaults = dict[str, Any]
 
@@ -95,7 +95,7 @@ def side_defaults(spec: EnvSpec, config: Config, found: Defaults, sequences: boo
     if not config.evaluation.metric:
         stated = "core" in network.model_fields_set
         core = sequences and (network.core if stated else found.get("agent.network.core", "lstm"))
-        exact = sides.solvable and not core and (config.env.frame_stack or 1) == 1
+        exact = has_nash_conv(spec, bool(core)) and not config.evaluation.env  # which may be larger
         own |= {"evaluation.metric": NASH_CONV if exact else RATING}
         own |= {"evaluation.lower_is_better": exact}
     return own | OPPOSED

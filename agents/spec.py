@@ -174,6 +174,12 @@ def _convolutions(kind: str | None, height: int, width: int) -> tuple[Convolutio
     return (32, 2 * stride, stride), *_NATURE[1:]
 
 
+def has_nash_conv(env: EnvSpec, has_memory: bool) -> bool:
+    """Whether an agent's exact NashConv can be had: its moves must depend on one observation."""
+    remembers = has_memory or any(leaf.stack > 1 for leaf in env.leaves)
+    return bool(env.sides and env.sides.solvable and not remembers)
+
+
 @dataclass(frozen=True)
 class AgentSpec:
     """The settings, and the network that was chosen for them. A policy file holds one."""

@@ -8,7 +8,7 @@ from ..agents.policy.acting import ActorState
 from ..core.experience import PROBABILITIES
 from ..core.spec import MASK, SEAT
 from ..envs.multiagent.game_tree import InformationStates, Level, Positions, Situations, unfold
-from ..envs.multiagent.spiel import SpielGame
+from ..envs.multiagent.teams import Game
 from .rounds import Stepwise
 
 if TYPE_CHECKING:
@@ -18,18 +18,16 @@ _BATCH = 1024
 
 
 class NashConv:
-    """Scores the runner's current weights as they are deployed, in a game that `is_solvable`.
+    """Scores the runner's current weights as they are deployed, if its agent `has_nash_conv`.
 
-    The agent must have no memory. The first call unfolds the game, and later ones reuse that.
+    Raises UnsolvableError for a game that cannot be unfolded.
     """
 
-    def __init__(self, game: SpielGame, runner: "PolicyRunner") -> None:
-        self._game, self._runner = game, runner
-        self._tree: Positions | InformationStates | None = None
+    def __init__(self, game: Game, runner: "PolicyRunner") -> None:
+        self._tree, self._runner = unfold(game), runner
 
     def __call__(self) -> Stepwise[float]:
-        tree = self._tree = self._tree or unfold(self._game)
-        parts = []
+        tree, parts = self._tree, []
         for start in range(0, len(tree.situations.seats), _BATCH):
             yield 0
             batch = Situations(*(column[start : start + _BATCH] for column in tree.situations))

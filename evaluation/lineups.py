@@ -16,8 +16,8 @@ from .scoring import Dealer, Evaluation
 
 Limits = tuple[int, int | None]  # as in `episode_limit`
 # Of an episode's `estimates`: the first contestant's side, by how much its return beats the best
-# other side's, and the mean return of the other sides.
-SIDE, MARGIN, OTHERS = "side", "margin", "others"
+# other side's, the mean return of the other sides, and the index of their contestant, less 1.
+SIDE, MARGIN, OTHERS, OPPONENT = "side", "margin", "others", "opponent"
 WON, DRAWN, LOST = "won", "drawn", "lost"  # of its `outcomes`
 
 
@@ -66,6 +66,7 @@ class Lineup(Player):
         episode.score = others.pop(side)
         margin = episode.score - max(others)
         episode.estimates = {SIDE: side, MARGIN: margin, OTHERS: sum(others) / len(others)}
+        episode.estimates[OPPONENT] = int(self._seating[game].max()) - 1
         episode.outcomes = {WON: margin > 0, DRAWN: margin == 0, LOST: margin < 0}
 
 

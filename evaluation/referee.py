@@ -1,5 +1,6 @@
 """Scores an agent in a game with sides, where its return against itself says nothing."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,19 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..agents.spec import has_nash_conv
 from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import ConfigError
 from ..core.experience import Arrays
 from ..core.figures import MAX_NAMES, NASH_CONV, RATING
+from ..envs.multiagent.game_tree import UnsolvableError
 from ..envs.multiagent.games import open_game
-from ..envs.multiagent.spiel import SpielGame
 from ..envs.multiagent.tables import Tables
 from ..protocol.messages import GetRivals, Rival, Rivals
 from ..protocol.sockets import Client
 from .contestants import Entry, enter, enter_agent
 from .exact import NashConv
-from .lineups import MARGIN, SIDE, Limits, play_match
+from .lineups import LOST, MARGIN, OPPONENT, SIDE, WON, Limits, play_match
 from .ratings import fit_elo, points_of
 from .rounds import Stepwise
 from .scoring import Evaluation
@@ -72,11 +74,10 @@ class Referee:
             for name in self._names
         ]
         self._nash_conv, self._rivals = None, []
-        remembers = runner.state_shape or any(one.stack > 1 for one in runner.agent.env.leaves)
-        if self._names and sides.solvable and not remembers:
+        if self._names and has_nash_conv(runner.agent.env, bool(runner.state_shape)):
             game = open_game(config.evaluation_env, for_sides=True)
-            assert isinstance(game, SpielGame)
-            self._nash_conv = NashConv(game, runner)
+            with contextlib.suppress(UnsolvableError):  # it may be another game than training's
+                self._nash_conv = NashConv(game, runner)
         rates = self._names and (not self._nash_conv or config.evaluation.metric == RATING)
         self._pool = pool if rates else None
 
@@ -84,12 +85,9 @@ class Referee:
         """As a `Dealer` does. A figure of the whole policy is the same in each episode."""
         games, entries = range(seed, seed + count), [self._agent, *self._opponents]
         played = yield from self._play(entries, games, epsilon=self._epsilon, wanted=wanted)
-        figures = {}
-        if self._names:
-            margins = played.estimates[MARGIN]
-            figures = {"won": 1.0 * (margins > 0), "lost": 1.0 * (margins < 0)}
+        figures = {name: 1.0 * played.outcomes[name] for name in (WON, LOST) if self._names}
         if self._names[1:]:
-            met = self._opponent_of(count, len(self._names))
+            met = played.estimates[OPPONENT]
             for index, name in enumerate(self._names[: met.max() + 1]):
                 figures[f"return_against/{name}"] = np.where(met == index, played.returns, np.nan)
         if self._nash_conv:
@@ -101,9 +99,6 @@ class Referee:
 
     def _play(self, entries: list[Entry], games: range, **options: Any) -> Stepwise[Evaluation]:
         return play_match(self.envs, self._sides.of_seat, entries, games, self._limits, **options)
-
-    def _opponent_of(self, games: int, opponents: int) -> np.ndarray:
-        return np.arange(games) // self._sides.count % opponents
 
     def _rate(self, pool: Client | Rivals, games: range) -> Stepwise[float]:
         """The Elo that explains its results against some of the pool. The first weights have 0."""
@@ -118,7 +113,7 @@ class Referee:
         entries = [self._agent, *(self._enter(*pair) for pair in enumerate(rivals))]
         opening = _OPENING * (not self._runner.algorithm.stochastic)
         played = yield from self._play(entries, games, opening=opening)
-        met, size = self._opponent_of(len(games), len(rivals)), 1 + len(rivals)
+        met, size = played.estimates[OPPONENT], 1 + len(rivals)
         points, counts = np.zeros((2, size, size))
         for index in np.unique(met):
             own = points_of(*(played.estimates[name][met == index] for name in (MARGIN, SIDE)))

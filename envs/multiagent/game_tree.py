@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .spiel import SpielGame
+from .teams import Game
 
 NOT_MOVING = -1
 _CHANCE = -1  # OpenSpiel's `PlayerId`
@@ -63,7 +64,7 @@ class InformationStates:
     situation_of: dict[str, int]  # each of that game's information states
 
 
-def is_solvable(game: SpielGame) -> bool:
+def is_solvable(game: Game) -> bool:
     """Whether a policy's exact NashConv can be had, in about a second at most."""
     try:
         unfold(game)
@@ -72,8 +73,12 @@ def is_solvable(game: SpielGame) -> bool:
     return True
 
 
-def unfold(game: SpielGame) -> Positions | InformationStates:
+def unfold(game: Game) -> Positions | InformationStates:
     """Goes through the whole game. Raises UnsolvableError, and does so quickly for a huge one."""
+    if not isinstance(game, SpielGame):
+        raise UnsolvableError("it is not OpenSpiel's")
+    if game.config.max_episode_steps or game.draws_chance:
+        raise UnsolvableError("its tree does not show all that decides a game")
     import pyspiel
 
     spiel: Any = pyspiel

@@ -16,7 +16,7 @@ from ...processes.user_code import build_afresh
 from ..copies import copy_config
 from ..making import blame_config, modules_of, refuse_wrapping
 from .common_spec import require_one_network
-from .random_play import RandomPlay, find_rivals, why_moves_are_hidden
+from .random_play import RandomPlay, has_rivals, why_moves_are_hidden
 from .sides import find_sides
 from .spiel import SpielGame
 from .teams import UNEQUAL_REWARDS, Game, rewards_are_equal
@@ -66,7 +66,7 @@ def probe_game(
             # With `average_rewards`, the user says that all are on one side.
             doubtful = new_run and not (team.average_rewards or sample.is_shared)
             has_sides = game.is_constant_sum or sample.is_competitive
-            has_sides = has_sides or (doubtful and find_rivals(game, seed, sample) is not None)
+            has_sides = has_sides or (doubtful and has_rivals(game, seed, sample))
         if has_sides:
             return _spec_for_sides(config, team, game.for_sides(), sample, seed, stored)
         require_one_network(config.id, game.player_spec)

@@ -74,8 +74,8 @@ class RandomPlay:
         return bool(np.ptp(returns.sum(1)) < 1e-6 * np.ptp(returns, axis=0).max())
 
 
-def find_rivals(game: Game, seed: int, sample: RandomPlay) -> tuple[str, str] | None:
-    """The names of two players whose rewards are opposed, as those of predator and prey do.
+def has_rivals(game: Game, seed: int, sample: RandomPlay) -> bool:
+    """Whether some two players' rewards are opposed, as those of predator and prey are.
 
     It plays each seed twice with other random moves. Whatever the seed alone decides cancels out,
     and two players are rivals if the moves that are better for one are, in the same step, worse for
@@ -83,7 +83,7 @@ def find_rivals(game: Game, seed: int, sample: RandomPlay) -> tuple[str, str] | 
     """
     players = game.player_spec.players
     if players < 2:
-        return None
+        return False
     rng, steps, seeds = np.random.default_rng(seed), 0, 0
     began, cpu = time.monotonic(), time.process_time()
     others = ~np.eye(players, dtype=bool)
@@ -109,9 +109,8 @@ def find_rivals(game: Game, seed: int, sample: RandomPlay) -> tuple[str, str] | 
         size = np.sqrt(own * own.T)
         opposed = others & (products < _CORRELATION * size)
         opposed &= products < _SLOPE * np.minimum(own, own.T)
-        if (found := opposed & (products < -sure * np.sqrt(squares))).any():
-            one, other = np.argwhere(found)[0]
-            return game.names[one], game.names[other]
+        if (opposed & (products < -sure * np.sqrt(squares))).any():
+            return True
         spent = max(
             steps / _RIVAL_STEPS,
             (time.process_time() - cpu) / _RIVAL_CPU_SECONDS,
@@ -120,7 +119,7 @@ def find_rivals(game: Game, seed: int, sample: RandomPlay) -> tuple[str, str] | 
         leaning = products < np.minimum(_CORRELATION / 2 * size, -np.sqrt(squares))
         suspected = (opposed | (others & leaning)).any()
         if spent > _LONGER or not (suspected or (spent < 1 and linked[others].min() < _ENOUGH)):
-            return None
+            return False
 
 
 def _play(game: Game, seed: int, rng: np.random.Generator) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Finds a game's sides: who plays with whom, and which seats share a network."""
 
-import dataclasses
 import itertools
 import re
 import time
@@ -28,13 +27,8 @@ def find_sides(
 
     Random play may differ from seed to seed, so an agent that exists keeps its `stored` sides.
     """
-    solvable = (
-        isinstance(game, SpielGame)
-        and not (config.max_episode_steps or game.draws_chance)
-        and is_solvable(game)
-    )
     if stored and len(stored.of_seat) == len(game.names):
-        return dataclasses.replace(stored, solvable=solvable)
+        return stored
     kinds = [re.sub(r"[\W_]*\d+$", "", name) for name in game.names]  # `prey` of `prey_2`
     if isinstance(config.sides, tuple):
         of_seat = _as_listed(config.sides, game.names)
@@ -48,7 +42,8 @@ def find_sides(
         perfect = not (why_moves_are_hidden(game, seed) or has_chance(game, seed))
     networks = _numbered(roles)
     planes = swapped_planes(game) if perfect and networks == (0, 0) else None
-    return Sides(of_seat, networks, game.takes_turns, perfect, tuple(game.names), solvable, planes)
+    names, solvable = tuple(game.names), is_solvable(game)
+    return Sides(of_seat, networks, game.takes_turns, perfect, names, solvable, planes)
 
 
 def _numbered(values: Iterable[object]) -> tuple[int, ...]:

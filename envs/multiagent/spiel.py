@@ -58,19 +58,19 @@ class SpielGame(Game):
         leaf = Leaf((), shape, rules.observation_dtype)
         flags = actions + self.takes_turns  # the last is the pass
         super().__init__(EnvSpec((leaf,), flags, 0, "info", players, team=team))
-        self._config, self._load_game = config, spiel.load_game
+        self.config, self._load_game = config, spiel.load_game
         self.everyone_observes = not for_sides
-        self._chance, self._seats = random.Random(), range(players)
+        self._chance, self._seats, self._action_count = random.Random(), range(players), actions
         # Memory views, since they are quicker than NumPy for a few elements.
         self._flags, self._all_flags = [mask.data for mask in self.masks], self.masks.ravel().data
         self._all_passing = np.tile(np.arange(flags) == actions, players).data
         self._paid = self.rewards.data
 
     def for_sides(self) -> Game:
-        return SpielGame(self._config, for_sides=True) if self.everyone_observes else self
+        return SpielGame(self.config, for_sides=True) if self.everyone_observes else self
 
     def own_observation(self, seat: int) -> Any:
-        mask = self.masks[seat, : self.game.num_distinct_actions()].astype(np.int8)
+        mask = self.masks[seat, : self._action_count].astype(np.int8)
         return {"observation": self.leaves[0][seat].copy(), MASK: mask}
 
     def own_state(self) -> Any:
@@ -80,7 +80,7 @@ class SpielGame(Game):
         if seed is not None:
             self._chance.seed(seed)
             if self.draws_chance:  # from a generator that only a new game seeds
-                kwargs = self._config.kwargs | {_SEED: self._chance.getrandbits(30)}
+                kwargs = self.config.kwargs | {_SEED: self._chance.getrandbits(30)}
                 self.game = self._load_game(self.game.get_type().short_name, kwargs)
         self.state: Any = self.game.new_initial_state()
         self._returns = [0.0] * len(self.rewards)
@@ -120,6 +120,11 @@ class SpielGame(Game):
             seen[player] = self._seen
         for player in movers:
             if legal := state.legal_actions(player):
+                if max(legal) >= self._action_count:
+                    raise BadValueError(
+                        f"the game says that it has {self._action_count} actions, and offers "
+                        f"player {player} action {max(legal)}. {_WAY_OUT}"
+                    )
                 flags = self._flags[player]
                 flags[-1] = False
                 for action in legal:

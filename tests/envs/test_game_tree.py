@@ -3,8 +3,10 @@
 import pytest
 
 from qtroupe.configs.schema import EnvConfig
+from qtroupe.core.errors import RunError
 from qtroupe.envs.multiagent.game_tree import UnsolvableError, is_solvable, unfold
 from qtroupe.envs.multiagent.spiel import SpielGame
+from qtroupe.envs.opening import probe_env
 
 
 def spiel_game(name, **kwargs):
@@ -26,6 +28,18 @@ def test_a_small_game_has_its_known_number_of_situations(name, kwargs, situation
 
 def test_positions_with_unequal_time_left_are_kept_apart():
     assert is_solvable(spiel_game("pig", winscore=3, diceoutcomes=2, horizon=6))
+
+
+def test_a_game_with_more_actions_than_it_declares_is_named_for_that():
+    config = EnvConfig(library="openspiel", id="open_spiel.python.games.chat_game:chat_game")
+    with pytest.raises(RunError, match=r"says that it has 2 actions, and offers player \d action"):
+        probe_env(config, 0)
+
+
+def test_a_trained_agents_game_is_not_unfolded_again(monkeypatch):
+    stored = probe_env(config := EnvConfig(library="openspiel", id="kuhn_poker"), 0)
+    monkeypatch.delattr("qtroupe.envs.multiagent.game_tree.unfold")
+    assert probe_env(config, 0, stored=stored).sides.solvable
 
 
 @pytest.mark.parametrize("name", ["connect_four", "go", "chess", "goofspiel", "dark_hex"])

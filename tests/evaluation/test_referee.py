@@ -6,15 +6,19 @@ import time
 import numpy as np
 import pytest
 from support.opponents import game_plan, one_move, with_logits
+from support.rig import plan_of
 from support.small_runs import lines
 
+from qtroupe.agents.policy.runner import PolicyRunner
+from qtroupe.configs.loading import load_config
 from qtroupe.coordinator.coordinator import Coordinator
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.opening import open_envs
+from qtroupe.evaluation.referee import Referee
 from qtroupe.evaluation.role import make_scorer, scored_at_once
 from qtroupe.evaluation.rounds import finish
 from qtroupe.launch import train
-from qtroupe.protocol.messages import Assignment
+from qtroupe.protocol.messages import Assignment, Rivals
 from qtroupe.protocol.sockets import Client, Server
 from qtroupe.tracking.results import Results
 from qtroupe.tracking.run_folder import RunFolder
@@ -71,6 +75,29 @@ def test_ratings_rise_and_fall_with_skill_and_choose_the_best(open_run):
     for skill, score in zip(skills, scores, strict=True):  # against random play
         assert score.mean_return == pytest.approx(skill - 0.5, abs=0.1)
         assert score.info["won"] - score.info["lost"] == pytest.approx(score.mean_return)
+
+
+def scores_of_kuhn_poker(settings):
+    env = {"env.library": "openspiel", "env.id": "kuhn_poker", "evaluation.episodes": 8}
+    plan = plan_of(load_config({"algorithm": "ppo"} | env, settings))
+    runner, limits = PolicyRunner(plan.agent), (100, None)
+    with contextlib.closing(open_envs(plan.config.evaluation_env, plan.spec, 8, True)) as tables:
+        referee = Referee(plan.config, tables, runner, 0, limits, Rivals(members=[]))
+        return plan.config.evaluation.metric, finish(referee.score(8, 0))
+
+
+@pytest.mark.parametrize(
+    ("settings", "wanted"),
+    [
+        ({}, "nash_conv"),
+        ({"env.frame_stack": 2}, "rating"),
+        ({"algorithm": "recurrent_ppo"}, "rating"),
+        ({"evaluation.env.max_episode_steps": 2}, "rating"),  # which NashConv would not know of
+    ],
+)
+def test_the_default_metric_is_the_one_that_is_measured(settings, wanted):
+    metric, scores = scores_of_kuhn_poker(settings)
+    assert {"nash_conv", "rating"} & scores.info.keys() == {metric} == {wanted}
 
 
 @pytest.mark.long
