@@ -9,7 +9,6 @@ import shutil
 import statistics
 import sys
 import time
-import urllib.parse
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,6 +23,7 @@ from bench_on_policy import is_due, stored
 from commands import command, machine
 from defaults_sides import Result, RunFailedError, output_of
 from peers import python_with
+from result_text import label_of, text
 
 from qtroupe.configs.yaml_text import parse_yaml
 from qtroupe.core.errors import ConfigError
@@ -69,11 +69,6 @@ TASKS = {
         replace(_LEDUC, name=RACE, seconds=600, seeds=1),  # the peers' time
     )
 }
-
-
-def label_of(*parts: str, **options: float | None) -> str:
-    given = [f"{name}={value:g}" for name, value in options.items() if value]
-    return urllib.parse.quote(",".join([*parts, *given]), safe=",=[]")
 
 
 def judge(task: Task, run: Path, games: int | None) -> Result:
@@ -162,19 +157,6 @@ def run_task(task: Task, options: argparse.Namespace) -> dict[str, Any]:
     runs = {name: stored(results, side, task, seeds) for name, side in sides.items()}
     against = {name: verdict(runs["ours"], runs[name]) for name in PEERS if name in sides}
     return {"runs": [run for side in runs.values() for run in side], "against": against}
-
-
-def text(value: Any) -> str:
-    match value:
-        case {"mean": mean, "standard_error": error}:
-            return f"{mean:.3g} ± {error:.2g}"
-        case dict():
-            return "(" + ", ".join(f"{key} {text(one)}" for key, one in value.items()) + ")"
-        case list():
-            return "[" + ", ".join(map(text, value)) + "]"
-        case float():
-            return f"{value:.4g}"
-    return str(value)
 
 
 def describe_run(run: Result) -> list[str]:
