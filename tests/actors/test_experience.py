@@ -33,6 +33,10 @@ from qtroupe.core.experience import Version, Weights
 from qtroupe.protocol.sockets import Transport
 
 FORMS = ["Spell", "SpellNextStep", "SpellSameStep"]
+shipped_first = pytest.mark.parametrize(
+    "defaults",
+    [pytest.param(SHIPPED, id="shipped"), pytest.param({}, id="plain", marks=pytest.mark.slow)],
+)
 
 environments = st.fixed_dictionaries(
     {
@@ -73,7 +77,7 @@ def collect(form, kwargs, steps, address="inproc://rig", **settings):
         return plan.config, chunks, rig.everything(), rig
 
 
-@defaults
+@shipped_first
 @budget(max_examples=35)
 @given(form=st.sampled_from(FORMS), kwargs=environments, settings=st.fixed_dictionaries(common))
 def test_transitions_match_the_reference(defaults, form, kwargs, settings):
@@ -83,7 +87,7 @@ def test_transitions_match_the_reference(defaults, form, kwargs, settings):
     check_transitions(config, batch, rig.first_priorities(chunks, batch))
 
 
-@defaults
+@shipped_first
 @budget(max_examples=35)
 @given(form=st.sampled_from(FORMS), kwargs=environments, settings=sequence_settings())
 @example(

@@ -26,7 +26,9 @@ BRIEF_SCORES = {"evaluation.episodes": 2, "evaluation.time_limit": 20}
 pytestmark = pytest.mark.xdist_group("cloned")
 
 
-@pytest.mark.parametrize(("name", "parent"), [("apex", ApeX), ("r2d2", R2D2)])
+@pytest.mark.parametrize(
+    ("name", "parent"), [pytest.param("apex", ApeX, marks=pytest.mark.long), ("r2d2", R2D2)]
+)
 @pytest.mark.slow
 def test_a_subclass_that_changes_nothing_makes_the_same_run(tmp_path, name, parent):
     weights = []

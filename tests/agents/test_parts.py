@@ -61,7 +61,14 @@ def test_no_core_carries_anything_from_one_episode_to_the_next(transport, core):
     check_episodes_are_apart(transport, **CORES[core][0])
 
 
-@pytest.mark.parametrize("core", [name for name in CORES if name != "none"])  # see test_novelty
+@pytest.mark.parametrize(
+    "core",
+    [
+        "gru",
+        "own_cube",
+        *(pytest.param(one, marks=pytest.mark.long) for one in ("two_grus", "own_vector")),
+    ],
+)  # for none, see test_novelty
 @pytest.mark.slow
 def test_onnx_runtime_plays_whole_episodes_with_any_core(tmp_path, core):
     settings = RECURRENT | {"agent__network": {"hidden": [16], "lstm": 8}} | CORES[core][0]

@@ -124,7 +124,7 @@ def test_a_new_batch_size_ratio_and_capacity_hold_for_the_steps_that_follow(goin
     assert max(row.get("stored_steps", 0) for row in rows) > 800
 
 
-@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize("shards", [pytest.param(1, marks=pytest.mark.long), 2])
 @pytest.mark.slow
 def test_updates_wait_for_a_longer_warm_up_and_then_catch_up(tmp_path, shards):
     options = {"inline": True, "quiet": True}

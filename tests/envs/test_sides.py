@@ -185,7 +185,12 @@ SMALL_ROUNDS = {"learner.lr": 0.01, "actors.envs": 33, "learner.batch_size": 256
     ("game", "roles", "settings"),
     [
         ("seated_games:RolesInTurn", ["painter", "reader", "counter"], SMALL_ROUNDS),
-        ("seated_games:RolesAtOnce", ["reader", "runner"], {"algorithm": "apex"}),
+        pytest.param(
+            "seated_games:RolesAtOnce",
+            ["reader", "runner"],
+            {"algorithm": "apex"},
+            marks=pytest.mark.long,
+        ),
     ],
 )
 def test_unlike_roles_learn(tmp_path, game, roles, settings):

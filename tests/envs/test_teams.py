@@ -138,7 +138,7 @@ def test_each_player_draws_a_rung_for_each_episode(transport, monkeypatch, redra
     assert drawn == (set(itertools.product(rungs, rungs)) if redraw else {(0.5, 0.5)})
 
 
-@pytest.mark.parametrize("method", ["independent", "vdn"])
+@pytest.mark.parametrize("method", [pytest.param("independent", marks=pytest.mark.long), "vdn"])
 @pytest.mark.slow
 def test_a_team_with_unlike_seats_learns_the_known_values(tmp_path, method):
     settings = {
@@ -321,7 +321,7 @@ def test_eval_gives_hanabis_perfect_and_lost_games(tmp_path):
 @pytest.mark.parametrize(
     "preset",
     [
-        "hanabi-small",
+        pytest.param("hanabi-small", marks=pytest.mark.slow),
         *(
             pytest.param(one, marks=pytest.mark.long)
             for one in ("tiny-hanabi", "hanabi", "simple-spread")

@@ -124,7 +124,12 @@ def test_an_older_releases_score_is_marked_until_a_resume_replaces_it(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "every", "slack"),
     [
-        ({"evaluation.episodes": 64, "evaluation.envs": 1, "replay.ratio": None}, 30, 3),
+        pytest.param(
+            {"evaluation.episodes": 64, "evaluation.envs": 1, "replay.ratio": None},
+            30,
+            3,
+            marks=pytest.mark.slow,
+        ),
         ({"actors.envs": 32, "replay.block_length": 1, "stop.env_steps": 256}, 16, 16),
         ({"actors.count": 3}, 60, 24),
         ({"env.single_copy": True, "env.kwargs.length": 70, "evaluation.episodes": 1}, 20, 0),
@@ -138,6 +143,7 @@ def test_on_a_grid_every_multiple_gets_a_score(tmp_path, settings, every, slack)
     assert updates == sorted(updates) and len(set(updates)) > 2
 
 
+@pytest.mark.slow
 def test_the_grid_outlasts_killed_roles_and_a_killed_run(commands):
     def kill(role):
         os.kill(commands.pids()[role, 0], signal.SIGKILL)

@@ -247,7 +247,9 @@ def learn(folder, env, steps, **settings):
     return load_policy(folder / "last.safetensors")
 
 
-@pytest.mark.parametrize(("env", "value"), [(Twenty, 20), (Together, 10)])
+@pytest.mark.parametrize(
+    ("env", "value"), [(Twenty, 20), pytest.param(Together, 10, marks=pytest.mark.long)]
+)
 @pytest.mark.slow
 def test_the_defaults_learn_a_known_optimum_and_its_value(tmp_path, env, value):
     policy = learn(tmp_path, {"id": env}, 25_000)

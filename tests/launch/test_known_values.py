@@ -90,6 +90,7 @@ def test_values_that_need_memory(tmp_path):
     assert cues == {0, 1}
 
 
+@pytest.mark.slow
 def test_noveltys_bonus_stays_out_of_the_tasks_values(tmp_path):
     # A trace leans towards the exploring policy's values, and a gap lowers the worse action's.
     overrides = {"agent.trace": 0, "agent.action_gap": 0, "learner.batch_size": 32}

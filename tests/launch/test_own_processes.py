@@ -83,6 +83,7 @@ def test_a_module_with_a_shared_pool_is_swept_and_leaves_nothing(commands, forke
     assert not any(map(alive, imports.values()))
 
 
+@pytest.mark.slow
 def test_an_inline_run_with_a_shared_pool_exits(commands):
     run = commands.start("train", pooled_config(commands), "--inline", "--run-dir", "run")
     assert run.wait(60) == 0 and commands.read("summary.json")["final_eval_return"] == 7

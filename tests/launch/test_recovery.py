@@ -112,6 +112,7 @@ def test_a_cluster_with_keys_and_no_shared_disk_outlives_its_coordinator(command
     assert len(written) > 10 and not any(secret in path.read_bytes() for path in written)
 
 
+@pytest.mark.slow
 def test_two_learners_and_two_shards_restart_together(commands):
     overrides = ["learner.count=2", "replay.shards=2", "actors.count=2", "checkpoint.every=0.3"]
     process = commands.fork("train", commands.config(TEN_STEPS), *overrides, "--run-dir", "run")

@@ -81,6 +81,7 @@ def test_an_endless_episode_is_truncated_for_a_score_that_stops_the_run(tmp_path
     assert summary.stop_reason == "eval_return" and summary.eval_return == 10
 
 
+@pytest.mark.slow
 def test_one_copy_serves_a_run_of_processes_whose_actor_is_killed(commands):
     config = commands.config(simulator(commands.folder, lock="others"))
     arguments = ["env.single_copy=true", "stop=null", "--run-dir=run"]

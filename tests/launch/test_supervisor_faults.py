@@ -64,7 +64,10 @@ def test_a_run_outlives_its_logs_its_sockets_and_its_working_directory(commands)
 
 @pytest.mark.parametrize(
     ("owner", "method", "error"),
-    [(Progress, "show", SystemExit("no terminal")), (Coordinator, "step", OSError(5, "no socket"))],
+    [
+        pytest.param(Progress, "show", SystemExit("no terminal"), marks=pytest.mark.slow),
+        (Coordinator, "step", OSError(5, "no socket")),
+    ],
     ids=["the display", "the coordinator"],
 )
 def test_an_error_in_the_supervisor_saves_the_run(tmp_path, monkeypatch, owner, method, error):

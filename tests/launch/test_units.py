@@ -43,7 +43,9 @@ def test_a_wild_first_reward_of_each_copy_changes_nothing(solving):
     assert solving(windfall=-1e6) > 19
 
 
-@pytest.mark.parametrize(("loss", "safe"), [(-2000, 20), (-100, 0)])
+@pytest.mark.parametrize(
+    ("loss", "safe"), [(-2000, 20), pytest.param(-100, 0, marks=pytest.mark.long)]
+)
 def test_a_rare_loss_that_an_action_causes_counts_in_full_and_no_more(request, solving, loss, safe):
     if safe and solving.keywords["algorithm"] == "impala":
         request.applymarker(
@@ -65,7 +67,7 @@ def test_times_that_float32_cannot_tell_apart_are_told_apart(solving):
     assert solving("Deadline") > 17.5
 
 
-@pytest.mark.parametrize("algorithm", ON_POLICY)
+@pytest.mark.parametrize("algorithm", ["ppo", pytest.param("impala", marks=pytest.mark.long)])
 def test_rollouts_get_over_spikes_and_a_wild_first_reward(tmp_path, algorithm):
     wild = {"spike": -1e6, "rate": 2e-4, "windfall": -1e6}
     assert right_answers(tmp_path, algorithm=algorithm, **wild) > 19
@@ -79,7 +81,11 @@ def test_a_warm_start_follows_other_units(tmp_path):
 
 @pytest.mark.parametrize(
     ("algorithm", "wage"),
-    [("apex", 1e9), ("apex", 3), pytest.param("r2d2", -50, marks=pytest.mark.long)],
+    [
+        ("apex", 1e9),
+        pytest.param("apex", 3, marks=pytest.mark.long),
+        pytest.param("r2d2", -50, marks=pytest.mark.long),
+    ],
 )
 def test_a_constant_in_every_reward_changes_only_the_values(tmp_path, algorithm, wage):
     assert right_answers(tmp_path, settings={"algorithm": algorithm}, wage=wage) > 19

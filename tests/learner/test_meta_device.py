@@ -68,6 +68,8 @@ SETTINGS = {
 SOURCES = {name: ({"env.id": "-"}, settings) for name, settings in SETTINGS.items()}
 SOURCES |= {path.stem: (path, "") for path in sorted(EXAMPLES.glob("algorithms/*.yaml"))}
 SOURCES |= {"own_parts": (EXAMPLES / "own_parts.yaml", ""), "hanabi": ("hanabi-small", "")}
+VARIANTS = {"gru", "linear", "attention", "novelty of images", "rdpg"}
+VARIANTS |= {"r2d2 for each side", "dpg for each side"}
 COPIES = ("_to_copy", "copy_")
 Record = collections.namedtuple("Record", "operators with_host wide")
 
@@ -160,7 +162,9 @@ def examples(monkeypatch):
         sys.modules.pop(name, None)
 
 
-@pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(one, marks=[pytest.mark.slow] * (one in VARIANTS)) for one in SOURCES]
+)
 def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, monkeypatch, kind):
     source, settings = SOURCES[kind]
     plan = plan_of(load_config(source, [*SMALL.split(), *settings.split()]))

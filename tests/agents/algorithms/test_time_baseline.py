@@ -84,7 +84,7 @@ def learned(folder, env, **settings):
     return load_policy(summary.run_dir / "last.safetensors")
 
 
-@pytest.mark.parametrize("dated", [False, True])
+@pytest.mark.parametrize("dated", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_recorded_cost_does_not_drown_the_actions(tmp_path, dated):
     settings = {"agent.gamma": 0, "stop.env_steps": 12_000}
     policy = learned(tmp_path, {"id": Recorded, "kwargs": {"dated": dated}}, **settings)

@@ -151,7 +151,14 @@ def test_nothing_leaks_from_one_episode_to_the_next(transport, name):
     check_episodes_are_apart(transport, **core_of(name))
 
 
-@cores
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(pytest.param(part, marks=pytest.mark.long) for part in ("attention", "linear")),
+        "hybrid",
+        "changes",
+    ],
+)
 @pytest.mark.slow
 def test_onnx_runtime_and_a_policy_play_alike(tmp_path, name):
     check_onnx_episodes(tmp_path, "Spell", SPELL, **RECURRENT | core_of(name, window=3))

@@ -95,7 +95,7 @@ def test_each_frame_of_a_stack_is_swapped():
 
 
 @SLOW
-@pytest.mark.parametrize("dtype", ["bool", "float32"])
+@pytest.mark.parametrize("dtype", ["bool", pytest.param("float32", marks=pytest.mark.long)])
 def test_the_onnx_graph_swaps_the_planes_too_and_gives_the_average_policy(tmp_path, dtype):
     runner, generator = PolicyRunner(agent_for(STONES, dtype=dtype)), torch.Generator()
     for parameter in runner.network.parameters():

@@ -91,8 +91,12 @@ def test_a_run_is_filmed_and_exported_as_onnx(commands, capsys):
     ("env", "size"),
     [
         ({"id": "MinAtar/Breakout-v1"}, (320, 320)),
-        ({"id": "ALE/Pong-v5"}, (336, 336)),
-        ({"id": "mpe/simple_spread-v4", "library": "pettingzoo"}, (700, 700)),
+        pytest.param({"id": "ALE/Pong-v5"}, (336, 336), marks=pytest.mark.slow),
+        pytest.param(
+            {"id": "mpe/simple_spread-v4", "library": "pettingzoo"},
+            (700, 700),
+            marks=pytest.mark.slow,
+        ),
         ({"id": "known_envs:Forever-v0"}, "render_mode"),
         ({"id": "tiny_hanabi", "library": "openspiel"}, "draws no pictures"),
     ],

@@ -94,7 +94,9 @@ def test_with_perfect_information_it_always_takes_one_action(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "moves", [("leduc_poker", 0, 3), ("tic_tac_toe", 4)], ids=lambda one: one[0]
+    "moves",
+    [("leduc_poker", 0, 3), pytest.param(("tic_tac_toe", 4), marks=pytest.mark.long)],
+    ids=lambda one: one[0],
 )
 def test_the_onnx_graph_draws_by_the_same_probabilities(tmp_path, moves):
     policy, (seat, seen, mask) = policy_for(moves[0], tmp_path), position(*moves)
