@@ -16,6 +16,7 @@ from ..core.experience import (
     PolicyStep,
     Version,
     allocate,
+    as_wide_as,
 )
 from ..core.rollouts import (
     ACTED,
@@ -164,11 +165,13 @@ class SeatRolloutBuilder(RolloutBuilder):
 
     def __init__(self, config: Config, spec: EnvSpec, facts: AlgorithmFacts, envs: int) -> None:
         super().__init__(config, spec, facts, envs)
-        self._latest = allocate(self._columns | self._layout.rows, envs)
+        columns, items = self._columns | self._layout.rows, self._layout.ragged
+        one_item = dict.fromkeys(items.values(), np.zeros((1, 1)))  # and then as many as come
+        self._latest = allocate(as_wide_as(one_item, columns, items, 0), envs)
         self._latest.pop(STATE_INDEX, None)
         self._latest.pop(FRAME_INDEX, None)
         self._latest_stacks: Arrays = {}
-        for leaf in spec.leaves:
+        for leaf in spec.plain_leaves:
             self._latest[leaf.name][:] = leaf.blank
             if leaf.name in self._layout.packed:
                 self._latest_stacks[leaf.name] = leaf.example(envs)[:, None]
@@ -183,7 +186,11 @@ class SeatRolloutBuilder(RolloutBuilder):
         step, inputs = self._asked
         row = self._row_of(step, inputs)
         row |= {name: column.copy() for name, column in answer.extras.items()}
-        for latest, given in ((self._latest, row), (self._latest_stacks, inputs.rows)):
+        newest = row.copy()
+        for name in self._layout.ragged:
+            self._latest[name] = ragged.widened(self._latest[name], row[name].shape[2:])
+            newest[name] = ragged.widened(row[name], self._latest[name].shape[2:])
+        for latest, given in ((self._latest, newest), (self._latest_stacks, inputs.rows)):
             for name, column in latest.items():
                 column[step.envs] = given[name]
         if self._latest_states is not None:

@@ -32,8 +32,9 @@ def own_leaves(spec: EnvSpec, seat: int) -> dict[Leaf, Leaf]:
         return {one: dataclasses.replace(one, path=one.path[1:]) for one in keyed}
     if not (team and team.seat_widths):
         return {one: one for one in leaves}
+    # What has a row for each item has no width here, since that differs from instance to instance.
     return {
-        one: dataclasses.replace(one, shape=(width,)) if len(one.shape) == 1 else one
+        one: dataclasses.replace(one, shape=(width,)) if width and len(one.shape) == 1 else one
         for one, width in zip(leaves, team.seat_widths[seat], strict=True)
     }
 
@@ -66,6 +67,11 @@ def all_seats(spec: EnvSpec) -> EnvSpec:
         players=spec.seats,
         team=dataclasses.replace(spec.team, takes_turns=sides.takes_turns, sides=None),
     )
+
+
+def board_of(spec: EnvSpec) -> Leaf | None:
+    """The leaf that `Sides.swapped_planes` is about."""
+    return next((leaf for leaf in spec.plain_leaves if len(leaf.shape) == 3), None)
 
 
 class SeatActions:

@@ -11,6 +11,7 @@ from ..core.errors import ConfigError
 from ..core.experience import Arrays
 from ..core.figures import Figures
 from ..core.fitting import misfit
+from ..core.sets import legal_picks, rooms
 from ..core.spec import MASK, EnvSpec
 from ..core.trees import Tree, at_rows
 from ..processes.user_code import OwnDirectory
@@ -110,8 +111,11 @@ class NativeEnvs(BatchedEnvs):
         """How the vector differs from what `gym.make` gives, on which users will run the policy."""
         env, spec = self._env, self._spec
         spaces = env.single_observation_space, env.single_action_space
-        found = describe_spaces(self._id, *spaces, mask=None, sets=maker.config.sets)
-        if misfit(found.with_frame_stack(maker.config.frame_stack or 1), spec):
+        config = maker.config
+        mask = config.mask if spec.sets else None  # which is no part of a table
+        found = describe_spaces(self._id, *spaces, mask=mask, sets=config.sets)
+        found = found.with_frame_stack(config.frame_stack or 1)
+        if misfit(found, spec) or rooms(found) != rooms(spec):
             return "has other spaces"
         if self._mode == AutoresetMode.DISABLED:
             return "does not reset by itself"
@@ -131,7 +135,8 @@ class NativeEnvs(BatchedEnvs):
         leaves, batch = self._spec.leaves, (self.count,)
         columns = {leaf.name: leaf.read(observation, batch)[:, None].copy() for leaf in leaves}
         self._add_mask(columns, {self._key: self._ask(last)} if self._ask else info, slice(None))
-        self._masks = columns[MASK][:, 0].copy() if MASK in columns else None
+        masks = legal_picks(self._spec, columns) if self._spec.picked else columns.get(MASK)
+        self._masks = None if masks is None else masks[:, 0].copy()
         return columns
 
     def _read_final(self, info: dict[str, Any], ended: np.ndarray) -> Arrays:

@@ -57,7 +57,10 @@ def probe_env(
         if config.sides:
             raise ConfigError("env.sides: needs a game for several players (env.library)")
     with blame_environment(config.id):
-        if atari := plays_atari(config):
+        atari = plays_atari(config)
+        if config.sets and (atari or config.library == "openspiel"):
+            raise ConfigError(f"env.sets: {config.id} shows no table with a row for each item")
+        if atari:
             refuse_wrapping(config, "ale-py's vector takes none. Set env.native=false.")
             with contextlib.closing(AtariEnvs(config, 1, scoring=False)) as game:
                 spec = game.spec

@@ -55,8 +55,9 @@ class AgentContestant(Contestant):
 
     def __init__(self, tables: Tables, runner: "PolicyRunner", rng: np.random.Generator) -> None:
         agent, self.runner, self._rng = runner.agent, runner, rng
-        self._rows, seats = SeatRows(agent.env, tables.count), tables.count * agent.env.seats
-        self._state = ActorState(agent.env, runner.state_shape, agent.input_reward_clip, seats)
+        spec = agent.sized_for(tables.spec).env
+        self._rows, seats = SeatRows(spec, tables.count), tables.count * spec.seats
+        self._state = ActorState(spec, runner.state_shape, agent.input_reward_clip, seats)
 
     def act(self, step: Step, own: np.ndarray, actions: Tree) -> None:
         rows = self._rows(step, own, finals=False)
@@ -64,7 +65,7 @@ class AgentContestant(Contestant):
             inputs = self._state.observe(rows.envs, rows.first, rows.observation, rows.reward)
             self.runner.rng = self._rng
             self._state.advance(rows.envs, answer := self.runner.step(inputs))
-            place_actions(actions, rows.envs, answer.action)
+            place_actions(actions, rows.envs, inputs.for_env(answer.action))
 
 
 class TeamContestant(Contestant):

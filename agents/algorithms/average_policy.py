@@ -5,16 +5,18 @@ A network of its own learns it from a reservoir of past decisions, as in neural 
 """
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...core.experience import Column, count_bytes
+from ...core.experience import Column, ragged_columns, seen_columns
 from ...core.spec import MASK, EnvSpec
 from ..networks.heads import LastLayer
 from ..networks.network import Network
+from ..networks.sets import ItemScores
 from ..spec import NetworkSpec
 from ..tensors import Tensors, indexable, to_tensor
 
@@ -36,7 +38,10 @@ class AveragedNetwork(Network):
         self, spec: NetworkSpec, *arguments: Any, whole: NetworkSpec, **named: Any
     ) -> None:
         super().__init__(spec, *arguments, **named)
-        self.average = Network(whole, lambda n: LastLayer(n, spec.env.action_space.flags))
+        flags, picks = spec.env.action_space.flags, spec.env.picked
+        self.average = Network(
+            whole, lambda n: ItemScores(n, whole) if picks else LastLayer(n, flags)
+        )
 
     def forward(self, rows: Tensors, state: Tensor | None = None) -> tuple[Tensors, Tensor | None]:
         outputs, state = super().forward(rows, state)
@@ -49,24 +54,29 @@ class AveragedNetwork(Network):
 class Reservoir(nn.Module):
     """A sample of a run's observations, each with the probabilities that its policy had there.
 
-    It draws by the count of decisions alone, so several learners keep the same.
+    It draws by the count of decisions alone, so several learners keep the same. With sets, it is as
+    wide as the most items so far, and holds the fewer rows the wider it gets.
     """
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__()
-        columns = {one.name: Column(one.seen_shape, one.dtype) for one in spec.leaves}
+        columns = {one.name: Column(one.seen_shape, one.dtype) for one in spec.plain_leaves}
         columns |= {MASK: Column((spec.actions,), "bool")} if spec.mask_source else {}
         columns[TARGET] = Column((spec.action_space.flags,), "float32")
-        self._names = list(columns)
-        self.size = max(1, min(_MOST_ROWS, _MOST_BYTES // count_bytes(columns)))
+        seen = seen_columns(spec)
+        for name in ragged_columns(spec):
+            columns[name] = Column((1, *seen[name].shape[2:]), seen[name].dtype)
+        columns |= {TARGET: Column((1,), "float32")} if spec.picked else {}
+        self._names, self.size = list(columns), 0
         for index, (shape, dtype) in enumerate(columns.values()):
-            column = torch.zeros(self.size, *shape, dtype=getattr(torch, dtype))
-            self.register_buffer(str(index), column)
+            self.register_buffer(str(index), torch.zeros(0, *shape, dtype=getattr(torch, dtype)))
+        self._make_room(shape for shape, _ in columns.values())
         self.seen = 0
         self._generator = torch.Generator()
 
     def add(self, decisions: Tensors, valid: np.ndarray) -> None:
         """Takes its share of `[time, batch, player, ...]` decisions."""
+        self._make_room(decisions[name].shape[3:] for name in self._names)
         self._generator.manual_seed(self.seen)  # so that a checkpoint needs only the count
         rows = np.flatnonzero(valid)
         places = np.arange(self.seen, self.seen + len(rows))
@@ -80,6 +90,7 @@ class Reservoir(nn.Module):
 
     def inherit(self, decisions: Tensors, valid: np.ndarray) -> None:
         """Starts with many copies of an earlier average's decisions, which then fade as any do."""
+        self._make_room(decisions[name].shape[3:] for name in self._names)
         self.seen = min(_INHERITED, self.size)
         self._write(decisions, np.resize(np.flatnonzero(valid), self.seen), np.arange(self.seen))
 
@@ -93,10 +104,22 @@ class Reservoir(nn.Module):
             drawn[name] = rows.view(column.dtype).unflatten(0, shape)
         return drawn
 
+    def _make_room(self, shapes: Iterable[Sequence[int]]) -> None:
+        """Makes each column's rows at least this large, and keeps as many as then fit."""
+        columns = list(self.buffers())
+        pairs = zip(columns, shapes, strict=True)
+        pairs = [(one, tuple(map(max, one.shape[1:], shape))) for one, shape in pairs]
+        row_bytes = sum(one.element_size() * math.prod(shape) for one, shape in pairs)
+        self.size = max(1, min(_MOST_ROWS, _MOST_BYTES // row_bytes))
+        for index, (column, shape) in enumerate(pairs):
+            if column.shape != (self.size, *shape):
+                self.register_buffer(str(index), _padded(column[: self.size], (self.size, *shape)))
+
     def _write(self, decisions: Tensors, rows: np.ndarray, places: np.ndarray) -> None:
         sources, targets = to_tensor(np.stack([rows, places]), decisions[TARGET].device)
         for name, column in zip(self._names, self.buffers(), strict=True):
-            _signed(column)[targets] = _signed(decisions[name].flatten(0, 2)[sources])
+            values = _signed(decisions[name].flatten(0, 2)[sources])
+            _signed(column)[targets] = _padded(values, (len(rows), *column.shape[1:]))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         """The count, and only the rows that are in use."""
@@ -106,8 +129,18 @@ class Reservoir(nn.Module):
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any, **__: Any) -> None:
         self.seen = int(state_dict[prefix + "seen"])
-        for name, column in self.named_buffers():
-            column[: self.seen] = state_dict[prefix + name]
+        stored = [state_dict[prefix + name] for name, _ in self.named_buffers()]
+        self._make_room(one.shape[1:] for one in stored)
+        for column, rows in zip(self.buffers(), stored, strict=True):
+            column[: self.seen] = _padded(rows[: self.size], column[: self.seen].shape)
+
+
+def _padded(values: Tensor, shape: Sequence[int]) -> Tensor:
+    if values.shape == shape:
+        return values
+    padded = values.new_zeros(shape)
+    padded[tuple(map(slice, values.shape))] = values
+    return padded
 
 
 def _signed(values: Tensor) -> Tensor:

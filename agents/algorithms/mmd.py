@@ -149,7 +149,7 @@ class MMD(PPO):
         bonus = options.entropy_weight * entropy
         if policy.logits:
             log_probs = policy.log_probs(outputs["logits"], mask)
-            legal = log_probs if mask is None else log_probs * mask[..., : policy.logits]
+            legal = log_probs if mask is None else log_probs * mask[..., : log_probs.shape[-1]]
             bonus = bonus + options.barrier_weight * legal.sum(-1)
         terms = -self.strength * bonus
         if weight := options.magnet_weight:

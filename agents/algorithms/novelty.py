@@ -11,13 +11,14 @@ Departures from the papers:
 - An action that the run has never taken at a rare cell is valued as if it earned the largest bonus.
 - Actors shun an action that they have already tried at this observation in this episode. Without
   that, a greedy policy spends most of a long episode in a loop.
+- A set's items count wherever they stand, and a pick is known by its item, not by its index.
 """
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ from ..algorithm import Loss
 from ..batch import ALONE, Learners, Steps, TrainingBatch
 from ..exploration import Acted, ExplorationContext
 from ..networks.heads import DuelingHead, rescale_head
+from ..networks.sets import Items, PickingHead, scores_items
 from ..returns import valid_players
 from ..tensors import Tensors
 from .q_learning import R2D2
@@ -55,13 +57,21 @@ _ODD = 0x5851F42D4C957F2D  # multiplying by it stirs the bits upwards
 _SLOT_BITS, _COUNT_BITS = 12, 8  # of an episode's table
 
 
+class CountedSet(NamedTuple):
+    """One of an observation's sets, as the counts read it."""
+
+    column: str  # of its flags
+    leaves: Sequence[Leaf]
+    pick: bool = False  # whether its slots are the last choices
+
+
 class _TwoHeads(nn.Module):
     def __init__(self, task: nn.Module, novelty: nn.Module) -> None:
         super().__init__()
         self.task, self.novelty = task, novelty
 
-    def forward(self, features: Tensor) -> dict[str, Tensor]:
-        return {"q": self.task(features), "novelty_q": self.novelty(features)}
+    def forward(self, features: Tensor, *items: Items) -> dict[str, Tensor]:
+        return {"q": self.task(features, *items), "novelty_q": self.novelty(features, *items)}
 
     def rescale(self, factor: Tensor) -> None:
         rescale_head(self.task, factor)
@@ -108,7 +118,14 @@ class Novelty(R2D2):
         return layers | {"agent.stride": config.agent.sequence_length}
 
     def make_head(self, features: int) -> nn.Module:
-        return _TwoHeads(super().make_head(features), DuelingHead(features, self.choices.count))
+        if scores_items(task := super().make_head(features)):
+            return _TwoHeads(task, PickingHead(features, self.network_spec))
+        return _TwoHeads(task, DuelingHead(features, self.choices.count))
+
+    @functools.cached_property
+    def _sets(self) -> list[CountedSet]:
+        spec = self.spec
+        return [CountedSet(one.column, spec.leaves_of(one), one.pick) for one in spec.sets]
 
     def explore(self, outputs: Arrays, context: ExplorationContext) -> Acted:
         options, choices = self.options, self.choices
@@ -118,12 +135,12 @@ class Novelty(R2D2):
         weights = options.bonus * np.array(options.weights, np.float32)
         weights = weights.take(context.envs, mode="wrap")[:, None, None]
         q = outputs["q"] + weights * float(self.network.output_scale) * outputs["novelty_q"]
-        counts = EpisodeCounts(context, self.spec.leaves, choices.count)
+        counts = EpisodeCounts(context, self.spec.plain_leaves, q.shape[-1], self._sets)
         scores, legal = choices.split(q, context.mask)
         best, worst = (at_action(scores, greedy(one, legal)) for one in (scores, -scores))
         q -= options.repeat_penalty * choices.combine(best - worst)[..., None] * counts.tries
         action = super().explore(outputs | {"q": q}, context).action
-        counts.add(self._places_of(action, np.broadcast_to(np.arange(choices.count), q.shape)))
+        counts.add(self._places_of(action, np.broadcast_to(np.arange(q.shape[-1]), q.shape)))
         return Acted(action, (counts.visits == 0).astype(np.float32))
 
     def first_errors(self, steps: Steps, outputs: Arrays, next_outputs: Arrays) -> None:
@@ -131,7 +148,8 @@ class Novelty(R2D2):
 
     def setup_learner(self) -> None:
         super().setup_learner()
-        self.cells = CellCounts(self.spec.game_leaves)
+        plain = [leaf for leaf in self.spec.game_leaves if leaf in self.spec.plain_leaves]
+        self.cells = CellCounts(plain, self._sets)
         self.register_buffer("mean_novelty", torch.zeros(()))
         self.register_buffer("counted_updates", torch.zeros(()), persistent=False)
 
@@ -154,7 +172,11 @@ class Novelty(R2D2):
         q, mask = choices.split(outputs["novelty_q"], batch.mask)
         # Nothing else would raise the value of an action that was never taken at a rare place.
         hopes = target.view(*target.shape, *[1] * (q.dim() - 3)) + _MEAN_BONUS * _LARGEST_BONUS
-        optimism = choices.combine(((hopes - q).relu() * self._untried(batch, mask)).mean(-1))
+        shortfalls = (hopes - q).relu() * self._untried(batch, mask, outputs["q"].shape[-1])
+        if self.spec.picked and mask is not None:  # so that padding changes nothing
+            optimism = shortfalls.sum(-1) / mask.sum(-1).clamp(min=1)
+        else:
+            optimism = choices.combine(shortfalls.mean(-1))
         target = target + agent.action_gap * choices.combine(advantage(q, chosen, mask))
         taken = choices.combine(at_action(q, chosen))
         losses = functional.huber_loss(taken, target, reduction="none") + optimism
@@ -183,10 +205,10 @@ class Novelty(R2D2):
             "novelty": self.mean_novelty.clone(),
         }
 
-    def _untried(self, batch: TrainingBatch, mask: Tensor | None) -> Tensor:
+    def _untried(self, batch: TrainingBatch, mask: Tensor | None, count: int) -> Tensor:
         """The legal choices that the run has never made where these steps were taken."""
-        made = batch.returns.new_zeros(*batch.returns.shape, self.choices.count, dtype=torch.bool)
-        places = torch.arange(self.choices.count, device=made.device).expand_as(made)
+        made = batch.returns.new_zeros(*batch.returns.shape, count, dtype=torch.bool)
+        places = torch.arange(count, device=made.device).expand_as(made)
         made.scatter_(-1, self._places_of(batch.action, places), True)
         made &= batch.valid[..., None]
         tried = self.cells.add_choices(_in_a_row(batch.rows), made.flatten(0, 2), batch.learners)
@@ -203,20 +225,18 @@ def _in_a_row(rows: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: one.flatten(0, 2) for name, one in rows.items()}
 
 
-class CellCounts(nn.Module):
-    """Counts cells, each of which stands for one or two of an observation's values, rounded.
+class _Cells(nn.Module):
+    """Hashes values to cells, each of which stands for one or two of them, rounded.
 
     A pixel has a cell for each two neighbouring channels. Other values have one for each pair if
     they are few, and else one each. A cell has few levels, so even pure noise soon has no rare one
     to offer, while it would never repeat a whole observation.
     """
 
-    counts: Tensor
-    choices: Tensor
     pairs: Tensor
     salts: Tensor
 
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
+    def __init__(self, leaves: Sequence[Leaf], family: int = 0) -> None:
         super().__init__()
         self._levels = {leaf.name: _Levels(leaf) for leaf in leaves}
         self.levels = nn.ModuleList(self._levels.values())
@@ -230,33 +250,74 @@ class CellCounts(nn.Module):
                     pairs += zip(pixel, pixel[1:] + pixel[:1], strict=True)  # in a ring
         few = 1 < len(others) <= _ALL_PAIRS
         pairs += itertools.combinations(others, 2) if few else zip(others, others, strict=True)
-        self.register_buffer("counts", torch.zeros(_SLOTS))
-        self.register_buffer("choices", torch.zeros(_SLOTS))
         self.register_buffer("pairs", torch.tensor(pairs).T.contiguous(), persistent=False)
-        self.register_buffer("salts", _stir(torch.arange(1, end + 1)), persistent=False)
+        salts = _stir(torch.arange(1, end + 1) + (family << 32))
+        self.register_buffer("salts", salts, persistent=False)
 
-    def add(self, rows: Tensors, valid: Tensor, learners: Learners = ALONE) -> Tensor:
-        """Counts the `[n]` valid ones of `[n, ...]` observations, and gives their lowest counts."""
-        cells = self._cells(rows, valid, learners)
-        _count(self.counts, cells, valid[:, None].float().expand_as(cells), learners)
-        return _look_up(self.counts, cells).amin(1)
-
-    def add_choices(self, rows: Tensors, made: Tensor, learners: Learners = ALONE) -> Tensor:
-        """Notes `[n, choice]` flags at each observation's rarest cell, and gives all it has had."""
-        cells = self._cells(rows, None, learners)
-        rarest = cells.gather(1, _look_up(self.counts, cells).min(1, keepdim=True).indices)
-        choices = torch.arange(made.shape[1], device=made.device)
-        slots = _stir(_SLOTS * choices + rarest).bitwise_and_(_SLOTS - 1)
-        _count(self.choices, slots, made.float(), learners)
-        return _look_up(self.choices, slots) > 0
-
-    def _cells(self, rows: Tensors, valid: Tensor | None, learners: Learners) -> Tensor:
+    def forward(self, rows: Tensors, valid: Tensor | None, learners: Learners) -> Tensor:
+        """The `[n, cell]` slots of `[n, ...]` values."""
         rounded = [
             levels(rows[name], valid, learners).flatten(1) for name, levels in self._levels.items()
         ]
         hashes = _stir(torch.cat(rounded, 1) + self.salts)
         first, second = (hashes.index_select(1, places) for places in self.pairs)
         return first.add_(second, alpha=_MIXER).bitwise_and_(_SLOTS - 1)
+
+
+class CellCounts(_Cells):
+    """Counts the cells of observations. A set adds its size as a value, and each item's cells."""
+
+    counts: Tensor
+    choices: Tensor
+
+    def __init__(self, leaves: Sequence[Leaf], sets: Sequence[CountedSet] = ()) -> None:
+        sizes = [Leaf(("qtroupe", one.column), (), "int16") for one in sets]
+        super().__init__([*leaves, *sizes])
+        self._sets = list(zip(sets, sizes, strict=True))
+        each = ([leaf.item for leaf in one.leaves] for one in sets)
+        self.items = nn.ModuleList(_Cells(own, family) for family, own in enumerate(each, 1))
+        self.register_buffer("counts", torch.zeros(_SLOTS))
+        self.register_buffer("choices", torch.zeros(_SLOTS))
+
+    def add(self, rows: Tensors, valid: Tensor, learners: Learners = ALONE) -> Tensor:
+        """Counts the `[n]` valid ones of `[n, ...]` observations, and gives their lowest counts."""
+        cells, real, _ = self._cells(rows, valid, learners)
+        _count(self.counts, cells, (valid[:, None] & real).float(), learners)
+        return _look_up(self.counts, cells).amin(1)
+
+    def add_choices(self, rows: Tensors, made: Tensor, learners: Learners = ALONE) -> Tensor:
+        """Notes `[n, choice]` flags at each observation's rarest cell, and gives all it has had."""
+        cells, _, picks = self._cells(rows, None, learners)
+        choices = torch.arange(made.shape[1], device=made.device).expand_as(made)
+        if picks is not None:  # an item is known by its own rarest cell
+            further = made.shape[1] - picks.shape[1]
+            choices = torch.cat([choices[:, :further], further + self._rarest(picks)], 1)
+        slots = _stir(_SLOTS * choices + self._rarest(cells)[:, None]).bitwise_and_(_SLOTS - 1)
+        _count(self.choices, slots, made.float(), learners)
+        return _look_up(self.choices, slots) > 0
+
+    def _rarest(self, cells: Tensor) -> Tensor:
+        return at_action(cells, _look_up(self.counts, cells).min(-1).indices)
+
+    def _cells(
+        self, rows: Tensors, valid: Tensor | None, learners: Learners
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The `[n, cell]` slots, which of them are real, and `[n, item, cell]` of a picked set.
+
+        Where there is no item, the observation's first cell stands in.
+        """
+        sizes = {size.name: rows[one.column].sum(-1) for one, size in self._sets}
+        cells, picks = self(rows | sizes, valid, learners), None
+        real = torch.ones_like(cells, dtype=torch.bool)
+        for (one, _), cells_of in zip(self._sets, self.items, strict=True):
+            present = rows[one.column]
+            values = {leaf.name: rows[leaf.name].flatten(0, 1) for leaf in one.leaves}
+            counted = None if valid is None else (present & valid[:, None]).flatten()
+            own = cells_of(values, counted, learners).unflatten(0, present.shape)
+            there, picks = present[..., None].expand_as(own), own if one.pick else picks
+            cells = torch.cat([cells, own.flatten(1).where(there.flatten(1), cells[:, :1])], 1)
+            real = torch.cat([real, there.flatten(1)], 1)
+        return cells, real, picks
 
 
 class _Levels(nn.Module):
@@ -354,16 +415,27 @@ class EpisodeCounts:
     newcomer takes its slot over, so a long episode forgets, and does not take new things for old.
     """
 
-    def __init__(self, context: ExplorationContext, leaves: Sequence[Leaf], choices: int) -> None:
+    def __init__(
+        self,
+        context: ExplorationContext,
+        leaves: Sequence[Leaf],
+        choices: int,
+        sets: Sequence[CountedSet] = (),
+    ) -> None:
         self._table = context.carry("counts", (2**_SLOT_BITS,), np.int32)
         leading = self._table.shape[:2]
-        parts = [np.ascontiguousarray(context.rows[leaf.name]) for leaf in leaves]
-        parts = [part.reshape(*leading, -1).view(np.uint8) for part in parts]
-        padding = np.zeros((*leading, -sum(part.shape[-1] for part in parts) % 4), np.uint8)
-        words = np.concatenate([*parts, padding], -1).view(np.uint32)
-        # A random linear function, whose high bits are uniform. The last key is the observation's.
-        factors = _random_words(words.shape[-1] + choices + 1)
-        keys = (words @ factors[choices + 1 :])[..., None] + factors[: choices + 1]
+        # No key may depend on how many slots a picked set has at this step.
+        fixed = choices - sum(context.rows[one.column].shape[-1] for one in sets if one.pick)
+        whole = _hashed(context.rows, leaves, leading, fixed + 1)
+        offsets = np.broadcast_to(_random_words(fixed + 1), (*leading, fixed + 1))
+        for one, salt in zip(sets, _random_words(len(sets)), strict=True):
+            present = context.rows[one.column]
+            items = _hashed(context.rows, one.leaves, present.shape, len(sets)) + salt
+            items = (items ^ items >> 32) * np.uint64(_ODD)  # or items could trade their values
+            whole += (items * present).sum(-1)
+            if one.pick:
+                offsets = np.concatenate([offsets[..., :-1], items, offsets[..., -1:]], -1)
+        keys = whole[..., None] + offsets  # the last is the observation's
         self._slots = (keys >> (64 - _SLOT_BITS)).astype(np.int64)
         self._prints = ((keys >> 28) % 2 ** (31 - _COUNT_BITS)).astype(np.int32)
         prints, counts = np.divmod(np.take_along_axis(self._table, self._slots, -1), 2**_COUNT_BITS)
@@ -381,6 +453,20 @@ class EpisodeCounts:
         )
         entries = prints << _COUNT_BITS | np.minimum(counts + 1, 2**_COUNT_BITS - 1)
         np.put_along_axis(self._table, slots, entries, -1)
+
+
+def _hashed(
+    rows: Arrays, leaves: Sequence[Leaf], leading: tuple[int, ...], skip: int
+) -> np.ndarray:
+    """A random linear function of the leaves' bytes, whose high bits are uniform.
+
+    Its factors are the `_random_words` after the first `skip`.
+    """
+    parts = [np.ascontiguousarray(rows[leaf.name]) for leaf in leaves]
+    parts = [part.reshape(*leading, -1).view(np.uint8) for part in parts]
+    padding = np.zeros((*leading, -sum(part.shape[-1] for part in parts) % 4), np.uint8)
+    words = np.concatenate([*parts, padding], -1).view(np.uint32)
+    return words @ _random_words(words.shape[-1] + skip)[skip:]
 
 
 @functools.cache

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import ConfigError
+from ...core.seats import board_of
 from ...core.spec import SEAT, EnvSpec
 from ..tensors import Tensors, indexable
 
@@ -75,8 +76,9 @@ class Viewpoint(nn.Module):
 
     def __init__(self, spec: EnvSpec) -> None:
         super().__init__()
-        assert spec.sides and spec.sides.swapped_planes
-        self._board = next(leaf for leaf in spec.leaves if len(leaf.shape) == 3)
+        board = board_of(spec)
+        assert board and spec.sides and spec.sides.swapped_planes
+        self._board = board
         self._axis, order = spec.sides.swapped_planes
         shape = [1] * len(self._board.seen_shape)
         shape[self._axis] = len(order)

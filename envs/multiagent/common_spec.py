@@ -12,7 +12,7 @@ from typing import Any
 
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import ConfigError
-from ...core.spec import MASK, EnvSpec, Leaf, OwnSpaces, Team
+from ...core.spec import MASK, EnvSpec, ItemSet, Leaf, OwnSpaces, Team
 
 Key = tuple[str, ...]
 
@@ -23,8 +23,7 @@ def common_spec(seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
     team = Team(tuple(seat.actions for seat in seats), takes_turns)
     seen_keys = action_keys = [()] * len(seats)
     if leaves := _padded_leaves(seen):
-        widths = [tuple(math.prod(leaf.shape) for leaf in own) for own in seen]
-        team = replace(team, seat_widths=_unless_equal(widths))
+        team = replace(team, seat_widths=_unless_equal(list(map(_widths, seats))))
     else:
         seen_keys, keyed = _side_by_side(seen)
         leaves = tuple(replace(leaf, path=path) for path, leaf in keyed.items())
@@ -49,6 +48,7 @@ def common_spec(seats: list[EnvSpec], takes_turns: bool) -> EnvSpec:
         mask_is_flags=seats[0].mask_is_flags,
         players=len(seats),
         team=team,
+        sets=_common_sets(seats, team),
     )
 
 
@@ -65,6 +65,27 @@ def require_one_network(env_id: str, spec: EnvSpec) -> None:
         f"env.id: the players of {env_id} share one network, so {need}. Give them one space in a "
         "wrapper, or set env.sides=auto for a network for each role."
     )
+
+
+def _common_sets(seats: list[EnvSpec], team: Team) -> tuple[ItemSet, ...]:
+    """The sets, which are never padded: that would move the actions that follow their items."""
+
+    def form(seat: EnvSpec) -> tuple[Any, ...]:
+        others = [leaf for leaf in seat.leaves if leaf not in seat.plain_leaves]
+        return seat.sets, others, seat.further_actions
+
+    differ = team.own_spaces or any(form(seat) != form(seats[0]) for seat in seats)
+    if differ and any(seat.sets for seat in seats):
+        raise ConfigError(
+            "env.sets: players need the same sets, with room for as many items, and one kind of "
+            "action and mask. Give them one space in a wrapper: a set may be empty, and a mask can "
+            "forbid the actions that a player lacks."
+        )
+    return seats[0].sets
+
+
+def _widths(seat: EnvSpec) -> tuple[int, ...]:
+    return tuple(math.prod(one.shape) * (one in seat.plain_leaves) for one in seat.leaves)
 
 
 def _mask_place(seat: EnvSpec) -> tuple[Any, Any]:

@@ -122,6 +122,12 @@ def _apply_team_settings(config: EnvConfig, game: Game, settings: TeamConfig) ->
     """The game's spec under the `team.*` keys. Those that the game cannot support are refused."""
     spec, team = game.player_spec, game.player_spec.team
     assert team is not None
+    for key in ("sad", "other_play"):
+        if spec.picked and getattr(settings, key):
+            raise ConfigError(
+                f"team.{key}: needs actions whose indices keep their meaning, and here an index is "
+                f"only a row of {spec.picked.name} (env.sets). Leave this key out."
+            )
     name, rules = find_rules(config)
     if not rules.fits(spec):
         name, rules = "", GameRules()

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 
-from ...core.seats import SeatActions
+from ...core.seats import SeatActions, board_of
 from ...core.spec import check_finite
 from ...core.trees import Tree
 from .teams import NOT_YET, PLAYING, Game, on_turn, rewards_are_equal
@@ -169,7 +169,7 @@ def why_moves_are_hidden(game: Game, seed: int) -> str | None:
             return "does not repeat a game from its seed, so its moves cannot be checked"
         mover = int(on_turn(game.masks, game.takes_turns).argmax())
         actions, seen = _random_actions(game, rng).tolist(), []
-        for move in rng.permutation(np.flatnonzero(game.masks[mover]))[:4].tolist():
+        for move in rng.permutation(np.flatnonzero(game.legal_actions()[mover]))[:4].tolist():
             after = views_after([*played, [*actions[:mover], move, *actions[mover + 1 :]]])
             seen += [(seat, view) for seat, view in after.items() if seat != mover]
         if len(set(seen)) < len(seen):
@@ -183,10 +183,9 @@ def swapped_planes(game: Game) -> tuple[int, tuple[int, ...]] | None:
 
     It plays the same moves in every run, since a warm start's weights depend on the answer.
     """
-    pairs = zip(game.player_spec.game_leaves, game.leaves, strict=True)
-    if not (boards := [(leaf, values) for leaf, values in pairs if len(leaf.shape) == 3]):
+    if not (leaf := board_of(game.player_spec)):
         return None
-    leaf, board = boards[0]
+    board = game.leaves[game.player_spec.leaves.index(leaf)]
     game.everyone_observes = True
     rng, placed = np.random.default_rng(0), np.zeros(board.shape)
     game.reset(seed=0)
@@ -237,4 +236,4 @@ def _step_at_random(game: Game, rng: np.random.Generator) -> bool:
 
 def _random_actions(game: Game, rng: np.random.Generator) -> Tree:
     """A uniformly random legal action for each player."""
-    return game.player_spec.action_space.random(game.masks, game.masks.shape[:1], rng)
+    return game.player_spec.action_space.random(game.legal_actions(), game.masks.shape[:1], rng)

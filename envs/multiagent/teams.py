@@ -14,6 +14,7 @@ from ...configs.schema import EnvConfig
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError
 from ...core.experience import REWARD, Arrays, allocate, observation_columns
+from ...core.sets import legal_picks
 from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, OWN_CARDS, SEAT, EnvSpec, Leaf
 from ...core.trees import Tree, at_rows
 from ...games import find_rules
@@ -66,6 +67,15 @@ def _for_all(leaf: ActionLeaf, players: int) -> ActionLeaf:
     return dataclasses.replace(leaf, shape=shape, dtype=leaf.run_dtype, **values)
 
 
+def blanks(spec: EnvSpec) -> dict[str, Any]:
+    """For each of a game's leaves, the value that a player who is out has: its sets are empty."""
+    values: dict[str, Any] = {leaf.name: leaf.blank for leaf in spec.game_leaves}
+    for items in spec.sets:
+        numbers = [one.name for one in spec.leaves_of(items) if not one.sizes]
+        values |= dict.fromkeys(numbers, items.padding)
+    return values
+
+
 class Game(gym.Env):
     """Base class of a game for several players, presented as one Gymnasium environment.
 
@@ -91,6 +101,13 @@ class Game(gym.Env):
         columns = (record[name][0] for name in record.dtype.names or ())
         *self.leaves, self.masks, self.rewards, self.status = columns
         self.action_space = gymnasium_space(joint_spec(player_spec).action_space)
+
+    def legal_actions(self) -> np.ndarray:
+        """`masks`, without the picks of items that are not there."""
+        if not (spec := self.player_spec).picked:
+            return self.masks
+        columns = {one.name: column for one, column in zip(spec.leaves, self.leaves, strict=True)}
+        return legal_picks(spec, columns | {MASK: self.masks})
 
     def for_sides(self) -> "Game":
         """The same game, with the observations that opposed sides get."""
@@ -300,8 +317,8 @@ class Absences:
             return step, None
         final = dataclasses.replace(step, last=games, goes_on=True, repeats=True).select(games)
         step.observation[MASK][cut] = False
-        for leaf in self._spec.game_leaves:
-            step.observation[leaf.name][cut] = leaf.blank
+        for name, blank in blanks(self._spec).items():
+            step.observation[name][cut] = blank
         if not splits:
             return step, None
         team_reward = np.where(games, 0, step.learned_reward)  # the final rows have it

@@ -19,7 +19,7 @@ from ..making import import_for
 from ..masks import MaskReader
 from ..spaces import describe_spaces
 from .common_spec import common_spec
-from .teams import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game
+from .teams import GONE, LEFT, NOT_YET, PLAYING, TERMINATED, TRUNCATED, Game, blanks
 
 _EXTRA = "Install the extra qtroupe[multiplayer]."
 _RESET = ("observations", "infos")
@@ -55,7 +55,7 @@ class ZooGame(Game):
         seats: list[EnvSpec] = []
         for agent in self._agents:
             spaces = env.observation_space(agent), env.action_space(agent)
-            own = describe_spaces(self._id, *spaces, config.mask)
+            own = describe_spaces(self._id, *spaces, config.mask, sets=config.sets)
             # A game always has a place for masks, so one in `info` is read whenever it comes.
             source = own.mask_source or ("info" if config.mask and own.action_space.flags else None)
             seats.append(replace(own, mask_source=source))
@@ -72,8 +72,9 @@ class ZooGame(Game):
         self._observed: dict[Any, Any] = {}
         self._cast: object = None  # who was shown, and who ended, at the last step
         self._resting = self.masks.copy()  # the masks of those who do not move
-        for leaf, column in zip(spec.leaves, self.leaves, strict=True):
-            column[:] = leaf.blank
+        self._blanks = list(zip(self.leaves, blanks(spec).values(), strict=True))
+        for column, blank in self._blanks:
+            column[:] = blank
 
     def after_play(self, spec: EnvSpec) -> EnvSpec:
         for agent, observation in list(self._observed.items())[:1]:
@@ -134,8 +135,8 @@ class ZooGame(Game):
             elif status[index] == TRUNCATED:
                 status[index] = GONE
             self._resting[index] = False
-            for leaf, column in zip(self.player_spec.leaves, self.leaves, strict=True):
-                column[index] = leaf.blank
+            for column, blank in self._blanks:
+                column[index] = blank
 
     def _write_observations(self, observations: dict[Any, Any], infos: Any, moving: Any) -> None:
         """Fills these agents' `leaves`, and all `masks`. Only those `moving` do more than pass."""

@@ -329,6 +329,8 @@ def _leaves(space: gym.Space, root: str) -> list[Field]:
             raise ConfigError(
                 f"the {root} has a {type(one).__name__} space. A pool takes Box, Discrete, "
                 "MultiDiscrete and MultiBinary, alone or in a Tuple or Dict."
+                + " Pad its items to a table in a wrapper."
+                * isinstance(one, gym.spaces.Sequence)
             )
         leaves.append(Field(path, tuple(one.shape or ()), np.dtype(one.dtype).name, root=root))
     return leaves
