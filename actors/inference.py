@@ -268,22 +268,19 @@ class Batcher:
 
     def _answer(self) -> None:
         batch: list[_Waiting] = []
-        ends = [0]
+        rows = 0
         for one in self._waiting.values():
-            if batch and self._widths(one) != self._widths(batch[0]):
-                continue
-            if batch and ends[-1] + one.size > self._options.batch_size:
+            if batch and rows + one.size > self._options.batch_size:
                 break
             batch.append(one)
-            ends.append(ends[-1] + one.size)
+            rows += one.size
         with self._between_batches:
-            forward, version = self._forward(batch), self.version
+            passed, version = list(self._passes(batch)), self.version
         assert version is not None
         self._watch.lap("policy")
 
-        for one, start, end in zip(batch, ends, ends[1:], strict=False):
+        for one, own in passed:
             del self._waiting[one.request.peer]
-            own = forward._make(at_rows(forward, slice(start, end)))
             try:
                 with _failing_alone():
                     reply = self._choose(one, own, version)
@@ -296,14 +293,21 @@ class Batcher:
         self._answered_at |= {one.request.peer: now for one in batch}
         self._batches += 1
         self._requests += len(batch)
-        self._rows += ends[-1]
+        self._rows += rows
         if self._learner and self._batches % _BATCHES_PER_ASK == 0:
             self._learner.ask()
         self._watch.lap("messages")
 
-    def _widths(self, waiting: _Waiting) -> list[int]:
-        """Of its sets. Only requests that agree in these are joined."""
-        return [waiting.inputs.rows[name].shape[2] for name in self._ragged]
+    def _passes(self, batch: list[_Waiting]) -> Iterator[tuple[_Waiting, "Forward"]]:
+        """Each request with its part of a pass. Those whose sets are as wide share one."""
+        groups: dict[tuple[int, ...], list[_Waiting]] = {}
+        for one in batch:
+            widths = tuple(one.inputs.rows[name].shape[2] for name in self._ragged)
+            groups.setdefault(widths, []).append(one)
+        for group in groups.values():
+            forward, start = self._forward(group), 0
+            for one in group:
+                yield one, forward._make(at_rows(forward, slice(start, start := start + one.size)))
 
     def _forward(self, batch: list[_Waiting]) -> "Forward":
         inputs, spec = [one.inputs for one in batch], self._runner.agent.env

@@ -118,9 +118,9 @@ def _another(batch: Batch, spec: EnvSpec) -> Batch:
     """Fewer items, with other observations. Made-up categories and bytes are all the same."""
     part = slice(len(batch.keys) // 2)
     rows = {name: column[:, part].copy() for name, column in batch.rows.items()}
-    for leaf in spec.game_leaves:
+    for leaf in (one for one in spec.game_leaves if one.name in rows):
         if leaf.sizes:
-            rows[leaf.name][:] = np.reshape(np.add(leaf.starts, leaf.sizes) - 1, leaf.shape)
+            rows[leaf.name][:] = leaf.blank + np.reshape(leaf.sizes, leaf.blank.shape) - 1
         elif rows[leaf.name].dtype.kind != "f":
             rows[leaf.name][:] = 1
     fields = {name: getattr(batch, name)[part] for name in ("keys", "weights", "before", "after")}

@@ -167,7 +167,8 @@ class RolloutTrainer(Updater):
     ) -> None:
         sizes = self._calibrator.sizes.measure(returns, self.updates)
         places = np.stack(np.nonzero(returns.valid))
-        most = _SAMPLED_VALUES // sum(math.prod(one.seen_shape) for one in self.agent.env.leaves)
+        seen = [rows[one.name] for one in self.agent.env.leaves if one.name in rows]
+        most = _SAMPLED_VALUES // sum(math.prod(column.shape[3:]) for column in seen)
         if places.shape[1] > most:
             places = np.random.default_rng(0).choice(places, max(most, 2), False, axis=1)
         where = to_tensor(places, self.device).unbind()

@@ -28,8 +28,16 @@ def pack_items(rows: Arrays, name: str, layout: Layout) -> Packed:
     return Packed(entries.view(np.uint8), lengths.sum((1, 2)) * entry.itemsize)
 
 
-def check_items(packed: Packed, name: str, layout: Layout) -> None:
-    """Raises BadValueError unless each block has whole entries, for just its rows."""
+def check_items(packed: dict[str, Packed], name: str, layout: Layout) -> None:
+    """Raises BadValueError unless each row of a column has as many items as its set's flags."""
+    lengths, flags = _lengths(packed[name], name, layout), layout.ragged[name]
+    further = layout.rows[name].shape[1] - layout.rows[flags].shape[1]
+    if name != flags and (lengths - further != _lengths(packed[flags], flags, layout)).any():
+        raise BadValueError(f"a row of {name} has another number of items than {flags}")
+
+
+def _lengths(packed: Packed, name: str, layout: Layout) -> np.ndarray:
+    """The entries of each row, if each block has whole ones, for just its rows."""
     column, sizes = layout.rows[name], packed.sizes
     size, (players, room) = _entry(column).itemsize, column.shape[:2]
     whole = (sizes > 0) & (sizes <= packed.data.size) & (sizes % size == 0)
@@ -37,8 +45,10 @@ def check_items(packed: Packed, name: str, layout: Layout) -> None:
         raise BadValueError(f"the sizes of {name}'s blocks do not fit its data")
     starts, rows = np.flatnonzero(packed.data[::size]), layout.block_length * players
     fits = len(starts) == rows * len(sizes) and (starts[::rows] * size == sizes.cumsum() - sizes)
-    if not np.all(fits) or (np.diff(starts, append=packed.data.size // size) > room).any():
+    lengths = np.diff(starts, append=packed.data.size // size)
+    if not np.all(fits) or (lengths > room).any():
         raise BadValueError(f"a block of {name} does not hold {rows} rows of up to {room} items")
+    return lengths
 
 
 def unpack_items(batch: Batch, name: str, layout: Layout) -> np.ndarray:

@@ -130,12 +130,13 @@ def pack_column(rows: Arrays, name: str, layout: Layout) -> Packed:
     )
 
 
-def check_column(packed: Packed, name: str, layout: Layout) -> None:
-    """Raises BadValueError unless `pack_column` could have given this."""
-    if name in layout.ragged:
-        check_items(packed, name, layout)
-    else:
-        check_packed(name, packed, layout.block_bytes(name), layout.codec)
+def check_columns(packed: dict[str, Packed], layout: Layout) -> None:
+    """Raises BadValueError unless `pack_column` could have given these, for the same blocks."""
+    for name, column in packed.items():
+        if name in layout.ragged:
+            check_items(packed, name, layout)
+        else:
+            check_packed(name, column, layout.block_bytes(name), layout.codec)
 
 
 def pack_whole(frames: np.ndarray, codec: str) -> Packed:

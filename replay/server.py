@@ -213,9 +213,9 @@ def _check_packed(chunk: Chunk, layout: Layout) -> None:
     for name, packed in chunk.packed.items():
         check_array(name, packed.data, (packed.data.size,), "uint8")
         check_array(f"sizes of {name}", packed.sizes, chunk.streams.shape, "int64")
-        packing.check_column(packed, name, layout)
+    packing.check_columns(chunk.packed, layout)
     if packing.checksum(chunk.packed.values()) != chunk.checksum:
-        raise BadValueError("the checksum of its images is wrong")
+        raise BadValueError("the checksum of its images or items is wrong")
 
 
 def _check_priorities(priorities: np.ndarray, count: int) -> None:
