@@ -29,7 +29,7 @@ from .fields import (
 )
 from .import_paths import ImportPath
 from .self_play import Contestant, SelfPlayConfig, function_paths
-from .sets import SetConfig
+from .sets import WHOLE, Sets
 
 _TRAINING_PARTS = ("actors.exploration", "learner.optimizer")  # which playing never runs
 # The keys that name a part of the agent, as `NAME` or as `{id: NAME, kwargs: {…}}`.
@@ -73,7 +73,7 @@ class EnvConfig(Section):
     first."""
     fields: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
     """The keys of a `Dict` observation that the agent sees. `null` is all."""
-    sets: dict[Annotated[str, Field(min_length=1)], SetConfig] = Field(default={})
+    sets: Sets = Field(default={})
     """[Fields whose rows are items](sets.md), as in `{jobs: {pick: true}}`. A `Sequence` is a set
     in any case. A bare observation is called `observation`."""
     mask: Annotated[str, Field(pattern=f"^({MASK_CHOICES})$")] | None = "auto"
@@ -125,6 +125,14 @@ class EnvConfig(Section):
             return self.model_validate({"mask": None} | settings)
         except ValidationError as error:
             raise ValueError(explain(error, "evaluation.env.")) from None
+
+    @model_validator(mode="after")
+    def _sets_are_among_fields(self) -> Self:
+        for name, one in self.sets.items() if self.fields else ():
+            for part in (name, *one.fields):
+                if {part, part.partition("/")[0]}.isdisjoint((*(self.fields or ()), WHOLE)):
+                    raise ValueError(f"env.fields: leaves out {part}, which env.sets names")
+        return self
 
     @model_validator(mode="after")
     def _index_can_be_added(self) -> Self:

@@ -16,7 +16,7 @@ Pairs = list[tuple[str, Any]]  # keys and values, which are set in turn
 
 EXTENDS = "extends"
 PARTS = (*AGENT_PARTS, "start.demonstrations")
-_MAPPINGS = ("env.kwargs", "env.metrics", "evaluation.env")
+_MAPPINGS = ("env.kwargs", "env.metrics", "env.sets", "evaluation.env")
 # The starts of keys that set one entry of a mapping, or one argument of a part.
 ENTRY_KEYS = (*(f"{key}." for key in _MAPPINGS), *(f"{key}.kwargs." for key in PARTS))
 REMOVED = "agent.custom"  # which copies of older runs' configs state as null

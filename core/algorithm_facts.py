@@ -34,7 +34,8 @@ class AlgorithmFacts:
     acting_parameters: int = 0
     trained_parameters: int = 0
     buffer_bytes: int = 0  # in the learner, such as a reservoir's
-    activations: int = 0  # float32 values that an update holds for one row
+    activations: int = 0  # float32 values that an update holds for one row, with one item in a set
+    item_activations: dict[str, int] = field(default_factory=dict)  # for each further one, by set
     warnings: tuple[str, ...] = ()
     rebuilt_state: int = 0  # values at the end of the state's last axis, that a burn-in gives
 

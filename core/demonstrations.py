@@ -1,12 +1,14 @@
 """Demonstrated episodes as they are stored and sent: one table of rows, episode after episode.
 
-As in a run, row t holds observation t with the action and the reward that led to it.
+As in a run, row t holds observation t with the action and the reward that led to it. Sets, and
+the actions that pick from them, are in the agent's form.
 """
 
 import numpy as np
 
 from .errors import BadValueError
 from .experience import PREVIOUS_ACTION, REWARD, TERMINATED, Arrays
+from .sets import gather_items, legal_picks
 from .spec import MASK, EnvSpec, check_finite
 from .trees import Tree, flatten
 
@@ -23,9 +25,14 @@ def episode_rows(
     for leaf in spec.leaves:
         leaf.check(observation[leaf.name])
     check_finite(REWARD, reward)
-    masks = observation[MASK][:-1] if spec.mask_source else None
+    if spec.picked:
+        observation = observation | {MASK: legal_picks(spec, observation)}
+    masks = observation[MASK][:-1] if spec.has_masks else None
     if not (legal := spec.action_space.allows(action, masks)).all():
         raise BadValueError(f"the action of step {legal.argmin()} is not legal")
+    observation, picks = gather_items(spec, observation)
+    if picks is not None:
+        action = ((picks[:-1] == action[:, None]) & observation[MASK][:-1]).argmax(-1)
     steps = flatten(PREVIOUS_ACTION, action) | {REWARD: reward.astype(np.float64)}
     rows = observation | {name: np.insert(one, 0, 0, 0) for name, one in steps.items()}
     last = np.arange(len(reward) + 1) == len(reward)

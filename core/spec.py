@@ -212,6 +212,8 @@ class ItemSet:
     flags: Path | None = None  # of a leaf that says which rows hold an item
     padding: float = 0.0  # without flags, a row of nothing but this value holds none
     pick: bool = False  # whether the first actions are its rows
+    # Whether only defaults say which rows hold an item, so that a mask can prove them wrong.
+    assumed: bool = field(default=False, compare=False)
 
     @property
     def column(self) -> str:
@@ -223,7 +225,8 @@ class ItemSet:
 class MemoryHints:
     """What a little random play says about the memory that a run will need."""
 
-    compression: float | None = None  # packed ÷ raw bytes of its images
+    compression: float | None = None  # packed ÷ raw bytes of its images and items
+    items: dict[str, int] = field(default_factory=dict)  # the most to expect in each set
     episode_steps: float | None = None  # None if no episode ended
     library_bytes: int = 0  # that the environment took to load
     atari: bool = False  # whether ale-py's vector steps it, in threads and with no workers

@@ -13,11 +13,11 @@ import numpy as np
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import Arrays
 from ..core.figures import Figures
-from ..core.sets import legal_picks
 from ..core.spec import MASK, WAY_OUT, EnvSpec, check_finite
 from ..core.trees import Tree
 from ..processes.user_code import OwnDirectory
 from .contract import explain_breach
+from .sets import checked_picks
 
 Seeds = int | Sequence[int | None] | None
 Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
@@ -140,7 +140,7 @@ def check_step(step: Step, spec: EnvSpec) -> Step:
     if spec.mask_source and not (step.observation[MASK].any((1, 2)) | step.last).all():
         raise BadValueError(f"{MASK} allows no action, but the episode has not ended. {WAY_OUT}")
     if spec.picked:
-        step.observation[MASK] = legal_picks(spec, step.observation)
+        step.observation[MASK] = checked_picks(spec, step.observation, step.last)
     return step
 
 

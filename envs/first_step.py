@@ -22,7 +22,6 @@ from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
 from ..core.errors import BadValueError, ConfigError, RunError
-from ..core.sets import legal_picks
 from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
 from ..core.trees import part_at
 from .batched import Step, random_steps
@@ -42,6 +41,7 @@ from .masks import (
 )
 from .precision import is_destroyed, is_narrowed, widened
 from .serial import SerialEnvs
+from .sets import checked_picks
 from .spaces import describe_spaces, observation_mask
 from .timestamps import confirmed, only_candidate, with_timestamps
 from .wrappers import find_adapting, layers
@@ -109,9 +109,8 @@ def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, An
     if not vector:
         _note_unseen(config, env, returned[0])
     if spec.picked:
-        batch = (1,) * vector
-        first = {one.name: one.read(returned[0], batch).reshape(one.shape) for one in spec.leaves}
-        mask = legal_picks(spec, first | ({} if mask is None else {MASK: mask}))
+        mask = _first_picks(name, reader.spec, returned[0], mask, (1,) * vector)
+    _note_unpicked(config, spec)
     action = space.random(None if mask is None else mask[None], (1,), rng=None)
     action = space.to_env(action) if vector else space.each_for_env(action)[0]
     check_returned(name, returned := env.step(action), STEP)
@@ -129,6 +128,28 @@ def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, An
             fix = {"fix": f"If it marks the legal actions, set env.mask={place}."}
             _log.info("%s of %s is not used as a mask", place, name, extra=fix)
     return found, returned[0]
+
+
+def _first_picks(
+    env_id: str, spec: EnvSpec, observation: Any, mask: np.ndarray | None, batch: tuple[int, ...]
+) -> np.ndarray:
+    first = {one.name: one.read(observation, batch).reshape(1, *one.shape) for one in spec.leaves}
+    first |= {} if mask is None else {MASK: mask[None]}
+    try:
+        return checked_picks(spec, first, np.zeros(1, bool))[0]
+    except BadValueError as error:
+        raise ConfigError(f"env.sets: in {env_id}, {error}") from None
+
+
+def _note_unpicked(config: EnvConfig, spec: EnvSpec) -> None:
+    """A `Sequence` needs no settings, but without `pick` its indices could not be learned."""
+    for items in () if spec.picked or spec.action_tree else spec.sets:
+        if (name := items.name) not in config.sets:
+            _log.warning(
+                "%s is a set, so the agent cannot tell an item's index. If the action is one, set "
+                "env.sets.%s.pick=true. If not, env.sets.%s.pick=false ends this warning",
+                *[name] * 3,
+            )
 
 
 def _first_info(info: dict[str, Any], spec: EnvSpec) -> dict[str, Any]:

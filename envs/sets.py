@@ -3,14 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from ..configs.sets import MAX_ITEMS, SetConfig
-from ..core.errors import ConfigError, suggest
-from ..core.sets import resized, rooms
-from ..core.spec import EnvSpec, InSequence, ItemSet, Leaf
+import numpy as np
+
+from ..configs.sets import MAX_ITEMS, WHOLE, SetConfig
+from ..core.errors import BadValueError, ConfigError, suggest
+from ..core.experience import Arrays
+from ..core.sets import legal_picks, presence, resized, rooms
+from ..core.spec import MASK, EnvSpec, InSequence, ItemSet, Leaf
 from ..core.trees import Path
 
-WHOLE = "observation"  # the name of a bare observation
 _FLAGS = "qtroupe present"  # the last key of a `Sequence`'s flags
 # A step copies the whole room, so large items get less of it.
 _USUAL_ROOM, _LEAST_ROOM, _ROOM_BYTES = 1024, 32, 2**17
@@ -48,6 +51,55 @@ def with_sets(spec: EnvSpec, named: Mapping[str, SetConfig]) -> EnvSpec:
     return spec
 
 
+def named_sets(spec: EnvSpec) -> dict[str, SetConfig]:
+    """The value of `env.sets` that finds an agent's sets, in an instance of any size."""
+    named = {}
+    for items in spec.sets:
+        entry: dict[str, Any] = {"pick": True, "further_actions": spec.further_actions}
+        entry = entry if items.pick else {}
+        if not spec.leaves_of(items)[0].sequence:
+            entry |= {"padding": items.padding, "fields": [*map(field_name, items.paths)]}
+            entry |= {} if items.flags is None else {"present": field_name(items.flags)}
+        elif not items.pick:
+            entry["max_items"] = rooms(spec)[items.name]
+        named[items.name] = SetConfig(**entry)
+    return named
+
+
+def checked_picks(spec: EnvSpec, observation: Arrays, last: np.ndarray) -> np.ndarray:
+    """`legal_picks` for `[batch, ...]` columns, of which the `last` rows end their episodes.
+
+    It raises BadValueError if the environment's mask allows one row without an item, and forbids
+    another. That row then has a meaning, and the agent would never choose it.
+    """
+    items, legal, mask = spec.picked, legal_picks(spec, observation), observation.get(MASK)
+    if not (items and items.assumed) or mask is None or not (lost := mask > legal).any():
+        return legal
+    absent = ~presence(spec, items, observation)
+    singled = lost.any(-1) & (absent > mask[..., : absent.shape[-1]]).any(-1)
+    singled = np.transpose(np.transpose(singled) & ~last)
+    if not singled.any():
+        return legal
+    row, key = int(lost[singled][0].argmax()), f"env.sets.{items.name}"
+    allows = f"{spec.mask_name} allows the action {row + spec.action_start}"
+    if items.flags is None:
+        raise BadValueError(
+            f"{allows}, whose row of {items.name} is all zeros, and so counts as padding. If it is "
+            f"an item, name a field of flags in {key}.present, or pad with another value and set "
+            f"{key}.padding to that. If it is none, set {key}.padding=0."
+        )
+    raise BadValueError(
+        f"{allows}, and {items.name} has only {(~absent)[singled][0].sum()} items. "
+        + (
+            f"If the last actions are no items, such as a wait, set {key}.further_actions="
+            f"{spec.actions - row}, or to their number if there are more."
+            if lost[singled][0, row:].all() or not mask[singled][0, row - 1]
+            else "If it opens a new item, show a blank one for it in the Sequence."
+        )
+        + f" If it means nothing, set {key}.further_actions=0."
+    )
+
+
 def _under(spec: EnvSpec, path: Path) -> list[tuple[int, Leaf]]:
     return [(i, leaf) for i, leaf in enumerate(spec.leaves) if leaf.path[: len(path)] == path]
 
@@ -66,10 +118,10 @@ def _find(spec: EnvSpec, key: str, name: str) -> Path:
 
 def _with_sequence(spec: EnvSpec, key: str, path: Path, config: SetConfig) -> EnvSpec:
     for name in ("padding", "present", "fields"):
-        if getattr(config, name):
+        if getattr(config, name) not in (None, ()):
             raise ConfigError(f"{key}.{name}: is for a padded table, and this is a Sequence")
     *tables, flags = (leaf.path for _, leaf in _under(spec, path))
-    items = ItemSet(field_name(path), tuple(tables), flags)
+    items = ItemSet(field_name(path), tuple(tables), flags, assumed=config.further_actions is None)
     spec = replace(spec, sets=(*spec.sets, items))
     room = config.max_items or rooms(spec)[items.name]
     if config.pick:
@@ -106,7 +158,8 @@ def _with_table(spec: EnvSpec, key: str, path: Path, config: SetConfig) -> EnvSp
     ]:
         raise ConfigError(f"{key}.present: {config.present} should have the shape {rows}")
     leaves = tuple(_as_table(key, leaf) if leaf in tables else leaf for leaf in spec.leaves)
-    items = ItemSet(field_name(path), tuple(one.path for one in tables), flags, config.padding)
+    paths, assumed = tuple(one.path for one in tables), flags is None and config.padding is None
+    items = ItemSet(field_name(path), paths, flags, config.padding or 0.0, assumed=assumed)
     return _picking(replace(spec, leaves=leaves, sets=(*spec.sets, items)), key, config)
 
 

@@ -13,13 +13,16 @@ import numpy as np
 
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import PREVIOUS_ACTION, STATE, Arrays
+from ..core.sequences import padded, unpadded
+from ..core.sets import legal_picks, resized
 from ..core.spec import MASK, EnvSpec
-from ..core.trees import Tree, at_rows, flatten, map_tree, nest, unflatten
+from ..core.trees import Tree, at_rows, flatten, map_tree, nest, part_at, unflatten
 from ..envs.batched import Options, Seeds, Step, per_env_seeds
 from ..envs.copies import innermost
 from ..envs.masks import AUTO, mask_choice
 from ..envs.pool.env_pool import EnvPool, PooledEnvs
 from ..envs.serial import SerialEnvs
+from ..envs.sets import named_sets
 from ..envs.spaces import describe_spaces
 from .players import move_generator, with_random_moves
 from .rounds import Player, Recorder, Round, Scores, Tape, episode_limit
@@ -125,7 +128,8 @@ class EpisodeCollector(contextlib.AbstractContextManager["EpisodeCollector"]):
             raise ConfigError(
                 f"envs: the policy was trained with a mask, so make the pool with mask={wanted!r}"
             )
-        spec = describe_spaces(_NAME, *spaces, mask, scaled=False)
+        sets = policy.sets if isinstance(policy, EpsilonGreedy) else None
+        spec = describe_spaces(_NAME, *spaces, mask, scaled=False, sets=sets)
         if spec.action_space.flags:
             spec = dataclasses.replace(spec, mask_source=spec.mask_source or "info")
         self._envs = (
@@ -265,7 +269,7 @@ class _UserPlayer(Player):
 
     def _shown(self, rows: Arrays) -> dict[str, Any]:
         """The observation and the mask of `[row, player, ...]` columns, as a user gets them."""
-        leaves = {leaf.path: rows[leaf.name][:, 0] for leaf in self._spec.leaves}
+        leaves = {padded(leaf).path: rows[leaf.name][:, 0] for leaf in self._spec.leaves}
         shape = len(next(iter(leaves.values()))), self._spec.actions
         mask = rows[MASK][:, 0] if MASK in rows else np.ones(shape, bool)
         return {"observation": nest(leaves), "action_mask": mask}
@@ -328,6 +332,7 @@ class EpsilonGreedy:
         agent, shape = policy.runner.agent, policy.runner.state_shape
         agent.env.require_one_player("EpsilonGreedy")
         self.mask = mask_choice(agent.env)  # where a collector must look for the legal actions
+        self.sets = named_sets(agent.env)  # and which fields hold items
         self.initial_state = np.zeros(shape, np.float32) if shape else None
         # Its own, or `load` would change the caller's.
         self._policy, self._epsilon = type(policy)(type(policy.runner)(agent)), epsilon
@@ -344,6 +349,10 @@ class EpsilonGreedy:
 
     def __call__(self, turn: Turn) -> Choice:
         spec, episodes, mask = self._policy.runner.agent.env, turn.episodes, turn.action_mask
+        observation, previous = turn.observation, turn.previous_action
+        if spec.picked:  # from a set of any size. The index of an earlier item means nothing.
+            previous = spec.action_space.none(episodes.shape)
+            spec = resized(spec, {spec.picked.name: max(1, mask.shape[1] - spec.further_actions)})
         if mask.shape[1] != spec.actions:
             raise ValueError(f"the policy has {spec.actions} actions, and the environment has not")
         epsilons = turn.settings.get("epsilon", np.full(len(episodes), self._epsilon))
@@ -351,12 +360,16 @@ class EpsilonGreedy:
             raise ValueError("epsilon: should be between 0 and 1")
         if spec.mask_source == "observation":  # the collector may not know its key
             mask = mask & spec.mask_for(turn.observation, None, episodes.shape)
+        if spec.sets:
+            columns = {one.name: part_at(observation, padded(one).path) for one in spec.leaves}
+            observation = unpadded(spec, columns, batched=True)
+            mask = legal_picks(spec, columns | {MASK: mask}) if spec.picked else mask
 
         first = turn.time == 0
-        state = self._policy.reader.columns_of(turn.previous_action, turn.state, len(episodes))
+        state = self._policy.reader.columns_of(previous, turn.state, len(episodes))
         for leaf, kept in self._stacks.items():
             state[leaf.name] = np.stack([kept.get(one, leaf.example(1)[0]) for one in episodes])
-        decision = self._policy.step_batch(turn.observation, state, turn.reward, mask, first)
+        decision = self._policy.step_batch(observation, state, turn.reward, mask, first)
         for leaf, kept in self._stacks.items():
             kept |= zip(episodes, map(np.copy, decision.state[leaf.name]), strict=True)
 
@@ -366,7 +379,10 @@ class EpsilonGreedy:
                 self._generators[episodes[row]] = move_generator(turn.seeds[row])
             chances[row] = epsilons[row], self._generators[episodes[row]]
         if chances:
-            greedy = at_rows(unflatten(PREVIOUS_ACTION, decision.state), np.s_[:, None])
+            # The state counts a pick as the agent does.
+            pick = action - spec.action_start if spec.picked else None
+            greedy = unflatten(PREVIOUS_ACTION, decision.state) if pick is None else pick
+            greedy = at_rows(greedy, np.s_[:, None])
             actions = with_random_moves(spec.action_space, greedy, mask[:, None], chances)
             action = spec.action_space.to_env(at_rows(actions, np.s_[:, 0]))
         return Choice(action, decision.state.get(STATE), decision.outputs)

@@ -13,9 +13,10 @@ from ..configs.import_paths import ImportPath
 from ..core import seeds
 from ..core.action_space import ActionSpace
 from ..core.errors import BadValueError, ConfigError
+from ..core.sequences import unpadded
 from ..core.sets import agent_actions
 from ..core.spec import MASK, EnvSpec
-from ..core.trees import Tree, at_rows, map_tree, nest
+from ..core.trees import Tree, at_rows, map_tree
 from ..envs.batched import Step
 from ..envs.serial import SerialEnvs
 from ..games import game_rules
@@ -95,7 +96,7 @@ class FunctionPlayer(Player):
         if isinstance(self._envs, SerialEnvs):  # with its text and its mask too
             observation = copy.deepcopy(self._envs.shown[step.envs[row]])
         else:
-            observation = nest({leaf.path: seen[leaf.name] for leaf in self._spec.leaves})
+            observation = unpadded(self._spec, seen)
         given = observation, {}, space, seen.get(MASK), self._clip
         return call_function(self._key, self._path, self._function, *given)
 

@@ -17,7 +17,7 @@ from ..core.experience import (
     Batch,
     PolicyStep,
     action_columns,
-    observation_columns,
+    seen_columns,
 )
 from ..core.trees import unflatten
 from ..envs.batched import Step
@@ -60,14 +60,15 @@ class DemonstrationTable:
         starts, envs = np.append(0, ends[:-1]), np.arange(len(ends))
         facts = dataclasses.replace(plan.facts.algorithm, outputs={})
         builder = ChunkBuilder(plan.config, plan.spec, facts, len(envs))
-        state = ActorState(plan.spec, facts.state_shape, plan.agent.input_reward_clip, len(envs))
+        gathered = dataclasses.replace(plan.spec, sets=())  # the rows have the agent's form
+        state = ActorState(gathered, facts.state_shape, plan.agent.input_reward_clip, len(envs))
         table = Table(layout, int(ends[-1]), 0, 0, self._rng)
         streams = Streams(len(envs), layout.depth)
         if runner:
             runner.load(self._weights())
         for time in range((ends - starts).max() + layout.block_length):
             now = np.minimum(starts + time, ends - 1)
-            observation = {name: rows[name][now] for name in observation_columns(plan.spec)}
+            observation = {name: rows[name][now] for name in seen_columns(plan.spec)}
             flags = rows[LAST][now - 1], rows[LAST][now], rows[TERMINATED][now]
             step = Step(envs, observation, rows[REWARD][now], *flags)
             read = rows.get(INPUT_REWARD, rows[REWARD])[now]

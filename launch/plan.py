@@ -7,6 +7,7 @@ from ..configs.schema import Config
 from ..configs.self_play import kind_of
 from ..core.errors import ConfigError
 from ..core.experience import Layout, count_bytes
+from ..core.sets import resized
 from ..core.spec import EnvSpec
 from ..protocol.codec import MAX_HEADER_BYTES, MAX_MESSAGE_BYTES
 from ..protocol.messages import RunFacts
@@ -20,18 +21,19 @@ _RECORD_OVERHEAD = 64  # its span, key and priority
 
 
 def make_plan(config: Config, facts: RunFacts) -> Plan:
-    """Refuses what no message could carry. Images count only once the hints know their size."""
+    """Refuses what no message could carry. Images and items count once the hints know them."""
     spec, hints, defaults = facts.spec, facts.hints, facts.algorithm.defaults
     config = with_defaults(config, defaults)
     _check_sides(config, spec)
     agent = AgentSpec(config, choose_network(config, spec, defaults.sequences))
-    layout = choose_layout(config, spec, facts.algorithm)
+    whole = choose_layout(config, spec, facts.algorithm)
+    layout = choose_layout(config, usual_spec(facts), facts.algorithm)
     if defaults.items == "rollouts":
         size = config.actors.envs * (layout.block_length + layout.stack) * count_bytes(layout.rows)
         sequences = -(-layout.block_length // config.agent.sequence_length) + 1
         size += config.actors.envs * sequences * count_bytes(layout.records)
         _check_fits(size, "actors.envs or agent.rollout_length")
-        return Plan(agent, facts, layout, 1, size)
+        return Plan(agent, facts, whole, 1, size, layout)
     row = count_bytes(layout.rows) + count_bytes(layout.records) + _RECORD_OVERHEAD
     _check_fits(
         config.actors.envs * layout.block_length * row, "actors.envs or replay.block_length"
@@ -43,7 +45,7 @@ def make_plan(config: Config, facts: RunFacts) -> Plan:
     )
     if layout.packed:
         # Twice the mean is more than any item's blocks.
-        worst = 2 * _batch_bytes(config, layout, 1)
+        worst = 2 * _batch_bytes(config, whole, 1)
         prefetch = max(1, int(min(prefetch, _MAX_BYTES / worst, _IMAGE_REQUEST_BYTES / expected)))
     keys = "replay.block_length" if layout.packed else "learner.prefetch"
     _check_fits(prefetch * expected, f"learner.batch_size or {keys}")
@@ -54,7 +56,13 @@ def make_plan(config: Config, facts: RunFacts) -> Plan:
             f"replay.max_bytes: should be at least {least:,}, to hold the blocks that are under "
             "way. Or lower actors.envs or replay.block_length."
         )
-    return Plan(agent, facts, layout, prefetch, expected)
+    return Plan(agent, facts, whole, prefetch, expected, layout)
+
+
+def usual_spec(facts: RunFacts) -> EnvSpec:
+    """The spec whose sets have room for only the items to expect."""
+    known = facts.hints.items
+    return resized(facts.spec, {one.name: known.get(one.name, 1) for one in facts.spec.sets})
 
 
 def acting_networks(config: Config) -> int:

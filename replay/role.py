@@ -23,8 +23,9 @@ def build_replay(place: Place) -> Building[Work]:
         snapshots = Snapshots(series, config.checkpoint.every)
         place.cleanup.callback(snapshots.close)
     layout, incarnation = place.plan.layout, place.member.incarnation
+    usual = place.plan.usual_layout
     server = ReplayServer(
-        config, layout, place.listen(), incarnation, place.index, snapshots, place.timed
+        config, layout, place.listen(), incarnation, place.index, snapshots, place.timed, usual
     )
     if place.welcome.has_trained and not len(server.table):
         _log.warning("no snapshot in %s, so it fills anew", place.checkpoints)

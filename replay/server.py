@@ -34,8 +34,9 @@ class ReplayServer:
         index: int = 0,
         snapshots: Snapshots | None = None,
         timed: bool = False,
+        usual: Layout | None = None,
     ) -> None:
-        empty = functools.partial(Shard, config, layout, index, timed)
+        empty = functools.partial(Shard, config, layout, index, timed, usual)
         self.shard = snapshots.restore(empty) if snapshots else empty()
         for slot in self.shard.senders.keys() - range(config.actors.count):
             self.shard.forget(slot)  # a resumed run has fewer actors

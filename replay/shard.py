@@ -93,13 +93,21 @@ class Shard:
     """One replay process's state: its table, senders, rate limiter and random stream.
 
     `replay.max_ratio` applies only if the run may be `timed`, that is, depend on the roles' speeds.
+    `usual` is the plan's `usual_layout`, where that differs.
     """
 
-    def __init__(self, config: Config, layout: Layout, index: int = 0, timed: bool = False) -> None:
+    def __init__(
+        self,
+        config: Config,
+        layout: Layout,
+        index: int = 0,
+        timed: bool = False,
+        usual: Layout | None = None,
+    ) -> None:
         replay, learner = config.replay, config.learner
         self.rng = seeds.generator(config.seed, "replay", index)
         max_bytes = replay.max_bytes // replay.shards if replay.max_bytes else math.inf
-        limit = max_bytes, reserve_bytes(config, layout)
+        limit = max_bytes, reserve_bytes(config, usual or layout)
         self.table = Table(
             layout, replay.shard_capacity, replay.alpha, replay.beta, self.rng, *limit
         )

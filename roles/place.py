@@ -39,6 +39,7 @@ class Plan:
     layout: Layout
     prefetch: int  # batches in a request: `learner.prefetch`, or fewer of large images
     batch_bytes: float  # the expected size on the wire of one whole batch, or one actor's rollouts
+    usual_layout: Layout  # for sizes alone: its sets have room for only the items to expect
 
     @property
     def config(self) -> Config:

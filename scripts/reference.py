@@ -16,6 +16,7 @@ from qtroupe.configs.changes import LIMITED_KEYS, RESUMABLE_KEYS
 from qtroupe.configs.fields import PREFIX, option_defaults
 from qtroupe.configs.loading import MAX_CHAIN, describe_presets
 from qtroupe.configs.schema import FIELDS
+from qtroupe.configs.sets import SetConfig
 from qtroupe.configs.yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
 from qtroupe.tools.scaffold import value_schemas
 
@@ -105,6 +106,11 @@ def reference_page() -> str:
     ]
     shared = [key for key in forms if key not in ALGORITHM_KEYS]
     lines += [_row(key, FIELDS[key], FIELDS[key].default, forms[key]) for key in shared]
+    lines += ["\n## Keys of a set\n", "Each entry of `env.sets` names [a set](sets.md).", _TABLE]
+    entry = forms["env.sets"]["additionalProperties"]["properties"]
+    for name, field in SetConfig.model_fields.items():
+        form = entry[name].get("anyOf", [entry[name]])[0]
+        lines.append(_row(f"env.sets.NAME.{name}", field, field.default, form))
     lines += [
         "\n## Keys of each algorithm\n",
         "`check` and the start of a run name a key that you set and the algorithm ignores.",

@@ -32,6 +32,7 @@ from ..processes.watchdog import raising_if_stuck
 from ..tracking.summary import yardstick
 from ..tracking.warm_start import read_new_layers
 from .mistakes import RandomPlay, likely_mistakes
+from .set_advice import describe_sets, format_set
 
 _ENVS = 4
 _STEPS, _SECONDS = 10_000, 2.0  # of all copies together
@@ -100,7 +101,9 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
                 "input": _describe_input(plan.agent, leaf, encoder),
             }
             for leaf, encoder in zip(spec.leaves, plan.agent.network.encoders, strict=True)
+            if not (leaf.sequence and leaf.sequence.counts)
         ],
+        "sets": list(describe_sets(spec, play.sample.columns())),
         "notes": [*notes, *_other_changes(plan.agent)],
         "actions": None if spec.action_tree else spec.actions,
         "action_space": str(gymnasium_space(spec.action_space)),
@@ -160,6 +163,7 @@ def format_check(report: dict[str, Any]) -> str:
             f"the network gets it {leaf['input']}"
             for leaf in report["observation"]
         ),
+        *map(format_set, report["sets"]),
         *report["notes"],
         f"actions: {report['actions'] or report['action_space']}{masked}{team}",
         *[f"  {report['choices']}"] * bool(report["choices"]),
@@ -283,6 +287,8 @@ def check_copies(config: Config, spec: EnvSpec) -> None:
 
 def _describe_space(leaf: Leaf) -> str:
     """A leaf as its space: categories as Gymnasium writes them, and any other as an array."""
+    if leaf.in_set:
+        return f"items of {_describe_space(leaf.item)}"
     if not leaf.sizes:
         return f"{leaf.dtype}{list(leaf.shape)}"
     sizes, starts = (np.reshape(one, leaf.shape).tolist() for one in (leaf.sizes, leaf.starts))
@@ -292,12 +298,20 @@ def _describe_space(leaf: Leaf) -> str:
 
 def _describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
     """What the built-in encoder makes of a leaf."""
+    if not (leaf.in_set or leaf in agent.env.plain_leaves):
+        return "as a flag for each item"
+    if leaf.in_set:
+        return f"item by item, {_describe_form(leaf.item, plan)}"
     stack = [f"with the {leaf.stack - 1} frames before"] * (leaf.stack > 1)
     if encoder := agent.network.custom_encoder:
         return ", ".join([*stack, f"as it is, to {encoder.id}"])
+    return ", ".join([*stack, _describe_form(leaf, plan)])
+
+
+def _describe_form(leaf: Leaf, plan: EncoderPlan) -> str:
     if plan.kind in ("one_hot", "embedding", "beliefs"):
         forms = {"one_hot": "one-hot", "embedding": "embedded"}
-        return ", ".join([*stack, forms.get(plan.kind, "with card beliefs")])
+        return forms.get(plan.kind, "with card beliefs")
     if plan.kind in ("flat", "calendar"):
         count = math.prod(leaf.seen_shape)
         form = f"flattened to {count:,} numbers" if len(leaf.seen_shape) > 1 else "as numbers"
@@ -315,7 +329,7 @@ def _describe_input(agent: AgentSpec, leaf: Leaf, plan: EncoderPlan) -> str:
         "divided by 255": plan.scale != 1,
         "rounded to float32": leaf.dtype == "float64" and not plan.normalize,
     }
-    return ", ".join([*stack, form, *(text for text, applies in changes.items() if applies)])
+    return ", ".join([form, *(text for text, applies in changes.items() if applies)])
 
 
 def _describe_choices(algorithm: object) -> str | None:

@@ -17,13 +17,14 @@ from gymnasium.envs.registration import EnvSpec as Registration
 from ..configs.import_paths import ImportPath
 from ..core.errors import ConfigError, require_extra
 from ..core.readable import readable
-from ..core.spec import MASK, EnvSpec
+from ..core.sequences import ITEMS, PRESENT, padded
+from ..core.spec import MASK, EnvSpec, Leaf
 from ..core.trees import Path as Keys
 from ..core.trees import map_tree, place_name
 from ..envs.making import modules_of
 from ..envs.native import NativeEnvs
 from ..envs.opening import single_spaces
-from ..envs.spaces import gymnasium_space
+from ..envs.spaces import as_space, build, gymnasium_space
 from ..evaluation.rounds import Episode, Recorder, Round, finish
 from ..evaluation.scoring import Dealer
 from ..processes.user_code import OwnDirectory, build_afresh
@@ -101,7 +102,7 @@ class _EpisodeFormat:
 
     def __init__(self, space: gym.Space, spec: EnvSpec) -> None:
         self._spec = spec
-        self.space, self._tree = self._select(space, {one.path: one for one in spec.leaves})
+        self.space, self._tree = self._select(space, {padded(one).path: one for one in spec.leaves})
         actions = spec.action_space
         self.action_space, self._action_tree = self._select(
             gymnasium_space(actions), {one.path: one for one in actions.leaves}
@@ -110,7 +111,7 @@ class _EpisodeFormat:
     def columns(self, episode: Episode) -> dict[str, Any]:
         """A recorded episode. Like a run, Minari has one more observation than steps."""
         rows, (rewards, terminated, truncated) = episode.rows, episode.step_results()
-        apart = self._spec.mask_source not in (None, "observation")
+        apart = self._spec.has_masks and self._spec.mask_source != "observation"
         return {
             "observations": map_tree(lambda leaf: rows[leaf.name][:, 0], self._tree),
             "actions": map_tree(
@@ -124,6 +125,10 @@ class _EpisodeFormat:
 
     def _select(self, space: Any, known: dict[Keys, Any], path: Keys = ()) -> tuple[Any, Any]:
         """The stored space, and a tree of the same form with the `Leaf` for each array."""
+        if isinstance(space, gym.spaces.Sequence) and (flags := known.get((*path, PRESENT))):
+            # Minari has no such space.
+            items = build(space.feature_space, lambda at, _: _table(known.get(at)), (*path, ITEMS))
+            space = as_space({ITEMS: items, PRESENT: _table(flags)})
         if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
             return space, known.get(path)
         named = isinstance(space, gym.spaces.Dict)
@@ -139,6 +144,19 @@ class _EpisodeFormat:
         if named:
             return gym.spaces.Dict(list(spaces.items())), tree
         return gym.spaces.Tuple(spaces.values()), tuple(tree.values())
+
+
+def _table(leaf: Leaf | None) -> gym.Space | None:
+    """The space of one array of a padded `Sequence`. Its items' bounds might exclude the zeros."""
+    if leaf is None:
+        return None
+    dtype: Any = leaf.numpy_dtype
+    if leaf.sizes:
+        sizes = np.broadcast_to(np.reshape(leaf.sizes, leaf.item.shape), leaf.shape)
+        return gym.spaces.MultiDiscrete(sizes, dtype, start=leaf.example(1)[0])
+    if dtype.kind in "iu":
+        return gym.spaces.Box(np.iinfo(dtype).min, np.iinfo(dtype).max, leaf.shape, dtype)
+    return gym.spaces.Box(*((0, 1) if dtype.kind == "b" else (-np.inf, np.inf)), leaf.shape, dtype)
 
 
 def _storable_key(key: Any, taken: set[Any]) -> str:

@@ -9,10 +9,12 @@ import numpy as np
 from ..configs.schema import Config
 from ..core.errors import suggest
 from ..core.figures import NASH_CONV, RATING, Figures
+from ..core.sets import presence
 from ..core.spec import IMAGE_MIN_SIDE, EnvSpec, Leaf
 from ..envs.batched import BatchedEnvs, random_steps
 from ..envs.timestamps import timestamp_sized
 from ..evaluation.lineups import LOST, WON
+from .set_advice import Sample, advise_on_sets
 
 if TYPE_CHECKING:
     from ..agents.algorithm import Algorithm
@@ -36,6 +38,7 @@ class RandomPlay:
         self.seats: list[int] = []  # of those returns, in a game with sides
         self.figures: list[Figures] = []  # of the episodes that ended
         self.extremes: dict[str, np.ndarray] = {}  # each element's least and greatest value
+        self.sample = Sample(spec)
 
     def record(
         self, envs: BatchedEnvs, seed: int, steps: int, seconds: float, until_end: bool = False
@@ -45,6 +48,7 @@ class RandomPlay:
             for name, values in step.observation.items():
                 rows = np.concatenate([values, self.extremes.get(name, values)])
                 self.extremes[name] = np.stack([rows.min(0), rows.max(0)])
+            self.sample.add(step)
             moved = step.select(~step.first)
             columns = moved.envs, moved.score, moved.learned_reward, moved.last
             for env, score, reward, last in zip(*(one.tolist() for one in columns), strict=True):
@@ -68,7 +72,13 @@ class RandomPlay:
         return min(scores), max(scores)
 
     def range_of(self, leaf: Leaf) -> tuple[float, float]:
-        return float(self.extremes[leaf.name].min()), float(self.extremes[leaf.name].max())
+        """For a set's leaf, that of its items."""
+        values = self.extremes[leaf.name]
+        for items in [one for one in self.spec.sets if leaf.path in one.paths]:
+            seen = self.sample.columns()
+            if (present := presence(self.spec, items, seen)).any():
+                values = seen[leaf.name][present]
+        return float(values.min()), float(values.max())
 
 
 def likely_mistakes(algorithm: "Algorithm", config: Config, seen: RandomPlay) -> Iterator[str]:
@@ -122,11 +132,19 @@ def _in_figures(config: Config, seen: RandomPlay) -> Iterator[str]:
 def _in_observations(config: Config, seen: RandomPlay) -> Iterator[str]:
     # As in rock, paper, scissors, where there is nothing to see.
     one_move = seen.spec.sides and max(map(len, seen.episodes)) == 1
-    for leaf in seen.spec.game_leaves:
+    spec, network = seen.spec, config.agent.network
+    advice = [*advise_on_sets(spec, config.env.sets, seen.sample.columns())]
+    # A user's own encoder may treat tables in any way, and OpenSpiel's cannot be sets.
+    if network.encoder or config.env.library == "openspiel":
+        advice = [(leaves, text) for leaves, text in advice if not leaves]
+    yield from (text for _, text in advice)
+    tables = [leaf for leaves, _ in advice for leaf in leaves]
+    flags = {items.flags for items in spec.sets}
+    for leaf in [one for one in spec.game_leaves if one.path not in flags]:
         largest = max(map(abs, seen.range_of(leaf)))
         scaled = leaf.sizes or (leaf.height_axis is not None and leaf.dtype == "uint8")
-        network = config.agent.network
         grid = len(leaf.shape) == 2 and min(leaf.shape) >= IMAGE_MIN_SIDE
+        grid = grid and not (leaf.in_set or leaf in tables)
         if grid and leaf.height_axis is None and not (leaf.sizes or network.encoder):
             yield (
                 f"{leaf.name} is flattened, so no convolution sees it. If it is an image, make it "

@@ -13,6 +13,7 @@ from ..configs.fields import PREFIX, Options, validate_options
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import PRESETS, Overrides, load_config, read_overrides, with_defaults
 from ..configs.schema import AGENT_PARTS, FIELDS, SECTIONS, Config
+from ..configs.sets import SetConfig
 from ..configs.settings import ENTRY_KEYS, EXTENDS, dotted_values, flatten_keys
 from ..configs.yaml_text import flow_yaml
 from ..storage.drafts import drafts
@@ -83,6 +84,8 @@ def value_schemas() -> dict[str, list[Any]]:
             return [plain(one) for one in node]
         if not isinstance(node, dict):
             return node
+        if node.get("$ref", "").endswith(SetConfig.__name__):
+            return plain(resolved(node))
         if "$ref" in node:  # an import path, whose examples are its built-in names
             built_in = [{"enum": node["examples"]}] if "examples" in node else []
             whole = resolved(node) | {"required": []}  # its id may come from a base

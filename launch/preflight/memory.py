@@ -22,7 +22,7 @@ from ...processes.own_process import descendants
 from ...replay.footprint import bytes_per_step, reserve_bytes
 from ...replay.snapshots import PIECE_BYTES
 from ...roles.place import Plan
-from ..plan import acting_networks
+from ..plan import acting_networks, usual_spec
 
 _MIB = 2**20
 # Measured, with the libraries loaded and nothing else.
@@ -67,13 +67,15 @@ def _stored_bytes(plan: Plan, hints: MemoryHints) -> float:
     """The bytes that all shards hold, when they are as full as this run can make them."""
     config = plan.config
     steps = min(config.replay.capacity, config.stop.env_steps or math.inf)
-    size = steps * bytes_per_step(config, plan.layout, hints)
-    size += config.replay.shards * (hints.compression or 1) * reserve_bytes(config, plan.layout)
+    size = steps * bytes_per_step(config, plan.usual_layout, hints)
+    size += (
+        config.replay.shards * (hints.compression or 1) * reserve_bytes(config, plan.usual_layout)
+    )
     return min(size, config.replay.max_bytes or math.inf)
 
 
 def _steps_within_max_bytes(plan: Plan) -> int:
-    replay, layout = plan.config.replay, plan.layout
+    replay, layout = plan.config.replay, plan.usual_layout
     if replay.max_bytes is None:
         return replay.capacity
     room = replay.max_bytes - replay.shards * reserve_bytes(plan.config, layout)
@@ -82,15 +84,16 @@ def _steps_within_max_bytes(plan: Plan) -> int:
 
 def process_bytes(plan: Plan) -> dict[str, float]:
     """The expected memory of one process of each role."""
-    config, facts, layout = plan.config, plan.facts.algorithm, plan.layout
+    config, facts, layout = plan.config, plan.facts.algorithm, plan.usual_layout
     actors, library = config.actors, plan.hints.library_bytes
-    weights, activations = 4 * facts.acting_parameters, facts.activations
+    weights, activations = 4 * facts.acting_parameters, _activations(plan)
     row = count_bytes(layout.rows)
     torch = _TORCH + _KERNELS * plan.agent.network.convolves
     network = torch + 4 * weights
     game = _EMULATOR * plan.hints.atari
-    playing = 4 * activations + 4 * row * layout.stack
-    building = history_bytes(plan.spec, facts, layout) + 2 * layout.block_length * row
+    # An environment's own step has a set's whole room.
+    playing = 4 * activations + 4 * count_bytes(plan.layout.rows) * layout.stack
+    building = history_bytes(usual_spec(plan.facts), facts, layout) + 2 * layout.block_length * row
     workers = 0 if game else actors.workers * (_WORKER + library)
     asked = min(actors.count * actors.envs, max(actors.envs, config.inference.batch_size))
     scored = min(config.evaluation.envs, config.evaluation.episodes)
@@ -116,9 +119,16 @@ def process_bytes(plan: Plan) -> dict[str, float]:
     }
 
 
+def _activations(plan: Plan) -> int:
+    """The float32 values that an update holds for one row, with the items to expect."""
+    facts, items = plan.facts.algorithm, plan.hints.items
+    each = facts.item_activations
+    return facts.activations + sum(each[name] * (items.get(name, 1) - 1) for name in each)
+
+
 def _batch_bytes(plan: Plan) -> float:
     """The memory of a learner's unpacked batches and its update. `auto` counts as a CPU."""
-    learner, layout = plan.config.learner, plan.layout
+    learner, layout = plan.config.learner, plan.usual_layout
     items, gpu = learner.batch_size // learner.count, learner.device.startswith("cuda")
     rows, row = items * len(layout.offsets), count_bytes(layout.rows)
     packed = row - count_bytes(layout.plain_rows)
@@ -127,14 +137,14 @@ def _batch_bytes(plan: Plan) -> float:
     if gpu:  # each has a pinned copy, whose size is rounded up to a power of two
         return 3 * unpacked
     trained = rows + items * layout.offsets[0]  # without the burn-in
-    return unpacked + 2 * rows * row * layout.stack + 4 * trained * plan.facts.algorithm.activations
+    return unpacked + 2 * rows * row * layout.stack + 4 * trained * _activations(plan)
 
 
 def _rollouts_bytes(plan: Plan) -> float:
     """The same for a round's rollouts: unpacked, joined, in one pass, and in one minibatch."""
-    config, layout = plan.config, plan.layout
+    config, layout = plan.config, plan.usual_layout
     rows = config.actors.count * config.actors.envs * len(layout.offsets)
-    row, activations = count_bytes(layout.rows) * layout.stack, plan.facts.algorithm.activations
+    row, activations = count_bytes(layout.rows) * layout.stack, _activations(plan)
     return rows * (3 * row + activations) + config.learner.batch_size * (row + 4 * activations)
 
 
@@ -159,11 +169,13 @@ def _list_sizes(sizes: dict[str, float]) -> str:
 
 def describe_memory(plan: Plan, sizes: dict[str, float]) -> str:
     text = _list_sizes(sizes)
+    if items := plan.hints.items:
+        text += ", for up to " + " and ".join(f"{n:,} items in {one}" for one, n in items.items())
     if plan.has_rollouts:
         return text
     if plan.config.replay.max_bytes:
         return f"{text}. replay.max_bytes holds some {_steps_within_max_bytes(plan):,} steps"
-    if plan.layout.packed:
+    if plan.layout.packed and not plan.layout.ragged:
         worst = _stored_bytes(plan, dataclasses.replace(plan.hints, compression=1))
         text += (
             f". Frames compress to {plan.hints.compression or 1:.1%}; if they ceased to, replay "
@@ -179,7 +191,7 @@ def check_fits(plan: Plan, sizes: dict[str, float], resuming: bool = False) -> N
     """
     config, (limit, whose) = plan.config, usable_memory()
     has_table = "replay" in sizes and not plan.has_rollouts
-    needed = max(config.replay.warmup, config.learner.batch_size * plan.layout.trained_steps)
+    needed = max(config.replay.warmup, config.learner.batch_size * plan.usual_layout.trained_steps)
     if sum(sizes.values()) > limit:
         problem = f"{_list_sizes(sizes)}, but {whose} has {format_bytes(limit)}"
         keys = _SMALLER_BY | _WITH_ROLLOUTS if plan.has_rollouts else _SMALLER_BY

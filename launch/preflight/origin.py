@@ -31,7 +31,10 @@ from ...core.demonstrations import (
 from ...core.errors import BadValueError, ConfigError
 from ...core.experience import REWARD, TERMINATED, Arrays, observation_columns
 from ...core.fitting import misfit
-from ...core.spec import MASK, EnvSpec
+from ...core.ragged import join
+from ...core.sequences import padded
+from ...core.sets import resized, rooms
+from ...core.spec import MASK, EnvSpec, Leaf
 from ...core.trees import at_rows
 from ...envs.opening import open_envs
 from ...envs.spaces import describe_spaces
@@ -187,7 +190,7 @@ def gather_demonstrations(config: Config, spec: EnvSpec) -> Arrays:
             episodes.append(rows)
     if not episodes:
         raise ConfigError(f"{_KEY}: {source.id} has no episode")
-    return {name: np.concatenate([rows[name] for rows in episodes]) for name in episodes[0]}
+    return {name: join([rows[name] for rows in episodes]) for name in episodes[0]}
 
 
 def _play_function(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator[Arrays]:
@@ -235,8 +238,13 @@ def _read_dataset(source: ImportPath, config: Config, spec: EnvSpec) -> Iterator
                 "Minari and write it again."
             )
         dataset = minari.MinariDataset(folder)
-        if problem := _other_spaces(dataset, name, spec):
-            raise ConfigError(f"{_KEY}: the spaces of {name} do not fit {config.env.id}: {problem}")
+        try:
+            spec = _as_recorded(dataset, name, spec)
+        except ConfigError as error:
+            problem = str(error).removeprefix("env.id: ")
+            raise ConfigError(
+                f"{_KEY}: the spaces of {name} do not fit {config.env.id}: {problem}"
+            ) from None
         for number in range(len(dataset))[: config.start.episodes]:
             if len((episode := dataset[number]).rewards):
                 yield _recorded_rows(episode, spec, f"episode {number} of {name}", config.env.id)
@@ -250,7 +258,7 @@ def _recorded_rows(episode: Any, spec: EnvSpec, name: str, env_id: str) -> Array
     length, observations, infos = len(episode.rewards), episode.observations, episode.infos or {}
     rows = (length + 1,)
     try:
-        seen = {leaf.name: leaf.read(observations, rows) for leaf in spec.leaves}
+        seen = {leaf.name: padded(leaf).read(observations, rows) for leaf in spec.leaves}
         if spec.mask_source == "observation":
             seen[MASK] = spec.read_mask(_entry(observations, spec.mask_key), rows)
         elif spec.mask_source:  # `collect` calls any mask `action_mask`, and others keep its name
@@ -268,13 +276,23 @@ def _entry(tree: Any, path: tuple[str | int, ...]) -> Any:
     return tree
 
 
-def _other_spaces(dataset: Any, name: str, spec: EnvSpec) -> str | None:
-    """How the dataset's spaces differ from the run's. It may have further fields."""
-    try:
-        found = describe_spaces(name, dataset.observation_space, dataset.action_space, mask=None)
-    except ConfigError as error:
-        return str(error).removeprefix("env.id: ")
-    stacks = {leaf.path: leaf.stack for leaf in spec.leaves}
-    leaves = {leaf.path: leaf for leaf in found.leaves}
-    used = tuple(replace(leaves[path], stack=stacks[path]) for path in stacks if path in leaves)
-    return misfit(replace(found, leaves=used or found.leaves), spec, "learning")
+def _as_recorded(dataset: Any, name: str, spec: EnvSpec) -> EnvSpec:
+    """The run's spec with the dataset's room for items, or a ConfigError if their spaces differ
+    otherwise. The dataset may have further fields."""
+    found = describe_spaces(name, dataset.observation_space, dataset.action_space, mask=None)
+    leaves, used = {leaf.path: leaf for leaf in found.leaves}, []
+    for ours in spec.leaves:
+        if theirs := leaves.get(padded(ours).path):
+            used.append(_in_place_of(ours, theirs))
+        elif ours not in spec.plain_leaves:
+            raise ConfigError(f"it has no {padded(ours).name}")
+    found = replace(found, leaves=tuple(used) or found.leaves, sets=spec.sets)
+    if problem := misfit(found, spec, "learning"):
+        raise ConfigError(problem)
+    return resized(spec, rooms(found))
+
+
+def _in_place_of(ours: Leaf, theirs: Leaf) -> Leaf:
+    each = len(ours.sizes) if ours.in_set else None  # of one row
+    categories = {"starts": theirs.starts[:each], "sizes": theirs.sizes[:each]}
+    return replace(theirs, path=ours.path, stack=ours.stack, in_set=ours.in_set, **categories)

@@ -4,10 +4,12 @@ For a stored run, it also tries whether checkpoints and replay still fit under t
 """
 
 import contextlib
+import math
 import zlib
 from collections.abc import Collection
 from dataclasses import replace
 
+from ...actors.layout import choose_layout
 from ...configs.changes import (
     LOCAL_KEYS,
     changed_keys,
@@ -23,7 +25,7 @@ from ...core.algorithm_facts import AlgorithmFacts
 from ...core.errors import ConfigError, RunError
 from ...core.experience import Arrays, Layout, count_bytes
 from ...core.ragged import join
-from ...core.sets import gather_items
+from ...core.sets import gather_items, presence, resized, rooms
 from ...core.spec import EnvSpec, MemoryHints
 from ...envs.atari import plays_atari
 from ...envs.batched import random_steps
@@ -73,8 +75,9 @@ def preflight(
         plan = make_plan(config, RunFacts(spec, hints, algorithm, evaluation, opponents))
         if any(name != "random" for _, name in config.fixed_players):
             probe(_try_opponents, plan.config, plan, torch=True)
-        # Only a table's size depends on the hints, and only where images or records are large.
-        if plan.has_rollouts or not (plan.layout.packed or algorithm.defaults.sequences):
+        # Only sets depend on the hints, and a table's size where images or records are large.
+        large = not plan.has_rollouts and (plan.layout.packed or algorithm.defaults.sequences)
+        if not (large or spec.sets):
             return plan
         return make_plan(config, replace(plan.facts, hints=probe(_sample, plan.config, plan)))
 
@@ -132,7 +135,7 @@ def _try_opponents(config: Config, plan: Plan) -> None:
 
 
 def _sample(config: Config, plan: Plan) -> MemoryHints:
-    """Plays at random, for the length of episodes and the compression of images.
+    """Plays at random, for the length of episodes, the sizes of sets, and compression.
 
     A slow environment gives less than a block, which compresses worse. Of a game's seats, it
     follows the one that moves first.
@@ -140,33 +143,44 @@ def _sample(config: Config, plan: Plan) -> MemoryHints:
     block: list[Arrays] = []
     sizes: list[tuple[int, int]] = []
     steps = episodes = 0
-    followed = None
+    followed, most = None, dict.fromkeys(rooms(plan.spec), 1)
     with (
         contextlib.suppress(RunError),  # an actor will meet it too, under `env.on_error`
         contextlib.closing(open_envs(config.env, plan.spec, 1)) as envs,
     ):
         for rows in random_steps(envs, plan.spec, _seed(config)):
+            for one in plan.spec.sets:
+                counts = presence(plan.spec, one, rows.observation).sum(-1)
+                most[one.name] = int(counts.max(initial=most[one.name]))
             followed = rows.envs[0] if followed is None else followed
             if not len((step := rows.select(rows.envs == followed)).envs):
                 continue
             block.append(gather_items(plan.spec, step.observation).rows)
             if len(block) == plan.layout.block_length:
-                sizes, block = sizes + _sizes(block, plan.layout), []
+                sizes, block = [*sizes, _packed(block, plan.layout)], []
             steps, episodes = steps + int(not step.first[0]), episodes + int(step.last[0])
-        sizes = sizes or _sizes(block, plan.layout)
-    raw, packed = map(sum, zip((0, 0), *sizes, strict=True))
+        sizes = sizes or [_packed(block, plan.layout)]
+    items = {one: min(room, _width(most[one])) for one, room in rooms(plan.spec).items()}
+    usual = choose_layout(config, resized(plan.spec, items), plan.facts.algorithm)
+    length, packed = map(sum, zip((0, 0), *sizes, strict=True))
+    raw = length * count_bytes({name: usual.rows[name] for name in usual.packed})
     return replace(
         plan.hints,
+        items=items,
         compression=min(1, _MARGIN * packed / raw) if raw else 1,
         episode_steps=steps / episodes if episodes else None,
     )
 
 
-def _sizes(block: list[Arrays], layout: Layout) -> list[tuple[int, int]]:
-    """The raw and the packed bytes of each column of images or items."""
+def _width(most: int) -> int:
+    """The columns of a set with so many items, and some more, are this long."""
+    return 1 << (math.ceil(_MARGIN * most) - 1).bit_length()
+
+
+def _packed(block: list[Arrays], layout: Layout) -> tuple[int, int]:
+    """A block's rows, and the packed bytes of its images and items."""
     rows = {name: join([row[name][:, None] for row in block], 1) for name in layout.packed if block}
-    raw = {name: len(block) * count_bytes({name: layout.rows[name]}) for name in rows}
-    return [(raw[name], pack_column(rows, name, layout).data.size) for name in rows]
+    return len(block), sum(pack_column(rows, name, layout).data.size for name in rows)
 
 
 def _check_changes(config: Config, trained: Config, spec: EnvSpec) -> None:

@@ -6,6 +6,7 @@ shows before any role starts, and sizes come from the modules that were really b
 
 import contextlib
 import dataclasses
+import functools
 import json
 import math
 import pickle
@@ -59,6 +60,7 @@ from .memory import format_bytes
 # Unlike one another and most other lengths, so that swapped axes show.
 _ENVS, _ITEMS, _EPISODE_STEPS = 7, 11, 3
 _ROLLOUT_STEPS = 5
+_MORE = 15  # items in a set, from which the activations of one follow
 _UPDATES = 4  # so that what happens only at every other update shows too
 _LONGEST_MEASURED = 2048
 _TABLE_STEPS = 2**16
@@ -94,7 +96,9 @@ def try_algorithm(config: Config, spec: EnvSpec, unwritten: Collection[str] = ()
             _save_and_load(trainer)
             if config.learner.count > 1:
                 check_learners_stay_alike(agent, practice.batch)
-        activations = _count_activations(trainer.algorithm.network, agent, facts)
+        count = functools.partial(_count_activations, trainer.algorithm.network, agent, facts)
+        activations = count(single := dict.fromkeys(rooms(spec), 1))
+        further = {one: (count(single | {one: 1 + _MORE}) - activations) // _MORE for one in single}
     algorithm = trainer.algorithm
     return dataclasses.replace(
         facts,
@@ -104,6 +108,7 @@ def try_algorithm(config: Config, spec: EnvSpec, unwritten: Collection[str] = ()
         trained_parameters=sum(one.numel() for one in algorithm.parameters() if one.requires_grad),
         buffer_bytes=sum(one.nbytes for one in algorithm.buffers()),
         activations=activations,
+        item_activations=further,
         warnings=(*algorithm_warnings(config, spec, unwritten), *watch.warnings(), *warnings),
     )
 
@@ -212,8 +217,10 @@ def _columns(arrays: Arrays) -> dict[str, Column]:
     return {name: Column(array.shape[1:], array.dtype.name) for name, array in arrays.items()}
 
 
-def _count_activations(network: nn.Module, agent: AgentSpec, facts: AlgorithmFacts) -> int:
-    """The float32 values that a backward pass needs for each further row."""
+def _count_activations(
+    network: nn.Module, agent: AgentSpec, facts: AlgorithmFacts, sizes: dict[str, int]
+) -> int:
+    """The float32 values that a backward pass needs for each further row, with sets of `sizes`."""
     # With attention, a row costs more in a longer sequence, and shares its window with the others.
     attends = any(isinstance(one, WindowAttention) for one in network.modules())
     longest = agent.config.agent.rollout_length if facts.defaults.items == "rollouts" else math.inf
@@ -226,6 +233,8 @@ def _count_activations(network: nn.Module, agent: AgentSpec, facts: AlgorithmFac
         step, kept = _MadeUpEnvs(spec, count).reset(0), {}
         players = ActorState(spec, None, None, count)
         rows = players.observe(step.envs, step.first, step.observation, step.reward).rows
+        for one in spec.sets:
+            rows |= _repeating_first(spec, one, rows, sizes[one.name])
         state = torch.zeros(count, spec.players, *facts.state_shape) if facts.state_shape else None
 
         def keep(tensor: Tensor) -> Tensor:
@@ -238,6 +247,14 @@ def _count_activations(network: nn.Module, agent: AgentSpec, facts: AlgorithmFac
         return sum(storage.nbytes() for storage in kept.values())
 
     return max(0, (kept_bytes(2 * items) - kept_bytes(items)) // (items * times * 4))
+
+
+def _repeating_first(spec: EnvSpec, items: ItemSet, rows: Arrays, count: int) -> Arrays:
+    """A set's columns in the agent's form, with so many copies of its first item."""
+    leading, further = rows[items.column].shape[:2], spec.further_actions + 1
+    columns = {one.name: rows[one.name][:, :, :1].repeat(count, 2) for one in spec.leaves_of(items)}
+    columns[items.column] = np.ones((*leading, count), bool)
+    return columns | ({MASK: np.ones((*leading, further + count), bool)} if items.pick else {})
 
 
 def _within_memory() -> contextlib.AbstractContextManager[object]:

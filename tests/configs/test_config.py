@@ -189,7 +189,7 @@ def test_a_file_may_ask_for_an_older_yaml():
         ("env: {id: 'nowhere:Env-v0'}", ["env.id", "cannot import nowhere"]),
         ("{algorithm: dpg, env: {id: CartPole-v1}}", ["algorithm", "continuous", "discrete"]),
         ("env: {id: CartPole-v1, kwargs: {wind: 1}}", ["env.kwargs", "wind"]),
-        ("env: {id: 'known_envs:Noise-v0', kwargs: {space: sequence}}", ["env.id", "Sequence"]),
+        ("env: {id: CartPole-v1, sets: {jobs: {}}}", ["env.sets.jobs", "has no jobs"]),
         (
             "env: {id: 'known_envs:Noise-v0', kwargs: {space: gray}}\n"
             "agent.network.conv: [[4, 10, 1]]",

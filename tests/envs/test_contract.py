@@ -68,8 +68,8 @@ CASES = {
     "old field": ({"__init__": lambda self: spaces.Dict(a=OLD_SPACE)}, "import gymnasium as gym"),
     "a number": ({"action_space": 2}, "the action space is a int.*gymnasium.spaces"),
     "key": ({"observation_space": spaces.Dict({(0, 1): BOX})}, r"the key \(0, 1\).*rename"),
-    "sequence": (
-        {"observation_space": spaces.Dict(a=BOX, b=spaces.Sequence(BOX))},
+    "nested sequence": (
+        {"observation_space": spaces.Dict(a=BOX, b=spaces.Sequence(spaces.Sequence(BOX)))},
         "Sequence space.*other than b in env.fields",
     ),
     "graph": ({"observation_space": spaces.Graph(BOX, None)}, "Graph space.*env.wrappers"),
