@@ -47,12 +47,17 @@ class InSequence:
     inner: Path  # within an item
     stacked: bool
     counts: bool = False  # so that the leaf has only a flag for each row that holds an item
+    beside: tuple[Path, ...] = ()  # for flags, the item's other arrays
 
     def items(self, held: Any) -> Any:
         """The values in one `Sequence`, with an entry for each item."""
-        if self.stacked:
-            return part_at(held, self.inner)
-        return [part_at(item, self.inner) for item in held]
+        if not self.stacked:
+            return [part_at(item, self.inner) for item in held]
+        values = part_at(held, self.inner)
+        for other in self.beside:
+            if (count := len(part_at(held, other))) != len(values):
+                raise BadValueError(f"its arrays have {len(values)} and {count} items")
+        return values
 
 
 @dataclass(frozen=True)
@@ -147,10 +152,8 @@ class Leaf:
         self, place: InSequence, observation: Any, batch: tuple[int, ...]
     ) -> np.ndarray:
         """A vector environment has a tuple in place of the `Sequence`, with one for each copy."""
-        name, table = (
-            place_name("observation", place.path),
-            np.zeros(batch + self.shape, self.dtype),
-        )
+        name = place_name("observation", place.path)
+        table = np.zeros(batch + self.shape, self.dtype)
         try:
             held = part_at(observation, place.path)
             each = [np.asarray(place.items(one)) for one in (held if batch else [held])]

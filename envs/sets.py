@@ -33,7 +33,7 @@ def sequence_leaves(path: Path, stacked: bool, item: list[Leaf]) -> list[Leaf]:
         replace(leaf, shape=(room, *leaf.shape), in_set=True, sequence=place)
         for leaf, place in zip(item, places, strict=True)
     ]
-    counted = replace(places[0], counts=True)
+    counted = replace(places[0], counts=True, beside=tuple(one.inner for one in places[1:]))
     return [*tables, Leaf((*path, _FLAGS), (room,), "bool", in_set=True, sequence=counted)]
 
 
