@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from ..agents.policy.acting import InputReader, missing
+from ..agents.policy.sizes import state_with_room
 from ..configs.cluster import is_loopback
 from ..configs.loading import load_config
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, STATE, Version, Weights
-from ..core.spec import OMITTED
+from ..core.spec import MASK, OMITTED
 from ..core.trees import Tree, map_tree, unflatten
 from ..protocol.keys import own_keys_for, read_keys
 from ..protocol.messages import Described, GetDescription, Infer, Inferred, Message
@@ -155,15 +156,21 @@ class InferenceClient(contextlib.ExitStack):
         if space.is_discrete:
             previous = np.broadcast_to(previous, count).astype(np.int64)
         players = reader.restore(reader.columns_of(previous, state, count), count)
-        mask = spec.mask_for(observation, action_mask, (count,))
+        own = reader.sized_for(observation, action_mask, (count,)).own
+        mask = own.mask_for(observation, action_mask, (count,))
         inputs = reader.pack(players, np.zeros(count, bool), observation, mask, reward)
         for leaf in spec.leaves:
             if leaf.stack > 1 and leaf.read_stack(observation, (count,)) is None:
                 raise BadValueError(f"{leaf.name} should have stacks of {leaf.stack} frames")
         reply = self._call(Infer(rows=inputs.rows, state=inputs.state), Inferred)
-        given = unflatten(ACTION, reply.action), reply.decision.get(Q_VALUES), reply.state
+        shown = inputs.outputs_for_env(spec, reply.decision, own.actions)
+        given = inputs.for_env(unflatten(ACTION, reply.action)), shown.get(Q_VALUES), reply.state
         action, values, after = map_tree(lambda column: column[:, 0].copy(), given)
-        after = np.zeros((count, 2, 0), np.float32) if after is None else after
+        if after is None:
+            after = np.zeros((count, 2, 0), np.float32)
+        elif spec.picked:
+            further = spec.further_actions
+            after = state_with_room(after, inputs.rows[MASK][:, 0, further], own.actions - further)
         return Answer(space.to_env(action), values, after, reply.version.updates)
 
     def _call(self, request: Message, expected: type[Reply]) -> Reply:

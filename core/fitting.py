@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .action_space import ActionLeaf
-from .sets import resized, rooms
+from .sets import as_tables, resized, rooms
 from .spec import EnvSpec, ItemSet, Leaf
 
 Use = Literal["learning", "playing", "resuming"]
@@ -23,6 +23,8 @@ def misfit(found: EnvSpec, agent: EnvSpec, use: Use = "playing") -> str:
     - playing: also the same dtypes, players and team settings.
     - resuming: also the same place for masks, as many frames in a step, and room for as many items.
     """
+    if use != "resuming":
+        found = as_tables(found, agent)
     if found.sets != agent.sets:
         return f"its sets (env.sets) are {_sets(found)}, where the agent has {_sets(agent)}"
     if use != "resuming":

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .action_space import ActionSpace
-from .spec import MASK, EnvSpec, ItemSet
+from .spec import MASK, EnvSpec, ItemSet, Leaf
 
 _Arrays = dict[str, np.ndarray]
 _NARROWEST = 4
@@ -43,8 +43,10 @@ def legal_picks(spec: EnvSpec, observation: _Arrays) -> np.ndarray:
 
 
 def _legal(spec: EnvSpec, present: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
-    further = np.ones((*present.shape[:-1], spec.further_actions), bool)
-    legal = np.concatenate([present, further], -1)
+    """The mask may count more rows than `present` has, and those hold no item."""
+    room, further = present.shape[-1], spec.further_actions
+    legal = np.zeros((*present.shape[:-1], room + further) if mask is None else mask.shape, bool)
+    legal[..., :room], legal[..., legal.shape[-1] - further :] = present, True
     legal &= True if mask is None else mask
     if (stuck := ~legal.any(-1)).any():
         allowed = ~legal[stuck] if mask is None else mask[stuck]
@@ -77,10 +79,10 @@ def gather_items(spec: EnvSpec, observation: _Arrays) -> Gathered:
         if items.pick:
             legal = _legal(spec, present, observation.get(MASK))
             picks = _spread(legal[..., :room].ravel()[places], filled)
-            further = legal[..., room:]
+            further = legal[..., (end := legal.shape[-1] - spec.further_actions) :]
             stuck = legal.any(-1) & ~(picks.any(-1) | further.any(-1))
-            rows[MASK] = np.concatenate([further, stuck[..., None], picks], -1)
-            beyond = np.broadcast_to(np.arange(room, legal.shape[-1]), further.shape)
+            rows[MASK] = np.concatenate([further, np.expand_dims(stuck, -1), picks], -1)
+            beyond = np.broadcast_to(np.arange(end, legal.shape[-1]), further.shape)
             parts = beyond, legal.argmax(-1)[..., None], _spread(places % room, filled)
             actions = np.concatenate(parts, -1)
     return Gathered(rows, actions)
@@ -102,6 +104,27 @@ def rooms(spec: EnvSpec) -> dict[str, int]:
     return {items.name: spec.leaves_of(items)[0].shape[0] for items in spec.sets}
 
 
+def with_rows(leaf: Leaf, rows: int) -> Leaf:
+    """A set's table, flags or mask, with so many rows."""
+    # Flags may be categories, which then have a start and a size for each row.
+    each = {"starts": leaf.starts[:1] * rows, "sizes": leaf.sizes[:1] * rows}
+    return replace(leaf, shape=(rows, *leaf.shape[1:]), **{} if leaf.in_set else each)
+
+
+def as_tables(spec: EnvSpec, like: EnvSpec) -> EnvSpec:
+    """The spec with a table padded with zeros for each `Sequence` that is such a table in `like`.
+
+    A `Sequence` is read into just that, unless some category begins elsewhere than at 0.
+    """
+    for items in spec.sets:
+        table, leaves = replace(items, flags=None), spec.leaves_of(items)
+        if leaves[0].sequence and table in like.sets and not any(one.blank.any() for one in leaves):
+            sets = tuple(table if one == items else one for one in spec.sets)
+            kept = tuple(one for one in spec.leaves if one.path != items.flags)
+            spec = replace(spec, leaves=kept, sets=sets)
+    return spec
+
+
 def resized(spec: EnvSpec, room: Mapping[str, int]) -> EnvSpec:
     """The spec of a larger or smaller instance, in which these sets have so many rows."""
     now = rooms(spec)
@@ -111,14 +134,10 @@ def resized(spec: EnvSpec, room: Mapping[str, int]) -> EnvSpec:
         paths = {*items.paths, items.flags}
         if items.pick and spec.mask_source == "observation":
             paths.add(spec.mask_key)
-        leaves = []
-        for leaf in spec.leaves:
-            if leaf.path in paths:
-                rows = leaf.shape[0] + change
-                # Flags may be categories, which then have a start and a size for each row.
-                each = {"starts": leaf.starts[:1] * rows, "sizes": leaf.sizes[:1] * rows}
-                leaf = replace(leaf, shape=(rows, *leaf.shape[1:]), **{} if leaf.in_set else each)
-            leaves.append(leaf)
+        leaves = [
+            with_rows(one, one.shape[0] + change) if one.path in paths else one
+            for one in spec.leaves
+        ]
         spec = replace(spec, leaves=tuple(leaves), actions=spec.actions + change * items.pick)
         if items.pick and (team := spec.team):
             counts = tuple(count + change for count in team.seat_actions)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 
+from ..agents.policy.sizes import state_with_room
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import PREVIOUS_ACTION, STATE, Arrays
 from ..core.sequences import padded, unpadded
@@ -333,6 +334,7 @@ class EpsilonGreedy:
         agent.env.require_one_player("EpsilonGreedy")
         self.mask = mask_choice(agent.env)  # where a collector must look for the legal actions
         self.sets = named_sets(agent.env)  # and which fields hold items
+        shape = shape and (*shape[:-1], shape[-1] + bool(agent.env.picked))  # for the room
         self.initial_state = np.zeros(shape, np.float32) if shape else None
         # Its own, or `load` would change the caller's.
         self._policy, self._epsilon = type(policy)(type(policy.runner)(agent)), epsilon
@@ -349,9 +351,8 @@ class EpsilonGreedy:
 
     def __call__(self, turn: Turn) -> Choice:
         spec, episodes, mask = self._policy.runner.agent.env, turn.episodes, turn.action_mask
-        observation, previous = turn.observation, turn.previous_action
-        if spec.picked:  # from a set of any size. The index of an earlier item means nothing.
-            previous = spec.action_space.none(episodes.shape)
+        observation = turn.observation
+        if spec.picked:  # from a set of any size
             spec = resized(spec, {spec.picked.name: max(1, mask.shape[1] - spec.further_actions)})
         if mask.shape[1] != spec.actions:
             raise ValueError(f"the policy has {spec.actions} actions, and the environment has not")
@@ -366,7 +367,7 @@ class EpsilonGreedy:
             mask = legal_picks(spec, columns | {MASK: mask}) if spec.picked else mask
 
         first = turn.time == 0
-        state = self._policy.reader.columns_of(previous, turn.state, len(episodes))
+        state = self._policy.reader.columns_of(turn.previous_action, turn.state, len(episodes))
         for leaf, kept in self._stacks.items():
             state[leaf.name] = np.stack([kept.get(one, leaf.example(1)[0]) for one in episodes])
         decision = self._policy.step_batch(observation, state, turn.reward, mask, first)
@@ -385,4 +386,7 @@ class EpsilonGreedy:
             greedy = at_rows(greedy, np.s_[:, None])
             actions = with_random_moves(spec.action_space, greedy, mask[:, None], chances)
             action = spec.action_space.to_env(at_rows(actions, np.s_[:, 0]))
-        return Choice(action, decision.state.get(STATE), decision.outputs)
+        if (after := decision.state.get(STATE)) is not None and spec.picked:
+            no_choice = decision.state[PREVIOUS_ACTION] == spec.further_actions
+            after = state_with_room(after, no_choice, spec.actions - spec.further_actions)
+        return Choice(action, after, decision.outputs)

@@ -5,8 +5,10 @@ Actors, evaluation and every public way to play a policy go through it. The step
 `EpsilonGreedy` and `InferenceClient` first passes an `InputReader`.
 """
 
+import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import operator
 from collections.abc import Mapping
@@ -26,17 +28,20 @@ from ...core.experience import (
     no_action,
 )
 from ...core.seats import SeatActions, own_actions, own_leaves
-from ...core.sets import gather_items
-from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec, check_finite
-from ...core.trees import Tree, flatten, part_at
+from ...core.sets import gather_items, resized, with_rows
+from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec, Leaf, check_finite
+from ...core.trees import Path, Tree, flatten, part_at, place_name
 from ..actions import at_action
 from ..spec import clip_rewards
+from .sizes import in_env_order, mask_length, rows_in, split_room
 
 _REMEMBERED = {
     REWARD: "the reward of the step before",
     PREVIOUS_ACTION: "the action of the step before",
     STATE: "the state that its last answer gave",
 }
+_KEPT_SIZES = 1024
+_log = logging.getLogger(__name__)
 
 
 class PolicyInput(NamedTuple):
@@ -51,6 +56,12 @@ class PolicyInput(NamedTuple):
     def for_env(self, action: Tree) -> Tree:
         """The agent's action as the environment counts it, which differs where it picks an item."""
         return action if self.picks is None else at_action(self.picks, action)
+
+    def outputs_for_env(self, spec: EnvSpec, outputs: Arrays, actions: int) -> Arrays:
+        """The same for what is shown with it, in an environment with so many `actions`."""
+        if self.picks is None:
+            return outputs
+        return in_env_order(spec, self.rows, self.picks, outputs, actions)
 
 
 class ActorState:
@@ -113,7 +124,7 @@ class ActorState:
         """What exploration has kept for these environments."""
         return {name: column[envs] for name, column in self._carried.items()}
 
-    def advance(self, envs: np.ndarray, step: PolicyStep) -> None:
+    def advance(self, envs: np.ndarray | slice, step: PolicyStep) -> None:
         """Keeps what the next `observe` needs."""
         for name, values in flatten(PREVIOUS_ACTION, step.action).items():
             self.memory[name][envs] = values
@@ -147,7 +158,8 @@ class ActorState:
 class InputReader:
     """Checks and packs what a user gives one player. An agent that plays alone has seat 0.
 
-    `own` has the game's spaces for this player, with no padding and no pass.
+    `own` has the game's spaces for this player, with no padding and no pass. Sets are read at any
+    size, but where the action picks an item, masks and actions need the reader of `sized_for`.
     """
 
     def __init__(
@@ -167,10 +179,61 @@ class InputReader:
         self._blanks = {
             one.name: np.full((1, 1, *one.shape), one.blank, one.dtype) for one in others
         }
+        self._sets = {items: spec.leaves_of(items)[0] for items in spec.sets}  # each first table
+        self._set_of = {path: one for one in spec.sets for path in (*one.paths, one.flags)}
+        if spec.picked and spec.mask_source == "observation" and spec.mask_key not in self._set_of:
+            self._leaves = {k: one for k, one in self._leaves.items() if k.path != spec.mask_key}
+        self._form, self._has_warned = (state_shape, reward_clip, seat), False
+        self._sized: dict[int, InputReader] = {}
+
+    def sized_for(
+        self, observation: Any, mask: Any, batch: tuple[int, ...] = (), acts: bool = True
+    ) -> "InputReader":
+        """The reader for the instance that gave this observation and this mask, if any.
+
+        Unless the player `acts`, the indices of its actions do not matter.
+        """
+        if not (picked := self._spec.picked):
+            return self
+        leaf, further = self._sets[picked], self.own.further_actions
+        rows = rows_in(leaf, observation, batch)
+        if acts and (length := mask_length(self.own, observation, mask, batch)) is not None:
+            if (room := length - further) < rows:
+                raise BadValueError(
+                    f"{MASK} has {length:,} flags, and needs one for each of the {rows:,} rows of "
+                    f"{picked.name}" + f" and for {further:,} further actions" * bool(further)
+                )
+        elif acts and further and leaf.sequence:
+            room = self._assume_room(picked.name, leaf, rows)
+        else:
+            room = rows if further else max(1, rows)  # an environment has some action
+        if room == leaf.shape[0]:
+            return self
+        if room not in self._sized:
+            if len(self._sized) == _KEPT_SIZES:
+                self._sized.clear()
+            self._sized[room] = InputReader(resized(self._spec, {picked.name: room}), *self._form)
+        return self._sized[room]
+
+    def _assume_room(self, name: str, leaf: Leaf, items: int) -> int:
+        """The room of training, since a `Sequence` does not show where further actions begin."""
+        room, way_out = leaf.shape[0], f"Pass an {MASK} with a flag for each action, or all ones."
+        unknown = f"a Sequence does not show the index of an action that is none of its {name}"
+        if items > room:
+            raise BadValueError(
+                f"{unknown}, and {items:,} are more than the {room:,} of training. {way_out}"
+            )
+        if not self._has_warned:
+            self._has_warned = True
+            text = "%s, so the policy takes the environment to have the %s actions of training. %s"
+            _log.warning(text, unknown, f"{self.own.actions:,}", way_out)
+        return room
 
     def batch_size(self, observation: Any) -> int:
         """The length of a batch of observations, going by its first array."""
         leaf = self._spec.leaves[0]
+        if leaf.sequence:
+            return _count_sequences(leaf.sequence.path, observation)
         try:
             shape: Any = np.shape(part_at(observation, leaf.path))
         except (LookupError, TypeError, ValueError):
@@ -184,7 +247,14 @@ class InputReader:
 
     def columns_of(self, previous_action: Any, recurrent: Any, count: int) -> Arrays:
         """The memory that a user keeps: the actions that were taken, and any recurrent state."""
-        action = self._spec.action_space.from_env(previous_action, (count,))
+        if (spec := self._spec).picked:
+            if recurrent is None:  # as at an episode's start
+                return {PREVIOUS_ACTION: np.full(count, -1)}
+            if np.ndim(recurrent) < 2 or len(recurrent) != count or not np.size(recurrent):
+                raise _foreign_state(count)
+            own = split_room(spec, np.asarray(recurrent), previous_action - spec.action_start)
+            return dict(zip((STATE, PREVIOUS_ACTION), own, strict=True))
+        action = spec.action_space.from_env(previous_action, (count,))
         return flatten(PREVIOUS_ACTION, action) | ({} if recurrent is None else {STATE: recurrent})
 
     def restore(self, columns: Mapping[str, Any], count: int) -> ActorState:
@@ -193,7 +263,7 @@ class InputReader:
         for name, column in state.memory.items():
             if name in columns:
                 if np.shape(columns[name]) != column[:, 0].shape:
-                    raise BadValueError(f"state should be this policy's own, with {count} rows")
+                    raise _foreign_state(count)
                 column[:, 0] = columns[name]
         return state
 
@@ -209,7 +279,11 @@ class InputReader:
         """The input for all of the state's rows. Like `mask`, one observation has no batch axis."""
         batch, rows = mask.shape[:-1], self._blanks.copy()
         axes = np.s_[:, None] if batch else np.s_[None, None]
+        counts = {items: rows_in(leaf, observation, batch) for items, leaf in self._sets.items()}
         for padded, leaf in self._leaves.items():
+            if items := self._set_of.get(padded.path):
+                rows[padded.name] = _read_rows(leaf, counts[items], observation, batch)[axes]
+                continue
             values = leaf.read_stack(observation, batch)
             if values is None and self._spec.sides and not leaf.path and len(leaf.shape) > 1:
                 observation = _unflattened(observation, leaf.shape)
@@ -243,6 +317,29 @@ class InputReader:
         return {
             one.name: np.full((1, 1), value, one.dtype) for one, value in shown if spec.has(one)
         }
+
+
+def _foreign_state(count: int) -> BadValueError:
+    return BadValueError(f"state should be this policy's own, with {count} rows")
+
+
+def _count_sequences(path: Path, observation: Any) -> int:
+    with contextlib.suppress(LookupError, TypeError):
+        if isinstance(held := part_at(observation, path), tuple | list) and held:
+            return len(held)
+    raise BadValueError(
+        f"{place_name('observation', path)} should be a tuple with a Sequence for each "
+        "observation, as a vector environment gives it"
+    )
+
+
+def _read_rows(leaf: Leaf, count: int, observation: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """One of a set's leaves, which has `count` rows here."""
+    leaf = leaf if count == leaf.shape[0] else with_rows(leaf, count)
+    if not (count or leaf.sequence):  # an empty list has no shape
+        return np.zeros(batch + leaf.shape, leaf.dtype)
+    leaf.check(values := leaf.read(observation, batch))
+    return values
 
 
 def _unflattened(observation: Any, shape: tuple[int, ...]) -> Any:

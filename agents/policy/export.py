@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,21 +16,26 @@ from ...core.action_space import ActionLeaf
 from ...core.errors import ConfigError, RunError
 from ...core.experience import ACTION, PREVIOUS_ACTION, PROBABILITIES, REWARD, STATE
 from ...core.seats import SeatActions, own_leaves
+from ...core.sets import resized
 from ...core.spec import MASK, SEAT, EnvSpec, Leaf
 from ...core.trees import column_name, flatten, unflatten
 from ..actions import draw_action
+from .export_sets import Picks, open_sets
 from .runner import PolicyRunner, decide
+from .sizes import split_room, state_with_room
 
 AnyLeaf = TypeVar("AnyLeaf", Leaf, ActionLeaf)
 _LEAST_DRAW = 1e-20  # whose logarithm is finite
 _EXAMPLES = 2  # the exporter would take a batch of one for a constant
+_EXAMPLE_ROWS = 3  # of a set, for the same reason
 
 
 def named_leaves(root: str, leaves: Sequence[AnyLeaf]) -> dict[str, AnyLeaf]:
     """The leaves by their name in the graph. Keys with dots can spell one name twice."""
     named: dict[str, AnyLeaf] = {}
     for leaf in leaves:
-        name = ".".join(map(str, [root, *leaf.path]))
+        counts = isinstance(leaf, Leaf) and leaf.sequence and leaf.sequence.counts
+        name = ".".join(map(str, [root, *((*leaf.path[:-1], "present") if counts else leaf.path)]))
         while name in named:
             name += "_"
         named[name] = leaf
@@ -115,10 +121,14 @@ class _OneStep(nn.Module):
             rows[MASK] = given[MASK]
         if _has_unlike_roles(spec):
             rows = _for_own_seats(spec, rows)
+        picks = Picks(spec, rows) if spec.picked else None
+        rows = open_sets(spec, rows) | ({MASK: picks.mask} if picks else {})
         if state is not None:
             limit, reward = self._agent.input_reward_clip, given[REWARD]
             for name, leaf in named_leaves(PREVIOUS_ACTION, actions).items():
                 rows[column_name(PREVIOUS_ACTION, leaf.path)] = _from_env(leaf, given[name])
+            if spec.picked:
+                state, rows[PREVIOUS_ACTION] = split_room(spec, state, rows[PREVIOUS_ACTION])
             rows[REWARD] = reward if limit is None else reward.clamp(-limit, limit)
         rows = {name: column[None, :, None] for name, column in rows.items()}
         outputs, after = self.algorithm.network(rows, None if state is None else state[:, None])
@@ -127,18 +137,40 @@ class _OneStep(nn.Module):
             odds, mode = decision[PROBABILITIES], unflatten(ACTION, decision)
             noise = -torch.rand_like(odds).clamp(min=_LEAST_DRAW).log()
             decision |= flatten(ACTION, draw_action(spec.action_space, mode, odds, noise))
+        if picks:
+            decision = picks.for_env(decision)
+            if after is not None:
+                after = state_with_room(after[:, 0], picks.no_choice[:, 0], picks.room)[:, None]
         results = {
             name: _to_env(leaf, decision.pop(column_name(ACTION, leaf.path)))
             for name, leaf in named_leaves(ACTION, actions).items()
         }
         results |= decision
-        results |= {} if state is None else {"next_state": after}
+        results |= {} if after is None else {"next_state": after}
         return {name: column[:, 0] for name, column in results.items()}
+
+
+def _item_axes(spec: EnvSpec) -> dict[str, str]:
+    """The name of the second axis of each input that has an entry for each row of some set."""
+    axes, by_path = {}, {}
+    for items in spec.sets:
+        axis = re.sub(r"\W", "_", items.name, flags=re.ASCII) + "_rows"
+        while axis in by_path.values():
+            axis += "_"
+        by_path |= dict.fromkeys((*items.paths, items.flags), axis)
+        if items.pick and spec.mask_source:
+            axes[MASK] = f"{axis} + {spec.further_actions}" if spec.further_actions else axis
+            if spec.mask_source == "observation":  # a game's has no flag for the pass
+                own = spec.leaf_at(spec.mask_key).shape[0] - spec.leaves_of(items)[0].shape[0]
+                by_path[spec.mask_key] = f"{axis} + {own}" if own else axis
+    leaves = named_leaves("observation", spec.leaves).items()
+    return axes | {name: by_path[leaf.path] for name, leaf in leaves if leaf.path in by_path}
 
 
 def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
     """Writes the graph, and returns the forms of its inputs and the names of its outputs."""
-    spec = runner.agent.env
+    sets = enumerate(runner.agent.env.sets, _EXAMPLE_ROWS)
+    spec = resized(runner.agent.env, {items.name: rows for rows, items in sets})
     _require_one_scale(spec)
     leaves = named_leaves("observation", spec.leaves)
     inputs = {name: torch.from_numpy(one.example(_EXAMPLES)) for name, one in leaves.items()}
@@ -148,11 +180,13 @@ def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
         for name, leaf in named_leaves(PREVIOUS_ACTION, spec.action_space.leaves).items():
             inputs[name] = torch.from_numpy(leaf.none((_EXAMPLES,)))
         inputs[REWARD] = torch.zeros(_EXAMPLES)
-        inputs[STATE] = torch.zeros(_EXAMPLES, *runner.state_shape)
+        *first, last = runner.state_shape
+        inputs[STATE] = torch.zeros(_EXAMPLES, *first, last + bool(spec.picked))  # for the room
     module = _OneStep(runner, list(inputs)).eval()
     with torch.no_grad():
         outputs = list(module(*inputs.values()))
-    batch = torch.export.Dim("batch")
+    batch, axes = torch.export.Dim("batch"), _item_axes(spec)
+    dynamic = [{0: batch} | ({1: axes[name]} if name in axes else {}) for name in inputs]
     # It warns about packages that are of no use here.
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
@@ -162,7 +196,7 @@ def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
                 tuple(inputs.values()),
                 input_names=list(inputs),
                 output_names=outputs,
-                dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+                dynamic_shapes=(tuple(dynamic),),
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:  # as a user's own code may cause
@@ -173,8 +207,8 @@ def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
         facts["seats"] = _describe_seats(spec)
     program.model.metadata_props["qtroupe"] = json.dumps(facts)
     program.save(path, external_data=False)
-    shapes = {
-        name: f"{str(one.dtype).removeprefix('torch.')}{['batch', *one.shape[1:]]}".replace("'", "")
-        for name, one in inputs.items()
-    }
+    shapes = {}
+    for name, one in inputs.items():
+        sides = ["batch", axes[name], *one.shape[2:]] if name in axes else ["batch", *one.shape[1:]]
+        shapes[name] = f"{str(one.dtype).removeprefix('torch.')}[{', '.join(map(str, sides))}]"
     return {"inputs": shapes, "outputs": outputs}

@@ -10,15 +10,13 @@ import numpy as np
 
 from ...configs.import_paths import ImportPath
 from ...core.errors import BadValueError, ConfigError
-from ...core.experience import PROBABILITIES, Q_VALUES, STATE, Arrays, PolicyStep
+from ...core.experience import PROBABILITIES, Q_VALUES, STATE, Arrays
 from ...core.spec import OMITTED, SEAT
-from ...core.trees import at_rows
+from ...core.trees import Tree, at_rows
 from ...storage.files import user_path
-from .acting import InputReader, missing, one_for_each
+from .acting import ActorState, InputReader, PolicyInput, missing, one_for_each
 from .file import read_policy
 from .runner import PolicyRunner
-
-_ONLY_ENV = np.zeros(1, np.int64)
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,8 @@ class Decision:
     """The best legal action, ready for `env.step`. For a `Discrete` space it is an `int`."""
     q_values: np.ndarray | None
     """One for each action or choice, in units of return, or None if the algorithm has no Q-values.
-    Those of illegal actions mean nothing."""
+    Those of illegal actions mean nothing. Where the action picks from a `Sequence`, a mask gives
+    their number, and without one or further actions they are as many as its items."""
     outputs: Arrays = field(default_factory=dict)
     """All that the algorithm's `decide` gave beside the action."""
 
@@ -82,16 +81,17 @@ class Policy:
         An agent that was trained with SAD needs the `last_move` that any player has made.
         It raises ValueError if an argument is missing that the agent was trained with.
         """
-        own, actions = self.reader.own, self.reader.actions
+        reader = self.reader.sized_for(obs, action_mask)
+        own, actions = reader.own, reader.actions
         mask = actions.widen(own.mask_for(obs, action_mask))
-        step = self._take_step(obs, reward, last_move, mask)
-        outputs = {name: values[0, 0] for name, values in step.shown.items()}
+        action, shown = self._take_step(obs, reward, last_move, mask)
+        outputs = {name: values[0, 0] for name, values in shown.items()}
         if not self._spec.action_tree:
             for name in outputs.keys() & {Q_VALUES, PROBABILITIES}:
                 outputs[name] = outputs[name][: own.actions]
         elif self._spec.sides and PROBABILITIES in outputs:
             outputs[PROBABILITIES] = outputs[PROBABILITIES][actions.places]
-        return Decision(actions.for_env(at_rows(step.action, 0), 0), outputs.get(Q_VALUES), outputs)
+        return Decision(actions.for_env(at_rows(action, 0), 0), outputs.get(Q_VALUES), outputs)
 
     def step_batch(
         self,
@@ -109,7 +109,8 @@ class Policy:
         spec, reader = self._spec, self.reader
         spec.require_one_player("step_batch")
         count = reader.batch_size(obs)
-        mask = spec.mask_for(obs, action_mask, (count,), finals=True)
+        own = reader.sized_for(obs, action_mask, (count,)).own
+        mask = own.mask_for(obs, action_mask, (count,), finals=True)
         first = np.full(count, one_for_each("first", first, count), bool)
         earned = one_for_each("reward", 0 if reward is None else reward, count)
         if state is OMITTED and self.runner.state_shape and np.where(first, 0, earned).any():
@@ -119,9 +120,8 @@ class Policy:
         elif not (isinstance(state, Mapping) and state.keys() >= self._state.memory.keys()):
             raise BadValueError(f"state should be this policy's own, with {count} rows")
         players = reader.restore(state, count)
-        step = self.runner.step(reader.pack(players, first, obs, mask, reward))
-        players.advance(np.arange(count), step)
-        action, outputs, memory = at_rows((step.action, step.shown, players.memory), np.s_[:, 0])
+        answer = self._answer(players, reader.pack(players, first, obs, mask, reward), own.actions)
+        action, outputs, memory = at_rows((*answer, players.memory), np.s_[:, 0])
         action = spec.action_space.to_env(action)
         return BatchDecision(action, outputs.get(Q_VALUES), outputs, memory)
 
@@ -136,11 +136,12 @@ class Policy:
             return
         if not (spec.team and spec.team.takes_turns):
             raise ConfigError("watch is for games with turns, and this agent was trained on none")
-        self._take_step(obs, reward, last_move, self.reader.actions.passing.copy())
+        actions = self.reader.sized_for(obs, None, acts=False).actions
+        self._take_step(obs, reward, last_move, actions.passing.copy())
 
     def _take_step(
         self, obs: Any, reward: float | None, last_move: int | None, mask: np.ndarray
-    ) -> PolicyStep:
+    ) -> tuple[Tree, Arrays]:
         if self._needs_seat:
             raise BadValueError(
                 "seat is missing: this agent was trained to know which player it is. Call "
@@ -149,10 +150,15 @@ class Policy:
         first = np.array([self._first])
         if reward is not None:
             reward, self._watched = reward + self._watched, 0.0
-        step = self.runner.step(self.reader.pack(self._state, first, obs, mask, reward, last_move))
-        self._state.advance(_ONLY_ENV, step)
+        inputs = self.reader.pack(self._state, first, obs, mask, reward, last_move)
+        answer = self._answer(self._state, inputs, len(mask))
         self._first = False
-        return step
+        return answer
+
+    def _answer(self, state: ActorState, inputs: PolicyInput, actions: int) -> tuple[Tree, Arrays]:
+        """Steps all rows of the state. The action and the outputs count as the environment does."""
+        state.advance(np.s_[:], step := self.runner.step(inputs))
+        return inputs.for_env(step.action), inputs.outputs_for_env(self._spec, step.shown, actions)
 
 
 def load_runner(
