@@ -5,6 +5,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field
 
 from ..core.errors import suggest
+from ..core.sets import rooms
+from ..core.spec import EnvSpec
+from ..core.trees import Path
 from .fields import Count, Number, Positive, Section
 
 MAX_ITEMS = 2**16
@@ -27,6 +30,35 @@ class SetConfig(Section):
     `padding`."""
     fields: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Further fields that have a row for each of the same items."""
+
+
+def field_name(path: Path) -> str:
+    """The name of a part of the observation in `env.sets`."""
+    return "/".join(map(str, path)) or WHOLE
+
+
+def named_sets(spec: EnvSpec) -> dict[str, dict[str, Any]]:
+    """The value of `env.sets` that finds an agent's sets, in an instance of any size."""
+    named = {}
+    for items in spec.sets:
+        passes = bool(spec.team and spec.team.takes_turns)
+        entry: dict[str, Any] = {"pick": True, "further_actions": spec.further_actions - passes}
+        named[items.name] = entry = entry if items.pick else {}
+        if spec.leaves_of(items)[0].sequence:
+            entry |= {} if items.pick else {"max_items": rooms(spec)[items.name]}
+            continue
+        names = [*map(field_name, items.paths)]
+        if others := [one for one in names if not f"{one}/".startswith(f"{items.name}/")]:
+            entry["fields"] = others
+        if items.flags is not None:
+            entry["present"] = field_name(items.flags)
+        elif not items.assumed:
+            entry["padding"] = items.padding
+    return named
+
+
+def set_configs(spec: EnvSpec) -> dict[str, SetConfig]:
+    return {name: SetConfig(**entry) for name, entry in named_sets(spec).items()}
 
 
 def _explained(value: Any) -> Any:

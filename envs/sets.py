@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from ..configs.sets import MAX_ITEMS, WHOLE, SetConfig
+from ..configs.sets import MAX_ITEMS, SetConfig, field_name
 from ..core.errors import BadValueError, ConfigError, suggest
 from ..core.experience import Arrays
 from ..core.sets import legal_picks, presence, resized, rooms
@@ -17,11 +16,6 @@ from ..core.trees import Path
 _FLAGS = "qtroupe present"  # the last key of a `Sequence`'s flags
 # A step copies the whole room, so large items get less of it.
 _USUAL_ROOM, _LEAST_ROOM, _ROOM_BYTES = 1024, 32, 2**17
-
-
-def field_name(path: Path) -> str:
-    """The name of a part of the observation in `env.sets`."""
-    return "/".join(map(str, path)) or WHOLE
 
 
 def sequence_leaves(path: Path, stacked: bool, item: list[Leaf]) -> list[Leaf]:
@@ -49,21 +43,6 @@ def with_sets(spec: EnvSpec, named: Mapping[str, SetConfig]) -> EnvSpec:
         add = _with_sequence if places[name] in sequences else _with_table
         spec = add(spec, f"env.sets.{name}", places[name], named.get(name, SetConfig()))
     return spec
-
-
-def named_sets(spec: EnvSpec) -> dict[str, SetConfig]:
-    """The value of `env.sets` that finds an agent's sets, in an instance of any size."""
-    named = {}
-    for items in spec.sets:
-        entry: dict[str, Any] = {"pick": True, "further_actions": spec.further_actions}
-        entry = entry if items.pick else {}
-        if not spec.leaves_of(items)[0].sequence:
-            entry |= {"padding": items.padding, "fields": [*map(field_name, items.paths)]}
-            entry |= {} if items.flags is None else {"present": field_name(items.flags)}
-        elif not items.pick:
-            entry["max_items"] = rooms(spec)[items.name]
-        named[items.name] = SetConfig(**entry)
-    return named
 
 
 def checked_picks(spec: EnvSpec, observation: Arrays, last: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 
 from ..agents.policy.sizes import state_with_room
+from ..configs.sets import set_configs
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import PREVIOUS_ACTION, STATE, Arrays
 from ..core.sequences import padded, unpadded
@@ -23,7 +24,6 @@ from ..envs.copies import innermost
 from ..envs.masks import AUTO, mask_choice
 from ..envs.pool.env_pool import EnvPool, PooledEnvs
 from ..envs.serial import SerialEnvs
-from ..envs.sets import named_sets
 from ..envs.spaces import describe_spaces
 from .players import move_generator, with_random_moves
 from .rounds import Player, Recorder, Round, Scores, Tape, episode_limit
@@ -333,7 +333,7 @@ class EpsilonGreedy:
         agent, shape = policy.runner.agent, policy.runner.state_shape
         agent.env.require_one_player("EpsilonGreedy")
         self.mask = mask_choice(agent.env)  # where a collector must look for the legal actions
-        self.sets = named_sets(agent.env)  # and which fields hold items
+        self.sets = set_configs(agent.env)  # and which fields hold items
         shape = shape and (*shape[:-1], shape[-1] + bool(agent.env.picked))  # for the room
         self.initial_state = np.zeros(shape, np.float32) if shape else None
         # Its own, or `load` would change the caller's.

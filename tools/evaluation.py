@@ -17,6 +17,7 @@ from ..configs.import_paths import find_user_modules
 from ..configs.loading import Source, config_for_playing, load_config
 from ..configs.schema import Config, EnvConfig
 from ..configs.self_play import function_paths
+from ..configs.sets import set_configs
 from ..core.errors import ConfigError
 from ..core.figures import NASH_CONV, as_columns
 from ..core.fitting import misfit
@@ -115,11 +116,19 @@ class PlayRequest:
         if math.isnan(self.epsilon):
             raise ConfigError("--epsilon: should be between 0 and 1")
         if self.source or not self.run:
-            return config_for_playing(load_config(self.source or ""), self.overrides)
+            config = self._with_sets(load_config(self.source or ""))
+            return config_for_playing(config, self.overrides)
         config = config_for_playing(self.run.config.current, self.overrides)
         met = [*named_by_env(config.env), *function_paths(config.evaluation.opponents)]
         used = config.played_parts + (met if self.episodes else [])
         check_playing(self.run, used, self.allow)
+        return config
+
+    def _with_sets(self, config: Config) -> Config:
+        """The config with the policy's `env.sets`, unless it has its own."""
+        with contextlib.suppress(ConfigError):  # told later, by whoever needs the policy
+            if not config.env.sets and (sets := set_configs(read_policy(self.file).agent.env)):
+                return config.replacing({"env.sets": sets})
         return config
 
     @functools.cached_property

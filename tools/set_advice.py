@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..configs.sets import SetConfig
+from ..configs.sets import SetConfig, field_name
 from ..configs.yaml_text import flow_yaml
 from ..core.experience import Arrays
 from ..core.sets import presence, rooms
 from ..core.spec import MASK, EnvSpec, ItemSet, Leaf
 from ..envs.batched import Step
-from ..envs.sets import field_name
 
 _KEPT_BYTES = 2**24
 _LEAST_ROWS = 4  # of a table that could be a set

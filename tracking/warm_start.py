@@ -11,6 +11,7 @@ from ..agents.policy.file import read_policy
 from ..agents.spec import HEAD_OPTIONS, AgentSpec
 from ..configs.loading import Layers, Overrides, Source, read_layers
 from ..configs.schema import Config
+from ..configs.sets import named_sets
 from ..configs.settings import Settings, apply_pairs, dotted_values, validate
 from ..core.errors import ConfigError
 from ..storage.files import user_path
@@ -71,6 +72,8 @@ def _settings_of_weights(agent: AgentSpec, preset: Settings) -> Settings:
     found = {key: stated[key] for key in keys if key in stated}
     if (stack := max(leaf.stack for leaf in env.leaves)) > 1 or "env.frame_stack" in preset:
         found["env.frame_stack"] = stack
+    if env.sets:
+        found |= {"env.sets": named_sets(env), "agent.network.item_hidden": [*network.item_hidden]}
     return found
 
 

@@ -33,7 +33,7 @@ from ...core.experience import REWARD, TERMINATED, Arrays, observation_columns
 from ...core.fitting import misfit
 from ...core.ragged import join
 from ...core.sequences import padded
-from ...core.sets import resized, rooms
+from ...core.sets import as_tables, resized, rooms
 from ...core.spec import MASK, EnvSpec, Leaf
 from ...core.trees import at_rows
 from ...envs.opening import open_envs
@@ -127,7 +127,7 @@ def _weights(plan: Plan) -> Archive:
         policy = read_policy(path := weights_file(plan.config.start.weights or ""))
     except ConfigError as error:
         raise ConfigError(f"start.weights: {error}") from None
-    other_spaces = misfit(plan.spec, policy.agent.env, "learning")
+    other_spaces = misfit(plan.spec, as_tables(policy.agent.env, plan.spec), "learning")
     if problems := "; ".join(filter(None, [other_spaces, _other_network(policy, plan)])):
         raise ConfigError(
             f"start.weights: this run does not fit {path}: {problems}. Give this run the spaces "

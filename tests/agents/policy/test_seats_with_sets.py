@@ -15,7 +15,6 @@ from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import PolicyStep
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run
 
-pytestmark = pytest.mark.usefixtures("brief_probes")
 SIDES = pytest.mark.parametrize("sides", [None, [[0], [1]]], ids=["team", "sides"])
 
 
