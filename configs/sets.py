@@ -52,7 +52,7 @@ def named_sets(spec: EnvSpec) -> dict[str, dict[str, Any]]:
             entry["fields"] = others
         if items.flags is not None:
             entry["present"] = field_name(items.flags)
-        elif not items.assumed:
+        elif items.padding or not items.masked:  # left unstated, its mask is checked
             entry["padding"] = items.padding
     return named
 

@@ -215,8 +215,9 @@ class ItemSet:
     flags: Path | None = None  # of a leaf that says which rows hold an item
     padding: float = 0.0  # without flags, a row of nothing but this value holds none
     pick: bool = False  # whether the first actions are its rows
-    # Whether only defaults say which rows hold an item, so that a mask can prove them wrong.
-    assumed: bool = field(default=False, compare=False)
+    # Whether the environment's mask has forbidden the rows without an item. If it then allows one,
+    # the defaults have misjudged that row.
+    masked: bool = field(default=False, compare=False)
 
     @property
     def column(self) -> str:

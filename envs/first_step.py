@@ -22,8 +22,9 @@ from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
 from ..core.errors import BadValueError, ConfigError, RunError
+from ..core.sets import legal_picks
 from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
-from ..core.trees import part_at
+from ..core.trees import at_rows, map_tree, part_at
 from .batched import Step, random_steps
 from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared
 from .making import Maker, refuse_wrapping
@@ -41,12 +42,13 @@ from .masks import (
 )
 from .precision import is_destroyed, is_narrowed, widened
 from .serial import SerialEnvs
-from .sets import checked_picks
+from .sets import checked_picks, rests_on_defaults, with_masked_set
 from .spaces import describe_spaces, observation_mask
 from .timestamps import confirmed, only_candidate, with_timestamps
 from .wrappers import find_adapting, layers
 
 _STARTS, _STEPS, _SECONDS = 8, 8, 0.5  # of random play, in which slow features vary by their start
+_MASKED_STEPS = 256
 _log = logging.getLogger(__name__)
 
 
@@ -64,6 +66,8 @@ def probe_gymnasium(maker: Maker, seed: int, stored: EnvSpec | None, new_run: bo
         spec, observation = _try_first_step(config, env, seed)
         if single:
             spec = _with_leaves_as_played(config, env, spec, observation, seed, stored)
+        if single and rests_on_defaults(spec, config.sets):
+            spec = _with_mask_as_played(config, env, spec, seed)
     if stored and _may_depend_on_seed(stored, spec):
         spec = replace(spec, mask_source=stored.mask_source, mask_key=stored.mask_key)
     normalised = single and any(one.output == "reward" for one in adapting)
@@ -109,7 +113,9 @@ def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, An
     if not vector:
         _note_unseen(config, env, returned[0])
     if spec.picked:
-        mask = _first_picks(name, reader.spec, returned[0], mask, (1,) * vector)
+        batch = (1,) * vector
+        first = {one.name: one.read(returned[0], batch).reshape(one.shape) for one in spec.leaves}
+        mask = legal_picks(spec, first | ({} if mask is None else {MASK: mask}))
     _note_unpicked(config, spec)
     action = space.random(None if mask is None else mask[None], (1,), rng=None)
     action = space.to_env(action) if vector else space.each_for_env(action)[0]
@@ -130,15 +136,25 @@ def _try_first_step(config: EnvConfig, env: Any, seed: int) -> tuple[EnvSpec, An
     return found, returned[0]
 
 
-def _first_picks(
-    env_id: str, spec: EnvSpec, observation: Any, mask: np.ndarray | None, batch: tuple[int, ...]
-) -> np.ndarray:
-    first = {one.name: one.read(observation, batch).reshape(1, *one.shape) for one in spec.leaves}
-    first |= {} if mask is None else {MASK: mask[None]}
+def _with_mask_as_played(config: EnvConfig, env: Any, spec: EnvSpec, seed: int) -> EnvSpec:
+    """The spec that knows whether its mask follows the items. Refuses one that shows more."""
+    unpicked = tuple(replace(one, pick=False) for one in spec.sets)  # so masks stay as they are
+    envs = SerialEnvs(config.id, [env], replace(settled(spec, config.mask), sets=unpicked))
+    rng, deadline, seen = np.random.default_rng(seed), time.monotonic() + _SECONDS, []
+    with contextlib.suppress(ConfigError, RunError):  # which an actor will meet too
+        step = envs.reset(seed)
+        while len(seen) < _MASKED_STEPS and time.monotonic() < deadline:
+            seen += [] if step.last[0] else [at_rows(step.observation, (0, 0))]
+            legal = legal_picks(spec, step.observation)
+            step = envs.step(step.envs, spec.action_space.random(legal, (1, 1), rng))
+    if not seen:
+        return spec
+    spec = with_masked_set(spec, columns := map_tree(lambda *rows: np.stack(rows), *seen))
     try:
-        return checked_picks(spec, first, np.zeros(1, bool))[0]
+        checked_picks(spec, columns, np.zeros(len(seen), bool))
     except BadValueError as error:
-        raise ConfigError(f"env.sets: in {env_id}, {error}") from None
+        raise ConfigError(f"env.sets: in {config.id}, {error}") from None
+    return spec
 
 
 def _note_unpicked(config: EnvConfig, spec: EnvSpec) -> None:

@@ -16,6 +16,7 @@ from ..core.trees import Path
 _FLAGS = "qtroupe present"  # the last key of a `Sequence`'s flags
 # A step copies the whole room, so large items get less of it.
 _USUAL_ROOM, _LEAST_ROOM, _ROOM_BYTES = 1024, 32, 2**17
+_TELLING_STEPS = 16
 
 
 def sequence_leaves(path: Path, stacked: bool, item: list[Leaf]) -> list[Leaf]:
@@ -45,14 +46,41 @@ def with_sets(spec: EnvSpec, named: Mapping[str, SetConfig]) -> EnvSpec:
     return spec
 
 
+def rests_on_defaults(spec: EnvSpec, named: Mapping[str, SetConfig]) -> bool:
+    """Whether the environment has a mask, and no setting says which of its actions are items."""
+    if not (spec.picked and spec.mask_source):
+        return False
+    config = named[spec.picked.name]
+    if spec.leaves_of(spec.picked)[0].sequence:
+        return config.further_actions is None
+    return config.padding is None and not config.present
+
+
+def with_masked_set(spec: EnvSpec, seen: Arrays) -> EnvSpec:
+    """The spec whose picked set is `masked`, if the environment's own masks in these
+    `[step, ...]` columns follow its items. Another kind of mask may allow any row without one."""
+    assert spec.picked
+    present = presence(spec, spec.picked, seen)
+    mask, counts = seen[MASK][:, : present.shape[1]], present.sum(1, keepdims=True)
+    forbids = ~(present | mask).all(1)
+    allowed, rows = (mask > present)[forbids], np.arange(present.shape[1])
+    if spec.leaves_of(spec.picked)[0].sequence:  # neither a further action, nor the next item
+        arbitrary = (allowed & (rows < counts.max()) & (rows != counts[forbids])).any()
+    else:
+        arbitrary = (allowed.sum(1) > 1).any() and (present > mask).any()
+    masked = bool(forbids.sum() >= _TELLING_STEPS and not arbitrary)
+    sets = (replace(one, masked=masked and one.pick) for one in spec.sets)
+    return replace(spec, sets=tuple(sets))
+
+
 def checked_picks(spec: EnvSpec, observation: Arrays, last: np.ndarray) -> np.ndarray:
     """`legal_picks` for `[batch, ...]` columns, of which the `last` rows end their episodes.
 
-    It raises BadValueError if the environment's mask allows one row without an item, and forbids
-    another. That row then has a meaning, and the agent would never choose it.
+    For a `masked` set, it raises BadValueError if the environment's mask allows one row without an
+    item, and forbids another. That row then has a meaning, and the agent would never choose it.
     """
     items, legal, mask = spec.picked, legal_picks(spec, observation), observation.get(MASK)
-    if not (items and items.assumed) or mask is None or not (lost := mask > legal).any():
+    if not (items and items.masked) or mask is None or not (lost := mask > legal).any():
         return legal
     absent = ~presence(spec, items, observation)
     singled = lost.any(-1) & (absent > mask[..., : absent.shape[-1]]).any(-1)
@@ -100,7 +128,7 @@ def _with_sequence(spec: EnvSpec, key: str, path: Path, config: SetConfig) -> En
         if getattr(config, name) not in (None, ()):
             raise ConfigError(f"{key}.{name}: is for a padded table, and this is a Sequence")
     *tables, flags = (leaf.path for _, leaf in _under(spec, path))
-    items = ItemSet(field_name(path), tuple(tables), flags, assumed=config.further_actions is None)
+    items = ItemSet(field_name(path), tuple(tables), flags)
     spec = replace(spec, sets=(*spec.sets, items))
     room = config.max_items or rooms(spec)[items.name]
     if config.pick:
@@ -137,8 +165,9 @@ def _with_table(spec: EnvSpec, key: str, path: Path, config: SetConfig) -> EnvSp
     ]:
         raise ConfigError(f"{key}.present: {config.present} should have the shape {rows}")
     leaves = tuple(_as_table(key, leaf) if leaf in tables else leaf for leaf in spec.leaves)
-    paths, assumed = tuple(one.path for one in tables), flags is None and config.padding is None
-    items = ItemSet(field_name(path), paths, flags, config.padding or 0.0, assumed=assumed)
+    items = ItemSet(
+        field_name(path), tuple(one.path for one in tables), flags, config.padding or 0.0
+    )
     return _picking(replace(spec, leaves=leaves, sets=(*spec.sets, items)), key, config)
 
 

@@ -32,7 +32,7 @@ from ..processes.watchdog import raising_if_stuck
 from ..tracking.summary import yardstick
 from ..tracking.warm_start import read_new_layers
 from .mistakes import RandomPlay, likely_mistakes
-from .set_advice import describe_sets, format_set
+from .set_advice import advise_on_sets, describe_sets, format_set
 
 _ENVS = 4
 _STEPS, _SECONDS = 10_000, 2.0  # of all copies together
@@ -69,7 +69,13 @@ def check(source: Source, overrides: Overrides) -> dict[str, Any]:
     count = min(_ENVS * (spec.seats if spec.sides else 1), config.actors.envs)
     with contextlib.closing(open_envs(config.env, spec, count)) as envs:
         play = RandomPlay(envs, spec)
-        play.record(envs, config.seed, _STEPS // envs.count, _SECONDS)
+        try:
+            play.record(envs, config.seed, _STEPS // envs.count, _SECONDS)
+        except RunError as error:  # perhaps at the index of an item that is not there
+            if not play.extremes:
+                raise
+            advice = advise_on_sets(spec, config.env.sets, play.sample.columns())
+            raise RunError("\n".join([str(error), *(text for _, text in advice)])) from None
         if not play.returns:  # episodes may be long
             play.record(envs.first_alone(), config.seed, _LONG_STEPS, _LONG_SECONDS, until_end=True)
         with blaming("algorithm", config.algorithm, "failed on the environment's observations"):

@@ -158,8 +158,8 @@ def _on_set(
             "which belongs to which item. If they describe its items, "
             f"{'move them into the items of the Sequence' if first.sequence else fix}."
         )
-    unseen = room - most if first.sequence and items.pick and items.assumed else 0
-    if 0 < unseen <= _MOST_FURTHER:
+    unstated = first.sequence and items.pick and config.further_actions is None
+    if unstated and not items.masked and 0 < room - most <= _MOST_FURTHER:
         yield (
             f"{name} never had more than {most:,} items, and there are {spec.actions:,} actions. "
             f"If the last ones are no items, set {key}.further_actions to their number, and else "

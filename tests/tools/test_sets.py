@@ -89,6 +89,22 @@ def test_check_describes_a_set_and_does_not_take_a_table_for_an_image(monkeypatc
     assert "qtroupe present" not in text and "compress" not in text
     text = format_check(check(shelf(mask=True), BRIEF))
     assert "'env.sets.items={pick: true}'" in text and "image" not in text
+    for form in ("table", "stacked"):  # without a mask, random play picks what is not there
+        with pytest.raises(RunError, match=r"(?s)AssertionError.*'env.sets.items={pick: true}'"):
+            check(shelf(form=form, lenient=2), BRIEF)
+
+
+@pytest.mark.parametrize("form", ["table", "stacked"])
+def test_a_mask_may_allow_any_rows_without_an_item(form):
+    _, spec, envs = played(shelf(PICK, form=form, mask="random"))
+    assert len(list(random_steps(envs, spec, 0, 100, 60))) == 101
+
+
+def test_an_item_of_zeros_is_refused_however_late_it_comes():
+    env, spec, _ = played(shelf(PICK, mask=True))
+    envs = open_envs(env.replacing({"kwargs": {"mask": True, "zeros": True}}), spec, 4)
+    with pytest.raises(RunError, match="all zeros"):
+        list(random_steps(envs, spec, 0, 10, 60))
 
 
 @pytest.mark.parametrize(

@@ -11,14 +11,24 @@ class Shelf(gym.Env):
     """From 1 to `most` items, on scattered rows of a table or in a Sequence.
 
     `wait` adds a last action that is no item. With `zeros`, each episode's third step has an item
-    of all zeros.
+    of all zeros. The first `lenient` steps take any action. A `random` mask ignores most items.
     """
 
     def __init__(
-        self, form="table", room=8, most=4, wait=False, mask=False, filler=0, zeros=False, more=()
+        self,
+        form="table",
+        room=8,
+        most=4,
+        wait=False,
+        mask=False,
+        filler=0,
+        zeros=False,
+        more=(),
+        lenient=0,
     ):
         self.form, self.room, self.most, self.wait = form, room, most, wait
         self.mask, self.filler, self.zeros, self.more = mask, filler, zeros, more
+        self.lenient = lenient
         item = spaces.Box(-9, 9, (5,))
         forms = {
             "table": spaces.Box(-9, 9, (room, 5)),
@@ -38,7 +48,7 @@ class Shelf(gym.Env):
 
     def step(self, action):
         row = action - 2
-        assert row in self.rows or (self.wait and row == self.room)
+        assert row in self.rows or (self.wait and row == self.room) or self.time < self.lenient
         reward = WAIT if row == self.room else float(self.table[row, 0])
         self.time += 1
         observation, info = self.observe()
@@ -58,6 +68,8 @@ class Shelf(gym.Env):
         shown = {"table": self.table, "stacked": items, "dicts": dicts}[self.form]
         others = {"sizes": self.table[:, 1], "valid": there.astype(np.int8)}
         observation = {"items": shown, "time": np.float32([self.time])}
+        if self.mask == "random":
+            there = (rng.random(self.room) < 0.7) | (np.arange(self.room) == self.rows[0])
         info = {"action_mask": np.append(there, np.ones(int(self.wait), bool))} if self.mask else {}
         return observation | {name: others[name] for name in self.more}, info
 
