@@ -71,7 +71,7 @@ def gather_items(spec: EnvSpec, observation: _Arrays) -> Gathered:
         places = np.flatnonzero(present)
         counts = np.bincount(places // room, minlength=math.prod(leading))
         # A power of two, so that an inference server can join most requests.
-        width = max(_NARROWEST, 1 << int(counts.max() - 1).bit_length())
+        width = max(_NARROWEST, 1 << int(counts.max(initial=1) - 1).bit_length())
         rows[items.column] = filled = np.arange(width) < counts.reshape(*leading, 1)
         for leaf in spec.leaves_of(items):
             table = observation[leaf.name].reshape(-1, *leaf.item.shape)
@@ -127,7 +127,7 @@ def as_tables(spec: EnvSpec, like: EnvSpec) -> EnvSpec:
 
 def resized(spec: EnvSpec, room: Mapping[str, int]) -> EnvSpec:
     """The spec of a larger or smaller instance, in which these sets have so many rows."""
-    now = rooms(spec)
+    now, before = rooms(spec), spec.leaves  # two sets may share their flags
     for items in spec.sets:
         if not (change := room.get(items.name, now[items.name]) - now[items.name]):
             continue
@@ -135,8 +135,8 @@ def resized(spec: EnvSpec, room: Mapping[str, int]) -> EnvSpec:
         if items.pick and spec.mask_source == "observation":
             paths.add(spec.mask_key)
         leaves = [
-            with_rows(one, one.shape[0] + change) if one.path in paths else one
-            for one in spec.leaves
+            with_rows(old, old.shape[0] + change) if one.path in paths else one
+            for old, one in zip(before, spec.leaves, strict=True)
         ]
         spec = replace(spec, leaves=tuple(leaves), actions=spec.actions + change * items.pick)
         if items.pick and (team := spec.team):
