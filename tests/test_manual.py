@@ -29,6 +29,7 @@ from qtroupe.configs.schema import FIELDS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL, GUIDE = ROOT / "docs/tutorial.md", ROOT / "docs/writing-an-algorithm.md"
+SETS = ROOT / "docs/sets.md"
 SHORT = ["stop.env_steps=1200", "evaluation.episodes=2", "evaluation.max_steps=50"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
 
@@ -175,7 +176,7 @@ def has_code(page):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if has_code(page) and page not in (TUTORIAL, GUIDE)],
+    [page for page in PAGES if has_code(page) and page not in (TUTORIAL, GUIDE, SETS)],
     ids=lambda page: page.stem,
 )
 def test_a_pages_code_runs(run_page, page):
@@ -189,6 +190,23 @@ def test_the_guides_algorithms_learn_and_their_variants_run(run_page):
     output = run_page(GUIDE, in_full=["runs/dqn", "runs/a2c"])
     assert "no likely mistake" in output and output.count("stopped (eval_return)") == 2
     assert "outputs action, q_values\n" in output and output.count("stopped (env_steps)") == 2
+
+
+@pytest.mark.slow
+def test_a_policy_for_a_set_is_checked_trained_and_deployed(run_page):
+    shutil.copy(ROOT / "examples/jobs.py", "jobs.py")
+    output = run_page(SETS)
+    assert "no likely mistake" in output and "set jobs: a Sequence, with room for 10" in output
+    assert re.search(r"the policy picks (\d)\nthe graph picks \1\n", output)
+
+
+@pytest.mark.long
+def test_a_policy_for_a_set_beats_its_rule_on_larger_instances(run_page):
+    shutil.copy(ROOT / "examples/jobs.py", "jobs.py")
+    output = run_page(SETS, in_full=["runs/jobs"])
+    verdict, lead, error = re.search(r"so the policy (\w+) by (\S+) ± (\S+)", output).groups()
+    assert verdict == "leads" and float(lead.replace(",", "")) > 5 * float(error)
+    assert "the policy picks 1\nthe graph picks 1\n" in output
 
 
 def is_key(name):
