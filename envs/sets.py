@@ -125,7 +125,7 @@ def _find(spec: EnvSpec, key: str, name: str) -> Path:
 
 def _with_sequence(spec: EnvSpec, key: str, path: Path, config: SetConfig) -> EnvSpec:
     for name in ("padding", "present", "fields"):
-        if getattr(config, name) not in (None, ()):
+        if getattr(config, name):  # a padding of 0 may come from a policy for a table
             raise ConfigError(f"{key}.{name}: is for a padded table, and this is a Sequence")
     *tables, flags = (leaf.path for _, leaf in _under(spec, path))
     items = ItemSet(field_name(path), tuple(tables), flags)

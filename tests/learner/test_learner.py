@@ -76,10 +76,11 @@ def test_first_priorities_equal_the_learners(transport, algorithm, rescaling, ba
 
 
 @algorithms
-@pytest.mark.parametrize("space", sorted(SPACES.keys() - {"sequence"}))
+@pytest.mark.parametrize("space", sorted(SPACES))
 def test_every_space_goes_from_actor_to_update(transport, algorithm, space):
     frozen = Frozen(transport, "Noise", {"space": space}, algorithm=algorithm, learner__prefetch=3)
-    for leaf in frozen.plan.spec.leaves:
+    flags = [items.flags for items in frozen.plan.spec.sets]
+    for leaf in [one for one in frozen.plan.spec.leaves if one.path not in flags]:
         assert frozen.batch.rows[leaf.name].dtype == leaf.dtype
     before = weights_of(frozen.trainer)
     assert frozen.trainer.update(frozen.batch) == pytest.approx(frozen.first_priorities, abs=1e-4)

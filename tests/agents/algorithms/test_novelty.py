@@ -204,7 +204,7 @@ def test_a_checkpoint_keeps_the_runs_counts(transport):
     assert (forgetful.update(frozen.batch) != wanted).any()
 
 
-@pytest.mark.parametrize("space", sorted(SPACES.keys() - {"sequence"}))
+@pytest.mark.parametrize("space", sorted(SPACES))
 def test_every_observation_space_gets_a_bonus(transport, space):
     frozen = novel(transport, "Noise", kwargs={"space": space})
     assert np.isfinite(frozen.trainer.update(frozen.batch)).all()
