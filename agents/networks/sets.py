@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -60,10 +60,25 @@ class _EveryItem(_EverySlot):
         return context.index_select(0, self._sets).add_(rows)
 
     def pool(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        counts, every = self.present.sum(1), torch.arange(len(rows))
-        starts = counts.cumsum(0) - counts
-        total = rows.new_zeros(len(counts), rows.shape[1]).index_add_(0, self._sets, rows)
-        return total, nn.functional.embedding_bag(every, rows, starts, mode="max")
+        return _Pool.apply(rows, self._sets, len(self.present))  # pyright: ignore
+
+
+class _Pool(torch.autograd.Function):
+    """Sums and maxima by set. The gradient of torch's own maximum takes several times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sets: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        total, largest = rows.new_zeros(count, rows.shape[1]), rows.new_zeros(count, rows.shape[1])
+        largest.scatter_reduce_(0, sets[:, None].expand_as(rows), rows, "amax")
+        ctx.save_for_backward(rows, sets, largest)
+        return total.index_add_(0, sets, rows), largest
+
+    @staticmethod
+    def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
+        (rows, sets, largest), (of_total, of_largest) = ctx.saved_tensors, slopes
+        hits = largest.index_select(0, sets).eq_(rows)
+        share = of_largest / torch.zeros_like(largest).index_add_(0, sets, hits).clamp_(min=1)
+        return of_total.index_select(0, sets).addcmul_(hits, share.index_select(0, sets)), None, None
 
 
 def _lay_out(present: Tensor) -> _EverySlot:
