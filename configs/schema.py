@@ -166,7 +166,7 @@ class NetworkConfig(Section):
     """Widths of the fully connected layers that follow the encoders."""
     item_hidden: Annotated[
         tuple[Annotated[Positive, Field(le=65536)], ...], Field(min_length=1, max_length=64)
-    ] = (64, 64)
+    ] = (48, 48)
     """Widths of the layers that encode each item of [a set](sets.md)."""
     encoder: ImportPathField | None = None
     """[Your own module](writing-an-algorithm.md#replacing-one-part), in place of the built-in

@@ -129,7 +129,7 @@ ORIGIN = Format("start", 1)
 # give a default is here, unless the first release had it or it concerns only one process.
 _FORMER_DEFAULTS: dict[str, Any] = {
     "env.sets": {},
-    "agent.network.item_hidden": [64, 64],
+    "agent.network.item_hidden": [48, 48],
     "agent.network.encoder": None,
     "agent.network.core": "lstm",
     "agent.network.head": None,

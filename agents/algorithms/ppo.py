@@ -29,6 +29,14 @@ BY_OBSERVATION: dict[str, Defaults] = {
     "grids": {"algorithm.kwargs.epochs": 2},
     "frames": {"algorithm.kwargs.epochs": 3},
 }
+# So does one on sets, and a pick among many needs a large batch to stand out from luck.
+SETS: Defaults = {
+    "actors.envs": 128,
+    "agent.rollout_length": 32,
+    "algorithm.kwargs.epochs": 2,
+    "algorithm.kwargs.trace": 0.9,
+    "learner.lr": 3e-3,
+}
 _LARGEST_WEIGHT = 2.0
 
 
@@ -46,7 +54,8 @@ class PPO(PolicyGradient):
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        return BY_OBSERVATION[observation_kind(spec)]
+        kind = observation_kind(spec)
+        return SETS if spec.sets and kind == "vectors" else BY_OBSERVATION[kind]
 
     def setup_learner(self) -> None:
         self.register_buffer("figures", torch.zeros(2), persistent=False)

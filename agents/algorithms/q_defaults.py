@@ -73,7 +73,6 @@ def transition_defaults(spec: EnvSpec, config: Config, plain: bool) -> Defaults:
     kind = observation_kind(spec)
     found = team_defaults(spec, config) if spec.team and kind == "vectors" else BY_OBSERVATION[kind]
     found = found | (COMPOUND if spec.action_tree else {})
-    found |= PICKS if spec.picked else {}
     if kind == "grids" and all(leaf.dtype == "bool" for leaf in spec.game_leaves):
         found |= FLAGS
     if bins := finest_bins(spec.action_space, config.agent):

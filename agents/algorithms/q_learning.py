@@ -37,7 +37,7 @@ from ..tensors import Tensors
 from . import td
 from .choices import Choices, make_choices
 from .epsilon_greedy import EzGreedy
-from .q_defaults import sequence_defaults, transition_defaults
+from .q_defaults import PICKS, sequence_defaults, transition_defaults
 from .q_parts import FURTHER_LOSSES, MIXERS
 from .time_baseline import TimeBaseline
 
@@ -70,7 +70,8 @@ class ApeX(Algorithm):
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
         rule = "defaults", "explore", "decide", "loss", "bootstrap_value"
         plain = all(getattr(cls, name) is getattr(ApeX, name) for name in rule)
-        return transition_defaults(spec, config, plain) if cls.items == "transitions" else {}
+        found = transition_defaults(spec, config, plain) if cls.items == "transitions" else {}
+        return found | (PICKS if spec.picked else {})
 
     @cached_property
     def choices(self) -> Choices:

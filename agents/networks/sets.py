@@ -30,17 +30,14 @@ class _EverySlot:
         """From `[row]` to `[n, slot]`, with 0 where there is no item."""
         return values.view_as(self.present).where(self.present, 0)
 
-    def add(self, rows: Tensor, context: Tensor) -> Tensor:
-        """`[row, feature]` values, each plus its set's `[n, feature]` context."""
-        return (self._by_set(rows) + context[:, None]).flatten(0, 1)
+    def spread(self, values: Tensor) -> Tensor:
+        """From `[n, feature]` to `[row, feature]`: each row gets its set's."""
+        return self.take(values[:, None].expand(-1, self.present.shape[1], -1))
 
     def pool(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each set's sum and maximum of values that are not negative. An empty set has 0."""
-        values = self._by_set(rows).where(self.present[..., None], 0)
+        values = rows.view(*self.present.shape, rows.shape[-1]).where(self.present[..., None], 0)
         return values.sum(1), values.amax(1)
-
-    def _by_set(self, rows: Tensor) -> Tensor:
-        return rows.view(*self.present.shape, rows.shape[-1])
 
 
 class _EveryItem(_EverySlot):
@@ -56,8 +53,8 @@ class _EveryItem(_EverySlot):
         empty = values.new_zeros(self.present.numel())
         return empty.scatter_(0, self._places, values).view_as(self.present)
 
-    def add(self, rows: Tensor, context: Tensor) -> Tensor:
-        return context.index_select(0, self._sets).add_(rows)
+    def spread(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self._sets)
 
     def pool(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return _Pool.apply(rows, self._sets, len(self.present))  # pyright: ignore
@@ -78,7 +75,11 @@ class _Pool(torch.autograd.Function):
         (rows, sets, largest), (of_total, of_largest) = ctx.saved_tensors, slopes
         hits = largest.index_select(0, sets).eq_(rows)
         share = of_largest / torch.zeros_like(largest).index_add_(0, sets, hits).clamp_(min=1)
-        return of_total.index_select(0, sets).addcmul_(hits, share.index_select(0, sets)), None, None
+        return (
+            of_total.index_select(0, sets).addcmul_(hits, share.index_select(0, sets)),
+            None,
+            None,
+        )
 
 
 def _lay_out(present: Tensor) -> _EverySlot:
@@ -107,8 +108,12 @@ def _linear(features: int, width: int) -> nn.Linear:
 
 
 class SetEncoder(nn.Module):
-    """Encodes each item beside the `context` of the other fields, and then the set: the mean and
-    the maximum over its items, and the logarithm of their number."""
+    """Encodes each item, and sums the set up: the mean and the maximum over its items, and the
+    logarithm of their number.
+
+    An item's first layer also reads the `context` of the other fields, and each later one the
+    summary of the layer before. So items are compared, at a cost that is linear in their number.
+    """
 
     def __init__(self, spec: NetworkSpec, items: ItemSet, context: int) -> None:
         super().__init__()
@@ -120,6 +125,8 @@ class SetEncoder(nn.Module):
         widths = sum(one.features for one in encoders) + items.pick, *spec.item_hidden
         self.layers = nn.ModuleList(_linear(*pair) for pair in itertools.pairwise(widths))
         self.context = nn.Linear(context, widths[1], bias=False) if context else None
+        pairs = itertools.pairwise(spec.item_hidden)
+        self.summaries = nn.ModuleList(nn.Linear(2 * a + 1, b, bias=False) for a, b in pairs)
         self.features = 2 * widths[-1] + 1
 
     def forward(self, rows: Tensors, context: Tensor | None) -> tuple[Tensor, Items | None]:
@@ -135,13 +142,17 @@ class SetEncoder(nn.Module):
         first, *others = self.layers
         hidden = first(torch.cat(parts, 1))
         if self.context:
-            hidden = layout.add(hidden, self.context(context))
-        for layer in others:
-            hidden = layer(hidden.relu_())
-        total, largest = layout.pool(hidden := hidden.relu_())
-        count = present.sum(1, keepdim=True).float()
-        pooled = torch.cat([total / count.clamp(min=1), largest, count.log1p()], 1)
-        return pooled, Items(hidden, layout, rows[MASK]) if self._items.pick else None
+            hidden = hidden.add_(layout.spread(self.context(context)))
+        count, hidden = present.sum(1, keepdim=True).float(), hidden.relu_()
+        share, size = count.clamp(min=1).reciprocal(), count.log1p()
+
+        def summarize(hidden: Tensor) -> Tensor:
+            total, largest = layout.pool(hidden)
+            return torch.cat([total * share, largest, size], 1)
+
+        for layer, summary in zip(others, self.summaries, strict=True):
+            hidden = layer(hidden).add_(layout.spread(summary(summarize(hidden)))).relu_()
+        return summarize(hidden), Items(hidden, layout, rows[MASK]) if self._items.pick else None
 
     def samples(self, observations: Tensors, gather: Gather) -> Iterator[tuple[Encoder, Tensor]]:
         """Each encoder with the items of `[n, ...]` observations, unless some learner has none."""
@@ -164,13 +175,16 @@ class ItemScores(nn.Module):
         if not spec.env.picked:
             raise ConfigError("ItemScores needs a set that is picked from (env.sets)")
         width = spec.item_hidden[-1]
-        self.item, self.context = _linear(width, width), nn.Linear(features, width, bias=False)
+        self.item, self.hidden = _linear(width, width), _linear(width, width)
+        self.gain, self.shift = (nn.Linear(features, width, bias=False) for _ in "gs")
         self.score = LastLayer(width, 1)
         self.further = LastLayer(features, spec.env.further_actions + 1)
 
     def forward(self, features: Tensor, items: Items) -> Tensor:
         flat, layout = features.flatten(0, -2), items.layout
-        hidden = layout.add(self.item(items.features.float()), self.context(flat)).relu_()
+        # What matters in an item depends on the rest, so that scales it too (Perez et al. 2018).
+        gain, shift = layout.spread(1 + self.gain(flat)), layout.spread(self.shift(flat))
+        hidden = self.hidden(shift.addcmul(gain, self.item(items.features.float())).relu_()).relu_()
         scores = torch.cat([self.further(flat), layout.put(self.score(hidden)[:, 0])], 1)
         return scores.view_as(items.mask)
 
