@@ -254,4 +254,5 @@ class R2D2(ApeX):
 
     @classmethod
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
-        return sequence_defaults(spec, config) if cls.defaults is R2D2.defaults else {}
+        found = sequence_defaults(spec, config) if cls.defaults is R2D2.defaults else {}
+        return found | (PICKS if spec.picked else {})

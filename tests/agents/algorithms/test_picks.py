@@ -175,6 +175,11 @@ def trained(folder, algorithm, task, steps, more):
     return train(task, SMALL | run, run_dir=folder, inline=True, quiet=True)
 
 
+@pytest.mark.parametrize("algorithm", ["apex", "r2d2", "novelty"])
+def test_no_pick_is_held_by_default(algorithm):
+    assert plan_of(load_config(settings("Shop"), {"algorithm": algorithm})).config.actors.hold == 1
+
+
 SHOP, BIDS = settings("Shop", mask="info"), functools.partial(settings, "BiddingShop", pick=False)
 SHORT = {"agent.gamma": 0.5}
 Q = SHORT | {"replay.warmup": 200, "replay.ratio": 4, "learner.lr": 5e-3}
