@@ -112,11 +112,17 @@ class Answer(NamedTuple):
 class InferenceClient(contextlib.ExitStack):
     """Asks an `InferenceServer` for actions, and needs no torch.
 
-    Use one in each thread. It waits up to `timeout` for each answer.
+    Use one in each thread. It waits up to `timeout` for each answer. `actions` is as in
+    `load_policy`.
     """
 
     def __init__(
-        self, address: str, *, key_file: File | None = None, timeout: float = 60.0
+        self,
+        address: str,
+        *,
+        key_file: File | None = None,
+        timeout: float = 60.0,
+        actions: int | None = None,
     ) -> None:
         super().__init__()
         self._address, self._timeout = address, timeout
@@ -126,7 +132,9 @@ class InferenceClient(contextlib.ExitStack):
             agent = self._call(GetDescription(), Described)
             agent.spec.require_one_player("InferenceClient")
             self._spec, self._remembers = agent.spec, bool(agent.state_shape)
-            self._reader = InputReader(agent.spec, agent.state_shape, agent.reward_clip)
+            self._reader = InputReader(
+                agent.spec, agent.state_shape, agent.reward_clip, actions=actions
+            )
             self.push(cleanup.pop_all())
 
     def step(

@@ -8,7 +8,6 @@ Actors, evaluation and every public way to play a policy go through it. The step
 import contextlib
 import dataclasses
 import functools
-import logging
 import math
 import operator
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...core.errors import BadValueError, RunError
+from ...core.errors import BadValueError, ConfigError, RunError
 from ...core.experience import (
     PREVIOUS_ACTION,
     REWARD,
@@ -41,7 +40,6 @@ _REMEMBERED = {
     STATE: "the state that its last answer gave",
 }
 _KEPT_SIZES = 1024
-_log = logging.getLogger(__name__)
 
 
 class PolicyInput(NamedTuple):
@@ -160,6 +158,7 @@ class InputReader:
 
     `own` has the game's spaces for this player, with no padding and no pass. Sets are read at any
     size, but where the action picks an item, masks and actions need the reader of `sized_for`.
+    `actions` is then the number of the environment's, if its user has stated that.
     """
 
     def __init__(
@@ -168,6 +167,7 @@ class InputReader:
         state_shape: tuple[int, ...] | None,
         reward_clip: float | None,
         seat: int = 0,
+        actions: int | None = None,
     ) -> None:
         if operator.index(seat) not in range(spec.seats):
             raise BadValueError(f"seat should be from 0 to {spec.seats - 1}, not {seat}")
@@ -183,7 +183,7 @@ class InputReader:
         self._set_of = {path: one for one in spec.sets for path in (*one.paths, one.flags)}
         if spec.picked and spec.mask_source == "observation" and spec.mask_key not in self._set_of:
             self._leaves = {k: one for k, one in self._leaves.items() if k.path != spec.mask_key}
-        self._form, self._has_warned = (state_shape, reward_clip, seat), False
+        self._form, self._stated = (state_shape, reward_clip, seat), _stated(spec, actions)
         self._sized: dict[int, InputReader] = {}
 
     def sized_for(
@@ -197,14 +197,22 @@ class InputReader:
             return self
         leaf, further = self._sets[picked], self.own.further_actions
         rows = rows_in(leaf, observation, batch)
-        if acts and (length := mask_length(self.own, observation, mask, batch)) is not None:
-            if (room := length - further) < rows:
+        count = self._stated
+        if acts and count is None:
+            count = mask_length(self.own, observation, mask, batch)
+        if count is not None:
+            if (room := count - further) < rows:
+                given = f"actions is {count:,}" if self._stated else f"{MASK} has {count:,} flags"
                 raise BadValueError(
-                    f"{MASK} has {length:,} flags, and needs one for each of the {rows:,} rows of "
-                    f"{picked.name}" + f" and for {further:,} further actions" * bool(further)
+                    f"{given}, and needs one for each of the {rows:,} rows of {picked.name}"
+                    + f" and for {further:,} further actions" * bool(further)
                 )
         elif acts and further and leaf.sequence:
-            room = self._assume_room(picked.name, leaf, rows)
+            raise BadValueError(
+                f"the number of actions is missing: the Sequence {picked.name} does not show the "
+                "index of an action that is no item. Give actions=env.action_space.n to "
+                f"load_policy or InferenceClient, or pass an {MASK} with a flag for each action."
+            )
         else:
             room = rows if further else max(1, rows)  # an environment has some action
         if room == leaf.shape[0]:
@@ -214,20 +222,6 @@ class InputReader:
                 self._sized.clear()
             self._sized[room] = InputReader(resized(self._spec, {picked.name: room}), *self._form)
         return self._sized[room]
-
-    def _assume_room(self, name: str, leaf: Leaf, items: int) -> int:
-        """The room of training, since a `Sequence` does not show where further actions begin."""
-        room, way_out = leaf.shape[0], f"Pass an {MASK} with a flag for each action, or all ones."
-        unknown = f"a Sequence does not show the index of an action that is none of its {name}"
-        if items > room:
-            raise BadValueError(
-                f"{unknown}, and {items:,} are more than the {room:,} of training. {way_out}"
-            )
-        if not self._has_warned:
-            self._has_warned = True
-            text = "%s, so the policy takes the environment to have the %s actions of training. %s"
-            _log.warning(text, unknown, f"{self.own.actions:,}", way_out)
-        return room
 
     def batch_size(self, observation: Any) -> int:
         """The length of a batch of observations, going by its first array."""
@@ -317,6 +311,16 @@ class InputReader:
         return {
             one.name: np.full((1, 1), value, one.dtype) for one, value in shown if spec.has(one)
         }
+
+
+def _stated(spec: EnvSpec, actions: Any) -> int | None:
+    if actions is None:
+        return None
+    if not spec.picked:
+        raise ConfigError("actions: is only for a policy that picks an item of a set")
+    if not (isinstance(actions, int | np.integer) and actions > 0):
+        raise ConfigError(f"actions: should be env.action_space.n, not {actions!r:.60}")
+    return int(actions)
 
 
 def _foreign_state(count: int) -> BadValueError:

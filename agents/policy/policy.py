@@ -1,5 +1,6 @@
 """A trained agent for users: `load_policy`, and a `Policy` that plays one step at a time."""
 
+import functools
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -27,8 +28,8 @@ class Decision:
     """The best legal action, ready for `env.step`. For a `Discrete` space it is an `int`."""
     q_values: np.ndarray | None
     """One for each action or choice, in units of return, or None if the algorithm has no Q-values.
-    Those of illegal actions mean nothing. Where the action picks from a `Sequence`, a mask gives
-    their number, and without one or further actions they are as many as its items."""
+    Those of illegal actions mean nothing. Where the action picks from a `Sequence`, `actions` or a
+    mask gives their number, and without those they are as many as its items."""
     outputs: Arrays = field(default_factory=dict)
     """All that the algorithm's `decide` gave beside the action."""
 
@@ -47,10 +48,11 @@ class Policy:
     In a game, each player needs a `Policy` of its own.
     """
 
-    def __init__(self, runner: PolicyRunner) -> None:
+    def __init__(self, runner: PolicyRunner, actions: int | None = None) -> None:
         self.runner, self._spec = runner, runner.agent.env
-        self._form = self._spec, runner.state_shape, runner.agent.input_reward_clip
-        self.reader = InputReader(*self._form)
+        form = self._spec, runner.state_shape, runner.agent.input_reward_clip
+        self._reader_for = functools.partial(InputReader, *form, actions=actions)
+        self.reader = self._reader_for()
         self._state = self.reader.new_state(1)
         self._needs_seat = self._spec.seats > 1 and self._spec.has(SEAT)
         self.reset()
@@ -64,7 +66,7 @@ class Policy:
         if seed is not None:
             self.runner.rng = np.random.default_rng(seed)
         if seat is not None:
-            self.reader, self._needs_seat = InputReader(*self._form, seat), False
+            self.reader, self._needs_seat = self._reader_for(seat), False
         self._first, self._watched = True, 0.0
 
     def step(
@@ -186,9 +188,14 @@ def load_runner(
     return runner
 
 
-def load_policy(path: str | os.PathLike[str], allow: str | Collection[str] = ()) -> Policy:
+def load_policy(
+    path: str | os.PathLike[str], allow: str | Collection[str] = (), *, actions: int | None = None
+) -> Policy:
     """Opens a policy file, or a run folder's best policy. Needs no environment.
 
-    It runs nothing that the file names, except what the modules in `allow` define.
+    It runs nothing that the file names, except what the modules in `allow` define. Where the action
+    picks from a `Sequence` and further actions follow, it needs the environment's number of
+    `actions`, or else a mask at each step.
     """
-    return Policy(load_runner(user_path(path), [allow] if isinstance(allow, str) else allow))
+    runner = load_runner(user_path(path), [allow] if isinstance(allow, str) else allow)
+    return Policy(runner, actions)

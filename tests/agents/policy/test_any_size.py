@@ -6,9 +6,12 @@ import onnxruntime
 import pytest
 from market import Market
 from support.markets import as_an_actor, market_policy, per_action, play
+from support.policies import save
 
 from qtroupe.actors import EpisodeCollector, EpsilonGreedy, InferenceClient, InferenceServer
+from qtroupe.agents import Policy, load_policy
 from qtroupe.agents.policy.export import export_onnx
+from qtroupe.core.errors import ConfigError
 
 CASES = [
     ("apex", {"form": "table"}),
@@ -107,17 +110,28 @@ def test_a_sequence_gives_the_length_and_may_exceed_its_room():
     assert policy.step(offers() | {"rivals": ()}).action == 0
 
 
-def test_a_further_action_after_a_sequence_needs_a_mask_in_another_instance(caplog):
-    policy, _ = market_policy(form="stacked", further=1)
-    assert [policy.step(offers()).action for _ in range(2)] == [5, 5]
-    assert caplog.text.count("to have the 6 actions of training") == 1
+def test_a_further_action_after_a_sequence_needs_the_number_of_actions(tmp_path):
+    policy, plan = market_policy(form="stacked", further=1)
+    save(file := tmp_path / "policy.safetensors", plan)
+    with pytest.raises(ValueError, match=r"Give actions=env\.action_space\.n"):
+        policy.step(offers())
     assert policy.step(offers(), action_mask=np.ones(51)).action == 50
-    with pytest.raises(
-        ValueError, match=r"6 are more than the 5 of training\. Pass an action_mask"
-    ):
-        policy.step(offers(*range(1, 7)))
+    larger = load_policy(file, actions=np.int64(51))
+    assert larger.step(offers()).action == 50
+    assert larger.step(offers(*range(1, 9))).q_values.shape == (51,)
+    with InferenceServer(policy) as server, InferenceClient(server.address, actions=9) as client:
+        assert client.step({"cash": [[0.5]], "offers": (offers()["offers"],)}).action == [8]
+    with pytest.raises(ValueError, match="actions is 3, and needs one for each of the 3 rows"):
+        load_policy(file, actions=3).step(offers(1, 2, 3))
+    with pytest.raises(ConfigError, match=r"should be env\.action_space\.n, not Discrete"):
+        load_policy(file, actions=gym.spaces.Discrete(3))
     with pytest.raises(ValueError, match="has 3 flags, and needs one for each of the 3 rows"):
         policy.step(offers(1, 2, 3), action_mask=[1, 1, 1])
+
+
+def test_a_policy_for_a_table_takes_the_number_of_actions_for_its_sequence():
+    policy, _ = market_policy(further=1)
+    assert Policy(policy.runner, actions=9).step(offers()).action == 8
 
 
 def test_malformed_sets_are_named():
