@@ -35,7 +35,7 @@ from .forks import open_forks
 from .plan import make_plan
 from .preflight.memory import check_fits, check_open_files, describe_memory, run_bytes
 from .preflight.origin import Origin
-from .preflight.preflight import check_resumption, preflight, preflight_from_spec
+from .preflight.preflight import check_resumption, preflight, preflight_from_spec, show_warnings
 from .preflight.probe import probe, probing
 from .progress import Progress
 from .trust import remember_run
@@ -129,8 +129,7 @@ class Session:
                 self._announce()
                 for line in [*origin.describe(), describe_memory(plan, memory)]:
                     _log.info("%s", line)
-                for warning in plan.facts.algorithm.warnings:
-                    _log.warning("warning: %s", warning)
+                show_warnings([plan])
             return self._see_through()
 
     def _prepare(self) -> str | None:
@@ -169,7 +168,7 @@ class Session:
             return make_plan(config, self.facts)
         if spec and config.env.single_copy and not self.starts_roles:
             # An actor that has outlived the last coordinator holds the only copy.
-            return preflight_from_spec(config, spec)
+            return preflight_from_spec(config, spec, stored)
         return preflight(config, self.inline, stored, self.unwritten)
 
     def _create(self, place: RunFolder | str, config: Config) -> StoredRun:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..configs.loading import Overrides, Source
-from ..configs.schema import Config
+from ..configs.schema import FIELDS, Config
 from ..tracking.resumption import open_place
 from ..tracking.run_folder import RunFolder
 from ..tracking.stored_run import StoredRun
@@ -14,10 +14,13 @@ from ..tracking.summary import Summary
 from ..tracking.warm_start import read_new_layers
 from .inline import Inline
 from .session import OnEvaluation, Session
+from .slurm.job import JobFiles
 from .supervisor import Supervisor
 from .trust import Allow, check_going_on
 
 RunDir = str | os.PathLike[str]
+# The config of a job or of a sweep's run states every key. The command that wrote it has warned.
+_CHECKED = frozenset(FIELDS)
 
 
 def train(
@@ -67,8 +70,9 @@ def resume(
 
 
 def carry_on(config: Config, folder: RunFolder, inline: bool) -> Summary:
-    """Starts the run, or goes on with it."""
-    return _local(inline)(config).run(StoredRun(folder) if folder.holds_run() else folder)
+    """Starts a sweep's run, or goes on with it."""
+    session = _local(inline)(config, unwritten=_CHECKED)
+    return session.run(StoredRun(folder) if folder.holds_run() else folder)
 
 
 def coordinate(
@@ -79,7 +83,10 @@ def coordinate(
     config, stored = open_place(source, overrides, folder)
     if stored:
         check_going_on(stored, allow, source, overrides)
-    return Session(config).run(stored or folder or run_name(source, config))
+        return Session(config).run(stored)
+    is_job = folder and source == str(JobFiles(folder.path).config)
+    unwritten = _CHECKED if is_job else read_new_layers(source, overrides).unwritten
+    return Session(config, unwritten=unwritten).run(folder or run_name(source, config))
 
 
 def run_name(source: Source, config: Config) -> str:

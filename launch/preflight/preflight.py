@@ -4,9 +4,10 @@ For a stored run, it also tries whether checkpoints and replay still fit under t
 """
 
 import contextlib
+import logging
 import math
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from ...actors.layout import choose_layout
@@ -18,7 +19,7 @@ from ...configs.changes import (
     shared_settings,
 )
 from ...configs.loading import with_defaults
-from ...configs.schema import Config
+from ...configs.schema import FIELDS, Config
 from ...configs.settings import apply_pairs, validate
 from ...core import seeds
 from ...core.algorithm_facts import AlgorithmFacts
@@ -51,6 +52,7 @@ from .origin import opponent_files
 from .probe import probe, probing
 
 _MARGIN = 1.25  # a trained agent sees more than a random one does
+_log = logging.getLogger(__name__)
 
 
 def preflight(
@@ -61,8 +63,10 @@ def preflight(
 ) -> Plan:
     """Unless it `imports_algorithm`, this process stays free of torch and of the user's code.
 
-    `run` is the one that is to go on. No warning names the keys that are `unwritten` by the user.
+    `run` is the one that is to go on. No warning names the keys that are `unwritten` by the user,
+    or that stay as that run has them.
     """
+    unwritten = _unchanged(config, run) if run else unwritten
     stored, opponents = run and run.spec, opponent_files(config, run)
     with contextlib.nullcontext() if imports_algorithm else probing():
         callers = registrations_here(config)
@@ -82,11 +86,22 @@ def preflight(
         return make_plan(config, replace(plan.facts, hints=probe(_sample, plan.config, plan)))
 
 
-def preflight_from_spec(config: Config, spec: EnvSpec) -> Plan:
+def preflight_from_spec(config: Config, spec: EnvSpec, run: StoredRun | None = None) -> Plan:
     """The plan of a run whose spec is known, made without opening its environment."""
+    unwritten = _unchanged(config, run) if run else ()
     with probing():
-        algorithm = probe(_try_algorithm, config, spec, torch=True)
+        algorithm = probe(_try_algorithm, config, spec, unwritten, torch=True)
     return make_plan(config, RunFacts(spec, MemoryHints(), algorithm))
+
+
+def show_warnings(plans: Iterable[Plan]) -> None:
+    """Logs what the trial has found about the plans' algorithms, each thing once."""
+    for warning in dict.fromkeys(one for plan in plans for one in plan.facts.algorithm.warnings):
+        _log.warning("warning: %s", warning)
+
+
+def _unchanged(config: Config, run: StoredRun) -> frozenset[str]:
+    return frozenset(FIELDS.keys() - changed_keys(config, run.config.trained, ()).keys())
 
 
 def check_resumption(plan: Plan, run: StoredRun) -> Resumption:

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from ...configs.cluster import LEARNERS_APART, ClusterConfig
@@ -17,8 +18,9 @@ from ...storage.drafts import drafts
 from ...tracking.resumption import check_checkpoint, check_environment, open_place
 from ...tracking.run_folder import RunFolder
 from ...tracking.stored_run import StoredRun
+from ...tracking.warm_start import read_new_layers
 from ..preflight.origin import Origin
-from ..preflight.preflight import check_resumption, preflight
+from ..preflight.preflight import check_resumption, preflight, show_warnings
 from ..preflight.probe import probing
 from ..sweep import JOB_ID, SweepRun, cpus_of, run_command
 from ..training import run_name
@@ -63,7 +65,8 @@ def submit(
     device = {"learner.device": config.learner.device}
     if learner_has_gpu(config, options):
         config = config.replacing({"learner.device": "cuda"})
-    config = _check_start(config, folder, stored).replacing(device)
+    unwritten = () if stored else read_new_layers(source, overrides).unwritten
+    config = _check_start(config, folder, stored, unwritten).replacing(device)
     folder = folder or RunFolder.fresh(name)
 
     files = JobFiles(folder.path)
@@ -181,7 +184,9 @@ def _quote_for_sbatch(option: str) -> str:
     return name + equals + '"' + re.sub(r'(["\\])', r"\\\1", value) + '"'
 
 
-def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | None) -> Config:
+def _check_start(
+    config: Config, folder: RunFolder | None, stored: StoredRun | None, unwritten: Collection[str]
+) -> Config:
     """Makes the coordinator's checks now, so that no mistake waits in the queue."""
     if folder:
         check_not_queued(JobFiles(folder.path).job_id, folder.path)
@@ -195,8 +200,9 @@ def _check_start(config: Config, folder: RunFolder | None, stored: StoredRun | N
         folder.check_unused()
     find_user_modules()
     with probing():
-        plan = preflight(config, run=stored)
+        plan = preflight(config, run=stored, unwritten=unwritten)
         if stored:
             check_resumption(plan, stored)
         Origin(plan, stored)
+    show_warnings([plan])
     return plan.config

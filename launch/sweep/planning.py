@@ -27,7 +27,7 @@ from ...tracking.warm_start import with_warm_start
 from ..plan import Plan
 from ..preflight.memory import run_bytes
 from ..preflight.origin import Origin
-from ..preflight.preflight import preflight
+from ..preflight.preflight import preflight, show_warnings
 from ..preflight.probe import probe, probing
 from ..trust import Allow, check_going_on
 from .points import Entry, Grid, Point, as_texts, cross, naming
@@ -78,9 +78,10 @@ def prepare(runs: list[SweepRun], inline: bool) -> float:
             unseeded = repr(dotted_values(run.config, only_given=True) | {"seed": 0})
             if unseeded not in plans:
                 with naming(run.labels):
-                    plans[unseeded] = preflight(run.config, run=run.stored)
+                    plans[unseeded] = preflight(run.config, run=run.stored, unwritten=run.unwritten)
                     Origin(plans[unseeded], run.stored)
             run.config = plans[unseeded].config.model_copy(update={"seed": run.config.seed})
+    show_warnings(plans.values())
     return max((sum(run_bytes(plan, inline).values()) for plan in plans.values()), default=0)
 
 
@@ -107,7 +108,13 @@ class _Planner:
         for seed, run in stored.items():
             config = configs.get(seed, usual).model_copy(update={"seed": seed})
             yield SweepRun(
-                point.name(seed), point.labels, config, _command(layers), run, self._home
+                point.name(seed),
+                point.labels,
+                config,
+                _command(layers),
+                run,
+                self._home,
+                layers.unwritten,
             )
 
     def _layers(self, point: Point) -> Layers:

@@ -46,6 +46,7 @@ class SweepRun:
     command: Command
     stored: StoredRun | None  # what an earlier command has left of it
     home: Path  # of the sweep
+    unwritten: frozenset[str]  # as in `Layers`
 
     @property
     def folder(self) -> RunFolder:

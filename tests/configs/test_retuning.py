@@ -10,7 +10,11 @@ from qtroupe.agents import R2D2
 from qtroupe.agents.loading import complete_config
 from qtroupe.configs.loading import PRESETS, config_for_roles, load_config
 from qtroupe.core.errors import ConfigError
+from qtroupe.launch.session import Session
+from qtroupe.launch.slurm.job import JobFiles
+from qtroupe.launch.slurm.submit import submit
 from qtroupe.launch.sweep import plan_sweep, prepare, taking_over
+from qtroupe.launch.training import carry_on, coordinate
 from qtroupe.tracking.resumption import open_place
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun
@@ -137,3 +141,20 @@ def test_a_role_takes_the_settings_of_a_run_that_has_resumed(preset):
         join("mine", "replay.beta=0.5")
     with pytest.raises(ProtocolError, match=r"env.id is 'MinAtar"):
         join("minatar")
+
+
+def test_sweeps_jobs_and_coordinators_name_only_the_users_keys_as_ignored(
+    preset, tmp_path, caplog, monkeypatch
+):
+    own = ["algorithm=ppo", "actors.hold=3"]
+    prepare(runs := plan_sweep("mine", own, [], 2, tmp_path / "sweep"), inline=True)
+    submit("mine", own, job := tmp_path / "job", [], 60, dry_run=True)
+    assert caplog.messages == ["warning: ppo ignores actors.hold."] * 2
+
+    def named(session, _):
+        return {"actors.hold", "replay.beta"} - session.unwritten
+
+    monkeypatch.setattr(Session, "run", named)
+    assert coordinate("mine", own, tmp_path / "run") == {"actors.hold"}
+    assert not coordinate(str(JobFiles(job).config), [], job)
+    assert not carry_on(runs[0].config, runs[0].folder, inline=True)

@@ -171,6 +171,8 @@ def test_a_preset_for_q_learning_takes_ppo(tmp_path, capsys):
     output = capsys.readouterr().out
     assert "warm-up" not in output
     assert "ppo ignores replay.ratio.\n" in output  # and not the keys that only the preset has set
+    resume(tmp_path, ["replay.beta=0.5", "stop.env_steps=3500"], inline=True)
+    assert "ppo ignores replay.beta.\n" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("algorithm", ["ppo", "impala"])
