@@ -190,7 +190,7 @@ def test_short_episodes_in_long_sequences_lose_no_step(defaults, address):
     assert rig.replay.limiter.trained in (192, 2 * 192)
 
 
-@defaults
+@shipped_first
 @algorithms
 @pytest.mark.parametrize("length", [1, 999])
 def test_windows_stay_whole_while_the_table_turns_over(defaults, algorithm, length, address):

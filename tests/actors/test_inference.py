@@ -265,6 +265,7 @@ assert EpisodeCollector and InferenceClient and "torch" not in sys.modules
     assert subprocess.run([sys.executable, "-Pc", code]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_run_with_pools_and_two_servers_survives_a_kill_and_actors_load_no_torch(commands):
     tree = {
         "algorithm": "r2d2",

@@ -106,7 +106,7 @@ class Averages(ApeX):
         return (q - target).square().mean()
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_wrappers_apply_in_order_and_fields_keep_the_mask(workers):
     wrappers = [{"id": add, "kwargs": {"amount": 2}}, double, "test_own_parts:with_fields"]
     config = load_config({"env": {"id": Forever, "wrappers": wrappers, "fields": ["x"]}})

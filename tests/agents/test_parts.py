@@ -64,9 +64,8 @@ def test_no_core_carries_anything_from_one_episode_to_the_next(transport, core):
 @pytest.mark.parametrize(
     "core",
     [
-        "gru",
         "own_cube",
-        *(pytest.param(one, marks=pytest.mark.long) for one in ("two_grus", "own_vector")),
+        *(pytest.param(one, marks=pytest.mark.long) for one in ("gru", "two_grus", "own_vector")),
     ],
 )  # for none, see test_novelty
 @pytest.mark.slow

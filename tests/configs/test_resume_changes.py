@@ -156,6 +156,7 @@ def test_alpha_is_refused_by_name_where_the_stored_priorities_are_unknown(tmp_pa
         going_on(310, "replay.alpha=0.6")
 
 
+@pytest.mark.slow
 def test_a_single_copy_gives_way_to_more_copies_and_replay_keeps_its_steps(tmp_path):
     settings = {"env.single_copy": True, "replay.capacity": 2000, "replay.ratio": 1}
     train(BRIEF, settings, run_dir=tmp_path, inline=True, quiet=True)

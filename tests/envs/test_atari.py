@@ -46,7 +46,7 @@ def by_hand(seed, steps=27_000, sticky=0.25):
             return np.stack(stacks), np.array(rewards), np.array(lives), bool(terminated[0])
 
 
-@pytest.mark.parametrize("life_loss", ["ignore", "terminal"])
+@pytest.mark.parametrize("life_loss", [pytest.param("ignore", marks=pytest.mark.slow), "terminal"])
 def test_three_lives_clipped_rewards_and_a_time_out_log_the_games_own_score(transport, life_loss):
     seed = seeds.training_seed(0, 0, 1)
     steps = int(np.argmax(by_hand(seed)[2] == 1)) + 20  # into the third life
@@ -74,6 +74,7 @@ def test_three_lives_clipped_rewards_and_a_time_out_log_the_games_own_score(tran
         assert not start[1:][lost[:-1], :-1].any()
 
 
+@pytest.mark.slow
 def test_scores_are_whole_unclipped_games_with_their_own_seeds():
     plan = plan_for(env__life_loss="terminal", agent__reward_clip=1)
     envs = open_envs(plan.config.env, plan.spec, 2, scoring=True)

@@ -60,8 +60,8 @@ def test_sides_follow_names_and_rewards(names, winners, more, expected):
         ("hanabi", (0, 0)),
         ("catch", (0,)),
         pytest.param("euchre", (0, 1, 0, 1), marks=SLOW),
-        pytest.param("spades", (0, 1, 0, 1), marks=SLOW),
-        pytest.param("hearts", (0, 1, 2, 3), marks=SLOW),
+        pytest.param("spades", (0, 1, 0, 1), marks=pytest.mark.long),
+        pytest.param("hearts", (0, 1, 2, 3), marks=pytest.mark.long),
         pytest.param("dou_dizhu", (0, 1, 2), marks=SLOW),  # whose partners change
     ],
 )

@@ -156,7 +156,8 @@ def test_an_agent_knows_the_hours_of_a_later_year_in_onnx_too(tmp_path):
     assert session.run(["action"], {"observation": times})[0].tolist() == wanted
 
 
-@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_check_shows_a_timestamp_and_warns_of_dates_that_stay_numbers(times):
     report = check({"env.id": Series, "env.kwargs.starts": [MONDAY] * times}, ())
     assert ("time of day" in report["observation"][0]["input"]) == (times == 1)

@@ -128,8 +128,13 @@ SHAPED = {"env.wrappers": [made.Bonus], "evaluation.env.wrappers": []}
 @pytest.mark.parametrize(
     ("settings", "read", "learned"),
     [
-        (SHAPED | {"start.demonstrations": "test_wrappers:teacher"}, {10, 20, 30}, 120),
-        (SHAPED | {"agent.reward_clip": 25}, {10, 20, 25}, 25),
+        pytest.param(
+            SHAPED | {"start.demonstrations": "test_wrappers:teacher"},
+            {10, 20, 30},
+            120,
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(SHAPED | {"agent.reward_clip": 25}, {10, 20, 25}, 25, marks=pytest.mark.slow),
         (
             {"env.wrappers": [made.Double, CLIP], "evaluation.env.wrappers": [made.Double]},
             {20, 40, 60},

@@ -137,12 +137,12 @@ SLOW = pytest.mark.slow
         pytest.param("oshi_zumo", {"coins": 4, "size": 1, "min_bid": 1}, "ppo", marks=SLOW),
         pytest.param("kuhn_poker", {"players": 3}, "apex", marks=SLOW),
         pytest.param("goofspiel", {"num_cards": 3, "imp_info": True}, "ppo", marks=SLOW),
-        pytest.param("goofspiel", {"num_cards": 3}, "ppo", marks=SLOW),
+        pytest.param("goofspiel", {"num_cards": 3}, "ppo", marks=pytest.mark.long),
         pytest.param("mnk", {"m": 3, "n": 2, "k": 3}, DRAWING, marks=SLOW),
-        pytest.param("nim", {"pile_sizes": "1;2;3"}, "ppo", marks=SLOW),
+        pytest.param("nim", {"pile_sizes": "1;2;3"}, "ppo", marks=pytest.mark.long),
         pytest.param("matrix_pd", {}, "ppo", marks=SLOW),
-        pytest.param("goofspiel", {"num_cards": 3, "players": 3}, "ppo", marks=SLOW),
-        pytest.param("leduc_poker", {}, "ppo", marks=SLOW),
+        pytest.param("goofspiel", {"num_cards": 3, "players": 3}, "ppo", marks=pytest.mark.long),
+        pytest.param("leduc_poker", {}, "ppo", marks=pytest.mark.long),
     ],
 )
 def test_it_is_that_of_the_policy_which_a_user_gets(name, kwargs, algorithm):

@@ -81,10 +81,15 @@ def test_every_space_trains_and_plays_with_no_settings(tmp_path, algorithm, spac
     [
         ("multi", "info", {}),
         ("wide", "method flat", {"algorithm": "r2d2", "agent.munchausen": 0.9}),
-        ("wide", "observation", {"actors.workers": 1}),
+        pytest.param("wide", "observation", {"actors.workers": 1}, marks=pytest.mark.slow),
         ("multi", "observation flat", {"env": "CheckingVector"}),
         ("grid", "info", {"env": "CheckingVector", "agent.joint_limit": 1}),
-        ("tree", "info", {"actors.workers": 1, "actors.inference": "remote"}),
+        pytest.param(
+            "tree",
+            "info",
+            {"actors.workers": 1, "actors.inference": "remote"},
+            marks=pytest.mark.slow,
+        ),
         ("switches", "method", {"agent.value_rescaling": True}),
         ("tree", "info", {"env": "CheckingVector"}),
         ("multi", "info", {"env": "TupleVector"}),
@@ -195,12 +200,14 @@ def test_a_collector_hands_a_users_own_values_on_as_they_are():
 @pytest.mark.parametrize(
     ("game", "kind", "settings"),
     [
-        (Parallel, "same", {"team.method": "vdn", "actors.workers": 1}),
+        pytest.param(
+            Parallel, "same", {"team.method": "vdn", "actors.workers": 1}, marks=pytest.mark.slow
+        ),
         (Parallel, "lengths", {"algorithm": "r2d2"}),
         (Parallel, "bounds", {"algorithm": "dpg"}),
-        (Turns, "same", {"algorithm": "r2d2"}),
+        pytest.param(Turns, "same", {"algorithm": "r2d2"}, marks=pytest.mark.slow),
         (Turns, "lengths", {"team.method": "vdn", "agent.joint_limit": 1}),
-        (Turns, "bounds", {"algorithm": "rdpg"}),
+        pytest.param(Turns, "bounds", {"algorithm": "rdpg"}, marks=pytest.mark.slow),
     ],
 )
 def test_each_player_of_a_team_gets_actions_of_its_own_space(tmp_path, game, kind, settings):

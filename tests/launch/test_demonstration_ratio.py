@@ -8,8 +8,9 @@ from qtroupe.launch import train
 
 
 @pytest.mark.parametrize(
-    ("share", "shards"), [(0.99, 1), pytest.param(0.5, 2, marks=pytest.mark.slow)]
+    ("share", "shards"), [(0.99, 1), pytest.param(0.5, 2, marks=pytest.mark.long)]
 )
+@pytest.mark.slow
 def test_the_share_leaves_the_updates_for_each_step_alone(tmp_path, share, shards):
     teacher = {"id": "project_envs:always", "kwargs": {"action": 1}}
     settings = {

@@ -61,6 +61,7 @@ def test_optuna_tunes_a_config_of_the_users(run_example):
     )
 
 
+@pytest.mark.slow
 def test_the_inventory_trains_and_its_rule_suffers_from_variable_demand(commands):
     shutil.copytree(EXAMPLES, commands.folder, dirs_exist_ok=True)
     short = ["stop.env_steps=1200", "evaluation.episodes=4", "--inline"]

@@ -86,6 +86,7 @@ def test_roles_start_by_hand_in_any_order_and_exit_with_the_run(commands):
     assert len(list((commands.run_dir / "logs").iterdir())) == 5
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_a_terminal_saves_the_policy_with_an_actor_frozen(commands):
     ours, theirs = pty.openpty()
     process = commands.fork(
@@ -138,6 +139,7 @@ def test_an_environments_fault_reaches_the_terminal(commands, fault, message):
     assert decision.action in (0, 1)
 
 
+@pytest.mark.slow
 def test_a_script_with_no_main_guard_trains_its_neighbouring_environment(tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "project/mine.py").write_text(
@@ -195,6 +197,7 @@ def test_an_inline_fault_keeps_its_cause_for_the_debugger(tmp_path):
     assert json.loads((tmp_path / "summary.json").read_text())["stop_reason"] == "failed"
 
 
+@pytest.mark.slow
 def test_a_goal_is_confirmed_on_a_hundred_fresh_episodes(commands):
     # One episode reaches the goal by luck every other time; a hundred cannot without memory.
     lucky = QUICK | {

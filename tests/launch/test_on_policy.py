@@ -63,6 +63,7 @@ def test_inline_runs_repeat_exactly_and_tapes_change_nothing(tmp_path, settings)
     assert eager == pytest.approx(first, abs=1e-3) and other != pytest.approx(first, abs=1e-2)
 
 
+@pytest.mark.slow
 def test_an_actor_that_waits_for_its_round_keeps_no_steps_from_the_others(tmp_path):
     steps = 777
     summary = run(tmp_path, STRICT | {"actors.count": 3, "stop.env_steps": steps})

@@ -98,7 +98,7 @@ class Audit:
     [
         pytest.param("strict", MEMORY, id="strict with memory"),
         pytest.param("overlapped", {}, id="overlapped", marks=pytest.mark.slow),
-        pytest.param("free", {}, id="impala", marks=pytest.mark.slow),
+        pytest.param("free", {}, id="impala", marks=pytest.mark.long),
         pytest.param("strict", {"actors.workers": 2}, id="workers", marks=pytest.mark.long),
         pytest.param("free", MEMORY | {"replay.shards": 2}, id="shards", marks=pytest.mark.long),
     ],

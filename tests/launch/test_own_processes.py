@@ -89,7 +89,7 @@ def test_an_inline_run_with_a_shared_pool_exits(commands):
     assert run.wait(60) == 0 and commands.read("summary.json")["final_eval_return"] == 7
 
 
-@pytest.mark.parametrize("mode", ["inline", "endless"])
+@pytest.mark.parametrize("mode", ["inline", pytest.param("endless", marks=pytest.mark.long)])
 @pytest.mark.slow
 def test_a_scripts_processes_are_left_alone_and_hold_nothing_of_ours(commands, mode):
     (home := commands.folder / "exp 12:30").mkdir()

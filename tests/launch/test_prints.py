@@ -5,6 +5,7 @@ import os
 import pty
 import re
 
+import pytest
 from support.small_runs import QUICK
 
 CHATTY = """
@@ -53,6 +54,7 @@ def test_prints_stand_above_the_panel_and_in_the_logs(commands):
     assert log.count("simulator is up\n") == 2 and "joined the run" in log
 
 
+@pytest.mark.slow
 def test_prints_stay_out_of_json(commands):
     at_once = {"qtroupe.tools.profile._SETTLE_SECONDS": 0}
     config = chatty_config(commands)

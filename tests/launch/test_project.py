@@ -32,6 +32,7 @@ def mean_figures(numbers):
     return {name: np.mean([one[name] for one in episodes if name in one]) for name in names}
 
 
+@pytest.mark.slow
 def test_logged_figures_equal_the_reference_with_two_pooled_actors_and_a_restart(commands):
     log, told = commands.folder / "episodes", commands.folder / "told"
     settings = {

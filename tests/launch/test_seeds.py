@@ -6,6 +6,7 @@ import sys
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
@@ -88,6 +89,7 @@ def test_each_role_has_draws_of_its_own_that_follow_from_the_seed(tmp_path, monk
     assert len(first) == 6 and len(np.unique(list(first.values()))) == 6 * 3
 
 
+@pytest.mark.slow
 def test_torch_is_seeded_in_a_process_that_imports_it_later():
     script = """
 import importlib.util, sys

@@ -137,7 +137,7 @@ class Audit:
     [
         case("ppo with memory and stacks", PPO | MEMORY | STACKED),
         case("remote", PPO | REMOTE | {"agent.rollout_mode": "overlapped"}, "slow"),
-        case("at once", PPO | MEMORY | TOGETHER, "slow"),
+        case("at once", PPO | MEMORY | TOGETHER, "long"),
         case("workers", PPO | STACKED | WORKERS, "long"),
         case("impala", IMPALA | MEMORY, "long"),
     ],
@@ -159,7 +159,7 @@ def test_each_own_move_is_in_one_rollout_and_is_used_in_every_epoch(tmp_path, se
 @pytest.mark.parametrize(
     "settings",
     [
-        case("apex with stacks", APEX | STACKED),
+        case("apex with stacks", APEX | STACKED, "slow"),
         case("r2d2", R2D2, "slow"),
         case("remote r2d2 with stacks", R2D2 | STACKED | REMOTE, "long"),
         case("at once in workers", APEX | TOGETHER | WORKERS, "long"),

@@ -53,6 +53,7 @@ def signal_in_a_slow_update(commands, *options):
     return process, gate
 
 
+@pytest.mark.slow
 def test_sigterm_in_a_slow_update_waits_for_it_and_saves(commands):
     process, gate = signal_in_a_slow_update(commands)
     time.sleep(3.5)  # past the time that the final evaluation and the other roles get
@@ -65,7 +66,7 @@ def test_sigterm_in_a_slow_update_waits_for_it_and_saves(commands):
     assert (summary["stop_reason"], summary["error"]) == ("interrupted", None)
 
 
-@pytest.mark.parametrize("options", [(), ("--inline",)])
+@pytest.mark.parametrize("options", [(), pytest.param(("--inline",), marks=pytest.mark.slow)])
 def test_a_save_that_is_given_up_is_a_failure(commands, options):
     process, _ = signal_in_a_slow_update(commands, *options)
     until(lambda: process.send_signal(signal.SIGINT) or process.poll())  # the key is held down

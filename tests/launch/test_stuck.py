@@ -65,6 +65,7 @@ def hanging_factory():
     time.sleep(600)
 
 
+@pytest.mark.slow
 def test_an_environment_that_never_opens_fails_the_start(tmp_path):
     config = {"env": {"id": hanging_factory}, "cluster": {"timeout": 0.5}}
     with pytest.raises(RunError, match=r"(?s)stuck in one call.*in hanging_factory"):

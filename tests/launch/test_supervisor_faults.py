@@ -65,7 +65,7 @@ def test_a_run_outlives_its_logs_its_sockets_and_its_working_directory(commands)
 @pytest.mark.parametrize(
     ("owner", "method", "error"),
     [
-        pytest.param(Progress, "show", SystemExit("no terminal"), marks=pytest.mark.slow),
+        pytest.param(Progress, "show", SystemExit("no terminal"), marks=pytest.mark.long),
         (Coordinator, "step", OSError(5, "no socket")),
     ],
     ids=["the display", "the coordinator"],
@@ -124,6 +124,7 @@ def test_a_run_that_needs_too_many_files_is_refused(commands):
 
 
 @pytest.mark.skipif(not CAN_FORK, reason="only Linux forks")
+@pytest.mark.slow
 def test_a_fork_server_that_is_stopped_at_the_start_is_continued(commands):
     run = commands.start("train", commands.config(TEN_STEPS), "stop.env_steps=1")
 

@@ -100,6 +100,7 @@ def test_the_runs_of_a_killed_sweep_save_and_end(commands):
     assert commands.read("summary.json")["stop_reason"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_the_runs_of_a_sweep_that_fails_itself_are_saved(commands):
     options = ["--grid=stop.env_steps=1e9,2000,101", "--inline", "--jobs=2", "--sweep-dir=."]
     (commands.folder / "configs/stop.env_steps=101,seed=0.log").mkdir(parents=True)
@@ -204,6 +205,7 @@ def test_a_variant_keeps_its_record_and_a_new_one_gets_todays_preset(tmp_path, m
     assert [run.config.learner.lr == 0.25 for run in runs] == [False, False, True, True] * 2
 
 
+@pytest.mark.slow
 def test_python_goes_on_with_a_sweep_of_tasks_and_variants(commands):
     (commands.folder / "lists").mkdir()
     (commands.folder / "lists/beside.py").write_text("from gymnasium import Wrapper")

@@ -68,8 +68,9 @@ SETTINGS = {
 SOURCES = {name: ({"env.id": "-"}, settings) for name, settings in SETTINGS.items()}
 SOURCES |= {path.stem: (path, "") for path in sorted(EXAMPLES.glob("algorithms/*.yaml"))}
 SOURCES |= {"own_parts": (EXAMPLES / "own_parts.yaml", ""), "hanabi": ("hanabi-small", "")}
-VARIANTS = {"gru", "linear", "attention", "novelty of images", "rdpg"}
-VARIANTS |= {"r2d2 for each side", "dpg for each side"}
+QUICK = "apex", "masks", "lstm", "images", "novelty", "dpg", "vdn", "ppo", "mmd", "own_parts"
+LONG = "gru", "linear", "attention", "novelty of images", "dpg for each side"
+TIERS = dict.fromkeys(QUICK, ()) | dict.fromkeys(LONG, pytest.mark.long)
 COPIES = ("_to_copy", "copy_")
 Record = collections.namedtuple("Record", "operators with_host wide")
 
@@ -163,7 +164,7 @@ def examples(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param(one, marks=[pytest.mark.slow] * (one in VARIANTS)) for one in SOURCES]
+    "kind", [pytest.param(one, marks=TIERS.get(one, pytest.mark.slow)) for one in SOURCES]
 )
 def test_an_algorithm_calibrates_updates_and_acts_without_the_host(examples, monkeypatch, kind):
     source, settings = SOURCES[kind]

@@ -77,6 +77,7 @@ def test_relays_follow_the_number_of_readers(settings, relays):
     assert load_config("cartpole", settings.split()).processes["relay"] == relays
 
 
+@pytest.mark.slow
 def test_actors_get_fresh_weights_through_relays_that_are_killed(commands):
     settings = "learner.relays=2", "actors.count=2", "stop.eval_return=null"
     commands.fork("train", "cartpole", *settings, "--run-dir", "run")

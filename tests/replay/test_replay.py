@@ -213,6 +213,7 @@ def test_whichever_side_is_ahead_waits_and_actors_go_in_turn(transport):
     algorithm=st.sampled_from(["apex", "r2d2"]),
 )
 @settings(max_examples=25)
+@pytest.mark.slow
 def test_no_sizes_make_both_sides_wait(ratio, warmup, batch, block, algorithm):
     replay = {"ratio": ratio, "warmup": warmup, "capacity": 64, "block_length": block}
     sizes = {"learner__batch_size": batch, "agent__sequence_length": 4, "actors__envs": 3}

@@ -74,6 +74,7 @@ def test_eval_names_its_opponents_and_gives_the_runs_nash_conv(run):
 
 
 @SHARES_RUN
+@pytest.mark.slow
 def test_a_sweeps_run_is_a_player_and_no_override(run, commands):
     assert format_groups([run[0].run_dir]).split()[:4] == ["group", "runs", "last", "nash_conv"]
     (commands.folder / "seed=0").symlink_to(run[0].run_dir)

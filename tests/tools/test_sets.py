@@ -217,7 +217,7 @@ def test_a_dataset_holds_the_environments_actions_and_teaches_another_size(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("room", [8, 20])
+@pytest.mark.parametrize("room", [pytest.param(8, marks=pytest.mark.long), 20])
 def test_the_collector_plays_a_policy_as_a_plain_loop_does_at_any_size(run, room):
     (form, folder), kwargs = run, {"room": room, "most": room // 2, "wait": True}
     policy, envs = load_policy(folder), [Shelf(form, **kwargs) for _ in range(3)]

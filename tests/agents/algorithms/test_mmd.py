@@ -71,8 +71,10 @@ TASKS = {
     "a team, drawing": (TEAM | DRAWS, True),
     "a subclass": (HIGHER | {"algorithm.id": "test_mmd:Subclass"}, True),
 }
+UNLIKE = "a board, drawing", "mixed actions with memory", "a team, drawing", "a subclass"
+TIERS = {"roles": ()} | dict.fromkeys(UNLIKE, pytest.mark.slow)
 every_task = pytest.mark.parametrize(
-    "task", [pytest.param(one, marks=[pytest.mark.slow] * (one != "roles")) for one in TASKS]
+    "task", [pytest.param(one, marks=TIERS.get(one, pytest.mark.long)) for one in TASKS]
 )
 
 

@@ -154,8 +154,7 @@ def test_nothing_leaks_from_one_episode_to_the_next(transport, name):
 @pytest.mark.parametrize(
     "name",
     [
-        *(pytest.param(part, marks=pytest.mark.long) for part in ("attention", "linear")),
-        "hybrid",
+        *(pytest.param(part, marks=pytest.mark.long) for part in ("attention", "linear", "hybrid")),
         "changes",
     ],
 )

@@ -35,7 +35,7 @@ ALGORITHMS = {
     "dpg": CONTINUOUS,
     "rdpg": CONTINUOUS | MEMORY | {"agent.burn_in": 2},
 }
-TIERS = {"ppo": (), "dpg": (), "mmd": pytest.mark.slow, "r2d2": pytest.mark.slow}
+TIERS = {"ppo": (), "dpg": (), "r2d2": pytest.mark.slow}
 every_algorithm = pytest.mark.parametrize(
     "algorithm", [pytest.param(one, marks=TIERS.get(one, pytest.mark.long)) for one in ALGORITHMS]
 )

@@ -28,7 +28,12 @@ LSTMS = {"lstm": 8, "lstm_layers": 2}
     [
         ("Spell", SPELL, RECURRENT | {"agent__reward_clip": 1, "agent__network": LSTMS}),
         ("Film", {"shapes": [(12, 12, 3), (8, 8)]}, RECURRENT | {"env__frame_stack": 2}),
-        ("Noise", {"space": "board"}, {"agent__network__focus_channel": 1}),
+        pytest.param(
+            "Noise",
+            {"space": "board"},
+            {"agent__network__focus_channel": 1},
+            marks=pytest.mark.long,
+        ),
         ("Corridor", {}, SCALED | {"agent__value_rescaling": True}),
     ],
 )

@@ -194,6 +194,7 @@ def test_a_minari_dataset_gives_the_same_rows_as_its_teacher(tmp_path, old, monk
 
 
 @pytest.mark.parametrize("algorithm", ["apex", pytest.param("r2d2", marks=pytest.mark.long)])
+@pytest.mark.slow
 def test_a_lock_is_opened_with_a_careless_teacher(tmp_path, monkeypatch, algorithm):
     monkeypatch.syspath_prepend(EXAMPLES)
     settings = {"algorithm": algorithm, "start.demonstrations": "lock:careless_teacher"}
@@ -203,6 +204,7 @@ def test_a_lock_is_opened_with_a_careless_teacher(tmp_path, monkeypatch, algorit
     assert teacher["mean_return"] < 0.5 and summary.eval_return == 1
 
 
+@pytest.mark.slow
 def test_dpg_imitates_its_teacher_where_no_reward_speaks(tmp_path):
     teacher = {"id": "project_envs:always", "kwargs": {"action": [1.0]}}
     settings = {"env.id": "Pendulum-v1", "algorithm": "dpg", "agent.reward_clip": 1e-9}
