@@ -19,6 +19,7 @@ from bench_against import CHECKOUT, RELEASE, git, open_sides
 from commands import machine
 from defaults_sides import Code, Qtroupe, Result, RunFailedError, Side, StableBaselines3
 from defaults_tasks import TASKS, Task, random_score, rule_score
+from exits import run_benchmark
 
 from qtroupe.configs.settings import flatten_keys
 from qtroupe.configs.yaml_text import parse_yaml
@@ -173,8 +174,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        sys.exit(130)
+    run_benchmark(main)

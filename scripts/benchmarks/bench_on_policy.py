@@ -17,6 +17,7 @@ import on_policy_races as races
 from bench_against import CHECKOUT, git
 from bench_defaults import Results, make_runs
 from commands import machine
+from exits import run_benchmark
 from peers import python_with
 
 TASKS = {one.name: one for one in (*races.RACES, *curves.COURSES)}
@@ -119,8 +120,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        sys.exit(130)
+    run_benchmark(main)

@@ -7,7 +7,6 @@ import argparse
 import json
 import shutil
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,11 +21,11 @@ from bench_defaults import Results
 from bench_on_policy import is_due, stored
 from commands import command, machine
 from defaults_sides import Result, RunFailedError, output_of
+from exits import run_benchmark
 from peers import python_with
 from result_text import label_of, text
 
 from qtroupe.configs.yaml_text import parse_yaml
-from qtroupe.core.errors import ConfigError
 
 PEERS, RACE = ("nfsp", "deep-cfr"), "leduc-peers"
 _AIM = 5  # times as fast as each peer
@@ -224,10 +223,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ConfigError, RunFailedError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        sys.exit(130)
+    run_benchmark(main)

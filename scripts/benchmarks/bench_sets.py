@@ -9,7 +9,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,10 +25,10 @@ from bench_on_policy import is_due, stored
 from commands import command, cpu_seconds, end, machine, proportional_mib, wait_for_seconds
 from defaults_sides import Result, RunFailedError, output_of
 from defaults_tasks import MODULE_FOLDERS
+from exits import run_benchmark
 from result_text import label_of, text
 
 from qtroupe.agents import Policy, load_policy
-from qtroupe.core.errors import ConfigError
 
 ALGORITHMS, ROOMS = ("ppo", "apex"), (20, 1000)
 _SECONDS, _MARGIN = 180, 8  # for the whole process, and of those for its start and exit
@@ -199,10 +198,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except (ConfigError, RunFailedError) as error:
-        sys.exit(str(error))
-    except KeyboardInterrupt:
-        print("Interrupted. The same command goes on from here.", file=sys.stderr)
-        sys.exit(130)
+    run_benchmark(main)
