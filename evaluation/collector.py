@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 
-from ..agents.policy.sizes import state_with_room
+from ..agents.policy.sizes import shape_with_room, state_with_room
 from ..configs.sets import set_configs
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import PREVIOUS_ACTION, STATE, Arrays
@@ -334,7 +334,7 @@ class EpsilonGreedy:
         agent.env.require_one_player("EpsilonGreedy")
         self.mask = mask_choice(agent.env)  # where a collector must look for the legal actions
         self.sets = set_configs(agent.env)  # and which fields hold items
-        shape = shape and (*shape[:-1], shape[-1] + bool(agent.env.picked))  # for the room
+        shape = shape and shape_with_room(agent.env, shape)
         self.initial_state = np.zeros(shape, np.float32) if shape else None
         # Its own, or `load` would change the caller's.
         self._policy, self._epsilon = type(policy)(type(policy.runner)(agent)), epsilon
@@ -380,9 +380,9 @@ class EpsilonGreedy:
                 self._generators[episodes[row]] = move_generator(turn.seeds[row])
             chances[row] = epsilons[row], self._generators[episodes[row]]
         if chances:
-            # The state counts a pick as the agent does.
-            pick = action - spec.action_start if spec.picked else None
-            greedy = unflatten(PREVIOUS_ACTION, decision.state) if pick is None else pick
+            greedy = unflatten(PREVIOUS_ACTION, decision.state)
+            if spec.picked:  # which the state counts as the agent does
+                greedy = action - spec.action_start
             greedy = at_rows(greedy, np.s_[:, None])
             actions = with_random_moves(spec.action_space, greedy, mask[:, None], chances)
             action = spec.action_space.to_env(at_rows(actions, np.s_[:, 0]))

@@ -22,7 +22,7 @@ from ...core.trees import column_name, flatten, unflatten
 from ..actions import draw_action
 from .export_sets import Picks, open_sets
 from .runner import PolicyRunner, decide
-from .sizes import split_room, state_with_room
+from .sizes import shape_with_room, split_room, state_with_room
 
 AnyLeaf = TypeVar("AnyLeaf", Leaf, ActionLeaf)
 _LEAST_DRAW = 1e-20  # whose logarithm is finite
@@ -180,8 +180,7 @@ def export_onnx(runner: PolicyRunner, path: Path) -> dict[str, Any]:
         for name, leaf in named_leaves(PREVIOUS_ACTION, spec.action_space.leaves).items():
             inputs[name] = torch.from_numpy(leaf.none((_EXAMPLES,)))
         inputs[REWARD] = torch.zeros(_EXAMPLES)
-        *first, last = runner.state_shape
-        inputs[STATE] = torch.zeros(_EXAMPLES, *first, last + bool(spec.picked))  # for the room
+        inputs[STATE] = torch.zeros(_EXAMPLES, *shape_with_room(spec, runner.state_shape))
     module = _OneStep(runner, list(inputs)).eval()
     with torch.no_grad():
         outputs = list(module(*inputs.values()))

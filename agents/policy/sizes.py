@@ -71,6 +71,11 @@ def in_env_order(
     return ordered
 
 
+def shape_with_room(spec: EnvSpec, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of the state that a user keeps, from the network's own."""
+    return (*shape[:-1], shape[-1] + 1) if spec.picked else shape
+
+
 def state_with_room(state: Array, no_choice: Array, room: Array | int) -> Array:
     """The `[batch, ...]` state for a user who will say which action was taken.
 

@@ -65,12 +65,10 @@ def format_bytes(size: float) -> str:
 
 def _stored_bytes(plan: Plan, hints: MemoryHints) -> float:
     """The bytes that all shards hold, when they are as full as this run can make them."""
-    config = plan.config
+    config, layout = plan.config, plan.usual_layout
     steps = min(config.replay.capacity, config.stop.env_steps or math.inf)
-    size = steps * bytes_per_step(config, plan.usual_layout, hints)
-    size += (
-        config.replay.shards * (hints.compression or 1) * reserve_bytes(config, plan.usual_layout)
-    )
+    size = steps * bytes_per_step(config, layout, hints)
+    size += config.replay.shards * (hints.compression or 1) * reserve_bytes(config, layout)
     return min(size, config.replay.max_bytes or math.inf)
 
 
