@@ -99,4 +99,6 @@ def describe_scores(summary: dict[str, Any]) -> str:
         best += " (`qtroupe eval` does that)"
     elif not summary.get("held_out"):
         best += " (the highest of many scores; `qtroupe eval` gives a fair one)"
+    elif (last := summary.get("final_eval_return")) is not None and last > summary["eval_return"]:
+        final += " (on other episodes)"  # or it would seem that the wrong policy was kept
     return f"best policy {best}, final policy {final}"
