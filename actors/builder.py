@@ -34,8 +34,9 @@ from ..core.experience import (
     count_bytes,
     row_columns,
 )
+from ..core.leaves import MASK
 from ..core.ragged import widened
-from ..core.spec import MASK, EnvSpec
+from ..core.spec import EnvSpec
 from ..envs.batched import Step
 from ..protocol import packing
 from ..storage.archive import add_prefix

@@ -26,8 +26,8 @@ from ..core.experience import (
     input_columns,
     ragged_columns,
 )
+from ..core.leaves import MASK
 from ..core.seeds import dump_generator, load_generator
-from ..core.spec import MASK
 from ..core.trees import at_rows, flatten, map_tree, unflatten
 from ..processes.stopwatch import Stopwatch
 from ..protocol import messages as wire

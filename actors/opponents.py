@@ -8,7 +8,7 @@ import numpy as np
 
 from ..agents.spec import AgentSpec
 from ..core import seeds
-from ..core.spec import Sides
+from ..core.teams import Sides
 from ..core.trees import Tree
 from ..envs.batched import Step
 from ..envs.multiagent.seats import Opponents

@@ -14,7 +14,8 @@ from ..configs.cluster import is_loopback
 from ..configs.loading import load_config
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import ACTION, PREVIOUS_ACTION, Q_VALUES, STATE, Version, Weights
-from ..core.spec import MASK, OMITTED
+from ..core.leaves import MASK
+from ..core.spec import OMITTED
 from ..core.trees import Tree, map_tree, unflatten
 from ..protocol.keys import own_keys_for, read_keys
 from ..protocol.messages import Described, GetDescription, Infer, Inferred, Message

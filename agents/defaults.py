@@ -10,7 +10,8 @@ import torch
 
 from ..configs.schema import Config
 from ..core.figures import NASH_CONV, RATING
-from ..core.spec import EnvSpec, Leaf
+from ..core.leaves import Leaf
+from ..core.spec import EnvSpec
 from .spec import GRID_MAX_SIDE, has_nash_conv
 
 Defaults = dict[str, Any]

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..core.errors import BadValueError
 from ..core.experience import PREVIOUS_ACTION, Arrays
-from ..core.spec import MASK
+from ..core.leaves import MASK
 from ..core.trees import Tree, unflatten
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from ..configs.import_paths import ImportPath
 from ..configs.schema import Config, NetworkConfig
 from ..core.errors import ConfigError
+from ..core.leaves import Leaf
 from ..core.sets import resized, rooms
-from ..core.spec import EnvSpec, Leaf
+from ..core.spec import EnvSpec
 
 Convolution = tuple[int, int, int]  # channels, kernel, stride
 

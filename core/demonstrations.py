@@ -8,8 +8,9 @@ import numpy as np
 
 from .errors import BadValueError
 from .experience import PREVIOUS_ACTION, REWARD, TERMINATED, Arrays
+from .leaves import MASK, check_finite
 from .sets import gather_items, legal_picks
-from .spec import MASK, EnvSpec, check_finite
+from .spec import EnvSpec
 from .trees import Tree, flatten
 
 LAST = "last"  # True in an episode's final row

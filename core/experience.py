@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from .errors import BadValueError
-from .spec import MASK, EnvSpec, check_finite
+from .leaves import MASK, check_finite
+from .spec import EnvSpec
 from .trees import Tree, column_name
 
 Arrays = dict[str, np.ndarray]

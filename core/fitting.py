@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from .action_space import ActionLeaf
+from .leaves import ItemSet, Leaf
 from .sets import as_tables, resized, rooms
-from .spec import EnvSpec, ItemSet, Leaf
+from .spec import EnvSpec
 
 Use = Literal["learning", "playing", "resuming"]
 

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from .action_space import ActionSpace
-from .spec import SEAT, EnvSpec, Leaf, OwnSpaces, Sides
+from .leaves import Leaf
+from .spec import EnvSpec
+from .teams import SEAT, OwnSpaces, Sides
 from .trees import Path, Tree, at_rows, part_at
 
 

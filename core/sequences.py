@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from .spec import EnvSpec, InSequence, Leaf
+from .leaves import InSequence, Leaf
+from .spec import EnvSpec
 from .trees import Path, Tree, at_rows, nest
 
 ITEMS, PRESENT = "items", "present"

@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .action_space import ActionSpace
-from .spec import MASK, EnvSpec, ItemSet, Leaf
+from .leaves import MASK, ItemSet, Leaf
+from .spec import EnvSpec
 
 _Arrays = dict[str, np.ndarray]
 _NARROWEST = 4

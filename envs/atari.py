@@ -8,7 +8,8 @@ import numpy as np
 
 from ..configs.schema import EnvConfig
 from ..core.errors import ConfigError
-from ..core.spec import EnvSpec, Leaf
+from ..core.leaves import Leaf
+from ..core.spec import EnvSpec
 from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, per_env_seeds
 from .making import find_registration
 

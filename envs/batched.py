@@ -13,7 +13,8 @@ import numpy as np
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import Arrays
 from ..core.figures import Figures
-from ..core.spec import MASK, WAY_OUT, EnvSpec, check_finite
+from ..core.leaves import MASK, check_finite
+from ..core.spec import WAY_OUT, EnvSpec
 from ..core.trees import Tree
 from ..processes.user_code import OwnDirectory
 from .contract import explain_breach

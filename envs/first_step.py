@@ -22,8 +22,9 @@ from gymnasium.vector import VectorEnv
 
 from ..configs.schema import EnvConfig
 from ..core.errors import BadValueError, ConfigError, RunError
+from ..core.leaves import MASK, Leaf
 from ..core.sets import legal_picks
-from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
+from ..core.spec import WAY_OUT, EnvSpec
 from ..core.trees import at_rows, map_tree, part_at
 from .batched import Step, random_steps
 from .contract import RESET, STEP, check_observation, check_outcome, check_returned, note_undeclared

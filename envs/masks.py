@@ -16,7 +16,8 @@ import numpy as np
 
 from ..core.errors import BadValueError, ConfigError
 from ..core.experience import Arrays
-from ..core.spec import MASK, EnvSpec
+from ..core.leaves import MASK
+from ..core.spec import EnvSpec
 from ..core.trees import part_at, subtree
 from .wrappers import layers
 

@@ -11,8 +11,9 @@ from ..core.errors import ConfigError
 from ..core.experience import Arrays
 from ..core.figures import Figures
 from ..core.fitting import misfit
+from ..core.leaves import MASK
 from ..core.sets import legal_picks, rooms
-from ..core.spec import MASK, EnvSpec
+from ..core.spec import EnvSpec
 from ..core.trees import Tree, at_rows
 from ..processes.user_code import OwnDirectory
 from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, per_env_seeds

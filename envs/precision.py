@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..core.spec import EnvSpec, Leaf
+from ..core.leaves import Leaf
+from ..core.spec import EnvSpec
 from .batched import Step
 
 _LEVELS = 64  # of the declared dtype, that a feature's values should span at least

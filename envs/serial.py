@@ -13,7 +13,8 @@ import gymnasium as gym
 import numpy as np
 
 from ..core.figures import Figures
-from ..core.spec import MASK, EnvSpec, Leaf
+from ..core.leaves import MASK, Leaf
+from ..core.spec import EnvSpec
 from ..core.trees import Tree, at_rows, place_name
 from ..processes.user_code import OwnDirectory
 from .batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step, per_env_seeds

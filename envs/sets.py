@@ -9,8 +9,9 @@ import numpy as np
 from ..configs.sets import MAX_ITEMS, SetConfig, field_name
 from ..core.errors import BadValueError, ConfigError, suggest
 from ..core.experience import Arrays
+from ..core.leaves import MASK, InSequence, ItemSet, Leaf
 from ..core.sets import legal_picks, presence, resized, rooms
-from ..core.spec import MASK, EnvSpec, InSequence, ItemSet, Leaf
+from ..core.spec import EnvSpec
 from ..core.trees import Path
 
 _FLAGS = "qtroupe present"  # the last key of a `Sequence`'s flags

@@ -11,7 +11,8 @@ from gymnasium import spaces
 from ..configs.sets import SetConfig
 from ..core.action_space import ActionLeaf, ActionSpace
 from ..core.errors import BadValueError, ConfigError
-from ..core.spec import MASK, WAY_OUT, EnvSpec, Leaf
+from ..core.leaves import MASK, Leaf
+from ..core.spec import WAY_OUT, EnvSpec
 from ..core.trees import Path, Tree, place_name, subtree
 from .contract import OLD_GYM, breach
 from .masks import AUTO, FLAGS, FORMER, LATER, MASK_NAMES, NAMES

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..core.figures import Figures, is_name
-from ..core.spec import FLOAT32_MAX
+from ..core.leaves import FLOAT32_MAX
 
 Rules = Mapping[str, str]  # `last`, `sum` or `mean`, by name
 

@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.spec import EnvSpec, Leaf, Timestamp
+from ..core.leaves import Leaf, Timestamp
+from ..core.spec import EnvSpec
 from ..core.trees import Path
 from .batched import Step
 

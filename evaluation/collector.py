@@ -15,9 +15,10 @@ from ..agents.policy.sizes import shape_with_room, state_with_room
 from ..configs.sets import set_configs
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.experience import PREVIOUS_ACTION, STATE, Arrays
+from ..core.leaves import MASK
 from ..core.sequences import padded, unpadded
 from ..core.sets import legal_picks, resized
-from ..core.spec import MASK, EnvSpec
+from ..core.spec import EnvSpec
 from ..core.trees import Tree, at_rows, flatten, map_tree, nest, part_at, unflatten
 from ..envs.batched import Options, Seeds, Step, per_env_seeds
 from ..envs.copies import innermost

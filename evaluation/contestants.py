@@ -12,8 +12,9 @@ from ..configs.import_paths import ImportPath
 from ..configs.self_play import kind_of
 from ..core.errors import ConfigError
 from ..core.fitting import misfit
+from ..core.leaves import MASK
 from ..core.seats import SeatActions, all_seats
-from ..core.spec import MASK, EnvSpec
+from ..core.spec import EnvSpec
 from ..core.trees import Tree, at_rows
 from ..envs.batched import Step
 from ..envs.multiagent.seats import SeatRows, place_actions

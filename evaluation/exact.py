@@ -6,7 +6,8 @@ import numpy as np
 
 from ..agents.policy.acting import ActorState
 from ..core.experience import PROBABILITIES
-from ..core.spec import MASK, SEAT
+from ..core.leaves import MASK
+from ..core.teams import SEAT
 from ..envs.multiagent.game_tree import InformationStates, Level, Positions, Situations, unfold
 from ..envs.multiagent.teams import Game
 from .rounds import Stepwise

@@ -13,9 +13,10 @@ from ..configs.import_paths import ImportPath
 from ..core import seeds
 from ..core.action_space import ActionSpace
 from ..core.errors import BadValueError, ConfigError
+from ..core.leaves import MASK
 from ..core.sequences import unpadded
 from ..core.sets import agent_actions
-from ..core.spec import MASK, EnvSpec
+from ..core.spec import EnvSpec
 from ..core.trees import Tree, at_rows, map_tree
 from ..envs.batched import Step
 from ..envs.serial import SerialEnvs

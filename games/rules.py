@@ -9,7 +9,9 @@ import numpy as np
 from ..core import seeds
 from ..core.errors import ConfigError
 from ..core.experience import Arrays
-from ..core.spec import GREEDY_MOVE, MASK, EnvSpec
+from ..core.leaves import MASK
+from ..core.spec import EnvSpec
+from ..core.teams import GREEDY_MOVE
 
 Symmetry = tuple[np.ndarray, np.ndarray]
 

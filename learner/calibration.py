@@ -17,7 +17,8 @@ from ..agents.networks.sides import seats_of_networks
 from ..agents.tensors import Tensors, to_tensor
 from ..configs.schema import Config
 from ..core.experience import REWARD, Batch
-from ..core.spec import MASK, SEAT
+from ..core.leaves import MASK
+from ..core.teams import SEAT
 
 _PERIOD = 64  # updates between calibrations
 _TYPICAL_RETURNS = 10  # that add up to a value, where rewards are steady

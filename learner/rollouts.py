@@ -29,8 +29,9 @@ from ..core.experience import (
     Layout,
     action_columns,
 )
+from ..core.leaves import MASK
 from ..core.rollouts import ACTED, FRAME_INDEX, NO_STATE, STATE_INDEX, RolloutChunk
-from ..core.spec import MASK, SEAT
+from ..core.teams import SEAT
 from ..core.trees import unflatten
 from ..protocol.packing import unpack_whole
 from ..storage.archive import add_prefix, strip_prefix

@@ -17,7 +17,7 @@ from ..agents.graphs.recorded import log_obstacle
 from ..agents.returns import item_priority, valid_players
 from ..agents.spec import AgentSpec
 from ..core.experience import DISCOUNT, RETURN, Batch
-from ..core.spec import MASK
+from ..core.leaves import MASK
 from ..storage.archive import add_prefix, strip_prefix
 from .batches import Sequences, Transitions
 from .calibration import Returns, oversampling

@@ -28,7 +28,7 @@ from ..agents.tuning import tune_precision
 from ..core import seeds
 from ..core.errors import ConfigError, RunError
 from ..core.experience import DISCOUNT, EPISODE_STEP, IMITATION, RETURN, Arrays, at
-from ..core.spec import MASK
+from ..core.leaves import MASK
 from ..storage.archive import Archive, add_prefix, strip_prefix
 from .batches import Sequences, Transitions
 from .calibration import Calibrator

@@ -16,8 +16,9 @@ from ..configs.loading import Overrides, Source
 from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..core.figures import NASH_CONV, RATING, as_columns
+from ..core.leaves import Leaf
 from ..core.readable import readable
-from ..core.spec import EnvSpec, Leaf
+from ..core.spec import EnvSpec
 from ..envs.atari import plays_atari
 from ..envs.batched import random_steps
 from ..envs.copies import CLOSE_ADVICE, copies_advice

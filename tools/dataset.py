@@ -16,9 +16,10 @@ from gymnasium.envs.registration import EnvSpec as Registration
 
 from ..configs.import_paths import ImportPath
 from ..core.errors import ConfigError, require_extra
+from ..core.leaves import MASK, Leaf
 from ..core.readable import readable
 from ..core.sequences import ITEMS, PRESENT, padded
-from ..core.spec import MASK, EnvSpec, Leaf
+from ..core.spec import EnvSpec
 from ..core.trees import Path as Keys
 from ..core.trees import map_tree, place_name
 from ..envs.making import modules_of

@@ -13,7 +13,8 @@ from ..configs.loading import Source
 from ..configs.schema import TeamConfig
 from ..configs.self_play import function_paths, kind_of
 from ..core.errors import ConfigError, require_extra
-from ..core.spec import GREEDY_MOVE, SEAT, EnvSpec
+from ..core.spec import EnvSpec
+from ..core.teams import GREEDY_MOVE, SEAT
 from ..envs.multiagent.games import with_extras
 from ..envs.multiagent.tables import Tables
 from ..envs.multiagent.teams import TeamEnvs

@@ -9,8 +9,9 @@ import numpy as np
 from ..configs.schema import Config
 from ..core.errors import suggest
 from ..core.figures import NASH_CONV, RATING, Figures
+from ..core.leaves import IMAGE_MIN_SIDE, Leaf
 from ..core.sets import presence
-from ..core.spec import IMAGE_MIN_SIDE, EnvSpec, Leaf
+from ..core.spec import EnvSpec
 from ..envs.batched import BatchedEnvs, random_steps
 from ..envs.timestamps import timestamp_sized
 from ..evaluation.lineups import LOST, WON

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..core import seeds
 from ..core.errors import ConfigError, suggest
+from ..core.leaves import MASK
 from ..core.readable import aligned, readable
 from ..core.seats import SeatActions
-from ..core.spec import MASK
 from ..core.trees import Tree, at_rows
 from ..envs.batched import Step, blame_environment
 from ..envs.multiagent.seats import place_actions

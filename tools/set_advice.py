@@ -9,8 +9,9 @@ import numpy as np
 from ..configs.sets import SetConfig, field_name
 from ..configs.yaml_text import flow_yaml
 from ..core.experience import Arrays
+from ..core.leaves import MASK, ItemSet, Leaf
 from ..core.sets import presence, rooms
-from ..core.spec import MASK, EnvSpec, ItemSet, Leaf
+from ..core.spec import EnvSpec
 from ..envs.batched import Step
 
 _KEPT_BYTES = 2**24

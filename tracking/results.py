@@ -16,8 +16,8 @@ from ..configs.goals import GOALS
 from ..core.errors import BadValueError, RunError, suggest
 from ..core.experience import Weights
 from ..core.figures import RATING, FigureNames, is_name
+from ..core.leaves import check_finite
 from ..core.readable import caveats
-from ..core.spec import check_finite
 from ..protocol.codec import ProtocolError
 from ..protocol.messages import Assignment, Score
 from ..storage.archive import Archive, ArchiveSeries

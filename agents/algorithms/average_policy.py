@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ...core.experience import Column, ragged_columns, seen_columns
-from ...core.spec import MASK, EnvSpec
+from ...core.leaves import MASK
+from ...core.spec import EnvSpec
 from ..networks.heads import LastLayer
 from ..networks.network import Network
 from ..networks.sets import ItemScores

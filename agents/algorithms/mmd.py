@@ -16,7 +16,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ...configs.schema import Config
-from ...core.spec import MASK, EnvSpec
+from ...core.leaves import MASK
+from ...core.spec import EnvSpec
 from ...core.trees import Tree
 from ..batch import TrainingBatch
 from ..defaults import Defaults

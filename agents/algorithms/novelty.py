@@ -28,7 +28,8 @@ from torch.nn import functional
 
 from ...configs.schema import Config
 from ...core.experience import EXTRAS, Arrays
-from ...core.spec import EnvSpec, Leaf
+from ...core.leaves import Leaf
+from ...core.spec import EnvSpec
 from ...core.trees import Tree
 from ..actions import Array, at_action, greedy
 from ..algorithm import Loss

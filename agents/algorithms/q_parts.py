@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ...core.spec import OWN_CARDS
+from ...core.teams import OWN_CARDS
 from ..actions import Array, at_action, greedy
 from ..batch import TrainingBatch
 from ..tensors import Tensors

@@ -13,7 +13,8 @@ from torch.nn import functional
 from ...configs.import_paths import ImportPath
 from ...core.action_space import ActionSpace
 from ...core.errors import ConfigError
-from ...core.spec import EnvSpec, Leaf
+from ...core.leaves import Leaf
+from ...core.spec import EnvSpec
 from ...core.trees import Tree, nest
 from ...games import card_beliefs
 from ..actions import concatenate, join_action

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from ...configs.import_paths import ImportPath
 from ...core.errors import ConfigError
-from ...core.spec import Team
+from ...core.teams import Team
 from ..shapes import blaming, check_shape, describe
 
 _KEY = "agent.network.head"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...configs.schema import LearnerConfig
 from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
-from ...core.spec import Leaf
+from ...core.leaves import Leaf
 from ...core.trees import unflatten
 from ..actions import concatenate
 from ..shapes import describe

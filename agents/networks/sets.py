@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...core.errors import ConfigError
-from ...core.spec import MASK, ItemSet
+from ...core.leaves import MASK, ItemSet
 from ..spec import NetworkSpec
 from ..tensors import Tensors
 from .encoders import Encoder, as_bytes, build_encoder, encode_leaves

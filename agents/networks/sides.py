@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from ...core.errors import ConfigError
 from ...core.seats import board_of
-from ...core.spec import SEAT, EnvSpec
+from ...core.spec import EnvSpec
+from ...core.teams import SEAT
 from ..tensors import Tensors, indexable
 
 

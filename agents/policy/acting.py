@@ -26,9 +26,11 @@ from ...core.experience import (
     action_columns,
     no_action,
 )
+from ...core.leaves import MASK, Leaf, check_finite
 from ...core.seats import SeatActions, own_actions, own_leaves
 from ...core.sets import gather_items, resized, with_rows
-from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, SEAT, EnvSpec, Leaf, check_finite
+from ...core.spec import EnvSpec
+from ...core.teams import AWAY, GREEDY_MOVE, ON_TURN, SEAT
 from ...core.trees import Path, Tree, flatten, part_at, place_name
 from ..actions import at_action
 from ..spec import clip_rewards

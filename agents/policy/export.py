@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from ...core.action_space import ActionLeaf
 from ...core.errors import ConfigError, RunError
 from ...core.experience import ACTION, PREVIOUS_ACTION, PROBABILITIES, REWARD, STATE
+from ...core.leaves import MASK, Leaf
 from ...core.seats import SeatActions, own_leaves
 from ...core.sets import resized
-from ...core.spec import MASK, SEAT, EnvSpec, Leaf
+from ...core.spec import EnvSpec
+from ...core.teams import SEAT
 from ...core.trees import column_name, flatten, unflatten
 from ..actions import draw_action
 from .export_sets import Picks, open_sets

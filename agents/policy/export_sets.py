@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from ...core.experience import ACTION
-from ...core.spec import MASK, EnvSpec, ItemSet
+from ...core.leaves import MASK, ItemSet
+from ...core.spec import EnvSpec
 from ..tensors import Tensors
 from .sizes import ABSENT
 

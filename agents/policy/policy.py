@@ -12,7 +12,8 @@ import numpy as np
 from ...configs.import_paths import ImportPath
 from ...core.errors import BadValueError, ConfigError
 from ...core.experience import PROBABILITIES, Q_VALUES, STATE, Arrays
-from ...core.spec import OMITTED, SEAT
+from ...core.spec import OMITTED
+from ...core.teams import SEAT
 from ...core.trees import Tree, at_rows
 from ...storage.files import user_path
 from .acting import ActorState, InputReader, PolicyInput, missing, one_for_each

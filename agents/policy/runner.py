@@ -23,8 +23,9 @@ from ...core.experience import (
     PolicyStep,
     action_columns,
 )
+from ...core.leaves import MASK
 from ...core.sets import agent_actions
-from ...core.spec import GREEDY_MOVE, MASK
+from ...core.teams import GREEDY_MOVE
 from ...core.trees import Tree, column_name, flatten, unflatten
 from ...storage.archive import strip_prefix
 from ..actions import draw_action

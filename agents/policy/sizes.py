@@ -10,8 +10,9 @@ import numpy as np
 
 from ...core.errors import BadValueError
 from ...core.experience import PROBABILITIES, Q_VALUES, Arrays
+from ...core.leaves import FLOAT32_MAX, MASK, Leaf
 from ...core.mask_forms import as_numbers
-from ...core.spec import FLOAT32_MAX, MASK, OMITTED, EnvSpec, Leaf
+from ...core.spec import OMITTED, EnvSpec
 from ...core.trees import part_at
 from ..actions import Array, concatenate
 

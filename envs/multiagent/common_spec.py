@@ -12,7 +12,9 @@ from typing import Any
 
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import ConfigError
-from ...core.spec import MASK, EnvSpec, ItemSet, Leaf, OwnSpaces, Team
+from ...core.leaves import MASK, ItemSet, Leaf
+from ...core.spec import EnvSpec
+from ...core.teams import OwnSpaces, Team
 
 Key = tuple[str, ...]
 

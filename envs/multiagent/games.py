@@ -9,7 +9,8 @@ import gymnasium as gym
 from ...configs.schema import EnvConfig, TeamConfig
 from ...core.errors import ConfigError
 from ...core.seats import one_seat
-from ...core.spec import AWAY, GREEDY_MOVE, ON_TURN, SEAT, EnvSpec
+from ...core.spec import EnvSpec
+from ...core.teams import AWAY, GREEDY_MOVE, ON_TURN, SEAT
 from ...games import COUNTS_CARDS, GameRules, find_rules
 from ...games.rules import OtherPlay
 from ...processes.user_code import build_afresh

@@ -6,8 +6,8 @@ from collections import Counter
 
 import numpy as np
 
+from ...core.leaves import check_finite
 from ...core.seats import SeatActions, board_of
-from ...core.spec import check_finite
 from ...core.trees import Tree
 from .teams import NOT_YET, PLAYING, Game, on_turn, rewards_are_equal
 

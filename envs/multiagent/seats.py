@@ -11,7 +11,9 @@ import numpy as np
 
 from ...core.experience import allocate, observation_columns
 from ...core.figures import Figures
-from ...core.spec import MASK, SEAT, EnvSpec
+from ...core.leaves import MASK
+from ...core.spec import EnvSpec
+from ...core.teams import SEAT
 from ...core.trees import Tree, at_rows, map_tree
 from ..batched import BatchedEnvs, Options, Seeds, Step
 from .tables import MOVING, Tables

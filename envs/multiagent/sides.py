@@ -9,7 +9,7 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.errors import ConfigError, suggest
-from ...core.spec import Sides
+from ...core.teams import Sides
 from .game_tree import is_solvable
 from .random_play import RandomPlay, has_chance, swapped_planes, why_moves_are_hidden
 from .spiel import SpielGame

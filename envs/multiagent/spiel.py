@@ -8,7 +8,9 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
-from ...core.spec import MASK, EnvSpec, Leaf, Team
+from ...core.leaves import MASK, Leaf
+from ...core.spec import EnvSpec
+from ...core.teams import Team
 from ...core.trees import Tree
 from ...games import find_rules
 from ..making import import_for

@@ -7,7 +7,8 @@ import numpy as np
 from ...configs.schema import EnvConfig
 from ...core.errors import ConfigError
 from ...core.experience import REWARD
-from ...core.spec import MASK, EnvSpec
+from ...core.leaves import MASK
+from ...core.spec import EnvSpec
 from ...core.trees import Tree, at_rows
 from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, check_step
 from .teams import PLAYING, STATUS, Game, joint_record, on_turn, split_joint

@@ -14,8 +14,10 @@ from ...configs.schema import EnvConfig
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError
 from ...core.experience import REWARD, Arrays, allocate, observation_columns
+from ...core.leaves import MASK, Leaf
 from ...core.sets import legal_picks
-from ...core.spec import AWAY, GREEDY_MOVE, MASK, ON_TURN, OWN_CARDS, SEAT, EnvSpec, Leaf
+from ...core.spec import EnvSpec
+from ...core.teams import AWAY, GREEDY_MOVE, ON_TURN, OWN_CARDS, SEAT
 from ...core.trees import Tree, at_rows
 from ...games import find_rules
 from ...games.rules import OtherPlay

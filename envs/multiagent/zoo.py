@@ -11,8 +11,9 @@ import numpy as np
 
 from ...configs.schema import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
+from ...core.leaves import MASK
 from ...core.seats import SeatActions, own_leaves
-from ...core.spec import MASK, EnvSpec
+from ...core.spec import EnvSpec
 from ...core.trees import Tree
 from ..contract import breach, check_returned, note_undeclared
 from ..making import import_for

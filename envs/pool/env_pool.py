@@ -19,7 +19,8 @@ from gymnasium.vector.utils import batch_space
 
 from ...core.errors import ConfigError, CrashError
 from ...core.figures import Figures
-from ...core.spec import MASK, MASK_CHOICES, EnvSpec
+from ...core.leaves import MASK
+from ...core.spec import MASK_CHOICES, EnvSpec
 from ...core.trees import Tree
 from ...processes.machine import usable_cpus
 from ..batched import BatchedEnvs, Options, Seeds, Step, blame_environment, per_env_seeds

@@ -31,10 +31,11 @@ from ...core.demonstrations import (
 from ...core.errors import BadValueError, ConfigError
 from ...core.experience import REWARD, TERMINATED, Arrays, observation_columns
 from ...core.fitting import misfit
+from ...core.leaves import MASK, Leaf
 from ...core.ragged import join
 from ...core.sequences import padded
 from ...core.sets import as_tables, resized, rooms
-from ...core.spec import MASK, EnvSpec, Leaf
+from ...core.spec import EnvSpec
 from ...core.trees import at_rows
 from ...envs.opening import open_envs
 from ...envs.spaces import describe_spaces

@@ -43,8 +43,9 @@ from ...core.experience import (
     allocate,
     observation_columns,
 )
+from ...core.leaves import MASK, ItemSet
 from ...core.sets import rooms
-from ...core.spec import MASK, EnvSpec, ItemSet
+from ...core.spec import EnvSpec
 from ...envs.batched import BatchedEnvs, Options, Seeds, Step
 from ...learner.drift import check_learners_stay_alike
 from ...learner.rollouts import RolloutTrainer, join_rollouts

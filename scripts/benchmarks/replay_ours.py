@@ -14,7 +14,8 @@ from shard_process import PATIENCE_SECONDS, ShardProcess
 
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import RETURN, REWARD, Batch
-from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.core.leaves import Leaf
+from qtroupe.core.spec import EnvSpec
 from qtroupe.envs.batched import Step
 from qtroupe.learner.sampling import Prefetcher
 from qtroupe.processes.machine import prefetch_threads, usable_cpus

@@ -14,7 +14,7 @@ from qtroupe.configs.schema import ActorsConfig
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.core import seeds
 from qtroupe.core.experience import Version, Weights
-from qtroupe.core.spec import MASK
+from qtroupe.core.leaves import MASK
 from qtroupe.envs.opening import open_envs
 from qtroupe.protocol.messages import Register
 

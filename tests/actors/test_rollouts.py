@@ -31,9 +31,9 @@ from qtroupe.actors.inference import Batcher, RemoteInference
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.rollouts import Rollouts
 from qtroupe.core.experience import ACTION, EXTRAS
+from qtroupe.core.leaves import MASK
 from qtroupe.core.reward_origin import RewardOrigin
 from qtroupe.core.rollouts import ACTED
-from qtroupe.core.spec import MASK
 from qtroupe.core.trees import flatten
 from qtroupe.learner import rounds
 from qtroupe.learner.rollouts import join_rollouts

@@ -10,7 +10,7 @@ from qtroupe.agents.policy.acting import ActorState
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.experience import Version, Weights
-from qtroupe.core.spec import MASK
+from qtroupe.core.leaves import MASK
 from qtroupe.protocol.messages import Infer, Inferred
 from qtroupe.protocol.sockets import Client, RefusedError, Server
 

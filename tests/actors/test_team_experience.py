@@ -7,7 +7,7 @@ from known_games import LOG, legal
 from support.played import PASS, Played
 from support.rig import SPELL
 
-from qtroupe.core.spec import GREEDY_MOVE, SEAT
+from qtroupe.core.teams import GREEDY_MOVE, SEAT
 from qtroupe.learner.trainer import Trainer
 
 forms = pytest.mark.parametrize("form", ["SpellTogether", "SpellInTurn"])

@@ -25,7 +25,8 @@ from qtroupe.configs.loading import dump_config, load_config, load_run_config, r
 from qtroupe.configs.settings import dotted_values
 from qtroupe.core.action_space import ActionLeaf, ActionSpace
 from qtroupe.core.errors import ConfigError
-from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.core.leaves import Leaf
+from qtroupe.core.spec import EnvSpec
 from qtroupe.envs.spaces import describe_spaces
 from qtroupe.tracking.run_folder import RunFolder
 from qtroupe.tracking.stored_run import StoredRun

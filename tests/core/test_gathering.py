@@ -9,8 +9,8 @@ from support.item_sets import box, spec_with
 
 from qtroupe.core import ragged
 from qtroupe.core.fitting import misfit
+from qtroupe.core.leaves import MASK
 from qtroupe.core.sets import gather_items, legal_picks, resized, rooms
-from qtroupe.core.spec import MASK
 
 JOBS, SIZES, THERE = (f"observation['{name}']" for name in ("jobs", "sizes", "there"))
 

@@ -10,7 +10,7 @@ from gymnasium import spaces
 
 from qtroupe.agents.algorithms.novelty import CellCounts
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import Leaf
+from qtroupe.core.leaves import Leaf
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import resume, train
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run

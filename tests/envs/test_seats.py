@@ -11,7 +11,8 @@ import seated_games as games
 from pettingzoo.utils import wrappers
 
 from qtroupe.configs.schema import EnvConfig
-from qtroupe.core.spec import MASK, SEAT
+from qtroupe.core.leaves import MASK
+from qtroupe.core.teams import SEAT
 from qtroupe.envs.multiagent.games import open_game
 from qtroupe.envs.opening import open_envs, probe_env
 

@@ -13,9 +13,10 @@ from qtroupe.configs.schema import Config, EnvConfig, TeamConfig
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import PolicyStep
 from qtroupe.core.fitting import misfit
+from qtroupe.core.leaves import MASK
 from qtroupe.core.seats import SeatActions, own_leaves
 from qtroupe.core.sets import resized
-from qtroupe.core.spec import AWAY, MASK
+from qtroupe.core.teams import AWAY
 from qtroupe.envs import EnvPool, stagger
 from qtroupe.envs.native import NativeEnvs
 from qtroupe.envs.opening import open_envs, probe_env

@@ -14,7 +14,9 @@ from qtroupe.agents.policy.policy import Policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.configs.schema import EnvConfig
-from qtroupe.core.spec import MASK, SEAT, EnvSpec
+from qtroupe.core.leaves import MASK
+from qtroupe.core.spec import EnvSpec
+from qtroupe.core.teams import SEAT
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.evaluation.contestants import enter
 from qtroupe.launch import ConfigError, train

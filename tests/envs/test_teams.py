@@ -15,7 +15,7 @@ from qtroupe.agents import load_policy
 from qtroupe.agents.algorithms.epsilon_greedy import EzGreedy, epsilon_schedule
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import MASK
+from qtroupe.core.leaves import MASK
 from qtroupe.envs.opening import open_envs
 from qtroupe.evaluation.contestants import enter_agent
 from qtroupe.evaluation.lineups import play_match

@@ -14,7 +14,7 @@ from qtroupe.agents.policy.policy import load_policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.spec import EncoderPlan
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import Leaf, Timestamp
+from qtroupe.core.leaves import Leaf, Timestamp
 from qtroupe.envs import first_step
 from qtroupe.envs.opening import probe_env
 from qtroupe.launch import train

@@ -13,7 +13,8 @@ from support.rig import LISTING, OBSERVATION, Rig, plan_of, weights_of
 from qtroupe.agents.actions import greedy as greedy_moves
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import GREEDY_MOVE, MASK, OWN_CARDS
+from qtroupe.core.leaves import MASK
+from qtroupe.core.teams import GREEDY_MOVE, OWN_CARDS
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.games import game_rules
 from qtroupe.games.hanabi import NEEDED_LATER, NO_CARD, PLAYABLE, USELESS

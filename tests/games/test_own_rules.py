@@ -8,7 +8,7 @@ import pytest
 
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import OWN_CARDS
+from qtroupe.core.teams import OWN_CARDS
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import ConfigError, RunError, resume, train
 from qtroupe.tools.evaluation import PlayRequest, evaluate_run

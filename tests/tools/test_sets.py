@@ -14,7 +14,7 @@ from qtroupe.agents import load_policy
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import ACTION, RETURN
-from qtroupe.core.spec import MASK
+from qtroupe.core.leaves import MASK
 from qtroupe.envs.batched import random_steps
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import train

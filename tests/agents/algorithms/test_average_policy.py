@@ -6,7 +6,8 @@ import torch
 
 from qtroupe.agents.algorithms import average_policy
 from qtroupe.agents.algorithms.average_policy import TARGET, Reservoir
-from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.core.leaves import Leaf
+from qtroupe.core.spec import EnvSpec
 
 SIZE, SEEN = 2000, "observation"
 NUMBERED = EnvSpec((Leaf((), (), "int64"),), 2)

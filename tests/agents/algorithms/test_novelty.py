@@ -18,7 +18,7 @@ from support.rig import OBSERVATION, SCALED, plan_for
 from qtroupe.agents import ExplorationContext, load_policy
 from qtroupe.agents.algorithms.novelty import CellCounts, EpisodeCounts
 from qtroupe.agents.policy.runner import PolicyRunner
-from qtroupe.core.spec import Leaf
+from qtroupe.core.leaves import Leaf
 from qtroupe.launch import resume, train
 from qtroupe.learner.trainer import Trainer
 

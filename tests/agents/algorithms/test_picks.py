@@ -20,8 +20,8 @@ from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import PREVIOUS_ACTION, REWARD, Version
+from qtroupe.core.leaves import MASK, Leaf
 from qtroupe.core.rollouts import ACTED
-from qtroupe.core.spec import MASK, Leaf
 from qtroupe.envs.opening import open_envs, probe_env
 from qtroupe.launch import train
 from qtroupe.tools.entrants import Entrants

@@ -14,7 +14,7 @@ from support.rig import plan_of
 from qtroupe.agents.batch import ALONE
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import MASK
+from qtroupe.core.leaves import MASK
 
 JOBS, KINDS, CREW, CLOCK = (f"observation['{one}']" for one in ("jobs", "kinds", "crew", "clock"))
 OF_JOBS, OF_CREW = "present['jobs']", "present['crew']"

@@ -12,7 +12,7 @@ from qtroupe.agents.graphs.recorded import Tapes
 from qtroupe.agents.networks import encoders, patches
 from qtroupe.agents.networks.encoders import Flat, build_encoder, encode_leaves
 from qtroupe.agents.spec import EncoderPlan
-from qtroupe.core.spec import Leaf
+from qtroupe.core.leaves import Leaf
 from qtroupe.learner.trainer import Trainer
 
 

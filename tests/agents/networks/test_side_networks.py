@@ -17,7 +17,7 @@ from support.thread_group import ThreadGroup
 from qtroupe.agents.policy.file import read_policy
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.tensors import CPU, to_tensors
-from qtroupe.core.spec import SEAT
+from qtroupe.core.teams import SEAT
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch import train
 from qtroupe.launch.preflight.trial import collect_batch, collect_rollouts

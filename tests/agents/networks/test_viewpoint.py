@@ -14,7 +14,8 @@ from qtroupe.agents.policy.export import export_onnx
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.spec import AgentSpec, choose_network
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import MASK, SEAT
+from qtroupe.core.leaves import MASK
+from qtroupe.core.teams import SEAT
 from qtroupe.envs.opening import probe_env
 
 BOARD, STONES = "observation", "secret_games:Stones"

@@ -14,7 +14,7 @@ from support.small_runs import TINY
 from qtroupe.agents.policy.export import named_leaves
 from qtroupe.cli.main import app
 from qtroupe.configs.loading import load_config
-from qtroupe.core.spec import Leaf
+from qtroupe.core.leaves import Leaf
 from qtroupe.envs.opening import open_envs
 from qtroupe.launch import ConfigError, train
 from qtroupe.tools.evaluation import PlayRequest

@@ -14,7 +14,8 @@ from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.spec import choose_network
 from qtroupe.configs.loading import load_config
 from qtroupe.core.errors import ConfigError
-from qtroupe.core.spec import EnvSpec, Leaf
+from qtroupe.core.leaves import Leaf
+from qtroupe.core.spec import EnvSpec
 from qtroupe.storage.upgrade import Format
 
 

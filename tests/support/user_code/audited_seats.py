@@ -5,7 +5,7 @@ import torch
 from secret_games import MARK, SPELL, UNIT, append
 
 from qtroupe.agents import IMPALA, PPO, R2D2, Acted, ApeX
-from qtroupe.core.spec import SEAT
+from qtroupe.core.teams import SEAT
 
 STACK = 3
 SPELLS = np.dtype([(name, "f4") for name in SPELL])
