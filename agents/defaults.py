@@ -40,11 +40,12 @@ FRAMES_ON_GPU: Defaults = {
     "learner.batch_size": 128,
     "learner.lr": 3e-4,
 }
+# Many local patterns, which a second layer sums up for each place.
 BOARDS: Defaults = {
     "agent.network.egocentric": False,
     "agent.network.subtract_background": False,
-    "agent.network.conv": [[32, 3, 1], [32, 2, 1]],
-    "agent.network.hidden": [128],
+    "agent.network.conv": [[128, 4, 1], [32, 1, 1]],
+    "agent.network.hidden": [128, 128],
 }
 # Games are short, and their results are noisy.
 OPPOSED: Defaults = {"evaluation.episodes": 192, "evaluation.envs": 96}

@@ -86,6 +86,7 @@ TASK_DEFAULTS = {
     **{f"and IMPALA on {kind}": table for kind, table in impala.BY_OBSERVATION.items() if table},
     "`mmd`, with twice the epochs and a γ of at most 0.99 outside OpenSpiel": mmd.ALL_GAMES,
     "and with turns and perfect information": mmd.PERFECT_INFORMATION,
+    "and there on a board": mmd.OPEN_BOARDS,
     "any algorithm in a game with opposed sides": OPPOSED,
     "any algorithm on a board, in a game with sides": BOARDS,
 }

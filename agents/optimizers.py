@@ -14,8 +14,8 @@ from ..configs.import_paths import ImportPath, find
 from ..configs.schema import LearnerConfig
 from ..core.errors import ConfigError, suggest
 from ..storage.archive import add_prefix, strip_prefix
+from . import devices
 from .batch import Learners
-from .devices import as_one
 from .shapes import blaming, check_shape, describe
 from .tensors import Tensors
 
@@ -23,6 +23,9 @@ _KEY = "learner.optimizer"
 _TORCH_NAMES = {"adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "sgd": "SGD"}
 _BETAS = {"beta1": 0.9, "beta2": 0.999}
 _KERNEL_SETTINGS = _BETAS | {"amsgrad": False, "weight_decay": 0.0, "maximize": False}
+_LONGEST_SIDE = 512  # of a matrix, beyond which turning it would cost more than it gains
+_COVARIANCE_RATE = 0.003
+_BASES_EVERY = 128  # updates, and before that at each power of 2
 SCHEDULED = "scheduled"  # marks a group of parameters whose rate follows the config
 _log = logging.getLogger(__name__)
 
@@ -77,6 +80,79 @@ class FusedAdam:
         self._count.sub_(skip)
 
 
+class Soap(FusedAdam):
+    """SOAP (Vyas et al. 2024): Adam in the eigenbases of each weight matrix's gradients.
+
+    So a direction that few samples show is learned as quickly as a common one.
+    """
+
+    def __init__(self, parameters: Sequence[Tensor], config: LearnerConfig) -> None:
+        self._weights = {i: one for i, one in enumerate(parameters) if one.dim() > 1}
+        # Adam steps these from 0, in place of the weights.
+        changes = {i: one.new_zeros(one.flatten(1).shape) for i, one in self._weights.items()}
+        super().__init__([changes.get(i, one) for i, one in enumerate(parameters)], config)
+        self.param_groups[0]["params"] = parameters
+        self._bases = {
+            (i, axis): torch.eye(size, dtype=one.dtype, device=one.device)
+            for i, one in changes.items()
+            for axis, size in enumerate(one.shape)
+            if 1 < size <= _LONGEST_SIDE
+        }
+        self._covariances = {key: torch.zeros_like(one) for key, one in self._bases.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        found = super().state()
+        for kind, many in {"basis": self._bases, "covariance": self._covariances}.items():
+            found |= {f"{kind}/{i}/{axis}": one for (i, axis), one in many.items()}
+        return found
+
+    @torch.no_grad()
+    def step(self, gradients: Sequence[Tensor], divisor: Tensor | None, skip: Tensor) -> None:
+        turned, kept = list(gradients), 1 - _COVARIANCE_RATE * (1 - skip)
+        for i in self._weights:
+            turned[i] = gradients[i].flatten(1).where(skip == 0, 0).contiguous()
+            self._parameters[i].zero_()
+        for (i, axis), covariance in self._covariances.items():
+            rows = (turned[i] if divisor is None else turned[i] / divisor).movedim(axis, 0)
+            covariance.mul_(kept).addmm_(rows, rows.T)
+        for (i, axis), basis in self._bases.items():
+            turned[i] = _in_basis(turned[i], basis, axis)
+        super().step(turned, divisor, skip)
+        changes = list(self._parameters)
+        for (i, axis), basis in self._bases.items():
+            changes[i] = _in_basis(changes[i], basis.T, axis)
+        for i, weight in self._weights.items():
+            weight.add_(changes[i].view(weight.shape))
+
+    @torch.no_grad()
+    def renew_bases(self, updates: int) -> None:
+        """Finds the eigenbases anew if that is due, and turns Adam's moments into them."""
+        if not updates or updates % min(_BASES_EVERY, 1 << updates.bit_length() - 1):
+            return
+        for (i, axis), basis in self._bases.items():
+            new = _eigenvectors(self._covariances[i, axis], basis)
+            turn = basis.T @ new
+            self._means[i].copy_(_in_basis(self._means[i], turn, axis))
+            self._squares[i].copy_(_in_basis(self._squares[i], turn.square(), axis))
+            basis.copy_(new)
+
+
+def _eigenvectors(covariance: Tensor, earlier: Tensor) -> Tensor:
+    covariance = covariance / (covariance.diagonal().sum() + 1e-30)
+    covariance.diagonal().add_(1e-8)  # or many eigenvalues of 0 could make it fail
+    if devices.has_float64(covariance.device):
+        return torch.linalg.eigh(covariance.double()).eigenvectors.to(earlier.dtype)
+    # Apple's GPU has no `eigh` either, so it takes one step of the power iteration.
+    return torch.linalg.qr(covariance @ earlier).Q
+
+
+def _in_basis(matrix: Tensor, basis: Tensor, axis: int) -> Tensor:
+    return matrix @ basis if axis else basis.T @ matrix
+
+
+_OWN = {"adam": FusedAdam, "soap": Soap}
+
+
 @functools.cache
 def _kernel_is_right(device: torch.device) -> bool:
     """Whether the fused kernel steps as the plain arithmetic does, in this torch on this device.
@@ -128,8 +204,8 @@ def configured_optimizer(parameters: Iterable[Tensor], config: LearnerConfig) ->
     trained = [one for one in parameters if one.requires_grad]
     if not trained:
         raise ConfigError("optimizer_for: none of its parameters needs a gradient")
-    fused = config.optimizer == ImportPath("adam")
-    optimizer = FusedAdam(trained, config) if fused else _torch_optimizer(trained, config)
+    fused = None if config.optimizer.kwargs else _OWN.get(config.optimizer.id)
+    optimizer = (fused or _torch_optimizer)(trained, config)
     if config.lr_decay_updates or config.lr_warmup_updates:
         for group in optimizer.param_groups:
             group[SCHEDULED] = True
@@ -142,6 +218,8 @@ def _torch_optimizer(trained: list[Tensor], config: LearnerConfig) -> torch.opti
     path = config.optimizer
     if "lr" in path.kwargs:
         raise ConfigError(f"{_KEY}.kwargs.lr: set learner.lr instead")
+    if path.id == "soap":
+        raise ConfigError(f"{_KEY}.kwargs: soap takes none. Its ε is learner.adam_eps.")
     name = f"torch.optim:{_TORCH_NAMES[path.id]}" if path.built_in else path.id
     with blaming(_KEY, path):
         make, settings = ImportPath(name, path.kwargs).bind(_KEY), {"lr": config.lr}
@@ -169,7 +247,10 @@ class Optimizers:
         """Whether a step reads nothing on the host, as a CUDA graph needs."""
 
     def follow_schedule(self, updates: int, progress: float = 0.0) -> None:
-        """Sets the learning rates for the update after this many. Call it outside a graph."""
+        """Sets the rates and bases for the update after this many. Call it outside a graph."""
+        for one in self.named.values():
+            if isinstance(one, Soap):
+                one.renew_bases(updates)
         groups = [group for one in self.named.values() for group in one.param_groups]
         for group in [one for one in groups if one.get(SCHEDULED)]:
             rate = learning_rate(self._config, updates, progress)
@@ -191,7 +272,7 @@ class Optimizers:
         gradients = [gradient for own in found for gradient in own[1]]
         with torch.no_grad():
             if learners.several:
-                loss, *gradients = as_one(learners.sum, [loss, *gradients])
+                loss, *gradients = devices.as_one(learners.sum, [loss, *gradients])
             parts, remaining = [], iter(gradients)
             for name in [name for _, names in losses for name in names]:
                 own = [_laid_out_like(one, next(remaining)) for one in self.parameters[name]]

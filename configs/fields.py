@@ -89,7 +89,7 @@ _SHORTEST_FORM = PlainSerializer(lambda path: vars(path) if path.kwargs else pat
 
 ImportPathField = Annotated[ImportPath, _import_path_or()]
 _CORES = ["lstm", "gru", "attention", "linear", "hybrid"]
-_OPTIMIZERS = ["adam", "adamw", "rmsprop", "sgd"]
+_OPTIMIZERS = ["adam", "soap", "adamw", "rmsprop", "sgd"]
 AlgorithmName = Annotated[ImportPath, _import_path_or(any_word=True), _SHORTEST_FORM]
 CoreName = Annotated[ImportPath, _import_path_or(*_CORES), _SHORTEST_FORM, Field(examples=_CORES)]
 OptimizerName = Annotated[

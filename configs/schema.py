@@ -380,7 +380,7 @@ class LearnerConfig(Section):
     batch_size: Annotated[Positive, Field(le=1_000_000)] = 256
     """Transitions or sequences in an update. With rollouts, it counts steps."""
     optimizer: OptimizerName = _built_in("adam")
-    """`adam`, `adamw`, `rmsprop`, `sgd`, or [any torch
+    """`adam`, `soap`, `adamw`, `rmsprop`, `sgd`, or [any torch
     optimiser](writing-an-algorithm.md#replacing-one-part)."""
     lr: Annotated[Number, Field(ge=0)] = 6e-4
     """The learning rate."""

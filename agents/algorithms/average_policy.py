@@ -24,7 +24,7 @@ from ..tensors import Tensors, indexable, to_tensor
 AVERAGE, TARGET = "average", "probabilities"
 _MOST_ROWS, _MOST_BYTES = 2**18, 2**25
 _RECENCY = 3  # a decision's weight grows with the steps before it, to this power less 1
-_INHERITED = 2**16  # decisions, for which an average counts that came without its reservoir
+_INHERITED = 2**16  # places, which an average fills that came without its reservoir
 
 
 class AveragedNetwork(Network):
@@ -75,15 +75,21 @@ class Reservoir(nn.Module):
         self.seen = 0
         self._generator = torch.Generator()
 
+    @property
+    def _held(self) -> int:
+        return min(-(-self.seen // _RECENCY), self.size)
+
     def add(self, decisions: Tensors, valid: np.ndarray) -> None:
         """Takes its share of `[time, batch, player, ...]` decisions."""
         self._make_room(decisions[name].shape[3:] for name in self._names)
         self._generator.manual_seed(self.seen)  # so that a checkpoint needs only the count
         rows = np.flatnonzero(valid)
-        places = np.arange(self.seen, self.seen + len(rows))
+        counts = np.arange(self.seen, self.seen + len(rows))
         self.seen += len(rows)
         drawn = torch.rand(len(rows), generator=self._generator, dtype=torch.float64).numpy()
-        places = np.where(places < self.size, places, (drawn * places / _RECENCY).astype(np.int64))
+        # While there is room, one in every few takes a new place. The others replace earlier ones.
+        grows = (counts % _RECENCY == 0) & (counts < _RECENCY * self.size)
+        places = (np.where(grows, counts, drawn * counts) // _RECENCY).astype(np.int64)
         # Each place once, since it is open which of several writes to it would stand.
         places, first = np.unique(places, return_index=True)
         kept = places < self.size
@@ -92,13 +98,13 @@ class Reservoir(nn.Module):
     def inherit(self, decisions: Tensors, valid: np.ndarray) -> None:
         """Starts with many copies of an earlier average's decisions, which then fade as any do."""
         self._make_room(decisions[name].shape[3:] for name in self._names)
-        self.seen = min(_INHERITED, self.size)
-        self._write(decisions, np.resize(np.flatnonzero(valid), self.seen), np.arange(self.seen))
+        held = min(_INHERITED, self.size)
+        self.seen = _RECENCY * held
+        self._write(decisions, np.resize(np.flatnonzero(valid), held), np.arange(held))
 
     def sample(self, shape: torch.Size) -> Tensors:
         """`[*shape, ...]` decisions."""
-        held = min(self.seen, self.size)
-        places = torch.randint(held, [math.prod(shape)], generator=self._generator)
+        places = torch.randint(self._held, [math.prod(shape)], generator=self._generator)
         drawn = {}
         for name, column in zip(self._names, self.buffers(), strict=True):
             rows = _signed(column).index_select(0, places.to(column.device))
@@ -126,14 +132,14 @@ class Reservoir(nn.Module):
         """The count, and only the rows that are in use."""
         destination[prefix + "seen"] = torch.tensor(self.seen)
         for name, column in self.named_buffers():
-            destination[prefix + name] = column[: self.seen]
+            destination[prefix + name] = column[: self._held]
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any, **__: Any) -> None:
         self.seen = int(state_dict[prefix + "seen"])
         stored = [state_dict[prefix + name] for name, _ in self.named_buffers()]
         self._make_room(one.shape[1:] for one in stored)
         for column, rows in zip(self.buffers(), stored, strict=True):
-            column[: self.seen] = _padded(rows[: self.size], column[: self.seen].shape)
+            column[: self._held] = _padded(rows[: self.size], column[: self._held].shape)
 
 
 def _padded(values: Tensor, shape: Sequence[int]) -> Tensor:

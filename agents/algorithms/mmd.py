@@ -15,12 +15,13 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from ...configs.import_paths import ImportPath
 from ...configs.schema import Config
 from ...core.leaves import MASK
 from ...core.spec import EnvSpec
 from ...core.trees import Tree
 from ..batch import TrainingBatch
-from ..defaults import Defaults
+from ..defaults import Defaults, observation_kind
 from ..networks.network import TargetNetwork
 from ..networks.sides import for_each_side
 from ..optimizers import Optimizer, configured_optimizer
@@ -52,8 +53,17 @@ PERFECT_INFORMATION: Defaults = {
     "algorithm.kwargs.magnet_weight": 0.0,
     "algorithm.kwargs.entropy_weight": 0.2,
     "algorithm.kwargs.barrier_weight": 0.02,
+    "algorithm.kwargs.fade": 0.3,
+}
+# A board has more to learn than a run has time for, so a dearer update pays.
+OPEN_BOARDS: Defaults = {
+    "learner.optimizer": "soap",
+    "learner.batch_size": 512,
+    "learner.lr": 3e-3,
+    "algorithm.kwargs.trace": 0.6,
 }
 _LEAST_DEPTH = 0.1
+_DEEP = 0.25  # moves of a player after its first, on average, from which the bonuses count in full
 _HALF_FADED = 50_000  # updates, in a run that has no stop rule to go by
 
 
@@ -68,7 +78,7 @@ class MMD(PPO):
         """Of the policy's entropy at the start, beside advantages with a deviation of 1."""
         barrier_weight: Annotated[float, Field(ge=0)] = 0.006
         """Of the log-probability of each legal move at the start."""
-        fade: Annotated[float, Field(gt=0, le=1)] = 0.3
+        fade: Annotated[float, Field(gt=0, le=1)] = 0.5
         """The share of these two weights that is left when the stop rule is used up."""
 
     config_keys: ClassVar[tuple[str, ...]] = (
@@ -83,6 +93,8 @@ class MMD(PPO):
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
         perfect = spec.sides and spec.sides.perfect_information
         found = ALL_GAMES | (PERFECT_INFORMATION if perfect else {})
+        if perfect and observation_kind(spec) != "vectors":
+            found |= OPEN_BOARDS
         if config.env.library != "openspiel":  # whose games are sure to end, and quick to play
             found["algorithm.kwargs.epochs"] *= 2
             found["agent.gamma"] = min(found["agent.gamma"], 0.99)
@@ -118,10 +130,15 @@ class MMD(PPO):
         averages = [one.average for one in networks if isinstance(one, AveragedNetwork)]
         if not (own := [one for average in averages for one in average.parameters()]):
             return super().make_optimizers()
+        # Rare situations count as much as others to an opponent, and plain Adam neglects them.
+        fitting = learner.replacing({"optimizer": ImportPath("soap")})
         if learner.lr_decay_updates == "auto":
             learner = learner.replacing({"lr_decay_updates": None})
         others = [one for one in self.parameters() if one not in {*own}]
-        return {"main": configured_optimizer(others, learner), "average": self.optimizer_for(own)}
+        return {
+            "main": configured_optimizer(others, learner),
+            "average": configured_optimizer(own, fitting),
+        }
 
     def before_update(self) -> None:
         progress = self.progress or self.updates / (self.updates + _HALF_FADED)
@@ -133,7 +150,7 @@ class MMD(PPO):
     def epochs(self, rollouts: Rollouts, outputs: Tensors, **extras: Any) -> Iterator[Minibatch]:
         policy, valid = self.distribution, rollouts.valid
         moves = valid.sum() / (valid & (rollouts.discounts == 0)).sum()
-        self.depth.copy_((moves - 1).clamp(_LEAST_DEPTH, 1))
+        self.depth.copy_(((moves - 1) / _DEEP).clamp(_LEAST_DEPTH, 1))
         if self.options.magnet_weight:
             magnet, _ = rollouts.current_and_next(self.magnet)
             extras["magnet"] = {name: magnet[name] for name in ("mean", "log_std") if policy.means}

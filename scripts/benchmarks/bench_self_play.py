@@ -49,7 +49,7 @@ _LEDUC = Task("leduc", "leduc_poker", partial(judges.poker, "leduc_poker", 0.3),
 TASKS = {
     one.name: one
     for one in (
-        Task("kuhn", "kuhn_poker", partial(judges.poker, "kuhn_poker", 0.02), 30, 3),
+        Task("kuhn", "kuhn_poker", partial(judges.poker, "kuhn_poker", 0.02), 30, 3, margin=5),
         _LEDUC,
         Task("tic-tac-toe", "tic_tac_toe", judges.tic_tac_toe, 30),
         Task("connect-four", "connect_four", partial(judges.connect_four, False), 900, margin=20),

@@ -12,7 +12,10 @@ from support.rig import plan_for, weights_of
 from torch import nn
 
 from qtroupe.agents import ApeX, Loss
-from qtroupe.core.errors import RunError
+from qtroupe.agents.batch import ALONE
+from qtroupe.agents.optimizers import Optimizers, _eigenvectors, configured_optimizer
+from qtroupe.configs.schema import LearnerConfig
+from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.learner import Checkpoints
 from qtroupe.learner.trainer import Trainer
 from qtroupe.storage.archive import ArchiveSeries
@@ -36,13 +39,17 @@ OPTIMIZERS = {
     "momentum": ({"id": "sgd", "kwargs": {"momentum": 0.9}}, torch.optim.SGD, {"momentum": 0.9}),
     "nadam": ("torch.optim:NAdam", torch.optim.NAdam, {"eps": 1e-2}),
 }
-optimizers = pytest.mark.parametrize("optimizer", OPTIMIZERS)
+optimizers = pytest.mark.parametrize("optimizer", [*OPTIMIZERS, "soap"])
 CLIP = 0.05
 DECAYING = {"lr": 0.02, "lr_final": 0.004, "lr_decay_updates": 4, "max_grad_norm": CLIP}
 
 
+def named(optimizer):
+    return OPTIMIZERS[optimizer][0] if optimizer in OPTIMIZERS else optimizer
+
+
 def optimizing(transport, optimizer):
-    learner = DECAYING | {"adam_eps": 1e-2, "optimizer": OPTIMIZERS[optimizer][0]}
+    learner = DECAYING | {"adam_eps": 1e-2, "optimizer": named(optimizer)}
     return Frozen(transport, agent__loss="squared", learner=learner)
 
 
@@ -50,7 +57,54 @@ def same_weights(ours, theirs):
     return all((one == theirs[name]).all() for name, one in ours.items())
 
 
-@optimizers
+def fitted(steps, inputs, targets, **settings):
+    """The weights of a linear map, from 0, after these steps on its squared error."""
+    config, weights = LearnerConfig(**settings), torch.zeros(targets.shape[1], inputs.shape[1])
+    optimizer = configured_optimizer([weights.requires_grad_()], config)
+    optimizers = Optimizers({"main": optimizer}, config, "test")
+    for updates in range(steps):
+        optimizers.follow_schedule(updates)
+        optimizers.step((inputs @ weights.T - targets).square().mean(), 1, ALONE)
+    return weights.detach()
+
+
+def test_soap_is_adam_in_the_singular_vectors_of_the_gradients():
+    """In float64, with new bases after 1, 2 and 4 updates."""
+    inputs, targets = torch.randn(2, 8, 3, generator=torch.Generator().manual_seed(0))
+    x, y, past = inputs.double(), targets.double(), torch.zeros(0, 3, 3).double()
+    weights, mean, square = torch.zeros(3, 3, 3).double()
+    left = right = torch.eye(3).double()
+    for step in range(1, 8):
+        gradient = 2 * (x @ weights.T - y).T @ x / y.numel()
+        past = torch.cat([past * 0.997**0.5, gradient[None]])
+        mean = 0.9 * mean + 0.1 * gradient
+        square = 0.999 * square + 0.001 * (left.T @ gradient @ right) ** 2
+        turned = left.T @ mean @ right / (1 - 0.9**step)
+        weights -= 0.1 * left @ (turned / (square / (1 - 0.999**step)).sqrt()) @ right.T
+        if step in (1, 2, 4):
+            new = [torch.linalg.svd(one.flatten(0, 1)).Vh.T for one in (past.mT, past)]
+            square = (new[0].T @ left) ** 2 @ square @ (right.T @ new[1]) ** 2
+            left, right = new
+    soap, adam = (fitted(7, inputs, targets, lr=0.1, optimizer=one) for one in ("soap", "adam"))
+    assert (soap - weights).abs().max() < 1e-3 < 0.02 < (adam - weights).abs().max()
+
+
+def test_without_float64_the_bases_approach_the_eigenvectors(monkeypatch):
+    monkeypatch.setattr("qtroupe.agents.devices.has_float64", lambda device: False)
+    covariance, basis = torch.tensor([[2.0, 1], [1, 2]]), torch.eye(2)
+    for _ in range(12):
+        basis = _eigenvectors(covariance, basis)
+    assert (basis.T @ covariance @ basis).flatten().tolist() == pytest.approx(
+        [3, 0, 0, 1], abs=1e-4
+    )
+
+
+def test_soap_refuses_kwargs():
+    with pytest.raises(ConfigError, match="soap takes none"):
+        fitted(1, *torch.ones(2, 2, 2), optimizer={"id": "soap", "kwargs": {"eps": 1}})
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_an_optimisers_updates_equal_a_plain_loop(transport, optimizer):
     frozen, (_, make, kwargs) = optimizing(transport, optimizer), OPTIMIZERS[optimizer]
     ours, network = Trainer(frozen.plan.agent), frozen.trainer.algorithm.network
@@ -88,10 +142,11 @@ def test_a_checkpoint_changes_no_later_update(transport, tmp_path, optimizer, be
 def test_an_overflow_leaves_the_weights_and_the_optimiser_clean(transport, optimizer):
     frozen = optimizing(transport, optimizer)
     trainer, batch = frozen.trainer, frozen.batch
-    trainer.update(batch)
+    for _ in range(3):  # after which no new bases are due
+        trainer.update(batch)
     before = trainer.export_state().arrays
     records = batch.records | {"return": batch.records["return"] * 1e30}
-    with pytest.raises(RunError, match="not finite at update 2"):
+    with pytest.raises(RunError, match="not finite at update 4"):
         trainer.update(dataclasses.replace(batch, records=records))
     assert same_weights(trainer.export_state().arrays, before)
 
@@ -139,6 +194,6 @@ def test_named_losses_step_only_their_own_optimisers(transport, learner, wanted)
 
 
 @optimizers
-def test_only_the_default_optimiser_may_be_captured(optimizer):
-    plan = plan_for("Spell", learner={"optimizer": OPTIMIZERS[optimizer][0], "device": "cpu"})
-    assert Trainer(plan.agent).optimizers.stay_on_device == (optimizer == "adam")
+def test_only_our_own_optimisers_may_be_captured(optimizer):
+    plan = plan_for("Spell", learner={"optimizer": named(optimizer), "device": "cpu"})
+    assert Trainer(plan.agent).optimizers.stay_on_device == (optimizer in ("adam", "soap"))

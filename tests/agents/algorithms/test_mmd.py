@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pyspiel
 import pytest
+import torch
 from support.flow import FILM, TEAM
 from support.frozen import reconfigured
 from support.played import spec_of
@@ -186,6 +187,24 @@ def test_the_bonuses_fade_with_the_stop_rule_and_are_weak_with_one_move(task, en
         assert float(algorithm.strength) == pytest.approx(wanted)
 
 
+@pytest.mark.parametrize("decisions", [3000, 60_000])
+def test_later_decisions_count_more_in_a_reservoir_with_room_as_in_a_full_one(
+    monkeypatch, decisions
+):
+    monkeypatch.setattr(average_policy, "_MOST_ROWS", 2000)
+    reservoir = average_policy.Reservoir(plan_for("one move").spec)
+    for times in torch.linspace(1, 2, decisions).view(100, 1, -1, 1, 1):
+        rows = {
+            name: times.flatten().expand(*column.shape[:0:-1], -1).movedim(-1, 0).to(column.dtype)
+            for name, column in zip(reservoir._names, reservoir.buffers(), strict=True)
+        }
+        valid = np.ones(times.shape[:3], bool)
+        reservoir.add({name: one[None, :, None] for name, one in rows.items()}, valid)
+    drawn = reservoir.sample(torch.Size([20_000]))[average_policy.TARGET] - 1
+    assert drawn.min() >= 0  # which a place that was never written is not
+    assert float(drawn.mean()) == pytest.approx(3 / 4, abs=0.025)  # of weights that grow as t²
+
+
 def test_the_expected_memory_of_the_learner_has_the_reservoir(monkeypatch):
     config, sizes = load_config(SMALL, HIGHER), []
     for limit in (2**10, 2**22):
@@ -210,7 +229,8 @@ def test_it_goes_on_from_a_checkpoint_as_if_it_had_never_stopped(task, small_res
 @pytest.mark.slow
 @every_task
 def test_tapes_and_several_learners_change_no_update(task, small_reservoir):
-    agent = reconfigured((plan := plan_for(task)).agent, adam_eps=0.1)
+    # Steps in proportion to the gradients, or rounding would decide them, and SOAP's bases.
+    agent = reconfigured((plan := plan_for(task)).agent, adam_eps=10, lr=3)
     batches, shared = [rollouts(plan)] * 4, ([None, None], threading.Barrier(2, timeout=30))
     trainers = [RolloutTrainer(agent) for _ in range(2)]
     groups = [ThreadGroup(rank, *shared) for rank in range(2)]
