@@ -8,7 +8,8 @@ import numpy as np
 from ..agents.policy.acting import PolicyInput
 from ..agents.returns import NStep, item_priority, n_step_returns, valid_players
 from ..agents.spec import clip_rewards
-from ..configs.schema import AgentConfig, Config
+from ..configs.agent import AgentConfig
+from ..configs.schema import Config
 from ..core.algorithm_facts import AlgorithmFacts
 from ..core.experience import (
     ACTION,

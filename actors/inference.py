@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from ..agents.policy.acting import PolicyInput
-from ..configs.schema import InferenceConfig
+from ..configs.roles import InferenceConfig
 from ..core.errors import BadValueError, describe_error
 from ..core.experience import (
     ACTION,

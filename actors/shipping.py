@@ -4,7 +4,7 @@ import time
 from typing import Protocol
 
 from ..agents.policy.acting import PolicyInput
-from ..configs.schema import AgentConfig
+from ..configs.agent import AgentConfig
 from ..core.experience import Chunk, PolicyStep, Version
 from ..envs.batched import Step
 from ..processes.stopwatch import WAITING, Stopwatch

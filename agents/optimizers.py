@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..configs.import_paths import ImportPath, find
-from ..configs.schema import LearnerConfig
+from ..configs.roles import LearnerConfig
 from ..core.errors import ConfigError, suggest
 from ..storage.archive import add_prefix, strip_prefix
 from . import devices

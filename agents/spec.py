@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..configs.agent import NetworkConfig
 from ..configs.import_paths import ImportPath
-from ..configs.schema import Config, NetworkConfig
+from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..core.leaves import Leaf
 from ..core.sets import resized, rooms

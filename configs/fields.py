@@ -169,3 +169,8 @@ def explain(error: ValidationError, prefix: str = "", fields: Mapping[str, Any] 
             line += ". In quotes, a number is text."
         lines.append(line)
     return "\n".join(lines)
+
+
+def built_in(name: str) -> Any:
+    """The field of a part whose default is this built-in one."""
+    return Field(default=name, validate_default=True)

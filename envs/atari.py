@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..configs.schema import EnvConfig
+from ..configs.env import EnvConfig
 from ..core.errors import ConfigError
 from ..core.leaves import Leaf
 from ..core.spec import EnvSpec

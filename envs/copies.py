@@ -7,7 +7,8 @@ from typing import Any
 
 import gymnasium as gym
 
-from ..configs.schema import Config, EnvConfig
+from ..configs.env import EnvConfig
+from ..configs.schema import Config
 from ..core.errors import ConfigError
 
 CLOSE_ADVICE = "Its close() must release the simulator, and no other program may hold that."

@@ -20,7 +20,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from ..configs.schema import EnvConfig
+from ..configs.env import EnvConfig
 from ..core.errors import BadValueError, ConfigError, RunError
 from ..core.leaves import MASK, Leaf
 from ..core.sets import legal_picks

@@ -18,7 +18,7 @@ from gymnasium.envs.registration import (
 )
 
 from ..configs import import_paths as parts
-from ..configs.schema import EnvConfig
+from ..configs.env import EnvConfig
 from ..core.errors import ConfigError, suggest
 from ..core.spec import EnvSpec
 from ..processes.user_code import OwnDirectory, build_afresh

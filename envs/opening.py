@@ -10,7 +10,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec as Registration
 
-from ..configs.schema import EnvConfig, TeamConfig
+from ..configs.agent import TeamConfig
+from ..configs.env import EnvConfig
 from ..core.errors import ConfigError
 from ..core.seats import all_seats
 from ..core.spec import EnvSpec

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
+from ..configs.env import EnvConfig
 from ..configs.import_paths import find, is_import_path
-from ..configs.schema import Config, EnvConfig
+from ..configs.schema import Config
 from ..core.errors import ConfigError, RunError
 from ..core.experience import Arrays
 from ..core.fitting import misfit

@@ -17,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
+from ..configs.env import EnvConfig
 from ..configs.import_paths import MAIN
-from ..configs.schema import Config, EnvConfig
+from ..configs.schema import Config
 from ..core.errors import ConfigError
 
 Registrations = dict[str, dict[str, str]]  # by registry and id: each setting, as text

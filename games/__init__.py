@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from ..configs.env import EnvConfig
 from ..configs.import_paths import import_for
-from ..configs.schema import EnvConfig
 from ..core.spec import EnvSpec
 from .hanabi import Hanabi
 from .rules import GameRules

@@ -19,7 +19,8 @@ from pathlib import Path
 from ..configs.changes import own_overrides, with_run_settings
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, config_for_roles, load_config, parse_config
-from ..configs.schema import Config, StopConfig
+from ..configs.run import StopConfig
+from ..configs.schema import Config
 from ..core import seeds
 from ..core.errors import ConfigError, CrashError, RunError, describe_error
 from ..processes.child import fork_spares

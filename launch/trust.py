@@ -11,6 +11,7 @@ import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from ..configs.env import EnvConfig
 from ..configs.import_paths import (
     MODULE_FOLDERS,
     STRANGERS_FOLDER,
@@ -20,7 +21,8 @@ from ..configs.import_paths import (
     is_import_path,
 )
 from ..configs.loading import Overrides, Source, load_config
-from ..configs.schema import Config, EnvConfig, StartConfig
+from ..configs.run import StartConfig
+from ..configs.schema import Config
 from ..core.errors import ConfigError
 from ..storage.files import state_folder, user_path
 from ..tracking.provenance import was_started_here

@@ -15,7 +15,7 @@ from ..agents.networks.network import Network, TargetNetwork
 from ..agents.returns import n_step_returns
 from ..agents.rollouts import check_remembers
 from ..agents.tensors import Tensors
-from ..configs.schema import AgentConfig
+from ..configs.agent import AgentConfig
 from ..core.errors import ConfigError
 from ..core.experience import (
     ACTION,

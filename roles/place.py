@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ..agents.spec import AgentSpec
-from ..configs.schema import Config, EnvConfig
+from ..configs.env import EnvConfig
+from ..configs.schema import Config
 from ..core.experience import Layout, Weights
 from ..core.spec import EnvSpec, MemoryHints
 from ..protocol.membership import Membership

@@ -21,7 +21,7 @@ from qtroupe.configs.yaml_text import MAX_ALIASES, MAX_BYTES, MAX_DEPTH
 from qtroupe.tools.scaffold import value_schemas
 
 _INTRODUCTION = f"""\
-<!-- Generated from configs/schema.py by `python scripts/reference.py`. -->
+<!-- Generated from the sections in configs/ by `python scripts/reference.py`. -->
 
 # Configuration
 

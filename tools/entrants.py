@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..agents.policy.file import read_policy
+from ..configs.agent import TeamConfig
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Source
-from ..configs.schema import TeamConfig
 from ..configs.self_play import function_paths, kind_of
 from ..core.errors import ConfigError, require_extra
 from ..core.spec import EnvSpec

@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..agents.policy.file import read_policy
+from ..configs.env import EnvConfig
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Source, config_for_playing, load_config
-from ..configs.schema import Config, EnvConfig
+from ..configs.schema import Config
 from ..configs.self_play import function_paths
 from ..configs.sets import set_configs
 from ..core.errors import ConfigError

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from ..configs.import_paths import find_user_modules
 from ..configs.loading import Overrides, Source, load_config
-from ..configs.schema import Config, StopConfig
+from ..configs.run import StopConfig
+from ..configs.schema import Config
 from ..configs.self_play import kind_of
 from ..coordinator.coordinator import Coordinator
 from ..coordinator.status import bottleneck_from_waits, share_ahead, takes_turns

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.schema import AgentConfig
+from ...configs.agent import AgentConfig
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.trees import Tree
 from ..actions import Array, at_action, concatenate, join_action, split_action

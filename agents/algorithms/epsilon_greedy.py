@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...configs.schema import ActorsConfig
+from ...configs.roles import ActorsConfig
 from ...core.action_space import ActionSpace
 from ...core.experience import REWARD, Arrays
 from ..actions import at_action, greedy, select_action

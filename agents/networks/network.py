@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ...configs.schema import LearnerConfig
+from ...configs.roles import LearnerConfig
 from ...core.errors import ConfigError
 from ...core.experience import PREVIOUS_ACTION, REWARD
 from ...core.leaves import Leaf

@@ -6,7 +6,8 @@ import functools
 
 import gymnasium as gym
 
-from ...configs.schema import EnvConfig, TeamConfig
+from ...configs.agent import TeamConfig
+from ...configs.env import EnvConfig
 from ...core.errors import ConfigError
 from ...core.seats import one_seat
 from ...core.spec import EnvSpec

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ...configs.schema import EnvConfig
+from ...configs.env import EnvConfig
 from ...core.errors import ConfigError, suggest
 from ...core.teams import Sides
 from .game_tree import is_solvable

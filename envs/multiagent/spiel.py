@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.schema import EnvConfig
+from ...configs.env import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
 from ...core.leaves import MASK, Leaf
 from ...core.spec import EnvSpec

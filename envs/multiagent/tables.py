@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.schema import EnvConfig
+from ...configs.env import EnvConfig
 from ...core.errors import ConfigError
 from ...core.experience import REWARD
 from ...core.leaves import MASK

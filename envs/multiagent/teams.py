@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from ...configs.schema import EnvConfig
+from ...configs.env import EnvConfig
 from ...core.action_space import ActionLeaf, ActionSpace
 from ...core.errors import BadValueError
 from ...core.experience import REWARD, Arrays, allocate, observation_columns

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.schema import EnvConfig
+from ...configs.env import EnvConfig
 from ...core.errors import BadValueError, ConfigError, suggest
 from ...core.leaves import MASK
 from ...core.seats import SeatActions, own_leaves

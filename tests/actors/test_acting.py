@@ -10,7 +10,7 @@ from qtroupe.actors.actor import Interaction
 from qtroupe.agents.algorithms.epsilon_greedy import EzGreedy, epsilon_schedule
 from qtroupe.agents.exploration import ExplorationContext
 from qtroupe.agents.policy.runner import PolicyRunner
-from qtroupe.configs.schema import ActorsConfig
+from qtroupe.configs.roles import ActorsConfig
 from qtroupe.coordinator.roster import LEASE_SECONDS, Roster
 from qtroupe.core import seeds
 from qtroupe.core.experience import Version, Weights

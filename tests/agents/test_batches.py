@@ -13,7 +13,7 @@ from qtroupe.agents.batch import ALONE
 from qtroupe.agents.optimizers import Optimizers, configured_optimizer
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import load_config
-from qtroupe.configs.schema import LearnerConfig
+from qtroupe.configs.roles import LearnerConfig
 from qtroupe.core.errors import BadValueError
 from qtroupe.core.trees import flatten
 

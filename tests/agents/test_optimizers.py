@@ -14,7 +14,7 @@ from torch import nn
 from qtroupe.agents import ApeX, Loss
 from qtroupe.agents.batch import ALONE
 from qtroupe.agents.optimizers import Optimizers, _eigenvectors, configured_optimizer
-from qtroupe.configs.schema import LearnerConfig
+from qtroupe.configs.roles import LearnerConfig
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.learner import Checkpoints
 from qtroupe.learner.trainer import Trainer

@@ -7,7 +7,7 @@ import pytest
 from support.rig import ScriptedPolicy, plan_for, scripted_q
 
 from qtroupe.agents.policy.runner import PolicyRunner
-from qtroupe.configs.schema import EnvConfig
+from qtroupe.configs.env import EnvConfig
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.core.experience import Version, Weights
 from qtroupe.envs.native import NativeEnvs

@@ -9,7 +9,7 @@ import pytest
 from project_envs import RULES, Ledger, Messy, Told, ledger_figures
 
 from qtroupe.actors import Choice, EpisodeCollector
-from qtroupe.configs.schema import EnvConfig
+from qtroupe.configs.env import EnvConfig
 from qtroupe.core.figures import MAX_NAMES
 from qtroupe.envs import EnvPool
 from qtroupe.envs.opening import open_envs, probe_env

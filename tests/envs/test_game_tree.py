@@ -2,7 +2,7 @@
 
 import pytest
 
-from qtroupe.configs.schema import EnvConfig
+from qtroupe.configs.env import EnvConfig
 from qtroupe.core.errors import RunError
 from qtroupe.envs.multiagent.game_tree import UnsolvableError, is_solvable, unfold
 from qtroupe.envs.multiagent.spiel import SpielGame

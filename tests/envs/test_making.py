@@ -4,7 +4,7 @@ import gymnasium as gym
 import pytest
 from gymnasium.envs.classic_control.cartpole import CartPoleEnv, CartPoleVectorEnv
 
-from qtroupe.configs.schema import EnvConfig
+from qtroupe.configs.env import EnvConfig
 from qtroupe.core.errors import ConfigError
 from qtroupe.envs.making import Maker
 

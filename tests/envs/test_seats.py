@@ -10,7 +10,7 @@ import pytest
 import seated_games as games
 from pettingzoo.utils import wrappers
 
-from qtroupe.configs.schema import EnvConfig
+from qtroupe.configs.env import EnvConfig
 from qtroupe.core.leaves import MASK
 from qtroupe.core.teams import SEAT
 from qtroupe.envs.multiagent.games import open_game

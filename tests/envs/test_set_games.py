@@ -9,7 +9,9 @@ from set_games import CUE, OFFERS, STEPS, Shop, settings
 
 from qtroupe.agents.policy.acting import ActorState
 from qtroupe.agents.spec import AgentSpec, choose_network
-from qtroupe.configs.schema import Config, EnvConfig, TeamConfig
+from qtroupe.configs.agent import TeamConfig
+from qtroupe.configs.env import EnvConfig
+from qtroupe.configs.schema import Config
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import PolicyStep
 from qtroupe.core.fitting import misfit

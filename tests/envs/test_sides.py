@@ -12,8 +12,8 @@ from support.rig import plan_of
 from qtroupe.agents import load_policy
 from qtroupe.agents.policy.policy import Policy
 from qtroupe.agents.policy.runner import PolicyRunner
+from qtroupe.configs.env import EnvConfig
 from qtroupe.configs.loading import load_config
-from qtroupe.configs.schema import EnvConfig
 from qtroupe.core.leaves import MASK
 from qtroupe.core.spec import EnvSpec
 from qtroupe.core.teams import SEAT

@@ -12,8 +12,8 @@ from support.rig import plan_of
 
 from qtroupe.agents.policy.policy import Policy
 from qtroupe.agents.policy.runner import PolicyRunner
+from qtroupe.configs.env import EnvConfig
 from qtroupe.configs.loading import load_config
-from qtroupe.configs.schema import EnvConfig
 from qtroupe.envs.multiagent.game_tree import unfold
 from qtroupe.envs.multiagent.spiel import SpielGame
 from qtroupe.evaluation.exact import NashConv, nash_conv

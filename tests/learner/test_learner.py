@@ -28,7 +28,7 @@ from qtroupe.agents.loading import complete_config
 from qtroupe.agents.optimizers import Optimizers, configured_optimizer
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.configs.loading import dotted_values, load_config
-from qtroupe.configs.schema import LearnerConfig
+from qtroupe.configs.roles import LearnerConfig
 from qtroupe.core.errors import ConfigError, RunError
 from qtroupe.learner.learner import Learner, Publisher
 from qtroupe.learner.sampling import Prefetcher

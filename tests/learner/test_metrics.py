@@ -15,7 +15,7 @@ from qtroupe.agents import ApeX, Histogram, Loss
 from qtroupe.agents.batch import ALONE
 from qtroupe.agents.optimizers import Optimizers
 from qtroupe.agents.tensors import CPU, to_arrays
-from qtroupe.configs.schema import LearnerConfig
+from qtroupe.configs.roles import LearnerConfig
 from qtroupe.core.errors import ConfigError
 from qtroupe.launch import train
 from qtroupe.learner.metrics import MAX_HISTOGRAMS, MAX_METRICS, Metrics

@@ -7,7 +7,7 @@ import pytest
 from support.coordinated import Run
 
 from qtroupe.agents import optimizers
-from qtroupe.configs.schema import LearnerConfig
+from qtroupe.configs.roles import LearnerConfig
 from qtroupe.launch import resume, train
 from qtroupe.roles.place import Place
 

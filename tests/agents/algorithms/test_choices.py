@@ -12,8 +12,9 @@ from support.rig import plan_of
 from qtroupe.agents import ExplorationContext, EzGreedy, Steps, greedy
 from qtroupe.agents.algorithms.choices import BranchingChoices, JointChoices, make_choices
 from qtroupe.agents.loading import build_algorithm
+from qtroupe.configs.agent import AgentConfig
 from qtroupe.configs.loading import load_config
-from qtroupe.configs.schema import ActorsConfig, AgentConfig
+from qtroupe.configs.roles import ActorsConfig
 from qtroupe.core.trees import flatten, map_tree
 from qtroupe.envs.spaces import describe_actions, describe_spaces
 

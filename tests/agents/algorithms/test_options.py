@@ -17,7 +17,7 @@ from qtroupe.agents.networks.encoders import build_encoder
 from qtroupe.agents.policy.runner import PolicyRunner
 from qtroupe.agents.tensors import export_weights
 from qtroupe.configs.loading import load_config
-from qtroupe.configs.schema import ActorsConfig
+from qtroupe.configs.roles import ActorsConfig
 from qtroupe.core.errors import ConfigError
 from qtroupe.core.experience import Version, Weights
 
