@@ -41,6 +41,8 @@ ALL_GAMES: Defaults = {
     "learner.target_every": 35,
     "algorithm.kwargs.epochs": 2,
 }
+# Players who move at once circle the most, which a slower magnet damps.
+SIMULTANEOUS: Defaults = {"learner.target_every": 100}
 # Nothing circles here. But a policy meets few positions unless its play stays varied, and then its
 # values say more than the games' results. The discount makes it win early, and lose late.
 PERFECT_INFORMATION: Defaults = {
@@ -93,6 +95,8 @@ class MMD(PPO):
     def defaults_for(cls, spec: EnvSpec, config: Config) -> dict[str, Any]:
         perfect = spec.sides and spec.sides.perfect_information
         found = ALL_GAMES | (PERFECT_INFORMATION if perfect else {})
+        if spec.sides and not spec.sides.takes_turns:
+            found |= SIMULTANEOUS
         if perfect and observation_kind(spec) != "vectors":
             found |= OPEN_BOARDS
         if config.env.library != "openspiel":  # whose games are sure to end, and quick to play
