@@ -25,7 +25,7 @@ from .algorithms.impala import IMPALA
 from .algorithms.mmd import MMD
 from .algorithms.novelty import Novelty
 from .algorithms.ppo import PPO, RecurrentPPO
-from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, FLAGS, MANY_JOINTS, MEMORY
+from .algorithms.q_defaults import BY_OBSERVATION, FINE_ACTIONS, FLAGS, MANY_JOINTS, MEMORY, PICKS
 from .algorithms.q_learning import R2D2, ApeX
 from .algorithms.team_defaults import (
     LARGE_GAME_VALUES,
@@ -73,6 +73,7 @@ TASK_DEFAULTS = {
     "`apex` on vectors, with continuous actions in the exact form": FINE_ACTIONS,
     "`apex` on vectors, with only continuous actions, in branches": MANY_JOINTS,
     "`r2d2` on one player's vectors, with no core chosen or `hybrid` with `changes`": MEMORY,
+    "Q-learning where the action picks an item": PICKS,
     "`apex` on a team's vectors, in place of those for vectors": TEAMS,
     "and in an OpenSpiel game with turns": TURNS,
     f"and if that game shows under {LARGE_GAME_VALUES} values": SMALL_GAMES,
@@ -83,6 +84,7 @@ TASK_DEFAULTS = {
         for kind, table in policy_gradient.BY_OBSERVATION.items()
     },
     **{f"and PPO on {kind}": table for kind, table in ppo.BY_OBSERVATION.items() if table},
+    "or PPO on vectors with sets": ppo.SETS,
     **{f"and IMPALA on {kind}": table for kind, table in impala.BY_OBSERVATION.items() if table},
     "`mmd`, with twice the epochs and a γ of at most 0.99 outside OpenSpiel": mmd.ALL_GAMES,
     "and with simultaneous moves": mmd.SIMULTANEOUS,

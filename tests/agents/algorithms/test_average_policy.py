@@ -33,11 +33,13 @@ def drawn(reservoir, count=20_000):
     return sample[SEEN].flatten().numpy()
 
 
-def test_it_holds_every_valid_decision_until_it_is_full(reservoir):
-    add(reservoir, 40)
-    add(reservoir, 60)
-    counts = np.bincount(drawn(reservoir))
-    assert len(counts) == reservoir.seen == 100 and 140 < counts.min() <= counts.max() < 260
+def test_it_holds_a_third_of_the_valid_decisions_until_it_is_full_with_the_same_weights(reservoir):
+    while reservoir.seen < 3000:
+        add(reservoir, 60)
+    times = drawn(reservoir) / 3000
+    assert times.min() >= 0 and len(np.unique(times)) == 1000
+    for part in (0.25, 0.5, 0.75, 0.9):
+        assert (times < part).mean() == pytest.approx(part**3, abs=0.035)
 
 
 @pytest.mark.parametrize("batch", [500, 2500])
@@ -61,7 +63,7 @@ def test_it_keeps_large_unsigned_values(dtype):
 
 
 def test_a_checkpoint_has_the_count_and_only_the_rows_in_use(reservoir):
-    for count, rows in [(30, 30), (5 * SIZE, SIZE)]:
+    for count, rows in [(30, 10), (5 * SIZE, SIZE)]:
         add(reservoir, count)
         state, restored = reservoir.state_dict(), Reservoir(NUMBERED)
         assert {len(one) for one in state.values() if one.dim()} == {rows}
