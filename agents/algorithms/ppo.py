@@ -35,7 +35,11 @@ SETS: Defaults = {
     "agent.rollout_length": 32,
     "algorithm.kwargs.epochs": 2,
     "algorithm.kwargs.trace": 0.9,
-    "learner.lr": 3e-3,
+    "learner.optimizer": "soap",  # which finds relations among the items far sooner
+    "learner.lr": 1.5e-3,
+    # Instances differ more than late policies do, so a few would choose a lucky one as the best.
+    "evaluation.episodes": 128,
+    "evaluation.envs": 128,
 }
 _LARGEST_WEIGHT = 2.0
 
